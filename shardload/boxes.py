@@ -1,0 +1,97 @@
+"""Arithmetic on index ranges. No I/O and no tensors."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, product
+
+from shardload.errors import LayoutError
+
+Shape = tuple[int, ...]
+Box = tuple[range, ...]
+"""One range per axis."""
+Runs = tuple[range, ...]
+"""Step-1 ranges along one axis, laid end to end."""
+Region = tuple[Runs, ...]
+"""Runs per axis; the tensor is their outer product."""
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def share(size: int, parts: int, index: int, unit: int = 1) -> range:
+    """One of `parts` contiguous shares of `size`, cut on multiples of `unit`. The first take one more."""
+    each, extra = divmod(ceil_div(size, unit), parts)
+    start = index * each + min(index, extra)
+    stop = start + each + (index < extra)
+    return range(min(start * unit, size), min(stop * unit, size))
+
+
+def runs_of(indices: Iterable[int]) -> Runs:
+    return joined(range(index, index + 1) for index in indices)
+
+
+def joined(ranges: Iterable[range]) -> Runs:
+    """The same indices in the same order, in as few ranges as possible, and at least one."""
+    runs: list[range] = []
+    for run in ranges:
+        if runs and runs[-1].stop == run.start:
+            runs[-1] = range(runs[-1].start, run.stop)
+        elif run:
+            runs.append(run)
+    return tuple(runs) or (range(0),)
+
+
+def union(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """(start, stop) pairs, sorted, with those that touch or overlap made one."""
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
+        else:
+            merged.append((start, stop))
+    return merged
+
+
+def within(indices: range, start: int, stop: int) -> tuple[int, range]:
+    """Those of `indices` that lie in [start, stop), and the position of the first among `indices`."""
+    first = max(0, ceil_div(start - indices.start, indices.step))
+    last = max(0, ceil_div(stop - indices.start, indices.step))
+    return first, indices[first:last]
+
+
+def whole(shape: Shape) -> Region:
+    return tuple([(range(size),) for size in shape])
+
+
+def narrowed(region: Region, axis: int, runs: Runs) -> Region:
+    axis %= len(region)
+    return (*region[:axis], runs, *region[axis + 1 :])
+
+
+def region_shape(region: Region) -> Shape:
+    return tuple([sum(map(len, runs)) for runs in region])
+
+
+def region_boxes(region: Region) -> Iterator[tuple[Box, tuple[slice, ...]]]:
+    """Each box of the region, with the place that it takes in the region's tensor."""
+    places = [
+        [slice(stop - len(run), stop) for run, stop in zip(runs, accumulate(map(len, runs)), strict=True)]
+        for runs in region
+    ]
+    return zip(product(*region), product(*places), strict=True)
+
+
+def as_box(name: str, shape: Shape, slices: Sequence[slice | range] | slice | None) -> Box:
+    """A caller's slices as a box, read as indexing reads them. Axes left out are whole."""
+    given = () if slices is None else slices if isinstance(slices, tuple | list) else (slices,)
+    if len(given) > len(shape):
+        raise LayoutError(f"{name} has shape {shape}, but the box {slices} has {len(given)} axes.")
+    box = [range(size) for size in shape]
+    for axis, cut in enumerate(given):
+        try:
+            box[axis] = box[axis][cut.start : cut.stop : cut.step]
+        except (AttributeError, TypeError, ValueError):
+            box[axis] = range(0, 0, -1)
+        if box[axis].step < 1:
+            raise LayoutError(f"{name}: a box is a tuple of slices with positive steps, not {slices!r}.")
+    return tuple(box)

@@ -1,0 +1,53 @@
+"""All that is known of a checkpoint without reading a weight."""
+
+from collections import Counter
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from shardload.catalog.experts import count_experts
+from shardload.catalog.weights import Weight
+from shardload.errors import LayoutError
+from shardload.families.model import FLOAT_DTYPES, Model, is_activation_scale
+
+
+class Catalog:
+    def __init__(self, source: str, config: dict[str, Any], weights: dict[str, Weight]) -> None:
+        self.source = source
+        self.config = config
+        self.model = Model(config)
+        self.expert_counts = count_experts(weights.values(), self.model)
+        self._weights = weights
+
+    @property
+    def weights(self) -> Mapping[str, Weight]:
+        return MappingProxyType(self._weights)
+
+    def resolve_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
+        """The dtype that was asked for, else the config's, else that of most of the stored floats."""
+        if dtype is None:
+            return self.model.dtype or self._commonest_dtype()
+        if dtype not in FLOAT_DTYPES.values():
+            raise LayoutError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}.")
+        return dtype
+
+    def delivered_dtype(self, weight: Weight, dtype: torch.dtype) -> torch.dtype:
+        """What a weight becomes when `dtype` is asked for."""
+        stored = weight.encoding.codes.dtype
+        if weight.encoding.quantized or stored == dtype:
+            return dtype
+        kept = stored == torch.float32 and self.model.keeps_float32(weight.name, weight.place)
+        return stored if kept or not stored.is_floating_point or is_activation_scale(weight.name) else dtype
+
+    def _commonest_dtype(self) -> torch.dtype:
+        sizes: Counter[torch.dtype] = Counter()
+        for weight in self._weights.values():
+            for part in weight.parts.values():
+                if part.dtype in FLOAT_DTYPES.values():
+                    sizes[part.dtype] += part.nbytes
+        return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.source!r}, {len(self._weights)} weights)"

@@ -1,0 +1,54 @@
+"""How many experts each `<experts>` module has, and that none of them is absent."""
+
+from collections.abc import Iterable
+
+from shardload.catalog.weights import Weight
+from shardload.errors import CheckpointError, listing
+from shardload.families.model import Model
+from shardload.families.names import Kind
+
+
+def is_stacked(weight: Weight) -> bool:
+    """Whether the first axis of this weight of an `<experts>` module counts experts."""
+    return weight.place.expert is None and len(weight.shape) == {"weight": 3, "bias": 2}.get(
+        weight.place.leaf
+    )
+
+
+def count_experts(weights: Iterable[Weight], model: Model) -> dict[str, int]:
+    modules: dict[str, list[Weight]] = {}
+    routed: dict[str, int] = {}
+    for weight in weights:
+        place = weight.place
+        if place.kind is Kind.EXPERTS and (place.expert is not None or is_stacked(weight)):
+            modules.setdefault(place.block, []).append(weight)
+        elif place.kind is Kind.ROUTER and len(weight.shape) == 2:
+            routed[f"{place.block}.experts"] = weight.shape[0]
+    return {module: _count(module, members, routed.get(module), model) for module, members in modules.items()}
+
+
+def _count(module: str, members: list[Weight], routed: int | None, model: Model) -> int:
+    stacks = {weight.name: weight.shape[0] for weight in members if weight.place.expert is None}
+    holders: dict[str, set[int]] = {}
+    for weight in members:
+        if (expert := weight.place.expert) is not None and weight.place.leaf in ("weight", "bias"):
+            holders.setdefault(weight.name[len(f"{module}.{expert}.") :], set()).add(expert)
+    stored = max([*stacks.values(), *(max(experts) + 1 for experts in holders.values())], default=0)
+    # A layer may have a count of its own, if its router agrees.
+    stated = (routed or model.experts) if model.known else model.experts
+    count = stored if stored == routed else max(stored, stated or 0)
+    for name, size in stacks.items():
+        if size != count:
+            raise CheckpointError(
+                f"{name} stacks {size} experts, but {module} has {count} by its other weights or the config. "
+                "Export or download the checkpoint again."
+            )
+    for suffix, experts in holders.items():
+        if len(experts) < count:
+            absent = (expert for expert in range(min(count, len(experts) + 4096)) if expert not in experts)
+            raise CheckpointError(
+                f"{module} has {count} experts, but the checkpoint lacks "
+                f"{listing((f'{module}.{expert}.{suffix}' for expert in absent), 3)}. "
+                "Export or download it again, whole."
+            )
+    return count

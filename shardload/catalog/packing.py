@@ -1,0 +1,65 @@
+"""Telling compressed-tensors' dense packing from its older, word-aligned one. No config field names it."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from shardload.catalog.weights import Weight
+from shardload.errors import CheckpointError
+from shardload.formats.encoding import Encoding, Role
+
+_PROBE_BYTES = 1 << 16
+
+
+def choose_packings(
+    candidates: list[tuple[Weight, tuple[Encoding, ...]]], by_version: bool | None
+) -> list[Weight]:
+    """Give each weight one of the packings that fit it. `by_version` says if the producer aligned words.
+
+    The stored widths nearly always decide. A weight that fits both follows the checkpoint's others.
+    """
+    shown = {
+        fits[0].codes.word_aligned for _, fits in candidates if len(fits) == 1 and _has_spare_bits(fits[0])
+    }
+    doubtful = [weight for weight, fits in candidates if len(fits) == 2 and _packings_differ(weight)]
+    aligned = bool(doubtful) and _is_aligned(doubtful, shown, by_version)
+    chosen = ((weight, fits[-1] if aligned else fits[0]) for weight, fits in candidates)
+    return [
+        each if encoding is each.encoding else replace(each, encoding=encoding) for each, encoding in chosen
+    ]
+
+
+def _has_spare_bits(encoding: Encoding) -> bool:
+    return 32 % encoding.codes.bits != 0
+
+
+def _packings_differ(weight: Weight) -> bool:
+    """A single word's worth of values is laid out alike in both."""
+    zero = weight.encoding.field(Role.ZERO)
+    packed = weight.shape[-2:] if zero is not None and zero.packed_axis is not None else weight.shape[-1:]
+    return max(packed) > 32 // weight.encoding.codes.bits
+
+
+def _is_aligned(doubtful: list[Weight], shown: set[bool], by_version: bool | None) -> bool:
+    if len(shown) == 1:
+        return next(iter(shown))
+    if not shown and (by_version is False or any(map(_uses_spare_bits, doubtful[:8]))):
+        return False
+    if not shown and by_version:
+        return True
+    weight = doubtful[0]
+    cause = (
+        "the checkpoint's other weights use both" if shown else "neither other weights nor the config tell"
+    )
+    raise CheckpointError(
+        f"{weight.name} is {weight.shape} at {weight.encoding.codes.bits} bits, which takes "
+        f"{weight.codes.shape[-1]} words a row in both the dense and the word-aligned packing, and {cause}. "
+        "Set quantization_config.version to the compressed-tensors release that wrote it (aligned up to "
+        "0.17.1, dense from 0.18.0), or export it again."
+    )
+
+
+def _uses_spare_bits(weight: Weight) -> bool:
+    """Aligned words have zeros on top, so one set bit there proves a dense stream."""
+    codes, bits = weight.codes, weight.encoding.codes.bits
+    words = np.frombuffer(codes.file.read(codes.offset, min(codes.nbytes, _PROBE_BYTES)), dtype="<u4")
+    return bool((words >> (32 // bits * bits)).any())

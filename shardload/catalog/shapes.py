@@ -1,0 +1,134 @@
+"""Settling the true shape of a packed weight: check the one vouched for, or derive the only one that fits."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from shardload.boxes import Shape
+from shardload.errors import CheckpointError, listing
+from shardload.families.model import Model, axis_names
+from shardload.families.names import Kind, Place
+from shardload.formats.encoding import Encoding, word_aligned
+from shardload.formats.parts import misfit
+
+
+class Extent(NamedTuple):
+    """The shape of one part of a weight. An inexact one may be a slice, so it is only a lower bound."""
+
+    part: str
+    shape: Shape
+    exact: bool = True
+
+
+Extents = tuple[Extent, ...]
+
+
+class Siblings:
+    """The sizes that exactly known weights give to the named axes of their block."""
+
+    def __init__(self, known: Iterable[tuple[Place, tuple[int | None, ...]]]) -> None:
+        self._sizes: dict[tuple[str, int | None, str], set[int]] = {}
+        for place, shape in known:
+            if place.kind is Kind.FINAL_NORM and len(shape) == 1 and place.leaf == "weight":
+                self._add(place, "hidden", shape[0])
+            elif len(shape) == 2 and (names := axis_names(place)):
+                self._add(place, names[0], shape[0])
+                self._add(place, names[1], shape[1])
+
+    def sizes(self, place: Place, axis: int) -> set[int]:
+        names = axis_names(place)
+        if names is None:
+            return set()
+        in_block = self._sizes.get((place.block, place.expert, names[axis]))
+        return in_block or self._sizes.get(("", None, names[axis]), set())
+
+    def _add(self, place: Place, axis_name: str, size: int | None) -> None:
+        if size is None:
+            return
+        self._sizes.setdefault((place.block, place.expert, axis_name), set()).add(size)
+        if axis_name == "hidden":
+            self._sizes.setdefault(("", None, axis_name), set()).add(size)
+        elif axis_name == "fused_width":
+            self._add(place, "width", size // 2)
+
+
+@lru_cache(maxsize=4096)
+def fitting_packings(encoding: Encoding, shape: Shape, extents: Extents) -> tuple[Encoding, ...]:
+    """Of the dense and the word-aligned packing, those in which a weight of `shape` has these parts."""
+    return tuple(each for each in _packings(encoding) if not _misfits(each, shape, extents))
+
+
+def check_shape(
+    name: str, place: Place, shape: Shape, encoding: Encoding, extents: Extents, model: Model
+) -> None:
+    """Hold a stored shape against the packed width, the scales and the config."""
+    if min(shape) < 1 or not fitting_packings(encoding, shape, extents):
+        reason = "sizes are positive" if min(shape) < 1 else _closest_misfit(encoding, shape, extents)
+        raise CheckpointError(
+            f"The weight_shape of {name} is {shape}, which does not fit its tensors: {reason}. "
+            "The checkpoint is damaged, or its config is another checkpoint's."
+        )
+    if model.known and len(shape) == 2:
+        rows, columns = model.expected_shape(place)
+        if (expected := (rows or shape[0], columns or shape[1])) != shape:
+            raise CheckpointError(
+                f"The weight_shape of {name} is {shape}, but the config makes it {expected}. "
+                "Use the config.json that was saved with these weights."
+            )
+
+
+def derive_shape(
+    name: str, place: Place, encoding: Encoding, extents: Extents, model: Model, siblings: Siblings
+) -> Shape:
+    """The one shape that the config, the siblings and the parts allow. The word count alone is no answer."""
+    codes = next((each.shape for each in extents if each.part == encoding.codes.part and each.exact), None)
+    stated = model.expected_shape(place)
+    heights, widths = (set(filter(None, [stated[axis]])) | siblings.sizes(place, axis) for axis in (0, 1))
+    leads = {codes[:-1]} if codes else {(height,) for height in heights}
+    proposed = [
+        (*lead, width) for lead in sorted(leads) for width in sorted(widths or _held(encoding, codes))
+    ]
+    fitting = [shape for shape in proposed if fitting_packings(encoding, shape, extents)]
+    if len(fitting) == 1:
+        check_shape(name, place, fitting[0], encoding, extents, model)
+        return fitting[0]
+
+    if not proposed:
+        reason = "its tensors may be slices, and neither the config nor a sibling gives both of its sizes"
+    elif not fitting:
+        reason = f"{proposed[0]} does not fit: {_closest_misfit(encoding, proposed[0], extents)}"
+    elif widths:
+        reason = f"the config and its siblings disagree, giving {listing(fitting)}"
+    else:
+        spans = {
+            each: [shape[-1] for shape in fitting if each in fitting_packings(encoding, shape, extents)]
+            for each in _packings(encoding)
+        }
+        held = " or ".join(
+            f"{span[0]} to {span[-1]} values as {each.label}" for each, span in spans.items() if span
+        )
+        reason = f"its rows hold {held}, and neither the config nor a sibling says how many"
+    raise CheckpointError(
+        f"No rank has a complete weight_shape for {name}, and it cannot be derived: {reason}. "
+        "Restore its weight_shape, or give the model's full config."
+    )
+
+
+def _packings(encoding: Encoding) -> tuple[Encoding, ...]:
+    return tuple(dict.fromkeys((encoding, word_aligned(encoding))))
+
+
+def _held(encoding: Encoding, codes: Shape | None) -> range:
+    """Every width that rows of this many words could have."""
+    if codes is None:
+        return range(0)
+    least = word_aligned(encoding).codes.capacity(codes[-1] - 1) + 1
+    return range(least, encoding.codes.capacity(codes[-1]) + 1)
+
+
+def _misfits(encoding: Encoding, shape: Shape, extents: Extents) -> list[str]:
+    return list(filter(None, (misfit(encoding, shape, *extent) for extent in extents)))
+
+
+def _closest_misfit(encoding: Encoding, shape: Shape, extents: Extents) -> str:
+    return "; ".join(min((_misfits(each, shape, extents) for each in _packings(encoding)), key=len)[:2])

@@ -1,0 +1,41 @@
+"""A weight, as opening a checkpoint finds it."""
+
+from typing import Literal
+
+import msgspec
+
+from shardload.boxes import Shape
+from shardload.families.names import Place
+from shardload.formats.encoding import Encoding
+from shardload.storage.header import StoredTensor
+
+ShapeSource = Literal["header", "stored", "derived"]
+
+
+class Weight(msgspec.Struct, frozen=True, gc=False):
+    """One weight of the model, however many tensors it is stored as."""
+
+    name: str
+    shape: Shape
+    """The true, dense shape."""
+    encoding: Encoding
+    parts: dict[str, StoredTensor]
+    place: Place
+    shape_source: ShapeSource = "header"
+    authority: int | None = None
+    """The rank that vouched for the shape."""
+
+    @property
+    def format(self) -> str:
+        return self.encoding.label
+
+    @property
+    def codes(self) -> StoredTensor:
+        return self.parts[self.encoding.codes.part]
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def __repr__(self) -> str:
+        return f"Weight({self.name!r}, shape={self.shape}, format={self.format!r})"

@@ -1,0 +1,30 @@
+"""Everything that shardload raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class ShardloadError(Exception):
+    """The base of all of shardload's errors."""
+
+
+class CheckpointError(ShardloadError):
+    """The checkpoint is missing, damaged, inconsistent, or in a format that cannot be read rightly."""
+
+
+class LayoutError(ShardloadError):
+    """The layout, box, dtype or destination that was asked for does not suit the checkpoint."""
+
+
+class RankError(ShardloadError):
+    """Another rank of the group failed, was lost or never came. `rank` says which, if that is known."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    """Items for a message, cut short so that a thousand names do not bury the advice after them."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest

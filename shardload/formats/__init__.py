@@ -1,0 +1,1 @@
+"""One producer per file, each describing its weights as an `Encoding`."""

@@ -1,0 +1,131 @@
+"""compressed-tensors, as llm-compressor writes it."""
+
+import re
+from functools import cache
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from shardload.errors import CheckpointError
+from shardload.formats.encoding import (
+    COLUMNS,
+    EXPONENT_DTYPES,
+    ROWS,
+    SCALE_DTYPES,
+    WHOLE,
+    Encoding,
+    Field,
+    Parts,
+    Role,
+    axes_of,
+    grid_label,
+    unquantized,
+)
+from shardload.formats.schemes import Scheme, Schemes
+from shardload.formats.settings import unsupported
+
+_FAKE_QUANT_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
+_LAST_ALIGNED, _FIRST_DENSE = (0, 17, 1), (0, 18, 0)
+
+
+class CompressedTensors:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._schemes = Schemes(config)
+
+    @property
+    def writes_aligned_words(self) -> bool | None:
+        """Whether the producer's version kept values from straddling words. None if that is unknown."""
+        match = re.fullmatch(r"v?(\d+)\.(\d+)\.(\d+)(.*)", self._schemes.version)
+        if match is None:
+            return None
+        release, development = tuple(map(int, match.groups()[:3])), bool(match[4])
+        # A development build may be named after the release before it or the one after it.
+        if _LAST_ALIGNED <= release <= _FIRST_DENSE and (
+            development or _LAST_ALIGNED < release < _FIRST_DENSE
+        ):
+            return None
+        return release <= _LAST_ALIGNED
+
+    def encoding(self, name: str, parts: Parts) -> Encoding:
+        scheme = self._schemes.of(name.removesuffix(".weight"))
+        if scheme is None:
+            raise CheckpointError(
+                f"{name} is stored quantized ({', '.join(parts)}), but the config ignores it or gives it no "
+                "scheme. Restore the producer's config.json, or add the module to a group's `targets`."
+            )
+        weight = parts.get("weight")
+        never_compressed = scheme.format == "dense" or not self._schemes.compressed
+        if weight is not None and weight.dtype in SCALE_DTYPES and never_compressed:
+            return unquantized(weight.dtype, _FAKE_QUANT_PARTS)
+        codes, scale, zero = map(parts.get, ("weight_packed", "weight_scale", "weight_zero_point"))
+        stacked = len(stored.shape) == 3 if (stored := codes or weight) else False
+        grids = {(WHOLE, WHOLE): ("1", "", "11"), (1, WHOLE): ("r1", "r")}.get(scheme.cell, ("rc",))
+        return _encoding(
+            scheme,
+            packed=weight is None,
+            stacked=stacked,
+            scale_axes=axes_of(parts, "weight_scale", *(["erc"] if stacked else []), *grids),
+            exponent_scales=scale is not None and scale.dtype in EXPONENT_DTYPES,
+            zero_dtype=zero and zero.dtype,
+            has_group_index="weight_g_idx" in parts,
+        )
+
+
+@cache
+def _encoding(
+    scheme: Scheme,
+    *,
+    packed: bool,
+    stacked: bool,
+    scale_axes: str,
+    exponent_scales: bool,
+    zero_dtype: torch.dtype | None,
+    has_group_index: bool,
+) -> Encoding:
+    bits, cell, integer = scheme.num_bits, scheme.cell, scheme.type == "int"
+    codes = replace(_codes(scheme, packed), axes="erc" if stacked else "rc")
+    scale = Field(Role.SCALE, "weight_scale", SCALE_DTYPES, scale_axes, cell)
+    number = f"int{bits}" if integer else f"fp{bits}"
+    others = []
+    if not integer and exponent_scales and cell == (1, 32):
+        scale, number = replace(scale, dtypes=EXPONENT_DTYPES, code="e8m0"), f"mxfp{bits}"
+    elif not integer and bits == 4:
+        scale, number = replace(scale, dtypes=(torch.float8_e4m3fn, *SCALE_DTYPES)), "nvfp4"
+        others.append(Field(Role.GLOBAL_SCALE, "weight_global_scale", SCALE_DTYPES, "1", (WHOLE, WHOLE)))
+    traits = [grid_label(cell)]
+    if zero_dtype is not None or not scheme.symmetric:
+        others.append(_zero_point(scheme, codes, scale, zero_dtype))
+        traits += [] if scheme.symmetric else ["asym"]
+    if has_group_index or str(scheme.actorder).lower() in ("group", "dynamic", "true"):
+        others.append(Field(Role.GROUP_INDEX, "weight_g_idx", (torch.int32,), "c", (WHOLE, 1)))
+        traits.append("g_idx")
+    padded = packed and integer
+    label = "-".join([f"compressed-tensors/{'pack-' if padded else ''}{number}", *traits])
+    fields = (codes, scale, *others)
+    return Encoding(label, fields, global_divides=True, padded=padded, unused=("weight_shape",))
+
+
+def _codes(scheme: Scheme, packed: bool) -> Field:
+    bits = scheme.num_bits
+    stream = Field(Role.CODES, "weight_packed", (torch.uint8,), packed_bits=bits, packed_axis=COLUMNS)
+    match scheme.type, bits, packed:
+        case "int", _, True:
+            return replace(stream, dtypes=(torch.int32,), code="uint", offset=1 << (bits - 1))
+        case "int", _, False:
+            return Field(Role.CODES, "weight", (torch.int8,))
+        case "float", 8, _:
+            return Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
+        case "float", 4 | 6, _:
+            return replace(stream, code="e2m1" if bits == 4 else "e2m3")
+    raise unsupported(f"compressed-tensors weights of type {scheme.type!r} with {bits} bits")
+
+
+def _zero_point(scheme: Scheme, codes: Field, scale: Field, stored: torch.dtype | None) -> Field:
+    """Packed down the columns, except by old releases and for whole tensors and blocks."""
+    zero = Field(Role.ZERO, "weight_zero_point", (torch.int8,), scale.axes, scale.cell)
+    if scheme.type != "int":
+        return replace(zero, dtypes=(torch.float8_e4m3fn, *SCALE_DTYPES))
+    if stored == torch.int8 or codes.packed_axis is None or scale.cell[ROWS] != 1 or scheme.symmetric:
+        return zero
+    return replace(codes, role=Role.ZERO, part=zero.part, cell=scale.cell, packed_axis=ROWS)

@@ -1,0 +1,204 @@
+"""Formats as data. A weight is `(value(code) - zero) * scale`, and an `Encoding` says where each term lies.
+
+Rows and columns here are those of one matrix as it is stored. A weight with three axes is a stack of them.
+"""
+
+import enum
+from collections.abc import Mapping
+from functools import cache
+from typing import Protocol
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from shardload.boxes import Shape, ceil_div
+from shardload.storage.header import TensorInfo, dtype_name
+
+ROWS, COLUMNS = 0, 1
+WHOLE = 1 << 40
+"""The size of a cell that spans its axis."""
+
+Parts = Mapping[str, TensorInfo]
+"""A weight's stored tensors, by suffix: "weight_packed", "weight_scale" and so on."""
+
+
+class Role(enum.IntEnum):
+    CODES = 0
+    SCALE = 1
+    ZERO = 2
+    GROUP_INDEX = 3
+    GLOBAL_SCALE = 4
+    CHANNEL_SCALE = 5
+
+
+SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+_KINDS = {
+    torch.uint8: "uint",
+    torch.int8: "int",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e8m0fnu: "e8m0",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float32: "f32",
+}
+
+
+class Field(msgspec.Struct, frozen=True, cache_hash=True):
+    """One stored tensor of a weight: what its bits mean, and which of the weight's elements each serves."""
+
+    role: Role
+    part: str
+    dtypes: tuple[torch.dtype, ...]
+    """What it may be stored as. `Encoding.as_stored` narrows this to the one that it is."""
+    axes: str = "rc"
+    """The stored shape, a letter an axis: e(xperts), r(ows), c(olumns), 1, or b (columns in sixteens)."""
+    cell: tuple[int, int] = (1, 1)
+    """How many rows and columns of the weight share one value."""
+    code: str | None = None
+    """How bits become a number, where the dtype does not say: uint, int, e2m1, e2m3 or e8m0."""
+    packed_bits: int | None = None
+    packed_axis: int | None = None
+    word_aligned: bool = False
+    """No value straddles a word, so a word's top bits may be unused."""
+    interleaved: bool = False
+    """A word holds values 0, 2, 4, 6, 1, 3, 5, 7."""
+    less_one: bool = False
+    """One was subtracted: from all of a word's values at once, or, if they straddle words, from each."""
+    offset: int = 0
+    """What was added to make the values unsigned."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.dtypes[0]
+
+    @property
+    def kind(self) -> str | None:
+        return self.code or _KINDS.get(self.dtype)
+
+    @property
+    def word_bits(self) -> int:
+        return self.dtype.itemsize * 8
+
+    @property
+    def bits(self) -> int:
+        return self.packed_bits or self.word_bits
+
+    def words(self, values: int) -> int:
+        if self.word_aligned:
+            return ceil_div(values, self.word_bits // self.bits)
+        return ceil_div(values * self.bits, self.word_bits)
+
+    def capacity(self, words: int) -> int:
+        """The most values that `words` hold. This is also the first value that ends beyond them."""
+        if self.word_aligned:
+            return words * (self.word_bits // self.bits)
+        return words * self.word_bits // self.bits
+
+    def first_word(self, value: int) -> int:
+        if self.word_aligned:
+            return value // (self.word_bits // self.bits)
+        return value * self.bits // self.word_bits
+
+    def extent(self, axis: int, size: int) -> int:
+        """The stored length of an axis on which the weight has `size` elements."""
+        values = ceil_div(size, self.cell[axis])
+        return self.words(values) if axis == self.packed_axis else values
+
+    def stored_rows(self, start: int, stop: int) -> tuple[int, int]:
+        """The stored rows that serve the weight's rows [start, stop)."""
+        first = start // self.cell[ROWS]
+        return self.first_word(first) if self.packed_axis == ROWS else first, self.extent(ROWS, stop)
+
+
+class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
+    label: str
+    fields: tuple[Field, ...]
+    """The codes come first."""
+    transposed: bool = False
+    """The weight's last two axes are stored the other way round."""
+    global_divides: bool = False
+    padded: bool = False
+    """Rows are padded to whole words, so the header does not give the weight's width."""
+    unused: tuple[str, ...] = ()
+    """Parts that may be stored and play no role in the values."""
+
+    @property
+    def codes(self) -> Field:
+        return self.fields[0]
+
+    @property
+    def quantized(self) -> bool:
+        return len(self.fields) > 1
+
+    def field(self, role: Role) -> Field | None:
+        return next((field for field in self.fields if field.role is role), None)
+
+    def oriented(self, axes: Shape) -> Shape:
+        """Per-axis figures in stored order, given in the weight's order, or the reverse."""
+        return (*axes[:-2], axes[-1], axes[-2]) if self.transposed else axes
+
+    def as_stored(self, parts: Parts) -> "Encoding":
+        return _with_dtypes(self, tuple([parts[field.part].dtype for field in self.fields]))
+
+
+class Producer(Protocol):
+    """A quantizer's files, as its config describes them."""
+
+    def encoding(self, name: str, parts: Parts) -> Encoding:
+        """How weight `name` is encoded. The caller holds the parts' names, dtypes and shapes against it."""
+
+
+@cache
+def unquantized(dtype: torch.dtype, unused: tuple[str, ...] = ()) -> Encoding:
+    return Encoding(dtype_name(dtype), (Field(Role.CODES, "weight", (dtype,)),), unused=unused)
+
+
+@cache
+def word_aligned(encoding: Encoding) -> Encoding:
+    """The same values with none straddling a word. Widths that divide a word pack alike either way."""
+    if encoding.codes.word_bits % encoding.codes.bits == 0:
+        return encoding
+    fields = tuple(replace(field, word_aligned=field.packed_axis is not None) for field in encoding.fields)
+    return replace(encoding, label=f"{encoding.label}/word-aligned", fields=fields)
+
+
+@cache
+def stored_shapes(encoding: Encoding, shape: Shape) -> dict[str, Shape]:
+    """The shape of each part, for a weight of `shape`."""
+    *stack, rows, columns = encoding.oriented(shape)
+    shapes = {}
+    for field in encoding.fields:
+        height, width = field.extent(ROWS, rows), field.extent(COLUMNS, columns)
+        sizes = {"e": stack, "r": [height], "c": [width], "1": [1], "b": [width // 16, 16]}
+        shapes[field.part] = tuple(size for letter in field.axes for size in sizes[letter])
+    return shapes
+
+
+def header_shape(encoding: Encoding, stored: Shape) -> Shape:
+    """The weight's shape, given its codes'. Where rows are padded, the width is only an upper bound."""
+    codes = encoding.codes
+    sizes = [*stored[:-2], stored[-2] * stored[-1]] if "b" in codes.axes else list(stored)
+    if codes.packed_axis is not None:
+        sizes[codes.packed_axis - 2] = codes.capacity(sizes[codes.packed_axis - 2])
+    return encoding.oriented(tuple(sizes))
+
+
+def grid_label(cell: tuple[int, int]) -> str:
+    sizes = sorted(size for size in cell if size != WHOLE)
+    if len(sizes) < 2:
+        return "channel" if sizes else "tensor"
+    return f"g{sizes[1]}" if sizes[0] == 1 else f"block{cell[0]}x{cell[1]}"
+
+
+def axes_of(parts: Parts, part: str, *choices: str) -> str:
+    """Of the forms in which a producer stores a part, the one with the stored number of axes."""
+    count = len(parts[part].shape) if part in parts else -1
+    return next((axes for axes in choices if len(axes) == count), choices[0])
+
+
+@cache
+def _with_dtypes(encoding: Encoding, dtypes: tuple[torch.dtype, ...]) -> Encoding:
+    fields = (replace(field, dtypes=(dtype,)) for field, dtype in zip(encoding.fields, dtypes, strict=True))
+    return replace(encoding, fields=tuple(fields))

@@ -1,0 +1,102 @@
+"""GPTQ and AWQ, which store (in, out) under the same names and differ in how they pack it."""
+
+import re
+from functools import cache
+from typing import Any
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from shardload.errors import CheckpointError
+from shardload.formats.encoding import (
+    COLUMNS,
+    ROWS,
+    SCALE_DTYPES,
+    WHOLE,
+    Encoding,
+    Field,
+    Parts,
+    Role,
+    grid_label,
+)
+from shardload.formats.settings import read_settings, unsupported
+
+_GROUP_INDEX = Field(Role.GROUP_INDEX, "g_idx", (torch.int32,), "r", (1, WHOLE))
+
+
+class _Grouping(msgspec.Struct):
+    bits: int
+    group_size: int
+
+
+class _GPTQConfig(_Grouping):
+    desc_act: bool = False
+    checkpoint_format: str = ""
+    format: str = ""
+    pack_dtype: str = "int32"
+    is_marlin_format: bool = False
+    dynamic: dict[str, dict[str, Any]] = {}
+
+
+class _AWQConfig(_Grouping):
+    version: str = ""
+    format: str = ""
+    backend: str = ""
+
+
+class GPTQ:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = settings = read_settings(config, _GPTQConfig)
+        stated = (settings.checkpoint_format or settings.format or "gptq").lower()
+        self._format = "marlin" if settings.is_marlin_format else stated
+        if self._format not in ("gptq", "gptq_v2"):
+            raise unsupported(f"GPTQ's {self._format!r} layout")
+        if settings.pack_dtype.removeprefix("torch.") != "int32":
+            raise unsupported(f"GPTQ with pack_dtype {settings.pack_dtype!r}")
+        try:
+            self._overrides = [
+                (re.compile(pattern.removeprefix("+:")), changes)
+                for pattern, changes in settings.dynamic.items()
+                if not pattern.startswith("-:")  # the stored tensors show what was left out
+            ]
+        except re.error as error:
+            raise CheckpointError(f"The config's pattern {error.pattern!r} is not a valid regex.") from None
+
+    def encoding(self, name: str, parts: Parts) -> Encoding:
+        module, settings = name.removesuffix(".weight"), self._config
+        if changes := next((changes for rule, changes in self._overrides if rule.match(module)), None):
+            settings = read_settings(msgspec.structs.asdict(settings) | changes, _GPTQConfig)
+        if settings.bits not in (2, 3, 4, 8):
+            raise unsupported(f"{settings.bits}-bit GPTQ ({name})", "its producers pack in different ways")
+        indexed = settings.desc_act or "g_idx" in parts
+        return _encoding(self._format, settings.bits, settings.group_size, indexed)
+
+
+class AWQ:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = settings = read_settings(config, _AWQConfig)
+        layout = (settings.version or settings.format or "gemm").lower()
+        if layout != "gemm" or settings.backend.lower() == "llm-awq":
+            raise unsupported(f"AWQ's {'llm-awq' if layout == 'gemm' else layout!r} layout")
+        if settings.bits != 4:
+            raise unsupported(f"{settings.bits}-bit AWQ")
+
+    def encoding(self, name: str, parts: Parts) -> Encoding:
+        return _encoding("awq", 4, self._config.group_size, False)
+
+
+@cache
+def _encoding(layout: str, bits: int, group_size: int, indexed: bool) -> Encoding:
+    awq = layout == "awq"
+    cell = (group_size if 0 < group_size < WHOLE else WHOLE, 1)
+    words = Field(Role.CODES, "qweight", (torch.int32,), code="uint", packed_bits=bits, interleaved=awq)
+    fields = (
+        replace(words, packed_axis=COLUMNS if awq else ROWS),
+        Field(Role.SCALE, "scales", SCALE_DTYPES, cell=cell),
+        replace(
+            words, role=Role.ZERO, part="qzeros", cell=cell, packed_axis=COLUMNS, less_one=layout == "gptq"
+        ),
+        *([_GROUP_INDEX] if indexed else []),
+    )
+    return Encoding(f"{layout}/int{bits}-{grid_label(cell)}", fields, transposed=True)

@@ -1,0 +1,157 @@
+"""NVIDIA Model Optimizer. Linear weights are (out, in), and BMM experts are (experts, in, out)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from shardload.errors import CheckpointError
+from shardload.formats.encoding import (
+    COLUMNS,
+    EXPONENT_DTYPES,
+    ROWS,
+    SCALE_DTYPES,
+    WHOLE,
+    Encoding,
+    Field,
+    Parts,
+    Role,
+    axes_of,
+    grid_label,
+)
+from shardload.formats.settings import Positive, read_settings, unsupported
+
+_FP8 = Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
+_FP4 = Field(Role.CODES, "weight", (torch.uint8,), code="e2m1", packed_bits=4, packed_axis=COLUMNS)
+_SCALE = Field(Role.SCALE, "weight_scale", SCALE_DTYPES)
+_MX_SCALE = replace(_SCALE, dtypes=EXPONENT_DTYPES, code="e8m0", cell=(1, 32))
+_PRE_QUANT_SCALE = Field(Role.CHANNEL_SCALE, "pre_quant_scale", SCALE_DTYPES, "c", (WHOLE, 1))
+
+
+class _Algorithm(msgspec.Struct):
+    quant_algo: str = ""
+    group_size: Positive | None = None
+
+
+class _Config(_Algorithm):
+    quantized_layers: dict[str, _Algorithm] = {}
+
+
+class _Stored(msgspec.Struct):
+    parts: Parts
+    bmm: bool
+    group_size: int | None
+
+
+def _channel_scale(stored: _Stored) -> tuple[str, Field]:
+    """The stored shape, not the algorithm, tells a scale per tensor, per expert or per channel."""
+    if not stored.bmm:
+        scale = stored.parts.get("weight_scale")
+        single = scale is None or all(size == 1 for size in scale.shape)
+        axes = axes_of(stored.parts, "weight_scale", *(("", "1", "11") if single else ("r", "r1")))
+    else:
+        # One axis is always the experts', and two are (experts, out) unless only (experts, in) can fit.
+        shape = stored.parts["weight_scale"].shape if "weight_scale" in stored.parts else ()
+        _, inputs, outputs = stored.parts["weight"].shape
+        forms = {(): "", (1, 1): "e11", (inputs,): "er", (inputs, 1): "er1", (1, outputs): "e1c"}
+        forms |= {(): "e" if shape else "", (outputs,): "ec"}
+        axes = forms.get(shape[1:], "ec")
+    cell = (1 if "r" in axes else WHOLE, 1 if "c" in axes else WHOLE)
+    grid = "expert" if axes in ("e", "e11") else grid_label(cell)
+    return grid, replace(_SCALE, axes=axes, cell=cell)
+
+
+def _fp8(stored: _Stored) -> Encoding:
+    grid, scale = _channel_scale(stored)
+    return Encoding(f"fp8-{grid}", (_FP8, scale))
+
+
+def _int8(stored: _Stored) -> Encoding:
+    grid, scale = _channel_scale(stored)
+    return Encoding(f"int8-{grid}", (replace(_FP8, dtypes=(torch.int8,)), scale))
+
+
+def _fp8_block(stored: _Stored) -> Encoding:
+    axes = axes_of(stored.parts, "weight_scale", "r1c1", "rc")
+    return Encoding("fp8-block128x128", (_FP8, replace(_SCALE, axes=axes, cell=(128, 128))))
+
+
+def _nvfp4(stored: _Stored) -> Encoding:
+    size = stored.group_size or 16
+    codes = replace(_FP4, packed_axis=ROWS if stored.bmm else COLUMNS)
+    scale = replace(_SCALE, dtypes=(torch.float8_e4m3fn,), cell=(size, 1) if stored.bmm else (1, size))
+    axes = axes_of(stored.parts, "weight_scale_2", "", "e" if stored.bmm else "1")
+    second = Field(Role.GLOBAL_SCALE, "weight_scale_2", SCALE_DTYPES, axes, (WHOLE, WHOLE))
+    return Encoding(f"nvfp4-g{size}", (codes, scale, second))
+
+
+def _mxfp4(stored: _Stored) -> Encoding:
+    return Encoding("mxfp4-g32", (_FP4, _MX_SCALE))
+
+
+def _mxfp8(stored: _Stored) -> Encoding:
+    return Encoding("mxfp8-g32", (_FP8, _MX_SCALE))
+
+
+def _int4(stored: _Stored) -> Encoding:
+    size = stored.group_size or 128
+    fields = (replace(_FP4, code="int", packed_axis=ROWS), replace(_SCALE, cell=(1, size)))
+    # W4A8's second scale belongs to its FP8 matmul, and is no factor of the weight.
+    return Encoding(f"int4-g{size}", fields, unused=("weight_scale_2",))
+
+
+_DESCRIBERS: dict[str, Callable[[_Stored], Encoding]] = {
+    **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PC_PT"), _fp8),
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "W4A8_NVFP4_FP8"), _nvfp4),
+    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), _mxfp4),
+    **dict.fromkeys(("W4A16_AWQ", "W4A8_AWQ"), _int4),
+    **dict.fromkeys(("W8A16", "W8A8_SQ_PER_CHANNEL"), _int8),
+    "FP8_PB_WO": _fp8_block,
+    "MXFP8": _mxfp8,
+}
+_RIGHT_FOR_BMM = (_fp8, _nvfp4, _mxfp4, _mxfp8)
+
+
+class ModelOptimizer:
+    def __init__(self, config: dict[str, Any], side_file: dict[str, Any]) -> None:
+        """Either of config.json's section and hf_quant_config.json may hold a setting alone."""
+        first = read_settings(config, _Config)
+        second = read_settings(side_file.get("quantization", {}), _Config, "hf_quant_config.json")
+        algorithms = {each.quant_algo.upper() for each in (first, second)} - {""}
+        if len(algorithms) > 1:
+            raise CheckpointError(
+                f"config.json says {first.quant_algo} and hf_quant_config.json says {second.quant_algo}. "
+                "One of them is from another export; restore the right one."
+            )
+        self._default = _Algorithm("".join(algorithms), first.group_size or second.group_size)
+        self._layers = second.quantized_layers | first.quantized_layers
+        for each in (self._default, *self._layers.values()):
+            if each.quant_algo.upper() not in (*_DESCRIBERS, "MIXED_PRECISION", ""):
+                raise unsupported(f"Model Optimizer's quant_algo {each.quant_algo!r}")
+
+    def encoding(self, name: str, parts: Parts) -> Encoding:
+        algorithm = self._algorithm_of(name)
+        describe = _DESCRIBERS.get(algorithm.quant_algo.upper())
+        if describe is None:
+            raise CheckpointError(
+                f"{name} is stored quantized, but the config gives it no quant_algo. "
+                "Restore the producer's config.json and hf_quant_config.json."
+            )
+        bmm = "weight" in parts and len(parts["weight"].shape) == 3 and not name.endswith(".weight")
+        if bmm and describe not in _RIGHT_FOR_BMM:
+            reason = "Model Optimizer exports wrongly or not at all"
+            raise unsupported(f"{algorithm.quant_algo} for BMM experts ({name})", reason)
+        encoding = describe(_Stored(parts, bmm, algorithm.group_size))
+        fields = encoding.fields
+        if bmm:
+            fields = tuple(replace(each, axes="erc") if each.axes == "rc" else each for each in fields)
+        elif "pre_quant_scale" in parts:
+            fields = (*fields, _PRE_QUANT_SCALE)
+        return replace(encoding, label=f"modelopt/{encoding.label}{'-bmm' if bmm else ''}", fields=fields)
+
+    def _algorithm_of(self, name: str) -> _Algorithm:
+        while name and name not in self._layers:
+            name = name.rpartition(".")[0]
+        return self._layers.get(name, self._default)

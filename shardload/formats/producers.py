@@ -1,0 +1,58 @@
+"""From a checkpoint's configs to the producer that wrote it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardload.errors import CheckpointError
+from shardload.formats.block_fp8 import BlockFP8
+from shardload.formats.compressed_tensors import CompressedTensors
+from shardload.formats.encoding import Encoding, Parts, Producer
+from shardload.formats.gptq_awq import AWQ, GPTQ
+from shardload.formats.modelopt import ModelOptimizer
+from shardload.formats.mxfp4 import MXFP4
+from shardload.formats.settings import read_settings, unsupported
+
+_BY_METHOD: dict[str, Callable[[dict[str, Any]], Producer]] = {
+    "compressed-tensors": CompressedTensors,
+    "sparseml": CompressedTensors,
+    "fp8": BlockFP8,
+    "mxfp4": MXFP4,
+    "gptq": GPTQ,
+    "awq": AWQ,
+}
+
+
+class _NoProducer:
+    def encoding(self, name: str, parts: Parts) -> Encoding:
+        stored = ", ".join(f"{part.name} ({part.dtype})" for part in parts.values())
+        raise CheckpointError(
+            f"{name} is stored quantized, as {stored}, but no quantization_config says how. "
+            "Put the producer's config.json beside the weights."
+        )
+
+
+def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    text = config.get("text_config")
+    for section in (config, text if isinstance(text, Mapping) else {}):
+        for key in ("quantization_config", "compression_config"):
+            if found := section.get(key):
+                found = found.to_dict() if hasattr(found, "to_dict") else found
+                return read_settings(found, dict[str, Any])
+    return {}
+
+
+def producer_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> Producer:
+    settings = quantization_config(config)
+    stated = settings.get("quant_method") or settings.get("quant_library") or ""
+    method = str(getattr(stated, "value", stated)).lower().replace("_", "-")
+    if method.startswith("modelopt") or (not method and (modelopt_config or "quant_algo" in settings)):
+        return ModelOptimizer(settings, modelopt_config)
+    if not method and "config_groups" in settings:
+        return CompressedTensors(settings)
+    if not settings:
+        return _NoProducer()
+    if method not in _BY_METHOD:
+        raise unsupported(
+            f"quant_method {stated!r}" if method else "a quantization_config with no quant_method"
+        )
+    return _BY_METHOD[method](settings)

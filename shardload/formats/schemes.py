@@ -1,0 +1,155 @@
+"""compressed-tensors' config: which scheme each module has."""
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from shardload.errors import CheckpointError
+from shardload.formats.encoding import WHOLE
+from shardload.formats.settings import Positive, read_settings, unsupported
+
+_FORMATS = {"dense", "mixed-precision"} | {
+    f"{stem}-quantized"
+    for stem in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp6-pack", "mxfp8")
+}
+_FOLDED_TRANSFORMS = {"weight_input", "weight_output"}
+_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embeddings")
+
+
+class Scheme(msgspec.Struct, frozen=True, cache_hash=True):
+    num_bits: Annotated[int, msgspec.Meta(ge=1, le=8)] = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: tuple[Positive, Positive] | str | None = None
+    actorder: str | bool = False
+    format: str = ""
+
+    @property
+    def cell(self) -> tuple[int, int]:
+        size = self.group_size
+        implied = "tensor" if size is None else "group" if size > 0 else "channel"
+        strategy = (self.strategy or implied).lower()
+        block = self.block_structure
+        if isinstance(block, str):
+            block = read_settings(block.split("x"), tuple[Positive, Positive], "block_structure")
+        group = (1, size) if size is not None and 0 < size < WHOLE else None
+        cells = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE), "block": block}
+        cells |= {"group": group, "tensor_group": group}
+        if strategy not in cells:
+            raise unsupported(f"compressed-tensors' weight strategy {strategy!r}")
+        if (cell := cells[strategy]) is None:
+            raise CheckpointError(
+                f"The config's strategy {strategy!r} needs a size, but group_size is {size} and "
+                f"block_structure is {block}. Restore the producer's config.json."
+            )
+        return cell
+
+
+class _Group(msgspec.Struct):
+    targets: list[str]
+    weights: Scheme | None = None
+    format: str = ""
+
+
+class _Application(msgspec.Struct):
+    location: str
+
+
+class _Transform(msgspec.Struct):
+    apply: list[_Application] = []
+
+
+class _Transforms(msgspec.Struct):
+    config_groups: dict[str, _Transform] = {}
+
+
+class _Sparsity(msgspec.Struct):
+    format: str = "dense"
+
+
+class _Config(msgspec.Struct):
+    config_groups: dict[str, _Group | list[str]] = {}
+    format: str = ""
+    ignore: list[str] = []
+    quantization_status: str = "compressed"
+    version: str = ""
+    sparsity_config: _Sparsity = msgspec.field(default_factory=_Sparsity)
+    transform_config: _Transforms = msgspec.field(default_factory=_Transforms)
+    moe_sparsity_config: Any = None
+
+
+_PRESETS = {
+    r"W8A8|INT8": Scheme(strategy="channel"),
+    r"W(?P<bits>[2-8])A(4|8|16|FP8)": Scheme(group_size=128),
+    r"W4A16_ASYM": Scheme(4, symmetric=False, group_size=128),
+    r"FP8": Scheme(type="float"),
+    r"FP8_DYNAMIC": Scheme(type="float", strategy="channel"),
+    r"FP8_BLOCK": Scheme(type="float", strategy="block", block_structure=(128, 128)),
+    r"NVFP4(A16)?": Scheme(4, "float", strategy="tensor_group", group_size=16),
+    r"MXFP(?P<bits>[468])(A8|A16|XFP8)?": Scheme(type="float", group_size=32),
+    r"UNQUANTIZED": None,
+}
+
+
+class Schemes:
+    def __init__(self, raw: dict[str, Any]) -> None:
+        config = read_settings(raw, _Config)
+        _refuse_what_changes_the_model(config)
+        self.version = config.version
+        self.compressed = config.quantization_status.lower() == "compressed"
+        self._ignored = set(config.ignore)
+        self._ignored_patterns = [_compile(target) for target in config.ignore if target.startswith("re:")]
+        self._by_target: dict[str, Scheme | None] = {}
+        for name, entry in config.config_groups.items():
+            group = entry if isinstance(entry, _Group) else _Group(entry, _preset(name))
+            stated = (group.format or config.format).lower()
+            if stated and stated not in _FORMATS:
+                raise unsupported(f"compressed-tensors' format {stated!r}")
+            scheme = group.weights and replace(group.weights, type=group.weights.type.lower(), format=stated)
+            self._by_target.update(dict.fromkeys(group.targets, scheme))
+        # Of competing patterns, the producer takes the alphabetically first.
+        patterns = sorted(target for target in self._by_target if target.startswith("re:"))
+        self._patterns = [(_compile(target), self._by_target[target]) for target in patterns]
+
+    def of(self, module: str) -> Scheme | None:
+        if module in self._ignored or any(pattern.match(module) for pattern in self._ignored_patterns):
+            return None
+        if module in self._by_target:
+            return self._by_target[module]
+        for pattern, scheme in self._patterns:
+            if pattern.match(module):
+                return scheme
+        # Files do not record classes, and these are the only two that get quantized.
+        return self._by_target.get("Embedding" if module.endswith(_EMBEDDINGS) else "Linear")
+
+
+def _refuse_what_changes_the_model(config: _Config) -> None:
+    if config.sparsity_config.format.lower() != "dense":
+        raise unsupported(f"the sparse format {config.sparsity_config.format!r}")
+    if config.moe_sparsity_config:
+        raise unsupported("pruned experts (moe_sparsity_config)")
+    for name, transform in config.transform_config.config_groups.items():
+        for application in transform.apply:
+            if application.location.lower() not in _FOLDED_TRANSFORMS:
+                raise unsupported(
+                    f"the run-time transform {name!r} at {application.location!r} (transform_config)",
+                    "must run at inference, so that the weights alone would give a wrong model",
+                )
+
+
+def _preset(name: str) -> Scheme | None:
+    for pattern, scheme in _PRESETS.items():
+        if match := re.fullmatch(pattern, name.upper()):
+            return scheme and replace(scheme, num_bits=int(match.groupdict().get("bits", scheme.num_bits)))
+    raise unsupported(f"compressed-tensors' preset {name!r}")
+
+
+def _compile(target: str) -> re.Pattern[str]:
+    try:
+        return re.compile(target.removeprefix("re:"))
+    except re.error as error:
+        raise CheckpointError(f"The config's pattern {target!r} is not a valid regex: {error}.") from None

@@ -1,0 +1,135 @@
+/* Reading any field, however it is packed, as codes or as floats. */
+#include <math.h>
+
+#include "kernel.h"
+
+static float small_floats[BF16][256];
+
+static float minifloat(int code, int exponent_bits, int mantissa_bits) {
+    int bias = (1 << (exponent_bits - 1)) - 1;
+    int exponent = code >> mantissa_bits & ((1 << exponent_bits) - 1);
+    int mantissa = (code & ((1 << mantissa_bits) - 1)) | (exponent ? 1 << mantissa_bits : 0);
+    float magnitude = ldexpf((float)mantissa, (exponent ? exponent : 1) - bias - mantissa_bits);
+    return code >> (exponent_bits + mantissa_bits) & 1 ? -magnitude : magnitude;
+}
+
+void init_tables(void) {
+    for (int code = 0; code < 256; code++) {
+        small_floats[E2M1][code] = minifloat(code, 2, 1);
+        small_floats[E2M3][code] = minifloat(code, 2, 3);
+        small_floats[E4M3][code] = (code & 0x7F) == 0x7F ? NAN : minifloat(code, 4, 3);
+        small_floats[E8M0][code] = code == 0xFF ? NAN : ldexpf(1.0f, code - 127);
+    }
+}
+
+static inline float from_half(uint32_t half) {
+    uint32_t magnitude = half & 0x7FFF;
+    uint32_t bits = magnitude < 0x0400   ? as_bits((float)magnitude * 0x1p-24f)
+                    : magnitude < 0x7C00 ? (magnitude << 13) + (112u << 23)
+                                         : magnitude << 13 | 0x7F800000;
+    return as_float(bits | (half & 0x8000) << 16);
+}
+
+/* Integer codes come out as `code ^ flip`. */
+void to_floats(int64_t kind, const uint8_t *restrict stored, int64_t count, int flip,
+               float *restrict values) {
+    switch (kind) {
+    case UINT:
+    case INT:
+        for (int64_t i = 0; i < count; i++) values[i] = (float)(stored[i] ^ flip);
+        break;
+    case BF16:
+        for (int64_t i = 0; i < count; i++) values[i] = as_float((uint32_t)load16(stored + 2 * i) << 16);
+        break;
+    case F16:
+        for (int64_t i = 0; i < count; i++) values[i] = from_half(load16(stored + 2 * i));
+        break;
+    case F32:
+        memcpy(values, stored, 4 * count);
+        break;
+    default:
+        for (int64_t i = 0; i < count; i++) values[i] = small_floats[kind][stored[i]];
+    }
+}
+
+void unpack_stream(const uint8_t *restrict stream, int64_t bits, int interleaved, int64_t first,
+                   int64_t count, uint8_t *restrict codes) {
+    const unsigned mask = (1u << bits) - 1;
+    for (int64_t i = 0; i < count;) {
+        int64_t index = first + i;
+        if (!interleaved && index % 8 == 0 && i + 8 <= count) {
+            uint64_t eight = load64(stream + index / 8 * bits);
+            for (int k = 0; k < 8; k++) codes[i++] = eight >> (k * bits) & mask;
+        } else {
+            int64_t bit = (interleaved ? interleaved_slot(index) : index) * bits;
+            codes[i++] = load16(stream + bit / 8) >> (bit % 8) & mask;
+        }
+    }
+}
+
+/* Rows of 32-bit words that no value straddles. `addend` undoes a subtraction from the whole word. */
+static void unpack_words(const uint8_t *restrict words, int64_t bits, uint32_t addend, int64_t first,
+                         int64_t count, uint8_t *restrict codes) {
+    const int64_t per_word = 32 / bits;
+    const uint32_t mask = (1u << bits) - 1;
+    words += first / per_word * 4;
+    for (int64_t i = 0, slot = first % per_word; i < count; slot = 0, words += 4) {
+        uint32_t word = (load32(words) + addend) >> (slot * bits);
+        for (int64_t stop = min64(count, i + per_word - slot); i < stop; word >>= bits)
+            codes[i++] = word & mask;
+    }
+}
+
+/* Values packed down the columns: one row of them is the same bits of consecutive words. */
+static void unpack_across(const Field *field, const uint8_t *staging, int64_t base, int64_t row,
+                          int64_t first, int64_t count, uint8_t *restrict codes) {
+    const int64_t bits = field->bits, word_bits = field->word_bits, per_word = word_bits / bits;
+    const int64_t bit = field->word_aligned ? row / per_word * word_bits + row % per_word * bits : row * bits;
+    const int shift = bit % word_bits, mask = (1 << bits) - 1;
+    const uint8_t *restrict low = staging + (base + bit / word_bits * field->row_bytes + first * word_bits / 8);
+    if (word_bits == 8) {
+        for (int64_t i = 0; i < count; i++) codes[i] = low[i] >> shift & mask;
+    } else if (shift + bits <= 32) {
+        for (int64_t i = 0; i < count; i++) codes[i] = load32(low + 4 * i) >> shift & mask;
+    } else {
+        const uint8_t *restrict high = low + field->row_bytes;
+        for (int64_t i = 0; i < count; i++)
+            codes[i] = (load32(low + 4 * i) >> shift | load32(high + 4 * i) << (32 - shift)) & mask;
+    }
+}
+
+/* One byte for each of `count` packed values of a row. */
+void unpack_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
+                  int64_t count, uint8_t *codes) {
+    if (field->packed_axis == ROW_AXIS) {
+        unpack_across(field, staging, base, row, first, count, codes);
+        return;
+    }
+    const uint8_t *stored = staging + (base + row * field->row_bytes);
+    const uint32_t mask = (1u << field->bits) - 1;
+    if (field->less_one && 32 % field->bits == 0) {
+        unpack_words(stored, field->bits, 0xFFFFFFFFu / mask, first, count, codes);
+    } else if (field->word_aligned) {
+        unpack_words(stored, field->bits, 0, first, count, codes);
+    } else {
+        unpack_stream(stored, field->bits, field->interleaved, first, count, codes);
+        if (field->less_one)
+            for (int64_t i = 0; i < count; i++) codes[i] = (codes[i] + 1) & mask;
+    }
+}
+
+/* The true values of at most CHUNK entries of a row. */
+void read_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
+                int64_t count, float *values) {
+    uint8_t codes[CHUNK];
+    const uint8_t *stored = codes;
+    if (field->packed_axis == NO_AXIS)
+        stored = staging + (base + row * field->row_bytes + first * field->bits / 8);
+    else
+        unpack_field(field, staging, base, row, first, count, codes);
+    const int flip = sign_flip(field->kind, field->bits);
+    to_floats(field->kind, stored, count, flip, values);
+    const float offset = (float)(field->offset + flip);
+    if (offset != 0)
+        for (int64_t i = 0; i < count; i++) values[i] -= offset;
+}

@@ -1,0 +1,93 @@
+/* The decoder's shared types. Every weight is (value(code) - zero) * scale on a matrix, as it is stored. */
+#ifndef SHARDLOAD_KERNEL_H
+#define SHARDLOAD_KERNEL_H
+
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "safetensors is little-endian, and so is this kernel"
+#endif
+#if defined(__x86_64__) && defined(__GNUC__)
+#define HAS_AVX2_KERNEL 1
+#endif
+
+/* native.py lists these three in the same order. Kinds from BF16 on are whole floats, never packed. */
+enum Kind { UINT, INT, E2M1, E2M3, E4M3, E8M0, BF16, F16, F32, VERBATIM };
+enum Role { CODES, SCALE, ZERO, GROUP_INDEX, GLOBAL_SCALE, CHANNEL_SCALE, ROLES };
+enum Status { OK, OVERFLOW_IN_DTYPE, BAD_GROUP_INDEX };
+
+enum { NO_AXIS = -1, ROW_AXIS = 0, COLUMN_AXIS = 1 };
+enum { CHUNK = 2048 };      /* the most columns handled at once, so that their factors stay in cache */
+enum { STAGING_SLACK = 64 }; /* wide loads may run this far past the last staged byte */
+
+/* One stored tensor of a weight; see Field in encoding.py. `bits` is 0 where the weight has none. */
+typedef struct {
+    int64_t kind, bits, packed_axis, word_bits, word_aligned, interleaved, less_one, offset;
+    int64_t cell_rows, cell_columns, row_bytes;
+} Field;
+
+/* A rectangle of one matrix, and where it goes. All members are int64, as native.py packs them. */
+typedef struct {
+    Field fields[ROLES];
+    int64_t matrix_rows, matrix_columns, global_divides;
+    int64_t bases[ROLES]; /* where in staging each field's row 0 would be; only the needed rows are there */
+    int64_t first_row, row_step, rows, first_column, column_step, columns;
+    int64_t out, out_row_bytes, out_column_bytes, out_kind, out_size;
+} Job;
+
+/* Consecutive columns of one row, with all that decodes them. */
+typedef struct {
+    const uint8_t *codes; /* the code of column `codes_from`; the others follow, `pitch` bits apart */
+    int64_t codes_from, kind, bits, pitch, interleaved;
+    const float *scales, *zeros; /* column c has entry c / cell - first_cell; zeros include the offset */
+    int64_t cell, first_cell;
+    const float *channel; /* NULL, or a further factor: column c has entry c - channel_from */
+    int64_t channel_from, out_kind;
+} Run;
+
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline uint16_t load16(const uint8_t *at) { uint16_t v; memcpy(&v, at, 2); return v; }
+static inline uint32_t load32(const uint8_t *at) { uint32_t v; memcpy(&v, at, 4); return v; }
+static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8); return v; }
+static inline float as_float(uint32_t bits) { float v; memcpy(&v, &bits, 4); return v; }
+static inline uint32_t as_bits(float value) { uint32_t v; memcpy(&v, &value, 4); return v; }
+
+/* AWQ keeps a word's even values in its low half and its odd ones in its high half. */
+static inline int64_t interleaved_slot(int64_t index) {
+    return (index & ~7) | (index & 7) >> 1 | (index & 1) << 2;
+}
+
+/* XOR with this turns two's complement into an unsigned code, greater by the same amount. */
+static inline int sign_flip(int64_t kind, int64_t bits) { return kind == INT ? 1 << (bits - 1) : 0; }
+
+/* The bits of the smallest float32 magnitude that is not finite once rounded to `kind`. */
+static inline uint32_t first_unsafe(int64_t kind) {
+    return kind == F16 ? 0x477FF000 : kind == BF16 ? 0x7F7F8000 : 0x7F800000;
+}
+
+/* field.c */
+void init_tables(void);
+void unpack_stream(const uint8_t *stream, int64_t bits, int interleaved, int64_t first, int64_t count,
+                   uint8_t *codes);
+void unpack_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
+                  int64_t count, uint8_t *codes);
+void to_floats(int64_t kind, const uint8_t *stored, int64_t count, int flip, float *values);
+void read_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
+                int64_t count, float *values);
+
+/* portable.c and avx2.c write columns [first, stop) of a run to `out`, contiguously. */
+enum Status decode_portable(const Run *run, int64_t first, int64_t stop, uint8_t *out);
+/* Both ends are multiples of 32. Returns 0 if a value may not be finite: the portable code must redo it. */
+int decode_avx2(const Run *run, int64_t first, int64_t stop, uint8_t *out);
+
+/* scatter.c */
+void scatter(const Job *job, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,
+             uint8_t *out);
+
+/* job.c */
+typedef struct Workspace Workspace;
+Workspace *new_workspace(void);
+enum Status run_job(const Job *job, const uint8_t *staging, int use_avx2, Workspace *workspace);
+
+#endif

@@ -1,0 +1,90 @@
+"""A checkpoint's weights gathered into blocks under one layout, each with its pipeline stages."""
+
+from bisect import bisect_right
+from itertools import accumulate
+
+from shardload.boxes import share
+from shardload.catalog.catalog import Catalog
+from shardload.catalog.weights import Weight
+from shardload.errors import LayoutError
+from shardload.families.names import Kind, Place
+from shardload.planning.attention import Attention, is_known_attention
+from shardload.planning.blocks import Block, Declared, Uncovered, Vocabulary
+from shardload.planning.expert_maps import maps_by_layer
+from shardload.planning.experts import Experts
+from shardload.planning.layout import Layout
+from shardload.planning.mlp import MLP, is_known_mlp
+from shardload.planning.rules import apply_rules
+
+
+class Anatomy:
+    """Building one checks that every rank of the layout can have its share."""
+
+    def __init__(self, catalog: Catalog, layout: Layout) -> None:
+        self.catalog, self.layout = catalog, layout
+        weights = catalog.weights.values()
+        cuts, self._stackings = apply_rules(layout.rules or {}, weights)
+        groups: dict[tuple[Kind, str, str | None], list[Weight]] = {}
+        for weight in weights:
+            style = cuts.get(weight.name)
+            name = weight.place.block if style is None else weight.name.rpartition(".")[0]
+            groups.setdefault((weight.place.kind, name, style), []).append(weight)
+        places = [members[0].place for members in groups.values()]
+        stored_layers = (place.layer + 1 for place in places if place.layer is not None and not place.draft)
+        self._layers = catalog.model.layers or max(stored_layers, default=0)
+        self._stage_ends = list(accumulate(self._layers_per_stage()))
+        self._ties_head = catalog.model.ties_head is not False and all(
+            each.kind is not Kind.HEAD for each in places
+        )
+        moe_layers = sorted(
+            {self._layer_of(place) for place in places if place.block in self.catalog.expert_counts}
+        )
+        self._expert_maps = maps_by_layer(layout, moe_layers, self._layers)
+
+        self.stages: list[list[Block]] = [[] for _ in range(layout.pp)]
+        for (_, name, style), members in groups.items():
+            block = self._block(name, members) if style is None else Declared(name, members, style)
+            block.check(layout)
+            for stage in self._stages_of(members[0].place):
+                self.stages[stage].append(block)
+
+    def _block(self, name: str, weights: list[Weight]) -> Block:
+        model, place = self.catalog.model, weights[0].place
+        match place.kind:
+            case Kind.EMBEDDING | Kind.HEAD:
+                return Vocabulary(name, weights)
+            case Kind.ATTENTION if is_known_attention(weights):
+                return Attention(name, weights, model)
+            case Kind.MLP | Kind.SHARED_EXPERT if is_known_mlp(weights):
+                return MLP(name, weights)
+            case Kind.EXPERTS if name in self.catalog.expert_counts:
+                count, expert_map = (
+                    self.catalog.expert_counts[name],
+                    self._expert_maps.get(self._layer_of(place)),
+                )
+                return Experts(name, weights, model, count, self._stackings.get(name), expert_map)
+            case Kind.ROUTER | Kind.NORM | Kind.FINAL_NORM:
+                return Block(name, weights)
+        return Uncovered(name, weights)
+
+    def _layer_of(self, place: Place) -> int:
+        return (place.layer or 0) + (self._layers if place.draft else 0)
+
+    def _stages_of(self, place: Place) -> set[int]:
+        last = self.layout.pp - 1
+        if place.layer is not None or place.draft:
+            # Multi-token prediction layers come after the model's own, so they join the last stage.
+            return {min(bisect_right(self._stage_ends, self._layer_of(place)), last)}
+        if place.kind is Kind.EMBEDDING:
+            return {0, last} if self._ties_head else {0}
+        return {last} if place.kind in (Kind.HEAD, Kind.FINAL_NORM) else set(range(last + 1))
+
+    def _layers_per_stage(self) -> list[int]:
+        given, pp = self.layout.stage_layers, self.layout.pp
+        if given is not None and sum(given) != self._layers:
+            raise LayoutError(
+                f"stage_layers {given} add up to {sum(given)}, but the model has {self._layers} layers."
+            )
+        if given is None and pp > max(self._layers, 1):
+            raise LayoutError(f"pp={pp} is more than the model's {self._layers} layers. Lower pp.")
+        return list(given or (len(share(self._layers, pp, stage)) for stage in range(pp)))

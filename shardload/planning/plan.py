@@ -1,0 +1,122 @@
+"""What one rank will hold and read."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+
+import torch
+
+from shardload.boxes import Region
+from shardload.catalog.catalog import Catalog
+from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.planning.anatomy import Anatomy
+from shardload.planning.deliveries import Delivery, deliver
+from shardload.planning.experts import Experts
+from shardload.planning.layout import Layout, Position
+from shardload.planning.schedule import Request, schedule
+from shardload.planning.stacking import stacked_experts
+
+_MOST_SUGGESTIONS = 6
+
+
+@dataclass(frozen=True)
+class Plan:
+    position: Position
+    tensors: Mapping[str, Delivery] = field(repr=False)
+    """Each has `.shape` and `.dtype`, so that callers can allocate first."""
+    experts: Mapping[str, tuple[int, ...]] = field(repr=False)
+    """For each `<experts>` module, the global expert id in each local slot."""
+    replicated: tuple[str, ...] = field(repr=False)
+    """The weights that are whole because no rule covers them."""
+
+    @cached_property
+    def regions(self) -> Mapping[str, Region]:
+        """Per axis, a tuple of step-1 ranges. The tensor is their outer product, in order."""
+        return {name: tensor.region for name, tensor in self.tensors.items()}
+
+    @cached_property
+    def bytes_resident(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @cached_property
+    def bytes_read(self) -> int:
+        """From storage, with the default staging budget."""
+        moves = (move for tensor in self.tensors.values() for move in tensor.moves)
+        requests = [Request(move.weight, move.box, not move.transposed) for move in moves]
+        return sum(batch.nbytes for batch in schedule(requests))
+
+
+def plan_shard(
+    ckpt: Catalog,
+    layout: Layout,
+    rank: int | Position,
+    *,
+    dtype: torch.dtype | None = None,
+    stack_experts: bool = False,
+) -> Plan:
+    """Plan any rank's shard of an open checkpoint, with no I/O and no process group."""
+    return plan_position(anatomy_of(ckpt, layout), layout.position(rank), dtype, stack_experts)
+
+
+def anatomy_of(catalog: Catalog, layout: Layout) -> Anatomy:
+    """Refuses an impossible layout with the ones that would work."""
+    if not isinstance(catalog, Catalog):
+        raise CheckpointError(f"Planning needs an open Checkpoint: pass open_checkpoint({catalog!r}).")
+    if not isinstance(layout, Layout):
+        raise LayoutError(f"`layout` must be a Layout, such as Layout(tp=2), not {layout!r}.")
+    try:
+        return Anatomy(catalog, layout)
+    except LayoutError as error:
+        if layout.expert_map is not None or layout.stage_layers is not None:
+            raise
+        raise LayoutError(f"{error} {suggest_layouts(catalog, layout, layout.world_size)}".strip()) from None
+
+
+def suggest_layouts(catalog: Catalog, like: Layout, ranks: int) -> str:
+    """A sentence that lists layouts of `ranks` ranks that suit the checkpoint, or nothing."""
+    working = []
+    for layout in _layouts_of(like, ranks, bool(catalog.expert_counts)):
+        try:
+            Anatomy(catalog, layout)
+        except LayoutError:
+            continue
+        working.append(
+            " ".join(f"{axis}={size}" for axis in ("tp", "ep", "pp") if (size := getattr(layout, axis)) > 1)
+        )
+        if len(working) == _MOST_SUGGESTIONS:
+            break
+    quoted = listing(f"[{each}]" for each in working)
+    return f"Layouts of {ranks} ranks that work: {quoted}." if working and ranks > 1 else ""
+
+
+def _layouts_of(like: Layout, ranks: int, has_experts: bool) -> Iterator[Layout]:
+    divisors = [size for size in range(1, min(ranks, 4096) + 1) if ranks % size == 0]
+    for pp, tp in product(divisors, reversed(divisors)):
+        for ep in dict.fromkeys((ranks // pp, 1) if has_experts else (1,)):
+            layout = Layout(tp=tp, ep=ep, pp=pp, align=like.align, rules=like.rules)
+            if layout.world_size == ranks:
+                yield layout
+
+
+def plan_position(
+    anatomy: Anatomy, position: Position, dtype: torch.dtype | None, stack_experts: bool
+) -> Plan:
+    catalog, layout = anatomy.catalog, anatomy.layout
+    dtype = catalog.resolve_dtype(dtype)
+    tensors: dict[str, Delivery] = {}
+    experts: dict[str, tuple[int, ...]] = {}
+    replicated: list[str] = []
+    for block in anatomy.stages[position.pp]:
+        stacked: set[str] = set()
+        if isinstance(block, Experts):
+            experts[block.name] = block.slots(layout, position)
+            if stack_experts:
+                tensors.update(stacked_experts(block, layout, position, dtype))
+                stacked = block.projection_names
+        for weight, region in block.shares(layout, position):
+            if weight.name not in stacked:
+                padded = block.padded_shape(weight, layout, position)
+                tensors[weight.name] = deliver(weight, region, catalog.delivered_dtype(weight, dtype), padded)
+        replicated += (weight.name for weight in block.uncovered() if weight.name in tensors)
+    return Plan(position, tensors, experts, tuple(replicated))

@@ -1,0 +1,1 @@
+"""Everything that talks to torch.distributed: gather this, and fail together."""

@@ -1,0 +1,54 @@
+"""Which part of a DTensor this rank holds."""
+
+import sys
+from typing import Any
+
+import torch
+
+from shardload.boxes import Region, Runs, ceil_div, joined, narrowed, region_shape, whole
+from shardload.errors import LayoutError
+
+
+def is_dtensor(tensor: object) -> bool:
+    # The module is slow to import, and whoever has a DTensor has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_partial(tensor: Any) -> bool:
+    """Whether the local values are only terms of a pending reduction."""
+    return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
+
+
+def local_part(name: str, tensor: Any) -> tuple[torch.Tensor, Region]:
+    """The storage that this rank holds, and where it lies in the whole. A plain tensor is the whole."""
+    region = whole(tuple(tensor.shape))
+    if not is_dtensor(tensor):
+        return tensor.detach(), region
+    local = tensor.detach().to_local()
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return local, tuple((range(0),) for _ in region) or ((range(0),),)
+    for placement, parts, index in zip(tensor.placements, tensor.device_mesh.shape, coordinate, strict=True):
+        if (axis := getattr(placement, "dim", None)) is not None:
+            # A strided shard first splits the axis into `split_factor` pieces, and takes a chunk of each.
+            pieces = int(getattr(placement, "split_factor", 1))
+            chunks = (_chunk(_chunk(region[axis], pieces, piece), parts, index) for piece in range(pieces))
+            region = narrowed(region, axis, joined(run for chunk in chunks for run in chunk))
+    if region_shape(region) != tuple(local.shape) and (local.numel() or all(region_shape(region))):
+        raise LayoutError(
+            f"{name}: the placements {tensor.placements} of a {tuple(tensor.shape)} DTensor give this rank "
+            f"{region_shape(region)}, but its local tensor is {tuple(local.shape)}. Shard it as "
+            "`distribute_tensor` would."
+        )
+    return local, region
+
+
+def _chunk(runs: Runs, parts: int, index: int) -> Runs:
+    """A share as `torch.chunk` cuts them: full ones first, then a short one, then empty ones."""
+    size = ceil_div(sum(map(len, runs)), parts)
+    start, taken = index * size, []
+    for run in runs:
+        taken.append(run[max(start, 0) : max(start + size, 0)])
+        start -= len(run)
+    return joined(taken)

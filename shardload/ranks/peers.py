@@ -1,0 +1,93 @@
+"""One call that every rank of a group makes together."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from shardload.errors import LayoutError, RankError, ShardloadError
+from shardload.ranks.watch import Watch
+
+Group: TypeAlias = "dist.ProcessGroup | None"
+Timeout = float | timedelta | None
+DEFAULT_TIMEOUT_SECONDS = 1800.0
+
+Message = TypeVar("Message")
+
+
+class Peers:
+    """The ranks of a group, for the length of one call. With no group, this process alone."""
+
+    def __init__(self, group: Group = None, watch: Watch | None = None) -> None:
+        self.group = group
+        self.rank = 0 if group is None else group.rank()
+        self.size = 1 if group is None else group.size()
+        self._watch = watch
+        self._tally = 0
+
+    def gather(self, message: Message, kind: Any) -> list[Message]:
+        """Every rank's message, of type `kind`, in rank order. Two collectives, and never a pickle."""
+        if self._watch is None:
+            return [message]
+        payload = bytearray(msgspec.msgpack.encode(message))
+        self._watch.meet()
+        lengths = self._all_gather(torch.tensor([len(payload)])).flatten().tolist()
+        padded = torch.frombuffer(payload.ljust(max(lengths)), dtype=torch.uint8)
+        rows = self._all_gather(padded).numpy()
+        decode = msgspec.msgpack.Decoder(kind).decode
+        return [decode(row[:length].data) for row, length in zip(rows, lengths, strict=True)]
+
+    def agree(self, facts: Mapping[str, object], error: type[ShardloadError]) -> None:
+        """Raise on all ranks unless each has the same `facts`, which are keyed by what they describe."""
+        if self._watch is None:
+            return
+        digests = {
+            what: hashlib.sha256(msgspec.json.encode(fact, order="sorted", enc_hook=str)).digest()
+            for what, fact in facts.items()
+        }
+        first, *others = self.gather(digests, dict[str, bytes])
+        for rank, other in enumerate(others, start=1):
+            for what in first:
+                if first[what] != other.get(what):
+                    raise error(f"Ranks 0 and {rank} disagree on {what}. Give every rank the same.")
+
+    def check(self) -> None:
+        """Raise if another rank has failed. Cheap enough to call between batches, from any thread."""
+        if self._watch is not None:
+            self._watch.check()
+
+    def tally(self, amount: int) -> int:
+        """Add to a count that the ranks share, without waiting for them, and return it."""
+        self._tally = self._tally + amount if self._watch is None else self._watch.tally(amount)
+        return self._tally
+
+    def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        if "cpu" not in dist.get_backend_config(self.group):
+            tensor = tensor.to(torch.accelerator.current_accelerator())
+        gathered = tensor.new_empty((self.size, len(tensor)))
+        try:
+            dist.all_gather(list(gathered), tensor, group=self.group)
+        except RuntimeError as error:
+            raise RankError(f"A rank was lost during a collective: {error}") from error
+        return gathered.cpu()
+
+
+@contextmanager
+def together(group: Group, timeout: Timeout = None) -> Iterator[Peers]:
+    """Run a block on every rank of `group`. If it fails on one, it raises on all."""
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise LayoutError(f"`group` must be a process group that this rank belongs to, not {group!r}.")
+    if group is None or group.size() == 1:
+        yield Peers(group)
+        return
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    with Watch(group, DEFAULT_TIMEOUT_SECONDS if seconds is None else seconds) as watch:
+        peers = Peers(group, watch)
+        yield peers
+        # A real collective, so that the rank that hosts the store cannot exit while others still poll it.
+        peers.gather(None, None)

@@ -1,0 +1,1 @@
+"""Files and safetensors headers: stored tensors, and their bytes."""

@@ -1,0 +1,127 @@
+"""safetensors headers. Each is validated once, in full, and trusted from then on."""
+
+import math
+from typing import Annotated
+
+import msgspec
+import torch
+
+from shardload.boxes import Shape
+from shardload.errors import CheckpointError
+from shardload.storage.files import File
+from shardload.storage.jsonfile import stand_in
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LENGTH_BYTES = 8
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+
+class TensorInfo(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+
+
+class StoredTensor(TensorInfo, frozen=True, gc=False):
+    file: File
+    offset: int
+    nbytes: int
+
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+_decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_entry = msgspec.json.Decoder(_Entry).decode
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def read_header(file: File) -> bytes:
+    start = file.read(0, min(file.size, 64))
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if length > MAX_HEADER_BYTES:
+        what = stand_in(start) or (
+            f"not a safetensors file: it declares a header of {length} bytes, and the limit is "
+            f"{MAX_HEADER_BYTES}. Download it again"
+        )
+        raise CheckpointError(f"{file.path} is {what}.")
+    if _LENGTH_BYTES + length > file.size:
+        raise _cut_short(file, _LENGTH_BYTES + length)
+    return file.read(_LENGTH_BYTES, length)
+
+
+def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
+    """The file's tensors, which must fill the rest of it exactly, with no hole and no overlap."""
+    try:
+        entries = _decode_names(header)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(file, f"its header is not a JSON object ({error})") from None
+    entries.pop("__metadata__", None)
+    end = data_start = _LENGTH_BYTES + len(header)
+    tensors = {name: _tensor(file, name, entry, data_start) for name, entry in entries.items()}
+    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.offset != end:
+            fault = "overlaps the tensor before it" if tensor.offset < end else "follows a hole"
+            raise _damaged(file, f"{tensor.name} {fault}: it starts at byte {tensor.offset}, not {end}")
+        end += tensor.nbytes
+    if end > file.size:
+        raise _cut_short(file, end)
+    if end < file.size:
+        raise _damaged(file, f"it has {file.size} bytes, but its header accounts for only {end}")
+    return tensors
+
+
+def _tensor(file: File, name: str, raw: msgspec.Raw, data_start: int) -> StoredTensor:
+    try:
+        entry = _decode_entry(raw)
+    except ValueError as error:
+        raise _damaged(file, f"the header entry of {name} is malformed ({error})") from None
+    dtype = DTYPES.get(entry.dtype)
+    if dtype is None:
+        raise CheckpointError(f"{file.path}: {name} has dtype {entry.dtype}, which shardload does not read.")
+    start, stop = entry.data_offsets
+    nbytes = math.prod(entry.shape) * dtype.itemsize
+    if stop - start != nbytes:
+        raise _damaged(
+            file, f"{name} is {entry.dtype} {entry.shape}, which takes {nbytes} bytes, not {stop - start}"
+        )
+    return StoredTensor(name, dtype, entry.shape, file, data_start + start, nbytes)
+
+
+def _cut_short(file: File, needed: int) -> CheckpointError:
+    return CheckpointError(
+        f"{file.path} is truncated: it has {file.size} bytes and its header calls for {needed}. "
+        "The download or copy was probably cut short; repeat it."
+    )
+
+
+def _damaged(file: File, fault: str) -> CheckpointError:
+    return CheckpointError(f"{file.path} is damaged: {fault}. Download or export it again.")
