@@ -10,9 +10,7 @@ from shardload.families.names import Kind
 
 def is_stacked(weight: Weight) -> bool:
     """Whether the first axis of this weight of an `<experts>` module counts experts."""
-    return weight.place.expert is None and len(weight.shape) == {"weight": 3, "bias": 2}.get(
-        weight.place.leaf
-    )
+    return weight.place.expert is None and len(weight.shape) == {"weight": 3, "bias": 2}.get(weight.place.leaf)
 
 
 def count_experts(weights: Iterable[Weight], model: Model) -> dict[str, int]:

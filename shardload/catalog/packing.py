@@ -10,22 +10,16 @@ from shardload.formats.encoding import Encoding, Role
 _PROBE_BYTES = 1 << 16
 
 
-def choose_packings(
-    candidates: list[tuple[Weight, tuple[Encoding, ...]]], by_version: bool | None
-) -> list[Weight]:
+def choose_packings(candidates: list[tuple[Weight, tuple[Encoding, ...]]], by_version: bool | None) -> list[Weight]:
     """Give each weight one of the packings that fit it. `by_version` says if the producer aligned words.
 
     The stored widths nearly always decide. A weight that fits both follows the checkpoint's others.
     """
-    shown = {
-        fits[0].codes.word_aligned for _, fits in candidates if len(fits) == 1 and _has_spare_bits(fits[0])
-    }
+    shown = {fits[0].codes.word_aligned for _, fits in candidates if len(fits) == 1 and _has_spare_bits(fits[0])}
     doubtful = [weight for weight, fits in candidates if len(fits) == 2 and _packings_differ(weight)]
     aligned = bool(doubtful) and _is_aligned(doubtful, shown, by_version)
     chosen = ((weight, fits[-1] if aligned else fits[0]) for weight, fits in candidates)
-    return [
-        each if encoding is each.encoding else replace(each, encoding=encoding) for each, encoding in chosen
-    ]
+    return [each if encoding is each.encoding else replace(each, encoding=encoding) for each, encoding in chosen]
 
 
 def _has_spare_bits(encoding: Encoding) -> bool:
@@ -47,9 +41,7 @@ def _is_aligned(doubtful: list[Weight], shown: set[bool], by_version: bool | Non
     if not shown and by_version:
         return True
     weight = doubtful[0]
-    cause = (
-        "the checkpoint's other weights use both" if shown else "neither other weights nor the config tell"
-    )
+    cause = "the checkpoint's other weights use both" if shown else "neither other weights nor the config tell"
     raise CheckpointError(
         f"{weight.name} is {weight.shape} at {weight.encoding.codes.bits} bits, which takes "
         f"{weight.codes.shape[-1]} words a row in both the dense and the word-aligned packing, and {cause}. "

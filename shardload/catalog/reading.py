@@ -21,9 +21,7 @@ from shardload.storage.folder import find_folder
 from shardload.storage.header import StoredTensor
 
 
-def read_catalog(
-    source: str | os.PathLike[str], peers: Peers
-) -> tuple[str, dict[str, Any], dict[str, Weight]]:
+def read_catalog(source: str | os.PathLike[str], peers: Peers) -> tuple[str, dict[str, Any], dict[str, Weight]]:
     """The source's path, its config and its weights. Every rank of `peers` gets the same."""
     folder = find_folder(source)
     producer = producer_of(folder.config, folder.modelopt_config)
@@ -34,15 +32,11 @@ def read_catalog(
     }
     peers.agree(facts, CheckpointError)
     tensors = folder.tensors(publish_headers(folder.files, peers))
-    weights = {
-        name: _from_header(name, parts, producer) for name, parts in sorted(gather_parts(tensors).items())
-    }
+    weights = {name: _from_header(name, parts, producer) for name, parts in sorted(gather_parts(tensors).items())}
     settled = _settle_shapes(weights, Model(folder.config), peers)
     if isinstance(producer, CompressedTensors):
         candidates = [(each, fitting_packings(each.encoding, each.shape, _extents(each))) for each in settled]
-        weights.update(
-            (each.name, each) for each in choose_packings(candidates, producer.writes_aligned_words)
-        )
+        weights.update((each.name, each) for each in choose_packings(candidates, producer.writes_aligned_words))
     return str(folder.path), folder.config, weights
 
 
@@ -64,8 +58,7 @@ def _settle_shapes(weights: dict[str, Weight], model: Model, peers: Peers) -> li
     copies = {
         weight.name: copy
         for weight in padded
-        if (copy := weight.parts.get("weight_shape"))
-        and is_complete_copy(copy.dtype, copy.shape, len(weight.shape))
+        if (copy := weight.parts.get("weight_shape")) and is_complete_copy(copy.dtype, copy.shape, len(weight.shape))
     }
     published = publish_shapes(copies.values(), peers)
     settled = {}
@@ -83,9 +76,7 @@ def _settle_shapes(weights: dict[str, Weight], model: Model, peers: Peers) -> li
             for name, each in (weights | settled).items()
         )
         for weight in unsettled:
-            shape = derive_shape(
-                weight.name, weight.place, weight.encoding, _extents(weight), model, siblings
-            )
+            shape = derive_shape(weight.name, weight.place, weight.encoding, _extents(weight), model, siblings)
             settled[weight.name] = replace(weight, shape=shape, shape_source="derived")
     return list(settled.values())
 

@@ -58,9 +58,7 @@ def fitting_packings(encoding: Encoding, shape: Shape, extents: Extents) -> tupl
     return tuple(each for each in _packings(encoding) if not _misfits(each, shape, extents))
 
 
-def check_shape(
-    name: str, place: Place, shape: Shape, encoding: Encoding, extents: Extents, model: Model
-) -> None:
+def check_shape(name: str, place: Place, shape: Shape, encoding: Encoding, extents: Extents, model: Model) -> None:
     """Hold a stored shape against the packed width, the scales and the config."""
     if min(shape) < 1 or not fitting_packings(encoding, shape, extents):
         reason = "sizes are positive" if min(shape) < 1 else _closest_misfit(encoding, shape, extents)
@@ -85,9 +83,7 @@ def derive_shape(
     stated = model.expected_shape(place)
     heights, widths = (set(filter(None, [stated[axis]])) | siblings.sizes(place, axis) for axis in (0, 1))
     leads = {codes[:-1]} if codes else {(height,) for height in heights}
-    proposed = [
-        (*lead, width) for lead in sorted(leads) for width in sorted(widths or _held(encoding, codes))
-    ]
+    proposed = [(*lead, width) for lead in sorted(leads) for width in sorted(widths or _held(encoding, codes))]
     fitting = [shape for shape in proposed if fitting_packings(encoding, shape, extents)]
     if len(fitting) == 1:
         check_shape(name, place, fitting[0], encoding, extents, model)
@@ -104,9 +100,7 @@ def derive_shape(
             each: [shape[-1] for shape in fitting if each in fitting_packings(encoding, shape, extents)]
             for each in _packings(encoding)
         }
-        held = " or ".join(
-            f"{span[0]} to {span[-1]} values as {each.label}" for each, span in spans.items() if span
-        )
+        held = " or ".join(f"{span[0]} to {span[-1]} values as {each.label}" for each, span in spans.items() if span)
         reason = f"its rows hold {held}, and neither the config nor a sibling says how many"
     raise CheckpointError(
         f"No rank has a complete weight_shape for {name}, and it cannot be derived: {reason}. "

@@ -46,9 +46,7 @@ def resolve_shapes(
             raise CheckpointError(f"`config` must be config.json as a dict, not a {type(config).__name__}.")
         model, producer = Model(config), producer_of(config, {})
         peers.agree({"the config": [repr(model.named_sizes), quantization_config(config)]}, CheckpointError)
-        own = {
-            name: _sight(name, each) for name, each in state_dict.items() if isinstance(each, torch.Tensor)
-        }
+        own = {name: _sight(name, each) for name, each in state_dict.items() if isinstance(each, torch.Tensor)}
         seen: dict[str, dict[int, _Sighting]] = {}
         for rank, sightings in enumerate(peers.gather(own, dict[str, _Sighting])):
             for name, sighting in sightings.items():
@@ -67,9 +65,7 @@ def _sight(name: str, tensor: torch.Tensor) -> _Sighting:
 
 def _resolve(seen: dict[str, dict[int, _Sighting]], model: Model, producer: Producer) -> dict[str, Shape]:
     fullest = {name: max(by_rank.values(), key=lambda each: each.shape) for name, by_rank in seen.items()}
-    tensors = {
-        name: TensorInfo(name, getattr(torch, each.dtype), each.shape) for name, each in fullest.items()
-    }
+    tensors = {name: TensorInfo(name, getattr(torch, each.dtype), each.shape) for name, each in fullest.items()}
     shapes: dict[str, Shape] = {}
     known: dict[str, tuple[int | None, ...]] = {}
     unsettled = []
@@ -80,18 +76,10 @@ def _resolve(seen: dict[str, dict[int, _Sighting]], model: Model, producer: Prod
             continue
         encoding = producer.encoding(name, parts)
         extents = tuple(
-            sorted(
-                {
-                    Extent(part, each.shape, each.whole)
-                    for part in parts
-                    for each in seen[parts[part].name].values()
-                }
-            )
+            sorted({Extent(part, each.shape, each.whole) for part in parts for each in seen[parts[part].name].values()})
         )
         axes = len(encoding.codes.axes)
-        codes = next(
-            (each.shape for each in extents if each.part == encoding.codes.part and each.exact), None
-        )
+        codes = next((each.shape for each in extents if each.part == encoding.codes.part and each.exact), None)
         copies = seen[parts["weight_shape"].name] if "weight_shape" in parts else {}
         if shape := _vouched(name, copies, axes):
             check_shape(name, place_of(name), shape, encoding, extents, model)

@@ -137,9 +137,7 @@ class Model:
             Kind.EXPERTS: expert,
             Kind.SHARED_EXPERT: size(shared_key) if shared_key else _times(expert, size("n_shared_experts")),
         }
-        mlps = {
-            kind: common | {"width": each, "fused_width": _times(each, 2)} for kind, each in widths.items()
-        }
+        mlps = {kind: common | {"width": each, "fused_width": _times(each, 2)} for kind, each in widths.items()}
         return {Kind.ATTENTION: common | attention, **mlps}
 
 

@@ -75,9 +75,7 @@ def place_of(name: str) -> Place:
         kind, block, role, leaf, expert = _in_layer(rest)
         return Place(kind, prefix + block, role, leaf, expert, int(layer), draft is not None)
     if match := _OUTER.fullmatch(name):
-        return Place(
-            _OUTER_KINDS.get(match[2], Kind.UNKNOWN), match[1], leaf=match[3], draft=match[2] == "mtp"
-        )
+        return Place(_OUTER_KINDS.get(match[2], Kind.UNKNOWN), match[1], leaf=match[3], draft=match[2] == "mtp")
     return Place(Kind.UNKNOWN)
 
 
@@ -87,9 +85,7 @@ def _in_layer(rest: str) -> tuple[Kind, str, str, str, int | None]:
         if match := pattern.fullmatch(rest):
             found = match.groupdict()
             block = f"{found['granite']}.experts" if "granite" in found else found.get("block", "")
-            role = (_ATTENTION_ROLES if kind is Kind.ATTENTION else _MLP_ROLES).get(
-                found.get("child", ""), ""
-            )
+            role = (_ATTENTION_ROLES if kind is Kind.ATTENTION else _MLP_ROLES).get(found.get("child", ""), "")
             expert = int(found["expert"]) if "expert" in found else None
             return kind, block, role, found.get("leaf") or "weight", expert
     return Kind.UNKNOWN, "", "", "", None

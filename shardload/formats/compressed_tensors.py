@@ -41,9 +41,7 @@ class CompressedTensors:
             return None
         release, development = tuple(map(int, match.groups()[:3])), bool(match[4])
         # A development build may be named after the release before it or the one after it.
-        if _LAST_ALIGNED <= release <= _FIRST_DENSE and (
-            development or _LAST_ALIGNED < release < _FIRST_DENSE
-        ):
+        if _LAST_ALIGNED <= release <= _FIRST_DENSE and (development or _LAST_ALIGNED < release < _FIRST_DENSE):
             return None
         return release <= _LAST_ALIGNED
 

@@ -94,9 +94,7 @@ def _encoding(layout: str, bits: int, group_size: int, indexed: bool) -> Encodin
     fields = (
         replace(words, packed_axis=COLUMNS if awq else ROWS),
         Field(Role.SCALE, "scales", SCALE_DTYPES, cell=cell),
-        replace(
-            words, role=Role.ZERO, part="qzeros", cell=cell, packed_axis=COLUMNS, less_one=layout == "gptq"
-        ),
+        replace(words, role=Role.ZERO, part="qzeros", cell=cell, packed_axis=COLUMNS, less_one=layout == "gptq"),
         *([_GROUP_INDEX] if indexed else []),
     )
     return Encoding(f"{layout}/int{bits}-{grid_label(cell)}", fields, transposed=True)

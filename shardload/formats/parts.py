@@ -77,9 +77,7 @@ def encoding_of(name: str, parts: Parts, producer: Producer) -> Encoding:
     codes = parts[encoding.codes.part]
     axes = len(encoding.codes.axes) + encoding.codes.axes.count("b")
     if encoding.quantized and (len(codes.shape) != axes or 0 in codes.shape):
-        raise CheckpointError(
-            f"{codes.name} is {codes.shape}, but {encoding.label} has {axes} non-empty axes."
-        )
+        raise CheckpointError(f"{codes.name} is {codes.shape}, but {encoding.label} has {axes} non-empty axes.")
     return encoding.as_stored(parts)
 
 
@@ -88,9 +86,7 @@ def misfit(encoding: Encoding, shape: Shape, part: str, stored: Shape, exact: bo
     expected = stored_shapes(encoding, shape).get(part)
     if expected is None or stored == expected:
         return None
-    if not exact and (
-        0 in stored or (len(stored) == len(expected) and all(map(int.__le__, stored, expected)))
-    ):
+    if not exact and (0 in stored or (len(stored) == len(expected) and all(map(int.__le__, stored, expected)))):
         return None
     return f"as {encoding.label} its {part} would be {expected}, but it is {stored}"
 

@@ -52,7 +52,5 @@ def producer_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> P
     if not settings:
         return _NoProducer()
     if method not in _BY_METHOD:
-        raise unsupported(
-            f"quant_method {stated!r}" if method else "a quantization_config with no quant_method"
-        )
+        raise unsupported(f"quant_method {stated!r}" if method else "a quantization_config with no quant_method")
     return _BY_METHOD[method](settings)

@@ -11,8 +11,7 @@ from shardload.formats.encoding import WHOLE
 from shardload.formats.settings import Positive, read_settings, unsupported
 
 _FORMATS = {"dense", "mixed-precision"} | {
-    f"{stem}-quantized"
-    for stem in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp6-pack", "mxfp8")
+    f"{stem}-quantized" for stem in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp6-pack", "mxfp8")
 }
 _FOLDED_TRANSFORMS = {"weight_input", "weight_output"}
 _EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embeddings")

@@ -8,9 +8,7 @@ from shardload.storage.header import dtype_name
 
 
 def overflow(weight: Weight, dtype: torch.dtype) -> CheckpointError:
-    advice = (
-        "Load it as bfloat16 or float32" if dtype == torch.float16 else "Its values or scales are corrupt"
-    )
+    advice = "Load it as bfloat16 or float32" if dtype == torch.float16 else "Its values or scales are corrupt"
     return CheckpointError(
         f"{weight.name} has a finite value that overflows {dtype_name(dtype)}, whose largest is "
         f"{torch.finfo(dtype).max:g}. {advice}."

@@ -37,9 +37,7 @@ def chosen_kernel() -> str:
     available = [TORCH] if _MISSING else [AVX2, PORTABLE, TORCH][0 if _native.HAS_AVX2 else 1 :]
     wanted = os.environ.get("SHARDLOAD_KERNEL")
     if wanted and wanted not in available:
-        raise LayoutError(
-            f"SHARDLOAD_KERNEL is {wanted!r}, but this installation has {', '.join(available)}."
-        )
+        raise LayoutError(f"SHARDLOAD_KERNEL is {wanted!r}, but this installation has {', '.join(available)}.")
     if _MISSING and not wanted:
         _say_missing()
     return wanted or available[0]
@@ -71,11 +69,7 @@ def decode(staging: memoryview, work: Sequence[tuple[Band, Piece, torch.Tensor]]
     status, done = _native.decode(staging, jobs, kernel == AVX2)
     if status != _OK:
         band, _, into = work[done]
-        raise (
-            faults.overflow(band.weight, into.dtype)
-            if status == _OVERFLOW
-            else faults.bad_group_index(band.weight)
-        )
+        raise (faults.overflow(band.weight, into.dtype) if status == _OVERFLOW else faults.bad_group_index(band.weight))
 
 
 def address_of(into: torch.Tensor, start: tuple[int, ...]) -> int:
@@ -98,9 +92,7 @@ def _job(band: Band, piece: Piece, into: torch.Tensor) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _describe(
-    encoding: Encoding, matrix: tuple[int, int], dtype: torch.dtype
-) -> tuple[bytes, list[int], int]:
+def _describe(encoding: Encoding, matrix: tuple[int, int], dtype: torch.dtype) -> tuple[bytes, list[int], int]:
     """The part of a job that all pieces of like matrices share, each field's row length, and the output kind."""
     fields, widths = [bytes(_FIELD.size)] * len(Role), []
     for field in encoding.fields:

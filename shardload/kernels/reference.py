@@ -119,7 +119,5 @@ def _numbers(field: Field, codes: torch.Tensor) -> torch.Tensor:
             code / steps if code < steps else (1 + code % steps / steps) * 2 ** (code // steps - 1)
             for code in range(sign)
         ]
-        return torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float32, device=codes.device)[
-            codes
-        ]
+        return torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float32, device=codes.device)[codes]
     return codes.float() - field.offset if field.offset else codes.float()

@@ -12,9 +12,7 @@ def resolve_device(device: Device) -> torch.device:
     try:
         resolved = torch.empty(0, device="cpu" if device is None else device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise LayoutError(
-            f"The device {device!r} cannot be used here: {str(error).splitlines()[0]}"
-        ) from None
+        raise LayoutError(f"The device {device!r} cannot be used here: {str(error).splitlines()[0]}") from None
     if resolved.type == "meta":
         raise LayoutError("The meta device holds no values. For shapes and dtypes alone, use plan_shard.")
     return resolved
@@ -26,9 +24,7 @@ def writable(name: str, tensor: object) -> torch.Tensor:
         raise LayoutError(f"The destination of {name} must be a plain tensor, not a {type(tensor).__name__}.")
     view = tensor.detach()
     if view.layout != torch.strided or view.is_meta or type(view) is not torch.Tensor or view.is_neg():
-        raise LayoutError(
-            f"The destination of {name} has no ordinary memory. Allocate it, as torch.empty does."
-        )
+        raise LayoutError(f"The destination of {name} has no ordinary memory. Allocate it, as torch.empty does.")
     if view.numel() == 0:
         return view
     reach = 1

@@ -40,9 +40,7 @@ class Execution:
         self._buffer_bytes = max((batch.nbytes for batch in self._batches), default=1)
         on_cpu = all(fill.into.is_cpu for fill in fills)
         # An accelerator's current stream belongs to the calling thread.
-        self._threads = max(
-            1, min(threads if on_cpu else 1, len(self._batches), budget // self._buffer_bytes)
-        )
+        self._threads = max(1, min(threads if on_cpu else 1, len(self._batches), budget // self._buffer_bytes))
         self._cpu_kernel = native.chosen_kernel()
         self._errors: list[BaseException] = []
         self.bytes_read = sum(batch.nbytes for batch in self._batches)
@@ -90,12 +88,7 @@ class Execution:
         band = batch.bands[0]
         piece, encoding = band.pieces[0], band.weight.encoding
         into = self._destinations[piece.request]
-        if (
-            len(batch.bands) > 1
-            or len(band.pieces) > 1
-            or encoding.quantized
-            or encoding.codes.dtype != into.dtype
-        ):
+        if len(batch.bands) > 1 or len(band.pieces) > 1 or encoding.quantized or encoding.codes.dtype != into.dtype:
             return False
         rows, columns = len(piece.rows), len(piece.columns)
         contiguous = into.stride(-1) == 1 and (rows == 1 or into.stride(-2) == columns)
@@ -124,9 +117,7 @@ class Execution:
 
 def _read(batch: Batch, buffer: memoryview) -> None:
     for file, reads in groupby(batch.reads, key=lambda read: read.file):
-        file.read_into(
-            [(read.offset, buffer[read.staged_at : read.staged_at + read.nbytes]) for read in reads]
-        )
+        file.read_into([(read.offset, buffer[read.staged_at : read.staged_at + read.nbytes]) for read in reads])
 
 
 def _as_stored(request: Request, into: torch.Tensor) -> torch.Tensor:

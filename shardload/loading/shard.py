@@ -73,13 +73,11 @@ def load_shard(
     started = time.perf_counter()
     with together(group, timeout) as peers:
         checkpoint = open_among(peers, source)
-        plan = plan_shard(
-            checkpoint, layout, own_rank(layout, rank, peers), dtype=dtype, stack_experts=stack_experts
-        )
+        plan = plan_shard(checkpoint, layout, _own_rank(layout, rank, peers), dtype=dtype, stack_experts=stack_experts)
         return load_plan(checkpoint, layout, plan, peers, started, device, out, staging_bytes)
 
 
-def own_rank(layout: Layout, rank: int | Position | None, peers: Peers) -> int | Position:
+def _own_rank(layout: Layout, rank: int | Position | None, peers: Peers) -> int | Position:
     world_size = getattr(layout, "world_size", 1)  # planning refuses what is no layout
     if rank is not None:
         return rank
@@ -137,9 +135,7 @@ def node_threads(peers: Peers) -> int:
 
 def _checked_views(plan: Plan, out: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     if strays := [name for name in out if name not in plan.tensors]:
-        raise LayoutError(
-            f"`out` names {listing(strays)}, which this rank does not get. See plan_shard(...).tensors."
-        )
+        raise LayoutError(f"`out` names {listing(strays)}, which this rank does not get. See plan_shard(...).tensors.")
     views = {name: writable(name, tensor) for name, tensor in out.items()}
     for name, view in views.items():
         planned = plan.tensors[name]

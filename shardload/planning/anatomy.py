@@ -33,12 +33,8 @@ class Anatomy:
         stored_layers = (place.layer + 1 for place in places if place.layer is not None and not place.draft)
         self._layers = catalog.model.layers or max(stored_layers, default=0)
         self._stage_ends = list(accumulate(self._layers_per_stage()))
-        self._ties_head = catalog.model.ties_head is not False and all(
-            each.kind is not Kind.HEAD for each in places
-        )
-        moe_layers = sorted(
-            {self._layer_of(place) for place in places if place.block in self.catalog.expert_counts}
-        )
+        self._ties_head = catalog.model.ties_head is not False and all(each.kind is not Kind.HEAD for each in places)
+        moe_layers = sorted({self._layer_of(place) for place in places if place.block in self.catalog.expert_counts})
         self._expert_maps = maps_by_layer(layout, moe_layers, self._layers)
 
         self.stages: list[list[Block]] = [[] for _ in range(layout.pp)]
@@ -82,9 +78,7 @@ class Anatomy:
     def _layers_per_stage(self) -> list[int]:
         given, pp = self.layout.stage_layers, self.layout.pp
         if given is not None and sum(given) != self._layers:
-            raise LayoutError(
-                f"stage_layers {given} add up to {sum(given)}, but the model has {self._layers} layers."
-            )
+            raise LayoutError(f"stage_layers {given} add up to {sum(given)}, but the model has {self._layers} layers.")
         if given is None and pp > max(self._layers, 1):
             raise LayoutError(f"pp={pp} is more than the model's {self._layers} layers. Lower pp.")
         return list(given or (len(share(self._layers, pp, stage)) for stage in range(pp)))

@@ -108,9 +108,7 @@ class Attention(Block):
                 axis, which = self._cuts[weight.name]
                 widths[weight.name] = weight.shape[axis] / self._heads(which)
         width = {role: widths[weight.name] for role, weight in self._projections.items()}
-        gated = (
-            "q" in width and "k" in width and width["q"] == 2 * width["k"] == 2 * width.get("o", width["k"])
-        )
+        gated = "q" in width and "k" in width and width["q"] == 2 * width["k"] == 2 * width.get("o", width["k"])
         pairs = [("v", "o")] if gated else [("v", "o"), ("q", "k")]
         unequal = any(width[one] != width[other] for one, other in pairs if one in width and other in width)
         if unequal or not all(each.is_integer() and each for each in widths.values()):

@@ -75,9 +75,7 @@ class Declared(Block):
         axis = {COLWISE: 0, ROWWISE: 1 if matrix else None}.get(self.style)
         if axis is None or not weight.shape or weight.shape == (1,):
             return region
-        unit = (
-            max(grid_unit(each, axis) for each in self.weights) if layout.align == "group" else layout.align
-        )
+        unit = max(grid_unit(each, axis) for each in self.weights) if layout.align == "group" else layout.align
         return narrowed(region, axis, (share(weight.shape[axis], layout.tp, position.tp, unit),))
 
 
@@ -85,7 +83,5 @@ def grid_unit(weight: Weight, axis: int) -> int:
     """How many elements along an axis share a scale, if that is not all of them."""
     if not weight.encoding.quantized:
         return 1
-    cell = weight.encoding.oriented(weight.encoding.fields[1].cell)[
-        axis % len(weight.shape) - len(weight.shape)
-    ]
+    cell = weight.encoding.oriented(weight.encoding.fields[1].cell)[axis % len(weight.shape) - len(weight.shape)]
     return cell if cell < weight.shape[axis] else 1

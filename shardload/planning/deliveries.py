@@ -33,9 +33,7 @@ class Delivery(msgspec.Struct, frozen=True, gc=False):
         return f"Delivery(shape={self.shape}, dtype={self.dtype})"
 
 
-def deliver(
-    weight: Weight, region: Region, dtype: torch.dtype, padded_shape: Shape | None = None
-) -> Delivery:
+def deliver(weight: Weight, region: Region, dtype: torch.dtype, padded_shape: Shape | None = None) -> Delivery:
     shape = region_shape(region)
     if padded_shape in (None, shape) and all(len(runs) == 1 for runs in region):
         return Delivery(shape, dtype, region, (Move(weight, tuple([runs[0] for runs in region])),))

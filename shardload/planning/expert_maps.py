@@ -27,9 +27,7 @@ def maps_by_layer(layout: Layout, moe_layers: list[int], layer_count: int) -> di
             )
         given = dict(zip(numbering, cast(tuple[Slots, ...], given), strict=True))
     if strays := [layer for layer in given if layer not in every_layer]:
-        raise LayoutError(
-            f"expert_map has layer {listing(strays)}, but the layers are 0 to {every_layer[-1]}."
-        )
+        raise LayoutError(f"expert_map has layer {listing(strays)}, but the layers are 0 to {every_layer[-1]}.")
     if omitted := [layer for layer in required if layer not in given]:
         raise LayoutError(f"expert_map omits layer {listing(omitted)}. Give every MoE layer a map.")
     return given

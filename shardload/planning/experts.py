@@ -62,9 +62,7 @@ class Experts(Block):
             members = [each for each in weights if each.place.expert is not None or is_stacked(each)]
             if any(map(is_projection, members)) and is_known_mlp(members):
                 stacking = self._stacking(members) if expert is None else OUT_IN
-                mlps[expert] = MLP(
-                    self.name if expert is None else f"{self.name}.{expert}", members, stacking
-                )
+                mlps[expert] = MLP(self.name if expert is None else f"{self.name}.{expert}", members, stacking)
         return mlps
 
     @cached_property

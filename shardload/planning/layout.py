@@ -96,9 +96,7 @@ class Layout:
     def __repr__(self) -> str:
         usual = {"tp": 1, "ep": 1, "pp": 1, "etp": _default_etp(self.tp, self.ep), "align": 1}
         settings = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return (
-            f"Layout({', '.join(f'{key}={value!r}' for key, value in settings if value != usual.get(key))})"
-        )
+        return f"Layout({', '.join(f'{key}={value!r}' for key, value in settings if value != usual.get(key))})"
 
 
 def _default_etp(tp: int, ep: int) -> int:
@@ -145,8 +143,6 @@ def _stage_layers(given: Any, pp: int) -> tuple[int, ...]:
 
 
 def _rules(given: Any) -> dict[str, str]:
-    if not isinstance(given, Mapping) or not all(
-        isinstance(key, str) and given[key] in STYLES for key in given
-    ):
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) and given[key] in STYLES for key in given):
         raise LayoutError(f"rules must map glob patterns to one of {', '.join(STYLES)}; got {given!r}.")
     return dict(given)

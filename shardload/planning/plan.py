@@ -81,9 +81,7 @@ def suggest_layouts(catalog: Catalog, like: Layout, ranks: int) -> str:
             Anatomy(catalog, layout)
         except LayoutError:
             continue
-        working.append(
-            " ".join(f"{axis}={size}" for axis in ("tp", "ep", "pp") if (size := getattr(layout, axis)) > 1)
-        )
+        working.append(" ".join(f"{axis}={size}" for axis in ("tp", "ep", "pp") if (size := getattr(layout, axis)) > 1))
         if len(working) == _MOST_SUGGESTIONS:
             break
     quoted = listing(f"[{each}]" for each in working)
@@ -99,9 +97,7 @@ def _layouts_of(like: Layout, ranks: int, has_experts: bool) -> Iterator[Layout]
                 yield layout
 
 
-def plan_position(
-    anatomy: Anatomy, position: Position, dtype: torch.dtype | None, stack_experts: bool
-) -> Plan:
+def plan_position(anatomy: Anatomy, position: Position, dtype: torch.dtype | None, stack_experts: bool) -> Plan:
     catalog, layout = anatomy.catalog, anatomy.layout
     dtype = catalog.resolve_dtype(dtype)
     tensors: dict[str, Delivery] = {}

@@ -70,12 +70,7 @@ def as_matrices(request: Request) -> tuple[Shape, Box]:
         return weight.encoding.oriented(shape), (*box[:-2], box[-1], box[-2])
     if len(shape) < 2:
         return (1, *(shape or (1,))), (range(1), *(box or (range(1),)))
-    if (
-        len(shape) > 2
-        and foldable
-        and not weight.encoding.quantized
-        and tuple(map(len, box[1:])) == shape[1:]
-    ):
+    if len(shape) > 2 and foldable and not weight.encoding.quantized and tuple(map(len, box[1:])) == shape[1:]:
         # A convolution's kernel would otherwise be thousands of tiny matrices.
         return (shape[0], math.prod(shape[1:])), (box[0], range(math.prod(shape[1:])))
     return shape, box
@@ -96,9 +91,7 @@ def schedule(requests: Sequence[Request], batch_bytes: int = BATCH_BYTES) -> lis
     bands = [
         band
         for (_, shape, matrix), pieces in matrices.items()
-        for band in _bands(
-            requests[pieces[0].request].weight, (shape[-2], shape[-1]), matrix, pieces, batch_bytes
-        )
+        for band in _bands(requests[pieces[0].request].weight, (shape[-2], shape[-1]), matrix, pieces, batch_bytes)
     ]
     bands.sort(key=lambda band: (band.windows[0].file.path, band.windows[0].offset))
     return list(_batches(bands, batch_bytes))
@@ -150,9 +143,7 @@ def _bands(
             if not inside:
                 continue
             windows = []
-            for field, (rows, row_bytes, matrix_bytes, needed_whole) in zip(
-                encoding.fields, geometry, strict=True
-            ):
+            for field, (rows, row_bytes, matrix_bytes, needed_whole) in zip(encoding.fields, geometry, strict=True):
                 first, last = (0, rows) if needed_whole else field.stored_rows(top, bottom)
                 part = weight.parts[field.part]
                 offset = part.offset + index * matrix_bytes + first * row_bytes

@@ -12,9 +12,7 @@ from shardload.planning.layout import Layout, Position
 from shardload.planning.mlp import MLP, is_projection
 
 
-def stacked_experts(
-    experts: Experts, layout: Layout, position: Position, dtype: torch.dtype
-) -> dict[str, Delivery]:
+def stacked_experts(experts: Experts, layout: Layout, position: Position, dtype: torch.dtype) -> dict[str, Delivery]:
     hidden = _common_hidden_size(experts)
     (width,) = experts.widths
     slots, cut = experts.slots(layout, position), experts.cut(width, layout, position)
@@ -36,9 +34,7 @@ def stacked_experts(
         for weight in filter(is_projection, mlp.weights):
             moves[name_of(weight)] += _moves(mlp, weight, expert, slot, cut, gated)
     regions = {name_of(weight): region_of(weight) for weight in sample}
-    return {
-        name: Delivery(region_shape(each), dtype, each, tuple(moves[name])) for name, each in regions.items()
-    }
+    return {name: Delivery(region_shape(each), dtype, each, tuple(moves[name])) for name, each in regions.items()}
 
 
 def _moves(mlp: MLP, weight: Weight, expert: int, slot: int, cut: range, gated: bool) -> list[Move]:
@@ -70,9 +66,7 @@ def _common_hidden_size(experts: Experts) -> int:
     for mlp in mlps.values():
         members = list(filter(is_projection, mlp.weights))
         for leaf in ("weight", "bias"):
-            inner = sorted(
-                each.place.role for each in members if each.place.leaf == leaf and each.place.role != "down"
-            )
+            inner = sorted(each.place.role for each in members if each.place.leaf == leaf and each.place.role != "down")
             gated = any(each.place.role in ("gate", "gate_up") for each in members)
             if inner and inner not in ([["gate", "up"], ["gate_up"]] if gated else [["up"]]):
                 raise _unstackable(experts, f"{mlp.name} has a {leaf} for {' and '.join(inner)} alone")

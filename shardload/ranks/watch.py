@@ -30,7 +30,7 @@ class Watch:
             store = group.get_group_store()
             # Every rank makes the same calls in the same order, so their counts name the same call.
             call = store.add(f"shardload/calls/{self._rank}", 1)
-            self._store = dist.PrefixStore(f"shardload/{call}", store)
+            self._store = dist.PrefixStore(f"shardload/{call}", store)  # type: ignore[attr-defined]
             self._store.add(f"beat/{self._rank}", 1)
         self._meetings = 0
         self._failure: RankError | None = None
@@ -135,6 +135,4 @@ def _reaching_store() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RankError(
-            f"The group's store was lost, probably with the rank that hosts it: {error}"
-        ) from error
+        raise RankError(f"The group's store was lost, probably with the rank that hosts it: {error}") from error

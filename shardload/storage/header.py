@@ -110,9 +110,7 @@ def _tensor(file: File, name: str, raw: msgspec.Raw, data_start: int) -> StoredT
     start, stop = entry.data_offsets
     nbytes = math.prod(entry.shape) * dtype.itemsize
     if stop - start != nbytes:
-        raise _damaged(
-            file, f"{name} is {entry.dtype} {entry.shape}, which takes {nbytes} bytes, not {stop - start}"
-        )
+        raise _damaged(file, f"{name} is {entry.dtype} {entry.shape}, which takes {nbytes} bytes, not {stop - start}")
     return StoredTensor(name, dtype, entry.shape, file, data_start + start, nbytes)
 
 

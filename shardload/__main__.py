@@ -1,0 +1,5 @@
+import sys
+
+from shardload.cli.main import main
+
+sys.exit(main())

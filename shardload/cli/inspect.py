@@ -1,0 +1,61 @@
+"""`shardload inspect`: formats, true shapes and sizes."""
+
+import math
+from argparse import Namespace
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from shardload.catalog.weights import Weight
+from shardload.cli.display import pattern_of, say, show_json, show_table, size
+from shardload.loading.checkpoint import Checkpoint, open_checkpoint
+from shardload.storage.header import dtype_name
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def run(args: Namespace) -> int:
+    checkpoint = open_checkpoint(args.checkpoint)
+    weights, dtype = checkpoint.weights.values(), checkpoint.resolve_dtype(None)
+    files = {part.file for weight in weights for part in weight.parts.values()}
+    stored = sum(weight.stored_bytes for weight in weights)
+    decoded = sum(math.prod(each.shape) * checkpoint.delivered_dtype(each, dtype).itemsize for each in weights)
+    if args.json:
+        fields = ("shape", "format", "shape_source", "stored_bytes")
+        summary = {
+            "source": checkpoint.source,
+            "model_type": checkpoint.model.type,
+            "dtype": dtype_name(dtype),
+        }
+        sizes = {"files": len(files), "stored_bytes": stored, "decoded_bytes": decoded}
+        described = {weight.name: {field: getattr(weight, field) for field in fields} for weight in weights}
+        show_json({**summary, **sizes, "weights": described})
+        return 0
+
+    experts = "/".join(map(str, sorted(set(checkpoint.expert_counts.values())))) or "no"
+    say(f"{checkpoint.source}: {checkpoint.model.type}, {experts} routed experts a layer")
+    say(
+        f"{len(weights)} weights in {len(files)} file(s): {size(stored)} stored, {size(decoded)} as {dtype_name(dtype)}"
+    )
+    by_format = _grouped(checkpoint, lambda weight: weight.format)
+    show_table(
+        ("format", ">weights", ">elements", ">stored", ">bits each"),
+        (
+            (label, count, f"{elements:,}", size(nbytes), f"{8 * nbytes / max(elements, 1):.2f}")
+            for label, (count, elements, nbytes) in by_format.items()
+        ),
+    )
+    alike = _grouped(checkpoint, lambda each: (pattern_of(each.name), each.shape, each.shape_source, each.format))
+    show_table(
+        ("weight", "true shape", "shape from", "format", ">count", ">stored"),
+        ((*key, count, size(nbytes)) for key, (count, _, nbytes) in alike.items()),
+    )
+    return 0
+
+
+def _grouped(checkpoint: Checkpoint, key: Callable[[Weight], Key]) -> dict[Key, tuple[int, int, int]]:
+    """The count, elements and stored bytes of the weights with each key."""
+    totals: dict[Key, tuple[int, int, int]] = {}
+    for weight in checkpoint.weights.values():
+        count, elements, nbytes = totals.get(group := key(weight), (0, 0, 0))
+        totals[group] = (count + 1, elements + math.prod(weight.shape), nbytes + weight.stored_bytes)
+    return totals

@@ -1,0 +1,36 @@
+"""One progress bar for all ranks, drawn by the first."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
+
+from shardload.cli.display import console
+from shardload.ranks.peers import Peers
+
+_UPDATE_SECONDS = 0.1
+
+
+@contextmanager
+def shared_progress(peers: Peers, own_bytes: int, visible: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function that any thread calls with the bytes that it has just read."""
+    total = sum(peers.gather(own_bytes, int))
+    columns = ("Loading", BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn())
+    bar = Progress(*columns, console=console(stderr=True), disable=not visible or peers.rank != 0)
+    task, lock = bar.add_task("", total=total), threading.Lock()
+    unreported, due = 0, 0.0
+
+    def advance(nbytes: int) -> None:
+        nonlocal unreported, due
+        with lock:
+            unreported += nbytes
+            if time.monotonic() >= due:
+                bar.update(task, completed=peers.tally(unreported))
+                unreported, due = 0, time.monotonic() + _UPDATE_SECONDS
+
+    with bar:
+        yield advance
+        peers.gather(None, None)
+        bar.update(task, completed=total)

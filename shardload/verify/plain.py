@@ -1,0 +1,138 @@
+"""Each format's formula on whole tensors, one bit at a time: slow, and easy to hold against its spec."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+Parts = dict[str, torch.Tensor]
+Settings = dict[str, Any]
+
+_FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+_FP6 = [step / 8 for step in range(16)] + [2 + step / 4 for step in range(8)] + [4 + step / 2 for step in range(8)]
+
+
+def _fields(stored: torch.Tensor, bits: int, axis: int = -1, aligned: bool = False) -> torch.Tensor:
+    """All the unsigned `bits`-bit fields along an axis, lowest bits first."""
+    raw = stored.movedim(axis, -1).contiguous().numpy().view(np.uint8)
+    stream = np.unpackbits(raw, axis=-1, bitorder="little")
+    lead = stream.shape[:-1]
+    if aligned:
+        stream = stream.reshape(*lead, -1, 32)[..., : 32 // bits * bits].reshape(*lead, -1)
+    digits = stream[..., : stream.shape[-1] // bits * bits].reshape(*lead, -1, bits)
+    return torch.from_numpy(np.packbits(digits, axis=-1, bitorder="little")[..., 0]).movedim(-1, axis).long()
+
+
+def _small_floats(stored: torch.Tensor, bits: int, axis: int = -1) -> torch.Tensor:
+    sizes = torch.tensor(_FP4 if bits == 4 else _FP6, dtype=torch.float32)
+    return torch.cat([sizes, -sizes])[_fields(stored, bits, axis)]
+
+
+def _scales(stored: torch.Tensor) -> torch.Tensor:
+    return torch.exp2(stored.double() - 127).float() if stored.dtype == torch.uint8 else stored.float()
+
+
+def _spread(grid: torch.Tensor, block: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
+    rows, columns = (torch.arange(size) // step for size, step in zip(shape[-2:], block, strict=True))
+    return grid[..., rows, :][..., columns]
+
+
+def compressed_tensors(parts: Parts, args: Any, shape: list[int], aligned: bool) -> torch.Tensor:
+    bits, (rows, columns) = args.num_bits, shape[-2:]
+    scale, zero = _scales(parts["weight_scale"]), parts.get("weight_zero_point")
+    if "weight" in parts:
+        values = parts["weight"].float()
+    elif args.type == "float":
+        values = _small_floats(parts["weight_packed"], bits)
+    else:
+        values = _fields(parts["weight_packed"], bits, -1, aligned)[..., :columns].float() - 2 ** (bits - 1)
+    if zero is not None and zero.dtype == torch.int32:
+        zero = _fields(zero, bits, -2, aligned)[..., :rows, :] - 2 ** (bits - 1)
+    if "weight_global_scale" in parts:
+        scale = scale / parts["weight_global_scale"].float()
+
+    def spread(grid: torch.Tensor) -> torch.Tensor:
+        if "weight_g_idx" in parts and -1 not in parts["weight_g_idx"]:
+            return grid[..., parts["weight_g_idx"].long()]
+        if args.strategy in ("tensor", "channel"):
+            return grid.reshape(-1, 1) if grid.ndim < 2 else grid
+        return _spread(grid, args.block_structure or (1, args.group_size), shape)
+
+    return (values if zero is None else values - spread(zero.float())) * spread(scale)
+
+
+def _modelopt(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    layers = settings.get("quantized_layers") or {}
+    own = max((key for key in layers if f"{name}.".startswith(f"{key}.")), key=len, default=None)
+    algorithm = layers.get(own, settings)["quant_algo"].upper()
+    codes, scale = parts["weight"], _scales(parts["weight_scale"])
+    bmm = codes.ndim == 3
+    if "NVFP4" in algorithm:
+        axis = -2 if bmm else -1
+        values, second = _small_floats(codes, 4, axis), parts["weight_scale_2"].float()
+        scale = scale * (second.reshape(-1, 1, 1) if bmm else second)
+        scale = scale.repeat_interleave(values.shape[axis] // scale.shape[axis], dim=axis)
+    elif "MXFP" in algorithm:
+        values = _small_floats(codes, 4) if "MXFP4" in algorithm else codes.float()
+        scale = _spread(scale, (1, 32), values.shape)
+    elif "AWQ" in algorithm:
+        values = ((_fields(codes, 4, 0) + 8) % 16 - 8).float()
+        scale = _spread(scale, (1, layers.get(own, settings).get("group_size") or 128), values.shape)
+    elif algorithm == "FP8_PB_WO":
+        values, scale = codes.float(), _spread(scale.reshape(len(scale), -1), (128, 128), codes.shape)
+    elif bmm and scale.ndim == 2:
+        values, scale = codes.float(), scale.unsqueeze(1 if scale.shape[1] == codes.shape[2] else 2)
+    else:
+        values, scale = (
+            codes.float(),
+            scale if scale.ndim == 3 else scale.reshape(-1, *[1] * (codes.ndim - 1)),
+        )
+    return values * scale * parts.get("pre_quant_scale", torch.ones(())).float()
+
+
+def _block_fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    values = parts.pop("weight").float()
+    scale, block = _scales(parts.popitem()[1]), settings.get("weight_block_size")
+    return values * (_spread(scale, block, values.shape) if block else scale)
+
+
+def _mxfp4(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    return (_small_floats(parts["blocks"], 4) * _scales(parts["scales"])[..., None]).flatten(-2).mT
+
+
+def _gptq(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    for pattern, changes in (settings.get("dynamic") or {}).items():
+        if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), name.removesuffix(".weight")):
+            settings = settings | changes
+            break
+    bits, words = settings["bits"], parts["qzeros"]
+    if (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower() == "gptq_v2":
+        zeros = _fields(words, bits)
+    elif bits == 3:
+        zeros = (_fields(words, bits) + 1) % 8
+    else:
+        zeros = _fields(words + sum(1 << shift for shift in range(0, 32, bits)), bits)
+    return _grouped(_fields(parts["qweight"], bits, 0), zeros, parts, settings)
+
+
+def _awq(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7]).argsort()
+    codes, zeros = (_fields(parts[part], 4).unflatten(1, (-1, 8))[..., order] for part in ("qweight", "qzeros"))
+    return _grouped(codes.flatten(1), zeros.flatten(1), parts, settings)
+
+
+def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: Parts, settings: Settings) -> torch.Tensor:
+    size = settings["group_size"] if settings["group_size"] > 0 else len(codes)
+    groups = parts.get("g_idx", torch.arange(len(codes)) // size).long()
+    return ((codes - zeros[groups, : codes.shape[1]]).float() * parts["scales"].float()[groups]).T
+
+
+BY_METHOD: dict[str, Callable[[str, Parts, Settings], torch.Tensor]] = {
+    "modelopt": _modelopt,
+    "fp8": _block_fp8,
+    "mxfp4": _mxfp4,
+    "gptq": _gptq,
+    "awq": _awq,
+}

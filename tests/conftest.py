@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+
+from shardload.kernels import _native
+from tests.making import copy_of, write_moe
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+os.environ["HF_HUB_OFFLINE"] = "1"
+torch.set_num_threads(1)  # the workers of pytest-xdist already fill the cores
+
+
+@pytest.fixture(params=["native-avx2", "native-portable", "torch"])
+def kernel(request, monkeypatch):
+    if request.param == "native-avx2" and not _native.HAS_AVX2:
+        pytest.skip("this CPU has no AVX2")
+    monkeypatch.setenv("SHARDLOAD_KERNEL", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def moe(tmp_path_factory):
+    """A 3-bit Qwen3-MoE that no test may change."""
+    return write_moe(tmp_path_factory.mktemp("moe"))
+
+
+@pytest.fixture
+def own_moe(moe, tmp_path):
+    """A copy of it to damage."""
+    return copy_of(moe, tmp_path)

@@ -1,0 +1,60 @@
+"""Running a function on real gloo processes."""
+
+import multiprocessing
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+# Forked from a server that has done the slow imports once.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch.distributed.tensor", "pytest", "shardload.loading.shard"])
+_LIMIT_SECONDS = 180
+
+
+def outcomes(count, function, *args):
+    """What `function(rank, *args)` returned or raised on each rank; None for a rank that died."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, str(rank)) for rank in range(count)]
+        processes = [
+            _CONTEXT.Process(target=_main, args=(rank, count, store.port, paths[rank], function, args))
+            for rank in range(count)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            for process in processes:
+                process.join(_LIMIT_SECONDS)
+                assert not process.is_alive(), "a rank hung"
+        finally:
+            for process in processes:
+                process.kill()
+        return [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
+
+
+def on_ranks(count, function, *args):
+    results = outcomes(count, function, *args)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+        assert result is not None, "a rank died, or returned nothing"
+    return results
+
+
+def _main(rank, count, port, path, function, args):
+    torch.set_num_threads(1)
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timedelta(seconds=120))
+    dist.barrier()
+    try:
+        result = function(rank, *args)
+    except BaseException as error:
+        error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
+        result = error
+    path.write_bytes(pickle.dumps(result))
+    dist.destroy_process_group()

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Set up and run the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+launch/setup.sh
+exec .venv/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal "$@"

@@ -1,0 +1,137 @@
+"""The commands and examples, as users run them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from shardload.cli.main import main
+from shardload.loading.executor import Execution
+from tests.making import COMMITTED, DOWN, ROOT, edited_tensors
+from tests.test_families import tiny_model
+
+ENVIRONMENT = {"VIRTUAL_ENV": sys.prefix, "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
+TORCHRUN = ("torchrun", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+
+
+def run(*command, cwd=ROOT):
+    return subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=600, cwd=cwd, env=os.environ | ENVIRONMENT
+    )
+
+
+def output_of(*command, **options):
+    result = run(*command, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def call(capsys, *argv):
+    status = main(list(map(str, argv)))
+    return status, *capsys.readouterr()
+
+
+def test_the_main_job_and_the_shapes_example(tmp_path):
+    output_of("python", "examples/make_tiny_moe.py", tmp_path)
+    result = run("launch/one_node.sh", 2, tmp_path, "--tp", 2, "--ep", 2, "--device", "cpu", "--verify")
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("Loading") == 1
+    assert re.search(r"0 +0/0/0/0 +0-3 .* 28 *\n +1 +0/1/1/0 +4-7 .* 28", result.stdout)
+    assert re.search(
+        r"kernel native-.*Verified: all 90 tensors.*64 against compressed-tensors", result.stdout, re.DOTALL
+    )
+    printed = output_of(*TORCHRUN, "--nproc-per-node=2", "examples/resolve_shapes.py", tmp_path)
+    assert "rank 1: held weight_shape [] and (128, 12) words; whole (256, 128), local (128, 128)" in printed
+
+
+def test_the_granite_example(tmp_path, capsys):
+    tiny_model("granitemoe").save_pretrained(tmp_path / "source")
+    output_of(
+        "python", "examples/quantize_granite.py", tmp_path / "w3", "--model", tmp_path / "source", "--group-size=8"
+    )
+    status, printed, _ = call(capsys, "load", tmp_path / "w3", "--tp=2", "--ep=2", "--rank=1", "--verify", "--json")
+    report = json.loads(printed)
+    assert (status, report["verified"]) == (0, True)
+    assert report["ranks"][0]["experts"]["model.layers.1.block_sparse_moe.experts"] == [2, 3]
+
+
+@pytest.mark.parametrize("flags", [["--tp", "3"], ["--bogus"]], ids=str)
+def test_under_torchrun_an_error_is_said_once_and_every_rank_exits_with_2(moe, flags):
+    result = run("launch/one_node.sh", 3, moe, *flags)
+    assert result.stderr.count("shardload: error:") == 1
+    assert not re.search(r'File ".*shardload/\w+(/\w+)?\.py"', result.stderr)
+    assert set(re.findall(r"exitcode *: (-?\d+)", result.stderr)) == {"2"}
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["load", "--tp=2"], "needs 2 ranks or a multiple, but this job has 1. Run `torchrun --nproc-per-node 2"),
+        (["load", "--dtype=int8"], "--dtype must be"),
+        (["load", "--device=abacus"], "The device 'abacus' cannot be used"),
+        (["plan", "--tp=3"], "tp can be 1, 2, 4"),
+        (["plan", "--tp=x"], "invalid int value"),
+        (["plan", "--ep=2", "--expert-map=[[0,1],"], "not valid JSON"),
+        (["plan", "--ep=2", "--expert-map=nowhere.json"], "nowhere.json is neither"),
+    ],
+    ids=str,
+)
+def test_a_users_error_is_one_line_and_status_2(moe, capsys, argv, message):
+    status, printed, complaint = call(capsys, *argv, moe)
+    assert (status, printed) == (2, "")
+    assert complaint.count("shardload: error: ") == 1
+    assert message in complaint.splitlines()[-1]
+
+
+def test_verify_finds_a_single_wrong_element(moe, capsys, monkeypatch):
+    original = Execution.run
+
+    def corrupting(execution, after_batch):
+        original(execution, after_batch)
+        execution._destinations[0][3, 5] += 1
+
+    monkeypatch.setattr(Execution, "run", corrupting)
+    status, printed, _ = call(capsys, "load", moe, "--verify", "--device=cpu")
+    assert status == 1
+    assert re.search(r"FAILED.* 1 tensors differ: lm_head\.weight on rank 0 \(1 elements\)", printed)
+
+
+@pytest.mark.parametrize("name", ["ct-qwen3_moe-w3a16-g32-asym-aligned-old", "modelopt-gptoss-fp8_pc_pt"])
+def test_verify_names_the_plain_decoder_where_compressed_tensors_cannot_read(name, capsys):
+    flags = ["--tp=2", "--rank=1", "--vocab-multiple=100", "--dtype=fp32", "--verify"]
+    status, printed, _ = call(capsys, "load", COMMITTED / name, *flags)
+    assert status == 0
+    assert re.search("Verified.*against the plain decoder", printed)
+
+
+def test_the_verifier_shares_no_code_with_the_loader():
+    for path in (ROOT / "shardload" / "verify").glob("*.py"):
+        assert set(re.findall(r"(?:from|import) shardload\.?(\w*)", path.read_text())) <= {"verify"}
+
+
+def test_inspect(own_moe, capsys):
+    with edited_tensors(own_moe) as tensors:
+        tensors["[red]\x1b[2J"] = tensors["model.norm.weight"].clone()
+    status, printed, _ = call(capsys, "inspect", own_moe)
+    assert status == 0
+    assert re.search(r"experts\.\*\.down_proj\.weight +\(128, 96\) +stored +\S+int3-g32-asym +8", printed)
+    assert r"[red]\x1b[2J" in printed
+    assert json.loads(call(capsys, "inspect", own_moe, "--json")[1])["weights"][DOWN]["shape"] == [128, 96]
+
+
+def test_plan(moe, capsys, tmp_path):
+    (tmp_path / "map.json").write_text("[[3, 0, 1], [2]]")
+    flags = ["--ep=2", "--pp=2", "--expert-map", tmp_path / "map.json"]
+    rows = re.findall(r"(\d) +(\d) +([\d,-]+) .*iB +(█+)", call(capsys, "plan", moe, *flags)[1])
+    assert [row[1:3] for row in rows] == [("0", "3,0-1"), ("0", "2"), ("1", "3,0-1"), ("1", "2")]
+    assert len(rows[0][3]) > len(rows[1][3])
+    assert json.loads(call(capsys, "plan", moe, *flags, "--json")[1])["ranks"][3]["layers"] == [1]
+
+
+def test_help_does_not_import_torch():
+    result = run("python", "-X", "importtime", "-m", "shardload.load", "--help")
+    assert "--expert-map" in result.stdout
+    assert "torch" not in result.stderr

@@ -1,0 +1,132 @@
+"""Telling formats and packings apart, and refusing what cannot be decoded rightly."""
+
+import pytest
+import torch
+
+from shardload import CheckpointError, Layout, load_shard, open_checkpoint
+from tests.checking import assert_same_weights, read_all, same_bits
+from tests.making import DOWN, edited_json, edited_tensors, named, packed_config, random_packed, write
+
+HADAMARD = {"config_groups": {"r3": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}}}
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"format": "marlin-24", "config_groups": {"W4A16": ["Linear"]}}, "marlin-24"),
+        ({"config_groups": {"g": {"targets": ["Linear"], "format": "lut-b", "weights": {}}}}, "lut-b"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        ({"transform_config": HADAMARD}, "run-time transform 'r3'"),
+        ({"moe_sparsity_config": {"num_experts": [3, 4]}}, "pruned experts"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "NVFP4_SVD"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "format": "bitblas"}, "bitblas"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMV", "format": None}, "gemv"),
+    ],
+)
+def test_other_formats_are_refused_by_name(own_moe, change, name):
+    with edited_json(own_moe / "config.json") as config:
+        config["quantization_config"] |= change
+    with pytest.raises(CheckpointError, match=name):
+        open_checkpoint(own_moe)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        (f"{DOWN}_scale", None, "lacks its weight_scale"),
+        (f"{DOWN}_zero_point", None, "lacks its weight_zero_point"),
+        (f"{DOWN}_packed", None, "lacks its weight_packed"),
+        (f"{DOWN}_twist", torch.ones(1), "weight_twist is no part of"),
+        (f"{DOWN}_global_scale", torch.ones(1), "weight_global_scale is no part of"),
+        (f"{DOWN}_scale", torch.ones(128, 2), r"weight_scale would be \(128, 3\), but it is \(128, 2\)"),
+        (f"{DOWN}_packed", torch.ones(128, 9), "weight_packed is float32"),
+        ("lm_head.weight", torch.ones(259, 128).to(torch.float8_e4m3fn), "lm_head.weight is stored quantized"),
+        ("model.norm.weight_twist", torch.ones(1), "model.norm"),
+    ],
+)
+def test_no_part_is_missed_or_dropped(own_moe, name, tensor, message):
+    with edited_tensors(own_moe) as tensors:
+        tensors.pop(name) if tensor is None else tensors.update({name: tensor})
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(own_moe)
+
+
+def test_quantized_tensors_are_not_passed_through_for_lack_of_a_config(own_moe):
+    with edited_json(own_moe / "config.json") as config:
+        del config["quantization_config"]
+    with pytest.raises(CheckpointError, match="no quantization_config says how"):
+        open_checkpoint(own_moe)
+
+
+def test_what_is_stored_decides_whether_a_weight_is_quantized(moe, own_moe):
+    with edited_json(own_moe / "config.json") as config:
+        config["quantization_config"]["ignore"] = []
+    assert_same_weights(read_all(open_checkpoint(own_moe)), read_all(open_checkpoint(moe)))
+
+
+def test_names_beat_patterns_which_go_alphabetically_and_beat_classes(tmp_path):
+    bits_by_target = {"Linear": 2, "re:b.*": 3, "re:.*b": 4, "bb": 5}
+    tensors, expected = {}, {}
+    for module, bits in {"a": 2, "ba": 4, "bb": 5}.items():
+        parts, _, expected[f"{module}.weight"] = random_packed(torch.Generator(), (4, 64), bits, "channel")
+        tensors |= named(module, parts)
+    groups = {
+        key: {"targets": [key], "weights": {"num_bits": bits, "group_size": -1}} for key, bits in bits_by_target.items()
+    }
+    source = write(tmp_path, tensors, quantization_config=packed_config() | {"config_groups": groups})
+    assert_same_weights(read_all(open_checkpoint(source), dtype=torch.float32), expected)
+
+
+def word_aligned(values, bits):
+    """As compressed-tensors packed rows before 0.18."""
+    per_word = 32 // bits
+    padded = torch.nn.functional.pad(values + (1 << bits - 1), (0, -values.shape[1] % per_word))
+    return (padded.unflatten(1, (-1, per_word)) << bits * torch.arange(per_word)).sum(-1).int()
+
+
+def aligned_parts(bits, columns):
+    values = torch.randint(-(1 << bits - 1), 1 << bits - 1, (6, columns), generator=torch.Generator().manual_seed(0))
+    parts = {"weight_packed": word_aligned(values, bits), "weight_scale": torch.ones(6, 1)}
+    return parts | {"weight_shape": torch.tensor(values.shape)}, values.float()
+
+
+def read_x(folder, tensors, bits, version):
+    config = packed_config(version, num_bits=bits, strategy="channel")
+    return open_checkpoint(write(folder, tensors, quantization_config=config)).read("x.weight", dtype=torch.float32)
+
+
+@pytest.mark.parametrize("bits", [3, 5, 6, 7])
+def test_the_stored_width_shows_word_aligned_packing_whatever_the_version(bits, kernel, tmp_path):
+    parts, expected = aligned_parts(bits, 2100)
+    assert same_bits(read_x(tmp_path, named("x", parts), bits, "0.21.0"), expected)
+
+
+def test_a_width_that_fits_both_packings_is_settled_by_evidence_or_refused(tmp_path):
+    parts, expected = aligned_parts(3, 100)  # ten words either way
+    doubtful = named("x", parts)
+    assert same_bits(read_x(tmp_path / "version", doubtful, 3, "0.17.1"), expected)
+    assert same_bits(read_x(tmp_path / "sibling", doubtful | named("y", aligned_parts(3, 128)[0]), 3, None), expected)
+    for version in (None, "0.17.2.dev3+g1234", "0.18.0a20260101"):
+        with pytest.raises(CheckpointError, match=r"10 words a row in both .* quantization_config\.version"):
+            read_x(tmp_path / str(version), doubtful, 3, version)
+    dense, _, expected = random_packed(torch.Generator(), (6, 100), 3, "channel")
+    assert same_bits(read_x(tmp_path / "spare bits", named("x", dense), 3, None), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "scale_shape", "broadcast"),
+    [
+        ((4, 4, 4), (4,), (4, 1, 1)),
+        ((4, 32, 32), (4, 32), (4, 1, 32)),
+        ((4, 32, 64), (4, 32), (4, 32, 1)),
+        ((4, 32, 64), (), ()),
+    ],
+)
+def test_axes_of_bmm_scales(shape, scale_shape, broadcast, kernel, tmp_path):
+    codes, scale = torch.randn(shape).to(torch.float8_e4m3fn), torch.rand(scale_shape)
+    name = "model.layers.0.feed_forward.experts.down_proj"
+    write(tmp_path, {name: codes, f"{name}_weight_scale": scale}, model_type="llama4_text")
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "fp8_per_channel_per_token"}}')
+    shard = load_shard(tmp_path, Layout(ep=2), rank=1, dtype=torch.float32, stack_experts=True)
+    assert same_bits(shard.tensors[name], (codes.float() * scale.view(broadcast))[2:].mT)
