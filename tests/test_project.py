@@ -1,0 +1,30 @@
+"""The docs' code runs, and imports flow one way."""
+
+import re
+
+import pytest
+
+from tests.making import ROOT
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    from make_tiny_moe import TINY, random_weights
+    from quantizing import save_quantized, weight_only_scheme
+
+    save_quantized(tmp_path / "build/tiny-w3a16", TINY, random_weights(TINY), weight_only_scheme(3, 128))
+    monkeypatch.chdir(tmp_path)
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        assert "assert" in block
+        exec(block, {})
+
+
+def test_each_folder_imports_only_from_those_above_it_in_the_architecture():
+    order = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert set(order) == {path.parent.name for path in ROOT.glob("shardload/*/__init__.py")}
+    for at, folder in enumerate(order):
+        for path in ROOT.glob(f"shardload/{folder}/*.py"):
+            imported = set(re.findall(r"^\s*(?:from|import) shardload\.?(\w*)", path.read_text(), re.MULTILINE))
+            assert imported <= {"boxes", "errors", *order[: at + 1]}, path
