@@ -4,12 +4,14 @@ python examples/make_tiny_moe.py FOLDER
 """
 
 import argparse
+import string
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from quantizing import save_quantized, weight_only_scheme
+from tokenizers import Tokenizer, decoders, models
 
 TINY = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -55,9 +57,21 @@ def random_weights(config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]
         yield f"{module}.weight", (1 + noise if "norm" in module else noise).bfloat16()
 
 
+def write_tiny_moe(folder: Path) -> None:
+    save_quantized(folder, TINY, random_weights(TINY), weight_only_scheme(bits=3, group_size=128))
+    # A token for each printable character and for each pair of 20 letters, so that any output can be read.
+    letters = string.ascii_lowercase[:20]
+    tokens = [*string.printable[:97], *(first + second for first in letters for second in letters)]
+    tokens += [f"<{number}>" for number in range(TINY["vocab_size"] - len(tokens))]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], unk_token="?"))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    save_quantized(folder, TINY, random_weights(TINY), weight_only_scheme(bits=3, group_size=128))
+    write_tiny_moe(folder)
     print(f"Wrote a tiny W3A16 MoE to {folder}")

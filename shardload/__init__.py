@@ -7,8 +7,12 @@ from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadE
 
 if TYPE_CHECKING:
     from shardload.catalog.state_dicts import resolve_shapes
+    from shardload.integrations.dcp import StorageReader
+    from shardload.integrations.into import Target, load_into
+    from shardload.integrations.pretrained import from_pretrained
     from shardload.loading.checkpoint import Checkpoint, open_checkpoint
-    from shardload.loading.shard import Report, Shard, load_shard
+    from shardload.loading.report import Report
+    from shardload.loading.shard import Shard, load_shard
     from shardload.planning.layout import Layout, Position
     from shardload.planning.plan import Plan, plan_shard
 
@@ -23,6 +27,10 @@ __all__ = [
     "Report",
     "Shard",
     "ShardloadError",
+    "StorageReader",
+    "Target",
+    "from_pretrained",
+    "load_into",
     "load_shard",
     "open_checkpoint",
     "plan_shard",
@@ -32,8 +40,12 @@ __all__ = [
 # Imported on first use, so that `shardload --help` does not wait for torch.
 _HOMES = {
     "catalog.state_dicts": ("resolve_shapes",),
+    "integrations.dcp": ("StorageReader",),
+    "integrations.into": ("Target", "load_into"),
+    "integrations.pretrained": ("from_pretrained",),
     "loading.checkpoint": ("Checkpoint", "open_checkpoint"),
-    "loading.shard": ("Report", "Shard", "load_shard"),
+    "loading.report": ("Report",),
+    "loading.shard": ("Shard", "load_shard"),
     "planning.layout": ("Layout", "Position"),
     "planning.plan": ("Plan", "plan_shard"),
 }

@@ -25,6 +25,16 @@ def moe(tmp_path_factory):
     return write_moe(tmp_path_factory.mktemp("moe"))
 
 
+@pytest.fixture(scope="session")
+def demo_moe(tmp_path_factory):
+    """The README's model, with its tokenizer."""
+    from make_tiny_moe import write_tiny_moe
+
+    folder = tmp_path_factory.mktemp("demo") / "build" / "tiny-w3a16"
+    write_tiny_moe(folder)
+    return folder
+
+
 @pytest.fixture
 def own_moe(moe, tmp_path):
     """A copy of it to damage."""

@@ -12,7 +12,15 @@ import torch.distributed as dist
 
 # Forked from a server that has done the slow imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch.distributed.tensor", "pytest", "shardload.loading.shard"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "pytest",
+        "shardload.integrations.pretrained",
+        "shardload.integrations.conversions",
+        "transformers.modeling_utils",
+        "transformers.generation.utils",
+    ]
+)
 _LIMIT_SECONDS = 180
 
 

@@ -1,32 +1,15 @@
-"""The commands and examples, as users run them."""
+"""The commands, as users run them."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 from shardload.cli.main import main
 from shardload.loading.executor import Execution
 from tests.making import COMMITTED, DOWN, ROOT, edited_tensors
-from tests.test_families import tiny_model
-
-ENVIRONMENT = {"VIRTUAL_ENV": sys.prefix, "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
-TORCHRUN = ("torchrun", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-
-
-def run(*command, cwd=ROOT):
-    return subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=600, cwd=cwd, env=os.environ | ENVIRONMENT
-    )
-
-
-def output_of(*command, **options):
-    result = run(*command, **options)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+from tests.models import dense_model, tiny_model
+from tests.running import output_of, run
 
 
 def call(capsys, *argv):
@@ -34,17 +17,37 @@ def call(capsys, *argv):
     return status, *capsys.readouterr()
 
 
-def test_the_main_job_and_the_shapes_example(tmp_path):
-    output_of("python", "examples/make_tiny_moe.py", tmp_path)
-    result = run("launch/one_node.sh", 2, tmp_path, "--tp", 2, "--ep", 2, "--device", "cpu", "--verify")
+def test_the_main_job(demo_moe):
+    flags = ["--tp", 2, "--ep", 2, "--device", "cpu", "--verify", "--generate", "Hi", "--max-new-tokens", 2]
+    result = run("launch/one_node.sh", 2, demo_moe, *flags)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("Loading") == 1
     assert re.search(r"0 +0/0/0/0 +0-3 .* 28 *\n +1 +0/1/1/0 +4-7 .* 28", result.stdout)
     assert re.search(
         r"kernel native-.*Verified: all 90 tensors.*64 against compressed-tensors", result.stdout, re.DOTALL
     )
-    printed = output_of(*TORCHRUN, "--nproc-per-node=2", "examples/resolve_shapes.py", tmp_path)
-    assert "rank 1: held weight_shape [] and (128, 12) words; whole (256, 128), local (128, 128)" in printed
+    assert re.search("^Generated: Hi..", result.stdout, re.MULTILINE)
+
+
+def test_perplexity_and_generation_match_transformers(demo_moe, tmp_path, capsys):
+    from transformers import AutoTokenizer
+
+    text = "the quick brown fox jumps over the lazy dog"
+    (tmp_path / "text").write_text(text, encoding="utf-8-sig")
+    flags = [
+        "--dtype=float32",
+        "--device=cpu",
+        "--perplexity",
+        tmp_path / "text",
+        "--max-tokens=30",
+        "--generate",
+        text,
+    ]
+    report = json.loads(call(capsys, "load", demo_moe, *flags, "--max-new-tokens=4", "--json")[1])
+    tokenizer, model = AutoTokenizer.from_pretrained(demo_moe), dense_model(demo_moe, tmp_path / "dense")
+    tokens = tokenizer(text, return_tensors="pt").input_ids
+    assert report["perplexity"] == pytest.approx(model(tokens[:, :30], labels=tokens[:, :30]).loss.exp().item(), 1e-4)
+    assert report["generated"] == tokenizer.decode(model.generate(tokens, max_new_tokens=4)[0, -4:])
 
 
 def test_the_granite_example(tmp_path, capsys):
@@ -72,6 +75,7 @@ def test_under_torchrun_an_error_is_said_once_and_every_rank_exits_with_2(moe, f
         (["load", "--tp=2"], "needs 2 ranks or a multiple, but this job has 1. Run `torchrun --nproc-per-node 2"),
         (["load", "--dtype=int8"], "--dtype must be"),
         (["load", "--device=abacus"], "The device 'abacus' cannot be used"),
+        (["load", "--generate=Hi"], "has no tokenizer"),
         (["plan", "--tp=3"], "tp can be 1, 2, 4"),
         (["plan", "--tp=x"], "invalid int value"),
         (["plan", "--ep=2", "--expert-map=[[0,1],"], "not valid JSON"),

@@ -5,39 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from shardload import Layout, load_shard, open_checkpoint
-
-COMMON = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
-GQA = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 24}
-ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-QWEN = GQA | ROUTED | {"num_experts": 4}
-STACKED = GQA | {"num_local_experts": 4, "num_experts_per_tok": 2}
-GROUPED = ROUTED | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-MLA = GROUPED | {"num_key_value_heads": 4, "intermediate_size": 24, "q_lora_rank": 12, "kv_lora_rank": 8}
-MLA |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}
-FAMILIES = {
-    "llama": GQA,
-    "mixtral": STACKED,
-    "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 20},
-    "qwen3_moe": QWEN,
-    "qwen3_5_moe_text": QWEN
-    | {"shared_expert_intermediate_size": 20, "layer_types": ["linear_attention", "full_attention"]},
-    "deepseek_v3": MLA,
-    "glm4_moe": GQA | GROUPED,
-    "glm_moe_dsa": MLA | {"index_n_heads": 2, "index_head_dim": 8},
-    "llama4_text": STACKED | {"intermediate_size": 16, "intermediate_size_mlp": 24},
-    "gpt_oss": STACKED,
-    "granitemoe": STACKED | {"head_dim": 8},
-}
-
-
-def tiny_model(family):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON, **FAMILIES[family])).eval()
-    for parameter in model.parameters():
-        parameter.data.normal_(0, 0.2)
-    return model
+from tests.models import FAMILIES, tiny_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -10,12 +10,8 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    from make_tiny_moe import TINY, random_weights
-    from quantizing import save_quantized, weight_only_scheme
-
-    save_quantized(tmp_path / "build/tiny-w3a16", TINY, random_weights(TINY), weight_only_scheme(3, 128))
-    monkeypatch.chdir(tmp_path)
+def test_the_code_in_the_docs_runs(page, demo_moe, monkeypatch):
+    monkeypatch.chdir(demo_moe.parents[1])
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         assert "assert" in block
         exec(block, {})

@@ -1,6 +1,5 @@
-"""From a source to its weights: configs, headers and shapes, and nothing else."""
+"""From a folder to its weights: configs, headers and shapes, and nothing else."""
 
-import os
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,13 +16,12 @@ from shardload.formats.encoding import Producer, header_shape
 from shardload.formats.parts import encoding_of, first_misfit, gather_parts
 from shardload.formats.producers import producer_of
 from shardload.ranks.peers import Peers
-from shardload.storage.folder import find_folder
+from shardload.storage.folder import Folder
 from shardload.storage.header import StoredTensor
 
 
-def read_catalog(source: str | os.PathLike[str], peers: Peers) -> tuple[str, dict[str, Any], dict[str, Weight]]:
-    """The source's path, its config and its weights. Every rank of `peers` gets the same."""
-    folder = find_folder(source)
+def read_catalog(folder: Folder, peers: Peers) -> tuple[str, dict[str, Any], dict[str, Weight]]:
+    """The folder's path, its config and its weights. Every rank of `peers` gets the same."""
     producer = producer_of(folder.config, folder.modelopt_config)
     facts = {
         "the config": [folder.config, folder.modelopt_config],

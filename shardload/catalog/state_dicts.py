@@ -16,7 +16,7 @@ from shardload.families.names import place_of
 from shardload.formats.encoding import Producer, header_shape
 from shardload.formats.parts import gather_parts
 from shardload.formats.producers import producer_of, quantization_config
-from shardload.ranks.dtensors import is_dtensor, is_partial, local_part
+from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor
 from shardload.ranks.peers import Group, Timeout, together
 from shardload.storage.header import TensorInfo, dtype_name
 
@@ -58,7 +58,7 @@ def _sight(name: str, tensor: torch.Tensor) -> _Sighting:
     sighting = _Sighting(dtype_name(tensor.dtype), tuple(tensor.shape), is_dtensor(tensor))
     complete = any(is_complete_copy(tensor.dtype, sighting.shape, axes) for axes in (2, 3))
     if name.endswith("weight_shape") and complete and not tensor.is_meta and not is_partial(tensor):
-        local, (runs,) = local_part(name, tensor)
+        local, (runs,) = local_tensor(tensor), local_region(name, tensor)
         sighting.values = dict(zip(chain(*runs), local.flatten().tolist(), strict=True))
     return sighting
 

@@ -29,6 +29,12 @@ def parser() -> argparse.ArgumentParser:
     load.add_argument("--device", help="default: the rank's accelerator, or the CPU")
     load.add_argument("--rank", type=int, help="without torchrun, which rank's shard to load")
     load.add_argument("--verify", action="store_true", help="check every tensor against an independent decoder")
+    add = load.add_argument_group("running the model").add_argument
+    add("--generate", metavar="PROMPT", help="build the transformers model and continue this text, greedily")
+    add("--perplexity", metavar="FILE", help="build the transformers model and score this UTF-8 text file")
+    add("--max-new-tokens", type=_positive, default=32, metavar="N", help="how many to generate (default: 32)")
+    add("--max-tokens", type=_positive, metavar="N", help="score only the file's first N tokens")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the checkpoint")
     return top
 
 
@@ -60,6 +66,12 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
 def _number_or_word(text: str) -> int | str:
     """`Layout` judges the value, and words the refusal."""
     return int(text) if text.isdecimal() else text
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
 
 
 def _counts(text: str) -> list[int | str]:

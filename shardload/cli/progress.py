@@ -14,11 +14,11 @@ _UPDATE_SECONDS = 0.1
 
 
 @contextmanager
-def shared_progress(peers: Peers, own_bytes: int, visible: bool) -> Iterator[Callable[[int], None]]:
+def shared_progress(peers: Peers, own_bytes: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that any thread calls with the bytes that it has just read."""
     total = sum(peers.gather(own_bytes, int))
     columns = ("Loading", BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn())
-    bar = Progress(*columns, console=console(stderr=True), disable=not visible or peers.rank != 0)
+    bar = Progress(*columns, console=console(stderr=True), disable=peers.rank != 0)
     task, lock = bar.add_task("", total=total), threading.Lock()
     unreported, due = 0, 0.0
 

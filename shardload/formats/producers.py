@@ -54,3 +54,15 @@ def producer_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> P
     if method not in _BY_METHOD:
         raise unsupported(f"quant_method {stated!r}" if method else "a quantization_config with no quant_method")
     return _BY_METHOD[method](settings)
+
+
+def quantizes_activations(config: Mapping[str, Any]) -> bool:
+    """Whether the producer meant activations or the KV cache to be quantized as well."""
+    settings = quantization_config(config)
+    groups = (settings.get("config_groups") or {}).values()
+    if any(isinstance(group, dict) and group.get("input_activations") for group in groups):
+        return True
+    layers = (settings.get("quantized_layers") or {}).values()
+    algorithms = {str(each.get("quant_algo")).upper() for each in (settings, *layers)}
+    weight_only = all(each in ("NONE", "MIXED_PRECISION", "FP8_PB_WO") or "A16" in each for each in algorithms)
+    return not weight_only or bool(settings.get("activation_scheme") or settings.get("kv_cache_scheme"))

@@ -38,7 +38,7 @@ class _Matrix:
             _, stored, first = self._fields[Role.CODES]
             values = stored[rows[0] - first : rows[-1] - first + 1 : rows.step]
             values = values[:, columns[0] : columns[-1] + 1 : columns.step]
-            if values.dtype == dtype:
+            if values.dtype == dtype or not dtype.is_floating_point:
                 return values
             return self._rounded(values if values.dtype == torch.float64 else values.float(), dtype, [values])
         at = [torch.tensor(axis, device=self._device) for axis in (rows, columns)]

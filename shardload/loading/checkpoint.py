@@ -16,6 +16,7 @@ from shardload.loading.executor import Execution, Fill
 from shardload.loading.memory import allocate
 from shardload.ranks.peers import Group, Peers, Timeout, together
 from shardload.ranks.process import thread_share
+from shardload.storage.folder import find_folder
 
 
 class Checkpoint(Catalog):
@@ -30,14 +31,14 @@ class Checkpoint(Catalog):
         device: Device = None,
     ) -> torch.Tensor:
         """One weight, or a box of it, decoded. A box equals that box of the whole, bit for bit."""
-        weight = self._weight(name)
+        weight = self.weight_named(name)
         ranges = as_box(name, weight.shape, box)
         spec = (tuple(map(len, ranges)), self.delivered_dtype(weight, self.resolve_dtype(dtype)))
         (tensor,) = allocate([spec], resolve_device(device))
         Execution([Fill(weight, ranges, tensor)], thread_share()).run()
         return tensor
 
-    def _weight(self, name: str) -> Weight:
+    def weight_named(self, name: str) -> Weight:
         if name in self._weights:
             return self._weights[name]
         module = str(name).rpartition(".")[0]
@@ -67,4 +68,4 @@ def open_among(peers: Peers, source: Source) -> Checkpoint:
     )
     if isinstance(source, Checkpoint):
         return source
-    return Checkpoint(*read_catalog(source, peers))
+    return Checkpoint(*read_catalog(find_folder(source), peers))

@@ -1,10 +1,9 @@
 """Loading one rank's shard."""
 
 import dataclasses
-import socket
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -16,21 +15,12 @@ from shardload.loading.checkpoint import Checkpoint, Source, open_among
 from shardload.loading.destinations import Device, resolve_device, writable
 from shardload.loading.executor import Execution, Fill
 from shardload.loading.memory import allocate
+from shardload.loading.report import Report
+from shardload.loading.running import Progress, node_threads, run_among
 from shardload.planning.layout import Layout, Position
 from shardload.planning.plan import Plan, plan_shard
 from shardload.ranks.peers import Group, Peers, Timeout, together
-from shardload.ranks.process import default_rank, thread_share
-
-
-@dataclass(frozen=True)
-class Report:
-    bytes_read: int
-    """Of weights, from storage, by this rank."""
-    seconds: float
-    kernel: str
-    """The decoder that ran: native-avx2, native-portable or torch."""
-    replicated: tuple[str, ...] = field(default=(), repr=False)
-    """The weights that are whole because no rule covers them."""
+from shardload.ranks.process import default_rank
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +93,7 @@ def load_plan(
     device: Device = None,
     out: Mapping[str, torch.Tensor] | None = None,
     staging_bytes: int | None = None,
-    on_progress: Callable[[int], None] = lambda nbytes: None,
+    progress: Progress | None = None,
 ) -> Shard:
     """No rank writes anything until all have passed their checks."""
     out = out or {}
@@ -113,12 +103,7 @@ def load_plan(
     views.update(zip(fresh, allocate(specs, resolve_device(device)), strict=True))
     peers.agree({"the layout": dataclasses.astuple(layout), "the config": checkpoint.config}, LayoutError)
     execution = Execution(list(_fills(plan, views)), node_threads(peers), staging_bytes)
-
-    def after_batch(nbytes: int) -> None:
-        peers.check()
-        on_progress(nbytes)
-
-    execution.run(after_batch)
+    run_among(peers, execution, progress)
     for name, delivery in plan.tensors.items():
         if (filled := region_shape(delivery.region)) != delivery.shape:
             views[name][filled[0] :].zero_()
@@ -126,11 +111,6 @@ def load_plan(
     _warn_of_untied_head(checkpoint, tensors)
     report = Report(execution.bytes_read, time.perf_counter() - started, execution.kernel, plan.replicated)
     return Shard(tensors, plan.regions, plan.experts, report)
-
-
-def node_threads(peers: Peers) -> int:
-    host = socket.gethostname()
-    return thread_share(peers.gather(host, str).count(host))
 
 
 def _checked_views(plan: Plan, out: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -33,6 +33,15 @@ def is_known_attention(weights: list[Weight]) -> bool:
     return complete or not any(len(weight.shape) > 1 for weight in strangers)
 
 
+def check_heads(tp: int, heads: int, kv_heads: int) -> None:
+    sizes = [size for size in range(1, heads + 1) if heads % size == 0 and 0 in (kv_heads % size, size % kv_heads)]
+    if tp not in sizes:
+        raise LayoutError(
+            f"tp={tp} does not suit {heads} query heads and {kv_heads} KV heads: it must divide "
+            f"the first, and divide or be a multiple of the second. tp can be {listing(sizes, 16)}."
+        )
+
+
 @dataclass
 class Attention(Block):
     model: Model
@@ -43,12 +52,7 @@ class Attention(Block):
         heads, kv_heads = self._heads(QUERY), self._heads(KV)
         if KV not in (which for _, which in self._cuts.values()):
             kv_heads = heads
-        sizes = [tp for tp in range(1, heads + 1) if heads % tp == 0 and 0 in (kv_heads % tp, tp % kv_heads)]
-        if layout.tp not in sizes:
-            raise LayoutError(
-                f"tp={layout.tp} does not suit {heads} query heads and {kv_heads} KV heads: it must divide "
-                f"the first, and divide or be a multiple of the second. tp can be {listing(sizes, 16)}."
-            )
+        check_heads(layout.tp, heads, kv_heads)
         self._check_head_widths()
 
     def region(self, weight: Weight, layout: Layout, position: Position) -> Region:

@@ -20,15 +20,28 @@ def is_partial(tensor: Any) -> bool:
     return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
-def local_part(name: str, tensor: Any) -> tuple[torch.Tensor, Region]:
-    """The storage that this rank holds, and where it lies in the whole. A plain tensor is the whole."""
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """The storage that this rank holds, without autograd's guard on it."""
+    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local.detach()
+
+
+def with_local_tensor(tensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """A tensor like `tensor`, and placed as it is, whose storage on this rank is `local`."""
+    if not is_dtensor(tensor):
+        return local
+    return type(tensor)(local, tensor._spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
+def local_region(name: str, tensor: Any) -> Region:
+    """Where this rank's storage lies in the whole. A plain tensor is the whole."""
     region = whole(tuple(tensor.shape))
     if not is_dtensor(tensor):
-        return tensor.detach(), region
-    local = tensor.detach().to_local()
+        return region
+    local = local_tensor(tensor)
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
-        return local, tuple((range(0),) for _ in region) or ((range(0),),)
+        return tuple((range(0),) for _ in region) or ((range(0),),)
     for placement, parts, index in zip(tensor.placements, tensor.device_mesh.shape, coordinate, strict=True):
         if (axis := getattr(placement, "dim", None)) is not None:
             # A strided shard first splits the axis into `split_factor` pieces, and takes a chunk of each.
@@ -41,7 +54,7 @@ def local_part(name: str, tensor: Any) -> tuple[torch.Tensor, Region]:
             f"{region_shape(region)}, but its local tensor is {tuple(local.shape)}. Shard it as "
             "`distribute_tensor` would."
         )
-    return local, region
+    return region
 
 
 def _chunk(runs: Runs, parts: int, index: int) -> Runs:

@@ -47,14 +47,20 @@ def thread_share(ranks_on_node: int = 1) -> int:
 @contextmanager
 def launched_group() -> Iterator[Group]:
     """The default group of a command that torchrun started, or None for a process on its own."""
-    if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
-        yield None
-        return
-    dist.init_process_group("gloo")
+    started = default_group() is None
+    group = join_launched_job()
     try:
-        yield dist.group.WORLD
+        yield group
     finally:
-        dist.destroy_process_group()
+        if started and group is not None:
+            dist.destroy_process_group()
+
+
+def join_launched_job() -> Group:
+    """The default group, which is first started if a launcher has set this process up for one."""
+    if default_group() is None and "MASTER_ADDR" in os.environ and "RANK" in os.environ:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    return default_group()
 
 
 def wait_for_first_rank(group: Group, seconds: float) -> None:

@@ -46,7 +46,7 @@ class Folder:
         return {name: headers[file][name] for name, file in index.items()}
 
 
-def find_folder(source: str | os.PathLike[str]) -> Folder:
+def find_folder(source: str | os.PathLike[str], needs_config: bool = True) -> Folder:
     """`source` is a folder, an index file, or one safetensors file with or without a config beside it."""
     if not isinstance(source, str | os.PathLike):
         raise CheckpointError(f"A source is a path or an open Checkpoint, not a {type(source).__name__}.")
@@ -74,7 +74,7 @@ def find_folder(source: str | os.PathLike[str]) -> Folder:
         return read_json_object(root / name) if os.path.lexists(root / name) else {}
 
     files = {name: File.at(root / name) for name in names}
-    config = read_json_object(root / "config.json") if is_folder else optional("config.json")
+    config = read_json_object(root / "config.json") if is_folder and needs_config else optional("config.json")
     return Folder(path, config, optional("hf_quant_config.json"), files, index)
 
 

@@ -1,0 +1,73 @@
+"""`--generate` and `--perplexity`."""
+
+import math
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from shardload.errors import CheckpointError, LayoutError, ShardloadError
+from shardload.integrations.building import folder_of
+from shardload.loading.checkpoint import Checkpoint
+
+_WINDOW_TOKENS = 1024
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "tekken.json")
+
+
+class Inference:
+    """Creating one reads and tokenizes the texts, so that a slip in them is found before the model is loaded."""
+
+    def __init__(self, args: Namespace, checkpoint: Checkpoint) -> None:
+        folder = folder_of(checkpoint)
+        # With no files, transformers would make up an empty tokenizer.
+        if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+            raise CheckpointError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=args.trust_remote_code)
+        except Exception as error:
+            raise CheckpointError(f"transformers cannot load the tokenizer in {folder}: {error}") from error
+        self._new_tokens = args.max_new_tokens
+        self._prompt = None if args.generate is None else self._tokens(args.generate, "The prompt", 1)
+        self._scored = None
+        if args.perplexity is not None:
+            self._scored = self._tokens(_read_text(args.perplexity), args.perplexity, 2, args.max_tokens)
+
+    @torch.no_grad()
+    def run(self, model: Any) -> dict[str, Any]:
+        if not model.can_generate():
+            raise LayoutError(f"{type(model).__name__} has no language-model head, so it cannot generate or score.")
+        device, results = next(model.parameters()).device, {}
+        if self._scored is not None:
+            limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW_TOKENS
+            results |= _perplexity(model, self._scored.to(device), min(limit, _WINDOW_TOKENS))
+        if self._prompt is not None:
+            prompt = self._prompt.to(device)[None]
+            options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": self._new_tokens}
+            new = model.generate(prompt, do_sample=False, **options)[0, prompt.shape[1] :]
+            results["generated"] = self._tokenizer.decode(new, skip_special_tokens=True)
+        return results
+
+    def _tokens(self, text: str, what: str, least: int, most: int | None = None) -> torch.Tensor:
+        ids = self._tokenizer(text, verbose=False)["input_ids"][:most]
+        if len(ids) < least:
+            raise ShardloadError(f"{what} gives {len(ids)} tokens, and at least {least} are needed.")
+        return torch.tensor(ids)
+
+
+def _read_text(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ShardloadError(f"{path} cannot be read as UTF-8 text: {error}.") from None
+
+
+def _perplexity(model: Any, tokens: torch.Tensor, window: int) -> dict[str, Any]:
+    """Windows overlap by one token, so that every token but the first is predicted exactly once."""
+    loss = 0.0
+    for start in range(0, len(tokens) - 1, window - 1):
+        part = tokens[start : start + window]
+        logits = model(part[None], use_cache=False).logits[0, :-1].float()
+        loss += torch.nn.functional.cross_entropy(logits, part[1:], reduction="sum").item()
+    return {"perplexity": math.exp(min(loss / (len(tokens) - 1), 700)), "scored_tokens": len(tokens)}

@@ -1,0 +1,76 @@
+"""What each rank tells the first about its load, and how the first shows it."""
+
+import resource
+import sys
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from shardload.cli.display import expert_summary, say, say_replicated, show_table, size
+from shardload.errors import listing
+from shardload.loading.checkpoint import Checkpoint
+from shardload.planning.layout import Layout
+
+
+class Verdict(msgspec.Struct):
+    decoders: dict[str, int]
+    """How many tensors each independent decoder checked."""
+    differences: dict[str, int]
+    """How many elements differ, for each tensor that does."""
+
+
+class RankReport(msgspec.Struct):
+    rank: int
+    position: dict[str, int]
+    experts: dict[str, tuple[int, ...]]
+    tensors: int
+    bytes_read: int
+    bytes_resident: int
+    seconds: float
+    peak_memory: int
+    shapes_vouched: int
+    kernel: str
+    replicated: tuple[str, ...]
+    warnings: list[str] = []
+    verify: Verdict | None = None
+
+
+def peak_memory() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Unlike getrusage, this leaves out the peak of the process that started this one.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def show_reports(checkpoint: Checkpoint, layout: Layout, reports: list[RankReport]) -> None:
+    say(f"{checkpoint.source} under {layout}, kernel {listing(sorted({each.kernel for each in reports}))}")
+    show_table(
+        (">rank", "pp/tp/ep/etp", "experts", ">read", ">held", ">time", ">peak memory", ">shapes vouched"),
+        (
+            (
+                each.rank,
+                "/".join(map(str, each.position.values())),
+                expert_summary(each.experts),
+                size(each.bytes_read),
+                size(each.bytes_resident),
+                f"{each.seconds:.2f} s",
+                size(each.peak_memory),
+                each.shapes_vouched,
+            )
+            for each in reports
+        ),
+    )
+    say_replicated(name for each in reports for name in each.replicated)
+    verdicts = {each.rank: each.verify for each in reports if each.verify}
+    decoders = sum((Counter(each.decoders) for each in verdicts.values()), Counter[str]())
+    against = ", ".join(f"{count} against {decoder}" for decoder, count in decoders.most_common())
+    wrong = [
+        f"{name} on rank {rank} ({count} elements)"
+        for rank, verdict in verdicts.items()
+        for name, count in verdict.differences.items()
+    ]
+    if wrong:
+        say(f"Verification FAILED ({against}). {len(wrong)} tensors differ: {listing(wrong)}.")
+    elif verdicts:
+        say(f"Verified: all {decoders.total()} tensors are equal ({against}).")

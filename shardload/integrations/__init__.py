@@ -1,0 +1,1 @@
+"""Ways into models: modules, state dicts, DTensors, transformers and torch.distributed.checkpoint."""

@@ -1,0 +1,80 @@
+"""What becomes of every stored weight, and of every name of the destination."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardload.catalog.weights import Weight
+from shardload.errors import CheckpointError, listing
+from shardload.families.model import is_activation_scale
+from shardload.loading.checkpoint import Checkpoint
+from shardload.ranks.peers import Peers
+
+
+@dataclass
+class Claims:
+    """One rank's use of a checkpoint."""
+
+    read: set[str] = field(default_factory=set)
+    """The weights of which this rank holds some part."""
+    placed: set[str] = field(default_factory=set)
+    """Those, and the ones that belong to other ranks' parts of its tensors."""
+    duplicates: dict[str, str] = field(default_factory=dict)
+    """Stored copies of tied weights, each with the one that is loaded."""
+    missing: list[str] = field(default_factory=list)
+    ignores: Callable[[str], bool] = lambda name: False
+
+
+def account(checkpoint: Checkpoint, claims: Claims, peers: Peers, strict: bool) -> dict[str, Any]:
+    """The report's fields. With `strict`, anything unaccounted for on any rank is an error on all."""
+    known = claims.placed | claims.duplicates.keys()
+    own = (bytes(name in known for name in checkpoint.weights), claims.missing)
+    gathered = peers.gather(own, tuple[bytes, list[str]])
+    anywhere = map(any, zip(*(flags for flags, _ in gathered), strict=True))
+    loaded, elsewhere, unexpected, skipped = [], [], [], {}
+    for (name, weight), placed in zip(checkpoint.weights.items(), anywhere, strict=True):
+        if name in claims.read:
+            loaded.append(name)
+        elif name in claims.duplicates:
+            skipped[name] = f"a copy of {claims.duplicates[name]}, to which it is tied"
+        elif placed:
+            elsewhere.append(name)
+        elif reason := _reason_to_skip(checkpoint, weight, claims):
+            skipped[name] = reason
+        else:
+            unexpected.append(name)
+    if strict:
+        _refuse_gaps(checkpoint, {rank: names for rank, (_, names) in enumerate(gathered) if names}, unexpected, peers)
+    names = {"loaded": loaded, "elsewhere": elsewhere, "unexpected": unexpected, "missing": claims.missing}
+    return {"skipped": skipped, **{key: tuple(each) for key, each in names.items()}}
+
+
+def _reason_to_skip(checkpoint: Checkpoint, weight: Weight, claims: Claims) -> str | None:
+    place, model = weight.place, checkpoint.model
+    # A layer past the last is only a prediction layer if the config announces those.
+    drafts = model.size("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers") or 0
+    if place.draft or (model.layers and place.layer is not None and 0 <= place.layer - model.layers < drafts):
+        return "part of a multi-token prediction layer, which the destination does not have"
+    if is_activation_scale(weight.name):
+        return "a scale for quantized activations or KV caches, which the destination does not have"
+    if weight.name.endswith(("rotary_emb.inv_freq", ".position_ids")):
+        return "a buffer that the model computes"
+    return "the model's class says to ignore it" if claims.ignores(weight.name) else None
+
+
+def _refuse_gaps(
+    checkpoint: Checkpoint, missing: Mapping[int, list[str]], unexpected: Collection[str], peers: Peers
+) -> None:
+    problems = []
+    if missing:
+        rank = peers.rank if peers.rank in missing else min(missing)
+        where = f" on rank {rank}" if peers.size > 1 else ""
+        problems.append(f"it has nothing for {len(missing[rank])} of the names{where}: {listing(missing[rank], 4)}")
+    if unexpected:
+        problems.append(f"{len(unexpected)} of its weights have no place: {listing(unexpected, 4)}")
+    if problems:
+        other_ranks = " If other ranks hold the rest, pass `group`." if unexpected and peers.group is None else ""
+        raise CheckpointError(
+            f"{checkpoint.source} does not match the destination: {'; and '.join(problems)}. Nothing was "
+            f"written.{other_ranks} With strict=False, load_into loads what matches and reports the rest."
+        )

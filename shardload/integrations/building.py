@@ -1,0 +1,65 @@
+"""A checkpoint's transformers model, on the meta device."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+from shardload.errors import CheckpointError
+from shardload.loading.checkpoint import Checkpoint
+
+_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModel")
+
+
+def folder_of(checkpoint: Checkpoint) -> Path:
+    path = Path(checkpoint.source)
+    return path if path.is_dir() else path.parent
+
+
+def build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """Unquantized, in `dtype` but for the modules that the model keeps in float32."""
+    folder, stated = folder_of(checkpoint), checkpoint.config
+    remote = [name for name in _AUTO_CLASSES if name in (stated.get("auto_map") or {})]
+    if not (remote and trust_remote_code) and str(stated.get("model_type")) not in CONFIG_MAPPING:
+        advice = "If you trust the code that comes with it, pass trust_remote_code=True" if remote else "Use load_into"
+        raise CheckpointError(
+            f"transformers {transformers.__version__} has no model of type {stated.get('model_type')!r}, which "
+            f"{folder} is. {advice}."
+        )
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        for section in (config, config.get_text_config()):
+            for key in ("quantization_config", "compression_config", "distributed_config"):
+                vars(section).pop(key, None)
+        # Remote code seldom knows how to recompute its buffers, so those are built for real.
+        with init_empty_weights(include_buffers=not (remote and trust_remote_code)):
+            if remote and trust_remote_code:
+                model = getattr(transformers, remote[0]).from_config(config, dtype=dtype, trust_remote_code=True)
+            else:
+                model = _model_class(config)._from_config(config, dtype=dtype)
+        if model.can_generate() and (folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    except Exception as error:
+        raise CheckpointError(f"transformers cannot build the model in {folder}: {error}") from error
+    _keep_in_float32(model, dtype)
+    return model.eval()
+
+
+def _model_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if named is not None and isinstance(config, named.config_class):
+            return named
+    mappings = (getattr(transformers, name)._model_mapping for name in _AUTO_CLASSES)
+    return next(mapping[type(config)] for mapping in mappings if type(config) in mapping)
+
+
+def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
+    patterns = [re.compile(glob.replace("*", ".*")) for glob in model._get_dtype_plan(dtype)]
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(pattern.search(name) for pattern in patterns):
+            tensor.data = tensor.data.float()

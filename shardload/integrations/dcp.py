@@ -1,0 +1,149 @@
+"""A reader for `torch.distributed.checkpoint.load`, in place of torch's two for Hugging Face checkpoints."""
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import HuggingFaceStorageReader
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    StorageMeta,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
+from torch.futures import Future
+
+from shardload.boxes import Region
+from shardload.catalog.reading import read_catalog
+from shardload.catalog.weights import Weight
+from shardload.errors import CheckpointError, LayoutError
+from shardload.formats.encoding import WHOLE, unquantized
+from shardload.formats.producers import quantization_config
+from shardload.integrations.assembly import Assembly
+from shardload.integrations.filling import check_dtype
+from shardload.loading.checkpoint import Checkpoint, Source
+from shardload.loading.destinations import writable
+from shardload.loading.executor import Execution, Fill
+from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor
+from shardload.ranks.peers import Peers
+from shardload.ranks.process import thread_share
+from shardload.storage.folder import Folder, find_folder
+
+
+class StorageReader(HuggingFaceStorageReader):
+    """Decodes each rank's part of a checkpoint, in any format that shardload reads, straight into its tensors.
+
+    Args:
+        path: A folder, a file or an open `Checkpoint`. It is opened, and so checked, at once.
+        thread_count: By default this rank's share of the node's cores.
+        target_dtype: Quantized weights are rounded to this on their way into the destination.
+        block_size: Needed only where no config gives it. One that contradicts the config is an error.
+    """
+
+    def __init__(
+        self,
+        path: Source,
+        thread_count: int | None = None,
+        target_dtype: torch.dtype = torch.float32,
+        block_size: int | None = None,
+    ) -> None:
+        for name, count in (("thread_count", thread_count), ("block_size", block_size)):
+            if count is not None and (not isinstance(count, int) or count < 1):
+                raise LayoutError(f"{name} must be a whole number of at least 1, not {count!r}.")
+        self.block_size = block_size
+        self._open(path)
+        super().__init__(self._checkpoint.source, thread_count or thread_share())
+        self.target_dtype = self._checkpoint.resolve_dtype(target_dtype)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        super().reset(checkpoint_id)
+        if checkpoint_id:
+            self._open(checkpoint_id)
+
+    def read_metadata(self) -> Metadata:
+        entries: dict[str, Any] = {}
+        for name, entry in self._entries.items():
+            encoding, size = entry.weights[0].encoding, torch.Size(entry.shape)
+            properties = TensorProperties(self.target_dtype if encoding.quantized else encoding.codes.dtype)
+            entries[name] = TensorStorageMetadata(
+                properties, size, [ChunkStorageMetadata(torch.Size([0] * len(size)), size)]
+            )
+        return Metadata(entries, storage_data={}, storage_meta=StorageMeta(load_id=self.load_id))
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        resolved = [(item, planner.resolve_tensor(item).detach()) for item in plan.items]
+        fills: list[Fill] = []
+        rounded_twice: list[Fill] = []
+        for item, tensor in resolved:
+            name = item.storage_index.fqn
+            entry, (into, region) = self._entries[name], _destination(item, tensor, planner)
+            weight = entry.weights[0]
+            if weight.encoding.quantized or into.dtype != weight.codes.dtype:
+                check_dtype(name, weight, into.dtype)
+            direct = not weight.encoding.quantized or self.target_dtype in (into.dtype, torch.float32, torch.float64)
+            (fills if direct else rounded_twice).extend(entry.fills(writable(name, into), region))
+        Execution(fills, self.thread_count).run()
+        for weight, box, into in rounded_twice:
+            rounded = torch.empty_like(into, dtype=self.target_dtype)
+            Execution([Fill(weight, box, rounded)], self.thread_count).run()
+            into.copy_(rounded)
+        for item, tensor in resolved:
+            planner.commit_tensor(item, tensor)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _open(self, source: Source) -> None:
+        if not isinstance(source, Checkpoint):
+            folder = _with_format(find_folder(source, needs_config=False), self.block_size or 128)
+            source = Checkpoint(*read_catalog(folder, Peers()))
+        self._checkpoint, self._entries = source, {}
+        for weight in source.weights.values():
+            self._check_block_size(weight)
+            self._entries.update(_entries_of(weight))
+
+    def _check_block_size(self, weight: Weight) -> None:
+        cell = weight.encoding.fields[1].cell if weight.encoding.quantized else (1, 1)
+        if self.block_size and not {1, WHOLE} & set(cell) and cell != (self.block_size, self.block_size):
+            raise CheckpointError(
+                f"block_size is {self.block_size}, but the config gives {weight.name} blocks of {cell[0]} by "
+                f"{cell[1]}. Leave block_size out."
+            )
+
+
+def _entries_of(weight: Weight) -> dict[str, Assembly]:
+    """The weight under its own name, and its parts under the names that torch's readers give them."""
+    entries = {
+        part.name: Assembly.of(Weight(part.name, part.shape, unquantized(part.dtype), {"weight": part}, weight.place))
+        for part in weight.parts.values()
+    }
+    entries[weight.name] = whole = Assembly.of(weight)
+    if weight.encoding.codes.part == "blocks":
+        entries[weight.codes.name] = whole.transpose(1, 2)  # decoded, but still (experts, out, in)
+    return entries
+
+
+def _with_format(folder: Folder, block_size: int) -> Folder:
+    """torch's quantized reader needs no config: it goes by the names in the index."""
+    if quantization_config(folder.config) or folder.modelopt_config:
+        return folder
+    mxfp4 = any(name.endswith("_blocks") for name in folder.index or ())
+    assumed = {"quant_method": "mxfp4"} if mxfp4 else {"quant_method": "fp8", "weight_block_size": [block_size] * 2}
+    return dataclasses.replace(folder, config=folder.config | {"quantization_config": assumed})
+
+
+def _destination(item: ReadItem, tensor: torch.Tensor, planner: LoadPlanner) -> tuple[torch.Tensor, Region]:
+    """torch plans a strided shard as if it were one box, so a DTensor's own placements are believed instead."""
+    held = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
+    if is_dtensor(held) and (local := local_tensor(held)).data_ptr() == tensor.data_ptr():
+        return local, local_region(item.dest_index.fqn, held)
+    if tensor.shape != item.lengths:
+        raise LayoutError(
+            f"The planner asks for {item.lengths} of {item.dest_index.fqn}, into a {tensor.shape} tensor."
+        )
+    return tensor, tuple(
+        (range(start, start + size),) for start, size in zip(item.storage_offsets, item.lengths, strict=True)
+    )

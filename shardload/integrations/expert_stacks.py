@@ -1,0 +1,60 @@
+"""A model's stacked expert parameters, assembled from experts that are stored any way."""
+
+from collections.abc import Mapping
+
+from shardload.boxes import Shape
+from shardload.errors import LayoutError
+from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
+from shardload.integrations.assembly import Assembly, cat, interleave, stack
+from shardload.planning.experts import Experts
+from shardload.planning.mlp import is_projection
+
+STACK_NAMES = tuple(f"{role}_proj{end}" for role in ("gate_up", "gate", "up", "down") for end in ("", "_bias"))
+
+
+def assemble_stacks(experts: Experts, wanted: Mapping[str, Shape], stacking: str | None) -> dict[str, Assembly]:
+    """The parameters `wanted`, by their names in the module. With no `stacking`, their shapes must show it."""
+    separate = _separate_stacks(experts)
+    if stacking is not None:
+        return _arranged(separate, wanted, stacking)
+    in_out = IN_OUT_INTERLEAVED if experts.model.family.stacking == IN_OUT_INTERLEAVED else IN_OUT
+    plain, transposed = (_arranged(separate, wanted, each) for each in (OUT_IN, in_out))
+    fit_plain, fit_transposed = (
+        all(each.shape == wanted[name] for name, each in stacks.items()) for stacks in (plain, transposed)
+    )
+    if fit_plain and fit_transposed and any(len(each.shape) == 3 for each in plain.values()):
+        raise LayoutError(
+            f"The stacks for {experts.name} are square, {dict(wanted)}, so their shapes do not show whether they "
+            "are (experts, out, in). Set `is_transposed` on their module, or pass Targets."
+        )
+    return transposed if fit_transposed else plain
+
+
+def _separate_stacks(experts: Experts) -> dict[str, Assembly]:
+    """Gate, up and down as (experts, out, in), and their biases."""
+    found: dict[str, list[Assembly]] = {}
+    for expert in [None] if None in experts.mlps else sorted(each for each in experts.mlps if each is not None):
+        mlp = experts.mlps[expert]
+        for weight in filter(is_projection, mlp.weights):
+            whole = Assembly.of(weight) if expert is None else stack([Assembly.of(weight)])
+            bias = weight.place.leaf == "bias"
+            whole = whole if bias or mlp.stacking == OUT_IN else whole.transpose(1, 2)
+            parts = {weight.place.role: whole}
+            if weight.place.role == "gate_up":
+                parts = dict(
+                    zip(("gate", "up"), (whole.take(1, each) for each in mlp.halves(range(mlp.width))), strict=True)
+                )
+            for role, part in parts.items():
+                found.setdefault(f"{role}_proj{'_bias' if bias else ''}", []).append(part)
+    return {name: cat(parts) for name, parts in found.items()}
+
+
+def _arranged(separate: dict[str, Assembly], wanted: Mapping[str, Shape], stacking: str) -> dict[str, Assembly]:
+    join = interleave if stacking == IN_OUT_INTERLEAVED else cat
+    stacks = {}
+    for name in wanted:
+        sources = [name.replace("gate_up", role) for role in ("gate", "up")] if "gate_up" in name else [name]
+        if all(source in separate for source in sources):
+            joined = join([separate[source] for source in sources], 1)
+            stacks[name] = joined if stacking == OUT_IN or name.endswith("bias") else joined.transpose(1, 2)
+    return stacks

@@ -1,0 +1,127 @@
+"""Which stored weights make up each name of a destination."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from shardload.catalog.weights import Weight
+from shardload.errors import CheckpointError
+from shardload.families.names import Kind, place_of
+from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
+from shardload.integrations.assembly import Assembly
+from shardload.integrations.expert_stacks import STACK_NAMES, assemble_stacks
+from shardload.integrations.recipes import Recipe
+from shardload.integrations.slots import Slot
+from shardload.loading.checkpoint import Checkpoint
+from shardload.planning.experts import Experts
+from shardload.planning.mlp import is_projection
+
+if TYPE_CHECKING:
+    from shardload.integrations.conversions import Conversions
+
+
+def is_transformers_model(module: object) -> bool:
+    """Asked without importing transformers, which takes seconds."""
+    return any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__)
+
+
+def stacking_of(module: Any) -> str | None:
+    """How an experts module holds its stacks, if it says so as transformers' do."""
+    transposed = getattr(module, "is_transposed", None)
+    if transposed is None or not getattr(module, "is_concatenated", True):
+        return IN_OUT_INTERLEAVED if transposed else None
+    return IN_OUT if transposed else OUT_IN
+
+
+class Matching:
+    """Names are taken as they are stored, or as `model` converts them if it is one of transformers'."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, slots: Mapping[str, Slot], model: nn.Module | None, stackings: Mapping[str, str]
+    ) -> None:
+        self._checkpoint, self._slots, self._model = checkpoint, slots, model
+        self.recipes: dict[str, Recipe] = {}
+        self.conversions: Conversions | None = None
+        if is_transformers_model(model):
+            from shardload.integrations import conversions
+
+            self.conversions = conversions.Conversions(model, (name for name in slots if slots[name].persistent))
+
+        weights = dict(checkpoint.weights)
+        by_module: dict[str, list[Weight]] = {}
+        for weight in weights.values():
+            if weight.place.block in checkpoint.expert_counts:
+                by_module.setdefault(weight.place.block, []).append(weight)
+        for module, members in by_module.items():
+            count = checkpoint.expert_counts[module]
+            for name, stack in self._stacks(
+                Experts(module, members, checkpoint.model, count, stackings.get(module), None)
+            ):
+                self._add(name, stack)
+                for weight in stack.weights:
+                    weights.pop(weight.name, None)
+        for name, recipe in self._by_name(weights.values()):
+            self._add(name, recipe)
+
+        self.ties = self._declared_ties()
+        """Names that the model or the config ties, each with the name that it follows."""
+        for follower, leader in self.ties.items():
+            for name, other in ((follower, leader), (leader, follower)):
+                if name in slots and name not in self.recipes and (found := self._recipe_for(other)):
+                    self.recipes[name] = found
+
+    def ignores(self, stored: str) -> bool:
+        return self.conversions is not None and self.conversions.ignores(stored)
+
+    def _add(self, name: str, recipe: Recipe) -> None:
+        if name in self.recipes:
+            first, second = (each.weights[0].name for each in (self.recipes[name], recipe))
+            raise CheckpointError(f"Both {first} and {second} are stored for {name}. Remove the stale one.")
+        if name in self._slots:
+            self.recipes[name] = recipe
+
+    def _renamed(self, stored: str) -> str:
+        return self.conversions.renamed(stored) if self.conversions else stored
+
+    def _by_name(self, weights: Iterable[Weight]) -> Iterable[tuple[str, Recipe]]:
+        if self.conversions:
+            return self.conversions.recipes(weights)
+        slots = self._slots
+        return (
+            (each.name, Assembly.of(each)) for each in weights if each.name in slots and slots[each.name].persistent
+        )
+
+    def _stacks(self, experts: Experts) -> list[tuple[str, Assembly]]:
+        """The destination's stacked experts, where names alone do not already lead to them rightly."""
+        sample = [each for each in experts.weights if is_projection(each) and not each.place.expert]
+        if all(map(self._goes_by_name, sample)):
+            return []
+        names = {leaf: self._renamed(f"{experts.name}.{leaf}") for leaf in STACK_NAMES}
+        names = {leaf: name for leaf, name in names.items() if name in self._slots}
+        if not names:
+            return []
+        path = next(iter(names.values())).rpartition(".")[0]
+        module = dict(self._model.named_modules()).get(path) if self._model is not None else None
+        wanted = {leaf: self._slots[name].shape for leaf, name in names.items()}
+        return [(names[leaf], each) for leaf, each in assemble_stacks(experts, wanted, stacking_of(module)).items()]
+
+    def _goes_by_name(self, weight: Weight) -> bool:
+        slot = self._slots.get(self._renamed(weight.name))
+        if self.conversions:
+            return slot is not None and not self.conversions.guesses_axes(weight.name)
+        return slot is not None and slot.shape == weight.shape
+
+    def _declared_ties(self) -> dict[str, str]:
+        if self.conversions:
+            return dict(getattr(self._model, "all_tied_weights_keys", None) or {})
+        if not self._checkpoint.model.ties_head:
+            return {}
+        stored = (each.name for each in self._checkpoint.weights.values() if each.place.kind is Kind.EMBEDDING)
+        heads = [name for name in self._slots if name.endswith("weight") and place_of(name).kind is Kind.HEAD]
+        return dict(zip(heads, stored, strict=False))
+
+    def _recipe_for(self, name: str) -> Recipe | None:
+        """A last pipeline stage may hold the head without the embedding that it follows."""
+        stored = self._checkpoint.weights.get(name)
+        return self.recipes.get(name) or (stored and Assembly.of(stored))

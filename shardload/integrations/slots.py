@@ -1,0 +1,116 @@
+"""The tensors of a module or a state dict that a checkpoint should fill."""
+
+import re
+import sys
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardload.boxes import Region, Shape
+from shardload.errors import LayoutError
+from shardload.loading.destinations import resolve_device
+from shardload.loading.memory import allocate
+from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor, with_local_tensor
+
+# What torch.compile and activation checkpointing put into parameter names.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+@dataclass
+class Slot:
+    """One name of the destination."""
+
+    name: str
+    holder: Mapping[str, Any]
+    key: str
+    shape: Shape
+    """Of the whole, of which this rank may hold a part."""
+    region: Region
+    persistent: bool = True
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.holder[self.key]  # type: ignore[no-any-return]
+
+    @property
+    def local(self) -> torch.Tensor:
+        return local_tensor(self.tensor)
+
+    @property
+    def identity(self) -> object:
+        """Equal for names that are tied."""
+        local = self.local
+        return (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), local.dtype, self.region)
+
+
+class Sliced(nn.Module):
+    """A module whose plain parameters are parts of larger ones."""
+
+    slices: dict[str, tuple[Shape, Region]]
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while isinstance(module, nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
+        module = module.get_submodule("_orig_mod" if hasattr(module, "_orig_mod") else "module")
+    return module
+
+
+def slots_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, Slot]:
+    if isinstance(destination, Mapping):
+        tensors = [key for key, each in destination.items() if isinstance(each, torch.Tensor)]
+        return {slot.name: slot for slot in (_slot(key, destination, key) for key in tensors)}
+    # After a forward pass FSDP may show gathered copies, and writing those would be lost.
+    for module in fsdp_modules(destination):
+        module.reshard()
+    slots = {}
+    for path, module in destination.named_modules(remove_duplicate=False):
+        for holder in (module._parameters, module._buffers):
+            for key in (key for key, each in holder.items() if each is not None):
+                slot = _slot(f"{path}.{key}".lstrip("."), holder, key)
+                slot.persistent = key not in module._non_persistent_buffers_set
+                if isinstance(module, Sliced) and key in module.slices:
+                    slot.shape, slot.region = module.slices[key]
+                slots[slot.name] = slot
+    return slots
+
+
+def _slot(name: str, holder: Mapping[str, Any], key: str) -> Slot:
+    tensor = holder[key]
+    if is_partial(tensor):
+        raise LayoutError(f"{name} is a DTensor with a Partial placement, which holds no values of its own.")
+    if tensor.is_meta and not isinstance(holder, MutableMapping):
+        raise LayoutError(f"{name} is on the meta device, and its mapping is read-only. Pass a dict or the module.")
+    return Slot(_WRAPPERS.sub("", name), holder, key, tuple(tensor.shape), local_region(name, tensor))
+
+
+def materialise(groups: list[list[Slot]], device: torch.device) -> None:
+    """Give each group of meta slots one new, uninitialised tensor. A DTensor goes to its mesh's device."""
+    by_device: dict[torch.device, list[list[Slot]]] = {}
+    for group in groups:
+        tensor: Any = group[0].tensor
+        on_mesh = is_dtensor(tensor) and tensor.device_mesh.device_type != device.type
+        by_device.setdefault(resolve_device(tensor.device_mesh.device_type) if on_mesh else device, []).append(group)
+    for where, placed in by_device.items():
+        specs = [(tuple(group[0].local.shape), group[0].local.dtype) for group in placed]
+        for group, local in zip(placed, allocate(specs, where), strict=True):
+            old = group[0].tensor
+            new = with_local_tensor(old, local)
+            if isinstance(old, nn.Parameter):
+                new = nn.Parameter(new, requires_grad=old.requires_grad)
+            vars(new).update(vars(old))  # engines hang their own attributes on parameters
+            for slot in group:
+                slot.holder[slot.key] = new  # type: ignore[index]
+
+
+def adopt_new_parameters(destination: nn.Module) -> None:
+    """FSDP keeps its own, padded, view of each shard, which it rebuilds when a module is converted."""
+    for module in fsdp_modules(destination):
+        module._apply(lambda tensor: tensor, recurse=False)
+
+
+def fsdp_modules(root: nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [] if fsdp is None else [module for module in root.modules() if isinstance(module, fsdp.FSDPModule)]

@@ -1,0 +1,56 @@
+"""Each example, run as its docstring says."""
+
+import re
+import socket
+
+from tests.making import write_moe
+from tests.running import TORCHRUN, output_of
+
+TWO_RANKS = (*TORCHRUN, "--nproc-per-node=2")
+
+
+def assert_falls(printed):
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+    assert len(losses) == 5
+    assert losses[-1] < losses[0] - 0.5
+
+
+def test_make_tiny_moe_and_serve(tmp_path):
+    output_of("python", "examples/make_tiny_moe.py", tmp_path)
+    assert re.search("^Hello.{16}", output_of(*TWO_RANKS, "examples/serve.py", tmp_path, "Hello"), re.DOTALL)
+
+
+def test_resolve_shapes(demo_moe):
+    printed = output_of(*TWO_RANKS, "examples/resolve_shapes.py", demo_moe)
+    assert "rank 1: held weight_shape [] and (128, 12) words; whole (256, 128), local (128, 128)" in printed
+
+
+def test_finetune_fsdp2(demo_moe):
+    assert_falls(output_of(*TWO_RANKS, "examples/finetune_fsdp2.py", demo_moe))
+
+
+def test_finetune_accelerate(demo_moe):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = ("accelerate", "launch", "--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1")
+    printed = output_of(
+        "env",
+        "ACCELERATE_USE_CPU=1",
+        *launch,
+        f"--main_process_port={port}",
+        "examples/finetune_accelerate.py",
+        demo_moe,
+    )
+    assert "on 2 ranks" in printed
+    assert_falls(printed)
+
+
+def test_custom_engine(demo_moe):
+    assert "Filled 9 weights; w2 equals the stored one: True" in output_of(
+        "python", "examples/custom_engine.py", demo_moe
+    )
+
+
+def test_reload_in_place(moe, tmp_path):
+    printed = output_of("python", "examples/reload_in_place.py", moe, write_moe(tmp_path, bits=8))
+    assert "Addresses kept: True; logits changed: True" in printed

@@ -1,0 +1,153 @@
+"""`from_pretrained` on real ranks, against transformers in one process."""
+
+import json
+import warnings
+
+import pytest
+import torch
+
+import shardload
+from shardload import CheckpointError, Layout, LayoutError, open_checkpoint
+from tests.making import COMMITTED, REFERENCES, write
+from tests.models import FAMILIES, TOKENS, dense_model, error_of, tiny_model
+from tests.ranks import on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*also quantizes activations")
+
+UNEVEN_MAP = [[3, 0, 0], [1, 2, 3]]
+LAYOUTS = {
+    2: [Layout(tp=2, ep=2), Layout(tp=2), Layout(ep=2), Layout(pp=2)],
+    4: [Layout(tp=4, ep=4), Layout(tp=4, ep=2), Layout(tp=2, ep=2, pp=2), Layout(tp=2, ep=2)],
+}
+
+
+def logits_on_rank(rank, source, layouts):
+    results = []
+    for layout in layouts:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                model = shardload.from_pretrained(source, layout, dtype=torch.float32, device="cpu")
+        except LayoutError as error:
+            results.append(str(error))
+            continue
+        with torch.no_grad():
+            results.append(model(TOKENS).logits)
+    return results
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("name", REFERENCES)
+def test_logits_match_one_process(name, ranks, tmp_path):
+    source, config = REFERENCES[name], open_checkpoint(REFERENCES[name]).config
+    with torch.no_grad():
+        expected = dense_model(source, tmp_path)(TOKENS).logits
+    for results in on_ranks(ranks, logits_on_rank, source, LAYOUTS[ranks]):
+        for layout, logits in zip(LAYOUTS[ranks], results, strict=True):
+            if layout.pp > 1 and "text_config" in config:
+                assert "needs a text-only model" in logits
+            elif layout.pp > config.get("num_hidden_layers", 2):
+                assert "is more than the model's 1 layers" in logits
+            elif layout.ep > 1 and config["model_type"] == "llama":
+                assert "has no stacked routed experts" in logits
+            else:
+                assert not isinstance(logits, str), (layout, logits)
+                assert error_of(logits, expected) <= 1e-4, layout
+
+
+def run_on_rank(rank, source, layouts):
+    """After a reload in place: greedy tokens, and a gradient that has passed back through every layer."""
+    results = []
+    for layout in layouts:
+        model = shardload.from_pretrained(source, layout, device="cpu")
+        shardload.load_into(model, source, group=torch.distributed.group.WORLD)
+        tokens = model.generate(TOKENS, attention_mask=torch.ones_like(TOKENS), max_new_tokens=6, do_sample=False)
+        if layout.pp == 1:
+            model(TOKENS, labels=TOKENS).loss.backward()
+        results.append((tokens, model.model.layers[0].input_layernorm.weight.grad if layout.pp == 1 else None))
+    return results
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation_and_gradients_match_one_process(family, tmp_path):
+    model = tiny_model(family, tie_word_embeddings=True, embedding_multiplier=3.0)
+    model.save_pretrained(tmp_path)
+    tokens = model.generate(TOKENS, attention_mask=torch.ones_like(TOKENS), max_new_tokens=6, do_sample=False)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    layouts = [Layout(tp=2), Layout(pp=2)]
+    if family != "llama":
+        maps = (UNEVEN_MAP, [[], [0, 1, 2, 3]])
+        layouts += [Layout(tp=2, ep=2), Layout(etp=2, align=12), *(Layout(ep=2, expert_map=each) for each in maps)]
+    for results in on_ranks(2, run_on_rank, tmp_path, layouts):
+        for layout, (generated, gradient) in zip(layouts, results, strict=True):
+            assert torch.equal(generated, tokens), layout
+            if layout.pp == 1:
+                assert error_of(gradient, model.model.layers[0].input_layernorm.weight.grad) <= 1e-4, layout
+
+
+def test_uneven_experts_on_three_ranks(moe, tmp_path):
+    expected = dense_model(moe, tmp_path)(TOKENS).logits.detach()
+    for results in on_ranks(3, logits_on_rank, moe, [Layout(ep=3), Layout(etp=3, align="group")]):
+        assert all(error_of(logits, expected) <= 1e-4 for logits in results)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        (Layout(tp=3), "tp can be 1, 2, 4"),
+        (Layout(ep=8), "more than the 4 experts"),
+        (Layout(tp=2, vocab_multiple=64), "takes neither vocab_multiple"),
+        (Layout(pp=2, stage_layers=[2, 0]), r"divides these layers as \(1, 1\)"),
+        (Layout(tp=2), "needs 2 ranks or a multiple, but this job has 1"),
+    ],
+    ids=str,
+)
+def test_a_layout_that_cannot_run_is_refused_with_the_reason(moe, layout, message):
+    with pytest.raises(LayoutError, match=message):
+        shardload.from_pretrained(moe, layout)
+
+
+def test_the_generation_config_comes_along(own_moe):
+    (own_moe / "generation_config.json").write_text(json.dumps({"max_new_tokens": 3, "eos_token_id": [7, 8]}))
+    model = shardload.from_pretrained(own_moe)
+    assert (model.generation_config.eos_token_id, model.training) == ([7, 8], False)
+
+
+def test_quantized_activations_are_mentioned_once(moe):
+    with pytest.warns(UserWarning, match="also quantizes activations") as caught:
+        shardload.from_pretrained(COMMITTED / "modelopt-gptoss-fp8_pc_pt")
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        shardload.from_pretrained(moe)
+
+
+REMOTE_CODE = """
+import pathlib
+from transformers import PreTrainedConfig, PreTrainedModel
+import torch
+
+pathlib.Path({marker!r}).touch()
+
+class Config(PreTrainedConfig):
+    model_type = "homemade"
+
+class Model(PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.scale = torch.nn.Parameter(torch.zeros(2))
+        self.register_buffer("table", torch.arange(2.0), persistent=False)
+        self.post_init()
+"""
+
+
+def test_remote_code_runs_only_on_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    marker, classes = tmp_path / "ran", {"AutoConfig": "code_.Config", "AutoModel": "code_.Model"}
+    source = write(tmp_path / "model", {"scale": torch.tensor([3.0, 4.0])}, model_type="homemade", auto_map=classes)
+    (source / "code_.py").write_text(REMOTE_CODE.format(marker=str(marker)))
+    with pytest.raises(CheckpointError, match="pass trust_remote_code=True"):
+        shardload.from_pretrained(source)
+    assert not marker.exists()
+    model = shardload.from_pretrained(source, trust_remote_code=True)
+    assert (model.scale * model.table).tolist() == [0, 4]
