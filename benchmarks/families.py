@@ -31,6 +31,15 @@ SMALL = {
     **{"num_hidden_layers": 4, "num_layers": 2, "enable_moe_block": True, "vocab_size_per_layer_input": 128},
     **dict.fromkeys(("moe_intermediate_size", "expert_ffn_hidden_size", "ffn_hidden_size"), 32),
 }
+# Families whose defaults leave something open, or do not suit the settings above.
+SPECIAL = {
+    "zaya": {"num_experts_per_tok": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "inkling2": {"unpadded_vocab_size": 120},
+    "qwen4": {f"indexer_{key}": 2 for key in ("n_heads", "compress_ratio")}
+    | {"indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8},
+    "kolibri1": {"sliding_window": 8},
+}
 MOST_PARAMETERS = 60_000_000
 TOKENS = torch.arange(1, 13).view(2, 6)
 
@@ -62,7 +71,7 @@ def saved_and_reloaded(family: str, folder: str) -> Any:
     own_depth = {"num_hidden_layers": getattr(default.get_text_config(), "num_hidden_layers", 4)}
     for changes in ({}, {"head_dim": 32}, own_depth):
         try:
-            config = CONFIG_MAPPING[family](**small_settings(default, changes))
+            config = CONFIG_MAPPING[family](**small_settings(default, SPECIAL.get(family.split("_")[0], {}) | changes))
             with torch.device("meta"):
                 if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
                     raise ValueError("it could not be made small")
@@ -88,7 +97,7 @@ def result_for(family: str, folder: str) -> str:
     try:
         expected = saved_and_reloaded(family, folder)
     except Exception as error:
-        return f"not tried: transformers fails on it ({str(error).splitlines()[0][:80]})"
+        return f"not tried: found no tiny config that transformers can reload ({' '.join(str(error).split())[:160]})"
     try:
         model = shardload.from_pretrained(folder, shardload.Layout(tp=2, ep=2), device="cpu")
     except shardload.ShardloadError as error:

@@ -10,6 +10,7 @@ import gc
 import multiprocessing
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -18,7 +19,7 @@ import torch
 import transformers
 from transformers import CompressedTensorsConfig, Qwen3MoeForCausalLM
 
-from shardload import Layout, load_shard
+from shardload import Layout, from_pretrained, load_shard
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from make_tiny_moe import TINY, random_weights
@@ -40,10 +41,15 @@ Tensors = dict[str, torch.Tensor]
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+warnings.filterwarnings("ignore", "You passed `quantization_config`")
 
 
 def with_shardload(folder: Path) -> Tensors:
     return load_shard(folder, Layout(), dtype=torch.bfloat16, stack_experts=True).tensors
+
+
+def with_shardload_model(folder: Path) -> Tensors:
+    return dict(from_pretrained(folder, dtype=torch.bfloat16, device="cpu").state_dict())
 
 
 def with_transformers(folder: Path) -> Tensors:
@@ -53,7 +59,8 @@ def with_transformers(folder: Path) -> Tensors:
 
 
 CONTENDERS: dict[str, Callable[[Path], Tensors]] = {
-    "shardload": with_shardload,
+    "load_shard": with_shardload,
+    "from_pretrained": with_shardload_model,
     "transformers": with_transformers,
 }
 
@@ -72,9 +79,11 @@ def peak_above_result(contender: str, folder: Path) -> int:
 
 def check_agreement(folder: Path) -> int:
     """Returns the number of weights."""
-    ours, theirs = with_shardload(folder), with_transformers(folder)
-    if different := [name for name in ours if not torch.equal(ours[name], theirs[name])]:
-        raise SystemExit(f"The contenders disagree on {different[:3]}")
+    ours = with_shardload(folder)
+    for load in (with_shardload_model, with_transformers):
+        theirs = load(folder)
+        if different := [name for name in ours if not torch.equal(ours[name], theirs[name])]:
+            raise SystemExit(f"{load.__name__} disagrees on {different[:3]}")
     return sum(tensor.numel() for tensor in ours.values())
 
 
@@ -98,7 +107,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    print("| Bits | Weights | Loader | Best time | Against shardload | Peak above the result |\n" + "|---" * 6 + "|")
+    print("| Bits | Weights | Loader | Best time | Against load_shard | Peak above the result |\n" + "|---" * 6 + "|")
     for bits in args.bits:
         folder = args.folder / f"w{bits}a16"
         if not (folder / "config.json").exists():
@@ -108,7 +117,7 @@ def main() -> None:
         for contender, best in seconds.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 peak = fresh.submit(peak_above_result, contender, folder).result()
-            ratio = best / seconds["shardload"]
+            ratio = best / seconds["load_shard"]
             print(
                 f"| {bits} | {weights / 1e9:.2f} B | {contender} | {best:.2f} s | {ratio:.1f}x | {peak / MIB:.0f} MiB |"
             )

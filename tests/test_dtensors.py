@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -141,11 +142,17 @@ def test_the_reader_matches_torchs_on_block_fp8(has_config, tmp_path):
     assert_same_weights(rounded, expected | {"x.weight": expected["x.weight"].bfloat16().float()})
 
 
-def test_the_reader_matches_torchs_on_gpt_oss_blocks(tmp_path):
+def test_the_reader_answers_to_torchs_names_for_gpt_oss_blocks(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
     folder = add_index(copy_of(COMMITTED / "mxfp4-gptoss", tmp_path))
     options = {"path": str(folder), "target_dtype": torch.bfloat16, "thread_count": 4}
-    theirs = dcp.QuantizedHuggingFaceStorageReader(**options)
-    entries = theirs.read_metadata().state_dict_metadata
+    entries = dcp.QuantizedHuggingFaceStorageReader(**options).read_metadata().state_dict_metadata
     shapes = {name: entry.size for name, entry in entries.items() if not name.endswith("_scales")}
-    assert f"{EXPERTS}.gate_up_proj_blocks" in shapes
-    assert_same_weights(*(through(reader, shapes, torch.bfloat16) for reader in (StorageReader(**options), theirs)))
+    loaded, stored = through(StorageReader(**options), shapes, torch.bfloat16), load_file(folder / "model.safetensors")
+    assert f"{EXPERTS}.gate_up_proj_blocks" in loaded
+    for name, tensor in loaded.items():
+        scales = stored.get(name.replace("_blocks", "_scales")) if name.endswith("_blocks") else None
+        assert torch.equal(
+            tensor, stored[name] if scales is None else convert_moe_packed_tensors(stored[name], scales).mT
+        )

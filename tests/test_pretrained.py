@@ -54,16 +54,28 @@ def test_logits_match_one_process(name, ranks, tmp_path):
                 assert error_of(logits, expected) <= 1e-4, layout
 
 
+@torch.no_grad()
+def continued(model):
+    """Greedy tokens for a left-padded batch, and the logits of several tokens that follow a cached prefix."""
+    mask = torch.ones_like(TOKENS)
+    mask[0, :3] = 0
+    cache = model(TOKENS[:, :7], use_cache=True).cache
+    return model.generate(TOKENS, attention_mask=mask, max_new_tokens=6, do_sample=False), model(
+        TOKENS[:, 7:], cache=cache
+    ).logits
+
+
 def run_on_rank(rank, source, layouts):
-    """After a reload in place: greedy tokens, and a gradient that has passed back through every layer."""
+    """After a reload in place: how it continues, and a gradient that has passed back through every layer."""
     results = []
     for layout in layouts:
         model = shardload.from_pretrained(source, layout, device="cpu")
         shardload.load_into(model, source, group=torch.distributed.group.WORLD)
-        tokens = model.generate(TOKENS, attention_mask=torch.ones_like(TOKENS), max_new_tokens=6, do_sample=False)
         if layout.pp == 1:
             model(TOKENS, labels=TOKENS).loss.backward()
-        results.append((tokens, model.model.layers[0].input_layernorm.weight.grad if layout.pp == 1 else None))
+        results.append(
+            (*continued(model), model.model.layers[0].input_layernorm.weight.grad if layout.pp == 1 else None)
+        )
     return results
 
 
@@ -71,15 +83,19 @@ def run_on_rank(rank, source, layouts):
 def test_generation_and_gradients_match_one_process(family, tmp_path):
     model = tiny_model(family, tie_word_embeddings=True, embedding_multiplier=3.0)
     model.save_pretrained(tmp_path)
-    tokens = model.generate(TOKENS, attention_mask=torch.ones_like(TOKENS), max_new_tokens=6, do_sample=False)
+    tokens, expected = continued(model)
     model(TOKENS, labels=TOKENS).loss.backward()
     layouts = [Layout(tp=2), Layout(pp=2)]
+    if family == "qwen3_5_moe_text":
+        with pytest.raises(LayoutError, match="known to run rightly"):
+            shardload.from_pretrained(tmp_path, layouts.pop())
     if family != "llama":
         maps = (UNEVEN_MAP, [[], [0, 1, 2, 3]])
         layouts += [Layout(tp=2, ep=2), Layout(etp=2, align=12), *(Layout(ep=2, expert_map=each) for each in maps)]
     for results in on_ranks(2, run_on_rank, tmp_path, layouts):
-        for layout, (generated, gradient) in zip(layouts, results, strict=True):
+        for layout, (generated, logits, gradient) in zip(layouts, results, strict=True):
             assert torch.equal(generated, tokens), layout
+            assert error_of(logits, expected) <= 1e-4, layout
             if layout.pp == 1:
                 assert error_of(gradient, model.model.layers[0].input_layernorm.weight.grad) <= 1e-4, layout
 

@@ -38,7 +38,8 @@ class Inference:
     def run(self, model: Any) -> dict[str, Any]:
         if not model.can_generate():
             raise LayoutError(f"{type(model).__name__} has no language-model head, so it cannot generate or score.")
-        device, results = next(model.parameters()).device, {}
+        device = next(model.parameters()).device
+        results: dict[str, Any] = {}
         if self._scored is not None:
             limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW_TOKENS
             results |= _perplexity(model, self._scored.to(device), min(limit, _WINDOW_TOKENS))

@@ -106,7 +106,8 @@ class Assembly:
 
 def cat(parts: Sequence[Assembly], dim: int = 0) -> Assembly:
     _check_alike(parts, lambda part: _with(part.shape, dim, 0))
-    segments, start = [], 0
+    segments: list[Segment] = []
+    start = 0
     for part in parts:
         segments += (
             replace(each, place=_with(each.place, dim, _moved(each.place[dim], start))) for each in part.segments

@@ -124,4 +124,4 @@ class Matching:
     def _recipe_for(self, name: str) -> Recipe | None:
         """A last pipeline stage may hold the head without the embedding that it follows."""
         stored = self._checkpoint.weights.get(name)
-        return self.recipes.get(name) or (stored and Assembly.of(stored))
+        return self.recipes.get(name) or (None if stored is None else Assembly.of(stored))

@@ -85,6 +85,10 @@ class Parallelism:
         if self._tp_plan:
             _untie_on_meta(model)
             apply_tensor_parallelism(model, dense["tp"], {k: v for k, v in self._tp_plan.items() if k in held})
+            for module in model.modules():
+                if type(module).__name__ == "Llama4TextMoe":
+                    # It adds to this output in place, which autograd forbids on a DTensor's local view.
+                    module.shared_expert.register_forward_hook(lambda module, inputs, output: output.clone())
         if self._natively_parallel:
             apply_expert_parallelism(model, sparse["ep"], dense["tp"], self._ep_plan)
 

@@ -7,21 +7,24 @@ from transformers.distributed.pipeline_parallel import PipelineIdentityLayer, ap
 
 from shardload.boxes import share
 from shardload.errors import LayoutError
-from shardload.families.table import FAMILIES
 from shardload.planning.layout import Layout
 
+# The tests run each of these. Linear attention is not among them: its cache cannot be stood in for.
+_PIPELINED = (
+    *("llama", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"),
+    *("glm4_moe", "glm_moe_dsa", "llama4_text", "gpt_oss", "granitemoe"),
+)
 # Their layers also hand on the sparse attention's indices.
 _PASS_INDICES = ("glm_moe_dsa",)
 
 
 def check_pipeline(model: Any, layout: Layout) -> None:
     """A stage gets nothing but hidden states, and a model that passes on more would be silently wrong."""
-    config, base = model.config, getattr(model, "model", None)
-    parts = all(hasattr(base, name) for name in ("embed_tokens", "layers", "norm")) and hasattr(model, "lm_head")
-    if not parts or config.model_type.removesuffix("_text") not in FAMILIES or model.is_remote_code():
+    config = model.config
+    if config.model_type not in _PIPELINED or not hasattr(model, "lm_head") or model.is_remote_code():
         raise LayoutError(
-            f"pp={layout.pp} needs a text-only model of a family whose layers are known to pass on nothing but "
-            f"hidden states, and {type(model).__name__} is not one. Use tp and ep instead."
+            f"pp={layout.pp} needs a text-only model that transformers' pipeline is known to run rightly "
+            f"({', '.join(_PIPELINED)}), and {type(model).__name__} is not one. Use tp and ep instead."
         )
     stages = [share(config.num_hidden_layers, layout.pp, stage) for stage in range(layout.pp)]
     if not all(stages):
@@ -35,19 +38,33 @@ def check_pipeline(model: Any, layout: Layout) -> None:
         raise LayoutError(f"Layer {shared[0]} would start a stage, but uses the indexer of the one before. Change pp.")
 
 
-class _PassIndices(PipelineIdentityLayer):  # type: ignore[misc]
-    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
-        return hidden_states, None
+class _AbsentLayer(PipelineIdentityLayer):  # type: ignore[misc]
+    """Stands in for another stage's layer.
+
+    A model takes positions and mask sizes from the cache of its first layer of each type. Left empty, that would
+    put every new token at position 0, so the stand-in for such a layer caches one number a token.
+    """
+
+    def __init__(self, counts_tokens_for: int | None, passes_indices: bool) -> None:
+        super().__init__()
+        self._cache_index, self._passes_indices = counts_tokens_for, passes_indices
+
+    def forward(self, hidden_states: torch.Tensor, *args: Any, cache: Any = None, **kwargs: Any) -> Any:
+        if cache is not None and self._cache_index is not None:
+            tally = hidden_states.new_zeros(len(hidden_states), 1, hidden_states.shape[1], 1)
+            cache.update(tally, tally, self._cache_index)
+        return (hidden_states, None) if self._passes_indices else hidden_states
 
 
 def make_pipeline(model: Any, mesh: Any) -> None:
     model.base_model_prefix = "model"  # Llama 4's text model names one that it does not have
     apply_pipeline_parallelism(model, mesh)
-    base = model.model
-    if model.config.model_type in _PASS_INDICES:
-        for index, layer in enumerate(base.layers):
-            if isinstance(layer, PipelineIdentityLayer):
-                base.layers[index] = _PassIndices()
+    base, config = model.model, model.config
+    types = list(getattr(config, "layer_types", None) or ["full_attention"])
+    firsts = {types.index(each) for each in types}
+    for index, layer in enumerate(base.layers):
+        if isinstance(layer, PipelineIdentityLayer):
+            base.layers[index] = _AbsentLayer(index if index in firsts else None, config.model_type in _PASS_INDICES)
     # Later stages get hidden states in place of embeddings, and Granite would scale those again.
     if mesh.get_local_rank() > 0 and hasattr(base, "embedding_multiplier"):
         base.embedding_multiplier = 1.0
