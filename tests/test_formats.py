@@ -130,3 +130,39 @@ def test_axes_of_bmm_scales(shape, scale_shape, broadcast, kernel, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "fp8_per_channel_per_token"}}')
     shard = load_shard(tmp_path, Layout(ep=2), rank=1, dtype=torch.float32, stack_experts=True)
     assert same_bits(shard.tensors[name], (codes.float() * scale.view(broadcast))[2:].mT)
+
+
+def test_older_compressed_tensors_configs(tmp_path):
+    """A preset's name for a group, under `compression_config`, with zero points that are not packed."""
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    parts, _, expected = random_packed(torch.Generator(), (9, 256), 4, "group", 128, symmetric=False)
+    parts["weight_zero_point"] = unpack_from_int32(parts["weight_zero_point"], 4, (9, 2), packed_dim=0)
+    config = {"format": "pack-quantized", "config_groups": {"W4A16_ASYM": ["Linear"]}}
+    checkpoint = open_checkpoint(write(tmp_path, named("x", parts), compression_config=config))
+    assert same_bits(checkpoint.read("x.weight", dtype=torch.float32), expected)
+
+
+def test_a_group_index_of_minus_one_means_ordinary_groups(kernel, tmp_path):
+    parts, settings, expected = random_packed(torch.Generator(), (9, 128), 4, "group", 32)
+    parts["weight_g_idx"] = torch.full((128,), -1, dtype=torch.int32)
+    source = write(tmp_path, named("x", parts), quantization_config=packed_config(**settings, actorder="group"))
+    assert same_bits(open_checkpoint(source).read("x.weight", dtype=torch.float32), expected)
+
+
+def test_weights_that_were_never_compressed_are_not_scaled(tmp_path):
+    parts = {"weight": torch.randn(4, 8), "weight_scale": torch.full((4, 1), 3.0)}
+    config = packed_config(strategy="channel")
+    with pytest.raises(CheckpointError, match=r"x\.weight is float32"):
+        open_checkpoint(write(tmp_path, named("x", parts), quantization_config=config))
+    source = write(tmp_path, named("x", parts), quantization_config=config | {"format": "dense"})
+    assert same_bits(open_checkpoint(source).read("x.weight"), parts["weight"])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu], ids=str)
+def test_block_fp8_with_exponents_for_scales(dtype, kernel, tmp_path):
+    codes, exponents = torch.randn(200, 130).to(torch.float8_e4m3fn), torch.tensor([[120, 127], [130, 1]]).byte()
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    source = write(tmp_path, {"x.weight": codes, "x.scale": exponents.view(dtype)}, quantization_config=config)
+    scales = (2.0 ** (exponents.double() - 127)).repeat_interleave(128, 0).repeat_interleave(128, 1)[:200, :130]
+    assert same_bits(open_checkpoint(source).read("x.weight", dtype=torch.float32), (codes.double() * scales).float())

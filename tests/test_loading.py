@@ -182,3 +182,9 @@ def test_a_gpu_gets_the_same_bits(moe):
     shard = load_shard(moe, Layout(tp=2), rank=1, device="cuda", stack_experts=True)
     expected = load_shard(moe, Layout(tp=2), rank=1, stack_experts=True).tensors
     assert_same_weights({name: tensor.cpu() for name, tensor in shard.tensors.items()}, expected)
+
+
+def test_torchs_global_modes_do_not_get_in_the_way(moe, kernel):
+    expected = load_shard(moe, Layout(), stack_experts=True).tensors
+    with torch.inference_mode(), torch.device("meta"):
+        assert_same_weights(load_shard(moe, Layout(), stack_experts=True).tensors, expected)

@@ -47,8 +47,6 @@ def test_logits_match_one_process(name, ranks, tmp_path):
                 assert "needs a text-only model" in logits
             elif layout.pp > config.get("num_hidden_layers", 2):
                 assert "is more than the model's 1 layers" in logits
-            elif layout.ep > 1 and config["model_type"] == "llama":
-                assert "has no stacked routed experts" in logits
             else:
                 assert not isinstance(logits, str), (layout, logits)
                 assert error_of(logits, expected) <= 1e-4, layout

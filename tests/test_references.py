@@ -10,7 +10,7 @@ import torch
 
 from shardload import Layout, load_shard, open_checkpoint, plan_shard
 from shardload.verify.oracle import Oracle
-from tests.checking import indices, read_all, same_bits, stacked_by_hand, take
+from tests.checking import assert_same_weights, indices, read_all, same_bits, stacked_by_hand, take
 from tests.making import REFERENCES
 
 QUANTIZED = [name for name, path in REFERENCES.items() if path.with_name(f"{name}.expected.json").exists()]
@@ -96,3 +96,11 @@ def test_stacked_experts_are_boxes_of_the_stacked_layer(name):
     for module in plan_shard(checkpoint, Layout(), 0).experts:
         whole |= stacked_by_hand(stored, module, family == "gpt_oss", family.startswith(("gpt_oss", "llama4")))
     check_layouts(checkpoint, whole, [each for each in LAYOUTS if each.tp == each.pp == 1], stack_experts=True)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_tiny_staging_budget_changes_no_value(name):
+    expected = load_shard(REFERENCES[name], Layout(), stack_experts=True).tensors
+    assert_same_weights(
+        load_shard(REFERENCES[name], Layout(), stack_experts=True, staging_bytes=1500).tensors, expected
+    )

@@ -147,14 +147,15 @@ def _alike(first: Slot, second: Slot) -> bool:
 def _best_matching(
     checkpoint: Checkpoint, slots: Mapping[str, Slot], module: nn.Module | None, stackings: Mapping[str, str]
 ) -> Matching:
-    """A bare state dict may be a transformers model's. If names are left over, try that model's conversions."""
+    """A bare state dict may be a transformers model's, and is then matched by that model's conversions."""
     plain = Matching(checkpoint, slots, module, stackings)
-    if module is not None or len(plain.recipes) == len(slots):
+    # In an unfamiliar family, equal names are not enough: a conversion may reorder a weight and keep its name.
+    if module is not None or (len(plain.recipes) == len(slots) and checkpoint.model.known):
         return plain
     from shardload.integrations.building import build_on_meta
 
     try:
-        converted = Matching(checkpoint, slots, build_on_meta(checkpoint, torch.float32, False), stackings)
+        model = build_on_meta(checkpoint, torch.float32, trust_remote_code=False)
     except CheckpointError:
         return plain
-    return converted if len(converted.recipes) > len(plain.recipes) else plain
+    return Matching(checkpoint, slots, model, stackings) if slots.keys() <= model.state_dict().keys() else plain

@@ -79,7 +79,7 @@ def fill_among(
         bytes_read = execution.bytes_read + work.finish()
         peers.gather(None, None)  # so that a late failure elsewhere also says what became of this rank's part
     except ShardloadError as error:
-        error.args = (f"{error} {_PARTLY_WRITTEN}",)
+        error.args = (str(error) if _PARTLY_WRITTEN in str(error) else f"{error} {_PARTLY_WRITTEN}",)
         raise
     except BaseException as error:
         error.add_note(_PARTLY_WRITTEN)

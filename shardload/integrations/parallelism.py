@@ -42,7 +42,8 @@ class Parallelism:
             and self._experts.keys() <= self._ep_plan.keys()
             and all(each.down_proj.shape[0] % layout.ep == 0 for each in self._experts.values())
         )
-        shared_out = layout.ep > 1 or layout.expert_map is not None or (layout.etp > 1 and bool(self._experts))
+        has_experts = bool(self._experts or checkpoint.expert_counts)
+        shared_out = layout.expert_map is not None or (has_experts and layout.ep * layout.etp > 1)
         self._replaced = self._stored_experts(checkpoint) if shared_out and not self._natively_parallel else {}
         if layout.world_size == 1:
             self._replaced = {}  # its expert_map is sound, so the one rank has every expert
@@ -101,7 +102,7 @@ class Parallelism:
         if not layers or len(set(layers.values())) < len(layers) or not set(layers.values()) <= by_layer.keys():
             raise LayoutError(
                 f"{type(self._model).__name__} has no stacked routed experts that {self._layout} could share out. "
-                "Use ep=1 and etp=1, or, if transformers has an expert-parallel plan for it, ep equal to tp."
+                "Use ep=1 with etp=1, or, if transformers has an expert-parallel plan for it, ep equal to tp."
             )
         for name, module in self._experts.items():
             check_replaceable(name, module)
