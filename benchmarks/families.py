@@ -38,7 +38,7 @@ SPECIAL = {
     "inkling2": {"unpadded_vocab_size": 120},
     "qwen4": {f"indexer_{key}": 2 for key in ("n_heads", "compress_ratio")}
     | {"indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8},
-    "kolibri1": {"sliding_window": 8},
+    "kolibri1": {"sliding_window": 8, "index_num_heads": 2},
 }
 MOST_PARAMETERS = 60_000_000
 TOKENS = torch.arange(1, 13).view(2, 6)
@@ -79,7 +79,9 @@ def saved_and_reloaded(family: str, folder: str) -> Any:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
             for parameter in model.parameters():
                 parameter.data.add_(0.02 * torch.randn_like(parameter))
+            dist.barrier()  # only the first rank writes, and the other must not read meanwhile
             model.save_pretrained(folder)
+            dist.barrier()
             reloaded, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
             if info["missing_keys"] or info["unexpected_keys"]:
                 raise ValueError("it does not reload what it saved")

@@ -47,7 +47,9 @@ class Inference:
             prompt = self._prompt.to(device)[None]
             options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": self._new_tokens}
             new = model.generate(prompt, do_sample=False, **options)[0, prompt.shape[1] :]
-            results["generated"] = self._tokenizer.decode(new, skip_special_tokens=True)
+            results["generated"] = self._tokenizer.decode(
+                new, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
         return results
 
     def _tokens(self, text: str, what: str, least: int, most: int | None = None) -> torch.Tensor:
