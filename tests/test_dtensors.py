@@ -90,6 +90,20 @@ def test_fsdp_from_meta_and_again_in_place(mesh_shape, tmp_path):
     assert (DOWN in first.loaded, DOWN in second.elsewhere) == (True, True)
 
 
+def load_tied_fsdp_on_rank(rank, source):
+    from torch.distributed.fsdp import fully_shard
+    from transformers import AutoConfig, Qwen3MoeForCausalLM
+
+    with torch.device("meta"):
+        model = Qwen3MoeForCausalLM(AutoConfig.from_pretrained(source))
+    return load_into(fully_shard(model, mesh=init_device_mesh("cpu", (2,))), source, group=dist.group.WORLD)
+
+
+def test_a_head_that_fsdp_has_tied_is_not_untied_behind_its_back(tmp_path):
+    for error in outcomes(2, load_tied_fsdp_on_rank, write_moe(tmp_path, tie_word_embeddings=True)):
+        assert "stores different values for them. Build the model with tie_word_embeddings=False" in str(error)
+
+
 def stages_on_rank(rank, source, weights, dropped):
     own = [name for name in weights if ("layers.1." in name) == bool(rank) and name != dropped]
     return load_into({name: torch.empty_like(weights[name]) for name in own}, source, group=dist.group.WORLD)

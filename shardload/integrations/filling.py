@@ -48,7 +48,9 @@ class Filling:
         self._work: list[tuple[list[Slot], Recipe]] = []
         self._recomputed: list[Slot] = []
         self._untied: list[str] = []
-        for group in self._tied_groups(matching.ties):
+        # FSDP keeps its own record of which parameters are tied, and would undo any change.
+        self._ties_are_fixed = self._module is not None and bool(fsdp_modules(self._module))
+        for group in self._tied_groups({} if self._ties_are_fixed else matching.ties):
             self._claim(group, matching.recipes)
 
     def prepare(self, device: torch.device) -> list[Fill]:
@@ -79,8 +81,6 @@ class Filling:
 
     def _tied_groups(self, ties: Mapping[str, str]) -> list[list[Slot]]:
         groups: dict[object, list[Slot]] = {}
-        if self._module is not None and fsdp_modules(self._module):
-            ties = {}  # FSDP keeps its own record of each parameter, and would not learn of a new tie
         for slot in self._slots.values():
             # Building on meta, and sharding, both break ties. Those are restored as they get their memory.
             leader = self._slots.get(ties.get(slot.name, ""), slot)
@@ -109,11 +109,10 @@ class Filling:
         self.claims.read.update(weight.name for weight in first.weights_in(group[0].region))
 
     def _note_unfed(self, group: list[Slot]) -> None:
-        if any(slot.persistent for slot in group):
-            self.claims.missing += (slot.name for slot in group)
-        elif group[0].local.is_meta and is_transformers_model(self._module):
+        persistent, on_meta = any(slot.persistent for slot in group), group[0].local.is_meta
+        if on_meta and not persistent and is_transformers_model(self._module):
             self._recomputed += group
-        elif group[0].local.is_meta:
+        elif on_meta or persistent:
             self.claims.missing += (slot.name for slot in group)
 
     def _check(self, slot: Slot, recipe: Recipe) -> None:
@@ -130,7 +129,7 @@ class Filling:
 
     def _untie(self, slot: Slot, leader: Slot) -> None:
         problem = f"{slot.name} is tied to {leader.name}, but the checkpoint stores different values for them"
-        if not slot.local.is_meta:
+        if self._ties_are_fixed or not slot.local.is_meta:
             raise CheckpointError(f"{problem}. Build the model with tie_word_embeddings=False.")
         warnings.warn(f"{problem}. Each is loaded as stored, and they are no longer tied.", stacklevel=2)
         self._untied += (slot.name, leader.name)
