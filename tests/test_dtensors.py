@@ -134,8 +134,9 @@ def add_index(folder):
 @pytest.mark.parametrize("name", REFERENCES)
 def test_the_reader_reads_every_format(name):
     expected = read_all(open_checkpoint(REFERENCES[name]), dtype=torch.float32)
-    shapes = {key: each.shape for key, each in expected.items()}
-    assert_same_weights(through(StorageReader(REFERENCES[name]), shapes), expected)
+    state = {key: torch.full_like(each, torch.nan) for key, each in expected.items()}
+    dcp.load(state, storage_reader=StorageReader(REFERENCES[name]), no_dist=True)
+    assert_same_weights(state, expected)
 
 
 @pytest.mark.parametrize("has_config", [True, False])
