@@ -72,7 +72,7 @@ def test_tensors_own_their_memory(tmp_path):
 def test_threads_give_the_same_result_and_none_is_left(moe, monkeypatch):
     expected, before = load_shard(moe, Layout()).tensors, threading.active_count()
     monkeypatch.setenv("SHARDLOAD_THREADS", "5")
-    monkeypatch.setattr("shardload.loading.executor.BATCH_BYTES", 4096)
+    monkeypatch.setattr("shardload.loading.staging.BATCH_BYTES", 4096)
     assert_same_weights(load_shard(moe, Layout()).tensors, expected)
     assert threading.active_count() == before
 

@@ -12,9 +12,9 @@ import torch
 from shardload.boxes import Box
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
-from shardload.kernels import native, reference
-from shardload.loading.memory import huge_buffer
-from shardload.planning.schedule import BATCH_BYTES, Batch, Request, as_matrices, schedule
+from shardload.kernels import dispatch, native
+from shardload.loading.staging import Staging
+from shardload.planning.schedule import Batch, Request, as_matrices, schedule
 
 DEFAULT_STAGING_BYTES = 64 << 20
 
@@ -36,16 +36,15 @@ class Execution:
             raise LayoutError(f"staging_bytes must be a positive number of bytes, not {staging_bytes!r}.")
         requests = [Request(weight, box, into.is_contiguous()) for weight, box, into in fills]
         self._destinations = [_as_stored(each, fill.into) for each, fill in zip(requests, fills, strict=True)]
-        self._batches = deque(schedule(requests, min(BATCH_BYTES, budget)))
+        self._staging = Staging(self._destinations, budget)
+        self._batches = deque(schedule(requests, self._staging.batch_bytes))
         self._buffer_bytes = max((batch.nbytes for batch in self._batches), default=1)
-        on_cpu = all(fill.into.is_cpu for fill in fills)
-        # An accelerator's current stream belongs to the calling thread.
-        self._threads = max(1, min(threads if on_cpu else 1, len(self._batches), budget // self._buffer_bytes))
-        self._cpu_kernel = native.chosen_kernel()
+        self._threads = max(1, min(threads, len(self._batches), self._staging.most_threads(self._buffer_bytes)))
         self._errors: list[BaseException] = []
         self.bytes_read = sum(batch.nbytes for batch in self._batches)
-        natively = not fills or any(native.handles(weight.encoding, into) for weight, _, into in fills)
-        self.kernel = self._cpu_kernel if natively else native.TORCH
+        samples = {(weight.encoding, into.dtype, into.device): into for weight, _, into in fills}
+        kernels = {dispatch.kernel_for(key[0], into) for key, into in samples.items()} or {native.chosen_kernel()}
+        self.kernel = min(kernels - {native.TORCH}, default=native.TORCH)
 
     def run(self, after_batch: Callable[[int], None] = lambda nbytes: None) -> None:
         """`after_batch` is called from any thread with the bytes just read, and may raise to stop the load."""
@@ -67,12 +66,11 @@ class Execution:
 
     def _work(self, after_batch: Callable[[int], None]) -> None:
         try:
-            staging = huge_buffer(self._buffer_bytes + native.STAGING_SLACK)
-            with torch.inference_mode():
+            with torch.inference_mode(), self._staging.stage(self._buffer_bytes) as stage:
                 while not self._errors and (batch := self._next_batch()):
                     if not self._read_in_place(batch):
-                        _read(batch, staging)
-                        self._decode(batch, staging)
+                        _read(batch, stage.buffer())
+                        stage.decode(batch)
                     after_batch(batch.nbytes)
         except BaseException as error:
             self._errors.append(error)
@@ -97,22 +95,6 @@ class Execution:
         memory = (ctypes.c_char * batch.nbytes).from_address(native.address_of(into, piece.start))
         _read(batch, memoryview(memory).cast("B"))
         return True
-
-    def _decode(self, batch: Batch, staging: memoryview) -> None:
-        work = []
-        on_device: dict[torch.device, torch.Tensor] = {}
-        for band in batch.bands:
-            for piece in band.pieces:
-                into = self._destinations[piece.request]
-                if self._cpu_kernel != native.TORCH and native.handles(band.weight.encoding, into):
-                    work.append((band, piece, into))
-                    continue
-                if into.device not in on_device:
-                    staged = torch.frombuffer(staging, dtype=torch.uint8, count=batch.nbytes)
-                    on_device[into.device] = staged.to(into.device)
-                reference.decode(on_device[into.device], band, piece, into)
-        if work:
-            native.decode(staging, work, self._cpu_kernel)
 
 
 def _read(batch: Batch, buffer: memoryview) -> None:

@@ -1,7 +1,7 @@
 """One call that every rank of a group makes together."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeAlias, TypeVar
@@ -56,6 +56,17 @@ class Peers:
                 if first[what] != other.get(what):
                     raise error(f"Ranks 0 and {rank} disagree on {what}. Give every rank the same.")
 
+    def swap(self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
+        """Bytes from each rank to each. `outgoing` and the result are in rank order, with these counts a rank."""
+        if self._watch is None:
+            return outgoing
+        self._watch.meet()
+        outgoing = self._on_backend(outgoing)
+        incoming = outgoing.new_empty(sum(received))
+        with _surviving_losses():
+            dist.all_to_all_single(incoming, outgoing, list(received), list(sent), group=self.group)
+        return incoming.cpu()
+
     def check(self) -> None:
         """Raise if another rank has failed. Cheap enough to call between batches, from any thread."""
         if self._watch is not None:
@@ -67,14 +78,24 @@ class Peers:
         return self._tally
 
     def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        if "cpu" not in dist.get_backend_config(self.group):
-            tensor = tensor.to(torch.accelerator.current_accelerator())
+        tensor = self._on_backend(tensor)
         gathered = tensor.new_empty((self.size, len(tensor)))
-        try:
+        with _surviving_losses():
             dist.all_gather(list(gathered), tensor, group=self.group)
-        except RuntimeError as error:
-            raise RankError(f"A rank was lost during a collective: {error}") from error
         return gathered.cpu()
+
+    def _on_backend(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An NCCL-only group takes no tensor that is on the CPU."""
+        on_cpu = "cpu" in dist.get_backend_config(self.group)
+        return tensor.to("cpu" if on_cpu else torch.accelerator.current_accelerator())
+
+
+@contextmanager
+def _surviving_losses() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankError(f"A rank was lost during a collective: {error}") from error
 
 
 @contextmanager
