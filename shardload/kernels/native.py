@@ -3,7 +3,7 @@
 import os
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from operator import mul
 
@@ -61,15 +61,28 @@ def handles(encoding: Encoding, into: torch.Tensor) -> bool:
     return stored == into.dtype or (stored in _FLOAT_KINDS and into.dtype in _FLOAT_KINDS)
 
 
-def decode(staging: memoryview, work: Sequence[tuple[Band, Piece, torch.Tensor]], kernel: str) -> None:
-    """Decode each piece into its destination, in one call that holds no GIL."""
-    jobs = b"".join([_job(*each) for each in work])
+def prepare(work: Sequence[tuple[Band, Piece, torch.Tensor]], kernel: str) -> Callable[[memoryview], None]:
+    """A function that decodes each piece into its destination, in one call that holds no GIL.
+
+    It takes the staged bytes, with STAGING_SLACK more, and may be called any number of times.
+    """
+    jobs, use_avx2 = b"".join([_job(*each) for each in work]), kernel == AVX2
     if len(jobs) != len(work) * _native.JOB_BYTES:
         raise ImportError("shardload's native kernel was built from other sources. Reinstall shardload.")
-    status, done = _native.decode(staging, jobs, kernel == AVX2)
-    if status != _OK:
-        band, _, into = work[done]
-        raise (faults.overflow(band.weight, into.dtype) if status == _OVERFLOW else faults.bad_group_index(band.weight))
+
+    def run(staging: memoryview) -> None:
+        status, done = _native.decode(staging, jobs, use_avx2)
+        if status != _OK:
+            band, _, into = work[done]
+            raise (
+                faults.overflow(band.weight, into.dtype) if status == _OVERFLOW else faults.bad_group_index(band.weight)
+            )
+
+    return run
+
+
+def decode(staging: memoryview, work: Sequence[tuple[Band, Piece, torch.Tensor]], kernel: str) -> None:
+    prepare(work, kernel)(staging)
 
 
 def address_of(into: torch.Tensor, start: tuple[int, ...]) -> int:
