@@ -1,6 +1,6 @@
 """Handing each piece to the fastest kernel that can decode it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -19,11 +19,23 @@ def kernel_for(encoding: Encoding, into: torch.Tensor) -> str:
 
 def decode(staged: torch.Tensor, work: Work) -> None:
     """`staged` holds the bands' bytes and STAGING_SLACK more, on the device of the destinations."""
-    cpu_kernel, natively = native.chosen_kernel(), []
+    prepare(work)(staged)
+
+
+def prepare(work: Work) -> Callable[[torch.Tensor], None]:
+    """`decode`, for work that is done again and again. The destinations must stay where they are."""
+    cpu_kernel = native.chosen_kernel()
+    natively: list[tuple[Band, Piece, torch.Tensor]] = []
+    plainly: list[tuple[Band, Piece, torch.Tensor]] = []
     for band, piece, into in work:
-        if cpu_kernel != native.TORCH and native.handles(band.weight.encoding, into):
-            natively.append((band, piece, into))
-        else:
+        fast = cpu_kernel != native.TORCH and native.handles(band.weight.encoding, into)
+        (natively if fast else plainly).append((band, piece, into))
+    run_natively = native.prepare(natively, cpu_kernel) if natively else None
+
+    def run(staged: torch.Tensor) -> None:
+        for band, piece, into in plainly:
             reference.decode(staged, band, piece, into)
-    if natively:
-        native.decode(staged.numpy().data, natively, cpu_kernel)
+        if run_natively:
+            run_natively(staged.numpy().data)
+
+    return run
