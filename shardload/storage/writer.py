@@ -1,0 +1,105 @@
+"""Writing a safetensors file piece by piece, so that no tensor need ever be whole in memory."""
+
+import math
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import msgspec
+import torch
+
+from shardload.errors import CheckpointError
+from shardload.storage.header import DTYPES, TensorInfo, dtype_name
+
+_DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def stored_bytes(tensor: TensorInfo) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Row-major, and without a copy if the tensor is contiguous and on the CPU."""
+    flat = tensor.detach().contiguous().cpu()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Words the system's refusals, such as a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{path} cannot be written: {error.strerror or error}. Mend that, or choose another destination, "
+            "and run this again."
+        ) from None
+
+
+class TensorWriter:
+    """A new file of these tensors. Any thread may write any piece, once and in any order."""
+
+    def __init__(self, path: Path, tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = None) -> None:
+        self._path, self._lock = path, threading.Lock()
+        # Wide elements first, as the format's own writer has them, so that every tensor is aligned.
+        self._tensors = {each.name: each for each in sorted(tensors, key=lambda each: -each.dtype.itemsize)}
+        self._unwritten = {name: stored_bytes(each) for name, each in self._tensors.items()}
+        self._starts: dict[str, int] = {}
+        entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+        end = 0
+        for name, tensor in self._tensors.items():
+            if tensor.dtype not in _DTYPE_CODES:
+                raise CheckpointError(f"{name} is {dtype_name(tensor.dtype)}, which safetensors cannot store.")
+            self._starts[name], end = end, end + stored_bytes(tensor)
+            offsets = (self._starts[name], end)
+            entries[name] = {"dtype": _DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        header = msgspec.json.encode(entries)
+        header += b" " * (-len(header) % 8)
+        self._header = len(header).to_bytes(8, "little") + header
+        with writing(path):
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def write(self, name: str, piece: torch.Tensor, start: int = 0) -> None:
+        """`piece` holds consecutive elements of tensor `name`, from element `start` in row-major order."""
+        tensor, data = self._tensors[name], bytes_of(piece)
+        offset = start * tensor.dtype.itemsize
+        if piece.dtype != tensor.dtype or not 0 <= offset <= stored_bytes(tensor) - len(data):
+            raise ValueError(f"{piece.numel()} {piece.dtype} elements from {start} are no piece of {tensor}.")
+        self._put(data, len(self._header) + self._starts[name] + offset)
+        with self._lock:
+            self._unwritten[name] -= len(data)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        """The header goes in last, so a file that was cut off is no safetensors file."""
+        try:
+            if error is None:
+                if incomplete := [name for name, count in self._unwritten.items() if count]:
+                    raise ValueError(f"{self._path}: {incomplete[0]} was not written exactly once.")
+                self._put(memoryview(self._header), 0)
+                with writing(self._path):
+                    os.fsync(self._descriptor)
+        finally:
+            os.close(self._descriptor)
+
+    def _put(self, data: memoryview, offset: int) -> None:
+        with writing(self._path):
+            while len(data):
+                count = os.pwrite(self._descriptor, data, offset)
+                data, offset = data[count:], offset + count
+
+
+def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    """Tensors of any strides and on any device, copied one at a time if at all."""
+    described = (TensorInfo(name, each.dtype, tuple(each.shape)) for name, each in tensors.items())
+    with TensorWriter(path, described, metadata) as writer:
+        for name, tensor in tensors.items():
+            writer.write(name, tensor)
