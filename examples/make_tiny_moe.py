@@ -30,7 +30,7 @@ TINY = {
 }
 
 
-def random_weights(config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+def weight_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     hidden, width, head = config["hidden_size"], config["moe_intermediate_size"], config["head_dim"]
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     layer = {
@@ -50,9 +50,12 @@ def random_weights(config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]
     shapes = dict.fromkeys(("model.embed_tokens", "lm_head"), (config["vocab_size"], hidden))
     for number in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
+    return shapes | {"model.norm": (hidden,)}
 
+
+def random_weights(config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
     generator = torch.Generator().manual_seed(0)
-    for module, shape in (shapes | {"model.norm": (hidden,)}).items():
+    for module, shape in weight_shapes(config).items():
         noise = 0.02 * torch.randn(shape, generator=generator)
         yield f"{module}.weight", (1 + noise if "norm" in module else noise).bfloat16()
 

@@ -7,12 +7,17 @@ from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadE
 
 if TYPE_CHECKING:
     from shardload.catalog.state_dicts import resolve_shapes
+    from shardload.exporting.export import export_checkpoint
     from shardload.integrations.dcp import StorageReader
-    from shardload.integrations.into import Target, load_into
+    from shardload.integrations.into import load_into
     from shardload.integrations.pretrained import from_pretrained
+    from shardload.integrations.targets import Target
     from shardload.loading.checkpoint import Checkpoint, open_checkpoint
     from shardload.loading.report import Report
-    from shardload.loading.shard import Shard, load_shard
+    from shardload.loading.shard import Shard
+    from shardload.loading.sharding import load_shard
+    from shardload.loading.snapshots import save_snapshot
+    from shardload.loading.tensors import from_tensors
     from shardload.planning.layout import Layout, Position
     from shardload.planning.plan import Plan, plan_shard
 
@@ -29,23 +34,31 @@ __all__ = [
     "ShardloadError",
     "StorageReader",
     "Target",
+    "export_checkpoint",
     "from_pretrained",
+    "from_tensors",
     "load_into",
     "load_shard",
     "open_checkpoint",
     "plan_shard",
     "resolve_shapes",
+    "save_snapshot",
 ]
 
 # Imported on first use, so that `shardload --help` does not wait for torch.
 _HOMES = {
     "catalog.state_dicts": ("resolve_shapes",),
+    "exporting.export": ("export_checkpoint",),
     "integrations.dcp": ("StorageReader",),
-    "integrations.into": ("Target", "load_into"),
+    "integrations.into": ("load_into",),
+    "integrations.targets": ("Target",),
     "integrations.pretrained": ("from_pretrained",),
     "loading.checkpoint": ("Checkpoint", "open_checkpoint"),
     "loading.report": ("Report",),
-    "loading.shard": ("Shard", "load_shard"),
+    "loading.shard": ("Shard",),
+    "loading.sharding": ("load_shard",),
+    "loading.snapshots": ("save_snapshot",),
+    "loading.tensors": ("from_tensors",),
     "planning.layout": ("Layout", "Position"),
     "planning.plan": ("Plan", "plan_shard"),
 }

@@ -72,13 +72,24 @@ def region_shape(region: Region) -> Shape:
     return tuple([sum(map(len, runs)) for runs in region])
 
 
+def places_of(runs: Runs) -> list[slice]:
+    """Where each run lies when they are laid end to end."""
+    return [slice(stop - len(run), stop) for run, stop in zip(runs, accumulate(map(len, runs)), strict=True)]
+
+
 def region_boxes(region: Region) -> Iterator[tuple[Box, tuple[slice, ...]]]:
     """Each box of the region, with the place that it takes in the region's tensor."""
-    places = [
-        [slice(stop - len(run), stop) for run, stop in zip(runs, accumulate(map(len, runs)), strict=True)]
-        for runs in region
-    ]
-    return zip(product(*region), product(*places), strict=True)
+    return zip(product(*region), product(*map(places_of, region)), strict=True)
+
+
+def located(box: Box, region: Region) -> Box:
+    """Where the region's tensor has a box that lies within one of the region's."""
+    local = []
+    for indices, runs in zip(box, region, strict=True):
+        placed = zip(runs, places_of(runs), strict=True)
+        shift = next(place.start - run.start for run, place in placed if indices[0] in run and indices[-1] in run)
+        local.append(range(indices.start + shift, indices[-1] + 1 + shift, indices.step))
+    return tuple(local)
 
 
 def as_box(name: str, shape: Shape, slices: Sequence[slice | range] | slice | None) -> Box:

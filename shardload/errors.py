@@ -1,5 +1,6 @@
 """Everything that shardload raises on purpose."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -28,3 +29,11 @@ def listing(items: Iterable[object], most: int = 6) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
+
+
+def without_secrets(text: str, secrets: Iterable[object] = ()) -> str:
+    """Text from a URL or a client's error, on one line, less any password, signature or token."""
+    for secret in secrets:
+        if isinstance(secret, str) and len(secret) > 5:
+            text = text.replace(secret, "...")
+    return " ".join(re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\")]+", "", text).split())

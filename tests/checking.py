@@ -1,6 +1,9 @@
 """Comparisons that tests share."""
 
+import threading
+
 import torch
+from safetensors.torch import load_file
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -8,6 +11,10 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def same_bits(first, second):
     alike = (first.shape, first.dtype) == (second.shape, second.dtype)
     return alike and torch.equal(*(each.view(_INTEGERS[each.element_size()]) for each in (first, second)))
+
+
+def own_threads():
+    return [each for each in threading.enumerate() if each.name.startswith(("shardload", "asyncio"))]
 
 
 def indices(runs):
@@ -44,3 +51,7 @@ def stacked_by_hand(whole, module, interleaved=False, in_out=False):
     count = sum(name.startswith(f"{module}.") and name.endswith(f"{names[2]}.weight") for name in whole)
     gate, up, down = (torch.stack([whole[f"{module}.{e}.{name}.weight"] for e in range(count)]) for name in names)
     return {f"{module}.gate_up_proj": torch.cat([gate, up], 1), f"{module}.down_proj": down}
+
+
+def stored_tensors(folder):
+    return {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 COMMITTED = ROOT / "tests" / "checkpoints"
 _FOLDERS = [COMMITTED, *map(Path, filter(None, [os.environ.get("SHARDLOAD_REFERENCE_CHECKPOINTS")]))]
 REFERENCES = {path.name: path for folder in _FOLDERS for path in sorted(folder.iterdir()) if path.is_dir()}
+QUANTIZED = [name for name, path in REFERENCES.items() if path.with_name(f"{name}.expected.json").exists()]
 
 EXPERT = "model.layers.0.mlp.experts.0"
 DOWN = f"{EXPERT}.down_proj.weight"

@@ -116,7 +116,12 @@ def test_a_bad_header_is_refused(header, message, tmp_path):
 
 @pytest.mark.parametrize(
     ("file", "message"),
-    [(SECOND, f"puts ghost in .*{SECOND}, which lacks it"), ("../x", "outside"), ("/x", "outside"), (1, "weight_map")],
+    [
+        (SECOND, f"puts ghost in .*{SECOND} of .*, which lacks it"),
+        ("../x", "outside"),
+        ("/x", "outside"),
+        (1, "weight_map"),
+    ],
 )
 def test_a_bad_index_is_refused(own_moe, file, message):
     with edited_json(split_in_two(own_moe) / "model.safetensors.index.json") as index:

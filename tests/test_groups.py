@@ -105,7 +105,7 @@ def test_a_dtensors_pieces_are_joined(wide):
 
 def open_on_rank(rank, source):
     with (
-        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as gather,
         mock.patch.object(os, "preadv", wraps=os.preadv) as read,
     ):
         checkpoint = open_checkpoint(source, group=dist.group.WORLD)

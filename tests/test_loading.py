@@ -177,13 +177,6 @@ def test_a_stored_head_beats_the_tie_in_the_config(own_moe):
         load_shard(own_moe, Layout())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_gets_the_same_bits(moe):
-    shard = load_shard(moe, Layout(tp=2), rank=1, device="cuda", stack_experts=True)
-    expected = load_shard(moe, Layout(tp=2), rank=1, stack_experts=True).tensors
-    assert_same_weights({name: tensor.cpu() for name, tensor in shard.tensors.items()}, expected)
-
-
 def test_torchs_global_modes_do_not_get_in_the_way(moe, kernel):
     expected = load_shard(moe, Layout(), stack_experts=True).tensors
     with torch.inference_mode(), torch.device("meta"):

@@ -1,14 +1,16 @@
 """`from_pretrained` on real ranks, against transformers in one process."""
 
+import copy
 import json
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import shardload
 from shardload import CheckpointError, Layout, LayoutError, open_checkpoint
-from tests.making import COMMITTED, REFERENCES, write
+from tests.making import COMMITTED, QUANTIZED, REFERENCES, write, write_moe
 from tests.models import FAMILIES, TOKENS, dense_model, error_of, tiny_model
 from tests.ranks import on_ranks
 
@@ -165,3 +167,58 @@ def test_remote_code_runs_only_on_request(tmp_path, monkeypatch):
     assert not marker.exists()
     model = shardload.from_pretrained(source, trust_remote_code=True)
     assert (model.scale * model.table).tolist() == [0, 4]
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_packed_experts_give_the_dense_models_logits(name):
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        dense, packed = (
+            shardload.from_pretrained(REFERENCES[name], device="cpu", packed=each) for each in (False, True)
+        )
+        # transformers' eager experts round after each term of the sum.
+        tolerance = 0.02 if "in100" in name else 0
+        assert error_of(packed(TOKENS).logits, dense(TOKENS).logits) <= tolerance
+    if open_checkpoint(REFERENCES[name]).expert_counts:
+        assert not [key for key, each in packed.named_parameters() if ".experts." in key and each.ndim == 3]
+
+
+def packed_logits_on_rank(rank, sources, layouts):
+    with warnings.catch_warnings(action="ignore"):
+        options = {"dtype": torch.float32, "device": "cpu", "packed": True}
+        return [
+            [shardload.from_pretrained(each, layout, **options)(TOKENS).logits for layout in layouts]
+            for each in sources
+        ]
+
+
+def test_packed_experts_need_no_aligned_cuts(tmp_path):
+    sources = [path for path in sorted(COMMITTED.iterdir()) if path.is_dir() and not path.name.startswith("bf16")]
+    layouts = [Layout(etp=3), Layout(ep=3)]
+    for source, results in zip(sources, on_ranks(3, packed_logits_on_rank, sources, layouts)[2], strict=True):
+        expected = dense_model(source, tmp_path / source.name)(TOKENS).logits.detach()
+        assert all(error_of(logits, expected) <= 1e-4 for logits in results), source.name
+
+
+def test_only_routed_experts_are_decoded_and_the_buffer_harms_no_gradient(moe, tmp_path):
+    from shardload.kernels import _native
+
+    dense, packed = (
+        shardload.from_pretrained(moe, dtype=torch.float32, device="cpu", packed=each) for each in (False, True)
+    )
+    with mock.patch.object(_native, "decode", wraps=_native.decode) as decode, torch.inference_mode():
+        packed(TOKENS[:1, :1])
+    assert decode.call_count == 2 * 2 * 2  # layers, experts a token, stacks
+    inputs = torch.randn(1, 5, 128, requires_grad=True)
+    gradients = [
+        torch.autograd.grad(each(inputs_embeds=inputs).logits.square().sum(), inputs)[0] for each in (packed, dense)
+    ]
+    assert error_of(*gradients) <= 1e-4
+
+    other = write_moe(tmp_path / "other", bits=5)
+    for model in (dense, packed):
+        shardload.load_into(model, other)
+    assert torch.equal(copy.deepcopy(packed)(TOKENS).logits, dense(TOKENS).logits)
+    with pytest.raises(LayoutError, match="saving would lose them"):
+        packed.save_pretrained(tmp_path / "saved")
+    with pytest.warns(UserWarning, match="nothing stays packed"):
+        shardload.from_pretrained(COMMITTED / "bf16-llama4-modelopt-source", device="cpu", packed=True)

@@ -23,4 +23,4 @@ def test_each_folder_imports_only_from_those_above_it_in_the_architecture():
     for at, folder in enumerate(order):
         for path in ROOT.glob(f"shardload/{folder}/*.py"):
             imported = set(re.findall(r"^\s*(?:from|import) shardload\.?(\w*)", path.read_text(), re.MULTILINE))
-            assert imported <= {"boxes", "errors", *order[: at + 1]}, path
+            assert imported <= {"boxes", "collector", "errors", *order[: at + 1]}, path

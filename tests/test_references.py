@@ -11,9 +11,8 @@ import torch
 from shardload import Layout, load_shard, open_checkpoint, plan_shard
 from shardload.verify.oracle import Oracle
 from tests.checking import assert_same_weights, indices, read_all, same_bits, stacked_by_hand, take
-from tests.making import REFERENCES
+from tests.making import QUANTIZED, REFERENCES
 
-QUANTIZED = [name for name, path in REFERENCES.items() if path.with_name(f"{name}.expected.json").exists()]
 LAYOUTS = [
     Layout(tp=tp, ep=ep, etp=etp, pp=pp) for tp, ep, etp, pp in product((1, 2, 4), range(1, 5), range(1, 5), (1, 2))
 ]

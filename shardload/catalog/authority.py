@@ -1,15 +1,15 @@
-"""Sharing out the reading of headers and `weight_shape`s. Each is read by one rank and published to all."""
+"""Sharing out the reading of `weight_shape`s. Each is read by one rank that sees it, and published to all."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 import torch
 
 from shardload.boxes import Shape, share
 from shardload.ranks.peers import Peers
-from shardload.storage.files import File
-from shardload.storage.header import StoredTensor, parse_header, read_header
+from shardload.storage.fetching import read_ranges
+from shardload.storage.header import StoredTensor
 
 _INTEGER_CODES = {torch.int64: "q", torch.int32: "i"}
 # Reading across a gap this small costs less than another request, and touches no further page.
@@ -21,37 +21,40 @@ def is_complete_copy(dtype: torch.dtype, shape: Shape, axes: int) -> bool:
     return dtype in _INTEGER_CODES and shape == (axes,)
 
 
-def publish_headers(files: dict[str, File], peers: Peers) -> dict[str, dict[str, StoredTensor]]:
-    names = list(files)
-    own = [read_header(files[names[index]]) for index in share(len(names), peers.size, peers.rank)]
-    headers = (header for published in peers.gather(own, list[bytes]) for header in published)
-    return {name: parse_header(files[name], header) for name, header in zip(names, headers, strict=True)}
-
-
-def publish_shapes(copies: Iterable[StoredTensor], peers: Peers) -> dict[str, tuple[Shape, int]]:
+def publish_shapes(
+    copies: Iterable[StoredTensor], seers: Mapping[str, Sequence[int]], peers: Peers
+) -> dict[str, tuple[Shape, int]]:
     """The values of each stored `weight_shape`, and the rank that read them.
 
-    In storage order, each rank vouches for one contiguous share, which it reads in few requests.
+    In storage order, each of the ranks that see the same files vouches for one contiguous share of their shapes,
+    which it reads in few requests.
     """
-    ordered = sorted(copies, key=lambda copy: (copy.file.path, copy.offset))
-    own = share(len(ordered), peers.size, peers.rank)
-    published = peers.gather(_read_shapes(ordered[own.start : own.stop]), list[Shape])
-    vouched = ((shape, rank) for rank, shapes in enumerate(published) for shape in shapes)
-    return {copy.name: entry for copy, entry in zip(ordered, vouched, strict=True)}
+    by_seers: dict[tuple[int, ...], list[StoredTensor]] = {}
+    ordered = sorted(copies, key=lambda copy: (copy.file.name, copy.offset))
+    for name, in_file in groupby(ordered, key=lambda copy: copy.file.name):
+        by_seers.setdefault(tuple(seers[name]), []).extend(in_file)
+    shares: list[list[StoredTensor]] = [[] for _ in range(peers.size)]
+    for ranks, seen in by_seers.items():  # a copy that no rank sees whole gets no authority
+        for index, rank in enumerate(ranks):
+            own = share(len(seen), len(ranks), index)
+            shares[rank] += seen[own.start : own.stop]
+    published = peers.gather(_read_shapes(shares[peers.rank], peers), list[Shape])
+    return {
+        copy.name: (shape, rank)
+        for rank, shapes in enumerate(published)
+        for copy, shape in zip(shares[rank], shapes, strict=True)
+    }
 
 
-def _read_shapes(copies: list[StoredTensor]) -> list[Shape]:
-    shapes = []
-    for file, in_file in groupby(copies, key=lambda copy: copy.file):
-        runs: list[list[StoredTensor]] = []
-        for copy in in_file:
-            if not runs or copy.offset - runs[-1][-1].offset > _LARGEST_GAP_BYTES:
-                runs.append([])
-            runs[-1].append(copy)
-        for run in runs:
-            start = run[0].offset
-            data = file.read(start, run[-1].offset + run[-1].nbytes - start)
-            for copy in run:
-                layout = f"<{copy.shape[0]}{_INTEGER_CODES[copy.dtype]}"
-                shapes.append(struct.unpack_from(layout, data, copy.offset - start))
-    return shapes
+def _read_shapes(copies: list[StoredTensor], peers: Peers) -> list[Shape]:
+    runs: list[list[StoredTensor]] = []
+    for copy in copies:
+        if not runs or copy.file is not runs[-1][0].file or copy.offset - runs[-1][-1].offset > _LARGEST_GAP_BYTES:
+            runs.append([])
+        runs[-1].append(copy)
+    ranges = [(run[0].file, run[0].offset, run[-1].offset + run[-1].nbytes - run[0].offset) for run in runs]
+    return [
+        struct.unpack_from(f"<{copy.shape[0]}{_INTEGER_CODES[copy.dtype]}", data, copy.offset - run[0].offset)
+        for run, data in zip(runs, read_ranges(ranges, peers.check), strict=True)
+        for copy in run
+    ]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,15 +11,25 @@ from shardload.catalog.experts import count_experts
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
 from shardload.families.model import FLOAT_DTYPES, Model, is_activation_scale
+from shardload.storage.directories import Directory
+from shardload.storage.files import File
+
+
+class Contents(NamedTuple):
+    source: str
+    directory: Directory | None
+    """None for tensors in memory."""
+    config: dict[str, Any]
+    modelopt_config: dict[str, Any]
+    files: dict[str, File]
+    weights: dict[str, Weight]
 
 
 class Catalog:
-    def __init__(self, source: str, config: dict[str, Any], weights: dict[str, Weight]) -> None:
-        self.source = source
-        self.config = config
-        self.model = Model(config)
-        self.expert_counts = count_experts(weights.values(), self.model)
-        self._weights = weights
+    def __init__(self, contents: Contents) -> None:
+        self.source, self.directory, self.config, self.modelopt_config, self.files, self._weights = contents
+        self.model = Model(self.config)
+        self.expert_counts = count_experts(self._weights.values(), self.model)
 
     @property
     def weights(self) -> Mapping[str, Weight]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from shardload.catalog.problems import Problems
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError, listing
 from shardload.families.model import Model
@@ -13,7 +14,7 @@ def is_stacked(weight: Weight) -> bool:
     return weight.place.expert is None and len(weight.shape) == {"weight": 3, "bias": 2}.get(weight.place.leaf)
 
 
-def count_experts(weights: Iterable[Weight], model: Model) -> dict[str, int]:
+def count_experts(weights: Iterable[Weight], model: Model, problems: Problems | None = None) -> dict[str, int]:
     modules: dict[str, list[Weight]] = {}
     routed: dict[str, int] = {}
     for weight in weights:
@@ -22,7 +23,8 @@ def count_experts(weights: Iterable[Weight], model: Model) -> dict[str, int]:
             modules.setdefault(place.block, []).append(weight)
         elif place.kind is Kind.ROUTER and len(weight.shape) == 2:
             routed[f"{place.block}.experts"] = weight.shape[0]
-    return {module: _count(module, members, routed.get(module), model) for module, members in modules.items()}
+    attempt = (problems or Problems()).attempt
+    return {name: attempt(_count, name, members, routed.get(name), model) or 0 for name, members in modules.items()}
 
 
 def _count(module: str, members: list[Weight], routed: int | None, model: Model) -> int:
@@ -41,12 +43,15 @@ def _count(module: str, members: list[Weight], routed: int | None, model: Model)
                 f"{name} stacks {size} experts, but {module} has {count} by its other weights or the config. "
                 "Export or download the checkpoint again."
             )
-    for suffix, experts in holders.items():
-        if len(experts) < count:
-            absent = (expert for expert in range(min(count, len(experts) + 4096)) if expert not in experts)
-            raise CheckpointError(
-                f"{module} has {count} experts, but the checkpoint lacks "
-                f"{listing((f'{module}.{expert}.{suffix}' for expert in absent), 3)}. "
-                "Export or download it again, whole."
-            )
+    absent = sorted(
+        (expert, suffix)
+        for suffix, experts in holders.items()
+        for expert in range(min(count, len(experts) + 64) if len(experts) < count else 0)
+        if expert not in experts
+    )
+    if absent:
+        raise CheckpointError(
+            f"{module} has {count} experts, but the checkpoint lacks "
+            f"{listing(f'{module}.{expert}.{suffix}' for expert, suffix in absent)}. Download it again, whole."
+        )
     return count

@@ -6,18 +6,22 @@ from msgspec.structs import replace
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import Encoding, Role
+from shardload.ranks.peers import Peers
+from shardload.storage.fetching import read_ranges
 
 _PROBE_BYTES = 1 << 16
 
 
-def choose_packings(candidates: list[tuple[Weight, tuple[Encoding, ...]]], by_version: bool | None) -> list[Weight]:
+def choose_packings(
+    candidates: list[tuple[Weight, tuple[Encoding, ...]]], by_version: bool | None, peers: Peers
+) -> list[Weight]:
     """Give each weight one of the packings that fit it. `by_version` says if the producer aligned words.
 
     The stored widths nearly always decide. A weight that fits both follows the checkpoint's others.
     """
     shown = {fits[0].codes.word_aligned for _, fits in candidates if len(fits) == 1 and _has_spare_bits(fits[0])}
     doubtful = [weight for weight, fits in candidates if len(fits) == 2 and _packings_differ(weight)]
-    aligned = bool(doubtful) and _is_aligned(doubtful, shown, by_version)
+    aligned = bool(doubtful) and _is_aligned(doubtful, shown, by_version, peers)
     chosen = ((weight, fits[-1] if aligned else fits[0]) for weight, fits in candidates)
     return [each if encoding is each.encoding else replace(each, encoding=encoding) for each, encoding in chosen]
 
@@ -33,10 +37,10 @@ def _packings_differ(weight: Weight) -> bool:
     return max(packed) > 32 // weight.encoding.codes.bits
 
 
-def _is_aligned(doubtful: list[Weight], shown: set[bool], by_version: bool | None) -> bool:
+def _is_aligned(doubtful: list[Weight], shown: set[bool], by_version: bool | None, peers: Peers) -> bool:
     if len(shown) == 1:
         return next(iter(shown))
-    if not shown and (by_version is False or any(map(_uses_spare_bits, doubtful[:8]))):
+    if not shown and (by_version is False or any(peers.gather(any(map(_uses_spare_bits, doubtful[:8])), bool))):
         return False
     if not shown and by_version:
         return True
@@ -53,5 +57,8 @@ def _is_aligned(doubtful: list[Weight], shown: set[bool], by_version: bool | Non
 def _uses_spare_bits(weight: Weight) -> bool:
     """Aligned words have zeros on top, so one set bit there proves a dense stream."""
     codes, bits = weight.codes, weight.encoding.codes.bits
-    words = np.frombuffer(codes.file.read(codes.offset, min(codes.nbytes, _PROBE_BYTES)), dtype="<u4")
+    if not codes.file.visible:
+        return False
+    (sample,) = read_ranges([(codes.file, codes.offset, min(codes.nbytes, _PROBE_BYTES))])
+    words = np.frombuffer(sample, dtype="<u4")
     return bool((words >> (32 // bits * bits)).any())

@@ -1,13 +1,19 @@
 """From a folder to its weights: configs, headers and shapes, and nothing else."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from shardload.catalog.authority import is_complete_copy, publish_headers, publish_shapes
+from shardload.boxes import Shape
+from shardload.catalog.authority import is_complete_copy, publish_shapes
+from shardload.catalog.catalog import Contents
 from shardload.catalog.packing import choose_packings
+from shardload.catalog.problems import Problems
 from shardload.catalog.shapes import Extent, Extents, Siblings, check_shape, derive_shape, fitting_packings
+from shardload.catalog.survey import Survey
 from shardload.catalog.weights import Weight
+from shardload.collector import collector_paused
 from shardload.errors import CheckpointError
 from shardload.families.model import Model
 from shardload.families.names import place_of
@@ -17,25 +23,41 @@ from shardload.formats.parts import encoding_of, first_misfit, gather_parts
 from shardload.formats.producers import producer_of
 from shardload.ranks.peers import Peers
 from shardload.storage.folder import Folder
-from shardload.storage.header import StoredTensor
+from shardload.storage.header import StoredTensor, check_tensor_count, parse_header, read_headers
 
 
-def read_catalog(folder: Folder, peers: Peers) -> tuple[str, dict[str, Any], dict[str, Weight]]:
-    """The folder's path, its config and its weights. Every rank of `peers` gets the same."""
-    producer = producer_of(folder.config, folder.modelopt_config)
-    facts = {
-        "the config": [folder.config, folder.modelopt_config],
-        "the index": folder.index,
-        "the names or sizes of the files": {name: file.size for name, file in folder.files.items()},
-    }
-    peers.agree(facts, CheckpointError)
-    tensors = folder.tensors(publish_headers(folder.files, peers))
-    weights = {name: _from_header(name, parts, producer) for name, parts in sorted(gather_parts(tensors).items())}
-    settled = _settle_shapes(weights, Model(folder.config), peers)
+def read_contents(folder: Folder, survey: Survey) -> Contents:
+    """Every rank of the survey gets the same."""
+    peers, producer = survey.peers, producer_of(folder.config, folder.modelopt_config)
+    files = survey.require(folder.names)
+    headers = survey.publish(files, lambda own: read_headers(own, peers.check), lambda name: f"the header of {name}")
+    check_tensor_count(folder.source, headers.values())
+    with collector_paused():
+        tensors = folder.tensors({name: parse_header(file, headers.pop(name)) for name, file in files.items()})
+        weights = find_weights(tensors, folder.config, producer, survey.seers, peers)
+    return Contents(folder.source, folder.directory, folder.config, folder.modelopt_config, files, weights)
+
+
+def find_weights(
+    tensors: Mapping[str, StoredTensor],
+    config: dict[str, Any],
+    producer: Producer,
+    seers: Mapping[str, Sequence[int]],
+    peers: Peers,
+    problems: Problems | None = None,
+) -> dict[str, Weight]:
+    """Those with a problem are left out, if `problems` collects them."""
+    problems, parts = problems or Problems(), gather_parts(tensors)
+    found = (problems.attempt(_from_header, name, parts[name], producer) for name in sorted(parts))
+    weights = {each.name: each for each in found if each}
+    settled = _settle_shapes(weights, Model(config), seers, peers, problems)
     if isinstance(producer, CompressedTensors):
         candidates = [(each, fitting_packings(each.encoding, each.shape, _extents(each))) for each in settled]
-        weights.update((each.name, each) for each in choose_packings(candidates, producer.writes_aligned_words))
-    return str(folder.path), folder.config, weights
+        settled = problems.attempt(choose_packings, candidates, producer.writes_aligned_words, peers) or []
+    by_name = {each.name: each for each in settled}
+    return {
+        name: by_name.get(name, each) for name, each in weights.items() if name in by_name or not each.encoding.padded
+    }
 
 
 def _from_header(name: str, parts: dict[str, StoredTensor], producer: Producer) -> Weight:
@@ -50,33 +72,37 @@ def _from_header(name: str, parts: dict[str, StoredTensor], producer: Producer) 
     return Weight(name, shape, encoding, parts, place_of(name))
 
 
-def _settle_shapes(weights: dict[str, Weight], model: Model, peers: Peers) -> list[Weight]:
+def _settle_shapes(
+    weights: dict[str, Weight], model: Model, seers: Mapping[str, Sequence[int]], peers: Peers, problems: Problems
+) -> list[Weight]:
     """The weights whose headers leave the width open, with their true shapes."""
+
+    def vouched(weight: Weight, shape: Shape, rank: int) -> Weight:
+        check_shape(weight.name, weight.place, shape, weight.encoding, _extents(weight), model)
+        return replace(weight, shape=shape, shape_source="stored", authority=None if peers.group is None else rank)
+
+    def derived(weight: Weight) -> Weight:
+        shape = derive_shape(weight.name, weight.place, weight.encoding, _extents(weight), model, siblings)
+        return replace(weight, shape=shape, shape_source="derived")
+
     padded = [weight for weight in weights.values() if weight.encoding.padded]
     copies = {
-        weight.name: copy
+        copy.name: (copy, weight)
         for weight in padded
         if (copy := weight.parts.get("weight_shape")) and is_complete_copy(copy.dtype, copy.shape, len(weight.shape))
     }
-    published = publish_shapes(copies.values(), peers)
-    settled = {}
-    for name, copy in copies.items():
-        weight, (shape, rank) = weights[name], published[copy.name]
-        check_shape(name, weight.place, shape, weight.encoding, _extents(weight), model)
-        authority = None if peers.group is None else rank
-        settled[name] = replace(weight, shape=shape, shape_source="stored", authority=authority)
+    published = publish_shapes([copy for copy, _ in copies.values()], seers, peers)
+    settled = {
+        copies[name][1].name: problems.attempt(vouched, copies[name][1], *each) for name, each in published.items()
+    }
     if unsettled := [weight for weight in padded if weight.name not in settled]:
+        known = ((settled.get(name), each) for name, each in weights.items())
         siblings = Siblings(
-            (
-                each.place,
-                (*each.shape[:-1], None) if each.encoding.padded and name not in settled else each.shape,
-            )
-            for name, each in (weights | settled).items()
+            (each.place, (*each.shape[:-1], None) if each.encoding.padded and not sure else (sure or each).shape)
+            for sure, each in known
         )
-        for weight in unsettled:
-            shape = derive_shape(weight.name, weight.place, weight.encoding, _extents(weight), model, siblings)
-            settled[weight.name] = replace(weight, shape=shape, shape_source="derived")
-    return list(settled.values())
+        settled |= {weight.name: problems.attempt(derived, weight) for weight in unsettled}
+    return list(filter(None, settled.values()))
 
 
 def _extents(weight: Weight) -> Extents:

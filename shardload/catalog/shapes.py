@@ -66,11 +66,15 @@ def check_shape(name: str, place: Place, shape: Shape, encoding: Encoding, exten
             f"The weight_shape of {name} is {shape}, which does not fit its tensors: {reason}. "
             "The checkpoint is damaged, or its config is another checkpoint's."
         )
+    check_against_config(f"The weight_shape of {name}", place, shape, model)
+
+
+def check_against_config(what: str, place: Place, shape: Shape, model: Model) -> None:
     if model.known and len(shape) == 2:
         rows, columns = model.expected_shape(place)
         if (expected := (rows or shape[0], columns or shape[1])) != shape:
             raise CheckpointError(
-                f"The weight_shape of {name} is {shape}, but the config makes it {expected}. "
+                f"{what} is {shape}, but the config makes it {expected}. "
                 "Use the config.json that was saved with these weights."
             )
 

@@ -1,5 +1,6 @@
 """Shape authority for callers who already hold the tensors, with `weight_shape`s that are empty or partial."""
 
+import json
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any
@@ -41,9 +42,7 @@ def resolve_shapes(
     tensors, which may be slices, or DTensors. `config` is config.json as a dict, or a transformers config.
     """
     with together(group, timeout) as peers:
-        config = config.to_dict() if hasattr(config, "to_dict") else config
-        if not isinstance(config, Mapping):
-            raise CheckpointError(f"`config` must be config.json as a dict, not a {type(config).__name__}.")
+        config = config_as_dict(config)
         model, producer = Model(config), producer_of(config, {})
         peers.agree({"the config": [repr(model.named_sizes), quantization_config(config)]}, CheckpointError)
         own = {name: _sight(name, each) for name, each in state_dict.items() if isinstance(each, torch.Tensor)}
@@ -52,6 +51,16 @@ def resolve_shapes(
             for name, sighting in sightings.items():
                 seen.setdefault(name, {})[rank] = sighting
         return _resolve(seen, model, producer)
+
+
+def config_as_dict(config: Any) -> dict[str, Any]:
+    """As config.json would have it."""
+    if hasattr(config, "to_json_string"):
+        config = json.loads(config.to_json_string(use_diff=False)) | json.loads(config.to_json_string())
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, Mapping):
+        raise CheckpointError(f"`config` must be config.json as a dict, not a {type(config).__name__}.")
+    return {key: value for key, value in config.items() if key not in ("_name_or_path", "distributed_config")}
 
 
 def _sight(name: str, tensor: torch.Tensor) -> _Sighting:

@@ -6,7 +6,7 @@ import msgspec
 
 from shardload.boxes import Shape
 from shardload.families.names import Place
-from shardload.formats.encoding import Encoding
+from shardload.formats.encoding import Encoding, unquantized
 from shardload.storage.header import StoredTensor
 
 ShapeSource = Literal["header", "stored", "derived"]
@@ -39,3 +39,10 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
 
     def __repr__(self) -> str:
         return f"Weight({self.name!r}, shape={self.shape}, format={self.format!r})"
+
+
+def stored_as_weight(tensor: StoredTensor, place: Place, shape: Shape | None = None) -> Weight:
+    """A stored tensor as a weight of its own, which is read unchanged. `shape` is another view of its elements."""
+    return Weight(
+        tensor.name, tensor.shape if shape is None else shape, unquantized(tensor.dtype), {"weight": tensor}, place
+    )

@@ -3,39 +3,75 @@
 import argparse
 from typing import NoReturn
 
-from shardload.errors import ShardloadError
+from shardload.errors import ShardloadError, without_secrets
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # Raised and not printed, so that only one rank of many says it.
-        raise ShardloadError(f"{message}. See `{self.prog} --help`.")
+        raise ShardloadError(f"{without_secrets(message)}. See `{self.prog} --help`.")
 
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="shardload", description="Give every rank exactly its slice of a quantized checkpoint.")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, metavar: str = "CKPT") -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.add_argument("checkpoint", metavar="CKPT", help="a checkpoint's folder, or a safetensors file")
+        added.add_argument("checkpoint", metavar=metavar, help="a folder, a safetensors file, a Hub id or a URL")
         added.add_argument("--json", action="store_true", help="print one JSON document instead of tables")
+        add = added.add_argument_group("remote sources").add_argument
+        add("--revision", help="the Hub's branch, tag or commit")
+        add("--storage-option", type=_option, action="append", default=[], metavar="KEY=VALUE", help="for obstore")
         return added
 
     command("inspect", "Summarise a checkpoint's formats, true shapes and sizes.")
+    check = command("check", "List every problem with a checkpoint or a snapshot, before a job is queued.")
+    check.add_argument("--deep", action="store_true", help="also decode every weight, and compare checksums")
     _add_layout(command("plan", "Show each rank's memory and experts, without reading a weight."))
-    load = command("load", "Load each rank's shard. For several ranks: torchrun -m shardload.load CKPT ...")
+    _add_load(command("load", "Load each rank's shard. For several ranks: torchrun -m shardload.load CKPT ..."))
+    _add_export(
+        command("export", "Write another format. For several ranks: torchrun -m shardload.export ...", "SOURCE")
+    )
+    return top
+
+
+def _add_export(export: argparse.ArgumentParser) -> None:
+    export.add_argument("destination", metavar="DEST", help="the folder to write")
+    add = export.add_mutually_exclusive_group(required=True).add_argument
+    add("--format", help="bf16, fp8_pc_pt, fp8_dynamic, fp8_block, or w2a16 to w8a16")
+    add("--like", metavar="CKPT", help="take the names and each module's encoding from this checkpoint")
+    add = export.add_argument
+    add("--group-size", type=int, default=128, metavar="N", help="for w2a16 to w8a16; -1 for whole rows (default: 128)")
+    add("--asymmetric", action="store_true", help="for w2a16 to w8a16: add zero points")
+    add("--include", action="append", default=[], metavar="GLOB", help="also quantize these modules; repeatable")
+    add("--ignore", action="append", default=[], metavar="GLOB", help="leave these modules unquantized; repeatable")
+    add("--rule", type=_rule, action="append", metavar="GLOB=STYLE", help="how an unfamiliar family stacks experts")
+    add("--max-file-mb", type=_positive, default=5000, metavar="N", help="the size of each file (default: 5000)")
+    _add_job(export)
+
+
+def _add_job(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--overwrite", action="store_true", help="replace what the destination holds")
+    command.add_argument(
+        "--timeout", type=_positive, metavar="SECONDS", help="the wait for a slow rank (default: 1800)"
+    )
+
+
+def _add_load(load: argparse.ArgumentParser) -> None:
     _add_layout(load)
     load.add_argument("--device", help="default: the rank's accelerator, or the CPU")
     load.add_argument("--rank", type=int, help="without torchrun, which rank's shard to load")
     load.add_argument("--verify", action="store_true", help="check every tensor against an independent decoder")
+    load.add_argument("--exchange", choices=("auto", "always", "never"), default="auto", help="read once, then send")
+    load.add_argument("--save", metavar="DIR", help="save the shards as a snapshot, which loads fastest")
+    _add_job(load)
     add = load.add_argument_group("running the model").add_argument
     add("--generate", metavar="PROMPT", help="build the transformers model and continue this text, greedily")
     add("--perplexity", metavar="FILE", help="build the transformers model and score this UTF-8 text file")
     add("--max-new-tokens", type=_positive, default=32, metavar="N", help="how many to generate (default: 32)")
     add("--max-tokens", type=_positive, metavar="N", help="score only the file's first N tokens")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the checkpoint")
-    return top
 
 
 def _add_layout(command: argparse.ArgumentParser) -> None:
@@ -61,6 +97,11 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
     add("--stage-layers", type=_counts, metavar="N,N,...", help="the number of layers in each stage")
     add("--rule", type=_rule, action="append", metavar="GLOB=STYLE", help="a cut rule of your own; repeatable")
     command.add_argument("--dtype", help="bfloat16, float16 or float32 (default: the model's)")
+    command.add_argument("--stack-experts", action="store_true", help="deliver each layer's experts as stacks")
+    command.add_argument("--packed", action="store_true", help="keep quantized weights packed")
+    command.add_argument(
+        "--regrid", action="store_true", help="with --packed, repeat scales where a cut splits a group"
+    )
 
 
 def _number_or_word(text: str) -> int | str:
@@ -76,6 +117,13 @@ def _positive(text: str) -> int:
 
 def _counts(text: str) -> list[int | str]:
     return [_number_or_word(each.strip()) for each in text.split(",")]
+
+
+def _option(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("must be KEY=VALUE")
+    return key, value
 
 
 def _rule(text: str) -> tuple[str, str]:

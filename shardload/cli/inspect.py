@@ -7,14 +7,16 @@ from typing import TypeVar
 
 from shardload.catalog.weights import Weight
 from shardload.cli.display import pattern_of, say, show_json, show_table, size
-from shardload.loading.checkpoint import Checkpoint, open_checkpoint
+from shardload.cli.options import access_of
+from shardload.loading.checkpoint import Checkpoint, open_among
+from shardload.ranks.peers import Peers
 from shardload.storage.header import dtype_name
 
 Key = TypeVar("Key", bound=Hashable)
 
 
 def run(args: Namespace) -> int:
-    checkpoint = open_checkpoint(args.checkpoint)
+    checkpoint = open_among(Peers(), args.checkpoint, access_of(args))
     weights, dtype = checkpoint.weights.values(), checkpoint.resolve_dtype(None)
     files = {part.file for weight in weights for part in weight.parts.values()}
     stored = sum(weight.stored_bytes for weight in weights)

@@ -5,30 +5,36 @@ import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import msgspec
 import torch
 
 from shardload.cli.display import complain, say, show_json
-from shardload.cli.options import dtype_of, layout_of
+from shardload.cli.options import access_of, form_of, layout_of
 from shardload.cli.progress import shared_progress
 from shardload.cli.reports import RankReport, Verdict, peak_memory, show_reports
 from shardload.errors import LayoutError
-from shardload.loading.checkpoint import Checkpoint, open_among
+from shardload.loading.checkpoint import Checkpoint
 from shardload.loading.report import Report
-from shardload.loading.shard import Shard, load_plan
-from shardload.planning.plan import plan_shard, suggest_layouts
+from shardload.loading.running import Crew
+from shardload.loading.shard import Shard
+from shardload.loading.sharding import load_position, open_for_shards
+from shardload.loading.snapshots import publication_for, save_among
+from shardload.planning.plan import anatomy_of, check_job_size
 from shardload.ranks.dtensors import local_tensor
 from shardload.ranks.peers import Peers, together
 from shardload.ranks.process import default_device
+from shardload.storage.directories import LocalDirectory
+from shardload.storage.files import local_paths
 from shardload.verify.oracle import Oracle, count_differences
 
 DIFFERENT = 1
 
 
 def run(args: Namespace) -> int:
-    with together(args.group) as peers:
+    with together(args.group, args.timeout) as peers:
         with warnings.catch_warnings(record=True) as caught:
             job = _Job(args, peers)
             own, results = job.run()
@@ -39,12 +45,12 @@ def run(args: Namespace) -> int:
         for message in dict.fromkeys(message for report in reports for message in report.warnings):
             complain("warning", message)
         if args.json:
-            summary = {"source": job.checkpoint.source, "world_size": job.layout.world_size}
+            summary = {"source": job.opened.source, "world_size": job.layout.world_size}
             verified = not different if args.verify else None
             show_json({**summary, "verified": verified, **results, "ranks": msgspec.to_builtins(reports)})
         else:
-            show_reports(job.checkpoint, job.layout, reports)
-            _show_results(args, results)
+            show_reports(job.opened.source, job.layout, reports)
+            _show_results(args, results, different)
     return DIFFERENT if different else 0
 
 
@@ -57,41 +63,69 @@ class _Job:
         self._progress = None if args.json else shared_progress
         self._device = default_device() if args.device in (None, default_device().type) else args.device
         started = time.perf_counter()
-        self.layout, self._dtype = layout_of(args), dtype_of(args)
-        self.checkpoint = open_among(peers, args.checkpoint)
+        self.layout, self._form = layout_of(args), form_of(args)
+        self.opened = open_for_shards(peers, args.checkpoint, access_of(args))
+        self._checkpoint = self.opened if isinstance(self.opened, Checkpoint) else None
         self._rank = self._own_rank()
+        self._check_options()
         self._seconds_to_open = time.perf_counter() - started
 
     def run(self) -> tuple[RankReport, dict[str, Any]]:
-        if not self._runs_model:
+        if not self._runs_model or self._checkpoint is None:
             return self._load_shard(), {}
         # transformers takes seconds to import.
         from shardload.cli.inference import Inference
         from shardload.integrations.pretrained import load_model
 
-        args = self._args
-        inference = Inference(args, self.checkpoint)
-        verified = self._load_shard() if args.verify else None
-        options = (self._dtype, self._device, args.trust_remote_code, None if verified else self._progress)
-        model, report, experts = load_model(self._peers, self.checkpoint, self.layout, self._start(), *options)
-        own = verified or self._describe(report, experts, map(local_tensor, model.parameters()))
-        return own, inference.run(model)
+        args, checkpoint = self._args, self._checkpoint
+        inference = Inference(args, checkpoint)
+        own = self._load_shard() if args.verify or args.save else None
+        crew = Crew(self._peers, checkpoint.files, args.exchange, progress=None if own else self._progress)
+        options = (self._form.dtype, self._device, args.packed, args.trust_remote_code)
+        model, report, experts = load_model(crew, checkpoint, self.layout, self._start(), *options)
+        held = chain(model.parameters(), (each for name, each in model.named_buffers() if name.endswith("_packed")))
+        return own or self._describe(report, experts, map(local_tensor, held)), inference.run(model)
 
     def _start(self) -> float:
         return time.perf_counter() - self._seconds_to_open
 
     def _load_shard(self) -> RankReport:
-        checkpoint, layout, started = self.checkpoint, self.layout, self._start()
-        plan = plan_shard(checkpoint, layout, self._rank, dtype=self._dtype)
-        shard = load_plan(checkpoint, layout, plan, self._peers, started, self._device, progress=self._progress)
+        args, peers = self._args, self._peers
+        request = (self.opened, self.layout, self.layout.position(self._rank), self._form, self._start())
+        shard = load_position(peers, *request, self._device, exchange=args.exchange, progress=self._progress)
         own = self._describe(shard.report, shard.experts, shard.tensors.values())
-        own.verify = _verify(checkpoint, shard, self._peers) if self._args.verify else None
+        if args.verify and self._checkpoint is not None:
+            own.verify = _verify(self._checkpoint, shard, peers)
+        if args.save is not None and not any(peers.gather(bool(own.verify and own.verify.differences), bool)):
+            save_among(peers, shard, args.save, args.overwrite)
         return own
+
+    def _check_options(self) -> None:
+        """Before the load, which may be long."""
+        args, checkpoint = self._args, self._checkpoint
+        if checkpoint is None and (args.verify or self._runs_model):
+            raise LayoutError(
+                "A snapshot holds only shards. Verify it with `shardload check --deep`, and run its source."
+            )
+        if args.verify and checkpoint is not None:
+            if not isinstance(checkpoint.directory, LocalDirectory) or not all(
+                each.visible for each in checkpoint.files.values()
+            ):
+                raise LayoutError("--verify reads whole files again, so every rank needs them all in a local folder.")
+            if args.stack_experts:
+                raise LayoutError("--verify goes by the stored names. Leave out --stack-experts.")
+        if args.save is not None and self._peers.rank == 0:
+            with publication_for(args.save, args.overwrite, local_paths(self.opened.files.values())):
+                pass
 
     def _describe(
         self, report: Report, experts: Mapping[str, tuple[int, ...]], tensors: Iterable[torch.Tensor]
     ) -> RankReport:
-        stored = [weight for weight in self.checkpoint.weights.values() if weight.shape_source == "stored"]
+        stored = [
+            weight
+            for weight in (self._checkpoint.weights.values() if self._checkpoint else ())
+            if weight.shape_source == "stored"
+        ]
         sizes = [tensor.nbytes for tensor in tensors]
         return RankReport(
             rank=self._rank,
@@ -113,20 +147,20 @@ class _Job:
             if ranks > 1 or self._runs_model:
                 raise LayoutError("--rank loads one shard, without torchrun and without running it. Leave it out.")
             return int(self._args.rank)
-        if ranks % layout.world_size:
-            plan_shard(self.checkpoint, layout, 0)  # a layout that can never work is the thing to mend first
-            others = suggest_layouts(self.checkpoint, layout, ranks) or "Or load one rank's shard with --rank."
-            raise LayoutError(
-                f"{layout} needs {layout.world_size} ranks or a multiple, but this job has {ranks}. "
-                f"Run `torchrun --nproc-per-node {layout.world_size} -m shardload.load ...`. {others}"
-            )
+        if ranks % layout.world_size and self._checkpoint is not None:
+            anatomy_of(self._checkpoint, layout)  # a layout that can never work is the thing to mend first
+        try:
+            check_job_size(self._checkpoint, layout, ranks)
+        except LayoutError as error:
+            raise LayoutError(f"{error} Or load one rank's shard with --rank.") from None
         return self._peers.rank
 
 
 def _verify(checkpoint: Checkpoint, shard: Shard, peers: Peers) -> Verdict:
     oracle, decoders, differences = Oracle(checkpoint.source), Counter[str](), {}
-    for name, tensor in shard.tensors.items():
+    for name in shard.regions:
         peers.check()
+        tensor = shard.decode(name)
         whole, decoder = oracle.decode(name, checkpoint.weights[name].shape, tensor.dtype)
         decoders[decoder] += 1
         same_shape = whole.shape == checkpoint.weights[name].shape
@@ -135,7 +169,9 @@ def _verify(checkpoint: Checkpoint, shard: Shard, peers: Peers) -> Verdict:
     return Verdict(dict(decoders), differences)
 
 
-def _show_results(args: Namespace, results: dict[str, Any]) -> None:
+def _show_results(args: Namespace, results: dict[str, Any], different: bool) -> None:
+    if args.save is not None and not different:
+        say(f"Saved the shards in {args.save}")
     if "perplexity" in results:
         say(f"Perplexity of {args.perplexity}: {results['perplexity']:.4f} over {results['scored_tokens']} tokens")
     if "generated" in results:

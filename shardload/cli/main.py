@@ -20,7 +20,7 @@ _MESSAGE_SECONDS = 10
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if "--help" in argv or "-h" in argv or argv[:1] != ["load"]:
+    if "--help" in argv or "-h" in argv or not any(each in ("load", "export") for each in argv[:1]):
         return _run(argv, None)
     from shardload.ranks.process import launched_group
 

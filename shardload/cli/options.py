@@ -1,6 +1,7 @@
 """From parsed flags to the library's arguments."""
 
 import json
+import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,11 @@ import torch
 from shardload.errors import LayoutError
 from shardload.families.model import FLOAT_DTYPES
 from shardload.planning.layout import Layout
-from shardload.storage.jsonfile import read_json
+from shardload.planning.plan import Form
+from shardload.storage.directories import Access
+from shardload.storage.fetching import read_ranges
+from shardload.storage.files import LocalFile
+from shardload.storage.jsonfile import json_range, parse_json
 
 
 def layout_of(args: Namespace) -> Layout:
@@ -27,7 +32,15 @@ def layout_of(args: Namespace) -> Layout:
     )
 
 
-def dtype_of(args: Namespace) -> torch.dtype | None:
+def access_of(args: Namespace) -> Access:
+    return Access(args.revision, storage_options=dict(args.storage_option))
+
+
+def form_of(args: Namespace) -> Form:
+    return Form(_dtype_of(args), args.stack_experts, args.packed, args.regrid)
+
+
+def _dtype_of(args: Namespace) -> torch.dtype | None:
     if args.dtype is None:
         return None
     dtype = FLOAT_DTYPES.get(args.dtype.lower().removeprefix("torch."))
@@ -43,7 +56,9 @@ def _expert_map(text: str) -> Any:
         except (ValueError, RecursionError) as error:
             raise LayoutError(f"--expert-map is not valid JSON: {error}.") from None
     path = Path(text).expanduser()
-    found = read_json(path, LayoutError) if path.exists() else None
+    found = (
+        parse_json(text, read_ranges([json_range(LocalFile(path))])[0], LayoutError) if os.path.exists(path) else None
+    )
     if found is None:
         raise LayoutError(f"--expert-map takes JSON such as '[[0,2],[1,3]]', or a file of it. {text} is neither.")
     return found

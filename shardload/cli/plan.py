@@ -13,26 +13,33 @@ from shardload.cli.display import (
     show_table,
     size,
 )
-from shardload.cli.options import dtype_of, layout_of
-from shardload.loading.checkpoint import open_checkpoint
-from shardload.planning.plan import anatomy_of, plan_position
+from shardload.cli.options import access_of, form_of, layout_of
+from shardload.collector import collector_paused
+from shardload.loading.checkpoint import open_among
+from shardload.planning.anatomy import Anatomy
+from shardload.planning.costs import Costs
+from shardload.planning.experts import Experts
+from shardload.planning.layout import Position
+from shardload.planning.plan import anatomy_of
+from shardload.ranks.peers import Peers
 from shardload.storage.header import dtype_name
 
 _BAR_WIDTH = 20
 
 
 def run(args: Namespace) -> int:
-    layout, checkpoint = layout_of(args), open_checkpoint(args.checkpoint)
-    anatomy, dtype = anatomy_of(checkpoint, layout), checkpoint.resolve_dtype(dtype_of(args))
-    ranks: list[dict[str, Any]] = []
-    replicated: set[str] = set()
-    for rank in range(layout.world_size):
-        plan = plan_position(anatomy, layout.position(rank), dtype, stack_experts=False)
-        places = (checkpoint.weights[name].place for name in plan.tensors)
-        layers = sorted({place.layer for place in places if place.layer is not None and not place.draft})
-        where = {"rank": rank, "position": plan.position._asdict(), "layers": layers, "experts": plan.experts}
-        ranks.append({**where, "bytes_read": plan.bytes_read, "bytes_resident": plan.bytes_resident})
-        replicated.update(plan.replicated)
+    layout, checkpoint = layout_of(args), open_among(Peers(), args.checkpoint, access_of(args))
+    form = form_of(args)
+    dtype = checkpoint.resolve_dtype(form.dtype)
+    with collector_paused():
+        anatomy = anatomy_of(checkpoint, layout)
+        costs = Costs(anatomy, form)
+        positions = map(layout.position, range(layout.world_size))
+        ranks = [
+            {"rank": rank, **_described(anatomy, each), **costs.of(each)._asdict()}
+            for rank, each in enumerate(positions)
+        ]
+    replicated = {weight.name for stage in anatomy.stages for block in stage for weight in block.uncovered()}
     if args.json:
         summary = {"source": checkpoint.source, "world_size": layout.world_size, "dtype": dtype_name(dtype)}
         show_json({**summary, "ranks": ranks, "replicated": sorted(replicated)})
@@ -40,7 +47,8 @@ def run(args: Namespace) -> int:
 
     most = max(1, *(each["bytes_resident"] for each in ranks))
     block = "█" if console().encoding.startswith("utf") else "#"
-    say(f"{checkpoint.source} as {dtype_name(dtype)} under {layout}: {layout.world_size} rank(s)")
+    delivered = f"{'packed, the rest ' if form.packed else ''}as {dtype_name(dtype)}"
+    say(f"{checkpoint.source} {delivered} under {layout}: {layout.world_size} rank(s)")
     show_table(
         (">rank", "pp/tp/ep/etp", "layers", "experts", ">reads", ">holds", "memory"),
         (
@@ -58,3 +66,13 @@ def run(args: Namespace) -> int:
     )
     say_replicated(replicated)
     return 0
+
+
+def _described(anatomy: Anatomy, position: Position) -> dict[str, Any]:
+    blocks = anatomy.stages[position.pp]
+    places = (block.weights[0].place for block in blocks)
+    return {
+        "position": position._asdict(),
+        "layers": sorted({place.layer for place in places if place.layer is not None and not place.draft}),
+        "experts": {each.name: each.slots(anatomy.layout, position) for each in blocks if isinstance(each, Experts)},
+    }

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, DownloadColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
 from shardload.cli.display import console
 from shardload.ranks.peers import Peers
@@ -14,10 +14,17 @@ _UPDATE_SECONDS = 0.1
 
 
 @contextmanager
-def shared_progress(peers: Peers, own_bytes: int) -> Iterator[Callable[[int], None]]:
+def shared_progress(
+    peers: Peers, own_bytes: int, label: str = "Loading", in_bytes: bool = True
+) -> Iterator[Callable[[int], None]]:
     """Yields a function that any thread calls with the bytes that it has just read."""
     total = sum(peers.gather(own_bytes, int))
-    columns = ("Loading", BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn())
+    columns = (
+        label,
+        BarColumn(),
+        DownloadColumn(binary_units=True) if in_bytes else TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
     bar = Progress(*columns, console=console(stderr=True), disable=peers.rank != 0)
     task, lock = bar.add_task("", total=total), threading.Lock()
     unreported, due = 0, 0.0

@@ -9,7 +9,6 @@ import msgspec
 
 from shardload.cli.display import expert_summary, say, say_replicated, show_table, size
 from shardload.errors import listing
-from shardload.loading.checkpoint import Checkpoint
 from shardload.planning.layout import Layout
 
 
@@ -43,8 +42,8 @@ def peak_memory() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
-def show_reports(checkpoint: Checkpoint, layout: Layout, reports: list[RankReport]) -> None:
-    say(f"{checkpoint.source} under {layout}, kernel {listing(sorted({each.kernel for each in reports}))}")
+def show_reports(source: str, layout: Layout, reports: list[RankReport]) -> None:
+    say(f"{source} under {layout}, kernel {listing(sorted({each.kernel for each in reports}))}")
     show_table(
         (">rank", "pp/tp/ep/etp", "experts", ">read", ">held", ">time", ">peak memory", ">shapes vouched"),
         (

@@ -61,7 +61,7 @@ class Model:
         types = [str(each["model_type"]).lower() for each in self._sections if each.get("model_type")]
         family = next(filter(None, (FAMILIES.get(each.removesuffix("_text")) for each in types)), None)
         self.type = types[-1] if types else "unnamed"
-        self.family = family or Family()
+        self.family, self.is_listed = family or Family(), family is not None
         self.known = family is not None or not types
         """Whether its sizes are sure enough to refuse a checkpoint over."""
         self.hidden = self.size("hidden_size")
@@ -78,6 +78,8 @@ class Model:
                 value = section.get(key)
                 if isinstance(value, str) or (isinstance(value, float) and not value.is_integer()):
                     raise CheckpointError(f"config.json: {key} must be a whole number, not {value!r}.")
+                if isinstance(value, int | float) and value >= 2**31:
+                    raise CheckpointError(f"config.json: {key} is {value!r:.40}, which no model has. Restore the file.")
                 if isinstance(value, int | float) and value > 0:
                     return int(value)
         return None

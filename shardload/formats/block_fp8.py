@@ -11,6 +11,7 @@ from shardload.formats.encoding import (
     WHOLE,
     Encoding,
     Field,
+    Grids,
     Parts,
     Role,
     axes_of,
@@ -33,6 +34,10 @@ class BlockFP8:
         if settings.fmt.lower() != "e4m3":
             raise unsupported(f"FP8 weights of format {settings.fmt!r}")
         self._cell = settings.weight_block_size
+
+    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+        if finer := grids.get(self._cell):
+            settings["weight_block_size"] = list(finer)
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         part = next((part for part in _SCALE_PARTS if part in parts), _SCALE_PARTS[0])

@@ -16,13 +16,14 @@ from shardload.formats.encoding import (
     WHOLE,
     Encoding,
     Field,
+    Grids,
     Parts,
     Role,
     axes_of,
     grid_label,
     unquantized,
 )
-from shardload.formats.schemes import Scheme, Schemes
+from shardload.formats.schemes import Scheme, Schemes, regrid_schemes
 from shardload.formats.settings import unsupported
 
 _FAKE_QUANT_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
@@ -44,6 +45,11 @@ class CompressedTensors:
         if _LAST_ALIGNED <= release <= _FIRST_DENSE and (development or _LAST_ALIGNED < release < _FIRST_DENSE):
             return None
         return release <= _LAST_ALIGNED
+
+    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+        regrid_schemes(settings, grids)
+        if self.writes_aligned_words is not False and self._schemes.has_spare_bits:
+            settings["version"] = ".".join(map(str, _FIRST_DENSE))
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         scheme = self._schemes.of(name.removesuffix(".weight"))
@@ -95,13 +101,21 @@ def _encoding(
     if zero_dtype is not None or not scheme.symmetric:
         others.append(_zero_point(scheme, codes, scale, zero_dtype))
         traits += [] if scheme.symmetric else ["asym"]
-    if has_group_index or str(scheme.actorder).lower() in ("group", "dynamic", "true"):
+    if has_group_index or scheme.shuffled:
         others.append(Field(Role.GROUP_INDEX, "weight_g_idx", (torch.int32,), "c", (WHOLE, 1)))
         traits.append("g_idx")
     padded = packed and integer
     label = "-".join([f"compressed-tensors/{'pack-' if padded else ''}{number}", *traits])
     fields = (codes, scale, *others)
-    return Encoding(label, fields, global_divides=True, padded=padded, unused=("weight_shape",))
+    return Encoding(
+        label,
+        fields,
+        global_divides=True,
+        padded=padded,
+        unused=("weight_shape",),
+        fixed_grid=scheme.fixed_grid,
+        shuffled=scheme.shuffled,
+    )
 
 
 def _codes(scheme: Scheme, packed: bool) -> Field:

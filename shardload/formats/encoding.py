@@ -4,9 +4,10 @@ Rows and columns here are those of one matrix as it is stored. A weight with thr
 """
 
 import enum
+import math
 from collections.abc import Mapping
-from functools import cache
-from typing import Protocol
+from functools import cache, lru_cache
+from typing import Any, Protocol
 
 import msgspec
 import torch
@@ -32,6 +33,10 @@ class Role(enum.IntEnum):
     CHANNEL_SCALE = 5
 
 
+GRID_ROLES = (Role.SCALE, Role.ZERO)
+"""The fields that have a value for each group or block."""
+Grids = Mapping[tuple[int, int], tuple[int, int]]
+"""For an encoding's `cell`, a finer one on which its scales are repeated."""
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _KINDS = {
@@ -96,6 +101,12 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
             return words * (self.word_bits // self.bits)
         return words * self.word_bits // self.bits
 
+    def period(self, axis: int) -> int:
+        """The fewest values along an axis that fill whole words."""
+        if axis != self.packed_axis:
+            return 1
+        return self.word_bits // (self.bits if self.word_aligned else math.gcd(self.bits, self.word_bits))
+
     def first_word(self, value: int) -> int:
         if self.word_aligned:
             return value // (self.word_bits // self.bits)
@@ -123,6 +134,12 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     """Rows are padded to whole words, so the header does not give the weight's width."""
     unused: tuple[str, ...] = ()
     """Parts that may be stored and play no role in the values."""
+    fixed_grid: bool = False
+    """The format allows no other size of cell."""
+    shuffled: bool = False
+    """The config announces that the group index scatters each group along its axis."""
+    raw: bool = False
+    """This is one field of another encoding, whose codes are wanted and not their values."""
 
     @property
     def codes(self) -> Field:
@@ -132,8 +149,25 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     def quantized(self) -> bool:
         return len(self.fields) > 1
 
+    @property
+    def plain(self) -> bool:
+        """Each element is stored on its own, as itself."""
+        return len(self.fields) == 1 and not self.raw
+
     def field(self, role: Role) -> Field | None:
         return next((field for field in self.fields if field.role is role), None)
+
+    @property
+    def cell(self) -> tuple[int, int]:
+        """How many of the weight's elements share a scale, along its last two axes in its own order."""
+        rows, columns = self.oriented(self.fields[1].cell if self.quantized else (1, 1))
+        return rows, columns
+
+    @property
+    def indexed_axis(self) -> int | None:
+        """The stored axis that the group index runs along, if there is one."""
+        index = self.field(Role.GROUP_INDEX)
+        return None if index is None else index.cell.index(1)
 
     def oriented(self, axes: Shape) -> Shape:
         """Per-axis figures in stored order, given in the weight's order, or the reverse."""
@@ -148,6 +182,9 @@ class Producer(Protocol):
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         """How weight `name` is encoded. The caller holds the parts' names, dtypes and shapes against it."""
+
+    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+        """Change a copy of its quantization_config to describe dense streams, with the scales on these grids."""
 
 
 @cache
@@ -165,15 +202,33 @@ def word_aligned(encoding: Encoding) -> Encoding:
 
 
 @cache
+def densely_packed(encoding: Encoding, cell: tuple[int, int] | None = None) -> Encoding:
+    """The same values in dense streams, with the scales on `cell` if that is given."""
+    rows, columns = encoding.oriented(cell or encoding.cell)
+    fields = tuple(
+        replace(field, word_aligned=False, cell=(rows, columns) if field.role in GRID_ROLES else field.cell)
+        for field in encoding.fields
+    )
+    return replace(encoding, label=encoding.label.removesuffix("/word-aligned"), fields=fields)
+
+
+@cache
+def raw_codes(field: Field) -> Encoding:
+    return Encoding("raw", (replace(field, role=Role.CODES, part="weight"),), raw=True)
+
+
+def stored_shape(field: Field, shape: Shape) -> Shape:
+    """For a weight of `shape`, in stored order."""
+    *stack, rows, columns = shape
+    height, width = field.extent(ROWS, rows), field.extent(COLUMNS, columns)
+    sizes = {"e": stack, "r": [height], "c": [width], "1": [1], "b": [width // 16, 16]}
+    return tuple(size for letter in field.axes for size in sizes[letter])
+
+
+@lru_cache(maxsize=4096)
 def stored_shapes(encoding: Encoding, shape: Shape) -> dict[str, Shape]:
     """The shape of each part, for a weight of `shape`."""
-    *stack, rows, columns = encoding.oriented(shape)
-    shapes = {}
-    for field in encoding.fields:
-        height, width = field.extent(ROWS, rows), field.extent(COLUMNS, columns)
-        sizes = {"e": stack, "r": [height], "c": [width], "1": [1], "b": [width // 16, 16]}
-        shapes[field.part] = tuple(size for letter in field.axes for size in sizes[letter])
-    return shapes
+    return {field.part: stored_shape(field, encoding.oriented(shape)) for field in encoding.fields}
 
 
 def header_shape(encoding: Encoding, stored: Shape) -> Shape:
@@ -183,6 +238,10 @@ def header_shape(encoding: Encoding, stored: Shape) -> Shape:
     if codes.packed_axis is not None:
         sizes[codes.packed_axis - 2] = codes.capacity(sizes[codes.packed_axis - 2])
     return encoding.oriented(tuple(sizes))
+
+
+def group_on(grids: Grids, size: int) -> int:
+    return grids.get((1, size), (1, size))[COLUMNS]
 
 
 def grid_label(cell: tuple[int, int]) -> str:

@@ -1,6 +1,5 @@
 """GPTQ and AWQ, which store (in, out) under the same names and differ in how they pack it."""
 
-import re
 from functools import cache
 from typing import Any
 
@@ -8,7 +7,6 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from shardload.errors import CheckpointError
 from shardload.formats.encoding import (
     COLUMNS,
     ROWS,
@@ -16,10 +14,13 @@ from shardload.formats.encoding import (
     WHOLE,
     Encoding,
     Field,
+    Grids,
     Parts,
     Role,
     grid_label,
+    group_on,
 )
+from shardload.formats.patterns import Patterns
 from shardload.formats.settings import read_settings, unsupported
 
 _GROUP_INDEX = Field(Role.GROUP_INDEX, "g_idx", (torch.int32,), "r", (1, WHOLE))
@@ -54,23 +55,25 @@ class GPTQ:
             raise unsupported(f"GPTQ's {self._format!r} layout")
         if settings.pack_dtype.removeprefix("torch.") != "int32":
             raise unsupported(f"GPTQ with pack_dtype {settings.pack_dtype!r}")
-        try:
-            self._overrides = [
-                (re.compile(pattern.removeprefix("+:")), changes)
-                for pattern, changes in settings.dynamic.items()
-                if not pattern.startswith("-:")  # the stored tensors show what was left out
-            ]
-        except re.error as error:
-            raise CheckpointError(f"The config's pattern {error.pattern!r} is not a valid regex.") from None
+        # The stored tensors show what was left out.
+        overrides = {pattern: changes for pattern, changes in settings.dynamic.items() if not pattern.startswith("-:")}
+        self._patterns = Patterns(pattern.removeprefix("+:") for pattern in overrides)
+        self._changes = list(overrides.values())
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         module, settings = name.removesuffix(".weight"), self._config
-        if changes := next((changes for rule, changes in self._overrides if rule.match(module)), None):
-            settings = read_settings(msgspec.structs.asdict(settings) | changes, _GPTQConfig)
+        if (number := self._patterns.first_match(module)) is not None:
+            settings = read_settings(msgspec.structs.asdict(settings) | self._changes[number], _GPTQConfig)
         if settings.bits not in (2, 3, 4, 8):
             raise unsupported(f"{settings.bits}-bit GPTQ ({name})", "its producers pack in different ways")
         indexed = settings.desc_act or "g_idx" in parts
-        return _encoding(self._format, settings.bits, settings.group_size, indexed)
+        return _encoding(self._format, settings.bits, settings.group_size, indexed, settings.desc_act)
+
+    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+        overrides = [changes for pattern, changes in (settings.get("dynamic") or {}).items() if pattern[:2] != "-:"]
+        for section in (*overrides, settings) if grids else ():
+            own = read_settings(settings | section, _GPTQConfig)
+            section["group_size"] = own.group_size if own.desc_act else group_on(grids, own.group_size)
 
 
 class AWQ:
@@ -83,11 +86,14 @@ class AWQ:
             raise unsupported(f"{settings.bits}-bit AWQ")
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        return _encoding("awq", 4, self._config.group_size, False)
+        return _encoding("awq", 4, self._config.group_size, False, False)
+
+    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+        settings["group_size"] = group_on(grids, self._config.group_size)
 
 
 @cache
-def _encoding(layout: str, bits: int, group_size: int, indexed: bool) -> Encoding:
+def _encoding(layout: str, bits: int, group_size: int, indexed: bool, shuffled: bool) -> Encoding:
     awq = layout == "awq"
     cell = (group_size if 0 < group_size < WHOLE else WHOLE, 1)
     words = Field(Role.CODES, "qweight", (torch.int32,), code="uint", packed_bits=bits, interleaved=awq)
@@ -97,4 +103,4 @@ def _encoding(layout: str, bits: int, group_size: int, indexed: bool) -> Encodin
         replace(words, role=Role.ZERO, part="qzeros", cell=cell, packed_axis=COLUMNS, less_one=layout == "gptq"),
         *([_GROUP_INDEX] if indexed else []),
     )
-    return Encoding(f"{layout}/int{bits}-{grid_label(cell)}", fields, transposed=True)
+    return Encoding(f"{layout}/int{bits}-{grid_label(cell)}", fields, transposed=True, shuffled=shuffled)

@@ -16,6 +16,7 @@ from shardload.formats.encoding import (
     WHOLE,
     Encoding,
     Field,
+    Grids,
     Parts,
     Role,
     axes_of,
@@ -23,6 +24,7 @@ from shardload.formats.encoding import (
 )
 from shardload.formats.settings import Positive, read_settings, unsupported
 
+DEFAULT_GROUP_SIZE = 128
 _FP8 = Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
 _FP4 = Field(Role.CODES, "weight", (torch.uint8,), code="e2m1", packed_bits=4, packed_axis=COLUMNS)
 _SCALE = Field(Role.SCALE, "weight_scale", SCALE_DTYPES)
@@ -75,7 +77,8 @@ def _int8(stored: _Stored) -> Encoding:
 
 def _fp8_block(stored: _Stored) -> Encoding:
     axes = axes_of(stored.parts, "weight_scale", "r1c1", "rc")
-    return Encoding("fp8-block128x128", (_FP8, replace(_SCALE, axes=axes, cell=(128, 128))))
+    cell = (stored.group_size or DEFAULT_GROUP_SIZE,) * 2
+    return Encoding(f"fp8-{grid_label(cell)}", (_FP8, replace(_SCALE, axes=axes, cell=cell)))
 
 
 def _nvfp4(stored: _Stored) -> Encoding:
@@ -84,19 +87,19 @@ def _nvfp4(stored: _Stored) -> Encoding:
     scale = replace(_SCALE, dtypes=(torch.float8_e4m3fn,), cell=(size, 1) if stored.bmm else (1, size))
     axes = axes_of(stored.parts, "weight_scale_2", "", "e" if stored.bmm else "1")
     second = Field(Role.GLOBAL_SCALE, "weight_scale_2", SCALE_DTYPES, axes, (WHOLE, WHOLE))
-    return Encoding(f"nvfp4-g{size}", (codes, scale, second))
+    return Encoding(f"nvfp4-g{size}", (codes, scale, second), fixed_grid=True)
 
 
 def _mxfp4(stored: _Stored) -> Encoding:
-    return Encoding("mxfp4-g32", (_FP4, _MX_SCALE))
+    return Encoding("mxfp4-g32", (_FP4, _MX_SCALE), fixed_grid=True)
 
 
 def _mxfp8(stored: _Stored) -> Encoding:
-    return Encoding("mxfp8-g32", (_FP8, _MX_SCALE))
+    return Encoding("mxfp8-g32", (_FP8, _MX_SCALE), fixed_grid=True)
 
 
 def _int4(stored: _Stored) -> Encoding:
-    size = stored.group_size or 128
+    size = stored.group_size or DEFAULT_GROUP_SIZE
     fields = (replace(_FP4, code="int", packed_axis=ROWS), replace(_SCALE, cell=(1, size)))
     # W4A8's second scale belongs to its FP8 matmul, and is no factor of the weight.
     return Encoding(f"int4-g{size}", fields, unused=("weight_scale_2",))
@@ -126,6 +129,7 @@ class ModelOptimizer:
                 "One of them is from another export; restore the right one."
             )
         self._default = _Algorithm("".join(algorithms), first.group_size or second.group_size)
+        self._side_settings: dict[str, Any] = side_file.get("quantization", {})
         self._layers = second.quantized_layers | first.quantized_layers
         for each in (self._default, *self._layers.values()):
             if each.quant_algo.upper() not in (*_DESCRIBERS, "MIXED_PRECISION", ""):
@@ -151,7 +155,28 @@ class ModelOptimizer:
             fields = (*fields, _PRE_QUANT_SCALE)
         return replace(encoding, label=f"modelopt/{encoding.label}{'-bmm' if bmm else ''}", fields=fields)
 
+    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+        """A shard has one config, so what only hf_quant_config.json says moves into it."""
+        settings.setdefault("quant_method", "modelopt")
+        for key, value in self._side_settings.items():
+            if value is not None:
+                settings.setdefault("ignore" if key == "exclude_modules" else key, value)
+        layers = {name: _regridded(each, grids) for name, each in self._layers.items()}
+        settings |= _regridded(self._default, grids) | ({"quantized_layers": layers} if layers else {})
+        for group in (settings.get("config_groups") or {}).values():
+            weights = group.get("weights") or {}
+            if finer := grids.get(tuple(weights.get("block_structure") or ())):
+                weights["block_structure"] = list(finer)
+
     def _algorithm_of(self, name: str) -> _Algorithm:
         while name and name not in self._layers:
             name = name.rpartition(".")[0]
         return self._layers.get(name, self._default)
+
+
+def _regridded(algorithm: _Algorithm, grids: Grids) -> dict[str, Any]:
+    size = algorithm.group_size or DEFAULT_GROUP_SIZE
+    cells: dict[object, tuple[int, int]] = {_fp8_block: (size, size), _int4: (1, size)}
+    cell = cells.get(_DESCRIBERS.get(algorithm.quant_algo.upper()))
+    group_size = grids[cell][COLUMNS] if cell is not None and cell in grids else algorithm.group_size
+    return {"quant_algo": algorithm.quant_algo} | ({"group_size": group_size} if group_size else {})

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shardload.formats.encoding import COLUMNS, EXPONENT_DTYPES, Encoding, Field, Parts, Role
+from shardload.formats.encoding import COLUMNS, EXPONENT_DTYPES, Encoding, Field, Grids, Parts, Role
 
 _ENCODING = Encoding(
     "mxfp4/mxfp4-g32",
@@ -13,12 +13,16 @@ _ENCODING = Encoding(
         Field(Role.SCALE, "scales", EXPONENT_DTYPES, "erc", (1, 32), "e8m0"),
     ),
     transposed=True,
+    fixed_grid=True,
 )
 
 
 class MXFP4:
     def __init__(self, config: dict[str, Any]) -> None:
         """The format has no settings."""
+
+    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+        """Nor can its grid change."""
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         return _ENCODING

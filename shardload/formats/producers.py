@@ -1,17 +1,20 @@
 """From a checkpoint's configs to the producer that wrote it."""
 
+import copy
 from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any
 
 from shardload.errors import CheckpointError
 from shardload.formats.block_fp8 import BlockFP8
 from shardload.formats.compressed_tensors import CompressedTensors
-from shardload.formats.encoding import Encoding, Parts, Producer
+from shardload.formats.encoding import Encoding, Grids, Parts, Producer
 from shardload.formats.gptq_awq import AWQ, GPTQ
 from shardload.formats.modelopt import ModelOptimizer
 from shardload.formats.mxfp4 import MXFP4
 from shardload.formats.settings import read_settings, unsupported
 
+_KEYS = ("quantization_config", "compression_config")
 _BY_METHOD: dict[str, Callable[[dict[str, Any]], Producer]] = {
     "compressed-tensors": CompressedTensors,
     "sparseml": CompressedTensors,
@@ -30,14 +33,20 @@ class _NoProducer:
             "Put the producer's config.json beside the weights."
         )
 
+    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+        """Nothing is quantized."""
+
 
 def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    return read_settings(_as_stated(config), dict[str, Any])
+
+
+def _as_stated(config: Mapping[str, Any]) -> Any:
     text = config.get("text_config")
     for section in (config, text if isinstance(text, Mapping) else {}):
-        for key in ("quantization_config", "compression_config"):
+        for key in _KEYS:
             if found := section.get(key):
-                found = found.to_dict() if hasattr(found, "to_dict") else found
-                return read_settings(found, dict[str, Any])
+                return found.to_dict() if hasattr(found, "to_dict") else found
     return {}
 
 
@@ -54,6 +63,22 @@ def producer_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> P
     if method not in _BY_METHOD:
         raise unsupported(f"quant_method {stated!r}" if method else "a quantization_config with no quant_method")
     return _BY_METHOD[method](settings)
+
+
+def with_quantization(config: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the config with `settings`, if there are any, as its only quantization_config."""
+    changed = copy.deepcopy(dict(config))
+    for section, key in product((changed, changed.get("text_config")), _KEYS):
+        if isinstance(section, dict):
+            section.pop(key, None)
+    return changed | ({_KEYS[0]: settings} if settings else {})
+
+
+def packed_config(config: Mapping[str, Any], modelopt_config: dict[str, Any], grids: Grids) -> dict[str, Any]:
+    """The config that describes a packed shard."""
+    settings = copy.deepcopy(_as_stated(config))
+    producer_of(config, modelopt_config).describe_shard(settings, grids)
+    return with_quantization(config, settings)
 
 
 def quantizes_activations(config: Mapping[str, Any]) -> bool:

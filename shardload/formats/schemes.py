@@ -7,7 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from shardload.errors import CheckpointError
-from shardload.formats.encoding import WHOLE
+from shardload.formats.encoding import WHOLE, Grids
+from shardload.formats.patterns import Patterns
 from shardload.formats.settings import Positive, read_settings, unsupported
 
 _FORMATS = {"dense", "mixed-precision"} | {
@@ -26,6 +27,15 @@ class Scheme(msgspec.Struct, frozen=True, cache_hash=True):
     block_structure: tuple[Positive, Positive] | str | None = None
     actorder: str | bool = False
     format: str = ""
+
+    @property
+    def shuffled(self) -> bool:
+        return str(self.actorder).lower() in ("group", "dynamic", "true")
+
+    @property
+    def fixed_grid(self) -> bool:
+        """NVFP4 and the MX formats."""
+        return self.type.lower() != "int" and (self.num_bits < 8 or self.cell == (1, 32))
 
     @property
     def cell(self) -> tuple[int, int]:
@@ -101,7 +111,7 @@ class Schemes:
         self.version = config.version
         self.compressed = config.quantization_status.lower() == "compressed"
         self._ignored = set(config.ignore)
-        self._ignored_patterns = [_compile(target) for target in config.ignore if target.startswith("re:")]
+        self._ignored_patterns = Patterns(target[3:] for target in config.ignore if target.startswith("re:"))
         self._by_target: dict[str, Scheme | None] = {}
         for name, entry in config.config_groups.items():
             group = entry if isinstance(entry, _Group) else _Group(entry, _preset(name))
@@ -111,19 +121,39 @@ class Schemes:
             scheme = group.weights and replace(group.weights, type=group.weights.type.lower(), format=stated)
             self._by_target.update(dict.fromkeys(group.targets, scheme))
         # Of competing patterns, the producer takes the alphabetically first.
-        patterns = sorted(target for target in self._by_target if target.startswith("re:"))
-        self._patterns = [(_compile(target), self._by_target[target]) for target in patterns]
+        self._targets = sorted(target for target in self._by_target if target.startswith("re:"))
+        self._patterns = Patterns(target[3:] for target in self._targets)
+
+    @property
+    def has_spare_bits(self) -> bool:
+        """Whether any scheme's values could straddle words."""
+        return any(each and each.type == "int" and 32 % each.num_bits for each in self._by_target.values())
 
     def of(self, module: str) -> Scheme | None:
-        if module in self._ignored or any(pattern.match(module) for pattern in self._ignored_patterns):
+        if module in self._ignored or self._ignored_patterns.first_match(module) is not None:
             return None
         if module in self._by_target:
             return self._by_target[module]
-        for pattern, scheme in self._patterns:
-            if pattern.match(module):
-                return scheme
+        if (number := self._patterns.first_match(module)) is not None:
+            return self._by_target[self._targets[number]]
         # Files do not record classes, and these are the only two that get quantized.
         return self._by_target.get("Embedding" if module.endswith(_EMBEDDINGS) else "Linear")
+
+
+def regrid_schemes(settings: dict[str, Any], grids: Grids) -> None:
+    for name, entry in read_settings(settings, _Config).config_groups.items() if grids else ():
+        scheme = entry.weights if isinstance(entry, _Group) else _preset(name)
+        if scheme is None or scheme.fixed_grid or scheme.shuffled or scheme.cell not in grids:
+            continue
+        if not isinstance(entry, _Group):
+            # The library takes seconds to import, and only it knows a preset's activations.
+            from compressed_tensors.quantization import preset_name_to_scheme
+
+            settings["config_groups"][name] = preset_name_to_scheme(name, entry).model_dump(mode="json")
+        finer = grids[scheme.cell]
+        is_block = (scheme.strategy or "").lower() == "block"
+        change = {"block_structure": list(finer)} if is_block else {"group_size": finer[1]}
+        settings["config_groups"][name]["weights"].update(change)
 
 
 def _refuse_what_changes_the_model(config: _Config) -> None:
@@ -145,10 +175,3 @@ def _preset(name: str) -> Scheme | None:
         if match := re.fullmatch(pattern, name.upper()):
             return scheme and replace(scheme, num_bits=int(match.groupdict().get("bits", scheme.num_bits)))
     raise unsupported(f"compressed-tensors' preset {name!r}")
-
-
-def _compile(target: str) -> re.Pattern[str]:
-    try:
-        return re.compile(target.removeprefix("re:"))
-    except re.error as error:
-        raise CheckpointError(f"The config's pattern {target!r} is not a valid regex: {error}.") from None

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shardload.boxes import Box, Region, Shape, ceil_div, region_boxes, within
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError, listing
-from shardload.loading.executor import Fill
+from shardload.loading.fills import Fill
 
 
 class Segment(msgspec.Struct, frozen=True, gc=False):
@@ -68,6 +68,11 @@ class Assembly:
                 source = segment.source if axis is None else _with(segment.source, axis, segment.source[axis][picks])
                 segments.append(Segment(segment.weight, source, _with(segment.place, dim, place), segment.axes))
         return Assembly(_with(self.shape, dim, len(indices)), segments)
+
+    def select(self, index: int) -> "Assembly":
+        """`self[index]`."""
+        taken = self.take(0, range(index, index + 1)).segments
+        return Assembly(self.shape[1:], [replace(each, place=each.place[1:], axes=each.axes[1:]) for each in taken])
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple["Assembly", ...]:
         length = self.shape[dim]

@@ -1,5 +1,6 @@
 """A checkpoint's transformers model, on the meta device."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,21 @@ import transformers
 from accelerate import init_empty_weights
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from shardload.catalog.finding import CONFIG
 from shardload.errors import CheckpointError
 from shardload.loading.checkpoint import Checkpoint
+from shardload.storage.directories import temporary_folder
 
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModel")
 
 
 def folder_of(checkpoint: Checkpoint) -> Path:
-    path = Path(checkpoint.source)
-    return path if path.is_dir() else path.parent
+    """A local folder with the config, and with the other side files if this rank can get them."""
+    if checkpoint.directory is not None and checkpoint.directory.has(CONFIG):
+        return checkpoint.directory.local_folder
+    folder = temporary_folder(checkpoint)
+    (folder / CONFIG).write_text(json.dumps(checkpoint.config, default=str))
+    return folder
 
 
 def build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
@@ -28,7 +35,7 @@ def build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code:
         advice = "If you trust the code that comes with it, pass trust_remote_code=True" if remote else "Use load_into"
         raise CheckpointError(
             f"transformers {transformers.__version__} has no model of type {stated.get('model_type')!r}, which "
-            f"{folder} is. {advice}."
+            f"{checkpoint.source} is. {advice}."
         )
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -44,8 +51,12 @@ def build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code:
         if model.can_generate() and (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     except Exception as error:
-        raise CheckpointError(f"transformers cannot build the model in {folder}: {error}") from error
+        raise CheckpointError(f"transformers cannot build the model in {checkpoint.source}: {error}") from error
     _keep_in_float32(model, dtype)
+    stacks = (each for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3)
+    # The default, torch's grouped matmul, takes only rows of a multiple of 16 bytes.
+    if any(size * each.element_size() % 16 for each in stacks for size in each.shape[1:]):
+        model.set_experts_implementation("eager")
     return model.eval()
 
 

@@ -17,27 +17,30 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
 from shardload.boxes import Region
-from shardload.catalog.reading import read_catalog
-from shardload.catalog.weights import Weight
+from shardload.catalog.finding import find_folder
+from shardload.catalog.reading import read_contents
+from shardload.catalog.survey import Survey
+from shardload.catalog.weights import Weight, stored_as_weight
 from shardload.errors import CheckpointError, LayoutError
-from shardload.formats.encoding import WHOLE, unquantized
+from shardload.formats.encoding import WHOLE
 from shardload.formats.producers import quantization_config
 from shardload.integrations.assembly import Assembly
 from shardload.integrations.filling import check_dtype
 from shardload.loading.checkpoint import Checkpoint, Source
 from shardload.loading.destinations import writable
-from shardload.loading.executor import Execution, Fill
+from shardload.loading.executor import Execution
+from shardload.loading.fills import Fill
 from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor
 from shardload.ranks.peers import Peers
 from shardload.ranks.process import thread_share
-from shardload.storage.folder import Folder, find_folder
+from shardload.storage.folder import Folder
 
 
 class StorageReader(HuggingFaceStorageReader):
     """Decodes each rank's part of a checkpoint, in any format that shardload reads, straight into its tensors.
 
     Args:
-        path: A folder, a file or an open `Checkpoint`. It is opened, and so checked, at once.
+        path: Anything that `open_checkpoint` takes or returns. It is opened, and so checked, at once.
         thread_count: By default this rank's share of the node's cores.
         target_dtype: Quantized weights are rounded to this on their way into the destination.
         block_size: Needed only where no config gives it. One that contradicts the config is an error.
@@ -55,11 +58,15 @@ class StorageReader(HuggingFaceStorageReader):
                 raise LayoutError(f"{name} must be a whole number of at least 1, not {count!r}.")
         self.block_size = block_size
         self._open(path)
-        super().__init__(self._checkpoint.source, thread_count or thread_share())
+        # torch would open a file system of its own for an address.
+        super().__init__(
+            self._checkpoint.source if os.path.exists(self._checkpoint.source) else os.curdir,
+            thread_count or thread_share(),
+        )
         self.target_dtype = self._checkpoint.resolve_dtype(target_dtype)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        super().reset(checkpoint_id)
+        super().reset()
         if checkpoint_id:
             self._open(checkpoint_id)
 
@@ -86,7 +93,7 @@ class StorageReader(HuggingFaceStorageReader):
             direct = not weight.encoding.quantized or self.target_dtype in (into.dtype, torch.float32, torch.float64)
             (fills if direct else rounded_twice).extend(entry.fills(writable(name, into), region))
         Execution(fills, self.thread_count).run()
-        for weight, box, into in rounded_twice:
+        for weight, box, into, _ in rounded_twice:
             rounded = torch.empty_like(into, dtype=self.target_dtype)
             Execution([Fill(weight, box, rounded)], self.thread_count).run()
             into.copy_(rounded)
@@ -98,8 +105,9 @@ class StorageReader(HuggingFaceStorageReader):
 
     def _open(self, source: Source) -> None:
         if not isinstance(source, Checkpoint):
-            folder = _with_format(find_folder(source, needs_config=False), self.block_size or 128)
-            source = Checkpoint(*read_catalog(folder, Peers()))
+            survey = Survey(Peers(), source)
+            folder = _with_format(find_folder(survey, needs_config=False), self.block_size or 128)
+            source = Checkpoint(read_contents(folder, survey))
         self._checkpoint, self._entries = source, {}
         for weight in source.weights.values():
             self._check_block_size(weight)
@@ -116,10 +124,7 @@ class StorageReader(HuggingFaceStorageReader):
 
 def _entries_of(weight: Weight) -> dict[str, Assembly]:
     """The weight under its own name, and its parts under the names that torch's readers give them."""
-    entries = {
-        part.name: Assembly.of(Weight(part.name, part.shape, unquantized(part.dtype), {"weight": part}, weight.place))
-        for part in weight.parts.values()
-    }
+    entries = {part.name: Assembly.of(stored_as_weight(part, weight.place)) for part in weight.parts.values()}
     entries[weight.name] = whole = Assembly.of(weight)
     if weight.encoding.codes.part == "blocks":
         entries[weight.codes.name] = whole.transpose(1, 2)  # decoded, but still (experts, out, in)

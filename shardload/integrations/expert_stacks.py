@@ -1,6 +1,6 @@
 """A model's stacked expert parameters, assembled from experts that are stored any way."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from shardload.boxes import Shape
 from shardload.errors import LayoutError
@@ -14,11 +14,11 @@ STACK_NAMES = tuple(f"{role}_proj{end}" for role in ("gate_up", "gate", "up", "d
 
 def assemble_stacks(experts: Experts, wanted: Mapping[str, Shape], stacking: str | None) -> dict[str, Assembly]:
     """The parameters `wanted`, by their names in the module. With no `stacking`, their shapes must show it."""
-    separate = _separate_stacks(experts)
+    separate = separate_stacks(experts)
     if stacking is not None:
-        return _arranged(separate, wanted, stacking)
+        return arrange_stacks(separate, wanted, stacking)
     in_out = IN_OUT_INTERLEAVED if experts.model.family.stacking == IN_OUT_INTERLEAVED else IN_OUT
-    plain, transposed = (_arranged(separate, wanted, each) for each in (OUT_IN, in_out))
+    plain, transposed = (arrange_stacks(separate, wanted, each) for each in (OUT_IN, in_out))
     fit_plain, fit_transposed = (
         all(each.shape == wanted[name] for name, each in stacks.items()) for stacks in (plain, transposed)
     )
@@ -30,7 +30,7 @@ def assemble_stacks(experts: Experts, wanted: Mapping[str, Shape], stacking: str
     return transposed if fit_transposed else plain
 
 
-def _separate_stacks(experts: Experts) -> dict[str, Assembly]:
+def separate_stacks(experts: Experts) -> dict[str, Assembly]:
     """Gate, up and down as (experts, out, in), and their biases."""
     found: dict[str, list[Assembly]] = {}
     for expert in [None] if None in experts.mlps else sorted(each for each in experts.mlps if each is not None):
@@ -49,7 +49,7 @@ def _separate_stacks(experts: Experts) -> dict[str, Assembly]:
     return {name: cat(parts) for name, parts in found.items()}
 
 
-def _arranged(separate: dict[str, Assembly], wanted: Mapping[str, Shape], stacking: str) -> dict[str, Assembly]:
+def arrange_stacks(separate: dict[str, Assembly], wanted: Iterable[str], stacking: str) -> dict[str, Assembly]:
     join = interleave if stacking == IN_OUT_INTERLEAVED else cat
     stacks = {}
     for name in wanted:

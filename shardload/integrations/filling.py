@@ -18,7 +18,7 @@ from shardload.integrations.recipes import Computed, Recipe, have_same_values
 from shardload.integrations.slots import Slot, adopt_new_parameters, fsdp_modules, materialise, slots_of, unwrapped
 from shardload.loading.checkpoint import Checkpoint
 from shardload.loading.destinations import writable
-from shardload.loading.executor import Fill
+from shardload.loading.fills import Fill
 from shardload.storage.header import dtype_name
 
 
@@ -38,12 +38,12 @@ class Filling:
     """Creating one changes nothing in the destination."""
 
     def __init__(
-        self, destination: nn.Module | Mapping[str, Any], checkpoint: Checkpoint, stackings: Mapping[str, str]
+        self, destination: nn.Module | Mapping[str, Any], checkpoint: Checkpoint, rules: Mapping[str, str] | None
     ) -> None:
         self._checkpoint = checkpoint
         self._module = unwrapped(destination) if isinstance(destination, nn.Module) else None
         self._slots = slots_of(destination if self._module is None else self._module)
-        matching = _best_matching(checkpoint, self._slots, self._module, stackings)
+        matching = _best_matching(checkpoint, self._slots, self._module, rules)
         self.claims = Claims(ignores=matching.ignores)
         self._work: list[tuple[list[Slot], Recipe]] = []
         self._recomputed: list[Slot] = []
@@ -57,7 +57,7 @@ class Filling:
         """Materialise what is on the meta device, and say what goes where."""
         if self._module is not None:
             recompute_buffers(self._module, self._recomputed, device)
-        if on_meta := [group for group, _ in self._work if group[0].local.is_meta]:
+        if on_meta := [group for group, _ in self._work if group[0].local.is_meta and not group[0].keeper]:
             materialise(on_meta, device)
             if self._module is not None:
                 adopt_new_parameters(self._module)
@@ -68,7 +68,12 @@ class Filling:
                 k: v for k, v in model.all_tied_weights_keys.items() if k not in self._untied
             }
         views = ((group[0], recipe) for group, recipe in self._work if isinstance(recipe, Assembly))
-        return [fill for slot, recipe in views for fill in recipe.fills(slot.local, slot.region)]
+        fills: list[Fill] = []
+        for slot, recipe in views:
+            fills += (
+                slot.keeper.keep(slot.key, recipe, device) if slot.keeper else recipe.fills(slot.local, slot.region)
+            )
+        return fills
 
     def finish(self) -> int:
         """Write what has to be computed, and return the bytes that took."""
@@ -124,6 +129,10 @@ class Filling:
             )
         for weight in recipe.weights:
             check_dtype(slot.name, weight, slot.local.dtype)
+        if slot.keeper and not isinstance(recipe, Assembly):
+            raise LayoutError(
+                f"The model computes {slot.name} from the stored weights, so it cannot stay packed. Leave out packed."
+            )
         if not slot.local.is_meta:
             writable(slot.name, slot.local)
 
@@ -144,10 +153,10 @@ def _alike(first: Slot, second: Slot) -> bool:
 
 
 def _best_matching(
-    checkpoint: Checkpoint, slots: Mapping[str, Slot], module: nn.Module | None, stackings: Mapping[str, str]
+    checkpoint: Checkpoint, slots: Mapping[str, Slot], module: nn.Module | None, rules: Mapping[str, str] | None
 ) -> Matching:
     """A bare state dict may be a transformers model's, and is then matched by that model's conversions."""
-    plain = Matching(checkpoint, slots, module, stackings)
+    plain = Matching(checkpoint, slots, module, rules)
     # In an unfamiliar family, equal names are not enough: a conversion may reorder a weight and keep its name.
     if module is not None or (len(plain.recipes) == len(slots) and checkpoint.model.known):
         return plain
@@ -157,4 +166,4 @@ def _best_matching(
         model = build_on_meta(checkpoint, torch.float32, trust_remote_code=False)
     except CheckpointError:
         return plain
-    return Matching(checkpoint, slots, model, stackings) if slots.keys() <= model.state_dict().keys() else plain
+    return Matching(checkpoint, slots, model, rules) if slots.keys() <= model.state_dict().keys() else plain

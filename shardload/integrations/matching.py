@@ -14,7 +14,7 @@ from shardload.integrations.expert_stacks import STACK_NAMES, assemble_stacks
 from shardload.integrations.recipes import Recipe
 from shardload.integrations.slots import Slot
 from shardload.loading.checkpoint import Checkpoint
-from shardload.planning.experts import Experts
+from shardload.planning.experts import Experts, experts_of
 from shardload.planning.mlp import is_projection
 
 if TYPE_CHECKING:
@@ -38,7 +38,11 @@ class Matching:
     """Names are taken as they are stored, or as `model` converts them if it is one of transformers'."""
 
     def __init__(
-        self, checkpoint: Checkpoint, slots: Mapping[str, Slot], model: nn.Module | None, stackings: Mapping[str, str]
+        self,
+        checkpoint: Checkpoint,
+        slots: Mapping[str, Slot],
+        model: nn.Module | None,
+        rules: Mapping[str, str] | None,
     ) -> None:
         self._checkpoint, self._slots, self._model = checkpoint, slots, model
         self.recipes: dict[str, Recipe] = {}
@@ -49,15 +53,8 @@ class Matching:
             self.conversions = conversions.Conversions(model, (name for name in slots if slots[name].persistent))
 
         weights = dict(checkpoint.weights)
-        by_module: dict[str, list[Weight]] = {}
-        for weight in weights.values():
-            if weight.place.block in checkpoint.expert_counts:
-                by_module.setdefault(weight.place.block, []).append(weight)
-        for module, members in by_module.items():
-            count = checkpoint.expert_counts[module]
-            for name, stack in self._stacks(
-                Experts(module, members, checkpoint.model, count, stackings.get(module), None)
-            ):
+        for experts in experts_of(checkpoint, rules):
+            for name, stack in self._stacks(experts):
                 self._add(name, stack)
                 for weight in stack.weights:
                     weights.pop(weight.name, None)

@@ -13,6 +13,7 @@ from transformers.distributed.utils import TransformersDeviceMesh
 from shardload.boxes import ceil_div, share
 from shardload.errors import LayoutError
 from shardload.families.names import place_of
+from shardload.integrations.packed_experts import PackedExperts, Scratch
 from shardload.integrations.pipeline import check_pipeline, make_pipeline
 from shardload.integrations.sharded_experts import ShardedExperts, check_replaceable, is_experts_module
 from shardload.loading.checkpoint import Checkpoint
@@ -23,20 +24,24 @@ from shardload.planning.layout import Layout
 from shardload.planning.mlp import MLP
 from shardload.planning.rules import CUTS
 from shardload.ranks.meshes import mesh_of
+from shardload.ranks.peers import Group
 
 
 class Parallelism:
     """Creating one refuses a layout that the model cannot run, and involves no other rank. `apply` involves all."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, layout: Layout, rank: int) -> None:
+    def __init__(self, model: Any, checkpoint: Checkpoint, layout: Layout, rank: int, packed: bool) -> None:
         self._model, self._layout, self._position = model, layout, layout.position(rank)
         _refuse_other_cuts(checkpoint, layout)
         if layout.pp > 1:
             check_pipeline(model, layout)
         self._experts = {name: each for name, each in model.named_modules() if is_experts_module(each)}
         self._ep_plan = model._expand_parallel_plan(model.ep_plan) if layout.ep > 1 else {}
+        quantized = {each.place.block for each in checkpoint.weights.values() if each.encoding.quantized}
+        self._packed = quantized & checkpoint.expert_counts.keys() if packed else set()
         self._natively_parallel = (
-            1 < layout.ep == layout.tp
+            not self._packed
+            and 1 < layout.ep == layout.tp
             and (layout.pp, layout.etp, layout.expert_map) == (1, 1, None)
             and bool(self._experts)
             and self._experts.keys() <= self._ep_plan.keys()
@@ -44,9 +49,11 @@ class Parallelism:
         )
         has_experts = bool(self._experts or checkpoint.expert_counts)
         shared_out = layout.expert_map is not None or (has_experts and layout.ep * layout.etp > 1)
-        self._replaced = self._stored_experts(checkpoint) if shared_out and not self._natively_parallel else {}
-        if layout.world_size == 1:
-            self._replaced = {}  # its expert_map is sound, so the one rank has every expert
+        ours = self._packed or (shared_out and not self._natively_parallel)
+        self._replaced = self._stored_experts(checkpoint) if ours else {}
+        # Even with an expert_map, which is now known to be sound, one rank alone has every expert.
+        if layout.world_size == 1 or not shared_out:
+            self._replaced = {name: each for name, each in self._replaced.items() if each.name in self._packed}
         self._repeated_heads: dict[str, int] = {}
         self._tp_plan = self._tensor_plan() if layout.tp > 1 else {}
 
@@ -60,10 +67,14 @@ class Parallelism:
             for name, each in held.items()
         }
 
+    @property
+    def keeps_packed(self) -> bool:
+        return any(each.name in self._packed for each in self._replaced.values())
+
     def apply(self, device: torch.device) -> None:
         model, layout = self._model, self._layout
         if layout.world_size == 1:
-            return
+            return self._replace_experts(None)
         dense = mesh_of(device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
         sparse = mesh_of(device, ep=layout.ep * layout.etp)
         model._mesh_manager = meshes = TransformersDeviceMesh(dense, sparse)
@@ -76,9 +87,7 @@ class Parallelism:
             meshes._unit_meshes[heads] = units["tp", "unit_replicate"]
         for name, heads in self._repeated_heads.items():
             model.get_submodule(name).num_key_value_groups //= layout.tp // heads
-        for name, experts in self._replaced.items():
-            ours = ShardedExperts(self._experts[name], experts, layout, self._position, sparse.get_group("ep"))
-            model.set_submodule(name, ours.train(model.training))
+        self._replace_experts(sparse.get_group("ep") if layout.ep * layout.etp > 1 else None)
         if layout.pp > 1:
             make_pipeline(model, dense["pp"])
         parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -93,6 +102,13 @@ class Parallelism:
         if self._natively_parallel:
             apply_expert_parallelism(model, sparse["ep"], dense["tp"], self._ep_plan)
 
+    def _replace_experts(self, group: Group) -> None:
+        scratch = Scratch()
+        for name, experts in self._replaced.items():
+            sharing = (self._experts[name], experts, self._layout, self._position, group)
+            ours = PackedExperts(scratch, *sharing) if experts.name in self._packed else ShardedExperts(*sharing)
+            self._model.set_submodule(name, ours.train(self._model.training))
+
     def _stored_experts(self, checkpoint: Checkpoint) -> dict[str, Experts]:
         """For each of the model's experts modules, the checkpoint's of the same layer."""
         (blocks,) = Anatomy(checkpoint, dataclasses.replace(self._layout, tp=1, pp=1, stage_layers=None)).stages
@@ -101,8 +117,9 @@ class Parallelism:
         layers = {name: place_of(f"{name}.down_proj").layer for name in self._experts}
         if not layers or len(set(layers.values())) < len(layers) or not set(layers.values()) <= by_layer.keys():
             raise LayoutError(
-                f"{type(self._model).__name__} has no stacked routed experts that {self._layout} could share out. "
-                "Use ep=1 with etp=1, or, if transformers has an expert-parallel plan for it, ep equal to tp."
+                f"{type(self._model).__name__} has no stacked routed experts that {self._layout} could share out or "
+                "keep packed. Use ep=1 with etp=1 and leave out packed, or, if transformers has an expert-parallel "
+                "plan for it, ep equal to tp."
             )
         for name, module in self._experts.items():
             check_replaceable(name, module)

@@ -16,10 +16,10 @@ from shardload.integrations.parallelism import Parallelism
 from shardload.loading.checkpoint import Checkpoint, Source, open_among
 from shardload.loading.destinations import Device, resolve_device
 from shardload.loading.report import Report
-from shardload.loading.running import Progress
+from shardload.loading.running import Crew
 from shardload.planning.layout import Layout
-from shardload.planning.rules import apply_rules
-from shardload.ranks.peers import Peers, Timeout, together
+from shardload.planning.plan import check_job_size, check_layout
+from shardload.ranks.peers import Timeout, together
 from shardload.ranks.process import default_device, default_group, join_launched_job
 
 
@@ -35,6 +35,7 @@ def from_pretrained(
     *,
     dtype: torch.dtype | None = None,
     device: Device = None,
+    packed: bool = False,
     trust_remote_code: bool = False,
     timeout: Timeout = None,
 ) -> Any:
@@ -44,44 +45,45 @@ def from_pretrained(
     Under torchrun, a layout of several ranks starts the default group if need be.
 
     Args:
-        source: A folder, a file or an open `Checkpoint`.
+        source: Anything that `open_checkpoint` takes or returns.
         layout: By default every rank gets the whole model. One that cannot run is refused before any reading.
         dtype: By default the model's. Modules that the model keeps in float32 stay so.
         device: By default the rank's accelerator, or the CPU.
+        packed: Keep quantized experts packed, and decode those that each batch is routed to. For inference.
         trust_remote_code: Run the modelling code that comes with the checkpoint.
         timeout: How long, in seconds, a slow rank is waited for.
     """
-    started, layout = time.perf_counter(), Layout() if layout is None else layout
-    if not isinstance(layout, Layout):
-        raise LayoutError(f"`layout` must be a Layout, such as Layout(tp=2), not {layout!r}.")
+    started, layout = time.perf_counter(), check_layout(Layout() if layout is None else layout)
     with together(join_launched_job() if layout.world_size > 1 else default_group(), timeout) as peers:
-        return load_model(peers, open_among(peers, source), layout, started, dtype, device, trust_remote_code).model
+        checkpoint = open_among(peers, source)
+        crew = Crew(peers, checkpoint.files)
+        return load_model(crew, checkpoint, layout, started, dtype, device, packed, trust_remote_code).model
 
 
 def load_model(
-    peers: Peers,
+    crew: Crew,
     checkpoint: Checkpoint,
     layout: Layout,
     started: float,
     dtype: torch.dtype | None,
     device: Device,
+    packed: bool,
     trust_remote_code: bool,
-    progress: Progress | None = None,
 ) -> Loaded:
     where, dtype = resolve_device(default_device() if device is None else device), checkpoint.resolve_dtype(dtype)
-    model = build_on_meta(checkpoint, dtype, trust_remote_code)
-    parallelism = Parallelism(model, checkpoint, layout, peers.rank)
-    if peers.size % layout.world_size:
-        raise LayoutError(
-            f"{layout} needs {layout.world_size} ranks or a multiple, but this job has {peers.size}. "
-            f"Launch it with `torchrun --nproc-per-node {layout.world_size}`."
-        )
-    _, stackings = apply_rules(layout.rules or {}, checkpoint.weights.values())
-    peers.agree({"the layout": dataclasses.astuple(layout), "the dtype": dtype}, LayoutError)
+    peers, model = crew.peers, build_on_meta(checkpoint, dtype, trust_remote_code)
+    parallelism = Parallelism(model, checkpoint, layout, peers.rank, packed)
+    check_job_size(None, layout, peers.size)
+    peers.agree({"the layout": dataclasses.astuple(layout), "the dtype": dtype, "`packed`": packed}, LayoutError)
     if where.type != "cpu":
         torch.accelerator.set_device_index(where)
     parallelism.apply(where)
-    report = fill_among(peers, model, checkpoint, started, where, stackings=stackings, progress=progress)
+    report = fill_among(crew, model, checkpoint, started, where, rules=layout.rules)
+    if parallelism.keeps_packed:
+        model.requires_grad_(False)
+        model.save_pretrained = _refuse_to_save
+    elif packed and peers.rank == 0:
+        warnings.warn(f"{checkpoint.source} has no quantized routed experts, so nothing stays packed.", stacklevel=3)
     if trust_remote_code:
         model.to(where)  # its buffers were built on the CPU
     if peers.rank == 0 and (quantizes_activations(checkpoint.config) or any(map(is_activation_scale, report.skipped))):
@@ -91,3 +93,7 @@ def load_model(
             stacklevel=3,
         )
     return Loaded(model, report, parallelism.experts)
+
+
+def _refuse_to_save(*args: object, **options: object) -> None:
+    raise LayoutError("Packed experts are not in the state dict, so saving would lose them. Use export_checkpoint.")

@@ -1,6 +1,7 @@
 """The experts module for the layouts that transformers has none for: cut, uneven or mapped experts."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def check_replaceable(name: str, module: nn.Module) -> None:
     if extras or getattr(module, "has_post_expert_norm", False):
         raise LayoutError(
             f"{name} is more than gate, up and down projections, so only transformers can share it out. "
-            "Use ep equal to tp, with pp=1 and a number of experts that ep divides."
+            "Leave out packed, and use ep equal to tp, with pp=1 and a number of experts that ep divides."
         )
 
 
@@ -66,33 +67,48 @@ class ShardedExperts(Sliced):
     ) -> torch.Tensor:
         if top_k_index is None:
             return self._forward_unrouted(hidden_states)
-        tokens, weights = FanOut.apply(self.group, hidden_states, top_k_weights)
-        total = _zeros_after(tokens, weights)
-        for slot, expert in enumerate(self.slots):
+        tokens, weights = self._fan_out(hidden_states, top_k_weights)
+        # Kept apart and summed at the end, as transformers does, so that one rank gives its bits.
+        dtype = torch.promote_types(tokens.dtype, weights.dtype)
+        terms = tokens.new_zeros(*top_k_index.shape, tokens.shape[-1], dtype=dtype)
+        for slot in self._slots_to_run(top_k_index):
             turn, copies = self._turns[slot]
-            rows, choices = (each[turn::copies] for each in torch.where(top_k_index == expert))
-            total.index_add_(0, rows, (self._expert(slot, tokens[rows]) * weights[rows, choices, None]).float())
-        return FanIn.apply(self.group, total).to(hidden_states.dtype)  # type: ignore[no-any-return]
+            rows, choices = (each[turn::copies] for each in torch.where(top_k_index == self.slots[slot]))
+            terms[rows, choices] = (self._expert(slot, tokens[rows]) * weights[rows, choices, None]).to(dtype)
+        return self._fan_in(_zeros_after(tokens, weights) + terms.sum(1, dtype=torch.float32)).to(hidden_states.dtype)
 
     def _forward_unrouted(self, hidden_states: torch.Tensor) -> torch.Tensor:
         """Llama 4 passes every token once for each expert, scaled by its score, and sums the outputs."""
-        (inputs,) = FanOut.apply(self.group, hidden_states.view(self.num_experts, -1, hidden_states.shape[-1]))
+        (inputs,) = self._fan_out(hidden_states.view(self.num_experts, -1, hidden_states.shape[-1]))
         total = _zeros_after(inputs[0])
-        for slot, expert in enumerate(self.slots):
+        for slot in self._slots_to_run(inputs.flatten(1).any(1).nonzero()):
             turn, copies = self._turns[slot]
-            total[turn::copies] += self._expert(slot, inputs[expert, turn::copies])
-        summed = FanIn.apply(self.group, total).to(hidden_states.dtype)
+            total[turn::copies] += self._expert(slot, inputs[self.slots[slot], turn::copies])
+        summed = self._fan_in(total).to(hidden_states.dtype)
         return functional.pad(summed, (0, 0, 0, len(hidden_states) - len(summed)))
+
+    def _fan_out(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return inputs if self.group is None else FanOut.apply(self.group, *inputs)
+
+    def _fan_in(self, partial: torch.Tensor) -> torch.Tensor:
+        return partial if self.group is None else FanIn.apply(self.group, partial)
+
+    def _slots_to_run(self, routed: torch.Tensor) -> Iterable[int]:
+        """All of them, so that every parameter gets a gradient."""
+        return range(len(self.slots))
+
+    def _matrix(self, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
+        stack: torch.Tensor = getattr(self, name)
+        return stack[slot]
 
     def _expert(self, slot: int, tokens: torch.Tensor) -> torch.Tensor:
         inner = self._activate(self._project(self._inner, slot, tokens, with_bias=True))
         return self._project("down_proj", slot, inner, self._adds_bias)
 
     def _project(self, name: str, slot: int, inputs: torch.Tensor, with_bias: bool) -> torch.Tensor:
-        weight, bias = getattr(self, name)[slot], getattr(self, f"{name}_bias", None)
-        return functional.linear(
-            inputs, weight.T if self.is_transposed else weight, bias[slot] if with_bias and bias is not None else None
-        )
+        weight, bias = self._matrix(name, slot, inputs), getattr(self, f"{name}_bias", None)
+        product = functional.linear(inputs, weight.T if self.is_transposed else weight)
+        return product + bias[slot] if with_bias and bias is not None else product
 
     def _region(self, name: str, shape: tuple[int, ...], width: int, cut: range) -> Region:
         region = narrowed(whole(shape), 0, runs_of(self.slots))

@@ -1,7 +1,7 @@
 """The tensors of a module or a state dict that a checkpoint should fill."""
 
-import re
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +11,28 @@ from torch import nn
 
 from shardload.boxes import Region, Shape
 from shardload.errors import LayoutError
+from shardload.integrations.assembly import Assembly
 from shardload.loading.destinations import resolve_device
+from shardload.loading.fills import Fill
 from shardload.loading.memory import allocate
-from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor, with_local_tensor
+from shardload.ranks.dtensors import (
+    is_dtensor,
+    is_partial,
+    local_region,
+    local_tensor,
+    unwrapped_name,
+    with_local_tensor,
+)
 
-# What torch.compile and activation checkpointing put into parameter names.
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+
+class Keeper(ABC):
+    """A module that stores some weights its own way. Meta tensors stand in for them."""
+
+    stand_ins: dict[str, torch.Tensor]
+
+    @abstractmethod
+    def keep(self, key: str, assembly: Assembly, device: torch.device) -> list[Fill]:
+        """Make room for one of them, and say what fills it."""
 
 
 @dataclass
@@ -30,6 +46,7 @@ class Slot:
     """Of the whole, of which this rank may hold a part."""
     region: Region
     persistent: bool = True
+    keeper: Keeper | None = None
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -67,10 +84,12 @@ def slots_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, Slot]:
         module.reshard()
     slots = {}
     for path, module in destination.named_modules(remove_duplicate=False):
-        for holder in (module._parameters, module._buffers):
+        stand_ins = module.stand_ins if isinstance(module, Keeper) else {}
+        for holder in (module._parameters, module._buffers, stand_ins):
             for key in (key for key, each in holder.items() if each is not None):
                 slot = _slot(f"{path}.{key}".lstrip("."), holder, key)
                 slot.persistent = key not in module._non_persistent_buffers_set
+                slot.keeper = module if isinstance(module, Keeper) and holder is stand_ins else None
                 if isinstance(module, Sliced) and key in module.slices:
                     slot.shape, slot.region = module.slices[key]
                 slots[slot.name] = slot
@@ -83,7 +102,7 @@ def _slot(name: str, holder: Mapping[str, Any], key: str) -> Slot:
         raise LayoutError(f"{name} is a DTensor with a Partial placement, which holds no values of its own.")
     if tensor.is_meta and not isinstance(holder, MutableMapping):
         raise LayoutError(f"{name} is on the meta device, and its mapping is read-only. Pass a dict or the module.")
-    return Slot(_WRAPPERS.sub("", name), holder, key, tuple(tensor.shape), local_region(name, tensor))
+    return Slot(unwrapped_name(name), holder, key, tuple(tensor.shape), local_region(name, tensor))
 
 
 def materialise(groups: list[list[Slot]], device: torch.device) -> None:

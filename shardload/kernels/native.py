@@ -25,16 +25,17 @@ AVX2, PORTABLE, TORCH = "native-avx2", "native-portable", "torch"
 STAGING_SLACK = 64
 
 _KINDS = ("uint", "int", "e2m1", "e2m3", "e4m3", "e8m0", "bf16", "f16", "f32", "verbatim")
-_FLOAT_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+FLOAT_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 _OK, _OVERFLOW = 0, 1
 _FIELD = struct.Struct("11q")
 _MATRIX = struct.Struct("3q")
 _RECTANGLE = struct.Struct(f"{len(Role) + 11}q")
 
 
-def chosen_kernel() -> str:
-    """The fastest kernel for this CPU, unless SHARDLOAD_KERNEL names another."""
+def chosen_kernel(*others: str) -> str:
+    """The fastest kernel for this CPU, unless SHARDLOAD_KERNEL names another, or one of `others`."""
     available = [TORCH] if _MISSING else [AVX2, PORTABLE, TORCH][0 if _native.HAS_AVX2 else 1 :]
+    available += others
     wanted = os.environ.get("SHARDLOAD_KERNEL")
     if wanted and wanted not in available:
         raise LayoutError(f"SHARDLOAD_KERNEL is {wanted!r}, but this installation has {', '.join(available)}.")
@@ -57,8 +58,8 @@ def handles(encoding: Encoding, into: torch.Tensor) -> bool:
         return False
     stored = encoding.codes.dtype
     if encoding.quantized:
-        return into.dtype in _FLOAT_KINDS
-    return stored == into.dtype or (stored in _FLOAT_KINDS and into.dtype in _FLOAT_KINDS)
+        return into.dtype in FLOAT_KINDS
+    return stored == into.dtype or (stored in FLOAT_KINDS and into.dtype in FLOAT_KINDS)
 
 
 def prepare(work: Sequence[tuple[Band, Piece, torch.Tensor]], kernel: str) -> Callable[[memoryview], None]:
@@ -79,10 +80,6 @@ def prepare(work: Sequence[tuple[Band, Piece, torch.Tensor]], kernel: str) -> Ca
             )
 
     return run
-
-
-def decode(staging: memoryview, work: Sequence[tuple[Band, Piece, torch.Tensor]], kernel: str) -> None:
-    prepare(work, kernel)(staging)
 
 
 def address_of(into: torch.Tensor, start: tuple[int, ...]) -> int:
@@ -123,5 +120,5 @@ def _describe(encoding: Encoding, matrix: tuple[int, int], dtype: torch.dtype) -
             widths[-1],
         )
     verbatim = not encoding.quantized and encoding.codes.dtype == dtype
-    out_kind = _KINDS.index("verbatim" if verbatim else _FLOAT_KINDS[dtype])
+    out_kind = _KINDS.index("verbatim" if verbatim else FLOAT_KINDS[dtype])
     return b"".join(fields) + _MATRIX.pack(*matrix, encoding.global_divides), widths, out_kind

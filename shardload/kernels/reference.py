@@ -4,7 +4,7 @@ import torch
 
 from shardload.formats.encoding import COLUMNS, ROWS, Field, Role
 from shardload.kernels import faults
-from shardload.planning.schedule import Band, Piece
+from shardload.planning.schedule import Band, Piece, Window
 
 _ELEMENTS_AT_ONCE = 1 << 18  # bounds the temporaries, which are many times the packed size
 _MANTISSA_BITS = {"e2m1": 1, "e2m3": 3}
@@ -22,15 +22,18 @@ def decode(staged: torch.Tensor, band: Band, piece: Piece, into: torch.Tensor) -
         )
 
 
+def stored_rows(staged: torch.Tensor, field: Field, window: Window, matrix: tuple[int, int]) -> torch.Tensor:
+    raw = staged[window.staged_at : window.staged_at + window.nbytes]
+    raw = raw.clone() if window.staged_at % field.dtype.itemsize else raw
+    return raw.view(field.dtype).view(-1, field.extent(COLUMNS, matrix[1]))
+
+
 class _Matrix:
     def __init__(self, staged: torch.Tensor, band: Band) -> None:
         self._weight, self._shape, self._device = band.weight, band.matrix, staged.device
         self._fields: dict[Role, tuple[Field, torch.Tensor, int]] = {}
         for field, window in zip(band.weight.encoding.fields, band.windows, strict=True):
-            raw = staged[window.staged_at : window.staged_at + window.nbytes]
-            raw = raw.clone() if window.staged_at % field.dtype.itemsize else raw
-            stored = raw.view(field.dtype).view(-1, field.extent(COLUMNS, band.matrix[1]))
-            self._fields[field.role] = (field, stored, window.first_row)
+            self._fields[field.role] = (field, stored_rows(staged, field, window, band.matrix), window.first_row)
         self._shuffle = self._group_index()
 
     def values(self, rows: range, columns: range, dtype: torch.dtype) -> torch.Tensor:

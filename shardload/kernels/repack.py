@@ -27,12 +27,12 @@ def _pack_rows(field: Field, codes: torch.Tensor) -> torch.Tensor:
     codes = functional.pad(codes, (0, -count % 32))
     if field.interleaved:
         codes = codes.unflatten(-1, (-1, 4, 2)).mT.flatten(-3)
-    stream = codes.contiguous().view(torch.int64)
-    for lane in _LANES:
+    stream = _viewed(codes, torch.int64)
+    for lane in _LANES if bits < 8 else ():
         low = _repeated(lane, 2 * lane)
         stream = stream & low | (stream >> lane & low) << bits * lane // 8
-    stream = stream.view(torch.uint8).unflatten(-1, (-1, 8))[..., :bits].flatten(-2)
-    words = stream.contiguous().view(field.dtype)[..., : field.words(count)]
+    stream = _viewed(stream, torch.uint8).unflatten(-1, (-1, 8))[..., :bits].flatten(-2)
+    words: torch.Tensor = _viewed(stream, field.dtype)[..., : field.words(count)]
     return words - taken if (taken := _taken_from_word(field)) else words
 
 
@@ -41,17 +41,22 @@ def _unpack_rows(field: Field, words: torch.Tensor) -> torch.Tensor:
     if field.word_aligned:
         shifts = torch.arange(0, field.word_bits - bits + 1, bits, dtype=words.dtype, device=words.device)
         return (words[..., None] >> shifts).to(torch.uint8).flatten(-2) & mask
-    stream = (words + _taken_from_word(field)).flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    stream = _viewed(words + _taken_from_word(field), torch.uint8)
     stream = functional.pad(stream, (0, -stream.shape[-1] % bits)).unflatten(-1, (-1, bits))
-    stream = functional.pad(stream, (0, 8 - bits)).flatten(-2).view(torch.int64)
+    stream = _viewed(functional.pad(stream, (0, 8 - bits)).flatten(-2), torch.int64)
     for lane in reversed(_LANES):
         width = bits * lane // 8
         low = _repeated(width, 2 * lane)
         stream = stream & low | (stream >> width & low) << lane
-    codes = stream.view(torch.uint8)
+    codes = _viewed(stream, torch.uint8)
     if field.interleaved:
         codes = codes.unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
     return codes + 1 & mask if _taken_from_each(field) else codes
+
+
+def _viewed(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The same bytes, row by row. torch's own view trips over the strides of axes of length one."""
+    return rows.contiguous().as_strided((rows.numel(),), (1,)).view(dtype).view(*rows.shape[:-1], -1)
 
 
 def _repeated(ones: int, every: int) -> int:

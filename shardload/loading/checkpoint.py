@@ -2,21 +2,28 @@
 
 import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from shardload.boxes import as_box
 from shardload.catalog.catalog import Catalog
-from shardload.catalog.reading import read_catalog
+from shardload.catalog.finding import find_folder
+from shardload.catalog.reading import read_contents
+from shardload.catalog.survey import Survey
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError
 from shardload.loading.destinations import Device, resolve_device
-from shardload.loading.executor import Execution, Fill
+from shardload.loading.exchange import Mode
+from shardload.loading.executor import Execution
+from shardload.loading.fills import Fill
 from shardload.loading.memory import allocate
+from shardload.loading.running import Crew
+from shardload.loading.streaming import Selection, stream_among
 from shardload.ranks.peers import Group, Peers, Timeout, together
 from shardload.ranks.process import thread_share
-from shardload.storage.folder import find_folder
+from shardload.storage.directories import Access
 
 
 class Checkpoint(Catalog):
@@ -38,6 +45,23 @@ class Checkpoint(Catalog):
         Execution([Fill(weight, ranges, tensor)], thread_share()).run()
         return tensor
 
+    def stream(
+        self,
+        select: Selection = None,
+        *,
+        device: Device = None,
+        group: Group = None,
+        exchange: Mode = "auto",
+        timeout: Timeout = None,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each selected tensor under its stored name, unchanged, in storage order, while the next are being read.
+
+        `select` is a function of the stored name, a glob, or several names or globs. With a `group`, every rank of
+        it must iterate to the end, and each may select its own.
+        """
+        with together(group, timeout) as peers:
+            yield from stream_among(Crew(peers, self.files, exchange), self, select, resolve_device(device))
+
     def weight_named(self, name: str) -> Weight:
         if name in self._weights:
             return self._weights[name]
@@ -51,21 +75,38 @@ class Checkpoint(Catalog):
 Source = str | os.PathLike[str] | Checkpoint
 
 
-def open_checkpoint(source: Source, *, group: Group = None, timeout: Timeout = None) -> Checkpoint:
-    """Open a folder, an index or a safetensors file, reading only its configs, headers and shapes.
+def open_checkpoint(
+    source: Source,
+    *,
+    group: Group = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    timeout: Timeout = None,
+) -> Checkpoint:
+    """Open a checkpoint, reading only its configs, headers and shapes.
 
-    With a `group`, every rank of it must call this: the ranks share out the reading, and fail together.
-    `timeout` is how long, in seconds, a slow rank is waited for.
+    Args:
+        source: A folder, an index, a safetensors file, a Hub id, or an s3:// or https:// address.
+        group: If given, all of its ranks must call this. They share out the reading, and fail together.
+        revision: For a Hub id, a branch, tag or commit. It is pinned once, for all ranks.
+        token: For a Hub id. By default that of `hf auth login`, or HF_TOKEN.
+        storage_options: For an address, the arguments of obstore's `from_url`, such as an endpoint and keys.
+        timeout: How long, in seconds, a slow rank is waited for.
     """
     with together(group, timeout) as peers:
-        return open_among(peers, source)
+        return open_among(peers, source, Access(revision, token, storage_options))
 
 
-def open_among(peers: Peers, source: Source) -> Checkpoint:
-    peers.agree(
-        {"whether the source is a path or an open Checkpoint": isinstance(source, Checkpoint)},
-        CheckpointError,
-    )
-    if isinstance(source, Checkpoint):
-        return source
-    return Checkpoint(*read_catalog(find_folder(source), peers))
+def survey_among(peers: Peers, source: Source, access: Access | None = None) -> Checkpoint | Survey:
+    is_open = isinstance(source, Checkpoint)
+    peers.agree({"whether the source is a path or an open Checkpoint": is_open}, CheckpointError)
+    return source if isinstance(source, Checkpoint) else Survey(peers, source, access)
+
+
+def open_surveyed(found: Checkpoint | Survey) -> Checkpoint:
+    return found if isinstance(found, Checkpoint) else Checkpoint(read_contents(find_folder(found), found))
+
+
+def open_among(peers: Peers, source: Source, access: Access | None = None) -> Checkpoint:
+    return open_surveyed(survey_among(peers, source, access))

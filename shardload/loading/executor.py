@@ -4,111 +4,143 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import groupby
-from typing import NamedTuple
+from functools import partial
 
 import torch
 
-from shardload.boxes import Box
-from shardload.catalog.weights import Weight
+from shardload.collector import collector_paused
 from shardload.errors import LayoutError
 from shardload.kernels import dispatch, native
+from shardload.loading.exchange import Exchange, Rounds, round_bytes
+from shardload.loading.fills import Fill
 from shardload.loading.staging import Staging
-from shardload.planning.schedule import Batch, Request, as_matrices, schedule
+from shardload.planning.schedule import BATCH_BYTES, Batch, bands_of, batches_of
+from shardload.storage.fetching import REQUEST_BYTES, REQUESTS_AT_ONCE, Fetcher, RemoteFile
 
 DEFAULT_STAGING_BYTES = 64 << 20
 
 
-class Fill(NamedTuple):
-    """`into[...] = weight[box]`."""
-
-    weight: Weight
-    box: Box
-    into: torch.Tensor
-
-
 class Execution:
-    """Scheduled on creation, and carried out by `run`."""
+    """Scheduled on creation, and carried out by `run`. With an `exchange`, every rank of it does both.
 
-    def __init__(self, fills: Sequence[Fill], threads: int, staging_bytes: int | None = None) -> None:
+    `check` is called often, from any thread, and may raise to stop the load.
+    """
+
+    def __init__(
+        self,
+        fills: Sequence[Fill],
+        threads: int,
+        staging_bytes: int | None = None,
+        exchange: Exchange | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
         budget = DEFAULT_STAGING_BYTES if staging_bytes is None else staging_bytes
         if not isinstance(budget, int) or budget < 1:
             raise LayoutError(f"staging_bytes must be a positive number of bytes, not {staging_bytes!r}.")
-        requests = [Request(weight, box, into.is_contiguous()) for weight, box, into in fills]
-        self._destinations = [_as_stored(each, fill.into) for each, fill in zip(requests, fills, strict=True)]
-        self._staging = Staging(self._destinations, budget)
-        self._batches = deque(schedule(requests, self._staging.batch_bytes))
-        self._buffer_bytes = max((batch.nbytes for batch in self._batches), default=1)
-        self._threads = max(1, min(threads, len(self._batches), self._staging.most_threads(self._buffer_bytes)))
         self._errors: list[BaseException] = []
-        self.bytes_read = sum(batch.nbytes for batch in self._batches)
-        samples = {(weight.encoding, into.dtype, into.device): into for weight, _, into in fills}
-        kernels = {dispatch.kernel_for(key[0], into) for key, into in samples.items()} or {native.chosen_kernel()}
-        self.kernel = min(kernels - {native.TORCH}, default=native.TORCH)
+        # No bound method, since a cycle would keep the destinations alive.
+        self._check = partial(_raise_first, self._errors, check)
+        self._fetcher = Fetcher(self._check)
+        self._helpers: list[threading.Thread] = []
+        self._after_batch: Callable[[int], None] = lambda nbytes: None
+        with collector_paused():
+            self._staging = staging = Staging(fills)
+            share = budget // staging.buffers_per_thread if exchange is None else round_bytes(budget)
+            bands = bands_of([fill.request for fill in fills], max(1, min(BATCH_BYTES, share)))
+            self._rounds = None if exchange is None else Rounds(exchange, bands, budget)
+            bands = bands if self._rounds is None else self._rounds.own_bands
+            remote = any(isinstance(band.windows[0].file, RemoteFile) for band in bands)
+            self._batches = deque(batches_of(bands, min(REQUEST_BYTES if remote else staging.batch_bytes, share)))
+        self._buffer_bytes = max((batch.nbytes for batch in self._batches), default=1)
+        # Threads that mostly wait for the network need no cores.
+        wanted = min(max(threads, REQUESTS_AT_ONCE) if remote else threads, len(self._batches))
+        self._threads = max(1, min(wanted, staging.most_threads(budget // self._buffer_bytes)))
+        self.bytes_read = sum(batch.nbytes for batch in self._batches) + (
+            self._rounds.bytes_read if self._rounds else 0
+        )
+        samples = {(each.weight.encoding, each.into.dtype, each.into.device): each.into for each in fills}
+        kernels = {dispatch.kernel_for(key[0], into) for key, into in samples.items()} or {dispatch.default_kernel()}
+        self.kernel = max(kernels - {native.TORCH}, default=native.TORCH)
+
+    def start(self) -> None:
+        """Get on with it in the background, as far as no other rank is needed. `run` or `stop` must follow."""
+        if self._rounds:
+            self._rounds.read_ahead(self._fetcher)
+        elif self._staging.allows_threads:
+            self._start_helpers(self._threads)
 
     def run(self, after_batch: Callable[[int], None] = lambda nbytes: None) -> None:
-        """`after_batch` is called from any thread with the bytes just read, and may raise to stop the load."""
-        helpers = [
-            threading.Thread(target=self._work, args=(after_batch,), name="shardload-reader")
-            for _ in range(self._threads - 1)
-        ]
-        for helper in helpers:
-            helper.start()
+        """`after_batch` is called from any thread with the bytes just read."""
+        self._after_batch = after_batch
         try:
-            self._work(after_batch)
-        finally:
-            for helper in helpers:
+            if self._rounds:
+                with torch.inference_mode(), self._staging.stage(self._rounds.buffer_bytes) as stage:
+                    self._rounds.run(self._fetcher, stage, after_batch)
+            if not self._helpers:
+                self._start_helpers(self._threads - 1)
+                self._work()
+            for helper in self._helpers:
                 helper.join()
-            # The C kernel writes behind autograd's back.
-            torch.autograd.graph.increment_version(self._destinations)
-        if self._errors:
-            raise self._errors[0]
+            self._check()
+        finally:
+            self.stop()
 
-    def _work(self, after_batch: Callable[[int], None]) -> None:
+    def stop(self) -> None:
+        """Leaves no thread behind."""
+        self._batches.clear()
+        self._fetcher.close()
+        for helper in self._helpers:
+            helper.join()
+        # The kernels write behind autograd's back.
+        torch.autograd.graph.increment_version(self._staging.destinations)
+
+    def _start_helpers(self, count: int) -> None:
+        for _ in range(count):
+            helper = threading.Thread(target=self._help, name="shardload-reader")
+            helper.start()
+            self._helpers.append(helper)
+
+    def _help(self) -> None:
         try:
-            with torch.inference_mode(), self._staging.stage(self._buffer_bytes) as stage:
-                while not self._errors and (batch := self._next_batch()):
-                    if not self._read_in_place(batch):
-                        _read(batch, stage.buffer())
-                        stage.decode(batch)
-                    after_batch(batch.nbytes)
+            self._work()
         except BaseException as error:
             self._errors.append(error)
 
+    def _work(self) -> None:
+        with torch.inference_mode(), self._staging.stage(self._buffer_bytes) as stage:
+            while batch := self._next_batch():
+                if not self._read_in_place(batch):
+                    self._read(batch, stage.buffer())
+                    stage.decode(batch)
+                self._after_batch(batch.nbytes)
+
     def _next_batch(self) -> Batch | None:
+        self._check()
         try:
             return self._batches.popleft()
         except IndexError:
             return None
 
+    def _read(self, batch: Batch, buffer: memoryview) -> None:
+        self._fetcher.read([(each.file, each.offset, buffer[each.staged_at :][: each.nbytes]) for each in batch.reads])
+
     def _read_in_place(self, batch: Batch) -> bool:
         """Whole rows that are wanted just as they are stored need no staging."""
         band = batch.bands[0]
         piece, encoding = band.pieces[0], band.weight.encoding
-        into = self._destinations[piece.request]
-        if len(batch.bands) > 1 or len(band.pieces) > 1 or encoding.quantized or encoding.codes.dtype != into.dtype:
+        into = self._staging.destinations[piece.request]
+        if len(batch.bands) > 1 or len(band.pieces) > 1 or not encoding.plain or encoding.codes.dtype != into.dtype:
             return False
         rows, columns = len(piece.rows), len(piece.columns)
         contiguous = into.stride(-1) == 1 and (rows == 1 or into.stride(-2) == columns)
         if not into.is_cpu or not contiguous or rows * columns * into.element_size() != batch.nbytes:
             return False
         memory = (ctypes.c_char * batch.nbytes).from_address(native.address_of(into, piece.start))
-        _read(batch, memoryview(memory).cast("B"))
+        self._read(batch, memoryview(memory).cast("B"))
         return True
 
 
-def _read(batch: Batch, buffer: memoryview) -> None:
-    for file, reads in groupby(batch.reads, key=lambda read: read.file):
-        file.read_into([(read.offset, buffer[read.staged_at : read.staged_at + read.nbytes]) for read in reads])
-
-
-def _as_stored(request: Request, into: torch.Tensor) -> torch.Tensor:
-    """A view of the destination with the axes that the schedule counts in."""
-    if tuple(into.shape) != tuple(map(len, request.box)):
-        raise LayoutError(
-            f"The box of {request.weight.name} is {tuple(map(len, request.box))}, but its destination is "
-            f"{tuple(into.shape)}."
-        )
-    if request.weight.encoding.transposed:
-        return into.mT
-    return into if into.ndim == 2 else into.view(tuple(map(len, as_matrices(request)[1])))
+def _raise_first(errors: list[BaseException], check: Callable[[], None]) -> None:
+    if errors:
+        raise errors[0]
+    check()

@@ -1,17 +1,20 @@
 """A checkpoint's weights gathered into blocks under one layout, each with its pipeline stages."""
 
 from bisect import bisect_right
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, chain
 
 from shardload.boxes import share
 from shardload.catalog.catalog import Catalog
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
 from shardload.families.names import Kind, Place
+from shardload.formats.encoding import Grids
 from shardload.planning.attention import Attention, is_known_attention
 from shardload.planning.blocks import Block, Declared, Uncovered, Vocabulary
 from shardload.planning.expert_maps import maps_by_layer
 from shardload.planning.experts import Experts
+from shardload.planning.grids import cuts_inside_cells, finer_grids, split_cell
 from shardload.planning.layout import Layout
 from shardload.planning.mlp import MLP, is_known_mlp
 from shardload.planning.rules import apply_rules
@@ -43,6 +46,25 @@ class Anatomy:
             block.check(layout)
             for stage in self._stages_of(members[0].place):
                 self.stages[stage].append(block)
+
+    def grids(self, regrid: bool) -> Grids:
+        """The finer grids that packed shards need. Any rank's impossible cut is an error on all."""
+        for block, weight, cut in self._split_cells:
+            if not regrid or weight.encoding.fixed_grid:
+                alignable = isinstance(block, MLP | Experts | Declared) and self.layout.align != "group"
+                ways_out = ['align="group" (--align group)' if alignable else "a layout that cuts between them"]
+                ways_out += [] if weight.encoding.fixed_grid else ["regrid=True (--regrid)"]
+                raise split_cell(weight, cut, ways_out)
+        return finer_grids((weight, cut) for _, weight, cut in self._split_cells)
+
+    @cached_property
+    def _split_cells(self) -> list[tuple[Block, Weight, tuple[int, int]]]:
+        return [
+            (block, weight, cut)
+            for block in chain(*self.stages)
+            for weight, region in block.all_shares(self.layout)
+            for cut in cuts_inside_cells(weight, region)
+        ]
 
     def _block(self, name: str, weights: list[Weight]) -> Block:
         model, place = self.catalog.model, weights[0].place

@@ -20,6 +20,7 @@ _PROJECTIONS = {
     "k": (0, KV),
     "v": (0, KV),
 }
+_MOST_SUGGESTED = 1024
 _LINEAR_ATTENTION = ("conv1d", "A_log")
 
 
@@ -34,7 +35,11 @@ def is_known_attention(weights: list[Weight]) -> bool:
 
 
 def check_heads(tp: int, heads: int, kv_heads: int) -> None:
-    sizes = [size for size in range(1, heads + 1) if heads % size == 0 and 0 in (kv_heads % size, size % kv_heads)]
+    sizes = [
+        size
+        for size in range(1, min(heads, max(tp, _MOST_SUGGESTED)) + 1)
+        if heads % size == 0 and 0 in (kv_heads % size, size % kv_heads)
+    ]
     if tp not in sizes:
         raise LayoutError(
             f"tp={tp} does not suit {heads} query heads and {kv_heads} KV heads: it must divide "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardload.boxes import Region, Shape, ceil_div, narrowed, share, whole
 from shardload.catalog.weights import Weight
+from shardload.formats.encoding import WHOLE
 from shardload.planning.layout import Layout, Position
 from shardload.planning.rules import COLWISE, ROWWISE
 
@@ -27,6 +28,11 @@ class Block:
 
     def region(self, weight: Weight, layout: Layout, position: Position) -> Region:
         return whole(weight.shape)
+
+    def all_shares(self, layout: Layout) -> Iterator[Share]:
+        """Every way in which any rank cuts the last two axes of these weights."""
+        for index in range(layout.tp):
+            yield from self.shares(layout, Position(tp=index))
 
     def uncovered(self) -> list[Weight]:
         """The weights that are whole only because no rule knows them."""
@@ -80,8 +86,8 @@ class Declared(Block):
 
 
 def grid_unit(weight: Weight, axis: int) -> int:
-    """How many elements along an axis share a scale, if that is not all of them."""
+    """How many elements along an axis share a scale, in a group or a block."""
     if not weight.encoding.quantized:
         return 1
-    cell = weight.encoding.oriented(weight.encoding.fields[1].cell)[axis % len(weight.shape) - len(weight.shape)]
-    return cell if cell < weight.shape[axis] else 1
+    cell = weight.encoding.cell[axis % len(weight.shape) - len(weight.shape)]
+    return 1 if cell == WHOLE else cell

@@ -1,11 +1,13 @@
 """Routed experts: which of them a rank holds, and which part of each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 from shardload.boxes import narrowed, runs_of, share, whole
+from shardload.catalog.catalog import Catalog
 from shardload.catalog.experts import is_stacked
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError, listing
@@ -14,6 +16,7 @@ from shardload.families.table import IN_OUT, OUT_IN
 from shardload.planning.blocks import Block, Share
 from shardload.planning.layout import Layout, Position, Slots
 from shardload.planning.mlp import MLP, check_width, is_known_mlp, is_projection
+from shardload.planning.rules import apply_rules
 
 
 @dataclass
@@ -50,6 +53,15 @@ class Experts(Block):
             for weight in self._by_expert.get(expert, ()):
                 region = mlp.region_for(weight, cut) if mlp else whole(weight.shape)
                 yield weight, narrowed(region, 0, runs_of(slots)) if is_stacked(weight) else region
+
+    def all_shares(self, layout: Layout) -> Iterator[Share]:
+        kinds = {
+            (weight.encoding, weight.shape, weight.place.role): (mlp, weight)
+            for mlp in (reversed(self.mlps.values()) if layout.etp > 1 else ())
+            for weight in mlp.weights
+        }
+        for index, (mlp, weight) in product(range(layout.etp), kinds.values()):
+            yield weight, mlp.region_for(weight, self.cut(mlp.width, layout, Position(etp=index)))
 
     def uncovered(self) -> list[Weight]:
         return self._strangers
@@ -128,7 +140,7 @@ class Experts(Block):
         raise LayoutError(
             f"The shapes {shapes} {problem}. Declare their axes with Layout(rules={{'*.experts': STYLE}}), where "
             "STYLE is 'out_in' for (experts, out, in), 'in_out' for (experts, in, out), or "
-            "'in_out_interleaved' if gate and up also alternate."
+            "'in_out_interleaved' if gate and up also alternate. An export takes the same `rules`."
         )
 
     def _fits(self, stacks: list[Weight], stacking: str) -> bool:
@@ -140,3 +152,15 @@ class Experts(Block):
             hidden.add(outputs if role == "down" else inputs)
             widths.add(inputs if role == "down" else outputs / 2 if role == "gate_up" else outputs)
         return len(hidden) <= 1 and len(widths) <= 1
+
+
+def experts_of(catalog: Catalog, rules: Mapping[str, str] | None = None) -> list[Experts]:
+    """Each `<experts>` module, under no layout."""
+    members: dict[str, list[Weight]] = {name: [] for name in catalog.expert_counts}
+    for weight in catalog.weights.values():
+        members.get(weight.place.block, []).append(weight)
+    _, stackings = apply_rules(rules or {}, catalog.weights.values())
+    return [
+        Experts(name, weights, catalog.model, catalog.expert_counts[name], stackings.get(name), None)
+        for name, weights in members.items()
+    ]

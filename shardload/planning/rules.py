@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
@@ -14,15 +14,17 @@ STACKINGS = (OUT_IN, IN_OUT, IN_OUT_INTERLEAVED)
 STYLES = (*CUTS, *STACKINGS)
 
 
-def apply_rules(rules: Mapping[str, str], weights: Iterable[Weight]) -> tuple[dict[str, str], dict[str, str]]:
-    """The declared cut of each weight, and the declared stacking of each `<experts>` module.
+def coverage(pattern: str) -> Callable[[str], object]:
+    """A glob covers a weight if it matches its name or a module above it."""
+    return re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}").match
 
-    A pattern covers a weight if it matches its name or a module above it. The first one wins.
-    """
+
+def apply_rules(rules: Mapping[str, str], weights: Iterable[Weight]) -> tuple[dict[str, str], dict[str, str]]:
+    """The declared cut of each weight, and the declared stacking of each `<experts>` module. The first rule wins."""
     cuts: dict[str, str] = {}
     stackings: dict[str, str] = {}
     for pattern, style in rules.items():
-        covers = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}").match
+        covers = coverage(pattern)
         if style in STACKINGS:
             experts = (each for each in weights if each.place.kind is Kind.EXPERTS)
             matched = [each.place.block for each in experts if covers(each.name) or covers(each.place.block)]

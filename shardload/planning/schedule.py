@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -70,14 +71,19 @@ def as_matrices(request: Request) -> tuple[Shape, Box]:
         return weight.encoding.oriented(shape), (*box[:-2], box[-1], box[-2])
     if len(shape) < 2:
         return (1, *(shape or (1,))), (range(1), *(box or (range(1),)))
-    if len(shape) > 2 and foldable and not weight.encoding.quantized and tuple(map(len, box[1:])) == shape[1:]:
+    if len(shape) > 2 and foldable and weight.encoding.plain and tuple(map(len, box[1:])) == shape[1:]:
         # A convolution's kernel would otherwise be thousands of tiny matrices.
         return (shape[0], math.prod(shape[1:])), (box[0], range(math.prod(shape[1:])))
     return shape, box
 
 
 def schedule(requests: Sequence[Request], batch_bytes: int = BATCH_BYTES) -> list[Batch]:
-    matrices: dict[tuple[str, Shape, int], list[Piece]] = {}
+    return list(batches_of(bands_of(requests, batch_bytes), batch_bytes))
+
+
+def bands_of(requests: Sequence[Request], batch_bytes: int) -> list[Band]:
+    """In storage order."""
+    matrices: dict[tuple[str, int, Shape, int], list[Piece]] = {}
     for number, request in enumerate(requests):
         shape, box = as_matrices(request)
         if not all(box):
@@ -87,14 +93,14 @@ def schedule(requests: Sequence[Request], batch_bytes: int = BATCH_BYTES) -> lis
             for size, (_, index) in zip(shape, leading, strict=False):
                 matrix = matrix * size + index
             piece = Piece(number, box[-2], box[-1], (*[at for at, _ in leading], 0, 0))
-            matrices.setdefault((request.weight.name, shape, matrix), []).append(piece)
+            matrices.setdefault((request.weight.name, request.weight.codes.offset, shape, matrix), []).append(piece)
     bands = [
         band
-        for (_, shape, matrix), pieces in matrices.items()
+        for (_, _, shape, matrix), pieces in matrices.items()
         for band in _bands(requests[pieces[0].request].weight, (shape[-2], shape[-1]), matrix, pieces, batch_bytes)
     ]
-    bands.sort(key=lambda band: (band.windows[0].file.path, band.windows[0].offset))
-    return list(_batches(bands, batch_bytes))
+    bands.sort(key=lambda band: (band.windows[0].file.name, band.windows[0].offset))
+    return bands
 
 
 class _Geometry(NamedTuple):
@@ -127,7 +133,7 @@ def _geometry(encoding: Encoding, matrix: tuple[int, int], batch_bytes: int) -> 
             bytes_per_row += rows * row_bytes / matrix[0]
             fixed_bytes += 2 * row_bytes if rows != matrix[0] else 0  # a band may start and end mid-cell
     # What every band needs whole is read again for each, so it must not dwarf the band.
-    height = max(1, int(max(batch_bytes - fixed_bytes, fixed_bytes) / bytes_per_row))
+    height = max(1, int(max(batch_bytes - fixed_bytes, fixed_bytes) / bytes_per_row)) if bytes_per_row else matrix[0]
     return fields, height if height >= matrix[0] else height // _ROW_MULTIPLE * _ROW_MULTIPLE or height
 
 
@@ -148,7 +154,7 @@ def _bands(
                 part = weight.parts[field.part]
                 offset = part.offset + index * matrix_bytes + first * row_bytes
                 windows.append(Window(part.file, offset, (last - first) * row_bytes, first))
-            if bottom - top == 1 and not encoding.quantized:
+            if bottom - top == 1 and encoding.plain:
                 yield from _row_bands(weight, windows[0], inside, batch_bytes)
             else:
                 yield Band(weight, matrix, windows, inside)
@@ -180,30 +186,34 @@ def _row_bands(weight: Weight, row: Window, pieces: list[Piece], batch_bytes: in
                 yield Band(weight, (1, right - left), [window], inside)
 
 
-def _batches(bands: list[Band], batch_bytes: int) -> Iterator[Batch]:
+def batches_of(bands: list[Band], batch_bytes: int) -> Iterator[Batch]:
     gathered: list[Band] = []
     total = 0
     for band in bands:
         nbytes = sum([window.nbytes for window in band.windows])
         if gathered and total + nbytes > batch_bytes:
-            yield _merged(gathered)
+            yield batch_of(gathered)
             gathered, total = [], 0
         gathered.append(band)
         total += nbytes
     if gathered:
-        yield _merged(gathered)
+        yield batch_of(gathered)
 
 
-def _merged(bands: list[Band]) -> Batch:
-    """Windows that touch become one read. No gap is bridged: it would be another rank's bytes."""
+def batch_of(bands: list[Band]) -> Batch:
+    reads = merged([window for band in bands for window in band.windows])
+    return Batch(bands, reads, reads[-1].staged_at + reads[-1].nbytes)
+
+
+def merged(windows: list[Window]) -> list[Window]:
+    """Stages the windows. Those that touch become one read. No gap is bridged: it would be another rank's bytes."""
     reads: list[Window] = []
     staged = 0
-    windows = [window for band in bands for window in band.windows]
-    for window in sorted(windows, key=lambda window: (window.file.path, window.offset)):
-        if not reads or reads[-1].file != window.file or window.offset > reads[-1].offset + reads[-1].nbytes:
+    for window in sorted(windows, key=attrgetter("file.name", "offset")):
+        if not reads or reads[-1].file is not window.file or window.offset > reads[-1].offset + reads[-1].nbytes:
             reads.append(Window(window.file, window.offset, 0, 0, staged))
         read = reads[-1]
         window.staged_at = read.staged_at + window.offset - read.offset
         read.nbytes = max(read.nbytes, window.offset + window.nbytes - read.offset)
         staged = read.staged_at + read.nbytes
-    return Batch(bands, reads, staged)
+    return reads

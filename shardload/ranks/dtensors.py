@@ -1,5 +1,6 @@
 """Which part of a DTensor this rank holds."""
 
+import re
 import sys
 from typing import Any
 
@@ -7,6 +8,13 @@ import torch
 
 from shardload.boxes import Region, Runs, ceil_div, joined, narrowed, region_shape, whole
 from shardload.errors import LayoutError
+
+# What torch.compile and activation checkpointing put into parameter names.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def unwrapped_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def is_dtensor(tensor: object) -> bool:

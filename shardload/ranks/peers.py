@@ -1,9 +1,12 @@
 """One call that every rank of a group makes together."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -16,6 +19,7 @@ from shardload.ranks.watch import Watch
 Group: TypeAlias = "dist.ProcessGroup | None"
 Timeout = float | timedelta | None
 DEFAULT_TIMEOUT_SECONDS = 1800.0
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 5e-5, 5e-3
 
 Message = TypeVar("Message")
 
@@ -36,18 +40,25 @@ class Peers:
             return [message]
         payload = bytearray(msgspec.msgpack.encode(message))
         self._watch.meet()
-        lengths = self._all_gather(torch.tensor([len(payload)])).flatten().tolist()
-        padded = torch.frombuffer(payload.ljust(max(lengths)), dtype=torch.uint8)
-        rows = self._all_gather(padded).numpy()
-        decode = msgspec.msgpack.Decoder(kind).decode
-        return [decode(row[:length].data) for row, length in zip(rows, lengths, strict=True)]
+        lengths = self._on_backend(torch.zeros(self.size, dtype=torch.int64, device="cpu"))
+        lengths[self.rank] = len(payload)
+        ends = [0, *accumulate(self._summed(lengths).tolist())]
+        # Each rank adds its message to zeros. An all-gather would pad every message to the longest.
+        joined = torch.zeros(ends[-1], dtype=torch.uint8, device="cpu")
+        joined[ends[self.rank] : ends[self.rank + 1]] = torch.frombuffer(payload, dtype=torch.uint8)
+        data, decode = self._summed(self._on_backend(joined)).numpy().data, msgspec.msgpack.Decoder(kind).decode
+        return [decode(data[start:stop]) for start, stop in pairwise(ends)]
+
+    def from_first(self, make: Callable[[], Message], kind: Any) -> Message:
+        """What `make` returns on the first rank, which alone calls it."""
+        return self.gather([] if self.rank else [make()], list[kind])[0][0]
 
     def agree(self, facts: Mapping[str, object], error: type[ShardloadError]) -> None:
         """Raise on all ranks unless each has the same `facts`, which are keyed by what they describe."""
         if self._watch is None:
             return
         digests = {
-            what: hashlib.sha256(msgspec.json.encode(fact, order="sorted", enc_hook=str)).digest()
+            what: hashlib.sha256(json.dumps(fact, sort_keys=True, default=str).encode()).digest()
             for what, fact in facts.items()
         }
         first, *others = self.gather(digests, dict[str, bytes])
@@ -63,8 +74,8 @@ class Peers:
         self._watch.meet()
         outgoing = self._on_backend(outgoing)
         incoming = outgoing.new_empty(sum(received))
-        with _surviving_losses():
-            dist.all_to_all_single(incoming, outgoing, list(received), list(sent), group=self.group)
+        counts = list(received), list(sent)
+        self._complete(lambda: dist.all_to_all_single(incoming, outgoing, *counts, group=self.group, async_op=True))
         return incoming.cpu()
 
     def check(self) -> None:
@@ -77,25 +88,27 @@ class Peers:
         self._tally = self._tally + amount if self._watch is None else self._watch.tally(amount)
         return self._tally
 
-    def _all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = self._on_backend(tensor)
-        gathered = tensor.new_empty((self.size, len(tensor)))
-        with _surviving_losses():
-            dist.all_gather(list(gathered), tensor, group=self.group)
-        return gathered.cpu()
+    def _summed(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._complete(lambda: dist.all_reduce(tensor, group=self.group, async_op=True))
+        return tensor.cpu()
+
+    def _complete(self, start: Callable[[], Any]) -> None:
+        """Polls, so that Ctrl-C, or a rank that is lost within the collective, still ends the wait."""
+        assert self._watch is not None
+        try:
+            work, pause = start(), _FIRST_POLL_SECONDS
+            while not work.is_completed():
+                self._watch.check()
+                time.sleep(pause)
+                pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
+            work.wait()
+        except RuntimeError as error:
+            raise self._watch.explain(RankError(f"A rank was lost during a collective: {error}")) from error
 
     def _on_backend(self, tensor: torch.Tensor) -> torch.Tensor:
         """An NCCL-only group takes no tensor that is on the CPU."""
         on_cpu = "cpu" in dist.get_backend_config(self.group)
         return tensor.to("cpu" if on_cpu else torch.accelerator.current_accelerator())
-
-
-@contextmanager
-def _surviving_losses() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise RankError(f"A rank was lost during a collective: {error}") from error
 
 
 @contextmanager

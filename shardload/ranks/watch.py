@@ -81,6 +81,13 @@ class Watch:
         if self._failure is not None:
             raise self._failure
 
+    def explain(self, error: RankError) -> RankError:
+        """A broken collective does not say whose fault it was, but the heartbeats soon will."""
+        deadline = time.monotonic() + LOST_AFTER_SECONDS + 4 * _BEAT_SECONDS
+        while self._failure is None and time.monotonic() < deadline:
+            time.sleep(_LONGEST_POLL_SECONDS)
+        return self._failure or error
+
     def tally(self, amount: int) -> int:
         self.check()
         with _reaching_store():

@@ -1,46 +1,72 @@
-"""Byte ranges of a local file."""
+"""The files of a checkpoint, as they were when it was opened. None holds a descriptor, so none needs closing."""
 
 import os
 import stat
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
-
-import msgspec
 
 from shardload.errors import CheckpointError
 
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "afs"),
+    *(f"fuse.{name}" for name in ("gcsfuse", "s3fs", "mountpoint-s3", "blobfuse", "juicefs", "glusterfs", "ceph")),
+)
 
-class File(msgspec.Struct, frozen=True, order=True, cache_hash=True):
-    """A file as it was when the checkpoint was opened. It holds no descriptor, so it needs no closing."""
 
-    path: str
-    size: int
-    modified_ns: int
+class File:
+    """As it is, a file that only other ranks can see. Those that can be read are subclasses."""
 
-    @classmethod
-    def at(cls, path: Path) -> "File":
+    visible = False
+
+    def __init__(self, name: str, path: str, size: int, version: str = "", sha256: str | None = None) -> None:
+        self.name = name
+        """Within the checkpoint, and so the same on every rank."""
+        self.path, self.size, self.sha256 = path, size, sha256
+        self.version = version
+        """Equal for ranks that see the very same copy."""
+
+    @property
+    def distant(self) -> bool:
+        """Whether reading it crosses a network."""
+        return False
+
+    def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its offset."""
+        raise CheckpointError(
+            f"This rank does not have all of {self.path}. Pass `group`, so that the ranks that do can send it, and "
+            "leave `exchange` at auto."
+        )
+
+    def changed(self, size: int) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path} has changed since the checkpoint was opened (it had {self.size} bytes and has {size}). "
+            "Wait until it is fully written, then open the checkpoint again."
+        )
+
+
+class LocalFile(File):
+    visible = True
+
+    def __init__(self, path: Path, name: str | None = None) -> None:
         try:
             status = path.stat()
         except FileNotFoundError:
             cause = "is a broken symbolic link" if path.is_symlink() else "is missing"
             raise CheckpointError(f"{path} {cause}. Download or copy the checkpoint again.") from None
-        except OSError as error:
-            raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from None
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path} is not a regular file.")
-        return cls(str(path), status.st_size, status.st_mtime_ns)
+        super().__init__(name or path.name, str(path), status.st_size, f"{status.st_ino}/{status.st_mtime_ns}")
+        self._device, self._modified_ns = status.st_dev, status.st_mtime_ns
 
     @property
-    def name(self) -> str:
-        return os.path.basename(self.path)
-
-    def read(self, offset: int, count: int) -> bytes:
-        buffer = bytearray(count)
-        self.read_into([(offset, memoryview(buffer))])
-        return bytes(buffer)
+    def distant(self) -> bool:
+        return file_system_of(self._device).startswith(_NETWORK_FILE_SYSTEMS)
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
-        """Fill each buffer from its offset. Reads rather than maps: a shrinking file must not be a crash."""
+        """Reads rather than maps: a shrinking file must not be a crash."""
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
@@ -50,11 +76,8 @@ class File(msgspec.Struct, frozen=True, order=True, cache_hash=True):
                 os.close(descriptor)
         except OSError as error:
             raise CheckpointError(f"{self.path} cannot be read: {error.strerror}.") from None
-        if not complete or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
-            raise CheckpointError(
-                f"{self.path} has changed since the checkpoint was opened (it had {self.size} bytes and "
-                f"has {status.st_size}). Wait until it is fully written, then open the checkpoint again."
-            )
+        if not complete or (status.st_size, status.st_mtime_ns) != (self.size, self._modified_ns):
+            raise self.changed(status.st_size)
 
 
 def _fill(descriptor: int, offset: int, buffer: memoryview) -> bool:
@@ -64,3 +87,16 @@ def _fill(descriptor: int, offset: int, buffer: memoryview) -> bool:
             return False
         buffer, offset = buffer[count:], offset + count
     return True
+
+
+@cache
+def file_system_of(device: int, mounts: Path = Path("/proc/self/mountinfo")) -> str:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    lines = mounts.read_text(errors="replace").splitlines() if mounts.exists() else []
+    return next((line.partition(" - ")[2].split()[0] for line in lines if line.split()[2] == number), "")
+
+
+def local_paths(files: Iterable[File]) -> tuple[str, ...]:
+    """Those of the files that are on a disk, and their folders."""
+    paths = [file.path for file in files if isinstance(file, LocalFile)]
+    return (*dict.fromkeys(map(os.path.dirname, paths)), *paths)

@@ -1,6 +1,8 @@
 """safetensors headers. Each is validated once, in full, and trusted from then on."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Annotated
 
 import msgspec
@@ -8,10 +10,14 @@ import torch
 
 from shardload.boxes import Shape
 from shardload.errors import CheckpointError
+from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
-from shardload.storage.jsonfile import stand_in
+from shardload.storage.jsonfile import beyond_limit, check_value_count, stand_in
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_HEADER_BYTES_IN_ALL = 256 << 20
+MAX_TENSORS = 1_000_000
+MAX_AXES = 16
 _LENGTH_BYTES = 8
 
 DTYPES = {
@@ -33,6 +39,7 @@ DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
+DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class TensorInfo(msgspec.Struct, frozen=True, gc=False):
@@ -52,7 +59,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 class _Entry(msgspec.Struct, gc=False):
     dtype: str
-    shape: tuple[_Count, ...]
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_AXES)]
     data_offsets: tuple[_Count, _Count]
 
 
@@ -64,8 +71,17 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def read_header(file: File) -> bytes:
-    start = file.read(0, min(file.size, 64))
+def read_headers(files: Sequence[File], check: Callable[[], None] = lambda: None) -> list[bytes]:
+    starts = read_ranges([(file, 0, min(file.size, 64)) for file in files], check)
+    lengths = [_header_length(file, start) for file, start in zip(files, starts, strict=True)]
+    if sum(lengths) > MAX_HEADER_BYTES_IN_ALL:
+        raise beyond_limit(
+            f"The checkpoint of {files[0].path}", f"{sum(lengths):,} bytes of headers", MAX_HEADER_BYTES_IN_ALL
+        )
+    return read_ranges([(file, _LENGTH_BYTES, length) for file, length in zip(files, lengths, strict=True)], check)
+
+
+def _header_length(file: File, start: bytes) -> int:
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     if length > MAX_HEADER_BYTES:
         what = stand_in(start) or (
@@ -75,11 +91,18 @@ def read_header(file: File) -> bytes:
         raise CheckpointError(f"{file.path} is {what}.")
     if _LENGTH_BYTES + length > file.size:
         raise _cut_short(file, _LENGTH_BYTES + length)
-    return file.read(_LENGTH_BYTES, length)
+    return length
+
+
+def check_tensor_count(source: str, headers: Iterable[bytes]) -> None:
+    """Before parsing. Each tensor has four colons, and anything else with so many is as costly."""
+    if (count := sum(header.count(b":") for header in headers) // 4) > MAX_TENSORS:
+        raise beyond_limit(source, f"about {count:,} tensors", MAX_TENSORS)
 
 
 def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
     """The file's tensors, which must fill the rest of it exactly, with no hole and no overlap."""
+    check_value_count(file.path, header, 10 * MAX_TENSORS)
     try:
         entries = _decode_names(header)
     except (ValueError, RecursionError) as error:
@@ -87,7 +110,7 @@ def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
     entries.pop("__metadata__", None)
     end = data_start = _LENGTH_BYTES + len(header)
     tensors = {name: _tensor(file, name, entry, data_start) for name, entry in entries.items()}
-    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes)):
+    for tensor in sorted(tensors.values(), key=attrgetter("offset", "nbytes")):
         if tensor.offset != end:
             fault = "overlaps the tensor before it" if tensor.offset < end else "follows a hole"
             raise _damaged(file, f"{tensor.name} {fault}: it starts at byte {tensor.offset}, not {end}")
@@ -102,7 +125,7 @@ def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
 def _tensor(file: File, name: str, raw: msgspec.Raw, data_start: int) -> StoredTensor:
     try:
         entry = _decode_entry(raw)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise _damaged(file, f"the header entry of {name} is malformed ({error})") from None
     dtype = DTYPES.get(entry.dtype)
     if dtype is None:
@@ -111,6 +134,8 @@ def _tensor(file: File, name: str, raw: msgspec.Raw, data_start: int) -> StoredT
     nbytes = math.prod(entry.shape) * dtype.itemsize
     if stop - start != nbytes:
         raise _damaged(file, f"{name} is {entry.dtype} {entry.shape}, which takes {nbytes} bytes, not {stop - start}")
+    if not nbytes and math.prod(filter(None, entry.shape)) >= 2**40:
+        raise _damaged(file, f"{name} is empty, but has the shape {entry.shape}")
     return StoredTensor(name, dtype, entry.shape, file, data_start + start, nbytes)
 
 

@@ -1,11 +1,14 @@
 """JSON files as people and their editors save them."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from shardload.errors import CheckpointError, ShardloadError
 from shardload.storage.files import File
+
+MAX_JSON_BYTES = 128 << 20
+MAX_JSON_VALUES = 4_000_000
+MAX_JSON_DEPTH = 64
 
 _STAND_INS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` in its folder",
@@ -21,28 +24,57 @@ def stand_in(start: bytes) -> str | None:
     return next((what for prefix, what in _STAND_INS.items() if text.startswith(prefix)), None)
 
 
-def read_json(path: Path, error: type[ShardloadError] = CheckpointError) -> Any:
-    file = File.at(path)
-    data = file.read(0, file.size)
+def beyond_limit(path: str, what: str, limit: int) -> CheckpointError:
+    return CheckpointError(
+        f"{path} has {what}, and the limit is {limit:,}, far above what real models need. It is damaged or "
+        "hostile: get it again from a source that you trust."
+    )
+
+
+def json_range(file: File) -> tuple[File, int, int]:
+    if file.size > MAX_JSON_BYTES:
+        raise beyond_limit(file.path, f"{file.size:,} bytes", MAX_JSON_BYTES)
+    return file, 0, file.size
+
+
+def check_value_count(path: str, data: bytes, limit: int = MAX_JSON_VALUES) -> None:
+    """Before parsing, since a parsed value takes many times the memory of its text."""
+    if len(data) > limit and (count := sum(map(data.count, (b",", b"[", b"{")))) > limit:
+        raise beyond_limit(path, f"{count:,} JSON values", limit)
+
+
+def parse_json(path: str, data: bytes, error: type[ShardloadError] = CheckpointError) -> Any:
     if what := stand_in(data[:64]):
         raise error(f"{path} is {what}.")
+    check_value_count(path, data)
 
     def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
         for key, value in pairs if len(found) < len(pairs) else ():
             if value != found[key]:
-                raise error(f"{path} gives {key!r} twice, as {value!r} and {found[key]!r}. Keep one.")
+                raise error(f"{path} gives {key!r} twice, as {value!r:.80} and {found[key]!r:.80}. Keep one.")
         return found
 
     try:
         # The standard parser takes byte-order marks, UTF-16, and the Infinity that real configs hold.
-        return json.loads(data, object_pairs_hook=without_conflicts)
-    except (ValueError, RecursionError) as problem:
+        content = json.loads(data, object_pairs_hook=without_conflicts)
+        if b"\\ud" in data.lower() or not data.isascii():
+            json.dumps(content, ensure_ascii=False).encode()  # half a surrogate pair could not be sent or shown
+    except ValueError as problem:
         raise error(f"{path} is not valid JSON: {problem}. Mend it, or download it again.") from None
+    except RecursionError:
+        raise beyond_limit(path, "too many levels of JSON nesting", MAX_JSON_DEPTH) from None
+    level = [content]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        nested = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        level = [item for each in nested for item in each if type(item) is not str]
+    if nested:
+        raise beyond_limit(path, "too many levels of JSON nesting", MAX_JSON_DEPTH)
+    return content
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    content = read_json(path)
+def parse_json_object(path: str, data: bytes) -> dict[str, Any]:
+    content = parse_json(path, data)
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content

@@ -13,9 +13,7 @@ import msgspec
 import torch
 
 from shardload.errors import CheckpointError
-from shardload.storage.header import DTYPES, TensorInfo, dtype_name
-
-_DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+from shardload.storage.header import DTYPE_CODES, TensorInfo, dtype_name
 
 
 def stored_bytes(tensor: TensorInfo) -> int:
@@ -52,11 +50,11 @@ class TensorWriter:
         entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         end = 0
         for name, tensor in self._tensors.items():
-            if tensor.dtype not in _DTYPE_CODES:
+            if tensor.dtype not in DTYPE_CODES:
                 raise CheckpointError(f"{name} is {dtype_name(tensor.dtype)}, which safetensors cannot store.")
             self._starts[name], end = end, end + stored_bytes(tensor)
             offsets = (self._starts[name], end)
-            entries[name] = {"dtype": _DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+            entries[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
         header = msgspec.json.encode(entries)
         header += b" " * (-len(header) % 8)
         self._header = len(header).to_bytes(8, "little") + header

@@ -68,7 +68,7 @@ def _modelopt(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
     own = max((key for key in layers if f"{name}.".startswith(f"{key}.")), key=len, default=None)
     algorithm = layers.get(own, settings)["quant_algo"].upper()
     codes, scale = parts["weight"], _scales(parts["weight_scale"])
-    bmm = codes.ndim == 3
+    bmm, size = codes.ndim == 3, layers.get(own, settings).get("group_size") or 128
     if "NVFP4" in algorithm:
         axis = -2 if bmm else -1
         values, second = _small_floats(codes, 4, axis), parts["weight_scale_2"].float()
@@ -78,10 +78,10 @@ def _modelopt(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
         values = _small_floats(codes, 4) if "MXFP4" in algorithm else codes.float()
         scale = _spread(scale, (1, 32), values.shape)
     elif "AWQ" in algorithm:
-        values = ((_fields(codes, 4, 0) + 8) % 16 - 8).float()
-        scale = _spread(scale, (1, layers.get(own, settings).get("group_size") or 128), values.shape)
+        values = ((_fields(codes, 4, 0)[: len(scale)] + 8) % 16 - 8).float()
+        scale = _spread(scale, (1, size), values.shape)
     elif algorithm == "FP8_PB_WO":
-        values, scale = codes.float(), _spread(scale.reshape(len(scale), -1), (128, 128), codes.shape)
+        values, scale = codes.float(), _spread(scale.reshape(len(scale), -1), (size, size), codes.shape)
     elif bmm and scale.ndim == 2:
         values, scale = codes.float(), scale.unsqueeze(1 if scale.shape[1] == codes.shape[2] else 2)
     else:
@@ -126,7 +126,8 @@ def _awq(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
 def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: Parts, settings: Settings) -> torch.Tensor:
     size = settings["group_size"] if settings["group_size"] > 0 else len(codes)
     groups = parts.get("g_idx", torch.arange(len(codes)) // size).long()
-    return ((codes - zeros[groups, : codes.shape[1]]).float() * parts["scales"].float()[groups]).T
+    outputs = parts["scales"].shape[1]  # a last word may be only partly filled
+    return ((codes[: len(groups), :outputs] - zeros[groups, :outputs]).float() * parts["scales"].float()[groups]).T
 
 
 BY_METHOD: dict[str, Callable[[str, Parts, Settings], torch.Tensor]] = {

@@ -1,0 +1,61 @@
+"""Timing contenders side by side, on Linux."""
+
+import ctypes
+import gc
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MIB = 1 << 20
+_HOPELESS = 5
+
+
+class Run(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    """Above the memory that was in use before."""
+    disk_bytes: int
+
+
+def counter(file: str, field: str) -> int:
+    return int(Path("/proc/self", file).read_text().split(f"{field}:")[1].split()[0])
+
+
+def measure(work: Callable[[], Any]) -> Run:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    memory, disk, started = counter("status", "VmRSS"), counter("io", "read_bytes"), time.perf_counter()
+    result = work()
+    seconds = time.perf_counter() - started
+    run = Run(seconds, 1024 * (counter("status", "VmHWM") - memory), counter("io", "read_bytes") - disk)
+    del result
+    return run
+
+
+def best_runs(
+    contenders: Mapping[str, Callable[[], Any]], rounds: int, before: Callable[[], None] = lambda: None
+) -> dict[str, Run]:
+    """They take turns, so that the machine's noise falls on all. One that is far behind stops after two rounds."""
+    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    for turn in range(rounds):
+        for name, work in contenders.items():
+            if turn < 2 or min(runs[name]).seconds < _HOPELESS * min(next(iter(runs.values()))).seconds:
+                before()
+                runs[name].append(measure(work))
+    return {name: min(each) for name, each in runs.items()}
+
+
+def evict(folder: Path) -> None:
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    titles = list(columns)
+    lines = (f"| {' | '.join(map(str, row))} |" for row in rows)
+    return "\n".join([f"| {' | '.join(titles)} |", "|---" * len(titles) + "|", *lines])

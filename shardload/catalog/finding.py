@@ -1,0 +1,59 @@
+"""From a source to its configs and the files that hold its tensors."""
+
+import json
+import warnings
+
+from shardload.catalog.survey import Survey
+from shardload.errors import CheckpointError
+from shardload.storage.directories import FOREIGN_SUFFIXES, SNAPSHOT_MANIFEST
+from shardload.storage.fetching import read_ranges
+from shardload.storage.files import File
+from shardload.storage.folder import Folder, index_among, read_index, unindexed_files
+from shardload.storage.jsonfile import json_range, parse_json, parse_json_object
+
+CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+
+
+def find_folder(survey: Survey, needs_config: bool = True) -> Folder:
+    """The source is a folder, an index file, or one safetensors file with or without a config beside it."""
+    directory, entries = survey.directory, survey.entries
+    source = directory.path_of(survey.chosen) if survey.chosen else directory.location
+    if SNAPSHOT_MANIFEST in entries:
+        raise CheckpointError(f"{source} is a snapshot of per-rank shards, which only load_shard reads.")
+    index_name = index_among(source, entries)
+    if index_name is None:
+        as_named = survey.chosen and not survey.chosen.endswith(FOREIGN_SUFFIXES)
+        names = entries if as_named else unindexed_files(source, entries)
+    required = [*([CONFIG] if needs_config and not survey.chosen else []), *([index_name] if index_name else [])]
+    described = survey.require(required) | survey.sight(
+        [name for name in (CONFIG, MODELOPT_CONFIG) if name not in required]
+    )
+    texts = survey.publish(
+        described,
+        lambda files: read_ranges(map(json_range, files), survey.peers.check),
+        lambda name: f"the {'index' if name == index_name else 'config'} ({name})",
+        _canonical,
+    )
+    contents = {name: parse_json_object(described[name].path, text) for name, text in texts.items()}
+    index = None
+    if index_name is not None:
+        index = read_index(described[index_name].path, contents[index_name])
+        names = sorted(set(index.values()))
+        _check_strays(survey, index_name, names)
+    return Folder(source, directory, contents.get(CONFIG, {}), contents.get(MODELOPT_CONFIG, {}), names, index)
+
+
+def _check_strays(survey: Survey, index_name: str, names: list[str]) -> None:
+    directory = survey.directory
+    if "model.safetensors" not in survey.entries or "model.safetensors" in names:
+        return
+    if directory.has("model.safetensors") and not directory.has(index_name):
+        raise CheckpointError(
+            f"Ranks {survey.seers[index_name][0]} and {survey.peers.rank} disagree on the index: the second has none, "
+            "and a model.safetensors that the first's does not name. Give every node the same revision."
+        )
+    warnings.warn(f"{directory.location}: model.safetensors is not in the index, so it is left out.", stacklevel=2)
+
+
+def _canonical(file: File, text: bytes) -> bytes:
+    return json.dumps(parse_json(file.path, text), sort_keys=True).encode()

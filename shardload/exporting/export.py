@@ -1,0 +1,172 @@
+"""Exporting a checkpoint."""
+
+import json
+import os
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
+from shardload.collector import collector_paused
+from shardload.errors import CheckpointError, LayoutError
+from shardload.exporting.likeness import blueprint_like
+from shardload.exporting.outputs import Blueprint, Output
+from shardload.exporting.presets import NAMES, blueprint_for, preset_named
+from shardload.exporting.tiles import files_by_rank
+from shardload.exporting.writing import write_files
+from shardload.loading.checkpoint import Checkpoint, Source, open_among
+from shardload.loading.running import Crew, Progress
+from shardload.ranks.folders import shared_folder
+from shardload.ranks.peers import Group, Peers, Timeout, together
+from shardload.storage.directories import copy_file
+from shardload.storage.files import local_paths
+from shardload.storage.publishing import Publication
+from shardload.storage.writer import stored_bytes, writing
+
+FILE_BYTES = 5_000_000_000
+_INDEX = "model.safetensors.index.json"
+# They describe the source's format, and would mislead beside another.
+_QUANTIZERS_FILES = (
+    MODELOPT_CONFIG,
+    "quantize_config.json",
+    "quantization_config.json",
+    "quant_config.json",
+    "recipe.yaml",
+)
+_STALE = ("*.safetensors", "*.safetensors.index.json", *_QUANTIZERS_FILES)
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """The same on every rank."""
+
+    source_bytes: int
+    bytes_written: int
+    files: tuple[str, ...] = field(repr=False)
+    seconds: float
+    errors: Mapping[str, float] = field(repr=False)
+    """For each quantized weight, the norm of its change over its own norm. The worst come first."""
+
+
+class Choices(NamedTuple):
+    group_size: int | None = 128
+    symmetric: bool = True
+    include: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    rules: Mapping[str, str] | None = None
+    max_file_bytes: int = FILE_BYTES
+
+
+def export_checkpoint(
+    source: Source,
+    destination: str | os.PathLike[str],
+    format: Source,
+    *,
+    group: Group = None,
+    group_size: int | None = 128,
+    symmetric: bool = True,
+    include: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    rules: Mapping[str, str] | None = None,
+    max_file_bytes: int = FILE_BYTES,
+    overwrite: bool = False,
+    timeout: Timeout = None,
+) -> ExportReport:
+    """Write a checkpoint in another format, in bounded memory. The destination appears only when it is complete.
+
+    Args:
+        source: Anything that `open_checkpoint` takes or returns, or `from_tensors(...)`.
+        destination: A folder on a file system that all ranks share.
+        format: "bf16", "fp8_pc_pt", "fp8_dynamic", "fp8_block", "w2a16" to "w8a16", or a checkpoint to be like.
+        group: If given, all of its ranks must call this, and each writes a share.
+        group_size: For the integer formats; -1 gives each row one scale.
+        symmetric: For the integer formats; False adds zero points.
+        include: Globs of further modules to quantize, such as "lm_head".
+        ignore: Globs of modules to leave unquantized. They beat `include`.
+        rules: As a `Layout`'s, to declare how an unfamiliar family stacks its experts.
+        max_file_bytes: The most tensor bytes in one file, unless a single weight has more.
+        overwrite: Replace the checkpoint in a destination that is not empty.
+        timeout: How long, in seconds, a slow rank is waited for.
+    """
+    with together(group, timeout) as peers:
+        choices = Choices(group_size, symmetric, include, ignore, rules, max_file_bytes)
+        return export_among(peers, source, destination, format, choices, overwrite)
+
+
+def export_among(
+    peers: Peers,
+    source: Source,
+    destination: str | os.PathLike[str],
+    format: Source,
+    choices: Choices,
+    overwrite: bool,
+    progress: Progress | None = None,
+) -> ExportReport:
+    started = time.perf_counter()
+    if type(choices.max_file_bytes) is not int or choices.max_file_bytes < 1:
+        raise LayoutError(f"max_file_bytes must be a positive number of bytes, not {choices.max_file_bytes!r}.")
+    checkpoint = open_among(peers, source)
+    with collector_paused():
+        blueprint, like = _blueprint(peers, checkpoint, format, choices)
+        shares = files_by_rank(blueprint.outputs, peers.size, choices.max_file_bytes)
+    own = shares[peers.rank]
+    inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
+    peers.agree({"the format or its options": [blueprint.documents, choices]}, LayoutError)
+    crew = Crew(peers, checkpoint.files)
+    with shared_folder(peers, Publication(destination, CONFIG, overwrite, _STALE, inputs)) as folder:
+        files = {name: outputs for share in shares for name, outputs in share.items()}
+        nbytes = sum(stored_bytes(tensor) for output in blueprint.outputs for tensor in output.tensors())
+        if peers.rank == 0:
+            _warn(checkpoint, blueprint)
+            _write_documents(folder, blueprint, files, nbytes)
+        elements = sum(output.elements for outputs in own.values() for output in outputs)
+        with progress(peers, elements) if progress else nullcontext() as advance, torch.inference_mode():
+            errors = write_files(crew, folder, own, advance or (lambda count: None))
+        errors = {name: error for each in peers.gather(errors, dict[str, float]) for name, error in each.items()}
+    worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
+    source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
+    return ExportReport(source_bytes, nbytes, tuple(files), time.perf_counter() - started, worst_first)
+
+
+def _blueprint(
+    peers: Peers, checkpoint: Checkpoint, format: Source, choices: Choices
+) -> tuple[Blueprint, Checkpoint | None]:
+    preset = preset_named(format, choices.group_size, choices.symmetric)
+    peers.agree({"the format": preset is None}, LayoutError)
+    if (choices.include or choices.ignore) and not (preset and preset.parts):
+        raise LayoutError(f"{format} settles which modules are quantized. Leave out `include` and `ignore`.")
+    if preset is not None:
+        return blueprint_for(checkpoint, preset, choices.include, choices.ignore, choices.rules), None
+    try:
+        like = open_among(peers, format)
+    except CheckpointError as error:
+        raise type(error)(f"The format is none of {NAMES}, nor a checkpoint to be like: {error}") from None
+    return blueprint_like(checkpoint, like, choices.rules), like
+
+
+def _warn(checkpoint: Checkpoint, blueprint: Blueprint) -> None:
+    quantized = (output for output in blueprint.outputs if output.encoding.quantized)
+    again = sum(any(weight.encoding.quantized for weight in output.source.weights) for output in quantized)
+    requantizing = (
+        f"{again} weights of {checkpoint.source} are already quantized, and requantizing adds a second error to the "
+        "first. Export from the unquantized model if you have it."
+    )
+    for note in (*([requantizing] if again else []), *blueprint.notes):
+        warnings.warn(note, stacklevel=4)
+
+
+def _write_documents(folder: Path, blueprint: Blueprint, files: Mapping[str, list[Output]], nbytes: int) -> None:
+    for file in blueprint.side_files.side_files() if blueprint.side_files else ():
+        if file.name not in (CONFIG, *_QUANTIZERS_FILES):
+            copy_file(file, folder)
+    index = {tensor.name: name for name, outputs in files.items() for output in outputs for tensor in output.tensors()}
+    indexes = {_INDEX: {"metadata": {"total_size": nbytes}, "weight_map": index}} if len(files) > 1 else {}
+    for name, document in {**blueprint.documents, **indexes}.items():
+        with writing(folder / name):
+            (folder / name).write_text(json.dumps(document, indent=2, default=str) + "\n")

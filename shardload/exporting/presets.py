@@ -1,0 +1,207 @@
+"""The formats that an export can be asked for by name."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from shardload.catalog.catalog import Catalog
+from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
+from shardload.errors import LayoutError
+from shardload.exporting.naming import Arrangement, arranged, published_name
+from shardload.exporting.outputs import Blueprint, Output, with_dtype
+from shardload.families.model import is_activation_scale
+from shardload.families.names import Kind, place_of
+from shardload.families.table import OUT_IN
+from shardload.formats.encoding import WHOLE, Encoding, unquantized
+from shardload.formats.parts import encoding_of
+from shardload.formats.producers import producer_of, with_quantization
+from shardload.integrations.assembly import Assembly
+from shardload.planning.rules import coverage
+from shardload.storage.header import TensorInfo, dtype_name
+
+_FP8 = torch.float8_e4m3fn
+_PER_CHANNEL = {"num_bits": 8, "type": "float", "strategy": "channel", "dynamic": False}
+_PER_TOKEN = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+# The releases whose files these are checked against. Readers go by the first to tell the packing.
+_COMPRESSED_TENSORS, _MODELOPT = "0.21.0", "0.49.0"
+_SENSITIVE = re.compile(r"indexer|router|\.gate\.|eh_proj|embed|vis(ion|ual)|audio")
+
+
+@dataclass(frozen=True)
+class Preset:
+    settings: Callable[[list[str]], dict[str, Any]] = lambda kept: {}
+    """The quantization_config, given the modules that stay unquantized."""
+    parts: Mapping[str, tuple[torch.dtype | None, int]] = field(default_factory=dict)
+    """Each one's dtype, or None for the model's, and its number of axes."""
+    keeps_bmm: bool = False
+
+
+def _compressed_tensors(form: str, weights: dict[str, Any], inputs: Any, kept: list[str]) -> dict[str, Any]:
+    group = {"targets": ["Linear"], "format": form, "weights": weights, "input_activations": inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "version": _COMPRESSED_TENSORS,
+        "format": form,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group | {"output_activations": None}},
+        "ignore": [module for module in kept if place_of(f"{module}.weight").kind is not Kind.EMBEDDING],
+        "kv_cache_scheme": None,
+    }
+
+
+def _modelopt(kept: list[str]) -> dict[str, Any]:
+    return {
+        "quant_method": "modelopt",
+        "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _PER_CHANNEL, "input_activations": _PER_TOKEN}},
+        "ignore": kept,
+        # Engines tell this layout by the producer's name.
+        "producer": {"name": "modelopt", "version": _MODELOPT},
+    }
+
+
+def _block_fp8(kept: list[str]) -> dict[str, Any]:
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return settings | {"modules_to_not_convert": kept, "ignored_layers": kept}
+
+
+def _integers(bits: int, group_size: int | None, symmetric: bool) -> Preset:
+    if group_size is not None and (type(group_size) is not int or not (group_size == -1 or 0 < group_size <= 2**31)):
+        raise LayoutError(f"group_size must be a positive number, or -1 for one group a row, not {group_size!r}.")
+    size = None if group_size == -1 else group_size
+    weights = {"num_bits": bits, "type": "int", "symmetric": bool(symmetric), "dynamic": False}
+    grouping = {"strategy": "group" if size else "channel", "group_size": size}
+    parts = {"weight_packed": (torch.int32, 2), "weight_scale": (None, 2)}
+    zero = {} if symmetric else {"weight_zero_point": (torch.int32, 2)}
+    return Preset(partial(_compressed_tensors, "pack-quantized", weights | grouping, None), parts | zero)
+
+
+_PRESETS = {
+    "bf16": Preset(),
+    "fp8_pc_pt": Preset(_modelopt, {"weight": (_FP8, 2), "weight_scale": (torch.float32, 1)}, keeps_bmm=True),
+    "fp8_dynamic": Preset(
+        partial(
+            _compressed_tensors, "float-quantized", _PER_CHANNEL | {"symmetric": True}, _PER_TOKEN | {"symmetric": True}
+        ),
+        {"weight": (_FP8, 2), "weight_scale": (None, 2)},
+    ),
+    "fp8_block": Preset(_block_fp8, {"weight": (_FP8, 2), "weight_scale_inv": (torch.float32, 2)}),
+}
+NAMES = f"{', '.join(_PRESETS)}, and w2a16 to w8a16"
+
+
+def preset_named(name: object, group_size: int | None, symmetric: bool) -> Preset | None:
+    key = name.lower().replace("-", "_") if isinstance(name, str) else ""
+    if match := re.fullmatch("w([2-8])a16", key):
+        return _integers(int(match[1]), group_size, symmetric)
+    if (group_size, symmetric) != (128, True):
+        raise LayoutError(f"group_size and symmetric are for w2a16 to w8a16, not for {name}. Leave them out.")
+    return _PRESETS.get(key)
+
+
+def blueprint_for(
+    catalog: Catalog, preset: Preset, include: Sequence[str], ignore: Sequence[str], rules: Mapping[str, str] | None
+) -> Blueprint:
+    dtype = catalog.resolve_dtype(None if preset.parts else torch.bfloat16)
+    stacking = catalog.model.family.published_stacking
+    stacks = not preset.parts or (preset.keeps_bmm and stacking not in (None, OUT_IN))
+    # With no word on how a family is published, plain weights are safest as they are.
+    as_it_is = not preset.parts and not catalog.model.is_listed
+    arrangement = None if as_it_is else Arrangement(stacking if stacks else None)
+    sources = {
+        published_name(catalog, name, stacks): each
+        for name, each in arranged(catalog, lambda module: arrangement, rules).items()
+    }
+    dropped = [name for name in sources if is_activation_scale(name)]
+    chosen = _chosen(sources, include, ignore, stacks) if preset.parts else set()
+    encodings = {axes: _encoding(preset, dtype, axes) for axes in {len(sources[name].shape) for name in chosen}}
+    outputs = []
+    for name in sorted(sources.keys() - set(dropped)):
+        source = sources[name]
+        encoding = encodings[len(source.shape)] if name in chosen else None
+        outputs.append(Output(name, source, encoding or unquantized(catalog.delivered_dtype(source.weights[0], dtype))))
+        _check_groups(outputs[-1])
+    settings = preset.settings(_kept_modules(outputs))
+    documents = {CONFIG: with_quantization(with_dtype(catalog.config, dtype_name(dtype)), settings)}
+    if "quant_algo" in settings:
+        section = {
+            "quant_algo": settings["quant_algo"],
+            "kv_cache_quant_algo": None,
+            "exclude_modules": settings["ignore"],
+        }
+        writer = {"written_by": f"shardload {version('shardload')}"}
+        documents[MODELOPT_CONFIG] = {"producer": settings["producer"] | writer, "quantization": section}
+    notes = [f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none."]
+    return Blueprint(outputs, documents, catalog.directory, notes if dropped else [])
+
+
+def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
+    """As shardload would read it back."""
+    dtype = torch.float32 if dtype == torch.float64 else dtype
+    parts = {
+        part: TensorInfo(part, stated or dtype, (2,) * (count + axes - 2))
+        for part, (stated, count) in preset.parts.items()
+    }
+    producer = producer_of({"quantization_config": preset.settings([])}, {})
+    return encoding_of("proj.weight" if axes == 2 else "proj", parts, producer)
+
+
+def _chosen(sources: Mapping[str, Assembly], include: Sequence[str], ignore: Sequence[str], stacks: bool) -> set[str]:
+    """The weights to quantize."""
+    places = {name: place_of(name) for name in sources}
+    possible = [
+        name
+        for name, each in sources.items()
+        if (len(each.shape) == 2 and name.endswith(".weight"))
+        or (stacks and len(each.shape) == 3 and places[name].role)
+        if all(each.shape)
+        and all(weight.encoding.quantized or weight.codes.dtype.is_floating_point for weight in each.weights)
+    ]
+    usual = {
+        name
+        for name in possible
+        if places[name].layer is not None and (places[name].role or re.search(r"_proj\w*\.weight$", name))
+        if not _SENSITIVE.search(name)
+    }
+    chosen = (usual | _matching(include, possible)) - _matching(ignore, sources)
+    if not chosen:
+        raise LayoutError("No weight is left to quantize. Name the modules with `include` (--include), or export bf16.")
+    return chosen
+
+
+def _matching(patterns: Sequence[str], names: Iterable[str]) -> set[str]:
+    matched: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not (found := list(filter(coverage(pattern), names))):
+            raise LayoutError(
+                f"The pattern {pattern!r} matches no matrix of the export. Patterns are globs over whole module "
+                "names, such as '*.self_attn' or 'lm_head'."
+            )
+        matched.update(found)
+    return matched
+
+
+def _check_groups(output: Output) -> None:
+    rows, size = output.encoding.cell
+    if rows == 1 and 1 < size < WHOLE and (width := output.source.shape[-1]) % size:
+        fitting = next(each for each in (128, 64, 32, 16, 8, 4, 2, 1) if width % each == 0)
+        raise LayoutError(
+            f"{output.name} is {width} wide, which groups of {size} do not divide, and engines take no short group. "
+            f"Use a group_size that does, such as {fitting}, or leave it unquantized with `ignore` (--ignore)."
+        )
+
+
+def _kept_modules(outputs: list[Output]) -> list[str]:
+    kept = set()
+    for name, source, encoding, _ in outputs:
+        if not encoding.quantized and len(source.shape) == 2 and name.endswith(".weight"):
+            kept.add(name.removesuffix(".weight"))
+        elif not encoding.quantized and len(source.shape) == 3 and place_of(name).kind is Kind.EXPERTS:
+            kept.add(place_of(name).block)
+    has_head = any(place_of(each.name).kind is Kind.HEAD for each in outputs)
+    return sorted(kept | (set() if has_head else {"lm_head"}))

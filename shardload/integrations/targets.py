@@ -1,0 +1,96 @@
+"""Boxes of weights that the caller aims at tensors of its own."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardload.boxes import Box, as_box
+from shardload.catalog.weights import Weight
+from shardload.errors import LayoutError
+from shardload.integrations.accounting import Claims
+from shardload.integrations.filling import check_dtype
+from shardload.loading.checkpoint import Checkpoint
+from shardload.loading.destinations import writable
+from shardload.loading.fills import Fill
+from shardload.loading.packing import part_fills, write_constants
+from shardload.planning.grids import cuts_inside_cells, split_cell
+from shardload.planning.parts import Packed, cut_packed
+
+
+class Target(NamedTuple):
+    """This box of this weight goes into this tensor or view, or, still packed, into a view for each of its parts.
+
+    A box of None is the whole weight.
+    """
+
+    name: str
+    box: Sequence[slice] | None
+    into: torch.Tensor | Mapping[str, torch.Tensor]
+
+
+class Targets:
+    """Creating one changes nothing in the destination."""
+
+    def __init__(self, targets: Iterable[Target], checkpoint: Checkpoint) -> None:
+        self._fills: list[Fill] = []
+        self._parts: list[tuple[Packed, str, torch.Tensor]] = []
+        names = set()
+        for target in [targets] if isinstance(targets, Target) or not isinstance(targets, Iterable) else targets:
+            if not isinstance(target, Target):
+                raise LayoutError(f"A destination is a module, a state dict or Targets, not a {type(target).__name__}.")
+            weight = checkpoint.weight_named(target.name)
+            box, into = as_box(target.name, weight.shape, target.box), target.into
+            if isinstance(into, Mapping) and (weight.encoding.quantized or set(into) != {"weight"}):
+                self._add_packed(weight, box, into)
+            else:
+                self._add_dense(weight, box, into["weight"] if isinstance(into, Mapping) else into)
+            names |= {weight.name} if all(box) else set()
+        self.claims = Claims(read=names, placed=names)
+
+    def prepare(self, device: torch.device) -> list[Fill]:
+        with torch.inference_mode():
+            for each in self._parts:
+                write_constants(*each)
+        return self._fills
+
+    def finish(self) -> int:
+        return 0
+
+    def _add_dense(self, weight: Weight, box: Box, tensor: torch.Tensor) -> None:
+        into = writable(weight.name, tensor)
+        if tuple(map(len, box)) != into.shape:
+            raise LayoutError(
+                f"The box {tuple(slice(each.start, each.stop) for each in box)} of {weight.name} {weight.shape} is "
+                f"{tuple(map(len, box))}, but the tensor for it is {tuple(into.shape)}. Pass a view of that shape; "
+                "`.T` and `.view` copy nothing."
+            )
+        check_dtype(f"The tensor for {weight.name}", weight, into.dtype)
+        self._fills.append(Fill(weight, box, into))
+
+    def _add_packed(self, weight: Weight, box: Box, views: Mapping[str, torch.Tensor]) -> None:
+        if not weight.encoding.quantized or any(each.step > 1 for each in box):
+            reason = "its box has a step" if weight.encoding.quantized else f"it is stored as {weight.format}"
+            raise LayoutError(f"{weight.name} cannot be delivered packed: {reason}. Pass one tensor for it.")
+        region = tuple((each,) for each in box)
+        for split in cuts_inside_cells(weight, region):
+            raise split_cell(
+                weight, split, ['a box of whole groups, as align="group" gives', "load_shard's regrid=True"]
+            )
+        packed, needed = cut_packed(weight, region), [field.part for field in weight.encoding.fields]
+        if not set(needed) <= views.keys() <= packed.parts.keys():
+            raise LayoutError(
+                f"{weight.name} is {weight.format}, which needs views for {', '.join(needed)} and for no other part, "
+                f"but its Target has {', '.join(map(str, views)) or 'none'}."
+            )
+        for part, tensor in views.items():
+            cut = packed.parts[part]
+            into = writable(cut.name, tensor)
+            # Engines and producers disagree on axes of length one, and those change no element's place.
+            if (into.squeeze().shape, into.dtype) != (tuple(size for size in cut.shape if size != 1), cut.dtype):
+                raise LayoutError(
+                    f"This box of {cut.name} is {cut.shape} {cut.dtype}, but the tensor for it is {tuple(into.shape)} "
+                    f"{into.dtype}. Parts are never converted: pass a view of that shape and dtype."
+                )
+            self._parts.append((packed, part, into))
+            self._fills += part_fills(packed, part, into)

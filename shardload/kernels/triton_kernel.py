@@ -1,0 +1,219 @@
+"""The decoder for GPUs. Like the others, it knows formats only by their fields.
+
+Each job is a row of int64s: a flag that the kernel sets on an overflow; the start, step and count of its rows, and
+of its columns; the destination's address and two strides; and, for each role, where in the staged bytes row 0 of
+that field would be, and the length of a row. Last come the length of the group index, if there is one, and what
+`check_groups` makes of it: 1 to follow it, 0 for ordinary groups, or -1 if it is out of range.
+
+Staged fields have no alignment, so all loads are of bytes. The bus, not this, sets the pace.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+_JOB_LENGTH, _PLACES, _GROUPS = tl.constexpr(24), tl.constexpr(10), tl.constexpr(22)
+_SETTINGS = ("kind", "bits", "axis", "word_bits", "aligned", "interleaved", "less_one", "offset", "height", "width")
+
+
+@triton.constexpr_function
+def _setting(field: str, name: str) -> Any:
+    word = field.split()[_SETTINGS.index(name)]
+    return word if name == "kind" else int(word)
+
+
+@triton.jit
+def _little_endian(at: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    value = tl.load(at, mask=mask, other=0).to(tl.uint32)
+    for byte in tl.static_range(1, BYTES):
+        value |= tl.load(at + byte, mask=mask, other=0).to(tl.uint32) << (8 * byte)
+    return value
+
+
+@triton.jit
+def _packed_code(
+    line: tl.tensor, word_step: tl.tensor, index: tl.tensor, mask: tl.tensor, FIELD: tl.constexpr
+) -> tl.tensor:
+    """Value `index` of the stream whose words start at `line`, `word_step` bytes apart."""
+    BITS: tl.constexpr = _setting(FIELD, "bits")
+    WORD: tl.constexpr = _setting(FIELD, "word_bits")
+    ONES: tl.constexpr = (1 << BITS) - 1
+    if _setting(FIELD, "interleaved"):
+        index = index // 8 * 8 + index % 8 // 2 + index % 2 * 4
+    bit = index * BITS
+    if _setting(FIELD, "aligned"):
+        bit += index // (WORD // BITS) * (WORD % BITS)
+    if _setting(FIELD, "less_one") and WORD % BITS == 0:
+        word = _little_endian(line + bit // WORD * word_step, mask, 4) + ((1 << 32) - 1) // ONES
+        code = word >> (bit % WORD).to(tl.uint32)
+    else:
+        code = _little_endian(line + bit // WORD * word_step + bit % WORD // 8, mask, 1)
+        if 8 % BITS != 0:
+            last = bit + (BITS - 1)
+            code |= _little_endian(line + last // WORD * word_step + last % WORD // 8, mask, 1) << 8
+        code = (code >> (bit % 8).to(tl.uint32)) + _setting(FIELD, "less_one")
+    return code & ONES
+
+
+@triton.jit
+def _minifloat(code: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
+    BIAS: tl.constexpr = (1 << (EXPONENT - 1)) - 1
+    size = code & ((1 << (EXPONENT + MANTISSA)) - 1)
+    subnormal = (size.to(tl.float32) * 2.0 ** (1 - BIAS - MANTISSA)).to(tl.uint32, bitcast=True)
+    bits = tl.where(size < (1 << MANTISSA), subnormal, (size << (23 - MANTISSA)) + ((127 - BIAS) << 23))
+    if EXPONENT == 4:
+        bits = tl.where(size == 0x7F, 0x7FC00000, bits)
+    return (bits | (code >> (EXPONENT + MANTISSA) << 31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _number(code: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    KIND: tl.constexpr = _setting(FIELD, "kind")
+    SIGN: tl.constexpr = 1 << (_setting(FIELD, "bits") - 1)
+    if KIND == "uint":
+        value = (code.to(tl.int32) - _setting(FIELD, "offset")).to(tl.float32)
+    elif KIND == "int":
+        value = ((code.to(tl.int32) ^ SIGN) - SIGN).to(tl.float32)
+    elif KIND == "e2m1":
+        value = _minifloat(code, 2, 1)
+    elif KIND == "e2m3":
+        value = _minifloat(code, 2, 3)
+    elif KIND == "e4m3":
+        value = _minifloat(code, 4, 3)
+    elif KIND == "e8m0":
+        value = tl.where(code == 0, 1 << 22, tl.where(code == 255, 0x7FC00000, code << 23)).to(tl.float32, bitcast=True)
+    elif KIND == "f16":
+        value = code.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif KIND == "bf16":
+        value = (code << 16).to(tl.float32, bitcast=True)
+    else:
+        value = code.to(tl.float32, bitcast=True)
+    return value
+
+
+@triton.jit
+def _cell_of(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return index * 0 if SIZE == 0 else index // SIZE
+
+
+@triton.jit
+def _term(
+    staged: tl.tensor,
+    job: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    ROLE: tl.constexpr,
+    FIELD: tl.constexpr,
+) -> tl.tensor:
+    """A field's value for each element of the tile."""
+    AXIS: tl.constexpr = _setting(FIELD, "axis")
+    BYTES: tl.constexpr = _setting(FIELD, "word_bits") // 8
+    first, row_bytes = staged + tl.load(job + _PLACES + 2 * ROLE), tl.load(job + _PLACES + 2 * ROLE + 1)
+    rows, columns = _cell_of(rows, _setting(FIELD, "height")), _cell_of(columns, _setting(FIELD, "width"))
+    if AXIS == 0:
+        code = _packed_code(first + columns * BYTES, row_bytes, rows, mask, FIELD)
+    elif AXIS == 1:
+        code = _packed_code(first + rows * row_bytes, BYTES, columns, mask, FIELD)
+    else:
+        code = _little_endian(first + rows * row_bytes + columns * BYTES, mask, BYTES)
+    return _number(code, FIELD)
+
+
+@triton.jit
+def _size_bits(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.uint32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _store(address: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
+    """Rounds to nearest even, with NaNs in one form. Returns where the result is infinite."""
+    size, bits = _size_bits(values), values.to(tl.uint32, bitcast=True)
+    is_nan = size > 0x7F800000
+    if OUT == "f32":
+        tl.store(address.to(tl.pointer_type(tl.uint32)) + offsets, tl.where(is_nan, 0x7FC00000, bits), mask=mask)
+        infinite = size == 0x7F800000
+    else:
+        if OUT == "bf16":
+            half = tl.where(is_nan, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16)
+            infinite = (half & 0x7FFF) == 0x7F80
+        else:
+            half = tl.where(is_nan, 0x7E00, values.to(tl.float16).to(tl.uint16, bitcast=True))
+            infinite = (half & 0x7FFF) == 0x7C00
+        tl.store(address.to(tl.pointer_type(tl.uint16)) + offsets, half, mask=mask)
+    return infinite
+
+
+@triton.jit
+def _group_of(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return _little_endian(staged + tl.load(job + _PLACES + 6) + 4 * index, mask, 4).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _regrouped(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """For each index, one whose ordinary group is the group that it is in."""
+    followed = tl.where(mask, tl.load(job + _GROUPS + 1), 0) == 1
+    return tl.where(followed, _group_of(staged, job, index, followed).to(tl.int64) * SIZE, index)
+
+
+@triton.jit
+def check_groups(staged: tl.tensor, jobs: tl.tensor, SCALE: tl.constexpr, GROUP_INDEX: tl.constexpr) -> None:
+    """Stored values choose which scale is read, so all of them are checked before any is used."""
+    SIZE: tl.constexpr = _setting(SCALE, "height" if _setting(GROUP_INDEX, "height") == 1 else "width")
+    job = jobs + tl.program_id(0) * _JOB_LENGTH
+    length = tl.load(job + _GROUPS)
+    least, most, start = tl.zeros([1024], tl.int32), tl.zeros([1024], tl.int32), length * 0
+    while start < length:
+        index = start + tl.arange(0, 1024)
+        groups = _group_of(staged, job, index, index < length)
+        least, most, start = tl.minimum(least, groups), tl.maximum(most, groups), start + 1024
+    out_of_range = (tl.min(least) < -1) | (tl.max(most) > _cell_of(length - 1, SIZE))
+    tl.store(job + _GROUPS + 1, tl.where(out_of_range, -1, tl.min(least) + 1))  # a -1 anywhere means ordinary groups
+
+
+@triton.jit
+def decode(
+    staged: tl.tensor,
+    jobs: tl.tensor,
+    CODES: tl.constexpr,
+    SCALE: tl.constexpr,
+    ZERO: tl.constexpr,
+    GROUP_INDEX: tl.constexpr,
+    GLOBAL_SCALE: tl.constexpr,
+    CHANNEL_SCALE: tl.constexpr,
+    GLOBAL_DIVIDES: tl.constexpr,
+    OUT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    job = jobs + tl.program_id(1) * _JOB_LENGTH
+    row_count, column_count = tl.load(job + 3), tl.load(job + 6)
+    across = tl.cdiv(column_count, WIDTH)
+    down = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    along = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
+    mask = (down < row_count) & (along < column_count)
+    rows, columns = tl.load(job + 1) + down * tl.load(job + 2), tl.load(job + 4) + along * tl.load(job + 5)
+
+    values = _term(staged, job, rows, columns, mask, 0, CODES)
+    grid_rows, grid_columns = rows, columns
+    if GROUP_INDEX is not None:
+        if _setting(GROUP_INDEX, "height") == 1:
+            grid_rows = _regrouped(staged, job, rows, down < row_count, _setting(SCALE, "height"))
+        else:
+            grid_columns = _regrouped(staged, job, columns, along < column_count, _setting(SCALE, "width"))
+    scale = _term(staged, job, grid_rows, grid_columns, mask, 1, SCALE)
+    if GLOBAL_SCALE is not None:
+        second = _term(staged, job, rows, columns, mask, 4, GLOBAL_SCALE)
+        scale = tl.math.div_rn(scale, second) if GLOBAL_DIVIDES else scale * second
+    finite = mask & (_size_bits(values) < 0x7F800000) & (_size_bits(scale) < 0x7F800000)
+    if ZERO is not None:
+        values -= _term(staged, job, grid_rows, grid_columns, mask, 2, ZERO)
+    values *= scale
+    if CHANNEL_SCALE is not None:
+        channel = _term(staged, job, rows, columns, mask, 5, CHANNEL_SCALE)
+        values, finite = values * channel, finite & (_size_bits(channel) < 0x7F800000)
+
+    offsets = down * tl.load(job + 8) + along * tl.load(job + 9)
+    overflowed = _store(tl.load(job + 7), offsets, values, mask, OUT) & finite
+    tl.store(job + offsets * 0, 1, mask=overflowed)

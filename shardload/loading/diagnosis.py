@@ -1,0 +1,161 @@
+"""Every problem with a checkpoint, in one pass. Each step goes on with whatever the last left sound."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from shardload.catalog.catalog import Contents
+from shardload.catalog.experts import count_experts
+from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
+from shardload.catalog.problems import Problems
+from shardload.catalog.reading import find_weights
+from shardload.catalog.shapes import check_against_config
+from shardload.catalog.survey import Survey
+from shardload.catalog.weights import Weight
+from shardload.errors import CheckpointError, listing
+from shardload.families.model import Model
+from shardload.families.names import Kind, place_of
+from shardload.formats.encoding import unquantized
+from shardload.formats.parts import gather_parts
+from shardload.formats.producers import producer_of
+from shardload.loading.checkpoint import Checkpoint
+from shardload.loading.sharding import load_position
+from shardload.loading.snapshots import Snapshot, is_snapshot
+from shardload.planning.layout import Position
+from shardload.storage.directories import sha256_of
+from shardload.storage.fetching import read_ranges
+from shardload.storage.files import File
+from shardload.storage.folder import Folder, index_among, read_index, unindexed_files
+from shardload.storage.header import StoredTensor, TensorInfo, check_tensor_count, parse_header, read_headers
+from shardload.storage.jsonfile import json_range, parse_json_object
+
+_ELEMENTS_AT_ONCE = 1 << 25
+
+
+def diagnose(survey: Survey, deep: bool) -> list[str]:
+    """In this process alone."""
+    problems = Problems(collect=True)
+    problems.attempt(_check_snapshot if is_snapshot(survey) else _check_checkpoint, survey, deep, problems)
+    return list(dict.fromkeys(problems.found))
+
+
+def _check_checkpoint(survey: Survey, deep: bool, problems: Problems) -> None:
+    def document(name: str) -> dict[str, Any]:
+        (file,) = survey.require([name]).values()
+        return parse_json_object(file.path, *read_ranges([json_range(file)]))
+
+    def header(name: str) -> dict[str, StoredTensor]:
+        files.update(survey.require([name]))
+        texts = read_headers([files[name]])
+        check_tensor_count(files[name].path, texts)
+        return parse_header(files[name], *texts)
+
+    directory, attempt, files = survey.directory, problems.attempt, dict[str, File]()
+    config, modelopt_config = (
+        attempt(document, name) if directory.has(name) or (name == CONFIG and not survey.chosen) else {}
+        for name in (CONFIG, MODELOPT_CONFIG)
+    )
+    index_name = attempt(index_among, directory.location, survey.entries)
+    index = attempt(lambda: read_index(directory.path_of(index_name), document(index_name))) if index_name else None
+    present = [name for name in survey.entries if name.endswith(".safetensors")]
+    names = sorted(set(index.values())) if index else attempt(unindexed_files, directory.location, survey.entries)
+    headers = {name: found for name in names or present if (found := attempt(header, name)) is not None}
+    for file in files.values() if deep else ():
+        attempt(_check_sum, file, file.sha256 or _hub_cache_sum(file))
+
+    lost = {name for name, file in (index or {}).items() if name not in headers.get(file, ())}
+    problems.found += (
+        f"The index puts {name} in {index[name]}, which lacks it."
+        for name in sorted(lost)
+        if index and index[name] in headers
+    )
+    sound_index = index and {name: file for name, file in index.items() if name not in lost}
+    tensors = attempt(Folder(directory.location, directory, {}, {}, [], sound_index).tensors, headers)
+    if tensors is None or config is None or modelopt_config is None:
+        return
+    complete = names is not None and (index is not None or len(headers) == len(names))
+    weights = _sound_weights(survey, tensors, lost, config, modelopt_config, complete, problems)
+    checkpoint = Checkpoint(Contents(directory.location, directory, config, modelopt_config, files, {}))
+    checkpoint._weights.update(weights)  # opening would stop at an absent expert
+    for weight in weights.values() if deep else ():
+        attempt(lambda each: _check_finite(each.name, _pieces(checkpoint, each)), weight)
+
+
+def _sound_weights(
+    survey: Survey,
+    tensors: dict[str, StoredTensor],
+    lost: set[str],
+    config: dict[str, Any],
+    modelopt_config: dict[str, Any],
+    complete: bool,
+    problems: Problems,
+) -> dict[str, Weight]:
+    """A weight with a part in `lost` has been reported already. If not `complete`, unknown others are lost too."""
+    model, producer = Model(config), producer_of(config, modelopt_config)
+    named = gather_parts({**tensors, **{name: TensorInfo(name, torch.float32, ()) for name in lost}})
+    whole = (parts.values() for parts in named.values() if not any(part.name in lost for part in parts.values()))
+    intact = {part.name: tensors[part.name] for parts in whole for part in parts}
+    weights = find_weights(intact, config, producer, survey.seers, survey.peers, problems)
+    for weight in weights.values() if model.is_listed else ():
+        problems.attempt(check_against_config, weight.name, weight.place, weight.shape, model)
+    if complete:
+        stand_ins = (
+            Weight(name, (), unquantized(torch.float32), {}, place_of(name)) for name in named.keys() - weights.keys()
+        )
+        everything = [*weights.values(), *stand_ins]
+        count_experts(everything, model, problems)
+        problems.attempt(_check_layers, everything, model)
+    return weights
+
+
+def _check_layers(weights: list[Weight], model: Model) -> None:
+    layers = {each.place.layer for each in weights if each.place.layer is not None and not each.place.draft}
+    expected = range(min(model.layers or 0, len(layers) + 4096)) if layers else ()
+    if absent := [layer for layer in expected if layer not in layers]:
+        raise CheckpointError(
+            f"The config has {model.layers} layers, but nothing is stored for layer {listing(absent)}."
+        )
+    if layers and model.is_listed and not any(each.place.kind is Kind.EMBEDDING for each in weights):
+        raise CheckpointError("No embedding is stored. Export or download the checkpoint again, whole.")
+
+
+def _pieces(checkpoint: Checkpoint, weight: Weight) -> Iterator[torch.Tensor]:
+    height = max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(weight.shape[1:])))
+    for top in range(0, weight.shape[0] if weight.shape else 1, height):
+        yield checkpoint.read(weight.name, [slice(top, top + height)][: len(weight.shape)])
+
+
+def _check_finite(name: str, pieces: Iterable[torch.Tensor]) -> None:
+    floats = (each if each.element_size() > 1 else each.float() for each in pieces if each.is_floating_point())
+    # A sum is quick, and finite only if all its terms are.
+    if count := sum(0 if each.sum().isfinite() else int((~each.isfinite()).sum()) for each in floats):
+        raise CheckpointError(f"{name} has {count} values that are NaN or infinite. Export or download it again.")
+
+
+def _hub_cache_sum(file: File) -> str | None:
+    """The Hub's cache links each large file to a blob that is named by its checksum."""
+    match = re.search(r"/blobs/([0-9a-f]{64})$", os.path.realpath(file.path))
+    return match and match[1]
+
+
+def _check_sum(file: File, expected: str | None) -> None:
+    if expected is not None and (actual := sha256_of(file)) != expected:
+        raise CheckpointError(f"{file.path} has the SHA-256 {actual}, but {expected} was recorded. Get it again.")
+
+
+def _check_snapshot(survey: Survey, deep: bool, problems: Problems) -> None:
+    def check_values(position: Position) -> None:
+        shard = load_position(survey.peers, snapshot, snapshot.layout, position, snapshot.form, started=0)
+        for name in shard.regions:
+            problems.attempt(lambda each: _check_finite(f"{each} at {position}", [shard.decode(each)]), name)
+
+    snapshot = Snapshot(survey)
+    for entry in snapshot.manifest.ranks:
+        position = Position(*entry.position)
+        if problems.attempt(snapshot.plan, snapshot.layout, position, snapshot.form) and deep:
+            problems.attempt(_check_sum, snapshot.file(entry.file), entry.sha256)
+            problems.attempt(check_values, position)

@@ -1,0 +1,189 @@
+"""Loading one rank's shard."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from shardload.boxes import region_shape
+from shardload.collector import collector_paused
+from shardload.errors import LayoutError, listing
+from shardload.families.model import Model
+from shardload.families.names import Kind, place_of
+from shardload.formats.producers import packed_config, with_quantization
+from shardload.loading.checkpoint import Checkpoint, Source, open_surveyed, survey_among
+from shardload.loading.destinations import Device, resolve_device, writable
+from shardload.loading.exchange import Mode
+from shardload.loading.fills import Fill, fills_for
+from shardload.loading.memory import allocate
+from shardload.loading.packing import part_fills, write_constants
+from shardload.loading.report import Report
+from shardload.loading.running import Crew, Progress
+from shardload.loading.shard import Origin, Shard
+from shardload.loading.snapshots import Snapshot, is_snapshot
+from shardload.planning.layout import Layout, Position
+from shardload.planning.packed import PartDelivery
+from shardload.planning.parts import Packed
+from shardload.planning.plan import Form, Plan, anatomy_of, check_layout, plan_position
+from shardload.ranks.peers import Group, Peers, Timeout, together
+from shardload.ranks.process import default_rank
+from shardload.storage.directories import Access
+from shardload.storage.files import local_paths
+
+
+def load_shard(
+    source: Source,
+    layout: Layout,
+    *,
+    rank: int | Position | None = None,
+    group: Group = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    stack_experts: bool = False,
+    packed: bool = False,
+    regrid: bool = False,
+    out: Mapping[str, torch.Tensor] | None = None,
+    exchange: Mode = "auto",
+    staging_bytes: int | None = None,
+    timeout: Timeout = None,
+) -> Shard:
+    """Read one rank's share of a checkpoint.
+
+    Args:
+        source: Anything that `open_checkpoint` takes or returns, or a snapshot's folder.
+        layout: How the model is shared out.
+        rank: By default this process's rank in `group`, else in the default group, else `RANK`.
+        group: If given, all of its ranks must call this, and they fail together. None never communicates.
+        dtype: By default the model's.
+        device: By default the CPU.
+        stack_experts: Deliver `<experts>.gate_up_proj` and `<experts>.down_proj`, each (slots, out, in).
+        packed: Deliver quantized weights as their parts, in their own format, and not decoded.
+        regrid: Where a packed cut splits a group or block, repeat the scales on a finer grid.
+        out: The caller's own tensors or strided views, for any of the plan's names, filled in place.
+        exchange: Whether bytes that several ranks need are read by one and sent: "always", "never", or "auto" for
+            remote sources and network file systems.
+        staging_bytes: The budget for buffers that hold stored bytes until they are decoded.
+        timeout: How long, in seconds, a slow rank is waited for.
+    """
+    started = time.perf_counter()
+    with together(group, timeout) as peers:
+        opened = open_for_shards(peers, source)
+        position = check_layout(layout).position(_own_rank(layout, rank, peers))
+        form = Form(dtype, stack_experts, packed, regrid)
+        return load_position(peers, opened, layout, position, form, started, device, out, exchange, staging_bytes)
+
+
+def open_for_shards(peers: Peers, source: Source, access: Access | None = None) -> Checkpoint | Snapshot:
+    found = survey_among(peers, source, access)
+    return Snapshot(found) if not isinstance(found, Checkpoint) and is_snapshot(found) else open_surveyed(found)
+
+
+def _own_rank(layout: Layout, rank: int | Position | None, peers: Peers) -> int | Position:
+    if rank is not None:
+        return rank
+    if peers.group is not None:
+        if peers.size < layout.world_size:
+            raise LayoutError(f"{layout} needs {layout.world_size} ranks, but the group has {peers.size}.")
+        return peers.rank
+    rank = default_rank()
+    if rank is None and layout.world_size > 1:
+        raise LayoutError(
+            f"{layout} has {layout.world_size} ranks, and nothing says which this process is. "
+            "Pass `rank`, or launch it with torchrun."
+        )
+    return rank or 0
+
+
+def load_position(
+    peers: Peers,
+    opened: Checkpoint | Snapshot,
+    layout: Layout,
+    position: Position,
+    form: Form,
+    started: float,
+    device: Device = None,
+    out: Mapping[str, torch.Tensor] | None = None,
+    exchange: Mode = "auto",
+    staging_bytes: int | None = None,
+    progress: Progress | None = None,
+) -> Shard:
+    """No rank writes anything until all have passed their checks."""
+    out = out or {}
+    with collector_paused():
+        if isinstance(opened, Snapshot):
+            plan, shared_files = opened.plan(layout, position, form), {}
+        else:
+            plan, shared_files = plan_position(anatomy_of(opened, layout), position, form), opened.files
+        views = _checked_views(plan, out)
+        fresh = [name for name in plan.tensors if name not in out]
+        specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
+        views.update(zip(fresh, allocate(specs, resolve_device(device)), strict=True))
+        fills = list(_fills(plan, views))
+    peers.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
+    crew = Crew(peers, shared_files, exchange, staging_bytes, progress)
+    execution = crew.schedule(fills)
+    with torch.inference_mode():
+        _write_constants(plan, views)
+    crew.run(execution)
+    tensors = {name: out.get(name, views[name]) for name in plan.tensors}
+    _warn_of_untied_head(Model(opened.config), tensors)
+    if form.packed:
+        config = packed_config(opened.config, opened.modelopt_config, plan._grids)
+    else:
+        config = with_quantization(opened.config, {})
+    report = Report(execution.bytes_read, time.perf_counter() - started, execution.kernel, plan.replicated)
+    origin = Origin(
+        opened.source, opened.config, opened.modelopt_config, layout, plan, local_paths(opened.files.values())
+    )
+    return Shard(tensors, plan.regions, plan.experts, config, report, origin)
+
+
+def _checked_views(plan: Plan, out: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if strays := [name for name in out if name not in plan.tensors]:
+        raise LayoutError(f"`out` names {listing(strays)}, which this rank does not get. See plan_shard(...).tensors.")
+    views = {name: writable(name, tensor) for name, tensor in out.items()}
+    for name, view in views.items():
+        planned = plan.tensors[name]
+        if (view.shape, view.dtype) != (planned.shape, planned.dtype):
+            raise LayoutError(
+                f"out[{name!r}] is {tuple(view.shape)} {view.dtype}, but this rank gets {planned.shape} "
+                f"{planned.dtype}. Allocate it from plan_shard(...).tensors, or pass `dtype`."
+            )
+    return views
+
+
+def _fills(plan: Plan, tensors: Mapping[str, torch.Tensor]) -> Iterator[Fill]:
+    for name, delivery in plan.tensors.items():
+        if isinstance(delivery, PartDelivery):
+            for packed, into in _by_slot(delivery, tensors[name]):
+                yield from part_fills(packed, delivery.part, into)
+        else:
+            yield from fills_for(delivery.moves, tensors[name])
+
+
+def _write_constants(plan: Plan, tensors: Mapping[str, torch.Tensor]) -> None:
+    for name, delivery in plan.tensors.items():
+        if isinstance(delivery, PartDelivery):
+            for packed, into in _by_slot(delivery, tensors[name]):
+                write_constants(packed, delivery.part, into)
+        elif delivery.shape and (rows := region_shape(delivery.region[:1])[0]) < delivery.shape[0]:
+            tensors[name][rows:].zero_()
+
+
+def _by_slot(delivery: PartDelivery, tensor: torch.Tensor) -> Iterator[tuple[Packed, torch.Tensor]]:
+    return zip(delivery.weights, tensor.unbind() if delivery.stacked else [tensor], strict=True)
+
+
+def _warn_of_untied_head(model: Model, tensors: Mapping[str, torch.Tensor]) -> None:
+    if not model.ties_head:
+        return
+    held = {place_of(name).kind: name for name in tensors if name.endswith(".weight") and ".layers." not in name}
+    head, embedding = held.get(Kind.HEAD), held.get(Kind.EMBEDDING)
+    if head and not (embedding and torch.equal(tensors[head], tensors[embedding].to(tensors[head]))):
+        warnings.warn(
+            f"The config sets tie_word_embeddings, but the checkpoint stores a head of its own, {head}"
+            f"{', which differs from the embedding' if embedding else ''}. The stored head is loaded.",
+            stacklevel=4,
+        )

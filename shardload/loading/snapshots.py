@@ -1,0 +1,204 @@
+"""Shards saved as they are, so that each rank can read its own back from one file."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+
+from shardload.catalog.survey import Survey
+from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.families.model import FLOAT_DTYPES
+from shardload.formats.producers import producer_of
+from shardload.loading.manifests import VERSION, Manifest, RankEntry, Record, record_of, restore
+from shardload.loading.shard import Origin, Shard
+from shardload.planning.layout import Layout, Position
+from shardload.planning.plan import Form, Plan
+from shardload.ranks.folders import shared_folder
+from shardload.ranks.peers import Group, Peers, Timeout, together
+from shardload.storage.directories import SNAPSHOT_MANIFEST, is_inside, sha256_of
+from shardload.storage.fetching import read_ranges
+from shardload.storage.files import File, LocalFile
+from shardload.storage.header import check_tensor_count, dtype_name, parse_header, read_headers
+from shardload.storage.jsonfile import json_range, parse_json_object
+from shardload.storage.publishing import Publication
+from shardload.storage.writer import save_tensors, writing
+
+_STALE = ("shard-pp*", SNAPSHOT_MANIFEST)
+_MISFITS = (ValueError, LookupError, RuntimeError, StopIteration, OverflowError)
+
+
+def save_snapshot(
+    shards: Shard | Iterable[Shard],
+    destination: str | os.PathLike[str],
+    *,
+    group: Group = None,
+    overwrite: bool = False,
+    timeout: Timeout = None,
+) -> None:
+    """Save the shards of all of a layout's ranks in a folder that `load_shard` takes as a source.
+
+    With a `group`, each rank passes its own. Without one, pass them all; a generator holds one at a time. The
+    folder appears only when it is complete.
+    """
+    with together(group, timeout) as peers:
+        save_among(peers, shards, destination, overwrite)
+
+
+def publication_for(destination: str | os.PathLike[str], overwrite: bool, sources: Iterable[str]) -> Publication:
+    return Publication(destination, SNAPSHOT_MANIFEST, overwrite, _STALE, sources)
+
+
+def save_among(
+    peers: Peers, shards: Shard | Iterable[Shard], destination: str | os.PathLike[str], overwrite: bool
+) -> None:
+    remaining = iter(shards if isinstance(shards, Iterable) else [shards])
+    shard: Shard | None = _checked(next(remaining, None))
+    assert shard is not None
+    layout, manifest = shard._origin.layout, _manifest(shard._origin)
+    peers.agree({"the layout or the options": _settings(manifest)}, LayoutError)
+    with shared_folder(peers, publication_for(destination, overwrite, shard._origin.local_paths)) as folder:
+        own, saved = [], set[tuple[int, ...]]()
+        while any(positions := peers.gather(tuple(shard._origin.plan.position) if shard else (), tuple[int, ...])):
+            position = positions[peers.rank]
+            if shard is not None and position not in saved and positions.index(position) == peers.rank:
+                if _settings(_manifest(shard._origin)) != _settings(manifest):
+                    raise LayoutError("A snapshot's shards must have one source, one layout and the same options.")
+                own.append(_save(shard, folder))
+            saved.update(filter(None, positions))
+            shard = None  # before the next is loaded
+            shard = next(map(_checked, remaining), None)
+        if len(saved) < layout.world_size:
+            raise LayoutError(
+                f"{layout} has {layout.world_size} different shards, and a snapshot needs them all, but it was given "
+                f"{len(saved)}. Pass `group`, with a shard on each rank, or a list of them."
+            )
+        manifest.ranks = sorted(chain(*peers.gather(own, list[RankEntry])), key=lambda entry: entry.position)
+        if peers.rank == 0:
+            with writing(folder):
+                (folder / SNAPSHOT_MANIFEST).write_text(json.dumps(msgspec.to_builtins(manifest), indent=1))
+
+
+def _checked(shard: object) -> Shard:
+    if not isinstance(shard, Shard):
+        raise LayoutError(f"A snapshot is made of what load_shard returns, not of {type(shard).__name__}.")
+    planned = {name: (each.shape, each.dtype) for name, each in shard._origin.plan.tensors.items()}
+    actual = {name: (tuple(each.shape), each.dtype) for name, each in shard.tensors.items()}
+    if changed := sorted({name for name, _ in planned.items() ^ actual.items()}):
+        raise LayoutError(f"{listing(changed, 3)} changed in shape or dtype, or came or went. Save a shard as loaded.")
+    return shard
+
+
+def _manifest(origin: Origin) -> Manifest:
+    form = origin.plan._form
+    assert form.dtype is not None
+    return Manifest(
+        version=VERSION,
+        source=origin.source,
+        layout=dataclasses.asdict(origin.layout),
+        dtype=dtype_name(form.dtype),
+        stack_experts=bool(form.stack_experts),
+        packed=bool(form.packed),
+        regrid=bool(form.regrid),
+        grids=list(origin.plan._grids.items()),
+        source_config=origin.config,
+        source_modelopt_config=origin.modelopt_config,
+        ranks=[],
+    )
+
+
+def _settings(manifest: Manifest) -> str:
+    """Ranks may have the source at different paths."""
+    return json.dumps(msgspec.to_builtins(msgspec.structs.replace(manifest, source="")))
+
+
+def _save(shard: Shard, folder: Path) -> RankEntry:
+    position = shard._origin.plan.position
+    stem = "shard-" + "-".join(f"{axis}{index}" for axis, index in position._asdict().items())
+    record = msgspec.json.encode(record_of(shard._origin.plan))
+    save_tensors(folder / f"{stem}.safetensors", shard.tensors)
+    with writing(folder):
+        (folder / f"{stem}.json").write_bytes(record)
+    file = LocalFile(folder / f"{stem}.safetensors")
+    header, record_digest = (hashlib.sha256(each).hexdigest() for each in (*read_headers([file]), record))
+    return RankEntry(position, file.name, file.size, sha256_of(file), header, f"{stem}.json", record_digest)
+
+
+def is_snapshot(survey: Survey) -> bool:
+    return SNAPSHOT_MANIFEST in survey.entries
+
+
+class Snapshot:
+    """Opening one reads its manifest, on all ranks together. Each then reads its own record and tensors alone."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._directory, self.files = survey.directory, survey.require([SNAPSHOT_MANIFEST])
+        path = self.files[SNAPSHOT_MANIFEST].path
+        (text,) = survey.publish(self.files, lambda own: read_ranges(map(json_range, own)), lambda name: name).values()
+        content = parse_json_object(path, text)
+        if content.get("version") != VERSION:
+            raise CheckpointError(
+                f"{path} has version {content.get('version')!r}, and this shardload reads {VERSION}. Upgrade it."
+            )
+        try:
+            self.manifest = manifest = msgspec.convert(content, Manifest)
+            self.layout, dtype = Layout(**manifest.layout), FLOAT_DTYPES[manifest.dtype]
+        except (ValueError, TypeError, KeyError, LayoutError) as error:
+            raise _damaged(path, error) from None
+        self.form = Form(dtype, manifest.stack_experts, manifest.packed, manifest.regrid)
+        self.source, self.config = self._directory.location, manifest.source_config
+        self.modelopt_config = manifest.source_modelopt_config
+        survey.look_up([name for entry in manifest.ranks for name in (entry.file, entry.record) if is_inside(name)])
+
+    def plan(self, layout: Layout, position: Position, form: Form) -> Plan:
+        self._check_request(layout, form)
+        entry = next((each for each in self.manifest.ranks if each.position == position), None)
+        if entry is None:
+            saved = listing(Position(*each.position) for each in self.manifest.ranks)
+            raise LayoutError(f"{self.source} has no shard for {position}, only for {saved}.")
+        file, described = self.file(entry.file), self.file(entry.record)
+        (header,), (text,) = read_headers([file]), read_ranges([json_range(described)])
+        check_tensor_count(file.path, [header])
+        stored = parse_header(file, header)
+        for each, data, digest in ((file, header, entry.header_sha256), (described, text, entry.record_sha256)):
+            if hashlib.sha256(data).hexdigest() != digest:
+                raise CheckpointError(
+                    f"{each.path} is not the file that the manifest describes. Copy or save it again."
+                )
+        producer = producer_of(self.config, self.modelopt_config) if self.form.packed else None
+        try:
+            record = msgspec.json.decode(text, type=Record)
+            tensors, dense, held = restore(record, stored, producer)
+        except _MISFITS as error:
+            raise _damaged(described.path, error) from None
+        return Plan(
+            position, tensors, record.experts, record.replicated, self.form, dense, held, dict(self.manifest.grids)
+        )
+
+    def file(self, name: str) -> File:
+        if not is_inside(name):
+            raise CheckpointError(f"The manifest of {self.source} names {name!r}, which is outside its folder.")
+        return self._directory.file(name)
+
+    def _check_request(self, layout: Layout, form: Form) -> None:
+        if layout != self.layout or list(layout.rules or ()) != list(self.layout.rules or ()):
+            raise LayoutError(
+                f"{self.source} is a snapshot that was saved for {self.layout}, not {layout}. Use that layout, or "
+                f"load from its source, {self.manifest.source}."
+            )
+        # Allowing a regrid that the snapshot did not need asks for nothing else, nor does the reverse.
+        regrid = self.form.regrid if form.regrid or not self.manifest.grids else False
+        if form._replace(dtype=form.dtype or self.form.dtype, regrid=regrid) != self.form:
+            options = ", ".join(f"{key}={value}" for key, value in self.form._asdict().items())
+            raise LayoutError(
+                f"{self.source} is a snapshot that was saved with {options}, and it is read as it is. Ask for the "
+                f"same, or load from its source, {self.manifest.source}."
+            )
+
+
+def _damaged(path: str, error: Exception) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged ({type(error).__name__}: {error}). Save the snapshot again.")

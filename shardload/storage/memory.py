@@ -1,0 +1,68 @@
+"""A tensor in memory, seen as a file of its row-major bytes. A rank may hold only a region of it."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from shardload.boxes import Region, Shape, ceil_div, region_shape
+from shardload.storage.files import File
+from shardload.storage.writer import bytes_of
+
+
+class TensorFile(File):
+    """It reads the live tensor, and copies only the rows that are asked for."""
+
+    visible = True
+
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        super().__init__(name, f"the tensor {name}", tensor.nbytes)
+        self._tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
+        # Other threads read it, and would not wait for this one's stream.
+        if not tensor.is_cpu:
+            torch.accelerator.synchronize(tensor.device)
+
+    def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
+        for offset, buffer in requests:
+            tensor, size = self._tensor, self._tensor.element_size()
+            while len(buffer):
+                row_bytes = math.prod(tensor.shape[1:]) * size
+                first, stop = offset // row_bytes, ceil_div(offset + len(buffer), row_bytes)
+                offset -= first * row_bytes
+                if stop - first > 1 or tensor.ndim == 1:
+                    buffer[:] = bytes_of(tensor[first:stop])[offset : offset + len(buffer)]
+                    break
+                tensor = tensor[first]
+
+
+class ScatteredFile(File):
+    """A tensor of which this rank holds `region`, in `local`. Any stretch of the whole has one stretch of that."""
+
+    def __init__(self, name: str, shape: Shape, dtype: torch.dtype, region: Region, local: torch.Tensor) -> None:
+        super().__init__(name, f"the tensor {name}", math.prod(shape) * dtype.itemsize)
+        self.shape, self.region, self.local, self._size = shape, region, TensorFile(name, local), dtype.itemsize
+
+    def bytes_before(self, region: Region, offset: int) -> int:
+        """How many of the region's bytes come before `offset` in the whole."""
+        element, count, held = offset // self._size, 0, region_shape(region)
+        for axis, runs in enumerate(region):
+            index, element = divmod(element, math.prod(self.shape[axis + 1 :]))
+            count += sum(len(run[: max(0, index - run.start)]) for run in runs) * math.prod(held[axis + 1 :])
+            if not any(index in run for run in runs):
+                break
+        return count * self._size
+
+    def scatter(self, region: Region, data: memoryview, offset: int, buffer: memoryview) -> None:
+        """Put the region's bytes in their places in `buffer`, which stands for the whole from `offset` on."""
+        width, first = self.shape[-1], offset // self._size
+        count = len(buffer) // self._size
+        held = [np.zeros(size, dtype=bool) for size in self.shape]
+        for flags, runs in zip(held, region, strict=True):
+            for run in runs:
+                flags[run.start : run.stop] = True
+        rows = np.arange(first // width, ceil_div(first + count, width))
+        indices = np.unravel_index(rows, self.shape[:-1]) if len(self.shape) > 1 else ()
+        rows_held = np.logical_and.reduce([rows >= 0, *(held[axis][each] for axis, each in enumerate(indices))])
+        mask = np.outer(rows_held, held[-1]).ravel()[first % width :][:count]
+        np.frombuffer(buffer, dtype=f"u{self._size}")[mask] = np.frombuffer(data, dtype=f"u{self._size}")

@@ -1,0 +1,143 @@
+"""A checkpoint in an object store or on a web server, through obstore."""
+
+import asyncio
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from urllib.parse import unquote, urlsplit, urlunsplit
+
+from shardload.errors import CheckpointError, without_secrets
+from shardload.storage.directories import SNAPSHOT_MANIFEST, Access, Entry, RemoteDirectory
+from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
+from shardload.storage.files import File
+
+try:
+    from obstore import exceptions
+    from obstore.store import HTTPStore, from_url
+except ImportError:
+    raise CheckpointError(
+        "Reading from a URL needs obstore. Install it with `pip install 'shardload[cloud]'`."
+    ) from None
+
+# A web server lists nothing, so these are asked for by name.
+_CONFIGS = ("config.json", "hf_quant_config.json", SNAPSHOT_MANIFEST)
+_WEIGHTS = ("model.safetensors.index.json", "model.safetensors")
+_SIDE_FILES = (
+    *("generation_config.json", "preprocessor_config.json", "chat_template.jinja", "special_tokens_map.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"),
+)
+_SECRET_OPTIONS = re.compile("key|token|secret|sas|password|authorization", re.IGNORECASE)
+
+
+class _Refused(CheckpointError):
+    """Asking again would not help."""
+
+
+class ObjectDirectory(RemoteDirectory):
+    def __init__(self, url: str, access: Access) -> None:
+        options = dict(access.storage_options or {})
+        self._secrets = list(_secrets_in({**os.environ, **options}))
+        try:
+            parts = urlsplit(url)
+            folder, _, last = parts.path.rpartition("/")
+            chosen = unquote(last) if last.endswith((".safetensors", ".index.json")) else None
+            parts = parts._replace(path=folder if chosen else parts.path.rstrip("/"))
+            self._is_web = parts.scheme in ("http", "https")
+            self._store = _open_store(urlunsplit(parts), self._is_web, options)
+        except Exception as error:
+            raise CheckpointError(f"{without_secrets(url)} cannot be opened: {self._reason(error)}.") from None
+        super().__init__(without_secrets(urlunsplit(parts._replace(query="", fragment=""))), chosen)
+
+    def look_up(self, names: Iterable[str] | None = None) -> dict[str, Entry]:
+        with Fetcher() as fetcher:
+            if names is None and not self._is_web:
+                return fetcher.result(fetcher.submit(lambda each: each.persistently(self.location, self._list)))
+            wanted = [*_CONFIGS, *([self.chosen] if self.chosen else _WEIGHTS)] if names is None else list(names)
+            return fetcher.result(fetcher.submit(partial(self._probe_all, wanted)))
+
+    def _file(self, name: str, entry: Entry) -> File:
+        return _ObjectFile(self, name, entry)
+
+    def _side_candidates(self) -> Iterable[str]:
+        self.listing |= self.look_up(_SIDE_FILES) if self._is_web else {}
+        return super()._side_candidates()
+
+    async def get(self, name: str, start: int, stop: int) -> tuple[Entry, memoryview]:
+        with self._asking(self.path_of(name)):
+            reply = await self._store.get_async(name, options={"range": (start, stop)})
+            return _entry(reply.meta), memoryview(await reply.bytes_async())
+
+    async def _list(self) -> dict[str, Entry]:
+        with self._asking(self.location):
+            found = await self._store.list_with_delimiter_async()
+        return {each["path"]: _entry(each) for each in found["objects"]}
+
+    async def _probe_all(self, names: list[str], connections: Connections) -> dict[str, Entry]:
+        """By a GET of one byte, since a signed address allows no HEAD."""
+        asked = (connections.persistently(self.path_of(name), partial(self.get, name, 0, 1)) for name in names)
+        replies = dict(zip(names, await asyncio.gather(*asked, return_exceptions=True), strict=True))
+        found = {name: reply[0] for name, reply in replies.items() if not isinstance(reply, BaseException)}
+        for reply in replies.values():
+            # Some servers answer 403 for what they lack, so a refusal counts only if nothing is to be had.
+            if isinstance(reply, BaseException) and not (isinstance(reply, _Refused) and (found or self.listing)):
+                raise reply
+        return found
+
+    @contextmanager
+    def _asking(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, exceptions.NotFoundError):
+            raise _Refused(f"{path} is missing. Check the address, or upload the file again.") from None
+        except (exceptions.BaseError, OSError, ValueError, NotImplementedError) as error:
+            reason = self._reason(error)
+            if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or re.search(
+                r"40[13] (Forbidden|Unauthorized)", reason
+            ):
+                raise _Refused(f"{path} was refused: {reason}. Check the keys in storage_options.") from None
+            if not isinstance(error, exceptions.GenericError | OSError):
+                raise CheckpointError(f"{path} cannot be read by byte range: {reason}.") from None
+            raise Retry(reason) from None
+
+    def _reason(self, error: Exception) -> str:
+        # What follows the first paragraph is a dump, and an XML reply may quote the request.
+        return without_secrets(re.split(r"\n\n|<\?xml|<Error", str(error))[0].strip(" :.\n"), self._secrets)
+
+
+class _ObjectFile(RemoteFile):
+    def __init__(self, directory: ObjectDirectory, name: str, entry: Entry) -> None:
+        super().__init__(name, directory.path_of(name), entry.size, entry.version)
+        self._directory = directory
+
+    async def fetch(self, connections: Connections, offset: int, buffer: memoryview) -> None:
+        entry, data = await self._directory.get(self.name, offset, offset + len(buffer))
+        if (entry.size, entry.version) != (self.size, self.version):
+            raise self.changed(entry.size)
+        if len(data) != len(buffer):
+            raise Retry(f"a reply had {len(data)} bytes, not {len(buffer)}")
+        buffer[:] = data
+
+
+def _open_store(url: str, is_web: bool, options: dict[str, Any]) -> Any:
+    settings = {**os.environ, **options, **(options.get("config") or {})}
+    addresses = [url, *(str(value) for key, value in settings.items() if re.match(r"(?i)(aws_)?endpoint", key))]
+    client = {"allow_http": options.pop("allow_http", any(each.startswith("http://") for each in addresses))}
+    options["client_options"] = client | {"read_timeout": "30s", "timeout": "600s"} | options.get("client_options", {})
+    options.setdefault("retry_config", {"max_retries": 0})  # the fetcher retries, also what obstore would not
+    # from_url would take some web addresses for buckets, and go looking for their keys.
+    return (HTTPStore.from_url if is_web else from_url)(url, **options)
+
+
+def _entry(meta: Mapping[str, Any]) -> Entry:
+    return Entry(meta["size"], (meta["e_tag"] or str(meta["last_modified"])).strip('"'))
+
+
+def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif _SECRET_OPTIONS.search(str(key)):
+            yield str(value)

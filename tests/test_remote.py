@@ -1,0 +1,245 @@
+"""The Hub, web servers and S3, by byte range."""
+
+import json
+import random
+import shutil
+import signal
+import threading
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from shardload import CheckpointError, Layout, export_checkpoint, from_pretrained, load_shard, open_checkpoint
+from shardload.cli.main import main
+from shardload.storage import fetching
+from tests.checking import assert_same_weights, own_threads, read_all
+from tests.making import DOWN, edited_tensors, split_in_two, write_moe
+from tests.ranks import on_ranks
+from tests.servers import COMMIT, WEED, counting_proxy, s3_server, web_server
+
+TOKEN = "hf_a_secret_token"
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(fetching, "FIRST_PAUSE_SECONDS", 0.001)
+    yield
+    assert not own_threads()
+
+
+def point_hub_at(url, cache, setattr=setattr):
+    from huggingface_hub import constants, hf_api
+
+    setattr(constants, "ENDPOINT", url)
+    setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    setattr(constants, "HF_HUB_CACHE", str(cache))
+    setattr(constants, "HF_HUB_OFFLINE", False)
+    setattr(hf_api.api, "endpoint", url)
+
+
+@pytest.fixture
+def server(own_moe, tmp_path, monkeypatch):
+    with web_server(split_in_two(own_moe)) as running:
+        point_hub_at(running.url, tmp_path / "cache", monkeypatch.setattr)
+        yield running
+
+
+@pytest.fixture(params=["web", "hub"])
+def source(request, server):
+    return f"{server.url}/files" if request.param == "web" else "org/model"
+
+
+def test_a_rank_fetches_only_its_own_bytes_in_few_requests(source, server, moe):
+    checkpoint = open_checkpoint(source)
+    stored = sum(weight.stored_bytes for weight in checkpoint.weights.values())
+    assert server.sent < stored / 4
+    server.sent, server.requests[:] = 0, []
+    shard = load_shard(checkpoint, Layout(tp=2, ep=2), rank=1)
+    assert_same_weights(shard.tensors, load_shard(moe, Layout(tp=2, ep=2), rank=1).tensors)
+    assert server.sent == shard.report.bytes_read < 0.6 * stored
+    assert len(server.requests) < 1.2 * len(shard.tensors)
+
+
+def test_requests_are_concurrent_and_bounded(source, server, monkeypatch):
+    checkpoint, server.delay = open_checkpoint(source), 0.05
+    monkeypatch.setattr(fetching, "REQUESTS_AT_ONCE", 6)
+    load_shard(checkpoint, Layout(tp=2), rank=0)
+    assert 2 <= server.most_at_once <= 6
+
+
+@pytest.mark.parametrize("fault", [503, 429, "reset", "cut", "short", "shifted"])
+def test_a_passing_fault_is_retried_and_a_lasting_one_is_named(fault, source, server, moe):
+    rng = random.Random(0)
+    server.fault = lambda name: fault if rng.random() < 0.12 else None
+    checkpoint = open_checkpoint(source)
+    assert_same_weights(
+        load_shard(checkpoint, Layout(tp=2), rank=0).tensors, load_shard(moe, Layout(tp=2), rank=0).tensors
+    )
+    server.fault = lambda name: fault
+    with pytest.raises(CheckpointError, match=r"model-0000\d-of-00002.safetensors could not be fetched in 8 attempts"):
+        checkpoint.read(DOWN)
+
+
+def test_a_server_that_ignores_ranges_is_refused(source, server):
+    checkpoint, server.fault = open_checkpoint(source), lambda name: "whole"
+    with pytest.raises(CheckpointError, match=r"(?i)range"):
+        checkpoint.read(DOWN)
+
+
+def test_an_object_that_changes_is_an_error(server):
+    checkpoint = open_checkpoint(f"{server.url}/files/")
+    for path in server.folder.glob("*.safetensors"):
+        path.write_bytes(path.read_bytes())
+    with pytest.raises(CheckpointError, match="has changed since the checkpoint was opened"):
+        checkpoint.read(DOWN)
+
+
+def test_what_is_missing_is_named(source, server):
+    (server.folder / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=r"model-00002-of-00002\.safetensors is missing"):
+        open_checkpoint(source)
+    with pytest.raises(CheckpointError, match=r"does not exist|is missing"):
+        open_checkpoint(source + "x")
+
+
+def test_ctrl_c_ends_a_load_that_waits_for_a_stalled_server(source, server):
+    checkpoint, waiting = open_checkpoint(source), threading.Event()
+
+    def stall(name):
+        if not waiting.is_set():
+            waiting.set()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return "stall"
+
+    server.fault = stall
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        load_shard(checkpoint, Layout(), staging_bytes=1 << 20)
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_signed_addresses_and_passwords_reach_no_message(moe, capsys):
+    with web_server(moe) as server:
+        address = server.url.replace("//", "//user:hunter22@") + f"/signed/model.safetensors?{server.signature}"
+        checkpoint = open_checkpoint(address)
+        texts = [repr(checkpoint), repr(load_shard(checkpoint, Layout()).report)]
+        for fault in (403, 404, 500, "reset"):
+            server.fault = lambda name, fault=fault: fault
+            with pytest.raises(CheckpointError) as caught:
+                checkpoint.read(DOWN)
+            texts += traceback.format_exception(caught.value)
+        assert main(["inspect", address]) == main(["inspect", "x", address]) == 2
+    said = " ".join([*texts, *capsys.readouterr()])
+    assert "/signed/model.safetensors" in said
+    assert "hunter22" not in said
+    assert "signature-1" not in said
+
+
+def test_the_token_goes_to_the_hub_alone_and_a_signed_address_is_reused_until_it_expires(server, moe):
+    with web_server(server.folder) as cdn:
+        server.token, server.cdn = TOKEN, cdn
+        with pytest.raises(CheckpointError, match="private or gated") as caught:
+            open_checkpoint("org/model", token=TOKEN.upper())
+        assert TOKEN.upper() not in "".join(traceback.format_exception(caught.value))
+        checkpoint = open_checkpoint("org/model", token=TOKEN, revision="v1")
+        asked = len(server.requests)
+        assert_same_weights(read_all(checkpoint), read_all(open_checkpoint(moe)))
+        assert len(server.requests) == asked
+        cdn.signature = "signature-2"
+        assert torch.equal(checkpoint.read(DOWN), open_checkpoint(moe).read(DOWN))
+        assert {token for _, token in cdn.requests} == {None}
+    with pytest.raises(CheckpointError, match="no revision 'v2'"):
+        open_checkpoint("org/model", token=TOKEN, revision="v2")
+
+
+def test_the_cache_is_used_and_is_enough_offline(server, moe, tmp_path, monkeypatch):
+    open_checkpoint("org/model")
+    cached = tmp_path / "cache" / "models--org--model" / "snapshots" / COMMIT
+    shutil.copytree(server.folder, cached)
+    server.requests.clear()
+    expected = load_shard(moe, Layout()).tensors
+    assert_same_weights(load_shard("org/model", Layout()).tensors, expected)
+    assert all(path.startswith("/api/") for path, _ in server.requests)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    server.requests.clear()
+    assert_same_weights(load_shard("org/model", Layout()).tensors, expected)
+    with pytest.raises(CheckpointError, match="offline, it must be in the local cache"):
+        open_checkpoint("org/other")
+    assert not server.requests
+
+
+def load_from_hub(rank, url, cache):
+    point_hub_at(url, cache)
+    shard = load_shard("org/model", Layout(tp=2), group=dist.group.WORLD)
+    return shard.tensors, shard.report.bytes_read
+
+
+def test_ranks_pin_the_revision_once_and_fetch_each_byte_once(server, moe, tmp_path):
+    results = on_ranks(2, load_from_hub, server.url, tmp_path / "cache")
+    for rank, (tensors, _) in enumerate(results):
+        assert_same_weights(tensors, load_shard(moe, Layout(tp=2), rank=rank).tensors)
+    assert sum(path.startswith("/api/models") for path, _ in server.requests) == 2
+    assert server.sent < 1.02 * sum(path.stat().st_size for path in server.folder.iterdir())
+
+
+def test_models_exports_and_commands_take_remote_sources(source, server, moe, tmp_path, capsys):
+    (server.folder / "generation_config.json").write_text('{"max_new_tokens": 7}')
+    model = from_pretrained(source, device="cpu")
+    assert_same_weights(model.state_dict(), from_pretrained(moe, device="cpu").state_dict())
+    assert model.generation_config.max_new_tokens == 7
+    export_checkpoint(source, tmp_path / "out", "bf16")
+    assert_same_weights(read_all(open_checkpoint(tmp_path / "out")), read_all(open_checkpoint(moe)))
+    assert (tmp_path / "out" / "generation_config.json").exists()
+    server.sent = 0
+    assert main(["plan", source, "--tp=2", "--json"]) == 0
+    assert server.sent < json.loads(capsys.readouterr().out)["ranks"][0]["bytes_read"] / 3
+    assert main(["load", source, "--verify"]) == 2
+
+
+def test_a_deep_check_compares_with_the_hubs_checksums(moe, own_moe, tmp_path, monkeypatch, capsys):
+    with web_server(moe) as server:
+        point_hub_at(server.url, tmp_path / "cache", monkeypatch.setattr)
+        assert main(["check", "org/model", "--deep"]) == 0
+        with edited_tensors(own_moe) as tensors:
+            tensors[f"{DOWN}_packed"][0, 0] += 1
+        cached = shutil.copytree(own_moe, tmp_path / "cache" / "models--org--model" / "snapshots" / COMMIT)
+        data = (own_moe / "model.safetensors").read_bytes()
+        original = (moe / "model.safetensors").read_bytes()
+        header = 8 + int.from_bytes(original[:8], "little")
+        (cached / "model.safetensors").write_bytes(original[:header] + data[header - len(original) :])
+        assert main(["check", "org/model"]) == 0
+        assert main(["check", "org/model", "--deep"]) == 1
+    assert "has the SHA-256" in capsys.readouterr().out
+
+
+def load_from_s3(rank, options):
+    checkpoint = open_checkpoint("s3://models/moe", group=dist.group.WORLD, storage_options=options)
+    return load_shard(checkpoint, Layout(tp=4), group=dist.group.WORLD).tensors
+
+
+@pytest.mark.skipif(WEED is None, reason="needs SeaweedFS; launch/seaweedfs.sh installs it")
+def test_four_ranks_fetch_little_more_than_the_checkpoint_from_s3(tmp_path):
+    from obstore.store import S3Store
+
+    folder = split_in_two(write_moe(tmp_path / "moe", hidden_size=512, num_experts=16, moe_intermediate_size=256))
+    with s3_server(tmp_path) as options, counting_proxy(int(options["endpoint"].rpartition(":")[2])) as (port, counts):
+        store = S3Store("models", client_options={"allow_http": True}, **options)
+        for path in folder.iterdir():
+            store.put(f"moe/{path.name}", path)
+        shards = on_ranks(4, load_from_s3, options | {"endpoint": f"http://127.0.0.1:{port}"})
+        for rank, tensors in enumerate(shards):
+            assert_same_weights(tensors, load_shard(folder, Layout(tp=4), rank=rank).tensors)
+        ratio = sum(counts) / sum(path.stat().st_size for path in folder.iterdir())
+        print(f"Fetched {ratio:.3f}x the checkpoint, HTTP headers included")
+        assert 1 <= ratio <= 1.1
+
+        with pytest.raises(CheckpointError, match="was refused") as caught:
+            open_checkpoint("s3://models/moe", storage_options=options | {"secret_access_key": "a-wrong-secret"})
+        assert "a-wrong-secret" not in str(caught.value)
+        checkpoint = open_checkpoint("s3://models/moe", storage_options=options)
+        for path in folder.glob("*.safetensors"):
+            store.put(f"moe/{path.name}", path.read_bytes()[::-1])
+        with pytest.raises(CheckpointError, match="has changed"):
+            checkpoint.read(DOWN)
