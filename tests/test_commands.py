@@ -52,9 +52,7 @@ def test_perplexity_and_generation_match_transformers(demo_moe, tmp_path, capsys
 
 def test_the_granite_example(tmp_path, capsys):
     tiny_model("granitemoe").save_pretrained(tmp_path / "source")
-    output_of(
-        "python", "examples/quantize_granite.py", tmp_path / "w3", "--model", tmp_path / "source", "--group-size=8"
-    )
+    output_of("env", f"MODEL={tmp_path}/source", "examples/quantize_granite.sh", tmp_path / "w3", "--group-size=8")
     status, printed, _ = call(capsys, "load", tmp_path / "w3", "--tp=2", "--ep=2", "--rank=1", "--verify", "--json")
     report = json.loads(printed)
     assert (status, report["verified"]) == (0, True)
@@ -95,7 +93,7 @@ def test_verify_finds_a_single_wrong_element(moe, capsys, monkeypatch):
 
     def corrupting(execution, after_batch):
         original(execution, after_batch)
-        execution._destinations[0][3, 5] += 1
+        execution._staging.destinations[0][3, 5] += 1
 
     monkeypatch.setattr(Execution, "run", corrupting)
     status, printed, _ = call(capsys, "load", moe, "--verify", "--device=cpu")

@@ -54,3 +54,9 @@ def test_custom_engine(demo_moe):
 def test_reload_in_place(moe, tmp_path):
     printed = output_of("python", "examples/reload_in_place.py", moe, write_moe(tmp_path, bits=8))
     assert "Addresses kept: True; logits changed: True" in printed
+
+
+def test_packed_engine(demo_moe):
+    assert "Read 76800 bytes into 76800\nThe second half of w13 is the stored up_proj: True" in output_of(
+        "python", "examples/packed_engine.py", demo_moe
+    )

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from shardload import CheckpointError, Layout, LayoutError, load_shard, open_checkpoint, save_snapshot
 from shardload.cli.main import main
+from shardload.loading.snapshots import checksum
 from tests.checking import assert_same_weights
 from tests.making import COMMITTED, ROOT, edited_json
 from tests.ranks import on_ranks
@@ -83,6 +84,10 @@ def test_damage_is_found(moe, tmp_path, capsys):
         load_shard(tmp_path, LAYOUT, rank=1)
     with edited_json(tmp_path / "shardload-snapshot.json") as manifest:
         manifest["ranks"][1]["file"] = "../model.safetensors"
+    with pytest.raises(CheckpointError, match="has changed since it was saved"):
+        load_shard(tmp_path, LAYOUT, rank=1)
+    with edited_json(tmp_path / "shardload-snapshot.json") as manifest:
+        manifest["sha256"] = checksum(manifest)
     with pytest.raises(CheckpointError, match="outside its folder"):
         load_shard(tmp_path, LAYOUT, rank=1)
     with edited_json(tmp_path / "shardload-snapshot.json") as manifest:

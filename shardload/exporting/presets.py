@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -134,8 +133,10 @@ def blueprint_for(
             "kv_cache_quant_algo": None,
             "exclude_modules": settings["ignore"],
         }
-        writer = {"written_by": f"shardload {version('shardload')}"}
-        documents[MODELOPT_CONFIG] = {"producer": settings["producer"] | writer, "quantization": section}
+        documents[MODELOPT_CONFIG] = {
+            "producer": settings["producer"] | {"written_by": "shardload"},
+            "quantization": section,
+        }
     notes = [f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none."]
     return Blueprint(outputs, documents, catalog.directory, notes if dropped else [])
 

@@ -8,7 +8,7 @@ import torch
 import triton
 
 from shardload.boxes import ceil_div
-from shardload.formats.encoding import COLUMNS, WHOLE, Encoding, Role
+from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Encoding, Role
 from shardload.kernels import faults, native, triton_kernel
 from shardload.planning.schedule import Band, Piece
 
@@ -38,13 +38,20 @@ def constants(encoding: Encoding, dtype: torch.dtype, down_columns: bool) -> dic
     """What the kernel is compiled for. `down_columns` says that the destination is contiguous that way."""
     found: dict[str, Any] = {role.name: None for role in Role}
     for field in encoding.fields:
-        axis = -1 if field.packed_axis is None else field.packed_axis
-        packing = (field.bits, axis, field.word_bits, field.word_aligned, field.interleaved, field.less_one)
-        cell = (0 if size == WHOLE else size for size in field.cell)
-        # Triton takes no structure as a constant, and parses this while it compiles.
-        found[field.role.name] = " ".join(
-            [str(field.kind), *(str(int(each)) for each in (*packing, field.offset, *cell))]
-        )
+        settings = {
+            "kind": field.kind,
+            "bits": field.bits,
+            "axis": -1 if field.packed_axis is None else field.packed_axis,
+            "word_bits": field.word_bits,
+            "aligned": int(field.word_aligned),
+            "interleaved": int(field.interleaved),
+            "less_one": int(field.less_one),
+            "offset": field.offset,
+            "height": field.cell[ROWS] % WHOLE,
+            "width": field.cell[COLUMNS] % WHOLE,
+        }
+        # Triton takes no structure as a constant, so the kernel parses this while it is compiled.
+        found[field.role.name] = "".join(f" {key}={value}" for key, value in settings.items())
     height = 64 if down_columns else 8
     tile = {"HEIGHT": height, "WIDTH": _TILE_ELEMENTS // height}
     return found | tile | {"GLOBAL_DIVIDES": encoding.global_divides, "OUT": native.FLOAT_KINDS[dtype]}

@@ -14,12 +14,11 @@ import triton
 import triton.language as tl
 
 _JOB_LENGTH, _PLACES, _GROUPS = tl.constexpr(24), tl.constexpr(10), tl.constexpr(22)
-_SETTINGS = ("kind", "bits", "axis", "word_bits", "aligned", "interleaved", "less_one", "offset", "height", "width")
 
 
 @triton.constexpr_function
 def _setting(field: str, name: str) -> Any:
-    word = field.split()[_SETTINGS.index(name)]
+    word = field.split(f" {name}=")[1].split()[0]
     return word if name == "kind" else int(word)
 
 

@@ -48,6 +48,8 @@ class Manifest(msgspec.Struct):
     source_config: dict[str, Any]
     source_modelopt_config: dict[str, Any]
     ranks: list[RankEntry]
+    sha256: str = ""
+    """Of all the above."""
 
 
 class _Part(msgspec.Struct, array_like=True):

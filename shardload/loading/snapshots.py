@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -79,8 +80,13 @@ def save_among(
             )
         manifest.ranks = sorted(chain(*peers.gather(own, list[RankEntry])), key=lambda entry: entry.position)
         if peers.rank == 0:
+            content = json.loads(json.dumps(msgspec.to_builtins(manifest)))
             with writing(folder):
-                (folder / SNAPSHOT_MANIFEST).write_text(json.dumps(msgspec.to_builtins(manifest), indent=1))
+                (folder / SNAPSHOT_MANIFEST).write_text(json.dumps(content | {"sha256": checksum(content)}, indent=1))
+
+
+def checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content | {"sha256": ""}).encode()).hexdigest()
 
 
 def _checked(shard: object) -> Shard:
@@ -144,6 +150,8 @@ class Snapshot:
             raise CheckpointError(
                 f"{path} has version {content.get('version')!r}, and this shardload reads {VERSION}. Upgrade it."
             )
+        if content.get("sha256") != checksum(content):
+            raise CheckpointError(f"{path} has changed since it was saved. Copy or save the snapshot again.")
         try:
             self.manifest = manifest = msgspec.convert(content, Manifest)
             self.layout, dtype = Layout(**manifest.layout), FLOAT_DTYPES[manifest.dtype]

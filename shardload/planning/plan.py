@@ -92,7 +92,7 @@ def check_job_size(catalog: Catalog | None, layout: Layout, ranks: int) -> None:
     if ranks % layout.world_size:
         others = suggest_layouts(catalog, layout, ranks) if catalog else ""
         raise LayoutError(
-            f"{layout} needs {layout.world_size} ranks or a multiple, but this job has {ranks}. Launch it with "
+            f"{layout} needs {layout.world_size} ranks or a multiple, but this job has {ranks}. Run "
             f"`torchrun --nproc-per-node {layout.world_size}`. {others}".strip()
         )
 

@@ -1,0 +1,39 @@
+"""What a load cannot do without, on all cores and with nothing else."""
+
+import ctypes
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from shardload.loading.memory import huge_buffer
+
+CORES = len(os.sched_getaffinity(0))
+_READ_BYTES = 2 << 20
+
+
+def _read_share(path: Path, index: int, shares: int) -> None:
+    buffer, size = huge_buffer(_READ_BYTES), path.stat().st_size
+    with path.open("rb", buffering=0) as file:
+        for offset in range(size * index // shares, size * (index + 1) // shares, _READ_BYTES):
+            os.preadv(file.fileno(), [buffer], offset)
+
+
+def bare_read(folder: Path, threads: int = 4 * CORES) -> None:
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda index: _read_share(folder / "model.safetensors", index, threads), range(threads)))
+
+
+def floor(folder: Path, result_bytes: int) -> list[memoryview]:
+    """Read the stored bytes, and fill fresh huge pages of the result's size."""
+
+    def share(index: int) -> memoryview:
+        _read_share(folder / "model.safetensors", index, CORES)
+        memory = huge_buffer(result_bytes // CORES)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        # In pieces, since the system has just zeroed each page into the cache.
+        for start in range(0, len(memory), _READ_BYTES):
+            ctypes.memset(address + start, 1, min(_READ_BYTES, len(memory) - start))
+        return memory
+
+    with ThreadPoolExecutor(CORES) as pool:
+        return list(pool.map(share, range(CORES)))

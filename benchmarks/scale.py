@@ -1,0 +1,108 @@
+"""Planning at full size, and fetching over a slow link: python benchmarks/scale.py"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+from measuring import MIB, best_runs, table
+from sparse import write_sparse
+
+from shardload import Layout, load_shard, open_checkpoint, plan_shard
+from shardload.planning.schedule import BATCH_BYTES, Request, bands_of, batches_of
+from shardload.storage import fetching
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.making import write_moe
+from tests.servers import web_server
+
+LAYOUTS = [Layout(tp=8, ep=64), Layout(tp=8, ep=8, pp=8), Layout(tp=64, ep=8), Layout(tp=64)]
+
+
+def bare_json(folder: Path) -> list:
+    parsed = [json.loads((folder / "model.safetensors.index.json").read_bytes())]
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            parsed.append(json.loads(file.read(int.from_bytes(file.read(8), "little"))))
+    return parsed
+
+
+def open_and_plan(folder: Path, layout: Layout):
+    return plan_shard(open_checkpoint(folder), layout, 63)
+
+
+def plan_command(folder: Path, layout: Layout) -> None:
+    flags = [f"--{axis}={getattr(layout, axis)}" for axis in ("tp", "ep", "pp")]
+    subprocess.run([sys.executable, "-m", "shardload", "plan", folder, *flags], check=True, stdout=subprocess.DEVNULL)
+
+
+def planning(full: Path, tenth: Path) -> str:
+    work = {"json.loads of the headers and index": partial(bare_json, full)}
+    work |= {f"Open, and plan one rank of `{layout}`": partial(open_and_plan, full, layout) for layout in LAYOUTS}
+    work[f"The same for 6 layers, `{LAYOUTS[0]}`"] = partial(open_and_plan, tenth, LAYOUTS[0])
+    runs = best_runs(work, rounds=5)
+    bare = next(iter(runs.values())).seconds
+    rows = [
+        (name, f"{run.seconds:.2f} s", f"{run.seconds / bare:.2f}x", f"{run.peak_bytes / MIB:.0f} MiB")
+        for name, run in runs.items()
+    ]
+    commands = best_runs(
+        {f"`shardload plan`, all of `{each}`": partial(plan_command, full, each) for each in LAYOUTS}, 2
+    )
+    rows += [(name, f"{run.seconds:.1f} s", "", "") for name, run in commands.items()]
+    return table(("Work", "Time", "Against json.loads", "Peak memory"), rows)
+
+
+def projection(full: Path) -> str:
+    """From the plans of ranks spread over the job. Ranks of one stage differ by at most one expert."""
+    checkpoint, rows = open_checkpoint(full), []
+    for layout in (Layout(tp=8, ep=128), Layout(tp=8, ep=64, etp=2), Layout(tp=8, ep=128, pp=8)):
+        nbytes = requests = 0
+        for stage in range(layout.pp):
+            plan = plan_shard(checkpoint, layout, stage * layout.world_size // layout.pp)
+            wanted = [Request(move.weight, move.box, True) for each in plan.tensors.values() for move in each.moves]
+            reads = [
+                read
+                for batch in batches_of(bands_of(wanted, BATCH_BYTES), fetching.REQUEST_BYTES)
+                for read in batch.reads
+            ]
+            nbytes, requests = (
+                nbytes + sum(read.nbytes for read in reads) / layout.pp,
+                requests + len(reads) / layout.pp,
+            )
+        rows.append(
+            (
+                f"`{layout}`",
+                f"{nbytes / 1e9:.1f} GB",
+                f"{requests:,.0f}",
+                f"{1024 * nbytes / 1e12:.1f} TB",
+                f"{1024 * requests / 1e6:.1f} million",
+            )
+        )
+    return table(("Layout", "Bytes a rank", "Requests a rank", "Bytes, 1,024 ranks", "Requests, 1,024 ranks"), rows)
+
+
+def slow_link(folder: Path) -> str:
+    def load(at_once: int) -> None:
+        with mock.patch.object(fetching, "REQUESTS_AT_ONCE", at_once):
+            load_shard(f"{server.url}/files", Layout(tp=2), rank=0)
+
+    with web_server(write_moe(folder, num_experts=32, hidden_size=512, moe_intermediate_size=256)) as server:
+        server.delay = 0.02
+        runs = best_runs({f"{count} at a time": partial(load, count) for count in (fetching.REQUESTS_AT_ONCE, 1)}, 3)
+    best = min(runs.values()).seconds
+    return table(
+        ("Requests", "Time", "Ratio"),
+        ((name, f"{run.seconds:.2f} s", f"{run.seconds / best:.1f}x") for name, run in runs.items()),
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        full, tenth = write_sparse(root / "full"), write_sparse(root / "tenth", layers=6)
+        print(f"{sum(path.stat().st_size for path in full.iterdir()) / 1e9:.0f} GB\n")
+        print(planning(full, tenth), projection(full), slow_link(root / "moe"), sep="\n\n")

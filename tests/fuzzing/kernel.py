@@ -1,0 +1,122 @@
+"""Random bytes in every encoding, shape, box and destination. Both C kernels must do as plain torch does."""
+
+import math
+from functools import cache
+
+import torch
+from msgspec.structs import replace
+
+from shardload import CheckpointError, open_checkpoint
+from shardload.catalog.weights import Weight
+from shardload.families.names import Kind, Place
+from shardload.formats.encoding import GRID_ROLES, SCALE_DTYPES, WHOLE, Role, stored_shapes, unquantized, word_aligned
+from shardload.kernels import _native, native, reference
+from shardload.loading.fills import Fill
+from shardload.planning.schedule import schedule
+from shardload.storage.header import StoredTensor
+from shardload.storage.memory import TensorFile
+from tests.checking import same_bits
+from tests.making import QUANTIZED, REFERENCES
+
+
+@cache
+def _encodings():
+    found = (each.encoding for name in QUANTIZED for each in open_checkpoint(REFERENCES[name]).weights.values())
+    return [*dict.fromkeys(each for each in found if each.quantized), *map(unquantized, SCALE_DTYPES)]
+
+
+def _varied(rng, encoding):
+    size = rng.choice([1, 3, 8, 16, 20, 32, 48, 64, 128])
+    bits = rng.randint(1, 8) if encoding.padded else rng.choice([2, 3, 4, 8]) if "gptq" in encoding.label else None
+    fields = []
+    for field in encoding.fields:
+        if field.role in GRID_ROLES and not encoding.fixed_grid:
+            field = replace(field, cell=tuple(each if each in (1, WHOLE) else size for each in field.cell))
+        if bits and field.packed_bits:
+            field = replace(field, packed_bits=bits, offset=field.offset and 1 << bits - 1, word_aligned=False)
+        if field.role is Role.SCALE and field.dtype in SCALE_DTYPES:
+            field = replace(field, dtypes=(rng.choice(SCALE_DTYPES),))
+        fields.append(field)
+    varied = replace(encoding, fields=tuple(fields))
+    return word_aligned(varied) if encoding.padded and rng.random() < 0.3 else varied
+
+
+def _part(rng, generator, field, shape, groups):
+    raw = torch.randint(0, 256, (math.prod(shape) * field.dtype.itemsize,), dtype=torch.uint8, generator=generator)
+    if rng.random() < 0.1 or field.packed_bits:
+        return raw
+    if field.role is Role.GROUP_INDEX:
+        values = torch.randint(0, groups, shape, generator=generator)
+        values = values.sort().values if rng.random() < 0.5 else values
+        values[-1] = rng.choice([*[0] * 6, -1, -2, groups])
+    elif field.kind == "e8m0":
+        return raw % 16 + 116
+    else:
+        values = torch.randn(shape, generator=generator) * rng.choice([1, 1, 1, 1e-6, 1e-39, 100])
+    return values.to(field.dtype).flatten().view(torch.uint8)
+
+
+def _weight(rng, generator):
+    encoding = _varied(rng, rng.choice(_encodings()))
+    sizes = [rng.choice([rng.randint(1, 70), 32 * rng.randint(1, 10)]) for _ in range(2)]
+    if rng.random() < 0.15:
+        sizes[axis := rng.randrange(2)], sizes[1 - axis] = rng.randint(2000, 4200), rng.randint(1, 40)
+    sizes[1] = -(-sizes[1] // 32) * 32 if "b" in encoding.codes.axes else sizes[1]
+    shape = encoding.oriented((*[rng.randint(1, 2)][: "e" in encoding.codes.axes], *sizes))
+    shapes = stored_shapes(encoding, shape) if encoding.quantized else {"weight": shape}
+    axis = encoding.indexed_axis
+    groups = 1 if axis is None else -(-sizes[axis] // encoding.fields[1].cell[axis])
+    parts = {}
+    for field in encoding.fields:
+        raw = _part(rng, generator, field, shapes[field.part], groups)
+        parts[field.part] = StoredTensor(
+            field.part, field.dtype, shapes[field.part], TensorFile(field.part, raw), 0, len(raw)
+        )
+    return Weight("x", shape, encoding, parts, Place(Kind.UNKNOWN))
+
+
+def _decoded(kernel, fill, batch_bytes):
+    """Every buffer is from malloc and of the least size, so that the sanitizer sees any stray access."""
+    view = fill.stored_view()
+    try:
+        for batch in schedule([fill.request], batch_bytes):
+            staged = torch.zeros(batch.nbytes + native.STAGING_SLACK, dtype=torch.uint8)
+            for read in batch.reads:
+                read.file.read_into([(read.offset, staged.numpy().data[read.staged_at :][: read.nbytes])])
+            work = [(band, piece, view) for band in batch.bands for piece in band.pieces]
+            if kernel == native.TORCH:
+                for each in work:
+                    reference.decode(staged, *each)
+            else:
+                native.prepare(work, kernel)(staged.numpy().data)
+    except CheckpointError as error:
+        return error
+    return fill.into
+
+
+def case(rng, folder):
+    weight = _weight(rng, torch.Generator().manual_seed(rng.getrandbits(32)))
+    starts = [rng.choice([0, rng.randrange(size)]) for size in weight.shape]
+    box = tuple(
+        range(at, rng.choice([size, rng.randint(at + 1, size)]), rng.choice([1, 1, 1, 1, 2, 3]))
+        for at, size in zip(starts, weight.shape, strict=True)
+    )
+    *stack, rows, columns = map(len, box)
+    dtype, form, batch_bytes = (
+        rng.choice([*SCALE_DTYPES, torch.bfloat16]),
+        rng.choice("ppttg"),
+        rng.choice([3000, 1 << 21, 1 << 21]),
+    )
+
+    def destination():
+        if form == "t":
+            return torch.zeros(*stack, columns, rows, dtype=dtype).mT
+        return torch.zeros(*stack, rows, columns, 1 + (form == "g"), dtype=dtype)[..., -1]
+
+    kernels = [native.TORCH, native.PORTABLE, *[native.AVX2][: _native.HAS_AVX2]]
+    expected, *others = (_decoded(kernel, Fill(weight, box, destination()), batch_bytes) for kernel in kernels)
+    if isinstance(expected, CheckpointError):
+        assert {str(each) for each in others} == {str(expected)}, (weight, box)
+        raise expected
+    assert all(torch.is_tensor(each) and same_bits(each, expected) for each in others), (weight, box, dtype, form)
+    return "right"
