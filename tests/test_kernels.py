@@ -62,10 +62,13 @@ def fp8_checkpoint(folder, codes, scale):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_fp8_code(dtype, kernel, tmp_path):
+@pytest.mark.parametrize("scale", [0.37, -3.0117, 0.0, 1e-29, 1e-37])
+@pytest.mark.parametrize("with_nan", [True, False])
+def test_every_fp8_code(with_nan, scale, dtype, kernel, tmp_path):
     codes = torch.arange(256, dtype=torch.uint8).view(8, 32)
-    expected = (codes.view(torch.float8_e4m3fn).float() * 0.37).to(dtype)
-    actual = fp8_checkpoint(tmp_path, codes, 0.37).read("x.weight", dtype=dtype)
+    codes = codes if with_nan else codes.masked_fill(codes % 128 == 127, 0)  # a NaN takes the slow path
+    expected = (codes.view(torch.float8_e4m3fn).float() * scale).to(dtype)
+    actual = fp8_checkpoint(tmp_path, codes, scale).read("x.weight", dtype=dtype)
     assert same_bits(actual, expected.masked_fill(expected.isnan(), torch.nan))
 
 

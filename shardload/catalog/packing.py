@@ -19,7 +19,8 @@ def choose_packings(
 
     The stored widths nearly always decide. A weight that fits both follows the checkpoint's others.
     """
-    shown = {fits[0].codes.word_aligned for _, fits in candidates if len(fits) == 1 and _has_spare_bits(fits[0])}
+    settled = {fits[0] for _, fits in candidates if len(fits) == 1}
+    shown = {each.codes.word_aligned for each in settled if _has_spare_bits(each)}
     doubtful = [weight for weight, fits in candidates if len(fits) == 2 and _packings_differ(weight)]
     aligned = bool(doubtful) and _is_aligned(doubtful, shown, by_version, peers)
     chosen = ((weight, fits[-1] if aligned else fits[0]) for weight, fits in candidates)

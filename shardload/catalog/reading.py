@@ -1,6 +1,7 @@
 """From a folder to its weights: configs, headers and shapes, and nothing else."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,12 +14,11 @@ from shardload.catalog.problems import Problems
 from shardload.catalog.shapes import Extent, Extents, Siblings, check_shape, derive_shape, fitting_packings
 from shardload.catalog.survey import Survey
 from shardload.catalog.weights import Weight
-from shardload.collector import collector_paused
 from shardload.errors import CheckpointError
 from shardload.families.model import Model
 from shardload.families.names import place_of
 from shardload.formats.compressed_tensors import CompressedTensors
-from shardload.formats.encoding import Producer, header_shape
+from shardload.formats.encoding import Encoding, Producer, header_shape
 from shardload.formats.parts import encoding_of, first_misfit, gather_parts
 from shardload.formats.producers import producer_of
 from shardload.ranks.peers import Peers
@@ -32,9 +32,8 @@ def read_contents(folder: Folder, survey: Survey) -> Contents:
     files = survey.require(folder.names)
     headers = survey.publish(files, lambda own: read_headers(own, peers.check), lambda name: f"the header of {name}")
     check_tensor_count(folder.source, headers.values())
-    with collector_paused():
-        tensors = folder.tensors({name: parse_header(file, headers.pop(name)) for name, file in files.items()})
-        weights = find_weights(tensors, folder.config, producer, survey.seers, peers)
+    tensors = folder.tensors({name: parse_header(file, headers.pop(name)) for name, file in files.items()})
+    weights = find_weights(tensors, folder.config, producer, survey.seers, peers)
     return Contents(folder.source, folder.directory, folder.config, folder.modelopt_config, files, weights)
 
 
@@ -47,63 +46,105 @@ def find_weights(
     problems: Problems | None = None,
 ) -> dict[str, Weight]:
     """Those with a problem are left out, if `problems` collects them."""
-    problems, parts = problems or Problems(), gather_parts(tensors)
-    found = (problems.attempt(_from_header, name, parts[name], producer) for name in sorted(parts))
+    problems, parts, finder = problems or Problems(), gather_parts(tensors), _Finder(producer, Model(config))
+    found = (problems.attempt(finder.from_header, name, parts[name]) for name in sorted(parts))
     weights = {each.name: each for each in found if each}
-    settled = _settle_shapes(weights, Model(config), seers, peers, problems)
+    padded = [weight for weight in weights.values() if weight.encoding.padded]
+    settled = _settle_shapes(weights, padded, finder, seers, peers, problems)
     if isinstance(producer, CompressedTensors):
-        candidates = [(each, fitting_packings(each.encoding, each.shape, _extents(each))) for each in settled]
+        candidates = [(each, finder.packings(each)) for each in settled]
         settled = problems.attempt(choose_packings, candidates, producer.writes_aligned_words, peers) or []
-    by_name = {each.name: each for each in settled}
-    return {
-        name: by_name.get(name, each) for name, each in weights.items() if name in by_name or not each.encoding.padded
-    }
+    weights.update((each.name, each) for each in settled)
+    if len(settled) < len(padded):
+        return {
+            name: each for name, each in weights.items() if not each.encoding.padded or each.shape_source != "header"
+        }
+    return weights
 
 
-def _from_header(name: str, parts: dict[str, StoredTensor], producer: Producer) -> Weight:
-    encoding = encoding_of(name, parts, producer)
-    shape = parts[encoding.codes.part].shape
-    if encoding.quantized:
-        shape = header_shape(encoding, shape)
-        if not encoding.padded and (reason := first_misfit(encoding, shape, parts)):
-            raise CheckpointError(
-                f"{name} is {shape}, and {reason}. The checkpoint is damaged, or its config is another's."
-            )
-    return Weight(name, shape, encoding, parts, place_of(name))
+@dataclass(eq=False)
+class _Likeness:
+    """What weights share whose parts have the same dtypes and shapes."""
+
+    encoding: Encoding
+    shape: Shape
+    extents: Extents
+    packings: dict[Shape, tuple[Encoding, ...]] = field(default_factory=dict)
+    sound: set[Hashable] = field(default_factory=set)
+
+
+class _Finder:
+    """A model has tens of thousands of weights but only a few kinds, so each kind is described and checked once."""
+
+    def __init__(self, producer: Producer, model: Model) -> None:
+        self._producer, self.model = producer, model
+        self._kinds: dict[Hashable, _Likeness] = {}
+        self._kind_of: dict[str, _Likeness] = {}
+
+    def from_header(self, name: str, parts: dict[str, StoredTensor]) -> Weight:
+        rule = self._producer.rule_for(name) if len(parts) > 1 else name
+        key = (rule, name.endswith(".weight"), *[(part, each.dtype, each.shape) for part, each in parts.items()])
+        if (kind := self._kinds.get(key)) is None:
+            kind = self._kinds[key] = self._describe(name, parts)
+        self._kind_of[name] = kind
+        return Weight(name, kind.shape, kind.encoding, parts, place_of(name))
+
+    def vouched(self, weight: Weight, shape: Shape, authority: int | None) -> Weight:
+        kind, place = self._kind_of[weight.name], weight.place
+        if (key := (shape, place.kind, place.role, place.leaf)) not in kind.sound:
+            check_shape(weight.name, place, shape, kind.encoding, kind.extents, self.model)
+            kind.sound.add(key)
+        return Weight(weight.name, shape, kind.encoding, weight.parts, place, "stored", authority)
+
+    def derived(self, weight: Weight, siblings: Siblings) -> Weight:
+        kind = self._kind_of[weight.name]
+        shape = derive_shape(weight.name, weight.place, kind.encoding, kind.extents, self.model, siblings)
+        return replace(weight, shape=shape, shape_source="derived")
+
+    def packings(self, weight: Weight) -> tuple[Encoding, ...]:
+        kind = self._kind_of[weight.name]
+        if weight.shape not in kind.packings:
+            kind.packings[weight.shape] = fitting_packings(kind.encoding, weight.shape, kind.extents)
+        return kind.packings[weight.shape]
+
+    def _describe(self, name: str, parts: dict[str, StoredTensor]) -> _Likeness:
+        encoding = encoding_of(name, parts, self._producer)
+        shape = parts[encoding.codes.part].shape
+        if encoding.quantized:
+            shape = header_shape(encoding, shape)
+            if not encoding.padded and (reason := first_misfit(encoding, shape, parts)):
+                raise CheckpointError(
+                    f"{name} is {shape}, and {reason}. The checkpoint is damaged, or its config is another's."
+                )
+        return _Likeness(encoding, shape, tuple(Extent(each.part, parts[each.part].shape) for each in encoding.fields))
 
 
 def _settle_shapes(
-    weights: dict[str, Weight], model: Model, seers: Mapping[str, Sequence[int]], peers: Peers, problems: Problems
+    weights: dict[str, Weight],
+    padded: list[Weight],
+    finder: _Finder,
+    seers: Mapping[str, Sequence[int]],
+    peers: Peers,
+    problems: Problems,
 ) -> list[Weight]:
-    """The weights whose headers leave the width open, with their true shapes."""
-
-    def vouched(weight: Weight, shape: Shape, rank: int) -> Weight:
-        check_shape(weight.name, weight.place, shape, weight.encoding, _extents(weight), model)
-        return replace(weight, shape=shape, shape_source="stored", authority=None if peers.group is None else rank)
-
-    def derived(weight: Weight) -> Weight:
-        shape = derive_shape(weight.name, weight.place, weight.encoding, _extents(weight), model, siblings)
-        return replace(weight, shape=shape, shape_source="derived")
-
-    padded = [weight for weight in weights.values() if weight.encoding.padded]
-    copies = {
-        copy.name: (copy, weight)
+    """Those whose headers leave the width open, with their true shapes."""
+    copies = [
+        (copy, weight)
         for weight in padded
         if (copy := weight.parts.get("weight_shape")) and is_complete_copy(copy.dtype, copy.shape, len(weight.shape))
-    }
-    published = publish_shapes([copy for copy, _ in copies.values()], seers, peers)
-    settled = {
-        copies[name][1].name: problems.attempt(vouched, copies[name][1], *each) for name, each in published.items()
-    }
+    ]
+    published, settled = publish_shapes([copy for copy, _ in copies], seers, peers), {}
+    for copy, weight in copies:
+        if copy.name in published:
+            shape, rank = published[copy.name]
+            settled[weight.name] = problems.attempt(
+                finder.vouched, weight, shape, None if peers.group is None else rank
+            )
     if unsettled := [weight for weight in padded if weight.name not in settled]:
         known = ((settled.get(name), each) for name, each in weights.items())
         siblings = Siblings(
             (each.place, (*each.shape[:-1], None) if each.encoding.padded and not sure else (sure or each).shape)
             for sure, each in known
         )
-        settled |= {weight.name: problems.attempt(derived, weight) for weight in unsettled}
+        settled |= {weight.name: problems.attempt(finder.derived, weight, siblings) for weight in unsettled}
     return list(filter(None, settled.values()))
-
-
-def _extents(weight: Weight) -> Extents:
-    return tuple([Extent(field.part, weight.parts[field.part].shape) for field in weight.encoding.fields])

@@ -7,7 +7,7 @@ from functools import lru_cache
 import msgspec
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     EMBEDDING = enum.auto()
     HEAD = enum.auto()
     FINAL_NORM = enum.auto()

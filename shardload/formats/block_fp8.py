@@ -35,6 +35,9 @@ class BlockFP8:
             raise unsupported(f"FP8 weights of format {settings.fmt!r}")
         self._cell = settings.weight_block_size
 
+    def rule_for(self, name: str) -> None:
+        """One serves all weights."""
+
     def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
         if finer := grids.get(self._cell):
             settings["weight_block_size"] = list(finer)

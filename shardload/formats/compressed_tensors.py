@@ -46,13 +46,16 @@ class CompressedTensors:
             return None
         return release <= _LAST_ALIGNED
 
+    def rule_for(self, name: str) -> Scheme | None:
+        return self._schemes.of(name.removesuffix(".weight"))
+
     def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
         regrid_schemes(settings, grids)
         if self.writes_aligned_words is not False and self._schemes.has_spare_bits:
             settings["version"] = ".".join(map(str, _FIRST_DENSE))
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        scheme = self._schemes.of(name.removesuffix(".weight"))
+        scheme = self.rule_for(name)
         if scheme is None:
             raise CheckpointError(
                 f"{name} is stored quantized ({', '.join(parts)}), but the config ignores it or gives it no "

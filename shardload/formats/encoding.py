@@ -5,7 +5,7 @@ Rows and columns here are those of one matrix as it is stored. A weight with thr
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cache, lru_cache
 from typing import Any, Protocol
 
@@ -182,6 +182,9 @@ class Producer(Protocol):
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         """How weight `name` is encoded. The caller holds the parts' names, dtypes and shapes against it."""
+
+    def rule_for(self, name: str) -> Hashable:
+        """All that `encoding` takes from the config for this weight. Like weights are then described only once."""
 
     def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
         """Change a copy of its quantization_config to describe dense streams, with the scales on these grids."""

@@ -61,13 +61,16 @@ class GPTQ:
         self._changes = list(overrides.values())
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        module, settings = name.removesuffix(".weight"), self._config
-        if (number := self._patterns.first_match(module)) is not None:
+        settings = self._config
+        if (number := self.rule_for(name)) is not None:
             settings = read_settings(msgspec.structs.asdict(settings) | self._changes[number], _GPTQConfig)
         if settings.bits not in (2, 3, 4, 8):
             raise unsupported(f"{settings.bits}-bit GPTQ ({name})", "its producers pack in different ways")
         indexed = settings.desc_act or "g_idx" in parts
         return _encoding(self._format, settings.bits, settings.group_size, indexed, settings.desc_act)
+
+    def rule_for(self, name: str) -> int | None:
+        return self._patterns.first_match(name.removesuffix(".weight"))
 
     def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
         overrides = [changes for pattern, changes in (settings.get("dynamic") or {}).items() if pattern[:2] != "-:"]
@@ -87,6 +90,9 @@ class AWQ:
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         return _encoding("awq", 4, self._config.group_size, False, False)
+
+    def rule_for(self, name: str) -> None:
+        """One serves all weights."""
 
     def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
         settings["group_size"] = group_on(grids, self._config.group_size)

@@ -32,12 +32,12 @@ _MX_SCALE = replace(_SCALE, dtypes=EXPONENT_DTYPES, code="e8m0", cell=(1, 32))
 _PRE_QUANT_SCALE = Field(Role.CHANNEL_SCALE, "pre_quant_scale", SCALE_DTYPES, "c", (WHOLE, 1))
 
 
-class _Algorithm(msgspec.Struct):
+class _Algorithm(msgspec.Struct, frozen=True):
     quant_algo: str = ""
     group_size: Positive | None = None
 
 
-class _Config(_Algorithm):
+class _Config(_Algorithm, frozen=True):
     quantized_layers: dict[str, _Algorithm] = {}
 
 
@@ -136,7 +136,7 @@ class ModelOptimizer:
                 raise unsupported(f"Model Optimizer's quant_algo {each.quant_algo!r}")
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        algorithm = self._algorithm_of(name)
+        algorithm = self.rule_for(name)
         describe = _DESCRIBERS.get(algorithm.quant_algo.upper())
         if describe is None:
             raise CheckpointError(
@@ -168,8 +168,8 @@ class ModelOptimizer:
             if finer := grids.get(tuple(weights.get("block_structure") or ())):
                 weights["block_structure"] = list(finer)
 
-    def _algorithm_of(self, name: str) -> _Algorithm:
-        while name and name not in self._layers:
+    def rule_for(self, name: str) -> _Algorithm:
+        while self._layers and name and name not in self._layers:
             name = name.rpartition(".")[0]
         return self._layers.get(name, self._default)
 

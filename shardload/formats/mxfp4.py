@@ -21,6 +21,9 @@ class MXFP4:
     def __init__(self, config: dict[str, Any]) -> None:
         """The format has no settings."""
 
+    def rule_for(self, name: str) -> None:
+        """One serves all weights."""
+
     def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
         """Nor can its grid change."""
 

@@ -17,7 +17,7 @@ class Patterns:
     """Each is anchored at the start of a name, as the producers' are."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._sources, self._seconds = list(patterns), 0.0
+        self._sources, self._seconds, self._first_used = list(patterns), 0.0, time.thread_time()
         self._compiled: list[Any] = []
         if not self._sources:
             return
@@ -40,16 +40,16 @@ class Patterns:
 
     def first_match(self, name: str) -> int | None:
         """The number of the first pattern that matches."""
-        started = time.thread_time() if self._compiled else 0
         for number, pattern in enumerate(self._compiled):
+            started = time.perf_counter()
             try:
                 matched = pattern.match(name, timeout=MATCH_SECONDS)
             except (TimeoutError, MemoryError):
-                raise _too_costly(
-                    f"are too slow: {self._sources[number]!r:.200} on {name}", f"{MATCH_SECONDS:g} s a match"
-                ) from None
-            self._seconds, started = self._seconds + (now := time.thread_time()) - started, now
-            if self._seconds > TOTAL_SECONDS:
+                fault = f"are too slow: {self._sources[number]!r:.200} on {name:.200}"
+                raise _too_costly(fault, f"{MATCH_SECONDS:g} s a match") from None
+            self._seconds += time.perf_counter() - started
+            # The second clock is slow to read, but a busy machine does not advance it.
+            if self._seconds > TOTAL_SECONDS and time.thread_time() - self._first_used > TOTAL_SECONDS:
                 raise _too_costly("are too slow", f"{TOTAL_SECONDS:g} s in all")
             if matched:
                 return number

@@ -33,6 +33,9 @@ class _NoProducer:
             "Put the producer's config.json beside the weights."
         )
 
+    def rule_for(self, name: str) -> None:
+        """One serves all weights."""
+
     def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
         """Nothing is quantized."""
 

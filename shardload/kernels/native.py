@@ -83,7 +83,7 @@ def prepare(work: Sequence[tuple[Band, Piece, torch.Tensor]], kernel: str) -> Ca
 
 
 def address_of(into: torch.Tensor, start: tuple[int, ...]) -> int:
-    return into.data_ptr() + sum(map(mul, start, into.stride())) * into.element_size()
+    return into.data_ptr() + (sum(map(mul, start, into.stride())) * into.element_size() if any(start) else 0)
 
 
 def _job(band: Band, piece: Piece, into: torch.Tensor) -> bytes:
@@ -92,12 +92,12 @@ def _job(band: Band, piece: Piece, into: torch.Tensor) -> bytes:
     bases = [0] * len(Role)
     for field, window, width in zip(encoding.fields, band.windows, row_bytes, strict=True):
         bases[field.role] = window.staged_at - window.first_row * width
-    rows, columns, size = piece.rows, piece.columns, into.element_size()
+    rows, columns, size, strides = piece.rows, piece.columns, into.element_size(), into.stride()
     return description + _RECTANGLE.pack(
         *bases,
         *(rows.start, rows.step if len(rows) > 1 else 1, len(rows)),
         *(columns.start, columns.step if len(columns) > 1 else 1, len(columns)),
-        *(address_of(into, piece.start), into.stride(-2) * size, into.stride(-1) * size, out_kind, size),
+        *(address_of(into, piece.start), strides[-2] * size, strides[-1] * size, out_kind, size),
     )
 
 

@@ -13,6 +13,7 @@ from shardload.catalog.finding import find_folder
 from shardload.catalog.reading import read_contents
 from shardload.catalog.survey import Survey
 from shardload.catalog.weights import Weight
+from shardload.collector import collector_paused
 from shardload.errors import CheckpointError
 from shardload.loading.destinations import Device, resolve_device
 from shardload.loading.exchange import Mode
@@ -105,7 +106,8 @@ def survey_among(peers: Peers, source: Source, access: Access | None = None) -> 
 
 
 def open_surveyed(found: Checkpoint | Survey) -> Checkpoint:
-    return found if isinstance(found, Checkpoint) else Checkpoint(read_contents(find_folder(found), found))
+    with collector_paused():
+        return found if isinstance(found, Checkpoint) else Checkpoint(read_contents(find_folder(found), found))
 
 
 def open_among(peers: Peers, source: Source, access: Access | None = None) -> Checkpoint:

@@ -3,6 +3,7 @@
 import torch
 
 from shardload.errors import LayoutError
+from shardload.loading.memory import advise_huge_pages
 from shardload.ranks.dtensors import is_dtensor
 
 Device = torch.device | str | int | None
@@ -37,4 +38,5 @@ def writable(name: str, tensor: object) -> torch.Tensor:
         reach += stride * (size - 1)
     if (view.storage_offset() + reach) * view.element_size() > view.untyped_storage().nbytes():
         raise LayoutError(f"The storage of the destination of {name} has been freed. Allocate it again.")
+    advise_huge_pages(view)
     return view

@@ -13,6 +13,7 @@ from shardload.boxes import Shape, ceil_div
 _HUGE_PAGE = 2 << 20
 _SHARED_MAPPING = (64 << 20) - _HUGE_PAGE  # the most that one small tensor can keep alive
 _ALIGNMENT = 64
+_LIBC = ctypes.CDLL(None)
 
 
 def allocate(specs: Sequence[tuple[Shape, torch.dtype]], device: torch.device) -> list[torch.Tensor]:
@@ -43,6 +44,15 @@ def huge_buffer(nbytes: int) -> memoryview:
     return memoryview(mapping)[start : start + nbytes]
 
 
+def advise_huge_pages(tensor: torch.Tensor) -> None:
+    """For a caller's own tensor, which may not have been touched yet."""
+    storage = tensor.untyped_storage()
+    if tensor.is_cpu and storage.nbytes() >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start, stop = ceil_div(storage.data_ptr(), _HUGE_PAGE), (storage.data_ptr() + storage.nbytes()) // _HUGE_PAGE
+        span = (ctypes.c_size_t(pages * _HUGE_PAGE) for pages in (start, stop - start))
+        _LIBC.madvise(*span, mmap.MADV_HUGEPAGE)
+
+
 def _carve(group: list[tuple[Shape, torch.dtype, int]], size: int) -> list[torch.Tensor]:
     memory = huge_buffer(size) if size >= _HUGE_PAGE else None
     tensors = []
@@ -50,6 +60,6 @@ def _carve(group: list[tuple[Shape, torch.dtype, int]], size: int) -> list[torch
         if memory is None or 0 in shape:
             tensors.append(torch.empty(shape, dtype=dtype, device="cpu"))
         else:
-            flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset)
-            tensors.append(flat.view(shape).detach())
+            # Reshaped in place: a view would keep a second tensor alive as its base.
+            tensors.append(torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).resize_(shape))
     return tensors

@@ -88,12 +88,14 @@ def bands_of(requests: Sequence[Request], batch_bytes: int) -> list[Band]:
         shape, box = as_matrices(request)
         if not all(box):
             continue
+        weight = request.weight
         for leading in product(*map(enumerate, box[:-2])):
             matrix = 0
-            for size, (_, index) in zip(shape, leading, strict=False):
-                matrix = matrix * size + index
-            piece = Piece(number, box[-2], box[-1], (*[at for at, _ in leading], 0, 0))
-            matrices.setdefault((request.weight.name, request.weight.codes.offset, shape, matrix), []).append(piece)
+            start: tuple[int, ...] = (0, 0)
+            for size, (at, index) in zip(shape, leading, strict=False) if leading else ():
+                matrix, start = matrix * size + index, (*start[:-2], at, 0, 0)
+            key = (weight.name, weight.codes.offset, shape, matrix)
+            matrices.setdefault(key, []).append(Piece(number, box[-2], box[-1], start))
     bands = [
         band
         for (_, _, shape, matrix), pieces in matrices.items()
@@ -142,15 +144,16 @@ def _bands(
 ) -> Iterator[Band]:
     encoding = weight.encoding
     geometry, height = _geometry(encoding, matrix, batch_bytes)
-    for start, stop in union([(piece.rows[0], piece.rows[-1] + 1) for piece in pieces]):
+    spans = [(piece.rows[0], piece.rows[-1] + 1) for piece in pieces]
+    for start, stop in union(spans) if len(spans) > 1 else spans:
         for top in range(start, stop, height):
             bottom = min(top + height, stop)
-            inside = _clipped(pieces, top, bottom)
+            inside = pieces if spans == [(top, bottom)] else _clipped(pieces, top, bottom)
             if not inside:
                 continue
             windows = []
             for field, (rows, row_bytes, matrix_bytes, needed_whole) in zip(encoding.fields, geometry, strict=True):
-                first, last = (0, rows) if needed_whole else field.stored_rows(top, bottom)
+                first, last = (0, rows) if needed_whole or bottom - top == matrix[0] else field.stored_rows(top, bottom)
                 part = weight.parts[field.part]
                 offset = part.offset + index * matrix_bytes + first * row_bytes
                 windows.append(Window(part.file, offset, (last - first) * row_bytes, first))

@@ -58,7 +58,7 @@ def parse_json(path: str, data: bytes, error: type[ShardloadError] = CheckpointE
     try:
         # The standard parser takes byte-order marks, UTF-16, and the Infinity that real configs hold.
         content = json.loads(data, object_pairs_hook=without_conflicts)
-        if b"\\ud" in data.lower() or not data.isascii():
+        if b"\\" in data or not data.isascii():
             json.dumps(content, ensure_ascii=False).encode()  # half a surrogate pair could not be sent or shown
     except ValueError as problem:
         raise error(f"{path} is not valid JSON: {problem}. Mend it, or download it again.") from None

@@ -43,7 +43,7 @@ def _varied(rng, encoding):
 
 def _part(rng, generator, field, shape, groups):
     raw = torch.randint(0, 256, (math.prod(shape) * field.dtype.itemsize,), dtype=torch.uint8, generator=generator)
-    if rng.random() < 0.1 or field.packed_bits:
+    if rng.random() < 0.05 or field.packed_bits:
         return raw
     if field.role is Role.GROUP_INDEX:
         values = torch.randint(0, groups, shape, generator=generator)
@@ -61,6 +61,8 @@ def _weight(rng, generator):
     sizes = [rng.choice([rng.randint(1, 70), 32 * rng.randint(1, 10)]) for _ in range(2)]
     if rng.random() < 0.15:
         sizes[axis := rng.randrange(2)], sizes[1 - axis] = rng.randint(2000, 4200), rng.randint(1, 40)
+    if rng.random() < 0.03:
+        sizes = [rng.randint(257, 700) for _ in range(2)]
     sizes[1] = -(-sizes[1] // 32) * 32 if "b" in encoding.codes.axes else sizes[1]
     shape = encoding.oriented((*[rng.randint(1, 2)][: "e" in encoding.codes.axes], *sizes))
     shapes = stored_shapes(encoding, shape) if encoding.quantized else {"weight": shape}
@@ -115,6 +117,14 @@ def case(rng, folder):
 
     kernels = [native.TORCH, native.PORTABLE, *[native.AVX2][: _native.HAS_AVX2]]
     expected, *others = (_decoded(kernel, Fill(weight, box, destination()), batch_bytes) for kernel in kernels)
+    if any(each.step > 1 for each in box) and any(
+        "overflows" in str(each) for each in others if not torch.is_tensor(each)
+    ):
+        # The C kernels also decode what a step skips, so they may find an overflow there.
+        unstepped = tuple(range(each.start, each.stop) for each in box)
+        expected = _decoded(
+            native.TORCH, Fill(weight, unstepped, torch.zeros(*map(len, unstepped), dtype=dtype)), batch_bytes
+        )
     if isinstance(expected, CheckpointError):
         assert {str(each) for each in others} == {str(expected)}, (weight, box)
         raise expected

@@ -17,21 +17,25 @@ void init_tables(void) {
     for (int code = 0; code < 256; code++) {
         small_floats[E2M1][code] = minifloat(code, 2, 1);
         small_floats[E2M3][code] = minifloat(code, 2, 3);
-        small_floats[E4M3][code] = (code & 0x7F) == 0x7F ? NAN : minifloat(code, 4, 3);
         small_floats[E8M0][code] = code == 0xFF ? NAN : ldexpf(1.0f, code - 127);
     }
 }
 
 static inline float from_half(uint32_t half) {
     uint32_t magnitude = half & 0x7FFF;
-    uint32_t bits = magnitude < 0x0400   ? as_bits((float)magnitude * 0x1p-24f)
-                    : magnitude < 0x7C00 ? (magnitude << 13) + (112u << 23)
-                                         : magnitude << 13 | 0x7F800000;
-    return as_float(bits | (half & 0x8000) << 16);
+    uint32_t normal = magnitude < 0x7C00 ? (magnitude << 13) + (112u << 23) : magnitude << 13 | 0x7F800000;
+    uint32_t tiny = -(uint32_t)(magnitude < 0x0400); /* a mask, since a branch on floats would not vectorise */
+    return as_float((as_bits((float)(int32_t)magnitude * 0x1p-24f) & tiny) | (normal & ~tiny) | (half & 0x8000) << 16);
+}
+
+static inline float from_e4m3(uint32_t code) {
+    const int32_t size = code & 0x7F;
+    const uint32_t tiny = -(uint32_t)(size < 8), normal = size == 0x7F ? 0x7FC00000 : (size << 20) + (120 << 23);
+    return as_float((as_bits((float)size * 0x1p-9f) & tiny) | (normal & ~tiny) | (code & 0x80) << 24);
 }
 
 /* Integer codes come out as `code ^ flip`. */
-void to_floats(int64_t kind, const uint8_t *restrict stored, int64_t count, int flip,
+VECTORISED void to_floats(int64_t kind, const uint8_t *restrict stored, int64_t count, int flip,
                float *restrict values) {
     switch (kind) {
     case UINT:
@@ -43,6 +47,9 @@ void to_floats(int64_t kind, const uint8_t *restrict stored, int64_t count, int 
         break;
     case F16:
         for (int64_t i = 0; i < count; i++) values[i] = from_half(load16(stored + 2 * i));
+        break;
+    case E4M3:
+        for (int64_t i = 0; i < count; i++) values[i] = from_e4m3(stored[i]);
         break;
     case F32:
         memcpy(values, stored, 4 * count);
@@ -81,18 +88,24 @@ static void unpack_words(const uint8_t *restrict words, int64_t bits, uint32_t a
 }
 
 /* Values packed down the columns: one row of them is the same bits of consecutive words. */
-static void unpack_across(const Field *field, const uint8_t *staging, int64_t base, int64_t row,
-                          int64_t first, int64_t count, uint8_t *restrict codes) {
-    const int64_t bits = field->bits, word_bits = field->word_bits, per_word = word_bits / bits;
-    const int64_t bit = field->word_aligned ? row / per_word * word_bits + row % per_word * bits : row * bits;
-    const int shift = bit % word_bits, mask = (1 << bits) - 1;
-    const uint8_t *restrict low = staging + (base + bit / word_bits * field->row_bytes + first * word_bits / 8);
-    if (word_bits == 8) {
-        for (int64_t i = 0; i < count; i++) codes[i] = low[i] >> shift & mask;
-    } else if (shift + bits <= 32) {
+VECTORISED static void unpack_across(const Field *field, const uint8_t *staging, int64_t base, int64_t row,
+                                     int64_t first, int64_t count, uint8_t *restrict codes) {
+    const int bits = (int)field->bits, word_bits = (int)field->word_bits;
+    const int64_t slot = field->interleaved ? interleaved_slot(row) : row;
+    const int64_t bit = slot * bits + (field->word_aligned ? slot / (32 / bits) * (32 % bits) : 0);
+    const int shift = bit & (word_bits - 1), straddles = shift + bits > word_bits;
+    const uint8_t mask = (1 << bits) - 1;
+    const int64_t at = base + (word_bits == 8 ? bit >> 3 : bit >> 5) * field->row_bytes + first * word_bits / 8;
+    const uint8_t *restrict low = staging + at, *restrict high = straddles ? low + field->row_bytes : low;
+    if (word_bits == 8 && bits == 4 && shift) {
+        for (int64_t i = 0; i < count; i++) codes[i] = low[i] >> 4;
+    } else if (word_bits == 8 && !straddles && !shift) {
+        for (int64_t i = 0; i < count; i++) codes[i] = low[i] & mask;
+    } else if (word_bits == 8) {
+        for (int64_t i = 0; i < count; i++) codes[i] = (low[i] | high[i] << 8) >> shift & mask;
+    } else if (!straddles) {
         for (int64_t i = 0; i < count; i++) codes[i] = load32(low + 4 * i) >> shift & mask;
     } else {
-        const uint8_t *restrict high = low + field->row_bytes;
         for (int64_t i = 0; i < count; i++)
             codes[i] = (load32(low + 4 * i) >> shift | load32(high + 4 * i) << (32 - shift)) & mask;
     }
@@ -118,7 +131,7 @@ void unpack_field(const Field *field, const uint8_t *staging, int64_t base, int6
     }
 }
 
-/* The true values of at most CHUNK entries of a row. */
+/* The true values of entries of a row: at most CHUNK, if they are packed. */
 void read_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
                 int64_t count, float *values) {
     uint8_t codes[CHUNK];

@@ -11,6 +11,13 @@
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAS_AVX2_KERNEL 1
 #endif
+/* Plain loops that are worth compiling a second time, where the loader can choose between the two. */
+#if defined(HAS_AVX2_KERNEL) && defined(__GLIBC__) && !defined(__clang__)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+#define WHOLE ((int64_t)1 << 40)
 
 /* native.py lists these three in the same order. Kinds from BF16 on are whole floats, never packed. */
 enum Kind { UINT, INT, E2M1, E2M3, E4M3, E8M0, BF16, F16, F32, VERBATIM };
@@ -19,6 +26,7 @@ enum Status { OK, OVERFLOW_IN_DTYPE, BAD_GROUP_INDEX };
 
 enum { NO_AXIS = -1, ROW_AXIS = 0, COLUMN_AXIS = 1 };
 enum { CHUNK = 2048 };      /* the most columns handled at once, so that their factors stay in cache */
+enum { STRIP_ROWS = 16 };
 enum { STAGING_SLACK = 64 }; /* wide loads may run this far past the last staged byte */
 
 /* One stored tensor of a weight; see Field in encoding.py. `bits` is 0 where the weight has none. */
@@ -27,24 +35,29 @@ typedef struct {
     int64_t cell_rows, cell_columns, row_bytes;
 } Field;
 
-/* A rectangle of one matrix, and where it goes. All members are int64, as native.py packs them. */
+/* A rectangle of a matrix, and where it goes. */
+typedef struct {
+    int64_t first_row, row_step, rows, first_column, column_step, columns;
+    int64_t out, out_row_bytes, out_column_bytes, out_kind, out_size;
+} Rectangle;
+
+/* All members are int64, as native.py packs them. */
 typedef struct {
     Field fields[ROLES];
     int64_t matrix_rows, matrix_columns, global_divides;
     int64_t bases[ROLES]; /* where in staging each field's row 0 would be; only the needed rows are there */
-    int64_t first_row, row_step, rows, first_column, column_step, columns;
-    int64_t out, out_row_bytes, out_column_bytes, out_kind, out_size;
+    Rectangle area;
 } Job;
 
-/* Consecutive columns of one row, with all that decodes them. */
+/* Consecutive columns of a few rows, with all that decodes them. */
 typedef struct {
-    const uint8_t *codes; /* the code of column `codes_from`; the others follow, `pitch` bits apart */
-    int64_t codes_from, kind, bits, pitch, interleaved;
-    const float *scales, *zeros; /* column c has entry c / cell - first_cell; zeros include the offset */
-    int64_t cell, first_cell;
+    const uint8_t *codes[STRIP_ROWS]; /* the code of column `codes_from`; the others follow, `pitch` bits apart */
+    int64_t codes_from, kind, bits, pitch;
+    const float *scales[STRIP_ROWS], *zeros[STRIP_ROWS]; /* column c has entry c / cell - first_cell */
+    int64_t cell, first_cell;                            /* zeros include the codes' offset */
     const float *channel; /* NULL, or a further factor: column c has entry c - channel_from */
     int64_t channel_from, out_kind;
-} Run;
+} Strip;
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline uint16_t load16(const uint8_t *at) { uint16_t v; memcpy(&v, at, 2); return v; }
@@ -76,18 +89,20 @@ void to_floats(int64_t kind, const uint8_t *stored, int64_t count, int flip, flo
 void read_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
                 int64_t count, float *values);
 
-/* portable.c and avx2.c write columns [first, stop) of a run to `out`, contiguously. */
-enum Status decode_portable(const Run *run, int64_t first, int64_t stop, uint8_t *out);
-/* Both ends are multiples of 32. Returns 0 if a value may not be finite: the portable code must redo it. */
-int decode_avx2(const Run *run, int64_t first, int64_t stop, uint8_t *out);
+/* portable.c and avx2.c write columns [first, stop) to `out`, contiguously. */
+enum Status decode_portable(const Strip *strip, int64_t row, int64_t first, int64_t stop, uint8_t *out);
+/* Both ends are multiples of 32, and the factors can give no infinity. Returns 0 if the portable code must redo it. */
+int decode_avx2(const Strip *strip, int64_t rows, int64_t first, int64_t stop, uint8_t *out, int64_t row_bytes);
 
-/* scatter.c */
-void scatter(const Job *job, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,
-             uint8_t *out);
+/* scatter.c. `scatter` takes every `column_step`th value of the block's rows, `columns` of them. */
+void transpose(const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_step, int64_t rows, int64_t columns,
+               int64_t size, int use_avx2);
+void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,
+             uint8_t *out, int use_avx2);
 
 /* job.c */
-typedef struct Workspace Workspace;
-Workspace *new_workspace(void);
-enum Status run_job(const Job *job, const uint8_t *staging, int use_avx2, Workspace *workspace);
+typedef struct Walk Walk;
+Walk *new_walk(void);
+enum Status run_job(const Job *job, const uint8_t *staging, int use_avx2, Walk *walk);
 
 #endif

@@ -23,20 +23,20 @@ static PyObject *decode(PyObject *module, PyObject *args) {
     Py_buffer staging, jobs;
     int use_avx2;
     if (!PyArg_ParseTuple(args, "y*y*p", &staging, &jobs, &use_avx2)) return NULL;
-    Workspace *workspace = new_workspace();
+    Walk *walk = new_walk();
     enum Status status = OK;
     Py_ssize_t done = 0;
     Py_BEGIN_ALLOW_THREADS
-    for (; workspace && done < jobs.len / (Py_ssize_t)sizeof(Job); done++) {
+    for (; walk && done < jobs.len / (Py_ssize_t)sizeof(Job); done++) {
         Job job;
         memcpy(&job, (const char *)jobs.buf + done * sizeof job, sizeof job);
-        if ((status = run_job(&job, staging.buf, use_avx2 && has_avx2, workspace)) != OK) break;
+        if ((status = run_job(&job, staging.buf, use_avx2 && has_avx2, walk)) != OK) break;
     }
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&staging);
     PyBuffer_Release(&jobs);
-    if (!workspace) return PyErr_NoMemory();
-    free(workspace);
+    if (!walk) return PyErr_NoMemory();
+    free(walk);
     return Py_BuildValue("in", (int)status, done);
 }
 

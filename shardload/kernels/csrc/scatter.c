@@ -1,58 +1,93 @@
-/* Moving a block of finished values into a destination that is strided, transposed or subsampled. */
+/* Moving elements between matrices that are strided, transposed or subsampled. */
 #include "kernel.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-
-/* Interleaving the first four rows with the last four, three times over, transposes 8 x 8 values. */
-static inline void transpose_8x8(const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_step) {
-    __m128i rows[8], mixed[8];
-    for (int i = 0; i < 8; i++) rows[i] = _mm_loadu_si128((const __m128i *)(from + i * from_step));
-    for (int round = 0; round < 3; round++) {
-        for (int i = 0; i < 4; i++) {
-            mixed[2 * i] = _mm_unpacklo_epi16(rows[i], rows[i + 4]);
-            mixed[2 * i + 1] = _mm_unpackhi_epi16(rows[i], rows[i + 4]);
-        }
-        for (int i = 0; i < 8; i++) rows[i] = mixed[i];
+/* A tile is 16 bytes wide and twice as many elements high, so each row of its transpose has 32 bytes. */
+#define TILE_PARAMETERS const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_step
+#define PORTABLE_TILE(count, bits)                                  \
+    static inline void portable_##count(TILE_PARAMETERS) {          \
+        for (int j = 0; j < count; j++)                             \
+            for (int i = 0; i < 2 * count; i++)                     \
+                memcpy(to + j * to_step + i * (bits / 8), from + i * from_step + j * (bits / 8), bits / 8); \
     }
-    for (int i = 0; i < 8; i++) _mm_storeu_si128((__m128i *)(to + i * to_step), rows[i]);
-}
+
+/* Halves are values on their way out of the cache, and other sizes mostly codes on their way in. Either way, the
+ * matrix that is outside is walked along its rows. */
+#define ALL_TILES(kind)                                                                                    \
+    static void kind##_tiles(TILE_PARAMETERS, int64_t rows, int64_t columns, int64_t size) {               \
+        for (int64_t i = 0; size == 1 && i < rows; i += 32)                                                \
+            for (int64_t j = 0; j < columns; j += 16)                                                      \
+                kind##_16(from + i * from_step + j, from_step, to + j * to_step + i, to_step);             \
+        for (int64_t j = 0; size == 2 && j < columns; j += 8)                                              \
+            for (int64_t i = 0; i < rows; i += 16)                                                         \
+                kind##_8(from + i * from_step + j * 2, from_step, to + j * to_step + i * 2, to_step);      \
+        for (int64_t i = 0; size == 4 && i < rows; i += 8)                                                 \
+            for (int64_t j = 0; j < columns; j += 4)                                                       \
+                kind##_4(from + i * from_step + j * 4, from_step, to + j * to_step + i * 4, to_step);      \
+    }
+
+PORTABLE_TILE(16, 8)
+PORTABLE_TILE(8, 16)
+PORTABLE_TILE(4, 32)
+ALL_TILES(portable)
+
+#ifdef HAS_AVX2_KERNEL
+#include <immintrin.h>
+
+/* Interleaving the first half of the rows with the second, once for each bit of their count, transposes them. */
+#define AVX2_TILE(count, bits)                                                                             \
+    static inline __attribute__((always_inline, target("avx2"))) void avx2_##count(TILE_PARAMETERS) {      \
+        __m256i rows[count], mixed[count];                                                                 \
+        for (int i = 0; i < count; i++)                                                                    \
+            rows[i] = _mm256_loadu2_m128i((const __m128i *)(from + (i + count) * from_step),               \
+                                          (const __m128i *)(from + i * from_step));                        \
+        _Pragma("GCC unroll 4") for (int round = 1; round < count; round *= 2) {                           \
+            for (int i = 0; i < count / 2; i++) {                                                          \
+                mixed[2 * i] = _mm256_unpacklo_epi##bits(rows[i], rows[i + count / 2]);                    \
+                mixed[2 * i + 1] = _mm256_unpackhi_epi##bits(rows[i], rows[i + count / 2]);                \
+            }                                                                                              \
+            for (int i = 0; i < count; i++) rows[i] = mixed[i];                                            \
+        }                                                                                                  \
+        for (int i = 0; i < count; i++) _mm256_storeu_si256((__m256i *)(to + i * to_step), rows[i]);       \
+    }
+
+AVX2_TILE(16, 8)
+AVX2_TILE(8, 16)
+AVX2_TILE(4, 32)
+__attribute__((target("avx2"))) ALL_TILES(avx2)
 #else
-static inline void transpose_8x8(const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_step) {
-    for (int i = 0; i < 8; i++)
-        for (int j = 0; j < 8; j++) memcpy(to + i * to_step + 2 * j, from + j * from_step + 2 * i, 2);
-}
+#define avx2_tiles portable_tiles
 #endif
 
 static inline void copy_line(const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_step,
                              int64_t count, int64_t size) {
 #define COPY_EACH(bytes) for (int64_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, bytes)
     if (from_step == size && to_step == size) memcpy(to, from, count * size);
+    else if (size == 1) COPY_EACH(1);
     else if (size == 2) COPY_EACH(2);
     else if (size == 4) COPY_EACH(4);
     else COPY_EACH(size);
 }
 
-/* Takes every `column_step`th value of the block's rows, `columns` of them. */
-void scatter(const Job *job, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,
-             uint8_t *out) {
-    const int64_t size = job->out_size, block_column_bytes = job->column_step * size;
-    const int64_t out_row_bytes = job->out_row_bytes, out_column_bytes = job->out_column_bytes;
-    if (rows == 1 || out_column_bytes <= out_row_bytes) {
-        for (int64_t row = 0; row < rows; row++)
-            copy_line(block + row * block_row_bytes, block_column_bytes, out + row * out_row_bytes,
-                      out_column_bytes, columns, size);
-        return;
+void transpose(TILE_PARAMETERS, int64_t rows, int64_t columns, int64_t size, int use_avx2) {
+    const int64_t tile = 16 / size;
+    const int64_t tiled_rows = size <= 4 ? rows / (2 * tile) * (2 * tile) : 0, tiled_columns = columns / tile * tile;
+    (use_avx2 ? avx2_tiles : portable_tiles)(from, from_step, to, to_step, tiled_rows, tiled_columns, size);
+    for (int64_t j = tiled_rows == rows ? tiled_columns : 0; j < columns; j++) {
+        const int64_t i = j < tiled_columns ? tiled_rows : 0;
+        copy_line(from + i * from_step + j * size, from_step, to + j * to_step + i * size, size, rows - i, size);
     }
-    const int tiled = size == 2 && out_row_bytes == 2 && job->column_step == 1;
-    const int64_t tiled_rows = tiled ? rows / 8 * 8 : 0, tiled_columns = tiled ? columns / 8 * 8 : 0;
-    for (int64_t column = 0; column < tiled_columns; column += 8)
-        for (int64_t row = 0; row < tiled_rows; row += 8)
-            transpose_8x8(block + row * block_row_bytes + 2 * column, block_row_bytes,
-                          out + column * out_column_bytes + 2 * row, out_column_bytes);
-    for (int64_t column = tiled_rows == rows ? tiled_columns : 0; column < columns; column++) {
-        const int64_t row = column < tiled_columns ? tiled_rows : 0;
-        copy_line(block + row * block_row_bytes + column * block_column_bytes, block_row_bytes,
-                  out + column * out_column_bytes + row * out_row_bytes, out_row_bytes, rows - row, size);
-    }
+}
+
+void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,
+             uint8_t *out, int use_avx2) {
+    const int64_t size = area->out_size, block_column_bytes = area->column_step * size;
+    const int64_t row_bytes = area->out_row_bytes, column_bytes = area->out_column_bytes;
+    if (rows == 1 || column_bytes <= row_bytes)
+        for (int64_t i = 0; i < rows; i++)
+            copy_line(block + i * block_row_bytes, block_column_bytes, out + i * row_bytes, column_bytes, columns, size);
+    else if (row_bytes == size && area->column_step == 1)
+        transpose(block, block_row_bytes, out, column_bytes, rows, columns, size, use_avx2);
+    else
+        for (int64_t j = 0; j < columns; j++)
+            copy_line(block + j * block_column_bytes, block_row_bytes, out + j * column_bytes, row_bytes, rows, size);
 }

@@ -1,0 +1,132 @@
+/* A block's scales and zero points as floats, read once for all of its rows. */
+#include <float.h>
+
+#include "walk.h"
+
+static float code_offset(const Walk *w) {
+    const Field *codes = &w->job->fields[CODES];
+    return (float)(codes->offset + sign_flip(codes->kind, codes->bits));
+}
+
+static void read_role(const Walk *w, int role, int64_t row, int64_t first, int64_t count, float *values) {
+    read_field(&w->job->fields[role], w->staging, w->job->bases[role], row, first, count, values);
+}
+
+int64_t begin_factors(Walk *w, int64_t width) {
+    const Field *scale = &w->job->fields[SCALE];
+    w->cell_rows = !has(w, SCALE) ? WHOLE : w->turned ? scale->cell_columns : scale->cell_rows;
+    w->cell_columns = !has(w, SCALE) ? WHOLE : w->turned ? scale->cell_rows : scale->cell_columns;
+    w->groups = ((w->turned ? w->job->matrix_columns : w->job->matrix_rows) - 1) / w->cell_rows + 1;
+    w->factor_rows = 0, w->strip.channel = NULL;
+    /* Cells that split a vector are written out for each column. */
+    w->strip.cell = w->cell_columns % 16 == 0 ? w->cell_columns : 1;
+    const int64_t cells = min64(width, (width - 1) / w->strip.cell + 2), most_rows = MOST_FACTORS / cells;
+    for (int64_t i = 0; i < cells; i++) w->scales[i] = 1.0f, w->zeros[i] = code_offset(w);
+
+    int64_t span = BLOCK_ROWS;
+    if (w->shuffled && w->groups > most_rows) span = 1;
+    while (!w->shuffled && span > 1 && (span - 1) / w->cell_rows + 2 > most_rows) span /= 2;
+    return (span - 1) / w->area.row_step + 1;
+}
+
+/* `count` cells of each of the block's rows of the grid. */
+static void read_grid(const Walk *w, int role, int64_t first, int64_t count, float *table) {
+    const Field *field = &w->job->fields[role];
+    const int64_t stride = w->factor_stride, top = w->first_factor_row, rows = w->factor_rows;
+    if (w->turned) {
+        float column[CHUNK];
+        for (int64_t j = 0; j < count; j++)
+            for (int64_t done = 0; done < rows; done += CHUNK) {
+                const int64_t length = min64(CHUNK, rows - done);
+                read_role(w, role, first + j, top + done, length, column);
+                for (int64_t i = 0; i < length; i++) table[(done + i) * stride + j] = column[i];
+            }
+    } else if (field->packed_axis == NO_AXIS && stride == count && count * field->bits == 8 * field->row_bytes) {
+        read_role(w, role, top, 0, rows * count, table);
+    } else {
+        for (int64_t i = 0; i < rows; i++) read_role(w, role, top + i, first, count, table + i * stride);
+    }
+}
+
+static void read_factors(const Walk *w, int role, int64_t first, int64_t stop, float *table) {
+    const int64_t cell = w->cell_columns;
+    read_grid(w, role, first / cell, (stop - 1) / cell - first / cell + 1, table);
+    if (w->strip.cell == cell) return;
+    for (float *row = table; row < table + w->factor_rows * w->factor_stride; row += w->factor_stride)
+        for (int64_t column = stop - 1, at = column / cell; column >= first; column--) {
+            at -= column < at * cell;
+            row[column - first] = row[at - first / cell];
+        }
+}
+
+/* The largest magnitude, or NaN if there is one. */
+VECTORISED static float largest(const float *values, int64_t count) {
+    int32_t most = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const int32_t bits = as_bits(values[i]) & 0x7FFFFFFF;
+        most = bits > most ? bits : most;
+    }
+    return as_float(most);
+}
+
+VECTORISED static void apply_global_scale(float *scales, int64_t count, float global, int divides) {
+    if (divides)
+        for (int64_t i = 0; i < count; i++) scales[i] /= global;
+    else
+        for (int64_t i = 0; i < count; i++) scales[i] *= global;
+}
+
+/* With these, the vector code need not look at its results. */
+static int is_bounded(const Walk *w, int64_t count, int64_t columns) {
+    const Field *codes = &w->job->fields[CODES];
+    const int integer = codes->kind == UINT || codes->kind == INT;
+    if (has(w, ZERO) && !integer) return 0;
+    const double code = integer ? 1 << codes->bits : codes->kind == E4M3 ? 480 : 8;
+    const double scale = largest(w->scales, count), zero = has(w, ZERO) ? largest(w->zeros, count) : 0;
+    const double channel = w->strip.channel ? largest(w->channel, columns) : 1;
+    return scale < FLT_MAX / 0x1p15 && 1.01 * (code + zero) * scale * channel < as_float(first_unsafe(w->area.out_kind) - 1);
+}
+
+void gather_factors(Walk *w, int64_t row, int64_t last_row, int64_t first, int64_t stop) {
+    Strip *strip = &w->strip;
+    strip->first_cell = first / strip->cell;
+    const int64_t stride = (stop - 1) / strip->cell - strip->first_cell + 1;
+    int64_t top = row / w->cell_rows, rows = last_row / w->cell_rows - top + 1;
+    if (w->shuffled) {
+        const int all_fit = w->groups * stride <= MOST_FACTORS;
+        top = all_fit ? 0 : group_of(w, row), rows = all_fit ? w->groups : 1;
+    }
+    if (rows == w->factor_rows && top == w->first_factor_row && first == w->factor_columns[0] &&
+        stop == w->factor_columns[1])
+        return;
+    w->first_factor_row = top, w->factor_rows = rows, w->factor_stride = stride, w->bounded = 1;
+    w->factor_columns[0] = first, w->factor_columns[1] = stop;
+    if (!has(w, SCALE)) return;
+
+    read_factors(w, SCALE, first, stop, w->scales);
+    if (has(w, GLOBAL_SCALE)) {
+        float global;
+        read_role(w, GLOBAL_SCALE, 0, 0, 1, &global);
+        apply_global_scale(w->scales, rows * stride, global, (int)w->job->global_divides);
+    }
+    if (has(w, ZERO)) {
+        const float offset = code_offset(w);
+        read_factors(w, ZERO, first, stop, w->zeros);
+        for (int64_t i = 0; i < rows * stride; i++) w->zeros[i] += offset;
+    }
+    if (has(w, CHANNEL_SCALE)) {
+        read_role(w, CHANNEL_SCALE, 0, first, stop - first, w->channel);
+        strip->channel = w->channel, strip->channel_from = first;
+    }
+    w->bounded = is_bounded(w, rows * stride, stop - first);
+}
+
+void aim_at_factors(Walk *w, int64_t row, int64_t rows) {
+    const int64_t cell = w->cell_rows, step = w->area.row_step;
+    for (int64_t i = 0, group = row / cell; i < rows; i++, row += step) {
+        if (w->shuffled) group = group_of(w, row);
+        else if (row >= (group + 1) * cell) group = cell == 1 ? row : row / cell;
+        const int64_t at = (group - w->first_factor_row) * w->factor_stride;
+        w->strip.scales[i] = w->scales + at, w->strip.zeros[i] = w->zeros + (has(w, ZERO) ? at : 0);
+    }
+}
