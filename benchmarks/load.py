@@ -1,126 +1,149 @@
-"""Time and peak memory of loading a 1.3-billion-weight Qwen3-MoE to bf16, side by side with transformers.
+"""Loading 1.3 billion weights to bf16: shardload, the floor, and every peer that can do the same work.
 
-python benchmarks/load.py [--folder build/benchmark] [--bits 3 4] [--rounds 5]
+pip install '.[benchmark]' && python benchmarks/load.py [FORMAT ...] [--folder build/benchmark] [--write]
 
-Linux only. The first run writes the checkpoints, 1.2 GB in all.
+Linux only. The first run writes 18 GB of checkpoints and downloads Granite. --write updates the docs.
 """
 
 import argparse
-import gc
-import multiprocessing
+import re
+import subprocess
 import sys
-import time
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-import transformers
-from transformers import CompressedTensorsConfig, Qwen3MoeForCausalLM
+from charts import bar_chart
+from decoding import decoding_speed
+from floors import CORES, bare_read, floor
+from making import FORMATS, checkpoint_of, granite
+from measuring import MIB, Run, best_runs, evict, table
+from peers import PEERS
+from two_ranks import two_ranks_against_one
 
 from shardload import Layout, from_pretrained, load_shard
+from shardload.verify.oracle import Oracle
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from make_tiny_moe import TINY, random_weights
-from quantizing import save_quantized, weight_only_scheme
-
-CONFIG = TINY | {
-    "vocab_size": 4096,
-    "hidden_size": 2048,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 32,
-    "num_experts_per_tok": 4,
-    "moe_intermediate_size": 768,
-}
-MIB = 1 << 20
-Tensors = dict[str, torch.Tensor]
-
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
-warnings.filterwarnings("ignore", "You passed `quantization_config`")
+DOCS = Path(__file__).parents[1] / "docs"
+OURS, FLOOR, MODEL = "shardload", "the floor", "shardload's from_pretrained"
 
 
-def with_shardload(folder: Path) -> Tensors:
-    return load_shard(folder, Layout(), dtype=torch.bfloat16, stack_experts=True).tensors
+class Result(NamedTuple):
+    nbytes: int
+    warm: dict[str, Run]
+    cold: dict[str, Run]
+    kernel_speed: float
 
 
-def with_shardload_model(folder: Path) -> Tensors:
+def with_shardload(folder: Path) -> dict[str, torch.Tensor]:
+    return load_shard(folder, Layout(), dtype=torch.bfloat16, stack_experts="transposed" in folder.name).tensors
+
+
+def as_model(folder: Path) -> dict[str, torch.Tensor]:
     return dict(from_pretrained(folder, dtype=torch.bfloat16, device="cpu").state_dict())
 
 
-def with_transformers(folder: Path) -> Tensors:
-    dequantize = CompressedTensorsConfig(dequantize=True)
-    model = Qwen3MoeForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=dequantize)
-    return dict(model.state_dict())
+def check_agreement(name: str, folder: Path) -> int:
+    """With every peer on every weight, and with the independent decoders on a few. Returns the result's size."""
+    ours, oracle = load_shard(folder, Layout(), dtype=torch.bfloat16).tensors, Oracle(str(folder))
+    for key in [key for key in ours if "experts" in key][:2]:
+        if not torch.equal(ours[key], oracle.decode(key, ours[key].shape, torch.bfloat16)[0]):
+            raise SystemExit(f"{name}: the independent decoder disagrees on {key}")
+    for peer, load in PEERS.get(name, {}).items():
+        expected, theirs = as_model(folder) if peer == "transformers" else ours, load(folder)
+        if different := [key for key in expected if not torch.equal(expected[key], theirs[key])]:
+            raise SystemExit(f"{name}: {peer} disagrees on {different[:3]}")
+    return sum(tensor.nbytes for tensor in ours.values())
 
 
-CONTENDERS: dict[str, Callable[[Path], Tensors]] = {
-    "load_shard": with_shardload,
-    "from_pretrained": with_shardload_model,
-    "transformers": with_transformers,
-}
+def measured(name: str, folder: Path, rounds: int) -> Result:
+    nbytes = check_agreement(name, folder)
+    ours = {OURS: partial(with_shardload, folder)}
+    peers = {peer: partial(load, folder) for peer, load in PEERS.get(name, {}).items()}
+    model = {MODEL: partial(as_model, folder)} if peers else {}
+    # The peers' large allocations disturb what follows them, so the floor comes right after shardload.
+    warm = best_runs(ours | {FLOOR: partial(floor, folder, nbytes)} | model | peers, rounds)
+    if peers:
+        again = best_runs(ours | {FLOOR: partial(floor, folder, nbytes)}, rounds)
+        warm |= {key: min(run, warm[key]) for key, run in again.items()}
+    speed = decoding_speed(folder, "transposed" in name) if name != "bf16" else 0
+    cold = {}
+    if name in PEERS:
+        cold = best_runs(ours | {FLOOR: partial(bare_read, folder)} | peers, rounds, partial(evict, folder))
+    evict(folder)
+    return Result(nbytes, warm, cold, speed)
 
 
-def memory(field: str) -> int:
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+def peers_table(results: dict[str, Result]) -> str:
+    def cells(result: Result, who: str) -> list[str]:
+        warm, cold = result.warm[who], result.cold.get(who)
+        figures = [f"{warm.seconds:.2f} s", f"{warm.seconds / result.warm[OURS].seconds:.1f}x"]
+        figures += [f"{cold.seconds:.2f} s", f"{cold.disk_bytes / MIB:.0f} MiB"] if cold else ["", ""]
+        return [*figures, f"{max(0, warm.peak_bytes - result.nbytes) / MIB:.0f} MiB"]
+
+    rows = [(name, who, *cells(each, who)) for name, each in results.items() if each.cold for who in each.warm]
+    return table(
+        ("Format", "Loader", "Warm", "Against shardload", "Cold", "Read when cold", "Peak above the result"), rows
+    )
 
 
-def peak_above_result(contender: str, folder: Path) -> int:
-    """For a fresh process, counted from the end of its imports."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = memory("VmRSS")
-    tensors = CONTENDERS[contender](folder)
-    return memory("VmHWM") - before - sum(tensor.nbytes for tensor in tensors.values())
+def formats_table(results: dict[str, Result]) -> str:
+    rows = [
+        (
+            name,
+            f"{(ours := each.warm[OURS].seconds):.2f} s",
+            f"{each.warm[FLOOR].seconds:.2f} s",
+            f"{ours / each.warm[FLOOR].seconds:.2f}x",
+            f"{each.nbytes / ours / CORES / 1e9:.1f}",
+            f"{each.kernel_speed / 1e9:.1f}" if each.kernel_speed else "",
+        )
+        for name, each in results.items()
+    ]
+    return table(("Format", "Warm", "Floor", "Ratio", "Whole load, GB/s a core", "Decoding alone, GB/s a core"), rows)
 
 
-def check_agreement(folder: Path) -> int:
-    """Returns the number of weights."""
-    ours = with_shardload(folder)
-    for load in (with_shardload_model, with_transformers):
-        theirs = load(folder)
-        if different := [name for name in ours if not torch.equal(ours[name], theirs[name])]:
-            raise SystemExit(f"{load.__name__} disagrees on {different[:3]}")
-    return sum(tensor.numel() for tensor in ours.values())
-
-
-def best_seconds(folder: Path, rounds: int) -> dict[str, float]:
-    """The contenders alternate, so that the machine's noise falls on both."""
-    times: dict[str, list[float]] = {contender: [] for contender in CONTENDERS}
-    for _ in range(rounds):
-        for contender, load in CONTENDERS.items():
-            gc.collect()
-            started = time.perf_counter()
-            tensors = load(folder)
-            times[contender].append(time.perf_counter() - started)
-            del tensors
-    return {contender: min(each) for contender, each in times.items()}
+def start_up_table(rounds: int) -> str:
+    commands = {
+        "`import torch`": ["-c", "import torch"],
+        "`import shardload`": ["-c", "import shardload"],
+        "`from shardload import load_shard`": ["-c", "from shardload import load_shard"],
+        "`shardload --help`": ["-m", "shardload", "--help"],
+    }
+    work = {name: partial(subprocess.check_output, [sys.executable, *each]) for name, each in commands.items()}
+    return table(
+        ("A new process", "Time"), ((name, f"{run.seconds:.2f} s") for name, run in best_runs(work, rounds).items())
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"by default all: {'; '.join(FORMATS)}")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmark"))
-    parser.add_argument("--bits", type=int, nargs="+", default=[3, 4])
     parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-
-    print("| Bits | Weights | Loader | Best time | Against load_shard | Peak above the result |\n" + "|---" * 6 + "|")
-    for bits in args.bits:
-        folder = args.folder / f"w{bits}a16"
-        if not (folder / "config.json").exists():
-            save_quantized(folder, CONFIG, random_weights(CONFIG), weight_only_scheme(bits, group_size=128))
-        weights = check_agreement(folder)  # this also warms the page cache
-        seconds = best_seconds(folder, args.rounds)
-        for contender, best in seconds.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                peak = fresh.submit(peak_above_result, contender, folder).result()
-            ratio = best / seconds["load_shard"]
-            print(
-                f"| {bits} | {weights / 1e9:.2f} B | {contender} | {best:.2f} s | {ratio:.1f}x | {peak / MIB:.0f} MiB |"
-            )
+    parser.add_argument("--write", action="store_true")
+    args, results = parser.parse_args(), {}
+    for name in args.formats or FORMATS:
+        results[name] = measured(name, granite() if name == "bf16" else checkpoint_of(name, args.folder), args.rounds)
+        print(name, {who: round(run.seconds, 2) for who, run in results[name].warm.items()}, file=sys.stderr)
+    tables = {
+        "peers": peers_table(results),
+        "formats": formats_table(results),
+        "two ranks": two_ranks_against_one(checkpoint_of("4-bit", args.folder), args.rounds),
+        "start-up": start_up_table(args.rounds),
+    }
+    print(*tables.values(), sep="\n\n")
+    if args.write:
+        page = (DOCS / "benchmarks.md").read_text()
+        for name, text in tables.items():
+            page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{text}\n", page)
+        (DOCS / "benchmarks.md").write_text(page)
+        bars = {
+            name: {who: run.seconds for who, run in each.warm.items() if who != MODEL}
+            for name, each in results.items()
+            if each.cold
+        }
+        (DOCS / "load.svg").write_text(bar_chart("Seconds to load 1.3 billion weights to bf16, warm", bars, OURS))
 
 
 if __name__ == "__main__":

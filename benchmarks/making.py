@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -202,3 +203,7 @@ def checkpoint_of(name: str, root: Path) -> Path:
             json.dumps(config | ({"quantization_config": form.settings} if form.settings else {}))
         )
     return folder
+
+
+def granite() -> Path:
+    return Path(snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct"))

@@ -30,12 +30,9 @@ def with_transformers(folder: Path) -> Tensors:
     kinds = {"fp8": transformers.FineGrainedFP8Config, "compressed-tensors": transformers.CompressedTensorsConfig}
     kind = kinds.get(settings_of(folder).get("quant_method"))
     options = {"quantization_config": kind(dequantize=True)} if kind else {}
-    state = transformers.Qwen3MoeForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **options).state_dict()
-    # What it has not stacked or decoded is still a view of the file.
-    return {
-        name: each if ".experts." in name or (kind and "_proj" in name) else each.clone()
-        for name, each in state.items()
-    }
+    state = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **options).state_dict()
+    # What it has not decoded is still a view of the file.
+    return {name: each if kind and "_proj" in name else each.clone() for name, each in state.items()}
 
 
 def with_compressed_tensors(folder: Path) -> Tensors:
