@@ -19,5 +19,6 @@ def bar_chart(title: str, groups: Mapping[str, Mapping[str, float]], highlighted
                 f'<text x="{_LEFT + value * unit + 5:.1f}" y="{y + 12}">{value:.2f}</text>',
             ]
             y += _LINE
-    frame = f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y + 10}" font-family="sans-serif" font-size="12">'
+    font = 'font-family="sans-serif" font-size="12"'
+    frame = f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y + 10}" {font}>'
     return "\n".join([frame, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])

@@ -15,7 +15,7 @@ from shardload.cli.main import main
 from shardload.exporting import tiles, writing
 from shardload.storage.writer import TensorWriter
 from shardload.verify.oracle import Oracle
-from tests.checking import assert_same_weights, read_all, stored_tensors
+from tests.checking import assert_same_weights, read_all, same_bits, stored_tensors
 from tests.making import COMMITTED, DOWN, REFERENCES, copy_of, edited_json, edited_tensors, write
 from tests.models import FAMILIES, error_of, tiny_model
 from tests.ranks import on_ranks, outcomes
@@ -68,7 +68,7 @@ def test_bmm_experts_get_a_scale_for_each_output_channel(name, tmp_path):
 
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("bits", range(2, 9))
-def test_integers_equal_compressed_tensors_own_rounding(bits, symmetric, dense, tmp_path):
+def test_integers_equal_compressed_tensors_own_rounding(bits, symmetric, kernel, dense, tmp_path):
     from quantizing import quantize, weight_only_scheme
 
     source = copy_of(dense, tmp_path)
@@ -83,7 +83,16 @@ def test_integers_equal_compressed_tensors_own_rounding(bits, symmetric, dense, 
     assert list(report.errors.values()) == sorted(report.errors.values(), reverse=True)
 
 
-def test_fp8_blocks_equal_plain_torch_also_where_they_are_short(tmp_path):
+def test_values_at_and_between_all_fp8_codes_round_as_in_torch(kernel, tmp_path):
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (codes[1:] + codes[:-1]) / 2
+    row = torch.cat([codes, ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1)])
+    name, weight = "model.layers.0.mlp.up_proj.weight", torch.cat([row, -row])[None]
+    export_checkpoint(write(tmp_path / "in", {name: weight}), tmp_path / "out", "fp8_pc_pt")
+    assert same_bits(stored_tensors(tmp_path / "out")[name], weight.to(torch.float8_e4m3fn))
+
+
+def test_fp8_blocks_equal_plain_torch_also_where_they_are_short(kernel, tmp_path):
     name, weight = (
         "model.layers.0.mlp.up_proj.weight",
         torch.randn(300, 200, generator=torch.Generator().manual_seed(0)),

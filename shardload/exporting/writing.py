@@ -20,7 +20,7 @@ from shardload.loading.running import Crew
 from shardload.storage.header import dtype_name
 from shardload.storage.writer import TensorWriter
 
-_CHUNK_ELEMENTS = 1 << 17  # it stays in cache for all passes
+_CHUNK_ELEMENTS = 1 << 20  # enough to hide Python's cost, and it still stays in cache
 _ALIGNMENT = 64
 
 

@@ -9,6 +9,7 @@ from operator import mul
 
 import torch
 
+from shardload.boxes import ceil_div
 from shardload.errors import LayoutError
 from shardload.formats.encoding import COLUMNS, Encoding, Role
 from shardload.kernels import faults
@@ -80,6 +81,25 @@ def prepare(work: Sequence[tuple[Band, Piece, torch.Tensor]], kernel: str) -> Ca
             )
 
     return run
+
+
+def encode(
+    values: torch.Tensor,
+    cell: tuple[int, int],
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None,
+    bits: int,
+    into: torch.Tensor,
+) -> tuple[float, float]:
+    """The squared error, and the values' squared size. `bits` is 0 for E4M3."""
+    grid = tuple(ceil_div(size, each) for size, each in zip(values.shape, cell, strict=True))
+    for tensor, shape in ((values, values.shape), (scales, grid), (scales if zeros is None else zeros, grid)):
+        if (tensor.shape, tensor.dtype, tensor.is_cpu, tensor.is_contiguous()) != (shape, torch.float32, True, True):
+            raise ValueError(
+                f"The C kernel needs a contiguous float32 {tuple(shape)}, not {tensor.dtype} {tensor.shape}."
+            )
+    addresses = (0 if each is None else each.data_ptr() for each in (values, scales, zeros, into))
+    return _native.encode(*addresses, into.shape[1] * into.element_size(), *values.shape, *cell, bits)
 
 
 def address_of(into: torch.Tensor, start: tuple[int, ...]) -> int:

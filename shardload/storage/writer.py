@@ -15,6 +15,8 @@ import torch
 from shardload.errors import CheckpointError
 from shardload.storage.header import DTYPE_CODES, TensorInfo, dtype_name
 
+_FLUSH_BYTES = 32 << 20
+
 
 def stored_bytes(tensor: TensorInfo) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
@@ -42,7 +44,7 @@ class TensorWriter:
     """A new file of these tensors. Any thread may write any piece, once and in any order."""
 
     def __init__(self, path: Path, tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = None) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._path, self._lock, self._written = path, threading.Lock(), 0
         # Wide elements first, as the format's own writer has them, so that every tensor is aligned.
         self._tensors = {each.name: each for each in sorted(tensors, key=lambda each: -each.dtype.itemsize)}
         self._unwritten = {name: stored_bytes(each) for name, each in self._tensors.items()}
@@ -70,6 +72,10 @@ class TensorWriter:
         self._put(data, len(self._header) + self._starts[name] + offset)
         with self._lock:
             self._unwritten[name] -= len(data)
+            before, self._written = self._written, self._written + len(data)
+        if before // _FLUSH_BYTES != (before + len(data)) // _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts the disk on what is written, so that the final sync has little left to wait for.
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,9 @@
 """Random bytes in every encoding, shape, box and destination. Both C kernels must do as plain torch does."""
 
 import math
+import os
 from functools import cache
+from unittest import mock
 
 import torch
 from msgspec.structs import replace
@@ -9,8 +11,18 @@ from msgspec.structs import replace
 from shardload import CheckpointError, open_checkpoint
 from shardload.catalog.weights import Weight
 from shardload.families.names import Kind, Place
-from shardload.formats.encoding import GRID_ROLES, SCALE_DTYPES, WHOLE, Role, stored_shapes, unquantized, word_aligned
+from shardload.formats.encoding import (
+    GRID_ROLES,
+    SCALE_DTYPES,
+    WHOLE,
+    Field,
+    Role,
+    stored_shapes,
+    unquantized,
+    word_aligned,
+)
 from shardload.kernels import _native, native, reference
+from shardload.kernels.rounding import round_to_codes
 from shardload.loading.fills import Fill
 from shardload.planning.schedule import schedule
 from shardload.storage.header import StoredTensor
@@ -96,7 +108,35 @@ def _decoded(kernel, fill, batch_bytes):
     return fill.into
 
 
+def _round_both_ways(rng):
+    bits, shape = rng.choice([None, *range(2, 9)]), (rng.randint(1, 9), rng.choice([512, 1024, rng.randint(1, 1200)]))
+    field = Field(Role.CODES, "x", (torch.float8_e4m3fn,))
+    if bits:
+        field = Field(
+            Role.CODES, "x", (torch.int32,), code="uint", packed_bits=bits, packed_axis=1, offset=1 << bits - 1
+        )
+    cell, generator = (
+        (rng.choice([1, 4, WHOLE]), rng.choice([1, 20, 128, WHOLE])),
+        torch.Generator().manual_seed(rng.getrandbits(32)),
+    )
+    grid = [-(-size // each) for size, each in zip(shape, cell, strict=True)]
+    values, scales = (torch.randn(each, generator=generator).bfloat16().float() for each in (shape, grid))
+    work = (
+        field,
+        values,
+        cell,
+        scales.abs() / 64 + 2**-9,
+        (scales * 2).round() if bits and rng.random() < 0.5 else None,
+    )
+    with mock.patch.dict(os.environ, SHARDLOAD_KERNEL=native.TORCH):
+        expected = round_to_codes(*work)
+    actual = round_to_codes(*work)
+    assert same_bits(actual.stored, expected.stored), (bits, shape, cell)
+    assert math.isclose(actual.squared_error, expected.squared_error, rel_tol=1e-4)
+
+
 def case(rng, folder):
+    _round_both_ways(rng)
     weight = _weight(rng, torch.Generator().manual_seed(rng.getrandbits(32)))
     starts = [rng.choice([0, rng.randrange(size)]) for size in weight.shape]
     box = tuple(

@@ -100,6 +100,13 @@ void transpose(const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_s
 void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,
              uint8_t *out, int use_avx2);
 
+/* encode.c. `bits` is 0 for E4M3, and `zeros` may be NULL. The squares of the errors and values are added to `sums`. */
+typedef struct {
+    int64_t rows, columns, cell_rows, cell_columns, bits;
+    const float *scales, *zeros;
+} Grid;
+void encode_rows(const Grid *grid, const float *values, uint8_t *out, int64_t out_row_bytes, double sums[2]);
+
 /* job.c */
 typedef struct Walk Walk;
 Walk *new_walk(void);

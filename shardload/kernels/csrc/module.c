@@ -40,7 +40,22 @@ static PyObject *decode(PyObject *module, PyObject *args) {
     return Py_BuildValue("in", (int)status, done);
 }
 
+static PyObject *encode(PyObject *module, PyObject *args) {
+    (void)module;
+    long long values, scales, zeros, out, out_row_bytes, rows, columns, cell_rows, cell_columns, bits;
+    if (!PyArg_ParseTuple(args, "LLLLLLLLLL", &values, &scales, &zeros, &out, &out_row_bytes, &rows, &columns,
+                          &cell_rows, &cell_columns, &bits))
+        return NULL;
+    const Grid grid = {rows, columns, cell_rows, cell_columns, bits, (float *)(intptr_t)scales, (float *)(intptr_t)zeros};
+    double sums[2] = {0, 0};
+    Py_BEGIN_ALLOW_THREADS
+    encode_rows(&grid, (float *)(intptr_t)values, (uint8_t *)(intptr_t)out, out_row_bytes, sums);
+    Py_END_ALLOW_THREADS
+    return Py_BuildValue("dd", sums[0], sums[1]);
+}
+
 static PyMethodDef methods[] = {
+    {"encode", encode, METH_VARARGS, "encode(*addresses, *sizes) -> (squared error, squared size)"},
     {"decode", decode, METH_VARARGS, "decode(staging, jobs, use_avx2) -> (status, jobs done)"},
     {NULL, NULL, 0, NULL},
 };
