@@ -19,7 +19,7 @@ FILE = "model.safetensors"
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
-warnings.filterwarnings("ignore", "You passed `quantization_config`|torch.distributed is")
+warnings.filterwarnings("ignore", "You passed `quantization_config`|torch.distributed is|.*also quantizes activations")
 
 
 def settings_of(folder: Path) -> dict:
@@ -79,7 +79,9 @@ def with_runai(folder: Path) -> Tensors:
 
 _LIBRARIES = {"transformers": with_transformers, "compressed-tensors": with_compressed_tensors}
 PEERS: dict[str, dict[str, Callable[[Path], Tensors]]] = {
-    **dict.fromkeys(("3-bit", "4-bit", "NVFP4", "MXFP4"), _LIBRARIES),
+    **dict.fromkeys(("3-bit", "4-bit", "MXFP4"), _LIBRARIES),
+    # transformers 5.27 gives NVFP4 experts other values than compressed-tensors' own decoder does.
+    "NVFP4": {"compressed-tensors": with_compressed_tensors},
     "block FP8": {"transformers": with_transformers, "torch's quantized reader": with_torch},
     "GPTQ": {},  # transformers needs a kernel library for it, and gives no dense weights
     "bf16": {
