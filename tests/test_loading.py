@@ -3,12 +3,14 @@
 import os
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
 
 from shardload import CheckpointError, Layout, LayoutError, Position, load_shard, open_checkpoint, plan_shard
 from shardload.ranks.process import thread_share
+from shardload.collector import collector_paused
 from tests.checking import assert_same_weights, same_bits
 from tests.making import DOWN, edited_json, edited_tensors, write
 
@@ -67,6 +69,12 @@ def test_tensors_own_their_memory(tmp_path):
         each.fill_(-1)
     del shard
     assert same_bits(kept, tensors["t2"])
+
+
+def test_a_shard_is_freed_as_soon_as_it_is_dropped(moe):
+    with collector_paused():
+        tensors = [weakref.ref(each.untyped_storage()) for each in load_shard(moe, Layout()).tensors.values()]
+        assert not any(each() is not None for each in tensors)
 
 
 def test_threads_give_the_same_result_and_none_is_left(moe, monkeypatch):

@@ -37,21 +37,28 @@ def logits_on_rank(rank, source, layouts):
     return results
 
 
+def logits_of_each_on_rank(rank, names, layouts):
+    return {name: logits_on_rank(rank, REFERENCES[name], layouts) for name in names}
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("name", REFERENCES)
-def test_logits_match_one_process(name, ranks, tmp_path):
-    source, config = REFERENCES[name], open_checkpoint(REFERENCES[name]).config
-    with torch.no_grad():
-        expected = dense_model(source, tmp_path)(TOKENS).logits
-    for results in on_ranks(ranks, logits_on_rank, source, LAYOUTS[ranks]):
-        for layout, logits in zip(LAYOUTS[ranks], results, strict=True):
+@pytest.mark.parametrize("share", range(6))
+def test_logits_match_one_process(share, ranks, tmp_path):
+    """Several checkpoints a job, since starting ranks takes longer than loading."""
+    names = list(REFERENCES)[share::6]
+    results = on_ranks(ranks, logits_of_each_on_rank, names, LAYOUTS[ranks])
+    for name in names:
+        config = open_checkpoint(REFERENCES[name]).config
+        with torch.no_grad():
+            expected = dense_model(REFERENCES[name], tmp_path / name)(TOKENS).logits
+        for layout, logits in (pair for each in results for pair in zip(LAYOUTS[ranks], each[name], strict=True)):
             if layout.pp > 1 and "text_config" in config:
                 assert "needs a text-only model" in logits
             elif layout.pp > config.get("num_hidden_layers", 2):
                 assert "is more than the model's 1 layers" in logits
             else:
-                assert not isinstance(logits, str), (layout, logits)
-                assert error_of(logits, expected) <= 1e-4, layout
+                assert not isinstance(logits, str), (name, layout, logits)
+                assert error_of(logits, expected) <= 1e-4, (name, layout)
 
 
 @torch.no_grad()

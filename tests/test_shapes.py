@@ -29,6 +29,14 @@ def test_shapes_are_derived_where_no_copy_is_complete(moe, own_moe, spoil):
     assert stored.weights[DOWN].authority is None
 
 
+def test_a_shape_that_suits_one_projection_is_still_checked_for_the_next(tmp_path):
+    parts, settings, _ = random_packed(torch.Generator(), (16, 72), 3, "channel")
+    tensors = named(f"{EXPERT}.down_proj", parts) | named(f"{EXPERT}.up_proj", {k: v.clone() for k, v in parts.items()})
+    config = {"hidden_size": 16, "moe_intermediate_size": 72, "quantization_config": packed_config(**settings)}
+    with pytest.raises(CheckpointError, match=r"up_proj.weight is \(16, 72\), but the config makes it \(72, 16\)"):
+        open_checkpoint(write(tmp_path, tensors, **config))
+
+
 def in_72(folder, sibling=False, stored=None, **config):
     """Seven 3-bit words a row hold 65 to 74 values."""
     parts, settings, expected = random_packed(torch.Generator(), (16, 72), 3, "channel")

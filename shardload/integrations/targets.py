@@ -39,7 +39,7 @@ class Targets:
         for target in [targets] if isinstance(targets, Target) or not isinstance(targets, Iterable) else targets:
             if not isinstance(target, Target):
                 raise LayoutError(f"A destination is a module, a state dict or Targets, not a {type(target).__name__}.")
-            weight = checkpoint.weight_named(target.name)
+            weight = checkpoint._weight_named(target.name)
             box, into = as_box(target.name, weight.shape, target.box), target.into
             if isinstance(into, Mapping) and (weight.encoding.quantized or set(into) != {"weight"}):
                 self._add_packed(weight, box, into)

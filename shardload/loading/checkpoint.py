@@ -39,7 +39,7 @@ class Checkpoint(Catalog):
         device: Device = None,
     ) -> torch.Tensor:
         """One weight, or a box of it, decoded. A box equals that box of the whole, bit for bit."""
-        weight = self.weight_named(name)
+        weight = self._weight_named(name)
         ranges = as_box(name, weight.shape, box)
         spec = (tuple(map(len, ranges)), self.delivered_dtype(weight, self.resolve_dtype(dtype)))
         (tensor,) = allocate([spec], resolve_device(device))
@@ -63,7 +63,7 @@ class Checkpoint(Catalog):
         with together(group, timeout) as peers:
             yield from stream_among(Crew(peers, self.files, exchange), self, select, resolve_device(device))
 
-    def weight_named(self, name: str) -> Weight:
+    def _weight_named(self, name: str) -> Weight:
         if name in self._weights:
             return self._weights[name]
         module = str(name).rpartition(".")[0]
