@@ -13,32 +13,116 @@ ROOT = Path(__file__).parents[1]
 MUTATIONS = [
     ("an off-by-one cut", "boxes.py", "(index < extra)", "(index <= extra)", "cuts"),
     ("a wrong axis for o_proj", "planning/attention.py", '"o": (1, QUERY)', '"o": (0, QUERY)', "cuts"),
-    ("KV heads on the wrong ranks", "planning/attention.py", "position.tp * parts // layout.tp", "position.tp % parts", "cuts"),
-    ("gate and up swapped", "planning/mlp.py", "return cut, range(self.width + cut.start, self.width + cut.stop)", "return range(self.width + cut.start, self.width + cut.stop), cut", "cuts"),
+    (
+        "KV heads on the wrong ranks",
+        "planning/attention.py",
+        "position.tp * parts // layout.tp",
+        "position.tp % parts",
+        "cuts",
+    ),
+    (
+        "gate and up swapped",
+        "planning/mlp.py",
+        "return cut, range(self.width + cut.start, self.width + cut.stop)",
+        "return range(self.width + cut.start, self.width + cut.stop), cut",
+        "cuts",
+    ),
     ("padding left unwritten", "loading/sharding.py", "tensors[name][rows:].zero_()", "pass", "cuts"),
     ("a dropped zero point", "kernels/csrc/factors.c", "(has(w, ZERO) ? at : 0)", "0", "kernels"),
-    ("a swapped nibble", "kernels/csrc/field.c", "bits == 4 && shift)", "bits == 4 && !shift)", "references -k producers"),
+    (
+        "a swapped nibble",
+        "kernels/csrc/field.c",
+        "bits == 4 && shift)",
+        "bits == 4 && !shift)",
+        "references -k producers",
+    ),
     ("ties rounded up", "kernels/csrc/avx2.c", "low | (high & one)", "low | one", "kernels"),
-    ("an unchecked group index", "kernels/csrc/job.c", "most > (length - 1) / cell)", "most > length / cell)", "kernels -k index"),
+    (
+        "an unchecked group index",
+        "kernels/csrc/job.c",
+        "most > (length - 1) / cell)",
+        "most > length / cell)",
+        "kernels -k index",
+    ),
     ("an unnoticed overflow", "kernels/csrc/job.c", "w->use_avx2 && w->bounded", "w->use_avx2", "kernels -k overflow"),
-    ("a global scale that multiplies", "formats/compressed_tensors.py", "global_divides=True", "global_divides=False", "references -k producers"),
-    ("GPTQ's minus one forgotten", "formats/gptq_awq.py", 'less_one=layout == "gptq"', "less_one=False", "cases -k gptq"),
+    (
+        "a global scale that multiplies",
+        "formats/compressed_tensors.py",
+        "global_divides=True",
+        "global_divides=False",
+        "references -k producers",
+    ),
+    (
+        "GPTQ's minus one forgotten",
+        "formats/gptq_awq.py",
+        'less_one=layout == "gptq"',
+        "less_one=False",
+        "cases -k gptq",
+    ),
     ("AWQ's order forgotten", "formats/gptq_awq.py", "interleaved=awq", "interleaved=False", "references -k awq"),
     ("an unchecked weight_shape", "catalog/reading.py", "not in kind.sound", "in kind.sound", "shapes"),
-    ("a shape checked for one role only", "catalog/reading.py", "(shape, place.kind, place.role, place.leaf)", "shape", "shapes"),
+    (
+        "a shape checked for one role only",
+        "catalog/reading.py",
+        "(shape, place.kind, place.role, place.leaf)",
+        "shape",
+        "shapes",
+    ),
     ("a skipped broadcast", "ranks/peers.py", "self._summed(self._on_backend(joined))", "joined", "groups -k union"),
-    ("headers of copies not compared", "catalog/survey.py", "[1] != published[first][name][1]", "[1] is None", "clusters -k differ"),
-    ("slices sent to the wrong place", "planning/parcels.py", "read.staged_at + start", "read.staged_at", "clusters -k same_shards"),
-    ("a changed object accepted", "storage/objects.py", "(entry.size, entry.version) != (self.size, self.version)", "entry.size != self.size", "remote -k changes"),
+    (
+        "headers of copies not compared",
+        "catalog/survey.py",
+        "[1] != published[first][name][1]",
+        "[1] is None",
+        "clusters -k differ",
+    ),
+    (
+        "slices sent to the wrong place",
+        "planning/parcels.py",
+        "read.staged_at + start",
+        "read.staged_at",
+        "clusters -k same_shards",
+    ),
+    (
+        "a changed object accepted",
+        "storage/objects.py",
+        "(entry.size, entry.version) != (self.size, self.version)",
+        "entry.size != self.size",
+        "remote -k changes",
+    ),
     ("a shifted range accepted", "storage/hub.py", 'stated.startswith(f"bytes {span}/")', "True", "remote -k shifted"),
     ("an index that leads outside", "storage/folder.py", "if not is_inside(file)", "if not file", "files"),
-    ("a stale local weight_shape", "loading/packing.py", "torch.tensor(packed.shape", "torch.tensor(packed.source.shape", "packed -k word"),
+    (
+        "a stale local weight_shape",
+        "loading/packing.py",
+        "torch.tensor(packed.shape",
+        "torch.tensor(packed.source.shape",
+        "packed -k word",
+    ),
     ("words copied across a cut", "planning/parts.py", "if first % period or (", "if (", "packed -k word"),
-    ("a regrid that the config lacks", "formats/compressed_tensors.py", "regrid_schemes(settings, grids)", "pass", "packed -k ways_out"),
-    ("a column's peak from one tile", "exporting/writing.py", "[self._peaks] if tile.top else []", "[]", "export -k tiles"),
+    (
+        "a regrid that the config lacks",
+        "formats/compressed_tensors.py",
+        "regrid_schemes(settings, grids)",
+        "pass",
+        "packed -k ways_out",
+    ),
+    (
+        "a column's peak from one tile",
+        "exporting/writing.py",
+        "[self._peaks] if tile.top else []",
+        "[]",
+        "export -k tiles",
+    ),
     ("DTensor pieces misplaced", "storage/memory.py", "[first % width :]", "", "from_tensors -k placements"),
     ("a Triton offset dropped", "kernels/triton_kernel.py", ' - _setting(FIELD, "offset")', "", "gpu -k random"),
-    ("a scratch buffer kept for backward", "integrations/packed_experts.py", "matrix.clone() if", "matrix if", "pretrained -k harms"),
+    (
+        "a scratch buffer kept for backward",
+        "integrations/packed_experts.py",
+        "matrix.clone() if",
+        "matrix if",
+        "pretrained -k harms",
+    ),
 ]
 
 
@@ -53,7 +137,9 @@ def survives(copy, file, old, new, tests):
         subprocess.run(["gcc", *flags, *path.parent.glob("*.c"), "-o", built], check=True)
     topic, *options = tests.split()
     command = [sys.executable, "-m", "pytest", "-xq", f"tests/test_{topic}.py", *options]
-    status = subprocess.run(command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True).returncode
+    status = subprocess.run(
+        command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True
+    ).returncode
     assert status not in (2, 4, 5), f"pytest did not run the tests of {tests!r}"
     return status == 0
 
@@ -64,7 +150,9 @@ if __name__ == "__main__":
         if sys.argv[1:] and name not in sys.argv[1:]:
             continue
         with tempfile.TemporaryDirectory() as folder:
-            copy = shutil.copytree(ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
+            copy = shutil.copytree(
+                ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "build", "__pycache__")
+            )
             survived = survives(copy, *mutation)
         survivors += survived
         print("SURVIVED" if survived else "caught  ", name, flush=True)

@@ -22,7 +22,9 @@ def block_fp8(folder, width):
     generator, tensors = torch.Generator().manual_seed(0), {}
     for role, shape in {"gate": (width, 128), "up": (width, 128), "down": (128, width)}.items():
         tensors[f"{EXPERT}.{role}_proj.weight"] = torch.randn(shape, generator=generator).to(torch.float8_e4m3fn)
-        tensors[f"{EXPERT}.{role}_proj.weight_scale_inv"] = torch.rand([-(-size // 128) for size in shape], generator=generator)
+        tensors[f"{EXPERT}.{role}_proj.weight_scale_inv"] = torch.rand(
+            [-(-size // 128) for size in shape], generator=generator
+        )
     return write(folder, tensors, quantization_config={"quant_method": "FP8", "weight_block_size": [128, 128]})
 
 
@@ -48,7 +50,7 @@ def refusal_of(capsys, *argv):
     [
         lambda folder: block_fp8(folder, 384),
         lambda folder: block_fp8(folder, 576),
-        lambda folder: write_moe(folder, 4, 128, moe_intermediate_size=384),
+        lambda folder: write_moe(folder, 4, 128, head_dim=64, moe_intermediate_size=384),
         lambda folder: write_moe(folder, 3, 4, moe_intermediate_size=44),
     ],
     ids=["three blocks", "a short block", "three groups", "inside a word"],
@@ -57,12 +59,16 @@ def test_a_cut_inside_a_block_or_group(make, tmp_path, capsys):
     source = make(tmp_path)
     assert re.search("--align group.*--regrid", refusal_of(capsys, "plan", source, "--tp=2", "--packed"))
     dense, *packed = (
-        reports_of(capsys, source, 2, "--tp=2", *flags) for flags in ([], ["--packed", "--regrid"], ["--packed", "--align=group"])
+        reports_of(capsys, source, 2, "--tp=2", *flags)
+        for flags in ([], ["--packed", "--regrid"], ["--packed", "--align=group"])
     )
     assert packed[0][0]["bytes_resident"] < dense[0]["bytes_resident"]
     assert main(["plan", str(source), "--tp=2", "--packed", "--regrid", "--json"]) == 0
     for planned, loaded in zip(json.loads(capsys.readouterr().out)["ranks"], packed[0], strict=True):
-        assert [planned[key] for key in ("bytes_read", "bytes_resident")] == [loaded["bytes_read"], loaded["bytes_resident"]]
+        assert [planned[key] for key in ("bytes_read", "bytes_resident")] == [
+            loaded["bytes_read"],
+            loaded["bytes_resident"],
+        ]
 
 
 def test_fused_projections_keep_their_own_scales(tmp_path):
@@ -70,9 +76,13 @@ def test_fused_projections_keep_their_own_scales(tmp_path):
     tensors = {f"{EXPERT}.{role}_proj.weight": (codes.T if role == "down" else codes).clone() for role in scales}
     tensors |= {f"{EXPERT}.{role}_proj.weight_scale": torch.tensor(scale) for role, scale in scales.items()}
     source = write(tmp_path, tensors, quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"})
-    dense, packed = (load_shard(source, Layout(), stack_experts=True, packed=each, dtype=torch.float32) for each in (False, True))
+    dense, packed = (
+        load_shard(source, Layout(), stack_experts=True, packed=each, dtype=torch.float32) for each in (False, True)
+    )
     assert same_bits(dense.tensors[f"{EXPERTS}.gate_up_proj"][0, :, 0], torch.tensor([0.001] * 4 + [300.0] * 4))
-    assert {role: packed.tensors[f"{EXPERTS}.{role}_proj.weight_scale"].item() for role in scales} == pytest.approx(scales)
+    assert {role: packed.tensors[f"{EXPERTS}.{role}_proj.weight_scale"].item() for role in scales} == pytest.approx(
+        scales
+    )
 
 
 def test_a_gibibyte_tensor_keeps_to_the_staging_budget(tmp_path):
@@ -104,7 +114,9 @@ def test_hard_cuts_verify(name, ranks, flags, capsys):
     assert len(reports_of(capsys, COMMITTED / name, ranks, *flags)) == ranks
 
 
-@pytest.mark.parametrize("change", [split_in_two, linked_like_a_hub_cache, saved_on_windows, spelled_otherwise, with_stale_files])
+@pytest.mark.parametrize(
+    "change", [split_in_two, linked_like_a_hub_cache, saved_on_windows, spelled_otherwise, with_stale_files]
+)
 def test_other_forms_of_the_files_verify(change, own_moe, capsys):
     assert reports_of(capsys, change(own_moe), 1)[0]["tensors"] == 45
 
@@ -139,9 +151,15 @@ def with_ghost_in_index(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (split_in_two(folder) / "model-00002-of-00002.safetensors").unlink(), "00002.safetensors is missing"),
+        (
+            lambda folder: (split_in_two(folder) / "model-00002-of-00002.safetensors").unlink(),
+            "00002.safetensors is missing",
+        ),
         (lambda folder: os.truncate(folder / "model.safetensors", 50_000), "is truncated"),
-        (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
+        (
+            lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1"),
+            "Git LFS",
+        ),
         (lambda folder: (folder / "model.safetensors").write_text("<!DOCTYPE html><html>"), "an HTML page"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "unpickles nothing"),
         (lambda folder: (folder / "again.safetensors").hardlink_to(folder / "model.safetensors"), "is in both"),
@@ -161,7 +179,8 @@ def test_a_damaged_checkpoint_is_named_by_every_command(damage, message, own_moe
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [(["--tp=3"], "tp can be 1, 2, 4"), (["--ep=2", "--expert-map=[[0],[1,2]]"], "omits expert 3")]
+    ("flags", "message"),
+    [(["--tp=3"], "tp can be 1, 2, 4"), (["--ep=2", "--expert-map=[[0],[1,2]]"], "omits expert 3")],
 )
 def test_an_impossible_layout_is_explained(flags, message, moe, capsys):
     assert message in refusal_of(capsys, "plan", moe, *flags)
@@ -183,11 +202,19 @@ def test_gptq_of_every_width_with_overrides_and_a_short_group(version, kernel, t
         scales = torch.rand(zeros.shape, generator=generator).half()
         stored = packed_by_hand(zeros, bits)
         if version == "gptq":  # less one: from each value at 3 bits, and else from the whole word
-            stored = packed_by_hand((zeros - 1) % 8, 3) if bits == 3 else stored - packed_by_hand(torch.ones_like(zeros), bits)
+            stored = (
+                packed_by_hand((zeros - 1) % 8, 3)
+                if bits == 3
+                else stored - packed_by_hand(torch.ones_like(zeros), bits)
+            )
         parts = {"qweight": packed_by_hand(codes.T, bits).T, "qzeros": stored, "scales": scales, "g_idx": groups.int()}
         tensors |= {f"x{bits}.{part}": each for part, each in parts.items()}
         expected[f"x{bits}.weight"] = ((codes - zeros[groups]) * scales.float()[groups]).T
-    dynamic = {"+:x2": {"bits": 2, "group_size": 32}, "+:.*3": {"bits": 3, "group_size": 64}, "x8": {"bits": 8, "group_size": -1}}
+    dynamic = {
+        "+:x2": {"bits": 2, "group_size": 32},
+        "+:.*3": {"bits": 3, "group_size": 64},
+        "x8": {"bits": 8, "group_size": -1},
+    }
     settings = {"quant_method": "gptq", "checkpoint_format": version, "bits": 4, "group_size": 128, "dynamic": dynamic}
     checkpoint = open_checkpoint(write(tmp_path, tensors, dtype="float32", quantization_config=settings))
     assert_same_weights(load_shard(checkpoint, Layout()).tensors, expected)

@@ -66,7 +66,7 @@ HOSTILE = {
         lambda folder: [(folder / "config.json").unlink(), os.mkfifo(folder / "config.json")],
         "not a regular",
     ),
-    "a slow pattern": (ignoring(r"(.|..|\w|\w.)*(.|..)*\1\2\1X"), "1 s a match"),
+    "a slow pattern": (ignoring(r"(.|.|.)*\1\d\d\d\d"), "1 s a match"),
     "a pattern that unrolls": (ignoring("((a{9999}){9999}){9999}"), "counted repeats"),
     "a deep pattern": (ignoring("(" * 10**5 + ")" * 10**5), "not a valid regex"),
     "too much pattern": (ignoring("a" * 10**7), "characters"),

@@ -19,30 +19,8 @@ from shardload.verify.oracle import Oracle, count_differences
 from tests.checking import assert_same_weights, stored_tensors
 from tests.making import QUANTIZED, REFERENCES, ROOT, split_in_two
 
-_VALUES = [
-    None,
-    True,
-    False,
-    0,
-    1,
-    -1,
-    2,
-    3,
-    4,
-    7,
-    8,
-    16,
-    32,
-    64,
-    128,
-    2**31,
-    2**63,
-    10**30,
-    0.5,
-    float("inf"),
-    float("nan"),
-]
-_VALUES += [
+_NUMBERS = [0, 1, -1, 2, 3, 4, 7, 8, 16, 32, 64, 128, 2**31, 2**63, 10**30, 0.5, float("inf"), float("nan")]
+_WORDS = [
     "",
     "x",
     "re:(",
@@ -58,9 +36,8 @@ _VALUES += [
     "block",
     "channel",
     "fp8",
-    [],
-    {},
 ]
+_VALUES = [None, True, False, *_NUMBERS, *_WORDS, [], {}]
 _SAMPLES = tempfile.TemporaryDirectory()
 _SNAPSHOT = ROOT / "tests" / "stored" / "snapshot-1"
 
@@ -85,6 +62,8 @@ def mutated(rng, text):
     for _ in range(rng.choice([1, 1, 1, 2, 4])):
         focus = content.get("quantization_config") if rng.random() < 0.6 else None
         places = list(_places(focus)) or list(_places(content))
+        if not places:
+            break
         (holder, key), (donor, other) = rng.choices(places, k=2)
         value, change = holder[key], rng.randrange(6)
         if change == 0:
