@@ -5,7 +5,17 @@ import torch
 
 from shardload import CheckpointError, Layout, load_shard, open_checkpoint
 from tests.checking import assert_same_weights, read_all, same_bits
-from tests.making import DOWN, edited_json, edited_tensors, named, packed_config, random_packed, write
+from tests.making import (
+    COMMITTED,
+    DOWN,
+    copy_of,
+    edited_json,
+    edited_tensors,
+    named,
+    packed_config,
+    random_packed,
+    write,
+)
 
 HADAMARD = {"config_groups": {"r3": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}}}
 
@@ -166,3 +176,25 @@ def test_block_fp8_with_exponents_for_scales(dtype, kernel, tmp_path):
     source = write(tmp_path, {"x.weight": codes, "x.scale": exponents.view(dtype)}, quantization_config=config)
     scales = (2.0 ** (exponents.double() - 127)).repeat_interleave(128, 0).repeat_interleave(128, 1)[:200, :130]
     assert same_bits(open_checkpoint(source).read("x.weight", dtype=torch.float32), (codes.double() * scales).float())
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"group_size": 17}, {"group_size": 17}, "NVFP4 in groups of 17"),  # has as many scales as groups of 16
+        (
+            {"group_size": 16},
+            {"group_size": 32},
+            "For group_size, config.json says 16 and hf_quant_config.json says 32",
+        ),
+        ({"quant_algo": "MXFP4"}, {}, "For quant_algo, config.json says MXFP4"),
+        ({"config_groups": {"group_0": []}}, {}, "malformed"),
+    ],
+)
+def test_model_optimizer_settings_that_cannot_be_right(first, second, message, tmp_path):
+    folder = copy_of(COMMITTED / "modelopt-llama4-nvfp4", tmp_path)
+    with edited_json(folder / "config.json") as config, edited_json(folder / "hf_quant_config.json") as side:
+        config["quantization_config"] |= first
+        side["quantization"] |= second
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(folder)

@@ -37,8 +37,18 @@ class _Algorithm(msgspec.Struct, frozen=True):
     group_size: Positive | None = None
 
 
+class _Weights(msgspec.Struct):
+    block_structure: list[int] = []
+
+
+class _Group(msgspec.Struct):
+    weights: _Weights | None = None
+
+
 class _Config(_Algorithm, frozen=True):
     quantized_layers: dict[str, _Algorithm] = {}
+    config_groups: dict[str, _Group] = {}
+    """They decide nothing, but a packed shard's config restates them."""
 
 
 class _Stored(msgspec.Struct):
@@ -83,6 +93,8 @@ def _fp8_block(stored: _Stored) -> Encoding:
 
 def _nvfp4(stored: _Stored) -> Encoding:
     size = stored.group_size or 16
+    if size not in (16, 32):
+        raise unsupported(f"NVFP4 in groups of {size}, not 16 or 32")
     codes = replace(_FP4, packed_axis=ROWS if stored.bmm else COLUMNS)
     scale = replace(_SCALE, dtypes=(torch.float8_e4m3fn,), cell=(size, 1) if stored.bmm else (1, size))
     axes = axes_of(stored.parts, "weight_scale_2", "", "e" if stored.bmm else "1")
@@ -122,13 +134,10 @@ class ModelOptimizer:
         """Either of config.json's section and hf_quant_config.json may hold a setting alone."""
         first = read_settings(config, _Config)
         second = read_settings(side_file.get("quantization", {}), _Config, "hf_quant_config.json")
-        algorithms = {each.quant_algo.upper() for each in (first, second)} - {""}
-        if len(algorithms) > 1:
-            raise CheckpointError(
-                f"config.json says {first.quant_algo} and hf_quant_config.json says {second.quant_algo}. "
-                "One of them is from another export; restore the right one."
-            )
-        self._default = _Algorithm("".join(algorithms), first.group_size or second.group_size)
+        self._default = _Algorithm(
+            _agreed("quant_algo", first.quant_algo.upper(), second.quant_algo.upper()),
+            _agreed("group_size", first.group_size, second.group_size),
+        )
         self._side_settings: dict[str, Any] = side_file.get("quantization", {})
         self._layers = second.quantized_layers | first.quantized_layers
         for each in (self._default, *self._layers.values()):
@@ -172,6 +181,15 @@ class ModelOptimizer:
         while self._layers and name and name not in self._layers:
             name = name.rpartition(".")[0]
         return self._layers.get(name, self._default)
+
+
+def _agreed(setting: str, first: Any, second: Any) -> Any:
+    if first and second and first != second:
+        raise CheckpointError(
+            f"For {setting}, config.json says {first} and hf_quant_config.json says {second}. "
+            "One of them is from another export; restore the right one."
+        )
+    return first or second
 
 
 def _regridded(algorithm: _Algorithm, grids: Grids) -> dict[str, Any]:

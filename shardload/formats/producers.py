@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from itertools import product
 from typing import Any
 
+import msgspec
+
 from shardload.errors import CheckpointError
 from shardload.formats.block_fp8 import BlockFP8
 from shardload.formats.compressed_tensors import CompressedTensors
@@ -84,13 +86,19 @@ def packed_config(config: Mapping[str, Any], modelopt_config: dict[str, Any], gr
     return with_quantization(config, settings)
 
 
+class _Activations(msgspec.Struct):
+    quant_algo: str = "NONE"
+    quantized_layers: dict[str, "_Activations"] = {}
+    config_groups: dict[str, Any] = {}
+    activation_scheme: Any = None
+    kv_cache_scheme: Any = None
+
+
 def quantizes_activations(config: Mapping[str, Any]) -> bool:
     """Whether the producer meant activations or the KV cache to be quantized as well."""
-    settings = quantization_config(config)
-    groups = (settings.get("config_groups") or {}).values()
-    if any(isinstance(group, dict) and group.get("input_activations") for group in groups):
+    stated = read_settings(quantization_config(config), _Activations)
+    if any(isinstance(group, dict) and group.get("input_activations") for group in stated.config_groups.values()):
         return True
-    layers = (settings.get("quantized_layers") or {}).values()
-    algorithms = {str(each.get("quant_algo")).upper() for each in (settings, *layers)}
+    algorithms = {each.quant_algo.upper() for each in (stated, *stated.quantized_layers.values())}
     weight_only = all(each in ("NONE", "MIXED_PRECISION", "FP8_PB_WO") or "A16" in each for each in algorithms)
-    return not weight_only or bool(settings.get("activation_scheme") or settings.get("kv_cache_scheme"))
+    return not weight_only or bool(stated.activation_scheme or stated.kv_cache_scheme)

@@ -103,46 +103,52 @@ def _sample(name):
 
 
 def _copy(rng, folder):
-    return Path(shutil.copytree(_sample(rng.choice(QUANTIZED)), folder, dirs_exist_ok=True))
+    shutil.copytree(sample := _sample(rng.choice(QUANTIZED)), folder, dirs_exist_ok=True)
+    return sample
 
 
-def _judge(rng, folder):
+def _judge(rng, folder, sample):
     diagnose(Survey(Peers(), folder), deep=False)
     checkpoint, packed = open_checkpoint(folder), rng.random() < 0.3
-    shard = load_shard(
-        checkpoint, rng.choice([Layout(), Layout(tp=2, ep=2), Layout(tp=2)]), rank=0, packed=packed, regrid=packed
-    )
+    layout = rng.choice([Layout(), Layout(tp=2, ep=2), Layout(tp=2)])
+    shard = load_shard(checkpoint, layout, rank=0, packed=packed, regrid=packed)
     values = {name: shard.decode(name) for name in shard.regions}
+    names = rng.sample(sorted(values), min(8, len(values)))
+
+    def decoded_from(source):
+        oracle = Oracle(str(source))
+        return {name: oracle.decode(name, checkpoint.weights[name].shape, values[name].dtype)[0] for name in names}
+
     try:
-        oracle = Oracle(str(folder))
-        names = rng.sample(sorted(values), min(8, len(values)))
-        wholes = {name: oracle.decode(name, checkpoint.weights[name].shape, values[name].dtype)[0] for name in names}
-    except Exception:
-        return "loaded, where the independent decoders fail"
+        wholes, outcome = decoded_from(folder), "right"
+    except Exception:  # the libraries also refuse damage to settings that decide no value
+        wholes, outcome = decoded_from(sample), "as before the damage"
     assert [name for name, whole in wholes.items() if count_differences(values[name], whole, shard.regions[name])] == []
-    return "right"
+    return outcome
 
 
 def header(rng, folder):
-    data = (path := _copy(rng, folder) / "model.safetensors").read_bytes()
+    sample, path = _copy(rng, folder), folder / "model.safetensors"
+    data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     text = mutated(rng, data[8:end])
     length = len(text) if rng.random() < 0.95 else rng.choice([0, len(text) - 1, len(data), rng.getrandbits(64)])
     path.write_bytes(length.to_bytes(8, "little") + text + data[end:])
-    return _judge(rng, folder)
+    return _judge(rng, folder, sample)
 
 
 def index(rng, folder):
-    path = split_in_two(_copy(rng, folder)) / "model.safetensors.index.json"
+    sample = _copy(rng, folder)
+    path = split_in_two(folder) / "model.safetensors.index.json"
     path.write_bytes(mutated(rng, path.read_bytes()))
-    return _judge(rng, folder)
+    return _judge(rng, folder, sample)
 
 
 def config(rng, folder):
-    side = _copy(rng, folder) / "hf_quant_config.json"
+    sample, side = _copy(rng, folder), folder / "hf_quant_config.json"
     path = side if side.exists() and rng.random() < 0.3 else folder / "config.json"
     path.write_bytes(mutated(rng, path.read_bytes()))
-    return _judge(rng, folder)
+    return _judge(rng, folder, sample)
 
 
 def manifest(rng, folder):
