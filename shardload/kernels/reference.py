@@ -6,7 +6,8 @@ from shardload.formats.encoding import COLUMNS, ROWS, Field, Role
 from shardload.kernels import faults
 from shardload.planning.schedule import Band, Piece, Window
 
-_ELEMENTS_AT_ONCE = 1 << 18  # bounds the temporaries, which are many times the packed size
+# These bound the temporaries, which are many times the packed size. Off the CPU, each step also waits for the device.
+_ELEMENTS_AT_ONCE, _ELEMENTS_AT_ONCE_OFF_CPU = 1 << 18, 1 << 21
 _MANTISSA_BITS = {"e2m1": 1, "e2m3": 3}
 
 
@@ -15,7 +16,7 @@ def decode(staged: torch.Tensor, band: Band, piece: Piece, into: torch.Tensor) -
     *leading, top, left = piece.start
     destination = into[tuple(leading)][top : top + len(piece.rows), left : left + len(piece.columns)]
     matrix = _Matrix(staged, band)
-    height = max(1, _ELEMENTS_AT_ONCE // len(piece.columns))
+    height = max(1, (_ELEMENTS_AT_ONCE if into.is_cpu else _ELEMENTS_AT_ONCE_OFF_CPU) // len(piece.columns))
     for start in range(0, len(piece.rows), height):
         destination[start : start + height] = matrix.values(
             piece.rows[start : start + height], piece.columns, into.dtype
@@ -44,7 +45,7 @@ class _Matrix:
             if values.dtype == dtype or not dtype.is_floating_point:
                 return values
             return self._rounded(values if values.dtype == torch.float64 else values.float(), dtype, [values])
-        at = [torch.tensor(axis, device=self._device) for axis in (rows, columns)]
+        at = [torch.arange(axis.start, axis.stop, axis.step, device=self._device) for axis in (rows, columns)]
         terms = {role: self._term(role, at) for role in self._fields if role is not Role.GROUP_INDEX}
         codes, scale = terms[Role.CODES], terms[Role.SCALE]
         if (second := terms.get(Role.GLOBAL_SCALE)) is not None:
