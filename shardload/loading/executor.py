@@ -4,7 +4,10 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import groupby, islice
+from operator import attrgetter
 
 import torch
 
@@ -18,6 +21,7 @@ from shardload.planning.schedule import BATCH_BYTES, Batch, bands_of, batches_of
 from shardload.storage.fetching import REQUEST_BYTES, REQUESTS_AT_ONCE, Fetcher, RemoteFile
 
 DEFAULT_STAGING_BYTES = 64 << 20
+_BATCHES_AHEAD = 8  # the disk fetches these while the threads decode
 
 
 class Execution:
@@ -51,6 +55,7 @@ class Execution:
             bands = bands if self._rounds is None else self._rounds.own_bands
             remote = any(isinstance(band.windows[0].file, RemoteFile) for band in bands)
             self._batches = deque(batches_of(bands, min(REQUEST_BYTES if remote else staging.batch_bytes, share)))
+        self._unannounced = deque(islice(self._batches, _BATCHES_AHEAD, None))
         self._buffer_bytes = max((batch.nbytes for batch in self._batches), default=1)
         # Threads that mostly wait for the network need no cores.
         wanted = min(max(threads, REQUESTS_AT_ONCE) if remote else threads, len(self._batches))
@@ -116,6 +121,9 @@ class Execution:
 
     def _next_batch(self) -> Batch | None:
         self._check()
+        with suppress(IndexError):
+            for file, reads in groupby(self._unannounced.popleft().reads, attrgetter("file")):
+                file.expect_reads((read.offset, read.nbytes) for read in reads)
         try:
             return self._batches.popleft()
         except IndexError:

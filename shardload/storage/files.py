@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -37,6 +38,9 @@ class File:
             f"This rank does not have all of {self.path}. Pass `group`, so that the ranks that do can send it, and "
             "leave `exchange` at auto."
         )
+
+    def expect_reads(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """A hint that each (offset, count) will be read soon."""
 
     def changed(self, size: int) -> CheckpointError:
         return CheckpointError(
@@ -78,6 +82,12 @@ class LocalFile(File):
             raise CheckpointError(f"{self.path} cannot be read: {error.strerror}.") from None
         if not complete or (status.st_size, status.st_mtime_ns) != (self.size, self._modified_ns):
             raise self.changed(status.st_size)
+
+    def expect_reads(self, ranges: Iterable[tuple[int, int]]) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError), open(self.path, "rb", buffering=0) as file:  # the read itself reports faults
+                for offset, count in ranges:
+                    os.posix_fadvise(file.fileno(), offset, count, os.POSIX_FADV_WILLNEED)
 
 
 def _fill(descriptor: int, offset: int, buffer: memoryview) -> bool:

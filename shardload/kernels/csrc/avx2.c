@@ -9,7 +9,7 @@
 #define INLINE static inline __attribute__((always_inline)) AVX2
 
 /* Sources of values, besides E4M3 and the whole floats. */
-enum { INT_STREAM = UINT, INT_BYTES = INT, MINIFLOAT = E2M1 };
+enum { INT_STREAM = UINT, INT_BYTES = INT, MINIFLOAT = E2M1, INT_WORDS = -1 };
 enum Factors { PER_CELL, PER_SIXTEEN, PER_COLUMN, WITH_CHANNEL };
 
 typedef struct { __m256 low, high; } Sixteen;
@@ -18,6 +18,7 @@ typedef struct {
     __m256i pick, lift; /* move each code to the top of a 16-bit lane */
     __m128i drop;       /* and down again, alone */
     __m256i flip;
+    __m256i shift, mask; /* take a row's code out of each word */
     __m256i half_mask;  /* a minifloat, shifted into a float16, is its value over `gain` */
     __m256 gain;
     __m256i largest;    /* of the E4M3 codes or whole floats seen */
@@ -41,7 +42,7 @@ INLINE Sixteen twice(__m256 eight) { return (Sixteen){eight, eight}; }
 INLINE Sixteen repeat(float value) { return twice(_mm256_set1_ps(value)); }
 INLINE Sixteen times(Sixteen a, Sixteen b) { return (Sixteen){a.low * b.low, a.high * b.high}; }
 INLINE Sixteen minus(Sixteen a, Sixteen b) { return (Sixteen){a.low - b.low, a.high - b.high}; }
-INLINE int is_integer(int source) { return source == INT_STREAM || source == INT_BYTES; }
+INLINE int is_integer(int source) { return source == INT_STREAM || source == INT_BYTES || source == INT_WORDS; }
 INLINE int is_minifloat(int source) { return source == MINIFLOAT || source == E4M3; }
 
 INLINE Lanes lanes_for(const Strip *strip) {
@@ -51,6 +52,7 @@ INLINE Lanes lanes_for(const Strip *strip) {
         .lift = _mm256_sll_epi16(load256(LIFTS[pitch - 1]), _mm_cvtsi64_si128(pitch - bits)),
         .drop = _mm_cvtsi64_si128(16 - bits),
         .flip = _mm256_set1_epi32(sign_flip(strip->kind, bits)),
+        .mask = _mm256_set1_epi32((1 << bits) - 1),
         .half_mask = _mm256_set1_epi16((int16_t)(strip->kind == E2M1 ? 0x8E00 : 0x8F80)),
         .gain = _mm256_set1_ps(strip->kind == E4M3 ? 0x1p8f : 0x1p14f),
     };
@@ -80,6 +82,10 @@ INLINE __m256 from_bytes(const Lanes *lanes, const uint8_t *at) {
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)at)) ^ lanes->flip);
 }
 
+INLINE __m256 from_words(const Lanes *lanes, const uint8_t *at) {
+    return _mm256_cvtepi32_ps(_mm256_srlv_epi32(load256(at), lanes->shift) & lanes->mask);
+}
+
 /* Minifloats come without their gain. */
 INLINE Sixteen values_at(Lanes *lanes, const uint8_t *at, int source) {
     switch (source) {
@@ -88,6 +94,7 @@ INLINE Sixteen values_at(Lanes *lanes, const uint8_t *at, int source) {
         return (Sixteen){_mm256_cvtepi32_ps(widen(codes, 0)), _mm256_cvtepi32_ps(widen(codes, 1))};
     }
     case INT_BYTES: return (Sixteen){from_bytes(lanes, at), from_bytes(lanes, at + 8)};
+    case INT_WORDS: return (Sixteen){from_words(lanes, at), from_words(lanes, at + 32)};
     case MINIFLOAT: return from_minifloats(lanes, lifted(lanes, at));
     case E4M3: {
         const __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load128(at)), 7) & _mm256_set1_epi16(~0x4000);
@@ -143,6 +150,7 @@ INLINE int by_arithmetic(const Strip *strip, int64_t rows, int64_t first, int64_
         const uint8_t *codes = strip->codes[row] + first_byte;
         const float *scales = strip->scales[row] + skipped, *zeros = strip->zeros[row] + skipped;
         const float *channel = first_channel;
+        if (source == INT_WORDS) lanes.shift = _mm256_set1_epi32(strip->shifts[row]);
         uint8_t *out = top + row * row_bytes;
         for (int64_t column = first, cell_stop = first_stop; column < stop; cell_stop += cell, scales++, zeros++) {
             Sixteen scale = repeat(*scales), zero = repeat(*zeros);
@@ -232,6 +240,7 @@ INLINE int by_table(const Strip *strip, int64_t rows, int64_t first, int64_t sto
 
 INLINE int from_to(WORK_PARAMETERS, int source, int out_kind) {
     if (source >= BF16) return by_arithmetic(WORK, source, out_kind, PER_CELL);
+    if (source == INT_WORDS) return !strip->channel && by_arithmetic(WORK, source, out_kind, PER_COLUMN);
     if (strip->channel) return strip->cell > 1 && by_arithmetic(WORK, source, out_kind, WITH_CHANNEL);
     if (strip->cell == 1) return by_arithmetic(WORK, source, out_kind, PER_COLUMN);
     if (strip->cell == 16) return by_arithmetic(WORK, source, out_kind, PER_SIXTEEN);
@@ -250,6 +259,7 @@ INLINE int from(WORK_PARAMETERS, int source) {
 }
 
 AVX2 int decode_avx2(WORK_PARAMETERS) {
+    if (in_words(strip)) return from(WORK, INT_WORDS);
     switch (strip->kind) {
     case UINT: return strip->pitch == 8 ? from(WORK, INT_BYTES) : from(WORK, INT_STREAM);
     case INT: return strip->pitch == 8 && from(WORK, INT_BYTES);

@@ -1,4 +1,4 @@
-/* A strip's codes in one of the two forms that the decoders read: a dense stream along each row, or a byte each. */
+/* A strip's codes in a form that the decoders read: a dense stream along each row, a byte each, or a word each. */
 #include "walk.h"
 
 /* The word in which a value starts, and the one after that in which it ends. */
@@ -38,7 +38,28 @@ static void close_gaps(const uint8_t *words, int64_t count, int64_t used_bits, u
     }
 }
 
+/* Where each column has its own factors, the arithmetic takes a word for each code anyway. */
+static int stays_in_words(const Walk *w) {
+    const Field *field = &w->codes;
+    return w->strip.cell == 1 && field->packed_axis == ROW_AXIS && field->kind == UINT && field->word_bits == 32 &&
+           (field->word_aligned || 32 % field->bits == 0);
+}
+
+static void aim_at_words(Walk *w, int64_t row, int64_t rows, int64_t first) {
+    Strip *strip = &w->strip;
+    strip->kind = UINT, strip->bits = w->codes.bits, strip->pitch = 32, strip->codes_from = first / 8 * 8;
+    for (int64_t i = 0; i < rows; i++, row += w->area.row_step) {
+        const int64_t bit = bit_of_row(&w->codes, row);
+        strip->codes[i] = w->code_bytes + (w->code_base + (bit >> 5) * w->codes.row_bytes + 4 * strip->codes_from);
+        strip->shifts[i] = bit & 31;
+    }
+}
+
 void aim_at_codes(Walk *w, int64_t row, int64_t rows, int64_t first, int64_t stop) {
+    if (stays_in_words(w)) {
+        aim_at_words(w, row, rows, first);
+        return;
+    }
     const Field *field = &w->codes;
     Strip *strip = &w->strip;
     const int spread = field->packed_axis == ROW_AXIS || field->interleaved;

@@ -91,8 +91,7 @@ static void unpack_words(const uint8_t *restrict words, int64_t bits, uint32_t a
 VECTORISED static void unpack_across(const Field *field, const uint8_t *staging, int64_t base, int64_t row,
                                      int64_t first, int64_t count, uint8_t *restrict codes) {
     const int bits = (int)field->bits, word_bits = (int)field->word_bits;
-    const int64_t slot = field->interleaved ? interleaved_slot(row) : row;
-    const int64_t bit = slot * bits + (field->word_aligned ? slot / (32 / bits) * (32 % bits) : 0);
+    const int64_t bit = bit_of_row(field, row);
     const int shift = bit & (word_bits - 1), straddles = shift + bits > word_bits;
     const uint8_t mask = (1 << bits) - 1;
     const int64_t at = base + (word_bits == 8 ? bit >> 3 : bit >> 5) * field->row_bytes + first * word_bits / 8;

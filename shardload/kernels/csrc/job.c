@@ -7,7 +7,7 @@
 
 #include "walk.h"
 
-Walk *new_walk(void) { return malloc(sizeof(Walk)); }
+Walk *new_walk(void) { return aligned_alloc(_Alignof(Walk), sizeof(Walk)); }
 
 /* Stored values choose which scale is read, so all of them are checked before any is used. */
 static enum Status find_shuffled_axis(const Walk *w, int *shuffled_axis) {

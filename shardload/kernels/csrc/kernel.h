@@ -53,6 +53,7 @@ typedef struct {
 typedef struct {
     const uint8_t *codes[STRIP_ROWS]; /* the code of column `codes_from`; the others follow, `pitch` bits apart */
     int64_t codes_from, kind, bits, pitch;
+    int shifts[STRIP_ROWS]; /* if `in_words`, the bit of each word at which the row's code starts */
     const float *scales[STRIP_ROWS], *zeros[STRIP_ROWS]; /* column c has entry c / cell - first_cell */
     int64_t cell, first_cell;                            /* zeros include the codes' offset */
     const float *channel; /* NULL, or a further factor: column c has entry c - channel_from */
@@ -70,6 +71,14 @@ static inline uint32_t as_bits(float value) { uint32_t v; memcpy(&v, &value, 4);
 static inline int64_t interleaved_slot(int64_t index) {
     return (index & ~7) | (index & 7) >> 1 | (index & 1) << 2;
 }
+
+/* Where a row's codes start among the words that are packed down each column. */
+static inline int64_t bit_of_row(const Field *field, int64_t row) {
+    const int64_t slot = field->interleaved ? interleaved_slot(row) : row;
+    return slot * field->bits + (field->word_aligned ? slot / (32 / field->bits) * (32 % field->bits) : 0);
+}
+
+static inline int in_words(const Strip *strip) { return strip->kind == UINT && strip->pitch == 32; }
 
 /* XOR with this turns two's complement into an unsigned code, greater by the same amount. */
 static inline int sign_flip(int64_t kind, int64_t bits) { return kind == INT ? 1 << (bits - 1) : 0; }

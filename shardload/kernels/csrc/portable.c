@@ -30,10 +30,14 @@ static void store(const float *restrict values, int64_t count, int64_t kind, uin
 static void read_codes(const Strip *strip, int64_t row, int64_t first, int64_t count, float *values) {
     uint8_t unpacked[STRETCH];
     const uint8_t *stored = unpacked;
+    const int64_t skipped = first - strip->codes_from;
     if (strip->pitch < 8)
-        unpack_stream(strip->codes[row], strip->bits, 0, first - strip->codes_from, count, unpacked);
+        unpack_stream(strip->codes[row], strip->bits, 0, skipped, count, unpacked);
+    else if (in_words(strip))
+        for (int64_t i = 0; i < count; i++)
+            unpacked[i] = load32(strip->codes[row] + 4 * (skipped + i)) >> strip->shifts[row] & ((1 << strip->bits) - 1);
     else
-        stored = strip->codes[row] + (first - strip->codes_from) * (strip->pitch / 8);
+        stored = strip->codes[row] + skipped * (strip->pitch / 8);
     to_floats(strip->kind, stored, count, sign_flip(strip->kind, strip->bits), values);
 }
 

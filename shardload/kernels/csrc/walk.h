@@ -6,6 +6,8 @@
 
 enum { BLOCK_ROWS = 256, SCATTERED_COLUMNS = 512, MOST_FACTORS = 16384, MARGIN = 192 };
 
+#define ON_A_LINE _Alignas(64) /* so that no vector straddles two cache lines */
+
 struct Walk {
     const Job *job;
     const uint8_t *staging;
@@ -16,16 +18,16 @@ struct Walk {
     /* The block's scales and zero points: `factor_rows` rows of the grid from `first_factor_row` on. */
     int64_t cell_rows, cell_columns, groups, first_factor_row, factor_rows, factor_stride, factor_columns[2];
     int bounded; /* no value that they give can be infinite, and no factor is NaN */
-    float scales[MOST_FACTORS], zeros[MOST_FACTORS], channel[CHUNK];
+    ON_A_LINE float scales[MOST_FACTORS], zeros[MOST_FACTORS], channel[CHUNK];
 
     /* The block's codes: the staged ones, or a turned copy. */
     Field codes;
     const uint8_t *code_bytes;
     int64_t code_base;
-    uint8_t turned_codes[MARGIN + (BLOCK_ROWS + 16) * (CHUNK + MARGIN)];
-    uint8_t spread_codes[STRIP_ROWS][CHUNK + MARGIN];
+    ON_A_LINE uint8_t turned_codes[MARGIN + (BLOCK_ROWS + 16) * (CHUNK + MARGIN)];
+    ON_A_LINE uint8_t spread_codes[STRIP_ROWS][CHUNK + MARGIN];
 
-    _Alignas(16) uint8_t block[BLOCK_ROWS * (SCATTERED_COLUMNS * 4 + 64)];
+    ON_A_LINE uint8_t block[BLOCK_ROWS * (SCATTERED_COLUMNS * 4 + 64)];
 };
 
 static inline int has(const Walk *w, int role) { return w->job->fields[role].bits != 0; }
