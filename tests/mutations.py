@@ -126,7 +126,7 @@ MUTATIONS = [
 ]
 
 
-def survives(copy, file, old, new, tests):
+def first_failure(copy, file, old, new, tests):
     path = copy / "shardload" / file
     text = path.read_text()
     assert text.count(old) == 1, f"{file} does not have {old!r} once"
@@ -137,11 +137,10 @@ def survives(copy, file, old, new, tests):
         subprocess.run(["gcc", *flags, *path.parent.glob("*.c"), "-o", built], check=True)
     topic, *options = tests.split()
     command = [sys.executable, "-m", "pytest", "-xq", f"tests/test_{topic}.py", *options]
-    status = subprocess.run(
-        command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True
-    ).returncode
-    assert status not in (2, 4, 5), f"pytest did not run the tests of {tests!r}"
-    return status == 0
+    environment = os.environ | {"PYTHONPATH": str(copy), "COLUMNS": "200"}
+    result = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
+    assert result.returncode not in (2, 4, 5), f"pytest did not run the tests of {tests!r}"
+    return next((line for line in result.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))), None)
 
 
 if __name__ == "__main__":
@@ -153,7 +152,7 @@ if __name__ == "__main__":
             copy = shutil.copytree(
                 ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "build", "__pycache__")
             )
-            survived = survives(copy, *mutation)
-        survivors += survived
-        print("SURVIVED" if survived else "caught  ", name, flush=True)
+            failure = first_failure(copy, *mutation)
+        survivors += failure is None
+        print(f"{name}: {failure or 'SURVIVED'}", flush=True)
     sys.exit(survivors)
