@@ -1,6 +1,7 @@
 """The one executor: threads that each read a batch into a staging buffer and decode it from there."""
 
 import ctypes
+import resource
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -56,6 +57,7 @@ class Execution:
             remote = any(isinstance(band.windows[0].file, RemoteFile) for band in bands)
             self._batches = deque(batches_of(bands, min(REQUEST_BYTES if remote else staging.batch_bytes, share)))
         self._unannounced = deque(islice(self._batches, _BATCHES_AHEAD, None))
+        self._blocks_read_before = _blocks_read()
         self._buffer_bytes = max((batch.nbytes for batch in self._batches), default=1)
         # Threads that mostly wait for the network need no cores.
         wanted = min(max(threads, REQUESTS_AT_ONCE) if remote else threads, len(self._batches))
@@ -122,12 +124,17 @@ class Execution:
     def _next_batch(self) -> Batch | None:
         self._check()
         with suppress(IndexError):
-            for file, reads in groupby(self._unannounced.popleft().reads, attrgetter("file")):
-                file.expect_reads((read.offset, read.nbytes) for read in reads)
+            self._announce(self._unannounced.popleft())
         try:
             return self._batches.popleft()
         except IndexError:
             return None
+
+    def _announce(self, batch: Batch) -> None:
+        """Only once the files prove cold, since hints would slow a warm load by a few percent."""
+        if _blocks_read() > self._blocks_read_before:
+            for file, reads in groupby(batch.reads, attrgetter("file")):
+                file.expect_reads((read.offset, read.nbytes) for read in reads)
 
     def _read(self, batch: Batch, buffer: memoryview) -> None:
         self._fetcher.read([(each.file, each.offset, buffer[each.staged_at :][: each.nbytes]) for each in batch.reads])
@@ -146,6 +153,10 @@ class Execution:
         memory = (ctypes.c_char * batch.nbytes).from_address(native.address_of(into, piece.start))
         self._read(batch, memoryview(memory).cast("B"))
         return True
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 def _raise_first(errors: list[BaseException], check: Callable[[], None]) -> None:
