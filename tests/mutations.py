@@ -68,7 +68,13 @@ MUTATIONS = [
         "shape",
         "shapes",
     ),
-    ("a skipped broadcast", "ranks/peers.py", "self._summed(self._on_backend(joined))", "joined", "groups -k union"),
+    (
+        "a skipped broadcast",
+        "catalog/state_dicts.py",
+        "peers.gather(own, dict[str, _Sighting])",
+        "[own]",
+        "groups -k union",
+    ),
     (
         "headers of copies not compared",
         "catalog/survey.py",
