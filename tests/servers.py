@@ -104,7 +104,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not span or fault == "whole":
             return self._reply(200, path.read_bytes(), headers)
         start, last = int(span[1]), min(int(span[2] or status.st_size), status.st_size - 1)
-        start += fault == "shifted" and last > start
+        if fault == "shifted" and start:  # of the right length, so only Content-Range shows it
+            start, last = start - 1, last - 1
         with path.open("rb") as file:
             body = os.pread(file.fileno(), max(0, last + 1 - start), start)
         headers["Content-Range"] = f"bytes {start}-{last}/{status.st_size}"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from shardload import CheckpointError, Layout, load_shard, open_checkpoint
+from shardload.verify.oracle import Oracle
 from tests.checking import assert_same_weights, read_all, same_bits
 from tests.making import (
     COMMITTED,
@@ -198,3 +199,24 @@ def test_model_optimizer_settings_that_cannot_be_right(first, second, message, t
         side["quantization"] |= second
     with pytest.raises(CheckpointError, match=message):
         open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("modelopt-llama4-nvfp4", "config_groups"), ("gptq-qwen3_moe-w3-g32-asym-v1-gptqmodel", "dynamic")],
+)
+def test_a_null_entry_counts_as_absent_in_a_packed_shard_too(name, setting, tmp_path):
+    folder, options = copy_of(COMMITTED / name, tmp_path), {"rank": 0, "packed": True, "regrid": True}
+    with edited_json(folder / "config.json") as config:
+        config["quantization_config"][setting] = {"unused": None}
+    layout = Layout(tp=4 if "gptq" in name else 1)
+    shard, original = (load_shard(each, layout, **options) for each in (folder, COMMITTED / name))
+    assert_same_weights(shard.tensors, original.tensors)
+
+
+def test_flat_channel_scales_of_a_square_weight_belong_to_its_rows(tmp_path):
+    parts, _, expected = random_packed(torch.Generator(), (32, 32), 4, "channel")
+    parts["weight_scale"] = parts["weight_scale"].flatten()
+    write(tmp_path, named("layer", parts), quantization_config=packed_config(num_bits=4, strategy="channel"))
+    assert torch.equal(open_checkpoint(tmp_path).read("layer.weight", dtype=torch.float32), expected)
+    assert torch.equal(Oracle(str(tmp_path)).decode("layer.weight", (32, 32), torch.float32)[0], expected)

@@ -73,7 +73,7 @@ class GPTQ:
         return self._patterns.first_match(name.removesuffix(".weight"))
 
     def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
-        overrides = [changes for pattern, changes in (settings.get("dynamic") or {}).items() if pattern[:2] != "-:"]
+        overrides = [settings["dynamic"][pattern] for pattern in self._config.dynamic if pattern[:2] != "-:"]
         for section in (*overrides, settings) if grids else ():
             own = read_settings(settings | section, _GPTQConfig)
             section["group_size"] = own.group_size if own.desc_act else group_on(grids, own.group_size)

@@ -172,7 +172,7 @@ class ModelOptimizer:
                 settings.setdefault("ignore" if key == "exclude_modules" else key, value)
         layers = {name: _regridded(each, grids) for name, each in self._layers.items()}
         settings |= _regridded(self._default, grids) | ({"quantized_layers": layers} if layers else {})
-        for group in (settings.get("config_groups") or {}).values():
+        for group in filter(None, (settings.get("config_groups") or {}).values()):
             weights = group.get("weights") or {}
             if finer := grids.get(tuple(weights.get("block_structure") or ())):
                 weights["block_structure"] = list(finer)

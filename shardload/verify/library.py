@@ -38,6 +38,9 @@ class Library:
         args, codes = scheme.weights, parts.get("weight_packed", parts.get("weight"))
         if parts.get("weight_shape", torch.empty(0)).shape != (len(shape),):
             parts["weight_shape"] = torch.tensor(shape)
+        for part in ("weight_scale", "weight_zero_point"):
+            if args.strategy == "channel" and part in parts and parts[part].ndim == 1:
+                parts[part] = parts[part][:, None]  # the library would spread it along the inputs
         shapes = {part: list(each.shape) for part, each in parts.items()}
         shapes["weight"] = parts["weight_shape"].tolist()
         words = codes is not None and codes.dtype == torch.int32
