@@ -96,6 +96,14 @@ def test_damage_is_found(moe, tmp_path, capsys):
         load_shard(tmp_path, LAYOUT, rank=1)
 
 
+@pytest.mark.parametrize("stray", ["first/shard-pp0-tp0-ep0-etp0", "second/shard-pp0-tp1-ep0-etp1"])
+def test_a_file_of_another_rank_or_snapshot_is_refused_though_its_shapes_are_the_same(stray, moe, tmp_path):
+    first, _ = (snapshot_of(moe, tmp_path / name, Layout(tp=2)) for name in ("first", "second"))
+    (tmp_path / f"{stray}.safetensors").replace(first / "shard-pp0-tp1-ep0-etp1.safetensors")
+    with pytest.raises(CheckpointError, match="is not the file that the manifest describes"):
+        load_shard(first, Layout(tp=2), rank=1)
+
+
 def test_the_command_saves_and_loads(moe, tmp_path, capsys):
     flags = ["--packed", "--json", "--device=cpu"]
     assert main(["load", str(moe), f"--save={tmp_path}", "--verify", *flags]) == 0

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import uuid
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -126,7 +127,8 @@ def _save(shard: Shard, folder: Path) -> RankEntry:
     position = shard._origin.plan.position
     stem = "shard-" + "-".join(f"{axis}{index}" for axis, index in position._asdict().items())
     record = msgspec.json.encode(record_of(shard._origin.plan))
-    save_tensors(folder / f"{stem}.safetensors", shard.tensors)
+    # Otherwise the file of another rank, or of another snapshot, could have the very header that a load checks.
+    save_tensors(folder / f"{stem}.safetensors", shard.tensors, {"id": uuid.uuid4().hex})
     with writing(folder):
         (folder / f"{stem}.json").write_bytes(record)
     file = LocalFile(folder / f"{stem}.safetensors")
