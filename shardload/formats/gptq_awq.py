@@ -56,14 +56,14 @@ class GPTQ:
         if settings.pack_dtype.removeprefix("torch.") != "int32":
             raise unsupported(f"GPTQ with pack_dtype {settings.pack_dtype!r}")
         # The stored tensors show what was left out.
-        overrides = {pattern: changes for pattern, changes in settings.dynamic.items() if not pattern.startswith("-:")}
-        self._patterns = Patterns(pattern.removeprefix("+:") for pattern in overrides)
-        self._changes = list(overrides.values())
+        self._overrides = [pattern for pattern in settings.dynamic if not pattern.startswith("-:")]
+        self._patterns = Patterns(pattern.removeprefix("+:") for pattern in self._overrides)
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         settings = self._config
         if (number := self.rule_for(name)) is not None:
-            settings = read_settings(msgspec.structs.asdict(settings) | self._changes[number], _GPTQConfig)
+            changes = settings.dynamic[self._overrides[number]]
+            settings = read_settings(msgspec.structs.asdict(settings) | changes, _GPTQConfig)
         if settings.bits not in (2, 3, 4, 8):
             raise unsupported(f"{settings.bits}-bit GPTQ ({name})", "its producers pack in different ways")
         indexed = settings.desc_act or "g_idx" in parts
@@ -73,7 +73,7 @@ class GPTQ:
         return self._patterns.first_match(name.removesuffix(".weight"))
 
     def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
-        overrides = [settings["dynamic"][pattern] for pattern in self._config.dynamic if pattern[:2] != "-:"]
+        overrides = [settings["dynamic"][pattern] for pattern in self._overrides]
         for section in (*overrides, settings) if grids else ():
             own = read_settings(settings | section, _GPTQConfig)
             section["group_size"] = own.group_size if own.desc_act else group_on(grids, own.group_size)

@@ -5,9 +5,8 @@ import resource
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby
 from operator import attrgetter
 
 import torch
@@ -56,7 +55,6 @@ class Execution:
             bands = bands if self._rounds is None else self._rounds.own_bands
             remote = any(isinstance(band.windows[0].file, RemoteFile) for band in bands)
             self._batches = deque(batches_of(bands, min(REQUEST_BYTES if remote else staging.batch_bytes, share)))
-        self._unannounced = deque(islice(self._batches, _BATCHES_AHEAD, None))
         self._blocks_read_before = _blocks_read()
         self._buffer_bytes = max((batch.nbytes for batch in self._batches), default=1)
         # Threads that mostly wait for the network need no cores.
@@ -123,18 +121,22 @@ class Execution:
 
     def _next_batch(self) -> Batch | None:
         self._check()
-        with suppress(IndexError):
-            self._announce(self._unannounced.popleft())
         try:
-            return self._batches.popleft()
+            batch = self._batches.popleft()
         except IndexError:
             return None
-
-    def _announce(self, batch: Batch) -> None:
-        """Only once the files prove cold, since hints would slow a warm load by a few percent."""
+        # Only once the files prove cold, since hints would slow a warm load by a few percent.
         if _blocks_read() > self._blocks_read_before:
-            for file, reads in groupby(batch.reads, attrgetter("file")):
-                file.expect_reads((read.offset, read.nbytes) for read in reads)
+            self._announce_ahead()
+        return batch
+
+    def _announce_ahead(self) -> None:
+        try:
+            ahead = self._batches[_BATCHES_AHEAD - 1]
+        except IndexError:
+            return
+        for file, reads in groupby(ahead.reads, attrgetter("file")):
+            file.expect_reads((read.offset, read.nbytes) for read in reads)
 
     def _read(self, batch: Batch, buffer: memoryview) -> None:
         self._fetcher.read([(each.file, each.offset, buffer[each.staged_at :][: each.nbytes]) for each in batch.reads])
