@@ -16,6 +16,7 @@ import msgspec
 from shardload.errors import CheckpointError
 from shardload.storage.fetching import REQUEST_BYTES, read_ranges
 from shardload.storage.files import File, LocalFile
+from shardload.storage.switching import is_present
 from shardload.storage.writer import writing
 
 FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".gguf")
@@ -88,14 +89,14 @@ class LocalDirectory(Directory):
     def entries(self) -> list[str]:
         try:
             # Hidden files are never weights; macOS leaves `._model.safetensors` on foreign disks.
-            return sorted(name for name in os.listdir(self.root) if not name.startswith("."))
+            return sorted(name for name in os.listdir(self.root) if not name.startswith(".") and self.has(name))
         except FileNotFoundError:
             return []  # other nodes may have the folder
         except OSError as error:
             raise CheckpointError(f"{self.root} cannot be listed: {error.strerror}.") from None
 
     def has(self, name: str) -> bool:
-        return os.path.lexists(self.root / name)
+        return is_present(self.root / name)
 
     def file(self, name: str) -> File:
         return LocalFile(self.root / name, name)

@@ -1,0 +1,45 @@
+"""Walking and syncing a local folder without following its symbolic links."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def is_folder(path: Path) -> bool:
+    """Return whether `path` is a folder itself, and not a link to one."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def files_under(root: Path) -> list[str]:
+    """Return the relative names of all files and links below `root`."""
+    paths = root.rglob("*") if is_folder(root) else ()
+    return sorted(str(path.relative_to(root)) for path in paths if not is_folder(path))
+
+
+def obstacle(root: Path, name: str) -> Path | None:
+    """Return what keeps `name` from being a file of `root`: a folder in its place, or a file or link above it."""
+    above = (root / parent for parent in reversed(Path(name).parents[:-1]))
+    blocking = (path for path in above if os.path.lexists(path) and not is_folder(path))
+    return next(blocking, root / name if is_folder(root / name) else None)
+
+
+def move(name: str, source: Path, target: Path) -> None:
+    """Move a file to the same relative name in another folder."""
+    make_parent(target / name)
+    (source / name).replace(target / name)
+
+
+def make_parent(path: Path) -> None:
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def sync(*paths: Path) -> None:
+    for path in dict.fromkeys(paths):
+        # Some file systems cannot sync a folder, and a destination's parent may be unreadable.
+        with suppress(*([] if path.is_file() else [OSError])):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
