@@ -64,7 +64,7 @@ MUTATIONS = [
     (
         "a shape checked for one role only",
         "catalog/reading.py",
-        "(shape, place.kind, place.role, place.leaf)",
+        "(shape, role.kind, role.module, role.leaf)",
         "shape",
         "shapes",
     ),

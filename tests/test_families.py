@@ -24,7 +24,7 @@ def test_rules_cover_the_family_and_its_sizes_are_known(family, tmp_path):
                 shard.tensors[name].numel() * (2 if is_cut and "_a_proj" not in name else 1)
                 == weight.shape[0] * weight.shape[1]
             ), name
-            assert not is_cut or checkpoint.model.expected_shape(weight.place) == weight.shape, name
+            assert not is_cut or checkpoint.model_config.expected_shape(weight.role) == weight.shape, name
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])

@@ -10,7 +10,7 @@ import torch
 from shardload.catalog.experts import count_experts
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
-from shardload.families.model import FLOAT_DTYPES, Model, is_activation_scale
+from shardload.families.config import FLOAT_DTYPES, ModelConfig, is_activation_scale
 from shardload.storage.directories import Directory
 from shardload.storage.files import File
 
@@ -28,8 +28,8 @@ class Contents(NamedTuple):
 class Catalog:
     def __init__(self, contents: Contents) -> None:
         self.source, self.directory, self.config, self.modelopt_config, self.files, self._weights = contents
-        self.model = Model(self.config)
-        self.expert_counts = count_experts(self._weights.values(), self.model)
+        self.model_config = ModelConfig(self.config)
+        self.expert_counts = count_experts(self._weights.values(), self.model_config)
 
     @property
     def weights(self) -> Mapping[str, Weight]:
@@ -38,7 +38,7 @@ class Catalog:
     def resolve_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
         """The dtype that was asked for, else the config's, else that of most of the stored floats."""
         if dtype is None:
-            return self.model.dtype or self._commonest_dtype()
+            return self.model_config.dtype or self._commonest_dtype()
         if dtype not in FLOAT_DTYPES.values():
             raise LayoutError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}.")
         return dtype
@@ -48,7 +48,7 @@ class Catalog:
         stored = weight.encoding.codes.dtype
         if weight.encoding.quantized or stored == dtype:
             return dtype
-        kept = stored == torch.float32 and self.model.keeps_float32(weight.name, weight.place)
+        kept = stored == torch.float32 and self.model_config.keeps_float32(weight.name, weight.role)
         return stored if kept or not stored.is_floating_point or is_activation_scale(weight.name) else dtype
 
     def _commonest_dtype(self) -> torch.dtype:

@@ -5,33 +5,33 @@ from collections.abc import Iterable
 from shardload.catalog.problems import Problems
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError, listing
-from shardload.families.model import Model
+from shardload.families.config import ModelConfig
 from shardload.families.names import Kind
 
 
 def is_stacked(weight: Weight) -> bool:
     """Whether the first axis of this weight of an `<experts>` module counts experts."""
-    return weight.place.expert is None and len(weight.shape) == {"weight": 3, "bias": 2}.get(weight.place.leaf)
+    return weight.role.expert is None and len(weight.shape) == {"weight": 3, "bias": 2}.get(weight.role.leaf)
 
 
-def count_experts(weights: Iterable[Weight], model: Model, problems: Problems | None = None) -> dict[str, int]:
+def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Problems | None = None) -> dict[str, int]:
     modules: dict[str, list[Weight]] = {}
     routed: dict[str, int] = {}
     for weight in weights:
-        place = weight.place
-        if place.kind is Kind.EXPERTS and (place.expert is not None or is_stacked(weight)):
-            modules.setdefault(place.block, []).append(weight)
-        elif place.kind is Kind.ROUTER and len(weight.shape) == 2:
-            routed[f"{place.block}.experts"] = weight.shape[0]
+        role = weight.role
+        if role.kind is Kind.EXPERTS and (role.expert is not None or is_stacked(weight)):
+            modules.setdefault(role.block, []).append(weight)
+        elif role.kind is Kind.ROUTER and len(weight.shape) == 2:
+            routed[f"{role.block}.experts"] = weight.shape[0]
     attempt = (problems or Problems()).attempt
     return {name: attempt(_count, name, members, routed.get(name), model) or 0 for name, members in modules.items()}
 
 
-def _count(module: str, members: list[Weight], routed: int | None, model: Model) -> int:
-    stacks = {weight.name: weight.shape[0] for weight in members if weight.place.expert is None}
+def _count(module: str, members: list[Weight], routed: int | None, model: ModelConfig) -> int:
+    stacks = {weight.name: weight.shape[0] for weight in members if weight.role.expert is None}
     holders: dict[str, set[int]] = {}
     for weight in members:
-        if (expert := weight.place.expert) is not None and weight.place.leaf in ("weight", "bias"):
+        if (expert := weight.role.expert) is not None and weight.role.leaf in ("weight", "bias"):
             holders.setdefault(weight.name[len(f"{module}.{expert}.") :], set()).add(expert)
     stored = max([*stacks.values(), *(max(experts) + 1 for experts in holders.values())], default=0)
     # A layer may have a count of its own, if its router agrees.

@@ -15,8 +15,8 @@ from shardload.catalog.shapes import Extent, Extents, Siblings, check_shape, der
 from shardload.catalog.survey import Survey
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError
-from shardload.families.model import Model
-from shardload.families.names import place_of
+from shardload.families.config import ModelConfig
+from shardload.families.names import role_of
 from shardload.formats.compressed_tensors import CompressedTensors
 from shardload.formats.encoding import Encoding, Producer, header_shape
 from shardload.formats.parts import encoding_of, first_misfit, gather_parts
@@ -46,7 +46,7 @@ def find_weights(
     problems: Problems | None = None,
 ) -> dict[str, Weight]:
     """Those with a problem are left out, if `problems` collects them."""
-    problems, parts, finder = problems or Problems(), gather_parts(tensors), _Finder(producer, Model(config))
+    problems, parts, finder = problems or Problems(), gather_parts(tensors), _Finder(producer, ModelConfig(config))
     found = (problems.attempt(finder.from_header, name, parts[name]) for name in sorted(parts))
     weights = {each.name: each for each in found if each}
     padded = [weight for weight in weights.values() if weight.encoding.padded]
@@ -76,7 +76,7 @@ class _Likeness:
 class _Finder:
     """A model has tens of thousands of weights but only a few kinds, so each kind is described and checked once."""
 
-    def __init__(self, producer: Producer, model: Model) -> None:
+    def __init__(self, producer: Producer, model: ModelConfig) -> None:
         self._producer, self.model = producer, model
         self._kinds: dict[Hashable, _Likeness] = {}
         self._kind_of: dict[str, _Likeness] = {}
@@ -87,18 +87,18 @@ class _Finder:
         if (kind := self._kinds.get(key)) is None:
             kind = self._kinds[key] = self._describe(name, parts)
         self._kind_of[name] = kind
-        return Weight(name, kind.shape, kind.encoding, parts, place_of(name))
+        return Weight(name, kind.shape, kind.encoding, parts, role_of(name))
 
     def vouched(self, weight: Weight, shape: Shape, authority: int | None) -> Weight:
-        kind, place = self._kind_of[weight.name], weight.place
-        if (key := (shape, place.kind, place.role, place.leaf)) not in kind.sound:
-            check_shape(weight.name, place, shape, kind.encoding, kind.extents, self.model)
+        kind, role = self._kind_of[weight.name], weight.role
+        if (key := (shape, role.kind, role.module, role.leaf)) not in kind.sound:
+            check_shape(weight.name, role, shape, kind.encoding, kind.extents, self.model)
             kind.sound.add(key)
-        return Weight(weight.name, shape, kind.encoding, weight.parts, place, "stored", authority)
+        return Weight(weight.name, shape, kind.encoding, weight.parts, role, "stored", authority)
 
     def derived(self, weight: Weight, siblings: Siblings) -> Weight:
         kind = self._kind_of[weight.name]
-        shape = derive_shape(weight.name, weight.place, kind.encoding, kind.extents, self.model, siblings)
+        shape = derive_shape(weight.name, weight.role, kind.encoding, kind.extents, self.model, siblings)
         return replace(weight, shape=shape, shape_source="derived")
 
     def packings(self, weight: Weight) -> tuple[Encoding, ...]:
@@ -143,7 +143,7 @@ def _settle_shapes(
     if unsettled := [weight for weight in padded if weight.name not in settled]:
         known = ((settled.get(name), each) for name, each in weights.items())
         siblings = Siblings(
-            (each.place, (*each.shape[:-1], None) if each.encoding.padded and not sure else (sure or each).shape)
+            (each.role, (*each.shape[:-1], None) if each.encoding.padded and not sure else (sure or each).shape)
             for sure, each in known
         )
         settled |= {weight.name: problems.attempt(finder.derived, weight, siblings) for weight in unsettled}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from shardload.boxes import Shape
 from shardload.errors import CheckpointError, listing
-from shardload.families.model import Model, axis_names
-from shardload.families.names import Kind, Place
+from shardload.families.config import ModelConfig, axis_names
+from shardload.families.names import Kind, WeightRole
 from shardload.formats.encoding import Encoding, word_aligned
 from shardload.formats.parts import misfit
 
@@ -26,30 +26,30 @@ Extents = tuple[Extent, ...]
 class Siblings:
     """The sizes that exactly known weights give to the named axes of their block."""
 
-    def __init__(self, known: Iterable[tuple[Place, tuple[int | None, ...]]]) -> None:
+    def __init__(self, known: Iterable[tuple[WeightRole, tuple[int | None, ...]]]) -> None:
         self._sizes: dict[tuple[str, int | None, str], set[int]] = {}
-        for place, shape in known:
-            if place.kind is Kind.FINAL_NORM and len(shape) == 1 and place.leaf == "weight":
-                self._add(place, "hidden", shape[0])
-            elif len(shape) == 2 and (names := axis_names(place)):
-                self._add(place, names[0], shape[0])
-                self._add(place, names[1], shape[1])
+        for role, shape in known:
+            if role.kind is Kind.FINAL_NORM and len(shape) == 1 and role.leaf == "weight":
+                self._add(role, "hidden", shape[0])
+            elif len(shape) == 2 and (names := axis_names(role)):
+                self._add(role, names[0], shape[0])
+                self._add(role, names[1], shape[1])
 
-    def sizes(self, place: Place, axis: int) -> set[int]:
-        names = axis_names(place)
+    def sizes(self, role: WeightRole, axis: int) -> set[int]:
+        names = axis_names(role)
         if names is None:
             return set()
-        in_block = self._sizes.get((place.block, place.expert, names[axis]))
+        in_block = self._sizes.get((role.block, role.expert, names[axis]))
         return in_block or self._sizes.get(("", None, names[axis]), set())
 
-    def _add(self, place: Place, axis_name: str, size: int | None) -> None:
+    def _add(self, role: WeightRole, axis_name: str, size: int | None) -> None:
         if size is None:
             return
-        self._sizes.setdefault((place.block, place.expert, axis_name), set()).add(size)
+        self._sizes.setdefault((role.block, role.expert, axis_name), set()).add(size)
         if axis_name == "hidden":
             self._sizes.setdefault(("", None, axis_name), set()).add(size)
         elif axis_name == "fused_width":
-            self._add(place, "width", size // 2)
+            self._add(role, "width", size // 2)
 
 
 @lru_cache(maxsize=4096)
@@ -58,7 +58,9 @@ def fitting_packings(encoding: Encoding, shape: Shape, extents: Extents) -> tupl
     return tuple(each for each in _packings(encoding) if not _misfits(each, shape, extents))
 
 
-def check_shape(name: str, place: Place, shape: Shape, encoding: Encoding, extents: Extents, model: Model) -> None:
+def check_shape(
+    name: str, role: WeightRole, shape: Shape, encoding: Encoding, extents: Extents, model: ModelConfig
+) -> None:
     """Hold a stored shape against the packed width, the scales and the config."""
     if min(shape) < 1 or not fitting_packings(encoding, shape, extents):
         reason = "sizes are positive" if min(shape) < 1 else _closest_misfit(encoding, shape, extents)
@@ -66,12 +68,12 @@ def check_shape(name: str, place: Place, shape: Shape, encoding: Encoding, exten
             f"The weight_shape of {name} is {shape}, which does not fit its tensors: {reason}. "
             "The checkpoint is damaged, or its config is another checkpoint's."
         )
-    check_against_config(f"The weight_shape of {name}", place, shape, model)
+    check_against_config(f"The weight_shape of {name}", role, shape, model)
 
 
-def check_against_config(what: str, place: Place, shape: Shape, model: Model) -> None:
+def check_against_config(what: str, role: WeightRole, shape: Shape, model: ModelConfig) -> None:
     if model.known and len(shape) == 2:
-        rows, columns = model.expected_shape(place)
+        rows, columns = model.expected_shape(role)
         if (expected := (rows or shape[0], columns or shape[1])) != shape:
             raise CheckpointError(
                 f"{what} is {shape}, but the config makes it {expected}. "
@@ -80,17 +82,17 @@ def check_against_config(what: str, place: Place, shape: Shape, model: Model) ->
 
 
 def derive_shape(
-    name: str, place: Place, encoding: Encoding, extents: Extents, model: Model, siblings: Siblings
+    name: str, role: WeightRole, encoding: Encoding, extents: Extents, model: ModelConfig, siblings: Siblings
 ) -> Shape:
     """The one shape that the config, the siblings and the parts allow. The word count alone is no answer."""
     codes = next((each.shape for each in extents if each.part == encoding.codes.part and each.exact), None)
-    stated = model.expected_shape(place)
-    heights, widths = (set(filter(None, [stated[axis]])) | siblings.sizes(place, axis) for axis in (0, 1))
+    stated = model.expected_shape(role)
+    heights, widths = (set(filter(None, [stated[axis]])) | siblings.sizes(role, axis) for axis in (0, 1))
     leads = {codes[:-1]} if codes else {(height,) for height in heights}
     proposed = [(*lead, width) for lead in sorted(leads) for width in sorted(widths or _held(encoding, codes))]
     fitting = [shape for shape in proposed if fitting_packings(encoding, shape, extents)]
     if len(fitting) == 1:
-        check_shape(name, place, fitting[0], encoding, extents, model)
+        check_shape(name, role, fitting[0], encoding, extents, model)
         return fitting[0]
 
     if not proposed:

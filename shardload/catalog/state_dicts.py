@@ -12,8 +12,8 @@ from shardload.boxes import Shape
 from shardload.catalog.authority import is_complete_copy
 from shardload.catalog.shapes import Extent, Siblings, check_shape, derive_shape
 from shardload.errors import CheckpointError
-from shardload.families.model import Model
-from shardload.families.names import place_of
+from shardload.families.config import ModelConfig
+from shardload.families.names import role_of
 from shardload.formats.encoding import Producer, header_shape
 from shardload.formats.parts import gather_parts
 from shardload.formats.producers import producer_of, quantization_config
@@ -43,7 +43,7 @@ def resolve_shapes(
     """
     with together(group, timeout) as peers:
         config = config_as_dict(config)
-        model, producer = Model(config), producer_of(config, {})
+        model, producer = ModelConfig(config), producer_of(config, {})
         peers.agree({"the config": [repr(model.named_sizes), quantization_config(config)]}, CheckpointError)
         own = {name: _sight(name, each) for name, each in state_dict.items() if isinstance(each, torch.Tensor)}
         seen: dict[str, dict[int, _Sighting]] = {}
@@ -72,7 +72,7 @@ def _sight(name: str, tensor: torch.Tensor) -> _Sighting:
     return sighting
 
 
-def _resolve(seen: dict[str, dict[int, _Sighting]], model: Model, producer: Producer) -> dict[str, Shape]:
+def _resolve(seen: dict[str, dict[int, _Sighting]], model: ModelConfig, producer: Producer) -> dict[str, Shape]:
     fullest = {name: max(by_rank.values(), key=lambda each: each.shape) for name, by_rank in seen.items()}
     tensors = {name: TensorInfo(name, getattr(torch, each.dtype), each.shape) for name, each in fullest.items()}
     shapes: dict[str, Shape] = {}
@@ -91,16 +91,16 @@ def _resolve(seen: dict[str, dict[int, _Sighting]], model: Model, producer: Prod
         codes = next((each.shape for each in extents if each.part == encoding.codes.part and each.exact), None)
         copies = seen[parts["weight_shape"].name] if "weight_shape" in parts else {}
         if shape := _vouched(name, copies, axes):
-            check_shape(name, place_of(name), shape, encoding, extents, model)
+            check_shape(name, role_of(name), shape, encoding, extents, model)
             known[name] = shapes[name] = shape
         elif codes and not encoding.padded:
             known[name] = shapes[name] = header_shape(encoding, codes)
         else:
             unsettled.append((name, encoding, extents))
             known[name] = (*codes[:-1], None) if codes else ()
-    siblings = Siblings((place_of(name), shape) for name, shape in known.items())
+    siblings = Siblings((role_of(name), shape) for name, shape in known.items())
     for name, encoding, extents in unsettled:
-        shapes[name] = derive_shape(name, place_of(name), encoding, extents, model, siblings)
+        shapes[name] = derive_shape(name, role_of(name), encoding, extents, model, siblings)
     return dict(sorted(shapes.items()))
 
 

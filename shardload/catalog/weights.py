@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from shardload.boxes import Shape
-from shardload.families.names import Place
+from shardload.families.names import WeightRole
 from shardload.formats.encoding import Encoding, unquantized
 from shardload.storage.header import StoredTensor
 
@@ -20,7 +20,7 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
     """The true, dense shape."""
     encoding: Encoding
     parts: dict[str, StoredTensor]
-    place: Place
+    role: WeightRole
     shape_source: ShapeSource = "header"
     authority: int | None = None
     """The rank that vouched for the shape."""
@@ -41,8 +41,8 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
         return f"Weight({self.name!r}, shape={self.shape}, format={self.format!r})"
 
 
-def stored_as_weight(tensor: StoredTensor, place: Place, shape: Shape | None = None) -> Weight:
+def stored_as_weight(tensor: StoredTensor, role: WeightRole, shape: Shape | None = None) -> Weight:
     """A stored tensor as a weight of its own, which is read unchanged. `shape` is another view of its elements."""
     return Weight(
-        tensor.name, tensor.shape if shape is None else shape, unquantized(tensor.dtype), {"weight": tensor}, place
+        tensor.name, tensor.shape if shape is None else shape, unquantized(tensor.dtype), {"weight": tensor}, role
     )

@@ -25,7 +25,7 @@ def run(args: Namespace) -> int:
         fields = ("shape", "format", "shape_source", "stored_bytes")
         summary = {
             "source": checkpoint.source,
-            "model_type": checkpoint.model.type,
+            "model_type": checkpoint.model_config.type,
             "dtype": dtype_name(dtype),
         }
         sizes = {"files": len(files), "stored_bytes": stored, "decoded_bytes": decoded}
@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
         return 0
 
     experts = "/".join(map(str, sorted(set(checkpoint.expert_counts.values())))) or "no"
-    say(f"{checkpoint.source}: {checkpoint.model.type}, {experts} routed experts a layer")
+    say(f"{checkpoint.source}: {checkpoint.model_config.type}, {experts} routed experts a layer")
     say(
         f"{len(weights)} weights in {len(files)} file(s): {size(stored)} stored, {size(decoded)} as {dtype_name(dtype)}"
     )

@@ -22,7 +22,7 @@ from shardload.loading.running import Crew
 from shardload.loading.shard import Shard
 from shardload.loading.sharding import load_position, open_for_shards
 from shardload.loading.snapshots import publication_for, save_among
-from shardload.planning.plan import anatomy_of, check_job_size
+from shardload.planning.plan import check_job_size, sharding_spec
 from shardload.ranks.dtensors import local_tensor
 from shardload.ranks.peers import Peers, together
 from shardload.ranks.process import default_device
@@ -148,7 +148,7 @@ class _Job:
                 raise LayoutError("--rank loads one shard, without torchrun and without running it. Leave it out.")
             return int(self._args.rank)
         if ranks % layout.world_size and self._checkpoint is not None:
-            anatomy_of(self._checkpoint, layout)  # a layout that can never work is the thing to mend first
+            sharding_spec(self._checkpoint, layout)  # a layout that can never work is the thing to mend first
         try:
             check_job_size(self._checkpoint, layout, ranks)
         except LayoutError as error:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardload.errors import LayoutError
-from shardload.families.model import FLOAT_DTYPES
+from shardload.families.config import FLOAT_DTYPES
 from shardload.planning.layout import Layout
 from shardload.planning.plan import Form
 from shardload.storage.directories import Access

@@ -16,11 +16,11 @@ from shardload.cli.display import (
 from shardload.cli.options import access_of, form_of, layout_of
 from shardload.collector import collector_paused
 from shardload.loading.checkpoint import open_among
-from shardload.planning.anatomy import Anatomy
 from shardload.planning.costs import Costs
 from shardload.planning.experts import Experts
 from shardload.planning.layout import Position
-from shardload.planning.plan import anatomy_of
+from shardload.planning.plan import sharding_spec
+from shardload.planning.spec import ShardingSpec
 from shardload.ranks.peers import Peers
 from shardload.storage.header import dtype_name
 
@@ -32,14 +32,13 @@ def run(args: Namespace) -> int:
     form = form_of(args)
     dtype = checkpoint.resolve_dtype(form.dtype)
     with collector_paused():
-        anatomy = anatomy_of(checkpoint, layout)
-        costs = Costs(anatomy, form)
+        spec = sharding_spec(checkpoint, layout)
+        costs = Costs(spec, form)
         positions = map(layout.position, range(layout.world_size))
         ranks = [
-            {"rank": rank, **_described(anatomy, each), **costs.of(each)._asdict()}
-            for rank, each in enumerate(positions)
+            {"rank": rank, **_described(spec, each), **costs.of(each)._asdict()} for rank, each in enumerate(positions)
         ]
-    replicated = {weight.name for stage in anatomy.stages for block in stage for weight in block.uncovered()}
+    replicated = {weight.name for stage in spec.stages for block in stage for weight in block.uncovered()}
     if args.json:
         summary = {"source": checkpoint.source, "world_size": layout.world_size, "dtype": dtype_name(dtype)}
         show_json({**summary, "ranks": ranks, "replicated": sorted(replicated)})
@@ -68,11 +67,11 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _described(anatomy: Anatomy, position: Position) -> dict[str, Any]:
-    blocks = anatomy.stages[position.pp]
-    places = (block.weights[0].place for block in blocks)
+def _described(spec: ShardingSpec, position: Position) -> dict[str, Any]:
+    blocks = spec.stages[position.pp]
+    roles = (block.weights[0].role for block in blocks)
     return {
         "position": position._asdict(),
-        "layers": sorted({place.layer for place in places if place.layer is not None and not place.draft}),
-        "experts": {each.name: each.slots(anatomy.layout, position) for each in blocks if isinstance(each, Experts)},
+        "layers": sorted({role.layer for role in roles if role.layer is not None and not role.mtp}),
+        "experts": {each.name: each.slots(spec.layout, position) for each in blocks if isinstance(each, Experts)},
     }

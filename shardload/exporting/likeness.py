@@ -10,7 +10,7 @@ from shardload.exporting.naming import arranged, arrangement_in, canonical
 from shardload.exporting.outputs import Blueprint, Output, with_dtype
 from shardload.exporting.presets import NAMES
 from shardload.exporting.quantizing import can_write
-from shardload.families.model import is_activation_scale
+from shardload.families.config import is_activation_scale
 from shardload.families.names import Kind
 from shardload.formats.encoding import densely_packed, unquantized
 from shardload.formats.producers import packed_config, quantization_config, with_quantization
@@ -31,7 +31,7 @@ def blueprint_like(catalog: Catalog, like: Catalog, rules: Mapping[str, str] | N
         if name in sources:
             outputs.append(Output(weight.name, sources.pop(name), densely_packed(weight.encoding), powers_of_two))
             _check_axes(weight, outputs[-1])
-        elif not (weight.place.kind is Kind.HEAD and catalog.model.ties_head):
+        elif not (weight.role.kind is Kind.HEAD and catalog.model_config.ties_head):
             absent.append(weight.name)
     if not any(each.encoding.quantized for each in outputs) and settings:
         raise LayoutError(f"{catalog.source} has none of the quantized weights of {like.source}. Is it the same model?")

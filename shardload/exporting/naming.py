@@ -54,7 +54,7 @@ def arrangement_in(experts: Experts) -> Arrangement:
 
 def published_name(catalog: Catalog, name: str, stacks_experts: bool) -> str:
     """As the family's own releases have it, which is what transformers and the engines look for."""
-    family = catalog.model.family
+    family = catalog.model_config.family
     for pattern, replacement in (*family.renames, *(family.stack_renames if stacks_experts else ())):
         name = re.sub(pattern, replacement, name)
     return name

@@ -13,8 +13,8 @@ from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
 from shardload.errors import LayoutError
 from shardload.exporting.naming import Arrangement, arranged, published_name
 from shardload.exporting.outputs import Blueprint, Output, with_dtype
-from shardload.families.model import is_activation_scale
-from shardload.families.names import Kind, place_of
+from shardload.families.config import is_activation_scale
+from shardload.families.names import Kind, role_of
 from shardload.families.table import OUT_IN
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
@@ -48,7 +48,7 @@ def _compressed_tensors(form: str, weights: dict[str, Any], inputs: Any, kept: l
         "format": form,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group | {"output_activations": None}},
-        "ignore": [module for module in kept if place_of(f"{module}.weight").kind is not Kind.EMBEDDING],
+        "ignore": [module for module in kept if role_of(f"{module}.weight").kind is not Kind.EMBEDDING],
         "kv_cache_scheme": None,
     }
 
@@ -107,10 +107,10 @@ def blueprint_for(
     catalog: Catalog, preset: Preset, include: Sequence[str], ignore: Sequence[str], rules: Mapping[str, str] | None
 ) -> Blueprint:
     dtype = catalog.resolve_dtype(None if preset.parts else torch.bfloat16)
-    stacking = catalog.model.family.published_stacking
+    stacking = catalog.model_config.family.published_stacking
     stacks = not preset.parts or (preset.keeps_bmm and stacking not in (None, OUT_IN))
     # With no word on how a family is published, plain weights are safest as they are.
-    as_it_is = not preset.parts and not catalog.model.is_listed
+    as_it_is = not preset.parts and not catalog.model_config.is_listed
     arrangement = None if as_it_is else Arrangement(stacking if stacks else None)
     sources = {
         published_name(catalog, name, stacks): each
@@ -154,19 +154,19 @@ def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
 
 def _chosen(sources: Mapping[str, Assembly], include: Sequence[str], ignore: Sequence[str], stacks: bool) -> set[str]:
     """The weights to quantize."""
-    places = {name: place_of(name) for name in sources}
+    roles = {name: role_of(name) for name in sources}
     possible = [
         name
         for name, each in sources.items()
         if (len(each.shape) == 2 and name.endswith(".weight"))
-        or (stacks and len(each.shape) == 3 and places[name].role)
+        or (stacks and len(each.shape) == 3 and roles[name].module)
         if all(each.shape)
         and all(weight.encoding.quantized or weight.codes.dtype.is_floating_point for weight in each.weights)
     ]
     usual = {
         name
         for name in possible
-        if places[name].layer is not None and (places[name].role or re.search(r"_proj\w*\.weight$", name))
+        if roles[name].layer is not None and (roles[name].module or re.search(r"_proj\w*\.weight$", name))
         if not _SENSITIVE.search(name)
     }
     chosen = (usual | _matching(include, possible)) - _matching(ignore, sources)
@@ -202,7 +202,7 @@ def _kept_modules(outputs: list[Output]) -> list[str]:
     for name, source, encoding, _ in outputs:
         if not encoding.quantized and len(source.shape) == 2 and name.endswith(".weight"):
             kept.add(name.removesuffix(".weight"))
-        elif not encoding.quantized and len(source.shape) == 3 and place_of(name).kind is Kind.EXPERTS:
-            kept.add(place_of(name).block)
-    has_head = any(place_of(each.name).kind is Kind.HEAD for each in outputs)
+        elif not encoding.quantized and len(source.shape) == 3 and role_of(name).kind is Kind.EXPERTS:
+            kept.add(role_of(name).block)
+    has_head = any(role_of(each.name).kind is Kind.HEAD for each in outputs)
     return sorted(kept | (set() if has_head else {"lm_head"}))

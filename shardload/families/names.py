@@ -20,32 +20,32 @@ class Kind(enum.IntEnum):
     UNKNOWN = enum.auto()
 
 
-class Place(msgspec.Struct, frozen=True, gc=False):
+class WeightRole(msgspec.Struct, frozen=True, gc=False):
     kind: Kind
     block: str = ""
     """The module whose weights share their cuts: an attention, an MLP, or `<experts>`."""
-    role: str = ""
+    module: str = ""
     """Its job in the block, such as "q" or "down". Empty if that is unknown."""
     leaf: str = ""
     """The rest of its name: weight, bias, input_scale and so on."""
     expert: int | None = None
     layer: int | None = None
-    draft: bool = False
+    mtp: bool = False
     """It belongs to a multi-token prediction module, whose layers count on from the model's."""
 
 
-_ATTENTION_ROLES = {
-    **{f"{role}_proj": role for role in ("q", "k", "v", "o", "q_a", "q_b", "kv_b")},
-    **{role: role for role in ("q_norm", "k_norm", "sinks", "q_scale", "k_scale", "v_scale")},
-    **{f"{role}_zero_point": f"{role}_scale" for role in "qkv"},
+_ATTENTION_MODULES = {
+    **{f"{module}_proj": module for module in ("q", "k", "v", "o", "q_a", "q_b", "kv_b")},
+    **{module: module for module in ("q_norm", "k_norm", "sinks", "q_scale", "k_scale", "v_scale")},
+    **{f"{module}_zero_point": f"{module}_scale" for module in "qkv"},
     **dict.fromkeys(("q_a_layernorm", "kv_a_layernorm", "rotary_emb"), "whole"),
     "kv_a_proj_with_mqa": "kv_a",
 }
-_MLP_ROLES = {
-    **{f"{role}_proj": role for role in ("gate", "up", "down", "gate_up")},
+_MLP_MODULES = {
+    **{f"{module}_proj": module for module in ("gate", "up", "down", "gate_up")},
     **{"w1": "gate", "w3": "up", "w2": "down", "input_linear": "gate_up", "output_linear": "down"},
 }
-_PROJECTION = "|".join(_MLP_ROLES)
+_PROJECTION = "|".join(_MLP_MODULES)
 _MOE = r"(?:mlp|feed_forward|block_sparse_moe|moe|ffn|mixer)"
 
 _TEXT_PREFIX = r"(?:(?:model|language_model|text_model|thinker|llm)\.)*"
@@ -69,14 +69,14 @@ _IN_LAYER = [
 ]
 
 
-def place_of(name: str) -> Place:
+def role_of(name: str) -> WeightRole:
     if match := _LAYER.fullmatch(name):
-        prefix, draft, layer, rest = match.groups()
-        kind, block, role, leaf, expert = _in_layer(rest)
-        return Place(kind, prefix + block, role, leaf, expert, int(layer), draft is not None)
+        prefix, mtp, layer, rest = match.groups()
+        kind, block, module, leaf, expert = _in_layer(rest)
+        return WeightRole(kind, prefix + block, module, leaf, expert, int(layer), mtp is not None)
     if match := _OUTER.fullmatch(name):
-        return Place(_OUTER_KINDS.get(match[2], Kind.UNKNOWN), match[1], leaf=match[3], draft=match[2] == "mtp")
-    return Place(Kind.UNKNOWN)
+        return WeightRole(_OUTER_KINDS.get(match[2], Kind.UNKNOWN), match[1], leaf=match[3], mtp=match[2] == "mtp")
+    return WeightRole(Kind.UNKNOWN)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -85,7 +85,7 @@ def _in_layer(rest: str) -> tuple[Kind, str, str, str, int | None]:
         if match := pattern.fullmatch(rest):
             found = match.groupdict()
             block = f"{found['granite']}.experts" if "granite" in found else found.get("block", "")
-            role = (_ATTENTION_ROLES if kind is Kind.ATTENTION else _MLP_ROLES).get(found.get("child", ""), "")
+            module = (_ATTENTION_MODULES if kind is Kind.ATTENTION else _MLP_MODULES).get(found.get("child", ""), "")
             expert = int(found["expert"]) if "expert" in found else None
-            return kind, block, role, found.get("leaf") or "weight", expert
+            return kind, block, module, found.get("leaf") or "weight", expert
     return Kind.UNKNOWN, "", "", "", None

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError, listing
-from shardload.families.model import is_activation_scale
+from shardload.families.config import is_activation_scale
 from shardload.loading.checkpoint import Checkpoint
 from shardload.ranks.peers import Peers
 
@@ -50,10 +50,10 @@ def account(checkpoint: Checkpoint, claims: Claims, peers: Peers, strict: bool) 
 
 
 def _reason_to_skip(checkpoint: Checkpoint, weight: Weight, claims: Claims) -> str | None:
-    place, model = weight.place, checkpoint.model
+    role, model = weight.role, checkpoint.model_config
     # A layer past the last is only a prediction layer if the config announces those.
-    drafts = model.size("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers") or 0
-    if place.draft or (model.layers and place.layer is not None and 0 <= place.layer - model.layers < drafts):
+    mtp_layers = model.size("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers") or 0
+    if role.mtp or (model.layers and role.layer is not None and 0 <= role.layer - model.layers < mtp_layers):
         return "part of a multi-token prediction layer, which the destination does not have"
     if is_activation_scale(weight.name):
         return "a scale for quantized activations or KV caches, which the destination does not have"

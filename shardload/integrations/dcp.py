@@ -124,7 +124,7 @@ class StorageReader(HuggingFaceStorageReader):
 
 def _entries_of(weight: Weight) -> dict[str, Assembly]:
     """The weight under its own name, and its parts under the names that torch's readers give them."""
-    entries = {part.name: Assembly.of(stored_as_weight(part, weight.place)) for part in weight.parts.values()}
+    entries = {part.name: Assembly.of(stored_as_weight(part, weight.role)) for part in weight.parts.values()}
     entries[weight.name] = whole = Assembly.of(weight)
     if weight.encoding.codes.part == "blocks":
         entries[weight.codes.name] = whole.transpose(1, 2)  # decoded, but still (experts, out, in)

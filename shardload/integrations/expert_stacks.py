@@ -9,7 +9,7 @@ from shardload.integrations.assembly import Assembly, cat, interleave, stack
 from shardload.planning.experts import Experts
 from shardload.planning.mlp import is_projection
 
-STACK_NAMES = tuple(f"{role}_proj{end}" for role in ("gate_up", "gate", "up", "down") for end in ("", "_bias"))
+STACK_NAMES = tuple(f"{module}_proj{end}" for module in ("gate_up", "gate", "up", "down") for end in ("", "_bias"))
 
 
 def assemble_stacks(experts: Experts, wanted: Mapping[str, Shape], stacking: str | None) -> dict[str, Assembly]:
@@ -37,15 +37,15 @@ def separate_stacks(experts: Experts) -> dict[str, Assembly]:
         mlp = experts.mlps[expert]
         for weight in filter(is_projection, mlp.weights):
             whole = Assembly.of(weight) if expert is None else stack([Assembly.of(weight)])
-            bias = weight.place.leaf == "bias"
+            bias = weight.role.leaf == "bias"
             whole = whole if bias or mlp.stacking == OUT_IN else whole.transpose(1, 2)
-            parts = {weight.place.role: whole}
-            if weight.place.role == "gate_up":
+            parts = {weight.role.module: whole}
+            if weight.role.module == "gate_up":
                 parts = dict(
                     zip(("gate", "up"), (whole.take(1, each) for each in mlp.halves(range(mlp.width))), strict=True)
                 )
-            for role, part in parts.items():
-                found.setdefault(f"{role}_proj{'_bias' if bias else ''}", []).append(part)
+            for module, part in parts.items():
+                found.setdefault(f"{module}_proj{'_bias' if bias else ''}", []).append(part)
     return {name: cat(parts) for name, parts in found.items()}
 
 
@@ -53,7 +53,7 @@ def arrange_stacks(separate: dict[str, Assembly], wanted: Iterable[str], stackin
     join = interleave if stacking == IN_OUT_INTERLEAVED else cat
     stacks = {}
     for name in wanted:
-        sources = [name.replace("gate_up", role) for role in ("gate", "up")] if "gate_up" in name else [name]
+        sources = [name.replace("gate_up", module) for module in ("gate", "up")] if "gate_up" in name else [name]
         if all(source in separate for source in sources):
             joined = join([separate[source] for source in sources], 1)
             stacks[name] = joined if stacking == OUT_IN or name.endswith("bias") else joined.transpose(1, 2)

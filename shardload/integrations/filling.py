@@ -9,7 +9,7 @@ from torch import nn
 
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError, LayoutError
-from shardload.families.model import FLOAT_DTYPES
+from shardload.families.config import FLOAT_DTYPES
 from shardload.integrations.accounting import Claims
 from shardload.integrations.assembly import Assembly
 from shardload.integrations.buffers import recompute_buffers
@@ -158,7 +158,7 @@ def _best_matching(
     """A bare state dict may be a transformers model's, and is then matched by that model's conversions."""
     plain = Matching(checkpoint, slots, module, rules)
     # In an unfamiliar family, equal names are not enough: a conversion may reorder a weight and keep its name.
-    if module is not None or (len(plain.recipes) == len(slots) and checkpoint.model.known):
+    if module is not None or (len(plain.recipes) == len(slots) and checkpoint.model_config.known):
         return plain
     from shardload.integrations.building import build_on_meta
 

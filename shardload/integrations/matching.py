@@ -7,7 +7,7 @@ from torch import nn
 
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError
-from shardload.families.names import Kind, place_of
+from shardload.families.names import Kind, role_of
 from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
 from shardload.integrations.assembly import Assembly
 from shardload.integrations.expert_stacks import STACK_NAMES, assemble_stacks
@@ -91,7 +91,7 @@ class Matching:
 
     def _stacks(self, experts: Experts) -> list[tuple[str, Assembly]]:
         """The destination's stacked experts, where names alone do not already lead to them rightly."""
-        sample = [each for each in experts.weights if is_projection(each) and not each.place.expert]
+        sample = [each for each in experts.weights if is_projection(each) and not each.role.expert]
         if all(map(self._goes_by_name, sample)):
             return []
         names = {leaf: self._renamed(f"{experts.name}.{leaf}") for leaf in STACK_NAMES}
@@ -112,10 +112,10 @@ class Matching:
     def _declared_ties(self) -> dict[str, str]:
         if self.conversions:
             return dict(getattr(self._model, "all_tied_weights_keys", None) or {})
-        if not self._checkpoint.model.ties_head:
+        if not self._checkpoint.model_config.ties_head:
             return {}
-        stored = (each.name for each in self._checkpoint.weights.values() if each.place.kind is Kind.EMBEDDING)
-        heads = [name for name in self._slots if name.endswith("weight") and place_of(name).kind is Kind.HEAD]
+        stored = (each.name for each in self._checkpoint.weights.values() if each.role.kind is Kind.EMBEDDING)
+        heads = [name for name in self._slots if name.endswith("weight") and role_of(name).kind is Kind.HEAD]
         return dict(zip(heads, stored, strict=False))
 
     def _recipe_for(self, name: str) -> Recipe | None:

@@ -12,17 +12,17 @@ from transformers.distributed.utils import TransformersDeviceMesh
 
 from shardload.boxes import ceil_div, share
 from shardload.errors import LayoutError
-from shardload.families.names import place_of
+from shardload.families.names import role_of
 from shardload.integrations.packed_experts import PackedExperts, Scratch
 from shardload.integrations.pipeline import check_pipeline, make_pipeline
 from shardload.integrations.sharded_experts import ShardedExperts, check_replaceable, is_experts_module
 from shardload.loading.checkpoint import Checkpoint
-from shardload.planning.anatomy import Anatomy
 from shardload.planning.attention import check_heads
 from shardload.planning.experts import Experts
 from shardload.planning.layout import Layout
 from shardload.planning.mlp import MLP
 from shardload.planning.rules import CUTS
+from shardload.planning.spec import ShardingSpec
 from shardload.ranks.meshes import mesh_of
 from shardload.ranks.peers import Group
 
@@ -37,7 +37,7 @@ class Parallelism:
             check_pipeline(model, layout)
         self._experts = {name: each for name, each in model.named_modules() if is_experts_module(each)}
         self._ep_plan = model._expand_parallel_plan(model.ep_plan) if layout.ep > 1 else {}
-        quantized = {each.place.block for each in checkpoint.weights.values() if each.encoding.quantized}
+        quantized = {each.role.block for each in checkpoint.weights.values() if each.encoding.quantized}
         self._packed = quantized & checkpoint.expert_counts.keys() if packed else set()
         self._natively_parallel = (
             not self._packed
@@ -111,10 +111,10 @@ class Parallelism:
 
     def _stored_experts(self, checkpoint: Checkpoint) -> dict[str, Experts]:
         """For each of the model's experts modules, the checkpoint's of the same layer."""
-        (blocks,) = Anatomy(checkpoint, dataclasses.replace(self._layout, tp=1, pp=1, stage_layers=None)).stages
-        places = ((each, each.weights[0].place) for each in blocks if isinstance(each, Experts))
-        by_layer = {place.layer: each for each, place in places if not place.draft}
-        layers = {name: place_of(f"{name}.down_proj").layer for name in self._experts}
+        (blocks,) = ShardingSpec(checkpoint, dataclasses.replace(self._layout, tp=1, pp=1, stage_layers=None)).stages
+        roles = ((each, each.weights[0].role) for each in blocks if isinstance(each, Experts))
+        by_layer = {role.layer: each for each, role in roles if not role.mtp}
+        layers = {name: role_of(f"{name}.down_proj").layer for name in self._experts}
         if not layers or len(set(layers.values())) < len(layers) or not set(layers.values()) <= by_layer.keys():
             raise LayoutError(
                 f"{type(self._model).__name__} has no stacked routed experts that {self._layout} could share out or "
@@ -199,7 +199,7 @@ def _refuse_other_cuts(checkpoint: Checkpoint, layout: Layout) -> None:
         )
     if layout.align == 1 or layout.tp == 1:
         return
-    (blocks,) = Anatomy(checkpoint, Layout(rules=layout.rules)).stages
+    (blocks,) = ShardingSpec(checkpoint, Layout(rules=layout.rules)).stages
     for mlp in (each for each in blocks if isinstance(each, MLP)):
         if ceil_div(mlp.width, layout.tp) % (mlp.group if layout.align == "group" else layout.align):
             raise LayoutError(

@@ -17,8 +17,8 @@ from shardload.catalog.shapes import check_against_config
 from shardload.catalog.survey import Survey
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError, listing
-from shardload.families.model import Model
-from shardload.families.names import Kind, place_of
+from shardload.families.config import ModelConfig
+from shardload.families.names import Kind, role_of
 from shardload.formats.encoding import unquantized
 from shardload.formats.parts import gather_parts
 from shardload.formats.producers import producer_of
@@ -95,16 +95,16 @@ def _sound_weights(
     problems: Problems,
 ) -> dict[str, Weight]:
     """A weight with a part in `lost` has been reported already. If not `complete`, unknown others are lost too."""
-    model, producer = Model(config), producer_of(config, modelopt_config)
+    model, producer = ModelConfig(config), producer_of(config, modelopt_config)
     named = gather_parts({**tensors, **{name: TensorInfo(name, torch.float32, ()) for name in lost}})
     whole = (parts.values() for parts in named.values() if not any(part.name in lost for part in parts.values()))
     intact = {part.name: tensors[part.name] for parts in whole for part in parts}
     weights = find_weights(intact, config, producer, survey.seers, survey.peers, problems)
     for weight in weights.values() if model.is_listed else ():
-        problems.attempt(check_against_config, weight.name, weight.place, weight.shape, model)
+        problems.attempt(check_against_config, weight.name, weight.role, weight.shape, model)
     if complete:
         stand_ins = (
-            Weight(name, (), unquantized(torch.float32), {}, place_of(name)) for name in named.keys() - weights.keys()
+            Weight(name, (), unquantized(torch.float32), {}, role_of(name)) for name in named.keys() - weights.keys()
         )
         everything = [*weights.values(), *stand_ins]
         count_experts(everything, model, problems)
@@ -112,14 +112,14 @@ def _sound_weights(
     return weights
 
 
-def _check_layers(weights: list[Weight], model: Model) -> None:
-    layers = {each.place.layer for each in weights if each.place.layer is not None and not each.place.draft}
+def _check_layers(weights: list[Weight], model: ModelConfig) -> None:
+    layers = {each.role.layer for each in weights if each.role.layer is not None and not each.role.mtp}
     expected = range(min(model.layers or 0, len(layers) + 4096)) if layers else ()
     if absent := [layer for layer in expected if layer not in layers]:
         raise CheckpointError(
             f"The config has {model.layers} layers, but nothing is stored for layer {listing(absent)}."
         )
-    if layers and model.is_listed and not any(each.place.kind is Kind.EMBEDDING for each in weights):
+    if layers and model.is_listed and not any(each.role.kind is Kind.EMBEDDING for each in weights):
         raise CheckpointError("No embedding is stored. Export or download the checkpoint again, whole.")
 
 

@@ -8,7 +8,7 @@ import torch
 
 from shardload.boxes import Region, located, region_shape, whole
 from shardload.catalog.weights import Weight, stored_as_weight
-from shardload.families.names import place_of
+from shardload.families.names import role_of
 from shardload.formats.encoding import Producer, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.planning.deliveries import Delivery, Move
@@ -126,7 +126,7 @@ def restore(
     """
     tensors = {}
     for name, each in stored.items():
-        move = Move(stored_as_weight(each, place_of(name)), tuple(map(range, each.shape)))
+        move = Move(stored_as_weight(each, role_of(name)), tuple(map(range, each.shape)))
         tensors[name] = Delivery(each.shape, each.dtype, whole(each.shape), (move,))
     regions = {name: _region(each) for name, each in record.regions.items()}
     if producer is None:
@@ -152,7 +152,7 @@ def _held(name: str, saved: _Weight, stored: dict[str, StoredTensor], producer: 
         for part, each in saved.parts.items()
     }
     encoding = encoding_of(name, parts, producer) if saved.cell else unquantized(stored[names["weight"]].dtype)
-    source = Weight(name, saved.source_shape, encoding, parts, place_of(name))
+    source = Weight(name, saved.source_shape, encoding, parts, role_of(name))
     ends = (run.stop <= size for runs, size in zip(region, source.shape, strict=True) for run in runs)
     _require(all(ends) and _fits(region, saved.shape), f"the region of {name} is out of bounds")
     expected = {"weight": (saved.shape, encoding.codes.dtype)}

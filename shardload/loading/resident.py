@@ -40,7 +40,7 @@ class Arena:
             nbytes = math.prod(shapes[field.part]) * field.dtype.itemsize
             parts[field.part] = StoredTensor(field.part, field.dtype, shapes[field.part], _NO_FILE, self._end, nbytes)
             self._end += ceil_div(nbytes, _ALIGNMENT) * _ALIGNMENT
-        return Weight(like.name, shape, encoding, parts, like.place)
+        return Weight(like.name, shape, encoding, parts, like.role)
 
 
 def view_in(buffer: torch.Tensor, part: StoredTensor) -> torch.Tensor:

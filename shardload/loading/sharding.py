@@ -10,8 +10,8 @@ import torch
 from shardload.boxes import region_shape
 from shardload.collector import collector_paused
 from shardload.errors import LayoutError, listing
-from shardload.families.model import Model
-from shardload.families.names import Kind, place_of
+from shardload.families.config import ModelConfig
+from shardload.families.names import Kind, role_of
 from shardload.formats.producers import packed_config, with_quantization
 from shardload.loading.checkpoint import Checkpoint, Source, open_surveyed, survey_among
 from shardload.loading.destinations import Device, resolve_device, writable
@@ -26,7 +26,7 @@ from shardload.loading.snapshots import Snapshot, is_snapshot
 from shardload.planning.layout import Layout, Position
 from shardload.planning.packed import PartDelivery
 from shardload.planning.parts import Packed
-from shardload.planning.plan import Form, Plan, anatomy_of, check_layout, plan_position
+from shardload.planning.plan import Form, Plan, check_layout, plan_position, sharding_spec
 from shardload.ranks.peers import Group, Peers, Timeout, together
 from shardload.ranks.process import default_rank
 from shardload.storage.directories import Access
@@ -115,7 +115,7 @@ def load_position(
         if isinstance(opened, Snapshot):
             plan, shared_files = opened.plan(layout, position, form), {}
         else:
-            plan, shared_files = plan_position(anatomy_of(opened, layout), position, form), opened.files
+            plan, shared_files = plan_position(sharding_spec(opened, layout), position, form), opened.files
         views = _checked_views(plan, out)
         fresh = [name for name in plan.tensors if name not in out]
         specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
@@ -128,7 +128,7 @@ def load_position(
         _write_constants(plan, views)
     crew.run(execution)
     tensors = {name: out.get(name, views[name]) for name in plan.tensors}
-    _warn_of_untied_head(Model(opened.config), tensors)
+    _warn_of_untied_head(ModelConfig(opened.config), tensors)
     if form.packed:
         config = packed_config(opened.config, opened.modelopt_config, plan._grids)
     else:
@@ -176,10 +176,10 @@ def _by_slot(delivery: PartDelivery, tensor: torch.Tensor) -> Iterator[tuple[Pac
     return zip(delivery.weights, tensor.unbind() if delivery.stacked else [tensor], strict=True)
 
 
-def _warn_of_untied_head(model: Model, tensors: Mapping[str, torch.Tensor]) -> None:
+def _warn_of_untied_head(model: ModelConfig, tensors: Mapping[str, torch.Tensor]) -> None:
     if not model.ties_head:
         return
-    held = {place_of(name).kind: name for name in tensors if name.endswith(".weight") and ".layers." not in name}
+    held = {role_of(name).kind: name for name in tensors if name.endswith(".weight") and ".layers." not in name}
     head, embedding = held.get(Kind.HEAD), held.get(Kind.EMBEDDING)
     if head and not (embedding and torch.equal(tensors[head], tensors[embedding].to(tensors[head]))):
         warnings.warn(

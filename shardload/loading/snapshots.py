@@ -14,7 +14,7 @@ import msgspec
 
 from shardload.catalog.survey import Survey
 from shardload.errors import CheckpointError, LayoutError, listing
-from shardload.families.model import FLOAT_DTYPES
+from shardload.families.config import FLOAT_DTYPES
 from shardload.formats.producers import producer_of
 from shardload.loading.manifests import VERSION, Manifest, RankEntry, Record, record_of, restore
 from shardload.loading.shard import Origin, Shard

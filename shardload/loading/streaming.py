@@ -8,7 +8,7 @@ import torch
 from shardload.catalog.catalog import Catalog
 from shardload.catalog.weights import stored_as_weight
 from shardload.errors import CheckpointError, listing
-from shardload.families.names import Kind, Place
+from shardload.families.names import Kind, WeightRole
 from shardload.loading.executor import Execution
 from shardload.loading.fills import Fill
 from shardload.loading.memory import allocate
@@ -49,7 +49,11 @@ def reading(
     """The tensors, and the execution that fills them."""
     tensors = allocate([(each.shape, each.dtype) for each in stored], device)
     fills = [
-        Fill(stored_as_weight(each, Place(Kind.UNKNOWN), (tensor.numel(),)), (range(tensor.numel()),), tensor.view(-1))
+        Fill(
+            stored_as_weight(each, WeightRole(Kind.UNKNOWN), (tensor.numel(),)),
+            (range(tensor.numel()),),
+            tensor.view(-1),
+        )
         for each, tensor in zip(stored, tensors, strict=True)
     ]
     return crew.schedule(fills), [(each.name, tensor) for each, tensor in zip(stored, tensors, strict=True)]

@@ -12,8 +12,8 @@ from shardload.catalog.catalog import Contents
 from shardload.catalog.reading import find_weights
 from shardload.catalog.state_dicts import config_as_dict
 from shardload.errors import CheckpointError, LayoutError
-from shardload.families.model import Model
-from shardload.families.names import Kind, place_of
+from shardload.families.config import ModelConfig
+from shardload.families.names import Kind, role_of
 from shardload.formats.producers import producer_of
 from shardload.loading.checkpoint import Checkpoint
 from shardload.ranks.dtensors import is_partial, local_region, local_tensor, unwrapped_name
@@ -90,9 +90,9 @@ def _sight(tensor: torch.Tensor, whole: bool) -> _Sighting:
 
 def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> list[str]:
     """A tied model's state dict names its embedding twice, and its checkpoint once."""
-    if not Model(config).ties_head:
+    if not ModelConfig(config).ties_head:
         return []
-    kinds = {name: place_of(name).kind for name in tensors}
+    kinds = {name: role_of(name).kind for name in tensors}
     storages = {name: local_tensor(each).untyped_storage()._cdata for name, each in tensors.items()}
     embeddings = {storages[name] for name, kind in kinds.items() if kind is Kind.EMBEDDING}
     return [name for name, kind in kinds.items() if kind is Kind.HEAD and storages[name] in embeddings]

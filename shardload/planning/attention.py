@@ -6,7 +6,7 @@ from functools import cached_property
 from shardload.boxes import Region, narrowed, share, whole
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError, listing
-from shardload.families.model import Model
+from shardload.families.config import ModelConfig
 from shardload.planning.blocks import Block
 from shardload.planning.layout import Layout, Position
 
@@ -26,11 +26,11 @@ _LINEAR_ATTENTION = ("conv1d", "A_log")
 
 def is_known_attention(weights: list[Weight]) -> bool:
     """Cutting only the familiar half of an unfamiliar attention would give ranks parts that do not meet."""
-    roles = {weight.place.role for weight in weights}
-    strangers = [weight for weight in weights if not weight.place.role]
+    modules = {weight.role.module for weight in weights}
+    strangers = [weight for weight in weights if not weight.role.module]
     if any(mark in weight.name for weight in strangers for mark in _LINEAR_ATTENTION):
         return False
-    complete = bool(roles & {"q", "q_b"}) and "o" in roles and bool(roles & {"k", "kv_b"})
+    complete = bool(modules & {"q", "q_b"}) and "o" in modules and bool(modules & {"k", "kv_b"})
     return complete or not any(len(weight.shape) > 1 for weight in strangers)
 
 
@@ -49,7 +49,7 @@ def check_heads(tp: int, heads: int, kv_heads: int) -> None:
 
 @dataclass
 class Attention(Block):
-    model: Model
+    model: ModelConfig
 
     def check(self, layout: Layout) -> None:
         if layout.tp == 1 or not self._cuts:
@@ -71,14 +71,14 @@ class Attention(Block):
         return narrowed(whole(weight.shape), axis, (own,))
 
     def uncovered(self) -> list[Weight]:
-        return [weight for weight in self.weights if not weight.place.role]
+        return [weight for weight in self.weights if not weight.role.module]
 
     @cached_property
     def _projections(self) -> dict[str, Weight]:
         return {
-            weight.place.role: weight
+            weight.role.module: weight
             for weight in self.weights
-            if weight.place.role in _PROJECTIONS and weight.place.leaf == "weight" and len(weight.shape) == 2
+            if weight.role.module in _PROJECTIONS and weight.role.leaf == "weight" and len(weight.shape) == 2
         }
 
     @cached_property
@@ -87,19 +87,19 @@ class Attention(Block):
         return {name: cut for name, cut in cuts if cut is not None}
 
     def _cut_of(self, weight: Weight) -> tuple[int, str] | None:
-        role, leaf, length = weight.place.role, weight.place.leaf, weight.shape[0]
-        if self._projections.get(role) is weight or (leaf == "bias" and role in _PROJECTIONS and role != "o"):
-            return _PROJECTIONS[role]
-        if role == "sinks":
+        module, leaf, length = weight.role.module, weight.role.leaf, weight.shape[0]
+        if self._projections.get(module) is weight or (leaf == "bias" and module in _PROJECTIONS and module != "o"):
+            return _PROJECTIONS[module]
+        if module == "sinks":
             return 0, QUERY
-        which = QUERY if role.startswith("q") else KV
+        which = QUERY if module.startswith("q") else KV
         heads = self.model.heads if which == QUERY else self.model.kv_heads
-        if role in ("q_norm", "k_norm"):
+        if module in ("q_norm", "k_norm"):
             # Most norms span one head and serve them all. Some span all heads, or have a row for each.
-            projection = self._projections.get(role[0])
+            projection = self._projections.get(module[0])
             full_width = projection is not None and length == projection.shape[0]
             return (0, which) if full_width or (len(weight.shape) == 2 and length == heads) else None
-        if role in ("q_scale", "k_scale", "v_scale") or leaf in ("k_scale", "v_scale"):
+        if module in ("q_scale", "k_scale", "v_scale") or leaf in ("k_scale", "v_scale"):
             return (0, which) if length == heads and length > 1 else None
         return None
 
@@ -116,12 +116,12 @@ class Attention(Block):
             if weight.name in self._cuts:
                 axis, which = self._cuts[weight.name]
                 widths[weight.name] = weight.shape[axis] / self._heads(which)
-        width = {role: widths[weight.name] for role, weight in self._projections.items()}
+        width = {module: widths[weight.name] for module, weight in self._projections.items()}
         gated = "q" in width and "k" in width and width["q"] == 2 * width["k"] == 2 * width.get("o", width["k"])
         pairs = [("v", "o")] if gated else [("v", "o"), ("q", "k")]
         unequal = any(width[one] != width[other] for one, other in pairs if one in width and other in width)
         if unequal or not all(each.is_integer() and each for each in widths.values()):
-            shapes = ", ".join(f"{role} {weight.shape}" for role, weight in self._projections.items())
+            shapes = ", ".join(f"{module} {weight.shape}" for module, weight in self._projections.items())
             raise LayoutError(
                 f"{self.name} ({shapes}) is not made of {self._heads(QUERY)} query heads and {self._heads(KV)} "
                 f"KV heads, as the config says. Mend the config, or keep it whole with "

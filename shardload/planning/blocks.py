@@ -63,7 +63,7 @@ class Vocabulary(Block):
         return (len(self._padded_rows(weight, layout, position)), *weight.shape[1:])
 
     def _has_rows(self, weight: Weight) -> bool:
-        return weight.place.leaf in ("weight", "bias") and bool(weight.shape)
+        return weight.role.leaf in ("weight", "bias") and bool(weight.shape)
 
     def _padded_rows(self, weight: Weight, layout: Layout, position: Position) -> range:
         multiple = layout.vocab_multiple or 1

@@ -11,7 +11,7 @@ from shardload.catalog.catalog import Catalog
 from shardload.catalog.experts import is_stacked
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError, listing
-from shardload.families.model import Model, is_activation_scale
+from shardload.families.config import ModelConfig, is_activation_scale
 from shardload.families.table import IN_OUT, OUT_IN
 from shardload.planning.blocks import Block, Share
 from shardload.planning.layout import Layout, Position, Slots
@@ -21,7 +21,7 @@ from shardload.planning.rules import apply_rules
 
 @dataclass
 class Experts(Block):
-    model: Model
+    model: ModelConfig
     count: int
     declared_stacking: str | None
     expert_map: Slots | None
@@ -56,7 +56,7 @@ class Experts(Block):
 
     def all_shares(self, layout: Layout) -> Iterator[Share]:
         kinds = {
-            (weight.encoding, weight.shape, weight.place.role): (mlp, weight)
+            (weight.encoding, weight.shape, weight.role.module): (mlp, weight)
             for mlp in (reversed(self.mlps.values()) if layout.etp > 1 else ())
             for weight in mlp.weights
         }
@@ -71,7 +71,7 @@ class Experts(Block):
         """Each expert that can be cut. Under None are the weights that stack all experts."""
         mlps = {}
         for expert, weights in self._by_expert.items():
-            members = [each for each in weights if each.place.expert is not None or is_stacked(each)]
+            members = [each for each in weights if each.role.expert is not None or is_stacked(each)]
             if any(map(is_projection, members)) and is_known_mlp(members):
                 stacking = self._stacking(members) if expert is None else OUT_IN
                 mlps[expert] = MLP(self.name if expert is None else f"{self.name}.{expert}", members, stacking)
@@ -91,7 +91,7 @@ class Experts(Block):
         found: dict[int | None, list[Weight]] = {}
         for weight in self.weights:
             for_all = is_activation_scale(weight.name) and math.prod(weight.shape) == 1
-            found.setdefault(None if for_all else weight.place.expert, []).append(weight)
+            found.setdefault(None if for_all else weight.role.expert, []).append(weight)
         return found
 
     @cached_property
@@ -99,7 +99,7 @@ class Experts(Block):
         return [
             weight
             for weight in self.weights
-            if not (is_projection(weight) and (weight.place.expert is not None or is_stacked(weight)))
+            if not (is_projection(weight) and (weight.role.expert is not None or is_stacked(weight)))
             and not is_activation_scale(weight.name)
         ]
 
@@ -123,13 +123,13 @@ class Experts(Block):
 
     def _stacking(self, members: list[Weight]) -> str:
         """The axes come from the caller or the family, and must agree with the shapes."""
-        stacks = [each for each in members if each.place.leaf == "weight" and is_projection(each)]
+        stacks = [each for each in members if each.role.leaf == "weight" and is_projection(each)]
         fitting = [each for each in (OUT_IN, IN_OUT) if self._fits(stacks, each)]
         stated = self.declared_stacking or self.model.family.stacking
         if stated is not None and (OUT_IN if stated == OUT_IN else IN_OUT) in fitting:
             return stated
         # Shapes cannot show interleaving, which the known (in, out) experts with biases have.
-        biased = any(each.place.role == "gate_up" and each.place.leaf == "bias" for each in members)
+        biased = any(each.role.module == "gate_up" and each.role.leaf == "bias" for each in members)
         if stated is None and len(fitting) == 1 and not (biased and fitting == [IN_OUT]):
             return fitting[0]
         shapes = " and ".join(f"{each.name} {each.shape}" for each in stacks)
@@ -148,9 +148,9 @@ class Experts(Block):
         widths = set()
         for weight in stacks:
             outputs, inputs = weight.shape[1:] if stacking == OUT_IN else weight.shape[:0:-1]
-            role = weight.place.role
-            hidden.add(outputs if role == "down" else inputs)
-            widths.add(inputs if role == "down" else outputs / 2 if role == "gate_up" else outputs)
+            module = weight.role.module
+            hidden.add(outputs if module == "down" else inputs)
+            widths.add(inputs if module == "down" else outputs / 2 if module == "gate_up" else outputs)
         return len(hidden) <= 1 and len(widths) <= 1
 
 
@@ -158,9 +158,9 @@ def experts_of(catalog: Catalog, rules: Mapping[str, str] | None = None) -> list
     """Each `<experts>` module, under no layout."""
     members: dict[str, list[Weight]] = {name: [] for name in catalog.expert_counts}
     for weight in catalog.weights.values():
-        members.get(weight.place.block, []).append(weight)
+        members.get(weight.role.block, []).append(weight)
     _, stackings = apply_rules(rules or {}, catalog.weights.values())
     return [
-        Experts(name, weights, catalog.model, catalog.expert_counts[name], stackings.get(name), None)
+        Experts(name, weights, catalog.model_config, catalog.expert_counts[name], stackings.get(name), None)
         for name, weights in members.items()
     ]

@@ -14,14 +14,14 @@ from shardload.planning.layout import Layout, Position
 
 def is_projection(weight: Weight) -> bool:
     """A weight or a bias of gate, up or down."""
-    return bool(weight.place.role) and weight.place.leaf in ("weight", "bias") and bool(weight.shape)
+    return bool(weight.role.module) and weight.role.leaf in ("weight", "bias") and bool(weight.shape)
 
 
 def is_known_mlp(weights: list[Weight]) -> bool:
     """Cutting only the familiar half of an unfamiliar MLP would give ranks parts that do not meet."""
-    roles = {weight.place.role for weight in weights}
-    complete = "down" in roles and bool(roles & {"up", "gate_up"})
-    return complete or not any(len(weight.shape) > 1 and not weight.place.role for weight in weights)
+    modules = {weight.role.module for weight in weights}
+    complete = "down" in modules and bool(modules & {"up", "gate_up"})
+    return complete or not any(len(weight.shape) > 1 and not weight.role.module for weight in weights)
 
 
 def check_width(name: str, width: int, unit: int, option: str, parts: int) -> None:
@@ -48,7 +48,7 @@ class MLP(Block):
         return self.region_for(weight, share(self.width, layout.tp, position.tp, self._unit(layout)))
 
     def uncovered(self) -> list[Weight]:
-        return [weight for weight in self.weights if not weight.place.role]
+        return [weight for weight in self.weights if not weight.role.module]
 
     def region_for(self, weight: Weight, cut: range) -> Region:
         """The part of a weight that serves `cut` of the MLP's width."""
@@ -56,7 +56,7 @@ class MLP(Block):
         if axis is None:
             return whole(weight.shape)
         runs: Runs = (cut,)
-        if weight.place.role == "gate_up":
+        if weight.role.module == "gate_up":
             runs = (range(2 * cut.start, 2 * cut.stop),) if self._interleaved else joined(self.halves(cut))
         return narrowed(whole(weight.shape), axis, runs)
 
@@ -68,10 +68,10 @@ class MLP(Block):
 
     def width_axis(self, weight: Weight) -> int | None:
         """Counted from the end. The bias of down has none: it is added once, after the reduction."""
-        down = weight.place.role == "down"
-        if not is_projection(weight) or (down and weight.place.leaf == "bias"):
+        down = weight.role.module == "down"
+        if not is_projection(weight) or (down and weight.role.leaf == "bias"):
             return None
-        if len(weight.shape) == 1 or weight.place.leaf == "bias":
+        if len(weight.shape) == 1 or weight.role.leaf == "bias":
             return -1
         outputs, inputs = (-2, -1) if self.stacking == OUT_IN else (-1, -2)
         return inputs if down else outputs
@@ -79,7 +79,7 @@ class MLP(Block):
     @cached_property
     def width(self) -> int:
         widths = {
-            weight.shape[axis] / (2 if weight.place.role == "gate_up" else 1): weight
+            weight.shape[axis] / (2 if weight.role.module == "gate_up" else 1): weight
             for weight in self.weights
             if (axis := self.width_axis(weight)) is not None
         }
@@ -98,7 +98,7 @@ class MLP(Block):
         for weight in self.weights:
             if (axis := self.width_axis(weight)) is not None:
                 unit = grid_unit(weight, axis)
-                pairs = self._interleaved and weight.place.role == "gate_up"
+                pairs = self._interleaved and weight.role.module == "gate_up"
                 step = math.lcm(step, unit // math.gcd(unit, 2) if pairs else unit)
         return step
 

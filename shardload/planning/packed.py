@@ -81,7 +81,7 @@ class Packer:
             if members[0].encoding.quantized:
                 self._add_packed_stack(module, members, slots, region)
             else:
-                self._add_dense_stack(f"{module}.{members[0].place.leaf}", members, slots, region)
+                self._add_dense_stack(f"{module}.{members[0].role.leaf}", members, slots, region)
 
     def _add_packed_stack(self, module: str, members: list[Weight], slots: tuple[int, ...], region: Region) -> None:
         cell = cell_on(self._grids, members[0].encoding)
@@ -117,14 +117,14 @@ def _like_projections(experts: Experts) -> Iterator[tuple[str, list[Weight]]]:
 
 
 def _projections(mlp: MLP) -> dict[tuple[str, str], Weight]:
-    return {(each.place.role, each.place.leaf): each for each in mlp.weights if is_projection(each)}
+    return {(each.role.module, each.role.leaf): each for each in mlp.weights if is_projection(each)}
 
 
 def _storage(weight: Weight) -> object:
     encoding = weight.encoding
     if not encoding.quantized:
-        return weight.place.role, weight.shape
-    return weight.place.role, densely_packed(encoding), weight.parts.keys() - {"weight_shape"}
+        return weight.role.module, weight.shape
+    return weight.role.module, densely_packed(encoding), weight.parts.keys() - {"weight_shape"}
 
 
 def _described(weight: Weight) -> str:

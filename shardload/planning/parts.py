@@ -84,7 +84,7 @@ def cut_packed(
     outlines = _outlines(weight.encoding, weight.shape, encoding, region, shape)
     for field, each in zip(encoding.fields, outlines, strict=True):
         stored = weight.parts[field.part]
-        source = stored_as_weight(stored, weight.place, each.source_shape)
+        source = stored_as_weight(stored, weight.role, each.source_shape)
         if each.source_encoding is not None:
             source = replace(source, name=f"{stored.name}, raw", encoding=each.source_encoding)
         moves = tuple([Move(source, box, index) for box, index in each.boxes])
@@ -107,7 +107,7 @@ def _other_parts(weight: Weight, axes: int) -> dict[str, PartCut]:
     for part in weight.encoding.unused if weight.encoding.quantized else ():
         if part != "weight_shape" and (stored := weight.parts.get(part)):
             flat = (math.prod(stored.shape),)
-            move = Move(stored_as_weight(stored, weight.place, flat), (range(flat[0]),))
+            move = Move(stored_as_weight(stored, weight.role, flat), (range(flat[0]),))
             parts[part] = PartCut(stored.name, stored.shape, stored.dtype, flat, (move,))
     return parts
 

@@ -13,13 +13,13 @@ from shardload.catalog.catalog import Catalog
 from shardload.collector import collector_paused
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.formats.encoding import Grids
-from shardload.planning.anatomy import Anatomy
 from shardload.planning.blocks import Block
 from shardload.planning.deliveries import Delivery, deliver
 from shardload.planning.experts import Experts
 from shardload.planning.layout import Layout, Position
 from shardload.planning.packed import Held, Packer, PartDelivery
 from shardload.planning.schedule import Request, schedule
+from shardload.planning.spec import ShardingSpec
 from shardload.planning.stacking import stacked_experts
 
 _MOST_SUGGESTIONS = 6
@@ -78,7 +78,7 @@ def plan_shard(
     """Plan any rank's shard of an open checkpoint, with no I/O and no process group."""
     with collector_paused():
         return plan_position(
-            anatomy_of(ckpt, layout), layout.position(rank), Form(dtype, stack_experts, packed, regrid)
+            sharding_spec(ckpt, layout), layout.position(rank), Form(dtype, stack_experts, packed, regrid)
         )
 
 
@@ -97,13 +97,13 @@ def check_job_size(catalog: Catalog | None, layout: Layout, ranks: int) -> None:
         )
 
 
-def anatomy_of(catalog: Catalog, layout: Layout) -> Anatomy:
+def sharding_spec(catalog: Catalog, layout: Layout) -> ShardingSpec:
     """Refuses an impossible layout with the ones that would work."""
     if not isinstance(catalog, Catalog):
         raise CheckpointError(f"Planning needs an open Checkpoint: pass open_checkpoint({catalog!r}).")
     check_layout(layout)
     try:
-        return Anatomy(catalog, layout)
+        return ShardingSpec(catalog, layout)
     except LayoutError as error:
         if layout.expert_map is not None or layout.stage_layers is not None:
             raise
@@ -115,7 +115,7 @@ def suggest_layouts(catalog: Catalog, like: Layout, ranks: int) -> str:
     working = []
     for layout in _layouts_of(like, ranks, bool(catalog.expert_counts)):
         try:
-            Anatomy(catalog, layout)
+            ShardingSpec(catalog, layout)
         except LayoutError:
             continue
         working.append(" ".join(f"{axis}={size}" for axis in ("tp", "ep", "pp") if (size := getattr(layout, axis)) > 1))
@@ -134,19 +134,19 @@ def _layouts_of(like: Layout, ranks: int, has_experts: bool) -> Iterator[Layout]
                 yield layout
 
 
-def plan_position(anatomy: Anatomy, position: Position, form: Form, blocks: Iterable[Block] | None = None) -> Plan:
+def plan_position(spec: ShardingSpec, position: Position, form: Form, blocks: Iterable[Block] | None = None) -> Plan:
     """For the position's whole stage, or for some of its `blocks`."""
     if form.regrid and not form.packed:
         raise LayoutError(
             "regrid is for packed shards, and dense ones can be cut anywhere. Add packed, or leave it out."
         )
-    catalog, layout = anatomy.catalog, anatomy.layout
-    dtype, grids = catalog.resolve_dtype(form.dtype), anatomy.grids(form.regrid) if form.packed else {}
+    catalog, layout = spec.catalog, spec.layout
+    dtype, grids = catalog.resolve_dtype(form.dtype), spec.grids(form.regrid) if form.packed else {}
     packer = Packer(catalog, dtype, grids)
     dense: dict[str, Delivery] = {}
     experts: dict[str, tuple[int, ...]] = {}
     replicated: list[str] = []
-    for block in anatomy.stages[position.pp] if blocks is None else blocks:
+    for block in spec.stages[position.pp] if blocks is None else blocks:
         stacked: Collection[str] = ()
         parts_stacked = False
         if isinstance(block, Experts):

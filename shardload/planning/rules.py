@@ -26,8 +26,8 @@ def apply_rules(rules: Mapping[str, str], weights: Iterable[Weight]) -> tuple[di
     for pattern, style in rules.items():
         covers = coverage(pattern)
         if style in STACKINGS:
-            experts = (each for each in weights if each.place.kind is Kind.EXPERTS)
-            matched = [each.place.block for each in experts if covers(each.name) or covers(each.place.block)]
+            experts = (each for each in weights if each.role.kind is Kind.EXPERTS)
+            matched = [each.role.block for each in experts if covers(each.name) or covers(each.role.block)]
             stackings = dict.fromkeys(matched, style) | stackings
         else:
             matched = [_cuttable(pattern, each).name for each in weights if covers(each.name)]
@@ -41,7 +41,7 @@ def apply_rules(rules: Mapping[str, str], weights: Iterable[Weight]) -> tuple[di
 
 
 def _cuttable(pattern: str, weight: Weight) -> Weight:
-    if weight.place.kind is Kind.EXPERTS:
+    if weight.role.kind is Kind.EXPERTS:
         raise LayoutError(
             f"The rule {pattern!r} covers {weight.name}, but routed experts are shared out by ep, etp and "
             "expert_map alone. Narrow the pattern."

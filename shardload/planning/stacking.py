@@ -17,16 +17,16 @@ def stacked_experts(experts: Experts, layout: Layout, position: Position, dtype:
     (width,) = experts.widths
     slots, cut = experts.slots(layout, position), experts.cut(width, layout, position)
     sample = [each for each in next(iter(experts.mlps.values())).weights if is_projection(each)]
-    gated = any(weight.place.role in ("gate", "gate_up") for weight in sample)
+    gated = any(weight.role.module in ("gate", "gate_up") for weight in sample)
 
     def name_of(weight: Weight) -> str:
-        projection = "down" if weight.place.role == "down" else "gate_up" if gated else "up"
-        return f"{experts.name}.{projection}_proj{'_bias' if weight.place.leaf == 'bias' else ''}"
+        projection = "down" if weight.role.module == "down" else "gate_up" if gated else "up"
+        return f"{experts.name}.{projection}_proj{'_bias' if weight.role.leaf == 'bias' else ''}"
 
     def region_of(weight: Weight) -> Region:
         inner = joined((cut, range(width + cut.start, width + cut.stop))) if gated else (cut,)
-        axes = ((range(hidden),), (cut,)) if weight.place.role == "down" else (inner, (range(hidden),))
-        return (runs_of(slots), *(axes[:1] if weight.place.leaf == "bias" else axes))
+        axes = ((range(hidden),), (cut,)) if weight.role.module == "down" else (inner, (range(hidden),))
+        return (runs_of(slots), *(axes[:1] if weight.role.leaf == "bias" else axes))
 
     moves: dict[str, list[Move]] = {name_of(weight): [] for weight in sample}
     for slot, expert in enumerate(slots):
@@ -38,17 +38,17 @@ def stacked_experts(experts: Experts, layout: Layout, position: Position, dtype:
 
 
 def _moves(mlp: MLP, weight: Weight, expert: int, slot: int, cut: range, gated: bool) -> list[Move]:
-    role, axis = weight.place.role, mlp.width_axis(weight)
+    module, axis = weight.role.module, mlp.width_axis(weight)
     first, second = slice(0, len(cut)), slice(len(cut), 2 * len(cut))
-    sources = mlp.halves(cut) if role == "gate_up" else (cut,)
+    sources = mlp.halves(cut) if module == "gate_up" else (cut,)
     places = {"gate": [first], "up": [second if gated else first], "gate_up": [first, second]}
     box = [range(size) for size in weight.shape]
     where: int | slice = slot
-    if weight.place.expert is None:
+    if weight.role.expert is None:
         box[0], where = range(expert, expert + 1), slice(slot, slot + 1)
-    transposed = mlp.stacking != OUT_IN and weight.place.leaf == "weight"
+    transposed = mlp.stacking != OUT_IN and weight.role.leaf == "weight"
     moves = []
-    for source, place in zip(sources, places.get(role, [slice(None)]), strict=True):
+    for source, place in zip(sources, places.get(module, [slice(None)]), strict=True):
         if axis is not None:
             box[axis] = source
         moves.append(Move(weight, tuple(box), (where, place), transposed))
@@ -66,13 +66,15 @@ def _common_hidden_size(experts: Experts) -> int:
     for mlp in mlps.values():
         members = list(filter(is_projection, mlp.weights))
         for leaf in ("weight", "bias"):
-            inner = sorted(each.place.role for each in members if each.place.leaf == leaf and each.place.role != "down")
-            gated = any(each.place.role in ("gate", "gate_up") for each in members)
+            inner = sorted(
+                each.role.module for each in members if each.role.leaf == leaf and each.role.module != "down"
+            )
+            gated = any(each.role.module in ("gate", "gate_up") for each in members)
             if inner and inner not in ([["gate", "up"], ["gate_up"]] if gated else [["up"]]):
                 raise _unstackable(experts, f"{mlp.name} has a {leaf} for {' and '.join(inner)} alone")
         for weight in members:
             axis = mlp.width_axis(weight)
-            if axis is None or weight.place.leaf == "weight":
+            if axis is None or weight.role.leaf == "weight":
                 sizes.add(weight.shape[-2 if axis == -1 and len(weight.shape) > 1 else -1])
     if len(sizes) != 1:
         raise _unstackable(experts, f"their hidden sizes differ: {sorted(sizes)}")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from shardload import CheckpointError, open_checkpoint
 from shardload.catalog.weights import Weight
-from shardload.families.names import Kind, Place
+from shardload.families.names import Kind, WeightRole
 from shardload.formats.encoding import (
     GRID_ROLES,
     SCALE_DTYPES,
@@ -86,7 +86,7 @@ def _weight(rng, generator):
         parts[field.part] = StoredTensor(
             field.part, field.dtype, shapes[field.part], TensorFile(field.part, raw), 0, len(raw)
         )
-    return Weight("x", shape, encoding, parts, Place(Kind.UNKNOWN))
+    return Weight("x", shape, encoding, parts, WeightRole(Kind.UNKNOWN))
 
 
 def _decoded(kernel, fill, batch_bytes):

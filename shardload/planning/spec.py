@@ -8,7 +8,7 @@ from shardload.boxes import share
 from shardload.catalog.catalog import Catalog
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
-from shardload.families.names import Kind, Place
+from shardload.families.names import Kind, WeightRole
 from shardload.formats.encoding import Grids
 from shardload.planning.attention import Attention, is_known_attention
 from shardload.planning.blocks import Block, Declared, Uncovered, Vocabulary
@@ -20,7 +20,7 @@ from shardload.planning.mlp import MLP, is_known_mlp
 from shardload.planning.rules import apply_rules
 
 
-class Anatomy:
+class ShardingSpec:
     """Building one checks that every rank of the layout can have its share."""
 
     def __init__(self, catalog: Catalog, layout: Layout) -> None:
@@ -30,21 +30,23 @@ class Anatomy:
         groups: dict[tuple[Kind, str, str | None], list[Weight]] = {}
         for weight in weights:
             style = cuts.get(weight.name)
-            name = weight.place.block if style is None else weight.name.rpartition(".")[0]
-            groups.setdefault((weight.place.kind, name, style), []).append(weight)
-        places = [members[0].place for members in groups.values()]
-        stored_layers = (place.layer + 1 for place in places if place.layer is not None and not place.draft)
-        self._layers = catalog.model.layers or max(stored_layers, default=0)
+            name = weight.role.block if style is None else weight.name.rpartition(".")[0]
+            groups.setdefault((weight.role.kind, name, style), []).append(weight)
+        roles = [members[0].role for members in groups.values()]
+        stored_layers = (role.layer + 1 for role in roles if role.layer is not None and not role.mtp)
+        self._layers = catalog.model_config.layers or max(stored_layers, default=0)
         self._stage_ends = list(accumulate(self._layers_per_stage()))
-        self._ties_head = catalog.model.ties_head is not False and all(each.kind is not Kind.HEAD for each in places)
-        moe_layers = sorted({self._layer_of(place) for place in places if place.block in self.catalog.expert_counts})
+        self._ties_head = catalog.model_config.ties_head is not False and all(
+            each.kind is not Kind.HEAD for each in roles
+        )
+        moe_layers = sorted({self._layer_of(role) for role in roles if role.block in self.catalog.expert_counts})
         self._expert_maps = maps_by_layer(layout, moe_layers, self._layers)
 
         self.stages: list[list[Block]] = [[] for _ in range(layout.pp)]
         for (_, name, style), members in groups.items():
             block = self._block(name, members) if style is None else Declared(name, members, style)
             block.check(layout)
-            for stage in self._stages_of(members[0].place):
+            for stage in self._stages_of(members[0].role):
                 self.stages[stage].append(block)
 
     def grids(self, regrid: bool) -> Grids:
@@ -67,8 +69,8 @@ class Anatomy:
         ]
 
     def _block(self, name: str, weights: list[Weight]) -> Block:
-        model, place = self.catalog.model, weights[0].place
-        match place.kind:
+        model, role = self.catalog.model_config, weights[0].role
+        match role.kind:
             case Kind.EMBEDDING | Kind.HEAD:
                 return Vocabulary(name, weights)
             case Kind.ATTENTION if is_known_attention(weights):
@@ -78,24 +80,24 @@ class Anatomy:
             case Kind.EXPERTS if name in self.catalog.expert_counts:
                 count, expert_map = (
                     self.catalog.expert_counts[name],
-                    self._expert_maps.get(self._layer_of(place)),
+                    self._expert_maps.get(self._layer_of(role)),
                 )
                 return Experts(name, weights, model, count, self._stackings.get(name), expert_map)
             case Kind.ROUTER | Kind.NORM | Kind.FINAL_NORM:
                 return Block(name, weights)
         return Uncovered(name, weights)
 
-    def _layer_of(self, place: Place) -> int:
-        return (place.layer or 0) + (self._layers if place.draft else 0)
+    def _layer_of(self, role: WeightRole) -> int:
+        return (role.layer or 0) + (self._layers if role.mtp else 0)
 
-    def _stages_of(self, place: Place) -> set[int]:
+    def _stages_of(self, role: WeightRole) -> set[int]:
         last = self.layout.pp - 1
-        if place.layer is not None or place.draft:
+        if role.layer is not None or role.mtp:
             # Multi-token prediction layers come after the model's own, so they join the last stage.
-            return {min(bisect_right(self._stage_ends, self._layer_of(place)), last)}
-        if place.kind is Kind.EMBEDDING:
+            return {min(bisect_right(self._stage_ends, self._layer_of(role)), last)}
+        if role.kind is Kind.EMBEDDING:
             return {0, last} if self._ties_head else {0}
-        return {last} if place.kind in (Kind.HEAD, Kind.FINAL_NORM) else set(range(last + 1))
+        return {last} if role.kind in (Kind.HEAD, Kind.FINAL_NORM) else set(range(last + 1))
 
     def _layers_per_stage(self) -> list[int]:
         given, pp = self.layout.stage_layers, self.layout.pp

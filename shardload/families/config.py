@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardload.errors import CheckpointError
-from shardload.families.names import Kind, Place
+from shardload.families.names import Kind, WeightRole
 from shardload.families.table import FAMILIES, Family
 
 FLOAT_DTYPES = {
@@ -45,16 +45,16 @@ def is_activation_scale(name: str) -> bool:
     return name.endswith(("scale", "point")) and _ACTIVATION_SCALE.search(name) is not None
 
 
-def axis_names(place: Place) -> tuple[str, str] | None:
+def axis_names(role: WeightRole) -> tuple[str, str] | None:
     """The names of the sizes of a projection's (out, in)."""
-    if place.kind in (Kind.EMBEDDING, Kind.HEAD):
-        return _AXES[place.kind.name.lower()]
-    if place.kind is Kind.ATTENTION and not place.role:
-        return _AXES.get(place.leaf.removesuffix(".weight")) if place.leaf.startswith("w") else None
-    return _AXES.get(place.role) if place.leaf == "weight" else None
+    if role.kind in (Kind.EMBEDDING, Kind.HEAD):
+        return _AXES[role.kind.name.lower()]
+    if role.kind is Kind.ATTENTION and not role.module:
+        return _AXES.get(role.leaf.removesuffix(".weight")) if role.leaf.startswith("w") else None
+    return _AXES.get(role.module) if role.leaf == "weight" else None
 
 
-class Model:
+class ModelConfig:
     def __init__(self, config: Mapping[str, Any]) -> None:
         text = config.get("text_config")
         self._sections = [text, config] if isinstance(text, Mapping) else [config]
@@ -97,16 +97,16 @@ class Model:
         stated = (section.get("tie_word_embeddings") for section in reversed(self._sections))
         return next((bool(value) for value in stated if value is not None), None)
 
-    def keeps_float32(self, name: str, place: Place) -> bool:
-        router = place.kind is Kind.ROUTER and (place.leaf != "weight" or self.family.float32_router)
+    def keeps_float32(self, name: str, role: WeightRole) -> bool:
+        router = role.kind is Kind.ROUTER and (role.leaf != "weight" or self.family.float32_router)
         return router or _FLOAT32.search(name) is not None
 
-    def expected_shape(self, place: Place) -> tuple[int | None, int | None]:
+    def expected_shape(self, role: WeightRole) -> tuple[int | None, int | None]:
         """A projection's (out, in), as far as the config tells."""
-        names = axis_names(place)
+        names = axis_names(role)
         if names is None:
             return None, None
-        sizes = self.named_sizes.get(place.kind, self.named_sizes[Kind.ATTENTION])
+        sizes = self.named_sizes.get(role.kind, self.named_sizes[Kind.ATTENTION])
         return sizes.get(names[0]), sizes.get(names[1])
 
     def _named_sizes(self) -> dict[Kind, dict[str, int | None]]:
