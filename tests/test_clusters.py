@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from shardload import CheckpointError, Layout, LayoutError, Target, load_into, load_shard, open_checkpoint
 from shardload.loading import streaming
@@ -208,3 +208,34 @@ def test_ranks_stream_their_own_selections_from_each_others_files(moe, tmp_path)
     first, second = on_ranks(2, stream_on_rank, two_nodes(copy_of(moe, tmp_path), tmp_path))
     assert_same_weights(first, stored)
     assert_same_weights(second, {name: each for name, each in stored.items() if "layers.1." in name})
+
+
+def load_own_copies(rank, copies):
+    """Each rank opens its copy alone, so opening compares nothing."""
+    results = []
+    for source in (copies[0] if rank < 2 else other for other in copies[1:]):
+        try:
+            shard = load_shard(open_checkpoint(source), Layout(ep=2), group=dist.group.WORLD, exchange="always")
+            results.append((shard.tensors, shard.report.bytes_read))
+        except LayoutError as error:
+            results.append(str(error))
+    return results
+
+
+def test_ranks_exchange_bytes_only_within_one_copy_of_a_file(own_moe, tmp_path):
+    original = split_in_two(own_moe)
+    retrained, swapped = (shutil.copytree(original, tmp_path / name) for name in ("retrained", "swapped"))
+    for name in (FIRST, SECOND):
+        save_file(
+            {key: each * 2 if "scale" in key else each for key, each in load_file(original / name).items()},
+            retrained / name,
+        )
+    swap_two_names(swapped)
+    (swapped / "model.safetensors.index.json").unlink()
+    results = on_ranks(3, load_own_copies, [original, retrained, swapped])
+    for rank, ((tensors, nbytes), refusal) in enumerate(results):
+        alone = load_shard(original if rank < 2 else retrained, Layout(ep=2), rank=rank)
+        assert_same_weights(tensors, alone.tensors)
+        assert (nbytes == alone.report.bytes_read) if rank == 2 else (nbytes <= alone.report.bytes_read)
+        assert "Ranks 0 and 2 disagree on the checkpoint" in refusal
+    assert results[0][0][1] + results[1][0][1] < 2 * results[2][0][1]

@@ -1,5 +1,6 @@
 """From a folder to its weights: configs, headers and shapes, and nothing else."""
 
+import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,8 @@ def read_contents(folder: Folder, survey: Survey) -> Contents:
     peers, producer = survey.peers, producer_of(folder.config, folder.modelopt_config)
     files = survey.require(folder.names)
     headers = survey.publish(files, lambda own: read_headers(own, peers.check), lambda name: f"the header of {name}")
+    for name, header in headers.items():
+        files[name].header_crc = zlib.crc32(header)
     check_tensor_count(folder.source, headers.values())
     tensors = folder.tensors({name: parse_header(file, headers.pop(name)) for name, file in files.items()})
     weights = find_weights(tensors, folder.config, producer, survey.seers, peers)

@@ -45,12 +45,24 @@ def resolve_shapes(
         config = config_as_dict(config)
         model, producer = ModelConfig(config), producer_of(config, {})
         peers.agree({"the config": [repr(model.named_sizes), quantization_config(config)]}, CheckpointError)
-        own = {name: _sight(name, each) for name, each in state_dict.items() if isinstance(each, torch.Tensor)}
+        own = {name: _sight(name, each) for name, each in tensors_in(state_dict).items()}
         seen: dict[str, dict[int, _Sighting]] = {}
         for rank, sightings in enumerate(peers.gather(own, dict[str, _Sighting])):
             for name, sighting in sightings.items():
                 seen.setdefault(name, {})[rank] = sighting
         return _resolve(seen, model, producer)
+
+
+def tensors_in(state_dict: object) -> dict[str, torch.Tensor]:
+    """Return a state dict's tensors, without its extra state."""
+    if not isinstance(state_dict, Mapping):
+        raise CheckpointError(
+            f"`state_dict` must be a state dict, such as model.state_dict(), not a {type(state_dict).__name__}."
+        )
+    tensors = {name: each for name, each in state_dict.items() if isinstance(each, torch.Tensor)}
+    if strays := [name for name in tensors if not isinstance(name, str)]:
+        raise CheckpointError(f"The keys of `state_dict` must be the names of weights, not {strays[0]!r}.")
+    return tensors
 
 
 def config_as_dict(config: Any) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from shardload.loading.checkpoint import Checkpoint, Source
 from shardload.loading.destinations import writable
 from shardload.loading.executor import Execution
 from shardload.loading.fills import Fill
+from shardload.loading.overlaps import check_apart
 from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor
 from shardload.ranks.peers import Peers
 from shardload.ranks.process import thread_share
@@ -84,6 +85,8 @@ class StorageReader(HuggingFaceStorageReader):
         resolved = [(item, planner.resolve_tensor(item).detach()) for item in plan.items]
         fills: list[Fill] = []
         rounded_twice: list[Fill] = []
+        written: list[tuple[str, torch.Tensor]] = []
+        regions: list[Region] = []
         for item, tensor in resolved:
             name = item.storage_index.fqn
             entry, (into, region) = self._entries[name], _destination(item, tensor, planner)
@@ -92,6 +95,14 @@ class StorageReader(HuggingFaceStorageReader):
                 check_dtype(name, weight, into.dtype)
             direct = not weight.encoding.quantized or self.target_dtype in (into.dtype, torch.float32, torch.float64)
             (fills if direct else rounded_twice).extend(entry.fills(writable(name, into), region))
+            written.append((name, into))
+            regions.append(region)
+
+        def same_values(first: int, second: int) -> bool:
+            weights = [self._checkpoint.weights.get(written[each][0]) for each in (first, second)]
+            return regions[first] == regions[second] and all(weights) and self._checkpoint._same_values(*weights)  # type: ignore[arg-type]
+
+        check_apart(written, same_values)
         Execution(fills, self.thread_count).run()
         for weight, box, into, _ in rounded_twice:
             rounded = torch.empty_like(into, dtype=self.target_dtype)

@@ -14,11 +14,12 @@ from shardload.integrations.accounting import Claims
 from shardload.integrations.assembly import Assembly
 from shardload.integrations.buffers import recompute_buffers
 from shardload.integrations.matching import Matching, is_transformers_model
-from shardload.integrations.recipes import Computed, Recipe, have_same_values
+from shardload.integrations.recipes import Computed, Recipe
 from shardload.integrations.slots import Slot, adopt_new_parameters, fsdp_modules, materialise, slots_of, unwrapped
 from shardload.loading.checkpoint import Checkpoint
 from shardload.loading.destinations import writable
 from shardload.loading.fills import Fill
+from shardload.loading.overlaps import check_apart
 from shardload.storage.header import dtype_name
 
 
@@ -52,6 +53,8 @@ class Filling:
         self._ties_are_fixed = self._module is not None and bool(fsdp_modules(self._module))
         for group in self._tied_groups({} if self._ties_are_fixed else matching.ties):
             self._claim(group, matching.recipes)
+        # Names that are tied are one group by now, so whatever still overlaps is a conflict.
+        check_apart([(group[0].name, group[0].local) for group, _ in self._work], lambda first, second: False)
 
     def prepare(self, device: torch.device) -> list[Fill]:
         """Materialise what is on the meta device, and say what goes where."""
@@ -103,7 +106,7 @@ class Filling:
         for slot in fed[1:]:
             recipe = recipes[slot.name]
             pairs = list(zip(first.weights, recipe.weights, strict=False))
-            if all(have_same_values(self._checkpoint, *pair) for pair in pairs):
+            if all(self._checkpoint._same_values(*pair) for pair in pairs):
                 self.claims.duplicates.update((copy.name, kept.name) for kept, copy in pairs if copy is not kept)
             else:
                 self._untie(slot, fed[0])

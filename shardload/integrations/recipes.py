@@ -10,8 +10,6 @@ from shardload.catalog.weights import Weight
 from shardload.integrations.assembly import Assembly
 from shardload.loading.checkpoint import Checkpoint
 
-_COMPARED_BYTES = 16 << 20
-
 
 @dataclass
 class Computed:
@@ -34,15 +32,3 @@ class Computed:
 
 
 Recipe = Assembly | Computed
-
-
-def have_same_values(checkpoint: Checkpoint, first: Weight, second: Weight) -> bool:
-    """Reads both, a few rows at a time, until they differ."""
-    if first is second or first.shape != second.shape:
-        return first is second
-    rows = max(1, _COMPARED_BYTES // max(1, 4 * torch.Size(first.shape[1:]).numel()))
-    boxes = [[slice(top, top + rows)] for top in range(0, first.shape[0], rows)] if first.shape else [[]]
-    return all(
-        torch.equal(*(checkpoint.read(each.name, box, dtype=torch.float32) for each in (first, second)))
-        for box in boxes
-    )

@@ -78,6 +78,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def slots_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, Slot]:
     if isinstance(destination, Mapping):
         tensors = [key for key, each in destination.items() if isinstance(each, torch.Tensor)]
+        if strays := [key for key in tensors if not isinstance(key, str)]:
+            raise LayoutError(f"The keys of `destination` must be the names of weights, not {strays[0]!r}.")
         return {slot.name: slot for slot in (_slot(key, destination, key) for key in tensors)}
     # After a forward pass FSDP may show gathered copies, and writing those would be lost.
     for module in fsdp_modules(destination):

@@ -13,6 +13,7 @@ from shardload.integrations.filling import check_dtype
 from shardload.loading.checkpoint import Checkpoint
 from shardload.loading.destinations import writable
 from shardload.loading.fills import Fill
+from shardload.loading.overlaps import check_apart
 from shardload.loading.packing import part_fills, write_constants
 from shardload.planning.grids import cuts_inside_cells, split_cell
 from shardload.planning.parts import Packed, cut_packed
@@ -35,6 +36,8 @@ class Targets:
     def __init__(self, targets: Iterable[Target], checkpoint: Checkpoint) -> None:
         self._fills: list[Fill] = []
         self._parts: list[tuple[Packed, str, torch.Tensor]] = []
+        self._views: list[tuple[str, torch.Tensor]] = []
+        self._sources: list[tuple[Weight, object]] = []
         names = set()
         for target in [targets] if isinstance(targets, Target) or not isinstance(targets, Iterable) else targets:
             if not isinstance(target, Target):
@@ -47,6 +50,12 @@ class Targets:
                 self._add_dense(weight, box, into["weight"] if isinstance(into, Mapping) else into)
             names |= {weight.name} if all(box) else set()
         self.claims = Claims(read=names, placed=names)
+
+        def same_values(first: int, second: int) -> bool:
+            (one, part), (other, other_part) = self._sources[first], self._sources[second]
+            return part == other_part and checkpoint._same_values(one, other)
+
+        check_apart(self._views, same_values)
 
     def prepare(self, device: torch.device) -> list[Fill]:
         with torch.inference_mode():
@@ -67,6 +76,8 @@ class Targets:
             )
         check_dtype(f"The tensor for {weight.name}", weight, into.dtype)
         self._fills.append(Fill(weight, box, into))
+        self._views.append((weight.name, into))
+        self._sources.append((weight, box))
 
     def _add_packed(self, weight: Weight, box: Box, views: Mapping[str, torch.Tensor]) -> None:
         if not weight.encoding.quantized or any(each.step > 1 for each in box):
@@ -93,4 +104,6 @@ class Targets:
                     f"{into.dtype}. Parts are never converted: pass a view of that shape and dtype."
                 )
             self._parts.append((packed, part, into))
+            self._views.append((cut.name, into))
+            self._sources.append((weight, (part, cut.moves or packed.shape)))
             self._fills += part_fills(packed, part, into)

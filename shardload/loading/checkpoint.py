@@ -26,6 +26,8 @@ from shardload.ranks.peers import Group, Peers, Timeout, together
 from shardload.ranks.process import thread_share
 from shardload.storage.directories import Access
 
+_COMPARED_BYTES = 16 << 20
+
 
 class Checkpoint(Catalog):
     """A checkpoint's `config` and `weights`. It holds no file open and keeps no process group."""
@@ -62,6 +64,16 @@ class Checkpoint(Catalog):
         """
         with together(group, timeout) as peers:
             yield from stream_among(Crew(peers, self.files, exchange), self, select, resolve_device(device))
+
+    def _same_values(self, first: Weight, second: Weight) -> bool:
+        """Read both weights, a few rows at a time, until they differ."""
+        if first is second or first.shape != second.shape:
+            return first is second
+        rows = max(1, _COMPARED_BYTES // max(1, 4 * torch.Size(first.shape[1:]).numel()))
+        boxes = [[slice(top, top + rows)] for top in range(0, first.shape[0], rows)] if first.shape else [[]]
+        return all(
+            torch.equal(*(self.read(each.name, box, dtype=torch.float32) for each in (first, second))) for box in boxes
+        )
 
     def _weight_named(self, name: str) -> Weight:
         if name in self._weights:

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ from shardload.planning.schedule import Band, batch_of
 from shardload.ranks.peers import Peers
 from shardload.storage.fetching import Fetcher, Read
 from shardload.storage.files import File
-from shardload.storage.memory import ScatteredFile
+from shardload.storage.memory import ScatteredFile, TensorFile
 
 Mode = Literal["auto", "always", "never"] | bool
 _MODES: dict[object, str] = {"auto": "auto", "always": "always", "never": "never", True: "always", False: "never"}
@@ -26,50 +26,77 @@ _BUFFERS, _BUFFERS_READ_AHEAD = 5, 2
 _Pairs = tuple[tuple[tuple[int, int], ...], ...]
 
 
-class Exchange:
-    """Who can read which of a checkpoint's files. It serves any number of executions within one call."""
+class _Access(NamedTuple):
+    """What one rank can read."""
 
-    def __init__(self, peers: Peers, holdings: list[Holding], read_once: bool) -> None:
-        self.peers, self.holdings, self.read_once = peers, holdings, read_once
+    versions: list[str | None]
+    """Identifies its copy of each file. None where it has no copy."""
+    regions: dict[int, _Pairs]
+    """Its part of each tensor that is spread over ranks."""
+    distant: bool
+
+
+class Exchange:
+    """Who can read which of a checkpoint's files. It serves any number of executions within one call.
+
+    Each copy of a file is a holding of its own. A rank that has a copy gets bytes only from ranks that see that
+    very copy, since two copies with one header may still hold different weights.
+    """
+
+    def __init__(self, peers: Peers, files: list[File], reports: list[_Access], read_once: bool) -> None:
+        self.peers, self.read_once = peers, read_once
+        self.holdings: list[Holding] = []
+        self.numbers: dict[File, int] = {}
+        """The holding that this rank reads each file from."""
+        for number, file in enumerate(files):
+            copies = _copies(number, file, reports)
+            own = next((at for at, each in enumerate(copies) if peers.rank in each.seers), 0)
+            self.numbers[file] = len(self.holdings) + own
+            self.holdings += copies
 
     @classmethod
     def among(cls, peers: Peers, files: Mapping[str, File], mode: Mode = "auto") -> "Exchange | None":
-        """None if each rank is to read for itself."""
+        """Return None if each rank is to read for itself."""
         if not isinstance(mode, str | bool) or mode not in _MODES:
             raise LayoutError(f'exchange must be "auto", "always" or "never", not {mode!r}.')
         if peers.size == 1:
             return None
-        peers.agree(
-            {"`exchange`": _MODES[mode], "the checkpoint": [(each.name, each.size) for each in files.values()]},
-            LayoutError,
-        )
+        listed = list(files.values())
+        headers = [(each.name, each.size, each.header_crc) for each in listed]
+        peers.agree({"`exchange`": _MODES[mode], "the checkpoint": headers}, LayoutError)
         regions = {
             number: tuple(tuple((run.start, run.stop) for run in runs) for runs in file.region)
-            for number, file in enumerate(files.values())
+            for number, file in enumerate(listed)
             if isinstance(file, ScatteredFile) and file.local.size
         }
-        own = (bytes(file.visible for file in files.values()), regions, any(file.distant for file in files.values()))
-        reports = peers.gather(own, tuple[bytes, dict[int, _Pairs], bool])
-        read_once = _MODES[mode] == "always" or any(distant for _, _, distant in reports)
-        if _MODES[mode] == "never" or (not read_once and all(all(visible) for visible, _, _ in reports)):
+        # Tensors in memory are never the same copy on two ranks.
+        versions = [
+            (f"rank {peers.rank}" if isinstance(file, TensorFile) else file.version) if file.visible else None
+            for file in listed
+        ]
+        reports = peers.gather(_Access(versions, regions, any(file.distant for file in listed)), _Access)
+        read_once = _MODES[mode] == "always" or any(each.distant for each in reports)
+        if _MODES[mode] == "never" or not (read_once or any(None in each.versions for each in reports)):
             return None
-        return cls(peers, [_holding(number, file, reports) for number, file in enumerate(files.values())], read_once)
+        return cls(peers, listed, reports, read_once)
 
 
-def _holding(number: int, file: File, reports: list[tuple[bytes, dict[int, _Pairs], bool]]) -> Holding:
-    seers = tuple(rank for rank, (visible, _, _) in enumerate(reports) if visible[number])
+def _copies(number: int, file: File, reports: list[_Access]) -> list[Holding]:
+    copies: dict[str, list[int]] = {}
     pieces: dict[Region, tuple[int, ...]] = {}
-    for rank, (_, regions, _) in enumerate(reports):
+    for rank, (versions, regions, _) in enumerate(reports):
+        if (version := versions[number]) is not None:
+            copies.setdefault(version, []).append(rank)
         if number in regions:
             region = tuple(tuple(range(*run) for run in runs) for runs in regions[number])
             pieces[region] = (*pieces.get(region, ()), rank)
     held = sum(math.prod(region_shape(region)) for region in pieces)
-    if not seers and not (isinstance(file, ScatteredFile) and held == math.prod(file.shape)):
+    if not copies and not (isinstance(file, ScatteredFile) and held == math.prod(file.shape)):
         raise CheckpointError(
             f"The ranks of this group do not have {file.path} between them, each part once. Use the group that the "
             "checkpoint was opened with."
         )
-    return Holding(file, seers, pieces)
+    return [Holding(file, tuple(ranks), {}) for ranks in copies.values()] or [Holding(file, (), pieces)]
 
 
 class Rounds:
@@ -77,10 +104,9 @@ class Rounds:
 
     def __init__(self, exchange: Exchange, bands: list[Band], budget: int) -> None:
         self._peers, peers = exchange.peers, exchange.peers
-        numbers = {holding.file: number for number, holding in enumerate(exchange.holdings)}
         self._bands: dict[BandKey, list[Band]] = {}
         for band in bands:
-            key = tuple((numbers[window.file], window.offset, window.nbytes) for window in band.windows)
+            key = tuple((exchange.numbers[window.file], window.offset, window.nbytes) for window in band.windows)
             self._bands.setdefault(key, []).append(band)
         reports = peers.gather((budget, list(self._bands)), tuple[int, list[BandKey]])
         self._round_bytes = round_bytes(min(each for each, _ in reports))

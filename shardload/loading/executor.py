@@ -1,5 +1,6 @@
 """The one executor: threads that each read a batch into a staging buffer and decode it from there."""
 
+import atexit
 import ctypes
 import resource
 import threading
@@ -16,9 +17,11 @@ from shardload.errors import LayoutError
 from shardload.kernels import dispatch, native
 from shardload.loading.exchange import Exchange, Rounds, round_bytes
 from shardload.loading.fills import Fill
+from shardload.loading.overlaps import is_same_view, overlapping
 from shardload.loading.staging import Staging
 from shardload.planning.schedule import BATCH_BYTES, Batch, bands_of, batches_of
 from shardload.storage.fetching import REQUEST_BYTES, REQUESTS_AT_ONCE, Fetcher, RemoteFile
+from shardload.storage.memory import ScatteredFile, TensorFile
 
 DEFAULT_STAGING_BYTES = 64 << 20
 _BATCHES_AHEAD = 8  # the disk fetches these while the threads decode
@@ -48,6 +51,7 @@ class Execution:
         self._helpers: list[threading.Thread] = []
         self._after_batch: Callable[[int], None] = lambda nbytes: None
         with collector_paused():
+            _check_sources(fills, exchange)
             self._staging = staging = Staging(fills)
             share = budget // staging.buffers_per_thread if exchange is None else round_bytes(budget)
             bands = bands_of([fill.request for fill in fills], max(1, min(BATCH_BYTES, share)))
@@ -69,6 +73,7 @@ class Execution:
 
     def start(self) -> None:
         """Get on with it in the background, as far as no other rank is needed. `run` or `stop` must follow."""
+        atexit.register(self.stop)  # the caller may exit without finishing
         if self._rounds:
             self._rounds.read_ahead(self._fetcher)
         elif self._staging.allows_threads:
@@ -92,6 +97,7 @@ class Execution:
 
     def stop(self) -> None:
         """Leaves no thread behind."""
+        atexit.unregister(self.stop)
         self._batches.clear()
         self._fetcher.close()
         for helper in self._helpers:
@@ -101,12 +107,13 @@ class Execution:
 
     def _start_helpers(self, count: int) -> None:
         for _ in range(count):
-            helper = threading.Thread(target=self._help, name="shardload-reader")
+            helper = threading.Thread(target=self._help, name="shardload-reader", daemon=True)
             helper.start()
             self._helpers.append(helper)
 
     def _help(self) -> None:
         try:
+            self._staging.bind_thread()
             self._work()
         except BaseException as error:
             self._errors.append(error)
@@ -155,6 +162,24 @@ class Execution:
         memory = (ctypes.c_char * batch.nbytes).from_address(native.address_of(into, piece.start))
         self._read(batch, memoryview(memory).cast("B"))
         return True
+
+
+def _check_sources(fills: Sequence[Fill], exchange: Exchange | None) -> None:
+    """Refuse to write over a source tensor that this load reads, unless each element goes back where it was."""
+    files = {part.file for fill in fills for part in fill.weight.parts.values()}
+    files.update(holding.file for holding in (exchange.holdings if exchange else ()))
+    held = [(file.local if isinstance(file, ScatteredFile) else file) for file in files]
+    sources = [file for file in held if isinstance(file, TensorFile)]
+    if not sources:
+        return
+    for first, second in overlapping([*(each.tensor for each in sources), *(fill.into for fill in fills)]):
+        if first < len(sources) <= second:
+            source, fill = sources[first], fills[second - len(sources)]
+            if fill.weight.codes.name != source.name or not is_same_view(source.tensor, fill.into):
+                raise LayoutError(
+                    f"The destination of {fill.weight.name} shares memory with the source's {source.name}, which "
+                    "would be overwritten before it is read. Clone one of them."
+                )
 
 
 def _blocks_read() -> int:

@@ -18,6 +18,7 @@ from shardload.loading.destinations import Device, resolve_device, writable
 from shardload.loading.exchange import Mode
 from shardload.loading.fills import Fill, fills_for
 from shardload.loading.memory import allocate
+from shardload.loading.overlaps import check_apart
 from shardload.loading.packing import part_fills, write_constants
 from shardload.loading.report import Report
 from shardload.loading.running import Crew, Progress
@@ -117,6 +118,7 @@ def load_position(
         else:
             plan, shared_files = plan_position(sharding_spec(opened, layout), position, form), opened.files
         views = _checked_views(plan, out)
+        _check_apart(opened, plan, list(views.items()))
         fresh = [name for name in plan.tensors if name not in out]
         specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
         views.update(zip(fresh, allocate(specs, resolve_device(device)), strict=True))
@@ -152,6 +154,19 @@ def _checked_views(plan: Plan, out: Mapping[str, torch.Tensor]) -> dict[str, tor
                 f"{planned.dtype}. Allocate it from plan_shard(...).tensors, or pass `dtype`."
             )
     return views
+
+
+def _check_apart(opened: Checkpoint | Snapshot, plan: Plan, views: list[tuple[str, torch.Tensor]]) -> None:
+    def same_values(first: int, second: int) -> bool:
+        one, other = views[first][0], views[second][0]
+        return (
+            isinstance(opened, Checkpoint)
+            and {one, other} <= opened.weights.keys()
+            and plan.regions.get(one) == plan.regions.get(other)
+            and opened._same_values(opened.weights[one], opened.weights[other])
+        )
+
+    check_apart(views, same_values)
 
 
 def _fills(plan: Plan, tensors: Mapping[str, torch.Tensor]) -> Iterator[Fill]:

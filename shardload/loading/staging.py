@@ -30,6 +30,11 @@ class Staging:
     def most_threads(self, buffers: int) -> int:
         return buffers // self.buffers_per_thread if self.allows_threads else 1
 
+    def bind_thread(self) -> None:
+        """Move a new thread to the destinations' GPU. It starts on GPU 0, where any CUDA call would make a context."""
+        if self._callers_stream is not None:
+            torch.cuda.set_device(self._callers_stream.device)
+
     @contextmanager
     def stage(self, buffer_bytes: int) -> Iterator["Stage"]:
         """On leaving, all values are in place."""
@@ -41,7 +46,7 @@ class Staging:
             stream = torch.cuda.Stream(self._callers_stream.device)
             stream.wait_stream(self._callers_stream)
             try:
-                with torch.cuda.stream(stream):
+                with torch.cuda.device(stream.device), torch.cuda.stream(stream):
                     stage = _PinnedRing(self, nbytes)
                     yield stage
             finally:

@@ -7,7 +7,7 @@ import torch
 
 from shardload.catalog.catalog import Catalog
 from shardload.catalog.weights import stored_as_weight
-from shardload.errors import CheckpointError, listing
+from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.names import Kind, WeightRole
 from shardload.loading.executor import Execution
 from shardload.loading.fills import Fill
@@ -62,7 +62,12 @@ def reading(
 def _selected(source: str, stored: Mapping[str, StoredTensor], select: Selection) -> set[str]:
     if select is None or callable(select):
         return {name for name in stored if select is None or select(name)}
-    wanted = [select] if isinstance(select, str) else list(select)
+    wanted = [select] if isinstance(select, str) or not isinstance(select, Iterable) else list(select)
+    if strays := [each for each in wanted if not isinstance(each, str)]:
+        raise LayoutError(
+            f"`select` must be a glob, a list of names or globs, or a function of the name, not {strays[0]!r}. "
+            "For a regular expression, pass its `.search`."
+        )
     matches = {
         each: [each] if each in stored else [name for name in stored if fnmatchcase(name, each)] for each in wanted
     }

@@ -10,7 +10,7 @@ import torch
 from shardload.boxes import Shape, region_shape
 from shardload.catalog.catalog import Contents
 from shardload.catalog.reading import find_weights
-from shardload.catalog.state_dicts import config_as_dict
+from shardload.catalog.state_dicts import config_as_dict, tensors_in
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
@@ -47,9 +47,7 @@ def from_tensors(
     with together(group, timeout) as peers:
         config = config_as_dict(config)
         peers.agree({"the config": config}, CheckpointError)
-        if not isinstance(state_dict, Mapping):
-            raise CheckpointError(f"Pass a state dict, such as model.state_dict(), not a {type(state_dict).__name__}.")
-        tensors = {unwrapped_name(name): each for name, each in state_dict.items() if isinstance(each, torch.Tensor)}
+        tensors = {unwrapped_name(name): each for name, each in tensors_in(state_dict).items()}
         files = {name: _file_of(name, each) for name, each in tensors.items()}
         own = {name: _sight(each, files[name].visible) for name, each in tensors.items()}
         seen: dict[str, dict[int, _Sighting]] = {}

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
@@ -69,7 +70,9 @@ class Layout:
             pp=pp,
             etp=_default_etp(tp, ep) if etp is None else _count("etp", etp),
             expert_map=None if expert_map is None else _expert_map(expert_map, ep),
-            align=align if align == "group" else _count('align, unless it is "group",', align),
+            align="group"
+            if isinstance(align, str) and align == "group"
+            else _count('align, unless it is "group",', align),
             vocab_multiple=None if vocab_multiple is None else _count("vocab_multiple", vocab_multiple),
             stage_layers=None if stage_layers is None else _stage_layers(stage_layers, pp),
             rules=None if rules is None else _rules(rules),
@@ -104,9 +107,10 @@ def _default_etp(tp: int, ep: int) -> int:
 
 
 def _count(what: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise LayoutError(f"{what} must be a whole number of at least {least}, not {value!r}.")
-    return operator.index(value)
+    with suppress(TypeError):
+        if not isinstance(value, bool) and (count := operator.index(value)) >= least:
+            return count
+    raise LayoutError(f"{what} must be a whole number of at least {least}, not {value!r}.")
 
 
 def _listed(what: str, value: Any) -> list[Any]:

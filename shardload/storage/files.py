@@ -19,6 +19,8 @@ class File:
     """As it is, a file that only other ranks can see. Those that can be read are subclasses."""
 
     visible = False
+    header_crc = 0
+    """A checksum of its safetensors header, once that has been read."""
 
     def __init__(self, name: str, path: str, size: int, version: str = "", sha256: str | None = None) -> None:
         self.name = name

@@ -18,6 +18,7 @@ class TensorFile(File):
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         super().__init__(name, f"the tensor {name}", tensor.nbytes)
+        self.tensor = tensor
         self._tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
         # Other threads read it, and would not wait for this one's stream.
         if not tensor.is_cpu:
