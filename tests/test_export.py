@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import signal
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -209,7 +211,8 @@ def test_patterns_change_what_is_quantized_and_side_files_come_along(dense, tmp_
     assert usual == {name for name in open_checkpoint(source).weights if name.endswith("_proj.weight")}
     changed = export_checkpoint(source, tmp_path / "out", "fp8_dynamic", include=["lm_head"], ignore=["*.self_attn"])
     assert changed.errors.keys() == {name for name in usual if "self_attn" not in name} | {"lm_head.weight"}
-    assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "model.safetensors", "tokenizer.json"]
+    written = ["config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"]
+    assert sorted(os.listdir(tmp_path / "out")) == written
     assert (
         "model.layers.1.self_attn.o_proj" in open_checkpoint(tmp_path / "out").config["quantization_config"]["ignore"]
     )
@@ -239,6 +242,22 @@ def test_zeros_stay_zeros_and_a_nan_is_named(form, dense, tmp_path):
         ("fp8_block", {"group_size": 64}, "are for w2a16 to w8a16"),
         ("fp8_block", {"ignore": ["*.ghost"]}, "matches no matrix"),
         ("fp8_block", {"ignore": ["*"]}, "No weight is left"),
+        ("w4a16", {"ignore": [re.compile("q_proj")]}, "`ignore` takes globs"),
+        ("w4a16", {"ignore": re.compile("q_proj")}, "`ignore` takes globs"),
+        ("w4a16", {"include": [["lm_head"]]}, "`include` takes globs"),
+        ("w4a16", {"include": 3}, "`include` takes globs"),
+        ("w4a16", {"rules": ["in_out"]}, "rules must map"),
+        ("w4a16", {"rules": {re.compile("experts"): "in_out"}}, "rules must map"),
+        ("bf16", {"rules": {"*.experts": "sideways"}}, "rules must map"),
+        ("w4a16", {"symmetric": "false"}, "`symmetric` must be True or False"),
+        ("w4a16", {"symmetric": None}, "`symmetric` must be True or False"),
+        ("w4a16", {"group_size": "32"}, "group_size must be"),
+        ("bf16", {"group_size": torch.ones(2)}, "group_size must be"),
+        ("bf16", {"max_file_bytes": 5e9}, "max_file_bytes must be"),
+        ("bf16", {"max_file_bytes": 0}, "max_file_bytes must be"),
+        ("bf16", {"overwrite": "false"}, "`overwrite` must be True or False"),
+        (None, {}, "`format` must be"),
+        (torch.bfloat16, {}, "`format` must be"),
         (COMMITTED / "awq-qwen3_moe-w4-g32-asym", {}, "awq/int4-g32 .* reads but does not write"),
     ],
 )
@@ -246,6 +265,18 @@ def test_what_cannot_be_written_is_refused(form, options, message, dense, tmp_pa
     with pytest.raises((LayoutError, CheckpointError), match=message):
         export_checkpoint(dense, tmp_path / "out", form, **options)
     assert not os.listdir(tmp_path)
+
+
+def test_options_may_be_none_generators_or_numpy_values(dense, tmp_path):
+    plain = {"group_size": 32, "symmetric": False, "ignore": ["*.q_proj"]}
+    export_checkpoint(dense, tmp_path / "plain", "w4a16", **plain)
+    for options in (
+        {"group_size": np.int64(32), "symmetric": np.False_, "ignore": iter(["*.q_proj"]), "include": None},
+        {"symmetric": 0, "ignore": "*.q_proj", "rules": [], "max_file_bytes": np.int64(10**9)},
+    ):
+        export_checkpoint(dense, tmp_path / "out", "w4a16", overwrite=1, **plain | options)
+        assert_same_weights(stored_tensors(tmp_path / "out"), stored_tensors(tmp_path / "plain"))
+    assert any("q_proj" in name for name in export_checkpoint(dense, tmp_path / "all", "fp8_block", ignore=None).errors)
 
 
 def die_while_writing(rank, *args):

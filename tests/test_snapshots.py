@@ -3,7 +3,9 @@
 import json
 import os
 
+import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 
 from shardload import CheckpointError, Layout, LayoutError, load_shard, open_checkpoint, save_snapshot
@@ -71,6 +73,22 @@ def test_an_incomplete_or_mixed_snapshot_is_not_saved(moe, tmp_path):
     with pytest.raises(LayoutError, match="overlaps"):
         save_snapshot(load_shard(moe, Layout()), moe, overwrite=True)
     assert not os.listdir(tmp_path)
+
+
+def test_bad_arguments_are_refused_by_name(moe, tmp_path):
+    shard = load_shard(moe, Layout(), packed=np.True_, stack_experts=0)
+    assert shard.tensors.keys() == load_shard(moe, Layout(), packed=True).tensors.keys()
+    for shards in (None, [], "shard", shard.tensors, torch.tensor(1), [shard, None]):
+        with pytest.raises(LayoutError, match="`shards`"):
+            save_snapshot(shards, tmp_path / "out")
+    with pytest.raises(LayoutError, match="`overwrite`"):
+        save_snapshot(shard, tmp_path / "out", overwrite="false")
+    assert not os.listdir(tmp_path)
+    wrong = [("out", torch.zeros(3)), ("out", [torch.zeros(3)]), ("out", {0: torch.zeros(3)}), ("dtype", "bfloat16")]
+    wrong += [(name, "false") for name in ("packed", "stack_experts", "regrid", "device", "exchange", "staging_bytes")]
+    for name, value in [*wrong, ("rank", "0"), ("packed", torch.ones(2))]:
+        with pytest.raises(LayoutError, match=name):
+            load_shard(moe, Layout(), **{name: value})
 
 
 def test_damage_is_found(moe, tmp_path, capsys):

@@ -1,17 +1,26 @@
-"""From a source to its configs and the files that hold its tensors."""
+"""Finding a source's configs and the files that hold its tensors."""
 
 import json
 import warnings
 
 from shardload.catalog.survey import Survey
 from shardload.errors import CheckpointError
-from shardload.storage.directories import FOREIGN_SUFFIXES, SNAPSHOT_MANIFEST
+from shardload.storage.directories import FOREIGN_SUFFIXES, SNAPSHOT_MANIFEST, LocalDirectory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
-from shardload.storage.folder import Folder, index_among, read_index, unindexed_files
+from shardload.storage.folder import (
+    CONFIG,
+    INDEX,
+    MODELOPT_CONFIG,
+    SINGLE_FILE,
+    Folder,
+    index_among,
+    read_index,
+    unindexed_files,
+)
 from shardload.storage.jsonfile import json_range, parse_json, parse_json_object
 
-CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+__all__ = ["CONFIG", "MODELOPT_CONFIG", "find_folder"]
 
 
 def find_folder(survey: Survey, needs_config: bool = True) -> Folder:
@@ -40,14 +49,19 @@ def find_folder(survey: Survey, needs_config: bool = True) -> Folder:
         index = read_index(described[index_name].path, contents[index_name])
         names = sorted(set(index.values()))
         _check_strays(survey, index_name, names)
-    return Folder(source, directory, contents.get(CONFIG, {}), contents.get(MODELOPT_CONFIG, {}), names, index)
+    seen = {name: file.version for name, file in described.items() if file.visible}
+    # An overwrite may have added an index since the folder was listed.
+    watched = {CONFIG, MODELOPT_CONFIG, *described, *([] if survey.chosen else [INDEX])}
+    versions = {name: seen.get(name) for name in sorted(watched)} if isinstance(directory, LocalDirectory) else {}
+    configs = contents.get(CONFIG, {}), contents.get(MODELOPT_CONFIG, {})
+    return Folder(source, directory, *configs, names, index, versions)
 
 
 def _check_strays(survey: Survey, index_name: str, names: list[str]) -> None:
     directory = survey.directory
-    if "model.safetensors" not in survey.entries or "model.safetensors" in names:
+    if SINGLE_FILE not in survey.entries or SINGLE_FILE in names:
         return
-    if directory.has("model.safetensors") and not directory.has(index_name):
+    if directory.has(SINGLE_FILE) and not directory.has(index_name):
         raise CheckpointError(
             f"Ranks {survey.seers[index_name][0]} and {survey.peers.rank} disagree on the index: the second has none, "
             "and a model.safetensors that the first's does not name. Give every node the same revision."

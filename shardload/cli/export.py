@@ -10,7 +10,8 @@ from shardload.cli.options import access_of
 from shardload.cli.progress import shared_progress
 from shardload.cli.reports import peak_memory
 from shardload.errors import LayoutError
-from shardload.exporting.export import Choices, export_among
+from shardload.exporting.choices import Choices
+from shardload.exporting.export import export_among
 from shardload.exporting.presets import NAMES, preset_named
 from shardload.loading.checkpoint import open_among
 from shardload.ranks.peers import together

@@ -21,13 +21,14 @@ from shardload.loading.report import Report
 from shardload.loading.running import Crew
 from shardload.loading.shard import Shard
 from shardload.loading.sharding import load_position, open_for_shards
-from shardload.loading.snapshots import publication_for, save_among
+from shardload.loading.snapshots import save_among
 from shardload.planning.plan import check_job_size, sharding_spec
 from shardload.ranks.dtensors import local_tensor
 from shardload.ranks.peers import Peers, together
 from shardload.ranks.process import default_device
 from shardload.storage.directories import LocalDirectory
 from shardload.storage.files import local_paths
+from shardload.storage.publishing import Publication
 from shardload.verify.oracle import Oracle, count_differences
 
 DIFFERENT = 1
@@ -115,7 +116,7 @@ class _Job:
             if args.stack_experts:
                 raise LayoutError("--verify goes by the stored names. Leave out --stack-experts.")
         if args.save is not None and self._peers.rank == 0:
-            with publication_for(args.save, args.overwrite, local_paths(self.opened.files.values())):
+            with Publication(args.save, args.overwrite, local_paths(self.opened.files.values())):
                 pass
 
     def _describe(

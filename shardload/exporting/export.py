@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
 from shardload.collector import collector_paused
 from shardload.errors import CheckpointError, LayoutError
+from shardload.exporting.choices import FILE_BYTES, Choices
 from shardload.exporting.likeness import blueprint_like
 from shardload.exporting.outputs import Blueprint, Output
 from shardload.exporting.presets import NAMES, blueprint_for, preset_named
@@ -24,22 +23,15 @@ from shardload.loading.checkpoint import Checkpoint, Source, open_among
 from shardload.loading.running import Crew, Progress
 from shardload.ranks.folders import shared_folder
 from shardload.ranks.peers import Group, Peers, Timeout, together
-from shardload.storage.directories import copy_file
+from shardload.storage.directories import SNAPSHOT_MANIFEST, copy_file
 from shardload.storage.files import local_paths
+from shardload.storage.folder import CONFIG, INDEX, MODELOPT_CONFIG
+from shardload.storage.ownership import GPTQ_AWQ_CONFIGS
 from shardload.storage.publishing import Publication
 from shardload.storage.writer import stored_bytes, writing
 
-FILE_BYTES = 5_000_000_000
-_INDEX = "model.safetensors.index.json"
-# They describe the source's format, and would mislead beside another.
-_QUANTIZERS_FILES = (
-    MODELOPT_CONFIG,
-    "quantize_config.json",
-    "quantization_config.json",
-    "quant_config.json",
-    "recipe.yaml",
-)
-_STALE = ("*.safetensors", "*.safetensors.index.json", *_QUANTIZERS_FILES)
+# These describe the source's own files, and would mislead beside the export's.
+_NOT_COPIED = (CONFIG, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS, "recipe.yaml", SNAPSHOT_MANIFEST)
 
 
 @dataclass(frozen=True)
@@ -52,15 +44,6 @@ class ExportReport:
     seconds: float
     errors: Mapping[str, float] = field(repr=False)
     """For each quantized weight, the norm of its change over its own norm. The worst come first."""
-
-
-class Choices(NamedTuple):
-    group_size: int | None = 128
-    symmetric: bool = True
-    include: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    rules: Mapping[str, str] | None = None
-    max_file_bytes: int = FILE_BYTES
 
 
 def export_checkpoint(
@@ -78,7 +61,7 @@ def export_checkpoint(
     overwrite: bool = False,
     timeout: Timeout = None,
 ) -> ExportReport:
-    """Write a checkpoint in another format, in bounded memory. The destination appears only when it is complete.
+    """Write a checkpoint in another format, in bounded memory. The export appears only when it is complete.
 
     Args:
         source: Anything that `open_checkpoint` takes or returns, or `from_tensors(...)`.
@@ -91,7 +74,7 @@ def export_checkpoint(
         ignore: Globs of modules to leave unquantized. They beat `include`.
         rules: As a `Layout`'s, to declare how an unfamiliar family stacks its experts.
         max_file_bytes: The most tensor bytes in one file, unless a single weight has more.
-        overwrite: Replace the checkpoint in a destination that is not empty.
+        overwrite: Replace the checkpoint in a destination that is not empty. Its other files stay.
         timeout: How long, in seconds, a slow rank is waited for.
     """
     with together(group, timeout) as peers:
@@ -109,8 +92,9 @@ def export_among(
     progress: Progress | None = None,
 ) -> ExportReport:
     started = time.perf_counter()
-    if type(choices.max_file_bytes) is not int or choices.max_file_bytes < 1:
-        raise LayoutError(f"max_file_bytes must be a positive number of bytes, not {choices.max_file_bytes!r}.")
+    choices = choices.checked()
+    if not isinstance(format, str | os.PathLike | Checkpoint):
+        raise LayoutError(f"`format` must be one of {NAMES}, or a checkpoint to be like, not {format!r}.")
     checkpoint = open_among(peers, source)
     with collector_paused():
         blueprint, like = _blueprint(peers, checkpoint, format, choices)
@@ -119,12 +103,14 @@ def export_among(
     inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
     peers.agree({"the format or its options": [blueprint.documents, choices]}, LayoutError)
     crew = Crew(peers, checkpoint.files)
-    with shared_folder(peers, Publication(destination, CONFIG, overwrite, _STALE, inputs)) as folder:
+    publication = Publication(destination, overwrite, inputs)
+    with shared_folder(peers, publication) as folder:
         files = {name: outputs for share in shares for name, outputs in share.items()}
         nbytes = sum(stored_bytes(tensor) for output in blueprint.outputs for tensor in output.tensors())
         if peers.rank == 0:
             _warn(checkpoint, blueprint)
             _write_documents(folder, blueprint, files, nbytes)
+            publication.check(files)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
         with progress(peers, elements) if progress else nullcontext() as advance, torch.inference_mode():
             errors = write_files(crew, folder, own, advance or (lambda count: None))
@@ -163,10 +149,11 @@ def _warn(checkpoint: Checkpoint, blueprint: Blueprint) -> None:
 
 def _write_documents(folder: Path, blueprint: Blueprint, files: Mapping[str, list[Output]], nbytes: int) -> None:
     for file in blueprint.side_files.side_files() if blueprint.side_files else ():
-        if file.name not in (CONFIG, *_QUANTIZERS_FILES):
+        if file.name not in _NOT_COPIED:
             copy_file(file, folder)
     index = {tensor.name: name for name, outputs in files.items() for output in outputs for tensor in output.tensors()}
-    indexes = {_INDEX: {"metadata": {"total_size": nbytes}, "weight_map": index}} if len(files) > 1 else {}
+    # Even one file gets an index, so that no other safetensors file in the folder is taken for part of the export.
+    indexes = {INDEX: {"metadata": {"total_size": nbytes}, "weight_map": index}}
     for name, document in {**blueprint.documents, **indexes}.items():
         with writing(folder / name):
             (folder / name).write_text(json.dumps(document, indent=2, default=str) + "\n")

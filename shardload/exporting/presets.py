@@ -70,10 +70,10 @@ def _block_fp8(kept: list[str]) -> dict[str, Any]:
 
 
 def _integers(bits: int, group_size: int | None, symmetric: bool) -> Preset:
-    if group_size is not None and (type(group_size) is not int or not (group_size == -1 or 0 < group_size <= 2**31)):
+    if group_size is not None and not (group_size == -1 or 0 < group_size <= 2**31):
         raise LayoutError(f"group_size must be a positive number, or -1 for one group a row, not {group_size!r}.")
     size = None if group_size == -1 else group_size
-    weights = {"num_bits": bits, "type": "int", "symmetric": bool(symmetric), "dynamic": False}
+    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "dynamic": False}
     grouping = {"strategy": "group" if size else "channel", "group_size": size}
     parts = {"weight_packed": (torch.int32, 2), "weight_scale": (None, 2)}
     zero = {} if symmetric else {"weight_zero_point": (torch.int32, 2)}
@@ -177,7 +177,7 @@ def _chosen(sources: Mapping[str, Assembly], include: Sequence[str], ignore: Seq
 
 def _matching(patterns: Sequence[str], names: Iterable[str]) -> set[str]:
     matched: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns:
         if not (found := list(filter(coverage(pattern), names))):
             raise LayoutError(
                 f"The pattern {pattern!r} matches no matrix of the export. Patterns are globs over whole module "

@@ -12,6 +12,7 @@ from shardload.loading.report import Report
 from shardload.loading.resident import decode_held
 from shardload.planning.layout import Layout
 from shardload.planning.plan import Plan
+from shardload.ranks.provenance import Provenance
 
 
 class Origin(NamedTuple):
@@ -23,6 +24,7 @@ class Origin(NamedTuple):
     layout: Layout
     plan: Plan
     local_paths: tuple[str, ...]
+    provenance: Provenance
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,6 +30,8 @@ from shardload.planning.parts import Packed
 from shardload.planning.plan import Form, Plan, check_layout, plan_position, sharding_spec
 from shardload.ranks.peers import Group, Peers, Timeout, together
 from shardload.ranks.process import default_rank
+from shardload.ranks.provenance import provenance_of
+from shardload.storage.arguments import as_flag
 from shardload.storage.directories import Access
 from shardload.storage.files import local_paths
 
@@ -70,9 +72,14 @@ def load_shard(
     """
     started = time.perf_counter()
     with together(group, timeout) as peers:
+        if dtype is not None and not isinstance(dtype, torch.dtype):
+            raise LayoutError(f"`dtype` must be a torch dtype, such as torch.bfloat16, not {dtype!r}.")
+        if out is not None and not isinstance(out, Mapping):
+            raise LayoutError(f"`out` must be a dict from the plan's names to tensors, not a {type(out).__name__}.")
+        flags = {"stack_experts": stack_experts, "packed": packed, "regrid": regrid}
+        form = Form(dtype, *(as_flag(name, value) for name, value in flags.items()))
         opened = open_for_shards(peers, source)
         position = check_layout(layout).position(_own_rank(layout, rank, peers))
-        form = Form(dtype, stack_experts, packed, regrid)
         return load_position(peers, opened, layout, position, form, started, device, out, exchange, staging_bytes)
 
 
@@ -136,9 +143,8 @@ def load_position(
     else:
         config = with_quantization(opened.config, {})
     report = Report(execution.bytes_read, time.perf_counter() - started, execution.kernel, plan.replicated)
-    origin = Origin(
-        opened.source, opened.config, opened.modelopt_config, layout, plan, local_paths(opened.files.values())
-    )
+    paths, provenance = local_paths(opened.files.values()), provenance_of(peers, opened.files)
+    origin = Origin(opened.source, opened.config, opened.modelopt_config, layout, plan, paths, provenance)
     return Shard(tensors, plan.regions, plan.experts, config, report, origin)
 
 

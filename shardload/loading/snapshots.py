@@ -5,12 +5,13 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 from shardload.catalog.survey import Survey
 from shardload.errors import CheckpointError, LayoutError, listing
@@ -22,6 +23,7 @@ from shardload.planning.layout import Layout, Position
 from shardload.planning.plan import Form, Plan
 from shardload.ranks.folders import shared_folder
 from shardload.ranks.peers import Group, Peers, Timeout, together
+from shardload.ranks.provenance import OneModel
 from shardload.storage.directories import SNAPSHOT_MANIFEST, is_inside, sha256_of
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File, LocalFile
@@ -30,7 +32,6 @@ from shardload.storage.jsonfile import json_range, parse_json_object
 from shardload.storage.publishing import Publication
 from shardload.storage.writer import save_tensors, writing
 
-_STALE = ("shard-pp*", SNAPSHOT_MANIFEST)
 _MISFITS = (ValueError, LookupError, RuntimeError, StopIteration, OverflowError)
 
 
@@ -44,36 +45,34 @@ def save_snapshot(
 ) -> None:
     """Save the shards of all of a layout's ranks in a folder that `load_shard` takes as a source.
 
-    With a `group`, each rank passes its own. Without one, pass them all; a generator holds one at a time. The
-    folder appears only when it is complete.
+    With a `group`, each rank passes its own. Without one, pass them all; a generator holds one at a time. They must
+    come from one model. The snapshot appears only when it is complete.
     """
     with together(group, timeout) as peers:
         save_among(peers, shards, destination, overwrite)
 
 
-def publication_for(destination: str | os.PathLike[str], overwrite: bool, sources: Iterable[str]) -> Publication:
-    return Publication(destination, SNAPSHOT_MANIFEST, overwrite, _STALE, sources)
-
-
 def save_among(
     peers: Peers, shards: Shard | Iterable[Shard], destination: str | os.PathLike[str], overwrite: bool
 ) -> None:
-    remaining = iter(shards if isinstance(shards, Iterable) else [shards])
-    shard: Shard | None = _checked(next(remaining, None))
-    assert shard is not None
+    several = isinstance(shards, Iterable) and not isinstance(shards, str | Mapping | torch.Tensor)
+    remaining = map(_checked, shards if several else [shards])  # type: ignore[arg-type]
+    if (shard := next(remaining, None)) is None:
+        raise LayoutError("`shards` is empty. Pass what load_shard returns, for each of the layout's ranks.")
     layout, manifest = shard._origin.layout, _manifest(shard._origin)
     peers.agree({"the layout or the options": _settings(manifest)}, LayoutError)
-    with shared_folder(peers, publication_for(destination, overwrite, shard._origin.local_paths)) as folder:
-        own, saved = [], set[tuple[int, ...]]()
+    with shared_folder(peers, Publication(destination, overwrite, shard._origin.local_paths)) as folder:
+        own, saved, one_model = [], set[tuple[int, ...]](), OneModel(peers)
         while any(positions := peers.gather(tuple(shard._origin.plan.position) if shard else (), tuple[int, ...])):
             position = positions[peers.rank]
+            if shard is not None and _settings(_manifest(shard._origin)) != _settings(manifest):
+                raise LayoutError("A snapshot's shards must have one source, one layout and the same options.")
+            one_model.add(shard._origin.provenance if shard else None)
             if shard is not None and position not in saved and positions.index(position) == peers.rank:
-                if _settings(_manifest(shard._origin)) != _settings(manifest):
-                    raise LayoutError("A snapshot's shards must have one source, one layout and the same options.")
                 own.append(_save(shard, folder))
             saved.update(filter(None, positions))
             shard = None  # before the next is loaded
-            shard = next(map(_checked, remaining), None)
+            shard = next(remaining, None)
         if len(saved) < layout.world_size:
             raise LayoutError(
                 f"{layout} has {layout.world_size} different shards, and a snapshot needs them all, but it was given "
@@ -92,9 +91,10 @@ def checksum(content: dict[str, Any]) -> str:
 
 def _checked(shard: object) -> Shard:
     if not isinstance(shard, Shard):
-        raise LayoutError(f"A snapshot is made of what load_shard returns, not of {type(shard).__name__}.")
+        raise LayoutError(f"`shards` must be what load_shard returns, or a list of those, not {type(shard).__name__}.")
     planned = {name: (each.shape, each.dtype) for name, each in shard._origin.plan.tensors.items()}
-    actual = {name: (tuple(each.shape), each.dtype) for name, each in shard.tensors.items()}
+    tensors = ((name, each) for name, each in shard.tensors.items() if isinstance(each, torch.Tensor))
+    actual = {name: (tuple(each.shape), each.dtype) for name, each in tensors if not each.is_meta}
     if changed := sorted({name for name, _ in planned.items() ^ actual.items()}):
         raise LayoutError(f"{listing(changed, 3)} changed in shape or dtype, or came or went. Save a shard as loaded.")
     return shard
@@ -119,7 +119,7 @@ def _manifest(origin: Origin) -> Manifest:
 
 
 def _settings(manifest: Manifest) -> str:
-    """Ranks may have the source at different paths."""
+    """Return what all shards must have in common. That excludes the source's path, which may differ by rank."""
     return json.dumps(msgspec.to_builtins(msgspec.structs.replace(manifest, source="")))
 
 

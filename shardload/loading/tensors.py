@@ -16,7 +16,7 @@ from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
 from shardload.formats.producers import producer_of
 from shardload.loading.checkpoint import Checkpoint
-from shardload.ranks.dtensors import is_partial, local_region, local_tensor, unwrapped_name
+from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor, unwrapped_name
 from shardload.ranks.peers import Group, Timeout, together
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor, dtype_name
@@ -71,9 +71,10 @@ def _file_of(name: str, tensor: torch.Tensor) -> File:
     local, region = local_tensor(tensor), local_region(name, tensor)
     if local.is_meta or is_partial(tensor) or type(local) is not torch.Tensor or local.layout != torch.strided:
         raise LayoutError(f"{name} holds no plain values: it is meta, Partial, sparse or a subclass. Materialise it.")
+    file = TensorFile(name, local, tensor if is_dtensor(tensor) else None)
     if region_shape(region) == tuple(tensor.shape) or not tensor.numel():
-        return TensorFile(name, local)
-    return ScatteredFile(name, tuple(tensor.shape), tensor.dtype, region, local)
+        return file
+    return ScatteredFile(name, tuple(tensor.shape), tensor.dtype, region, file)
 
 
 def _sight(tensor: torch.Tensor, whole: bool) -> _Sighting:
@@ -108,5 +109,7 @@ def _stored(name: str, copies: dict[int, _Sighting], own: File | None) -> Stored
     dtype = getattr(torch, one.dtype)
     if own is None:
         nothing = tuple((range(0),) for _ in one.shape)
-        own = ScatteredFile(name, one.shape, dtype, nothing, torch.empty(0, dtype=dtype, device="cpu"))
+        own = ScatteredFile(
+            name, one.shape, dtype, nothing, TensorFile(name, torch.empty(0, dtype=dtype, device="cpu"))
+        )
     return StoredTensor(name, dtype, one.shape, own, 0, own.size)

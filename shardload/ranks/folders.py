@@ -12,7 +12,7 @@ from shardload.storage.publishing import Publication
 
 @contextmanager
 def shared_folder(peers: Peers, publication: Publication) -> Iterator[Path]:
-    """Where to write. The first rank publishes it when every rank has left the block without an error."""
+    """Yield the folder to write in. The first rank publishes it when every rank has left the block without an error."""
     first = peers.rank == 0
     peers.agree({"the destination": str(publication.destination)}, LayoutError)
     with publication if first else nullcontext():

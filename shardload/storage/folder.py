@@ -3,13 +3,15 @@
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardload.errors import CheckpointError, listing
 from shardload.storage.directories import FOREIGN_SUFFIXES, Directory, is_inside
 from shardload.storage.header import StoredTensor
 
+CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _INDEX_SUFFIX = ".safetensors.index.json"
 _NUMBERED = re.compile(r"(.+-)(\d+)-of-(\d{1,6})\.safetensors")
 
@@ -22,11 +24,19 @@ class Folder:
     modelopt_config: dict[str, Any]
     """hf_quant_config.json, or empty."""
     names: list[str]
-    """Of the files with tensors, sorted."""
+    """The sorted names of the files that hold tensors."""
     index: dict[str, str] | None
+    versions: Mapping[str, str | None] = field(default_factory=dict)
+    """The version of each config and index that was read, or None for one that this rank did not find."""
 
     def tensors(self, headers: Mapping[str, dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
-        """The checkpoint-wide name table, from each file's parsed header."""
+        """Return all tensors by name, from each file's parsed header. Raise if the configs have changed meanwhile."""
+        for name, version in self.versions.items():
+            if (self.directory.file(name).version if self.directory.has(name) else None) != version:
+                raise CheckpointError(
+                    f"{self.directory.path_of(name)} changed while the checkpoint was being opened. Wait until it is "
+                    "fully written, then open it again."
+                )
         return _unique(headers) if self.index is None else self._indexed(self.index, headers)
 
     def _indexed(
@@ -49,8 +59,8 @@ class Folder:
 
 
 def index_among(source: str, entries: list[str]) -> str | None:
-    if "model" + _INDEX_SUFFIX in entries:
-        return "model" + _INDEX_SUFFIX
+    if INDEX in entries:
+        return INDEX
     indexes = [name for name in entries if name.endswith(_INDEX_SUFFIX)]
     if len(indexes) > 1:
         raise CheckpointError(f"{source} has several indexes: {listing(indexes)}. Give the path of one.")

@@ -1,6 +1,10 @@
 """A tensor in memory, seen as a file of its row-major bytes. A rank may hold only a region of it."""
 
+import hashlib
 import math
+import os
+import socket
+import zlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,19 +14,34 @@ from shardload.boxes import Region, Shape, ceil_div, region_shape
 from shardload.storage.files import File
 from shardload.storage.writer import bytes_of
 
+_SAMPLED_ELEMENTS = 1024
+
 
 class TensorFile(File):
     """It reads the live tensor, and copies only the rows that are asked for."""
 
     visible = True
 
-    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+    def __init__(self, name: str, tensor: torch.Tensor, owner: torch.Tensor | None = None) -> None:
+        """`owner` is the DTensor that `tensor` is the local part of, if any."""
         super().__init__(name, f"the tensor {name}", tensor.nbytes)
         self.tensor = tensor
+        self._counters = [each for each in (tensor, owner) if each is not None and not each.is_inference()]
         self._tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
         # Other threads read it, and would not wait for this one's stream.
         if not tensor.is_cpu:
             torch.accelerator.synchronize(tensor.device)
+
+    def stamp(self) -> str:
+        """Digest the tensor's address and version counter, and a sample, since `.data` bypasses that counter."""
+        tensor = self._tensor
+        if not tensor.untyped_storage().nbytes():  # FSDP frees storage under its tensors
+            return "empty"
+        step = 1 + int((tensor.numel() / _SAMPLED_ELEMENTS) ** (1 / tensor.ndim))
+        sample = zlib.crc32(bytes_of(tensor[(slice(None, None, step | 1),) * tensor.ndim]))
+        place = (socket.gethostname(), os.getpid(), tensor.device, tensor.data_ptr(), tensor.stride())
+        state = (*place, [each._version for each in self._counters], sample)
+        return hashlib.blake2b(str(state).encode(), digest_size=12).hexdigest()
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
         for offset, buffer in requests:
@@ -40,9 +59,9 @@ class TensorFile(File):
 class ScatteredFile(File):
     """A tensor of which this rank holds `region`, in `local`. Any stretch of the whole has one stretch of that."""
 
-    def __init__(self, name: str, shape: Shape, dtype: torch.dtype, region: Region, local: torch.Tensor) -> None:
+    def __init__(self, name: str, shape: Shape, dtype: torch.dtype, region: Region, local: TensorFile) -> None:
         super().__init__(name, f"the tensor {name}", math.prod(shape) * dtype.itemsize)
-        self.shape, self.region, self.local, self._size = shape, region, TensorFile(name, local), dtype.itemsize
+        self.shape, self.region, self.local, self._size = shape, region, local, dtype.itemsize
 
     def bytes_before(self, region: Region, offset: int) -> int:
         """How many of the region's bytes come before `offset` in the whole."""

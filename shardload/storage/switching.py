@@ -39,7 +39,8 @@ class Switch:
     def prepare(self, folder: Path, old: Collection[str]) -> bool:
         """Take over the new files in `folder`. Return False, with nothing changed, if links cannot be made here."""
         try:
-            self._old.mkdir(parents=True)
+            self._root.mkdir()
+            self._old.mkdir()
             self._current.symlink_to("old")
             for name in old:
                 path = self._destination / name

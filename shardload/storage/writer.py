@@ -23,14 +23,14 @@ def stored_bytes(tensor: TensorInfo) -> int:
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Row-major, and without a copy if the tensor is contiguous and on the CPU."""
+    """Return a tensor's row-major bytes, without a copy if it is contiguous and on the CPU."""
     flat = tensor.detach().contiguous().cpu()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Words the system's refusals, such as a full disk."""
+    """Turn an OSError, such as a full disk, into a CheckpointError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -102,7 +102,7 @@ class TensorWriter:
 
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> None:
-    """Tensors of any strides and on any device, copied one at a time if at all."""
+    """Save tensors of any strides and on any device. At most one is copied at a time."""
     described = (TensorInfo(name, each.dtype, tuple(each.shape)) for name, each in tensors.items())
     with TensorWriter(path, described, metadata) as writer:
         for name, tensor in tensors.items():

@@ -1,0 +1,82 @@
+"""Which files of a folder belong to the checkpoint in it, and so may go when it is overwritten."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.storage.directories import SNAPSHOT_MANIFEST
+from shardload.storage.fetching import read_ranges
+from shardload.storage.files import LocalFile
+from shardload.storage.folder import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FILE, read_index
+from shardload.storage.jsonfile import json_range, parse_json_object
+from shardload.storage.trees import obstacle
+
+# The loaders of GPTQ and AWQ believe these files, whatever config.json says.
+GPTQ_AWQ_CONFIGS = ("quantize_config.json", "quantization_config.json", "quant_config.json")
+_SHARD_FILE = re.compile(r"shard-pp\d+-tp\d+-ep\d+-etp\d+\.(safetensors|json)")
+
+
+def superseded(folder: Path, new: Collection[str]) -> set[str]:
+    """Return the files of `folder` that `new` replaces or makes obsolete. Raise if one of the user's is in the way."""
+    for name in new:
+        if path := obstacle(folder, name):
+            raise LayoutError(
+                f"{path} is in the way of the new {name}. An overwrite replaces no folder and follows no link to one. "
+                "Move it, or choose another destination."
+            )
+    owned = _snapshot_files(folder)
+    weights = {name for name in new if name.endswith(".safetensors")}
+    if SNAPSHOT_MANIFEST in new:
+        reserved = weights if owned else set()
+    else:
+        tensors = _tensor_files(folder)
+        owned |= tensors | _quantization_configs(folder)
+        # Loaders would take these two for part of the new checkpoint, even if it has no such file.
+        reserved = {SINGLE_FILE, MODELOPT_CONFIG} | (weights if tensors else set())
+    if strangers := _existing(folder, reserved - owned):
+        raise LayoutError(
+            f"{folder} holds {listing(sorted(strangers), 3)}, which is no part of a checkpoint there, and would be "
+            "replaced by the new one or loaded with it. Move it, or choose another destination."
+        )
+    return _existing(folder, {*owned, *new, SNAPSHOT_MANIFEST})
+
+
+def _tensor_files(folder: Path) -> set[str]:
+    try:
+        named = set(map(os.path.normpath, read_index(INDEX, _document(folder / INDEX)).values()))
+    except CheckpointError:
+        named = set()
+    present = _existing(folder, {name for name in named if name.endswith(".safetensors") and name[0] != "."})
+    # transformers leaves the index of an earlier save beside a single file.
+    return present if named and present == named else present | _existing(folder, [SINGLE_FILE])
+
+
+def _quantization_configs(folder: Path) -> set[str]:
+    if not os.path.lexists(folder / CONFIG):
+        return set()
+    match _document(folder / CONFIG):
+        case {"quantization_config": {"quant_method": "gptq" | "awq"}}:
+            return {MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS}
+        case _:
+            return {MODELOPT_CONFIG}
+
+
+def _snapshot_files(folder: Path) -> set[str]:
+    ranks = _document(folder / SNAPSHOT_MANIFEST).get("ranks")
+    entries = [entry for entry in ranks if isinstance(entry, dict)] if isinstance(ranks, list) else []
+    return set(filter(_SHARD_FILE.fullmatch, (str(entry.get(key)) for entry in entries for key in ("file", "record"))))
+
+
+def _document(path: Path) -> dict[str, Any]:
+    """Return a JSON file's content, or nothing if it is missing or damaged."""
+    try:
+        return parse_json_object(str(path), *read_ranges([json_range(LocalFile(path))]))
+    except CheckpointError:
+        return {}
+
+
+def _existing(folder: Path, names: Collection[str]) -> set[str]:
+    return {name for name in names if os.path.lexists(folder / name) and not obstacle(folder, name)}
