@@ -12,17 +12,18 @@ ROOT = Path(__file__).parents[1]
 # What is broken, the file, the text and its replacement, and the tests that should notice.
 MUTATIONS = [
     ("an off-by-one cut", "boxes.py", "(index < extra)", "(index <= extra)", "cuts"),
-    ("a wrong axis for o_proj", "planning/attention.py", '"o": (1, QUERY)', '"o": (0, QUERY)', "cuts"),
+    ("a wrong axis for o_proj", "families/table.py", '"o_proj": Row(Q)', '"o_proj": Column(Q)', "cuts"),
+    ("sections that overlap", "families/blocks.py", "start += count * size", "start += size", "family_rows"),
     (
         "KV heads on the wrong ranks",
-        "planning/attention.py",
+        "families/blocks.py",
         "position.tp * parts // layout.tp",
         "position.tp % parts",
         "cuts",
     ),
     (
         "gate and up swapped",
-        "planning/mlp.py",
+        "families/blocks.py",
         "return cut, range(self.width + cut.start, self.width + cut.stop)",
         "return range(self.width + cut.start, self.width + cut.stop), cut",
         "cuts",

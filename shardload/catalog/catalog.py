@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardload.catalog.experts import count_experts
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
-from shardload.families.config import FLOAT_DTYPES, ModelConfig, is_activation_scale
+from shardload.families.config import FLOAT_DTYPES, ModelConfig
+from shardload.families.experts import count_experts
+from shardload.families.names import is_activation_scale
 from shardload.storage.directories import Directory
 from shardload.storage.files import File
 

@@ -90,7 +90,7 @@ class _Finder:
         if (kind := self._kinds.get(key)) is None:
             kind = self._kinds[key] = self._describe(name, parts)
         self._kind_of[name] = kind
-        return Weight(name, kind.shape, kind.encoding, parts, role_of(name))
+        return Weight(name, kind.shape, kind.encoding, parts, role_of(name, self.model.family))
 
     def vouched(self, weight: Weight, shape: Shape, authority: int | None) -> Weight:
         kind, role = self._kind_of[weight.name], weight.role

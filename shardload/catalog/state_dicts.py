@@ -103,16 +103,16 @@ def _resolve(seen: dict[str, dict[int, _Sighting]], model: ModelConfig, producer
         codes = next((each.shape for each in extents if each.part == encoding.codes.part and each.exact), None)
         copies = seen[parts["weight_shape"].name] if "weight_shape" in parts else {}
         if shape := _vouched(name, copies, axes):
-            check_shape(name, role_of(name), shape, encoding, extents, model)
+            check_shape(name, role_of(name, model.family), shape, encoding, extents, model)
             known[name] = shapes[name] = shape
         elif codes and not encoding.padded:
             known[name] = shapes[name] = header_shape(encoding, codes)
         else:
             unsettled.append((name, encoding, extents))
             known[name] = (*codes[:-1], None) if codes else ()
-    siblings = Siblings((role_of(name), shape) for name, shape in known.items())
+    siblings = Siblings((role_of(name, model.family), shape) for name, shape in known.items())
     for name, encoding, extents in unsettled:
-        shapes[name] = derive_shape(name, role_of(name), encoding, extents, model, siblings)
+        shapes[name] = derive_shape(name, role_of(name, model.family), encoding, extents, model, siblings)
     return dict(sorted(shapes.items()))
 
 

@@ -6,7 +6,7 @@ import msgspec
 
 from shardload.boxes import Shape
 from shardload.families.names import WeightRole
-from shardload.formats.encoding import Encoding, unquantized
+from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.storage.header import StoredTensor
 
 ShapeSource = Literal["header", "stored", "derived"]
@@ -36,6 +36,11 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
     @property
     def stored_bytes(self) -> int:
         return sum(part.nbytes for part in self.parts.values())
+
+    def group_size(self, axis: int) -> int:
+        """Return how many elements along an axis share a scale. It is 1 unless there are groups or blocks."""
+        size = self.encoding.cell[axis % len(self.shape) - len(self.shape)] if self.encoding.quantized else WHOLE
+        return 1 if size == WHOLE else size
 
     def __repr__(self) -> str:
         return f"Weight({self.name!r}, shape={self.shape}, format={self.format!r})"

@@ -15,9 +15,9 @@ from shardload.cli.display import (
 )
 from shardload.cli.options import access_of, form_of, layout_of
 from shardload.collector import collector_paused
+from shardload.families.experts import Experts
 from shardload.loading.checkpoint import open_among
 from shardload.planning.costs import Costs
-from shardload.planning.experts import Experts
 from shardload.planning.layout import Position
 from shardload.planning.plan import sharding_spec
 from shardload.planning.spec import ShardingSpec

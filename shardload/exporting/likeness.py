@@ -6,15 +6,14 @@ from shardload.catalog.catalog import Catalog
 from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError, listing
-from shardload.exporting.naming import arranged, arrangement_in, canonical
+from shardload.exporting.naming import arranged, arrangement_in
 from shardload.exporting.outputs import Blueprint, Output, with_dtype
 from shardload.exporting.presets import NAMES
 from shardload.exporting.quantizing import can_write
-from shardload.families.config import is_activation_scale
-from shardload.families.names import Kind
+from shardload.families.experts import experts_of
+from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import densely_packed, unquantized
 from shardload.formats.producers import packed_config, quantization_config, with_quantization
-from shardload.planning.experts import experts_of
 from shardload.storage.header import dtype_name
 
 

@@ -1,36 +1,17 @@
 """A checkpoint's weights under the names, and with the experts in the form, that an export wants."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from shardload.catalog.catalog import Catalog
+from shardload.families.experts import Experts, experts_of
 from shardload.integrations.assembly import Assembly
 from shardload.integrations.expert_stacks import STACK_NAMES, arrange_stacks, separate_stacks
-from shardload.planning.experts import Experts, experts_of
-
-_ALIASES = (
-    (r"^((model|language_model|text_model)\.)+", ""),
-    (r"\.(block_sparse_moe|feed_forward)\.", ".mlp."),
-    (r"\.router\.layer\.", ".router."),
-    (r"\.input_linear\.weight$", ".experts.gate_up_proj"),
-    (r"\.output_linear\.weight$", ".experts.down_proj"),
-    (r"\.w1\.", ".gate_proj."),
-    (r"\.w3\.", ".up_proj."),
-    (r"\.w2\.", ".down_proj."),
-)
 
 
 class Arrangement(NamedTuple):
     stacking: str | None = None
     """None for a module for each expert."""
-
-
-def canonical(name: str) -> str:
-    """Equal for the names that one weight has in a model, in its release, and in a quantizer's copy."""
-    for pattern, replacement in _ALIASES:
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def arranged(
@@ -50,14 +31,6 @@ def arranged(
 
 def arrangement_in(experts: Experts) -> Arrangement:
     return Arrangement(experts.mlps[None].stacking if None in experts.mlps else None)
-
-
-def published_name(catalog: Catalog, name: str, stacks_experts: bool) -> str:
-    """As the family's own releases have it, which is what transformers and the engines look for."""
-    family = catalog.model_config.family
-    for pattern, replacement in (*family.renames, *(family.stack_renames if stacks_experts else ())):
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def _rearranged(experts: Experts, stacking: str | None) -> Iterator[tuple[str, Assembly]]:

@@ -11,16 +11,16 @@ import torch
 from shardload.catalog.catalog import Catalog
 from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
 from shardload.errors import LayoutError
-from shardload.exporting.naming import Arrangement, arranged, published_name
+from shardload.exporting.naming import Arrangement, arranged
 from shardload.exporting.outputs import Blueprint, Output, with_dtype
-from shardload.families.config import is_activation_scale
-from shardload.families.names import Kind, role_of
-from shardload.families.table import OUT_IN
+from shardload.families.config import ModelConfig
+from shardload.families.names import Kind, is_activation_scale, published_name, role_of
+from shardload.families.rules import coverage
+from shardload.families.table import OUT_IN, Family
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.producers import producer_of, with_quantization
 from shardload.integrations.assembly import Assembly
-from shardload.planning.rules import coverage
 from shardload.storage.header import TensorInfo, dtype_name
 
 _FP8 = torch.float8_e4m3fn
@@ -28,7 +28,6 @@ _PER_CHANNEL = {"num_bits": 8, "type": "float", "strategy": "channel", "dynamic"
 _PER_TOKEN = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 # The releases whose files these are checked against. Readers go by the first to tell the packing.
 _COMPRESSED_TENSORS, _MODELOPT = "0.21.0", "0.49.0"
-_SENSITIVE = re.compile(r"indexer|router|\.gate\.|eh_proj|embed|vis(ion|ual)|audio")
 
 
 @dataclass(frozen=True)
@@ -107,17 +106,18 @@ def blueprint_for(
     catalog: Catalog, preset: Preset, include: Sequence[str], ignore: Sequence[str], rules: Mapping[str, str] | None
 ) -> Blueprint:
     dtype = catalog.resolve_dtype(None if preset.parts else torch.bfloat16)
-    stacking = catalog.model_config.family.published_stacking
+    family = catalog.model_config.family
+    stacking = family.published_stacking
     stacks = not preset.parts or (preset.keeps_bmm and stacking not in (None, OUT_IN))
     # With no word on how a family is published, plain weights are safest as they are.
     as_it_is = not preset.parts and not catalog.model_config.is_listed
     arrangement = None if as_it_is else Arrangement(stacking if stacks else None)
     sources = {
-        published_name(catalog, name, stacks): each
+        published_name(name, family, stacks): each
         for name, each in arranged(catalog, lambda module: arrangement, rules).items()
     }
     dropped = [name for name in sources if is_activation_scale(name)]
-    chosen = _chosen(sources, include, ignore, stacks) if preset.parts else set()
+    chosen = _chosen(catalog.model_config, sources, include, ignore, stacks) if preset.parts else set()
     encodings = {axes: _encoding(preset, dtype, axes) for axes in {len(sources[name].shape) for name in chosen}}
     outputs = []
     for name in sorted(sources.keys() - set(dropped)):
@@ -125,7 +125,7 @@ def blueprint_for(
         encoding = encodings[len(source.shape)] if name in chosen else None
         outputs.append(Output(name, source, encoding or unquantized(catalog.delivered_dtype(source.weights[0], dtype))))
         _check_groups(outputs[-1])
-    settings = preset.settings(_kept_modules(outputs))
+    settings = preset.settings(_kept_modules(outputs, family))
     documents = {CONFIG: with_quantization(with_dtype(catalog.config, dtype_name(dtype)), settings)}
     if "quant_algo" in settings:
         section = {
@@ -152,9 +152,11 @@ def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
     return encoding_of("proj.weight" if axes == 2 else "proj", parts, producer)
 
 
-def _chosen(sources: Mapping[str, Assembly], include: Sequence[str], ignore: Sequence[str], stacks: bool) -> set[str]:
+def _chosen(
+    model: ModelConfig, sources: Mapping[str, Assembly], include: Sequence[str], ignore: Sequence[str], stacks: bool
+) -> set[str]:
     """The weights to quantize."""
-    roles = {name: role_of(name) for name in sources}
+    roles = {name: role_of(name, model.family) for name in sources}
     possible = [
         name
         for name, each in sources.items()
@@ -163,12 +165,7 @@ def _chosen(sources: Mapping[str, Assembly], include: Sequence[str], ignore: Seq
         if all(each.shape)
         and all(weight.encoding.quantized or weight.codes.dtype.is_floating_point for weight in each.weights)
     ]
-    usual = {
-        name
-        for name in possible
-        if roles[name].layer is not None and (roles[name].module or re.search(r"_proj\w*\.weight$", name))
-        if not _SENSITIVE.search(name)
-    }
+    usual = {name for name in possible if model.quantizes_by_default(name, roles[name])}
     chosen = (usual | _matching(include, possible)) - _matching(ignore, sources)
     if not chosen:
         raise LayoutError("No weight is left to quantize. Name the modules with `include` (--include), or export bf16.")
@@ -197,12 +194,12 @@ def _check_groups(output: Output) -> None:
         )
 
 
-def _kept_modules(outputs: list[Output]) -> list[str]:
+def _kept_modules(outputs: list[Output], family: Family) -> list[str]:
     kept = set()
     for name, source, encoding, _ in outputs:
         if not encoding.quantized and len(source.shape) == 2 and name.endswith(".weight"):
             kept.add(name.removesuffix(".weight"))
-        elif not encoding.quantized and len(source.shape) == 3 and role_of(name).kind is Kind.EXPERTS:
-            kept.add(role_of(name).block)
-    has_head = any(role_of(each.name).kind is Kind.HEAD for each in outputs)
+        elif not encoding.quantized and len(source.shape) == 3 and role_of(name, family).kind is Kind.EXPERTS:
+            kept.add(role_of(name, family).block)
+    has_head = any(role_of(each.name, family).kind is Kind.HEAD for each in outputs)
     return sorted(kept | (set() if has_head else {"lm_head"}))

@@ -1,1 +1,1 @@
-"""What models are made of, as tables: the meaning of names, and the sizes that a config gives."""
+"""What shardload knows about model families: their config keys, their module names, and how each module is cut."""

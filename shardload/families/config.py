@@ -1,4 +1,4 @@
-"""What config.json says about the language model, whichever way it spells it."""
+"""What config.json says about the language model, read with the keys of its family."""
 
 import re
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from shardload.errors import CheckpointError
-from shardload.families.names import Kind, WeightRole
-from shardload.families.table import FAMILIES, Family
+from shardload.families.names import Kind, WeightRole, is_activation_scale
+from shardload.families.table import DEFAULT, FAMILIES
 
 FLOAT_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -17,16 +17,16 @@ FLOAT_DTYPES = {
     **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
 }
 
-# The (out, in) of each projection, by the names of the sizes. Equal names in a block are equal sizes.
+# The names of each matrix's (out, in) sizes. Within a block, equal names mean equal sizes.
 _AXES = {
-    "q": ("queries", "hidden"),
-    "k": ("keys", "hidden"),
-    "v": ("keys", "hidden"),
-    "o": ("hidden", "attended"),
-    "q_a": ("q_rank", "hidden"),
-    "q_b": ("queries", "q_rank"),
-    "kv_a": ("latent", "hidden"),
-    "kv_b": ("keys_values", "kv_rank"),
+    "q_proj": ("queries", "hidden"),
+    "k_proj": ("keys", "hidden"),
+    "v_proj": ("keys", "hidden"),
+    "o_proj": ("hidden", "attended"),
+    "q_a_proj": ("q_rank", "hidden"),
+    "q_b_proj": ("queries", "q_rank"),
+    "kv_a_proj_with_mqa": ("latent", "hidden"),
+    "kv_b_proj": ("keys_values", "kv_rank"),
     "gate": ("width", "hidden"),
     "up": ("width", "hidden"),
     "gate_up": ("fused_width", "hidden"),
@@ -37,21 +37,15 @@ _AXES = {
     "wk": ("index_keys", "hidden"),
     "weights_proj": ("index_heads", "hidden"),
 }
-_ACTIVATION_SCALE = re.compile(r"(^|[._])((in|out)put(_global)?|[qkv]|kv|prob)_(scale|zero_point)$")
-_FLOAT32 = re.compile(r"\.(e_score_correction_bias|expert_bias|A_log|dt_bias)$")
-
-
-def is_activation_scale(name: str) -> bool:
-    return name.endswith(("scale", "point")) and _ACTIVATION_SCALE.search(name) is not None
 
 
 def axis_names(role: WeightRole) -> tuple[str, str] | None:
-    """The names of the sizes of a projection's (out, in)."""
+    """Return the names of a matrix's (out, in) sizes, or None if they are unknown."""
     if role.kind in (Kind.EMBEDDING, Kind.HEAD):
         return _AXES[role.kind.name.lower()]
     if role.kind is Kind.ATTENTION and not role.module:
         return _AXES.get(role.leaf.removesuffix(".weight")) if role.leaf.startswith("w") else None
-    return _AXES.get(role.module) if role.leaf == "weight" else None
+    return _AXES.get(role.module) if role.leaf == "weight" and role.kind is not Kind.MIXER else None
 
 
 class ModelConfig:
@@ -59,22 +53,24 @@ class ModelConfig:
         text = config.get("text_config")
         self._sections = [text, config] if isinstance(text, Mapping) else [config]
         types = [str(each["model_type"]).lower() for each in self._sections if each.get("model_type")]
-        family = next(filter(None, (FAMILIES.get(each.removesuffix("_text")) for each in types)), None)
+        rows = (FAMILIES.get(each) or FAMILIES.get(each.removesuffix("_text")) for each in types)
+        family = next(filter(None, rows), None)
         self.type = types[-1] if types else "unnamed"
-        self.family, self.is_listed = family or Family(), family is not None
+        self.family, self.is_listed = family or DEFAULT, family is not None
         self.known = family is not None or not types
-        """Whether its sizes are sure enough to refuse a checkpoint over."""
+        """Whether the config's sizes can be trusted enough to refuse a checkpoint that contradicts them."""
         self.hidden = self.size("hidden_size")
         self.layers = self.size("num_hidden_layers")
         self.heads = self.size("num_attention_heads")
-        self.kv_heads = self.size("num_key_value_heads") or self.heads
+        self.kv_heads = self.implied_size("num_key_value_heads")
         self.experts = self.size("n_routed_experts", "num_local_experts", "num_experts")
         self.named_sizes = self._named_sizes()
 
     def size(self, *keys: str) -> int | None:
-        """A positive figure that the config states under any of `keys`."""
+        """Return the first positive number that the config states for one of these usual keys."""
         for section in self._sections:
-            for key in keys:
+            for usual in keys:
+                key = self.family.keys.get(usual, usual)
                 value = section.get(key)
                 if isinstance(value, str) or (isinstance(value, float) and not value.is_integer()):
                     raise CheckpointError(f"config.json: {key} must be a whole number, not {value!r}.")
@@ -83,6 +79,11 @@ class ModelConfig:
                 if isinstance(value, int | float) and value > 0:
                     return int(value)
         return None
+
+    def implied_size(self, key: str) -> int | None:
+        """Return `size(key)`, or what a config means by leaving the key out."""
+        head = self.hidden // self.heads if self.hidden and self.heads else None
+        return self.size(key) or {"num_key_value_heads": self.heads, "head_dim": head}.get(key)
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -99,10 +100,25 @@ class ModelConfig:
 
     def keeps_float32(self, name: str, role: WeightRole) -> bool:
         router = role.kind is Kind.ROUTER and (role.leaf != "weight" or self.family.float32_router)
-        return router or _FLOAT32.search(name) is not None
+        return router or re.search(self.family.float32, name) is not None
+
+    def quantizes_by_default(self, name: str, role: WeightRole) -> bool:
+        """Return whether an export quantizes this matrix without being asked to."""
+        projection = role.layer is not None and bool(role.module or re.search(r"_proj\w*\.weight$", name))
+        return projection and not re.search(self.family.unquantized, name)
+
+    def reason_to_skip(self, name: str, role: WeightRole) -> str | None:
+        """Return why a destination may lack this stored weight, or None if it should have it."""
+        # A layer past the last is an MTP layer only if the config announces some.
+        mtp_layers = self.size("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers") or 0
+        if role.mtp or (self.layers and role.layer is not None and 0 <= role.layer - self.layers < mtp_layers):
+            return "part of a multi-token prediction layer, which the destination does not have"
+        if is_activation_scale(name):
+            return "a scale for quantized activations or KV caches, which the destination does not have"
+        return "a buffer that the model computes" if name.endswith(self.family.computed) else None
 
     def expected_shape(self, role: WeightRole) -> tuple[int | None, int | None]:
-        """A projection's (out, in), as far as the config tells."""
+        """Return a matrix's (out, in), with None for a size that the config does not give."""
         names = axis_names(role)
         if names is None:
             return None, None
@@ -126,19 +142,15 @@ class ModelConfig:
                 "index_queries": _times(size("index_n_heads"), size("index_head_dim")),
             }
         else:
-            head = size("head_dim") or (self.hidden // heads if self.hidden and heads else None)
+            head = self.implied_size("head_dim")
             attention = {
                 "queries": _times(_times(heads, head), 2 if family.gated_queries else 1),
                 "attended": _times(heads, head),
                 "keys": _times(self.kv_heads, head),
             }
-        expert = size(family.expert_width_key)
-        shared_key = family.shared_width_key
-        widths = {
-            Kind.MLP: size(family.dense_width_key),
-            Kind.EXPERTS: expert,
-            Kind.SHARED_EXPERT: size(shared_key) if shared_key else _times(expert, size("n_shared_experts")),
-        }
+        expert = size("moe_intermediate_size")
+        shared = size("shared_width") if "shared_width" in family.keys else _times(expert, size("n_shared_experts"))
+        widths = {Kind.MLP: size("intermediate_size"), Kind.EXPERTS: expert, Kind.SHARED_EXPERT: shared}
         mlps = {kind: common | {"width": each, "fused_width": _times(each, 2)} for kind, each in widths.items()}
         return {Kind.ATTENTION: common | attention, **mlps}
 

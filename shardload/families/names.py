@@ -1,10 +1,14 @@
-"""Where in a language model a weight belongs, told from its name."""
+"""What a weight's name says about its role in the model."""
 
 import enum
 import re
 from functools import lru_cache
 
 import msgspec
+from msgspec.structs import replace
+
+from shardload.families.cuts import Cut, Whole
+from shardload.families.table import DEFAULT, Family
 
 
 class Kind(enum.IntEnum):
@@ -12,6 +16,8 @@ class Kind(enum.IntEnum):
     HEAD = enum.auto()
     FINAL_NORM = enum.auto()
     ATTENTION = enum.auto()
+    MIXER = enum.auto()
+    """A block other than `self_attn` that the family's row has cuts for, such as linear attention or Mamba."""
     MLP = enum.auto()
     SHARED_EXPERT = enum.auto()
     EXPERTS = enum.auto()
@@ -23,69 +29,119 @@ class Kind(enum.IntEnum):
 class WeightRole(msgspec.Struct, frozen=True, gc=False):
     kind: Kind
     block: str = ""
-    """The module whose weights share their cuts: an attention, an MLP, or `<experts>`."""
+    """The stored name of the module whose weights are cut together: an attention, an MLP, or `<experts>`."""
     module: str = ""
-    """Its job in the block, such as "q" or "down". Empty if that is unknown."""
+    """Which module of the block: "gate", "up", "gate_up", "down", or a name in the row's cuts. Empty if unknown."""
     leaf: str = ""
-    """The rest of its name: weight, bias, input_scale and so on."""
+    """The rest of the name: weight, bias, input_scale and so on."""
     expert: int | None = None
-    layer: int | None = None
+    cut: Cut = Whole
+    """How the family's row cuts the module, in an attention or a mixer."""
     mtp: bool = False
-    """It belongs to a multi-token prediction module, whose layers count on from the model's."""
+    """It belongs to a multi-token prediction (MTP) module, whose layers come after the model's own."""
+    layer: int | None = None
 
 
-_ATTENTION_MODULES = {
-    **{f"{module}_proj": module for module in ("q", "k", "v", "o", "q_a", "q_b", "kv_b")},
-    **{module: module for module in ("q_norm", "k_norm", "sinks", "q_scale", "k_scale", "v_scale")},
-    **{f"{module}_zero_point": f"{module}_scale" for module in "qkv"},
-    **dict.fromkeys(("q_a_layernorm", "kv_a_layernorm", "rotary_emb"), "whole"),
-    "kv_a_proj_with_mqa": "kv_a",
-}
+EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings", "embeddings")
 _MLP_MODULES = {
     **{f"{module}_proj": module for module in ("gate", "up", "down", "gate_up")},
     **{"w1": "gate", "w3": "up", "w2": "down", "input_linear": "gate_up", "output_linear": "down"},
 }
-_PROJECTION = "|".join(_MLP_MODULES)
 _MOE = r"(?:mlp|feed_forward|block_sparse_moe|moe|ffn|mixer)"
-
+_MODULE = r"(?P<module>\w+)\.?(?P<leaf>.*)"
 _TEXT_PREFIX = r"(?:(?:model|language_model|text_model|thinker|llm)\.)*"
-_LAYER = re.compile(rf"({_TEXT_PREFIX}(mtp\.)?layers\.(\d{{1,9}})\.)(.+)")
+
+_NUMBERED = re.compile(r"((.*?)\.(\d{1,9})\.)(.+)")
+_LAYERS = re.compile(rf"{_TEXT_PREFIX}(mtp\.)?layers")
 _OUTER = re.compile(rf"({_TEXT_PREFIX}(embed_tokens|lm_head|norm|mtp))\.(.+)")
 _OUTER_KINDS = {"embed_tokens": Kind.EMBEDDING, "lm_head": Kind.HEAD, "norm": Kind.FINAL_NORM}
-
-# Tried in order on what follows `layers.N.`.
+_IN_BLOCK = re.compile(rf"(?P<block>\w+)\.{_MODULE}")
+# These are tried in order on what follows `layers.N.`.
 _IN_LAYER = [
     (kind, re.compile(pattern))
     for kind, pattern in (
-        (Kind.ATTENTION, r"(?P<block>self_attn)\.(?P<child>\w+)\.?(?P<leaf>.*)"),
-        (Kind.EXPERTS, r"(?P<block>(\w+\.)*experts)\.(?P<expert>\d{1,9})\.(?P<child>\w+)\.?(?P<leaf>.*)"),
-        (Kind.EXPERTS, rf"(?P<block>(\w+\.)*experts)\.(?P<child>{_PROJECTION})([._](?P<leaf>.+))?"),
-        (Kind.EXPERTS, r"(?P<granite>block_sparse_moe)\.(?P<child>(in|out)put_linear)\.(?P<leaf>.+)"),
+        (Kind.EXPERTS, rf"(?P<block>(\w+\.)*experts)\.(?P<expert>\d{{1,9}})\.{_MODULE}"),
+        (Kind.EXPERTS, rf"(?P<block>(\w+\.)*experts)\.(?P<module>{'|'.join(_MLP_MODULES)})([._](?P<leaf>.+))?"),
+        (Kind.EXPERTS, r"(?P<granite>block_sparse_moe)\.(?P<module>(in|out)put_linear)\.(?P<leaf>.+)"),
         (Kind.ROUTER, rf"(?P<block>{_MOE})\.(gate|router|router\.layer)\.(?P<leaf>\w+)"),
         (Kind.NORM, rf"{_MOE}\.(shared_expert_gate\.\w+|e_score_correction_bias)|\w*norm\w*\.\w+"),
-        (Kind.SHARED_EXPERT, rf"(?P<block>({_MOE}\.)?shared_(experts?|mlp))\.(?P<child>\w+)\.?(?P<leaf>.*)"),
-        (Kind.MLP, r"(?P<block>mlp|feed_forward)\.(?P<child>\w+)\.?(?P<leaf>.*)"),
+        (Kind.SHARED_EXPERT, rf"(?P<block>({_MOE}\.)?shared_(experts?|mlp))\.{_MODULE}"),
+        (Kind.MLP, rf"(?P<block>mlp|feed_forward)\.{_MODULE}"),
     )
 ]
+_ACTIVATION_SCALE = re.compile(r"(^|[._])((in|out)put(_global)?|[qkv]|kv|prob)_(scale|zero_point)$")
+_SPELLINGS = {
+    r"^((model|language_model|text_model)\.)+": "",
+    r"\.(block_sparse_moe|feed_forward)\.": ".mlp.",
+    r"\.router\.layer\.": ".router.",
+    r"\.input_linear\.weight$": ".experts.gate_up_proj",
+    r"\.output_linear\.weight$": ".experts.down_proj",
+    r"\.w1\.": ".gate_proj.",
+    r"\.w3\.": ".up_proj.",
+    r"\.w2\.": ".down_proj.",
+}
 
 
-def role_of(name: str) -> WeightRole:
-    if match := _LAYER.fullmatch(name):
-        prefix, mtp, layer, rest = match.groups()
-        kind, block, module, leaf, expert = _in_layer(rest)
-        return WeightRole(kind, prefix + block, module, leaf, expert, int(layer), mtp is not None)
-    if match := _OUTER.fullmatch(name):
-        return WeightRole(_OUTER_KINDS.get(match[2], Kind.UNKNOWN), match[1], leaf=match[3], mtp=match[2] == "mtp")
+def role_of(name: str, family: Family = DEFAULT) -> WeightRole:
+    if match := _NUMBERED.fullmatch(name):
+        prefix, layers, number, rest = match.groups()
+        if role := _in_layer(family, layers, rest):
+            return replace(role, block=prefix + role.block, layer=int(number))
+    if match := _OUTER.fullmatch(_usual(name, family)):
+        kind = _OUTER_KINDS.get(match[2], Kind.UNKNOWN)
+        return WeightRole(kind, _as_stored(match[1], name), leaf=match[3], mtp=match[2] == "mtp")
     return WeightRole(Kind.UNKNOWN)
 
 
+def is_activation_scale(name: str) -> bool:
+    return name.endswith(("scale", "point")) and _ACTIVATION_SCALE.search(name) is not None
+
+
+def canonical(name: str) -> str:
+    """Return one spelling for the names that a weight has in transformers, in its release and in a quantized copy."""
+    for pattern, replacement in _SPELLINGS.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def published_name(name: str, family: Family, stacks_experts: bool) -> str:
+    """Return a weight's name in the family's own releases, which is what transformers and the engines look for."""
+    for pattern, replacement in {**family.renames, **(family.stack_renames if stacks_experts else {})}.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 @lru_cache(maxsize=1 << 14)
-def _in_layer(rest: str) -> tuple[Kind, str, str, str, int | None]:
+def _in_layer(family: Family, layers: str, rest: str) -> WeightRole | None:
+    """Return the role of `<layers>.N.<rest>` within its layer, or None if those are not the language model's layers."""
+    if not (stack := _LAYERS.fullmatch(_usual(layers, family))):
+        return None
+    usual, mtp = _usual(rest, family), bool(stack[1])
+    fallback = WeightRole(Kind.UNKNOWN, mtp=mtp)
+    if (match := _IN_BLOCK.fullmatch(usual)) and (cuts := family.cuts.get(match["block"])):
+        block, module, leaf = match.groups()
+        kind = Kind.ATTENTION if block == "self_attn" else Kind.MIXER
+        module, cut = module if module in cuts else "", cuts.get(f"*.{leaf}") or cuts.get(module, Whole)
+        fallback = WeightRole(kind, _as_stored(block, rest), module, leaf or "weight", None, cut, mtp)
+        # Some families give a mixer's name to their MoE blocks too.
+        if module or kind is Kind.ATTENTION:
+            return fallback
     for kind, pattern in _IN_LAYER:
-        if match := pattern.fullmatch(rest):
+        if match := pattern.fullmatch(usual):
             found = match.groupdict()
-            block = f"{found['granite']}.experts" if "granite" in found else found.get("block", "")
-            module = (_ATTENTION_MODULES if kind is Kind.ATTENTION else _MLP_MODULES).get(found.get("child", ""), "")
+            block = _as_stored(found.get("granite") or found.get("block", ""), rest) + ".experts" * ("granite" in found)
+            module, leaf = _MLP_MODULES.get(found.get("module", ""), ""), found.get("leaf") or "weight"
             expert = int(found["expert"]) if "expert" in found else None
-            return kind, block, module, found.get("leaf") or "weight", expert
-    return Kind.UNKNOWN, "", "", "", None
+            return WeightRole(kind, block, module, leaf, expert, mtp=mtp)
+    return fallback
+
+
+def _usual(name: str, family: Family) -> str:
+    for own, usual in family.aliases.items():
+        name = f".{name}.".replace(f".{own}.", f".{usual}.")[1:-1]
+    return name
+
+
+def _as_stored(usual_prefix: str, name: str) -> str:
+    """Return the start of a stored name that became `usual_prefix` under the family's aliases."""
+    return usual_prefix and ".".join(name.split(".")[: usual_prefix.count(".") + 1])

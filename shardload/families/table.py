@@ -1,66 +1,129 @@
-"""What sets each model family apart. A family that is not here is read by its names and shapes alone."""
+"""One row for each model family, by its `model_type`. A family that is not listed gets the default row."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-OUT_IN, IN_OUT, IN_OUT_INTERLEAVED = "out_in", "in_out", "in_out_interleaved"
+from shardload.families.cuts import Column, Cut, Norm, Row, Scale, Units, Whole
+
+OUT_IN, IN_OUT, IN_OUT_INTERLEAVED = STACKINGS = ("out_in", "in_out", "in_out_interleaved")
 """How stacked experts are stored: their last two axes, and whether gate and up alternate."""
-Renames = tuple[tuple[str, str], ...]
-"""Patterns, each with its replacement."""
+
+Q = Units("num_attention_heads", "head_dim", name="query heads")
+KV = Units("num_key_value_heads", "head_dim", repeat=True, name="KV heads")
+
+_SELF_ATTN = {
+    "q_proj": Column(Q),
+    "k_proj": Column(KV),
+    "v_proj": Column(KV),
+    "o_proj": Row(Q),
+    "sinks": Column(Q),
+    "q_norm": Norm(Q, after="q_proj"),
+    "k_norm": Norm(KV, after="k_proj"),
+    **dict.fromkeys(("q_scale", "q_zero_point"), Scale(Q)),
+    **dict.fromkeys(("k_scale", "k_zero_point", "*.k_scale", "v_scale", "v_zero_point", "*.v_scale"), Scale(KV)),
+    # Multi-head latent attention has a KV head for each query head.
+    "q_b_proj": Column(Q),
+    "kv_b_proj": Column(replace(KV, count=Q.count)),
+    **dict.fromkeys(("q_a_proj", "q_a_layernorm", "kv_a_proj_with_mqa", "kv_a_layernorm", "rotary_emb"), Whole),
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
-    expert_width_key: str = "moe_intermediate_size"
-    dense_width_key: str = "intermediate_size"
-    shared_width_key: str | None = None
-    """None: the expert width times `n_shared_experts`."""
-    stacking: str | None = None
-    """None: the shapes of the two projections decide."""
+    """The defaults describe a model that names its config keys and modules as most of transformers' do."""
+
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """For each usual config key that this family spells differently, its own. "shared_width" names the key for the
+    shared expert's width, which is otherwise the routed experts' width times `n_shared_experts`."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """For each of its own module names, the usual one, such as {"h": "layers", "mlp.c_proj": "mlp.down_proj"}.
+    They apply in order, and both sides have the same number of dots. Shards keep the stored names."""
+    cuts: Mapping[str, Mapping[str, Cut]] = field(default_factory=lambda: {"self_attn": _SELF_ATTN})
+    """For each block of a layer that is cut between heads, the cut of each module. "*.x" is any module's tensor x."""
     gated_queries: bool = False
+    """`q_proj` holds a gate beside each query head."""
+    stacking: str | None = None
+    """How stacked experts are stored. With None, their shapes decide."""
+
+    float32: str = r"\.(e_score_correction_bias|expert_bias|A_log|dt_bias)$"
+    """A pattern of the weights that stay float32 if they are stored so."""
     float32_router: bool = False
+    """The router's matrix stays float32 too."""
+    computed: tuple[str, ...] = ("rotary_emb.inv_freq", ".position_ids")
+    """The endings of stored buffers that a model computes itself, so that loading into one may skip them."""
+
+    unquantized: str = r"indexer|router|\.gate\.|eh_proj|embed|vis(ion|ual)|audio"
+    """A pattern of the weights that an export quantizes only if asked to."""
     published_stacking: str | None = None
-    """How its unquantized releases store the experts. None: a module for each."""
-    renames: Renames = ()
-    """From other names for its weights to those of its releases."""
-    stack_renames: Renames = ()
-    """And further, where the experts are stacked."""
+    """How its unquantized releases store the experts. None means a module for each expert."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Patterns and their replacements, which give an export the names of the family's releases."""
+    stack_renames: Mapping[str, str] = field(default_factory=dict)
+    """More renames, for an export whose experts are stacked."""
+
+    pipelined: bool = False
+    """transformers' pipeline runs it rightly, and a test shows that. It cannot run linear attention."""
+    passes_indices: bool = False
+    """Its layers return the sparse attention's indices along with the hidden states."""
+    experts_class: str | None = None
+    """transformers' class for its routed experts, if that lacks the usual `_apply_gate`."""
+    in_place_moe_class: str | None = None
+    """transformers' class for its MoE block, if that adds to the shared expert's output in place."""
+
+    def __post_init__(self) -> None:
+        if uneven := [own for own, usual in self.aliases.items() if own.count(".") != usual.count(".")]:
+            raise ValueError(f"The aliases of {uneven} must have as many dots as the names that they replace.")
+
+    def extend(self, block: str, /, **cuts: Cut) -> "Family":
+        """Return this row with more cuts for one block, which may be a new one."""
+        return replace(self, cuts={**self.cuts, block: {**self.cuts.get(block, {}), **cuts}})
 
 
-_LLAMA = Family(expert_width_key="intermediate_size")
-_MIXTRAL = replace(
-    _LLAMA,
-    renames=(
-        (r"\.mlp\.", ".block_sparse_moe."),
-        *((rf"(?<=\d)\.{role}_proj\.", f".{name}.") for role, name in (("gate", "w1"), ("up", "w3"), ("down", "w2"))),
-    ),
-)
-_QWEN = Family(shared_width_key="shared_expert_intermediate_size")
+DEFAULT = Family()
+_ONE_WIDTH = {"moe_intermediate_size": "intermediate_size"}
+_LLAMA = Family(keys=_ONE_WIDTH)
+_QWEN = Family(keys={"shared_width": "shared_expert_intermediate_size"})
 _GATED_QWEN = replace(_QWEN, gated_queries=True)
 _DEEPSEEK = Family(float32_router=True)
-_GRANITE = replace(
-    _LLAMA,
-    shared_width_key="shared_intermediate_size",
+_LLAMA4 = Family(
+    keys=_ONE_WIDTH | {"intermediate_size": "intermediate_size_mlp", "shared_width": "intermediate_size"},
+    stacking=IN_OUT,
+    published_stacking=IN_OUT,
+    experts_class="Llama4TextExperts",
+    in_place_moe_class="Llama4TextMoe",
+)
+_GRANITE = Family(
+    keys=_ONE_WIDTH | {"shared_width": "shared_intermediate_size"},
     stacking=OUT_IN,
     published_stacking=OUT_IN,
-    renames=((r"\.router\.weight$", ".router.layer.weight"),),
-    stack_renames=(
-        (r"\.experts\.gate_up_proj$", ".input_linear.weight"),
-        (r"\.experts\.down_proj$", ".output_linear.weight"),
-    ),
+    renames={r"\.router\.weight$": ".router.layer.weight"},
+    stack_renames={
+        r"\.experts\.gate_up_proj$": ".input_linear.weight",
+        r"\.experts\.down_proj$": ".output_linear.weight",
+    },
 )
+_MIXTRAL_NAMES = {
+    r"\.mlp\.": ".block_sparse_moe.",
+    r"(?<=\d)\.gate_proj\.": ".w1.",
+    r"(?<=\d)\.up_proj\.": ".w3.",
+    r"(?<=\d)\.down_proj\.": ".w2.",
+}
 
 FAMILIES = {
-    **dict.fromkeys(("llama", "mistral"), _LLAMA),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen2_moe", "qwen3_moe"), _QWEN),
-    **dict.fromkeys(("qwen3_next", "qwen3_5"), _GATED_QWEN),
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25"), _DEEPSEEK),
-    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa"), _DEEPSEEK),
-    **dict.fromkeys(("granitemoe", "granitemoeshared"), _GRANITE),
-    "mixtral": _MIXTRAL,
+    "llama": replace(_LLAMA, pipelined=True),
+    "mistral": _LLAMA,
+    "mixtral": replace(_LLAMA, renames=_MIXTRAL_NAMES, pipelined=True),
+    **dict.fromkeys(("qwen2", "qwen3"), _QWEN),
+    **dict.fromkeys(("qwen2_moe", "qwen3_moe"), replace(_QWEN, pipelined=True)),
     "qwen3_vl_moe": replace(_QWEN, published_stacking=OUT_IN),
+    **dict.fromkeys(("qwen3_next", "qwen3_5"), _GATED_QWEN),
     "qwen3_5_moe": replace(_GATED_QWEN, published_stacking=OUT_IN),
-    "llama4": Family(
-        "intermediate_size", "intermediate_size_mlp", "intermediate_size", IN_OUT, published_stacking=IN_OUT
-    ),
-    "gpt_oss": replace(_LLAMA, stacking=IN_OUT_INTERLEAVED, published_stacking=IN_OUT_INTERLEAVED),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v32", "kimi_k2", "kimi_k25", "glm4_moe_lite", "glm4v_moe"), _DEEPSEEK),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe"), replace(_DEEPSEEK, pipelined=True)),
+    "glm_moe_dsa": replace(_DEEPSEEK, pipelined=True, passes_indices=True),
+    "llama4": _LLAMA4,
+    "llama4_text": replace(_LLAMA4, pipelined=True),
+    "gpt_oss": replace(_LLAMA, stacking=IN_OUT_INTERLEAVED, published_stacking=IN_OUT_INTERLEAVED, pipelined=True),
+    "granitemoe": replace(_GRANITE, pipelined=True),
+    "granitemoeshared": _GRANITE,
 }

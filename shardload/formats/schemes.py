@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardload.errors import CheckpointError
+from shardload.families.names import EMBEDDING_NAMES
 from shardload.formats.encoding import WHOLE, Grids
 from shardload.formats.patterns import Patterns
 from shardload.formats.settings import Positive, read_settings, unsupported
@@ -15,7 +16,6 @@ _FORMATS = {"dense", "mixed-precision"} | {
     f"{stem}-quantized" for stem in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp6-pack", "mxfp8")
 }
 _FOLDED_TRANSFORMS = {"weight_input", "weight_output"}
-_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embeddings")
 
 
 class Scheme(msgspec.Struct, frozen=True, cache_hash=True):
@@ -137,7 +137,7 @@ class Schemes:
         if (number := self._patterns.first_match(module)) is not None:
             return self._by_target[self._targets[number]]
         # Files do not record classes, and these are the only two that get quantized.
-        return self._by_target.get("Embedding" if module.endswith(_EMBEDDINGS) else "Linear")
+        return self._by_target.get("Embedding" if module.endswith(EMBEDDING_NAMES) else "Linear")
 
 
 def regrid_schemes(settings: dict[str, Any], grids: Grids) -> None:

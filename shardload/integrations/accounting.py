@@ -4,9 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError, listing
-from shardload.families.config import is_activation_scale
 from shardload.loading.checkpoint import Checkpoint
 from shardload.ranks.peers import Peers
 
@@ -39,27 +37,16 @@ def account(checkpoint: Checkpoint, claims: Claims, peers: Peers, strict: bool) 
             skipped[name] = f"a copy of {claims.duplicates[name]}, to which it is tied"
         elif placed:
             elsewhere.append(name)
-        elif reason := _reason_to_skip(checkpoint, weight, claims):
+        elif reason := checkpoint.model_config.reason_to_skip(name, weight.role):
             skipped[name] = reason
+        elif claims.ignores(name):
+            skipped[name] = "the model's class says to ignore it"
         else:
             unexpected.append(name)
     if strict:
         _refuse_gaps(checkpoint, {rank: names for rank, (_, names) in enumerate(gathered) if names}, unexpected, peers)
     names = {"loaded": loaded, "elsewhere": elsewhere, "unexpected": unexpected, "missing": claims.missing}
     return {"skipped": skipped, **{key: tuple(each) for key, each in names.items()}}
-
-
-def _reason_to_skip(checkpoint: Checkpoint, weight: Weight, claims: Claims) -> str | None:
-    role, model = weight.role, checkpoint.model_config
-    # A layer past the last is only a prediction layer if the config announces those.
-    mtp_layers = model.size("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers") or 0
-    if role.mtp or (model.layers and role.layer is not None and 0 <= role.layer - model.layers < mtp_layers):
-        return "part of a multi-token prediction layer, which the destination does not have"
-    if is_activation_scale(weight.name):
-        return "a scale for quantized activations or KV caches, which the destination does not have"
-    if weight.name.endswith(("rotary_emb.inv_freq", ".position_ids")):
-        return "a buffer that the model computes"
-    return "the model's class says to ignore it" if claims.ignores(weight.name) else None
 
 
 def _refuse_gaps(

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from shardload.boxes import Shape
 from shardload.errors import LayoutError
+from shardload.families.blocks import is_projection
+from shardload.families.experts import Experts
 from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
 from shardload.integrations.assembly import Assembly, cat, interleave, stack
-from shardload.planning.experts import Experts
-from shardload.planning.mlp import is_projection
 
 STACK_NAMES = tuple(f"{module}_proj{end}" for module in ("gate_up", "gate", "up", "down") for end in ("", "_bias"))
 

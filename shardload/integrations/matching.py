@@ -7,6 +7,8 @@ from torch import nn
 
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError
+from shardload.families.blocks import is_projection
+from shardload.families.experts import Experts, experts_of
 from shardload.families.names import Kind, role_of
 from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
 from shardload.integrations.assembly import Assembly
@@ -14,8 +16,6 @@ from shardload.integrations.expert_stacks import STACK_NAMES, assemble_stacks
 from shardload.integrations.recipes import Recipe
 from shardload.integrations.slots import Slot
 from shardload.loading.checkpoint import Checkpoint
-from shardload.planning.experts import Experts, experts_of
-from shardload.planning.mlp import is_projection
 
 if TYPE_CHECKING:
     from shardload.integrations.conversions import Conversions
@@ -112,10 +112,12 @@ class Matching:
     def _declared_ties(self) -> dict[str, str]:
         if self.conversions:
             return dict(getattr(self._model, "all_tied_weights_keys", None) or {})
-        if not self._checkpoint.model_config.ties_head:
+        model = self._checkpoint.model_config
+        if not model.ties_head:
             return {}
         stored = (each.name for each in self._checkpoint.weights.values() if each.role.kind is Kind.EMBEDDING)
-        heads = [name for name in self._slots if name.endswith("weight") and role_of(name).kind is Kind.HEAD]
+        weights = (name for name in self._slots if name.endswith("weight"))
+        heads = [name for name in weights if role_of(name, model.family).kind is Kind.HEAD]
         return dict(zip(heads, stored, strict=False))
 
     def _recipe_for(self, name: str) -> Recipe | None:

@@ -12,16 +12,16 @@ from transformers.distributed.utils import TransformersDeviceMesh
 
 from shardload.boxes import ceil_div, share
 from shardload.errors import LayoutError
+from shardload.families.blocks import MLP, check_heads
+from shardload.families.experts import Experts
 from shardload.families.names import role_of
+from shardload.families.rules import CUTS
+from shardload.families.table import KV, Q
 from shardload.integrations.packed_experts import PackedExperts, Scratch
 from shardload.integrations.pipeline import check_pipeline, make_pipeline
 from shardload.integrations.sharded_experts import ShardedExperts, check_replaceable, is_experts_module
 from shardload.loading.checkpoint import Checkpoint
-from shardload.planning.attention import check_heads
-from shardload.planning.experts import Experts
 from shardload.planning.layout import Layout
-from shardload.planning.mlp import MLP
-from shardload.planning.rules import CUTS
 from shardload.planning.spec import ShardingSpec
 from shardload.ranks.meshes import mesh_of
 from shardload.ranks.peers import Group
@@ -142,7 +142,7 @@ class Parallelism:
         for name, module in model.named_modules():
             if "colwise" in (plan.get(f"{name}.q_proj"), plan.get(f"{name}.q_b_proj")):
                 heads, kv_heads = _head_counts(module, model)
-                check_heads(tp, heads, kv_heads)
+                check_heads(tp, {Q: heads, KV: kv_heads})
                 if kv_heads < tp:
                     self._repeat_kv_heads(name, module, kv_heads, plan)
         return plan

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardload.errors import LayoutError
-from shardload.families.config import is_activation_scale
+from shardload.families.names import is_activation_scale
 from shardload.formats.producers import quantizes_activations
 from shardload.integrations.building import build_on_meta
 from shardload.integrations.into import fill_among

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from shardload.boxes import Region, joined, narrowed, region_shape, runs_of, whole
 from shardload.errors import LayoutError
+from shardload.families.experts import Experts
 from shardload.integrations.expert_stacks import STACK_NAMES
 from shardload.integrations.slots import Sliced
-from shardload.planning.experts import Experts
 from shardload.planning.layout import Layout, Position
 from shardload.ranks.meshes import FanIn, FanOut
 from shardload.ranks.peers import Group

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from shardload.catalog.catalog import Contents
-from shardload.catalog.experts import count_experts
 from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
 from shardload.catalog.problems import Problems
 from shardload.catalog.reading import find_weights
@@ -18,6 +17,7 @@ from shardload.catalog.survey import Survey
 from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError, listing
 from shardload.families.config import ModelConfig
+from shardload.families.experts import count_experts
 from shardload.families.names import Kind, role_of
 from shardload.formats.encoding import unquantized
 from shardload.formats.parts import gather_parts
@@ -104,7 +104,8 @@ def _sound_weights(
         problems.attempt(check_against_config, weight.name, weight.role, weight.shape, model)
     if complete:
         stand_ins = (
-            Weight(name, (), unquantized(torch.float32), {}, role_of(name)) for name in named.keys() - weights.keys()
+            Weight(name, (), unquantized(torch.float32), {}, role_of(name, model.family))
+            for name in named.keys() - weights.keys()
         )
         everything = [*weights.values(), *stand_ins]
         count_experts(everything, model, problems)

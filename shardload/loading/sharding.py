@@ -200,7 +200,8 @@ def _by_slot(delivery: PartDelivery, tensor: torch.Tensor) -> Iterator[tuple[Pac
 def _warn_of_untied_head(model: ModelConfig, tensors: Mapping[str, torch.Tensor]) -> None:
     if not model.ties_head:
         return
-    held = {role_of(name).kind: name for name in tensors if name.endswith(".weight") and ".layers." not in name}
+    outside_layers = (name for name in tensors if name.endswith(".weight") and ".layers." not in name)
+    held = {role_of(name, model.family).kind: name for name in outside_layers}
     head, embedding = held.get(Kind.HEAD), held.get(Kind.EMBEDDING)
     if head and not (embedding and torch.equal(tensors[head], tensors[embedding].to(tensors[head]))):
         warnings.warn(

@@ -89,9 +89,10 @@ def _sight(tensor: torch.Tensor, whole: bool) -> _Sighting:
 
 def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> list[str]:
     """A tied model's state dict names its embedding twice, and its checkpoint once."""
-    if not ModelConfig(config).ties_head:
+    model = ModelConfig(config)
+    if not model.ties_head:
         return []
-    kinds = {name: role_of(name).kind for name in tensors}
+    kinds = {name: role_of(name, model.family).kind for name in tensors}
     storages = {name: local_tensor(each).untyped_storage()._cdata for name, each in tensors.items()}
     embeddings = {storages[name] for name, kind in kinds.items() if kind is Kind.EMBEDDING}
     return [name for name, kind in kinds.items() if kind is Kind.HEAD and storages[name] in embeddings]

@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from shardload.planning.blocks import Block
-from shardload.planning.experts import Experts
+from shardload.families.blocks import Block
+from shardload.families.experts import Experts
 from shardload.planning.layout import Position
 from shardload.planning.plan import Form, plan_position
 from shardload.planning.spec import ShardingSpec

@@ -1,16 +1,13 @@
-"""Which layer each part of a layout's `expert_map` is for."""
+"""Matching a layout's `expert_map` to the model's layers."""
 
 from typing import cast
 
 from shardload.errors import LayoutError, listing
-from shardload.planning.layout import Layout, Slots
+from shardload.planning.layout import ExpertMap, Slots
 
 
-def maps_by_layer(layout: Layout, moe_layers: list[int], layer_count: int) -> dict[int, Slots]:
-    """`moe_layers` from `layer_count` on are for multi-token prediction, and need no map."""
-    given = layout.expert_map
-    if given is None:
-        return {}
+def maps_by_layer(given: ExpertMap, moe_layers: list[int], layer_count: int) -> dict[int, Slots]:
+    """Return the map of each layer. Those from `layer_count` on are MTP layers, for which a map is optional."""
     if not moe_layers:
         raise LayoutError("expert_map needs routed experts, and this checkpoint has none. Leave it out.")
     if isinstance(given, tuple) and not any(isinstance(each, tuple) for entry in given for each in entry):

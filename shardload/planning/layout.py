@@ -1,4 +1,4 @@
-"""How ranks are arranged."""
+"""The sizes of each kind of parallelism, and each rank's index along them."""
 
 import math
 import operator
@@ -8,10 +8,12 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 from shardload.errors import LayoutError
-from shardload.planning.rules import STYLES
+from shardload.families.rules import STYLES
 
 Slots = tuple[tuple[int, ...], ...]
 """For each EP rank, the expert id in each of its slots."""
+ExpertMap = Slots | tuple[Slots, ...] | dict[int, Slots]
+"""One map for all layers, or one for each."""
 
 
 class Position(NamedTuple):
@@ -25,7 +27,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Layout:
-    """How a model is shared out. docs/layouts.md has the full rules.
+    """How a model is divided among ranks. docs/layouts.md has the full rules.
 
     Args:
         tp: Ways to cut attention, dense MLPs, shared experts and the vocabulary.
@@ -44,7 +46,7 @@ class Layout:
     ep: int
     pp: int
     etp: int
-    expert_map: Slots | tuple[Slots, ...] | dict[int, Slots] | None
+    expert_map: ExpertMap | None
     align: int | Literal["group"]
     vocab_multiple: int | None
     stage_layers: tuple[int, ...] | None
@@ -80,7 +82,7 @@ class Layout:
 
     @property
     def world_size(self) -> int:
-        """The ranks that hold one copy of the model. Further ranks are replicas."""
+        """The number of ranks that hold one copy of the model. Further ranks are replicas."""
         return self.pp * math.lcm(self.tp, self.ep * self.etp)
 
     def position(self, rank: int | Position) -> Position:
@@ -120,7 +122,7 @@ def _listed(what: str, value: Any) -> list[Any]:
     return [each.tolist() if hasattr(each, "tolist") else each for each in value]
 
 
-def _expert_map(given: Any, ep: int) -> Slots | tuple[Slots, ...] | dict[int, Slots]:
+def _expert_map(given: Any, ep: int) -> ExpertMap:
     if isinstance(given, Mapping):
         # JSON turns a layer's number into a string.
         layers = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in given]

@@ -10,12 +10,12 @@ from shardload.boxes import Region, Shape, region_boxes
 from shardload.catalog.catalog import Catalog
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
+from shardload.families.blocks import MLP, is_projection
+from shardload.families.experts import Experts
 from shardload.formats.encoding import Encoding, Grids, densely_packed, unquantized
 from shardload.planning.deliveries import Delivery, Move, deliver
-from shardload.planning.experts import Experts
 from shardload.planning.grids import cell_on
 from shardload.planning.layout import Layout, Position
-from shardload.planning.mlp import MLP, is_projection
 from shardload.planning.parts import Packed, cut_packed
 
 

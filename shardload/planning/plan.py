@@ -12,10 +12,10 @@ from shardload.boxes import Region
 from shardload.catalog.catalog import Catalog
 from shardload.collector import collector_paused
 from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.families.blocks import Block
+from shardload.families.experts import Experts
 from shardload.formats.encoding import Grids
-from shardload.planning.blocks import Block
 from shardload.planning.deliveries import Delivery, deliver
-from shardload.planning.experts import Experts
 from shardload.planning.layout import Layout, Position
 from shardload.planning.packed import Held, Packer, PartDelivery
 from shardload.planning.schedule import Request, schedule

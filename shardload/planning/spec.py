@@ -1,4 +1,4 @@
-"""A checkpoint's weights gathered into blocks under one layout, each with its pipeline stages."""
+"""The sharding spec: a checkpoint's weights grouped into blocks, and the blocks of each pipeline stage."""
 
 from bisect import bisect_right
 from functools import cached_property
@@ -8,25 +8,23 @@ from shardload.boxes import share
 from shardload.catalog.catalog import Catalog
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
+from shardload.families.blocks import MLP, Attention, Block, Unknown, Vocabulary
+from shardload.families.experts import Experts
 from shardload.families.names import Kind, WeightRole
+from shardload.families.rules import Declared, apply_rules
 from shardload.formats.encoding import Grids
-from shardload.planning.attention import Attention, is_known_attention
-from shardload.planning.blocks import Block, Declared, Uncovered, Vocabulary
 from shardload.planning.expert_maps import maps_by_layer
-from shardload.planning.experts import Experts
 from shardload.planning.grids import cuts_inside_cells, finer_grids, split_cell
 from shardload.planning.layout import Layout
-from shardload.planning.mlp import MLP, is_known_mlp
-from shardload.planning.rules import apply_rules
 
 
 class ShardingSpec:
-    """Building one checks that every rank of the layout can have its share."""
+    """Creating one raises a LayoutError unless every rank of the layout can have its share."""
 
     def __init__(self, catalog: Catalog, layout: Layout) -> None:
         self.catalog, self.layout = catalog, layout
         weights = catalog.weights.values()
-        cuts, self._stackings = apply_rules(layout.rules or {}, weights)
+        cuts, self._stackings = apply_rules(layout.rules, weights) if layout.rules else ({}, {})
         groups: dict[tuple[Kind, str, str | None], list[Weight]] = {}
         for weight in weights:
             style = cuts.get(weight.name)
@@ -36,11 +34,11 @@ class ShardingSpec:
         stored_layers = (role.layer + 1 for role in roles if role.layer is not None and not role.mtp)
         self._layers = catalog.model_config.layers or max(stored_layers, default=0)
         self._stage_ends = list(accumulate(self._layers_per_stage()))
-        self._ties_head = catalog.model_config.ties_head is not False and all(
-            each.kind is not Kind.HEAD for each in roles
-        )
+        stores_head = any(role.kind is Kind.HEAD for role in roles)
+        self._ties_head = catalog.model_config.ties_head is not False and not stores_head
         moe_layers = sorted({self._layer_of(role) for role in roles if role.block in self.catalog.expert_counts})
-        self._expert_maps = maps_by_layer(layout, moe_layers, self._layers)
+        given = layout.expert_map
+        self._expert_maps = {} if given is None else maps_by_layer(given, moe_layers, self._layers)
 
         self.stages: list[list[Block]] = [[] for _ in range(layout.pp)]
         for (_, name, style), members in groups.items():
@@ -50,7 +48,7 @@ class ShardingSpec:
                 self.stages[stage].append(block)
 
     def grids(self, regrid: bool) -> Grids:
-        """The finer grids that packed shards need. Any rank's impossible cut is an error on all."""
+        """Return the finer scale grids that packed shards need. If any rank's cut is impossible, all ranks raise."""
         for block, weight, cut in self._split_cells:
             if not regrid or weight.encoding.fixed_grid:
                 alignable = isinstance(block, MLP | Experts | Declared) and self.layout.align != "group"
@@ -69,23 +67,20 @@ class ShardingSpec:
         ]
 
     def _block(self, name: str, weights: list[Weight]) -> Block:
-        model, role = self.catalog.model_config, weights[0].role
+        role = weights[0].role
         match role.kind:
             case Kind.EMBEDDING | Kind.HEAD:
                 return Vocabulary(name, weights)
-            case Kind.ATTENTION if is_known_attention(weights):
-                return Attention(name, weights, model)
-            case Kind.MLP | Kind.SHARED_EXPERT if is_known_mlp(weights):
+            case Kind.ATTENTION | Kind.MIXER if Attention.understands(weights):
+                return Attention(name, weights, self.catalog.model_config)
+            case Kind.MLP | Kind.SHARED_EXPERT if MLP.understands(weights):
                 return MLP(name, weights)
             case Kind.EXPERTS if name in self.catalog.expert_counts:
-                count, expert_map = (
-                    self.catalog.expert_counts[name],
-                    self._expert_maps.get(self._layer_of(role)),
-                )
-                return Experts(name, weights, model, count, self._stackings.get(name), expert_map)
+                expert_map = self._expert_maps.get(self._layer_of(role))
+                return Experts(name, weights, self.catalog, self._stackings.get(name), expert_map)
             case Kind.ROUTER | Kind.NORM | Kind.FINAL_NORM:
                 return Block(name, weights)
-        return Uncovered(name, weights)
+        return Unknown(name, weights)
 
     def _layer_of(self, role: WeightRole) -> int:
         return (role.layer or 0) + (self._layers if role.mtp else 0)

@@ -5,11 +5,11 @@ import torch
 from shardload.boxes import Region, joined, region_shape, runs_of
 from shardload.catalog.weights import Weight
 from shardload.errors import LayoutError
+from shardload.families.blocks import MLP, is_projection
+from shardload.families.experts import Experts
 from shardload.families.table import OUT_IN
 from shardload.planning.deliveries import Delivery, Move
-from shardload.planning.experts import Experts
 from shardload.planning.layout import Layout, Position
-from shardload.planning.mlp import MLP, is_projection
 
 
 def stacked_experts(experts: Experts, layout: Layout, position: Position, dtype: torch.dtype) -> dict[str, Delivery]:

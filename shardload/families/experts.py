@@ -1,30 +1,38 @@
-"""Routed experts: which of them a rank holds, and which part of each."""
+"""Routed experts: how many a layer has, which of them a rank holds, and which part of each."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import product
+from typing import TYPE_CHECKING
 
-from shardload.boxes import narrowed, runs_of, share, whole
-from shardload.catalog.catalog import Catalog
-from shardload.catalog.experts import is_stacked
-from shardload.catalog.weights import Weight
-from shardload.errors import LayoutError, listing
-from shardload.families.config import ModelConfig, is_activation_scale
+from shardload.boxes import Region, narrowed, runs_of, share, whole
+from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.families.blocks import MLP, Block, check_width, is_projection
+from shardload.families.config import ModelConfig
+from shardload.families.names import Kind, is_activation_scale
+from shardload.families.rules import apply_rules
 from shardload.families.table import IN_OUT, OUT_IN
-from shardload.planning.blocks import Block, Share
-from shardload.planning.layout import Layout, Position, Slots
-from shardload.planning.mlp import MLP, check_width, is_known_mlp, is_projection
-from shardload.planning.rules import apply_rules
+
+if TYPE_CHECKING:
+    from shardload.catalog.catalog import Catalog
+    from shardload.catalog.problems import Problems
+    from shardload.catalog.weights import Weight
+    from shardload.planning.layout import Layout, Position, Slots
 
 
-@dataclass
 class Experts(Block):
-    model: ModelConfig
-    count: int
-    declared_stacking: str | None
-    expert_map: Slots | None
+    """One layer's `<experts>` module, whether it stores each expert apart or stacks them."""
+
+    def __init__(
+        self, name: str, weights: list[Weight], catalog: Catalog, stacking: str | None, expert_map: Slots | None = None
+    ) -> None:
+        super().__init__(name, weights)
+        self.model, self.count = catalog.model_config, catalog.expert_counts[name]
+        self.declared_stacking, self.expert_map = stacking, expert_map
 
     def check(self, layout: Layout) -> None:
         if self.expert_map is not None:
@@ -38,14 +46,16 @@ class Experts(Block):
             check_width(self.name, min(self.widths), self._unit(layout), "etp", layout.etp)
 
     def slots(self, layout: Layout, position: Position) -> tuple[int, ...]:
+        """Return the id of the expert in each of a rank's slots."""
         if self.expert_map is not None:
             return self.expert_map[position.ep]
         return tuple(share(self.count, layout.ep, position.ep))
 
     def cut(self, width: int, layout: Layout, position: Position) -> range:
+        """Return a rank's part of each expert's width."""
         return share(width, layout.etp, position.etp, self._unit(layout))
 
-    def shares(self, layout: Layout, position: Position) -> Iterator[Share]:
+    def shares(self, layout: Layout, position: Position) -> Iterator[tuple[Weight, Region]]:
         slots = self.slots(layout, position)
         for expert in (None, *sorted(set(slots))):
             mlp = self.mlps.get(expert) if layout.etp > 1 else None
@@ -54,25 +64,25 @@ class Experts(Block):
                 region = mlp.region_for(weight, cut) if mlp else whole(weight.shape)
                 yield weight, narrowed(region, 0, runs_of(slots)) if is_stacked(weight) else region
 
-    def all_shares(self, layout: Layout) -> Iterator[Share]:
+    def all_shares(self, layout: Layout) -> Iterator[tuple[Weight, Region]]:
         kinds = {
             (weight.encoding, weight.shape, weight.role.module): (mlp, weight)
             for mlp in (reversed(self.mlps.values()) if layout.etp > 1 else ())
             for weight in mlp.weights
         }
-        for index, (mlp, weight) in product(range(layout.etp), kinds.values()):
-            yield weight, mlp.region_for(weight, self.cut(mlp.width, layout, Position(etp=index)))
+        for rank, (mlp, weight) in product(range(layout.etp), kinds.values()):
+            yield weight, mlp.region_for(weight, self.cut(mlp.width, layout, layout.position(rank)))
 
     def uncovered(self) -> list[Weight]:
-        return self._strangers
+        return self._unknown
 
     @cached_property
     def mlps(self) -> dict[int | None, MLP]:
-        """Each expert that can be cut. Under None are the weights that stack all experts."""
+        """The experts that can be cut, by id. The key None has the weights that stack all experts."""
         mlps = {}
         for expert, weights in self._by_expert.items():
             members = [each for each in weights if each.role.expert is not None or is_stacked(each)]
-            if any(map(is_projection, members)) and is_known_mlp(members):
+            if any(map(is_projection, members)) and MLP.understands(members):
                 stacking = self._stacking(members) if expert is None else OUT_IN
                 mlps[expert] = MLP(self.name if expert is None else f"{self.name}.{expert}", members, stacking)
         return mlps
@@ -87,7 +97,7 @@ class Experts(Block):
 
     @cached_property
     def _by_expert(self) -> dict[int | None, list[Weight]]:
-        """Every rank needs what is under None, which includes input scales: kernels take their maximum."""
+        """The key None has what every rank needs. That includes input scales, because kernels take their maximum."""
         found: dict[int | None, list[Weight]] = {}
         for weight in self.weights:
             for_all = is_activation_scale(weight.name) and math.prod(weight.shape) == 1
@@ -95,7 +105,7 @@ class Experts(Block):
         return found
 
     @cached_property
-    def _strangers(self) -> list[Weight]:
+    def _unknown(self) -> list[Weight]:
         return [
             weight
             for weight in self.weights
@@ -122,13 +132,13 @@ class Experts(Block):
             )
 
     def _stacking(self, members: list[Weight]) -> str:
-        """The axes come from the caller or the family, and must agree with the shapes."""
+        """Return how the experts are stacked. What the caller's rule or the family says must fit the shapes."""
         stacks = [each for each in members if each.role.leaf == "weight" and is_projection(each)]
         fitting = [each for each in (OUT_IN, IN_OUT) if self._fits(stacks, each)]
         stated = self.declared_stacking or self.model.family.stacking
         if stated is not None and (OUT_IN if stated == OUT_IN else IN_OUT) in fitting:
             return stated
-        # Shapes cannot show interleaving, which the known (in, out) experts with biases have.
+        # Shapes cannot show interleaving, and gpt-oss, whose experts are (in, out) with biases, is interleaved.
         biased = any(each.role.module == "gate_up" and each.role.leaf == "bias" for each in members)
         if stated is None and len(fitting) == 1 and not (biased and fitting == [IN_OUT]):
             return fitting[0]
@@ -155,12 +165,61 @@ class Experts(Block):
 
 
 def experts_of(catalog: Catalog, rules: Mapping[str, str] | None = None) -> list[Experts]:
-    """Each `<experts>` module, under no layout."""
+    """Return each `<experts>` module of a checkpoint, without checking a layout."""
     members: dict[str, list[Weight]] = {name: [] for name in catalog.expert_counts}
     for weight in catalog.weights.values():
         members.get(weight.role.block, []).append(weight)
     _, stackings = apply_rules(rules or {}, catalog.weights.values())
-    return [
-        Experts(name, weights, catalog.model_config, catalog.expert_counts[name], stackings.get(name), None)
-        for name, weights in members.items()
-    ]
+    return [Experts(name, weights, catalog, stackings.get(name)) for name, weights in members.items()]
+
+
+def is_stacked(weight: Weight) -> bool:
+    """Return whether a weight of an `<experts>` module holds all experts, along its first axis."""
+    return weight.role.expert is None and len(weight.shape) == {"weight": 3, "bias": 2}.get(weight.role.leaf)
+
+
+def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Problems | None = None) -> dict[str, int]:
+    """Return the number of experts in each `<experts>` module, and check that none is missing."""
+    modules: dict[str, list[Weight]] = {}
+    routed: dict[str, int] = {}
+    for weight in weights:
+        role = weight.role
+        if role.kind is Kind.EXPERTS and (role.expert is not None or is_stacked(weight)):
+            modules.setdefault(role.block, []).append(weight)
+        elif role.kind is Kind.ROUTER and len(weight.shape) == 2:
+            routed[role.block] = weight.shape[0]
+    attempt = problems.attempt if problems else operator.call
+    return {
+        name: attempt(_count, name, members, routed.get(name.rpartition(".")[0]), model) or 0
+        for name, members in modules.items()
+    }
+
+
+def _count(module: str, members: list[Weight], routed: int | None, model: ModelConfig) -> int:
+    stacks = {weight.name: weight.shape[0] for weight in members if weight.role.expert is None}
+    holders: dict[str, set[int]] = {}
+    for weight in members:
+        if (expert := weight.role.expert) is not None and weight.role.leaf in ("weight", "bias"):
+            holders.setdefault(weight.name[len(f"{module}.{expert}.") :], set()).add(expert)
+    stored = max([*stacks.values(), *(max(experts) + 1 for experts in holders.values())], default=0)
+    # A layer may have another count than the config's, if its router agrees.
+    stated = (routed or model.experts) if model.known else model.experts
+    count = stored if stored == routed else max(stored, stated or 0)
+    for name, size in stacks.items():
+        if size != count:
+            raise CheckpointError(
+                f"{name} stacks {size} experts, but {module} has {count} by its other weights or the config. "
+                "Export or download the checkpoint again."
+            )
+    absent = sorted(
+        (expert, suffix)
+        for suffix, experts in holders.items()
+        for expert in range(min(count, len(experts) + 64) if len(experts) < count else 0)
+        if expert not in experts
+    )
+    if absent:
+        raise CheckpointError(
+            f"{module} has {count} experts, but the checkpoint lacks "
+            f"{listing(f'{module}.{expert}.{suffix}' for expert, suffix in absent)}. Download it again, whole."
+        )
+    return count

@@ -1,26 +1,49 @@
-"""A caller's own cut rules."""
+"""A caller's own rules, which take precedence over the family's row."""
+
+from __future__ import annotations
 
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
-from shardload.catalog.weights import Weight
+from shardload.boxes import Region, narrowed, share, whole
 from shardload.errors import LayoutError
+from shardload.families.blocks import Block
 from shardload.families.names import Kind
-from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
+from shardload.families.table import STACKINGS
+
+if TYPE_CHECKING:
+    from shardload.catalog.weights import Weight
+    from shardload.planning.layout import Layout, Position
 
 COLWISE, ROWWISE, REPLICATE = CUTS = ("colwise", "rowwise", "replicate")
-STACKINGS = (OUT_IN, IN_OUT, IN_OUT_INTERLEAVED)
 STYLES = (*CUTS, *STACKINGS)
 
 
+class Declared(Block):
+    """One module that a rule covers: "colwise" cuts its outputs and its bias, and "rowwise" its inputs."""
+
+    def __init__(self, name: str, weights: list[Weight], style: str) -> None:
+        super().__init__(name, weights)
+        self.style = style
+
+    def region(self, weight: Weight, layout: Layout, position: Position) -> Region:
+        region, matrix = whole(weight.shape), len(weight.shape) > 1
+        axis = {COLWISE: 0, ROWWISE: 1 if matrix else None}.get(self.style)
+        if axis is None or not weight.shape or weight.shape == (1,):
+            return region
+        unit = max(each.group_size(axis) for each in self.weights) if layout.align == "group" else layout.align
+        return narrowed(region, axis, (share(weight.shape[axis], layout.tp, position.tp, unit),))
+
+
 def coverage(pattern: str) -> Callable[[str], object]:
-    """A glob covers a weight if it matches its name or a module above it."""
+    """Return a test of whether a glob matches a weight's name, or the name of a module above it."""
     return re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}").match
 
 
 def apply_rules(rules: Mapping[str, str], weights: Iterable[Weight]) -> tuple[dict[str, str], dict[str, str]]:
-    """The declared cut of each weight, and the declared stacking of each `<experts>` module. The first rule wins."""
+    """Return the cut of each weight and the stacking of each `<experts>` module, by the first rule that matches."""
     cuts: dict[str, str] = {}
     stackings: dict[str, str] = {}
     for pattern, style in rules.items():
