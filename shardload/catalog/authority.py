@@ -1,4 +1,4 @@
-"""Sharing out the reading of `weight_shape`s. Each is read by one rank that sees it, and published to all."""
+"""Reading the `weight_shape`s. One rank that has the file, the authority, reads each and sends it to the others."""
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,24 +17,23 @@ _LARGEST_GAP_BYTES = 4096
 
 
 def is_complete_copy(dtype: torch.dtype, shape: Shape, axes: int) -> bool:
-    """An empty or partial copy says nothing, and a float one may have been rounded."""
+    """Return whether a `weight_shape` has an integer for every axis. A float may have been rounded."""
     return dtype in _INTEGER_CODES and shape == (axes,)
 
 
 def publish_shapes(
     copies: Iterable[StoredTensor], seers: Mapping[str, Sequence[int]], peers: Peers
 ) -> dict[str, tuple[Shape, int]]:
-    """The values of each stored `weight_shape`, and the rank that read them.
+    """Return the values of each stored `weight_shape`, and the rank that read them.
 
-    In storage order, each of the ranks that see the same files vouches for one contiguous share of their shapes,
-    which it reads in few requests.
+    Ranks that have the same files divide their shapes in storage order, so that each needs only a few reads.
     """
     by_seers: dict[tuple[int, ...], list[StoredTensor]] = {}
     ordered = sorted(copies, key=lambda copy: (copy.file.name, copy.offset))
     for name, in_file in groupby(ordered, key=lambda copy: copy.file.name):
         by_seers.setdefault(tuple(seers[name]), []).extend(in_file)
     shares: list[list[StoredTensor]] = [[] for _ in range(peers.size)]
-    for ranks, seen in by_seers.items():  # a copy that no rank sees whole gets no authority
+    for ranks, seen in by_seers.items():  # a copy that no single rank has in full is left out
         for index, rank in enumerate(ranks):
             own = share(len(seen), len(ranks), index)
             shares[rank] += seen[own.start : own.stop]

@@ -1,4 +1,4 @@
-"""Telling compressed-tensors' dense packing from its older, word-aligned one. No config field names it."""
+"""Telling compressed-tensors' dense packing from its older, word-aligned one. The config does not say which."""
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,9 +15,10 @@ _PROBE_BYTES = 1 << 16
 def choose_packings(
     candidates: list[tuple[Weight, tuple[Encoding, ...]]], by_version: bool | None, peers: Peers
 ) -> list[Weight]:
-    """Give each weight one of the packings that fit it. `by_version` says if the producer aligned words.
+    """Return the weights, each with one of the packings that fit its stored shapes.
 
-    The stored widths nearly always decide. A weight that fits both follows the checkpoint's others.
+    Nearly always only one fits. A weight that fits both gets the packing of the checkpoint's other weights. Failing
+    that, its bits decide, and then `by_version`: whether the version that wrote the checkpoint aligned its words.
     """
     settled = {fits[0] for _, fits in candidates if len(fits) == 1}
     shown = {each.codes.word_aligned for each in settled if _has_spare_bits(each)}
@@ -32,7 +33,7 @@ def _has_spare_bits(encoding: Encoding) -> bool:
 
 
 def _packings_differ(weight: Weight) -> bool:
-    """A single word's worth of values is laid out alike in both."""
+    """Return False if the values fit in one word, which both packings fill in the same way."""
     zero = weight.encoding.field(Role.ZERO)
     packed = weight.shape[-2:] if zero is not None and zero.packed_axis is not None else weight.shape[-1:]
     return max(packed) > 32 // weight.encoding.codes.bits
@@ -56,7 +57,7 @@ def _is_aligned(doubtful: list[Weight], shown: set[bool], by_version: bool | Non
 
 
 def _uses_spare_bits(weight: Weight) -> bool:
-    """Aligned words have zeros on top, so one set bit there proves a dense stream."""
+    """Return whether a sample has a set bit at the top of a word. Word-aligned packing leaves those bits zero."""
     codes, bits = weight.codes, weight.encoding.codes.bits
     if not codes.file.visible:
         return False

@@ -1,4 +1,4 @@
-"""Stopping at a checkpoint's first problem, or noting it and going on."""
+"""Raising or collecting the problems in a checkpoint."""
 
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 class Problems:
-    """A load raises the first. `shardload check` collects them."""
+    """Raises the first problem, as a load needs, or with `collect` lists them all, for `shardload check`."""
 
     def __init__(self, collect: bool = False) -> None:
         self._collect = collect

@@ -18,10 +18,10 @@ from shardload.catalog.weights import Weight
 from shardload.errors import CheckpointError
 from shardload.families.config import ModelConfig
 from shardload.families.names import role_of
-from shardload.formats.compressed_tensors import CompressedTensors
-from shardload.formats.encoding import Encoding, Producer, header_shape
+from shardload.formats.encoding import Encoding, header_shape
+from shardload.formats.method import QuantizationMethod
 from shardload.formats.parts import encoding_of, first_misfit, gather_parts
-from shardload.formats.producers import producer_of
+from shardload.formats.registry import method_of
 from shardload.ranks.peers import Peers
 from shardload.storage.folder import Folder
 from shardload.storage.header import StoredTensor, check_tensor_count, parse_header, read_headers
@@ -29,34 +29,33 @@ from shardload.storage.header import StoredTensor, check_tensor_count, parse_hea
 
 def read_contents(folder: Folder, survey: Survey) -> Contents:
     """Every rank of the survey gets the same."""
-    peers, producer = survey.peers, producer_of(folder.config, folder.modelopt_config)
+    peers, method = survey.peers, method_of(folder.config, folder.modelopt_config)
     files = survey.require(folder.names)
     headers = survey.publish(files, lambda own: read_headers(own, peers.check), lambda name: f"the header of {name}")
     for name, header in headers.items():
         files[name].header_crc = zlib.crc32(header)
     check_tensor_count(folder.source, headers.values())
     tensors = folder.tensors({name: parse_header(file, headers.pop(name)) for name, file in files.items()})
-    weights = find_weights(tensors, folder.config, producer, survey.seers, peers)
+    weights = find_weights(tensors, folder.config, method, survey.seers, peers)
     return Contents(folder.source, folder.directory, folder.config, folder.modelopt_config, files, weights)
 
 
 def find_weights(
     tensors: Mapping[str, StoredTensor],
     config: dict[str, Any],
-    producer: Producer,
+    method: QuantizationMethod,
     seers: Mapping[str, Sequence[int]],
     peers: Peers,
     problems: Problems | None = None,
 ) -> dict[str, Weight]:
     """Those with a problem are left out, if `problems` collects them."""
-    problems, parts, finder = problems or Problems(), gather_parts(tensors), _Finder(producer, ModelConfig(config))
+    problems, parts, finder = problems or Problems(), gather_parts(tensors), _Finder(method, ModelConfig(config))
     found = (problems.attempt(finder.from_header, name, parts[name]) for name in sorted(parts))
     weights = {each.name: each for each in found if each}
     padded = [weight for weight in weights.values() if weight.encoding.padded]
     settled = _settle_shapes(weights, padded, finder, seers, peers, problems)
-    if isinstance(producer, CompressedTensors):
-        candidates = [(each, finder.packings(each)) for each in settled]
-        settled = problems.attempt(choose_packings, candidates, producer.writes_aligned_words, peers) or []
+    candidates = [(each, finder.packings(each)) for each in settled]
+    settled = problems.attempt(choose_packings, candidates, method.writes_aligned_words, peers) or []
     weights.update((each.name, each) for each in settled)
     if len(settled) < len(padded):
         return {
@@ -79,13 +78,13 @@ class _Likeness:
 class _Finder:
     """A model has tens of thousands of weights but only a few kinds, so each kind is described and checked once."""
 
-    def __init__(self, producer: Producer, model: ModelConfig) -> None:
-        self._producer, self.model = producer, model
+    def __init__(self, method: QuantizationMethod, model: ModelConfig) -> None:
+        self._method, self.model = method, model
         self._kinds: dict[Hashable, _Likeness] = {}
         self._kind_of: dict[str, _Likeness] = {}
 
     def from_header(self, name: str, parts: dict[str, StoredTensor]) -> Weight:
-        rule = self._producer.rule_for(name) if len(parts) > 1 else name
+        rule = self._method.scheme_for(name) if len(parts) > 1 else name
         key = (rule, name.endswith(".weight"), *[(part, each.dtype, each.shape) for part, each in parts.items()])
         if (kind := self._kinds.get(key)) is None:
             kind = self._kinds[key] = self._describe(name, parts)
@@ -111,7 +110,7 @@ class _Finder:
         return kind.packings[weight.shape]
 
     def _describe(self, name: str, parts: dict[str, StoredTensor]) -> _Likeness:
-        encoding = encoding_of(name, parts, self._producer)
+        encoding = encoding_of(name, parts, self._method)
         shape = parts[encoding.codes.part].shape
         if encoding.quantized:
             shape = header_shape(encoding, shape)

@@ -1,4 +1,4 @@
-"""Settling the true shape of a packed weight: check the one vouched for, or derive the only one that fits."""
+"""Finding a packed weight's true shape: check its stored `weight_shape`, or derive the only shape that fits."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -13,7 +13,7 @@ from shardload.formats.parts import misfit
 
 
 class Extent(NamedTuple):
-    """The shape of one part of a weight. An inexact one may be a slice, so it is only a lower bound."""
+    """The shape of one part of a weight. Unless `exact`, the tensor may be a slice, and this is a lower bound."""
 
     part: str
     shape: Shape
@@ -24,7 +24,7 @@ Extents = tuple[Extent, ...]
 
 
 class Siblings:
-    """The sizes that exactly known weights give to the named axes of their block."""
+    """The sizes of named axes, such as "hidden", in each block, taken from the weights whose shapes are known."""
 
     def __init__(self, known: Iterable[tuple[WeightRole, tuple[int | None, ...]]]) -> None:
         self._sizes: dict[tuple[str, int | None, str], set[int]] = {}
@@ -54,14 +54,14 @@ class Siblings:
 
 @lru_cache(maxsize=4096)
 def fitting_packings(encoding: Encoding, shape: Shape, extents: Extents) -> tuple[Encoding, ...]:
-    """Of the dense and the word-aligned packing, those in which a weight of `shape` has these parts."""
+    """Return the packings (dense, word-aligned) that match the stored shapes."""
     return tuple(each for each in _packings(encoding) if not _misfits(each, shape, extents))
 
 
 def check_shape(
     name: str, role: WeightRole, shape: Shape, encoding: Encoding, extents: Extents, model: ModelConfig
 ) -> None:
-    """Hold a stored shape against the packed width, the scales and the config."""
+    """Raise unless a stored shape agrees with the packed width, the scales and the config."""
     if min(shape) < 1 or not fitting_packings(encoding, shape, extents):
         reason = "sizes are positive" if min(shape) < 1 else _closest_misfit(encoding, shape, extents)
         raise CheckpointError(
@@ -84,12 +84,12 @@ def check_against_config(what: str, role: WeightRole, shape: Shape, model: Model
 def derive_shape(
     name: str, role: WeightRole, encoding: Encoding, extents: Extents, model: ModelConfig, siblings: Siblings
 ) -> Shape:
-    """The one shape that the config, the siblings and the parts allow. The word count alone is no answer."""
+    """Return the only shape that fits the config, the sibling weights and the parts. Raise if none or several do."""
     codes = next((each.shape for each in extents if each.part == encoding.codes.part and each.exact), None)
     stated = model.expected_shape(role)
     heights, widths = (set(filter(None, [stated[axis]])) | siblings.sizes(role, axis) for axis in (0, 1))
     leads = {codes[:-1]} if codes else {(height,) for height in heights}
-    proposed = [(*lead, width) for lead in sorted(leads) for width in sorted(widths or _held(encoding, codes))]
+    proposed = [(*lead, width) for lead in sorted(leads) for width in sorted(widths or _widths_of(encoding, codes))]
     fitting = [shape for shape in proposed if fitting_packings(encoding, shape, extents)]
     if len(fitting) == 1:
         check_shape(name, role, fitting[0], encoding, extents, model)
@@ -118,8 +118,8 @@ def _packings(encoding: Encoding) -> tuple[Encoding, ...]:
     return tuple(dict.fromkeys((encoding, word_aligned(encoding))))
 
 
-def _held(encoding: Encoding, codes: Shape | None) -> range:
-    """Every width that rows of this many words could have."""
+def _widths_of(encoding: Encoding, codes: Shape | None) -> range:
+    """Return every width that packs into this many words a row."""
     if codes is None:
         return range(0)
     least = word_aligned(encoding).codes.capacity(codes[-1] - 1) + 1

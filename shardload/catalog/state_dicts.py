@@ -14,9 +14,10 @@ from shardload.catalog.shapes import Extent, Siblings, check_shape, derive_shape
 from shardload.errors import CheckpointError
 from shardload.families.config import ModelConfig
 from shardload.families.names import role_of
-from shardload.formats.encoding import Producer, header_shape
+from shardload.formats.encoding import header_shape
+from shardload.formats.method import QuantizationMethod
 from shardload.formats.parts import gather_parts
-from shardload.formats.producers import producer_of, quantization_config
+from shardload.formats.registry import method_of, quantization_config
 from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor
 from shardload.ranks.peers import Group, Timeout, together
 from shardload.storage.header import TensorInfo, dtype_name
@@ -43,14 +44,14 @@ def resolve_shapes(
     """
     with together(group, timeout) as peers:
         config = config_as_dict(config)
-        model, producer = ModelConfig(config), producer_of(config, {})
+        model, method = ModelConfig(config), method_of(config, {})
         peers.agree({"the config": [repr(model.named_sizes), quantization_config(config)]}, CheckpointError)
         own = {name: _sight(name, each) for name, each in tensors_in(state_dict).items()}
         seen: dict[str, dict[int, _Sighting]] = {}
         for rank, sightings in enumerate(peers.gather(own, dict[str, _Sighting])):
             for name, sighting in sightings.items():
                 seen.setdefault(name, {})[rank] = sighting
-        return _resolve(seen, model, producer)
+        return _resolve(seen, model, method)
 
 
 def tensors_in(state_dict: object) -> dict[str, torch.Tensor]:
@@ -84,7 +85,7 @@ def _sight(name: str, tensor: torch.Tensor) -> _Sighting:
     return sighting
 
 
-def _resolve(seen: dict[str, dict[int, _Sighting]], model: ModelConfig, producer: Producer) -> dict[str, Shape]:
+def _resolve(seen: dict[str, dict[int, _Sighting]], model: ModelConfig, method: QuantizationMethod) -> dict[str, Shape]:
     fullest = {name: max(by_rank.values(), key=lambda each: each.shape) for name, by_rank in seen.items()}
     tensors = {name: TensorInfo(name, getattr(torch, each.dtype), each.shape) for name, each in fullest.items()}
     shapes: dict[str, Shape] = {}
@@ -95,7 +96,7 @@ def _resolve(seen: dict[str, dict[int, _Sighting]], model: ModelConfig, producer
             if "weight" in parts and fullest[parts["weight"].name].whole and len(parts) == 1:
                 known[name] = parts["weight"].shape
             continue
-        encoding = producer.encoding(name, parts)
+        encoding = method.encoding(name, parts)
         extents = tuple(
             sorted({Extent(part, each.shape, each.whole) for part in parts for each in seen[parts[part].name].values()})
         )

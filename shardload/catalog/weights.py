@@ -1,4 +1,4 @@
-"""A weight, as opening a checkpoint finds it."""
+"""A weight of an open checkpoint: its shape, its encoding and its stored tensors."""
 
 from typing import Literal
 
@@ -23,7 +23,7 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
     role: WeightRole
     shape_source: ShapeSource = "header"
     authority: int | None = None
-    """The rank that vouched for the shape."""
+    """The rank that read the stored `weight_shape`, if a group opened the checkpoint."""
 
     @property
     def format(self) -> str:
@@ -47,7 +47,7 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
 
 
 def stored_as_weight(tensor: StoredTensor, role: WeightRole, shape: Shape | None = None) -> Weight:
-    """A stored tensor as a weight of its own, which is read unchanged. `shape` is another view of its elements."""
+    """Return an unquantized weight that reads one stored tensor unchanged, reshaped to `shape` if given."""
     return Weight(
         tensor.name, tensor.shape if shape is None else shape, unquantized(tensor.dtype), {"weight": tensor}, role
     )

@@ -69,6 +69,9 @@ class _Job:
         self._checkpoint = self.opened if isinstance(self.opened, Checkpoint) else None
         self._rank = self._own_rank()
         self._check_options()
+        self._oracle = Oracle(self.opened.source) if args.verify else None
+        if self._oracle and not self._oracle.has_decoder:
+            raise LayoutError(f"--verify has no independent decoder for {self._oracle.method!r} weights. Leave it out.")
         self._seconds_to_open = time.perf_counter() - started
 
     def run(self) -> tuple[RankReport, dict[str, Any]]:
@@ -95,8 +98,8 @@ class _Job:
         request = (self.opened, self.layout, self.layout.position(self._rank), self._form, self._start())
         shard = load_position(peers, *request, self._device, exchange=args.exchange, progress=self._progress)
         own = self._describe(shard.report, shard.experts, shard.tensors.values())
-        if args.verify and self._checkpoint is not None:
-            own.verify = _verify(self._checkpoint, shard, peers)
+        if self._oracle and self._checkpoint is not None:
+            own.verify = _verify(self._oracle, self._checkpoint, shard, peers)
         if args.save is not None and not any(peers.gather(bool(own.verify and own.verify.differences), bool)):
             save_among(peers, shard, args.save, args.overwrite)
         return own
@@ -157,8 +160,8 @@ class _Job:
         return self._peers.rank
 
 
-def _verify(checkpoint: Checkpoint, shard: Shard, peers: Peers) -> Verdict:
-    oracle, decoders, differences = Oracle(checkpoint.source), Counter[str](), {}
+def _verify(oracle: Oracle, checkpoint: Checkpoint, shard: Shard, peers: Peers) -> Verdict:
+    decoders, differences = Counter[str](), {}
     for name in shard.regions:
         peers.check()
         tensor = shard.decode(name)

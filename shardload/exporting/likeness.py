@@ -13,7 +13,7 @@ from shardload.exporting.quantizing import can_write
 from shardload.families.experts import experts_of
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import densely_packed, unquantized
-from shardload.formats.producers import packed_config, quantization_config, with_quantization
+from shardload.formats.registry import packed_config, quantization_config, with_quantization
 from shardload.storage.header import dtype_name
 
 

@@ -19,7 +19,7 @@ from shardload.families.rules import coverage
 from shardload.families.table import OUT_IN, Family
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
-from shardload.formats.producers import producer_of, with_quantization
+from shardload.formats.registry import method_of, with_quantization
 from shardload.integrations.assembly import Assembly
 from shardload.storage.header import TensorInfo, dtype_name
 
@@ -148,8 +148,8 @@ def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
         part: TensorInfo(part, stated or dtype, (2,) * (count + axes - 2))
         for part, (stated, count) in preset.parts.items()
     }
-    producer = producer_of({"quantization_config": preset.settings([])}, {})
-    return encoding_of("proj.weight" if axes == 2 else "proj", parts, producer)
+    method = method_of({"quantization_config": preset.settings([])}, {})
+    return encoding_of("proj.weight" if axes == 2 else "proj", parts, method)
 
 
 def _chosen(

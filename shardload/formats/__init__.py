@@ -1,1 +1,1 @@
-"""One producer per file, each describing its weights as an `Encoding`."""
+"""Quantization methods. Each describes its weights as an `Encoding`."""

@@ -17,9 +17,9 @@ from shardload.formats.encoding import (
     axes_of,
     grid_label,
 )
-from shardload.formats.settings import Positive, read_settings, unsupported
+from shardload.formats.method import Positive, QuantizationMethod, read_settings, unsupported
 
-# All of them multiply, the first despite its name.
+# Every one multiplies the codes, even those that are named "inv".
 _SCALE_PARTS = ("weight_scale_inv", "scale_inv", "weight_scale", "scale")
 
 
@@ -28,17 +28,22 @@ class _Config(msgspec.Struct):
     fmt: str = "e4m3"
 
 
-class BlockFP8:
+class BlockFP8(QuantizationMethod):
+    names = ("fp8",)
+    other_parts, ambiguous_parts, stacked_parts = ("weight_scale_inv", "weight_scale"), ("scale",), ("scale_inv",)
+    can_regrid = True
+
     def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
         settings = read_settings(config, _Config)
         if settings.fmt.lower() != "e4m3":
             raise unsupported(f"FP8 weights of format {settings.fmt!r}")
         self._cell = settings.weight_block_size
 
-    def rule_for(self, name: str) -> None:
-        """One serves all weights."""
+    def scheme_for(self, name: str) -> None:
+        """All weights have the same settings."""
 
-    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+    def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
         if finer := grids.get(self._cell):
             settings["weight_block_size"] = list(finer)
 

@@ -2,7 +2,7 @@
 
 import re
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from msgspec.structs import replace
@@ -23,43 +23,41 @@ from shardload.formats.encoding import (
     grid_label,
     unquantized,
 )
+from shardload.formats.method import QuantizationMethod, unsupported
 from shardload.formats.schemes import Scheme, Schemes, regrid_schemes
-from shardload.formats.settings import unsupported
 
 _FAKE_QUANT_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
 _LAST_ALIGNED, _FIRST_DENSE = (0, 17, 1), (0, 18, 0)
 
 
-class CompressedTensors:
+class CompressedTensors(QuantizationMethod):
+    names = ("compressed-tensors", "sparseml")
+    code_parts, other_parts = ("weight", "weight_packed"), (*_FAKE_QUANT_PARTS, "weight_shape")
+    can_regrid = True
+
     def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
         self._schemes = Schemes(config)
+        self.writes_aligned_words = _writes_aligned_words(self._schemes.version)
 
-    @property
-    def writes_aligned_words(self) -> bool | None:
-        """Whether the producer's version kept values from straddling words. None if that is unknown."""
-        match = re.fullmatch(r"v?(\d+)\.(\d+)\.(\d+)(.*)", self._schemes.version)
-        if match is None:
-            return None
-        release, development = tuple(map(int, match.groups()[:3])), bool(match[4])
-        # A development build may be named after the release before it or the one after it.
-        if _LAST_ALIGNED <= release <= _FIRST_DENSE and (development or _LAST_ALIGNED < release < _FIRST_DENSE):
-            return None
-        return release <= _LAST_ALIGNED
+    @classmethod
+    def from_config(cls, name: str, settings: dict[str, Any], modelopt_config: dict[str, Any]) -> Self | None:
+        return cls(settings) if name in cls.names or (not name and "config_groups" in settings) else None
 
-    def rule_for(self, name: str) -> Scheme | None:
+    def scheme_for(self, name: str) -> Scheme | None:
         return self._schemes.of(name.removesuffix(".weight"))
 
-    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+    def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
         regrid_schemes(settings, grids)
         if self.writes_aligned_words is not False and self._schemes.has_spare_bits:
             settings["version"] = ".".join(map(str, _FIRST_DENSE))
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        scheme = self.rule_for(name)
+        scheme = self.scheme_for(name)
         if scheme is None:
             raise CheckpointError(
                 f"{name} is stored quantized ({', '.join(parts)}), but the config ignores it or gives it no "
-                "scheme. Restore the producer's config.json, or add the module to a group's `targets`."
+                "scheme. Restore the original config.json, or add the module to a group's `targets`."
             )
         weight = parts.get("weight")
         never_compressed = scheme.format == "dense" or not self._schemes.compressed
@@ -77,6 +75,17 @@ class CompressedTensors:
             zero_dtype=zero and zero.dtype,
             has_group_index="weight_g_idx" in parts,
         )
+
+
+def _writes_aligned_words(version: str) -> bool | None:
+    match = re.fullmatch(r"v?(\d+)\.(\d+)\.(\d+)(.*)", version)
+    if match is None:
+        return None
+    release, development = tuple(map(int, match.groups()[:3])), bool(match[4])
+    # A development build may be named after the release before it or the one after it.
+    if _LAST_ALIGNED <= release <= _FIRST_DENSE and (development or _LAST_ALIGNED < release < _FIRST_DENSE):
+        return None
+    return release <= _LAST_ALIGNED
 
 
 @cache
@@ -137,7 +146,7 @@ def _codes(scheme: Scheme, packed: bool) -> Field:
 
 
 def _zero_point(scheme: Scheme, codes: Field, scale: Field, stored: torch.dtype | None) -> Field:
-    """Packed down the columns, except by old releases and for whole tensors and blocks."""
+    """Return the zero points' field. They are packed along the rows' axis, unless old, per tensor or per block."""
     zero = Field(Role.ZERO, "weight_zero_point", (torch.int8,), scale.axes, scale.cell)
     if scheme.type != "int":
         return replace(zero, dtypes=(torch.float8_e4m3fn, *SCALE_DTYPES))

@@ -5,9 +5,8 @@ Rows and columns here are those of one matrix as it is stored. A weight with thr
 
 import enum
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import cache, lru_cache
-from typing import Any, Protocol
 
 import msgspec
 import torch
@@ -177,19 +176,6 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
         return _with_dtypes(self, tuple([parts[field.part].dtype for field in self.fields]))
 
 
-class Producer(Protocol):
-    """A quantizer's files, as its config describes them."""
-
-    def encoding(self, name: str, parts: Parts) -> Encoding:
-        """How weight `name` is encoded. The caller holds the parts' names, dtypes and shapes against it."""
-
-    def rule_for(self, name: str) -> Hashable:
-        """All that `encoding` takes from the config for this weight. Like weights are then described only once."""
-
-    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
-        """Change a copy of its quantization_config to describe dense streams, with the scales on these grids."""
-
-
 @cache
 def unquantized(dtype: torch.dtype, unused: tuple[str, ...] = ()) -> Encoding:
     return Encoding(dtype_name(dtype), (Field(Role.CODES, "weight", (dtype,)),), unused=unused)
@@ -255,7 +241,7 @@ def grid_label(cell: tuple[int, int]) -> str:
 
 
 def axes_of(parts: Parts, part: str, *choices: str) -> str:
-    """Of the forms in which a producer stores a part, the one with the stored number of axes."""
+    """Return the choice that has as many axes as the stored part, or else the first."""
     count = len(parts[part].shape) if part in parts else -1
     return next((axes for axes in choices if len(axes) == count), choices[0])
 

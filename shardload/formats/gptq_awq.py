@@ -20,8 +20,8 @@ from shardload.formats.encoding import (
     grid_label,
     group_on,
 )
+from shardload.formats.method import QuantizationMethod, read_settings, unsupported
 from shardload.formats.patterns import Patterns
-from shardload.formats.settings import read_settings, unsupported
 
 _GROUP_INDEX = Field(Role.GROUP_INDEX, "g_idx", (torch.int32,), "r", (1, WHOLE))
 
@@ -46,8 +46,13 @@ class _AWQConfig(_Grouping):
     backend: str = ""
 
 
-class GPTQ:
+class GPTQ(QuantizationMethod):
+    names = ("gptq",)
+    code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros", "g_idx"), ("scales",)
+    can_regrid = True
+
     def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
         self._config = settings = read_settings(config, _GPTQConfig)
         stated = (settings.checkpoint_format or settings.format or "gptq").lower()
         self._format = "marlin" if settings.is_marlin_format else stated
@@ -55,32 +60,37 @@ class GPTQ:
             raise unsupported(f"GPTQ's {self._format!r} layout")
         if settings.pack_dtype.removeprefix("torch.") != "int32":
             raise unsupported(f"GPTQ with pack_dtype {settings.pack_dtype!r}")
-        # The stored tensors show what was left out.
+        # A "-:" pattern names unquantized modules, which the stored tensors show anyway.
         self._overrides = [pattern for pattern in settings.dynamic if not pattern.startswith("-:")]
         self._patterns = Patterns(pattern.removeprefix("+:") for pattern in self._overrides)
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         settings = self._config
-        if (number := self.rule_for(name)) is not None:
+        if (number := self.scheme_for(name)) is not None:
             changes = settings.dynamic[self._overrides[number]]
             settings = read_settings(msgspec.structs.asdict(settings) | changes, _GPTQConfig)
         if settings.bits not in (2, 3, 4, 8):
-            raise unsupported(f"{settings.bits}-bit GPTQ ({name})", "its producers pack in different ways")
+            raise unsupported(f"{settings.bits}-bit GPTQ ({name})", "its quantizers pack in different ways")
         indexed = settings.desc_act or "g_idx" in parts
         return _encoding(self._format, settings.bits, settings.group_size, indexed, settings.desc_act)
 
-    def rule_for(self, name: str) -> int | None:
+    def scheme_for(self, name: str) -> int | None:
         return self._patterns.first_match(name.removesuffix(".weight"))
 
-    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+    def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
         overrides = [settings["dynamic"][pattern] for pattern in self._overrides]
         for section in (*overrides, settings) if grids else ():
             own = read_settings(settings | section, _GPTQConfig)
             section["group_size"] = own.group_size if own.desc_act else group_on(grids, own.group_size)
 
 
-class AWQ:
+class AWQ(QuantizationMethod):
+    names = ("awq",)
+    code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros",), ("scales",)
+    can_regrid = True
+
     def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
         self._config = settings = read_settings(config, _AWQConfig)
         layout = (settings.version or settings.format or "gemm").lower()
         if layout != "gemm" or settings.backend.lower() == "llm-awq":
@@ -91,10 +101,10 @@ class AWQ:
     def encoding(self, name: str, parts: Parts) -> Encoding:
         return _encoding("awq", 4, self._config.group_size, False, False)
 
-    def rule_for(self, name: str) -> None:
-        """One serves all weights."""
+    def scheme_for(self, name: str) -> None:
+        """All weights have the same settings."""
 
-    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
+    def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
         settings["group_size"] = group_on(grids, self._config.group_size)
 
 

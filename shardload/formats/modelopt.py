@@ -1,7 +1,7 @@
 """NVIDIA Model Optimizer. Linear weights are (out, in), and BMM experts are (experts, in, out)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import torch
@@ -22,7 +22,7 @@ from shardload.formats.encoding import (
     axes_of,
     grid_label,
 )
-from shardload.formats.settings import Positive, read_settings, unsupported
+from shardload.formats.method import Positive, QuantizationMethod, read_settings, unsupported
 
 DEFAULT_GROUP_SIZE = 128
 _FP8 = Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
@@ -48,7 +48,7 @@ class _Group(msgspec.Struct):
 class _Config(_Algorithm, frozen=True):
     quantized_layers: dict[str, _Algorithm] = {}
     config_groups: dict[str, _Group] = {}
-    """They decide nothing, but a packed shard's config restates them."""
+    """Decoding ignores these. They are validated because `update_shard_settings` edits them."""
 
 
 class _Stored(msgspec.Struct):
@@ -58,13 +58,13 @@ class _Stored(msgspec.Struct):
 
 
 def _channel_scale(stored: _Stored) -> tuple[str, Field]:
-    """The stored shape, not the algorithm, tells a scale per tensor, per expert or per channel."""
+    """Return the scale's label and field. Its stored shape says if it is per tensor, expert or channel."""
     if not stored.bmm:
         scale = stored.parts.get("weight_scale")
         single = scale is None or all(size == 1 for size in scale.shape)
         axes = axes_of(stored.parts, "weight_scale", *(("", "1", "11") if single else ("r", "r1")))
     else:
-        # One axis is always the experts', and two are (experts, out) unless only (experts, in) can fit.
+        # A 1-D scale is per expert. A 2-D one is (experts, out), unless only (experts, in) fits.
         shape = stored.parts["weight_scale"].shape if "weight_scale" in stored.parts else ()
         _, inputs, outputs = stored.parts["weight"].shape
         forms = {(): "", (1, 1): "e11", (inputs,): "er", (inputs, 1): "er1", (1, outputs): "e1c"}
@@ -129,9 +129,18 @@ _DESCRIBERS: dict[str, Callable[[_Stored], Encoding]] = {
 _RIGHT_FOR_BMM = (_fp8, _nvfp4, _mxfp4, _mxfp8)
 
 
-class ModelOptimizer:
+class ModelOptimizer(QuantizationMethod):
+    other_parts, stacked_parts = ("weight_scale", "weight_scale_2", "pre_quant_scale"), ("pre_quant_scale",)
+    can_regrid = True
+
+    @classmethod
+    def from_config(cls, name: str, settings: dict[str, Any], modelopt_config: dict[str, Any]) -> Self | None:
+        is_own = name.startswith("modelopt") or (not name and (modelopt_config or "quant_algo" in settings))
+        return cls(settings, modelopt_config) if is_own else None
+
     def __init__(self, config: dict[str, Any], side_file: dict[str, Any]) -> None:
-        """Either of config.json's section and hf_quant_config.json may hold a setting alone."""
+        """A setting may be in config.json, in hf_quant_config.json or in both."""
+        super().__init__(config)
         first = read_settings(config, _Config)
         second = read_settings(side_file.get("quantization", {}), _Config, "hf_quant_config.json")
         self._default = _Algorithm(
@@ -145,12 +154,12 @@ class ModelOptimizer:
                 raise unsupported(f"Model Optimizer's quant_algo {each.quant_algo!r}")
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        algorithm = self.rule_for(name)
+        algorithm = self.scheme_for(name)
         describe = _DESCRIBERS.get(algorithm.quant_algo.upper())
         if describe is None:
             raise CheckpointError(
                 f"{name} is stored quantized, but the config gives it no quant_algo. "
-                "Restore the producer's config.json and hf_quant_config.json."
+                "Restore the original config.json and hf_quant_config.json."
             )
         bmm = "weight" in parts and len(parts["weight"].shape) == 3 and not name.endswith(".weight")
         if bmm and describe not in _RIGHT_FOR_BMM:
@@ -164,8 +173,8 @@ class ModelOptimizer:
             fields = (*fields, _PRE_QUANT_SCALE)
         return replace(encoding, label=f"modelopt/{encoding.label}{'-bmm' if bmm else ''}", fields=fields)
 
-    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
-        """A shard has one config, so what only hf_quant_config.json says moves into it."""
+    def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
+        """Also merge in hf_quant_config.json, because a shard has only one config."""
         settings.setdefault("quant_method", "modelopt")
         for key, value in self._side_settings.items():
             if value is not None:
@@ -177,7 +186,7 @@ class ModelOptimizer:
             if finer := grids.get(tuple(weights.get("block_structure") or ())):
                 weights["block_structure"] = list(finer)
 
-    def rule_for(self, name: str) -> _Algorithm:
+    def scheme_for(self, name: str) -> _Algorithm:
         while self._layers and name and name not in self._layers:
             name = name.rpartition(".")[0]
         return self._layers.get(name, self._default)

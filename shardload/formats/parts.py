@@ -1,47 +1,48 @@
-"""Gathering stored tensors into weights, and holding them against the weight's encoding."""
+"""Grouping stored tensors into weights, and checking them against each weight's encoding."""
 
 import re
 from collections.abc import Mapping
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from shardload.boxes import Shape
 from shardload.errors import CheckpointError
-from shardload.formats.encoding import Encoding, Parts, Producer, stored_shapes, unquantized
+from shardload.formats.encoding import Encoding, Parts, stored_shapes, unquantized
+from shardload.formats.method import QuantizationMethod
+from shardload.formats.registry import METHODS
 from shardload.storage.header import TensorInfo, dtype_name
 
 Info = TypeVar("Info", bound=TensorInfo)
 
-_ALWAYS_PARTS = frozenset(
-    {"weight", "weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_shape"}
-    | {"weight_zero_point", "weight_g_idx", "weight_global_scale", "pre_quant_scale"}
-    | {"qweight", "qzeros", "g_idx"}
-)
-_CODE_PARTS = ("weight", "weight_packed", "qweight")
-# Stacked experts are bare parameters, so their parts join on with an underscore.
-_JOINED_PART = re.compile(r"(.+_proj)_(weight_\w+|blocks|scales|scale_inv|pre_quant_scale)")
-
 
 def gather_parts(tensors: Mapping[str, Info]) -> dict[str, dict[str, Info]]:
-    """Each weight's name, with its stored tensors by suffix. A lone tensor has the suffix "weight"."""
+    """Return each weight's stored tensors, by part name. A tensor on its own is the part "weight".
+
+    All methods' part names count, so that a tensor which the config does not explain is an error, not a weight.
+    """
+    codes = dict.fromkeys(part for each in METHODS for part in each.code_parts)
+    always = {*codes, *(part for each in METHODS for part in each.other_parts)}
+    ambiguous = {part for each in METHODS for part in each.ambiguous_parts}
+    # Stacked experts are bare parameters, so their parts join on with an underscore.
+    stacked = "|".join(part for each in METHODS for part in each.stacked_parts)
+    joined_part = re.compile(rf"(.+_proj)_(weight_\w+|{stacked})")
+
+    def beside_codes(prefix: str, leaf: str) -> bool:
+        stored = next((tensors[prefix + part] for part in codes if prefix + part in tensors), None)
+        return stored is not None and (leaf not in ambiguous or _looks_quantized(stored, any_integer=True))
+
     weights: dict[str, dict[str, Info]] = {}
     for stored_name, tensor in tensors.items():
         module, dot, leaf = stored_name.rpartition(".")
-        if leaf in _ALWAYS_PARTS or _is_part_beside_codes(module + dot, leaf, tensors):
+        if leaf in always or ((leaf in ambiguous or leaf.startswith("weight_")) and beside_codes(module + dot, leaf)):
             name, part = f"{module}{dot}weight", leaf
-        elif joined := _JOINED_PART.fullmatch(leaf):
+        elif joined := joined_part.fullmatch(leaf):
             name, part = module + dot + joined[1], joined[2]
         else:
             name, part = stored_name, "weight"
         weights.setdefault(name, {})[part] = tensor
     return weights
-
-
-def _is_part_beside_codes(prefix: str, leaf: str, tensors: Mapping[str, TensorInfo]) -> bool:
-    """For names that ordinary parameters have too, such as `weight_g` and `scale`."""
-    if not leaf.startswith("weight_") and leaf not in ("scale", "scales"):
-        return False
-    codes = next((tensors[prefix + part] for part in _CODE_PARTS if prefix + part in tensors), None)
-    return codes is not None and (leaf.startswith("weight_") or _looks_quantized(codes, any_integer=True))
 
 
 def _looks_quantized(tensor: TensorInfo, any_integer: bool) -> bool:
@@ -50,12 +51,12 @@ def _looks_quantized(tensor: TensorInfo, any_integer: bool) -> bool:
     return any_integer and len(tensor.shape) > 1
 
 
-def encoding_of(name: str, parts: Parts, producer: Producer) -> Encoding:
-    """What is stored decides whether a weight is quantized. No part may be missing, and none left over."""
+def encoding_of(name: str, parts: Parts, method: QuantizationMethod) -> Encoding:
+    """Return a weight's encoding, and refuse a missing or unknown part. The tensors decide if it is quantized."""
     lone = parts.get("weight") if len(parts) == 1 else None
     if lone is not None and not _looks_quantized(lone, name.endswith((".weight", "_proj"))):
         return unquantized(lone.dtype)
-    encoding = producer.encoding(name, parts)
+    encoding = method.encoding(name, parts)
     for field in encoding.fields:
         tensor = parts.get(field.part)
         if tensor is None:
@@ -78,11 +79,11 @@ def encoding_of(name: str, parts: Parts, producer: Producer) -> Encoding:
     axes = len(encoding.codes.axes) + encoding.codes.axes.count("b")
     if encoding.quantized and (len(codes.shape) != axes or 0 in codes.shape):
         raise CheckpointError(f"{codes.name} is {codes.shape}, but {encoding.label} has {axes} non-empty axes.")
-    return encoding.as_stored(parts)
+    return (encoding if method.can_regrid else replace(encoding, fixed_grid=True)).as_stored(parts)
 
 
 def misfit(encoding: Encoding, shape: Shape, part: str, stored: Shape, exact: bool = True) -> str | None:
-    """Why a part cannot belong to a weight of `shape`, if so. An inexact one may be a slice of the part."""
+    """Return why a part does not fit a weight of `shape`, or None. Unless `exact`, it may be a slice."""
     expected = stored_shapes(encoding, shape).get(part)
     if expected is None or stored == expected:
         return None

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from shardload.errors import CheckpointError
 from shardload.families.names import EMBEDDING_NAMES
 from shardload.formats.encoding import WHOLE, Grids
+from shardload.formats.method import Positive, read_settings, unsupported
 from shardload.formats.patterns import Patterns
-from shardload.formats.settings import Positive, read_settings, unsupported
 
 _FORMATS = {"dense", "mixed-precision"} | {
     f"{stem}-quantized" for stem in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp6-pack", "mxfp8")
@@ -53,7 +53,7 @@ class Scheme(msgspec.Struct, frozen=True, cache_hash=True):
         if (cell := cells[strategy]) is None:
             raise CheckpointError(
                 f"The config's strategy {strategy!r} needs a size, but group_size is {size} and "
-                f"block_structure is {block}. Restore the producer's config.json."
+                f"block_structure is {block}. Restore the original config.json."
             )
         return cell
 
@@ -120,7 +120,7 @@ class Schemes:
                 raise unsupported(f"compressed-tensors' format {stated!r}")
             scheme = group.weights and replace(group.weights, type=group.weights.type.lower(), format=stated)
             self._by_target.update(dict.fromkeys(group.targets, scheme))
-        # Of competing patterns, the producer takes the alphabetically first.
+        # If several patterns match, compressed-tensors takes the first in alphabetical order.
         self._targets = sorted(target for target in self._by_target if target.startswith("re:"))
         self._patterns = Patterns(target[3:] for target in self._targets)
 

@@ -23,7 +23,7 @@ from shardload.catalog.survey import Survey
 from shardload.catalog.weights import Weight, stored_as_weight
 from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import WHOLE
-from shardload.formats.producers import quantization_config
+from shardload.formats.registry import quantization_config
 from shardload.integrations.assembly import Assembly
 from shardload.integrations.filling import check_dtype
 from shardload.loading.checkpoint import Checkpoint, Source

@@ -9,7 +9,7 @@ import torch
 
 from shardload.errors import LayoutError
 from shardload.families.names import is_activation_scale
-from shardload.formats.producers import quantizes_activations
+from shardload.formats.registry import quantizes_activations
 from shardload.integrations.building import build_on_meta
 from shardload.integrations.into import fill_among
 from shardload.integrations.parallelism import Parallelism

@@ -21,7 +21,7 @@ from shardload.families.experts import count_experts
 from shardload.families.names import Kind, role_of
 from shardload.formats.encoding import unquantized
 from shardload.formats.parts import gather_parts
-from shardload.formats.producers import producer_of
+from shardload.formats.registry import method_of
 from shardload.loading.checkpoint import Checkpoint
 from shardload.loading.sharding import load_position
 from shardload.loading.snapshots import Snapshot, is_snapshot
@@ -95,11 +95,11 @@ def _sound_weights(
     problems: Problems,
 ) -> dict[str, Weight]:
     """A weight with a part in `lost` has been reported already. If not `complete`, unknown others are lost too."""
-    model, producer = ModelConfig(config), producer_of(config, modelopt_config)
+    model, method = ModelConfig(config), method_of(config, modelopt_config)
     named = gather_parts({**tensors, **{name: TensorInfo(name, torch.float32, ()) for name in lost}})
     whole = (parts.values() for parts in named.values() if not any(part.name in lost for part in parts.values()))
     intact = {part.name: tensors[part.name] for parts in whole for part in parts}
-    weights = find_weights(intact, config, producer, survey.seers, survey.peers, problems)
+    weights = find_weights(intact, config, method, survey.seers, survey.peers, problems)
     for weight in weights.values() if model.is_listed else ():
         problems.attempt(check_against_config, weight.name, weight.role, weight.shape, model)
     if complete:

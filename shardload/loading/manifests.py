@@ -9,7 +9,8 @@ import torch
 from shardload.boxes import Region, located, region_shape, whole
 from shardload.catalog.weights import Weight, stored_as_weight
 from shardload.families.names import role_of
-from shardload.formats.encoding import Producer, unquantized
+from shardload.formats.encoding import unquantized
+from shardload.formats.method import QuantizationMethod
 from shardload.formats.parts import encoding_of
 from shardload.planning.deliveries import Delivery, Move
 from shardload.planning.packed import Held
@@ -118,9 +119,9 @@ def record_of(plan: Plan) -> Record:
 
 
 def restore(
-    record: Record, stored: dict[str, StoredTensor], producer: Producer | None
+    record: Record, stored: dict[str, StoredTensor], method: QuantizationMethod | None
 ) -> tuple[dict[str, Delivery], dict[str, Delivery], dict[str, Held]]:
-    """A plan's tensors, dense deliveries and held weights. `producer` is None unless the shard is packed.
+    """A plan's tensors, dense deliveries and held weights. `method` is None unless the shard is packed.
 
     The kernels trust a plan, so all is held against the tensors. A misfit raises one of Python's own errors.
     """
@@ -129,19 +130,19 @@ def restore(
         move = Move(stored_as_weight(each, role_of(name)), tuple(map(range, each.shape)))
         tensors[name] = Delivery(each.shape, each.dtype, whole(each.shape), (move,))
     regions = {name: _region(each) for name, each in record.regions.items()}
-    if producer is None:
+    if method is None:
         _require(regions.keys() == stored.keys(), "its regions name other tensors")
         dense = {name: Delivery(stored[name].shape, stored[name].dtype, each, ()) for name, each in regions.items()}
         held = {}
     else:
-        held = {name: _held(name, each, stored, producer) for name, each in record.weights.items()}
+        held = {name: _held(name, each, stored, method) for name, each in record.weights.items()}
         dense = {name: _dense(record.decodings[name], each, held) for name, each in regions.items()}
     for name, delivery in dense.items():
         _require(_fits(delivery.region, delivery.shape), f"the region of {name} is not its tensor's")
     return tensors, dense, held
 
 
-def _held(name: str, saved: _Weight, stored: dict[str, StoredTensor], producer: Producer) -> Held:
+def _held(name: str, saved: _Weight, stored: dict[str, StoredTensor], method: QuantizationMethod) -> Held:
     region, names, nowhere = (
         _region(saved.region),
         {part: each.tensor for part, each in saved.parts.items()},
@@ -151,7 +152,7 @@ def _held(name: str, saved: _Weight, stored: dict[str, StoredTensor], producer: 
         part: StoredTensor(each.tensor, DTYPES[each.source_dtype], each.source_shape, nowhere, 0, 0)
         for part, each in saved.parts.items()
     }
-    encoding = encoding_of(name, parts, producer) if saved.cell else unquantized(stored[names["weight"]].dtype)
+    encoding = encoding_of(name, parts, method) if saved.cell else unquantized(stored[names["weight"]].dtype)
     source = Weight(name, saved.source_shape, encoding, parts, role_of(name))
     ends = (run.stop <= size for runs, size in zip(region, source.shape, strict=True) for run in runs)
     _require(all(ends) and _fits(region, saved.shape), f"the region of {name} is out of bounds")

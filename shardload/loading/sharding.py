@@ -12,7 +12,7 @@ from shardload.collector import collector_paused
 from shardload.errors import LayoutError, listing
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
-from shardload.formats.producers import packed_config, with_quantization
+from shardload.formats.registry import packed_config, with_quantization
 from shardload.loading.checkpoint import Checkpoint, Source, open_surveyed, survey_among
 from shardload.loading.destinations import Device, resolve_device, writable
 from shardload.loading.exchange import Mode

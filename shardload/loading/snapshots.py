@@ -16,7 +16,7 @@ import torch
 from shardload.catalog.survey import Survey
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.config import FLOAT_DTYPES
-from shardload.formats.producers import producer_of
+from shardload.formats.registry import method_of
 from shardload.loading.manifests import VERSION, Manifest, RankEntry, Record, record_of, restore
 from shardload.loading.shard import Origin, Shard
 from shardload.planning.layout import Layout, Position
@@ -179,10 +179,10 @@ class Snapshot:
                 raise CheckpointError(
                     f"{each.path} is not the file that the manifest describes. Copy or save it again."
                 )
-        producer = producer_of(self.config, self.modelopt_config) if self.form.packed else None
+        method = method_of(self.config, self.modelopt_config) if self.form.packed else None
         try:
             record = msgspec.json.decode(text, type=Record)
-            tensors, dense, held = restore(record, stored, producer)
+            tensors, dense, held = restore(record, stored, method)
         except _MISFITS as error:
             raise _damaged(described.path, error) from None
         return Plan(

@@ -14,7 +14,7 @@ from shardload.catalog.state_dicts import config_as_dict, tensors_in
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
-from shardload.formats.producers import producer_of
+from shardload.formats.registry import method_of
 from shardload.loading.checkpoint import Checkpoint
 from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor, unwrapped_name
 from shardload.ranks.peers import Group, Timeout, together
@@ -61,7 +61,7 @@ def from_tensors(
         seers = {name: [rank for rank, each in seen[name].items() if each.sample is not None] for name in stored}
         if not stored:
             raise CheckpointError("The state dict has no tensors on any rank.")
-        weights = find_weights(stored, config, producer_of(config, {}), seers, peers)
+        weights = find_weights(stored, config, method_of(config, {}), seers, peers)
         return Checkpoint(
             Contents("the state dict", None, config, {}, {name: each.file for name, each in stored.items()}, weights)
         )

@@ -11,11 +11,7 @@ from safetensors import safe_open
 from shardload.verify import plain
 
 UNQUANTIZED, PLAIN = "safetensors", "the plain decoder"
-_PARTS = (
-    *("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
-    *("weight_global_scale", "weight_scale_2", "weight_scale_inv", "scale_inv", "scale", "pre_quant_scale"),
-    *("qweight", "qzeros", "scales", "g_idx", "blocks"),
-)
+_LIBRARY_METHODS = ("compressed-tensors", "sparseml", "")
 
 
 class Oracle:
@@ -28,16 +24,19 @@ class Oracle:
         found = (each.get(key) for each in sections for key in ("quantization_config", "compression_config"))
         side = _json(folder / "hf_quant_config.json").get("quantization", {})
         self._settings: dict[str, Any] = side | next(filter(None, found), {})
-        self._method = "modelopt" if "quant_algo" in self._settings else self._settings.get("quant_method", "")
+        stated = self._settings.get("quant_method") or self._settings.get("quant_library")
+        method = str(stated or ("modelopt" if "quant_algo" in self._settings else "")).lower().replace("_", "-")
+        self.method = "modelopt" if method.startswith("modelopt") else method
+        self.has_decoder = self.method in (*plain.BY_METHOD, *_LIBRARY_METHODS)
         self._library: Any = None
 
     def decode(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, str]:
-        """The weight and the decoder's name. `shape` is used only where the files do not record one."""
+        """Return the weight and the decoder's name. `shape` is used only where the files do not record one."""
         parts = self._parts(name)
         weight = parts.get("weight")
         if weight is not None and (len(parts) == 1 or weight.dtype.itemsize > 1):
             return weight.to(dtype), UNQUANTIZED
-        if (decode := plain.BY_METHOD.get(self._method.lower())) is not None:
+        if (decode := plain.BY_METHOD.get(self.method)) is not None:
             return decode(name, parts, self._settings).to(dtype), PLAIN
         if self._library is None:
             from shardload.verify.library import Library  # compressed-tensors takes seconds to import
@@ -48,11 +47,11 @@ class Oracle:
 
     def _parts(self, name: str) -> dict[str, torch.Tensor]:
         stem = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
-        names = {part: stem + part for part in _PARTS} | {"weight": name}
+        names = {part: stem + part for part in plain.PARTS} | {"weight": name}
         return {part: self._files[each].get_tensor(each) for part, each in names.items() if each in self._files}
 
     def _packed_shapes(self) -> dict[str, dict[str, list[int]]]:
-        """For each packed module with a stored shape: that shape, and those of its packed parts."""
+        """Return the true shape and the packed parts' shapes of each module that has a `weight_shape`."""
         found = {}
         for name in self._files:
             if name.endswith(".weight_shape") and len(shape := self._files[name].get_tensor(name).tolist()) > 1:
@@ -65,7 +64,7 @@ class Oracle:
 
 
 def count_differences(tensor: torch.Tensor, whole: torch.Tensor, region: Sequence[Sequence[range]]) -> int:
-    """How many elements of a rank's tensor are not those of the whole weight, or zeros where it is padded."""
+    """Count the elements of a rank's tensor that differ from its region of `whole`. Padding must be zero."""
     for axis, runs in enumerate(region):
         whole = torch.cat([whole.narrow(axis, run.start, len(run)) for run in runs], dim=axis)
     expected = torch.zeros(tensor.shape, dtype=whole.dtype)

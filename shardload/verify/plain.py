@@ -1,4 +1,4 @@
-"""Each format's formula on whole tensors, one bit at a time: slow, and easy to hold against its spec."""
+"""Each format's formula, on whole tensors. It unpacks bit by bit, which is slow but easy to check."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ _FP6 = [step / 8 for step in range(16)] + [2 + step / 4 for step in range(8)] + 
 
 
 def _fields(stored: torch.Tensor, bits: int, axis: int = -1, aligned: bool = False) -> torch.Tensor:
-    """All the unsigned `bits`-bit fields along an axis, lowest bits first."""
+    """Return all the unsigned `bits`-bit fields along an axis, lowest bits first."""
     raw = stored.movedim(axis, -1).contiguous().numpy().view(np.uint8)
     stream = np.unpackbits(raw, axis=-1, bitorder="little")
     lead = stream.shape[:-1]
@@ -130,6 +130,11 @@ def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: Parts, settings: S
     return ((codes[: len(groups), :outputs] - zeros[groups, :outputs]).float() * parts["scales"].float()[groups]).T
 
 
+PARTS = (
+    *("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
+    *("weight_global_scale", "weight_scale_2", "weight_scale_inv", "scale_inv", "scale", "pre_quant_scale"),
+    *("qweight", "qzeros", "scales", "g_idx", "blocks"),
+)
 BY_METHOD: dict[str, Callable[[str, Parts, Settings], torch.Tensor]] = {
     "modelopt": _modelopt,
     "fp8": _block_fp8,

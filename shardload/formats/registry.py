@@ -1,7 +1,7 @@
-"""From a checkpoint's configs to the producer that wrote it."""
+"""The list of quantization methods, and reading and writing a config's quantization_config."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
@@ -10,36 +10,23 @@ import msgspec
 from shardload.errors import CheckpointError
 from shardload.formats.block_fp8 import BlockFP8
 from shardload.formats.compressed_tensors import CompressedTensors
-from shardload.formats.encoding import Encoding, Grids, Parts, Producer
+from shardload.formats.encoding import Encoding, Grids, Parts
 from shardload.formats.gptq_awq import AWQ, GPTQ
+from shardload.formats.method import QuantizationMethod, read_settings, unsupported
 from shardload.formats.modelopt import ModelOptimizer
 from shardload.formats.mxfp4 import MXFP4
-from shardload.formats.settings import read_settings, unsupported
 
+METHODS: list[type[QuantizationMethod]] = [ModelOptimizer, CompressedTensors, BlockFP8, MXFP4, GPTQ, AWQ]
 _KEYS = ("quantization_config", "compression_config")
-_BY_METHOD: dict[str, Callable[[dict[str, Any]], Producer]] = {
-    "compressed-tensors": CompressedTensors,
-    "sparseml": CompressedTensors,
-    "fp8": BlockFP8,
-    "mxfp4": MXFP4,
-    "gptq": GPTQ,
-    "awq": AWQ,
-}
 
 
-class _NoProducer:
+class _Unquantized(QuantizationMethod):
     def encoding(self, name: str, parts: Parts) -> Encoding:
         stored = ", ".join(f"{part.name} ({part.dtype})" for part in parts.values())
         raise CheckpointError(
             f"{name} is stored quantized, as {stored}, but no quantization_config says how. "
-            "Put the producer's config.json beside the weights."
+            "Put the original config.json beside the weights."
         )
-
-    def rule_for(self, name: str) -> None:
-        """One serves all weights."""
-
-    def describe_shard(self, settings: dict[str, Any], grids: Grids) -> None:
-        """Nothing is quantized."""
 
 
 def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,23 +42,20 @@ def _as_stated(config: Mapping[str, Any]) -> Any:
     return {}
 
 
-def producer_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> Producer:
+def method_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> QuantizationMethod:
     settings = quantization_config(config)
     stated = settings.get("quant_method") or settings.get("quant_library") or ""
-    method = str(getattr(stated, "value", stated)).lower().replace("_", "-")
-    if method.startswith("modelopt") or (not method and (modelopt_config or "quant_algo" in settings)):
-        return ModelOptimizer(settings, modelopt_config)
-    if not method and "config_groups" in settings:
-        return CompressedTensors(settings)
-    if not settings:
-        return _NoProducer()
-    if method not in _BY_METHOD:
-        raise unsupported(f"quant_method {stated!r}" if method else "a quantization_config with no quant_method")
-    return _BY_METHOD[method](settings)
+    name = str(getattr(stated, "value", stated)).lower().replace("_", "-")
+    for each in METHODS:
+        if method := each.from_config(name, settings, modelopt_config):
+            return method
+    if settings:
+        raise unsupported(f"quant_method {stated!r}" if name else "a quantization_config with no quant_method")
+    return _Unquantized(settings)
 
 
 def with_quantization(config: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """A copy of the config with `settings`, if there are any, as its only quantization_config."""
+    """Return a copy of the config whose quantization_config is `settings`, or that has none if they are empty."""
     changed = copy.deepcopy(dict(config))
     for section, key in product((changed, changed.get("text_config")), _KEYS):
         if isinstance(section, dict):
@@ -80,9 +64,9 @@ def with_quantization(config: Mapping[str, Any], settings: dict[str, Any]) -> di
 
 
 def packed_config(config: Mapping[str, Any], modelopt_config: dict[str, Any], grids: Grids) -> dict[str, Any]:
-    """The config that describes a packed shard."""
+    """Return the config that describes a packed shard."""
     settings = copy.deepcopy(_as_stated(config))
-    producer_of(config, modelopt_config).describe_shard(settings, grids)
+    method_of(config, modelopt_config).update_shard_settings(settings, grids)
     return with_quantization(config, settings)
 
 
@@ -95,7 +79,7 @@ class _Activations(msgspec.Struct):
 
 
 def quantizes_activations(config: Mapping[str, Any]) -> bool:
-    """Whether the producer meant activations or the KV cache to be quantized as well."""
+    """Return whether the config also quantizes activations or the KV cache."""
     stated = read_settings(quantization_config(config), _Activations)
     if any(isinstance(group, dict) and group.get("input_activations") for group in stated.config_groups.values()):
         return True
