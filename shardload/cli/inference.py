@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
 from shardload.integrations.building import folder_of
 from shardload.loading.checkpoint import Checkpoint
+from shardload.versions import require
 
 _WINDOW_TOKENS = 1024
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "tekken.json")
@@ -20,6 +20,9 @@ class Inference:
     """Creating one reads and tokenizes the texts, so that a slip in them is found before the model is loaded."""
 
     def __init__(self, args: Namespace, checkpoint: Checkpoint) -> None:
+        require("transformers", "Running a model for --generate or --perplexity")
+        from transformers import AutoTokenizer
+
         folder = folder_of(checkpoint)
         # With no files, transformers would make up an empty tokenizer.
         if not any((folder / name).exists() for name in _TOKENIZER_FILES):

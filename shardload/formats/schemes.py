@@ -11,6 +11,7 @@ from shardload.families.names import EMBEDDING_NAMES
 from shardload.formats.encoding import WHOLE, Grids
 from shardload.formats.method import Positive, read_settings, unsupported
 from shardload.formats.patterns import Patterns
+from shardload.versions import require
 
 _FORMATS = {"dense", "mixed-precision"} | {
     f"{stem}-quantized" for stem in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp6-pack", "mxfp8")
@@ -147,6 +148,7 @@ def regrid_schemes(settings: dict[str, Any], grids: Grids) -> None:
             continue
         if not isinstance(entry, _Group):
             # The library takes seconds to import, and only it knows a preset's activations.
+            require("compressed-tensors", f"Writing out the config's preset {name} on a finer grid")
             from compressed_tensors.quantization import preset_name_to_scheme
 
             settings["config_groups"][name] = preset_name_to_scheme(name, entry).model_dump(mode="json")

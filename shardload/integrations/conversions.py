@@ -8,6 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
+
+from shardload.versions import require
+
+require("transformers", "Loading into a transformers model")
+
+# ruff: noqa: E402
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     ConversionOps,

@@ -5,10 +5,6 @@ import re
 from typing import Any
 
 import torch
-from transformers.distributed.configuration_utils import DistributedConfig
-from transformers.distributed.expert_parallel import apply_expert_parallelism
-from transformers.distributed.tensor_parallel import apply_tensor_parallelism
-from transformers.distributed.utils import TransformersDeviceMesh
 
 from shardload.boxes import ceil_div, share
 from shardload.errors import LayoutError
@@ -17,6 +13,7 @@ from shardload.families.experts import Experts
 from shardload.families.names import role_of
 from shardload.families.rules import CUTS
 from shardload.families.table import KV, Q
+from shardload.integrations import parallel_plans as plans
 from shardload.integrations.packed_experts import PackedExperts, Scratch
 from shardload.integrations.pipeline import check_pipeline, make_pipeline
 from shardload.integrations.sharded_experts import ShardedExperts, check_replaceable, is_experts_module
@@ -25,6 +22,7 @@ from shardload.planning.layout import Layout
 from shardload.planning.spec import ShardingSpec
 from shardload.ranks.meshes import mesh_of
 from shardload.ranks.peers import Group
+from shardload.versions import has_version, require
 
 
 class Parallelism:
@@ -36,8 +34,9 @@ class Parallelism:
         if layout.pp > 1:
             check_pipeline(model, layout)
         self._experts = {name: each for name, each in model.named_modules() if is_experts_module(each)}
-        self._ep_plan = model._expand_parallel_plan(model.ep_plan) if layout.ep > 1 else {}
         quantized = {each.role.block for each in checkpoint.weights.values() if each.encoding.quantized}
+        has_ep_plan = layout.ep > 1 and has_version("transformers", plans.EXPERT_PARALLELISM)
+        self._ep_plan = plans.expanded(model, model.ep_plan) if has_ep_plan else {}
         self._packed = quantized & checkpoint.expert_counts.keys() if packed else set()
         self._natively_parallel = (
             not self._packed
@@ -77,14 +76,9 @@ class Parallelism:
             return self._replace_experts(None)
         dense = mesh_of(device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
         sparse = mesh_of(device, ep=layout.ep * layout.etp)
-        model._mesh_manager = meshes = TransformersDeviceMesh(dense, sparse)
-        model._device_mesh, model._tp_size = dense["pp", "fsdp", "tp"], layout.tp
-        expert_ranks = layout.ep if self._natively_parallel else 1
-        model.config.distributed_config = DistributedConfig(tp_size=layout.tp, pp_size=layout.pp, ep_size=expert_ranks)
-        model._is_distributed_loading_by_transformers = True  # tells its Trainer not to wrap the model again
+        plans.attach_meshes(model, dense, sparse, layout, self._natively_parallel)
         for heads in sorted(set(self._repeated_heads.values())):
-            units = mesh_of(device, tp=heads, unit_replicate=layout.tp // heads)
-            meshes._unit_meshes[heads] = units["tp", "unit_replicate"]
+            plans.attach_head_mesh(model, device, heads, layout.tp)
         for name, heads in self._repeated_heads.items():
             model.get_submodule(name).num_key_value_groups //= layout.tp // heads
         self._replace_experts(sparse.get_group("ep") if layout.ep * layout.etp > 1 else None)
@@ -94,13 +88,13 @@ class Parallelism:
         held = {*parameters, *(name for name, each in model.named_modules() if not isinstance(each, torch.nn.Identity))}
         if self._tp_plan:
             _untie_on_meta(model)
-            apply_tensor_parallelism(model, dense["tp"], {k: v for k, v in self._tp_plan.items() if k in held})
+            plans.apply_tensor_plan(model, dense["tp"], {k: v for k, v in self._tp_plan.items() if k in held})
             for module in model.modules():
                 if type(module).__name__ == "Llama4TextMoe":
                     # It adds to this output in place, which autograd forbids on a DTensor's local view.
                     module.shared_expert.register_forward_hook(lambda module, inputs, output: output.clone())
         if self._natively_parallel:
-            apply_expert_parallelism(model, sparse["ep"], dense["tp"], self._ep_plan)
+            plans.apply_expert_plan(model, sparse, dense, self._ep_plan)
 
     def _replace_experts(self, group: Group) -> None:
         scratch = Scratch()
@@ -119,7 +113,7 @@ class Parallelism:
             raise LayoutError(
                 f"{type(self._model).__name__} has no stacked routed experts that {self._layout} could share out or "
                 "keep packed. Use ep=1 with etp=1 and leave out packed, or, if transformers has an expert-parallel "
-                "plan for it, ep equal to tp."
+                f"plan for it, ep equal to tp with transformers {plans.EXPERT_PARALLELISM} or later."
             )
         for name, module in self._experts.items():
             check_replaceable(name, module)
@@ -132,7 +126,7 @@ class Parallelism:
         taken = {*self._experts, *(self._ep_plan if self._natively_parallel else ())}
         plan = {
             name: style
-            for name, style in model._expand_parallel_plan(model.tp_plan).items()
+            for name, style in plans.expanded(model, model.tp_plan).items()
             if f"{name}.".startswith(language_model)
             and not inside_experts.search(name)
             and not {name, name.rpartition(".")[0]} & taken
@@ -157,6 +151,7 @@ class Parallelism:
         widths = {getattr(attention, key).out_features for key in ("k_proj", "v_proj") if getattr(attention, key, None)}
         if not hasattr(attention, "num_key_value_groups") or widths != {usual * kv_heads}:
             raise LayoutError(f"{name} cannot repeat its {kv_heads} KV heads. Use a tp that divides {kv_heads}.")
+        require("transformers", f"A tp above the model's {kv_heads} KV heads", plans.REPEATED_HEADS, LayoutError)
         plan.update(dict.fromkeys(projections, "unit_colwise"))
         self._repeated_heads[name] = kv_heads
 

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from transformers.distributed.pipeline_parallel import PipelineIdentityLayer, apply_pipeline_parallelism
 
 from shardload.boxes import share
 from shardload.errors import LayoutError
 from shardload.planning.layout import Layout
+from shardload.ranks.process import default_group
+from shardload.versions import require
 
 # The tests run each of these. Linear attention is not among them: its cache cannot be stood in for.
 _PIPELINED = (
@@ -29,6 +30,13 @@ def check_pipeline(model: Any, layout: Layout) -> None:
     stages = [share(config.num_hidden_layers, layout.pp, stage) for stage in range(layout.pp)]
     if not all(stages):
         raise LayoutError(f"pp={layout.pp} is more than the model's {config.num_hidden_layers} layers. Lower pp.")
+    if config.num_hidden_layers % layout.pp:  # older versions give the whole remainder to the last stage
+        require(
+            "transformers", f"Cutting {config.num_hidden_layers} layers into {layout.pp} stages", "5.24", LayoutError
+        )
+    job = default_group()
+    if max(layout.world_size, job.size() if job else 1) > layout.pp:  # older versions send to the wrong ranks
+        require("transformers", "A pipeline stage of several ranks", "5.18", LayoutError)
     if layout.stage_layers not in (None, counts := tuple(map(len, stages))):
         raise LayoutError(
             f"transformers divides these layers as {counts}, not {layout.stage_layers}. Leave out stage_layers."
@@ -38,7 +46,7 @@ def check_pipeline(model: Any, layout: Layout) -> None:
         raise LayoutError(f"Layer {shared[0]} would start a stage, but uses the indexer of the one before. Change pp.")
 
 
-class _AbsentLayer(PipelineIdentityLayer):  # type: ignore[misc]
+class _AbsentLayer(torch.nn.Identity):
     """Stands in for another stage's layer.
 
     A model takes positions and mask sizes from the cache of its first layer of each type. Left empty, that would
@@ -49,7 +57,8 @@ class _AbsentLayer(PipelineIdentityLayer):  # type: ignore[misc]
         super().__init__()
         self._cache_index, self._passes_indices = counts_tokens_for, passes_indices
 
-    def forward(self, hidden_states: torch.Tensor, *args: Any, cache: Any = None, **kwargs: Any) -> Any:
+    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))  # transformers 5.24 renamed it
         if cache is not None and self._cache_index is not None:
             tally = hidden_states.new_zeros(len(hidden_states), 1, hidden_states.shape[1], 1)
             cache.update(tally, tally, self._cache_index)
@@ -57,6 +66,8 @@ class _AbsentLayer(PipelineIdentityLayer):  # type: ignore[misc]
 
 
 def make_pipeline(model: Any, mesh: Any) -> None:
+    from transformers.distributed.pipeline_parallel import PipelineIdentityLayer, apply_pipeline_parallelism
+
     model.base_model_prefix = "model"  # Llama 4's text model names one that it does not have
     apply_pipeline_parallelism(model, mesh)
     base, config = model.model, model.config

@@ -12,6 +12,7 @@ from shardload.boxes import Region, joined, narrowed, region_shape, runs_of, who
 from shardload.errors import LayoutError
 from shardload.families.experts import Experts
 from shardload.integrations.expert_stacks import STACK_NAMES
+from shardload.integrations.parallel_plans import EXPERT_PARALLELISM
 from shardload.integrations.slots import Sliced
 from shardload.planning.layout import Layout, Position
 from shardload.ranks.meshes import FanIn, FanOut
@@ -27,7 +28,8 @@ def check_replaceable(name: str, module: nn.Module) -> None:
     if extras or getattr(module, "has_post_expert_norm", False):
         raise LayoutError(
             f"{name} is more than gate, up and down projections, so only transformers can share it out. "
-            "Leave out packed, and use ep equal to tp, with pp=1 and a number of experts that ep divides."
+            "Leave out packed, and use ep equal to tp, with pp=1 and a number of experts that ep divides. "
+            f"That needs transformers {EXPERT_PARALLELISM} or later."
         )
 
 

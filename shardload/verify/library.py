@@ -1,30 +1,30 @@
 """compressed-tensors' own config matching and decoder, for the files that it can read."""
 
-import copy
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 import torch
+from compressed_tensors import __version__
 from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.quantization import QuantizationConfig, is_preset_scheme
 from compressed_tensors.utils.match import match_targets
-from packaging.version import InvalidVersion, Version
 
+from shardload.errors import ShardloadError
 from shardload.verify import plain
+from shardload.versions import has_version, release_of
 
-_NAME = f"compressed-tensors {version('compressed-tensors')}"
+_NAME = f"compressed-tensors {__version__}"
+_HAS_MXFP6 = has_version("compressed-tensors", "0.20")
+# Before 0.19, it guesses the strategy from the scales' shape: wrongly for ragged blocks, and not at all for stacks.
+_FOLLOWS_STRATEGY = has_version("compressed-tensors", "0.19")
+# Each version rejects some of the others' settings, and only these bear on the values.
+_DECODING_SETTINGS = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure")
 _LINEAR, _EMBEDDING = torch.nn.Linear(1, 1), torch.nn.Embedding(1, 1)
 
 
 class Library:
     def __init__(self, settings: dict[str, Any], packed_shapes: dict[str, dict[str, list[int]]]) -> None:
-        groups = copy.deepcopy(settings["config_groups"])
-        for group in groups.values():
-            if isinstance(group, dict) and group.get("weights"):
-                # Current releases reject the settings of g_idx and activations in older configs.
-                group["weights"].pop("actorder", None)
-                group.pop("input_activations", None)
+        groups = {name: _for_decoding(name, group) for name, group in settings["config_groups"].items()}
         config = QuantizationConfig.model_validate({"config_groups": groups})
         self._schemes = {target: each for each in config.config_groups.values() for target in each.targets}
         shown = {self._shows_aligned(module, shapes) for module, shapes in packed_shapes.items()} - {None}
@@ -49,8 +49,12 @@ class Library:
         short_group = "group" in args.strategy and shapes["weight"][-1] % args.group_size
         old_zero = words and args.strategy in ("group", "channel") and _is(parts.get("weight_zero_point"), torch.int8)
         small_floats = args.type == "float" and (args.num_bits < 8 or parts["weight_scale"].dtype.itemsize == 1)
-        # The library misreads or rejects the first four, and gives small floats only as bfloat16.
-        if aligned or short_group or old_zero or "weight_g_idx" in parts or (small_floats and dtype != torch.bfloat16):
+        misread = aligned or short_group or old_zero or "weight_g_idx" in parts
+        too_new = (not _HAS_MXFP6 and small_floats and args.num_bits == 6) or (
+            not _FOLLOWS_STRATEGY and (args.strategy == "block" or parts["weight_scale"].ndim > 2)
+        )
+        # The library gives small floats only as bfloat16.
+        if misread or too_new or (small_floats and dtype != torch.bfloat16):
             return plain.compressed_tensors(parts, args, shapes["weight"], bool(aligned)), None
         if small_floats:
             family = "nvfp4" if "weight_global_scale" in parts else f"mxfp{args.num_bits}"
@@ -77,12 +81,23 @@ class Library:
         return None
 
 
+def _for_decoding(name: str, group: dict[str, Any] | list[str]) -> dict[str, Any] | list[str]:
+    """Return a config group without the settings that decoding ignores. A list is the targets of a preset."""
+    if isinstance(group, dict):
+        weights = {key: each for key, each in (group.get("weights") or {}).items() if key in _DECODING_SETTINGS}
+        weights["zp_dtype"] = torch.int8  # before 0.20, inferring it fails for 6-bit floats
+        return {"targets": group["targets"], "weights": weights if group.get("weights") is not None else None}
+    if not is_preset_scheme(name):
+        raise ShardloadError(
+            f"{_NAME} does not know the config's preset {name}, so it cannot verify this checkpoint. The MXFP6 and "
+            "MXFP4XFP8 presets need compressed-tensors 0.20 or later."
+        )
+    return group
+
+
 def _is(tensor: torch.Tensor | None, dtype: torch.dtype) -> bool:
     return tensor is not None and tensor.dtype == dtype
 
 
 def _is_before_dense_packing(stated: str | None) -> bool:
-    try:
-        return Version(str(stated)) <= Version("0.17.1")
-    except InvalidVersion:
-        return False
+    return () < release_of(str(stated)) <= (0, 17, 1)

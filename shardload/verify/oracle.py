@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 
 from shardload.verify import plain
+from shardload.versions import require
 
 UNQUANTIZED, PLAIN = "safetensors", "the plain decoder"
 _LIBRARY_METHODS = ("compressed-tensors", "sparseml", "")
@@ -39,6 +40,7 @@ class Oracle:
         if (decode := plain.BY_METHOD.get(self.method)) is not None:
             return decode(name, parts, self._settings).to(dtype), PLAIN
         if self._library is None:
+            require("compressed-tensors", "Verifying a compressed-tensors checkpoint")
             from shardload.verify.library import Library  # compressed-tensors takes seconds to import
 
             self._library = Library(self._settings, self._packed_shapes())
