@@ -1,9 +1,12 @@
 import os
+import re
+from importlib.metadata import version
 
 import pytest
 import torch
 
 from shardload.kernels import _native
+from shardload.versions import release_of
 from tests.making import copy_of, write_moe
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
@@ -11,6 +14,21 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)  # the workers of pytest-xdist already fill the cores
+
+# The tests that need a newer transformers than the oldest that is admitted: a pattern for their ids, the version, why.
+NEED_NEWER = [
+    (r"(exports_as_the_same_model|dense_models_logits)\[ct-glm_moe_dsa", "5.18", "older ones reject this config"),
+    ("conversions_that_are_no_views", "5.22", "an older PermuteForRope cannot rename a weight"),
+    ("transformers_loads_a_quantized_export", "5.23", "older ones keep the scales after dequantizing"),
+    ("modules_that_a_model_keeps_in_float32", "5.24", "older ones do not keep this router in float32"),
+]
+
+
+def pytest_collection_modifyitems(items):
+    for pattern, oldest, why in NEED_NEWER:
+        if release_of(version("transformers")) < release_of(oldest):
+            for item in (each for each in items if re.search(pattern, each.nodeid)):
+                item.add_marker(pytest.mark.skip(reason=f"needs transformers {oldest}: {why}"))
 
 
 @pytest.fixture(params=["native-avx2", "native-portable", "torch"])

@@ -7,6 +7,7 @@ import torch
 
 from shardload import open_checkpoint
 from shardload.verify.oracle import Oracle
+from shardload.versions import has_version
 from tests.checking import stacked_by_hand
 from tests.making import write
 
@@ -34,6 +35,11 @@ FAMILIES = {
     "gpt_oss": STACKED,
     "granitemoe": STACKED | {"head_dim": 8},
 }
+
+
+def can_build(reference):
+    """Older versions of transformers reject the layer types in the GlmMoeDsa checkpoint's config."""
+    return "glm_moe_dsa" not in reference or has_version("transformers", "5.18")
 
 
 def tiny_model(family, **changes):

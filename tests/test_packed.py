@@ -8,6 +8,7 @@ import torch
 
 from shardload import CheckpointError, Layout, LayoutError, Target, load_into, load_shard, open_checkpoint, plan_shard
 from shardload.verify.oracle import Oracle
+from shardload.versions import has_version
 from tests.checking import assert_same_weights, same_bits, stored_tensors
 from tests.making import (
     COMMITTED,
@@ -72,7 +73,8 @@ def test_packed_shards_hold_the_dense_shards_values(name, tmp_path):
             tried += 1
             decoders |= assert_others_read_it(packed, dense, tmp_path / str(tried))
     assert tried >= 3
-    if name.startswith("ct-") and "gidx" not in name:
+    too_new = ("block-ragged" in name or "mxfp6" in name) and not has_version("compressed-tensors", "0.20")
+    if name.startswith("ct-") and "gidx" not in name and not too_new:
         assert any(each.startswith("compressed-tensors") for each in decoders)
 
 

@@ -10,8 +10,9 @@ import torch
 
 import shardload
 from shardload import CheckpointError, Layout, LayoutError, open_checkpoint
+from shardload.versions import has_version
 from tests.making import COMMITTED, QUANTIZED, REFERENCES, write, write_moe
-from tests.models import FAMILIES, TOKENS, dense_model, error_of, tiny_model
+from tests.models import FAMILIES, TOKENS, can_build, dense_model, error_of, tiny_model
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*also quantizes activations")
@@ -45,7 +46,7 @@ def logits_of_each_on_rank(rank, names, layouts):
 @pytest.mark.parametrize("share", range(6))
 def test_logits_match_one_process(share, ranks, tmp_path):
     """Several checkpoints a job, since starting ranks takes longer than loading."""
-    names = list(REFERENCES)[share::6]
+    names = [name for name in REFERENCES if can_build(name)][share::6]
     results = on_ranks(ranks, logits_of_each_on_rank, names, LAYOUTS[ranks])
     for name in names:
         config = open_checkpoint(REFERENCES[name]).config
@@ -56,6 +57,12 @@ def test_logits_match_one_process(share, ranks, tmp_path):
                 assert "needs a text-only model" in logits
             elif layout.pp > config.get("num_hidden_layers", 2):
                 assert "is more than the model's 1 layers" in logits
+            elif layout.world_size > layout.pp > 1 and not has_version("transformers", "5.18"):
+                assert "needs transformers 5.18 or later" in logits
+            elif config.get("num_hidden_layers", 2) % layout.pp and not has_version("transformers", "5.24"):
+                assert "needs transformers 5.24 or later" in logits
+            elif isinstance(logits, str) and layout.tp == 4 and not has_version("transformers", "5.25"):
+                assert "KV heads needs transformers 5.25 or later" in logits
             else:
                 assert not isinstance(logits, str), (name, layout, logits)
                 assert error_of(logits, expected) <= 1e-4, (name, layout)
@@ -66,10 +73,10 @@ def continued(model):
     """Greedy tokens for a left-padded batch, and the logits of several tokens that follow a cached prefix."""
     mask = torch.ones_like(TOKENS)
     mask[0, :3] = 0
-    cache = model(TOKENS[:, :7], use_cache=True).cache
-    return model.generate(TOKENS, attention_mask=mask, max_new_tokens=6, do_sample=False), model(
-        TOKENS[:, 7:], cache=cache
-    ).logits
+    keyword = "cache" if has_version("transformers", "5.24") else "past_key_values"
+    cache = model(TOKENS[:, :7], use_cache=True)[keyword]
+    generated = model.generate(TOKENS, attention_mask=mask, max_new_tokens=6, do_sample=False)
+    return generated, model(TOKENS[:, 7:], **{keyword: cache}).logits
 
 
 def run_on_rank(rank, source, layouts):
@@ -200,6 +207,7 @@ def packed_logits_on_rank(rank, sources, layouts):
 
 def test_packed_experts_need_no_aligned_cuts(tmp_path):
     sources = [path for path in sorted(COMMITTED.iterdir()) if path.is_dir() and not path.name.startswith("bf16")]
+    sources = [path for path in sources if can_build(path.name)]
     layouts = [Layout(etp=3), Layout(ep=3)]
     for source, results in zip(sources, on_ranks(3, packed_logits_on_rank, sources, layouts)[2], strict=True):
         expected = dense_model(source, tmp_path / source.name)(TOKENS).logits.detach()

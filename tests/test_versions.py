@@ -1,0 +1,231 @@
+"""Beside an engine: the requirements admit its pins, and what needs a missing or newer library says so."""
+
+import json
+import sys
+import tomllib
+
+import pytest
+import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import shardload
+from shardload import CheckpointError, Layout, LayoutError, ShardloadError, open_checkpoint
+from shardload.verify.oracle import PLAIN, Oracle
+from shardload.versions import OLDEST, has_version, release_of, require
+from tests.checking import assert_same_weights
+from tests.making import COMMITTED, ROOT, edited_json, named, packed_config, write, write_moe
+from tests.models import TOKENS, error_of, tiny_model
+from tests.ranks import on_ranks
+from tests.running import output_of
+
+
+def by_name(lines):
+    return {canonicalize_name(each.name): each for each in map(Requirement, lines)}
+
+
+REQUIRED = by_name(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+# From the engines' wheels. A range is given by versions at its ends.
+ENGINES = {
+    "vLLM 0.35.0": {
+        "torch": "2.14.0",
+        "transformers": "5.16.1 5.25.1",
+        "compressed-tensors": "0.20.1",
+        "huggingface-hub": "2.0.0 2.8.0",
+        "numpy": "1.26.4 2.3.5 2.4.6",
+        "safetensors": "0.8.0",
+    },
+    "SGLang 1.0.1": {
+        "torch": "2.15.0",
+        "transformers": "5.19.0",
+        "compressed-tensors": "0.18.0",
+        "huggingface-hub": "1.31.0 2.8.0",
+        "numpy": "1.23.2 2.5.2",
+        "safetensors": "0.8.0",
+    },
+    "a GPU image": {
+        "torch": "2.11.0 2.11.0+cu130",
+        "transformers": "5.17.0",
+        "accelerate": "1.15.0",
+        "huggingface-hub": "1.33.0",
+        "numpy": "2.5.2",
+        "safetensors": "0.8.0",
+    },
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_requirements_admit_an_engines_pins(engine):
+    for name, versions in ENGINES[engine].items():
+        assert [each for each in versions.split() if each not in REQUIRED[name].specifier] == [], name
+    assert not REQUIRED.keys() & {"httpx", "httpx2"}
+
+
+def test_the_floors_are_those_that_ci_installs_the_code_checks_and_the_manual_states():
+    floors = {name: each.version for name in REQUIRED for each in REQUIRED[name].specifier if each.operator == ">="}
+    assert OLDEST.items() <= floors.items()
+    assert not any(REQUIRED[name].marker for name in OLDEST)
+    manual = (ROOT / "docs/install.md").read_text().replace("_hub", "-hub")
+    assert [name for name, floor in floors.items() if f"| {name} | {floor} |" not in manual] == []
+    pins = by_name((ROOT / "tests/oldest.txt").read_text().splitlines()[1:])
+    del floors["torch"], pins["numpy"]  # CI has one torch, and numpy has no floor
+    assert {name: str(each.specifier) for name, each in pins.items()} == {name: f"=={floors[name]}" for name in floors}
+
+
+WITHOUT_THEM = """
+import contextlib, io, json, sys
+
+sys.modules.update(dict.fromkeys(["accelerate", "compressed_tensors", "transformers"]))
+import torch
+from shardload import *
+from shardload.cli.main import main
+
+moe, preset, gptq, out = sys.argv[1:]
+layout = Layout(tp=2, align="group")
+dense, packed = (load_shard(moe, layout, rank=1, packed=each) for each in (False, True))
+assert all(torch.equal(packed.decode(name), each) for name, each in dense.tensors.items())
+load_shard(moe, Layout(tp=2), rank=1, packed=True, regrid=True)
+
+whole = load_shard(moe, Layout(), stack_experts=True).tensors
+state = {name: torch.zeros_like(each) for name, each in whole.items()}
+load_into(state, moe)
+assert all(torch.equal(state[name], each) for name, each in whole.items())
+head = torch.nn.ModuleDict({"lm_head": torch.nn.Linear(128, 259, bias=False)})
+assert load_into(head, moe, strict=False).loaded == ("lm_head.weight",)
+for form in ("bf16", "w4a16", "fp8_dynamic", "fp8_block", "fp8_pc_pt"):
+    export_checkpoint(preset, f"{out}/{form}", form)
+    assert open_checkpoint(f"{out}/{form}").weights.keys() == open_checkpoint(preset).weights.keys()
+
+
+def command(*words):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
+        return main(words), " ".join(errors.getvalue().split())
+
+
+def refusal(function, *args, **options):
+    try:
+        function(*args, **options)
+    except ShardloadError as error:
+        return str(error)
+
+
+for words in (["inspect", moe], ["check", moe, "--deep"], ["plan", moe, "--tp", "2"], ["load", gptq, "--verify"]):
+    assert command(*words)[0] == 0, words
+said = {
+    "from_pretrained": refusal(from_pretrained, moe),
+    "regrid": refusal(load_shard, preset, Layout(tp=2), rank=0, packed=True, regrid=True),
+    "verify": command("load", moe, "--verify"),
+    "generate": command("load", moe, "--generate", "Hello"),
+}
+del sys.modules["transformers"]
+print(json.dumps(said | {"accelerate": refusal(from_pretrained, moe)}))
+"""
+
+
+def test_the_core_runs_without_the_model_libraries_and_the_rest_says_what_to_install(moe, tmp_path):
+    preset = write_moe(tmp_path / "preset", 4, 128, True, moe_intermediate_size=128)
+    with edited_json(preset / "config.json") as config:
+        config["quantization_config"]["config_groups"] = {"W4A16": ["Linear"]}
+    gptq = COMMITTED / "gptq-qwen3_moe-w3-g32-asym-v1-gptqmodel"
+    said = json.loads(output_of(sys.executable, "-c", WITHOUT_THEM, moe, preset, gptq, tmp_path))
+    assert "pip install 'transformers>=5.16.1'" in said["from_pretrained"]
+    assert "pip install 'accelerate>=1.15'" in said["accelerate"]
+    assert "pip install 'compressed-tensors>=0.18'" in said["regrid"]
+    for option, advice in (("verify", "'compressed-tensors>=0.18'"), ("generate", "'transformers>=5.16.1'")):
+        status, message = said[option]
+        assert status == 2
+        assert f"pip install {advice}" in message
+
+
+def test_a_library_below_its_floor_is_named_with_both_versions(moe, monkeypatch):
+    tiny_model("llama")  # transformers replaces its own module while it imports a model
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.9.0")
+    with pytest.raises(ShardloadError, match=r"needs transformers 5\.16\.1 or later, but 5\.9\.0 is installed"):
+        shardload.from_pretrained(moe)
+    with pytest.raises(ImportError):
+        require("transformers", "This")
+
+
+def test_versions_compare_by_their_numbers():
+    assert release_of("5.9.0") < release_of("5.16") <= release_of("5.16.0.dev0") < release_of("v5.16.1+local")
+    assert release_of("None") == ()
+
+
+def test_a_config_that_transformers_rejects_names_the_version_that_saved_it(own_moe):
+    for change in ({"model_type": "from_the_future"}, {"model_type": "qwen3_moe", "layer_types": ["new", "new"]}):
+        with edited_json(own_moe / "config.json") as config:
+            config |= change | {"transformers_version": "5.999.0.dev0"}
+        with pytest.raises(CheckpointError, match=r"pip install 'transformers>=5\.999\.0'"):
+            shardload.from_pretrained(own_moe)
+
+
+def logits_or_refusals(rank, source, layouts):
+    results = []
+    for layout in layouts:
+        try:
+            results.append(shardload.from_pretrained(source, layout, device="cpu")(TOKENS).logits.detach())
+        except LayoutError as error:
+            results.append(str(error))
+    return results
+
+
+def test_a_layout_is_right_or_names_the_transformers_that_it_needs(tmp_path):
+    model = tiny_model("qwen3_moe", num_hidden_layers=6)
+    model.save_pretrained(tmp_path)
+    needs = [
+        (Layout(tp=2, ep=2), OLDEST["transformers"]),
+        (Layout(ep=4), OLDEST["transformers"]),
+        (Layout(pp=2), "5.18"),  # the job holds two such pipelines
+        (Layout(tp=2, pp=2), "5.18"),
+        (Layout(pp=4), "5.24"),
+        (Layout(tp=4), "5.25"),
+    ]
+    for results in on_ranks(4, logits_or_refusals, tmp_path, [layout for layout, _ in needs]):
+        for (layout, oldest), result in zip(needs, results, strict=True):
+            if has_version("transformers", oldest):
+                assert error_of(result, model(TOKENS).logits.detach()) <= 1e-4, layout
+            else:
+                assert f"needs transformers {oldest} or later" in result, layout
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_the_installed_transformers_reads_an_export_as_we_do(tmp_path):
+    from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+    tiny_model("qwen3_moe").bfloat16().save_pretrained(tmp_path / "in")
+    shardload.export_checkpoint(tmp_path / "in", tmp_path / "out", "w4a16", group_size=16)
+    options = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out", **options).state_dict()
+    ours = shardload.from_pretrained(tmp_path / "out", device="cpu").state_dict()
+    assert_same_weights(ours, {name: theirs[name] for name in ours})  # before 5.23, it also keeps the scales
+
+
+def verified(folder, name="x.weight"):
+    """The oracle's name, once its values have proved equal to ours."""
+    ours = open_checkpoint(folder).read(name, dtype=torch.bfloat16)
+    theirs, decoder = Oracle(str(folder)).decode(name, ours.shape, ours.dtype)
+    assert torch.equal(ours, theirs)
+    return decoder
+
+
+def test_verify_is_right_where_an_old_compressed_tensors_misreads_or_lacks_the_format(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randn(12, 12, generator=generator).to(torch.float8_e4m3fn)
+    ragged = {"weight": codes, "weight_scale": torch.rand(2, 2, generator=generator)}
+    config = packed_config(num_bits=8, type="float", strategy="block", block_structure=[8, 8], from_the_future=None)
+    folder = write(tmp_path / "blocks", named("x", ragged), quantization_config=config | {"format": "float-quantized"})
+    assert (verified(folder) != PLAIN) == has_version("compressed-tensors", "0.19")
+
+    parts = {"weight_packed": torch.randint(256, (4, 48), generator=generator, dtype=torch.uint8)}
+    parts["weight_scale"] = torch.randint(120, 130, (4, 2), generator=generator, dtype=torch.uint8)
+    config = packed_config(num_bits=6, type="float", strategy="group", group_size=32)
+    config["format"] = config["config_groups"]["group_0"]["format"] = "mxfp6-pack-quantized"
+    folder = write(tmp_path / "mxfp6", named("x", parts), quantization_config=config)
+    assert (verified(folder) != PLAIN) == has_version("compressed-tensors", "0.20")
+
+    write(folder, named("x", parts), quantization_config=config | {"config_groups": {"MXFP6A16": ["Linear"]}})
+    if has_version("compressed-tensors", "0.20"):
+        assert verified(folder) != PLAIN
+    else:
+        with pytest.raises(ShardloadError, match=r"MXFP6A16.*compressed-tensors 0\.20 or later"):
+            verified(folder)
