@@ -1,4 +1,4 @@
-"""A config's regular expressions, which are untrusted and so get limits."""
+"""Matching a config's regular expressions. They are untrusted, so their size and time are limited."""
 
 import math
 import re
@@ -14,7 +14,7 @@ MATCH_SECONDS, TOTAL_SECONDS = 1.0, 10.0
 
 
 class Patterns:
-    """Each is anchored at the start of a name, as the producers' are."""
+    """A list of patterns. Each matches from the start of a name, as it does in the quantizers."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self._sources, self._seconds, self._first_used = list(patterns), 0.0, time.thread_time()
@@ -25,7 +25,7 @@ class Patterns:
 
         if (length := sum(map(len, self._sources))) > MAX_PATTERN_CHARACTERS:
             raise _too_costly(f"have {length:,} characters", f"{MAX_PATTERN_CHARACTERS:,}")
-        # Compiling writes counted repeats out.
+        # Compiling expands a counted repeat such as a{1000}, which takes memory.
         counts = ([int(each[:9]) + 1 for each in re.findall(r"\{\s*(\d+)", source)] for source in self._sources)
         if (
             sum(math.prod(each[:64]) * len(source) for each, source in zip(counts, self._sources, strict=True) if each)
@@ -39,7 +39,7 @@ class Patterns:
                 raise CheckpointError(f"The config's pattern {source!r:.200} is not a valid regex: {error}.") from None
 
     def first_match(self, name: str) -> int | None:
-        """The number of the first pattern that matches."""
+        """Return the index of the first pattern that matches, or None."""
         for number, pattern in enumerate(self._compiled):
             started = time.perf_counter()
             try:
@@ -48,7 +48,7 @@ class Patterns:
                 fault = f"are too slow: {self._sources[number]!r:.200} on {name:.200}"
                 raise _too_costly(fault, f"{MATCH_SECONDS:g} s a match") from None
             self._seconds += time.perf_counter() - started
-            # The second clock is slow to read, but a busy machine does not advance it.
+            # Confirm with CPU time, which is slower to read but does not count waiting on a busy machine.
             if self._seconds > TOTAL_SECONDS and time.thread_time() - self._first_used > TOTAL_SECONDS:
                 raise _too_costly("are too slow", f"{TOTAL_SECONDS:g} s in all")
             if matched:

@@ -35,7 +35,7 @@ class Scheme(msgspec.Struct, frozen=True, cache_hash=True):
 
     @property
     def fixed_grid(self) -> bool:
-        """NVFP4 and the MX formats."""
+        """Whether the format prescribes its group size, as NVFP4 and the MX formats do."""
         return self.type.lower() != "int" and (self.num_bits < 8 or self.cell == (1, 32))
 
     @property
@@ -137,7 +137,7 @@ class Schemes:
             return self._by_target[module]
         if (number := self._patterns.first_match(module)) is not None:
             return self._by_target[self._targets[number]]
-        # Files do not record classes, and these are the only two that get quantized.
+        # Files do not record a module's class, and only these two classes get quantized.
         return self._by_target.get("Embedding" if module.endswith(EMBEDDING_NAMES) else "Linear")
 
 

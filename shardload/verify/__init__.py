@@ -1,1 +1,1 @@
-"""The independent decoders behind `--verify`. They import nothing from the rest of shardload."""
+"""The independent decoders behind `--verify`. They share no reading or decoding code with the loader."""

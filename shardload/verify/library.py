@@ -33,7 +33,7 @@ class Library:
     def decode(
         self, module: str, parts: dict[str, torch.Tensor], shape: Sequence[int], dtype: torch.dtype
     ) -> tuple[torch.Tensor, str | None]:
-        """The values, and the library's name unless the plain decoder had to stand in."""
+        """Return the values and the library's name. The name is None if the plain decoder was used instead."""
         scheme = self._scheme(module)
         args, codes = scheme.weights, parts.get("weight_packed", parts.get("weight"))
         if parts.get("weight_shape", torch.empty(0)).shape != (len(shape),):
@@ -70,7 +70,7 @@ class Library:
         return self._schemes[match_targets(module, stand_in, self._schemes)[0]]
 
     def _shows_aligned(self, module: str, shapes: dict[str, list[int]]) -> bool | None:
-        """None where the stored sizes suit both packings."""
+        """Return whether the stored sizes prove word-aligned packing, or None if they fit both packings."""
         bits = self._scheme(module).weights.num_bits
         for part, axis in (("weight_packed", -1), ("weight_zero_point", -2)):
             if len(shapes.get(part, ())) > 1:
