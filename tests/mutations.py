@@ -122,6 +122,14 @@ MUTATIONS = [
         "export -k tiles",
     ),
     ("DTensor pieces misplaced", "storage/memory.py", "[first % width :]", "", "from_tensors -k placements"),
+    (
+        "a collective that one rank skips",
+        "ranks/collectives.py",
+        "self._work = reissue(backend)",
+        "pass",
+        "recovery -k each_collective",
+    ),
+    ("a key left in the store", "ranks/rendezvous.py", "store.delete_key(_KEY)", "pass", "recovery -k alone"),
     ("a Triton offset dropped", "kernels/triton_kernel.py", ' - _setting(FIELD, "offset")', "", "gpu -k random"),
     (
         "a scratch buffer kept for backward",

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import signal
 import tempfile
 import traceback
 from datetime import timedelta
@@ -16,7 +17,9 @@ _CONTEXT.set_forkserver_preload(
     [
         "pytest",
         "shardload.integrations.pretrained",
+        "shardload.integrations.building",
         "shardload.integrations.conversions",
+        "shardload.integrations.parallelism",
         "transformers.modeling_utils",
         "transformers.generation.utils",
     ]
@@ -54,8 +57,31 @@ def on_ranks(count, function, *args):
     return results
 
 
+def caught(function, *args, **options):
+    """What a call returned or raised."""
+    try:
+        return function(*args, **options)
+    except BaseException as error:
+        return error
+
+
+def keys_in_store():
+    """Counted while no rank is in a call, between two sums that show the default group to be sound."""
+    assert_sums_rightly()
+    count = dist.group.WORLD.get_group_store().num_keys()
+    assert_sums_rightly()
+    return count
+
+
+def assert_sums_rightly(group=None):
+    total = torch.tensor([100 + dist.get_rank()] * 2)
+    dist.all_reduce(total, group=group)
+    assert total.tolist() == [sum(100 + rank for rank in dist.get_process_group_ranks(group or dist.group.WORLD))] * 2
+
+
 def _main(rank, count, port, path, function, args):
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timedelta(seconds=120))
     dist.barrier()

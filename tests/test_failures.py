@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from shardload import Layout, RankError, export_checkpoint, load_shard
 from shardload.loading.staging import Stage
-from shardload.ranks import watch
 from tests.checking import own_threads
 from tests.ranks import outcomes
 
@@ -70,7 +69,6 @@ def test_a_rank_that_raises_is_named_in_every_phase(moe, tmp_path):
 
 
 def die(rank, *args):
-    watch.LOST_AFTER_SECONDS = 4
     return with_fault(rank, *args, "die")
 
 

@@ -13,7 +13,6 @@ import torch.distributed as dist
 
 from shardload import CheckpointError, Layout, LayoutError, RankError, load_shard, open_checkpoint, resolve_shapes
 from shardload.loading.executor import Execution
-from shardload.ranks import watch
 from tests.checking import assert_same_weights
 from tests.making import DOWN, EXPERT, edited_json, named, packed_config, random_packed, split_in_two, write, write_moe
 from tests.ranks import on_ranks, outcomes
@@ -157,8 +156,6 @@ def misbehave_on_rank_one(rank, source, fault, timeout=None):
         "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
         "stall": lambda: time.sleep(3),
     }
-    if fault == "die":
-        watch.LOST_AFTER_SECONDS = 4
     run = Execution.run
     faulty = lambda *args: (faults[fault]() if rank == 1 else None, run(*args))  # noqa: E731
     with mock.patch.object(Execution, "run", faulty):

@@ -5,17 +5,18 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from shardload.cli.arguments import parser
-from shardload.errors import ShardloadError
+from shardload.errors import RankError, ShardloadError
 
 if TYPE_CHECKING:
     from shardload.ranks.peers import Group
 
 USER_ERROR, INTERRUPTED = 2, 130
-_MESSAGE_SECONDS = 10
+_MESSAGE_SECONDS, _FIRST_RANK_SECONDS = 10, 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,14 +25,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(argv, None)
     from shardload.ranks.process import launched_group
 
-    with launched_group() as group:
-        return _run(argv, group)
+    timeout = None
+    with suppress(ShardloadError):  # it is reported once there is a group, so that only one rank says it
+        timeout = parser().parse_args(argv).timeout
+    try:
+        with launched_group(timeout) as group:
+            return _run(argv, group)
+    except ShardloadError as error:  # the group did not start
+        _complain("error", error, None)
+        return USER_ERROR
 
 
 def _run(argv: Sequence[str], group: "Group") -> int:
     try:
         args = parser().parse_args(argv)
         args.group = group
+        if args.command == "load":
+            _select_device(args.device)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _complain("warning", message, group)
             status: int = import_module(f"shardload.cli.{args.command}").run(args)
@@ -45,17 +55,40 @@ def _run(argv: Sequence[str], group: "Group") -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would fail to flush
         return 0
     if status and group is not None:
-        from shardload.ranks.process import wait_for_first_rank
-
         # torchrun ends all ranks once one exits: let the message out first, and keep this status.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        wait_for_first_rank(group, _MESSAGE_SECONDS)
+        _wait_for_first_rank(group)
     return status
 
 
+def _select_device(device: str | None) -> None:
+    """Make the rank's accelerator the current one, so that no rank creates a context on another's."""
+    import torch
+
+    from shardload.ranks.process import rank_device
+
+    with suppress(RuntimeError, ValueError):  # the load itself refuses a device that cannot be used, and on all ranks
+        if (own := torch.device(rank_device(device))).type != "cpu":
+            torch.accelerator.set_device_index(own)
+
+
+def _wait_for_first_rank(group: "Group") -> None:
+    """Hold the others until rank 0 has spoken. Unlike a barrier, this is safe after a rank was lost."""
+    from shardload.ranks.peers import together
+
+    with (
+        suppress(RankError, KeyboardInterrupt),
+        together(group, _MESSAGE_SECONDS if group and group.rank() else _FIRST_RANK_SECONDS),
+    ):
+        pass
+
+
 def _complain(level: str, message: object, group: "Group") -> None:
-    """Ranks fail together, so the first speaks for all."""
+    """Ranks fail together, so the first speaks for all. If it is lost or late itself, the second does."""
     from shardload.cli.display import complain
 
-    if group is None or group.rank() == 0:
+    first_is_silent = (
+        isinstance(message, RankError) and message.rank == 0 and not str(message).startswith("Rank 0 failed")
+    )
+    if group is None or group.rank() in (0, int(first_is_silent)):
         complain(level, message)

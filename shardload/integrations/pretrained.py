@@ -10,17 +10,16 @@ import torch
 from shardload.errors import LayoutError
 from shardload.families.names import is_activation_scale
 from shardload.formats.registry import quantizes_activations
-from shardload.integrations.building import build_on_meta
 from shardload.integrations.into import fill_among
-from shardload.integrations.parallelism import Parallelism
 from shardload.loading.checkpoint import Checkpoint, Source, open_among
 from shardload.loading.destinations import Device, resolve_device
 from shardload.loading.report import Report
 from shardload.loading.running import Crew
 from shardload.planning.layout import Layout
 from shardload.planning.plan import check_job_size, check_layout
-from shardload.ranks.peers import Timeout, together
-from shardload.ranks.process import default_device, default_group, join_launched_job
+from shardload.ranks.meshes import meshes_among
+from shardload.ranks.peers import Timeout, seconds_in, together
+from shardload.ranks.process import default_group, join_launched_job, rank_device
 
 
 class Loaded(NamedTuple):
@@ -39,7 +38,7 @@ def from_pretrained(
     trust_remote_code: bool = False,
     timeout: Timeout = None,
 ) -> Any:
-    """A checkpoint's transformers model, decoded, in eval mode, with this rank's share of the weights.
+    """Return a checkpoint's transformers model, decoded, in eval mode, with this rank's share of the weights.
 
     If there is a default group, all of its ranks must call this, and then pass the model the same batch.
     Under torchrun, a layout of several ranks starts the default group if need be.
@@ -48,13 +47,15 @@ def from_pretrained(
         source: Anything that `open_checkpoint` takes or returns.
         layout: By default every rank gets the whole model. One that cannot run is refused before any reading.
         dtype: By default the model's. Modules that the model keeps in float32 stay so.
-        device: By default the rank's accelerator, or the CPU.
+        device: By default the accelerator that was set as current, else the rank's own, else the CPU.
         packed: Keep quantized experts packed, and decode those that each batch is routed to. For inference.
         trust_remote_code: Run the modelling code that comes with the checkpoint.
         timeout: How long, in seconds, a slow rank is waited for.
     """
-    started, layout = time.perf_counter(), check_layout(Layout() if layout is None else layout)
-    with together(join_launched_job() if layout.world_size > 1 else default_group(), timeout) as peers:
+    started, layout = time.perf_counter(), Layout() if layout is None else layout
+    alone = isinstance(layout, Layout) and layout.world_size == 1
+    with together(default_group() if alone else join_launched_job(seconds_in(timeout)), timeout) as peers:
+        layout, device = check_layout(layout), _select_device(device)
         checkpoint = open_among(peers, source)
         crew = Crew(peers, checkpoint.files)
         return load_model(crew, checkpoint, layout, started, dtype, device, packed, trust_remote_code).model
@@ -70,14 +71,17 @@ def load_model(
     packed: bool,
     trust_remote_code: bool,
 ) -> Loaded:
-    where, dtype = resolve_device(default_device() if device is None else device), checkpoint.resolve_dtype(dtype)
+    # These need transformers. They are imported within the call, so that all ranks hear if one lacks it.
+    from shardload.integrations.building import build_on_meta
+    from shardload.integrations.parallelism import Parallelism
+
+    where, dtype = _select_device(device), checkpoint.resolve_dtype(dtype)
     peers, model = crew.peers, build_on_meta(checkpoint, dtype, trust_remote_code)
     parallelism = Parallelism(model, checkpoint, layout, peers.rank, packed)
     check_job_size(None, layout, peers.size)
     peers.agree({"the layout": dataclasses.astuple(layout), "the dtype": dtype, "`packed`": packed}, LayoutError)
-    if where.type != "cpu":
-        torch.accelerator.set_device_index(where)
-    parallelism.apply(where)
+    with meshes_among(peers):
+        parallelism.apply(where)
     report = fill_among(crew, model, checkpoint, started, where, rules=layout.rules)
     if parallelism.keeps_packed:
         model.requires_grad_(False)
@@ -93,6 +97,14 @@ def load_model(
             stacklevel=3,
         )
     return Loaded(model, report, parallelism.experts)
+
+
+def _select_device(device: Device) -> torch.device:
+    """Return the model's device, and make it the current one, as NCCL and DTensors expect."""
+    where = resolve_device(rank_device(device))
+    if where.type != "cpu":
+        torch.accelerator.set_device_index(where)
+    return where
 
 
 def _refuse_to_save(*args: object, **options: object) -> None:

@@ -1,16 +1,39 @@
 """Device meshes over the default group, and sums across ranks that autograd can follow."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardload.ranks.peers import Peers
+from shardload.ranks.subgroups import own_subgroup
+
+_PEERS = ContextVar[Peers]("peers")
+
+
+@contextmanager
+def meshes_among(peers: Peers) -> Iterator[None]:
+    """Let `mesh_of` make its groups as part of this call, whose group is the default one."""
+    token = _PEERS.set(peers)
+    try:
+        yield
+    finally:
+        _PEERS.reset(token)
 
 
 def mesh_of(device: torch.device, **sizes: int) -> DeviceMesh:
-    """The last axis runs over adjacent ranks. A first axis, "replica", takes up the ranks that remain."""
-    replicas = dist.get_world_size() // torch.Size(sizes.values()).numel()
-    return init_device_mesh(device.type, (replicas, *sizes.values()), mesh_dim_names=("replica", *sizes))
+    """Return a mesh whose last axis runs over adjacent ranks. A first axis, "replica", takes the ranks that remain."""
+    peers = _PEERS.get()
+    ranks = torch.arange(peers.size, dtype=torch.int, device="cpu").view(-1, *sizes.values())
+    groups = [
+        own_subgroup(peers, ranks.movedim(axis, -1).reshape(-1, size).tolist(), device)
+        for axis, size in enumerate(ranks.shape)
+    ]
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replica", *sizes))
 
 
 class FanOut(torch.autograd.Function):

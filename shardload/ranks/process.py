@@ -2,21 +2,31 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from shardload.errors import LayoutError
-from shardload.ranks.peers import Group
+from shardload.errors import LayoutError, RankError
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+# Each launcher's variables for a process's rank on its node and in the job. Slurm is last, as it may start the others.
+_LAUNCHERS = (
+    ("LOCAL_RANK", None),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_RANK"),
+    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_RANK"),
+    ("MPI_LOCALRANKID", "PMI_RANK"),
+    ("SLURM_LOCALID", "SLURM_PROCID"),
+)
+
+Result = TypeVar("Result")
 
 
-def default_group() -> Group:
+def default_group() -> "dist.ProcessGroup | None":
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
@@ -26,15 +36,37 @@ def default_rank() -> int | None:
 
 
 def default_device() -> torch.device:
-    """This rank's accelerator, or the CPU."""
+    """Return the accelerator that the user has chosen, else this rank's own, else the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return torch.device("cpu")
-    return torch.device(accelerator.type, (_count_in("LOCAL_RANK") or 0) % torch.accelerator.device_count())
+    count = torch.accelerator.device_count()
+    chosen = _chosen_index(accelerator) if count > 1 else 0
+    return torch.device(accelerator.type, _local_rank() % count if chosen is None else chosen)
+
+
+def rank_device(device: torch.device | str | int | None) -> torch.device | str | int:
+    """Return `device`, or the default device where it is None or an accelerator's type with no index."""
+    default = default_device()
+    return default if device is None or str(device) == default.type else device
+
+
+def on_this_stream(device: torch.device, function: Callable[[], Result]) -> Callable[[], Result]:
+    """Wrap a function for another thread, which would otherwise start on the first GPU and its default stream."""
+    if device.type == "cpu":
+        return function
+    stream = torch.accelerator.current_stream(device)
+
+    def wrapped() -> Result:
+        torch.accelerator.set_device_index(device)
+        torch.accelerator.set_stream(stream)
+        return function()
+
+    return wrapped
 
 
 def thread_share(ranks_on_node: int = 1) -> int:
-    """This rank's fair share of the node's cores. `ranks_on_node` is a count known from elsewhere."""
+    """Return this rank's fair share of the node's cores. `ranks_on_node` is a count known from elsewhere."""
     if chosen := _count_in("SHARDLOAD_THREADS"):
         return chosen
     ranks = max(ranks_on_node, next(filter(None, map(_count_in, _LOCAL_SIZE_VARIABLES)), 1))
@@ -45,10 +77,10 @@ def thread_share(ranks_on_node: int = 1) -> int:
 
 
 @contextmanager
-def launched_group() -> Iterator[Group]:
-    """The default group of a command that torchrun started, or None for a process on its own."""
+def launched_group(seconds: float | None) -> Iterator["dist.ProcessGroup | None"]:
+    """Yield the default group of a command that a launcher started, or None for a process on its own."""
     started = default_group() is None
-    group = join_launched_job()
+    group = join_launched_job(seconds)
     try:
         yield group
     finally:
@@ -56,22 +88,47 @@ def launched_group() -> Iterator[Group]:
             dist.destroy_process_group()
 
 
-def join_launched_job() -> Group:
-    """The default group, which is first started if a launcher has set this process up for one."""
-    if default_group() is None and "MASTER_ADDR" in os.environ and "RANK" in os.environ:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    return default_group()
+def join_launched_job(seconds: float | None) -> "dist.ProcessGroup | None":
+    """Return the default group. If a launcher has set this process up for one, first start it, within `seconds`."""
+    if default_group() is not None or "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
+        return default_group()
+    usual = dist.constants.default_pg_timeout
+    limit = timedelta(seconds=min(seconds or math.inf, usual.total_seconds()))
+    try:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=limit)
+    except RuntimeError as error:
+        dist.distributed_c10d._world.group_count = 0  # or a retry would give the group another name than other ranks do
+        raise RankError(
+            f"The job's ranks did not all connect within {limit.total_seconds():g} s: {str(error).splitlines()[0]}"
+        ) from error
+    group = cast(dist.ProcessGroup, default_group())
+    group.set_timeout(usual)  # the limit was only for connecting
+    group.get_group_store().set_timeout(usual)
+    return group
 
 
-def wait_for_first_rank(group: Group, seconds: float) -> None:
-    """Hold the others until rank 0 gets here too. Unlike a barrier, it is safe after a failure."""
-    if group is None:
-        return
-    with suppress(RuntimeError):
-        store = group.get_group_store()
-        if group.rank() == 0:
-            store.set("shardload/first rank is done", "")
-        store.wait(["shardload/first rank is done"], timedelta(seconds=seconds))
+def _chosen_index(accelerator: torch.device) -> int | None:
+    """Return the device that the user gave to `set_device` or `init_process_group`, if any."""
+    module = torch.get_device_module(accelerator)
+    if module.is_initialized():
+        index = torch.accelerator.current_device_index()
+        # A mere query, as many imports make, initializes CUDA too. Unlike `set_device(0)`, it creates no context.
+        has_context = getattr(torch._C, f"_{accelerator.type}_hasPrimaryContext", lambda index: True)
+        if index or has_context(index):
+            return index
+    group = default_group()
+    return None if group is None or group.bound_device_id is None else group.bound_device_id.index
+
+
+def _local_rank() -> int:
+    """Return this process's rank on its node, or else its rank in the job."""
+    rank = default_rank()
+    for local_variable, job_variable in _LAUNCHERS:
+        local, launched_as = _count_in(local_variable), job_variable and _count_in(job_variable)
+        # The children of mp.spawn inherit the variables of the one task that started them all.
+        if local is not None and (rank is None or launched_as in (None, rank)):
+            return local
+    return rank or 0
 
 
 def _count_in(variable: str) -> int | None:
@@ -89,7 +146,7 @@ def _cores_of(pid: int) -> set[int]:
 
 
 def _core_quota() -> float:
-    """A container's CPU limit, which affinity does not show."""
+    """Return a container's CPU limit, which affinity does not show."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return math.ceil(int(quota) / int(period))

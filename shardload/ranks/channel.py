@@ -1,0 +1,216 @@
+"""One rank's end of the control channel, on which the ranks of a call meet and fail together.
+
+A thread owns the connection to rank 0's coordinator. So a signal never tears a message, and a failure is heard while
+the caller is busy. There is no heartbeat to miss: the kernel ends the connection of a process that has died.
+"""
+
+import asyncio
+import queue
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from typing import Any, TypeVar
+
+import msgspec
+import torch.distributed as dist
+
+from shardload.errors import RankError, ShardloadError
+from shardload.ranks import wire
+from shardload.ranks.background import Background
+from shardload.ranks.coordinator import Coordinator
+from shardload.ranks.rendezvous import Connection, Search, join
+from shardload.ranks.wire import GRACE_SECONDS, Arrive, Failed, Go, Issued, Tally, TimedOut
+
+_ISSUE_SECONDS = 10.0  # after a failure, for a collective that first has to connect its ranks
+_CLOSE_SECONDS = 5 * GRACE_SECONDS  # more than the channel's own waits add up to
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _SIGNAL_SECONDS = 5e-5, 5e-3, 0.1
+
+Result = TypeVar("Result")
+
+
+class Channel:
+    """Call `open`, then the same meetings on every rank, and in any case `close`."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self._rank, self._size, self.timeout = group.rank(), group.size(), timeout
+        self._store = group.get_group_store()
+        self._search = Search(self._store, self._rank)
+        self._coordinator: Coordinator | None = None
+        self._loop = asyncio.SelectorEventLoop()
+        self._thread = Background("channel", self._run)
+        self._outbox = asyncio.Queue[wire.Message]()
+        self._closing = asyncio.Event()
+        self._news = queue.SimpleQueue[None]()  # unlike an Event, it survives a KeyboardInterrupt at any point
+        self._verdicts = deque[Go]()
+        self._failure: Failed | None = None
+        self._owed: Background[Any] | None = None
+        self._connected = self._finished = self._unanswered = False
+
+    def open(self) -> None:
+        self._thread.start()
+        self.meet("the start of a call")
+
+    def meet(self, step: str, payload: bytes = b"") -> list[bytes]:
+        """Return every rank's payload, once all are at this step. Raise if one fails, is lost or is too late."""
+        self.check()
+        self._send(Arrive(step, payload))
+        if not self._await_verdict(self.timeout):
+            self._give_up()
+        if not self._verdicts:
+            self.check()
+        return self._verdicts.popleft().payloads
+
+    def issue(self, step: str, collective: Callable[[], Result]) -> Result:
+        """Meet, then call `collective`. It is called on every rank or on none, whatever befalls the callers."""
+        self._owed = owed = Background("collective", collective)
+        self.meet(step)
+        self.wait_until(lambda: not owed.running, owed.wait)
+        self._owed = None
+        result = owed.result()
+        self._send(Issued())
+        return result
+
+    def wait_until(self, done: Callable[[], bool], sleep: Callable[[float], object] = time.sleep) -> None:
+        """Poll a collective, so that Ctrl-C, a failure or the time-out still ends the wait."""
+        deadline, pause = time.monotonic() + self.timeout, _FIRST_POLL_SECONDS
+        while not done():
+            if time.monotonic() > deadline:
+                self._give_up()
+            self.check()
+            sleep(pause)
+            pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
+
+    def check(self, patience: float = 0.0) -> None:
+        """Raise if the call has failed, or does within `patience` seconds."""
+        if patience:
+            self._await_verdict(patience)
+        if failure := self._failure:
+            raise RankError(failure.message, failure.rank)
+
+    def tally(self, amount: int) -> int:
+        """Add to the coordinator's count. Return it on rank 0, and 0 elsewhere."""
+        self.check()
+        self._send(Tally(amount))
+        return self._coordinator.total if self._coordinator else 0
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Tell the others of `error`, and issue any collective that they count on."""
+        if sys.is_finalizing():  # an abandoned generator is being closed, and daemon threads no longer run
+            return
+        self._in_loop(self._leave, None if error is None else self._describe(error))
+        self._thread.wait(_CLOSE_SECONDS)
+        if self._owed is not None and not self._unanswered:
+            self._owed.wait(_ISSUE_SECONDS)
+
+    def _await_verdict(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not (self._failure or self._verdicts):
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            with suppress(queue.Empty):
+                self._news.get(timeout=min(left, _SIGNAL_SECONDS))
+        return True
+
+    def _give_up(self) -> None:
+        """Ask the coordinator who is missing. If it does not answer, that is rank 0."""
+        self._send(TimedOut(self.timeout))
+        reachable = self._connected or self._rank == 0
+        if not self._await_verdict(GRACE_SECONDS if reachable else 0):
+            self._unanswered = True
+            self._fail(Failed(wire.late("0", self.timeout) + ("" if reachable else self._search.obstacle), 0))
+
+    def _describe(self, error: BaseException) -> Failed:
+        if isinstance(error, RankError):
+            return Failed(str(error), error.rank)
+        if isinstance(error, GeneratorExit):
+            reason = "it stopped iterating before the end."
+        else:
+            reason = str(error) if isinstance(error, ShardloadError) else f"{type(error).__name__}: {error}"
+        reason = reason.encode(errors="backslashreplace").decode().removesuffix(": ")
+        return Failed(f"Rank {self._rank} failed: {reason}", self._rank)
+
+    def _fail(self, failure: Failed) -> None:
+        self._failure = self._failure or failure
+        self._news.put(None)
+
+    def _send(self, message: wire.Message) -> None:
+        self._in_loop(self._outbox.put_nowait, message)
+
+    def _in_loop(self, function: Callable[..., object], *args: object) -> None:
+        with suppress(RuntimeError):  # the channel has closed
+            self._loop.call_soon_threadsafe(function, *args)
+
+    # The rest runs on the channel's thread.
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
+
+    def _leave(self, failure: Failed | None) -> None:
+        self._finished = failure is None
+        if failure is not None:
+            self._outbox.put_nowait(failure)
+        self._closing.set()
+
+    async def _serve(self) -> None:
+        async with AsyncExitStack() as cleanup:
+            talking = asyncio.create_task(self._talk(cleanup))
+            talking.add_done_callback(lambda _: self._closing.set())
+            await self._closing.wait()
+            if not (self._finished or self._unanswered):
+                # Stay for the coordinator's receipt. A go may come before it, and with that a collective to issue.
+                await asyncio.wait([talking], timeout=GRACE_SECONDS)
+                self._unanswered |= not talking.done()
+            talking.cancel()
+            await asyncio.wait([talking])
+
+    async def _talk(self, cleanup: AsyncExitStack) -> None:
+        try:
+            reader, writer = await (self._search.connect() if self._rank else self._host(cleanup))
+        except Exception as error:
+            return self._fail(_unreachable(error))
+        self._connected = True
+        sending = asyncio.create_task(self._send_all(writer))
+        try:
+            while isinstance(verdict := await wire.receive(reader), Go):
+                if self._owed is not None:
+                    self._owed.start()
+                self._verdicts.append(verdict)
+                self._news.put(None)
+            self._fail(verdict if isinstance(verdict, Failed) else wire.lost(0))
+        except RuntimeError as error:  # no thread could be started
+            self._fail(self._describe(error))
+        finally:
+            sending.cancel()
+            with suppress(OSError):
+                writer.write_eof()  # a forked child may hold the socket open
+            writer.transport.abort()
+
+    async def _host(self, cleanup: AsyncExitStack) -> Connection:
+        self._coordinator = coordinator = Coordinator(self._store, self._size)
+        cleanup.push_async_callback(coordinator.advertisement.withdraw)
+        await coordinator.start()
+        cleanup.push_async_callback(coordinator.close)
+        cleanup.callback(asyncio.create_task(self._watch_store(coordinator)).cancel)
+        own = msgspec.structs.replace(coordinator.address, hosts=coordinator.address.hosts or ["127.0.0.1"])
+        while not (connection := await join(own, 0)):
+            await asyncio.sleep(_SIGNAL_SECONDS)
+        return connection
+
+    async def _watch_store(self, coordinator: Coordinator) -> None:
+        try:
+            await coordinator.advertisement.watch()
+        except Exception as error:
+            self._outbox.put_nowait(_unreachable(error))
+
+    async def _send_all(self, writer: asyncio.StreamWriter) -> None:
+        while True:
+            wire.send(await self._outbox.get(), writer)
+
+
+def _unreachable(error: Exception) -> Failed:
+    if isinstance(error, RuntimeError):
+        return Failed(f"The group's store was lost, probably with the rank that hosts it: {error}")
+    return Failed(f"The ranks cannot connect to each other: {type(error).__name__}: {error}")

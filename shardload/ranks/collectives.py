@@ -1,0 +1,92 @@
+"""Collectives on the user's group, which every rank issues exactly once or not at all.
+
+A collective that only some ranks issue would pair up with the user's next one, and corrupt it.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardload.errors import RankError
+from shardload.ranks.channel import Channel
+from shardload.ranks.process import default_device, on_this_stream
+from shardload.ranks.wire import GRACE_SECONDS
+
+
+class Collectives:
+    """Each takes and returns CPU tensors, and allocates before the ranks meet, so that a rank can still back out."""
+
+    def __init__(self, group: dist.ProcessGroup, channel: Channel) -> None:
+        self._group, self._channel = group, channel
+        self._work: Any = None
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to(self._device())
+        self._complete(
+            "an all-reduce",
+            tensor.device,
+            lambda: dist.all_reduce(tensor, group=self._group, async_op=True),
+            lambda backend: backend.allreduce([tensor]),
+        )
+        return tensor.cpu()
+
+    def all_to_all(self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
+        outgoing = outgoing.to(self._device())
+        incoming = outgoing.new_empty(sum(received))
+        arguments = (incoming, outgoing, list(received), list(sent))
+        self._complete(
+            "an exchange",
+            outgoing.device,
+            lambda: dist.all_to_all_single(*arguments, group=self._group, async_op=True),
+            lambda backend: backend.alltoall_base(*arguments),
+        )
+        return incoming.cpu()
+
+    def drain(self) -> None:
+        """After a failure, give the last collective a moment. It ends by itself unless a rank is lost or stopped."""
+        deadline = time.monotonic() + GRACE_SECONDS
+        with suppress(RuntimeError):
+            while self._work is not None and not self._work.is_completed() and time.monotonic() < deadline:
+                time.sleep(1e-3)
+        self._work = None
+
+    def _complete(
+        self, step: str, device: torch.device, issue: Callable[[], Any], reissue: Callable[[Any], Any]
+    ) -> None:
+        """If `issue` raises before the backend has counted it, `reissue` goes straight to the backend."""
+        backend: Any = self._group._get_backend(device)
+
+        @torch.inference_mode()
+        def issue_once() -> None:
+            issued = _count_issued(backend)
+            try:
+                self._work = issue()
+            except BaseException:
+                if issued is not None and _count_issued(backend) == issued:
+                    self._work = reissue(backend)
+                raise
+
+        self._channel.issue(step, on_this_stream(device, issue_once))
+        try:
+            self._channel.wait_until(self._work.is_completed)
+            self._work.wait()
+        except RuntimeError as error:
+            self._channel.check(patience=GRACE_SECONDS)  # the backend does not say whose fault it was
+            raise RankError(f"A rank was lost during a collective: {error}") from error
+        self._work = None
+
+    def _device(self) -> torch.device:
+        """An NCCL-only group takes no tensor that is on the CPU."""
+        return torch.device("cpu") if "cpu" in dist.get_backend_config(self._group) else default_device()
+
+
+def _count_issued(backend: Any) -> int | None:
+    """Return the number of collectives that a backend has been given. Gloo and NCCL keep count."""
+    try:
+        return int(backend._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return None

@@ -1,0 +1,181 @@
+"""How the ranks of a call find rank 0: through one key in the group's store, which rank 0 then deletes.
+
+Calls are matched by being made at the same time. A key that a killed job left is overwritten, and until then leads to
+no server that knows its greeting.
+"""
+
+import asyncio
+import fcntl
+import os
+import socket
+import threading
+from contextlib import suppress
+
+import msgspec
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+from shardload.ranks.background import Background
+from shardload.ranks.wire import GRACE_SECONDS, SECRET_BYTES, keep_alive
+
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_KEY, _ABSENT = "shardload/rank 0", "absent"
+_SIOCGIFADDR = 0x8915
+_CONNECT_SECONDS, _LONGEST_POLL_SECONDS = 5.0, 0.05
+
+
+class Address(msgspec.Struct):
+    """Where rank 0 listens. It opens a connection with `greeting`, and a rank answers with `password`."""
+
+    hosts: list[str]
+    port: int
+    greeting: bytes = msgspec.field(default_factory=lambda: os.urandom(SECRET_BYTES))
+    password: bytes = msgspec.field(default_factory=lambda: os.urandom(SECRET_BYTES))
+
+
+def listen(backlog: int) -> tuple[socket.socket, Address]:
+    """Listen on gloo's interface, if one is chosen. Otherwise listen on all, as a TCP store does, and name no host."""
+    if host := _gloo_host():
+        listener = socket.create_server((host, 0), backlog=backlog)
+    else:
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        listener = socket.create_server(("", 0), family=family, backlog=backlog, dualstack_ipv6=both)
+    return listener, Address([host] if host else [], listener.getsockname()[1])
+
+
+class Advertisement:
+    """Keeps rank 0's address in the store until it is withdrawn."""
+
+    def __init__(self, store: Store, address: Address) -> None:
+        self._withdrawn = threading.Event()
+        self._thread = Background("store", lambda: self._keep(store, address))
+        self._thread.start()
+
+    async def watch(self) -> None:
+        """Raise the store's error, if it has one before the address is withdrawn."""
+        await self._thread.ended()
+        self._thread.result()
+
+    async def withdraw(self) -> None:
+        self._withdrawn.set()
+        await self._thread.ended(GRACE_SECONDS)
+
+    def _keep(self, store: Store, address: Address) -> None:
+        hosts = address.hosts or [*_routes_to(_hosts_of(store)), socket.gethostname()]
+        record = msgspec.json.encode(msgspec.structs.replace(address, hosts=hosts)).decode()
+        store.set(_KEY, record)
+        # It is set again, since an earlier call that a frozen store held up may yet delete it.
+        while not self._withdrawn.wait(1.0):
+            store.set(_KEY, record)
+        store.delete_key(_KEY)
+
+
+class Search:
+    """A rank's search for rank 0. `obstacle` says what has held it up, for the message after a time-out."""
+
+    def __init__(self, store: Store, rank: int) -> None:
+        self._store, self._rank = store, rank
+        self.obstacle = ""
+
+    async def connect(self) -> Connection:
+        pause = 1e-3
+        while True:
+            address = await self._read_address()
+            if address and (connection := await join(address, self._rank)):
+                return connection
+            if address:
+                self.obstacle = (
+                    f" Nothing answered on its port {address.port} at {', '.join(address.hosts)}; "
+                    "GLOO_SOCKET_IFNAME chooses the network interface."
+                )
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
+
+    async def _read_address(self) -> Address | None:
+        reading = Background("store", self._look_up)
+        reading.start()
+        try:
+            await reading.ended(1.0)
+            self.obstacle = " The group's store does not answer." if reading.running else self.obstacle
+            await reading.ended()
+        finally:
+            await reading.ended(GRACE_SECONDS)
+        return reading.result()
+
+    def _look_up(self) -> Address | None:
+        # `get` would block the store's client if the key were missing. This reads it, and changes nothing.
+        record = self._store.compare_set(_KEY, _ABSENT, _ABSENT)
+        if record == _ABSENT.encode():
+            return None
+        address = msgspec.json.decode(record, type=Address)
+        # Rank 0 often hosts the store, and may know itself only by a loopback address.
+        return msgspec.structs.replace(address, hosts=_resolved([*address.hosts, *_hosts_of(self._store)]))
+
+
+async def join(address: Address, rank: int) -> Connection | None:
+    """Connect to the first of rank 0's hosts that greets as it should. Return None if none admits this rank."""
+    attempts = [asyncio.create_task(_greeted(host, address)) for host in address.hosts]
+    connection = None
+    try:
+        with suppress(EOFError, OSError):
+            for attempt in asyncio.as_completed(attempts):
+                if greeted := await attempt:
+                    reader, writer = greeted
+                    keep_alive(writer)
+                    writer.write(address.password + rank.to_bytes(4))
+                    await reader.readexactly(1)
+                    connection = greeted
+                    break
+    finally:
+        for task in attempts:
+            if not task.cancel() and not task.cancelled() and (other := task.result()) and other is not connection:
+                other[1].transport.abort()
+    return connection
+
+
+async def _greeted(host: str, address: Address) -> Connection | None:
+    """Rank 0 speaks first, so nothing is ever sent to another server that has taken over a stale port."""
+    with suppress(EOFError, OSError):
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            reader, writer = await asyncio.open_connection(host, address.port)
+            greeting = None
+            try:
+                greeting = await reader.readexactly(SECRET_BYTES)
+            finally:
+                if greeting != address.greeting:
+                    writer.transport.abort()
+            return (reader, writer) if greeting == address.greeting else None
+    return None
+
+
+def _gloo_host() -> str | None:
+    """Return the IPv4 address of the interface that GLOO_SOCKET_IFNAME names, if it has one."""
+    if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        with suppress(OSError), socket.socket() as probe:
+            return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24])
+    return None
+
+
+def _hosts_of(store: Store) -> list[str]:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return [store.host] if isinstance(store, TCPStore) else []
+
+
+def _resolved(hosts: list[str]) -> list[str]:
+    found: list[str] = []
+    for host in hosts:
+        with suppress(OSError):
+            found += (str(each[4][0]) for each in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+    return list(dict.fromkeys(found))
+
+
+def _routes_to(hosts: list[str]) -> list[str]:
+    """Return the addresses from which this host reaches these. Connecting a UDP socket sends nothing."""
+    found = []
+    for host in _resolved(hosts):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))
+            found.append(probe.getsockname()[0])
+    return found

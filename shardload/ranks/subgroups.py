@@ -1,0 +1,61 @@
+"""Subgroups of the default group, which are made once and on all ranks alike."""
+
+import time
+from datetime import timedelta
+from functools import partial
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from shardload.ranks.peers import Peers
+from shardload.ranks.process import on_this_stream
+
+
+def own_subgroup(peers: Peers, partition: list[list[int]], device: torch.device) -> dist.ProcessGroup:
+    """Divide the default group into evenly spaced subgroups, unless an earlier call has, and return this rank's."""
+    if peers.channel is None or len(partition) == 1:
+        return cast(dist.ProcessGroup, peers.group)
+    own = next(ranks for ranks in partition if peers.rank in ranks)
+    description = f"shardload {own[0]}:{own[-1]}/{len(own)}"
+    known = [group for group in c10d._world.pg_map if group.group_desc == description]
+    # After a failure, or after the user has destroyed a group, only some ranks may have theirs.
+    names = peers.gather(known[-1].group_name if known else None, str | None, "a list of process groups")
+    if all(names[rank] is not None and names[rank] == names[ranks[0]] for ranks in partition for rank in ranks):
+        return known[-1]
+    make = partial(_make_all, partition, peers.rank, description, peers.channel.timeout)
+    group = peers.channel.issue("the making of process groups", on_this_stream(device, make))
+    peers.channel.meet("the use of new process groups")
+    return group
+
+
+def _make_all(partition: list[list[int]], rank: int, description: str, timeout: float) -> dist.ProcessGroup:
+    """Make every subgroup, and only then raise any error, since the other ranks wait within `new_group`.
+
+    torch names groups by counting them. The count must come out the same on every rank, or no later group connects.
+    """
+    usual = c10d._get_default_timeout(dist.get_backend())
+    seconds = min(timeout, usual.total_seconds())
+    errors: list[BaseException] = []
+    for number, ranks in enumerate(partition, start=c10d._world.group_count):
+        started = time.monotonic()
+        for _ in range(2):
+            try:
+                dist.new_group(ranks, timedelta(seconds=seconds), group_desc=description)
+                break
+            except BaseException as error:
+                errors.append(error)
+                if _named(number) or time.monotonic() - started >= seconds:
+                    break
+                c10d._world.group_count = number
+        c10d._world.group_count = number + 1
+        if rank in ranks and (own := _named(number)):
+            own.set_timeout(usual)  # the call's time-out was only for connecting
+    if errors:
+        raise errors[0]
+    return cast(dist.ProcessGroup, own)
+
+
+def _named(number: int) -> "dist.ProcessGroup | None":
+    return next((group for group, name in c10d._world.pg_names.items() if name == str(number)), None)
