@@ -15,7 +15,7 @@ from shardload.verify.oracle import PLAIN, Oracle
 from shardload.versions import OLDEST, has_version, release_of, require
 from tests.checking import assert_same_weights
 from tests.making import COMMITTED, ROOT, edited_json, named, packed_config, write, write_moe
-from tests.models import TOKENS, error_of, tiny_model
+from tests.models import COMMON, STACKED, TOKENS, error_of, tiny_model
 from tests.ranks import on_ranks
 from tests.running import output_of
 
@@ -186,6 +186,18 @@ def test_a_layout_is_right_or_names_the_transformers_that_it_needs(tmp_path):
                 assert error_of(result, model(TOKENS).logits.detach()) <= 1e-4, layout
             else:
                 assert f"needs transformers {oldest} or later" in result, layout
+
+
+def test_a_family_whose_tensor_parallel_plan_was_mended_later_is_right_or_says_when(tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("granitemoe_swa", **COMMON, **STACKED)).eval()
+    model.save_pretrained(tmp_path)
+    for (result,) in on_ranks(2, logits_or_refusals, tmp_path, [Layout(tp=2)]):
+        if has_version("transformers", "5.23"):
+            assert error_of(result, model(TOKENS).logits.detach()) <= 1e-4
+        else:
+            assert "for granitemoe_swa needs transformers 5.23 or later" in result
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")

@@ -5,13 +5,28 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardload.errors import LayoutError
 from shardload.planning.layout import Layout
 from shardload.ranks.meshes import mesh_of
-from shardload.versions import has_version
+from shardload.versions import has_version, require
 
 # The first versions of transformers to have each of these.
 _MESH_MANAGER, _EXPANDED_PLANS = "5.19", "5.23"
 EXPERT_PARALLELISM = REPEATED_HEADS = "5.25"
+# Before these versions, transformers' tensor-parallel plan for the model type fails in the first forward pass.
+_MENDED_PLANS = {
+    **dict.fromkeys(("granite_swa", "granitemoe_swa", "hy_v4", "mimo_v2_flash"), "5.23"),
+    **dict.fromkeys(("inkling_mm_model", "inkling_text"), "5.25"),
+    "gemma4": "5.25.1",
+}
+
+
+def check_tensor_plan(config: Any) -> None:
+    """Refuse a model whose tensor-parallel plan is known not to run in the installed transformers."""
+    if config.model_type == "gemma4" and not config.text_config.hidden_size_per_layer_input:
+        return  # only its per-layer embeddings fail
+    if oldest := _MENDED_PLANS.get(config.model_type):
+        require("transformers", f"A tp above 1 for {config.model_type}", oldest, LayoutError)
 
 
 def expanded(model: Any, plan: dict[str, str]) -> dict[str, str]:

@@ -121,6 +121,7 @@ class Parallelism:
 
     def _tensor_plan(self) -> dict[str, str]:
         model, tp = self._model, self._layout.tp
+        plans.check_tensor_plan(model.config)
         language_model = _language_prefixes(model)
         inside_experts = re.compile(r"(^|\.)experts(\.|$)")
         taken = {*self._experts, *(self._ep_plan if self._natively_parallel else ())}
