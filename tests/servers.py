@@ -1,7 +1,8 @@
-"""Real servers on loopback: a web server that can misbehave and play the Hub, and SeaweedFS for S3."""
+"""Real servers on loopback: a web server that can misbehave and play the Hub or a bucket, and SeaweedFS for S3."""
 
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -14,14 +15,18 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
 WEED = shutil.which("weed", path=f"{sys.prefix}/seaweedfs/bin:{os.environ['PATH']}")
 
 
 class WebServer(ThreadingHTTPServer):
-    """Serves `folder` by range under /files, and as the Hub's org/model, whose files are redirected to `cdn`."""
+    """Serves `folder` by range under /files, as the Hub's org/model at `commit`, and as s3://models/moe.
+
+    As the Hub, it redirects weights to `cdn` if there is one, and small files to another path of its own. An address
+    is signed for the range that it was asked with, and expires when the CDN's `signature` changes.
+    """
 
     daemon_threads, request_queue_size = True, 256
 
@@ -29,9 +34,31 @@ class WebServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
         self.delay, self.token, self.cdn, self.signature = 0, None, None, "signature-1"
+        self.commit, self.older, self.knows_head = COMMIT, {}, True
         self.fault = lambda name: None
+        self.refusal = lambda path: None
+        """Gives a status and headers for any request, or "reset"."""
+        self.limits, self._windows = {}, {}
+        """For "api" and "resolvers", how many requests are allowed in how many seconds."""
+        self.markers, self.statuses = [], []
         self.requests, self.sent, self.running, self.most_at_once = [], 0, 0, 0
         self.lock, self.over = threading.Lock(), threading.Event()
+
+    def asked(self, part):
+        return [path for path, _ in self.requests if part in path]
+
+    def push(self, folder, commit):
+        self.older[self.commit] = self.folder
+        self.folder, self.commit = Path(folder), commit
+
+    def seconds_barred(self, kind):
+        if kind not in self.limits:
+            return 0
+        with self.lock:
+            (allowed, seconds), now = self.limits[kind], time.monotonic()
+            end, used = self._windows.get(kind, (0, 0))
+            end, used = self._windows[kind] = (end, used + 1) if now < end else (now + seconds, 1)
+        return math.ceil(end - now) if used > allowed else 0
 
     def handle_error(self, request, address):
         if not isinstance(sys.exception(), OSError):
@@ -71,38 +98,82 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _answer(self, path):
-        server = self.server
+        server, query = self.server, parse_qs(urlsplit(self.path).query, keep_blank_values=True)
+        if refusal := server.refusal(path):
+            return self._reset() if refusal == "reset" else self._reply(refusal[0], headers=refusal[1])
         if server.token and self.headers.get("Authorization") != f"Bearer {server.token}":
             return self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
-        if path.startswith("/api/models/org/model/tree/"):
-            return self._reply(200, json.dumps([_tree_entry(each) for each in server.folder.iterdir()]).encode())
-        if match := re.fullmatch("/api/models/org/model(/revision/(.*))?", path):
-            known = match[2] in (None, "main", "v1", COMMIT)
-            body = json.dumps({"id": "org/model", "sha": COMMIT}).encode()
-            return self._reply(200, body) if known else self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        if not (match := re.fullmatch(f"(/files|/signed|/org/model/resolve/{COMMIT})/(.+)", path)):
-            return self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
-        if match[1] == "/signed" and not self.path.endswith(server.signature):
-            return self._reply(403)
-        if server.cdn and path.endswith(".safetensors"):
-            return self._reply(302, headers={"Location": f"{server.cdn.url}/signed/{match[2]}?{server.cdn.signature}"})
-        return self._send_file(server.folder / match[2])
+        if path == "/models":
+            return self._reply(200, _bucket_listing(server, query["prefix"][0]))
+        if match := re.fullmatch("/(files|signed|models/moe)/(.+)", path):
+            if match[1] == "signed" and server.signature not in query:
+                return self._reply(403, b"expired")
+            if "range" in query and query["range"] != [self.headers.get("Range")]:
+                return self._reply(403, b"invalid range")
+            return self._send_file(server.older.get(query.get("commit", [""])[0], server.folder) / match[2])
+        kind = "resolvers" if "/resolve" in path else "api"
+        if seconds := server.seconds_barred(kind):
+            return self._reply(429, headers={"RateLimit": f'"{kind}";r=0;t={seconds}'})
+        routes = {
+            "/api/models/org/model/tree/([^/]+)": self._send_tree,
+            "/api/models/org/model(?:/revision/(.+))?": self._send_revision,
+            "/org/model/resolve/([^/]+)/(.+)": self._resolve,
+            "/api/resolve-cache/models/org/model/([^/]+)/(.+)": self._send_small_file,
+        }
+        for pattern, answer in routes.items():
+            if match := re.fullmatch(pattern, path):
+                commit = server.commit if match[1] in (None, "main", "v1", "refs/pr/1") else match[1]
+                if folder := {**server.older, server.commit: server.folder}.get(commit):
+                    return answer(folder, commit, *match.groups()[1:])
+                return self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        return self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
 
-    def _send_file(self, path):
+    def _send_revision(self, folder, commit):
+        self._reply(200, json.dumps({"id": "org/model", "sha": commit}).encode())
+
+    def _send_tree(self, folder, commit):
+        start, paths = int(self.path.partition("cursor=")[2] or 0), sorted(folder.rglob("*"))
+        page = [_tree_entry(folder, path) for path in paths[start : start + 6]]
+        following = f"{self.server.url}{urlsplit(self.path).path}?cursor={start + 6}"
+        self._reply(
+            200, json.dumps(page).encode(), {"Link": f'<{following}>; rel="next"'} if paths[start + 6 :] else {}
+        )
+
+    def _resolve(self, folder, commit, name):
+        cdn, path = self.server.cdn, folder / name
+        if self.command == "HEAD" and not self.server.knows_head:
+            return self._reply(405)
+        if not path.is_file():
+            return self._reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if not cdn:
+            return self._send_small_file(folder, commit, name)
+        if "lfs" not in _tree_entry(folder, path):
+            return self._reply(307, headers={"Location": f"/api/resolve-cache/models/org/model/{commit}/{quote(name)}"})
+        bound = f"&range={quote(self.headers['Range'])}" if "Range" in self.headers else ""
+        address = f"{cdn.url}/signed/{quote(name)}?{cdn.signature}&commit={commit}{bound}"
+        return self._reply(302, headers={"Location": address, **_hub_headers(folder, commit, name)})
+
+    def _send_small_file(self, folder, commit, name):
+        self._send_file(folder / name, _hub_headers(folder, commit, name))
+
+    def _reset(self):
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close_connection = True
+        self.connection.close()
+
+    def _send_file(self, path, headers=()):
         fault = self.server.fault(path.name)
         if not path.is_file() or isinstance(fault, int):
             return self._reply(fault or 404)
         if fault == "stall":
             self.server.over.wait()
         if fault in ("reset", "stall"):
-            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self.close_connection = True
-            return self.connection.close()
+            return self._reset()
         status = path.stat()
-        headers = {"ETag": f'"{status.st_mtime_ns}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": f'"{status.st_mtime_ns}"', **dict(headers)}
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if not span or fault == "whole":
-            return self._reply(200, path.read_bytes(), headers)
+            return self._reply(200, path.read_bytes(), headers, fault == "cut")
         start, last = int(span[1]), min(int(span[2] or status.st_size), status.st_size - 1)
         if fault == "shifted" and start:  # of the right length, so only Content-Range shows it
             start, last = start - 1, last - 1
@@ -113,7 +184,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status, body=b"", headers=(), cut=False):
         with self.server.lock:
-            self.server.sent += len(body)
+            self.server.sent += len(body) if self.command == "GET" else 0
+            self.server.statuses.append(status)
         self.send_response(status)
         for key, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(key, str(value))
@@ -123,11 +195,51 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[: len(body) // 2] if cut else body)
 
 
-def _tree_entry(path):
+def _tree_entry(folder, path):
+    name = str(path.relative_to(folder))
+    if path.is_dir():
+        return {"type": "directory", "path": name, "size": 0, "oid": "0" * 40}
     data = path.read_bytes()
-    entry = {"type": "file", "path": path.name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+    entry = {"type": "file", "path": name, "size": len(data)}
+    entry["oid"] = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
     large = {"lfs": {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 135}}
     return entry | (large if path.suffix == ".safetensors" else {})
+
+
+def _hub_headers(folder, commit, name):
+    entry = _tree_entry(folder, folder / name)
+    etag = entry.get("lfs", entry)["oid"]
+    return {"X-Repo-Commit": commit, "X-Linked-ETag": f'"{etag}"', "X-Linked-Size": entry["size"]}
+
+
+def _bucket_listing(server, prefix):
+    """ListObjectsV2 with the delimiter "/". The server's `markers` are empty objects that stand for folders."""
+    files = {
+        f"moe/{path.relative_to(server.folder)}": path.stat() for path in server.folder.rglob("*") if path.is_file()
+    }
+    objects = {key: (status.st_size, status.st_mtime_ns) for key, status in files.items()}
+    objects |= dict.fromkeys(server.markers, (0, 0))
+    items = {}
+    for key in sorted(each for each in objects if each.startswith(prefix)):
+        folder, slash, _ = key.removeprefix(prefix).partition("/")
+        items[folder + slash] = (
+            f"<CommonPrefixes><Prefix>{prefix}{folder}/</Prefix></CommonPrefixes>"
+            if slash
+            else f'<Contents><Key>{key}</Key><Size>{objects[key][0]}</Size><ETag>"{objects[key][1]}"</ETag>'
+            "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
+        )
+    return f"<ListBucketResult>{''.join(sorted(items.values()))}</ListBucketResult>".encode()
+
+
+def point_hub_at(url, cache, setattr=setattr):
+    from huggingface_hub import constants, hf_api
+
+    setattr(constants, "ENDPOINT", url)
+    setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    setattr(constants, "HF_HUB_CACHE", str(cache))
+    setattr(constants, "HF_HUB_OFFLINE", False)
+    setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    setattr(hf_api.api, "endpoint", url)
 
 
 def free_ports(count):

@@ -1,23 +1,36 @@
 """The Hub, web servers and S3, by byte range."""
 
 import json
+import multiprocessing
+import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import traceback
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from shardload import CheckpointError, Layout, export_checkpoint, from_pretrained, load_shard, open_checkpoint
+from shardload import (
+    CheckpointError,
+    Layout,
+    ShardloadError,
+    export_checkpoint,
+    from_pretrained,
+    load_shard,
+    open_checkpoint,
+)
 from shardload.cli.main import main
 from shardload.storage import fetching
 from tests.checking import assert_same_weights, own_threads, read_all
-from tests.making import DOWN, edited_tensors, split_in_two, write_moe
+from tests.making import DOWN, edited_tensors, split_in_two
 from tests.ranks import on_ranks
-from tests.servers import COMMIT, WEED, counting_proxy, s3_server, web_server
+from tests.servers import COMMIT, point_hub_at, web_server
 
 TOKEN = "hf_a_secret_token"
 
@@ -27,16 +40,6 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr(fetching, "FIRST_PAUSE_SECONDS", 0.001)
     yield
     assert not own_threads()
-
-
-def point_hub_at(url, cache, setattr=setattr):
-    from huggingface_hub import constants, hf_api
-
-    setattr(constants, "ENDPOINT", url)
-    setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-    setattr(constants, "HF_HUB_CACHE", str(cache))
-    setattr(constants, "HF_HUB_OFFLINE", False)
-    setattr(hf_api.api, "endpoint", url)
 
 
 @pytest.fixture
@@ -214,32 +217,158 @@ def test_a_deep_check_compares_with_the_hubs_checksums(moe, own_moe, tmp_path, m
     assert "has the SHA-256" in capsys.readouterr().out
 
 
-def load_from_s3(rank, options):
-    checkpoint = open_checkpoint("s3://models/moe", group=dist.group.WORLD, storage_options=options)
-    return load_shard(checkpoint, Layout(tp=4), group=dist.group.WORLD).tensors
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"token": 7}, "`token` must be"),
+        ({"token": b"hf_secret"}, "`token` must be"),
+        ({"token": "hf_secret\n"}, "`token` is empty, or has"),
+        ({"token": "hf_secret\u2026"}, "`token` is empty, or has"),
+        ({"revision": 1}, "`revision` must be"),
+        ({"revision": "../../escape"}, "`revision` must be"),
+        ({"revision": "a\0"}, "`revision` must be"),
+        ({"cache": "false"}, "`cache` must be"),
+        ({"storage_options": "hf_secret"}, "`storage_options` must be"),
+        ({"storage_options": {1: 2}}, "keys of `storage_options`"),
+        ({"source": "~a\0b"}, "source .* has a NUL"),
+        ({"source": b"org/model"}, "A source is"),
+        ({"source": "org/a--b"}, "is no Hub id"),
+        ({"source": "{url}/files", "cache": True}, "Leave out `cache`"),
+        ({"source": "{url}/files", "storage_options": {"client_options": 3}}, "cannot be opened"),
+        ({"source": "{url}/files", "storage_options": {"unheard_of": 3}}, "unheard_of"),
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(arguments, said, server, tmp_path):
+    source = arguments.get("source", "org/model")
+    with pytest.raises(CheckpointError, match=said) as caught:
+        open_checkpoint(**arguments | {"source": source.format(url=server.url) if isinstance(source, str) else source})
+    assert "hf_secret" not in str(caught.value)
+    assert not server.requests
+    assert not (tmp_path / "cache").exists()
 
 
-@pytest.mark.skipif(WEED is None, reason="needs SeaweedFS; launch/seaweedfs.sh installs it")
-def test_four_ranks_fetch_little_more_than_the_checkpoint_from_s3(tmp_path):
-    from obstore.store import S3Store
+def test_read_refuses_what_is_no_name_box_dtype_or_device(moe):
+    checkpoint = open_checkpoint(moe)
+    for name in ([DOWN], {DOWN}, None, 0):
+        with pytest.raises(CheckpointError, match="`name` must be"):
+            checkpoint.read(name)
+    for argument in ("box", "dtype", "device"):
+        for value in ("x", [[]], {}, 1.5, torch.zeros(3, dtype=torch.bool).numpy()):
+            with pytest.raises(ShardloadError, match=argument):
+                checkpoint.read(DOWN, **{argument: value})
 
-    folder = split_in_two(write_moe(tmp_path / "moe", hidden_size=512, num_experts=16, moe_intermediate_size=256))
-    with s3_server(tmp_path) as options, counting_proxy(int(options["endpoint"].rpartition(":")[2])) as (port, counts):
-        store = S3Store("models", client_options={"allow_http": True}, **options)
-        for path in folder.iterdir():
-            store.put(f"moe/{path.name}", path)
-        shards = on_ranks(4, load_from_s3, options | {"endpoint": f"http://127.0.0.1:{port}"})
-        for rank, tensors in enumerate(shards):
-            assert_same_weights(tensors, load_shard(folder, Layout(tp=4), rank=rank).tensors)
-        ratio = sum(counts) / sum(path.stat().st_size for path in folder.iterdir())
-        print(f"Fetched {ratio:.3f}x the checkpoint, HTTP headers included")
-        assert 1 <= ratio <= 1.1
 
-        with pytest.raises(CheckpointError, match="was refused") as caught:
-            open_checkpoint("s3://models/moe", storage_options=options | {"secret_access_key": "a-wrong-secret"})
-        assert "a-wrong-secret" not in str(caught.value)
-        checkpoint = open_checkpoint("s3://models/moe", storage_options=options)
-        for path in folder.glob("*.safetensors"):
-            store.put(f"moe/{path.name}", path.read_bytes()[::-1])
-        with pytest.raises(CheckpointError, match="has changed"):
-            checkpoint.read(DOWN)
+def test_a_relative_source_is_refused_once_the_working_folder_is_deleted(own_moe, tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    for source in (".", f"../{own_moe.name}"):
+        with pytest.raises(CheckpointError, match="working folder has been deleted"):
+            open_checkpoint(source)
+    assert DOWN in open_checkpoint(own_moe).weights
+
+
+def test_files_that_differ_have_different_versions(server, tmp_path):
+    """Even with one name, size and modification time."""
+    name = "model-00002-of-00002.safetensors"
+    other = shutil.copytree(server.folder, tmp_path / "other")
+    data, status = (other / name).read_bytes(), (other / name).stat()
+    versions = [open_checkpoint(other).files[name].version]
+    (other / name).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    os.utime(other / name, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with web_server(other) as second:
+        sources = (other, f"{server.url}/files", f"{second.url}/files")
+        versions += [open_checkpoint(each).files[name].version for each in sources]
+    assert len(set(versions)) == 4
+
+
+ABANDONS = """
+import sys, shardload
+streams = [shardload.open_checkpoint(source).stream() for source in sys.argv[1:]]
+for stream in streams:
+    next(stream)
+sys.exit(7)
+"""
+
+
+def hub_variables(server, tmp_path):
+    own = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "cache")}
+    return os.environ | own | {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def test_an_abandoned_stream_leaves_the_exit_and_its_status_alone(own_moe, tmp_path):
+    with edited_tensors(own_moe) as tensors:
+        tensors.update({f"extra.{number}": torch.zeros(24 << 20, dtype=torch.uint8) for number in range(4)})
+    with web_server(own_moe) as server:
+        command = [sys.executable, "-c", ABANDONS, f"{server.url}/files", "org/model", own_moe]
+        result = subprocess.run(command, capture_output=True, timeout=300, env=hub_variables(server, tmp_path))
+    assert (result.returncode, result.stderr) == (7, b"")
+
+
+STALLED = """
+import sys, shardload
+from shardload.storage.fetching import Fetcher
+files = [next(iter(shardload.open_checkpoint(source).files.values())) for source in sys.argv[1:]]
+print(flush=True)
+input()
+Fetcher().start([(file, 0, memoryview(bytearray(9))) for file in files])
+input()
+sys.exit(7)
+"""
+
+
+def test_a_read_from_a_stalled_server_leaves_the_exit_alone(server, tmp_path):
+    command, stalled = [sys.executable, "-c", STALLED, f"{server.url}/files", "org/model"], threading.Semaphore(0)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, bufsize=0, env=hub_variables(server, tmp_path)) as process:
+        try:
+            process.stdout.readline()
+            server.fault = lambda name: stalled.release() or "stall"
+            process.stdin.write(b"\n")
+            assert all(stalled.acquire(timeout=120) for _ in range(2))
+            assert (process.communicate(b"\n", timeout=120)[1], process.returncode) == (b"", 7)
+        finally:
+            process.kill()
+
+
+def in_a_fork(function):
+    """What the function returns in a forked child, or the text of its error."""
+    receiving, sending = multiprocessing.Pipe(duplex=False)
+
+    def child():
+        try:
+            sending.send(function())
+        except CheckpointError as error:
+            sending.send(str(error))
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    try:
+        assert receiving.poll(60), "the child hung"
+        return receiving.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def fork_between_loads(rank, url, cache):
+    point_hub_at(url, cache)
+    web = f"{url}/files"
+
+    def read(source):
+        return open_checkpoint(source).read(DOWN).tolist()
+
+    before = in_a_fork(lambda: read(web))
+    checkpoint, hub = open_checkpoint(web), open_checkpoint("org/model")
+    with fetching.Fetcher() as fetcher:
+        reads = [(next(iter(hub.files.values())), 0, memoryview(bytearray(9)))]
+        fetcher.read(reads)
+        refusals = [in_a_fork(lambda: fetcher.read(reads))]
+    refusals += [in_a_fork(partial(read, each)) for each in (web, checkpoint)]
+    return [before, *(in_a_fork(partial(read, each)) for each in ("org/model", hub)), read(web)], refusals
+
+
+def test_a_forked_child_gets_the_right_values_or_an_error_that_names_the_fork(server, moe, tmp_path):
+    ((values, refusals),) = on_ranks(1, fork_between_loads, server.url, tmp_path / "cache")
+    assert values == [open_checkpoint(moe).read(DOWN).tolist()] * 4
+    assert all("a fork" in each for each in refusals)

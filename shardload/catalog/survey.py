@@ -3,11 +3,11 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from shardload.errors import CheckpointError, without_secrets
 from shardload.ranks.peers import Peers
-from shardload.storage.directories import Access, Directory, Entry, LocalDirectory, RemoteDirectory
+from shardload.storage.directories import Access, Address, Directory, Entry, LocalDirectory, RemoteDirectory
 from shardload.storage.files import File
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
@@ -15,7 +15,7 @@ _HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)")
 
 
 class Survey:
-    """Creating one, and each method, involves every rank and takes a fixed number of collectives."""
+    """The ranks' views of one source. Every rank must create it and call each method, since they run collectives."""
 
     def __init__(self, peers: Peers, source: object, access: Access | None = None) -> None:
         self.peers = peers
@@ -29,7 +29,7 @@ class Survey:
         self._copies: dict[str, list[list[int]]] = {}
 
     def sight(self, names: Sequence[str]) -> dict[str, File]:
-        """Those of the files that any rank sees."""
+        """Return those of the files that any rank sees."""
         directory, peers = self.directory, self.peers
         own = {name: directory.file(name) for name in names if directory.has(name)}
         reports = peers.gather(
@@ -56,7 +56,8 @@ class Survey:
         """Ask a remote source for files that its listing may have left out."""
         directory = self.directory
         if isinstance(directory, RemoteDirectory) and (unknown := [each for each in names if not directory.has(each)]):
-            directory.listing |= self.peers.from_first(lambda: directory.look_up(unknown), dict[str, Entry])
+            peers = self.peers
+            directory.listing |= peers.from_first(lambda: directory.look_up(unknown, peers.check), dict[str, Entry])
 
     def require(self, names: Sequence[str]) -> dict[str, File]:
         self.look_up(names)
@@ -76,7 +77,7 @@ class Survey:
         describe: Callable[[str], str],
         canonical: Callable[[File, bytes], bytes] = lambda file, data: data,
     ) -> dict[str, bytes]:
-        """What `read` gives for each file. Copies must agree in its `canonical` form."""
+        """Return what `read` gives for each file. Copies must agree in its `canonical` form."""
         readers = {
             name: [ranks[number * len(ranks) // len(files)] for ranks in self._copies[name]]
             for number, name in enumerate(files)
@@ -91,7 +92,14 @@ class Survey:
             for rank in others:
                 if published[rank][name][1] != published[first][name][1]:
                     raise _disagreement(first, rank, describe(name))
+        self._share_addresses()
         return {name: published[ranks[0]][name][0] for name, ranks in readers.items()}
+
+    def _share_addresses(self) -> None:
+        """Let all ranks use the addresses that any has had signed, so that the job asks once a file."""
+        if isinstance(directory := self.directory, RemoteDirectory):
+            for addresses in self.peers.gather(directory.addresses, dict[str, Address]):
+                directory.addresses.update(addresses)
 
 
 def _disagreement(first: int, second: int, what: str) -> CheckpointError:
@@ -103,32 +111,33 @@ def _locate(peers: Peers, source: object, access: Access) -> Directory:
         raise CheckpointError(
             f"A source is a path, a Hub id, a URL or an open Checkpoint, not a {type(source).__name__}."
         )
-    name = os.fspath(source).removeprefix("file://")
+    access.check()
+    name = os.fsdecode(source).removeprefix("file://")
+    if "\0" in name:
+        raise CheckpointError(f"The source {without_secrets(name)!r} has a NUL character, which no path or URL has.")
     if any(peers.gather(os.path.lexists(os.path.expanduser(name)), bool)):
         if access.revision is not None:
             raise CheckpointError(f"{name} is a local path, which has no revisions. Leave out `revision`.")
         return LocalDirectory(name)
-    peers.agree({"the source": [without_secrets(name), access.revision]}, CheckpointError)
-    directory: RemoteDirectory
+    peers.agree({"the source": [without_secrets(name), access.revision], "`cache`": access.cache}, CheckpointError)
     if isinstance(source, str) and (match := _HUB_ID.fullmatch(name)):
         # Both clients are slow to import.
-        from shardload.storage.hub import HubDirectory, pin_revision
+        from shardload.storage.hub_directory import Pin, open_pinned, pin_revision
 
-        directory = HubDirectory(match[1], peers.from_first(lambda: pin_revision(match[1], access), str), access)
-        return directory if _list(peers, directory) else LocalDirectory(directory.cache)
+        pin = peers.from_first(lambda: pin_revision(match[1], access, peers.check), Pin)
+        return open_pinned(match[1], pin, access, peers.check)
     if _URL.match(name):
         from shardload.storage.objects import ObjectDirectory
 
         if access.revision is not None:
             raise CheckpointError("Only a Hub id has revisions. Leave out `revision`.")
-        if _list(peers, directory := ObjectDirectory(name, access)):
+        if access.cache:
+            raise CheckpointError("Only a Hub id can be cached. Leave out `cache`.")
+        directory = ObjectDirectory(name, access)
+        directory.listing = peers.from_first(lambda: directory.look_up(None, peers.check), dict[str, Entry])
+        if directory.listing:
             return directory
     raise CheckpointError(
         f"{without_secrets(name)} does not exist. Give a folder, a .safetensors file, a Hub id such as "
         "org/model, or an s3:// or https:// address."
     )
-
-
-def _list(peers: Peers, directory: RemoteDirectory) -> Iterable[str]:
-    directory.listing = peers.from_first(directory.look_up, dict[str, Entry])
-    return directory.listing

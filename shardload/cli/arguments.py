@@ -22,6 +22,7 @@ def parser() -> argparse.ArgumentParser:
         added.add_argument("--json", action="store_true", help="print one JSON document instead of tables")
         add = added.add_argument_group("remote sources").add_argument
         add("--revision", help="the Hub's branch, tag or commit")
+        add("--cache", action="store_true", help="download a Hub model into the local cache, and read it there")
         add("--storage-option", type=_option, action="append", default=[], metavar="KEY=VALUE", help="for obstore")
         return added
 
@@ -105,7 +106,7 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
 
 
 def _number_or_word(text: str) -> int | str:
-    """`Layout` judges the value, and words the refusal."""
+    """Pass a word on, so that `Layout` checks it."""
     return int(text) if text.isdecimal() else text
 
 

@@ -55,7 +55,7 @@ def run(args: Namespace) -> int:
 
 
 def _grouped(checkpoint: Checkpoint, key: Callable[[Weight], Key]) -> dict[Key, tuple[int, int, int]]:
-    """The count, elements and stored bytes of the weights with each key."""
+    """Return the count, elements and stored bytes of the weights with each key."""
     totals: dict[Key, tuple[int, int, int]] = {}
     for weight in checkpoint.weights.values():
         count, elements, nbytes = totals.get(group := key(weight), (0, 0, 0))

@@ -24,7 +24,7 @@ from shardload.loading.running import Crew
 from shardload.loading.streaming import Selection, stream_among
 from shardload.ranks.peers import Group, Peers, Timeout, together
 from shardload.ranks.process import thread_share
-from shardload.storage.directories import Access
+from shardload.storage.directories import Access, RemoteDirectory
 
 _COMPARED_BYTES = 16 << 20
 
@@ -40,7 +40,7 @@ class Checkpoint(Catalog):
         dtype: torch.dtype | None = None,
         device: Device = None,
     ) -> torch.Tensor:
-        """One weight, or a box of it, decoded. A box equals that box of the whole, bit for bit."""
+        """Return one weight, or a box of it, decoded. A box equals that box of the whole, bit for bit."""
         weight = self._weight_named(name)
         ranges = as_box(name, weight.shape, box)
         spec = (tuple(map(len, ranges)), self.delivered_dtype(weight, self.resolve_dtype(dtype)))
@@ -57,7 +57,7 @@ class Checkpoint(Catalog):
         exchange: Mode = "auto",
         timeout: Timeout = None,
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each selected tensor under its stored name, unchanged, in storage order, while the next are being read.
+        """Yield each selected tensor under its stored name, unchanged, in storage order, while the next are being read.
 
         `select` is a function of the stored name, a glob, or several names or globs. With a `group`, every rank of
         it must iterate to the end, and each may select its own.
@@ -76,11 +76,13 @@ class Checkpoint(Catalog):
         )
 
     def _weight_named(self, name: str) -> Weight:
+        if not isinstance(name, str):
+            raise CheckpointError(f"`name` must be the name of one weight, not the {type(name).__name__} {name!r:.80}.")
         if name in self._weights:
             return self._weights[name]
-        module = str(name).rpartition(".")[0]
+        module = name.rpartition(".")[0]
         near = [each for each in (f"{name}.weight", f"{module}.weight") if each in self._weights]
-        near = near or difflib.get_close_matches(str(name), self._weights, n=1)
+        near = near or difflib.get_close_matches(name, self._weights, n=1)
         hint = f"Did you mean {near[0]}?" if near else "`weights` lists them."
         raise CheckpointError(f"{self.source} has no weight {name}. {hint}")
 
@@ -95,6 +97,7 @@ def open_checkpoint(
     revision: str | None = None,
     token: str | bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache: bool = False,
     timeout: Timeout = None,
 ) -> Checkpoint:
     """Open a checkpoint, reading only its configs, headers and shapes.
@@ -105,16 +108,23 @@ def open_checkpoint(
         revision: For a Hub id, a branch, tag or commit. It is pinned once, for all ranks.
         token: For a Hub id. By default that of `hf auth login`, or HF_TOKEN.
         storage_options: For an address, the arguments of obstore's `from_url`, such as an endpoint and keys.
+        cache: For a Hub id, first download the weights into huggingface_hub's cache, once a node.
         timeout: How long, in seconds, a slow rank is waited for.
     """
     with together(group, timeout) as peers:
-        return open_among(peers, source, Access(revision, token, storage_options))
+        return open_among(peers, source, Access(revision, token, storage_options, cache))
 
 
 def survey_among(peers: Peers, source: Source, access: Access | None = None) -> Checkpoint | Survey:
     is_open = isinstance(source, Checkpoint)
     peers.agree({"whether the source is a path or an open Checkpoint": is_open}, CheckpointError)
-    return source if isinstance(source, Checkpoint) else Survey(peers, source, access)
+    if not isinstance(source, Checkpoint):
+        return Survey(peers, source, access)
+    if access is not None:
+        access.check()
+        if access.cache and isinstance(source.directory, RemoteDirectory):
+            raise CheckpointError(f"{source.source} is open already, so `cache` cannot apply. Pass its Hub id.")
+    return source
 
 
 def open_surveyed(found: Checkpoint | Survey) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""Where a checkpoint's files are. This is the local kind, and what the Hub's and the object stores' share with it."""
+"""Where a checkpoint's files are: local folders, and the base class for the Hub and for object stores."""
 
 import hashlib
 import os
@@ -6,24 +6,22 @@ import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import msgspec
 
 from shardload.errors import CheckpointError
-from shardload.storage.fetching import REQUEST_BYTES, read_ranges
+from shardload.storage.fetching import Fetcher
 from shardload.storage.files import File, LocalFile
 from shardload.storage.switching import is_present
 from shardload.storage.writer import writing
 
 FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".gguf")
 SNAPSHOT_MANIFEST = "shardload-snapshot.json"
+SIDE_FOLDERS = ("additional_chat_templates",)
 _WEIGHT_SUFFIXES = (*FOREIGN_SUFFIXES, ".safetensors", ".index.json", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot")
-_SIDE_FOLDERS = ("additional_chat_templates",)
-_CHUNK_BYTES = 8 * REQUEST_BYTES
 
 
 class Access(NamedTuple):
@@ -32,6 +30,30 @@ class Access(NamedTuple):
     revision: str | None = None
     token: str | bool | None = None
     storage_options: Mapping[str, Any] | None = None
+    cache: bool = False
+
+    def check(self) -> None:
+        """Refuse arguments of the wrong kind. Their values are not shown, since they may be secrets."""
+        kinds: dict[str, tuple[Any, str]] = {
+            "revision": (str | None, "a branch, tag or commit, as a string"),
+            "token": (str | bool | None, "a string, True or False"),
+            "storage_options": (Mapping | None, "a dict"),
+            "cache": (bool, "True or False"),
+        }
+        for name, (kind, wanted) in kinds.items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise CheckpointError(f"`{name}` must be {wanted}, not a {type(value).__name__}.")
+        if self.revision and not (self.revision.isprintable() and is_inside(self.revision)):
+            raise CheckpointError(f"`revision` must be a branch, tag or commit, and {self.revision!r} cannot be one.")
+        if not all(isinstance(key, str) for key in self.storage_options or ()):
+            raise CheckpointError("The keys of `storage_options` must be strings.")
+
+
+class Address(NamedTuple):
+    """Where a server has said that a file's bytes are. The URL may be signed, so it belongs in no message."""
+
+    url: str
+    takes_token: bool
 
 
 class Entry(msgspec.Struct, array_like=True):
@@ -44,36 +66,47 @@ class Entry(msgspec.Struct, array_like=True):
 
 class Directory(ABC):
     location: str
-    """For people: it holds no secret."""
+    """The folder's name in messages. It holds no secret."""
     chosen: str | None = None
     """The one file that the source named, if it named no folder."""
+    _side_folder: Path | None = None
 
     @abstractmethod
     def entries(self) -> list[str]:
-        """The names at the top."""
+        """Return the names at the top level."""
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
 
     @abstractmethod
     def file(self, name: str) -> File:
-        """Raises with the likely cause if there is none."""
+        """Return a file, or raise with the likely cause of its absence."""
 
     def path_of(self, name: str) -> str:
         return f"{self.location.rstrip('/')}/{name}"
 
-    def side_files(self) -> list[File]:
-        """The configs, the tokenizer, any code, and all else that is no weight."""
-        names = (name for name in self._side_candidates() if not name.endswith(_WEIGHT_SUFFIXES))
-        return [self.file(name) for name in names if is_inside(name)]
+    def side_files(self, check: Callable[[], None] = lambda: None) -> list[File]:
+        """Return the configs, the tokenizer, any code, and all else that is no weight. `check` may end a wait."""
+        return [self.file(name) for name in self._side_names(self._side_candidates())]
 
-    @cached_property
+    def side_folder(self, check: Callable[[], None] = lambda: None) -> Path:
+        """Return a local folder with the side files, for libraries that read only those."""
+        self._side_folder = self._side_folder or self._gather_side_files(check)
+        return self._side_folder
+
+    @property
     def local_folder(self) -> Path:
-        """A folder with the side files, for libraries that read only those."""
+        return self.side_folder()
+
+    def _gather_side_files(self, check: Callable[[], None]) -> Path:
         folder = temporary_folder(self)
-        for file in self.side_files():
-            copy_file(file, folder)
+        for file in self.side_files(check):
+            copy_file(file, folder, check)
         return folder
+
+    @staticmethod
+    def _side_names(names: Iterable[str]) -> list[str]:
+        return [name for name in names if not name.endswith(_WEIGHT_SUFFIXES) and is_inside(name)]
 
     def _side_candidates(self) -> Iterable[str]:
         return self.entries()
@@ -81,7 +114,12 @@ class Directory(ABC):
 
 class LocalDirectory(Directory):
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        path = Path(os.path.expanduser(source)).absolute()
+        try:
+            path = Path(os.path.expanduser(source)).absolute()
+        except FileNotFoundError:
+            raise CheckpointError(
+                f"The source {source} is a relative path, and the working folder has been deleted. Give a full path."
+            ) from None
         is_file = os.path.lexists(path) and not os.path.isdir(path)
         self.root, self.chosen = (path.parent, path.name) if is_file else (path, None)
         self.location = str(self.root)
@@ -101,12 +139,11 @@ class LocalDirectory(Directory):
     def file(self, name: str) -> File:
         return LocalFile(self.root / name, name)
 
-    @cached_property
-    def local_folder(self) -> Path:
+    def _gather_side_files(self, check: Callable[[], None]) -> Path:
         return self.root
 
     def _side_candidates(self) -> Iterable[str]:
-        nested = (str(path.relative_to(self.root)) for each in _SIDE_FOLDERS for path in self.root.glob(f"{each}/*"))
+        nested = (str(path.relative_to(self.root)) for each in SIDE_FOLDERS for path in self.root.glob(f"{each}/*"))
         return [name for name in (*self.entries(), *nested) if (self.root / name).is_file()]
 
 
@@ -116,10 +153,12 @@ class RemoteDirectory(Directory):
     def __init__(self, location: str, chosen: str | None = None) -> None:
         self.location, self.chosen = location, chosen
         self.listing: dict[str, Entry] = {}
+        self.addresses: dict[str, Address] = {}
+        """The signed addresses that this rank knows, which serve the other ranks too."""
 
     @abstractmethod
-    def look_up(self, names: Iterable[str] | None = None) -> dict[str, Entry]:
-        """Those of `names` that exist, or with None all that can be found."""
+    def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, Entry]:
+        """Return those of `names` that exist, or with None all that can be found."""
 
     @abstractmethod
     def _file(self, name: str, entry: Entry) -> File: ...
@@ -136,31 +175,36 @@ class RemoteDirectory(Directory):
         return self._file(name, self.listing[name])
 
     def _side_candidates(self) -> Iterable[str]:
-        return [*self.entries(), *(name for name in self.listing if name.rpartition("/")[0] in _SIDE_FOLDERS)]
+        return [*self.entries(), *(name for name in self.listing if name.rpartition("/")[0] in SIDE_FOLDERS)]
 
 
 def is_inside(name: str) -> bool:
-    """Judged by the name alone, since the files of a Hub cache are links that lead outside."""
+    """Return whether a name stays in its folder. Links are not followed, since a Hub cache's lead outside."""
     return not (name.startswith("/") or ".." in PurePosixPath(name.replace("\\", "/")).parts or "\0" in name)
 
 
 def temporary_folder(owner: object) -> Path:
-    """It lasts as long as `owner`."""
+    """Return a new folder that lasts as long as `owner`."""
     folder = tempfile.mkdtemp(prefix="shardload-")
-    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    weakref.finalize(owner, _remove_folder, folder, os.getpid())
     return Path(folder)
 
 
-def chunks_of(file: File) -> Iterator[bytes]:
-    for start in range(0, file.size, _CHUNK_BYTES):
-        yield from read_ranges([(file, start, min(_CHUNK_BYTES, file.size - start))])
+def _remove_folder(folder: str, process: int) -> None:
+    if process == os.getpid():  # a forked child must leave its parent's folder
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def copy_file(file: File, folder: Path) -> None:
-    with writing(path := folder / file.name):
+def chunks_of(file: File, check: Callable[[], None] = lambda: None) -> Iterator[memoryview]:
+    with Fetcher(check) as fetcher:
+        yield from fetcher.chunks(file)
+
+
+def copy_file(file: File, folder: Path, check: Callable[[], None] = lambda: None) -> None:
+    with writing(path := folder / file.name), Fetcher(check) as fetcher:
         path.parent.mkdir(exist_ok=True)
         with path.open("wb") as copy:
-            copy.writelines(chunks_of(file))
+            copy.writelines(fetcher.chunks(file))
 
 
 def sha256_of(file: File) -> str:

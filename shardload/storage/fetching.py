@@ -1,11 +1,15 @@
 """Reading many byte ranges at once. Remote ones are concurrent, bounded, retried, and can be given up at any time."""
 
 import asyncio
+import atexit
+import os
 import random
+import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from itertools import groupby
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -18,6 +22,7 @@ REQUEST_BYTES = 4 << 20
 ATTEMPTS = 8
 FIRST_PAUSE_SECONDS = 0.1
 _CHECK_SECONDS = 0.1
+_EXIT_SECONDS = 2
 
 Result = TypeVar("Result")
 Read = tuple[File, int, memoryview]
@@ -38,20 +43,46 @@ class Connections(AsyncExitStack):
         super().__init__()
         self.client: Any = None
         self._slots = asyncio.Semaphore(REQUESTS_AT_ONCE)
+        self._shared: dict[str, asyncio.Task[Any]] = {}
+        self._successes = 0
 
     async def persistently(self, path: str, request: Callable[[], Awaitable[Result]]) -> Result:
-        for attempt in range(ATTEMPTS):
+        """Retry a request, with each attempt counted among the `REQUESTS_AT_ONCE`."""
+
+        async def in_turn() -> Result:
+            async with self._slots:
+                return await request()
+
+        return await self.retrying(path, in_turn)
+
+    async def retrying(self, path: str, request: Callable[[], Awaitable[Result]], attempts: int = ATTEMPTS) -> Result:
+        """Repeat a request that raises `Retry`. A rate limit costs no attempt while other requests get through."""
+        failures, successes = 0, self._successes
+        while True:
             try:
-                async with self._slots:
-                    return await request()
+                result = await request()
             except Retry as failure:
-                reason, pause = str(failure), FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.5, 1.5)
-                pause = max(pause, failure.after_seconds)
-            await asyncio.sleep(pause if attempt < ATTEMPTS - 1 else 0)
-        raise CheckpointError(
-            f"{path} could not be fetched in {ATTEMPTS} attempts: {reason}. Check the address, the network and the "
-            "server, and try again."
-        )
+                reason, wait_seconds = str(failure), failure.after_seconds
+            else:
+                self._successes += 1
+                return result
+            pause = wait_seconds + FIRST_PAUSE_SECONDS * 2**failures * random.uniform(0.5, 1.5)
+            if not wait_seconds or successes == self._successes:
+                failures += 1
+            if failures == attempts:
+                raise CheckpointError(
+                    f"{path} could not be fetched{f' in {attempts} attempts' if attempts > 1 else ''}: {reason}. "
+                    "Check the address, the network and the server, and try again."
+                )
+            successes = self._successes
+            await asyncio.sleep(pause)
+
+    async def once(self, key: str, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+        """Run `work`, or join the run that is under way for the same key."""
+        if key not in self._shared or self._shared[key].done():
+            self._shared[key] = asyncio.create_task(work())
+        result: Result = await self._shared[key]
+        return result
 
 
 class RemoteFile(File):
@@ -62,15 +93,19 @@ class RemoteFile(File):
         return True
 
     async def fetch(self, connections: Connections, offset: int, buffer: memoryview) -> None:
-        """One attempt to fill the buffer."""
+        """Make one attempt to fill the buffer."""
         raise TypeError(f"{type(self).__name__} has no way to fetch.")
 
 
 class Fetcher:
-    """Its thread starts with the first remote or background read. `check` is called while waiting, and may raise."""
+    """Runs reads on a thread, which starts with the first remote or background one and never holds up the exit.
+
+    `check` is called while waiting, and may raise.
+    """
 
     def __init__(self, check: Callable[[], None] = lambda: None) -> None:
-        self._check, self._lock = check, threading.Lock()
+        # The lock is reentrant, since the garbage collector may close an abandoned read on any thread.
+        self._check, self._lock, self._process = check, threading.RLock(), os.getpid()
         self._thread: threading.Thread | None = None
         self._closed = False
 
@@ -83,7 +118,7 @@ class Fetcher:
         self.close()
 
     def read(self, reads: Sequence[Read]) -> None:
-        """From any thread."""
+        """Fill each buffer from its file and offset. Any thread may call this."""
         if any(isinstance(file, RemoteFile) for file, _, _ in reads):
             self.result(self.start(reads))
         else:
@@ -103,31 +138,57 @@ class Fetcher:
 
         return self.submit(read_all)
 
+    def chunks(self, file: File) -> Iterator[memoryview]:
+        """Yield a whole file in order. A remote file's next chunks are fetched meanwhile."""
+        ahead: deque[tuple[Future[Any], memoryview]] = deque()
+        for start in range(0, file.size, REQUEST_BYTES):
+            buffer = memoryview(bytearray(min(REQUEST_BYTES, file.size - start)))
+            if not isinstance(file, RemoteFile):
+                file.read_into([(start, buffer)])
+                yield buffer
+                continue
+            ahead.append((self.start([(file, start, buffer)]), buffer))
+            while len(ahead) >= (REQUESTS_AT_ONCE if start + len(buffer) < file.size else 1):
+                reading, chunk = ahead.popleft()
+                self.result(reading)
+                yield chunk
+
     def submit(self, work: Callable[[Connections], Coroutine[Any, Any, Result]]) -> Future[Result]:
+        self._check_usable()  # before the lock too, which a fork may have copied while it was held
         with self._lock:
-            if self._closed:
-                raise CheckpointError("The read was given up.")
+            self._check_usable()
             if self._thread is None:
                 self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
                 self._loop, self._connections, self._over = self._runner.get_loop(), Connections(), asyncio.Event()
-                self._thread = threading.Thread(target=self._serve, name="shardload-fetcher")
+                self._thread = threading.Thread(target=self._serve, name="shardload-fetcher", daemon=True)
+                _running.add(self)
                 self._thread.start()
             return asyncio.run_coroutine_threadsafe(work(self._connections), self._loop)
 
     def result(self, future: Future[Result]) -> Result:
         while not future.done():
             self._check()
+            self._check_usable()
             wait([future], _CHECK_SECONDS)
         return future.result()
 
-    def close(self) -> None:
-        """Cancels whatever is under way."""
+    def close(self, seconds: float | None = None) -> None:
+        """Cancel whatever is under way, and wait for the thread to end."""
+        if self._process != os.getpid():
+            return
         with self._lock:
             if self._thread is not None and not self._closed:
                 self._loop.call_soon_threadsafe(self._over.set)
             self._closed = True
-        if self._thread is not None:
-            self._thread.join()
+        thread = self._thread
+        if thread and thread.is_alive() and thread is not threading.current_thread() and not sys.is_finalizing():
+            thread.join(seconds)
+
+    def _check_usable(self) -> None:
+        if self._process != os.getpid():
+            raise CheckpointError("This read began before a fork, so only the parent can finish it. Start it again.")
+        if self._closed:
+            raise CheckpointError("The read was given up.")
 
     def _serve(self) -> None:
         async def until_closed() -> None:
@@ -138,12 +199,26 @@ class Fetcher:
                     task.cancel()
                 await asyncio.gather(*others, return_exceptions=True)
 
-        with self._runner:
+        try:
             self._runner.run(until_closed())
+        finally:
+            with suppress(RuntimeError):  # closing starts a thread, which an exiting Python refuses
+                self._runner.close()
+            _running.discard(self)
+
+
+_running: set[Fetcher] = set()
+
+
+@atexit.register
+def _close_abandoned() -> None:
+    """Cancel unfinished reads, since a reply that arrived while Python is torn down could crash the process."""
+    for fetcher in list(_running):
+        fetcher.close(_EXIT_SECONDS)
 
 
 def read_ranges(ranges: Iterable[tuple[File, int, int]], check: Callable[[], None] = lambda: None) -> list[bytes]:
-    """The bytes of each (file, offset, count)."""
+    """Return the bytes of each (file, offset, count)."""
     reads = [(file, offset, memoryview(bytearray(count))) for file, offset, count in ranges]
     with Fetcher(check) as fetcher:
         fetcher.read(reads)

@@ -16,7 +16,7 @@ _NETWORK_FILE_SYSTEMS = (
 
 
 class File:
-    """As it is, a file that only other ranks can see. Those that can be read are subclasses."""
+    """A file of a checkpoint. This base class stands for one that only other ranks can see; subclasses can be read."""
 
     visible = False
     header_crc = 0
@@ -24,10 +24,10 @@ class File:
 
     def __init__(self, name: str, path: str, size: int, version: str = "", sha256: str | None = None) -> None:
         self.name = name
-        """Within the checkpoint, and so the same on every rank."""
+        """The path within the checkpoint, which is the same on every rank."""
         self.path, self.size, self.sha256 = path, size, sha256
         self.version = version
-        """Equal for ranks that see the very same copy."""
+        """Files of one size and version have the same bytes. Equal copies on disks or web servers differ in version."""
 
     @property
     def distant(self) -> bool:
@@ -42,7 +42,7 @@ class File:
         )
 
     def expect_reads(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """A hint that each (offset, count) will be read soon."""
+        """Hint that each (offset, count) will be read soon."""
 
     def changed(self, size: int) -> CheckpointError:
         return CheckpointError(
@@ -64,7 +64,9 @@ class LocalFile(File):
             raise CheckpointError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path} is not a regular file.")
-        super().__init__(name or path.name, str(path), status.st_size, f"{status.st_ino}/{status.st_mtime_ns}")
+        # Copying can keep the modification time, but not the change time.
+        version = f"{status.st_ino}/{status.st_mtime_ns}/{status.st_ctime_ns}"
+        super().__init__(name or path.name, str(path), status.st_size, version)
         self._device, self._modified_ns = status.st_dev, status.st_mtime_ns
 
     @property
@@ -72,7 +74,7 @@ class LocalFile(File):
         return file_system_of(self._device).startswith(_NETWORK_FILE_SYSTEMS)
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
-        """Reads rather than maps: a shrinking file must not be a crash."""
+        """Fill each buffer from its offset. A mapping would crash the process if the file shrank."""
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
@@ -109,6 +111,6 @@ def file_system_of(device: int, mounts: Path = Path("/proc/self/mountinfo")) -> 
 
 
 def local_paths(files: Iterable[File]) -> tuple[str, ...]:
-    """Those of the files that are on a disk, and their folders."""
+    """Return the paths of the files that are on a disk, and of their folders."""
     paths = [file.path for file in files if isinstance(file, LocalFile)]
     return (*dict.fromkeys(map(os.path.dirname, paths)), *paths)

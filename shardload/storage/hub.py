@@ -1,127 +1,222 @@
-"""A model on the Hugging Face Hub, at one commit. Files in the local cache are read there, and the rest by range."""
+"""Requests to the Hugging Face Hub. They run in a `Fetcher`, so every wait can be ended."""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import cached_property, partial
+from typing import Any, TypeVar
+from urllib.parse import quote
 
-import httpx2
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
+import msgspec
+from huggingface_hub import constants, errors, utils
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from shardload.errors import CheckpointError, without_secrets
-from shardload.storage.directories import Access, Entry, RemoteDirectory
-from shardload.storage.fetching import Connections, RemoteFile, Retry
-from shardload.storage.files import File, LocalFile
+from shardload.storage.directories import Address, Entry
+from shardload.storage.fetching import ATTEMPTS, Connections, Fetcher, RemoteFile, Retry
 
+COMMIT_PATTERN = "[0-9a-f]{40}"
 _SILENCE_SECONDS = 30
 _LONGEST_WAIT_SECONDS = 300  # the Hub counts requests in windows of five minutes
+_MOST_REDIRECTS = 10
 _LOG_IN = "If it is private or gated, get access and pass `token`, or run `hf auth login`."
+# huggingface_hub exports its HTTP library, which differs between its major versions.
+_http = utils.httpx  # type: ignore[attr-defined]
+
+Body = TypeVar("Body")
 
 
-def pin_revision(repository: str, access: Access) -> str:
-    """The commit that the revision names now, or last did if the Hub is out of reach."""
-    with _asking(repository, access):
-        return hub.HfApi().resolve_revision(repository, revision=access.revision, token=access.token).resolved
+class NoSuchRevision(CheckpointError):
+    """The Hub knows the model, but not the revision."""
 
 
-class HubDirectory(RemoteDirectory):
-    def __init__(self, repository: str, commit: str, access: Access) -> None:
-        super().__init__(f"{repository}@{commit[:12]}")
-        self._repository, self._commit, self._access = repository, commit, access
-        self.cache = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots", commit)
-
-    def look_up(self, names: Iterable[str] | None = None) -> dict[str, Entry]:
-        """Nothing, if only the cache can be reached."""
-        if names is not None:
-            return {}  # the first listing was complete
-        with _asking(self._repository, self._access):
-            try:
-                options = {"recursive": True, "revision": self._commit, "token": self._access.token}
-                tree = list(hub.list_repo_tree(self._repository, **options))  # type: ignore[arg-type]
-            except (errors.OfflineModeIsEnabled, httpx2.TransportError):
-                if not self.cache.is_dir():
-                    raise
-                return {}
-        files = (each for each in tree if isinstance(each, hub.RepoFile))
-        return {each.path: Entry(each.size, each.blob_id, each.lfs.sha256 if each.lfs else None) for each in files}
-
-    def _file(self, name: str, entry: Entry) -> File:
-        if (self.cache / name).is_file() and (cached := LocalFile(self.cache / name, name)).size == entry.size:
-            cached.version, cached.sha256 = entry.version, entry.sha256
-            return cached
-        url = hub.hf_hub_url(self._repository, name, revision=self._commit)
-        return _HubFile(name, self.path_of(name), entry, url, self._access)
-
-    @cached_property
-    def local_folder(self) -> Path:
-        with _asking(self._repository, self._access):
-            for file in self.side_files():
-                hub.hf_hub_download(self._repository, file.name, revision=self._commit, token=self._access.token)
-        return self.cache
+class _Revision(msgspec.Struct):
+    sha: str
 
 
-class _HubFile(RemoteFile):
-    def __init__(self, name: str, path: str, entry: Entry, url: str, access: Access) -> None:
-        super().__init__(name, path, entry.size, entry.version, entry.sha256)
-        self._url, self._access = url, access
-        # The Hub redirects to a signed address and limits how often it is asked, so that one is kept until it expires.
-        self._signed_url: httpx2.URL | None = None
+class _LargeFile(msgspec.Struct):
+    oid: str
 
-    async def fetch(self, connections: Connections, offset: int, buffer: memoryview) -> None:
+
+class _TreeItem(msgspec.Struct):
+    type: str
+    path: str
+    oid: str = ""
+    size: int = 0
+    lfs: _LargeFile | None = None
+
+
+class HubClient:
+    """Asks the Hub about one model. With `retry=False`, a question fails at the first fault."""
+
+    def __init__(self, repository: str, token: str | bool | None) -> None:
+        self.repository, self._token = repository, token
+        self.addresses: dict[str, Address] = {}
+        """For each /resolve/ URL, where its bytes are. The Hub limits how often it is asked, so these are kept."""
+
+    def commit_of(self, revision: str, check: Callable[[], None], retry: bool) -> str:
+        route = "" if revision == constants.DEFAULT_REVISION else f"/revision/{quote(revision, safe='')}"
+        try:
+            commit = self._ask(route, _Revision, check, retry)[0].sha
+        except NoSuchRevision:
+            raise NoSuchRevision(f"{self.repository} has no revision {revision!r} on the Hub.") from None
+        if not re.fullmatch(COMMIT_PATTERN, commit):
+            raise CheckpointError(f"The Hub gave {commit!r:.80} as a commit of {self.repository}. Check HF_ENDPOINT.")
+        return commit
+
+    def listing_of(self, commit: str, check: Callable[[], None], retry: bool) -> dict[str, Entry]:
+        pages = self._ask(f"/tree/{commit}?recursive=true", list[_TreeItem], check, retry)
+        files = (each for page in pages for each in page if each.type == "file")
+        return {each.path: entry_of(each.size, each.oid, each.lfs.oid if each.lfs else None) for each in files}
+
+    async def address_of(self, connections: Connections, url: str, path: str) -> Address:
+        """Return where a file's bytes are. Requests that need the address at the same time share one question."""
+        if url not in self.addresses:
+            sign = partial(self._sign, connections, url, path)
+            return await connections.once(url, partial(connections.retrying, path, sign))
+        return self.addresses[url]
+
+    @asynccontextmanager
+    async def request(
+        self, connections: Connections, method: str, address: Address, span: str = "", seconds: float = _SILENCE_SECONDS
+    ) -> AsyncIterator[Any]:
+        """Yield the reply. A GET follows redirects, and the client drops the token when one leaves the host."""
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span}"} if span else {})
         if connections.client is None:
             connections.client = hub.get_async_session()
             connections.push_async_callback(connections.client.aclose)
-        span, signed = f"{offset}-{offset + len(buffer) - 1}", self._signed_url
-        headers = {} if signed else build_hf_headers(token=self._access.token, library_name="shardload")
-        headers |= {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
-        request = {"headers": headers, "timeout": _SILENCE_SECONDS, "follow_redirects": True}
+        options = {"headers": headers | (self._headers if address.takes_token else {}), "timeout": seconds}
         try:
-            async with connections.client.stream("GET", signed or self._url, **request) as reply:
-                self._check(reply, span, signed is not None)
-                filled = 0
-                async for chunk in reply.aiter_raw():
-                    if (filled := filled + len(chunk)) > len(buffer):
-                        break
-                    buffer[filled - len(chunk) : filled] = chunk
-        except (httpx2.HTTPError, OSError) as error:
-            raise Retry(_reason(error, self._access)) from None
+            async with connections.client.stream(
+                method, address.url, follow_redirects=method == "GET", **options
+            ) as reply:
+                yield reply
+        except errors.OfflineModeIsEnabled:
+            raise CheckpointError(
+                f"{without_secrets(address.url)} is not in the local cache, and HF_HUB_OFFLINE is set."
+            ) from None
+        except (_http.InvalidURL, _http.UnsupportedProtocol) as error:
+            raise CheckpointError(f"The Hub cannot be asked: {self._redacted(error)} Check HF_ENDPOINT.") from None
+        except (_http.HTTPError, OSError) as error:
+            raise Retry(self._redacted(f"{type(error).__name__}: {error}".strip(": "))) from None
+
+    def failure(self, reply: Any, path: str) -> Retry | CheckpointError:
+        """Return what to raise for an unwanted reply, with the Hub's own reason."""
+        status, code = reply.status_code, reply.headers.get("X-Error-Code")
+        stated = (reply.headers.get(each) for each in ("X-Error-Code", "X-Error-Message", "Content-Range"))
+        reason = self._redacted(" ".join([f"the server answered {status}", *filter(None, stated)])).rstrip(".")
+        if status == 429:
+            return Retry(f"{reason}, which is its rate limit", _seconds_to_wait(reply.headers))
+        if status in (206, 408) or status >= 500:
+            return Retry(reason, _seconds_to_wait({"Retry-After": reply.headers.get("Retry-After")}))
+        if code == "RepoNotFound":
+            return CheckpointError(f"{path} does not exist, as a folder here or on the Hub: {reason}. {_LOG_IN}")
+        advice = {200: "It ignores byte ranges, so use `hf download`.", 401: _LOG_IN, 403: _LOG_IN}.get(status, "")
+        kind = NoSuchRevision if code == "RevisionNotFound" else CheckpointError
+        return kind(f"{path} cannot be fetched from the Hub: {reason}. {advice}".strip())
+
+    @cached_property
+    def _headers(self) -> dict[str, str]:
+        try:
+            headers: dict[str, str] = build_hf_headers(token=self._token, library_name="shardload")
+        except OSError as error:
+            raise CheckpointError(f"`token` cannot be found: {error}") from None
+        if not re.fullmatch(r"Bearer [!-~]+", headers.get("authorization", "Bearer none")):
+            raise CheckpointError("`token` is empty, or has a space or a character that no token has. Copy it again.")
+        return headers
+
+    def _ask(self, route: str, kind: type[Body], check: Callable[[], None], retry: bool) -> list[Body]:
+        """Return each page of the API's answer."""
+        first = f"{constants.ENDPOINT}/api/models/{self.repository}{route}"
+        seconds = _SILENCE_SECONDS if retry else constants.HF_HUB_ETAG_TIMEOUT
+
+        async def page(connections: Connections, url: str) -> tuple[Body, str | None]:
+            address = Address(url, _http.URL(url).netloc == _http.URL(first).netloc)
+            async with self.request(connections, "GET", address, seconds=seconds) as reply:
+                if reply.status_code != 200:
+                    raise self.failure(reply, self.repository)
+                try:
+                    body = msgspec.json.decode(await reply.aread(), type=kind)
+                except msgspec.DecodeError as error:
+                    raise Retry(f"the reply is not the Hub's ({error})") from None
+                return body, str(reply.url.join(reply.links["next"]["url"])) if "next" in reply.links else None
+
+        async def pages(connections: Connections) -> list[Body]:
+            found: dict[str, Body] = {}
+            url: str | None = first
+            while url and url not in found:
+                request = partial(page, connections, url)
+                body, following = await connections.retrying(self.repository, request, ATTEMPTS if retry else 1)
+                found[url], url = body, following
+            return list(found.values())
+
+        with Fetcher(check) as fetcher:
+            return fetcher.result(fetcher.submit(pages))
+
+    async def _sign(self, connections: Connections, url: str, path: str) -> Address:
+        """Ask with no Range, since an address that is signed for one range serves no other."""
+        address = Address(url, takes_token=True)
+        for _ in range(_MOST_REDIRECTS):
+            async with self.request(connections, "HEAD", address) as reply:
+                await reply.aread()  # so that the connection is kept
+            if (target := reply.next_request) is None:
+                # The host serves the file itself. A mirror may know no HEAD.
+                if reply.status_code not in (200, 405, 501):
+                    raise self.failure(reply, path)
+                break
+            address = Address(str(target.url), "Authorization" in target.headers)
+            if target.url.netloc != reply.url.netloc and "/resolve/" not in target.url.path:
+                break
+        self.addresses[url] = address
+        return address
+
+    def _redacted(self, text: object) -> str:
+        return without_secrets(str(text), [self._headers.get("authorization", "").removeprefix("Bearer ")])
+
+
+class HubFile(RemoteFile):
+    def __init__(self, client: HubClient, commit: str, name: str, path: str, entry: Entry) -> None:
+        super().__init__(name, path, entry.size, entry.version, entry.sha256)
+        self._client, self._url = client, hub.hf_hub_url(client.repository, name, revision=commit)
+
+    async def fetch(self, connections: Connections, offset: int, buffer: memoryview) -> None:
+        client, span = self._client, f"{offset}-{offset + len(buffer) - 1}"
+        whole = len(buffer) == self.size  # then one request is all that the file needs
+        address = Address(self._url, True) if whole else await client.address_of(connections, self._url, self.path)
+        async with client.request(connections, "GET", address, "" if whole else span) as reply:
+            status, stated = reply.status_code, reply.headers.get("Content-Range", "")
+            if status == 206 and (size := stated.rpartition("/")[2]).isdecimal() and int(size) != self.size:
+                raise self.changed(int(size))
+            if not (stated.startswith(f"bytes {span}/") if status == 206 else status == 200 and whole):
+                raise self._failure(reply, address)
+            filled = 0
+            async for chunk in reply.aiter_bytes():
+                if (filled := filled + len(chunk)) > len(buffer):
+                    break
+                buffer[filled - len(chunk) : filled] = chunk
         if filled != len(buffer):
             raise Retry(f"a reply had {filled} bytes, not {len(buffer)}")
-        if reply.url.netloc != httpx2.URL(self._url).netloc:
-            self._signed_url = reply.url
 
-    def _check(self, reply: httpx2.Response, span: str, signed: bool) -> None:
-        status, stated = reply.status_code, reply.headers.get("Content-Range", "")
-        if status == 206 and (size := stated.rpartition("/")[2]).isdecimal() and int(size) != self.size:
-            raise self.changed(int(size))
-        if stated.startswith(f"bytes {span}/") if status == 206 else (status, span) == (200, f"0-{self.size - 1}"):
-            return
-        if status in (206, 408, 429) or status >= 500 or (signed and status != 200):
-            self._signed_url = None if 400 <= status < 408 else self._signed_url
-            wait = re.search(r"t=(\d+)", f"t={reply.headers.get('Retry-After')} {reply.headers.get('RateLimit')}")
-            seconds = min(int(wait[1]), _LONGEST_WAIT_SECONDS) if wait and status == 429 else 0
-            raise Retry(f"the server answered {status} {stated}".strip(), seconds)
-        advice = "It ignores byte ranges, so use `hf download`." if status == 200 else _LOG_IN
-        raise CheckpointError(f"{self.path} cannot be fetched: the server answered {status}. {advice}")
+    def _failure(self, reply: Any, address: Address) -> Retry | CheckpointError:
+        client, status = self._client, reply.status_code
+        signed = address.url != self._url or reply.history
+        if signed and status in (400, 401, 403, 404, 410) and "X-Error-Code" not in reply.headers:
+            # The address has expired. Another request may have replaced it already.
+            if client.addresses.get(self._url) is address:
+                del client.addresses[self._url]
+            return Retry(f"the server answered {status} to the Hub's signed address")
+        return client.failure(reply, self.path)
 
 
-@contextmanager
-def _asking(repository: str, access: Access) -> Iterator[None]:
-    try:
-        yield
-    except errors.RevisionNotFoundError:
-        raise CheckpointError(f"{repository} has no revision {access.revision!r} on the Hub.") from None
-    except errors.RepositoryNotFoundError:
-        raise CheckpointError(f"{repository} does not exist, as a folder here or on the Hub. {_LOG_IN}") from None
-    except (httpx2.HTTPError, OSError, ValueError, errors.RevisionResolutionError) as error:
-        raise CheckpointError(
-            f"{repository} does not exist as a folder here, and the Hub did not give it ({_reason(error, access)}). "
-            "Check the name and the network; offline, it must be in the local cache."
-        ) from None
+def entry_of(size: int, git_id: str, sha256: str | None) -> Entry:
+    """Return a file's entry. Its version is the hash of its content, which also names it in the cache."""
+    return Entry(size, sha256 or git_id, sha256)
 
 
-def _reason(error: Exception, access: Access) -> str:
-    return without_secrets(f"{type(error).__name__}: {error}".strip(": "), [access.token, hub.get_token()])
+def _seconds_to_wait(headers: Any) -> int:
+    """Read `Retry-After: 4`, or the `RateLimit: "api";r=0;t=4` of each limit that is used up."""
+    stated = re.findall(r"^\d+$", headers.get("Retry-After") or "")
+    stated += re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit") or "")
+    stated = stated or re.findall(r"\bt=(\d+)", headers.get("RateLimit") or "")
+    return min(max(map(int, stated), default=0), _LONGEST_WAIT_SECONDS)

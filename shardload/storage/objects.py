@@ -3,14 +3,15 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit, urlunsplit
 
 from shardload.errors import CheckpointError, without_secrets
-from shardload.storage.directories import SNAPSHOT_MANIFEST, Access, Entry, RemoteDirectory
+from shardload.storage.aws_profiles import profile_options
+from shardload.storage.directories import SIDE_FOLDERS, SNAPSHOT_MANIFEST, Access, Entry, RemoteDirectory
 from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 from shardload.storage.files import File
 
@@ -30,6 +31,8 @@ _SIDE_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"),
 )
 _SECRET_OPTIONS = re.compile("key|token|secret|sas|password|authorization", re.IGNORECASE)
+# obstore starts its threads with the first request, and a forked child has none of them.
+_process_with_threads: int | None = None
 
 
 class _Refused(CheckpointError):
@@ -38,7 +41,7 @@ class _Refused(CheckpointError):
 
 class ObjectDirectory(RemoteDirectory):
     def __init__(self, url: str, access: Access) -> None:
-        options = dict(access.storage_options or {})
+        options, self._note = dict(access.storage_options or {}), ""
         self._secrets = list(_secrets_in({**os.environ, **options}))
         try:
             parts = urlsplit(url)
@@ -46,37 +49,50 @@ class ObjectDirectory(RemoteDirectory):
             chosen = unquote(last) if last.endswith((".safetensors", ".index.json")) else None
             parts = parts._replace(path=folder if chosen else parts.path.rstrip("/"))
             self._is_web = parts.scheme in ("http", "https")
+            if parts.scheme in ("s3", "s3a"):
+                from_profile, self._note = profile_options(options)
+                options |= from_profile
             self._store = _open_store(urlunsplit(parts), self._is_web, options)
         except Exception as error:
             raise CheckpointError(f"{without_secrets(url)} cannot be opened: {self._reason(error)}.") from None
         super().__init__(without_secrets(urlunsplit(parts._replace(query="", fragment=""))), chosen)
 
-    def look_up(self, names: Iterable[str] | None = None) -> dict[str, Entry]:
-        with Fetcher() as fetcher:
+    def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, Entry]:
+        with Fetcher(check) as fetcher:
             if names is None and not self._is_web:
                 return fetcher.result(fetcher.submit(lambda each: each.persistently(self.location, self._list)))
             wanted = [*_CONFIGS, *([self.chosen] if self.chosen else _WEIGHTS)] if names is None else list(names)
             return fetcher.result(fetcher.submit(partial(self._probe_all, wanted)))
 
+    def side_files(self, check: Callable[[], None] = lambda: None) -> list[File]:
+        self.listing |= self.look_up(_SIDE_FILES, check) if self._is_web else {}
+        return super().side_files()
+
     def _file(self, name: str, entry: Entry) -> File:
         return _ObjectFile(self, name, entry)
-
-    def _side_candidates(self) -> Iterable[str]:
-        self.listing |= self.look_up(_SIDE_FILES) if self._is_web else {}
-        return super()._side_candidates()
 
     async def get(self, name: str, start: int, stop: int) -> tuple[Entry, memoryview]:
         with self._asking(self.path_of(name)):
             reply = await self._store.get_async(name, options={"range": (start, stop)})
-            return _entry(reply.meta), memoryview(await reply.bytes_async())
+            return self._entry(reply.meta), memoryview(await reply.bytes_async())
 
     async def _list(self) -> dict[str, Entry]:
+        """List the top level and the folders of side files."""
         with self._asking(self.location):
-            found = await self._store.list_with_delimiter_async()
-        return {each["path"]: _entry(each) for each in found["objects"]}
+            top = await self._store.list_with_delimiter_async()
+            folders = [each for each in SIDE_FOLDERS if each in top["common_prefixes"]]
+            levels = [top, *[await self._store.list_with_delimiter_async(each) for each in folders]]
+        # A console's "Create folder" makes an empty object, which is listed under the folder's own name.
+        markers = {"", *(each for level in levels for each in level["common_prefixes"])}
+        return {
+            each["path"]: self._entry(each)
+            for level in levels
+            for each in level["objects"]
+            if each["path"] not in markers
+        }
 
     async def _probe_all(self, names: list[str], connections: Connections) -> dict[str, Entry]:
-        """By a GET of one byte, since a signed address allows no HEAD."""
+        """Ask for one byte of each file, since a signed address allows no HEAD."""
         asked = (connections.persistently(self.path_of(name), partial(self.get, name, 0, 1)) for name in names)
         replies = dict(zip(names, await asyncio.gather(*asked, return_exceptions=True), strict=True))
         found = {name: reply[0] for name, reply in replies.items() if not isinstance(reply, BaseException)}
@@ -88,6 +104,13 @@ class ObjectDirectory(RemoteDirectory):
 
     @contextmanager
     def _asking(self, path: str) -> Iterator[None]:
+        global _process_with_threads
+        _process_with_threads = _process_with_threads or os.getpid()
+        if _process_with_threads != os.getpid():
+            raise CheckpointError(
+                f"{path} cannot be read after a fork from a process that has read a URL, since obstore would hang. "
+                'Start this process with "spawn" or "forkserver", or fork before the first read.'
+            )
         try:
             yield
         except (FileNotFoundError, exceptions.NotFoundError):
@@ -97,10 +120,17 @@ class ObjectDirectory(RemoteDirectory):
             if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or re.search(
                 r"40[13] (Forbidden|Unauthorized)", reason
             ):
-                raise _Refused(f"{path} was refused: {reason}. Check the keys in storage_options.") from None
+                raise _Refused(
+                    f"{path} was refused: {reason}. Check the keys in storage_options.{self._note}"
+                ) from None
             if not isinstance(error, exceptions.GenericError | OSError):
                 raise CheckpointError(f"{path} cannot be read by byte range: {reason}.") from None
-            raise Retry(reason) from None
+            raise Retry(f"{reason}.{self._note}".rstrip(".")) from None
+
+    def _entry(self, meta: Mapping[str, Any]) -> Entry:
+        version = (meta["e_tag"] or str(meta["last_modified"])).strip('"')
+        # A web server's ETag may be just a time and a size, which a file at another address can share.
+        return Entry(meta["size"], f"{self.location} {version}" if self._is_web else version)
 
     def _reason(self, error: Exception) -> str:
         # What follows the first paragraph is a dump, and an XML reply may quote the request.
@@ -129,10 +159,6 @@ def _open_store(url: str, is_web: bool, options: dict[str, Any]) -> Any:
     options.setdefault("retry_config", {"max_retries": 0})  # the fetcher retries, also what obstore would not
     # from_url would take some web addresses for buckets, and go looking for their keys.
     return (HTTPStore.from_url if is_web else from_url)(url, **options)
-
-
-def _entry(meta: Mapping[str, Any]) -> Entry:
-    return Entry(meta["size"], (meta["e_tag"] or str(meta["last_modified"])).strip('"'))
 
 
 def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
