@@ -38,8 +38,10 @@ class WebServer(ThreadingHTTPServer):
         self.fault = lambda name: None
         self.refusal = lambda path: None
         """Gives a status and headers for any request, or "reset"."""
-        self.limits, self._windows = {}, {}
+        self.limits, self._windows = {"api": (500, 300), "resolvers": (3000, 300)}, {}
         """For "api" and "resolvers", how many requests are allowed in how many seconds."""
+        self.used_by_others = 0
+        """How much of the first window is gone already."""
         self.markers, self.statuses = [], []
         self.requests, self.sent, self.running, self.most_at_once = [], 0, 0, 0
         self.lock, self.over = threading.Lock(), threading.Event()
@@ -52,11 +54,9 @@ class WebServer(ThreadingHTTPServer):
         self.folder, self.commit = Path(folder), commit
 
     def seconds_barred(self, kind):
-        if kind not in self.limits:
-            return 0
         with self.lock:
             (allowed, seconds), now = self.limits[kind], time.monotonic()
-            end, used = self._windows.get(kind, (0, 0))
+            end, used = self._windows.get(kind, (now + seconds, self.used_by_others))
             end, used = self._windows[kind] = (end, used + 1) if now < end else (now + seconds, 1)
         return math.ceil(end - now) if used > allowed else 0
 

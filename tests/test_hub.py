@@ -108,25 +108,25 @@ def test_a_mirror_that_redirects_to_another_hub_is_asked_once_a_file(hub):
     assert {token for _, token in origin.requests + hub.cdn.requests} == {None}
 
 
-@pytest.mark.parametrize(("kind", "allowed"), [("api", 1), ("resolvers", 2)])
-def test_a_rate_limit_is_waited_out(kind, allowed, hub):
+@pytest.mark.parametrize("kind", ["api", "resolvers"])
+def test_a_rate_limit_is_waited_out(kind, hub):
     """The attempts alone would be used up within half a second."""
-    hub.limits[kind] = (allowed, 2)
+    hub.limits[kind], hub.used_by_others = (20, 2), 20
     assert_loads(hub.folder)
-    assert 1 <= hub.statuses.count(429) <= 8
+    assert 1 <= hub.statuses.count(429) <= 2
 
 
-def test_a_rate_limit_costs_no_attempt_while_other_requests_get_through(hub):
-    hub.cdn, hub.limits["resolvers"] = None, (10**6, 1)
+def test_a_rate_limit_costs_no_attempt_while_other_requests_get_through(hub, monkeypatch):
+    monkeypatch.setattr(fetching, "ATTEMPTS", 3)
     checkpoint = open_checkpoint(MODEL)
-    file, buffer, turns = checkpoint.files[FIRST], memoryview(bytearray(12 * 4096)), threading.Semaphore()
+    file, buffer, turns = checkpoint.files[FIRST], memoryview(bytearray(5 * 4096)), threading.Semaphore()
 
     def one_at_a_time(path):
         if not turns.acquire(blocking=False):
             return 429, {"Retry-After": "1"}
         threading.Timer(0.5, turns.release).start()
 
-    hub.refusal = one_at_a_time
+    hub.cdn.refusal = one_at_a_time
     with fetching.Fetcher() as fetcher:
         fetcher.read([(file, 0, buffer)])
     assert buffer == (hub.folder / FIRST).read_bytes()[: len(buffer)]

@@ -253,7 +253,7 @@ def test_read_refuses_what_is_no_name_box_dtype_or_device(moe):
         with pytest.raises(CheckpointError, match="`name` must be"):
             checkpoint.read(name)
     for argument in ("box", "dtype", "device"):
-        for value in ("x", [[]], {}, 1.5, torch.zeros(3, dtype=torch.bool).numpy()):
+        for value in ("x", [[]], {}, 1.5, torch.zeros(3)):
             with pytest.raises(ShardloadError, match=argument):
                 checkpoint.read(DOWN, **{argument: value})
 

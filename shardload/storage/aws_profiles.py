@@ -45,7 +45,7 @@ def _from_boto3(name: str | None, given: set[str]) -> dict[str, Any]:
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = boto3.Session(profile_name=name)
-    if not name and "default" not in session.available_profiles:
+    if not name and ("default" not in session.available_profiles or session.get_credentials() is None):
         return {}
     if session.get_credentials() is None:
         raise ValueError("it has no keys. Run `aws configure`, or pass keys or skip_signature in storage_options")

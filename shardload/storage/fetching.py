@@ -55,9 +55,9 @@ class Connections(AsyncExitStack):
 
         return await self.retrying(path, in_turn)
 
-    async def retrying(self, path: str, request: Callable[[], Awaitable[Result]], attempts: int = ATTEMPTS) -> Result:
+    async def retrying(self, path: str, request: Callable[[], Awaitable[Result]], retry: bool = True) -> Result:
         """Repeat a request that raises `Retry`. A rate limit costs no attempt while other requests get through."""
-        failures, successes = 0, self._successes
+        attempts, failures, successes = ATTEMPTS if retry else 1, 0, self._successes
         while True:
             try:
                 result = await request()
@@ -67,7 +67,7 @@ class Connections(AsyncExitStack):
                 self._successes += 1
                 return result
             pause = wait_seconds + FIRST_PAUSE_SECONDS * 2**failures * random.uniform(0.5, 1.5)
-            if not wait_seconds or successes == self._successes:
+            if not (retry and wait_seconds) or successes == self._successes:
                 failures += 1
             if failures == attempts:
                 raise CheckpointError(

@@ -14,7 +14,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from shardload.errors import CheckpointError, without_secrets
 from shardload.storage.directories import Address, Entry
-from shardload.storage.fetching import ATTEMPTS, Connections, Fetcher, RemoteFile, Retry
+from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 
 COMMIT_PATTERN = "[0-9a-f]{40}"
 _SILENCE_SECONDS = 30
@@ -147,7 +147,7 @@ class HubClient:
             url: str | None = first
             while url and url not in found:
                 request = partial(page, connections, url)
-                body, following = await connections.retrying(self.repository, request, ATTEMPTS if retry else 1)
+                body, following = await connections.retrying(self.repository, request, retry)
                 found[url], url = body, following
             return list(found.values())
 
