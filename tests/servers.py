@@ -150,7 +150,8 @@ class _Handler(BaseHTTPRequestHandler):
         if "lfs" not in _tree_entry(folder, path):
             return self._reply(307, headers={"Location": f"/api/resolve-cache/models/org/model/{commit}/{quote(name)}"})
         bound = f"&range={quote(self.headers['Range'])}" if "Range" in self.headers else ""
-        address = f"{cdn.url}/signed/{quote(name)}?{cdn.signature}&commit={commit}{bound}"
+        # By another host name, since huggingface_hub 1.x takes any port of its own host for the Hub.
+        address = f"http://localhost:{cdn.server_port}/signed/{quote(name)}?{cdn.signature}&commit={commit}{bound}"
         return self._reply(302, headers={"Location": address, **_hub_headers(folder, commit, name)})
 
     def _send_small_file(self, folder, commit, name):

@@ -41,7 +41,7 @@ def _settings_in(options: Mapping[str, Any]) -> set[str]:
 
 
 def _from_boto3(name: str | None, given: set[str]) -> dict[str, Any]:
-    import boto3  # type: ignore[import-untyped, import-not-found, unused-ignore]
+    import boto3
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = boto3.Session(profile_name=name)

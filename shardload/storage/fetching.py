@@ -8,9 +8,10 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from itertools import groupby
+from queue import Empty, SimpleQueue
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -23,6 +24,7 @@ ATTEMPTS = 8
 FIRST_PAUSE_SECONDS = 0.1
 _CHECK_SECONDS = 0.1
 _EXIT_SECONDS = 2
+_GIVEN_UP = "The read was given up."
 
 Result = TypeVar("Result")
 Read = tuple[File, int, memoryview]
@@ -108,6 +110,7 @@ class Fetcher:
         self._check, self._lock, self._process = check, threading.RLock(), os.getpid()
         self._thread: threading.Thread | None = None
         self._closed = False
+        self._finished: dict[Future[Any], SimpleQueue[None]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -154,6 +157,17 @@ class Fetcher:
                 yield chunk
 
     def submit(self, work: Callable[[Connections], Coroutine[Any, Any, Result]]) -> Future[Result]:
+        """Start some work. Wait for it only with `result`."""
+        future: Future[Result] = Future()
+        finished = self._finished[future] = SimpleQueue()
+
+        async def run() -> None:
+            try:
+                future.set_result(await work(self._connections))
+            except BaseException as error:
+                future.set_exception(error if isinstance(error, Exception) else CheckpointError(_GIVEN_UP))
+            finished.put(None)
+
         self._check_usable()  # before the lock too, which a fork may have copied while it was held
         with self._lock:
             self._check_usable()
@@ -163,13 +177,18 @@ class Fetcher:
                 self._thread = threading.Thread(target=self._serve, name="shardload-fetcher", daemon=True)
                 _running.add(self)
                 self._thread.start()
-            return asyncio.run_coroutine_threadsafe(work(self._connections), self._loop)
+            asyncio.run_coroutine_threadsafe(run(), self._loop)
+        return future
 
     def result(self, future: Future[Result]) -> Result:
-        while not future.done():
+        # Ctrl-C within a future's own wait can leave its lock held, and the thread would then never end.
+        while future in self._finished:
             self._check()
-            self._check_usable()
-            wait([future], _CHECK_SECONDS)
+            try:
+                self._finished[future].get(timeout=_CHECK_SECONDS)
+                del self._finished[future]
+            except Empty:
+                self._check_usable()
         return future.result()
 
     def close(self, seconds: float | None = None) -> None:
@@ -188,7 +207,7 @@ class Fetcher:
         if self._process != os.getpid():
             raise CheckpointError("This read began before a fork, so only the parent can finish it. Start it again.")
         if self._closed:
-            raise CheckpointError("The read was given up.")
+            raise CheckpointError(_GIVEN_UP)
 
     def _serve(self) -> None:
         async def until_closed() -> None:
