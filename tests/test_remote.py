@@ -282,6 +282,8 @@ def test_files_that_differ_have_different_versions(server, tmp_path):
     assert len(set(versions)) == 4
 
 
+# anyio warns if it is cancelled just as it connects.
+PYTHON = (sys.executable, "-Wignore:coroutine 'connect_tcp")
 ABANDONS = """
 import sys, shardload
 streams = [shardload.open_checkpoint(source).stream() for source in sys.argv[1:]]
@@ -300,7 +302,7 @@ def test_an_abandoned_stream_leaves_the_exit_and_its_status_alone(own_moe, tmp_p
     with edited_tensors(own_moe) as tensors:
         tensors.update({f"extra.{number}": torch.zeros(24 << 20, dtype=torch.uint8) for number in range(4)})
     with web_server(own_moe) as server:
-        command = [sys.executable, "-c", ABANDONS, f"{server.url}/files", "org/model", own_moe]
+        command = [*PYTHON, "-c", ABANDONS, f"{server.url}/files", "org/model", own_moe]
         result = subprocess.run(command, capture_output=True, timeout=300, env=hub_variables(server, tmp_path))
     assert (result.returncode, result.stderr) == (7, b"")
 
@@ -318,7 +320,7 @@ sys.exit(7)
 
 
 def test_a_read_from_a_stalled_server_leaves_the_exit_alone(server, tmp_path):
-    command, stalled = [sys.executable, "-c", STALLED, f"{server.url}/files", "org/model"], threading.Semaphore(0)
+    command, stalled = [*PYTHON, "-c", STALLED, f"{server.url}/files", "org/model"], threading.Semaphore(0)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, **pipes, bufsize=0, env=hub_variables(server, tmp_path)) as process:
         try:
