@@ -88,7 +88,7 @@ class Attention(Block):
     def understands(weights: list[Weight]) -> bool:
         # Linear attention often has the usual projections, but they are useless without their convolution and decay.
         linear = any("conv1d" in each.name or "A_log" in each.name for each in weights if not each.role.module)
-        return not linear and _can_cut(weights, {"q_proj", "q_b_proj"}, {"k_proj", "kv_b_proj"}, {"o_proj"})
+        return not linear and _can_cut(weights, ("q_proj", "q_b_proj"), ("k_proj", "kv_b_proj"), ("o_proj",))
 
     def check(self, layout: Layout) -> None:
         if layout.tp == 1 or not self._axes:
@@ -171,7 +171,7 @@ class MLP(Block):
 
     @staticmethod
     def understands(weights: list[Weight]) -> bool:
-        return _can_cut(weights, {"up", "gate_up"}, {"down"})
+        return _can_cut(weights, ("up", "gate_up"), ("down",))
 
     def check(self, layout: Layout) -> None:
         if layout.tp > 1 and any(map(is_projection, self.weights)):
@@ -266,14 +266,15 @@ def check_width(name: str, width: int, unit: int, option: str, parts: int) -> No
         )
 
 
-def _can_cut(weights: list[Weight], *needed: set[str]) -> bool:
-    """Return whether a block has no unknown matrix, or else has a module from each set in `needed`.
+def _can_cut(weights: list[Weight], *needed: tuple[str, ...]) -> bool:
+    """Return whether a block has no unknown matrix, or else has a module from each tuple in `needed`.
 
     Cutting only the known half of an unknown block would give ranks parts that do not fit together.
     """
-    modules = {weight.role.module for weight in weights}
-    has_unknown = "" in modules and any(len(weight.shape) > 1 and not weight.role.module for weight in weights)
-    return not has_unknown or all(modules & each for each in needed)
+    for weight in weights:
+        if not weight.role.module and len(weight.shape) > 1:
+            return all(any(each.role.module in modules for each in weights) for modules in needed)
+    return True
 
 
 def _counted(counts: Mapping[Units, int]) -> str:

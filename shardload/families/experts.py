@@ -81,7 +81,7 @@ class Experts(Block):
         """The experts that can be cut, by id. The key None has the weights that stack all experts."""
         mlps = {}
         for expert, weights in self._by_expert.items():
-            members = [each for each in weights if each.role.expert is not None or is_stacked(each)]
+            members = list(filter(is_stacked, weights)) if expert is None else weights
             if any(map(is_projection, members)) and MLP.understands(members):
                 stacking = self._stacking(members) if expert is None else OUT_IN
                 mlps[expert] = MLP(self.name if expert is None else f"{self.name}.{expert}", members, stacking)
@@ -100,7 +100,7 @@ class Experts(Block):
         """The key None has what every rank needs. That includes input scales, because kernels take their maximum."""
         found: dict[int | None, list[Weight]] = {}
         for weight in self.weights:
-            for_all = is_activation_scale(weight.name) and math.prod(weight.shape) == 1
+            for_all = math.prod(weight.shape) == 1 and is_activation_scale(weight.name)
             found.setdefault(None if for_all else weight.role.expert, []).append(weight)
         return found
 

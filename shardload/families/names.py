@@ -5,7 +5,6 @@ import re
 from functools import lru_cache
 
 import msgspec
-from msgspec.structs import replace
 
 from shardload.families.cuts import Cut, Whole
 from shardload.families.table import DEFAULT, Family
@@ -51,8 +50,8 @@ _MOE = r"(?:mlp|feed_forward|block_sparse_moe|moe|ffn|mixer)"
 _MODULE = r"(?P<module>\w+)\.?(?P<leaf>.*)"
 _TEXT_PREFIX = r"(?:(?:model|language_model|text_model|thinker|llm)\.)*"
 
-_NUMBERED = re.compile(r"((.*?)\.(\d{1,9})\.)(.+)")
-_LAYERS = re.compile(rf"{_TEXT_PREFIX}(mtp\.)?layers")
+_NUMBERED = re.compile(r"(((?:[^.]*\.)+?)(\d{1,9})\.)(.+)")
+_LAYERS = re.compile(rf"{_TEXT_PREFIX}(mtp\.)?layers\.")
 _OUTER = re.compile(rf"({_TEXT_PREFIX}(embed_tokens|lm_head|norm|mtp))\.(.+)")
 _OUTER_KINDS = {"embed_tokens": Kind.EMBEDDING, "lm_head": Kind.HEAD, "norm": Kind.FINAL_NORM}
 _IN_BLOCK = re.compile(rf"(?P<block>\w+)\.{_MODULE}")
@@ -86,7 +85,8 @@ def role_of(name: str, family: Family = DEFAULT) -> WeightRole:
     if match := _NUMBERED.fullmatch(name):
         prefix, layers, number, rest = match.groups()
         if role := _in_layer(family, layers, rest):
-            return replace(role, block=prefix + role.block, layer=int(number))
+            block, layer = prefix + role.block, int(number)
+            return WeightRole(role.kind, block, role.module, role.leaf, role.expert, role.cut, role.mtp, layer)
     if match := _OUTER.fullmatch(_usual(name, family)):
         kind = _OUTER_KINDS.get(match[2], Kind.UNKNOWN)
         return WeightRole(kind, _as_stored(match[1], name), leaf=match[3], mtp=match[2] == "mtp")
@@ -113,7 +113,7 @@ def published_name(name: str, family: Family, stacks_experts: bool) -> str:
 
 @lru_cache(maxsize=1 << 14)
 def _in_layer(family: Family, layers: str, rest: str) -> WeightRole | None:
-    """Return the role of `<layers>.N.<rest>` within its layer, or None if those are not the language model's layers."""
+    """Return the role of `<layers>N.<rest>` within its layer, or None if those are not the language model's layers."""
     if not (stack := _LAYERS.fullmatch(_usual(layers, family))):
         return None
     usual, mtp = _usual(rest, family), bool(stack[1])
