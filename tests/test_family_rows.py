@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardload import Layout, LayoutError, load_shard, open_checkpoint, plan_shard
+from shardload import Layout, LayoutError, export_checkpoint, load_shard, open_checkpoint, plan_shard
 from shardload.families.cuts import Column, Row, Units, Whole
 from shardload.families.table import FAMILIES, KV, Family, Q
 from tests.making import edited_json, named, packed_config, random_packed, write
@@ -100,6 +100,15 @@ def test_its_fused_qkv_stays_packed(toy):
         shard = load_shard(toy, LAYOUT, rank=rank, packed=True, dtype=torch.float32)
         assert torch.equal(shard.tensors[f"{ATTN}.qkv.weight_packed"], qkv_by_hand(parts["weight_packed"], rank))
         assert torch.equal(shard.decode(f"{ATTN}.qkv.weight"), qkv_by_hand(values, rank))
+
+
+def test_an_export_keeps_its_names_and_quantizes_its_projections(toy, tmp_path_factory):
+    exported = tmp_path_factory.mktemp("toy") / "w8a16"
+    export_checkpoint(toy, exported, "w8a16", group_size=-1)
+    weights = open_checkpoint(exported).weights
+    assert {name: each.shape for name, each in weights.items()} == SHAPES
+    quantized = {name.split(".")[-2] for name, each in weights.items() if "weight_packed" in each.parts}
+    assert quantized == {"qkv", "out", "enter", "leave", "fc_in", "fc_out"}
 
 
 def test_a_block_with_a_matrix_that_the_row_lacks_stays_whole(toy):

@@ -12,7 +12,7 @@ from shardload.families.blocks import MLP, check_heads
 from shardload.families.experts import Experts
 from shardload.families.names import role_of
 from shardload.families.rules import CUTS
-from shardload.families.table import KV, Q
+from shardload.families.table import FAMILIES, KV, Q
 from shardload.integrations import parallel_plans as plans
 from shardload.integrations.packed_experts import PackedExperts, Scratch
 from shardload.integrations.pipeline import check_pipeline, make_pipeline
@@ -89,8 +89,9 @@ class Parallelism:
         if self._tp_plan:
             _untie_on_meta(model)
             plans.apply_tensor_plan(model, dense["tp"], {k: v for k, v in self._tp_plan.items() if k in held})
+            in_place = {family.in_place_moe_class for family in FAMILIES.values()}
             for module in model.modules():
-                if type(module).__name__ == "Llama4TextMoe":
+                if type(module).__name__ in in_place:
                     # It adds to this output in place, which autograd forbids on a DTensor's local view.
                     module.shared_expert.register_forward_hook(lambda module, inputs, output: output.clone())
         if self._natively_parallel:
@@ -108,7 +109,8 @@ class Parallelism:
         (blocks,) = ShardingSpec(checkpoint, dataclasses.replace(self._layout, tp=1, pp=1, stage_layers=None)).stages
         roles = ((each, each.weights[0].role) for each in blocks if isinstance(each, Experts))
         by_layer = {role.layer: each for each, role in roles if not role.mtp}
-        layers = {name: role_of(f"{name}.down_proj").layer for name in self._experts}
+        family = checkpoint.model_config.family
+        layers = {name: role_of(f"{name}.down_proj", family).layer for name in self._experts}
         if not layers or len(set(layers.values())) < len(layers) or not set(layers.values()) <= by_layer.keys():
             raise LayoutError(
                 f"{type(self._model).__name__} has no stacked routed experts that {self._layout} could share out or "

@@ -6,26 +6,20 @@ import torch
 
 from shardload.boxes import share
 from shardload.errors import LayoutError
+from shardload.families.table import FAMILIES
 from shardload.planning.layout import Layout
 from shardload.ranks.process import default_group
 from shardload.versions import require
-
-# The tests run each of these. Linear attention is not among them: its cache cannot be stood in for.
-_PIPELINED = (
-    *("llama", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"),
-    *("glm4_moe", "glm_moe_dsa", "llama4_text", "gpt_oss", "granitemoe"),
-)
-# Their layers also hand on the sparse attention's indices.
-_PASS_INDICES = ("glm_moe_dsa",)
 
 
 def check_pipeline(model: Any, layout: Layout) -> None:
     """A stage gets nothing but hidden states, and a model that passes on more would be silently wrong."""
     config = model.config
-    if config.model_type not in _PIPELINED or not hasattr(model, "lm_head") or model.is_remote_code():
+    pipelined = [name for name, family in FAMILIES.items() if family.pipelined]
+    if config.model_type not in pipelined or not hasattr(model, "lm_head") or model.is_remote_code():
         raise LayoutError(
             f"pp={layout.pp} needs a text-only model that transformers' pipeline is known to run rightly "
-            f"({', '.join(_PIPELINED)}), and {type(model).__name__} is not one. Use tp and ep instead."
+            f"({', '.join(pipelined)}), and {type(model).__name__} is not one. Use tp and ep instead."
         )
     stages = [share(config.num_hidden_layers, layout.pp, stage) for stage in range(layout.pp)]
     if not all(stages):
@@ -70,12 +64,12 @@ def make_pipeline(model: Any, mesh: Any) -> None:
 
     model.base_model_prefix = "model"  # Llama 4's text model names one that it does not have
     apply_pipeline_parallelism(model, mesh)
-    base, config = model.model, model.config
+    base, config, family = model.model, model.config, FAMILIES[model.config.model_type]
     types = list(getattr(config, "layer_types", None) or ["full_attention"])
     firsts = {types.index(each) for each in types}
     for index, layer in enumerate(base.layers):
         if isinstance(layer, PipelineIdentityLayer):
-            base.layers[index] = _AbsentLayer(index if index in firsts else None, config.model_type in _PASS_INDICES)
+            base.layers[index] = _AbsentLayer(index if index in firsts else None, family.passes_indices)
     # Later stages get hidden states in place of embeddings, and Granite would scale those again.
     if mesh.get_local_rank() > 0 and hasattr(base, "embedding_multiplier"):
         base.embedding_multiplier = 1.0

@@ -11,6 +11,7 @@ from torch.nn import functional
 from shardload.boxes import Region, joined, narrowed, region_shape, runs_of, whole
 from shardload.errors import LayoutError
 from shardload.families.experts import Experts
+from shardload.families.table import FAMILIES
 from shardload.integrations.expert_stacks import STACK_NAMES
 from shardload.integrations.parallel_plans import EXPERT_PARALLELISM
 from shardload.integrations.slots import Sliced
@@ -18,9 +19,11 @@ from shardload.planning.layout import Layout, Position
 from shardload.ranks.meshes import FanIn, FanOut
 from shardload.ranks.peers import Group
 
+_EXPERTS_CLASSES = {family.experts_class for family in FAMILIES.values()}
+
 
 def is_experts_module(module: nn.Module) -> bool:
-    return hasattr(module, "_apply_gate") or type(module).__name__ == "Llama4TextExperts"
+    return hasattr(module, "_apply_gate") or type(module).__name__ in _EXPERTS_CLASSES
 
 
 def check_replaceable(name: str, module: nn.Module) -> None:
