@@ -187,8 +187,6 @@ def _export(source, format, options):
         folder = Path(temporary, "exported")
         report = export_checkpoint(source, folder, format, **options)
         tensors = _tensors_in(folder)
-        if len(report.files) == 1:  # the release wrote no index for one file, and later versions do
-            (folder / "model.safetensors.index.json").unlink(missing_ok=True)
         aspects = {
             "shapes": _specs(tensors),
             "bytes": {name: _bits(each) for name, each in tensors.items()},

@@ -211,8 +211,7 @@ def test_patterns_change_what_is_quantized_and_side_files_come_along(dense, tmp_
     assert usual == {name for name in open_checkpoint(source).weights if name.endswith("_proj.weight")}
     changed = export_checkpoint(source, tmp_path / "out", "fp8_dynamic", include=["lm_head"], ignore=["*.self_attn"])
     assert changed.errors.keys() == {name for name in usual if "self_attn" not in name} | {"lm_head.weight"}
-    written = ["config.json", "model.safetensors", "model.safetensors.index.json", "tokenizer.json"]
-    assert sorted(os.listdir(tmp_path / "out")) == written
+    assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "model.safetensors", "tokenizer.json"]
     assert (
         "model.layers.1.self_attn.o_proj" in open_checkpoint(tmp_path / "out").config["quantization_config"]["ignore"]
     )

@@ -302,7 +302,7 @@ def test_what_the_first_release_left_half_moved_is_put_back(workplace, models, t
     new = ["additional_chat_templates", "config.json", "model.safetensors"]
     filled(workplace, {"journal": json.dumps(["f00d", new]).encode(), "lock": b"", "f00d/config.json": b"new"})
     (workplace / "old").mkdir()
-    for name in (*new, INDEX, "adapter_model.safetensors", "recipe.yaml"):
+    for name in (*new, "adapter_model.safetensors", "recipe.yaml"):
         (out / name).rename(workplace / "old" / name)
     added = {"additional_chat_templates/later.jinja": b"added after the kill"}
     filled(out, {"model.safetensors": b"new"} | added)
@@ -313,7 +313,11 @@ def test_what_the_first_release_left_half_moved_is_put_back(workplace, models, t
 
 
 def test_files_that_are_added_at_any_step_stay(models, tmp_path):
-    added = {"late.safetensors": b"late", "additional_chat_templates/late.jinja": b"late", "shard-pp.txt": b"late"}
+    added = {
+        "adapter_model.safetensors": b"late",
+        "additional_chat_templates/late.jinja": b"late",
+        "shard-pp.txt": b"late",
+    }
     export(models["B"], tmp_path / "new")
     for first in (export, nothing):
         for step in count():
@@ -348,10 +352,10 @@ def test_a_reader_never_mixes_two_checkpoints(models, tmp_path):
 def test_a_reader_that_has_read_the_old_config_refuses_the_new_weights(models, tmp_path, monkeypatch):
     def overwrite_then_read(*args):
         monkeypatch.undo()
-        export(models["B"], tmp_path)
+        export(models["B"], tmp_path, **SPLIT)
         return finding.read_index(*args)
 
-    export(models["A"], tmp_path)
+    export(models["A"], tmp_path, **SPLIT)
     monkeypatch.setattr(finding, "read_index", overwrite_then_read)
     with pytest.raises(CheckpointError, match=r"config\.json changed while the checkpoint was being opened"):
         open_checkpoint(tmp_path)
@@ -361,6 +365,7 @@ def test_a_reader_that_has_read_the_old_config_refuses_the_new_weights(models, t
 def test_other_safetensors_files_stay_and_are_not_loaded(options, models, tmp_path):
     as_it_is(models["A"], out := tmp_path / "out")
     save_file({"lora_A.weight": torch.ones(2)}, out / "adapter_model.safetensors")
+    save_file({NORM: torch.zeros(8)}, out / "ema.safetensors")
     (out / "other.safetensors.index.json").write_text('{"weight_map": {"a": "adapter_model.safetensors"}}')
     with (out / "log.txt").open("w") as log:
         export(models["B"], out, **options)
@@ -379,7 +384,7 @@ def test_a_damaged_index_or_manifest_removes_nothing_of_the_users(named, models,
     outside, out = filled(tmp_path / "outside", {"x.safetensors": b"mine"}), filled(tmp_path / "out", USERS)
     named = str(outside / "x.safetensors") if named == "ABSOLUTE" else named
     (out / "link").symlink_to(outside)
-    export(models["A"], out)
+    export(models["A"], out, **SPLIT)
     with edited_json(out / INDEX) as index:
         index["weight_map"][NORM] = named
     (out / MANIFEST).write_text(json.dumps({"ranks": [{"file": named, "record": named}, named]}))

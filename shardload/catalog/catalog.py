@@ -40,7 +40,7 @@ class Catalog:
         """The dtype that was asked for, else the config's, else that of most of the stored floats."""
         if dtype is None:
             return self.model_config.dtype or self._commonest_dtype()
-        if dtype not in FLOAT_DTYPES.values():
+        if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES.values():
             raise LayoutError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}.")
         return dtype
 

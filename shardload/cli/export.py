@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
     progress = None if args.json else partial(shared_progress, label="Exporting", in_bytes=False)
     with together(args.group, args.timeout) as peers:
         checkpoint = open_among(peers, args.checkpoint, access_of(args))
-        like = args.like and open_among(peers, args.like, access_of(args)._replace(revision=None))
+        like = args.like and open_among(peers, args.like, access_of(args)._replace(revision=None, cache=False))
         report = export_among(
             peers, checkpoint, args.destination, like or args.format, choices, args.overwrite, progress
         )

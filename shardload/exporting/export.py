@@ -109,8 +109,11 @@ def export_among(
         nbytes = sum(stored_bytes(tensor) for output in blueprint.outputs for tensor in output.tensors())
         if peers.rank == 0:
             _warn(checkpoint, blueprint)
-            _write_documents(folder, blueprint, files, nbytes)
-            publication.check(files)
+            _write_documents(peers, folder, blueprint)
+            # Without an index, a safetensors file of the user's would be taken for part of the export.
+            staying = {path.name for path in publication.destination.glob("*.safetensors*")} - publication.check(files)
+            if len(files) > 1 or staying:
+                _write_index(folder, files, nbytes)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
         with progress(peers, elements) if progress else nullcontext() as advance, torch.inference_mode():
             errors = write_files(crew, folder, own, advance or (lambda count: None))
@@ -147,13 +150,19 @@ def _warn(checkpoint: Checkpoint, blueprint: Blueprint) -> None:
         warnings.warn(note, stacklevel=4)
 
 
-def _write_documents(folder: Path, blueprint: Blueprint, files: Mapping[str, list[Output]], nbytes: int) -> None:
-    for file in blueprint.side_files.side_files() if blueprint.side_files else ():
+def _write_documents(peers: Peers, folder: Path, blueprint: Blueprint) -> None:
+    for file in blueprint.side_files.side_files(peers.check) if blueprint.side_files else ():
         if file.name not in _NOT_COPIED:
-            copy_file(file, folder)
+            copy_file(file, folder, peers.check)
+    for name, document in blueprint.documents.items():
+        _write_json(folder / name, document)
+
+
+def _write_index(folder: Path, files: Mapping[str, list[Output]], nbytes: int) -> None:
     index = {tensor.name: name for name, outputs in files.items() for output in outputs for tensor in output.tensors()}
-    # Even one file gets an index, so that no other safetensors file in the folder is taken for part of the export.
-    indexes = {INDEX: {"metadata": {"total_size": nbytes}, "weight_map": index}}
-    for name, document in {**blueprint.documents, **indexes}.items():
-        with writing(folder / name):
-            (folder / name).write_text(json.dumps(document, indent=2, default=str) + "\n")
+    _write_json(folder / INDEX, {"metadata": {"total_size": nbytes}, "weight_map": index})
+
+
+def _write_json(path: Path, document: object) -> None:
+    with writing(path):
+        path.write_text(json.dumps(document, indent=2, default=str) + "\n")

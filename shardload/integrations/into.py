@@ -17,6 +17,7 @@ from shardload.loading.exchange import Mode
 from shardload.loading.report import Report
 from shardload.loading.running import Crew
 from shardload.ranks.peers import Group, Timeout, together
+from shardload.storage.arguments import as_flag
 
 _PARTLY_WRITTEN = "The destination is now partly written: load a sound checkpoint into it before using it."
 
@@ -49,7 +50,7 @@ def load_into(
     with together(group, timeout) as peers:
         checkpoint = open_among(peers, source)
         crew = Crew(peers, checkpoint.files, exchange)
-        return fill_among(crew, destination, checkpoint, started, resolve_device(device), strict)
+        return fill_among(crew, destination, checkpoint, started, resolve_device(device), as_flag("strict", strict))
 
 
 def fill_among(

@@ -120,8 +120,7 @@ class OneModel:
             return place, file.sha256
         if stamp_of(file) == copy.stamp:
             try:
-                for chunk in chunks_of(file):
-                    self._peers.check()
+                for chunk in chunks_of(file, self._peers.check):
                     digest.update(chunk)
             except CheckpointError as error:
                 raise LayoutError(f"The shards' sources cannot be compared: {error} {_ADVICE}") from None

@@ -12,6 +12,7 @@ from shardload.storage.header import StoredTensor
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER = "adapter_model.safetensors"  # peft saves this beside a model, and it is no part of the model
 _INDEX_SUFFIX = ".safetensors.index.json"
 _NUMBERED = re.compile(r"(.+-)(\d+)-of-(\d{1,6})\.safetensors")
 
@@ -79,6 +80,7 @@ def read_index(path: str, content: dict[str, Any]) -> dict[str, str]:
 
 def unindexed_files(path: str, entries: list[str]) -> list[str]:
     names = [name for name in entries if name.endswith(".safetensors")]
+    names = [name for name in names if name != _ADAPTER] or names
     if not names:
         foreign = [name for name in entries if name.endswith(FOREIGN_SUFFIXES)]
         advice = f", only {listing(foreign)}. shardload unpickles nothing and reads no GGUF: convert them"

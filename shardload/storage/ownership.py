@@ -33,7 +33,7 @@ def superseded(folder: Path, new: Collection[str]) -> set[str]:
         reserved = weights if owned else set()
     else:
         tensors = _tensor_files(folder)
-        owned |= tensors | _quantization_configs(folder)
+        owned |= {INDEX} | tensors | _quantization_configs(folder)
         # Loaders would take these two for part of the new checkpoint, even if it has no such file.
         reserved = {SINGLE_FILE, MODELOPT_CONFIG} | (weights if tensors else set())
     if strangers := _existing(folder, reserved - owned):

@@ -81,7 +81,9 @@ def _json(path: Path) -> dict[str, Any]:
 
 def _files_by_tensor(path: Path) -> Mapping[str, Any]:
     folder = path if path.is_dir() else path.parent
-    entries = [each for each in sorted(path.iterdir()) if each.name[0] != "."] if path.is_dir() else [path]
+    entries = (
+        [each for each in sorted(path.iterdir()) if each.name[0] != "." and each.exists()] if path.is_dir() else [path]
+    )
     indexes = [each for each in entries if each.name.endswith(".safetensors.index.json")]
     if indexes:
         index = _json(min(indexes, key=lambda each: each.name != "model.safetensors.index.json"))["weight_map"]
