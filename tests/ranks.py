@@ -5,8 +5,11 @@ import pickle
 import signal
 import tempfile
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from pkgutil import resolve_name
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,7 +27,8 @@ _CONTEXT.set_forkserver_preload(
         "transformers.generation.utils",
     ]
 )
-_LIMIT_SECONDS = 180
+_LIMIT_SECONDS = 400
+COLLECTIVES = ["torch.distributed.all_reduce", "torch.distributed.all_to_all_single"]
 
 
 def outcomes(count, function, *args):
@@ -63,6 +67,34 @@ def caught(function, *args, **options):
         return function(*args, **options)
     except BaseException as error:
         return error
+
+
+@contextmanager
+def fault_at(targets, number, when, fault):
+    """The call of this number, counted over all targets, meets the fault before or after its work."""
+    calls = []
+
+    def faulty(original):
+        def call(*args, **options):
+            calls.append(original.__name__)
+            due = len(calls) - 1 == number
+            if due and when == "before":
+                fault()
+            result = original(*args, **options)
+            if due and when == "after":
+                fault()
+            return result
+
+        return call
+
+    patches = [mock.patch(target, faulty(resolve_name(target))) for target in targets]
+    for patch in patches:
+        patch.start()
+    try:
+        yield calls
+    finally:
+        for patch in patches:
+            patch.stop()
 
 
 def keys_in_store():

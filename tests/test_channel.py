@@ -15,9 +15,8 @@ import torch.distributed as dist
 from shardload import Layout, LayoutError, RankError, ShardloadError, from_pretrained, load_shard, open_checkpoint
 from shardload.ranks.peers import together
 from tests.checking import assert_same_weights
-from tests.ranks import assert_sums_rightly, caught, keys_in_store, on_ranks, outcomes
+from tests.ranks import COLLECTIVES, assert_sums_rightly, caught, fault_at, keys_in_store, on_ranks, outcomes
 from tests.running import TORCHRUN, run
-from tests.test_recovery import COLLECTIVES, fault_at
 
 KEY = "shardload/rank 0"
 
