@@ -1,5 +1,6 @@
 """Beside an engine: the requirements admit its pins, and what needs a missing or newer library says so."""
 
+import ast
 import json
 import sys
 import tomllib
@@ -70,6 +71,16 @@ def test_the_floors_are_those_that_ci_installs_the_code_checks_and_the_manual_st
     pins = by_name((ROOT / "tests/oldest.txt").read_text().splitlines()[1:])
     del floors["torch"], pins["numpy"]  # CI has one torch, and numpy has no floor
     assert {name: str(each.specifier) for name, each in pins.items()} == {name: f"=={floors[name]}" for name in floors}
+
+
+def test_whatever_is_imported_at_the_top_of_a_module_is_required():
+    imported = set()
+    for path in ROOT.glob("shardload/**/*.py"):
+        for node in ast.parse(path.read_text()).body:
+            imported |= {each.name for each in node.names} if isinstance(node, ast.Import) else set()
+            imported |= {node.module} if isinstance(node, ast.ImportFrom) else set()
+    libraries = {each.partition(".")[0] for each in imported} - sys.stdlib_module_names - {"shardload", "triton"}
+    assert set(map(canonicalize_name, libraries)) <= REQUIRED.keys()
 
 
 WITHOUT_THEM = """
