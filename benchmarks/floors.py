@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from shardload.loading.memory import huge_buffer
+from shardload.core.memory import huge_buffer
 
 CORES = len(os.sched_getaffinity(0))
 _READ_BYTES = 2 << 20

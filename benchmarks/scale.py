@@ -12,7 +12,7 @@ from measuring import MIB, best_runs, table
 from sparse import write_sparse
 
 from shardload import Layout, load_shard, open_checkpoint, plan_shard
-from shardload.planning.schedule import BATCH_BYTES, Request, bands_of, batches_of
+from shardload.core.compile import compile_copies
 from shardload.storage import fetching
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -63,16 +63,9 @@ def projection(full: Path) -> str:
         nbytes = requests = 0
         for stage in range(layout.pp):
             plan = plan_shard(checkpoint, layout, stage * layout.world_size // layout.pp)
-            wanted = [Request(move.weight, move.box, True) for each in plan.tensors.values() for move in each.moves]
-            reads = [
-                read
-                for batch in batches_of(bands_of(wanted, BATCH_BYTES), fetching.REQUEST_BYTES)
-                for read in batch.reads
-            ]
-            nbytes, requests = (
-                nbytes + sum(read.nbytes for read in reads) / layout.pp,
-                requests + len(reads) / layout.pp,
-            )
+            program = compile_copies(plan._copies, batch_bytes=fetching.REQUEST_BYTES)
+            nbytes += program.bytes_read / layout.pp
+            requests += sum(len(batch.reads) for batch in program.batches) / layout.pp
         rows.append(
             (
                 f"`{layout}`",

@@ -1,7 +1,7 @@
 """Arithmetic on index ranges. No I/O and no tensors."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, product
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from shardload.errors import LayoutError
 
@@ -72,14 +72,9 @@ def region_shape(region: Region) -> Shape:
     return tuple([sum(map(len, runs)) for runs in region])
 
 
-def places_of(runs: Runs) -> list[slice]:
-    """Where each run lies when they are laid end to end."""
-    return [slice(stop - len(run), stop) for run, stop in zip(runs, accumulate(map(len, runs)), strict=True)]
-
-
-def region_boxes(region: Region) -> Iterator[tuple[Box, tuple[slice, ...]]]:
-    """Each box of the region, with the place that it takes in the region's tensor."""
-    return zip(product(*region), product(*map(places_of, region)), strict=True)
+def places_of(runs: Runs) -> list[range]:
+    """Return where each run lies when they are laid end to end."""
+    return [range(stop - len(run), stop) for run, stop in zip(runs, accumulate(map(len, runs)), strict=True)]
 
 
 def located(box: Box, region: Region) -> Box:

@@ -10,7 +10,7 @@ import torch
 
 from shardload import Layout, LayoutError, load_shard, open_checkpoint
 from shardload.cli.main import main
-from shardload.loading import staging
+from shardload.core import staging
 from tests.checking import assert_same_weights, same_bits
 from tests.making import COMMITTED, DOWN, EXPERT, edited_json, edited_tensors, split_in_two, write, write_moe
 from tests.test_files import linked_like_a_hub_cache, saved_on_windows, spelled_otherwise, with_stale_files

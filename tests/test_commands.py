@@ -6,7 +6,7 @@ import re
 import pytest
 
 from shardload.cli.main import main
-from shardload.loading.executor import Execution
+from shardload.core.run import Runner
 from tests.making import COMMITTED, DOWN, ROOT, edited_tensors
 from tests.models import dense_model, tiny_model
 from tests.running import output_of, run
@@ -89,13 +89,13 @@ def test_a_users_error_is_one_line_and_status_2(moe, capsys, argv, message):
 
 
 def test_verify_finds_a_single_wrong_element(moe, capsys, monkeypatch):
-    original = Execution.run
+    original = Runner.run
 
-    def corrupting(execution, after_batch):
-        original(execution, after_batch)
-        execution._staging.destinations[0][3, 5] += 1
+    def corrupting(runner, after_batch):
+        original(runner, after_batch)
+        runner.program.destinations[0][3, 5] += 1
 
-    monkeypatch.setattr(Execution, "run", corrupting)
+    monkeypatch.setattr(Runner, "run", corrupting)
     status, printed, _ = call(capsys, "load", moe, "--verify", "--device=cpu")
     assert status == 1
     assert re.search(r"FAILED.* 1 tensors differ: lm_head\.weight on rank 0 \(1 elements\)", printed)

@@ -141,6 +141,7 @@ def test_a_source_tensor_that_is_not_read_may_be_a_destination():
         (lambda ckpt: Layout(ep=torch.tensor([1, 2])), "ep"),
         (lambda ckpt: Layout(align=torch.tensor([1, 2]).numpy()), "align"),
         (lambda ckpt: plan_shard(ckpt, Layout(), 0, dtype=[]), "dtype"),
+        (lambda ckpt: plan_shard(ckpt, Layout(), 0, packed="false"), "packed"),
     ],
 )
 def test_an_argument_of_the_wrong_type_is_named(call, argument, moe):
@@ -150,7 +151,7 @@ def test_an_argument_of_the_wrong_type_is_named(call, argument, moe):
 
 def test_a_reader_thread_sets_its_gpu_before_any_other_cuda_call(moe, monkeypatch):
     """The destinations stay on the CPU, and stand-ins record what each thread asks of CUDA."""
-    from shardload.loading import staging
+    from shardload.core import staging
 
     calls, gpu, init = {}, torch.device("cuda", 3), staging.Staging.__init__
 
@@ -163,13 +164,13 @@ def test_a_reader_thread_sets_its_gpu_before_any_other_cuda_call(moe, monkeypatc
 
     def as_if_on_a_gpu(self, *args):
         init(self, *args)
-        self._callers_stream = mock.Mock(device=gpu)
+        self._gpu = gpu
 
-    for name in ("set_device", "device", "Stream", "stream"):
+    for name in ("set_device", "device", "Stream", "stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, recorder(name))
     monkeypatch.setattr(staging.Staging, "__init__", as_if_on_a_gpu)
-    monkeypatch.setattr(staging, "_PinnedRing", staging.Stage)
-    monkeypatch.setattr(staging, "BATCH_BYTES", 4096)
+    monkeypatch.setattr(staging, "_PinnedStage", staging.Stage)
+    monkeypatch.setattr("shardload.core.compile.BATCH_BYTES", 4096)
     monkeypatch.setenv("SHARDLOAD_THREADS", "3")
     load_shard(moe, Layout())
     assert "set_device" not in [name for name, *_ in calls.pop(threading.current_thread())]

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from shardload import Layout, RankError, export_checkpoint, load_shard
-from shardload.loading.staging import Stage
+from shardload.core.staging import Stage
 from tests.checking import own_threads
 from tests.ranks import outcomes
 
@@ -21,9 +21,9 @@ PHASES = {
     "shapes": "catalog.authority._read_shapes",
     "planning": "loading.sharding.plan_position",
     "allocating": "loading.sharding.allocate",
-    "reading": "loading.exchange._read_for",
+    "reading": "core.exchange._read_for",
     "exchanging": "ranks.peers.Peers.swap",
-    "decoding": "loading.staging.Stage.decode",
+    "decoding": "core.staging.Stage.run",
     "writing": "storage.writer.TensorWriter.write",
 }
 
@@ -90,20 +90,19 @@ def test_a_rank_that_stalls_is_waited_for_up_to_the_time_out(moe, tmp_path):
 
 
 def test_ctrl_c_stops_every_thread_before_the_rest_is_read(moe, monkeypatch):
-    decode, decoded = Stage.decode, []
+    decode, decoded = Stage.run, []
 
-    def interrupting(stage, batch):
+    def interrupting(stage, batch, launches):
         decoded.append(batch)
         if threading.current_thread() is threading.main_thread():
             raise KeyboardInterrupt
         time.sleep(0.05)
-        decode(stage, batch)
+        decode(stage, batch, launches)
 
     monkeypatch.setenv("SHARDLOAD_THREADS", "4")
-    monkeypatch.setattr("shardload.loading.executor.BATCH_BYTES", 2000)
-    monkeypatch.setattr("shardload.loading.staging.BATCH_BYTES", 2000)
-    monkeypatch.setattr(Stage, "decode", interrupting)
+    monkeypatch.setattr("shardload.core.compile.BATCH_BYTES", 2000)
+    monkeypatch.setattr(Stage, "run", interrupting)
     with pytest.raises(KeyboardInterrupt):
         load_shard(moe, Layout())
-    assert sum(batch.nbytes for batch in decoded) < (moe / "model.safetensors").stat().st_size / 2
+    assert sum(batch.staged_bytes for batch in decoded) < (moe / "model.safetensors").stat().st_size / 2
     assert not own_threads()

@@ -1,6 +1,7 @@
 """The Triton kernel gives the CPU's bits: on a GPU if there is one, and else in Triton's interpreter."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from shardload import (
 )
 from shardload.ranks.peers import connected
 from tests.checking import assert_same_weights, own_threads, same_bits, stored_tensors
+from tests.fuzzing import kernel as kernel_fuzzer
 from tests.making import (
     COMMITTED,
     DOWN,
@@ -30,6 +32,7 @@ from tests.making import (
     packed_config,
     random_packed,
     write,
+    write_moe,
 )
 from tests.models import TOKENS, error_of
 from tests.ranks import on_ranks
@@ -49,7 +52,7 @@ def read_with_triton(checkpoint, name, box=None, dtype=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDLOAD_KERNEL", "triton")
         values = checkpoint.read(name, box, dtype=dtype, device=DEVICE)
-    assert gpu.handles(checkpoint.weights[name].encoding, values)
+    assert gpu.reaches(values.device)
     return values.cpu()
 
 
@@ -124,6 +127,27 @@ def test_a_batch_of_many_pieces_goes_into_strided_places(monkeypatch):
 def test_the_kernel_compiles_for_ampere_and_hopper():
     printed = output_of("env", "-u", "TRITON_INTERPRET", "python", "-m", "tests.compiling")
     assert printed.count("sm_80") == printed.count("sm_90") >= 5
+
+
+def test_triton_keeps_weights_packed_as_c_does(monkeypatch):
+    """Random encodings, cuts inside words, finer grids, padding and group indexes."""
+    monkeypatch.setattr(kernel_fuzzer, "DEVICE", DEVICE)
+    for seed in range(40):
+        kernel_fuzzer.repack_case(random.Random(seed), ["native-portable", "triton"], largest=40)
+
+
+def test_launches_follow_the_bytes_and_not_the_number_of_weights(tmp_path, monkeypatch):
+    from shardload.kernels import gpu
+
+    monkeypatch.setenv("SHARDLOAD_KERNEL", "triton")
+    counts = []
+    for experts in (4, 32):
+        source = write_moe(tmp_path / str(experts), num_experts=experts, num_hidden_layers=1, moe_intermediate_size=32)
+        with mock.patch.object(gpu._Launch, "__call__", return_value=None) as launch:
+            for options in ({}, {"packed": True, "regrid": True}):
+                load_shard(source, Layout(tp=2), rank=1, device=DEVICE, **options)
+        counts.append(launch.call_count)
+    assert 0 < counts[0] == counts[1]
 
 
 def on_cpu(tensors):

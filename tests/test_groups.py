@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardload import CheckpointError, Layout, LayoutError, RankError, load_shard, open_checkpoint, resolve_shapes
-from shardload.loading.executor import Execution
+from shardload.core.run import Runner
 from tests.checking import assert_same_weights
 from tests.making import DOWN, EXPERT, edited_json, named, packed_config, random_packed, split_in_two, write, write_moe
 from tests.ranks import on_ranks, outcomes
@@ -156,9 +156,9 @@ def misbehave_on_rank_one(rank, source, fault, timeout=None):
         "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
         "stall": lambda: time.sleep(3),
     }
-    run = Execution.run
+    run = Runner.run
     faulty = lambda *args: (faults[fault]() if rank == 1 else None, run(*args))  # noqa: E731
-    with mock.patch.object(Execution, "run", faulty):
+    with mock.patch.object(Runner, "run", faulty):
         try:
             outcome = load_shard(source, Layout(ep=3), group=dist.group.WORLD, timeout=timeout).experts
         except (RankError, ZeroDivisionError) as error:

@@ -80,7 +80,7 @@ def test_a_shard_is_freed_as_soon_as_it_is_dropped(moe):
 def test_threads_give_the_same_result_and_none_is_left(moe, monkeypatch):
     expected, before = load_shard(moe, Layout()).tensors, threading.active_count()
     monkeypatch.setenv("SHARDLOAD_THREADS", "5")
-    monkeypatch.setattr("shardload.loading.staging.BATCH_BYTES", 4096)
+    monkeypatch.setattr("shardload.core.compile.BATCH_BYTES", 4096)
     assert_same_weights(load_shard(moe, Layout()).tensors, expected)
     assert threading.active_count() == before
 

@@ -220,7 +220,7 @@ def test_only_routed_experts_are_decoded_and_the_buffer_harms_no_gradient(moe, t
     dense, packed = (
         shardload.from_pretrained(moe, dtype=torch.float32, device="cpu", packed=each) for each in (False, True)
     )
-    with mock.patch.object(_native, "decode", wraps=_native.decode) as decode, torch.inference_mode():
+    with mock.patch.object(_native, "run", wraps=_native.run) as decode, torch.inference_mode():
         packed(TOKENS[:1, :1])
     assert decode.call_count == 2 * 2 * 2  # layers, experts a token, stacks
     inputs = torch.randn(1, 5, 128, requires_grad=True)

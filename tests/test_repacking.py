@@ -1,11 +1,11 @@
-"""Packing and unpacking bits, against compressed-tensors and plain Python integers."""
+"""Packing bits, against compressed-tensors and plain Python integers."""
 
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
 from shardload.formats.encoding import COLUMNS, ROWS, Field, Role
-from shardload.kernels.repack import pack, unpack
+from shardload.kernels.repack import pack
 
 
 def field_of(bits, axis=COLUMNS, dtype=torch.int32, **traits):
@@ -20,7 +20,6 @@ def test_streams_are_those_of_compressed_tensors(bits, axis):
         codes = torch.randint(1 << bits, shape, generator=generator)
         words = pack_to_int32((codes - (1 << bits - 1)).to(torch.int8), bits, axis)
         assert torch.equal(pack(field_of(bits, axis), codes), words)
-        assert torch.equal(unpack(field_of(bits, axis), words)[: shape[0], : shape[1]], codes)
 
 
 @pytest.mark.parametrize(
@@ -34,4 +33,3 @@ def test_streams_are_those_of_compressed_tensors(bits, axis):
 )
 def test_the_other_producers_orders(field, codes, words):
     assert pack(field, torch.tensor([codes])).tolist() == [words]
-    assert unpack(field, torch.tensor([words], dtype=field.dtype))[0, : len(codes)].tolist() == codes

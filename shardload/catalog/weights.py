@@ -2,24 +2,17 @@
 
 from typing import Literal
 
-import msgspec
-
-from shardload.boxes import Shape
+from shardload.core.quantized import QuantizedTensor
 from shardload.families.names import WeightRole
-from shardload.formats.encoding import WHOLE, Encoding, unquantized
+from shardload.formats.encoding import WHOLE
 from shardload.storage.header import StoredTensor
 
 ShapeSource = Literal["header", "stored", "derived"]
 
 
-class Weight(msgspec.Struct, frozen=True, gc=False):
+class Weight(QuantizedTensor, frozen=True, gc=False):
     """One weight of the model, however many tensors it is stored as."""
 
-    name: str
-    shape: Shape
-    """The true, dense shape."""
-    encoding: Encoding
-    parts: dict[str, StoredTensor]
     role: WeightRole
     shape_source: ShapeSource = "header"
     authority: int | None = None
@@ -31,7 +24,8 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def codes(self) -> StoredTensor:
-        return self.parts[self.encoding.codes.part]
+        codes: StoredTensor = self.parts[self.encoding.codes.part]
+        return codes
 
     @property
     def stored_bytes(self) -> int:
@@ -44,10 +38,3 @@ class Weight(msgspec.Struct, frozen=True, gc=False):
 
     def __repr__(self) -> str:
         return f"Weight({self.name!r}, shape={self.shape}, format={self.format!r})"
-
-
-def stored_as_weight(tensor: StoredTensor, role: WeightRole, shape: Shape | None = None) -> Weight:
-    """Return an unquantized weight that reads one stored tensor unchanged, reshaped to `shape` if given."""
-    return Weight(
-        tensor.name, tensor.shape if shape is None else shape, unquantized(tensor.dtype), {"weight": tensor}, role
-    )

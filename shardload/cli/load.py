@@ -15,10 +15,10 @@ from shardload.cli.display import complain, say, show_json
 from shardload.cli.options import access_of, form_of, layout_of
 from shardload.cli.progress import shared_progress
 from shardload.cli.reports import RankReport, Verdict, peak_memory, show_reports
+from shardload.core.loader import Loader
 from shardload.errors import LayoutError
 from shardload.loading.checkpoint import Checkpoint
 from shardload.loading.report import Report
-from shardload.loading.running import Crew
 from shardload.loading.shard import Shard
 from shardload.loading.sharding import load_position, open_for_shards
 from shardload.loading.snapshots import save_among
@@ -79,14 +79,15 @@ class _Job:
             return self._load_shard(), {}
         # transformers takes seconds to import.
         from shardload.cli.inference import Inference
-        from shardload.integrations.pretrained import load_model
+        from shardload.integrations.pretrained import fetch_side_files, load_model
 
         args, checkpoint = self._args, self._checkpoint
+        fetch_side_files(checkpoint, self._peers)
         inference = Inference(args, checkpoint)
         own = self._load_shard() if args.verify or args.save else None
-        crew = Crew(self._peers, checkpoint.files, args.exchange, progress=None if own else self._progress)
+        loader = Loader(self._peers, checkpoint.files, args.exchange, progress=None if own else self._progress)
         options = (self._form.dtype, self._device, args.packed, args.trust_remote_code)
-        model, report, experts = load_model(crew, checkpoint, self.layout, self._start(), *options)
+        model, report, experts = load_model(loader, checkpoint, self.layout, self._start(), *options)
         held = chain(model.parameters(), (each for name, each in model.named_buffers() if name.endswith("_packed")))
         return own or self._describe(report, experts, map(local_tensor, held)), inference.run(model)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from shardload.collector import collector_paused
+from shardload.core.loader import Loader, Progress
 from shardload.errors import CheckpointError, LayoutError
 from shardload.exporting.choices import FILE_BYTES, Choices
 from shardload.exporting.likeness import blueprint_like
@@ -20,7 +21,6 @@ from shardload.exporting.presets import NAMES, blueprint_for, preset_named
 from shardload.exporting.tiles import files_by_rank
 from shardload.exporting.writing import write_files
 from shardload.loading.checkpoint import Checkpoint, Source, open_among
-from shardload.loading.running import Crew, Progress
 from shardload.ranks.folders import shared_folder
 from shardload.ranks.peers import Group, Peers, Timeout, together
 from shardload.storage.directories import SNAPSHOT_MANIFEST, copy_file
@@ -28,7 +28,7 @@ from shardload.storage.files import local_paths
 from shardload.storage.folder import CONFIG, INDEX, MODELOPT_CONFIG
 from shardload.storage.ownership import GPTQ_AWQ_CONFIGS
 from shardload.storage.publishing import Publication
-from shardload.storage.writer import stored_bytes, writing
+from shardload.storage.writer import writing
 
 # These describe the source's own files, and would mislead beside the export's.
 _NOT_COPIED = (CONFIG, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS, "recipe.yaml", SNAPSHOT_MANIFEST)
@@ -102,11 +102,11 @@ def export_among(
     own = shares[peers.rank]
     inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
     peers.agree({"the format or its options": [blueprint.documents, choices]}, LayoutError)
-    crew = Crew(peers, checkpoint.files)
+    loader = Loader(peers, checkpoint.files)
     publication = Publication(destination, overwrite, inputs)
     with shared_folder(peers, publication) as folder:
         files = {name: outputs for share in shares for name, outputs in share.items()}
-        nbytes = sum(stored_bytes(tensor) for output in blueprint.outputs for tensor in output.tensors())
+        nbytes = sum(tensor.nbytes for output in blueprint.outputs for tensor in output.tensors())
         if peers.rank == 0:
             _warn(checkpoint, blueprint)
             _write_documents(peers, folder, blueprint)
@@ -116,7 +116,7 @@ def export_among(
                 _write_index(folder, files, nbytes)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
         with progress(peers, elements) if progress else nullcontext() as advance, torch.inference_mode():
-            errors = write_files(crew, folder, own, advance or (lambda count: None))
+            errors = write_files(loader, folder, own, advance or (lambda count: None))
         errors = {name: error for each in peers.gather(errors, dict[str, float]) for name, error in each.items()}
     worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
     source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
@@ -141,7 +141,7 @@ def _blueprint(
 
 def _warn(checkpoint: Checkpoint, blueprint: Blueprint) -> None:
     quantized = (output for output in blueprint.outputs if output.encoding.quantized)
-    again = sum(any(weight.encoding.quantized for weight in output.source.weights) for output in quantized)
+    again = sum(any(weight.encoding.quantized for weight in output.source.sources) for output in quantized)
     requantizing = (
         f"{again} weights of {checkpoint.source} are already quantized, and requantizing adds a second error to the "
         "first. Export from the unquantized model if you have it."

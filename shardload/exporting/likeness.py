@@ -38,7 +38,7 @@ def blueprint_like(catalog: Catalog, like: Catalog, rules: Mapping[str, str] | N
     dtype = like.resolve_dtype(None)
     extra = {name: each for name, each in sources.items() if not is_activation_scale(name)}
     outputs += (
-        Output(name, each, unquantized(catalog.delivered_dtype(each.weights[0], dtype))) for name, each in extra.items()
+        Output(name, each, unquantized(catalog.delivered_dtype(each.sources[0], dtype))) for name, each in extra.items()
     )
     notes = [
         *(
@@ -64,7 +64,7 @@ def _check_writable(weight: Weight, in_source: bool) -> None:
 
 
 def _check_axes(weight: Weight, output: Output) -> None:
-    stored = output.source.weights[0]
+    stored = output.source.sources[0]
     floats = stored.encoding.quantized or stored.codes.dtype.is_floating_point
     wants_floats = weight.encoding.quantized or weight.codes.dtype.is_floating_point
     if len(weight.shape) != len(output.source.shape) or floats != wants_floats:

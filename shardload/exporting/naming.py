@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from shardload.catalog.catalog import Catalog
+from shardload.core.lazy import LazyTensor, lazy
 from shardload.families.experts import Experts, experts_of
-from shardload.integrations.assembly import Assembly
-from shardload.integrations.expert_stacks import STACK_NAMES, arrange_stacks, separate_stacks
+from shardload.planning.stacking import arrange_stacks, fused_names, separate_stacks
 
 
 class Arrangement(NamedTuple):
@@ -16,9 +16,9 @@ class Arrangement(NamedTuple):
 
 def arranged(
     catalog: Catalog, arrangement_of: Callable[[str], Arrangement | None], rules: Mapping[str, str] | None
-) -> dict[str, Assembly]:
+) -> dict[str, LazyTensor]:
     """`arrangement_of` an `<experts>` module is None to leave it as it is."""
-    found = {name: Assembly.of(weight) for name, weight in catalog.weights.items()}
+    found = {name: lazy(weight) for name, weight in catalog.weights.items()}
     for experts in experts_of(catalog, rules):
         wanted = arrangement_of(experts.name)
         if wanted is None or not experts.mlps or wanted == arrangement_in(experts):
@@ -33,14 +33,14 @@ def arrangement_in(experts: Experts) -> Arrangement:
     return Arrangement(experts.mlps[None].stacking if None in experts.mlps else None)
 
 
-def _rearranged(experts: Experts, stacking: str | None) -> Iterator[tuple[str, Assembly]]:
+def _rearranged(experts: Experts, stacking: str | None) -> Iterator[tuple[str, LazyTensor]]:
     separate = separate_stacks(experts)
     if stacking is None:
         for name, stack in separate.items():
             module, leaf = (name.removesuffix("_bias"), "bias") if name.endswith("_bias") else (name, "weight")
-            yield from ((f"{experts.name}.{each}.{module}.{leaf}", stack.select(each)) for each in range(experts.count))
+            yield from (
+                (f"{experts.name}.{expert}.{module}.{leaf}", each) for expert, each in enumerate(stack.unbind())
+            )
         return
-    unfused = ("gate_proj", "up_proj") if "gate_proj" in separate else ()
-    wanted = [name for name in STACK_NAMES if not name.startswith(unfused)]
-    for name, stack in arrange_stacks(separate, wanted, stacking).items():
+    for name, stack in arrange_stacks(separate, fused_names(separate), stacking).items():
         yield f"{experts.name}.{name}", stack

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardload.core.lazy import LazyTensor
 from shardload.formats.encoding import Encoding, stored_shapes
-from shardload.integrations.assembly import Assembly
 from shardload.storage.directories import Directory
 from shardload.storage.header import TensorInfo
 
 
 class Output(NamedTuple):
     name: str
-    source: Assembly
+    source: LazyTensor
     encoding: Encoding
     powers_of_two: bool = False
     """Its scales must be."""

@@ -10,6 +10,7 @@ import torch
 
 from shardload.catalog.catalog import Catalog
 from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
+from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError
 from shardload.exporting.naming import Arrangement, arranged
 from shardload.exporting.outputs import Blueprint, Output, with_dtype
@@ -20,7 +21,6 @@ from shardload.families.table import OUT_IN, Family
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
-from shardload.integrations.assembly import Assembly
 from shardload.storage.header import TensorInfo, dtype_name
 
 _FP8 = torch.float8_e4m3fn
@@ -123,7 +123,7 @@ def blueprint_for(
     for name in sorted(sources.keys() - set(dropped)):
         source = sources[name]
         encoding = encodings[len(source.shape)] if name in chosen else None
-        outputs.append(Output(name, source, encoding or unquantized(catalog.delivered_dtype(source.weights[0], dtype))))
+        outputs.append(Output(name, source, encoding or unquantized(catalog.delivered_dtype(source.sources[0], dtype))))
         _check_groups(outputs[-1])
     settings = preset.settings(_kept_modules(outputs, family))
     documents = {CONFIG: with_quantization(with_dtype(catalog.config, dtype_name(dtype)), settings)}
@@ -153,7 +153,7 @@ def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
 
 
 def _chosen(
-    model: ModelConfig, sources: Mapping[str, Assembly], include: Sequence[str], ignore: Sequence[str], stacks: bool
+    model: ModelConfig, sources: Mapping[str, LazyTensor], include: Sequence[str], ignore: Sequence[str], stacks: bool
 ) -> set[str]:
     """The weights to quantize."""
     roles = {name: role_of(name, model.family) for name in sources}
@@ -163,7 +163,7 @@ def _chosen(
         if (len(each.shape) == 2 and name.endswith(".weight"))
         or (stacks and len(each.shape) == 3 and roles[name].module)
         if all(each.shape)
-        and all(weight.encoding.quantized or weight.codes.dtype.is_floating_point for weight in each.weights)
+        and all(weight.encoding.quantized or weight.codes.dtype.is_floating_point for weight in each.sources)
     ]
     usual = {name for name in possible if model.quantizes_by_default(name, roles[name])}
     chosen = (usual | _matching(include, possible)) - _matching(ignore, sources)

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from shardload.core.lazy import LazyTensor
 from shardload.exporting.outputs import Output
 from shardload.exporting.quantizing import spans_rows
-from shardload.integrations.assembly import Assembly
-from shardload.storage.writer import stored_bytes
 
 TILE_ELEMENTS = 1 << 25
 """Large, since a tile of a transposed source reads all of its matrix."""
@@ -18,7 +17,7 @@ class Tile(NamedTuple):
     """Consecutive rows of an output, or of one matrix of a stack."""
 
     output: Output
-    source: Assembly
+    source: LazyTensor
     matrix: int
     top: int
     measures: bool = False
@@ -32,7 +31,7 @@ def files_by_rank(outputs: list[Output], ranks: int, file_bytes: int) -> list[di
     files: list[tuple[int, list[Output]]] = []
     filled = 0
     for output in outputs:
-        rank, nbytes = (done + output.elements // 2) * ranks // total, sum(map(stored_bytes, output.tensors()))
+        rank, nbytes = (done + output.elements // 2) * ranks // total, sum(each.nbytes for each in output.tensors())
         if not files or files[-1][0] != rank or filled + nbytes > file_bytes:
             files.append((rank, []))
             filled = 0
@@ -71,7 +70,7 @@ def _tiles(output: Output) -> Iterator[Tile]:
         yield Tile(output, whole, 0, 0)
         return
     stacked = len(whole.shape) == 3 and (output.encoding.quantized or math.prod(whole.shape[1:]) > _STEP_ELEMENTS)
-    for index, matrix in enumerate(map(whole.select, range(whole.shape[0])) if stacked else [whole]):
+    for index, matrix in enumerate(whole.unbind() if stacked else [whole]):
         rows, row_elements = matrix.shape[0], max(1, math.prod(matrix.shape[1:]))
         height = max(1, TILE_ELEMENTS // row_elements // multiple) * multiple
         tiles = [

@@ -9,14 +9,15 @@ from pathlib import Path
 
 import torch
 
-from shardload.boxes import ceil_div, whole
+from shardload.boxes import ceil_div
+from shardload.core.compile import Copy
+from shardload.core.loader import Loader
+from shardload.core.memory import huge_buffer
 from shardload.errors import CheckpointError
 from shardload.exporting.outputs import Output
 from shardload.exporting.quantizing import quantize, spans_rows
 from shardload.exporting.tiles import Tile, row_multiple, steps_of
 from shardload.formats.encoding import COLUMNS, ROWS, Role
-from shardload.loading.memory import huge_buffer
-from shardload.loading.running import Crew
 from shardload.storage.header import dtype_name
 from shardload.storage.writer import TensorWriter
 
@@ -25,17 +26,17 @@ _ALIGNMENT = 64
 
 
 def write_files(
-    crew: Crew, folder: Path, files: Mapping[str, list[Output]], advance: Callable[[int], None]
+    loader: Loader, folder: Path, files: Mapping[str, list[Output]], advance: Callable[[int], None]
 ) -> dict[str, float]:
     """Returns each quantized weight's relative error. `advance` is told how many elements are done."""
     steps = {name: list(steps_of(outputs)) for name, outputs in files.items()}
     own = sum(map(len, steps.values()))
-    most = max(crew.peers.gather(own, int))
+    most = max(loader.peers.gather(own, int))
     nbytes = max((sum(map(_tile_bytes, step)) for each in steps.values() for step in each), default=0)
     with ExitStack() as stack:
-        pool = ThreadPoolExecutor(max(1, crew.threads // torch.get_num_threads()), "shardload-quantizer")
+        pool = ThreadPoolExecutor(max(1, loader.threads // torch.get_num_threads()), "shardload-quantizer")
         stack.callback(pool.shutdown, cancel_futures=True)
-        job = _Job(crew, pool, torch.frombuffer(huge_buffer(nbytes + _ALIGNMENT), dtype=torch.uint8))
+        job = _Job(loader, pool, torch.frombuffer(huge_buffer(nbytes + _ALIGNMENT), dtype=torch.uint8))
         for name, outputs in files.items():
             with TensorWriter(folder / name, [tensor for each in outputs for tensor in each.tensors()]) as writer:
                 for output in (each for each in outputs if each.encoding.padded):
@@ -45,13 +46,13 @@ def write_files(
                     advance(sum(math.prod(tile.source.shape) for tile in step if tile.writes))
     # The others may still need what only this rank holds.
     for _ in range(own, most):
-        crew.schedule([]).run()
+        loader.compile([]).run()
     return {name: math.sqrt(job.errors[name] / size) if size else 0.0 for name, size in job.sizes.items()}
 
 
 class _Job:
-    def __init__(self, crew: Crew, pool: ThreadPoolExecutor, buffer: torch.Tensor) -> None:
-        self._crew, self._pool, self._buffer = crew, pool, buffer
+    def __init__(self, loader: Loader, pool: ThreadPoolExecutor, buffer: torch.Tensor) -> None:
+        self._loader, self._pool, self._buffer = loader, pool, buffer
         self._peaks = torch.empty(0)
         self.errors: dict[str, float] = {}
         self.sizes: dict[str, float] = {}
@@ -63,9 +64,7 @@ class _Job:
             for tile, region in zip(step, regions, strict=True)
         ]
         pairs = list(zip(step, values, strict=True))
-        self._crew.schedule(
-            [fill for tile, into in pairs for fill in tile.source.fills(into, whole(tile.source.shape))]
-        ).run()
+        self._loader.compile(Copy(into, tile.source) for tile, into in pairs).run()
         for tile, each in pairs:
             if tile.output.encoding.quantized:
                 self._quantize(tile, each, writer)
@@ -129,5 +128,5 @@ def _too_large(tile: Tile, values: torch.Tensor) -> CheckpointError:
 
 
 def _named(tile: Tile) -> str:
-    stored = " and ".join(list(dict.fromkeys(weight.name for weight in tile.source.weights))[:2])
+    stored = " and ".join(list(dict.fromkeys(weight.name for weight in tile.source.sources))[:2])
     return stored if stored == tile.output.name else f"{stored}, for {tile.output.name},"

@@ -7,6 +7,7 @@ import enum
 import math
 from collections.abc import Mapping
 from functools import cache, lru_cache
+from typing import TypeVar
 
 import msgspec
 import torch
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 from shardload.boxes import Shape, ceil_div
 from shardload.storage.header import TensorInfo, dtype_name
 
+Axis = TypeVar("Axis")
 ROWS, COLUMNS = 0, 1
 WHOLE = 1 << 40
 """The size of a cell that spans its axis."""
@@ -116,6 +118,10 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
         values = ceil_div(size, self.cell[axis])
         return self.words(values) if axis == self.packed_axis else values
 
+    def row_bytes(self, columns: int) -> int:
+        """The length of one stored row, for a weight with this many columns."""
+        return self.extent(COLUMNS, columns) * self.dtype.itemsize
+
     def stored_rows(self, start: int, stop: int) -> tuple[int, int]:
         """The stored rows that serve the weight's rows [start, stop)."""
         first = start // self.cell[ROWS]
@@ -137,8 +143,6 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     """The format allows no other size of cell."""
     shuffled: bool = False
     """The config announces that the group index scatters each group along its axis."""
-    raw: bool = False
-    """This is one field of another encoding, whose codes are wanted and not their values."""
 
     @property
     def codes(self) -> Field:
@@ -147,11 +151,6 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     @property
     def quantized(self) -> bool:
         return len(self.fields) > 1
-
-    @property
-    def plain(self) -> bool:
-        """Each element is stored on its own, as itself."""
-        return len(self.fields) == 1 and not self.raw
 
     def field(self, role: Role) -> Field | None:
         return next((field for field in self.fields if field.role is role), None)
@@ -168,7 +167,7 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
         index = self.field(Role.GROUP_INDEX)
         return None if index is None else index.cell.index(1)
 
-    def oriented(self, axes: Shape) -> Shape:
+    def oriented(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         """Per-axis figures in stored order, given in the weight's order, or the reverse."""
         return (*axes[:-2], axes[-1], axes[-2]) if self.transposed else axes
 
@@ -202,8 +201,9 @@ def densely_packed(encoding: Encoding, cell: tuple[int, int] | None = None) -> E
 
 
 @cache
-def raw_codes(field: Field) -> Encoding:
-    return Encoding("raw", (replace(field, role=Role.CODES, part="weight"),), raw=True)
+def stacked(encoding: Encoding) -> Encoding:
+    """The encoding of a stack of such matrices, in which each has all of its own parts."""
+    return replace(encoding, fields=tuple(replace(field, axes=f"e{field.axes}") for field in encoding.fields))
 
 
 def stored_shape(field: Field, shape: Shape) -> Shape:

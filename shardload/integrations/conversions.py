@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,20 +26,20 @@ from transformers.core_model_loading import (
 )
 
 from shardload.catalog.weights import Weight
-from shardload.errors import CheckpointError, ShardloadError, listing
-from shardload.integrations.assembly import Assembly, cat, interleave
+from shardload.core.lazy import LazyTensor, NotAView, cat, interleave, lazy
+from shardload.errors import CheckpointError, listing
 from shardload.integrations.recipes import Computed, Recipe
 
 
 class _InterleaveAsView(ConversionOps):  # type: ignore[misc]
-    """transformers interleaves by reshaping, which an `Assembly` cannot follow."""
+    """transformers interleaves by reshaping, which a `LazyTensor` cannot follow."""
 
     def __init__(self, original: Any) -> None:
         self.dim, self.inverse = original.dim, original.inverse
 
-    def convert(self, input_dict: dict[str, Any], target_patterns: list[str], **_: Any) -> dict[str, Assembly]:
+    def convert(self, input_dict: dict[str, Any], target_patterns: list[str], **_: Any) -> dict[str, LazyTensor]:
         (value,) = input_dict.values()
-        whole: Assembly = value[0] if isinstance(value, list) else value
+        whole: LazyTensor = value[0] if isinstance(value, list) else value
         if self.inverse:
             return {target_patterns[0]: interleave(whole.chunk(2, self.dim), self.dim)}
         halves = [whole.take(self.dim, range(first, whole.shape[self.dim], 2)) for first in (0, 1)]
@@ -64,14 +65,11 @@ class _Conversion:
 
     def recipes(self) -> Mapping[str, Recipe]:
         views = [_InterleaveAsView(each) if type(each) is Interleave else each for each in self.converter.operations]
-        try:
-            results = self.run(Assembly.of, views)
-            if all(isinstance(each, Assembly) for each in results.values()):
+        # A conversion that is more than views, such as one that permutes heads, runs on real values.
+        with suppress(NotAView):
+            results = self.run(lazy, views)
+            if all(isinstance(each, LazyTensor) for each in results.values()):
                 return results
-        except ShardloadError:
-            raise
-        except Exception:
-            pass  # it does more than take views, such as permuting heads: run it on real values
         weights = [weight for _, weight in self.inputs]
         try:
             shapes = self.run(lambda weight: torch.empty(weight.shape, device="meta"))
@@ -108,7 +106,7 @@ class Conversions:
         for weight in sorted(weights, key=lambda weight: dot_natural_key(weight.name)):
             name, pattern = self._route(weight.name)
             if name in self._names and pattern is None:
-                yield name, Assembly.of(weight)
+                yield name, lazy(weight)
             elif name in self._names:
                 conversion = _Conversion(self._model, name, self._by_pattern[pattern], [])
                 conversions.setdefault(name, conversion).inputs.append((pattern, weight))

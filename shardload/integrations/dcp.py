@@ -20,17 +20,17 @@ from shardload.boxes import Region
 from shardload.catalog.finding import find_folder
 from shardload.catalog.reading import read_contents
 from shardload.catalog.survey import Survey
-from shardload.catalog.weights import Weight, stored_as_weight
+from shardload.catalog.weights import Weight
+from shardload.core.compile import Copy
+from shardload.core.destinations import check_apart, writable
+from shardload.core.lazy import LazyTensor, lazy
+from shardload.core.loader import run_copies
+from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import WHOLE
 from shardload.formats.registry import quantization_config
-from shardload.integrations.assembly import Assembly
 from shardload.integrations.filling import check_dtype
 from shardload.loading.checkpoint import Checkpoint, Source
-from shardload.loading.destinations import writable
-from shardload.loading.executor import Execution
-from shardload.loading.fills import Fill
-from shardload.loading.overlaps import check_apart
 from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor
 from shardload.ranks.peers import Peers
 from shardload.ranks.process import thread_share
@@ -74,7 +74,7 @@ class StorageReader(HuggingFaceStorageReader):
     def read_metadata(self) -> Metadata:
         entries: dict[str, Any] = {}
         for name, entry in self._entries.items():
-            encoding, size = entry.weights[0].encoding, torch.Size(entry.shape)
+            encoding, size = entry.sources[0].encoding, torch.Size(entry.shape)
             properties = TensorProperties(self.target_dtype if encoding.quantized else encoding.codes.dtype)
             entries[name] = TensorStorageMetadata(
                 properties, size, [ChunkStorageMetadata(torch.Size([0] * len(size)), size)]
@@ -83,18 +83,22 @@ class StorageReader(HuggingFaceStorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         resolved = [(item, planner.resolve_tensor(item).detach()) for item in plan.items]
-        fills: list[Fill] = []
-        rounded_twice: list[Fill] = []
+        copies: list[Copy] = []
+        rounded_twice: list[tuple[torch.Tensor, LazyTensor]] = []
         written: list[tuple[str, torch.Tensor]] = []
         regions: list[Region] = []
         for item, tensor in resolved:
             name = item.storage_index.fqn
             entry, (into, region) = self._entries[name], _destination(item, tensor, planner)
-            weight = entry.weights[0]
-            if weight.encoding.quantized or into.dtype != weight.codes.dtype:
+            weight = entry.sources[0]
+            if weight.encoding.quantized or into.dtype != weight.encoding.codes.dtype:
                 check_dtype(name, weight, into.dtype)
             direct = not weight.encoding.quantized or self.target_dtype in (into.dtype, torch.float32, torch.float64)
-            (fills if direct else rounded_twice).extend(entry.fills(writable(name, into), region))
+            copy = writable(name, into), entry.region(region)
+            if into.numel() and direct:
+                copies.append(Copy(*copy))
+            elif into.numel():
+                rounded_twice.append(copy)
             written.append((name, into))
             regions.append(region)
 
@@ -103,10 +107,10 @@ class StorageReader(HuggingFaceStorageReader):
             return regions[first] == regions[second] and all(weights) and self._checkpoint._same_values(*weights)  # type: ignore[arg-type]
 
         check_apart(written, same_values)
-        Execution(fills, self.thread_count).run()
-        for weight, box, into, _ in rounded_twice:
+        run_copies(copies, self.thread_count)
+        for into, src in rounded_twice:
             rounded = torch.empty_like(into, dtype=self.target_dtype)
-            Execution([Fill(weight, box, rounded)], self.thread_count).run()
+            run_copies([Copy(rounded, src)], self.thread_count)
             into.copy_(rounded)
         for item, tensor in resolved:
             planner.commit_tensor(item, tensor)
@@ -133,10 +137,10 @@ class StorageReader(HuggingFaceStorageReader):
             )
 
 
-def _entries_of(weight: Weight) -> dict[str, Assembly]:
+def _entries_of(weight: Weight) -> dict[str, LazyTensor]:
     """The weight under its own name, and its parts under the names that torch's readers give them."""
-    entries = {part.name: Assembly.of(stored_as_weight(part, weight.role)) for part in weight.parts.values()}
-    entries[weight.name] = whole = Assembly.of(weight)
+    entries = {part.name: lazy(unchanged(part)) for part in weight.parts.values()}
+    entries[weight.name] = whole = lazy(weight)
     if weight.encoding.codes.part == "blocks":
         entries[weight.codes.name] = whole.transpose(1, 2)  # decoded, but still (experts, out, in)
     return entries

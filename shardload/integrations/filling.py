@@ -8,18 +8,17 @@ import torch
 from torch import nn
 
 from shardload.catalog.weights import Weight
+from shardload.core.compile import Copy
+from shardload.core.destinations import check_apart, writable
+from shardload.core.lazy import LazyTensor
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import FLOAT_DTYPES
 from shardload.integrations.accounting import Claims
-from shardload.integrations.assembly import Assembly
 from shardload.integrations.buffers import recompute_buffers
 from shardload.integrations.matching import Matching, is_transformers_model
 from shardload.integrations.recipes import Computed, Recipe
 from shardload.integrations.slots import Slot, adopt_new_parameters, fsdp_modules, materialise, slots_of, unwrapped
 from shardload.loading.checkpoint import Checkpoint
-from shardload.loading.destinations import writable
-from shardload.loading.fills import Fill
-from shardload.loading.overlaps import check_apart
 from shardload.storage.header import dtype_name
 
 
@@ -56,7 +55,7 @@ class Filling:
         # Names that are tied are one group by now, so whatever still overlaps is a conflict.
         check_apart([(group[0].name, group[0].local) for group, _ in self._work], lambda first, second: False)
 
-    def prepare(self, device: torch.device) -> list[Fill]:
+    def prepare(self, device: torch.device) -> list[Copy]:
         """Materialise what is on the meta device, and say what goes where."""
         if self._module is not None:
             recompute_buffers(self._module, self._recomputed, device)
@@ -70,13 +69,14 @@ class Filling:
             model.all_tied_weights_keys = {
                 k: v for k, v in model.all_tied_weights_keys.items() if k not in self._untied
             }
-        views = ((group[0], recipe) for group, recipe in self._work if isinstance(recipe, Assembly))
-        fills: list[Fill] = []
+        views = ((group[0], recipe) for group, recipe in self._work if isinstance(recipe, LazyTensor))
+        copies: list[Copy] = []
         for slot, recipe in views:
-            fills += (
-                slot.keeper.keep(slot.key, recipe, device) if slot.keeper else recipe.fills(slot.local, slot.region)
-            )
-        return fills
+            if slot.keeper:
+                copies += slot.keeper.keep(slot.key, recipe, device)
+            elif slot.local.numel():
+                copies.append(Copy(slot.local, recipe.region(slot.region)))
+        return copies
 
     def finish(self) -> int:
         """Write what has to be computed, and return the bytes that took."""
@@ -105,7 +105,7 @@ class Filling:
         first = recipes[fed[0].name]
         for slot in fed[1:]:
             recipe = recipes[slot.name]
-            pairs = list(zip(first.weights, recipe.weights, strict=False))
+            pairs = list(zip(first.sources, recipe.sources, strict=False))
             if all(self._checkpoint._same_values(*pair) for pair in pairs):
                 self.claims.duplicates.update((copy.name, kept.name) for kept, copy in pairs if copy is not kept)
             else:
@@ -113,8 +113,10 @@ class Filling:
                 group.remove(slot)
                 self._claim([slot], recipes)
         self._work.append((group, first))
-        self.claims.placed.update(weight.name for weight in first.weights)
-        self.claims.read.update(weight.name for weight in first.weights_in(group[0].region))
+        self.claims.placed.update(weight.name for weight in first.sources)
+        if all(map(any, region := group[0].region)):
+            read = first.region(region) if isinstance(first, LazyTensor) else first
+            self.claims.read.update(weight.name for weight in read.sources)
 
     def _note_unfed(self, group: list[Slot]) -> None:
         persistent, on_meta = any(slot.persistent for slot in group), group[0].local.is_meta
@@ -127,12 +129,12 @@ class Filling:
         if recipe.shape != slot.shape:
             raise CheckpointError(
                 f"{slot.name} is {slot.shape}, but the checkpoint makes it {recipe.shape}, from "
-                f"{recipe.weights[0].name}. Build the model from this checkpoint's config; for tensors that are "
+                f"{recipe.sources[0].name}. Build the model from this checkpoint's config; for tensors that are "
                 "already slices, pass Targets."
             )
-        for weight in recipe.weights:
+        for weight in recipe.sources:
             check_dtype(slot.name, weight, slot.local.dtype)
-        if slot.keeper and not isinstance(recipe, Assembly):
+        if slot.keeper and not isinstance(recipe, LazyTensor):
             raise LayoutError(
                 f"The model computes {slot.name} from the stored weights, so it cannot stay packed. Leave out packed."
             )

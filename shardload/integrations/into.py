@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardload.core.destinations import Device, resolve_device
+from shardload.core.exchange import Mode
+from shardload.core.loader import Loader
 from shardload.errors import LayoutError, ShardloadError
 from shardload.integrations.accounting import account
 from shardload.integrations.filling import Filling
 from shardload.integrations.targets import Target, Targets
 from shardload.loading.checkpoint import Checkpoint, Source, open_among
-from shardload.loading.destinations import Device, resolve_device
-from shardload.loading.exchange import Mode
 from shardload.loading.report import Report
-from shardload.loading.running import Crew
 from shardload.ranks.peers import Group, Timeout, together
 from shardload.storage.arguments import as_flag
 
@@ -49,12 +49,12 @@ def load_into(
     started = time.perf_counter()
     with together(group, timeout) as peers:
         checkpoint = open_among(peers, source)
-        crew = Crew(peers, checkpoint.files, exchange)
-        return fill_among(crew, destination, checkpoint, started, resolve_device(device), as_flag("strict", strict))
+        loader = Loader(peers, checkpoint.files, exchange)
+        return fill_among(loader, destination, checkpoint, started, resolve_device(device), as_flag("strict", strict))
 
 
 def fill_among(
-    crew: Crew,
+    loader: Loader,
     destination: Destination,
     checkpoint: Checkpoint,
     started: float,
@@ -62,7 +62,7 @@ def fill_among(
     strict: bool = True,
     rules: Mapping[str, str] | None = None,
 ) -> Report:
-    peers = crew.peers
+    peers = loader.peers
     peers.agree({"the checkpoint": [checkpoint.config, len(checkpoint.weights)], "`strict`": strict}, LayoutError)
     work: Filling | Targets
     if isinstance(destination, nn.Module | Mapping):
@@ -70,10 +70,10 @@ def fill_among(
     else:
         work = Targets(destination, checkpoint)
     accounts = account(checkpoint, work.claims, peers, strict)
-    execution = crew.schedule(work.prepare(device))
+    runner = loader.compile(work.prepare(device))
     try:
-        crew.run(execution)
-        bytes_read = execution.bytes_read + work.finish()
+        loader.run(runner)
+        bytes_read = runner.program.bytes_read + work.finish()
         peers.gather(None, None)  # so that a late failure elsewhere also says what became of this rank's part
     except ShardloadError as error:
         error.args = (str(error) if _PARTLY_WRITTEN in str(error) else f"{error} {_PARTLY_WRITTEN}",)
@@ -81,4 +81,4 @@ def fill_among(
     except BaseException as error:
         error.add_note(_PARTLY_WRITTEN)
         raise
-    return Report(bytes_read, time.perf_counter() - started, execution.kernel, **accounts)
+    return Report(bytes_read, time.perf_counter() - started, runner.kernel, **accounts)

@@ -5,17 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from shardload.boxes import Shape
 from shardload.catalog.weights import Weight
-from shardload.errors import CheckpointError
+from shardload.core.lazy import LazyTensor, lazy
+from shardload.errors import CheckpointError, LayoutError
 from shardload.families.blocks import is_projection
 from shardload.families.experts import Experts, experts_of
 from shardload.families.names import Kind, role_of
 from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
-from shardload.integrations.assembly import Assembly
-from shardload.integrations.expert_stacks import STACK_NAMES, assemble_stacks
 from shardload.integrations.recipes import Recipe
 from shardload.integrations.slots import Slot
 from shardload.loading.checkpoint import Checkpoint
+from shardload.planning.stacking import STACK_NAMES, arrange_stacks, separate_stacks
 
 if TYPE_CHECKING:
     from shardload.integrations.conversions import Conversions
@@ -56,7 +57,7 @@ class Matching:
         for experts in experts_of(checkpoint, rules):
             for name, stack in self._stacks(experts):
                 self._add(name, stack)
-                for weight in stack.weights:
+                for weight in stack.sources:
                     weights.pop(weight.name, None)
         for name, recipe in self._by_name(weights.values()):
             self._add(name, recipe)
@@ -73,7 +74,7 @@ class Matching:
 
     def _add(self, name: str, recipe: Recipe) -> None:
         if name in self.recipes:
-            first, second = (each.weights[0].name for each in (self.recipes[name], recipe))
+            first, second = (each.sources[0].name for each in (self.recipes[name], recipe))
             raise CheckpointError(f"Both {first} and {second} are stored for {name}. Remove the stale one.")
         if name in self._slots:
             self.recipes[name] = recipe
@@ -85,11 +86,9 @@ class Matching:
         if self.conversions:
             return self.conversions.recipes(weights)
         slots = self._slots
-        return (
-            (each.name, Assembly.of(each)) for each in weights if each.name in slots and slots[each.name].persistent
-        )
+        return ((each.name, lazy(each)) for each in weights if each.name in slots and slots[each.name].persistent)
 
-    def _stacks(self, experts: Experts) -> list[tuple[str, Assembly]]:
+    def _stacks(self, experts: Experts) -> list[tuple[str, LazyTensor]]:
         """The destination's stacked experts, where names alone do not already lead to them rightly."""
         sample = [each for each in experts.weights if is_projection(each) and not each.role.expert]
         if all(map(self._goes_by_name, sample)):
@@ -101,7 +100,7 @@ class Matching:
         path = next(iter(names.values())).rpartition(".")[0]
         module = dict(self._model.named_modules()).get(path) if self._model is not None else None
         wanted = {leaf: self._slots[name].shape for leaf, name in names.items()}
-        return [(names[leaf], each) for leaf, each in assemble_stacks(experts, wanted, stacking_of(module)).items()]
+        return [(names[leaf], each) for leaf, each in _fitting_stacks(experts, wanted, stacking_of(module)).items()]
 
     def _goes_by_name(self, weight: Weight) -> bool:
         slot = self._slots.get(self._renamed(weight.name))
@@ -123,4 +122,22 @@ class Matching:
     def _recipe_for(self, name: str) -> Recipe | None:
         """A last pipeline stage may hold the head without the embedding that it follows."""
         stored = self._checkpoint.weights.get(name)
-        return self.recipes.get(name) or (None if stored is None else Assembly.of(stored))
+        return self.recipes.get(name) or (None if stored is None else lazy(stored))
+
+
+def _fitting_stacks(experts: Experts, wanted: Mapping[str, Shape], stacking: str | None) -> dict[str, LazyTensor]:
+    """Return the `wanted` parameters of an experts module. With no `stacking`, their shapes must show it."""
+    separate = separate_stacks(experts)
+    if stacking is not None:
+        return arrange_stacks(separate, wanted, stacking)
+    in_out = IN_OUT_INTERLEAVED if experts.model.family.stacking == IN_OUT_INTERLEAVED else IN_OUT
+    plain, transposed = (arrange_stacks(separate, wanted, each) for each in (OUT_IN, in_out))
+    fit_plain, fit_transposed = (
+        all(each.shape == wanted[name] for name, each in stacks.items()) for stacks in (plain, transposed)
+    )
+    if fit_plain and fit_transposed and any(len(each.shape) == 3 for each in plain.values()):
+        raise LayoutError(
+            f"The stacks for {experts.name} are square, {dict(wanted)}, so their shapes do not show whether they "
+            "are (experts, out, in). Set `is_transposed` on their module, or pass Targets."
+        )
+    return transposed if fit_transposed else plain

@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardload.core.destinations import Device, resolve_device
+from shardload.core.loader import Loader
 from shardload.errors import LayoutError
 from shardload.families.names import is_activation_scale
 from shardload.formats.registry import quantizes_activations
 from shardload.integrations.into import fill_among
 from shardload.loading.checkpoint import Checkpoint, Source, open_among
-from shardload.loading.destinations import Device, resolve_device
 from shardload.loading.report import Report
-from shardload.loading.running import Crew
 from shardload.planning.layout import Layout
 from shardload.planning.plan import check_job_size, check_layout
 from shardload.ranks.meshes import meshes_among
-from shardload.ranks.peers import Timeout, seconds_in, together
+from shardload.ranks.peers import Peers, Timeout, seconds_in, together
 from shardload.ranks.process import default_group, join_launched_job, rank_device
+from shardload.storage.folder import CONFIG
 
 
 class Loaded(NamedTuple):
@@ -57,12 +58,12 @@ def from_pretrained(
     with together(default_group() if alone else join_launched_job(seconds_in(timeout)), timeout) as peers:
         layout, device = check_layout(layout), _select_device(device)
         checkpoint = open_among(peers, source)
-        crew = Crew(peers, checkpoint.files)
-        return load_model(crew, checkpoint, layout, started, dtype, device, packed, trust_remote_code).model
+        loader = Loader(peers, checkpoint.files)
+        return load_model(loader, checkpoint, layout, started, dtype, device, packed, trust_remote_code).model
 
 
 def load_model(
-    crew: Crew,
+    loader: Loader,
     checkpoint: Checkpoint,
     layout: Layout,
     started: float,
@@ -76,13 +77,14 @@ def load_model(
     from shardload.integrations.parallelism import Parallelism
 
     where, dtype = _select_device(device), checkpoint.resolve_dtype(dtype)
-    peers, model = crew.peers, build_on_meta(checkpoint, dtype, trust_remote_code)
+    fetch_side_files(checkpoint, loader.peers)
+    peers, model = loader.peers, build_on_meta(checkpoint, dtype, trust_remote_code)
     parallelism = Parallelism(model, checkpoint, layout, peers.rank, packed)
     check_job_size(None, layout, peers.size)
     peers.agree({"the layout": dataclasses.astuple(layout), "the dtype": dtype, "`packed`": packed}, LayoutError)
     with meshes_among(peers):
         parallelism.apply(where)
-    report = fill_among(crew, model, checkpoint, started, where, rules=layout.rules)
+    report = fill_among(loader, model, checkpoint, started, where, rules=layout.rules)
     if parallelism.keeps_packed:
         model.requires_grad_(False)
         model.save_pretrained = _refuse_to_save
@@ -105,6 +107,12 @@ def _select_device(device: Device) -> torch.device:
     if where.type != "cpu":
         torch.accelerator.set_device_index(where)
     return where
+
+
+def fetch_side_files(checkpoint: Checkpoint, peers: Peers) -> None:
+    """Download the config and tokenizer now, while another rank's failure can still end the wait."""
+    if checkpoint.directory is not None and checkpoint.directory.has(CONFIG):
+        checkpoint.directory.side_folder(peers.check)
 
 
 def _refuse_to_save(*args: object, **options: object) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from shardload.boxes import Region, Shape, region_boxes, region_shape
+from shardload.boxes import Region, Shape
 from shardload.catalog.weights import Weight
-from shardload.integrations.assembly import Assembly
+from shardload.core.lazy import LazyTensor
 from shardload.loading.checkpoint import Checkpoint
 
 
@@ -16,19 +16,17 @@ class Computed:
     """The rare conversion that is no view. Its weights are decoded whole, one parameter at a time."""
 
     shape: Shape
-    weights: list[Weight]
+    sources: list[Weight]
     compute: Callable[[Callable[[Weight], torch.Tensor]], torch.Tensor]
-
-    def weights_in(self, region: Region) -> list[Weight]:
-        return self.weights if all(region_shape(region)) else []
 
     def write(self, checkpoint: Checkpoint, local: torch.Tensor, region: Region) -> int:
         """Returns the bytes read."""
         dtype = local.dtype if local.is_floating_point() else None
         whole = self.compute(lambda weight: checkpoint.read(weight.name, dtype=dtype))
-        for box, index in region_boxes(region):
-            local[index] = whole[tuple(slice(each.start, each.stop) for each in box)]
-        return sum(weight.stored_bytes for weight in self.weights)
+        for axis, runs in enumerate(region):
+            whole = torch.cat([whole.narrow(axis, run.start, len(run)) for run in runs], axis)
+        local.copy_(whole)
+        return sum(weight.stored_bytes for weight in self.sources)
 
 
-Recipe = Assembly | Computed
+Recipe = LazyTensor | Computed

@@ -12,10 +12,10 @@ from shardload.boxes import Region, joined, narrowed, region_shape, runs_of, who
 from shardload.errors import LayoutError
 from shardload.families.experts import Experts
 from shardload.families.table import FAMILIES
-from shardload.integrations.expert_stacks import STACK_NAMES
 from shardload.integrations.parallel_plans import EXPERT_PARALLELISM
 from shardload.integrations.slots import Sliced
 from shardload.planning.layout import Layout, Position
+from shardload.planning.stacking import STACK_NAMES
 from shardload.ranks.meshes import FanIn, FanOut
 from shardload.ranks.peers import Group
 

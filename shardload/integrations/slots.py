@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from shardload.boxes import Region, Shape
+from shardload.core.compile import Copy
+from shardload.core.destinations import resolve_device
+from shardload.core.lazy import LazyTensor
+from shardload.core.memory import allocate
 from shardload.errors import LayoutError
-from shardload.integrations.assembly import Assembly
-from shardload.loading.destinations import resolve_device
-from shardload.loading.fills import Fill
-from shardload.loading.memory import allocate
 from shardload.ranks.dtensors import (
     is_dtensor,
     is_partial,
@@ -31,7 +31,7 @@ class Keeper(ABC):
     stand_ins: dict[str, torch.Tensor]
 
     @abstractmethod
-    def keep(self, key: str, assembly: Assembly, device: torch.device) -> list[Fill]:
+    def keep(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
         """Make room for one of them, and say what fills it."""
 
 

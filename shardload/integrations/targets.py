@@ -7,16 +7,16 @@ import torch
 
 from shardload.boxes import Box, as_box
 from shardload.catalog.weights import Weight
+from shardload.core.compile import Copy
+from shardload.core.destinations import check_apart, writable
+from shardload.core.lazy import lazy
+from shardload.core.quantized import QuantizedTensor
 from shardload.errors import LayoutError
 from shardload.integrations.accounting import Claims
 from shardload.integrations.filling import check_dtype
 from shardload.loading.checkpoint import Checkpoint
-from shardload.loading.destinations import writable
-from shardload.loading.fills import Fill
-from shardload.loading.overlaps import check_apart
-from shardload.loading.packing import part_fills, write_constants
 from shardload.planning.grids import cuts_inside_cells, split_cell
-from shardload.planning.parts import Packed, cut_packed
+from shardload.planning.packed import packed_like
 
 
 class Target(NamedTuple):
@@ -34,8 +34,7 @@ class Targets:
     """Creating one changes nothing in the destination."""
 
     def __init__(self, targets: Iterable[Target], checkpoint: Checkpoint) -> None:
-        self._fills: list[Fill] = []
-        self._parts: list[tuple[Packed, str, torch.Tensor]] = []
+        self._copies: list[Copy] = []
         self._views: list[tuple[str, torch.Tensor]] = []
         self._sources: list[tuple[Weight, object]] = []
         names = set()
@@ -57,11 +56,8 @@ class Targets:
 
         check_apart(self._views, same_values)
 
-    def prepare(self, device: torch.device) -> list[Fill]:
-        with torch.inference_mode():
-            for each in self._parts:
-                write_constants(*each)
-        return self._fills
+    def prepare(self, device: torch.device) -> list[Copy]:
+        return self._copies
 
     def finish(self) -> int:
         return 0
@@ -75,7 +71,7 @@ class Targets:
                 "`.T` and `.view` copy nothing."
             )
         check_dtype(f"The tensor for {weight.name}", weight, into.dtype)
-        self._fills.append(Fill(weight, box, into))
+        self._copies.append(Copy(into, lazy(weight, tuple((each,) for each in box))))
         self._views.append((weight.name, into))
         self._sources.append((weight, box))
 
@@ -88,12 +84,13 @@ class Targets:
             raise split_cell(
                 weight, split, ['a box of whole groups, as align="group" gives', "load_shard's regrid=True"]
             )
-        packed, needed = cut_packed(weight, region), [field.part for field in weight.encoding.fields]
+        packed, needed = packed_like(weight, region), [field.part for field in weight.encoding.fields]
         if not set(needed) <= views.keys() <= packed.parts.keys():
             raise LayoutError(
                 f"{weight.name} is {weight.format}, which needs views for {', '.join(needed)} and for no other part, "
                 f"but its Target has {', '.join(map(str, views)) or 'none'}."
             )
+        parts = {}
         for part, tensor in views.items():
             cut = packed.parts[part]
             into = writable(cut.name, tensor)
@@ -103,7 +100,19 @@ class Targets:
                     f"This box of {cut.name} is {cut.shape} {cut.dtype}, but the tensor for it is {tuple(into.shape)} "
                     f"{into.dtype}. Parts are never converted: pass a view of that shape and dtype."
                 )
-            self._parts.append((packed, part, into))
+            parts[part] = into.view(cut.shape)
             self._views.append((cut.name, into))
-            self._sources.append((weight, (part, cut.moves or packed.shape)))
-            self._fills += part_fills(packed, part, into)
+            self._sources.append((weight, (part, _extent_of(weight, part, box))))
+        self._copies.append(
+            Copy(QuantizedTensor(weight.name, packed.shape, packed.encoding, parts), lazy(weight, region))
+        )
+
+
+def _extent_of(weight: Weight, part: str, box: Box) -> object:
+    """Return what is equal for two boxes of a weight that have the same values of a part."""
+    field = next((each for each in weight.encoding.fields if each.part == part), None)
+    if field is None:
+        return tuple(map(len, box)) if part == "weight_shape" else None
+    *stack, rows, columns = weight.encoding.oriented(box)
+    sizes = zip((rows, columns), field.cell, strict=True)
+    return stack[: "e" in field.axes], [(each.start // size, (each.stop - 1) // size) for each, size in sizes]

@@ -1,5 +1,10 @@
+import numpy as np
+
 HAS_AVX2: int
 JOB_BYTES: int
+OPERATION_BYTES: int
 
-def decode(staging: memoryview, jobs: bytes, use_avx2: bool, /) -> tuple[int, int]: ...
+def run(
+    staging: int, operations: bytes, jobs: np.ndarray, addresses: np.ndarray, use_avx2: bool, /
+) -> tuple[int, int]: ...
 def encode(*addresses_and_sizes: int) -> tuple[float, float]: ...

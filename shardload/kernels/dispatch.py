@@ -1,63 +1,65 @@
-"""Handing each piece to the fastest kernel that can decode it."""
+"""Handing each job to the fastest kernel that can run it."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 
+import numpy as np
 import torch
 
-from shardload.formats.encoding import Encoding
 from shardload.kernels import native, reference
-from shardload.planning.schedule import Band, Piece
+from shardload.kernels.jobs import Operation
 
-STAGING_SLACK = native.STAGING_SLACK
 TRITON = "triton"
-Work = Sequence[tuple[Band, Piece, torch.Tensor]]
-"""Pieces with their destinations, which are viewed in the stored orientation."""
-Decoder = Callable[[torch.Tensor], list[Callable[[], None]]]
-"""It takes the bands' bytes and STAGING_SLACK more, on the device of the destinations, any number of times.
+Check = Callable[[], None]
+Launch = Callable[[torch.Tensor], Check | None]
+"""Runs some jobs on staged bytes that are on their device. A GPU finds faults later, so it returns a check."""
 
-A GPU finds faults after the call has returned, so it returns functions that wait for it and raise them.
-"""
+
+class Kernels:
+    """A program's operations, bound to destinations that must stay where they are."""
+
+    def __init__(self, operations: Sequence[Operation], destinations: Sequence[torch.Tensor]) -> None:
+        self._operations, self._destinations = operations, destinations
+        self._addresses = np.array([each.data_ptr() for each in destinations], np.int64)
+        default = default_kernel()
+        chosen = [(_kernel_for(each, default), each.device) for each in operations]
+        self._kernels = list(dict.fromkeys(chosen))
+        self._kernel_of = np.array([self._kernels.index(each) for each in chosen])
+        self._described = b"".join(map(native.describe, operations))
+        names = {name for name, _ in self._kernels} or {default}
+        self.name = max(names - {native.TORCH}, default=native.TORCH)
+
+    def prepare(self, jobs: np.ndarray) -> list[tuple[torch.device, Launch]]:
+        """Return the launches that run `jobs`, in order. They may be called any number of times."""
+        launches: list[tuple[torch.device, Launch]] = []
+        for number, (name, device) in enumerate(self._kernels):
+            own = jobs if len(self._kernels) == 1 else jobs[self._kernel_of[jobs["operation"]] == number]
+            if not len(own):
+                continue
+            if name == TRITON:
+                from shardload.kernels import gpu
+
+                launches += ((device, each) for each in gpu.prepare(self._operations, own, self._addresses))
+            elif name == native.TORCH:
+                launches.append((device, partial(reference.run, self._operations, own, self._destinations)))
+            else:
+                launches.append((device, partial(native.run, name, self._described, own, self._addresses)))
+        return launches
 
 
 def default_kernel() -> str:
     return native.chosen_kernel(*([TRITON] if _has_triton() else []))
 
 
-def kernel_for(encoding: Encoding, into: torch.Tensor) -> str:
-    chosen = default_kernel()
-    if chosen == TRITON or (into.is_cuda and chosen != native.TORCH and _has_triton()):
+def _kernel_for(operation: Operation, default: str) -> str:
+    if default == TRITON or (operation.device.type == "cuda" and default != native.TORCH and _has_triton()):
         from shardload.kernels import gpu  # Triton is slow to import
 
-        return TRITON if gpu.handles(encoding, into) else native.TORCH
-    return chosen if native.handles(encoding, into) else native.TORCH
-
-
-def prepare(work: Work) -> Decoder:
-    """The destinations are on one device, and must stay where they are."""
-    by_kernel: dict[str, list[tuple[Band, Piece, torch.Tensor]]] = {}
-    kernels: dict[tuple[Encoding, torch.dtype], str] = {}
-    for each in work:
-        key = (each[0].weight.encoding, each[2].dtype)
-        if key not in kernels:
-            kernels[key] = kernel_for(key[0], each[2])
-        by_kernel.setdefault(kernels[key], []).append(each)
-    plainly, launches = by_kernel.pop(native.TORCH, []), []
-    if TRITON in by_kernel:
-        from shardload.kernels import gpu
-
-        launches = gpu.prepare(by_kernel.pop(TRITON))
-    natively = [native.prepare(own, kernel) for kernel, own in by_kernel.items()]
-
-    def run(staged: torch.Tensor) -> list[Callable[[], None]]:
-        for band, piece, into in plainly:
-            reference.decode(staged, band, piece, into)
-        for call in natively:
-            call(staged.numpy().data)
-        return [launch(staged) for launch in launches]
-
-    return run
+        usable, default = gpu.reaches(operation.device), TRITON
+    else:
+        usable = operation.device.type == "cpu"
+    return default if usable and native.has_dtypes(operation) else native.TORCH
 
 
 @cache

@@ -1,95 +1,118 @@
-"""Describing work to the Triton kernel: one launch for all pieces of a batch that share an encoding."""
+"""Launching the Triton kernels: once for all jobs of a batch that need the same compiled code."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 
-from shardload.boxes import ceil_div
-from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Encoding, Role
-from shardload.kernels import faults, native, triton_kernel
-from shardload.planning.schedule import Band, Piece
+from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
+from shardload.kernels import native, triton_decode, triton_repack
+from shardload.kernels.jobs import JobFailed, Op, Operation, Status
 
 _TILE_ELEMENTS = 2048
 _MOST_JOBS = 65535  # the length of a grid's second axis
+_KERNELS = {
+    Op.FILL: triton_repack.copy,
+    Op.COPY: triton_repack.copy,
+    Op.DECODE: triton_decode.decode,
+    Op.REPACK: triton_repack.repack,
+    Op.REGROUP: triton_repack.regroup,
+}
 
 
-def handles(encoding: Encoding, into: torch.Tensor) -> bool:
-    reachable = into.is_cpu if triton.knobs.runtime.interpret else into.is_cuda
-    return reachable and encoding.quantized and into.dtype in native.FLOAT_KINDS
+def reaches(device: torch.device) -> bool:
+    return device.type == ("cpu" if triton.knobs.runtime.interpret else "cuda")
 
 
-def prepare(work: Sequence[tuple[Band, Piece, torch.Tensor]]) -> list[Callable[[torch.Tensor], Callable[[], None]]]:
-    alike: dict[tuple[Encoding, torch.dtype, bool], list[tuple[Band, Piece, torch.Tensor]]] = {}
-    for band, piece, into in work:
-        key = (band.weight.encoding, into.dtype, into.stride(-2) < into.stride(-1))
-        alike.setdefault(key, []).append((band, piece, into))
-    return [
-        _Launch(pieces[start : start + _MOST_JOBS], constants(*key))
-        for key, pieces in alike.items()
-        for start in range(0, len(pieces), _MOST_JOBS)
-    ]
+def prepare(operations: Sequence[Operation], jobs: np.ndarray, addresses: np.ndarray) -> list["_Launch"]:
+    alike: dict[tuple[Op, tuple[tuple[str, Any], ...]], list[tuple[Operation, np.ndarray]]] = {}
+    # A tile is tall where the destination is contiguous down its columns, and flat for a single row.
+    heights = np.where(jobs["count"][:, ROWS] == 1, 1, np.where(np.less(*jobs["strides"].T), 64, 8))
+    for number, height in np.unique(np.stack([jobs["operation"], heights], 1), axis=0).tolist():
+        operation, own = operations[number], jobs[(jobs["operation"] == number) & (heights == height)]
+        alike.setdefault((operation.op, tuple(constants(operation, height).items())), []).append((operation, own))
+    launches = []
+    for (op, compiled_for), members in sorted(alike.items(), key=lambda item: item[0][0]):
+        own = np.concatenate([each for _, each in members])
+        table = np.concatenate([_table(*each, addresses) for each in members])
+        for start in range(0, len(own), _MOST_JOBS):
+            some = slice(start, start + _MOST_JOBS)
+            launches.append(_Launch(op, dict(compiled_for), own[some], table[some], members[0][0].device))
+    return launches
 
 
-@cache
-def constants(encoding: Encoding, dtype: torch.dtype, down_columns: bool) -> dict[str, Any]:
-    """What the kernel is compiled for. `down_columns` says that the destination is contiguous that way."""
-    found: dict[str, Any] = {role.name: None for role in Role}
-    for field in encoding.fields:
-        settings = {
-            "kind": field.kind,
-            "bits": field.bits,
-            "axis": -1 if field.packed_axis is None else field.packed_axis,
-            "word_bits": field.word_bits,
-            "aligned": int(field.word_aligned),
-            "interleaved": int(field.interleaved),
-            "less_one": int(field.less_one),
-            "offset": field.offset,
-            "height": field.cell[ROWS] % WHOLE,
-            "width": field.cell[COLUMNS] % WHOLE,
-        }
-        # Triton takes no structure as a constant, so the kernel parses this while it is compiled.
-        found[field.role.name] = "".join(f" {key}={value}" for key, value in settings.items())
-    height = 64 if down_columns else 8
-    tile = {"HEIGHT": height, "WIDTH": _TILE_ELEMENTS // height}
-    return found | tile | {"GLOBAL_DIVIDES": encoding.global_divides, "OUT": native.FLOAT_KINDS[dtype]}
+@lru_cache(maxsize=1024)
+def constants(operation: Operation, height: int) -> dict[str, Any]:
+    """Return what the operation's kernel is compiled for."""
+    source, tile = operation.source, {"HEIGHT": height, "WIDTH": _TILE_ELEMENTS // height}
+    fields = {role.name: _settings(source.field(role) if source else None) for role in Role}
+    if source and operation.op is Op.DECODE:
+        return fields | tile | {"GLOBAL_DIVIDES": source.global_divides, "OUT": native.FLOAT_KINDS[operation.dtype]}
+    if operation.op is Op.REPACK:
+        return tile | {"CODES": fields["CODES"], "INTO": _settings(operation.into)}
+    return {} if operation.op is Op.REGROUP else tile | {"CODES": fields["CODES"], "BYTES": operation.dtype.itemsize}
+
+
+def _settings(field: Field | None) -> str | None:
+    """Triton takes no structure as a constant, so the kernel parses this text while it is compiled."""
+    if field is None:
+        return None
+    settings = {
+        "kind": field.kind,
+        "bits": field.bits,
+        "axis": -1 if field.packed_axis is None else field.packed_axis,
+        "word_bits": field.word_bits,
+        "aligned": int(field.word_aligned),
+        "interleaved": int(field.interleaved),
+        "less_one": int(field.less_one),
+        "offset": field.offset,
+        "height": field.cell[ROWS] % WHOLE,
+        "width": field.cell[COLUMNS] % WHOLE,
+    }
+    return "".join(f" {key}={value}" for key, value in settings.items())
+
+
+def _table(operation: Operation, jobs: np.ndarray, addresses: np.ndarray) -> np.ndarray:
+    """Return the jobs with their operation and addresses written out, as triton_decode.py describes."""
+    table, source = np.zeros((len(jobs), triton_decode.JOB_LENGTH.value), np.int64), operation.source
+    table[:, 1:7] = np.stack([jobs["first"], jobs["step"], jobs["count"]], 2).reshape(-1, 6)
+    corner = 0 if operation.op is Op.REPACK else (jobs["place"] * jobs["strides"]).sum(1)
+    table[:, 7] = addresses[jobs["destination"]] + jobs["offset"] + corner
+    table[:, 8:10] = jobs["strides"] // operation.dtype.itemsize
+    table[:, 10:22:2] = jobs["bases"]
+    for field in source.fields if source else ():
+        table[:, 11 + 2 * field.role] = field.row_bytes(operation.matrix[COLUMNS])
+    table[:, 22] = operation.matrix[COLUMNS if source is None or source.indexed_axis is None else source.indexed_axis]
+    table[:, 24:26] = jobs["place"]
+    table[:, 26 : 26 + len(operation.arguments)] = operation.arguments
+    return table
 
 
 class _Launch:
-    def __init__(self, work: Sequence[tuple[Band, Piece, torch.Tensor]], compiled_for: dict[str, Any]) -> None:
-        self._work, self._constants = work, compiled_for
-        height, width, device = compiled_for["HEIGHT"], compiled_for["WIDTH"], work[0][2].device
-        tiles = max(ceil_div(len(piece.rows), height) * ceil_div(len(piece.columns), width) for _, piece, _ in work)
-        self._grid = (tiles, len(work))
-        jobs = torch.tensor([_job(*each) for each in work], device="cpu", pin_memory=device.type == "cuda")
-        self._jobs = jobs.to(device, non_blocking=True)
+    def __init__(
+        self, op: Op, compiled_for: dict[str, Any], jobs: np.ndarray, table: np.ndarray, device: torch.device
+    ) -> None:
+        self._kernel, self._constants, self._jobs = _KERNELS[op], compiled_for, jobs
+        tile = [compiled_for.get(side, WHOLE) for side in ("HEIGHT", "WIDTH")]
+        self._grid = (int((-(-jobs["count"] // tile)).prod(1).max()), len(jobs))
+        on_host = torch.from_numpy(table)
+        self._table = (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)
+        self._finds_faults = op in (Op.DECODE, Op.REGROUP)
 
-    def __call__(self, staged: torch.Tensor) -> Callable[[], None]:
+    def __call__(self, staged: torch.Tensor) -> Callable[[], None] | None:
         with torch.cuda.device_of(staged):
-            if self._constants["GROUP_INDEX"]:
+            if self._constants.get("GROUP_INDEX"):
                 fields = {role: self._constants[role] for role in ("SCALE", "GROUP_INDEX")}
-                triton_kernel.check_groups[self._grid[1:]](staged, self._jobs, **fields)
-            triton_kernel.decode[self._grid](staged, self._jobs, **self._constants, enable_fp_fusion=False)
-        return partial(_check, self._jobs, self._work)
+                triton_decode.check_groups[self._grid[1:]](staged, self._table, **fields)
+            self._kernel[self._grid](staged, self._table, **self._constants, enable_fp_fusion=False)
+        return self._check if self._finds_faults else None
 
-
-def _check(jobs: torch.Tensor, work: Sequence[tuple[Band, Piece, torch.Tensor]]) -> None:
-    for (band, _, into), job in zip(work, jobs.tolist(), strict=True):
-        if job[0]:
-            raise faults.overflow(band.weight, into.dtype)
-        if job[-1] < 0:
-            raise faults.bad_group_index(band.weight)
-
-
-def _job(band: Band, piece: Piece, into: torch.Tensor) -> list[int]:
-    """A row of the table that triton_kernel.py describes."""
-    places = [0] * (2 * len(Role))
-    for field, window in zip(band.weight.encoding.fields, band.windows, strict=True):
-        row_bytes = field.extent(COLUMNS, band.matrix[1]) * field.dtype.itemsize
-        places[2 * field.role : 2 * field.role + 2] = window.staged_at - window.first_row * row_bytes, row_bytes
-    axis = band.weight.encoding.indexed_axis
-    length = 0 if axis is None else band.matrix[axis]
-    spans = [each for axis in (piece.rows, piece.columns) for each in (axis.start, axis.step, len(axis))]
-    return [0, *spans, native.address_of(into, piece.start), *into.stride()[-2:], *places, length, 0]
+    def _check(self) -> None:
+        table = self._table.cpu().numpy()
+        statuses = np.where(table[:, 23] < 0, Status.BAD_GROUP_INDEX, table[:, 0])
+        if len(failed := np.flatnonzero(statuses)):
+            self._table[:, 0] = 0  # the next run may have sound values
+            raise JobFailed(statuses[failed[0]], self._jobs[failed[0]])

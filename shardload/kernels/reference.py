@@ -1,95 +1,155 @@
-"""The decoder in plain torch: for any device, and the definition of the bits that the C kernel must give."""
+"""The kernel in plain torch. It runs on any device, and defines the bits that the C and Triton kernels must give."""
 
+import threading
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 
-from shardload.formats.encoding import COLUMNS, ROWS, Field, Role
-from shardload.kernels import faults
-from shardload.planning.schedule import Band, Piece, Window
+from shardload.formats.encoding import COLUMNS, ROWS, Encoding, Field, Role
+from shardload.kernels.jobs import JobFailed, Op, Operation, Regroup, Status
+from shardload.kernels.repack import code_bits
 
 # These bound the temporaries, which are many times the packed size. Off the CPU, each step also waits for the device.
 _ELEMENTS_AT_ONCE, _ELEMENTS_AT_ONCE_OFF_CPU = 1 << 18, 1 << 21
 _MANTISSA_BITS = {"e2m1": 1, "e2m3": 3}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SHARED_WORDS = threading.Lock()  # two jobs may meet inside a word
 
 
-def decode(staged: torch.Tensor, band: Band, piece: Piece, into: torch.Tensor) -> None:
-    """`staged` holds the batch's bytes, on the device of `into`."""
-    *leading, top, left = piece.start
-    destination = into[tuple(leading)][top : top + len(piece.rows), left : left + len(piece.columns)]
-    matrix = _Matrix(staged, band)
-    height = max(1, (_ELEMENTS_AT_ONCE if into.is_cpu else _ELEMENTS_AT_ONCE_OFF_CPU) // len(piece.columns))
-    for start in range(0, len(piece.rows), height):
-        destination[start : start + height] = matrix.values(
-            piece.rows[start : start + height], piece.columns, into.dtype
-        )
+def run(
+    operations: Sequence[Operation], jobs: np.ndarray, destinations: Sequence[torch.Tensor], staged: torch.Tensor
+) -> None:
+    for job in jobs:
+        operation, tensor = operations[job["operation"]], destinations[job["destination"]]
+        source = _Source(staged, operation, job)
+        height = max(1, (_ELEMENTS_AT_ONCE if tensor.is_cpu else _ELEMENTS_AT_ONCE_OFF_CPU) // len(source.columns))
+        top, left = job["place"].tolist()
+        for start in range(0, len(source.rows), height):
+            values = source.values(source.rows[start : start + height])
+            if operation.into is None:
+                _view(tensor, job, [top + start, left], values.shape).view(values.dtype).copy_(values)
+            else:
+                _add_codes(operation.into, values, tensor, job, [top + start, left])
 
 
-def stored_rows(staged: torch.Tensor, field: Field, window: Window, matrix: tuple[int, int]) -> torch.Tensor:
-    raw = staged[window.staged_at : window.staged_at + window.nbytes]
-    raw = raw.clone() if window.staged_at % field.dtype.itemsize else raw
-    return raw.view(field.dtype).view(-1, field.extent(COLUMNS, matrix[1]))
+def _view(tensor: torch.Tensor, job: np.void, corner: list[int], shape: Sequence[int]) -> torch.Tensor:
+    """Return a rectangle of the job's destination matrix."""
+    size = tensor.element_size()
+    offset = int(job["offset"] + job["strides"] @ corner) // size
+    return tensor.as_strided(shape, (job["strides"] // size).tolist(), tensor.storage_offset() + offset)
 
 
-class _Matrix:
-    def __init__(self, staged: torch.Tensor, band: Band) -> None:
-        self._weight, self._shape, self._device = band.weight, band.matrix, staged.device
-        self._fields: dict[Role, tuple[Field, torch.Tensor, int]] = {}
-        for field, window in zip(band.weight.encoding.fields, band.windows, strict=True):
-            self._fields[field.role] = (field, stored_rows(staged, field, window, band.matrix), window.first_row)
-        self._shuffle = self._group_index()
+def _add_codes(field: Field, codes: torch.Tensor, tensor: torch.Tensor, job: np.void, corner: list[int]) -> None:
+    axis = field.packed_axis or ROWS
+    skipped = corner[axis] % field.period(axis)
+    corner[axis] = field.words(corner[axis] - skipped)
+    words = code_bits(field, codes, skipped)
+    # Words before the first code hold nothing of this job's, and others may be writing them.
+    unused = field.first_word(skipped)
+    corner[axis] += unused
+    words = words.narrow(axis, unused, words.shape[axis] - unused)
+    with _SHARED_WORDS:
+        _view(tensor, job, corner, words.shape).add_(words)
+        if not tensor.is_cpu:
+            torch.accelerator.current_stream(tensor.device).synchronize()
 
-    def values(self, rows: range, columns: range, dtype: torch.dtype) -> torch.Tensor:
-        if not self._weight.encoding.quantized:
-            _, stored, first = self._fields[Role.CODES]
-            values = stored[rows[0] - first : rows[-1] - first + 1 : rows.step]
-            values = values[:, columns[0] : columns[-1] + 1 : columns.step]
-            if values.dtype == dtype or not dtype.is_floating_point:
-                return values
-            return self._rounded(values if values.dtype == torch.float64 else values.float(), dtype, [values])
-        at = [torch.arange(axis.start, axis.stop, axis.step, device=self._device) for axis in (rows, columns)]
-        terms = {role: self._term(role, at) for role in self._fields if role is not Role.GROUP_INDEX}
+
+class _Source:
+    """The staged rows of one job's matrix."""
+
+    def __init__(self, staged: torch.Tensor, operation: Operation, job: np.void) -> None:
+        self._staged, self._operation, self._job = staged, operation, job
+        axes = zip(job["first"].tolist(), job["step"].tolist(), job["count"].tolist(), strict=True)
+        self.rows, self.columns = (range(first, first + step * count, step) for first, step, count in axes)
+        self._shuffle: tuple[int, torch.Tensor] | None = None
+        if (encoding := operation.source) and (index := encoding.field(Role.GROUP_INDEX)):
+            axis = index.cell.index(1)
+            groups = self._groups(index, operation.matrix[axis], encoding.fields[1].cell[axis])
+            self._shuffle = None if groups.min() == -1 else (axis, groups)  # a -1 anywhere means ordinary groups
+
+    def values(self, rows: range) -> torch.Tensor:
+        """Return what goes into the destination for these rows: values, codes, or stored elements as integers."""
+        operation, device = self._operation, self._staged.device
+        encoding, integer = operation.source, _INTEGERS[operation.dtype.itemsize]
+        if encoding is None:
+            value = operation.into.offset if operation.into else operation.arguments[0]
+            return torch.full((len(rows), len(self.columns)), value, dtype=integer, device=device)
+        if operation.op is Op.REGROUP:
+            return self._regrouped(encoding.codes, *operation.arguments)[None].to(integer)
+        if not encoding.quantized and encoding.codes.cell == (1, 1) and not encoding.codes.packed_bits:
+            stored = self._elements(encoding.codes, rows, self.columns)
+            if operation.op is Op.COPY:
+                return stored.view(integer)
+            if not operation.dtype.is_floating_point:
+                return stored.to(operation.dtype)
+            return self._rounded(stored if stored.dtype == torch.float64 else stored.float(), [stored])
+        at = [torch.arange(axis.start, axis.stop, axis.step, device=device) for axis in (rows, self.columns)]
+        return self._decoded(encoding, rows, at) if operation.op is Op.DECODE else self._codes(encoding.codes, rows, at)
+
+    def _decoded(self, encoding: Encoding, rows: range, at: list[torch.Tensor]) -> torch.Tensor:
+        fields = (field for field in encoding.fields if field.role is not Role.GROUP_INDEX)
+        terms = {field.role: _numbers(field, self._codes(field, rows, at)) for field in fields}
         codes, scale = terms[Role.CODES], terms[Role.SCALE]
         if (second := terms.get(Role.GLOBAL_SCALE)) is not None:
-            scale = scale / second if self._weight.encoding.global_divides else scale * second
+            scale = scale / second if encoding.global_divides else scale * second
         values = (codes - terms[Role.ZERO] if Role.ZERO in terms else codes) * scale
         factors = [codes, scale]
         if (channel := terms.get(Role.CHANNEL_SCALE)) is not None:
             values, factors = values * channel, [*factors, channel]
-        return self._rounded(values, dtype, factors)
+        return self._rounded(values, factors)
 
-    def _rounded(self, values: torch.Tensor, dtype: torch.dtype, factors: list[torch.Tensor]) -> torch.Tensor:
+    def _rounded(self, values: torch.Tensor, factors: list[torch.Tensor]) -> torch.Tensor:
         """Stored infinities and NaNs pass, NaNs in one form. A value made of finite parts must stay finite."""
-        rounded = values.to(dtype)
+        rounded = values.to(self._operation.dtype)
         if rounded.isfinite().all():
             return rounded
         overflowed = rounded.isinf()
         for factor in factors:
             overflowed &= factor.isfinite()
         if overflowed.any():
-            raise faults.overflow(self._weight, dtype)
+            raise JobFailed(Status.OVERFLOW, self._job)
         return rounded.masked_fill(rounded.isnan(), torch.nan)
 
-    def _term(self, role: Role, at: list[torch.Tensor]) -> torch.Tensor:
-        """A field's value for each of the weight's elements at these rows and columns."""
-        field, stored, first_row = self._fields[role]
+    def _codes(self, field: Field, rows: range, at: list[torch.Tensor]) -> torch.Tensor:
+        """Return the bits of the field's value for each element at these rows and columns, as integers."""
         cells = [indices // size for indices, size in zip(at, field.cell, strict=True)]
-        if self._shuffle is not None and role in (Role.SCALE, Role.ZERO):
+        first, stop = field.stored_rows(rows[0], rows[-1] + 1)
+        if self._shuffle is not None and field.role in (Role.SCALE, Role.ZERO):
             axis, groups = self._shuffle
             cells[axis] = groups[at[axis]]
+            first, stop = (0, field.extent(ROWS, len(groups))) if axis == ROWS else (first, stop)
+        width = field.extent(COLUMNS, self._operation.matrix[COLUMNS])
+        stored = self._elements(field, range(first, stop), range(width)).view(_INTEGERS[field.dtype.itemsize])
         if field.packed_axis is None:
-            return _numbers(field, stored[cells[ROWS] - first_row])[:, cells[COLUMNS]]
+            return stored[cells[ROWS] - first][:, cells[COLUMNS]]
         if field.packed_axis == COLUMNS:
-            return _numbers(field, _unpack(field, stored[cells[ROWS] - first_row], cells[COLUMNS], 0))
-        return _numbers(field, _unpack(field, stored.T, cells[ROWS], first_row).T)[:, cells[COLUMNS]]
+            return _unpack(field, stored[cells[ROWS] - first], cells[COLUMNS], 0)
+        return _unpack(field, stored.T, cells[ROWS], first).T[:, cells[COLUMNS]]
 
-    def _group_index(self) -> tuple[int, torch.Tensor] | None:
-        if Role.GROUP_INDEX not in self._fields:
-            return None
-        field, stored, _ = self._fields[Role.GROUP_INDEX]
-        axis, groups = ROWS if field.cell[ROWS] == 1 else COLUMNS, stored.flatten().long()
-        last = (self._shape[axis] - 1) // self._fields[Role.SCALE][0].cell[axis]
-        if groups.min() < -1 or groups.max() > last:
-            raise faults.bad_group_index(self._weight)
-        return None if groups.min() == -1 else (axis, groups)  # a -1 anywhere means ordinary groups
+    def _elements(self, field: Field, rows: range, columns: range) -> torch.Tensor:
+        """Return stored elements of a field, which may lie at any alignment."""
+        size, row_bytes = field.dtype.itemsize, field.row_bytes(self._operation.matrix[COLUMNS])
+        start = int(self._job["bases"][field.role]) + rows[0] * row_bytes + columns[0] * size
+        raw = self._staged[start:][: (rows[-1] - rows[0]) * row_bytes + (columns[-1] - columns[0] + 1) * size]
+        flat = (raw.clone() if raw.storage_offset() % size else raw).view(field.dtype)
+        return flat.as_strided((len(rows), len(columns)), (rows.step * row_bytes // size, columns.step))
+
+    def _groups(self, field: Field, length: int, size: int) -> torch.Tensor:
+        groups = self._elements(field, range(1), range(length))[0].long()
+        if groups.min() < -1 or groups.max() > (length - 1) // size:
+            raise JobFailed(Status.BAD_GROUP_INDEX, self._job)
+        return groups
+
+    def _regrouped(self, field: Field, size: int, mode: int, new_size: int) -> torch.Tensor:
+        groups = self._groups(field, self._operation.matrix[COLUMNS], size)
+        counting = torch.arange(len(groups), device=groups.device)
+        groups = counting // size if groups.min() == -1 and mode != Regroup.KEEP else groups
+        if mode != Regroup.RENUMBER:
+            return groups[self.columns.start : self.columns.stop]
+        if not torch.equal(groups, counting // size):
+            raise JobFailed(Status.UNEXPECTED_SHUFFLE, self._job)
+        return (counting[: len(self.columns)] + int(self._job["place"][COLUMNS])) // new_size
 
 
 def _unpack(field: Field, words: torch.Tensor, indices: torch.Tensor, first_word: int) -> torch.Tensor:
@@ -112,6 +172,7 @@ def _unpack(field: Field, words: torch.Tensor, indices: torch.Tensor, first_word
 
 def _numbers(field: Field, codes: torch.Tensor) -> torch.Tensor:
     sign = 1 << (field.bits - 1)
+    codes = codes if field.packed_bits else codes.view(field.dtype)
     if field.code == "e8m0":
         return codes.view(torch.float8_e8m0fnu).float()
     if field.code == "int":

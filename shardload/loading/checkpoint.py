@@ -14,16 +14,15 @@ from shardload.catalog.reading import read_contents
 from shardload.catalog.survey import Survey
 from shardload.catalog.weights import Weight
 from shardload.collector import collector_paused
+from shardload.core.compile import Copy
+from shardload.core.destinations import Device, resolve_device
+from shardload.core.exchange import Mode
+from shardload.core.lazy import lazy
+from shardload.core.loader import Loader, run_copies
+from shardload.core.memory import allocate
 from shardload.errors import CheckpointError
-from shardload.loading.destinations import Device, resolve_device
-from shardload.loading.exchange import Mode
-from shardload.loading.executor import Execution
-from shardload.loading.fills import Fill
-from shardload.loading.memory import allocate
-from shardload.loading.running import Crew
 from shardload.loading.streaming import Selection, stream_among
 from shardload.ranks.peers import Group, Peers, Timeout, together
-from shardload.ranks.process import thread_share
 from shardload.storage.directories import Access, RemoteDirectory
 
 _COMPARED_BYTES = 16 << 20
@@ -42,10 +41,11 @@ class Checkpoint(Catalog):
     ) -> torch.Tensor:
         """Return one weight, or a box of it, decoded. A box equals that box of the whole, bit for bit."""
         weight = self._weight_named(name)
-        ranges = as_box(name, weight.shape, box)
-        spec = (tuple(map(len, ranges)), self.delivered_dtype(weight, self.resolve_dtype(dtype)))
-        (tensor,) = allocate([spec], resolve_device(device))
-        Execution([Fill(weight, ranges, tensor)], thread_share()).run()
+        src = lazy(weight, tuple((each,) for each in as_box(name, weight.shape, box)))
+        (tensor,) = allocate(
+            [(src.shape, self.delivered_dtype(weight, self.resolve_dtype(dtype)))], resolve_device(device)
+        )
+        run_copies([Copy(tensor, src)])
         return tensor
 
     def stream(
@@ -63,7 +63,7 @@ class Checkpoint(Catalog):
         it must iterate to the end, and each may select its own.
         """
         with together(group, timeout) as peers:
-            yield from stream_among(Crew(peers, self.files, exchange), self, select, resolve_device(device))
+            yield from stream_among(Loader(peers, self.files, exchange), self, select, resolve_device(device))
 
     def _same_values(self, first: Weight, second: Weight) -> bool:
         """Read both weights, a few rows at a time, until they differ."""

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from shardload.boxes import Region
+from shardload.core.compile import Copy
+from shardload.core.loader import run_copies
+from shardload.core.memory import allocate
 from shardload.errors import LayoutError, listing
 from shardload.loading.report import Report
-from shardload.loading.resident import decode_held
 from shardload.planning.layout import Layout
+from shardload.planning.packed import from_packed
 from shardload.planning.plan import Plan
 from shardload.ranks.provenance import Provenance
 
@@ -48,6 +51,8 @@ class Shard:
             )
         if not plan._form.packed:
             return self.tensors[name]
-        parts = (part for move in plan._dense[name].moves for part in plan._held[move.weight.name].tensors.values())
-        device = self.tensors[next(parts, next(iter(self.tensors)))].device
-        return decode_held(plan._dense[name], plan._held, self.tensors, device)
+        dense, dtype = plan._dense[name]
+        parts = (part.name for source in dense.sources for part in plan._packed[source.name].tensor.parts.values())
+        (result,) = allocate([(dense.shape, dtype)], self.tensors[next(parts, next(iter(self.tensors)))].device)
+        run_copies([Copy(result, from_packed(dense, plan._packed, self.tensors))])
+        return result

@@ -3,35 +3,28 @@
 import dataclasses
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 
-from shardload.boxes import region_shape
 from shardload.collector import collector_paused
+from shardload.core.destinations import Device, check_apart, resolve_device, writable
+from shardload.core.exchange import Mode
+from shardload.core.loader import Loader, Progress
+from shardload.core.memory import allocate
 from shardload.errors import LayoutError, listing
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
 from shardload.formats.registry import packed_config, with_quantization
 from shardload.loading.checkpoint import Checkpoint, Source, open_surveyed, survey_among
-from shardload.loading.destinations import Device, resolve_device, writable
-from shardload.loading.exchange import Mode
-from shardload.loading.fills import Fill, fills_for
-from shardload.loading.memory import allocate
-from shardload.loading.overlaps import check_apart
-from shardload.loading.packing import part_fills, write_constants
 from shardload.loading.report import Report
-from shardload.loading.running import Crew, Progress
 from shardload.loading.shard import Origin, Shard
 from shardload.loading.snapshots import Snapshot, is_snapshot
 from shardload.planning.layout import Layout, Position
-from shardload.planning.packed import PartDelivery
-from shardload.planning.parts import Packed
 from shardload.planning.plan import Form, Plan, check_layout, plan_position, sharding_spec
 from shardload.ranks.peers import Group, Peers, Timeout, together
 from shardload.ranks.process import default_rank
 from shardload.ranks.provenance import provenance_of
-from shardload.storage.arguments import as_flag
 from shardload.storage.directories import Access
 from shardload.storage.files import local_paths
 
@@ -72,12 +65,9 @@ def load_shard(
     """
     started = time.perf_counter()
     with together(group, timeout) as peers:
-        if dtype is not None and not isinstance(dtype, torch.dtype):
-            raise LayoutError(f"`dtype` must be a torch dtype, such as torch.bfloat16, not {dtype!r}.")
         if out is not None and not isinstance(out, Mapping):
             raise LayoutError(f"`out` must be a dict from the plan's names to tensors, not a {type(out).__name__}.")
-        flags = {"stack_experts": stack_experts, "packed": packed, "regrid": regrid}
-        form = Form(dtype, *(as_flag(name, value) for name, value in flags.items()))
+        form = Form(dtype, stack_experts, packed, regrid).checked()
         opened = open_for_shards(peers, source)
         position = check_layout(layout).position(_own_rank(layout, rank, peers))
         return load_position(peers, opened, layout, position, form, started, device, out, exchange, staging_bytes)
@@ -129,20 +119,18 @@ def load_position(
         fresh = [name for name in plan.tensors if name not in out]
         specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
         views.update(zip(fresh, allocate(specs, resolve_device(device)), strict=True))
-        fills = list(_fills(plan, views))
+        copies = [copy.bound(views) for copy in plan._copies]
     peers.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
-    crew = Crew(peers, shared_files, exchange, staging_bytes, progress)
-    execution = crew.schedule(fills)
-    with torch.inference_mode():
-        _write_constants(plan, views)
-    crew.run(execution)
+    loader = Loader(peers, shared_files, exchange, staging_bytes, progress)
+    runner = loader.compile(copies)
+    loader.run(runner)
     tensors = {name: out.get(name, views[name]) for name in plan.tensors}
     _warn_of_untied_head(ModelConfig(opened.config), tensors)
     if form.packed:
         config = packed_config(opened.config, opened.modelopt_config, plan._grids)
     else:
         config = with_quantization(opened.config, {})
-    report = Report(execution.bytes_read, time.perf_counter() - started, execution.kernel, plan.replicated)
+    report = Report(runner.program.bytes_read, time.perf_counter() - started, runner.kernel, plan.replicated)
     paths, provenance = local_paths(opened.files.values()), provenance_of(peers, opened.files)
     origin = Origin(opened.source, opened.config, opened.modelopt_config, layout, plan, paths, provenance)
     return Shard(tensors, plan.regions, plan.experts, config, report, origin)
@@ -173,28 +161,6 @@ def _check_apart(opened: Checkpoint | Snapshot, plan: Plan, views: list[tuple[st
         )
 
     check_apart(views, same_values)
-
-
-def _fills(plan: Plan, tensors: Mapping[str, torch.Tensor]) -> Iterator[Fill]:
-    for name, delivery in plan.tensors.items():
-        if isinstance(delivery, PartDelivery):
-            for packed, into in _by_slot(delivery, tensors[name]):
-                yield from part_fills(packed, delivery.part, into)
-        else:
-            yield from fills_for(delivery.moves, tensors[name])
-
-
-def _write_constants(plan: Plan, tensors: Mapping[str, torch.Tensor]) -> None:
-    for name, delivery in plan.tensors.items():
-        if isinstance(delivery, PartDelivery):
-            for packed, into in _by_slot(delivery, tensors[name]):
-                write_constants(packed, delivery.part, into)
-        elif delivery.shape and (rows := region_shape(delivery.region[:1])[0]) < delivery.shape[0]:
-            tensors[name][rows:].zero_()
-
-
-def _by_slot(delivery: PartDelivery, tensor: torch.Tensor) -> Iterator[tuple[Packed, torch.Tensor]]:
-    return zip(delivery.weights, tensor.unbind() if delivery.stacked else [tensor], strict=True)
 
 
 def _warn_of_untied_head(model: ModelConfig, tensors: Mapping[str, torch.Tensor]) -> None:

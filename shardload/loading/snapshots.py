@@ -17,8 +17,8 @@ from shardload.catalog.survey import Survey
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.config import FLOAT_DTYPES
 from shardload.formats.registry import method_of
-from shardload.loading.manifests import VERSION, Manifest, RankEntry, Record, record_of, restore
 from shardload.loading.shard import Origin, Shard
+from shardload.loading.snapshot_v1 import VERSION, Manifest, RankEntry, Record, record_of, restore
 from shardload.planning.layout import Layout, Position
 from shardload.planning.plan import Form, Plan
 from shardload.ranks.folders import shared_folder
@@ -182,12 +182,13 @@ class Snapshot:
         method = method_of(self.config, self.modelopt_config) if self.form.packed else None
         try:
             record = msgspec.json.decode(text, type=Record)
-            tensors, dense, held = restore(record, stored, method)
+            plan = Plan(
+                position, self.form, dict(self.manifest.grids), experts=record.experts, replicated=record.replicated
+            )
+            restore(plan, record, stored, method)
         except _MISFITS as error:
             raise _damaged(described.path, error) from None
-        return Plan(
-            position, tensors, record.experts, record.replicated, self.form, dense, held, dict(self.manifest.grids)
-        )
+        return plan
 
     def file(self, name: str) -> File:
         if not is_inside(name):

@@ -6,13 +6,12 @@ from fnmatch import fnmatchcase
 import torch
 
 from shardload.catalog.catalog import Catalog
-from shardload.catalog.weights import stored_as_weight
+from shardload.core.compile import Copy
+from shardload.core.lazy import lazy
+from shardload.core.loader import Loader
+from shardload.core.memory import allocate
+from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError, LayoutError, listing
-from shardload.families.names import Kind, WeightRole
-from shardload.loading.executor import Execution
-from shardload.loading.fills import Fill
-from shardload.loading.memory import allocate
-from shardload.loading.running import Crew
 from shardload.storage.header import StoredTensor
 
 Selection = Callable[[str], object] | str | Iterable[str] | None
@@ -20,43 +19,30 @@ PREFETCH_BYTES = 32 << 20
 
 
 def stream_among(
-    crew: Crew, catalog: Catalog, select: Selection, device: torch.device
+    loader: Loader, catalog: Catalog, select: Selection, device: torch.device
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
     """One chunk is read while the last is handed out. Only the calling thread talks to other ranks."""
     parts = (part for weight in catalog.weights.values() for part in weight.parts.values())
     stored = {each.name: each for each in sorted(parts, key=lambda each: (each.file.name, each.offset))}
     own = _selected(catalog.source, stored, select)
-    flags = crew.peers.gather(bytes(name in own for name in stored), bytes)
+    flags = loader.peers.gather(bytes(name in own for name in stored), bytes)
     anywhere = [tensor for tensor, *wanted in zip(stored.values(), *flags, strict=True) if any(wanted)]
     ready: list[tuple[str, torch.Tensor]] = []
     for chunk in _chunks(anywhere):
-        execution, coming = reading(crew, [each for each in chunk if each.name in own], device)
+        wanted = [each for each in chunk if each.name in own]
+        tensors = allocate([(each.shape, each.dtype) for each in wanted], device)
+        runner = loader.compile(map(Copy, tensors, map(lazy, map(unchanged, wanted))))
         try:
-            execution.start()
+            runner.start()
             while ready:
                 yield ready.pop(0)
-            execution.run()
+            runner.run()
         finally:
-            execution.stop()
-        ready = coming
+            runner.stop()
+        ready = [(each.name, tensor) for each, tensor in zip(wanted, tensors, strict=True)]
+        del runner, tensors  # each tensor is freed as soon as the caller drops it
     while ready:
         yield ready.pop(0)
-
-
-def reading(
-    crew: Crew, stored: list[StoredTensor], device: torch.device
-) -> tuple[Execution, list[tuple[str, torch.Tensor]]]:
-    """The tensors, and the execution that fills them."""
-    tensors = allocate([(each.shape, each.dtype) for each in stored], device)
-    fills = [
-        Fill(
-            stored_as_weight(each, WeightRole(Kind.UNKNOWN), (tensor.numel(),)),
-            (range(tensor.numel()),),
-            tensor.view(-1),
-        )
-        for each, tensor in zip(stored, tensors, strict=True)
-    ]
-    return crew.schedule(fills), [(each.name, tensor) for each, tensor in zip(stored, tensors, strict=True)]
 
 
 def _selected(source: str, stored: Mapping[str, StoredTensor], select: Selection) -> set[str]:

@@ -1,131 +1,126 @@
-"""`packed`: a rank's weights as the stored tensors of their own format."""
+"""`packed`: which stored tensors hold a slice of a weight in its own format, and how to decode it from them."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
-from shardload.boxes import Region, Shape, region_boxes
-from shardload.catalog.catalog import Catalog
+from shardload.boxes import Region, Shape, located, region_shape
+from shardload.catalog.authority import is_complete_copy
 from shardload.catalog.weights import Weight
+from shardload.core.lazy import LazyTensor, Piece
+from shardload.core.quantized import QuantizedTensor, bad_group_index, in_memory, slice_shapes
 from shardload.errors import LayoutError
-from shardload.families.blocks import MLP, is_projection
-from shardload.families.experts import Experts
-from shardload.formats.encoding import Encoding, Grids, densely_packed, unquantized
-from shardload.planning.deliveries import Delivery, Move, deliver
-from shardload.planning.grids import cell_on
-from shardload.planning.layout import Layout, Position
-from shardload.planning.parts import Packed, cut_packed
+from shardload.formats.encoding import GRID_ROLES, ROWS, WHOLE, Encoding, Role, densely_packed, stacked
+from shardload.storage.header import TensorInfo
 
 
-class PartDelivery(msgspec.Struct, frozen=True, gc=False):
-    """One part of a packed weight, or the same part of each slot's expert."""
+class PackedWeight(msgspec.Struct, frozen=True, gc=False):
+    """Which of a packed shard's tensors hold a region of a weight."""
 
-    shape: Shape
-    dtype: torch.dtype
-    part: str
-    weights: tuple[Packed, ...]
-    stacked: bool = False
-
-    @property
-    def moves(self) -> list[Move]:
-        return [move for weight in self.weights for move in weight.parts[self.part].moves]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def __repr__(self) -> str:
-        return f"Delivery(shape={self.shape}, dtype={self.dtype})"
-
-
-class Held(msgspec.Struct, frozen=True, gc=False):
-    """How to find a region of a weight among a packed shard's tensors."""
-
-    source: Weight
-    encoding: Encoding
+    source: QuantizedTensor
     region: Region
-    shape: Shape
-    tensors: dict[str, str]
-    """The name of each part."""
+    tensor: QuantizedTensor
+    """Its parts are TensorInfos. With a `slot`, they describe that slot of the shard's tensors of those names."""
     slot: int | None = None
 
 
-class Packer:
-    """Gathers one rank's packed tensors."""
-
-    def __init__(self, catalog: Catalog, dtype: torch.dtype, grids: Grids) -> None:
-        self._catalog, self._dtype, self._grids = catalog, dtype, grids
-        self.tensors: dict[str, Delivery | PartDelivery] = {}
-        self.held: dict[str, Held] = {}
-
-    def add(self, weight: Weight, region: Region, padded_shape: Shape | None = None) -> None:
-        if not weight.encoding.quantized:
-            dtype = self._catalog.delivered_dtype(weight, self._dtype)
-            self.tensors[weight.name] = dense = deliver(weight, region, dtype, padded_shape)
-            self.held[weight.name] = Held(weight, unquantized(dtype), region, dense.shape, {"weight": weight.name})
-            return
-        packed = cut_packed(weight, region, cell_on(self._grids, weight.encoding), padded_shape)
-        for part, cut in packed.parts.items():
-            self.tensors[cut.name] = PartDelivery(cut.shape, cut.dtype, part, (packed,))
-        names = {part: cut.name for part, cut in packed.parts.items()}
-        self.held[weight.name] = Held(weight, packed.encoding, region, packed.shape, names)
-
-    def add_stacks(self, experts: Experts, layout: Layout, position: Position) -> None:
-        """Experts that are stored one by one, as a stack for each part of each projection."""
-        (width,) = experts.widths
-        slots, cut = experts.slots(layout, position), experts.cut(width, layout, position)
-        for module, members in _like_projections(experts):
-            region = experts.mlps[0].region_for(members[0], cut)
-            if members[0].encoding.quantized:
-                self._add_packed_stack(module, members, slots, region)
-            else:
-                self._add_dense_stack(f"{module}.{members[0].role.leaf}", members, slots, region)
-
-    def _add_packed_stack(self, module: str, members: list[Weight], slots: tuple[int, ...], region: Region) -> None:
-        cell = cell_on(self._grids, members[0].encoding)
-        sample, *packed = (cut_packed(members[expert], region, cell) for expert in (0, *slots))
-        names = {part: f"{module}.{part}" for part in sample.parts}
-        for part, cut in sample.parts.items():
-            self.tensors[names[part]] = PartDelivery((len(slots), *cut.shape), cut.dtype, part, tuple(packed), True)
-        for slot, each in enumerate(packed):
-            self.held[each.source.name] = Held(each.source, each.encoding, region, each.shape, names, slot)
-
-    def _add_dense_stack(self, name: str, members: list[Weight], slots: tuple[int, ...], region: Region) -> None:
-        dtype = self._catalog.delivered_dtype(members[0], self._dtype)
-        shape, moves = deliver(members[0], region, dtype).shape, []
-        for slot, expert in enumerate(slots):
-            weight = members[expert]
-            moves += [Move(weight, box, (slot, *index)) for box, index in region_boxes(region)]
-            self.held[weight.name] = Held(weight, unquantized(dtype), region, shape, {"weight": name}, slot)
-        self.tensors[name] = Delivery((len(slots), *shape), dtype, ((range(len(slots)),), *region), tuple(moves))
+def packed_like(
+    weight: Weight, region: Region, cell: tuple[int, int] | None = None, shape: Shape | None = None
+) -> QuantizedTensor:
+    """Describe the stored tensors for a region that splits no cell. `cell` may be finer, and `shape` may add rows."""
+    encoding, shape = densely_packed(weight.encoding, cell), shape or region_shape(region)
+    if encoding.field(Role.ZERO) and encoding.cell[ROWS] != 1 and shape != region_shape(region):
+        raise LayoutError(
+            f"{weight.name} shares zero points between rows, so it cannot stay packed and be padded with zero rows. "
+            "Leave out vocab_multiple."
+        )
+    stored = weight.parts
+    shapes = slice_shapes(encoding, shape, weight.shape)
+    parts = {part: TensorInfo(stored[part].name, stored[part].dtype, each) for part, each in shapes.items()}
+    if (copy := stored.get("weight_shape")) or encoding.padded:
+        name = copy.name if copy else weight.codes.name.removesuffix(encoding.codes.part) + "weight_shape"
+        dtype = copy.dtype if copy and is_complete_copy(copy.dtype, copy.shape, len(shape)) else torch.int64
+        parts["weight_shape"] = TensorInfo(name, dtype, (len(shape),))
+    for part in encoding.unused:
+        if part in stored and part not in parts:
+            parts[part] = TensorInfo(stored[part].name, stored[part].dtype, stored[part].shape)
+    return QuantizedTensor(weight.name, shape, encoding, parts)
 
 
-def _like_projections(experts: Experts) -> Iterator[tuple[str, list[Weight]]]:
-    """Each projection's name, with its weight or bias from every expert. All ranks check all experts."""
-    by_expert = [_projections(experts.mlps[expert]) for expert in range(experts.count)]
-    for key, first in by_expert[0].items():
-        members = [each.get(key) or next(iter(each.values())) for each in by_expert]
-        for other in members:
-            if _storage(other) != _storage(first):
-                raise LayoutError(
-                    f"The experts of {experts.name} cannot be stacked and stay packed: {_described(first)}, but "
-                    f"{_described(other)}. Leave out stack_experts, or packed."
-                )
-        yield f"{experts.name}.{key[0]}_proj", members
+def renamed(tensor: QuantizedTensor, module: str, leaf: str) -> QuantizedTensor:
+    """Return the same description, with its parts named as those of `module`'s weight or bias."""
+    names = {part: f"{module}.{leaf if part == 'weight' else part}" for part in tensor.parts}
+    return replace(tensor, parts={part: replace(each, name=names[part]) for part, each in tensor.parts.items()})
 
 
-def _projections(mlp: MLP) -> dict[tuple[str, str], Weight]:
-    return {(each.role.module, each.role.leaf): each for each in mlp.weights if is_projection(each)}
+def stack_of(tensor: QuantizedTensor, count: int) -> QuantizedTensor:
+    parts = {part: replace(each, shape=(count, *each.shape)) for part, each in tensor.parts.items()}
+    return QuantizedTensor(tensor.name, (count, *tensor.shape), stacked(tensor.encoding), parts)
+
+
+def check_alike(module: str, weights: Sequence[Weight]) -> None:
+    """Refuse one projection's weights unless all experts store it the same way. Every rank checks every expert."""
+    first = _storage(weights[0])
+    for other in weights:
+        if _storage(other) != first:
+            described = (f"{each.name} is {each.format} ({', '.join(each.parts)})" for each in (weights[0], other))
+            raise LayoutError(
+                f"The experts of {module} cannot be stacked and stay packed: {', but '.join(described)}. Leave out "
+                "stack_experts, or packed."
+            )
 
 
 def _storage(weight: Weight) -> object:
-    encoding = weight.encoding
+    encoding, parts = weight.encoding, weight.parts
     if not encoding.quantized:
-        return weight.role.module, weight.shape
-    return weight.role.module, densely_packed(encoding), weight.parts.keys() - {"weight_shape"}
+        return weight.shape
+    unused = [(part, parts[part].shape, parts[part].dtype) for part in encoding.unused if part in parts]
+    return densely_packed(encoding), [each for each in unused if each[0] != "weight_shape"]
 
 
-def _described(weight: Weight) -> str:
-    return f"{weight.name} is {weight.format} ({', '.join(weight.parts)})"
+def from_packed(
+    dense: LazyTensor, packed: Mapping[str, PackedWeight], tensors: Mapping[str, torch.Tensor]
+) -> LazyTensor:
+    """Return the same values as `dense`, read from a packed shard's `tensors` and not from the checkpoint."""
+    pieces = [piece for piece in dense.pieces if not piece.sources]
+    sources: dict[str, QuantizedTensor] = {}
+    for piece in (each for shared in dense.pieces for each in shared.one_by_one() if all(each.box)):
+        weight = packed[piece.sources[0].name]
+        source = sources.get(weight.source.name) or sources.setdefault(weight.source.name, _source(weight, tensors))
+        pieces.append(Piece((source,), located(piece.box, weight.region), piece.place, piece.axes))
+    return LazyTensor(dense.shape, pieces)
+
+
+def _source(weight: PackedWeight, tensors: Mapping[str, torch.Tensor]) -> QuantizedTensor:
+    name, shape, encoding = weight.source.name, weight.tensor.shape, weight.tensor.encoding
+    parts = {}
+    for field in encoding.fields:
+        planned = weight.tensor.parts[field.part]
+        part = tensors[planned.name].detach()
+        parts[field.part] = part = part if weight.slot is None else part[weight.slot]
+        if (part.shape, part.dtype) != (planned.shape, planned.dtype):
+            raise LayoutError(
+                f"{planned.name} is {tuple(part.shape)} {part.dtype}, but {name} needs {planned.shape} "
+                f"{planned.dtype}. Decode a shard whose tensors are as they were loaded."
+            )
+    axis = encoding.indexed_axis
+    if axis is not None and encoding.oriented(shape)[axis - 2] != encoding.oriented(weight.source.shape)[axis - 2]:
+        encoding = _without_group_index(weight, axis, parts)
+    return in_memory(name, shape, encoding, parts)
+
+
+def _without_group_index(weight: PackedWeight, axis: int, parts: dict[str, torch.Tensor]) -> Encoding:
+    """A slice may name more groups than its own length implies, so each element gets its scale written out."""
+    encoding = weight.tensor.encoding
+    fields = [field for field in encoding.fields if field.role is not Role.GROUP_INDEX]
+    groups = next(parts[field.part] for field in encoding.fields if field not in fields).long()
+    for at, field in enumerate(fields):
+        if field.role not in GRID_ROLES or field.cell[axis] == WHOLE:
+            continue
+        if groups.min() < 0 or groups.max() >= parts[field.part].shape[axis - 2]:
+            raise bad_group_index(weight.source)
+        parts[field.part] = parts[field.part].index_select(axis - 2, groups)
+        fields[at] = replace(field, cell=(1, field.cell[1]) if axis == 0 else (field.cell[0], 1))
+    return replace(encoding, fields=tuple(fields))

@@ -1,26 +1,31 @@
 """What one rank will hold and read."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
 import torch
 
-from shardload.boxes import Region
+from shardload.boxes import Region, Shape, region_shape
 from shardload.catalog.catalog import Catalog
+from shardload.catalog.weights import Weight
 from shardload.collector import collector_paused
+from shardload.core.compile import Copy, compile_copies
+from shardload.core.lazy import LazyTensor, lazy, pad
+from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.blocks import Block
 from shardload.families.experts import Experts
-from shardload.formats.encoding import Grids
-from shardload.planning.deliveries import Delivery, deliver
+from shardload.formats.encoding import Grids, unquantized
+from shardload.planning.grids import cell_on
 from shardload.planning.layout import Layout, Position
-from shardload.planning.packed import Held, Packer, PartDelivery
-from shardload.planning.schedule import Request, schedule
+from shardload.planning.packed import PackedWeight, check_alike, packed_like, renamed, stack_of
 from shardload.planning.spec import ShardingSpec
-from shardload.planning.stacking import stacked_experts
+from shardload.planning.stacking import check_stackable, projections, shard_stacks, stack_as_stored
+from shardload.storage.arguments import as_flag
+from shardload.storage.header import TensorInfo
 
 _MOST_SUGGESTIONS = 6
 
@@ -33,25 +38,33 @@ class Form(NamedTuple):
     packed: bool = False
     regrid: bool = False
 
+    def checked(self) -> "Form":
+        """Return the same options as plain values. Raise for one of the wrong type."""
+        if self.dtype is not None and not isinstance(self.dtype, torch.dtype):
+            raise LayoutError(f"`dtype` must be a torch dtype, such as torch.bfloat16, not {self.dtype!r}.")
+        return Form(self.dtype, *map(as_flag, self._fields[1:], self[1:]))
+
 
 @dataclass(frozen=True)
 class Plan:
-    position: Position
-    tensors: Mapping[str, Delivery | PartDelivery] = field(repr=False)
-    """Each has `.shape` and `.dtype`, so that callers can allocate first."""
-    experts: Mapping[str, tuple[int, ...]] = field(repr=False)
-    """For each `<experts>` module, the global expert id in each local slot."""
-    replicated: tuple[str, ...] = field(repr=False)
-    """The weights that are whole because no rule covers them."""
-    _form: Form = field(repr=False)
-    _dense: Mapping[str, Delivery] = field(repr=False)
-    _held: Mapping[str, Held] = field(repr=False)
-    _grids: Grids = field(repr=False)
+    """What one rank will hold and read."""
 
-    @cached_property
-    def regions(self) -> Mapping[str, Region]:
-        """Per axis, a tuple of step-1 ranges. The dense tensor is their outer product, in order."""
-        return {name: tensor.region for name, tensor in self._dense.items()}
+    position: Position
+    _form: Form = field(repr=False)
+    _grids: Grids = field(repr=False)
+    tensors: dict[str, TensorInfo] = field(default_factory=dict, repr=False)
+    """Each has `.shape` and `.dtype`, so that callers can allocate first."""
+    regions: dict[str, Region] = field(default_factory=dict, repr=False)
+    """Per axis, a tuple of step-1 ranges. The dense tensor is their outer product, in order."""
+    experts: dict[str, tuple[int, ...]] = field(default_factory=dict, repr=False)
+    """For each `<experts>` module, the global expert id in each local slot."""
+    replicated: tuple[str, ...] = field(default=(), repr=False)
+    """The weights that are whole because no rule covers them."""
+    _copies: list[Copy] = field(default_factory=list, repr=False)
+    """What a load runs."""
+    _dense: dict[str, tuple[LazyTensor, torch.dtype]] = field(default_factory=dict, repr=False)
+    """For a packed shard, each tensor of the dense one."""
+    _packed: dict[str, PackedWeight] = field(default_factory=dict, repr=False)
 
     @cached_property
     def bytes_resident(self) -> int:
@@ -60,9 +73,19 @@ class Plan:
     @cached_property
     def bytes_read(self) -> int:
         """From storage, with the default staging budget and no exchange."""
-        moves = (move for tensor in self.tensors.values() for move in tensor.moves)
-        requests = [Request(move.weight, move.box, not move.transposed) for move in moves]
-        return sum(batch.nbytes for batch in schedule(requests))
+        return compile_copies(self._copies).bytes_read
+
+    def _add_copy(self, dst: TensorInfo | QuantizedTensor, src: LazyTensor) -> None:
+        self._copies.append(Copy(dst, src))
+        for tensor in dst.parts.values() if isinstance(dst, QuantizedTensor) else [dst]:
+            self.tensors[tensor.name] = tensor
+
+    def _add_dense(self, name: str, src: LazyTensor, region: Region, dtype: torch.dtype) -> None:
+        self.regions[name] = region
+        if self._form.packed:
+            self._dense[name] = src, dtype
+        else:
+            self._add_copy(TensorInfo(name, dtype, src.shape), src)
 
 
 def plan_shard(
@@ -77,9 +100,8 @@ def plan_shard(
 ) -> Plan:
     """Plan any rank's shard of an open checkpoint, with no I/O and no process group."""
     with collector_paused():
-        return plan_position(
-            sharding_spec(ckpt, layout), layout.position(rank), Form(dtype, stack_experts, packed, regrid)
-        )
+        form = Form(dtype, stack_experts, packed, regrid).checked()
+        return plan_position(sharding_spec(ckpt, layout), layout.position(rank), form)
 
 
 def check_layout(layout: object) -> Layout:
@@ -141,27 +163,51 @@ def plan_position(spec: ShardingSpec, position: Position, form: Form, blocks: It
             "regrid is for packed shards, and dense ones can be cut anywhere. Add packed, or leave it out."
         )
     catalog, layout = spec.catalog, spec.layout
-    dtype, grids = catalog.resolve_dtype(form.dtype), spec.grids(form.regrid) if form.packed else {}
-    packer = Packer(catalog, dtype, grids)
-    dense: dict[str, Delivery] = {}
-    experts: dict[str, tuple[int, ...]] = {}
-    replicated: list[str] = []
+    dtype, replicated = catalog.resolve_dtype(form.dtype), []
+    plan = Plan(position, form._replace(dtype=dtype), spec.grids(form.regrid) if form.packed else {})
     for block in spec.stages[position.pp] if blocks is None else blocks:
         stacked: Collection[str] = ()
-        parts_stacked = False
         if isinstance(block, Experts):
-            experts[block.name] = block.slots(layout, position)
+            plan.experts[block.name] = block.slots(layout, position)
             if form.stack_experts:
-                dense.update(stacked_experts(block, layout, position, dtype))
-                stacked, parts_stacked = block.projection_names, form.packed and None not in block.mlps
-            if parts_stacked:
-                packer.add_stacks(block, layout, position)
+                _add_stacks(plan, catalog, block, layout, dtype)
+                stacked = block.projection_names
         for weight, region in block.shares(layout, position):
-            padded = block.padded_shape(weight, layout, position)
+            # Experts that are stored stacked stay so when they are packed.
+            packed = form.packed and not (weight.name in stacked and weight.role.expert is not None)
+            if weight.name in stacked and not packed:
+                continue
+            src, delivered = lazy(weight, region), catalog.delivered_dtype(weight, dtype)
+            src = pad(src, block.padded_shape(weight, layout, position))
             if weight.name not in stacked:
-                dense[weight.name] = deliver(weight, region, catalog.delivered_dtype(weight, dtype), padded)
-            if form.packed and not (parts_stacked and weight.name in stacked):
-                packer.add(weight, region, padded)
-        replicated += (weight.name for weight in block.uncovered() if weight.name in dense)
-    tensors = packer.tensors if form.packed else dense
-    return Plan(position, tensors, experts, tuple(replicated), form._replace(dtype=dtype), dense, packer.held, grids)
+                plan._add_dense(weight.name, src, region, delivered)
+            if packed:
+                tensor = _packed_slice(plan, weight, region, src.shape, delivered)
+                plan._packed[weight.name] = PackedWeight(weight, region, tensor)
+                plan._add_copy(tensor if weight.encoding.quantized else tensor.parts["weight"], src)
+        replicated += [weight.name for weight in block.uncovered() if weight.name in plan.regions]
+    return replace(plan, replicated=tuple(replicated))
+
+
+def _add_stacks(plan: Plan, catalog: Catalog, experts: Experts, layout: Layout, dtype: torch.dtype) -> None:
+    check_stackable(experts)
+    slots, cut = plan.experts[experts.name], experts.cut(min(experts.widths), layout, plan.position)
+    for name, (src, region) in shard_stacks(experts, slots, cut).items():
+        plan._add_dense(name, src, region, dtype)
+    for weights in projections(experts) if plan._form.packed and None not in experts.mlps else ():
+        check_alike(experts.name, weights)
+        first = weights[0]
+        region, module = experts.mlps[0].region_for(first, cut), f"{experts.name}.{first.role.module}_proj"
+        one = _packed_slice(plan, first, region, region_shape(region), catalog.delivered_dtype(first, dtype))
+        one = renamed(one, module, first.role.leaf)
+        all_slots = stack_of(one, len(slots))
+        src = stack_as_stored(weights, slots).region(((range(len(slots)),), *region))
+        plan._add_copy(all_slots if first.encoding.quantized else all_slots.parts["weight"], src)
+        for slot, expert in enumerate(slots):
+            plan._packed[weights[expert].name] = PackedWeight(weights[expert], region, one, slot)
+
+
+def _packed_slice(plan: Plan, weight: Weight, region: Region, shape: Shape, dtype: torch.dtype) -> QuantizedTensor:
+    if weight.encoding.quantized:
+        return packed_like(weight, region, cell_on(plan._grids, weight.encoding), shape)
+    return QuantizedTensor(weight.name, shape, unquantized(dtype), {"weight": TensorInfo(weight.name, dtype, shape)})

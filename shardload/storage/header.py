@@ -47,6 +47,10 @@ class TensorInfo(msgspec.Struct, frozen=True, gc=False):
     dtype: torch.dtype
     shape: Shape
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class StoredTensor(TensorInfo, frozen=True, gc=False):
     file: File

@@ -1,6 +1,5 @@
 """Writing a safetensors file piece by piece, so that no tensor need ever be whole in memory."""
 
-import math
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,10 +15,6 @@ from shardload.errors import CheckpointError
 from shardload.storage.header import DTYPE_CODES, TensorInfo, dtype_name
 
 _FLUSH_BYTES = 32 << 20
-
-
-def stored_bytes(tensor: TensorInfo) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -47,14 +42,14 @@ class TensorWriter:
         self._path, self._lock, self._written = path, threading.Lock(), 0
         # Wide elements first, as the format's own writer has them, so that every tensor is aligned.
         self._tensors = {each.name: each for each in sorted(tensors, key=lambda each: -each.dtype.itemsize)}
-        self._unwritten = {name: stored_bytes(each) for name, each in self._tensors.items()}
+        self._unwritten = {name: each.nbytes for name, each in self._tensors.items()}
         self._starts: dict[str, int] = {}
         entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         end = 0
         for name, tensor in self._tensors.items():
             if tensor.dtype not in DTYPE_CODES:
                 raise CheckpointError(f"{name} is {dtype_name(tensor.dtype)}, which safetensors cannot store.")
-            self._starts[name], end = end, end + stored_bytes(tensor)
+            self._starts[name], end = end, end + tensor.nbytes
             offsets = (self._starts[name], end)
             entries[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
         header = msgspec.json.encode(entries)
@@ -67,7 +62,7 @@ class TensorWriter:
         """`piece` holds consecutive elements of tensor `name`, from element `start` in row-major order."""
         tensor, data = self._tensors[name], bytes_of(piece)
         offset = start * tensor.dtype.itemsize
-        if piece.dtype != tensor.dtype or not 0 <= offset <= stored_bytes(tensor) - len(data):
+        if piece.dtype != tensor.dtype or not 0 <= offset <= tensor.nbytes - len(data):
             raise ValueError(f"{piece.numel()} {piece.dtype} elements from {start} are no piece of {tensor}.")
         self._put(data, len(self._header) + self._starts[name] + offset)
         with self._lock:

@@ -3,13 +3,18 @@
 import math
 import os
 from functools import cache
+from itertools import pairwise
 from unittest import mock
 
 import torch
 from msgspec.structs import replace
 
-from shardload import CheckpointError, open_checkpoint
+from shardload import CheckpointError, LayoutError, ShardloadError, open_checkpoint
 from shardload.catalog.weights import Weight
+from shardload.core import staging
+from shardload.core.compile import Copy, compile_copies
+from shardload.core.lazy import lazy, pad
+from shardload.core.run import Runner
 from shardload.families.names import Kind, WeightRole
 from shardload.formats.encoding import (
     GRID_ROLES,
@@ -21,14 +26,27 @@ from shardload.formats.encoding import (
     unquantized,
     word_aligned,
 )
-from shardload.kernels import _native, native, reference
+from shardload.kernels import _native, native
 from shardload.kernels.rounding import round_to_codes
-from shardload.loading.fills import Fill
-from shardload.planning.schedule import schedule
+from shardload.planning.grids import cell_on, cuts_inside_cells, finer_grids
+from shardload.planning.packed import PackedWeight, from_packed, packed_like
+from shardload.storage.files import File
 from shardload.storage.header import StoredTensor
-from shardload.storage.memory import TensorFile
 from tests.checking import same_bits
 from tests.making import QUANTIZED, REFERENCES
+
+DEVICE = "cpu"
+KERNELS = [native.TORCH, native.PORTABLE, *[native.AVX2][: _native.HAS_AVX2]]
+
+
+class _Bytes(File):
+    def __init__(self, name, raw):
+        super().__init__(name, name, len(raw))
+        self._data = raw.numpy().data
+
+    def read_into(self, requests):
+        for offset, buffer in requests:
+            buffer[:] = self._data[offset : offset + len(buffer)]
 
 
 @cache
@@ -68,13 +86,15 @@ def _part(rng, generator, field, shape, groups):
     return values.to(field.dtype).flatten().view(torch.uint8)
 
 
-def _weight(rng, generator):
+def _weight(rng, largest=None):
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
     encoding = _varied(rng, rng.choice(_encodings()))
     sizes = [rng.choice([rng.randint(1, 70), 32 * rng.randint(1, 10)]) for _ in range(2)]
     if rng.random() < 0.15:
         sizes[axis := rng.randrange(2)], sizes[1 - axis] = rng.randint(2000, 4200), rng.randint(1, 40)
     if rng.random() < 0.03:
         sizes = [rng.randint(257, 700) for _ in range(2)]
+    sizes = [rng.randint(1, largest) for _ in sizes] if largest else sizes
     sizes[1] = -(-sizes[1] // 32) * 32 if "b" in encoding.codes.axes else sizes[1]
     shape = encoding.oriented((*[rng.randint(1, 2)][: "e" in encoding.codes.axes], *sizes))
     shapes = stored_shapes(encoding, shape) if encoding.quantized else {"weight": shape}
@@ -84,28 +104,70 @@ def _weight(rng, generator):
     for field in encoding.fields:
         raw = _part(rng, generator, field, shapes[field.part], groups)
         parts[field.part] = StoredTensor(
-            field.part, field.dtype, shapes[field.part], TensorFile(field.part, raw), 0, len(raw)
+            field.part, field.dtype, shapes[field.part], _Bytes(field.part, raw), 0, len(raw)
         )
     return Weight("x", shape, encoding, parts, WeightRole(Kind.UNKNOWN))
 
 
-def _decoded(kernel, fill, batch_bytes):
-    """Every buffer is from malloc and of the least size, so that the sanitizer sees any stray access."""
-    view = fill.stored_view()
+def _run(kernel, copy, batch_bytes=None):
+    """Return the error, if any. Buffers are from malloc and of the least size, so the sanitizer sees stray accesses."""
+    exact = mock.patch.object(staging, "huge_buffer", lambda size: torch.zeros(size, dtype=torch.uint8).numpy().data)
     try:
-        for batch in schedule([fill.request], batch_bytes):
-            staged = torch.zeros(batch.nbytes + native.STAGING_SLACK, dtype=torch.uint8)
-            for read in batch.reads:
-                read.file.read_into([(read.offset, staged.numpy().data[read.staged_at :][: read.nbytes])])
-            work = [(band, piece, view) for band in batch.bands for piece in band.pieces]
-            if kernel == native.TORCH:
-                for each in work:
-                    reference.decode(staged, *each)
-            else:
-                native.prepare(work, kernel)(staged.numpy().data)
-    except CheckpointError as error:
+        with exact, mock.patch.dict(os.environ, SHARDLOAD_KERNEL=kernel):
+            Runner(compile_copies([copy], batch_bytes=batch_bytes)).run()
+    except ShardloadError as error:
         return error
-    return fill.into
+    return None
+
+
+def _decoded(kernel, weight, box, into, batch_bytes):
+    return _run(kernel, Copy(into, lazy(weight, tuple((each,) for each in box))), batch_bytes) or into
+
+
+def repack_case(rng, kernels=KERNELS, largest=None):
+    """All kernels must write the same words, which must decode to the source's values."""
+    weight = _weight(rng, largest)
+    if not weight.encoding.quantized:
+        return
+    if weight.encoding.indexed_axis is not None:
+        weight = replace(weight, encoding=replace(weight.encoding, shuffled=rng.random() < 0.7))
+    region = []
+    for axis, size in enumerate(weight.shape):
+        unit = weight.group_size(axis) if axis + 2 >= len(weight.shape) else 1
+        unit = unit if weight.encoding.fixed_grid else rng.choice([1, 1, 8, unit])
+        cuts = sorted({0, size, *(rng.randint(0, size) // unit * unit for _ in range(3))})
+        runs = [range(*pair) for pair in pairwise(cuts)]
+        region.append((range(size),) if rng.random() < 0.3 else tuple(runs[rng.randrange(len(runs)) :: 2]))
+    region = tuple(region)
+    cell = cell_on(finer_grids((weight, cut) for cut in cuts_inside_cells(weight, region)), weight.encoding)
+    src = lazy(weight, region)
+    if len(src.shape) == 2 and rng.random() < 0.3:
+        src = pad(src, (src.shape[0] + rng.randint(1, 40), src.shape[1]))
+    try:
+        planned = packed_like(weight, region, cell, src.shape)
+    except LayoutError:
+        return
+    results, batch_bytes = [], rng.choice([300, 3000, None])
+    for kernel in kernels:
+        device = DEVICE if kernel == "triton" else "cpu"
+        parts = {
+            each.name: torch.full((each.nbytes,), len(results) + 1, dtype=torch.uint8, device=device)
+            .view(each.dtype)
+            .view(each.shape)
+            for each in planned.parts.values()
+        }
+        error = _run(kernel, Copy(planned, src).bound(parts), batch_bytes)
+        results.append(str(error) if error else {name: each.cpu() for name, each in parts.items()})
+    expected, *others = results
+    if isinstance(expected, str):
+        assert set(others) == {expected}, (weight, region)
+        return
+    assert all(same_bits(each[name], expected[name]) for each in others for name in expected), (weight, region, cell)
+    values = [torch.zeros(src.shape), torch.zeros(src.shape)]
+    if _run(native.PORTABLE, Copy(values[0], src)) is None:
+        again = from_packed(src, {"x": PackedWeight(weight, region, planned)}, expected)
+        assert _run(native.PORTABLE, Copy(values[1], again)) is None
+        assert same_bits(*values), (weight, region, cell)
 
 
 def _round_both_ways(rng):
@@ -137,7 +199,8 @@ def _round_both_ways(rng):
 
 def case(rng, folder):
     _round_both_ways(rng)
-    weight = _weight(rng, torch.Generator().manual_seed(rng.getrandbits(32)))
+    repack_case(rng)
+    weight = _weight(rng)
     starts = [rng.choice([0, rng.randrange(size)]) for size in weight.shape]
     box = tuple(
         range(at, rng.choice([size, rng.randint(at + 1, size)]), rng.choice([1, 1, 1, 1, 2, 3]))
@@ -155,15 +218,14 @@ def case(rng, folder):
             return torch.zeros(*stack, columns, rows, dtype=dtype).mT
         return torch.zeros(*stack, rows, columns, 1 + (form == "g"), dtype=dtype)[..., -1]
 
-    kernels = [native.TORCH, native.PORTABLE, *[native.AVX2][: _native.HAS_AVX2]]
-    expected, *others = (_decoded(kernel, Fill(weight, box, destination()), batch_bytes) for kernel in kernels)
+    expected, *others = (_decoded(kernel, weight, box, destination(), batch_bytes) for kernel in KERNELS)
     if any(each.step > 1 for each in box) and any(
         "overflows" in str(each) for each in others if not torch.is_tensor(each)
     ):
         # The C kernels also decode what a step skips, so they may find an overflow there.
         unstepped = tuple(range(each.start, each.stop) for each in box)
         expected = _decoded(
-            native.TORCH, Fill(weight, unstepped, torch.zeros(*map(len, unstepped), dtype=dtype)), batch_bytes
+            native.TORCH, weight, unstepped, torch.zeros(*map(len, unstepped), dtype=dtype), batch_bytes
         )
     if isinstance(expected, CheckpointError):
         assert {str(each) for each in others} == {str(expected)}, (weight, box)

@@ -13,8 +13,8 @@ static int64_t end_word(const Field *field, int axis, int64_t value) {
 }
 
 void gather_codes(Walk *w, int64_t row, int64_t last_row, int64_t first, int64_t stop) {
-    const Field *stored = &w->job->fields[CODES];
-    w->codes = *stored, w->code_bytes = w->staging, w->code_base = w->job->bases[CODES];
+    const Field *stored = &w->task->fields[CODES];
+    w->codes = *stored, w->code_bytes = w->staging, w->code_base = w->task->bases[CODES];
     if (!w->turned) return;
     const int64_t size = stored->word_bits / 8;
     const int64_t top = first_word(stored, ROW_AXIS, first), height = end_word(stored, ROW_AXIS, stop - 1) - top;

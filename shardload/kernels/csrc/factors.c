@@ -4,19 +4,19 @@
 #include "walk.h"
 
 static float code_offset(const Walk *w) {
-    const Field *codes = &w->job->fields[CODES];
+    const Field *codes = &w->task->fields[CODES];
     return (float)(codes->offset + sign_flip(codes->kind, codes->bits));
 }
 
 static void read_role(const Walk *w, int role, int64_t row, int64_t first, int64_t count, float *values) {
-    read_field(&w->job->fields[role], w->staging, w->job->bases[role], row, first, count, values);
+    read_field(&w->task->fields[role], w->staging, w->task->bases[role], row, first, count, values);
 }
 
 int64_t begin_factors(Walk *w, int64_t width) {
-    const Field *scale = &w->job->fields[SCALE];
+    const Field *scale = &w->task->fields[SCALE];
     w->cell_rows = !has(w, SCALE) ? WHOLE : w->turned ? scale->cell_columns : scale->cell_rows;
     w->cell_columns = !has(w, SCALE) ? WHOLE : w->turned ? scale->cell_rows : scale->cell_columns;
-    w->groups = ((w->turned ? w->job->matrix_columns : w->job->matrix_rows) - 1) / w->cell_rows + 1;
+    w->groups = ((w->turned ? w->task->matrix_columns : w->task->matrix_rows) - 1) / w->cell_rows + 1;
     w->factor_rows = 0, w->strip.channel = NULL;
     /* Cells that split a vector are written out for each column. */
     w->strip.cell = w->cell_columns % 16 == 0 ? w->cell_columns : 1;
@@ -31,7 +31,7 @@ int64_t begin_factors(Walk *w, int64_t width) {
 
 /* `count` cells of each of the block's rows of the grid. */
 static void read_grid(const Walk *w, int role, int64_t first, int64_t count, float *table) {
-    const Field *field = &w->job->fields[role];
+    const Field *field = &w->task->fields[role];
     const int64_t stride = w->factor_stride, top = w->first_factor_row, rows = w->factor_rows;
     if (w->turned) {
         float column[CHUNK];
@@ -78,7 +78,7 @@ VECTORISED static void apply_global_scale(float *scales, int64_t count, float gl
 
 /* With these, the vector code need not look at its results. */
 static int is_bounded(const Walk *w, int64_t count, int64_t columns) {
-    const Field *codes = &w->job->fields[CODES];
+    const Field *codes = &w->task->fields[CODES];
     const int integer = codes->kind == UINT || codes->kind == INT;
     if (has(w, ZERO) && !integer) return 0;
     const double code = integer ? 1 << codes->bits : codes->kind == E4M3 ? 480 : 8;
@@ -107,7 +107,7 @@ void gather_factors(Walk *w, int64_t row, int64_t last_row, int64_t first, int64
     if (has(w, GLOBAL_SCALE)) {
         float global;
         read_role(w, GLOBAL_SCALE, 0, 0, 1, &global);
-        apply_global_scale(w->scales, rows * stride, global, (int)w->job->global_divides);
+        apply_global_scale(w->scales, rows * stride, global, (int)w->task->global_divides);
     }
     if (has(w, ZERO)) {
         const float offset = code_offset(w);

@@ -19,14 +19,16 @@
 #endif
 #define WHOLE ((int64_t)1 << 40)
 
-/* native.py lists these three in the same order. Kinds from BF16 on are whole floats, never packed. */
+/* The Python modules list these in the same order. Kinds from BF16 on are whole floats, never packed. */
 enum Kind { UINT, INT, E2M1, E2M3, E4M3, E8M0, BF16, F16, F32, VERBATIM };
 enum Role { CODES, SCALE, ZERO, GROUP_INDEX, GLOBAL_SCALE, CHANNEL_SCALE, ROLES };
-enum Status { OK, OVERFLOW_IN_DTYPE, BAD_GROUP_INDEX };
+enum Op { FILL, COPY, DECODE, REPACK, REGROUP };
+enum Regroup { KEEP, SLICE, RENUMBER };
+enum Status { OK, OVERFLOW_IN_DTYPE, BAD_GROUP_INDEX, UNEXPECTED_SHUFFLE };
 
 enum { NO_AXIS = -1, ROW_AXIS = 0, COLUMN_AXIS = 1 };
 enum { CHUNK = 2048 };      /* the most columns handled at once, so that their factors stay in cache */
-enum { STRIP_ROWS = 16 };
+enum { STRIP_ROWS = 16, BLOCK_ROWS = 256 };
 enum { STAGING_SLACK = 64 }; /* wide loads may run this far past the last staged byte */
 
 /* One stored tensor of a weight; see Field in encoding.py. `bits` is 0 where the weight has none. */
@@ -41,13 +43,24 @@ typedef struct {
     int64_t out, out_row_bytes, out_column_bytes, out_kind, out_size;
 } Rectangle;
 
-/* All members are int64, as native.py packs them. */
+/* These two are the rows of a program's tables; see jobs.py. All members are int64. */
 typedef struct {
-    Field fields[ROLES];
-    int64_t matrix_rows, matrix_columns, global_divides;
-    int64_t bases[ROLES]; /* where in staging each field's row 0 would be; only the needed rows are there */
-    Rectangle area;
+    Field fields[ROLES], into;
+    int64_t op, matrix_rows, matrix_columns, global_divides, out_kind, out_size, arguments[3];
+} Operation;
+
+typedef struct {
+    int64_t operation, source, destination, offset, strides[2], place[2], first[2], step[2], count[2], bases[ROLES];
 } Job;
+
+/* A job, joined with its operation and its destination's address. */
+typedef struct {
+    const Field *fields;
+    Field into;
+    int64_t matrix_rows, matrix_columns, global_divides;
+    const int64_t *arguments, *place, *bases;
+    Rectangle area; /* `out` is the rectangle's corner, but for a REPACK it is the matrix's */
+} Task;
 
 /* Consecutive columns of a few rows, with all that decodes them. */
 typedef struct {
@@ -116,9 +129,17 @@ typedef struct {
 } Grid;
 void encode_rows(const Grid *grid, const float *values, uint8_t *out, int64_t out_row_bytes, double sums[2]);
 
-/* job.c */
+/* decode.c */
 typedef struct Walk Walk;
 Walk *new_walk(void);
-enum Status run_job(const Job *job, const uint8_t *staging, int use_avx2, Walk *walk);
+enum Status run_decode(const Task *task, const uint8_t *staging, int use_avx2, Walk *walk);
+enum Groups { OUT_OF_RANGE, ORDINARY, SHUFFLED };
+enum Groups check_groups(const uint8_t *index, int64_t length, int64_t size);
+
+/* repack.c */
+void run_fill(const Task *task);
+void run_copy(const Task *task, const uint8_t *staging, int use_avx2);
+void run_repack(const Task *task, const uint8_t *staging);
+enum Status run_regroup(const Task *task, const uint8_t *staging);
 
 #endif

@@ -18,23 +18,43 @@ static int cpu_has_avx2(void) { return 0; }
 
 static int has_avx2;
 
-static PyObject *decode(PyObject *module, PyObject *args) {
+static enum Status run_job(const Job *job, const Operation *op, int64_t address, const uint8_t *staging, int use_avx2,
+                           Walk *walk) {
+    const int64_t corner = op->op == REPACK ? 0 : job->place[0] * job->strides[0] + job->place[1] * job->strides[1];
+    const Task task = {op->fields, op->into, op->matrix_rows, op->matrix_columns, op->global_divides,
+                       op->arguments, job->place, job->bases,
+                       {job->first[0], job->step[0], job->count[0], job->first[1], job->step[1], job->count[1],
+                        address + job->offset + corner, job->strides[0], job->strides[1], op->out_kind, op->out_size}};
+    switch (op->op) {
+    case FILL: run_fill(&task); return OK;
+    case COPY: run_copy(&task, staging, use_avx2); return OK;
+    case REPACK: run_repack(&task, staging); return OK;
+    case REGROUP: return run_regroup(&task, staging);
+    default: return run_decode(&task, staging, use_avx2, walk);
+    }
+}
+
+static PyObject *run(PyObject *module, PyObject *args) {
     (void)module;
-    Py_buffer staging, jobs;
+    long long staging;
+    Py_buffer operations, jobs, addresses;
     int use_avx2;
-    if (!PyArg_ParseTuple(args, "y*y*p", &staging, &jobs, &use_avx2)) return NULL;
+    if (!PyArg_ParseTuple(args, "Ly*y*y*p", &staging, &operations, &jobs, &addresses, &use_avx2)) return NULL;
     Walk *walk = new_walk();
     enum Status status = OK;
     Py_ssize_t done = 0;
     Py_BEGIN_ALLOW_THREADS
     for (; walk && done < jobs.len / (Py_ssize_t)sizeof(Job); done++) {
-        Job job;
-        memcpy(&job, (const char *)jobs.buf + done * sizeof job, sizeof job);
-        if ((status = run_job(&job, staging.buf, use_avx2 && has_avx2, walk)) != OK) break;
+        const Job *job = (const Job *)jobs.buf + done;
+        status = run_job(job, (const Operation *)operations.buf + job->operation,
+                         ((const int64_t *)addresses.buf)[job->destination], (const uint8_t *)(intptr_t)staging,
+                         use_avx2 && has_avx2, walk);
+        if (status != OK) break;
     }
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&staging);
+    PyBuffer_Release(&operations);
     PyBuffer_Release(&jobs);
+    PyBuffer_Release(&addresses);
     if (!walk) return PyErr_NoMemory();
     free(walk);
     return Py_BuildValue("in", (int)status, done);
@@ -56,7 +76,7 @@ static PyObject *encode(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"encode", encode, METH_VARARGS, "encode(*addresses, *sizes) -> (squared error, squared size)"},
-    {"decode", decode, METH_VARARGS, "decode(staging, jobs, use_avx2) -> (status, jobs done)"},
+    {"run", run, METH_VARARGS, "run(staging, operations, jobs, addresses, use_avx2) -> (status, jobs done)"},
     {NULL, NULL, 0, NULL},
 };
 
@@ -67,6 +87,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     has_avx2 = cpu_has_avx2();
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntConstant(module, "HAS_AVX2", has_avx2) < 0 ||
+                   PyModule_AddIntConstant(module, "OPERATION_BYTES", sizeof(Operation)) < 0 ||
                    PyModule_AddIntConstant(module, "JOB_BYTES", sizeof(Job)) < 0))
         Py_CLEAR(module);
     return module;

@@ -4,12 +4,12 @@
 
 #include "kernel.h"
 
-enum { BLOCK_ROWS = 256, SCATTERED_COLUMNS = 512, MOST_FACTORS = 16384, MARGIN = 192 };
+enum { SCATTERED_COLUMNS = 512, MOST_FACTORS = 16384, MARGIN = 192 };
 
 #define ON_A_LINE _Alignas(64) /* so that no vector straddles two cache lines */
 
 struct Walk {
-    const Job *job;
+    const Task *task;
     const uint8_t *staging;
     Rectangle area;
     int use_avx2, turned, shuffled;
@@ -30,10 +30,10 @@ struct Walk {
     ON_A_LINE uint8_t block[BLOCK_ROWS * (SCATTERED_COLUMNS * 4 + 64)];
 };
 
-static inline int has(const Walk *w, int role) { return w->job->fields[role].bits != 0; }
+static inline int has(const Walk *w, int role) { return w->task->fields[role].bits != 0; }
 
 static inline int32_t group_of(const Walk *w, int64_t index) {
-    return (int32_t)load32(w->staging + (w->job->bases[GROUP_INDEX] + 4 * index));
+    return (int32_t)load32(w->staging + (w->task->bases[GROUP_INDEX] + 4 * index));
 }
 
 /* factors.c. `begin_factors` returns how many rows a block of this width may have. */

@@ -1,11 +1,16 @@
 """The decoder for GPUs. Like the others, it knows formats only by their fields.
 
-Each job is a row of int64s: a flag that the kernel sets on an overflow; the start, step and count of its rows, and
-of its columns; the destination's address and two strides; and, for each role, where in the staged bytes row 0 of
-that field would be, and the length of a row. Last come the length of the group index, if there is one, and what
-`check_groups` makes of it: 1 to follow it, 0 for ordinary groups, or -1 if it is out of range.
+Each job is a row of int64s:
 
-Staged fields have no alignment, so all loads are of bytes. The bus, not this, sets the pace.
+    0        a status, which the kernel sets
+    1 to 6   the first, step and count of its rows, and of its columns
+    7 to 9   the destination's address, and its two strides in elements
+    10 to 21 for each role, where row 0 of that field would be in the staged bytes, and the length of a row
+    22, 23   the length of the group index, and from `check_groups`: 1 to follow it, 0 to ignore it, -1 if it is wrong
+    24, 25   the rectangle's place in the destination's matrix
+    26 to 28 the operation's arguments
+
+Staged fields have no alignment, so all loads are of bytes. The bus sets the pace, and not these loads.
 """
 
 from typing import Any
@@ -13,17 +18,17 @@ from typing import Any
 import triton
 import triton.language as tl
 
-_JOB_LENGTH, _PLACES, _GROUPS = tl.constexpr(24), tl.constexpr(10), tl.constexpr(22)
+JOB_LENGTH, _BASES, GROUPS, PLACE, ARGUMENTS = map(tl.constexpr, (29, 10, 22, 24, 26))
 
 
 @triton.constexpr_function
-def _setting(field: str, name: str) -> Any:
+def setting(field: str, name: str) -> Any:
     word = field.split(f" {name}=")[1].split()[0]
     return word if name == "kind" else int(word)
 
 
 @triton.jit
-def _little_endian(at: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+def little_endian(at: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
     value = tl.load(at, mask=mask, other=0).to(tl.uint32)
     for byte in tl.static_range(1, BYTES):
         value |= tl.load(at + byte, mask=mask, other=0).to(tl.uint32) << (8 * byte)
@@ -35,23 +40,23 @@ def _packed_code(
     line: tl.tensor, word_step: tl.tensor, index: tl.tensor, mask: tl.tensor, FIELD: tl.constexpr
 ) -> tl.tensor:
     """Value `index` of the stream whose words start at `line`, `word_step` bytes apart."""
-    BITS: tl.constexpr = _setting(FIELD, "bits")
-    WORD: tl.constexpr = _setting(FIELD, "word_bits")
+    BITS: tl.constexpr = setting(FIELD, "bits")
+    WORD: tl.constexpr = setting(FIELD, "word_bits")
     ONES: tl.constexpr = (1 << BITS) - 1
-    if _setting(FIELD, "interleaved"):
+    if setting(FIELD, "interleaved"):
         index = index // 8 * 8 + index % 8 // 2 + index % 2 * 4
     bit = index * BITS
-    if _setting(FIELD, "aligned"):
+    if setting(FIELD, "aligned"):
         bit += index // (WORD // BITS) * (WORD % BITS)
-    if _setting(FIELD, "less_one") and WORD % BITS == 0:
-        word = _little_endian(line + bit // WORD * word_step, mask, 4) + ((1 << 32) - 1) // ONES
+    if setting(FIELD, "less_one") and WORD % BITS == 0:
+        word = little_endian(line + bit // WORD * word_step, mask, 4) + ((1 << 32) - 1) // ONES
         code = word >> (bit % WORD).to(tl.uint32)
     else:
-        code = _little_endian(line + bit // WORD * word_step + bit % WORD // 8, mask, 1)
+        code = little_endian(line + bit // WORD * word_step + bit % WORD // 8, mask, 1)
         if 8 % BITS != 0:
             last = bit + (BITS - 1)
-            code |= _little_endian(line + last // WORD * word_step + last % WORD // 8, mask, 1) << 8
-        code = (code >> (bit % 8).to(tl.uint32)) + _setting(FIELD, "less_one")
+            code |= little_endian(line + last // WORD * word_step + last % WORD // 8, mask, 1) << 8
+        code = (code >> (bit % 8).to(tl.uint32)) + setting(FIELD, "less_one")
     return code & ONES
 
 
@@ -68,10 +73,10 @@ def _minifloat(code: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) 
 
 @triton.jit
 def _number(code: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    KIND: tl.constexpr = _setting(FIELD, "kind")
-    SIGN: tl.constexpr = 1 << (_setting(FIELD, "bits") - 1)
+    KIND: tl.constexpr = setting(FIELD, "kind")
+    SIGN: tl.constexpr = 1 << (setting(FIELD, "bits") - 1)
     if KIND == "uint":
-        value = (code.to(tl.int32) - _setting(FIELD, "offset")).to(tl.float32)
+        value = (code.to(tl.int32) - setting(FIELD, "offset")).to(tl.float32)
     elif KIND == "int":
         value = ((code.to(tl.int32) ^ SIGN) - SIGN).to(tl.float32)
     elif KIND == "e2m1":
@@ -97,6 +102,40 @@ def _cell_of(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def stored_at(
+    staged: tl.tensor, job: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROLE: tl.constexpr, FIELD: tl.constexpr
+) -> tl.tensor:
+    """Return the address of the word that serves these rows and columns, if it were not packed."""
+    first, row_bytes = staged + tl.load(job + _BASES + 2 * ROLE), tl.load(job + _BASES + 2 * ROLE + 1)
+    rows, columns = _cell_of(rows, setting(FIELD, "height")), _cell_of(columns, setting(FIELD, "width"))
+    return first + rows * row_bytes + columns * (setting(FIELD, "word_bits") // 8)
+
+
+@triton.jit
+def stored_code(
+    staged: tl.tensor,
+    job: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    ROLE: tl.constexpr,
+    FIELD: tl.constexpr,
+) -> tl.tensor:
+    """Return the bits of a field's value for each element of the tile."""
+    AXIS: tl.constexpr = setting(FIELD, "axis")
+    BYTES: tl.constexpr = setting(FIELD, "word_bits") // 8
+    if AXIS == 0:
+        line, row_bytes = stored_at(staged, job, rows * 0, columns, ROLE, FIELD), tl.load(job + _BASES + 2 * ROLE + 1)
+        code = _packed_code(line, row_bytes, _cell_of(rows, setting(FIELD, "height")), mask, FIELD)
+    elif AXIS == 1:
+        line = stored_at(staged, job, rows, columns * 0, ROLE, FIELD)
+        code = _packed_code(line, BYTES, _cell_of(columns, setting(FIELD, "width")), mask, FIELD)
+    else:
+        code = little_endian(stored_at(staged, job, rows, columns, ROLE, FIELD), mask, BYTES)
+    return code
+
+
+@triton.jit
 def _term(
     staged: tl.tensor,
     job: tl.tensor,
@@ -106,18 +145,19 @@ def _term(
     ROLE: tl.constexpr,
     FIELD: tl.constexpr,
 ) -> tl.tensor:
-    """A field's value for each element of the tile."""
-    AXIS: tl.constexpr = _setting(FIELD, "axis")
-    BYTES: tl.constexpr = _setting(FIELD, "word_bits") // 8
-    first, row_bytes = staged + tl.load(job + _PLACES + 2 * ROLE), tl.load(job + _PLACES + 2 * ROLE + 1)
-    rows, columns = _cell_of(rows, _setting(FIELD, "height")), _cell_of(columns, _setting(FIELD, "width"))
-    if AXIS == 0:
-        code = _packed_code(first + columns * BYTES, row_bytes, rows, mask, FIELD)
-    elif AXIS == 1:
-        code = _packed_code(first + rows * row_bytes, BYTES, columns, mask, FIELD)
-    else:
-        code = _little_endian(first + rows * row_bytes + columns * BYTES, mask, BYTES)
-    return _number(code, FIELD)
+    return _number(stored_code(staged, job, rows, columns, mask, ROLE, FIELD), FIELD)
+
+
+@triton.jit
+def tile_of(jobs: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Any:
+    """Return this program's job; its tile, counted in the rectangle and then in the source; and the tile's mask."""
+    job = jobs + tl.program_id(1) * JOB_LENGTH
+    row_count, column_count = tl.load(job + 3), tl.load(job + 6)
+    across = tl.cdiv(column_count, WIDTH)
+    down = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    along = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
+    rows, columns = tl.load(job + 1) + down * tl.load(job + 2), tl.load(job + 4) + along * tl.load(job + 5)
+    return job, down, along, rows, columns, (down < row_count) & (along < column_count)
 
 
 @triton.jit
@@ -146,29 +186,29 @@ def _store(address: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.t
 
 @triton.jit
 def _group_of(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return _little_endian(staged + tl.load(job + _PLACES + 6) + 4 * index, mask, 4).to(tl.int32, bitcast=True)
+    return little_endian(staged + tl.load(job + _BASES + 6) + 4 * index, mask, 4).to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def _regrouped(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """For each index, one whose ordinary group is the group that it is in."""
-    followed = tl.where(mask, tl.load(job + _GROUPS + 1), 0) == 1
+    followed = tl.where(mask, tl.load(job + GROUPS + 1), 0) == 1
     return tl.where(followed, _group_of(staged, job, index, followed).to(tl.int64) * SIZE, index)
 
 
 @triton.jit
 def check_groups(staged: tl.tensor, jobs: tl.tensor, SCALE: tl.constexpr, GROUP_INDEX: tl.constexpr) -> None:
     """Stored values choose which scale is read, so all of them are checked before any is used."""
-    SIZE: tl.constexpr = _setting(SCALE, "height" if _setting(GROUP_INDEX, "height") == 1 else "width")
-    job = jobs + tl.program_id(0) * _JOB_LENGTH
-    length = tl.load(job + _GROUPS)
+    SIZE: tl.constexpr = setting(SCALE, "height" if setting(GROUP_INDEX, "height") == 1 else "width")
+    job = jobs + tl.program_id(0) * JOB_LENGTH
+    length = tl.load(job + GROUPS)
     least, most, start = tl.zeros([1024], tl.int32), tl.zeros([1024], tl.int32), length * 0
     while start < length:
         index = start + tl.arange(0, 1024)
         groups = _group_of(staged, job, index, index < length)
         least, most, start = tl.minimum(least, groups), tl.maximum(most, groups), start + 1024
     out_of_range = (tl.min(least) < -1) | (tl.max(most) > _cell_of(length - 1, SIZE))
-    tl.store(job + _GROUPS + 1, tl.where(out_of_range, -1, tl.min(least) + 1))  # a -1 anywhere means ordinary groups
+    tl.store(job + GROUPS + 1, tl.where(out_of_range, -1, tl.min(least) + 1))  # a -1 anywhere means ordinary groups
 
 
 @triton.jit
@@ -186,29 +226,23 @@ def decode(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    job = jobs + tl.program_id(1) * _JOB_LENGTH
-    row_count, column_count = tl.load(job + 3), tl.load(job + 6)
-    across = tl.cdiv(column_count, WIDTH)
-    down = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    along = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    mask = (down < row_count) & (along < column_count)
-    rows, columns = tl.load(job + 1) + down * tl.load(job + 2), tl.load(job + 4) + along * tl.load(job + 5)
-
+    job, down, along, rows, columns, mask = tile_of(jobs, HEIGHT, WIDTH)
     values = _term(staged, job, rows, columns, mask, 0, CODES)
     grid_rows, grid_columns = rows, columns
     if GROUP_INDEX is not None:
-        if _setting(GROUP_INDEX, "height") == 1:
-            grid_rows = _regrouped(staged, job, rows, down < row_count, _setting(SCALE, "height"))
+        if setting(GROUP_INDEX, "height") == 1:
+            grid_rows = _regrouped(staged, job, rows, down < tl.load(job + 3), setting(SCALE, "height"))
         else:
-            grid_columns = _regrouped(staged, job, columns, along < column_count, _setting(SCALE, "width"))
-    scale = _term(staged, job, grid_rows, grid_columns, mask, 1, SCALE)
-    if GLOBAL_SCALE is not None:
-        second = _term(staged, job, rows, columns, mask, 4, GLOBAL_SCALE)
-        scale = tl.math.div_rn(scale, second) if GLOBAL_DIVIDES else scale * second
-    finite = mask & (_size_bits(values) < 0x7F800000) & (_size_bits(scale) < 0x7F800000)
-    if ZERO is not None:
-        values -= _term(staged, job, grid_rows, grid_columns, mask, 2, ZERO)
-    values *= scale
+            grid_columns = _regrouped(staged, job, columns, along < tl.load(job + 6), setting(SCALE, "width"))
+    finite = mask & (_size_bits(values) < 0x7F800000)
+    if SCALE is not None:
+        scale = _term(staged, job, grid_rows, grid_columns, mask, 1, SCALE)
+        if GLOBAL_SCALE is not None:
+            second = _term(staged, job, rows, columns, mask, 4, GLOBAL_SCALE)
+            scale = tl.math.div_rn(scale, second) if GLOBAL_DIVIDES else scale * second
+        if ZERO is not None:
+            values -= _term(staged, job, grid_rows, grid_columns, mask, 2, ZERO)
+        values, finite = values * scale, finite & (_size_bits(scale) < 0x7F800000)
     if CHANNEL_SCALE is not None:
         channel = _term(staged, job, rows, columns, mask, 5, CHANNEL_SCALE)
         values, finite = values * channel, finite & (_size_bits(channel) < 0x7F800000)

@@ -1,4 +1,4 @@
-/* Walking a job's rectangle in cache-sized blocks.
+/* Decoding a job's rectangle in cache-sized blocks.
  *
  * Rows are decoded one after another, so the walk is turned to suit them: a shuffled group index must run down the
  * rows, and otherwise the rows should be contiguous in the destination. Turning moves packed words, not values.
@@ -10,23 +10,28 @@
 Walk *new_walk(void) { return aligned_alloc(_Alignof(Walk), sizeof(Walk)); }
 
 /* Stored values choose which scale is read, so all of them are checked before any is used. */
-static enum Status find_shuffled_axis(const Walk *w, int *shuffled_axis) {
-    const Job *job = w->job;
-    *shuffled_axis = NO_AXIS;
-    if (!has(w, GROUP_INDEX)) return OK;
-    const int axis = job->fields[GROUP_INDEX].cell_rows == 1 ? ROW_AXIS : COLUMN_AXIS;
-    const int64_t length = axis == ROW_AXIS ? job->matrix_rows : job->matrix_columns;
-    const int64_t cell = axis == ROW_AXIS ? job->fields[SCALE].cell_rows : job->fields[SCALE].cell_columns;
+enum Groups check_groups(const uint8_t *index, int64_t length, int64_t size) {
     int32_t least = 0, most = 0, shuffled = 0;
-    for (int64_t start = 0, ordinary = 0; start < length; start += cell, ordinary++)
-        for (int64_t i = start, stop = min64(length, start + cell); i < stop; i++) {
-            const int32_t group = group_of(w, i);
+    for (int64_t start = 0, ordinary = 0; start < length; start += size, ordinary++)
+        for (int64_t i = start, stop = min64(length, start + size); i < stop; i++) {
+            const int32_t group = (int32_t)load32(index + 4 * i);
             least = group < least ? group : least, most = group > most ? group : most;
             shuffled |= group != (int32_t)ordinary;
         }
-    if (least < -1 || most > (length - 1) / cell) return BAD_GROUP_INDEX;
-    if (shuffled && least == 0) *shuffled_axis = axis; /* a -1 anywhere means ordinary groups */
-    return OK;
+    if (least < -1 || most > (length - 1) / size) return OUT_OF_RANGE;
+    return shuffled && least == 0 ? SHUFFLED : ORDINARY; /* a -1 anywhere means ordinary groups */
+}
+
+static enum Status find_shuffled_axis(const Walk *w, int *shuffled_axis) {
+    const Task *task = w->task;
+    *shuffled_axis = NO_AXIS;
+    if (!has(w, GROUP_INDEX)) return OK;
+    const int axis = task->fields[GROUP_INDEX].cell_rows == 1 ? ROW_AXIS : COLUMN_AXIS;
+    const int64_t length = axis == ROW_AXIS ? task->matrix_rows : task->matrix_columns;
+    const int64_t cell = axis == ROW_AXIS ? task->fields[SCALE].cell_rows : task->fields[SCALE].cell_columns;
+    const enum Groups groups = check_groups(w->staging + task->bases[GROUP_INDEX], length, cell);
+    if (groups == SHUFFLED) *shuffled_axis = axis;
+    return groups == OUT_OF_RANGE ? BAD_GROUP_INDEX : OK;
 }
 
 static Rectangle turned(Rectangle r) {
@@ -69,12 +74,6 @@ static enum Status fill_block(Walk *w, int direct, int64_t i, int64_t rows, int6
     const int64_t row = r->first_row + i * r->row_step, first = r->first_column + j * r->column_step;
     const int64_t stop = first + (columns - 1) * r->column_step + 1;
     uint8_t *out = (uint8_t *)(intptr_t)(r->out + i * r->out_row_bytes + j * r->out_column_bytes);
-    if (r->out_kind == VERBATIM) {
-        const int64_t row_bytes = w->job->fields[CODES].row_bytes;
-        const int64_t at = w->job->bases[CODES] + row * row_bytes + first * r->out_size;
-        scatter(r, w->staging + at, r->row_step * row_bytes, rows, columns, out, w->use_avx2);
-        return OK;
-    }
     if (direct) return decode_block(w, row, rows, first, stop, out, r->out_row_bytes);
     /* An odd number of cache lines, so that a column of the block does not crowd into one cache set. */
     const int64_t row_bytes = SCATTERED_COLUMNS * r->out_size + 64;
@@ -83,15 +82,15 @@ static enum Status fill_block(Walk *w, int direct, int64_t i, int64_t rows, int6
     return OK;
 }
 
-enum Status run_job(const Job *job, const uint8_t *staging, int use_avx2, Walk *w) {
+enum Status run_decode(const Task *task, const uint8_t *staging, int use_avx2, Walk *w) {
     const Rectangle *r = &w->area;
     int shuffled_axis;
-    w->job = job, w->staging = staging, w->use_avx2 = use_avx2, w->area = job->area;
+    w->task = task, w->staging = staging, w->use_avx2 = use_avx2, w->area = task->area;
     if (find_shuffled_axis(w, &shuffled_axis) != OK) return BAD_GROUP_INDEX;
     const int down_columns = r->rows > 1 && r->out_row_bytes == r->out_size && r->out_column_bytes != r->out_size;
     w->shuffled = shuffled_axis != NO_AXIS;
     w->turned = w->shuffled ? shuffled_axis == COLUMN_AXIS : down_columns && has(w, SCALE) && !has(w, CHANNEL_SCALE);
-    if (w->turned) w->area = turned(job->area);
+    if (w->turned) w->area = turned(task->area);
 
     const int direct = r->column_step == 1 && r->out_column_bytes == r->out_size;
     const int64_t span = direct ? CHUNK : SCATTERED_COLUMNS;

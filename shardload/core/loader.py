@@ -1,12 +1,12 @@
-"""Running executions alongside other ranks."""
+"""Compiling and running copies alongside other ranks."""
 
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
-from shardload.loading.exchange import Exchange, Mode
-from shardload.loading.executor import Execution
-from shardload.loading.fills import Fill
+from shardload.core.compile import Copy, compile_copies
+from shardload.core.exchange import Exchange, Mode
+from shardload.core.run import Runner
 from shardload.ranks.peers import Peers
 from shardload.ranks.process import thread_share
 from shardload.storage.files import File
@@ -15,7 +15,7 @@ Progress = Callable[[Peers, int], AbstractContextManager[Callable[[int], None]]]
 """Given this rank's total bytes, a context whose value is called with the bytes of each finished batch."""
 
 
-class Crew:
+class Loader:
     """The ranks of one call, ready to read these files. Creating one waits for all, so it also ends their checks."""
 
     def __init__(
@@ -31,10 +31,15 @@ class Crew:
         host = socket.gethostname()
         self.threads = thread_share(peers.gather(host, str).count(host))
 
-    def schedule(self, fills: Sequence[Fill]) -> Execution:
-        """Every rank schedules and runs as many executions as the others. Each stops early if a rank fails."""
-        return Execution(fills, self.threads, self._staging_bytes, self._exchange, self.peers.check)
+    def compile(self, copies: Iterable[Copy]) -> Runner:
+        """Every rank must compile and run as many programs as the others. Each stops early if a rank fails."""
+        return Runner(compile_copies(copies, self._staging_bytes, self._exchange), self.threads, self.peers)
 
-    def run(self, execution: Execution) -> None:
-        with self._progress(self.peers, execution.bytes_read) if self._progress else nullcontext() as advance:
-            execution.run(advance or (lambda nbytes: None))
+    def run(self, runner: Runner) -> None:
+        with self._progress(self.peers, runner.program.bytes_read) if self._progress else nullcontext() as advance:
+            runner.run(advance)
+
+
+def run_copies(copies: Iterable[Copy], threads: int | None = None) -> None:
+    """Make some copies in this process alone."""
+    Runner(compile_copies(copies), threads or thread_share()).run()

@@ -1,0 +1,125 @@
+"""Checks on the memory that a caller wants filled. The C kernel trusts whatever passes them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardload.core.lazy import LazyTensor, lazy
+from shardload.core.memory import advise_huge_pages
+from shardload.core.quantized import QuantizedTensor
+from shardload.errors import LayoutError, listing
+from shardload.ranks.dtensors import is_dtensor
+from shardload.storage.files import File
+from shardload.storage.memory import ScatteredFile, TensorFile
+
+Device = torch.device | str | int | None
+
+
+def resolve_device(device: Device) -> torch.device:
+    try:
+        resolved = torch.empty(0, device="cpu" if device is None else device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise LayoutError(f"The device {device!r} cannot be used here: {str(error).splitlines()[0]}") from None
+    if resolved.type == "meta":
+        raise LayoutError("The meta device holds no values. For shapes and dtypes alone, use plan_shard.")
+    return resolved
+
+
+def writable(name: str, tensor: object) -> torch.Tensor:
+    """The tensor without autograd's guard on it, if each of its elements has memory of its own."""
+    if not isinstance(tensor, torch.Tensor) or is_dtensor(tensor):
+        raise LayoutError(f"The destination of {name} must be a plain tensor, not a {type(tensor).__name__}.")
+    view = tensor.detach()
+    if view.layout != torch.strided or view.is_meta or type(view) is not torch.Tensor or view.is_neg():
+        raise LayoutError(f"The destination of {name} has no ordinary memory. Allocate it, as torch.empty does.")
+    if view.numel() == 0:
+        return view
+    reach = 1
+    for stride, size in sorted(zip(view.stride(), view.shape, strict=True)):
+        if size > 1 and stride < reach:
+            raise LayoutError(
+                f"The destination of {name} overlaps itself (shape {tuple(view.shape)}, strides {view.stride()}). "
+                "Pass a tensor that is not expanded."
+            )
+        reach += stride * (size - 1)
+    if (view.storage_offset() + reach) * view.element_size() > view.untyped_storage().nbytes():
+        raise LayoutError(f"The storage of the destination of {name} has been freed. Allocate it again.")
+    advise_huge_pages(view)
+    return view
+
+
+def check_apart(destinations: Sequence[tuple[str, torch.Tensor]], same_values: Callable[[int, int], bool]) -> None:
+    """Raise if two destinations share memory, unless they are one view and `same_values` says that both agree."""
+    for first, second in _overlapping([tensor for _, tensor in destinations]):
+        (one, view), (other, other_view) = destinations[first], destinations[second]
+        if not (_is_same_view(view, other_view) and same_values(first, second)):
+            raise LayoutError(
+                f"The destinations of {one} and {other} share memory, so one would be written over the other. "
+                "Give each its own tensor, or views that do not overlap."
+            )
+
+
+def check_sources(files: Iterable[File], copies: Sequence[tuple[Any, LazyTensor]]) -> None:
+    """Raise if a copy would write over a source tensor that is read, unless each element goes back where it was."""
+    held = [(file, file.local if isinstance(file, ScatteredFile) else file) for file in files]
+    read = [(file, local.tensor) for file, local in held if isinstance(local, TensorFile)]
+    written = [
+        (tensor, src)
+        for dst, src in (copies if read else ())
+        for tensor in (dst.parts.values() if isinstance(dst, QuantizedTensor) else [dst])
+        if isinstance(tensor, torch.Tensor)
+    ]
+    for first, second in _overlapping([*(tensor for _, tensor in read), *(tensor for tensor, _ in written)]):
+        if first < len(read) <= second:
+            (file, source), (tensor, src) = read[first], written[second - len(read)]
+            own = [each for each in src.sources[:1] if any(part.file is file for part in each.parts.values())]
+            unchanged = own and src.pieces == lazy(own[0], getattr(file, "region", None)).pieces
+            if not (unchanged and _is_same_view(source, tensor)):
+                raise LayoutError(
+                    f"The destination of {listing((each.name for each in src.sources), 2)} shares memory with the "
+                    f"source's {file.name}, which would be overwritten before it is read. Clone one of them."
+                )
+
+
+def _overlapping(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, int]]:
+    """Yield the positions of each two tensors that have a byte in common. Interleaved views have none."""
+    spans = sorted(
+        (str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + _span(tensor), position)
+        for position, tensor in enumerate(tensors)
+        if tensor.numel() and not tensor.is_meta
+    )
+    reaching: list[tuple[str, int, int]] = []
+    for device, start, stop, position in spans:
+        reaching = [each for each in reaching if each[0] == device and each[1] > start]
+        for _, _, earlier in reaching:
+            if np.shares_memory(_addresses(tensors[earlier]), _addresses(tensors[position])):
+                yield min(earlier, position), max(earlier, position)
+        reaching.append((device, stop, position))
+
+
+def _is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
+    views = [(each.data_ptr(), each.dtype, each.squeeze().shape, each.squeeze().stride()) for each in (first, second)]
+    return views[0] == views[1]
+
+
+def _span(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def _addresses(tensor: torch.Tensor) -> np.ndarray:
+    """Return an array at the tensor's addresses. Nothing reads it, so the tensor may be on a GPU."""
+    size = tensor.element_size()
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{size}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * size for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,233 @@
+"""Tensors described as boxes of stored weights. Slicing, stacking and transposing them reads and copies nothing."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate, groupby, product
+from typing import Any, NoReturn
+
+import msgspec
+import torch
+
+from shardload.boxes import Box, Region, Shape, ceil_div, places_of, region_shape, within
+from shardload.core.quantized import QuantizedTensor
+from shardload.errors import CheckpointError, listing
+
+
+class NotAView(AttributeError):
+    """An operation needs the values of a lazy tensor."""
+
+
+class Piece(msgspec.Struct, frozen=True, gc=False):
+    """One box of each of some like weights, and where those boxes lie in a lazy tensor."""
+
+    sources: tuple[QuantizedTensor, ...]
+    """They have one encoding and shape. With none, the piece is zeros."""
+    box: Box
+    place: Box
+    axes: tuple[int | None, ...]
+    """For each axis of the lazy tensor, the source's axis that runs along it. None where it counts sources."""
+
+    def one_by_one(self) -> list["Piece"]:
+        """Return a piece for each source."""
+        if len(self.sources) < 2:
+            return [self] if self.sources else []
+        dim = next(dim for dim, axis in enumerate(self.axes) if axis is None and len(self.place[dim]) > 1)
+        places = (_with(self.place, dim, range(index, index + 1)) for index in self.place[dim])
+        return [
+            Piece((source,), self.box, place, self.axes) for source, place in zip(self.sources, places, strict=True)
+        ]
+
+
+class LazyTensor:
+    """An immutable description of a tensor. It has torch's operations that are views, and others raise NotAView."""
+
+    __slots__ = ("pieces", "shape")
+
+    def __init__(self, shape: Shape, pieces: Sequence[Piece]) -> None:
+        self.shape, self.pieces = shape, pieces
+
+    @property
+    def sources(self) -> list[Any]:
+        return [source for piece in self.pieces for source in piece.sources]
+
+    def take(self, dim: int, indices: range) -> "LazyTensor":
+        """Return a slice along one axis."""
+        if indices == range(self.shape[dim]):
+            return self
+        pieces = (_taken(piece, dim, indices) for piece in self.pieces)
+        return LazyTensor(_with(self.shape, dim, len(indices)), [piece for piece in pieces if piece])
+
+    def region(self, region: Region) -> "LazyTensor":
+        """Return the outer product of some runs along each axis."""
+        result = self
+        for dim, runs in enumerate(region):
+            result = result.take(dim, runs[0]) if len(runs) == 1 else cat([result.take(dim, run) for run in runs], dim)
+        return result
+
+    def unbind(self) -> list["LazyTensor"]:
+        """Return the tensors along the first axis, in time linear in their number."""
+        rows: list[list[Piece]] = [[] for _ in range(self.shape[0])]
+        for piece in self.pieces:
+            for index in piece.place[0]:
+                if row := _taken(piece, 0, range(index, index + 1)):
+                    rows[index].append(Piece(row.sources, row.box, row.place[1:], row.axes[1:]))
+        return [LazyTensor(self.shape[1:], pieces) for pieces in rows]
+
+    def transpose(self, dim0: int, dim1: int) -> "LazyTensor":
+        def swapped(items: tuple[Any, ...]) -> tuple[Any, ...]:
+            return _with(_with(items, dim0, items[dim1]), dim1, items[dim0])
+
+        pieces = [Piece(each.sources, each.box, swapped(each.place), swapped(each.axes)) for each in self.pieces]
+        return LazyTensor(swapped(self.shape), pieces)
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple["LazyTensor", ...]:
+        length = self.shape[dim]
+        stops = [*range(sizes, length, sizes), length] if isinstance(sizes, int) else list(accumulate(sizes))
+        if stops[-1] != length:
+            raise CheckpointError(f"{self} cannot be split into {sizes} along axis {dim}, as the model asks.")
+        return tuple(self.take(dim, range(start, stop)) for start, stop in zip([0, *stops], stops, strict=False))
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple["LazyTensor", ...]:
+        return self.split(ceil_div(self.shape[dim], chunks), dim)
+
+    def contiguous(self) -> "LazyTensor":
+        return self
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _VIEWS.get(function, _needs_values)(*args, **(kwargs or {}))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotAView(name)
+
+    def __repr__(self) -> str:
+        return f"{listing(dict.fromkeys(source.name for source in self.sources), 2)} {self.shape}"
+
+
+def lazy(source: QuantizedTensor, region: Region | None = None) -> LazyTensor:
+    """Return a weight, or a region of it. The region's runs may have steps."""
+    shape, boxes, axes = _boxes(source.shape, region)
+    return LazyTensor(shape, [Piece((source,), box, place, axes) for box, place in boxes])
+
+
+def cat(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    _check_alike(parts, lambda part: _with(part.shape, dim, 0))
+    pieces, start = [], 0
+    for part in parts:
+        pieces += [_placed(each, dim, _moved(each.place[dim], start)) for each in part.pieces]
+        start += part.shape[dim]
+    return LazyTensor(_with(parts[0].shape, dim, start), pieces)
+
+
+def stack(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    """Neighbours that are the same boxes of like weights share pieces, so that a thousand experts compile as one."""
+    _check_alike(parts, lambda part: part.shape)
+    dim %= len(parts[0].shape) + 1
+    pieces, start = [], 0
+    for _, neighbours in groupby(parts, _signature):
+        alike = list(neighbours)
+        place, start = range(start, start + len(alike)), start + len(alike)
+        for same in zip(*[part.pieces for part in alike], strict=True):
+            sources, first = tuple([source for piece in same for source in piece.sources]), same[0]
+            pieces.append(
+                Piece(sources, first.box, _inserted(first.place, dim, place), _inserted(first.axes, dim, None))
+            )
+    return LazyTensor(_inserted(parts[0].shape, dim, len(parts)), pieces)
+
+
+def interleave(parts: Sequence[LazyTensor], dim: int) -> LazyTensor:
+    _check_alike(parts, lambda part: part.shape)
+    count, pieces = len(parts), []
+    for turn, part in enumerate(parts):
+        for each in part.pieces:
+            old = each.place[dim]
+            pieces.append(_placed(each, dim, range(old.start * count + turn, old.stop * count, old.step * count)))
+    return LazyTensor(_with(parts[0].shape, dim, count * parts[0].shape[dim]), pieces)
+
+
+def pad(tensor: LazyTensor, shape: Shape | None) -> LazyTensor:
+    """Return the tensor followed by rows of zeros, up to `shape`."""
+    if shape is None or shape == tensor.shape:
+        return tensor
+    place = (range(tensor.shape[0], shape[0]), *map(range, shape[1:]))
+    return LazyTensor(shape, [*tensor.pieces, Piece((), place, place, tuple(range(len(shape))))])
+
+
+def _needs_values(*args: object, **options: object) -> NoReturn:
+    raise NotAView
+
+
+_VIEWS: dict[Any, Callable[..., Any]] = {
+    torch.cat: cat,
+    torch.stack: stack,
+    torch.chunk: LazyTensor.chunk,
+    torch.split: LazyTensor.split,
+    torch.transpose: LazyTensor.transpose,
+}
+# Python looks operators up on the class, so `__getattr__` does not see them.
+for _name in ("getitem", "len", "neg", "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "matmul"):
+    setattr(LazyTensor, f"__{_name}__", _needs_values)
+LazyTensor.__bool__ = lambda self: True  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=1024)
+def _boxes(shape: Shape, region: Region | None) -> tuple[Shape, list[tuple[Box, Box]], tuple[int, ...]]:
+    region = tuple((range(size),) for size in shape) if region is None else region
+    boxes = list(zip(product(*region), product(*map(places_of, region)), strict=True))
+    return region_shape(region), boxes, tuple(range(len(shape)))
+
+
+def _taken(piece: Piece, dim: int, indices: range) -> Piece | None:
+    place, axis = piece.place[dim], piece.axes[dim]
+    if indices.step == 1:
+        first, kept = within(place, indices.start, indices.stop)
+        new_place, picks = _moved(kept, -indices.start), slice(first, first + len(kept))
+    elif place.step == 1:
+        first, kept = within(indices, place.start, place.stop)
+        new_place, picks = (
+            range(first, first + len(kept)),
+            slice(kept.start - place.start, kept.stop - place.start, kept.step),
+        )
+    else:
+        raise NotAView("every nth of every mth index")
+    if not kept:
+        return None
+    sources = piece.sources[picks] if axis is None and len(place) > 1 else piece.sources
+    box = piece.box if axis is None else _with(piece.box, axis, piece.box[axis][picks])
+    return Piece(sources, box, _with(piece.place, dim, new_place), piece.axes)
+
+
+def _signature(part: LazyTensor) -> object:
+    """Return what is equal for tensors whose pieces can be shared. A piece counts sources along one axis only."""
+    return [
+        (each.sources[0].encoding, each.sources[0].shape, each.box, each.place, each.axes)
+        if len(each.sources) == 1
+        else object()
+        for each in part.pieces
+    ]
+
+
+def _check_alike(parts: Sequence[LazyTensor], key: Callable[[LazyTensor], Shape]) -> None:
+    if not all(isinstance(part, LazyTensor) for part in parts):
+        raise NotAView("joining with a real tensor")
+    first = key(parts[0])
+    for part in parts:
+        if key(part) != first:
+            raise CheckpointError(f"The model joins {parts[0]} with {part}, but their shapes do not allow it.")
+
+
+def _placed(piece: Piece, dim: int, indices: range) -> Piece:
+    return Piece(piece.sources, piece.box, _with(piece.place, dim, indices), piece.axes)
+
+
+def _with(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
+    index %= len(items)
+    return (*items[:index], item, *items[index + 1 :])
+
+
+def _inserted(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:index], item, *items[index:])
+
+
+def _moved(indices: range, distance: int) -> range:
+    return range(indices.start + distance, indices.stop + distance, indices.step)

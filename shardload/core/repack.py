@@ -1,0 +1,165 @@
+"""The jobs for a piece that stays packed. Whole words are copied, and codes are repacked only where a cut needs it."""
+
+import math
+from typing import Any
+
+from msgspec.structs import replace
+
+from shardload.boxes import Shape, ceil_div
+from shardload.core.lazy import Piece
+from shardload.core.quantized import QuantizedTensor
+from shardload.core.templates import Template, View, strides_of
+from shardload.errors import LayoutError
+from shardload.formats.encoding import COLUMNS, GRID_ROLES, ROWS, WHOLE, Encoding, Field, Role, unquantized
+from shardload.kernels.jobs import Op, Operation, Regroup
+from shardload.kernels.repack import empty_word
+
+
+def packed_template(template: Template, dst: QuantizedTensor, piece: Piece) -> None:
+    """Add the jobs for each part of `dst`. The piece must split none of its groups or blocks, nor be transposed."""
+    fields = {field.part: field for field in dst.encoding.fields}
+    for number, (part, tensor) in enumerate(dst.parts.items()):
+        if part in fields:
+            _Part(template, dst, piece, number, fields[part]).add_jobs()
+        elif piece.sources and not any(each.start for each in piece.place[-len(piece.box) :]):
+            _add_other_part(template, dst, piece, number, part, tensor)
+
+
+def _add_other_part(
+    template: Template, dst: QuantizedTensor, piece: Piece, number: int, part: str, tensor: Any
+) -> None:
+    """Add the slice's own `weight_shape`, or a whole copy of a part that no value depends on."""
+    stack = len(dst.shape) - len(piece.box)
+    strides, shape = strides_of(tensor), tuple(tensor.shape[stack:])
+    across = strides[0] if stack else 0
+    if part == "weight_shape":
+        for axis, size in enumerate(dst.shape[stack:]):
+            view = View(number, tensor, (*piece.place[:stack], range(axis, axis + 1)), strides, across)
+            template.add_fill(size, (1,), view)
+    else:
+        view = View(number, tensor, (*piece.place[:stack], *map(range, shape)), strides, across)
+        del view.strides[:stack]
+        template.add_elements(part, tensor.dtype, shape, tuple(map(range, shape)), view)
+
+
+class _Part:
+    """One field of the destination. Everything here has three axes, in stored order: stack, rows and columns."""
+
+    def __init__(self, template: Template, dst: QuantizedTensor, piece: Piece, number: int, field: Field) -> None:
+        self._template, self._number, self._field, self._encoding = template, number, field, dst.encoding
+        self._tensor, self._source = dst.parts[field.part], piece.sources[0] if piece.sources else None
+        self._shape = _three_axes(dst.encoding, dst.shape, 1)
+        self._whole = _three_axes(dst.encoding, self._source.shape if self._source else dst.shape, 1)
+        self._place, self._box = (_three_axes(dst.encoding, each, range(1)) for each in (piece.place, piece.box))
+        self._extents, self._strides = _stored_axes(dst, field)
+
+    def add_jobs(self) -> None:
+        field, indexed_axis = self._field, self._encoding.indexed_axis
+        if "e" not in field.axes and self._place[0].start:
+            return  # the whole stack shares this field, and its first piece brings it
+        if field.role is Role.GROUP_INDEX and indexed_axis is not None:
+            return self._add_group_index(1 + indexed_axis)
+        # The piece brings each value whose first element it has. Both boxes count the destination's values.
+        place, box = [self._place[0], range(0), range(0)], [self._box[0], range(0), range(0)]
+        for axis, cell in enumerate(field.cell, start=1):
+            place[axis] = range(ceil_div(self._place[axis].start, cell), ceil_div(self._place[axis].stop, cell))
+            first = (self._box[axis].start + place[axis].start * cell - self._place[axis].start) // cell
+            box[axis] = range(first, first + len(place[axis]))
+            if self._encoding.shuffled and field.role in GRID_ROLES and axis - 1 == indexed_axis:
+                place[axis] = box[axis] = range(0 if self._place[axis].start else self._extents[axis])
+        if "e" not in field.axes:
+            place[0] = box[0] = range(1)
+        if not all(place):
+            return None
+        return self._add_values(place, box) if self._source else self._add_zeros(place)
+
+    def _add_values(self, place: list[range], box: list[range]) -> None:
+        assert self._source is not None
+        new, old = self._field, self._source.encoding.field(self._field.role)
+        assert old is not None
+        # On a finer grid, each of the source's values serves several of the destination's.
+        repeat = (old.cell[ROWS] // new.cell[ROWS], old.cell[COLUMNS] // new.cell[COLUMNS])
+        box[0] = box[0] if "e" in old.axes else range(1)
+        sizes = [self._whole[0], *(ceil_div(self._whole[1 + axis], old.cell[axis]) for axis in (ROWS, COLUMNS))]
+        if (axis := new.packed_axis) is not None:
+            start, into = box[1 + axis].start, place[1 + axis]
+            at_both_ends = (box[1 + axis].stop, into.stop) == (sizes[1 + axis], self._values(axis))
+            cuts = (start, into.start, 0 if at_both_ends else into.stop)
+            if repeat[axis] > 1 or old.word_aligned or any(each % new.period(axis) for each in cuts):
+                return self._add_codes(place, box, _alone(old, repeat), sizes)
+            sizes[1 + axis] = new.words(sizes[1 + axis])
+            box[1 + axis], place[1 + axis] = (_words(new, each[1 + axis]) for each in (box, place))
+        view = self._view(place)
+        if repeat == (1, 1):
+            return self._template.add_elements(new.part, new.dtype, tuple(sizes), tuple(box), view)
+        source = _alone(unquantized(new.dtype).codes, repeat)
+        operation = Operation(Op.COPY, view.dtype, view.device, source, _finer(sizes, repeat))
+        return self._template.add(operation, view, tuple(box), tuple(sizes), [new.part])
+
+    def _add_zeros(self, place: list[range]) -> None:
+        if self._field.packed_axis is not None:
+            return self._add_codes(place, place, None, [1, 1, 1])
+        return self._template.add_fill(0, tuple(map(len, place)), self._view(place))
+
+    def _add_codes(self, place: list[range], box: list[range], source: Encoding | None, sizes: list[int]) -> None:
+        """Clear the words that the values fall in, and then add the codes, since other pieces may share a word."""
+        field = self._field
+        words = [_words(field, each) if axis - 1 == field.packed_axis else each for axis, each in enumerate(place)]
+        self._template.add_fill(empty_word(field), (len(box[0]), *map(len, words[1:])), self._view(words))
+        view = self._view([place[0], range(1), range(1)])
+        matrix = _finer(sizes, source.codes.cell if source else (1, 1))
+        operation = Operation(Op.REPACK, view.dtype, view.device, source, matrix, field)
+        corner = (place[1].start, place[2].start)
+        self._template.add(operation, view, tuple(box), tuple(sizes), [field.part] if source else [], corner)
+
+    def _add_group_index(self, axis: int) -> None:
+        if self._source is None or self._place[3 - axis].start:
+            return
+        length, size = self._whole[axis], self._source.encoding.fields[1].cell[axis - 1]
+        new_size = self._encoding.fields[1].cell[axis - 1]
+        mode = Regroup.SLICE if self._encoding.shuffled else Regroup.RENUMBER
+        if (len(self._box[axis]), self._shape[axis], new_size) == (length, length, size):
+            mode = Regroup.KEEP
+        stack = self._place[0] if "e" in self._field.axes else range(1)
+        view = self._view([stack, range(1), range(1)])
+        view.strides = [0, view.strides[axis]]
+        # Every entry decides what the others mean, so the whole index is read.
+        source = _alone(unquantized(view.dtype).codes, (WHOLE, 1))
+        operation = Operation(Op.REGROUP, view.dtype, view.device, source, (1, length), None, (size, mode, new_size))
+        corner = (0, self._place[axis].start)
+        self._template.add(operation, view, (range(1), self._box[axis]), (), [self._field.part], corner)
+
+    def _values(self, axis: int) -> int:
+        return ceil_div(self._shape[1 + axis], self._field.cell[axis])
+
+    def _view(self, place: list[range]) -> View:
+        return View(self._number, self._tensor, tuple(place), self._strides, self._strides[0])
+
+
+def _three_axes(encoding: Encoding, axes: tuple[Any, ...], first: Any) -> tuple[Any, ...]:
+    return (first, *encoding.oriented(axes))[-3:]
+
+
+def _stored_axes(dst: QuantizedTensor, field: Field) -> tuple[Shape, list[int]]:
+    """Return a part's sizes and strides along the stack, the rows and the columns."""
+    tensor = dst.parts[field.part]
+    letters = field.axes.replace("b", "bc").replace("e", "e" * (len(dst.shape) - 2))
+    sizes, strides = (dict(zip(letters, each, strict=True)) for each in (tensor.shape, strides_of(tensor)))
+    if sizes.get("b", 1) > 1 and strides["b"] != strides["c"] * sizes["c"] and math.prod(tensor.shape):
+        raise LayoutError(
+            f"The destination of the {field.part} of {dst.name} has strides {tuple(strides.values())}, and its last "
+            "two axes must be contiguous."
+        )
+    return tuple(sizes.get(each, 1) for each in "erc"), [strides.get(each, 0) for each in "erc"]
+
+
+def _alone(field: Field, cell: tuple[int, int]) -> Encoding:
+    return Encoding("part", (replace(field, role=Role.CODES, cell=cell),))
+
+
+def _finer(sizes: list[int], repeat: tuple[int, int]) -> tuple[int, int]:
+    return sizes[1] * repeat[ROWS], sizes[2] * repeat[COLUMNS]
+
+
+def _words(field: Field, values: range) -> range:
+    return range(field.first_word(values.start), field.words(values.stop))

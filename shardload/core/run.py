@@ -1,0 +1,210 @@
+"""Running a program. Each thread reads a batch into its staging buffer, and hands it to the kernels."""
+
+import atexit
+import ctypes
+import resource
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from shardload.core.exchange import Transfers
+from shardload.core.quantized import bad_group_index
+from shardload.core.schedule import STAGED, Batch, Program
+from shardload.core.staging import Stage, Staging
+from shardload.core.templates import memory_of
+from shardload.errors import CheckpointError, LayoutError, ShardloadError
+from shardload.kernels.dispatch import Kernels, Launch
+from shardload.kernels.jobs import JobFailed, Status
+from shardload.ranks.peers import Peers
+from shardload.storage.fetching import REQUESTS_AT_ONCE, Fetcher
+from shardload.storage.header import dtype_name
+
+_BATCHES_AHEAD = 8  # the disk fetches these while the threads decode
+
+
+class Runner:
+    """A program, bound to the addresses of its destinations. If it has rounds, every rank of `peers` must run it.
+
+    `destinations` may replace the program's own with others of the same shapes, strides, dtypes and devices.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        threads: int = 1,
+        peers: Peers | None = None,
+        destinations: Sequence[torch.Tensor] | None = None,
+    ) -> None:
+        self.program, self._peers = program, peers or Peers()
+        self._destinations = program.destinations if destinations is None else list(destinations)
+        if destinations is not None and [*map(memory_of, destinations)] != [*map(memory_of, program.destinations)]:
+            raise LayoutError("The program was compiled for destinations of other shapes, strides, dtypes or devices.")
+        self._kernels = Kernels(program.operations, self._destinations)
+        self.kernel = self._kernels.name
+        self._launches: dict[int, list[tuple[torch.device, Launch]]] = {}
+        self._staging = Staging(program)
+        self._buffer_bytes = max([1, *(batch.staged_bytes for batch in program.batches)])
+        # Threads that mostly wait for the network need no cores.
+        wanted = min(max(threads, REQUESTS_AT_ONCE) if program.remote else threads, len(program.batches))
+        self._threads = max(1, min(wanted, self._staging.most_threads(program.staging_bytes // self._buffer_bytes)))
+        self._started = False
+
+    def start(self) -> None:
+        """Begin in the background, as far as no other rank is needed. `run` or `stop` must follow."""
+        self._begin()
+        atexit.register(self.stop)  # the caller may exit without finishing
+        if self.program.rounds:
+            self._transfers.read_ahead(self._fetcher)
+        elif self._staging.allows_threads:
+            self._start_helpers(self._threads)
+
+    def run(self, after_batch: Callable[[int], None] | None = None, check_values: bool = True) -> None:
+        """Make all copies. `after_batch` is called, from any thread, with the bytes that were just read.
+
+        A GPU reports bad values only if it is waited for. Without `check_values`, it is not.
+        """
+        try:
+            if not self._started:
+                self._begin()
+            self._after_batch, self._check_values = after_batch, check_values
+            if self.program.rounds:
+                self._exchange()
+            if not self._helpers:
+                self._start_helpers(self._threads - 1)
+                self._work()
+            for helper in self._helpers:
+                helper.join()
+            self._check()
+        except JobFailed as failure:
+            raise _explained(failure, self.program) from None
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        """End the run, and leave no thread behind."""
+        if not self._started:
+            return
+        atexit.unregister(self.stop)
+        self._started = False
+        self._waiting.clear()
+        self._fetcher.close()
+        for helper in self._helpers:
+            helper.join()
+        # The kernels write behind autograd's back.
+        torch.autograd.graph.increment_version(self._destinations)
+
+    def _begin(self) -> None:
+        self._errors: list[BaseException] = []
+        # This is no bound method, since a cycle would keep the destinations alive.
+        self._check = partial(_raise_first, self._errors, self._peers.check)
+        self._fetcher, self._transfers = (
+            Fetcher(self._check),
+            Transfers(self.program.rounds, self.program.staging_bytes),
+        )
+        self._waiting = deque(self.program.batches)
+        self._helpers: list[threading.Thread] = []
+        self._after_batch, self._check_values = None, True
+        self._blocks_read_before, self._started = _blocks_read(), True
+        self._staging.follow_current_stream()
+        with torch.inference_mode():
+            for device, launch in self._launches_for(self.program.prologue):
+                launch(torch.empty(1, dtype=torch.uint8, device=device))
+
+    def _exchange(self) -> None:
+        batches = iter(self.program.received)
+        nbytes = max([1, *(batch.staged_bytes for batch in self.program.received)])
+        with torch.inference_mode(), self._staging.stage(nbytes) as stage:
+            for served_bytes, unpack_into in self._transfers.run(self._peers, self._fetcher):
+                if unpack_into:
+                    batch = next(batches)
+                    unpack_into(stage.buffer())
+                    stage.run(batch, self._launches_for(batch.jobs))
+                if self._after_batch:
+                    self._after_batch(served_bytes)
+
+    def _start_helpers(self, count: int) -> None:
+        for _ in range(count):
+            helper = threading.Thread(target=self._help, name="shardload-reader", daemon=True)
+            helper.start()
+            self._helpers.append(helper)
+
+    def _help(self) -> None:
+        try:
+            self._staging.bind_thread()
+            self._work()
+        except BaseException as error:
+            self._errors.append(error)
+
+    def _work(self) -> None:
+        with torch.inference_mode(), self._staging.stage(self._buffer_bytes, self._check_values) as stage:
+            while batch := self._next_batch():
+                self._read(batch, stage)
+                stage.run(batch, self._launches_for(batch.jobs))
+                if self._after_batch:
+                    self._after_batch(int(batch.reads[:, 2].sum()))
+
+    def _next_batch(self) -> Batch | None:
+        self._check()
+        try:
+            batch = self._waiting.popleft()
+        except IndexError:
+            return None
+        # Hints would slow a warm load by a few percent, so they wait until the files prove cold.
+        if _blocks_read() > self._blocks_read_before:
+            self._announce_ahead()
+        return batch
+
+    def _announce_ahead(self) -> None:
+        try:
+            ahead = self._waiting[_BATCHES_AHEAD - 1]
+        except IndexError:
+            return
+        for file, reads in groupby(ahead.reads.tolist(), lambda read: read[0]):
+            self.program.files[file].expect_reads((offset, nbytes) for _, offset, nbytes, _, _ in reads)
+
+    def _read(self, batch: Batch, stage: Stage) -> None:
+        files, reads = self.program.files, []
+        staged = stage.buffer() if not self._staging.resident else None
+        for file, offset, nbytes, destination, at in batch.reads.tolist():
+            if destination != STAGED:
+                memory = (ctypes.c_char * nbytes).from_address(self._destinations[destination].data_ptr() + at)
+                reads.append((files[file], offset, memoryview(memory).cast("B")))
+            elif staged is not None:
+                reads.append((files[file], offset, staged[at : at + nbytes]))
+        self._fetcher.read(reads)
+
+    def _launches_for(self, jobs: np.ndarray) -> list[tuple[torch.device, Launch]]:
+        if id(jobs) not in self._launches:
+            self._launches[id(jobs)] = self._kernels.prepare(jobs)
+        return self._launches[id(jobs)]
+
+
+def _explained(failure: JobFailed, program: Program) -> ShardloadError:
+    source, dtype = program.sources[failure.job["source"]], program.operations[failure.job["operation"]].dtype
+    if failure.status is Status.OVERFLOW:
+        advice = "Load it as bfloat16 or float32" if dtype == torch.float16 else "Its values or scales are corrupt"
+        return CheckpointError(
+            f"{source.name} has a finite value that overflows {dtype_name(dtype)}, whose largest is "
+            f"{torch.finfo(dtype).max:g}. {advice}."
+        )
+    if failure.status is Status.BAD_GROUP_INDEX:
+        return bad_group_index(source)
+    return LayoutError(
+        f"The g_idx of {source.name} shuffles its groups, but the config does not say so, and its packed cuts were "
+        "planned for ordinary groups. Set desc_act or actorder, or leave out packed."
+    )
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
+def _raise_first(errors: list[BaseException], check: Callable[[], None]) -> None:
+    if errors:
+        raise errors[0]
+    check()

@@ -1,0 +1,167 @@
+"""The jobs for one kind of piece, which serve every weight of that kind."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import product
+from operator import mul
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardload.boxes import Box, Shape
+from shardload.core.lazy import Piece
+from shardload.core.quantized import QuantizedTensor
+from shardload.formats.encoding import COLUMNS, ROWS, Encoding, Role, unquantized
+from shardload.kernels.jobs import JOB, Op, Operation
+from shardload.storage.files import File
+from shardload.storage.header import StoredTensor, TensorInfo
+
+_META = torch.device("meta")
+
+
+class View:
+    """Where in one of a copy's destination tensors a box goes. Offsets and strides are in bytes."""
+
+    def __init__(self, number: int, tensor: Any, place: Box, strides: Sequence[int], across_sources: int = 0) -> None:
+        """`strides` are in elements, for the axes of `place`. `across_sources` is the stride from source to source."""
+        size = tensor.dtype.itemsize
+        self.number, self.dtype, self.device = number, tensor.dtype, getattr(tensor, "device", _META)
+        self.offset = size * sum(each.start * stride for each, stride in zip(place, strides, strict=True))
+        self.strides = [size * each.step * stride for each, stride in zip(place, strides, strict=True)]
+        self.across_sources = size * across_sources
+
+
+def memory_of(tensor: Any) -> object:
+    """Return all that a template depends on, of a destination tensor."""
+    if isinstance(tensor, TensorInfo):
+        return tensor.dtype, tensor.shape
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+
+
+def strides_of(tensor: Any) -> Sequence[int]:
+    if isinstance(tensor, TensorInfo):
+        return [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
+    return tuple(tensor.stride())
+
+
+class Template:
+    """Jobs whose addresses count from the start of a weight's parts, and the weights that they are used for."""
+
+    def __init__(self, chunk_bytes: int) -> None:
+        self.rows: list[tuple[int, ...]] = []
+        self._chunk_bytes = chunk_bytes
+        self._operations: dict[Operation, int] = {}
+        self._parts: dict[str, int] = {}
+        self._sources: list[QuantizedTensor] = []
+        self._uses: list[tuple[int, int]] = []
+
+    def add(
+        self,
+        operation: Operation,
+        view: View,
+        box: Box,
+        shape: Shape = (),
+        parts: Sequence[str] = (),
+        place: tuple[int, int] = (0, 0),
+    ) -> None:
+        """Add a job for each matrix of `box`, which is in a stack of this `shape`. `parts` name the source's fields."""
+        matrix_bytes, numbers = [0] * len(Role), [-1] * len(Role)
+        for field, part in zip(operation.source.fields if operation.source else (), parts, strict=True):
+            numbers[field.role] = self._parts.setdefault(part, len(self._parts))
+            if len(parts) == 1 or "e" in field.axes:
+                rows, columns = operation.matrix
+                matrix_bytes[field.role] = field.extent(ROWS, rows) * field.row_bytes(columns)
+        number = self._operations.setdefault(operation, len(self._operations))
+        rows_and_columns = [(each.start, each.step if len(each) > 1 else 1, len(each)) for each in box[-2:]]
+        rectangle = (
+            *view.strides[-2:],
+            *place,
+            *(each for pair in zip(*rows_and_columns, strict=True) for each in pair),
+        )
+        for leading in product(*map(enumerate, box[:-2])) if all(box) else ():
+            offset, matrix = view.offset, 0
+            for (at, index), size, stride in zip(leading, shape, view.strides, strict=False):
+                offset, matrix = offset + at * stride, matrix * size + index
+            bases = [matrix * each for each in matrix_bytes]
+            self.rows.append((number, 0, view.number, offset, *rectangle, *bases, view.across_sources, *numbers))
+
+    def add_elements(self, part: str, dtype: torch.dtype, shape: Shape, box: Box, view: View) -> None:
+        """Add the jobs for a box of a tensor that stores each element as itself."""
+        while len(shape) < 2:
+            shape, box, view.strides = (1, *shape), (range(1), *box), [0, *view.strides]
+        # A convolution's kernel would otherwise be thousands of tiny matrices.
+        while len(shape) > 2 and tuple(map(len, box[-2:])) == shape[-2:] and _adjacent(view.strides, shape):
+            shape, box = (*shape[:-2], shape[-2] * shape[-1]), (*box[:-2], range(shape[-2] * shape[-1]))
+            del view.strides[-2]
+        # A single row is read only where it is needed, and a long one is read in parts.
+        if len(box[-2]) == 1 or shape[-1] * dtype.itemsize > self._chunk_bytes:
+            shape, box = (*shape[:-1], 1, shape[-1]), (*box[:-1], range(1), box[-1])
+            view.strides.insert(-1, 0)
+        op, matrix = Op.COPY if dtype == view.dtype else Op.DECODE, (shape[-2], shape[-1])
+        self.add(Operation(op, view.dtype, view.device, unquantized(dtype), matrix), view, box, shape, [part])
+
+    def add_fill(self, value: int, shape: Shape, view: View) -> None:
+        view.strides = [0, 0, *view.strides]
+        self.add(
+            Operation(Op.FILL, view.dtype, view.device, arguments=(value,)), view, tuple(map(range, (1, 1, *shape)))
+        )
+
+    def use(self, sources: Sequence[QuantizedTensor], destination: int) -> None:
+        """Use the jobs for each of a piece's sources. `destination` is the position of the copy's first tensor."""
+        self._sources += sources
+        self._uses.append((destination, len(sources) or 1))
+
+    @cached_property
+    def stored_parts(self) -> list[StoredTensor]:
+        return [source.parts[part] for source in self._sources for part in self._parts]
+
+    def jobs(self, operations: dict[Operation, int], sources: list[Any], starts: Mapping[File, int]) -> np.ndarray:
+        """Return the jobs of all uses. Their operations and sources are added to the program's."""
+        table, width = np.array(self.rows, np.int64), JOB.itemsize // 8
+        destinations, counts = np.array(self._uses).T
+        total = counts.sum()
+        numbers = np.array([operations.setdefault(each, len(operations)) for each in self._operations])
+        table[:, 0] = numbers[table[:, 0]]
+        jobs = np.tile(table[:, :width], (total, 1)).view(JOB).reshape(total, -1)
+        jobs["source"] = len(sources) + np.arange(total)[:, None]
+        jobs["destination"] += destinations.repeat(counts)[:, None]
+        jobs["offset"] += positions_within(counts)[:, None] * table[:, width]
+        # A last column of zeros serves the roles that a job has no field for.
+        addresses = np.zeros((total, len(self._parts) + 1), np.int64)
+        addresses[:, :-1] = np.reshape(
+            [starts[part.file] + part.offset for part in self.stored_parts], (total, len(self._parts))
+        )
+        jobs["bases"] += addresses[:, table[:, width + 1 :]]
+        sources += self._sources
+        return jobs.ravel()
+
+
+def dense_template(template: Template, dst: Any, piece: Piece) -> None:
+    """Add the jobs that put a piece's values into a tensor."""
+    strides = strides_of(dst)
+    counting = (axis is None and len(place) > 1 for axis, place in zip(piece.axes, piece.place, strict=True))
+    across = sum(map(mul, counting, map(mul, strides, (each.step for each in piece.place))))
+    view = View(0, dst, piece.place, strides, across)
+    along = dict(zip(piece.axes, view.strides, strict=True))
+    view.strides = [along.get(axis, 0) for axis in range(len(piece.box))]
+    if not piece.sources:
+        return template.add_fill(0, tuple(map(len, piece.box)), view)
+    encoding: Encoding = piece.sources[0].encoding
+    shape = piece.sources[0].shape
+    if not encoding.quantized:
+        return template.add_elements(encoding.codes.part, encoding.codes.dtype, shape, piece.box, view)
+    shape, view.strides = encoding.oriented(shape), list(encoding.oriented(tuple(view.strides)))
+    operation = Operation(Op.DECODE, view.dtype, view.device, encoding, (shape[ROWS - 2], shape[COLUMNS - 2]))
+    return template.add(operation, view, encoding.oriented(piece.box), shape, [each.part for each in encoding.fields])
+
+
+def positions_within(counts: np.ndarray) -> np.ndarray:
+    """Return 0 to count - 1 for each of `counts`, end to end."""
+    positions: np.ndarray = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    return positions
+
+
+def _adjacent(strides: Sequence[int], shape: Shape) -> bool:
+    return strides[-2] == strides[-1] * shape[-1]

@@ -1,0 +1,126 @@
+/* The jobs that keep a weight packed: filling, copying, repacking codes, and cutting a group index. */
+#include "kernel.h"
+
+#define FOR_EACH_SIZE(size, ...)                              \
+    switch (size) {                                           \
+    case 1: { enum { SIZE = 1 }; __VA_ARGS__; } break;          \
+    case 2: { enum { SIZE = 2 }; __VA_ARGS__; } break;          \
+    case 4: { enum { SIZE = 4 }; __VA_ARGS__; } break;          \
+    default: { enum { SIZE = 8 }; __VA_ARGS__; }                \
+    }
+
+static inline uint8_t *row_of(const Rectangle *r, int64_t row) {
+    return (uint8_t *)(intptr_t)(r->out + row * r->out_row_bytes);
+}
+
+void run_fill(const Task *task) {
+    const Rectangle r = task->area;
+    const int64_t value = task->arguments[0];
+    for (int64_t i = 0; i < r.rows; i++) {
+        uint8_t *out = row_of(&r, i);
+        FOR_EACH_SIZE(r.out_size, for (int64_t j = 0; j < r.columns; j++) memcpy(out + j * r.out_column_bytes, &value, SIZE))
+    }
+}
+
+void run_copy(const Task *task, const uint8_t *staging, int use_avx2) {
+    const Rectangle r = task->area;
+    const Field *from = &task->fields[CODES];
+    const int64_t repeat = from->cell_columns, base = task->bases[CODES] + r.first_column / repeat * r.out_size;
+    if (from->cell_rows == 1 && repeat == 1) {
+        /* Blocks of rows keep both sides of a transposition in cache. */
+        for (int64_t i = 0; i < r.rows; i += BLOCK_ROWS)
+            scatter(&r, staging + (base + (r.first_row + i * r.row_step) * from->row_bytes), r.row_step * from->row_bytes,
+                    min64(BLOCK_ROWS, r.rows - i), r.columns, row_of(&r, i), use_avx2);
+        return;
+    }
+    const int64_t skipped = r.first_column % repeat;
+    for (int64_t i = 0; i < r.rows; i++) {
+        const uint8_t *in = staging + (base + (r.first_row + i) / from->cell_rows * from->row_bytes);
+        uint8_t *out = row_of(&r, i);
+        FOR_EACH_SIZE(r.out_size, for (int64_t j = 0, used = skipped; j < r.columns; j++) {
+            memcpy(out + j * r.out_column_bytes, in, SIZE);
+            if (++used == repeat) in += SIZE, used = 0;
+        })
+    }
+}
+
+/* Two jobs, on two threads, may meet inside a word. Such a word is `shared`. */
+static inline void add_to_word(uint8_t *at, int64_t word_bits, uint32_t bits, int shared) {
+    if (word_bits == 8 && shared) __atomic_fetch_add(at, (uint8_t)bits, __ATOMIC_RELAXED);
+    else if (word_bits == 8) *at += (uint8_t)bits;
+    else if (shared) __atomic_fetch_add((uint32_t *)at, bits, __ATOMIC_RELAXED);
+    else *(uint32_t *)at += bits;
+}
+
+/* Reads `count` codes of row `i` of the rectangle, from its column `j` on, as the destination stores them. */
+static void read_codes(const Task *task, const uint8_t *staging, int64_t i, int64_t j, int64_t count, uint8_t *codes) {
+    const Field *from = &task->fields[CODES], *into = &task->into;
+    if (!from->bits) {
+        memset(codes, (int)into->offset, count);
+    } else {
+        const int64_t repeat = from->cell_columns, column = task->area.first_column + j, first = column / repeat;
+        unpack_field(from, staging, task->bases[CODES], (task->area.first_row + i) / from->cell_rows, first,
+                     (column + count - 1) / repeat + 1 - first, codes);
+        for (int64_t k = count - 1; repeat > 1 && k >= 0; k--) codes[k] = codes[(column + k) / repeat - first];
+    }
+    for (int64_t k = 0; into->less_one && into->word_bits % into->bits && k < count; k++)
+        codes[k] = (codes[k] - 1) & ((1 << into->bits) - 1);
+}
+
+static void add_along_row(const Field *into, const uint8_t *codes, int64_t first, int64_t count, uint8_t *out,
+                          int64_t step) {
+    const int64_t bits = into->bits, word_bits = into->word_bits, log = word_bits == 8 ? 3 : 5;
+    const int64_t left = first * bits >> log, words = (((first + count) * bits - 1) >> log) + 1 - left;
+    uint32_t stream[CHUNK + 2];
+    memset(stream, 0, 4 * (words + 1));
+    for (int64_t k = 0; k < count; k++) {
+        const int64_t bit = bit_of_row(into, first + k);
+        const uint64_t shifted = (uint64_t)codes[k] << (bit & (word_bits - 1));
+        stream[(bit >> log) - left] |= (uint32_t)shifted, stream[(bit >> log) - left + 1] |= (uint32_t)(shifted >> word_bits);
+    }
+    for (int64_t k = 0; k < words; k++) add_to_word(out + (left + k) * step, word_bits, stream[k], k == 0 || k == words - 1);
+}
+
+/* The job's values down this column are [top, bottom), and `row` is one of them. */
+static void add_down_columns(const Task *task, const uint8_t *codes, int64_t row, int64_t first, int64_t count) {
+    const Field *into = &task->into;
+    const Rectangle *r = &task->area;
+    const int64_t word_bits = into->word_bits, bit = bit_of_row(into, row), shift = bit % word_bits;
+    const int64_t top = task->place[ROW_AXIS] * into->bits, bottom = top + r->rows * into->bits;
+    for (int64_t word = bit / word_bits, down = 0; down < shift + into->bits; word++, down += word_bits) {
+        const int shared = word * word_bits < top || (word + 1) * word_bits > bottom;
+        uint8_t *out = row_of(r, word) + first * r->out_column_bytes;
+        for (int64_t k = 0; k < count; k++)
+            add_to_word(out + k * r->out_column_bytes, word_bits, (uint32_t)((uint64_t)codes[k] << shift >> down), shared);
+    }
+}
+
+void run_repack(const Task *task, const uint8_t *staging) {
+    const Rectangle *r = &task->area;
+    uint8_t codes[CHUNK];
+    for (int64_t i = 0; i < r->rows; i++)
+        for (int64_t j = 0; j < r->columns; j += CHUNK) {
+            const int64_t count = min64(CHUNK, r->columns - j);
+            const int64_t row = task->place[ROW_AXIS] + i, column = task->place[COLUMN_AXIS] + j;
+            read_codes(task, staging, i, j, count, codes);
+            if (task->into.packed_axis == ROW_AXIS) add_down_columns(task, codes, row, column, count);
+            else add_along_row(&task->into, codes, column, count, row_of(r, row), r->out_column_bytes);
+        }
+}
+
+enum Status run_regroup(const Task *task, const uint8_t *staging) {
+    const Rectangle *r = &task->area;
+    const uint8_t *index = staging + task->bases[CODES];
+    const int64_t size = task->arguments[0], mode = task->arguments[1], new_size = task->arguments[2];
+    const enum Groups groups = check_groups(index, task->matrix_columns, size);
+    if (groups == OUT_OF_RANGE) return BAD_GROUP_INDEX;
+    if (groups == SHUFFLED && mode == RENUMBER) return UNEXPECTED_SHUFFLE;
+    for (int64_t j = 0; j < r->columns; j++) {
+        const int64_t from = r->first_column + j;
+        const int32_t group = mode == RENUMBER                     ? (int32_t)((task->place[COLUMN_AXIS] + j) / new_size)
+                              : mode == KEEP || groups == SHUFFLED ? (int32_t)load32(index + 4 * from)
+                                                                   : (int32_t)(from / size);
+        memcpy(row_of(r, 0) + j * r->out_column_bytes, &group, 4);
+    }
+    return OK;
+}
