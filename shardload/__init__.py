@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError
 
 if TYPE_CHECKING:
-    from shardload.catalog.state_dicts import resolve_shapes
+    from shardload.checkpoint.checkpoint import Checkpoint
+    from shardload.checkpoint.open import open_checkpoint
+    from shardload.checkpoint.state_dicts import resolve_shapes
+    from shardload.checkpoint.tensors import from_tensors
     from shardload.exporting.export import export_checkpoint
     from shardload.integrations.dcp import StorageReader
     from shardload.integrations.into import load_into
-    from shardload.integrations.pretrained import from_pretrained
     from shardload.integrations.targets import Target
-    from shardload.loading.checkpoint import Checkpoint, open_checkpoint
-    from shardload.loading.report import Report
-    from shardload.loading.shard import Shard
-    from shardload.loading.sharding import load_shard
-    from shardload.loading.snapshots import save_snapshot
-    from shardload.loading.tensors import from_tensors
-    from shardload.planning.layout import Layout, Position
-    from shardload.planning.plan import Plan, plan_shard
+    from shardload.integrations.transformers.pretrained import from_pretrained
+    from shardload.sharding.layout import Layout, Position
+    from shardload.sharding.load import load_shard
+    from shardload.sharding.plan import Plan, plan_shard
+    from shardload.sharding.shard import Report, Shard
+    from shardload.sharding.snapshot import save_snapshot
 
 __all__ = [
     "Checkpoint",
@@ -47,20 +47,20 @@ __all__ = [
 
 # Imported on first use, so that `shardload --help` does not wait for torch.
 _HOMES = {
-    "catalog.state_dicts": ("resolve_shapes",),
+    "checkpoint.state_dicts": ("resolve_shapes",),
     "exporting.export": ("export_checkpoint",),
     "integrations.dcp": ("StorageReader",),
     "integrations.into": ("load_into",),
     "integrations.targets": ("Target",),
-    "integrations.pretrained": ("from_pretrained",),
-    "loading.checkpoint": ("Checkpoint", "open_checkpoint"),
-    "loading.report": ("Report",),
-    "loading.shard": ("Shard",),
-    "loading.sharding": ("load_shard",),
-    "loading.snapshots": ("save_snapshot",),
-    "loading.tensors": ("from_tensors",),
-    "planning.layout": ("Layout", "Position"),
-    "planning.plan": ("Plan", "plan_shard"),
+    "integrations.transformers.pretrained": ("from_pretrained",),
+    "checkpoint.checkpoint": ("Checkpoint",),
+    "checkpoint.open": ("open_checkpoint",),
+    "sharding.shard": ("Report", "Shard"),
+    "sharding.load": ("load_shard",),
+    "sharding.snapshot": ("save_snapshot",),
+    "checkpoint.tensors": ("from_tensors",),
+    "sharding.layout": ("Layout", "Position"),
+    "sharding.plan": ("Plan", "plan_shard"),
 }
 
 

@@ -1,7 +1,11 @@
 """Everything that shardload raises on purpose."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class ShardloadError(Exception):
@@ -37,3 +41,22 @@ def without_secrets(text: str, secrets: Iterable[object] = ()) -> str:
         if isinstance(secret, str) and len(secret) > 5:
             text = text.replace(secret, "...")
     return " ".join(re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\")]+", "", text).split())
+
+
+class Problems:
+    """Raises the first problem, as a load needs, or with `collect` lists them all, for `shardload check`."""
+
+    def __init__(self, collect: bool = False) -> None:
+        self._collect = collect
+        self.found: list[str] = []
+
+    def attempt(
+        self, step: Callable[Arguments, Result], *args: Arguments.args, **options: Arguments.kwargs
+    ) -> Result | None:
+        try:
+            return step(*args, **options)
+        except (CheckpointError, LayoutError) as error:
+            if not self._collect:
+                raise
+            self.found.append(str(error))
+            return None

@@ -19,10 +19,10 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "pytest",
-        "shardload.integrations.pretrained",
-        "shardload.integrations.building",
-        "shardload.integrations.conversions",
-        "shardload.integrations.parallelism",
+        "shardload.integrations.transformers.pretrained",
+        "shardload.integrations.transformers.building",
+        "shardload.integrations.transformers.conversions",
+        "shardload.integrations.transformers.parallelism",
         "transformers.modeling_utils",
         "transformers.generation.utils",
     ]

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from shardload import Layout, LayoutError, RankError, ShardloadError, from_pretrained, load_shard, open_checkpoint
-from shardload.ranks.peers import together
+from shardload.ranks.communicator import together
 from tests.checking import assert_same_weights
 from tests.ranks import COLLECTIVES, assert_sums_rightly, caught, fault_at, keys_in_store, on_ranks, outcomes
 from tests.running import TORCHRUN, run
@@ -106,9 +106,9 @@ def disagree(rank, source):
     error = caught(load_shard, source, Layout(tp=2, rules=dict(rules[:: -1 if rank else 1])), group=group)
     assert (type(error), "disagree on the layout" in str(error)) == (LayoutError, True)
 
-    with together(group) as peers:
+    with together(group) as comm:
         config = dict([("a", "x"), ("b", "y")][:: -1 if rank else 1])
-        peers.agree({"the config": config, "the checkpoint": [config, {"nested": config}]}, LayoutError)
+        comm.agree({"the config": config, "the checkpoint": [config, {"nested": config}]}, LayoutError)
 
     error = caught(open_checkpoint, source, group=group) if rank else caught(assert_loads, source)
     assert isinstance(error, ShardloadError)
@@ -129,13 +129,13 @@ def test_ranks_that_differ_in_rules_or_calls_or_give_a_bad_timeout_all_raise(moe
 
 def gather_any_size(rank):
     for sizes in ((0, 1, 2), (10, 100_000, 0), (5000, 4093, 4094)):
-        with together(dist.group.WORLD) as peers:
+        with together(dist.group.WORLD) as comm:
             expected = [bytes([each + 1]) * size for each, size in enumerate(sizes)]
-            assert peers.gather(expected[rank], bytes) == expected
-    with together(dist.group.WORLD) as peers:
-        peers.tally(10**rank)
-        peers.gather(None, None)
-        return peers.tally(0)
+            assert comm.gather(expected[rank], bytes) == expected
+    with together(dist.group.WORLD) as comm:
+        comm.tally(10**rank)
+        comm.gather(None, None)
+        return comm.tally(0)
 
 
 def test_small_and_large_messages_mix_and_the_first_rank_has_the_tally():

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from shardload import CheckpointError, Layout, LayoutError, Target, load_into, load_shard, open_checkpoint
-from shardload.loading import streaming
+from shardload.checkpoint import streaming
 from shardload.storage import files
 from tests.checking import assert_same_weights, own_threads, read_all
 from tests.making import COMMITTED, DOWN, ROOT, copy_of, edited_json, split_in_two

@@ -108,6 +108,15 @@ def test_rows_that_two_copies_share_are_read_once(moe):
     assert compile_copies(halves).bytes_read == compile_copies(halves[:1]).bytes_read == weight.stored_bytes - 16
 
 
+def test_a_shared_chunk_reaches_every_destination(tmp_path):
+    """Each copy alone is large enough to be read straight into its tensor."""
+    values, copies = torch.randn(512, 512), [torch.zeros(512, 512) for _ in range(2)]
+    weight = open_checkpoint(write(tmp_path, {"x": values})).weights["x"]
+    run_copies([Copy(copies[0], lazy(weight)), Copy(copies[1].T, lazy(weight))])
+    assert torch.equal(copies[0], values)
+    assert torch.equal(copies[1], values.T)
+
+
 @pytest.mark.parametrize("options", [{}, {"stack_experts": True, "packed": True, "regrid": True}], ids=str)
 def test_a_program_runs_again_and_plans_nothing(options, moe):
     layout = Layout(etp=3, vocab_multiple=64)

@@ -17,12 +17,12 @@ from tests.ranks import outcomes
 
 PHASES = {
     "listing": "storage.directories.LocalDirectory.entries",
-    "headers": "catalog.reading.read_headers",
-    "shapes": "catalog.authority._read_shapes",
-    "planning": "loading.sharding.plan_position",
-    "allocating": "loading.sharding.allocate",
+    "headers": "checkpoint.weights.read_headers",
+    "shapes": "checkpoint.authority._read_shapes",
+    "planning": "sharding.load.plan_position",
+    "allocating": "sharding.load.allocate",
     "reading": "core.exchange._read_for",
-    "exchanging": "ranks.peers.Peers.swap",
+    "exchanging": "ranks.communicator.Communicator.swap",
     "decoding": "core.staging.Stage.run",
     "writing": "storage.writer.TensorWriter.write",
 }

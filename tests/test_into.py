@@ -60,7 +60,7 @@ def test_square_experts_in_either_orientation_reach_qwen3_vl(tmp_path):
 def test_conversions_that_are_no_views_are_computed(tmp_path, monkeypatch):
     from transformers.core_model_loading import Chunk, Interleave, PermuteForRope, WeightConverter
 
-    from shardload.integrations import conversions
+    from shardload.integrations.transformers import conversions
 
     saved = tiny_model("llama")
     saved.config.save_pretrained(tmp_path)

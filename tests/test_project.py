@@ -21,7 +21,7 @@ def test_each_folder_imports_only_from_those_above_it_in_the_architecture():
     order = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
     assert set(order) == {path.parent.name for path in ROOT.glob("shardload/*/__init__.py")}
     for at, folder in enumerate(order):
-        for path in ROOT.glob(f"shardload/{folder}/*.py"):
+        for path in ROOT.glob(f"shardload/{folder}/**/*.py"):
             text = path.read_text()
             if folder == "families":  # its blocks name weights and layouts in annotations only
                 text = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", text)

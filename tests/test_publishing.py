@@ -25,8 +25,8 @@ from shardload import (
     open_checkpoint,
     save_snapshot,
 )
-from shardload.catalog import finding
-from shardload.storage.publishing import Publication
+from shardload.checkpoint import open as opening
+from shardload.storage.publishing import AtomicWrite
 from tests.making import COMMITTED, copy_of, edited_json, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -225,7 +225,7 @@ def test_transformers_loads_the_old_model_or_the_new_after_each_kill(tmp_path):
 
 def test_a_repair_may_be_killed_too(models, tmp_path):
     def repair(out):
-        with Publication(out, overwrite=True):
+        with AtomicWrite(out, overwrite=True):
             pass
 
     export(models["A"], filled(tmp_path / "old", USERS), "fp8_pc_pt")
@@ -353,10 +353,10 @@ def test_a_reader_that_has_read_the_old_config_refuses_the_new_weights(models, t
     def overwrite_then_read(*args):
         monkeypatch.undo()
         export(models["B"], tmp_path, **SPLIT)
-        return finding.read_index(*args)
+        return opening.read_index(*args)
 
     export(models["A"], tmp_path, **SPLIT)
-    monkeypatch.setattr(finding, "read_index", overwrite_then_read)
+    monkeypatch.setattr(opening, "read_index", overwrite_then_read)
     with pytest.raises(CheckpointError, match=r"config\.json changed while the checkpoint was being opened"):
         open_checkpoint(tmp_path)
 
@@ -454,7 +454,7 @@ def test_a_failure_leaves_no_new_parents(tmp_path):
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_second_writer_is_refused(exists, models, tmp_path):
     out = filled(tmp_path / "out", USERS if exists else {})
-    with Publication(out, overwrite=True) as first:
+    with AtomicWrite(out, overwrite=True) as first:
         for _ in range(2):
             with pytest.raises(LayoutError, match="Another process"):
                 export(models["B"], out)
@@ -470,4 +470,4 @@ def test_the_destination_may_not_overlap_the_source(tmp_path, destination):
     (tmp_path / "alias").symlink_to(source)
     (source / "link").symlink_to(blobs / "blob")
     with pytest.raises(LayoutError, match="overlaps"):
-        Publication(tmp_path / destination, True, [str(source), str(source / "link")])
+        AtomicWrite(tmp_path / destination, True, [str(source), str(source / "link")])

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardload import CheckpointError, Layout, LayoutError, load_shard, open_checkpoint, save_snapshot
 from shardload.cli.main import main
-from shardload.loading.snapshots import checksum
+from shardload.sharding.snapshot import checksum
 from tests.checking import assert_same_weights
 from tests.making import COMMITTED, ROOT, edited_json
 from tests.ranks import on_ranks

@@ -1,19 +1,45 @@
-"""`shardload check`: every problem with a checkpoint, before a job is queued."""
+"""`shardload check`: every problem with a checkpoint, in one pass. Each step goes on with what the last left sound."""
 
+import math
+import os
+import re
 from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from shardload.catalog.survey import Survey
+import torch
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.discovery import FileDiscovery
+from shardload.checkpoint.shapes import check_against_config
+from shardload.checkpoint.weights import Weight, find_weights
 from shardload.cli.display import say, show_json
 from shardload.cli.options import access_of
-from shardload.loading.diagnosis import diagnose
-from shardload.ranks.peers import Peers
+from shardload.errors import CheckpointError, Problems, listing
+from shardload.families.config import ModelConfig
+from shardload.families.experts import count_experts
+from shardload.families.names import Kind, role_of
+from shardload.formats.encoding import unquantized
+from shardload.formats.parts import gather_parts
+from shardload.formats.registry import method_of
+from shardload.ranks.communicator import Communicator
+from shardload.sharding.layout import Position
+from shardload.sharding.load import load_position
+from shardload.sharding.snapshot import Snapshot, is_snapshot
+from shardload.storage.directories import sha256_of
+from shardload.storage.fetching import read_ranges
+from shardload.storage.files import File
+from shardload.storage.folder import CONFIG, MODELOPT_CONFIG, Folder, index_among, read_index, unindexed_files
+from shardload.storage.header import StoredTensor, TensorInfo, check_tensor_count, parse_header, read_headers
+from shardload.storage.jsonfile import json_range, parse_json_object
 
 UNSOUND = 1
+_ELEMENTS_AT_ONCE = 1 << 25
 
 
 def run(args: Namespace) -> int:
-    survey = Survey(Peers(), args.checkpoint, access_of(args))
-    problems, source = diagnose(survey, args.deep), survey.directory.location
+    discovery = FileDiscovery(Communicator(), args.checkpoint, access_of(args))
+    problems, source = diagnose(discovery, args.deep), discovery.directory.location
     if args.json:
         show_json({"source": source, "deep": args.deep, "problems": problems})
     else:
@@ -22,3 +48,129 @@ def run(args: Namespace) -> int:
         scope = "" if args.deep else " in its configs, headers and shapes"
         say(f"{source}: {len(problems) or 'no'} problem{'' if len(problems) == 1 else 's'}{scope}.")
     return UNSOUND if problems else 0
+
+
+def diagnose(discovery: FileDiscovery, deep: bool) -> list[str]:
+    """In this process alone."""
+    problems = Problems(collect=True)
+    problems.attempt(_check_snapshot if is_snapshot(discovery) else _check_checkpoint, discovery, deep, problems)
+    return list(dict.fromkeys(problems.found))
+
+
+def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) -> None:
+    def document(name: str) -> dict[str, Any]:
+        (file,) = discovery.require([name]).values()
+        return parse_json_object(file.path, *read_ranges([json_range(file)]))
+
+    def header(name: str) -> dict[str, StoredTensor]:
+        files.update(discovery.require([name]))
+        texts = read_headers([files[name]])
+        check_tensor_count(files[name].path, texts)
+        return parse_header(files[name], *texts)
+
+    directory, attempt, files = discovery.directory, problems.attempt, dict[str, File]()
+    config, modelopt_config = (
+        attempt(document, name) if directory.has(name) or (name == CONFIG and not discovery.chosen) else {}
+        for name in (CONFIG, MODELOPT_CONFIG)
+    )
+    index_name = attempt(index_among, directory.location, discovery.entries)
+    index = attempt(lambda: read_index(directory.path_of(index_name), document(index_name))) if index_name else None
+    present = [name for name in discovery.entries if name.endswith(".safetensors")]
+    names = sorted(set(index.values())) if index else attempt(unindexed_files, directory.location, discovery.entries)
+    headers = {name: found for name in names or present if (found := attempt(header, name)) is not None}
+    for file in files.values() if deep else ():
+        attempt(_check_sum, file, file.sha256 or _hub_cache_sum(file))
+
+    lost = {name for name, file in (index or {}).items() if name not in headers.get(file, ())}
+    problems.found += (
+        f"The index puts {name} in {index[name]}, which lacks it."
+        for name in sorted(lost)
+        if index and index[name] in headers
+    )
+    sound_index = index and {name: file for name, file in index.items() if name not in lost}
+    tensors = attempt(Folder(directory.location, directory, {}, {}, [], sound_index).tensors, headers)
+    if tensors is None or config is None or modelopt_config is None:
+        return
+    complete = names is not None and (index is not None or len(headers) == len(names))
+    weights = _sound_weights(discovery, tensors, lost, config, modelopt_config, complete, problems)
+    checkpoint = Checkpoint(directory.location, directory, config, modelopt_config, files, {})
+    checkpoint._weights.update(weights)  # opening would stop at an absent expert
+    for weight in weights.values() if deep else ():
+        attempt(lambda each: _check_finite(each.name, _pieces(checkpoint, each)), weight)
+
+
+def _sound_weights(
+    discovery: FileDiscovery,
+    tensors: dict[str, StoredTensor],
+    lost: set[str],
+    config: dict[str, Any],
+    modelopt_config: dict[str, Any],
+    complete: bool,
+    problems: Problems,
+) -> dict[str, Weight]:
+    """A weight with a part in `lost` has been reported already. If not `complete`, unknown others are lost too."""
+    model, method = ModelConfig(config), method_of(config, modelopt_config)
+    named = gather_parts({**tensors, **{name: TensorInfo(name, torch.float32, ()) for name in lost}})
+    whole = (parts.values() for parts in named.values() if not any(part.name in lost for part in parts.values()))
+    intact = {part.name: tensors[part.name] for parts in whole for part in parts}
+    weights = find_weights(intact, config, method, discovery.owners, discovery.comm, problems)
+    for weight in weights.values() if model.is_listed else ():
+        problems.attempt(check_against_config, weight.name, weight.role, weight.shape, model)
+    if complete:
+        stand_ins = (
+            Weight(name, (), unquantized(torch.float32), {}, role_of(name, model.family))
+            for name in named.keys() - weights.keys()
+        )
+        everything = [*weights.values(), *stand_ins]
+        count_experts(everything, model, problems)
+        problems.attempt(_check_layers, everything, model)
+    return weights
+
+
+def _check_layers(weights: list[Weight], model: ModelConfig) -> None:
+    layers = {each.role.layer for each in weights if each.role.layer is not None and not each.role.mtp}
+    expected = range(min(model.layers or 0, len(layers) + 4096)) if layers else ()
+    if absent := [layer for layer in expected if layer not in layers]:
+        raise CheckpointError(
+            f"The config has {model.layers} layers, but nothing is stored for layer {listing(absent)}."
+        )
+    if layers and model.is_listed and not any(each.role.kind is Kind.EMBEDDING for each in weights):
+        raise CheckpointError("No embedding is stored. Export or download the checkpoint again, whole.")
+
+
+def _pieces(checkpoint: Checkpoint, weight: Weight) -> Iterator[torch.Tensor]:
+    height = max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(weight.shape[1:])))
+    for top in range(0, weight.shape[0] if weight.shape else 1, height):
+        yield checkpoint.read(weight.name, [slice(top, top + height)][: len(weight.shape)])
+
+
+def _check_finite(name: str, pieces: Iterable[torch.Tensor]) -> None:
+    floats = (each if each.element_size() > 1 else each.float() for each in pieces if each.is_floating_point())
+    # A sum is quick, and finite only if all its terms are.
+    if count := sum(0 if each.sum().isfinite() else int((~each.isfinite()).sum()) for each in floats):
+        raise CheckpointError(f"{name} has {count} values that are NaN or infinite. Export or download it again.")
+
+
+def _hub_cache_sum(file: File) -> str | None:
+    """The Hub's cache links each large file to a blob that is named by its checksum."""
+    match = re.search(r"/blobs/([0-9a-f]{64})$", os.path.realpath(file.path))
+    return match and match[1]
+
+
+def _check_sum(file: File, expected: str | None) -> None:
+    if expected is not None and (actual := sha256_of(file)) != expected:
+        raise CheckpointError(f"{file.path} has the SHA-256 {actual}, but {expected} was recorded. Get it again.")
+
+
+def _check_snapshot(discovery: FileDiscovery, deep: bool, problems: Problems) -> None:
+    def check_values(position: Position) -> None:
+        shard = load_position(discovery.comm, snapshot, snapshot.layout, position, snapshot.options, started=0)
+        for name in shard.regions:
+            problems.attempt(lambda each: _check_finite(f"{each} at {position}", [shard.decode(each)]), name)
+
+    snapshot = Snapshot(discovery)
+    for entry in snapshot.manifest.ranks:
+        position = Position(*entry.position)
+        if problems.attempt(snapshot.plan, snapshot.layout, position, snapshot.options) and deep:
+            problems.attempt(_check_sum, snapshot.file(entry.file), entry.sha256)
+            problems.attempt(check_values, position)

@@ -5,34 +5,33 @@ from argparse import Namespace
 from functools import partial
 from itertools import islice
 
+from shardload.checkpoint.open import open_among
 from shardload.cli.display import say, show_json, show_table, size
 from shardload.cli.options import access_of
 from shardload.cli.progress import shared_progress
 from shardload.cli.reports import peak_memory
 from shardload.errors import LayoutError
-from shardload.exporting.choices import Choices
-from shardload.exporting.export import export_among
+from shardload.exporting.export import ExportOptions, export_among
 from shardload.exporting.presets import NAMES, preset_named
-from shardload.loading.checkpoint import open_among
-from shardload.ranks.peers import together
+from shardload.ranks.communicator import together
 
 _WORST_SHOWN = 5
 
 
 def run(args: Namespace) -> int:
     rules, file_bytes = args.rule and dict(args.rule), args.max_file_mb * 10**6
-    choices = Choices(args.group_size, not args.asymmetric, args.include, args.ignore, rules, file_bytes)
+    choices = ExportOptions(args.group_size, not args.asymmetric, args.include, args.ignore, rules, file_bytes)
     if args.format is not None and preset_named(args.format, choices.group_size, choices.symmetric) is None:
         raise LayoutError(f"--format must be one of {NAMES}, not {args.format!r}. For a checkpoint, use --like.")
     progress = None if args.json else partial(shared_progress, label="Exporting", in_bytes=False)
-    with together(args.group, args.timeout) as peers:
-        checkpoint = open_among(peers, args.checkpoint, access_of(args))
-        like = args.like and open_among(peers, args.like, access_of(args)._replace(revision=None, cache=False))
+    with together(args.group, args.timeout) as comm:
+        checkpoint = open_among(comm, args.checkpoint, access_of(args))
+        like = args.like and open_among(comm, args.like, access_of(args)._replace(revision=None, cache=False))
         report = export_among(
-            peers, checkpoint, args.destination, like or args.format, choices, args.overwrite, progress
+            comm, checkpoint, args.destination, like or args.format, choices, args.overwrite, progress
         )
-        peaks = peers.gather(peak_memory(), int)
-    if peers.rank != 0:
+        peaks = comm.gather(peak_memory(), int)
+    if comm.rank != 0:
         return 0
     if args.json:
         show_json({"destination": args.destination, **dataclasses.asdict(report), "peak_memory": peaks})

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
-from shardload.integrations.building import folder_of
-from shardload.loading.checkpoint import Checkpoint
+from shardload.integrations.transformers.building import folder_of
 from shardload.versions import require
 
 _WINDOW_TOKENS = 1024

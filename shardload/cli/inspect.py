@@ -5,22 +5,23 @@ from argparse import Namespace
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from shardload.catalog.weights import Weight
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.open import open_among
+from shardload.checkpoint.weights import Weight
 from shardload.cli.display import pattern_of, say, show_json, show_table, size
 from shardload.cli.options import access_of
-from shardload.loading.checkpoint import Checkpoint, open_among
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
 from shardload.storage.header import dtype_name
 
 Key = TypeVar("Key", bound=Hashable)
 
 
 def run(args: Namespace) -> int:
-    checkpoint = open_among(Peers(), args.checkpoint, access_of(args))
-    weights, dtype = checkpoint.weights.values(), checkpoint.resolve_dtype(None)
+    checkpoint = open_among(Communicator(), args.checkpoint, access_of(args))
+    weights, dtype = checkpoint.weights.values(), checkpoint._resolve_dtype(None)
     files = {part.file for weight in weights for part in weight.parts.values()}
     stored = sum(weight.stored_bytes for weight in weights)
-    decoded = sum(math.prod(each.shape) * checkpoint.delivered_dtype(each, dtype).itemsize for each in weights)
+    decoded = sum(math.prod(each.shape) * checkpoint._delivered_dtype(each, dtype).itemsize for each in weights)
     if args.json:
         fields = ("shape", "format", "shape_source", "stored_bytes")
         summary = {

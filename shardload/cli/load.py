@@ -11,38 +11,37 @@ from typing import Any
 import msgspec
 import torch
 
+from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.cli.display import complain, say, show_json
-from shardload.cli.options import access_of, form_of, layout_of
+from shardload.cli.options import access_of, layout_of, options_of
 from shardload.cli.progress import shared_progress
 from shardload.cli.reports import RankReport, Verdict, peak_memory, show_reports
 from shardload.core.loader import Loader
 from shardload.errors import LayoutError
-from shardload.loading.checkpoint import Checkpoint
-from shardload.loading.report import Report
-from shardload.loading.shard import Shard
-from shardload.loading.sharding import load_position, open_for_shards
-from shardload.loading.snapshots import save_among
-from shardload.planning.plan import check_job_size, sharding_spec
+from shardload.ranks.communicator import Communicator, together
 from shardload.ranks.dtensors import local_tensor
-from shardload.ranks.peers import Peers, together
 from shardload.ranks.process import default_device
+from shardload.sharding.load import load_position, open_for_shards
+from shardload.sharding.plan import check_job_size, sharding_spec
+from shardload.sharding.shard import Report, Shard
+from shardload.sharding.snapshot import save_among
 from shardload.storage.directories import LocalDirectory
 from shardload.storage.files import local_paths
-from shardload.storage.publishing import Publication
+from shardload.storage.publishing import AtomicWrite
 from shardload.verify.oracle import Oracle, count_differences
 
 DIFFERENT = 1
 
 
 def run(args: Namespace) -> int:
-    with together(args.group, args.timeout) as peers:
+    with together(args.group, args.timeout) as comm:
         with warnings.catch_warnings(record=True) as caught:
-            job = _Job(args, peers)
+            job = _Job(args, comm)
             own, results = job.run()
         own.warnings = [str(warning.message) for warning in caught]
-        reports = peers.gather(own, RankReport)
+        reports = comm.gather(own, RankReport)
     different = any(report.verify and report.verify.differences for report in reports)
-    if peers.rank == 0:
+    if comm.rank == 0:
         for message in dict.fromkeys(message for report in reports for message in report.warnings):
             complain("warning", message)
         if args.json:
@@ -58,14 +57,14 @@ def run(args: Namespace) -> int:
 class _Job:
     """One rank's part of the command."""
 
-    def __init__(self, args: Namespace, peers: Peers) -> None:
-        self._args, self._peers = args, peers
+    def __init__(self, args: Namespace, comm: Communicator) -> None:
+        self._args, self._comm = args, comm
         self._runs_model = args.generate is not None or args.perplexity is not None
         self._progress = None if args.json else shared_progress
         self._device = default_device() if args.device in (None, default_device().type) else args.device
         started = time.perf_counter()
-        self.layout, self._form = layout_of(args), form_of(args)
-        self.opened = open_for_shards(peers, args.checkpoint, access_of(args))
+        self.layout, self._options = layout_of(args), options_of(args)
+        self.opened = open_for_shards(comm, args.checkpoint, access_of(args))
         self._checkpoint = self.opened if isinstance(self.opened, Checkpoint) else None
         self._rank = self._own_rank()
         self._check_options()
@@ -79,14 +78,14 @@ class _Job:
             return self._load_shard(), {}
         # transformers takes seconds to import.
         from shardload.cli.inference import Inference
-        from shardload.integrations.pretrained import fetch_side_files, load_model
+        from shardload.integrations.transformers.pretrained import fetch_side_files, load_model
 
         args, checkpoint = self._args, self._checkpoint
-        fetch_side_files(checkpoint, self._peers)
+        fetch_side_files(checkpoint, self._comm)
         inference = Inference(args, checkpoint)
         own = self._load_shard() if args.verify or args.save else None
-        loader = Loader(self._peers, checkpoint.files, args.exchange, progress=None if own else self._progress)
-        options = (self._form.dtype, self._device, args.packed, args.trust_remote_code)
+        loader = Loader(self._comm, checkpoint.files, args.exchange, progress=None if own else self._progress)
+        options = (self._options.dtype, self._device, args.packed, args.trust_remote_code)
         model, report, experts = load_model(loader, checkpoint, self.layout, self._start(), *options)
         held = chain(model.parameters(), (each for name, each in model.named_buffers() if name.endswith("_packed")))
         return own or self._describe(report, experts, map(local_tensor, held)), inference.run(model)
@@ -95,14 +94,14 @@ class _Job:
         return time.perf_counter() - self._seconds_to_open
 
     def _load_shard(self) -> RankReport:
-        args, peers = self._args, self._peers
-        request = (self.opened, self.layout, self.layout.position(self._rank), self._form, self._start())
-        shard = load_position(peers, *request, self._device, exchange=args.exchange, progress=self._progress)
+        args, comm = self._args, self._comm
+        request = (self.opened, self.layout, self.layout.position(self._rank), self._options, self._start())
+        shard = load_position(comm, *request, self._device, exchange=args.exchange, progress=self._progress)
         own = self._describe(shard.report, shard.experts, shard.tensors.values())
         if self._oracle and self._checkpoint is not None:
-            own.verify = _verify(self._oracle, self._checkpoint, shard, peers)
-        if args.save is not None and not any(peers.gather(bool(own.verify and own.verify.differences), bool)):
-            save_among(peers, shard, args.save, args.overwrite)
+            own.verify = _verify(self._oracle, self._checkpoint, shard, comm)
+        if args.save is not None and not any(comm.gather(bool(own.verify and own.verify.differences), bool)):
+            save_among(comm, shard, args.save, args.overwrite)
         return own
 
     def _check_options(self) -> None:
@@ -119,8 +118,8 @@ class _Job:
                 raise LayoutError("--verify reads whole files again, so every rank needs them all in a local folder.")
             if args.stack_experts:
                 raise LayoutError("--verify goes by the stored names. Leave out --stack-experts.")
-        if args.save is not None and self._peers.rank == 0:
-            with Publication(args.save, args.overwrite, local_paths(self.opened.files.values())):
+        if args.save is not None and self._comm.rank == 0:
+            with AtomicWrite(args.save, args.overwrite, local_paths(self.opened.files.values())):
                 pass
 
     def _describe(
@@ -141,13 +140,13 @@ class _Job:
             bytes_resident=sum(sizes),
             seconds=report.seconds,
             peak_memory=peak_memory(),
-            shapes_vouched=sum(weight.authority in (self._peers.rank, None) for weight in stored),
+            shapes_vouched=sum(weight.authority in (self._comm.rank, None) for weight in stored),
             kernel=report.kernel,
             replicated=report.replicated,
         )
 
     def _own_rank(self) -> int:
-        layout, ranks = self.layout, self._peers.size
+        layout, ranks = self.layout, self._comm.size
         if self._args.rank is not None:
             if ranks > 1 or self._runs_model:
                 raise LayoutError("--rank loads one shard, without torchrun and without running it. Leave it out.")
@@ -158,13 +157,13 @@ class _Job:
             check_job_size(self._checkpoint, layout, ranks)
         except LayoutError as error:
             raise LayoutError(f"{error} Or load one rank's shard with --rank.") from None
-        return self._peers.rank
+        return self._comm.rank
 
 
-def _verify(oracle: Oracle, checkpoint: Checkpoint, shard: Shard, peers: Peers) -> Verdict:
+def _verify(oracle: Oracle, checkpoint: Checkpoint, shard: Shard, comm: Communicator) -> Verdict:
     decoders, differences = Counter[str](), {}
     for name in shard.regions:
-        peers.check()
+        comm.check()
         tensor = shard.decode(name)
         whole, decoder = oracle.decode(name, checkpoint.weights[name].shape, tensor.dtype)
         decoders[decoder] += 1

@@ -13,7 +13,7 @@ from shardload.cli.arguments import parser
 from shardload.errors import RankError, ShardloadError
 
 if TYPE_CHECKING:
-    from shardload.ranks.peers import Group
+    from shardload.ranks.communicator import Group
 
 USER_ERROR, INTERRUPTED = 2, 130
 _MESSAGE_SECONDS, _FIRST_RANK_SECONDS = 10, 3
@@ -74,7 +74,7 @@ def _select_device(device: str | None) -> None:
 
 def _wait_for_first_rank(group: "Group") -> None:
     """Hold the others until rank 0 has spoken. Unlike a barrier, this is safe after a rank was lost."""
-    from shardload.ranks.peers import together
+    from shardload.ranks.communicator import together
 
     with (
         suppress(RankError, KeyboardInterrupt),

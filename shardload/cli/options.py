@@ -10,8 +10,8 @@ import torch
 
 from shardload.errors import LayoutError
 from shardload.families.config import FLOAT_DTYPES
-from shardload.planning.layout import Layout
-from shardload.planning.plan import Form
+from shardload.sharding.layout import Layout
+from shardload.sharding.plan import LoadOptions
 from shardload.storage.directories import Access
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import LocalFile
@@ -36,8 +36,8 @@ def access_of(args: Namespace) -> Access:
     return Access(args.revision, storage_options=dict(args.storage_option), cache=args.cache)
 
 
-def form_of(args: Namespace) -> Form:
-    return Form(_dtype_of(args), args.stack_experts, args.packed, args.regrid)
+def options_of(args: Namespace) -> LoadOptions:
+    return LoadOptions(_dtype_of(args), args.stack_experts, args.packed, args.regrid)
 
 
 def _dtype_of(args: Namespace) -> torch.dtype | None:

@@ -1,8 +1,10 @@
 """`shardload plan`: each rank's memory and experts, with no process group and no weights read."""
 
 from argparse import Namespace
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
+from shardload.checkpoint.open import open_among
 from shardload.cli.display import (
     console,
     expert_summary,
@@ -13,27 +15,26 @@ from shardload.cli.display import (
     show_table,
     size,
 )
-from shardload.cli.options import access_of, form_of, layout_of
-from shardload.collector import collector_paused
+from shardload.cli.options import access_of, layout_of, options_of
+from shardload.core.memory import collector_paused
+from shardload.families.blocks import Block
 from shardload.families.experts import Experts
-from shardload.loading.checkpoint import open_among
-from shardload.planning.costs import Costs
-from shardload.planning.layout import Position
-from shardload.planning.plan import sharding_spec
-from shardload.planning.spec import ShardingSpec
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
+from shardload.sharding.layout import Position
+from shardload.sharding.plan import LoadOptions, plan_position, sharding_spec
+from shardload.sharding.spec import ShardingSpec
 from shardload.storage.header import dtype_name
 
 _BAR_WIDTH = 20
 
 
 def run(args: Namespace) -> int:
-    layout, checkpoint = layout_of(args), open_among(Peers(), args.checkpoint, access_of(args))
-    form = form_of(args)
-    dtype = checkpoint.resolve_dtype(form.dtype)
+    layout, checkpoint = layout_of(args), open_among(Communicator(), args.checkpoint, access_of(args))
+    options = options_of(args)
+    dtype = checkpoint._resolve_dtype(options.dtype)
     with collector_paused():
         spec = sharding_spec(checkpoint, layout)
-        costs = Costs(spec, form)
+        costs = Costs(spec, options)
         positions = map(layout.position, range(layout.world_size))
         ranks = [
             {"rank": rank, **_described(spec, each), **costs.of(each)._asdict()} for rank, each in enumerate(positions)
@@ -46,7 +47,7 @@ def run(args: Namespace) -> int:
 
     most = max(1, *(each["bytes_resident"] for each in ranks))
     block = "█" if console().encoding.startswith("utf") else "#"
-    delivered = f"{'packed, the rest ' if form.packed else ''}as {dtype_name(dtype)}"
+    delivered = f"{'packed, the rest ' if options.packed else ''}as {dtype_name(dtype)}"
     say(f"{checkpoint.source} {delivered} under {layout}: {layout.world_size} rank(s)")
     show_table(
         (">rank", "pp/tp/ep/etp", "layers", "experts", ">reads", ">holds", "memory"),
@@ -75,3 +76,35 @@ def _described(spec: ShardingSpec, position: Position) -> dict[str, Any]:
         "layers": sorted({role.layer for role in roles if role.layer is not None and not role.mtp}),
         "experts": {each.name: each.slots(spec.layout, position) for each in blocks if isinstance(each, Experts)},
     }
+
+
+class Cost(NamedTuple):
+    bytes_read: int
+    bytes_resident: int
+
+
+class Costs:
+    def __init__(self, spec: ShardingSpec, options: LoadOptions) -> None:
+        self._spec, self._options = spec, options
+        kinds: dict[Hashable, int] = {}
+        self._kinds = [[kinds.setdefault(_kind_of(block), len(kinds)) for block in stage] for stage in spec.stages]
+        self._known: dict[tuple[int, Hashable], Cost] = {}
+
+    def of(self, position: Position) -> Cost:
+        costs = []
+        for block, kind in zip(self._spec.stages[position.pp], self._kinds[position.pp], strict=True):
+            key = (kind, (position.ep, position.etp) if isinstance(block, Experts) else position.tp)
+            if key not in self._known:
+                plan = plan_position(self._spec, position, self._options, [block])
+                self._known[key] = Cost(plan.bytes_read, plan.bytes_resident)
+            costs.append(self._known[key])
+        return Cost(sum(each.bytes_read for each in costs), sum(each.bytes_resident for each in costs))
+
+
+def _kind_of(block: Block) -> Hashable:
+    """Equal for blocks that differ only in their layer."""
+    weights = tuple(
+        (each.name[len(block.name) :], each.shape, each.encoding, len(each.parts)) for each in block.weights
+    )
+    settings = tuple(getattr(block, name, None) for name in ("style", "declared_stacking", "expert_map"))
+    return type(block).__name__, block.weights[0].role.kind, weights, settings

@@ -8,24 +8,24 @@ from contextlib import contextmanager
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
 from shardload.cli.display import console
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
 
 _UPDATE_SECONDS = 0.1
 
 
 @contextmanager
 def shared_progress(
-    peers: Peers, own_bytes: int, label: str = "Loading", in_bytes: bool = True
+    comm: Communicator, own_bytes: int, label: str = "Loading", in_bytes: bool = True
 ) -> Iterator[Callable[[int], None]]:
     """Yields a function that any thread calls with the bytes that it has just read."""
-    total = sum(peers.gather(own_bytes, int))
+    total = sum(comm.gather(own_bytes, int))
     columns = (
         label,
         BarColumn(),
         DownloadColumn(binary_units=True) if in_bytes else TaskProgressColumn(),
         TimeElapsedColumn(),
     )
-    bar = Progress(*columns, console=console(stderr=True), disable=peers.rank != 0)
+    bar = Progress(*columns, console=console(stderr=True), disable=comm.rank != 0)
     task, lock = bar.add_task("", total=total), threading.Lock()
     unreported, due = 0, 0.0
 
@@ -34,10 +34,10 @@ def shared_progress(
         with lock:
             unreported += nbytes
             if time.monotonic() >= due:
-                bar.update(task, completed=peers.tally(unreported))
+                bar.update(task, completed=comm.tally(unreported))
                 unreported, due = 0, time.monotonic() + _UPDATE_SECONDS
 
     with bar:
         yield advance
-        peers.gather(None, None)
+        comm.gather(None, None)
         bar.update(task, completed=total)

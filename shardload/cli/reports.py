@@ -9,7 +9,7 @@ import msgspec
 
 from shardload.cli.display import expert_summary, say, say_replicated, show_table, size
 from shardload.errors import listing
-from shardload.planning.layout import Layout
+from shardload.sharding.layout import Layout
 
 
 class Verdict(msgspec.Struct):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardload.collector import collector_paused
 from shardload.core.destinations import check_sources
 from shardload.core.exchange import Exchange
 from shardload.core.lazy import LazyTensor
+from shardload.core.memory import collector_paused
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.repack import packed_template
 from shardload.core.schedule import BATCH_BYTES, DEFAULT_STAGING_BYTES, Program, buffer_bytes, schedule

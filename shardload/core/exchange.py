@@ -13,7 +13,7 @@ import torch
 from shardload.boxes import Region, region_shape
 from shardload.core.rounds import Chunk, FileCopy, Round, Slice, plan_rounds
 from shardload.errors import CheckpointError, LayoutError
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
 from shardload.storage.fetching import Fetcher, Read
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -43,26 +43,26 @@ class Exchange:
     header may still hold different weights.
     """
 
-    def __init__(self, peers: Peers, files: list[File], reports: list[_Access], read_once: bool) -> None:
-        self.files, self._peers, self._read_once = files, peers, read_once
+    def __init__(self, comm: Communicator, files: list[File], reports: list[_Access], read_once: bool) -> None:
+        self.files, self._comm, self._read_once = files, comm, read_once
         self._copies: list[FileCopy] = []
         own = []
         for number, file in enumerate(files):
             copies = _copies(number, file, reports)
-            own.append(len(self._copies) + next((at for at, each in enumerate(copies) if peers.rank in each.owners), 0))
+            own.append(len(self._copies) + next((at for at, each in enumerate(copies) if comm.rank in each.owners), 0))
             self._copies += copies
         self._own_copies = np.array(own)
 
     @classmethod
-    def among(cls, peers: Peers, files: Mapping[str, File], mode: Mode = "auto") -> "Exchange | None":
+    def among(cls, comm: Communicator, files: Mapping[str, File], mode: Mode = "auto") -> "Exchange | None":
         """Return None if each rank is to read for itself."""
         if not isinstance(mode, str | bool) or mode not in _MODES:
             raise LayoutError(f'exchange must be "auto", "always" or "never", not {mode!r}.')
-        if peers.size == 1:
+        if comm.size == 1:
             return None
         listed = list(files.values())
         headers = [(each.name, each.size, each.header_crc) for each in listed]
-        peers.agree({"`exchange`": _MODES[mode], "the checkpoint": headers}, LayoutError)
+        comm.agree({"`exchange`": _MODES[mode], "the checkpoint": headers}, LayoutError)
         regions = {
             number: tuple(tuple((run.start, run.stop) for run in runs) for runs in file.region)
             for number, file in enumerate(listed)
@@ -70,14 +70,14 @@ class Exchange:
         }
         # Tensors in memory are never the same copy on two ranks.
         versions = [
-            (f"rank {peers.rank}" if isinstance(file, TensorFile) else file.version) if file.visible else None
+            (f"rank {comm.rank}" if isinstance(file, TensorFile) else file.version) if file.visible else None
             for file in listed
         ]
-        reports = peers.gather(_Access(versions, regions, any(file.distant for file in listed)), _Access)
+        reports = comm.gather(_Access(versions, regions, any(file.distant for file in listed)), _Access)
         read_once = _MODES[mode] == "always" or any(each.distant for each in reports)
         if _MODES[mode] == "never" or not listed or not (read_once or any(None in each.versions for each in reports)):
             return None
-        return cls(peers, listed, reports, read_once)
+        return cls(comm, listed, reports, read_once)
 
     def plan(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, limit: int) -> tuple[list[Round], Any]:
         """Plan the rounds for this rank's chunks, which have a byte range for each role. Every rank must call this.
@@ -86,10 +86,8 @@ class Exchange:
         """
         ranges = np.stack([self._own_copies[files], offsets, sizes], 2).tolist()
         chunks = [tuple(tuple(each) for each in chunk if each[2]) for chunk in ranges]
-        limits, needs = zip(
-            *self._peers.gather((limit, [*dict.fromkeys(chunks)]), tuple[int, list[Chunk]]), strict=True
-        )
-        rounds, messages = plan_rounds(needs, self._copies, self._read_once, min(limits), self._peers.rank)
+        limits, needs = zip(*self._comm.gather((limit, [*dict.fromkeys(chunks)]), tuple[int, list[Chunk]]), strict=True)
+        rounds, messages = plan_rounds(needs, self._copies, self._read_once, min(limits), self._comm.rank)
         message_of = {chunk: number for number, message in enumerate(messages) for chunk in message}
         return rounds, np.array([message_of.get(chunk, -1) for chunk in chunks], np.int64)
 
@@ -132,26 +130,26 @@ class Transfers:
                 at += each.sent
             self._started.append((buffer, fetcher.start(reads)))
 
-    def run(self, peers: Peers, fetcher: Fetcher) -> Iterator[tuple[int, Callable[[memoryview], None] | None]]:
+    def run(self, comm: Communicator, fetcher: Fetcher) -> Iterator[tuple[int, Callable[[memoryview], None] | None]]:
         """For each round, yield the bytes that this rank served, and a function that stages what it received."""
         for each in self._rounds:
             self.read_ahead(fetcher)
             buffer, reading = self._started.popleft()
             fetcher.result(reading)
-            incoming = _swap(peers, each, buffer)
+            incoming = _swap(comm, each, buffer)
             self.read_ahead(fetcher)
             yield len(buffer), partial(_unpack, each.received, incoming.numpy().data) if each.received else None
 
 
-def _swap(peers: Peers, current: Round, buffer: torch.Tensor) -> torch.Tensor:
-    outgoing, received = [buffer[:0]] * peers.size, [0] * peers.size
+def _swap(comm: Communicator, current: Round, buffer: torch.Tensor) -> torch.Tensor:
+    outgoing, received = [buffer[:0]] * comm.size, [0] * comm.size
     sizes = [sum(each.sent for each in slices) for _, slices in current.served]
     for (receivers, _), data in zip(current.served, buffer.split(sizes) if sizes else (), strict=True):
         for rank in receivers:
             outgoing[rank] = data
     for each in current.received or ():
         received[each.reader] += each.sent
-    return peers.swap(torch.cat(outgoing), list(map(len, outgoing)), received)
+    return comm.swap(torch.cat(outgoing), list(map(len, outgoing)), received)
 
 
 def _read_for(piece: Slice, buffer: memoryview) -> Read:

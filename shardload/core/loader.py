@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, nullcontext
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.exchange import Exchange, Mode
 from shardload.core.run import Runner
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
 from shardload.ranks.process import thread_share
 from shardload.storage.files import File
 
-Progress = Callable[[Peers, int], AbstractContextManager[Callable[[int], None]]]
+Progress = Callable[[Communicator, int], AbstractContextManager[Callable[[int], None]]]
 """Given this rank's total bytes, a context whose value is called with the bytes of each finished batch."""
 
 
@@ -20,23 +20,23 @@ class Loader:
 
     def __init__(
         self,
-        peers: Peers,
+        comm: Communicator,
         files: Mapping[str, File],
         exchange: Mode = "auto",
         staging_bytes: int | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self.peers, self._staging_bytes, self._progress = peers, staging_bytes, progress
-        self._exchange = Exchange.among(peers, files, exchange)
+        self.comm, self._staging_bytes, self._progress = comm, staging_bytes, progress
+        self._exchange = Exchange.among(comm, files, exchange)
         host = socket.gethostname()
-        self.threads = thread_share(peers.gather(host, str).count(host))
+        self.threads = thread_share(comm.gather(host, str).count(host))
 
     def compile(self, copies: Iterable[Copy]) -> Runner:
         """Every rank must compile and run as many programs as the others. Each stops early if a rank fails."""
-        return Runner(compile_copies(copies, self._staging_bytes, self._exchange), self.threads, self.peers)
+        return Runner(compile_copies(copies, self._staging_bytes, self._exchange), self.threads, self.comm)
 
     def run(self, runner: Runner) -> None:
-        with self._progress(self.peers, runner.program.bytes_read) if self._progress else nullcontext() as advance:
+        with self._progress(self.comm, runner.program.bytes_read) if self._progress else nullcontext() as advance:
             runner.run(advance)
 
 

@@ -1,10 +1,11 @@
-"""Fresh tensors on huge pages. Page faults, not arithmetic, bound a load, and these take a third as long."""
+"""Allocating quickly. Page faults, not arithmetic, bound a load, and huge pages take a third as long."""
 
 import ctypes
+import gc
 import math
 import mmap
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -63,3 +64,15 @@ def _carve(group: list[tuple[Shape, torch.dtype, int]], size: int) -> list[torch
             # Reshaped in place: a view would keep a second tensor alive as its base.
             tensors.append(torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).resize_(shape))
     return tensors
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making many objects that all stay alive, which it would walk again and again, with torch's own."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

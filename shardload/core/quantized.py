@@ -24,6 +24,10 @@ class QuantizedTensor(msgspec.Struct, frozen=True, gc=False):
     parts: dict[str, Any]
     """By suffix. A source has StoredTensors. A destination has tensors, or TensorInfos until they are allocated."""
 
+    @property
+    def codes(self) -> Any:
+        return self.parts[self.encoding.codes.part]
+
 
 def unchanged(stored: StoredTensor) -> QuantizedTensor:
     """Return a source that gives a stored tensor as it is, even if it is one part of a quantized weight."""

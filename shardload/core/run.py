@@ -20,7 +20,7 @@ from shardload.core.templates import memory_of
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
 from shardload.kernels.dispatch import Kernels, Launch
 from shardload.kernels.jobs import JobFailed, Status
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
 from shardload.storage.fetching import REQUESTS_AT_ONCE, Fetcher
 from shardload.storage.header import dtype_name
 
@@ -28,7 +28,7 @@ _BATCHES_AHEAD = 8  # the disk fetches these while the threads decode
 
 
 class Runner:
-    """A program, bound to the addresses of its destinations. If it has rounds, every rank of `peers` must run it.
+    """A program, bound to the addresses of its destinations. If it has rounds, every rank of `comm` must run it.
 
     `destinations` may replace the program's own with others of the same shapes, strides, dtypes and devices.
     """
@@ -37,10 +37,10 @@ class Runner:
         self,
         program: Program,
         threads: int = 1,
-        peers: Peers | None = None,
+        comm: Communicator | None = None,
         destinations: Sequence[torch.Tensor] | None = None,
     ) -> None:
-        self.program, self._peers = program, peers or Peers()
+        self.program, self._comm = program, comm or Communicator()
         self._destinations = program.destinations if destinations is None else list(destinations)
         if destinations is not None and [*map(memory_of, destinations)] != [*map(memory_of, program.destinations)]:
             raise LayoutError("The program was compiled for destinations of other shapes, strides, dtypes or devices.")
@@ -101,7 +101,7 @@ class Runner:
     def _begin(self) -> None:
         self._errors: list[BaseException] = []
         # This is no bound method, since a cycle would keep the destinations alive.
-        self._check = partial(_raise_first, self._errors, self._peers.check)
+        self._check = partial(_raise_first, self._errors, self._comm.check)
         self._fetcher, self._transfers = (
             Fetcher(self._check),
             Transfers(self.program.rounds, self.program.staging_bytes),
@@ -119,7 +119,7 @@ class Runner:
         batches = iter(self.program.received)
         nbytes = max([1, *(batch.staged_bytes for batch in self.program.received)])
         with torch.inference_mode(), self._staging.stage(nbytes) as stage:
-            for served_bytes, unpack_into in self._transfers.run(self._peers, self._fetcher):
+            for served_bytes, unpack_into in self._transfers.run(self._comm, self._fetcher):
                 if unpack_into:
                     batch = next(batches)
                     unpack_into(stage.buffer())

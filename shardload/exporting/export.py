@@ -1,37 +1,67 @@
 """Exporting a checkpoint."""
 
 import json
+import operator
 import os
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from shardload.collector import collector_paused
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.open import Source, open_among
 from shardload.core.loader import Loader, Progress
+from shardload.core.memory import collector_paused
 from shardload.errors import CheckpointError, LayoutError
-from shardload.exporting.choices import FILE_BYTES, Choices
-from shardload.exporting.likeness import blueprint_like
-from shardload.exporting.outputs import Blueprint, Output
-from shardload.exporting.presets import NAMES, blueprint_for, preset_named
+from shardload.exporting.plan import ExportPlan, Output
+from shardload.exporting.presets import NAMES, plan_preset, preset_named
+from shardload.exporting.reference import plan_like
 from shardload.exporting.tiles import files_by_rank
-from shardload.exporting.writing import write_files
-from shardload.loading.checkpoint import Checkpoint, Source, open_among
+from shardload.exporting.write import write_files
+from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.folders import shared_folder
-from shardload.ranks.peers import Group, Peers, Timeout, together
+from shardload.sharding.layout import Layout
+from shardload.storage.arguments import as_flag
 from shardload.storage.directories import SNAPSHOT_MANIFEST, copy_file
 from shardload.storage.files import local_paths
 from shardload.storage.folder import CONFIG, INDEX, MODELOPT_CONFIG
 from shardload.storage.ownership import GPTQ_AWQ_CONFIGS
-from shardload.storage.publishing import Publication
+from shardload.storage.publishing import AtomicWrite
 from shardload.storage.writer import writing
 
 # These describe the source's own files, and would mislead beside the export's.
 _NOT_COPIED = (CONFIG, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS, "recipe.yaml", SNAPSHOT_MANIFEST)
+FILE_BYTES = 5_000_000_000
+
+
+class ExportOptions(NamedTuple):
+    group_size: int | None = 128
+    symmetric: bool = True
+    include: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    rules: Mapping[str, str] | None = None
+    max_file_bytes: int = FILE_BYTES
+
+    def checked(self) -> "ExportOptions":
+        """Return the same choices as plain Python values. Raise for one of the wrong type."""
+        file_bytes = _integer("max_file_bytes", self.max_file_bytes)
+        if file_bytes < 1:
+            raise LayoutError(f"max_file_bytes must be a positive number of bytes, not {file_bytes}.")
+        if self.symmetric is None:
+            raise LayoutError("`symmetric` must be True or False, not None.")
+        return ExportOptions(
+            None if self.group_size is None else _integer("group_size", self.group_size),
+            as_flag("symmetric", self.symmetric),
+            _globs("include", self.include),
+            _globs("ignore", self.ignore),
+            None if isinstance(self.rules, Sequence) and not self.rules else Layout(rules=self.rules).rules,
+            file_bytes,
+        )
 
 
 @dataclass(frozen=True)
@@ -77,17 +107,17 @@ def export_checkpoint(
         overwrite: Replace the checkpoint in a destination that is not empty. Its other files stay.
         timeout: How long, in seconds, a slow rank is waited for.
     """
-    with together(group, timeout) as peers:
-        choices = Choices(group_size, symmetric, include, ignore, rules, max_file_bytes)
-        return export_among(peers, source, destination, format, choices, overwrite)
+    with together(group, timeout) as comm:
+        choices = ExportOptions(group_size, symmetric, include, ignore, rules, max_file_bytes)
+        return export_among(comm, source, destination, format, choices, overwrite)
 
 
 def export_among(
-    peers: Peers,
+    comm: Communicator,
     source: Source,
     destination: str | os.PathLike[str],
     format: Source,
-    choices: Choices,
+    choices: ExportOptions,
     overwrite: bool,
     progress: Progress | None = None,
 ) -> ExportReport:
@@ -95,66 +125,68 @@ def export_among(
     choices = choices.checked()
     if not isinstance(format, str | os.PathLike | Checkpoint):
         raise LayoutError(f"`format` must be one of {NAMES}, or a checkpoint to be like, not {format!r}.")
-    checkpoint = open_among(peers, source)
+    checkpoint = open_among(comm, source)
     with collector_paused():
-        blueprint, like = _blueprint(peers, checkpoint, format, choices)
-        shares = files_by_rank(blueprint.outputs, peers.size, choices.max_file_bytes)
-    own = shares[peers.rank]
+        plan, like = _plan_export(comm, checkpoint, format, choices)
+        shares = files_by_rank(plan.outputs, comm.size, choices.max_file_bytes)
+    own = shares[comm.rank]
     inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
-    peers.agree({"the format or its options": [blueprint.documents, choices]}, LayoutError)
-    loader = Loader(peers, checkpoint.files)
-    publication = Publication(destination, overwrite, inputs)
-    with shared_folder(peers, publication) as folder:
+    comm.agree({"the format or its options": [plan.documents, choices]}, LayoutError)
+    loader = Loader(comm, checkpoint.files)
+    atomic_write = AtomicWrite(destination, overwrite, inputs)
+    with shared_folder(comm, atomic_write) as folder:
         files = {name: outputs for share in shares for name, outputs in share.items()}
-        nbytes = sum(tensor.nbytes for output in blueprint.outputs for tensor in output.tensors())
-        if peers.rank == 0:
-            _warn(checkpoint, blueprint)
-            _write_documents(peers, folder, blueprint)
+        nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
+        if comm.rank == 0:
+            _warn(checkpoint, plan)
+            _write_documents(comm, folder, plan)
             # Without an index, a safetensors file of the user's would be taken for part of the export.
-            staying = {path.name for path in publication.destination.glob("*.safetensors*")} - publication.check(files)
+            staying = {path.name for path in atomic_write.destination.glob("*.safetensors*")} - atomic_write.check(
+                files
+            )
             if len(files) > 1 or staying:
                 _write_index(folder, files, nbytes)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
-        with progress(peers, elements) if progress else nullcontext() as advance, torch.inference_mode():
+        with progress(comm, elements) if progress else nullcontext() as advance, torch.inference_mode():
             errors = write_files(loader, folder, own, advance or (lambda count: None))
-        errors = {name: error for each in peers.gather(errors, dict[str, float]) for name, error in each.items()}
+        errors = {name: error for each in comm.gather(errors, dict[str, float]) for name, error in each.items()}
     worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
     source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
     return ExportReport(source_bytes, nbytes, tuple(files), time.perf_counter() - started, worst_first)
 
 
-def _blueprint(
-    peers: Peers, checkpoint: Checkpoint, format: Source, choices: Choices
-) -> tuple[Blueprint, Checkpoint | None]:
+def _plan_export(
+    comm: Communicator, checkpoint: Checkpoint, format: Source, choices: ExportOptions
+) -> tuple[ExportPlan, Checkpoint | None]:
     preset = preset_named(format, choices.group_size, choices.symmetric)
-    peers.agree({"the format": preset is None}, LayoutError)
+    comm.agree({"the format": preset is None}, LayoutError)
     if (choices.include or choices.ignore) and not (preset and preset.parts):
         raise LayoutError(f"{format} settles which modules are quantized. Leave out `include` and `ignore`.")
     if preset is not None:
-        return blueprint_for(checkpoint, preset, choices.include, choices.ignore, choices.rules), None
+        return plan_preset(checkpoint, preset, choices.include, choices.ignore, choices.rules), None
     try:
-        like = open_among(peers, format)
+        like = open_among(comm, format)
     except CheckpointError as error:
         raise type(error)(f"The format is none of {NAMES}, nor a checkpoint to be like: {error}") from None
-    return blueprint_like(checkpoint, like, choices.rules), like
+    return plan_like(checkpoint, like, choices.rules), like
 
 
-def _warn(checkpoint: Checkpoint, blueprint: Blueprint) -> None:
-    quantized = (output for output in blueprint.outputs if output.encoding.quantized)
+def _warn(checkpoint: Checkpoint, plan: ExportPlan) -> None:
+    quantized = (output for output in plan.outputs if output.encoding.quantized)
     again = sum(any(weight.encoding.quantized for weight in output.source.sources) for output in quantized)
     requantizing = (
         f"{again} weights of {checkpoint.source} are already quantized, and requantizing adds a second error to the "
         "first. Export from the unquantized model if you have it."
     )
-    for note in (*([requantizing] if again else []), *blueprint.notes):
+    for note in (*([requantizing] if again else []), *plan.notes):
         warnings.warn(note, stacklevel=4)
 
 
-def _write_documents(peers: Peers, folder: Path, blueprint: Blueprint) -> None:
-    for file in blueprint.side_files.side_files(peers.check) if blueprint.side_files else ():
+def _write_documents(comm: Communicator, folder: Path, plan: ExportPlan) -> None:
+    for file in plan.side_files.side_files(comm.check) if plan.side_files else ():
         if file.name not in _NOT_COPIED:
-            copy_file(file, folder, peers.check)
-    for name, document in blueprint.documents.items():
+            copy_file(file, folder, comm.check)
+    for name, document in plan.documents.items():
         _write_json(folder / name, document)
 
 
@@ -166,3 +198,22 @@ def _write_index(folder: Path, files: Mapping[str, list[Output]], nbytes: int) -
 def _write_json(path: Path, document: object) -> None:
     with writing(path):
         path.write_text(json.dumps(document, indent=2, default=str) + "\n")
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise LayoutError(f"{name} must be a whole number, not {value!r}.")
+
+
+def _globs(name: str, given: object) -> list[str]:
+    if given is None:
+        return []
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise LayoutError(f"`{name}` takes globs of module names, such as '*.q_proj', not {pattern!r}.")
+    return sorted(map(str, patterns))

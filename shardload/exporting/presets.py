@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from shardload.catalog.catalog import Catalog
-from shardload.catalog.finding import CONFIG, MODELOPT_CONFIG
+from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError
-from shardload.exporting.naming import Arrangement, arranged
-from shardload.exporting.outputs import Blueprint, Output, with_dtype
+from shardload.exporting.plan import Arrangement, ExportPlan, Output, arranged, with_dtype
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, is_activation_scale, published_name, role_of
 from shardload.families.rules import coverage
@@ -21,6 +19,7 @@ from shardload.families.table import OUT_IN, Family
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
+from shardload.storage.folder import CONFIG, MODELOPT_CONFIG
 from shardload.storage.header import TensorInfo, dtype_name
 
 _FP8 = torch.float8_e4m3fn
@@ -102,31 +101,37 @@ def preset_named(name: object, group_size: int | None, symmetric: bool) -> Prese
     return _PRESETS.get(key)
 
 
-def blueprint_for(
-    catalog: Catalog, preset: Preset, include: Sequence[str], ignore: Sequence[str], rules: Mapping[str, str] | None
-) -> Blueprint:
-    dtype = catalog.resolve_dtype(None if preset.parts else torch.bfloat16)
-    family = catalog.model_config.family
+def plan_preset(
+    checkpoint: Checkpoint,
+    preset: Preset,
+    include: Sequence[str],
+    ignore: Sequence[str],
+    rules: Mapping[str, str] | None,
+) -> ExportPlan:
+    dtype = checkpoint._resolve_dtype(None if preset.parts else torch.bfloat16)
+    family = checkpoint.model_config.family
     stacking = family.published_stacking
     stacks = not preset.parts or (preset.keeps_bmm and stacking not in (None, OUT_IN))
     # With no word on how a family is published, plain weights are safest as they are.
-    as_it_is = not preset.parts and not catalog.model_config.is_listed
+    as_it_is = not preset.parts and not checkpoint.model_config.is_listed
     arrangement = None if as_it_is else Arrangement(stacking if stacks else None)
     sources = {
         published_name(name, family, stacks): each
-        for name, each in arranged(catalog, lambda module: arrangement, rules).items()
+        for name, each in arranged(checkpoint, lambda module: arrangement, rules).items()
     }
     dropped = [name for name in sources if is_activation_scale(name)]
-    chosen = _chosen(catalog.model_config, sources, include, ignore, stacks) if preset.parts else set()
+    chosen = _chosen(checkpoint.model_config, sources, include, ignore, stacks) if preset.parts else set()
     encodings = {axes: _encoding(preset, dtype, axes) for axes in {len(sources[name].shape) for name in chosen}}
     outputs = []
     for name in sorted(sources.keys() - set(dropped)):
         source = sources[name]
         encoding = encodings[len(source.shape)] if name in chosen else None
-        outputs.append(Output(name, source, encoding or unquantized(catalog.delivered_dtype(source.sources[0], dtype))))
+        outputs.append(
+            Output(name, source, encoding or unquantized(checkpoint._delivered_dtype(source.sources[0], dtype)))
+        )
         _check_groups(outputs[-1])
     settings = preset.settings(_kept_modules(outputs, family))
-    documents = {CONFIG: with_quantization(with_dtype(catalog.config, dtype_name(dtype)), settings)}
+    documents = {CONFIG: with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
     if "quant_algo" in settings:
         section = {
             "quant_algo": settings["quant_algo"],
@@ -138,7 +143,7 @@ def blueprint_for(
             "quantization": section,
         }
     notes = [f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none."]
-    return Blueprint(outputs, documents, catalog.directory, notes if dropped else [])
+    return ExportPlan(outputs, documents, checkpoint.directory, notes if dropped else [])
 
 
 def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:

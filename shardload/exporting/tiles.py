@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardload.core.lazy import LazyTensor
-from shardload.exporting.outputs import Output
-from shardload.exporting.quantizing import spans_rows
+from shardload.exporting.plan import Output
+from shardload.kernels.quantize import spans_rows
 
 TILE_ELEMENTS = 1 << 25
 """Large, since a tile of a transposed source reads all of its matrix."""

@@ -15,8 +15,8 @@ from shardload.families.names import Kind
 from shardload.families.table import IN_OUT_INTERLEAVED, OUT_IN, Q
 
 if TYPE_CHECKING:
-    from shardload.catalog.weights import Weight
-    from shardload.planning.layout import Layout, Position
+    from shardload.checkpoint.weights import Weight
+    from shardload.sharding.layout import Layout, Position
 
 _MOST_SUGGESTED = 1024
 

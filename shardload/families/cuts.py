@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardload.catalog.weights import Weight
+    from shardload.checkpoint.weights import Weight
     from shardload.families.blocks import Attention
 
 

@@ -18,20 +18,25 @@ from shardload.families.rules import apply_rules
 from shardload.families.table import IN_OUT, OUT_IN
 
 if TYPE_CHECKING:
-    from shardload.catalog.catalog import Catalog
-    from shardload.catalog.problems import Problems
-    from shardload.catalog.weights import Weight
-    from shardload.planning.layout import Layout, Position, Slots
+    from shardload.checkpoint.checkpoint import Checkpoint
+    from shardload.checkpoint.weights import Weight
+    from shardload.errors import Problems
+    from shardload.sharding.layout import Layout, Position, Slots
 
 
 class Experts(Block):
     """One layer's `<experts>` module, whether it stores each expert apart or stacks them."""
 
     def __init__(
-        self, name: str, weights: list[Weight], catalog: Catalog, stacking: str | None, expert_map: Slots | None = None
+        self,
+        name: str,
+        weights: list[Weight],
+        checkpoint: Checkpoint,
+        stacking: str | None,
+        expert_map: Slots | None = None,
     ) -> None:
         super().__init__(name, weights)
-        self.model, self.count = catalog.model_config, catalog.expert_counts[name]
+        self.model, self.count = checkpoint.model_config, checkpoint.expert_counts[name]
         self.declared_stacking, self.expert_map = stacking, expert_map
 
     def check(self, layout: Layout) -> None:
@@ -164,13 +169,13 @@ class Experts(Block):
         return len(hidden) <= 1 and len(widths) <= 1
 
 
-def experts_of(catalog: Catalog, rules: Mapping[str, str] | None = None) -> list[Experts]:
+def experts_of(checkpoint: Checkpoint, rules: Mapping[str, str] | None = None) -> list[Experts]:
     """Return each `<experts>` module of a checkpoint, without checking a layout."""
-    members: dict[str, list[Weight]] = {name: [] for name in catalog.expert_counts}
-    for weight in catalog.weights.values():
+    members: dict[str, list[Weight]] = {name: [] for name in checkpoint.expert_counts}
+    for weight in checkpoint.weights.values():
         members.get(weight.role.block, []).append(weight)
-    _, stackings = apply_rules(rules or {}, catalog.weights.values())
-    return [Experts(name, weights, catalog, stackings.get(name)) for name, weights in members.items()]
+    _, stackings = apply_rules(rules or {}, checkpoint.weights.values())
+    return [Experts(name, weights, checkpoint, stackings.get(name)) for name, weights in members.items()]
 
 
 def is_stacked(weight: Weight) -> bool:

@@ -14,8 +14,8 @@ from shardload.families.names import Kind
 from shardload.families.table import STACKINGS
 
 if TYPE_CHECKING:
-    from shardload.catalog.weights import Weight
-    from shardload.planning.layout import Layout, Position
+    from shardload.checkpoint.weights import Weight
+    from shardload.sharding.layout import Layout, Position
 
 COLWISE, ROWWISE, REPLICATE = CUTS = ("colwise", "rowwise", "replicate")
 STYLES = (*CUTS, *STACKINGS)

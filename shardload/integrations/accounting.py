@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError, listing
-from shardload.loading.checkpoint import Checkpoint
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
 
 
 @dataclass
@@ -23,11 +23,11 @@ class Claims:
     ignores: Callable[[str], bool] = lambda name: False
 
 
-def account(checkpoint: Checkpoint, claims: Claims, peers: Peers, strict: bool) -> dict[str, Any]:
+def account(checkpoint: Checkpoint, claims: Claims, comm: Communicator, strict: bool) -> dict[str, Any]:
     """The report's fields. With `strict`, anything unaccounted for on any rank is an error on all."""
     known = claims.placed | claims.duplicates.keys()
     own = (bytes(name in known for name in checkpoint.weights), claims.missing)
-    gathered = peers.gather(own, tuple[bytes, list[str]])
+    gathered = comm.gather(own, tuple[bytes, list[str]])
     anywhere = map(any, zip(*(flags for flags, _ in gathered), strict=True))
     loaded, elsewhere, unexpected, skipped = [], [], [], {}
     for (name, weight), placed in zip(checkpoint.weights.items(), anywhere, strict=True):
@@ -44,23 +44,23 @@ def account(checkpoint: Checkpoint, claims: Claims, peers: Peers, strict: bool) 
         else:
             unexpected.append(name)
     if strict:
-        _refuse_gaps(checkpoint, {rank: names for rank, (_, names) in enumerate(gathered) if names}, unexpected, peers)
+        _refuse_gaps(checkpoint, {rank: names for rank, (_, names) in enumerate(gathered) if names}, unexpected, comm)
     names = {"loaded": loaded, "elsewhere": elsewhere, "unexpected": unexpected, "missing": claims.missing}
     return {"skipped": skipped, **{key: tuple(each) for key, each in names.items()}}
 
 
 def _refuse_gaps(
-    checkpoint: Checkpoint, missing: Mapping[int, list[str]], unexpected: Collection[str], peers: Peers
+    checkpoint: Checkpoint, missing: Mapping[int, list[str]], unexpected: Collection[str], comm: Communicator
 ) -> None:
     problems = []
     if missing:
-        rank = peers.rank if peers.rank in missing else min(missing)
-        where = f" on rank {rank}" if peers.size > 1 else ""
+        rank = comm.rank if comm.rank in missing else min(missing)
+        where = f" on rank {rank}" if comm.size > 1 else ""
         problems.append(f"it has nothing for {len(missing[rank])} of the names{where}: {listing(missing[rank], 4)}")
     if unexpected:
         problems.append(f"{len(unexpected)} of its weights have no place: {listing(unexpected, 4)}")
     if problems:
-        other_ranks = " If other ranks hold the rest, pass `group`." if unexpected and peers.group is None else ""
+        other_ranks = " If other ranks hold the rest, pass `group`." if unexpected and comm.group is None else ""
         raise CheckpointError(
             f"{checkpoint.source} does not match the destination: {'; and '.join(problems)}. Nothing was "
             f"written.{other_ranks} With strict=False, load_into loads what matches and reports the rest."

@@ -17,10 +17,10 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
 from shardload.boxes import Region
-from shardload.catalog.finding import find_folder
-from shardload.catalog.reading import read_contents
-from shardload.catalog.survey import Survey
-from shardload.catalog.weights import Weight
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.discovery import FileDiscovery
+from shardload.checkpoint.open import Source, find_folder, read_checkpoint
+from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import check_apart, writable
 from shardload.core.lazy import LazyTensor, lazy
@@ -30,9 +30,8 @@ from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import WHOLE
 from shardload.formats.registry import quantization_config
 from shardload.integrations.filling import check_dtype
-from shardload.loading.checkpoint import Checkpoint, Source
+from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor
-from shardload.ranks.peers import Peers
 from shardload.ranks.process import thread_share
 from shardload.storage.folder import Folder
 
@@ -64,7 +63,7 @@ class StorageReader(HuggingFaceStorageReader):
             self._checkpoint.source if os.path.exists(self._checkpoint.source) else os.curdir,
             thread_count or thread_share(),
         )
-        self.target_dtype = self._checkpoint.resolve_dtype(target_dtype)
+        self.target_dtype = self._checkpoint._resolve_dtype(target_dtype)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         super().reset()
@@ -120,9 +119,9 @@ class StorageReader(HuggingFaceStorageReader):
 
     def _open(self, source: Source) -> None:
         if not isinstance(source, Checkpoint):
-            survey = Survey(Peers(), source)
-            folder = _with_format(find_folder(survey, needs_config=False), self.block_size or 128)
-            source = Checkpoint(read_contents(folder, survey))
+            discovery = FileDiscovery(Communicator(), source)
+            folder = _with_format(find_folder(discovery, needs_config=False), self.block_size or 128)
+            source = read_checkpoint(folder, discovery)
         self._checkpoint, self._entries = source, {}
         for weight in source.weights.values():
             self._check_block_size(weight)

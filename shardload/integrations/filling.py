@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardload.catalog.weights import Weight
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import check_apart, writable
 from shardload.core.lazy import LazyTensor
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import FLOAT_DTYPES
 from shardload.integrations.accounting import Claims
-from shardload.integrations.buffers import recompute_buffers
-from shardload.integrations.matching import Matching, is_transformers_model
-from shardload.integrations.recipes import Computed, Recipe
+from shardload.integrations.matching import Computed, Matching, Recipe, is_transformers_model
 from shardload.integrations.slots import Slot, adopt_new_parameters, fsdp_modules, materialise, slots_of, unwrapped
-from shardload.loading.checkpoint import Checkpoint
+from shardload.integrations.transformers.buffers import recompute_buffers
 from shardload.storage.header import dtype_name
 
 
@@ -165,7 +164,7 @@ def _best_matching(
     # In an unfamiliar family, equal names are not enough: a conversion may reorder a weight and keep its name.
     if module is not None or (len(plain.recipes) == len(slots) and checkpoint.model_config.known):
         return plain
-    from shardload.integrations.building import build_on_meta
+    from shardload.integrations.transformers.building import build_on_meta
 
     try:
         model = build_on_meta(checkpoint, torch.float32, trust_remote_code=False)

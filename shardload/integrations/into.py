@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.open import Source, open_among
 from shardload.core.destinations import Device, resolve_device
 from shardload.core.exchange import Mode
 from shardload.core.loader import Loader
@@ -14,9 +16,8 @@ from shardload.errors import LayoutError, ShardloadError
 from shardload.integrations.accounting import account
 from shardload.integrations.filling import Filling
 from shardload.integrations.targets import Target, Targets
-from shardload.loading.checkpoint import Checkpoint, Source, open_among
-from shardload.loading.report import Report
-from shardload.ranks.peers import Group, Timeout, together
+from shardload.ranks.communicator import Group, Timeout, together
+from shardload.sharding.shard import Report
 from shardload.storage.arguments import as_flag
 
 _PARTLY_WRITTEN = "The destination is now partly written: load a sound checkpoint into it before using it."
@@ -47,9 +48,9 @@ def load_into(
         timeout: How long, in seconds, a slow rank is waited for.
     """
     started = time.perf_counter()
-    with together(group, timeout) as peers:
-        checkpoint = open_among(peers, source)
-        loader = Loader(peers, checkpoint.files, exchange)
+    with together(group, timeout) as comm:
+        checkpoint = open_among(comm, source)
+        loader = Loader(comm, checkpoint.files, exchange)
         return fill_among(loader, destination, checkpoint, started, resolve_device(device), as_flag("strict", strict))
 
 
@@ -62,19 +63,19 @@ def fill_among(
     strict: bool = True,
     rules: Mapping[str, str] | None = None,
 ) -> Report:
-    peers = loader.peers
-    peers.agree({"the checkpoint": [checkpoint.config, len(checkpoint.weights)], "`strict`": strict}, LayoutError)
+    comm = loader.comm
+    comm.agree({"the checkpoint": [checkpoint.config, len(checkpoint.weights)], "`strict`": strict}, LayoutError)
     work: Filling | Targets
     if isinstance(destination, nn.Module | Mapping):
         work = Filling(destination, checkpoint, rules)
     else:
         work = Targets(destination, checkpoint)
-    accounts = account(checkpoint, work.claims, peers, strict)
+    accounts = account(checkpoint, work.claims, comm, strict)
     runner = loader.compile(work.prepare(device))
     try:
         loader.run(runner)
         bytes_read = runner.program.bytes_read + work.finish()
-        peers.gather(None, None)  # so that a late failure elsewhere also says what became of this rank's part
+        comm.gather(None, None)  # so that a late failure elsewhere also says what became of this rank's part
     except ShardloadError as error:
         error.args = (str(error) if _PARTLY_WRITTEN in str(error) else f"{error} {_PARTLY_WRITTEN}",)
         raise

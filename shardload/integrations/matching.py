@@ -1,25 +1,47 @@
 """Which stored weights make up each name of a destination."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
-from shardload.boxes import Shape
-from shardload.catalog.weights import Weight
+from shardload.boxes import Region, Shape
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.blocks import is_projection
 from shardload.families.experts import Experts, experts_of
 from shardload.families.names import Kind, role_of
 from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
-from shardload.integrations.recipes import Recipe
 from shardload.integrations.slots import Slot
-from shardload.loading.checkpoint import Checkpoint
-from shardload.planning.stacking import STACK_NAMES, arrange_stacks, separate_stacks
+from shardload.sharding.stacking import STACK_NAMES, arrange_stacks, separate_stacks
 
 if TYPE_CHECKING:
-    from shardload.integrations.conversions import Conversions
+    from shardload.integrations.transformers.conversions import Conversions
+
+
+@dataclass
+class Computed:
+    """The rare conversion that is no view. Its weights are decoded whole, one parameter at a time."""
+
+    shape: Shape
+    sources: list[Weight]
+    compute: Callable[[Callable[[Weight], torch.Tensor]], torch.Tensor]
+
+    def write(self, checkpoint: Checkpoint, local: torch.Tensor, region: Region) -> int:
+        """Returns the bytes read."""
+        dtype = local.dtype if local.is_floating_point() else None
+        whole = self.compute(lambda weight: checkpoint.read(weight.name, dtype=dtype))
+        for axis, runs in enumerate(region):
+            whole = torch.cat([whole.narrow(axis, run.start, len(run)) for run in runs], axis)
+        local.copy_(whole)
+        return sum(weight.stored_bytes for weight in self.sources)
+
+
+Recipe = LazyTensor | Computed
 
 
 def is_transformers_model(module: object) -> bool:
@@ -49,7 +71,7 @@ class Matching:
         self.recipes: dict[str, Recipe] = {}
         self.conversions: Conversions | None = None
         if is_transformers_model(model):
-            from shardload.integrations import conversions
+            from shardload.integrations.transformers import conversions
 
             self.conversions = conversions.Conversions(model, (name for name in slots if slots[name].persistent))
 

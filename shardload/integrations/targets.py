@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from shardload.boxes import Box, as_box
-from shardload.catalog.weights import Weight
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import check_apart, writable
 from shardload.core.lazy import lazy
@@ -14,9 +15,8 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.errors import LayoutError
 from shardload.integrations.accounting import Claims
 from shardload.integrations.filling import check_dtype
-from shardload.loading.checkpoint import Checkpoint
-from shardload.planning.grids import cuts_inside_cells, split_cell
-from shardload.planning.packed import packed_like
+from shardload.sharding.packed import packed_like
+from shardload.sharding.spec import cuts_inside_cells, split_cell
 
 
 class Target(NamedTuple):

@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
 from shardload.ranks.subgroups import own_subgroup
 
-_PEERS = ContextVar[Peers]("peers")
+_PEERS = ContextVar[Communicator]("comm")
 
 
 @contextmanager
-def meshes_among(peers: Peers) -> Iterator[None]:
+def meshes_among(comm: Communicator) -> Iterator[None]:
     """Let `mesh_of` make its groups as part of this call, whose group is the default one."""
-    token = _PEERS.set(peers)
+    token = _PEERS.set(comm)
     try:
         yield
     finally:
@@ -27,10 +27,10 @@ def meshes_among(peers: Peers) -> Iterator[None]:
 
 def mesh_of(device: torch.device, **sizes: int) -> DeviceMesh:
     """Return a mesh whose last axis runs over adjacent ranks. A first axis, "replica", takes the ranks that remain."""
-    peers = _PEERS.get()
-    ranks = torch.arange(peers.size, dtype=torch.int, device="cpu").view(-1, *sizes.values())
+    comm = _PEERS.get()
+    ranks = torch.arange(comm.size, dtype=torch.int, device="cpu").view(-1, *sizes.values())
     groups = [
-        own_subgroup(peers, ranks.movedim(axis, -1).reshape(-1, size).tolist(), device)
+        own_subgroup(comm, ranks.movedim(axis, -1).reshape(-1, size).tolist(), device)
         for axis, size in enumerate(ranks.shape)
     ]
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replica", *sizes))

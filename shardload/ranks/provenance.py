@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from shardload.errors import CheckpointError, LayoutError, listing
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import chunks_of
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile
@@ -36,7 +36,7 @@ class Provenance(NamedTuple):
     """Those that the rank which loaded it can read."""
 
 
-def provenance_of(peers: Peers, files: Mapping[str, File]) -> Provenance:
+def provenance_of(comm: Communicator, files: Mapping[str, File]) -> Provenance:
     """Record the files of a load that has just read them. All of its ranks must call this."""
     own, unseen = {}, set[str]()
     for name, file in files.items():
@@ -48,8 +48,8 @@ def provenance_of(peers: Peers, files: Mapping[str, File]) -> Provenance:
         if isinstance(file, ScatteredFile) and file.local.size:
             own[Copy(name, str(file.region), file.local.size, stamp_of(file.local))] = file.local
     copies = set(own)
-    if wanted := set[str]().union(*peers.gather(unseen, set[str])):
-        offers = peers.gather([copy for copy in own if copy.name in wanted], list[Copy])
+    if wanted := set[str]().union(*comm.gather(unseen, set[str])):
+        offers = comm.gather([copy for copy in own if copy.name in wanted], list[Copy])
         copies.update(copy for offer in offers for copy in offer if copy.name in unseen)
     return Provenance(frozenset(copies), own)
 
@@ -57,8 +57,8 @@ def provenance_of(peers: Peers, files: Mapping[str, File]) -> Provenance:
 class OneModel:
     """Refuses shards whose sources cannot be shown to be equal."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
         self._own: dict[Copy, File] = {}
         self._sources: set[bytes] = set()
         self._outline: set[tuple[str, str, int]] | None = None
@@ -67,12 +67,12 @@ class OneModel:
 
     def add(self, provenance: Provenance | None) -> None:
         """Compare each rank's next shard with all the others so far. A rank that has no more passes None."""
-        peers, copies = self._peers, sorted(provenance.copies) if provenance else []
+        comm, copies = self._comm, sorted(provenance.copies) if provenance else []
         self._own |= provenance.own if provenance else {}
-        keys = peers.gather(hashlib.sha256(msgspec.msgpack.encode(copies)).digest(), bytes)
-        speaks = keys[peers.rank] not in self._sources and keys.index(keys[peers.rank]) == peers.rank
+        keys = comm.gather(hashlib.sha256(msgspec.msgpack.encode(copies)).digest(), bytes)
+        speaks = keys[comm.rank] not in self._sources and keys.index(keys[comm.rank]) == comm.rank
         self._sources.update(keys)
-        for source in filter(None, peers.gather(copies if speaks else [], list[Copy])):
+        for source in filter(None, comm.gather(copies if speaks else [], list[Copy])):
             self._check_outline({(copy.name, copy.region, copy.size) for copy in source})
             for copy in source:
                 self._copies[copy.name, copy.region].add(copy)
@@ -97,8 +97,8 @@ class OneModel:
         """Hash each copy once, on the least busy of the ranks that can read it."""
         if not copies:
             return
-        peers = self._peers
-        readable = peers.gather({number for number, copy in enumerate(copies) if copy in self._own}, set[int])
+        comm = self._comm
+        readable = comm.gather({number for number, copy in enumerate(copies) if copy in self._own}, set[int])
         work, share = Counter[int](), []
         for number, copy in enumerate(copies):
             if not (readers := [rank for rank, numbers in enumerate(readable) if number in numbers]):
@@ -108,19 +108,19 @@ class OneModel:
                 )
             reader = min(readers, key=work.__getitem__)
             work[reader] += copy.size
-            share += [copy] if reader == peers.rank else []
-        for sums in peers.gather([(copy, *self._sum(copy)) for copy in share], list[tuple[Copy, str, str]]):
+            share += [copy] if reader == comm.rank else []
+        for sums in comm.gather([(copy, *self._sum(copy)) for copy in share], list[tuple[Copy, str, str]]):
             self._sums |= {copy: (path, found) for copy, path, found in sums}
 
     def _sum(self, copy: Copy) -> tuple[str, str]:
         """Return where a copy is, for messages, and its SHA-256."""
         file, digest = self._own[copy], hashlib.sha256()
-        place = f"{file.path} (rank {self._peers.rank})" if self._peers.size > 1 else file.path
+        place = f"{file.path} (rank {self._comm.rank})" if self._comm.size > 1 else file.path
         if file.sha256 is not None:
             return place, file.sha256
         if stamp_of(file) == copy.stamp:
             try:
-                for chunk in chunks_of(file, self._peers.check):
+                for chunk in chunks_of(file, self._comm.check):
                     digest.update(chunk)
             except CheckpointError as error:
                 raise LayoutError(f"The shards' sources cannot be compared: {error} {_ADVICE}") from None

@@ -9,24 +9,24 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from shardload.ranks.peers import Peers
+from shardload.ranks.communicator import Communicator
 from shardload.ranks.process import on_this_stream
 
 
-def own_subgroup(peers: Peers, partition: list[list[int]], device: torch.device) -> dist.ProcessGroup:
+def own_subgroup(comm: Communicator, partition: list[list[int]], device: torch.device) -> dist.ProcessGroup:
     """Divide the default group into evenly spaced subgroups, unless an earlier call has, and return this rank's."""
-    if peers.channel is None or len(partition) == 1:
-        return cast(dist.ProcessGroup, peers.group)
-    own = next(ranks for ranks in partition if peers.rank in ranks)
+    if comm.channel is None or len(partition) == 1:
+        return cast(dist.ProcessGroup, comm.group)
+    own = next(ranks for ranks in partition if comm.rank in ranks)
     description = f"shardload {own[0]}:{own[-1]}/{len(own)}"
     known = [group for group in c10d._world.pg_map if group.group_desc == description]
     # After a failure, or after the user has destroyed a group, only some ranks may have theirs.
-    names = peers.gather(known[-1].group_name if known else None, str | None, "a list of process groups")
+    names = comm.gather(known[-1].group_name if known else None, str | None, "a list of process groups")
     if all(names[rank] is not None and names[rank] == names[ranks[0]] for ranks in partition for rank in ranks):
         return known[-1]
-    make = partial(_make_all, partition, peers.rank, description, peers.channel.timeout)
-    group = peers.channel.issue("the making of process groups", on_this_stream(device, make))
-    peers.channel.meet("the use of new process groups")
+    make = partial(_make_all, partition, comm.rank, description, comm.channel.timeout)
+    group = comm.channel.issue("the making of process groups", on_this_stream(device, make))
+    comm.channel.meet("the use of new process groups")
     return group
 
 

@@ -25,7 +25,7 @@ from shardload.storage.writer import writing
 _WORKPLACE = ".shardload-partial"
 
 
-class Publication:
+class AtomicWrite:
     """Write into `folder`, then call `publish`. Entering the block first repairs what a killed writer left.
 
     Args:

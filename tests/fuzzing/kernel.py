@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from shardload import CheckpointError, LayoutError, ShardloadError, open_checkpoint
-from shardload.catalog.weights import Weight
+from shardload.checkpoint.weights import Weight
 from shardload.core import staging
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import lazy, pad
@@ -27,9 +27,9 @@ from shardload.formats.encoding import (
     word_aligned,
 )
 from shardload.kernels import _native, native
-from shardload.kernels.rounding import round_to_codes
-from shardload.planning.grids import cell_on, cuts_inside_cells, finer_grids
-from shardload.planning.packed import PackedWeight, from_packed, packed_like
+from shardload.kernels.quantize import round_to_codes
+from shardload.sharding.packed import PackedWeight, from_packed, packed_like
+from shardload.sharding.spec import cell_on, cuts_inside_cells, finer_grids
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor
 from tests.checking import same_bits

@@ -11,10 +11,10 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from shardload import Layout, load_shard, open_checkpoint
-from shardload.catalog.survey import Survey
-from shardload.loading.diagnosis import diagnose
-from shardload.loading.snapshots import checksum
-from shardload.ranks.peers import Peers
+from shardload.checkpoint.discovery import FileDiscovery
+from shardload.cli.check import diagnose
+from shardload.ranks.communicator import Communicator
+from shardload.sharding.snapshot import checksum
 from shardload.verify.oracle import Oracle, count_differences
 from tests.checking import assert_same_weights, stored_tensors
 from tests.making import QUANTIZED, REFERENCES, ROOT, split_in_two
@@ -108,7 +108,7 @@ def _copy(rng, folder):
 
 
 def _judge(rng, folder, sample):
-    diagnose(Survey(Peers(), folder), deep=False)
+    diagnose(FileDiscovery(Communicator(), folder), deep=False)
     checkpoint, packed = open_checkpoint(folder), rng.random() < 0.3
     layout = rng.choice([Layout(), Layout(tp=2, ep=2), Layout(tp=2)])
     shard = load_shard(checkpoint, layout, rank=0, packed=packed, regrid=packed)
@@ -165,7 +165,7 @@ def manifest(rng, folder):
         content = json.loads(text)
         text = json.dumps(content | {"sha256": checksum(content)}).encode() if forged else text
     path.write_bytes(text)
-    diagnose(Survey(Peers(), folder), deep=False)
+    diagnose(FileDiscovery(Communicator(), folder), deep=False)
     options = {"rank": 1, "stack_experts": True, "packed": True, "regrid": True}
     shard, original = (load_shard(each, Layout(tp=2), **options) for each in (folder, _SNAPSHOT))
     values = {name: shard.decode(name) for name in shard.regions}

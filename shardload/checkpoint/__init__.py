@@ -1,0 +1,1 @@
+"""Opening a checkpoint, and reading its weights."""

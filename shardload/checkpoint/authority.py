@@ -1,0 +1,59 @@
+"""Reading the `weight_shape`s. One rank that has the file, the authority, reads each and sends it to the others."""
+
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+
+import torch
+
+from shardload.boxes import Shape, share
+from shardload.ranks.communicator import Communicator
+from shardload.storage.fetching import read_ranges
+from shardload.storage.header import StoredTensor
+
+_INTEGER_CODES = {torch.int64: "q", torch.int32: "i"}
+# Reading across a gap this small costs less than another request, and touches no further page.
+_LARGEST_GAP_BYTES = 4096
+
+
+def is_complete_copy(dtype: torch.dtype, shape: Shape, axes: int) -> bool:
+    """Return whether a `weight_shape` has an integer for every axis. A float may have been rounded."""
+    return dtype in _INTEGER_CODES and shape == (axes,)
+
+
+def publish_shapes(
+    copies: Iterable[StoredTensor], owners: Mapping[str, Sequence[int]], comm: Communicator
+) -> dict[str, tuple[Shape, int]]:
+    """Return the values of each stored `weight_shape`, and the rank that read them.
+
+    Ranks that have the same files divide their shapes in storage order, so that each needs only a few reads.
+    """
+    by_owners: dict[tuple[int, ...], list[StoredTensor]] = {}
+    ordered = sorted(copies, key=lambda copy: (copy.file.name, copy.offset))
+    for name, in_file in groupby(ordered, key=lambda copy: copy.file.name):
+        by_owners.setdefault(tuple(owners[name]), []).extend(in_file)
+    shares: list[list[StoredTensor]] = [[] for _ in range(comm.size)]
+    for ranks, seen in by_owners.items():  # a copy that no single rank has in full is left out
+        for index, rank in enumerate(ranks):
+            own = share(len(seen), len(ranks), index)
+            shares[rank] += seen[own.start : own.stop]
+    published = comm.gather(_read_shapes(shares[comm.rank], comm), list[Shape])
+    return {
+        copy.name: (shape, rank)
+        for rank, shapes in enumerate(published)
+        for copy, shape in zip(shares[rank], shapes, strict=True)
+    }
+
+
+def _read_shapes(copies: list[StoredTensor], comm: Communicator) -> list[Shape]:
+    runs: list[list[StoredTensor]] = []
+    for copy in copies:
+        if not runs or copy.file is not runs[-1][0].file or copy.offset - runs[-1][-1].offset > _LARGEST_GAP_BYTES:
+            runs.append([])
+        runs[-1].append(copy)
+    ranges = [(run[0].file, run[0].offset, run[-1].offset + run[-1].nbytes - run[0].offset) for run in runs]
+    return [
+        struct.unpack_from(f"<{copy.shape[0]}{_INTEGER_CODES[copy.dtype]}", data, copy.offset - run[0].offset)
+        for run, data in zip(runs, read_ranges(ranges, comm.check), strict=True)
+        for copy in run
+    ]

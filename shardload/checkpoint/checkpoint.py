@@ -1,0 +1,135 @@
+"""An open checkpoint."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from shardload.boxes import as_box
+from shardload.checkpoint.streaming import Selection, stream_among
+from shardload.checkpoint.weights import Weight
+from shardload.core.compile import Copy
+from shardload.core.destinations import Device, resolve_device
+from shardload.core.exchange import Mode
+from shardload.core.lazy import lazy
+from shardload.core.loader import Loader, run_copies
+from shardload.core.memory import allocate
+from shardload.errors import CheckpointError, LayoutError
+from shardload.families.config import FLOAT_DTYPES, ModelConfig
+from shardload.families.experts import count_experts
+from shardload.families.names import is_activation_scale
+from shardload.ranks.communicator import Group, Timeout, together
+from shardload.storage.directories import Directory
+from shardload.storage.files import File
+
+_COMPARED_BYTES = 16 << 20
+
+
+class Checkpoint:
+    """A checkpoint's `config` and `weights`. It holds no file open and keeps no process group."""
+
+    def __init__(
+        self,
+        source: str,
+        directory: Directory | None,
+        config: dict[str, Any],
+        modelopt_config: dict[str, Any],
+        files: dict[str, File],
+        weights: dict[str, Weight],
+    ) -> None:
+        """`directory` is None for tensors in memory."""
+        self.source, self.directory, self.config, self.modelopt_config = source, directory, config, modelopt_config
+        self.files, self._weights = files, weights
+        self.model_config = ModelConfig(self.config)
+        self.expert_counts = count_experts(self._weights.values(), self.model_config)
+
+    @property
+    def weights(self) -> Mapping[str, Weight]:
+        return MappingProxyType(self._weights)
+
+    def read(
+        self,
+        name: str,
+        box: Sequence[slice] | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+    ) -> torch.Tensor:
+        """Return one weight, or a box of it, decoded. A box equals that box of the whole, bit for bit."""
+        weight = self._weight_named(name)
+        src = lazy(weight, tuple((each,) for each in as_box(name, weight.shape, box)))
+        (tensor,) = allocate(
+            [(src.shape, self._delivered_dtype(weight, self._resolve_dtype(dtype)))], resolve_device(device)
+        )
+        run_copies([Copy(tensor, src)])
+        return tensor
+
+    def stream(
+        self,
+        select: Selection = None,
+        *,
+        device: Device = None,
+        group: Group = None,
+        exchange: Mode = "auto",
+        timeout: Timeout = None,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield each selected tensor under its stored name, unchanged, in storage order, while the next are being read.
+
+        `select` is a function of the stored name, a glob, or several names or globs. With a `group`, every rank of
+        it must iterate to the end, and each may select its own.
+        """
+        with together(group, timeout) as comm:
+            yield from stream_among(
+                Loader(comm, self.files, exchange), self.source, self._weights, select, resolve_device(device)
+            )
+
+    def _same_values(self, first: Weight, second: Weight) -> bool:
+        """Read both weights, a few rows at a time, until they differ."""
+        if first is second or first.shape != second.shape:
+            return first is second
+        rows = max(1, _COMPARED_BYTES // max(1, 4 * torch.Size(first.shape[1:]).numel()))
+        boxes = [[slice(top, top + rows)] for top in range(0, first.shape[0], rows)] if first.shape else [[]]
+        return all(
+            torch.equal(*(self.read(each.name, box, dtype=torch.float32) for each in (first, second))) for box in boxes
+        )
+
+    def _weight_named(self, name: str) -> Weight:
+        if not isinstance(name, str):
+            raise CheckpointError(f"`name` must be the name of one weight, not the {type(name).__name__} {name!r:.80}.")
+        if name in self._weights:
+            return self._weights[name]
+        module = name.rpartition(".")[0]
+        near = [each for each in (f"{name}.weight", f"{module}.weight") if each in self._weights]
+        near = near or difflib.get_close_matches(name, self._weights, n=1)
+        hint = f"Did you mean {near[0]}?" if near else "`weights` lists them."
+        raise CheckpointError(f"{self.source} has no weight {name}. {hint}")
+
+    def _resolve_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
+        """The dtype that was asked for, else the config's, else that of most of the stored floats."""
+        if dtype is None:
+            return self.model_config.dtype or self._commonest_dtype()
+        if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES.values():
+            raise LayoutError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}.")
+        return dtype
+
+    def _delivered_dtype(self, weight: Weight, dtype: torch.dtype) -> torch.dtype:
+        """What a weight becomes when `dtype` is asked for."""
+        stored = weight.encoding.codes.dtype
+        if weight.encoding.quantized or stored == dtype:
+            return dtype
+        kept = stored == torch.float32 and self.model_config.keeps_float32(weight.name, weight.role)
+        return stored if kept or not stored.is_floating_point or is_activation_scale(weight.name) else dtype
+
+    def _commonest_dtype(self) -> torch.dtype:
+        sizes: Counter[torch.dtype] = Counter()
+        for weight in self._weights.values():
+            for part in weight.parts.values():
+                if part.dtype in FLOAT_DTYPES.values():
+                    sizes[part.dtype] += part.nbytes
+        return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.source!r}, {len(self._weights)} weights)"

@@ -1,0 +1,78 @@
+"""Stored tensors, unchanged, for engines that cut them themselves."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+
+import torch
+
+from shardload.checkpoint.weights import Weight
+from shardload.core.compile import Copy
+from shardload.core.lazy import lazy
+from shardload.core.loader import Loader
+from shardload.core.memory import allocate
+from shardload.core.quantized import unchanged
+from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.storage.header import StoredTensor
+
+Selection = Callable[[str], object] | str | Iterable[str] | None
+PREFETCH_BYTES = 32 << 20
+
+
+def stream_among(
+    loader: Loader, source: str, weights: Mapping[str, Weight], select: Selection, device: torch.device
+) -> Generator[tuple[str, torch.Tensor], None, None]:
+    """One chunk is read while the last is handed out. Only the calling thread talks to other ranks."""
+    parts = (part for weight in weights.values() for part in weight.parts.values())
+    stored = {each.name: each for each in sorted(parts, key=lambda each: (each.file.name, each.offset))}
+    own = _selected(source, stored, select)
+    flags = loader.comm.gather(bytes(name in own for name in stored), bytes)
+    anywhere = [tensor for tensor, *wanted in zip(stored.values(), *flags, strict=True) if any(wanted)]
+    ready: list[tuple[str, torch.Tensor]] = []
+    for chunk in _chunks(anywhere):
+        wanted = [each for each in chunk if each.name in own]
+        tensors = allocate([(each.shape, each.dtype) for each in wanted], device)
+        runner = loader.compile(map(Copy, tensors, map(lazy, map(unchanged, wanted))))
+        try:
+            runner.start()
+            while ready:
+                yield ready.pop(0)
+            runner.run()
+        finally:
+            runner.stop()
+        ready = [(each.name, tensor) for each, tensor in zip(wanted, tensors, strict=True)]
+        del runner, tensors  # each tensor is freed as soon as the caller drops it
+    while ready:
+        yield ready.pop(0)
+
+
+def _selected(source: str, stored: Mapping[str, StoredTensor], select: Selection) -> set[str]:
+    if select is None or callable(select):
+        return {name for name in stored if select is None or select(name)}
+    wanted = [select] if isinstance(select, str) or not isinstance(select, Iterable) else list(select)
+    if strays := [each for each in wanted if not isinstance(each, str)]:
+        raise LayoutError(
+            f"`select` must be a glob, a list of names or globs, or a function of the name, not {strays[0]!r}. "
+            "For a regular expression, pass its `.search`."
+        )
+    matches = {
+        each: [each] if each in stored else [name for name in stored if fnmatchcase(name, each)] for each in wanted
+    }
+    if unmatched := [each for each, names in matches.items() if not names]:
+        raise CheckpointError(
+            f"{source} stores no tensor that matches {listing(unmatched)}. Select stored names, such as "
+            "X.weight_packed, or globs of them."
+        )
+    return {name for names in matches.values() for name in names}
+
+
+def _chunks(tensors: list[StoredTensor]) -> Iterator[list[StoredTensor]]:
+    chunk: list[StoredTensor] = []
+    total = 0
+    for tensor in tensors:
+        if chunk and total + tensor.nbytes > PREFETCH_BYTES:
+            yield chunk
+            chunk, total = [], 0
+        chunk.append(tensor)
+        total += tensor.nbytes
+    if chunk:
+        yield chunk

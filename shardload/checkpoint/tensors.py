@@ -1,0 +1,115 @@
+"""A state dict, perhaps spread over ranks, as a checkpoint."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import torch
+
+from shardload.boxes import Shape, region_shape
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.state_dicts import config_as_dict, tensors_in
+from shardload.checkpoint.weights import find_weights
+from shardload.errors import CheckpointError, LayoutError
+from shardload.families.config import ModelConfig
+from shardload.families.names import Kind, role_of
+from shardload.formats.registry import method_of
+from shardload.ranks.communicator import Group, Timeout, together
+from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor, unwrapped_name
+from shardload.storage.files import File
+from shardload.storage.header import StoredTensor, dtype_name
+from shardload.storage.memory import ScatteredFile, TensorFile
+from shardload.storage.writer import bytes_of
+
+_SAMPLED_ELEMENTS = 4096
+
+
+class _Sighting(msgspec.Struct, array_like=True):
+    dtype: str
+    shape: Shape
+    sample: int | None
+    """A checksum of some of its values, if the rank has all of them."""
+
+
+def from_tensors(
+    state_dict: Mapping[str, Any], config: Any, *, group: Group = None, timeout: Timeout = None
+) -> Checkpoint:
+    """Tensors in memory as a source, for `export_checkpoint` or any load. Nothing is copied or gathered.
+
+    Args:
+        state_dict: Whole tensors or DTensors, under global names. They are read when the checkpoint is.
+        config: config.json as a dict, or a transformers config.
+        group: If given, all of its ranks must call this, and their names may differ. Pass it to the reads too.
+        timeout: How long, in seconds, a slow rank is waited for.
+    """
+    with together(group, timeout) as comm:
+        config = config_as_dict(config)
+        comm.agree({"the config": config}, CheckpointError)
+        tensors = {unwrapped_name(name): each for name, each in tensors_in(state_dict).items()}
+        files = {name: _file_of(name, each) for name, each in tensors.items()}
+        own = {name: _sight(each, files[name].visible) for name, each in tensors.items()}
+        seen: dict[str, dict[int, _Sighting]] = {}
+        tied = set()
+        reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _Sighting], list[str]])
+        for rank, (sightings, heads) in enumerate(reports):
+            tied.update(heads)
+            for name, sighting in sightings.items():
+                seen.setdefault(name, {})[rank] = sighting
+        stored = {name: _stored(name, seen[name], files.get(name)) for name in sorted(seen.keys() - tied)}
+        owners = {name: [rank for rank, each in seen[name].items() if each.sample is not None] for name in stored}
+        if not stored:
+            raise CheckpointError("The state dict has no tensors on any rank.")
+        weights = find_weights(stored, config, method_of(config, {}), owners, comm)
+        return Checkpoint(
+            "the state dict", None, config, {}, {name: each.file for name, each in stored.items()}, weights
+        )
+
+
+def _file_of(name: str, tensor: torch.Tensor) -> File:
+    local, region = local_tensor(tensor), local_region(name, tensor)
+    if local.is_meta or is_partial(tensor) or type(local) is not torch.Tensor or local.layout != torch.strided:
+        raise LayoutError(f"{name} holds no plain values: it is meta, Partial, sparse or a subclass. Materialise it.")
+    file = TensorFile(name, local, tensor if is_dtensor(tensor) else None)
+    if region_shape(region) == tuple(tensor.shape) or not tensor.numel():
+        return file
+    return ScatteredFile(name, tuple(tensor.shape), tensor.dtype, region, file)
+
+
+def _sight(tensor: torch.Tensor, whole: bool) -> _Sighting:
+    sample = None
+    if whole:
+        local = local_tensor(tensor)
+        step = 1 + local.numel() // _SAMPLED_ELEMENTS
+        picks = torch.arange(0, local.numel(), step, device=local.device)
+        sample = zlib.crc32(bytes_of(local[torch.unravel_index(picks, local.shape)] if step > 1 else local))
+    return _Sighting(dtype_name(tensor.dtype), tuple(tensor.shape), sample)
+
+
+def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> list[str]:
+    """A tied model's state dict names its embedding twice, and its checkpoint once."""
+    model = ModelConfig(config)
+    if not model.ties_head:
+        return []
+    kinds = {name: role_of(name, model.family).kind for name in tensors}
+    storages = {name: local_tensor(each).untyped_storage()._cdata for name, each in tensors.items()}
+    embeddings = {storages[name] for name, kind in kinds.items() if kind is Kind.EMBEDDING}
+    return [name for name, kind in kinds.items() if kind is Kind.HEAD and storages[name] in embeddings]
+
+
+def _stored(name: str, copies: dict[int, _Sighting], own: File | None) -> StoredTensor:
+    whole = {rank: each for rank, each in copies.items() if each.sample is not None}
+    first, one = next(iter((whole or copies).items()))
+    for rank, other in copies.items():
+        if (other.dtype, other.shape) != (one.dtype, one.shape) or other.sample not in (None, one.sample):
+            raise CheckpointError(
+                f"{name} differs between rank {first} ({one.dtype} {one.shape}) and rank {rank} ({other.dtype} "
+                f"{other.shape}). A plain tensor counts as a whole weight: pass slices as DTensors."
+            )
+    dtype = getattr(torch, one.dtype)
+    if own is None:
+        nothing = tuple((range(0),) for _ in one.shape)
+        own = ScatteredFile(
+            name, one.shape, dtype, nothing, TensorFile(name, torch.empty(0, dtype=dtype, device="cpu"))
+        )
+    return StoredTensor(name, dtype, one.shape, own, 0, own.size)

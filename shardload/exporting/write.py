@@ -1,0 +1,132 @@
+"""One rank's files of an export."""
+
+import math
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from shardload.boxes import ceil_div
+from shardload.core.compile import Copy
+from shardload.core.loader import Loader
+from shardload.core.memory import huge_buffer
+from shardload.errors import CheckpointError
+from shardload.exporting.plan import Output
+from shardload.exporting.tiles import Tile, row_multiple, steps_of
+from shardload.formats.encoding import COLUMNS, ROWS, Role
+from shardload.kernels.quantize import quantize, spans_rows
+from shardload.storage.header import dtype_name
+from shardload.storage.writer import TensorWriter
+
+_CHUNK_ELEMENTS = 1 << 20  # enough to hide Python's cost, and it still stays in cache
+_ALIGNMENT = 64
+
+
+def write_files(
+    loader: Loader, folder: Path, files: Mapping[str, list[Output]], advance: Callable[[int], None]
+) -> dict[str, float]:
+    """Returns each quantized weight's relative error. `advance` is told how many elements are done."""
+    steps = {name: list(steps_of(outputs)) for name, outputs in files.items()}
+    own = sum(map(len, steps.values()))
+    most = max(loader.comm.gather(own, int))
+    nbytes = max((sum(map(_tile_bytes, step)) for each in steps.values() for step in each), default=0)
+    with ExitStack() as stack:
+        pool = ThreadPoolExecutor(max(1, loader.threads // torch.get_num_threads()), "shardload-quantizer")
+        stack.callback(pool.shutdown, cancel_futures=True)
+        job = _Job(loader, pool, torch.frombuffer(huge_buffer(nbytes + _ALIGNMENT), dtype=torch.uint8))
+        for name, outputs in files.items():
+            with TensorWriter(folder / name, [tensor for each in outputs for tensor in each.tensors()]) as writer:
+                for output in (each for each in outputs if each.encoding.padded):
+                    writer.write(output.stored_name("weight_shape"), torch.tensor(output.source.shape, device="cpu"))
+                for step in steps[name]:
+                    job.run(step, writer)
+                    advance(sum(math.prod(tile.source.shape) for tile in step if tile.writes))
+    # The others may still need what only this rank holds.
+    for _ in range(own, most):
+        loader.compile([]).run()
+    return {name: math.sqrt(job.errors[name] / size) if size else 0.0 for name, size in job.sizes.items()}
+
+
+class _Job:
+    def __init__(self, loader: Loader, pool: ThreadPoolExecutor, buffer: torch.Tensor) -> None:
+        self._loader, self._pool, self._buffer = loader, pool, buffer
+        self._peaks = torch.empty(0)
+        self.errors: dict[str, float] = {}
+        self.sizes: dict[str, float] = {}
+
+    def run(self, step: list[Tile], writer: TensorWriter) -> None:
+        regions = self._buffer[: sum(map(_tile_bytes, step))].split([_tile_bytes(tile) for tile in step])
+        values = [
+            region.view(_dtype_of(tile))[: math.prod(tile.source.shape)].view(tile.source.shape)
+            for tile, region in zip(step, regions, strict=True)
+        ]
+        pairs = list(zip(step, values, strict=True))
+        self._loader.compile(Copy(into, tile.source) for tile, into in pairs).run()
+        for tile, each in pairs:
+            if tile.output.encoding.quantized:
+                self._quantize(tile, each, writer)
+                continue
+            if each.is_floating_point() and not (each.amax().isfinite() and each.amin().isfinite()):
+                raise _not_finite(tile)
+            rows = tile.output.source.shape[-each.ndim] if each.ndim else 0
+            writer.write(tile.output.name, each, (tile.matrix * rows + tile.top) * math.prod(each.shape[1:]))
+
+    def _quantize(self, tile: Tile, values: torch.Tensor, writer: TensorWriter) -> None:
+        name, multiple = tile.output.name, row_multiple(tile.output)
+        height = max(1, _CHUNK_ELEMENTS // values.shape[1] // multiple) * multiple
+        chunks = values.split(height)
+        if tile.measures:
+            peaks = [chunk.abs().amax(0) for chunk in chunks] + ([self._peaks] if tile.top else [])
+            self._peaks = torch.stack(peaks).amax(0)
+            if not self._peaks.isfinite().all():
+                raise _not_finite(tile)
+        if not tile.writes:
+            return
+        peaks_of_matrix = self._peaks if spans_rows(tile.output.encoding) else None
+        work = partial(_write_chunk, tile, writer, peaks_of_matrix)
+        for error, size in self._pool.map(work, chunks, range(tile.top, tile.top + len(values), height)):
+            self.errors[name], self.sizes[name] = self.errors.get(name, 0) + error, self.sizes.get(name, 0) + size
+
+
+def _write_chunk(
+    tile: Tile, writer: TensorWriter, peaks: torch.Tensor | None, values: torch.Tensor, top: int
+) -> tuple[float, float]:
+    output = tile.output
+    result = quantize(values, output.encoding, output.powers_of_two, peaks)
+    if not math.isfinite(result.squared_error + result.squared_size):
+        raise _not_finite(tile) if not values.isfinite().all() else _too_large(tile, values)
+    rows, columns = output.source.shape[-2:]
+    for field in output.encoding.fields:
+        if peaks is None or field.role is Role.CODES or top == 0:
+            first = tile.matrix * field.extent(ROWS, rows) + field.extent(ROWS, top)
+            writer.write(
+                output.stored_name(field.part), result.parts[field.part], first * field.extent(COLUMNS, columns)
+            )
+    return result.squared_error, result.squared_size
+
+
+def _dtype_of(tile: Tile) -> torch.dtype:
+    return torch.float32 if tile.output.encoding.quantized else tile.output.encoding.codes.dtype
+
+
+def _tile_bytes(tile: Tile) -> int:
+    return ceil_div(math.prod(tile.source.shape) * _dtype_of(tile).itemsize, _ALIGNMENT) * _ALIGNMENT
+
+
+def _not_finite(tile: Tile) -> CheckpointError:
+    return CheckpointError(f"{_named(tile)} has a NaN or an infinity, so nothing is exported. Mend the source.")
+
+
+def _too_large(tile: Tile, values: torch.Tensor) -> CheckpointError:
+    return CheckpointError(
+        f"{_named(tile)} has a value of {values.abs().max():g}, which is too large to quantize with "
+        f"{dtype_name(tile.output.encoding.fields[1].dtype)} scales. Mend the source, or leave it out with `ignore`."
+    )
+
+
+def _named(tile: Tile) -> str:
+    stored = " and ".join(list(dict.fromkeys(weight.name for weight in tile.source.sources))[:2])
+    return stored if stored == tile.output.name else f"{stored}, for {tile.output.name},"

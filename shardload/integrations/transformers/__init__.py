@@ -1,0 +1,1 @@
+"""Building and sharing out transformers' models."""

@@ -1,0 +1,206 @@
+"""Sharing out a transformers model that is still on the meta device."""
+
+import dataclasses
+import re
+from typing import Any
+
+import torch
+
+from shardload.boxes import ceil_div, share
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.errors import LayoutError
+from shardload.families.blocks import MLP, check_heads
+from shardload.families.experts import Experts
+from shardload.families.names import role_of
+from shardload.families.rules import CUTS
+from shardload.families.table import FAMILIES, KV, Q
+from shardload.integrations.transformers import parallel_plans as plans
+from shardload.integrations.transformers.packed_experts import PackedExperts, Scratch
+from shardload.integrations.transformers.pipeline import check_pipeline, make_pipeline
+from shardload.integrations.transformers.sharded_experts import ShardedExperts, check_replaceable, is_experts_module
+from shardload.ranks.communicator import Group
+from shardload.ranks.meshes import mesh_of
+from shardload.sharding.layout import Layout
+from shardload.sharding.spec import ShardingSpec
+from shardload.versions import has_version, require
+
+
+class Parallelism:
+    """Creating one refuses a layout that the model cannot run, and involves no other rank. `apply` involves all."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint, layout: Layout, rank: int, packed: bool) -> None:
+        self._model, self._layout, self._position = model, layout, layout.position(rank)
+        _refuse_other_cuts(checkpoint, layout)
+        if layout.pp > 1:
+            check_pipeline(model, layout)
+        self._experts = {name: each for name, each in model.named_modules() if is_experts_module(each)}
+        quantized = {each.role.block for each in checkpoint.weights.values() if each.encoding.quantized}
+        has_ep_plan = layout.ep > 1 and has_version("transformers", plans.EXPERT_PARALLELISM)
+        self._ep_plan = plans.expanded(model, model.ep_plan) if has_ep_plan else {}
+        self._packed = quantized & checkpoint.expert_counts.keys() if packed else set()
+        self._natively_parallel = (
+            not self._packed
+            and 1 < layout.ep == layout.tp
+            and (layout.pp, layout.etp, layout.expert_map) == (1, 1, None)
+            and bool(self._experts)
+            and self._experts.keys() <= self._ep_plan.keys()
+            and all(each.down_proj.shape[0] % layout.ep == 0 for each in self._experts.values())
+        )
+        has_experts = bool(self._experts or checkpoint.expert_counts)
+        shared_out = layout.expert_map is not None or (has_experts and layout.ep * layout.etp > 1)
+        ours = self._packed or (shared_out and not self._natively_parallel)
+        self._replaced = self._stored_experts(checkpoint) if ours else {}
+        # Even with an expert_map, which is now known to be sound, one rank alone has every expert.
+        if layout.world_size == 1 or not shared_out:
+            self._replaced = {name: each for name, each in self._replaced.items() if each.name in self._packed}
+        self._repeated_heads: dict[str, int] = {}
+        self._tp_plan = self._tensor_plan() if layout.tp > 1 else {}
+
+    @property
+    def experts(self) -> dict[str, tuple[int, ...]]:
+        """The expert ids that this rank holds, for each experts module that it has."""
+        held = {name: each for name, each in self._model.named_modules() if name in self._experts}
+        parts = self._layout.ep
+        return {
+            name: each.slots if name in self._replaced else tuple(share(len(each.down_proj), parts, self._position.ep))
+            for name, each in held.items()
+        }
+
+    @property
+    def keeps_packed(self) -> bool:
+        return any(each.name in self._packed for each in self._replaced.values())
+
+    def apply(self, device: torch.device) -> None:
+        model, layout = self._model, self._layout
+        if layout.world_size == 1:
+            return self._replace_experts(None)
+        dense = mesh_of(device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
+        sparse = mesh_of(device, ep=layout.ep * layout.etp)
+        plans.attach_meshes(model, dense, sparse, layout, self._natively_parallel)
+        for heads in sorted(set(self._repeated_heads.values())):
+            plans.attach_head_mesh(model, device, heads, layout.tp)
+        for name, heads in self._repeated_heads.items():
+            model.get_submodule(name).num_key_value_groups //= layout.tp // heads
+        self._replace_experts(sparse.get_group("ep") if layout.ep * layout.etp > 1 else None)
+        if layout.pp > 1:
+            make_pipeline(model, dense["pp"])
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        held = {*parameters, *(name for name, each in model.named_modules() if not isinstance(each, torch.nn.Identity))}
+        if self._tp_plan:
+            _untie_on_meta(model)
+            plans.apply_tensor_plan(model, dense["tp"], {k: v for k, v in self._tp_plan.items() if k in held})
+            in_place = {family.in_place_moe_class for family in FAMILIES.values()}
+            for module in model.modules():
+                if type(module).__name__ in in_place:
+                    # It adds to this output in place, which autograd forbids on a DTensor's local view.
+                    module.shared_expert.register_forward_hook(lambda module, inputs, output: output.clone())
+        if self._natively_parallel:
+            plans.apply_expert_plan(model, sparse, dense, self._ep_plan)
+
+    def _replace_experts(self, group: Group) -> None:
+        scratch = Scratch()
+        for name, experts in self._replaced.items():
+            sharing = (self._experts[name], experts, self._layout, self._position, group)
+            ours = PackedExperts(scratch, *sharing) if experts.name in self._packed else ShardedExperts(*sharing)
+            self._model.set_submodule(name, ours.train(self._model.training))
+
+    def _stored_experts(self, checkpoint: Checkpoint) -> dict[str, Experts]:
+        """For each of the model's experts modules, the checkpoint's of the same layer."""
+        (blocks,) = ShardingSpec(checkpoint, dataclasses.replace(self._layout, tp=1, pp=1, stage_layers=None)).stages
+        roles = ((each, each.weights[0].role) for each in blocks if isinstance(each, Experts))
+        by_layer = {role.layer: each for each, role in roles if not role.mtp}
+        family = checkpoint.model_config.family
+        layers = {name: role_of(f"{name}.down_proj", family).layer for name in self._experts}
+        if not layers or len(set(layers.values())) < len(layers) or not set(layers.values()) <= by_layer.keys():
+            raise LayoutError(
+                f"{type(self._model).__name__} has no stacked routed experts that {self._layout} could share out or "
+                "keep packed. Use ep=1 with etp=1 and leave out packed, or, if transformers has an expert-parallel "
+                f"plan for it, ep equal to tp with transformers {plans.EXPERT_PARALLELISM} or later."
+            )
+        for name, module in self._experts.items():
+            check_replaceable(name, module)
+        return {name: by_layer[layer] for name, layer in layers.items()}
+
+    def _tensor_plan(self) -> dict[str, str]:
+        model, tp = self._model, self._layout.tp
+        plans.check_tensor_plan(model.config)
+        language_model = _language_prefixes(model)
+        inside_experts = re.compile(r"(^|\.)experts(\.|$)")
+        taken = {*self._experts, *(self._ep_plan if self._natively_parallel else ())}
+        plan = {
+            name: style
+            for name, style in plans.expanded(model, model.tp_plan).items()
+            if f"{name}.".startswith(language_model)
+            and not inside_experts.search(name)
+            and not {name, name.rpartition(".")[0]} & taken
+        }
+        if not plan and not self._natively_parallel and not self._replaced:
+            raise LayoutError(f"transformers has no tensor-parallel plan for {type(model).__name__}. Use tp=1.")
+        for name, module in model.named_modules():
+            if "colwise" in (plan.get(f"{name}.q_proj"), plan.get(f"{name}.q_b_proj")):
+                heads, kv_heads = _head_counts(module, model)
+                check_heads(tp, {Q: heads, KV: kv_heads})
+                if kv_heads < tp:
+                    self._repeat_kv_heads(name, module, kv_heads, plan)
+        return plan
+
+    def _repeat_kv_heads(self, name: str, attention: Any, kv_heads: int, plan: dict[str, str]) -> None:
+        """transformers' plan would cut inside a head. Its style for whole units gives adjacent ranks the same one."""
+        projections = [key for key in plan if re.match(rf"{re.escape(name)}\.[kv]_proj(\.|$)", key)]
+        if {plan[key] for key in projections} - {"colwise"} or not projections:
+            return
+        config = self._model.config.get_text_config()
+        usual = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        widths = {getattr(attention, key).out_features for key in ("k_proj", "v_proj") if getattr(attention, key, None)}
+        if not hasattr(attention, "num_key_value_groups") or widths != {usual * kv_heads}:
+            raise LayoutError(f"{name} cannot repeat its {kv_heads} KV heads. Use a tp that divides {kv_heads}.")
+        require("transformers", f"A tp above the model's {kv_heads} KV heads", plans.REPEATED_HEADS, LayoutError)
+        plan.update(dict.fromkeys(projections, "unit_colwise"))
+        self._repeated_heads[name] = kv_heads
+
+
+def _language_prefixes(model: Any) -> tuple[str, ...]:
+    """Towers stay whole, so that their head counts never make a layout impossible."""
+    if model.config.get_text_config() is model.config:
+        return ("",)
+    parts = (model.get_decoder(), model.get_output_embeddings())
+    return tuple(f"{name}.".lstrip(".") for name, module in model.named_modules() if module in parts)
+
+
+def _head_counts(attention: Any, model: Any) -> tuple[int, int]:
+    config = getattr(attention, "config", None) or model.config.get_text_config()
+    keys, width = getattr(attention, "k_proj", None), getattr(attention, "head_dim", None)
+    if keys is None or not width:
+        heads = getattr(attention, "num_heads", None) or config.num_attention_heads
+        return heads, heads
+    kv_heads = keys.out_features // width
+    groups = getattr(attention, "num_key_value_groups", None)
+    return kv_heads * groups if groups else attention.q_proj.out_features // width, kv_heads
+
+
+def _untie_on_meta(model: Any) -> None:
+    """transformers' TP sees a shared parameter under one name only. Loading ties them again."""
+    seen = set()
+    for module in model.modules():
+        for key, parameter in list(module.named_parameters(recurse=False)):
+            if id(parameter) in seen:
+                module._parameters[key] = torch.nn.Parameter(torch.empty_like(parameter), parameter.requires_grad)
+            seen.add(id(parameter))
+
+
+def _refuse_other_cuts(checkpoint: Checkpoint, layout: Layout) -> None:
+    """Outside the routed experts, transformers' plan decides the cuts."""
+    if layout.vocab_multiple not in (None, 1) or set(CUTS) & set((layout.rules or {}).values()):
+        raise LayoutError(
+            "from_pretrained follows transformers' tensor-parallel plan, which takes neither vocab_multiple nor "
+            "cut rules. Leave them out, or use load_shard."
+        )
+    if layout.align == 1 or layout.tp == 1:
+        return
+    (blocks,) = ShardingSpec(checkpoint, Layout(rules=layout.rules)).stages
+    for mlp in (each for each in blocks if isinstance(each, MLP)):
+        if ceil_div(mlp.width, layout.tp) % (mlp.group if layout.align == "group" else layout.align):
+            raise LayoutError(
+                f"transformers cuts the {mlp.width}-wide {mlp.name} into {layout.tp} equal parts, which breaks "
+                f"align={layout.align!r}. Leave out align: this model does not need it."
+            )

@@ -1,0 +1,156 @@
+"""One call that every rank of a group makes together."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import accumulate, pairwise
+from numbers import Real
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from shardload.errors import LayoutError, RankError, ShardloadError, listing
+from shardload.ranks.channel import Channel
+from shardload.ranks.collectives import Collectives
+
+Group: TypeAlias = "dist.ProcessGroup | None"
+Timeout = float | timedelta | None
+DEFAULT_TIMEOUT_SECONDS = 1800.0
+# Messages travel through rank 0 up to these sizes, for one rank and for all. Larger ones take the group's network.
+_SMALL_BYTES, _ALL_SMALL_BYTES = 4096, 65536
+
+Message = TypeVar("Message")
+
+
+class Communicator:
+    """The ranks of a group, for the length of one call. With no group, this process alone."""
+
+    def __init__(
+        self, group: Group = None, channel: Channel | None = None, collectives: Collectives | None = None
+    ) -> None:
+        self.group, self.channel = group, channel
+        self.rank = 0 if group is None else group.rank()
+        self.size = 1 if group is None else group.size()
+        self._collectives = collectives
+        self._tally = 0
+
+    def gather(self, message: Message, kind: Any, step: str | None = None) -> list[Message]:
+        """Return every rank's message, of type `kind`, in rank order. Ranks must give the same `kind` or `step`."""
+        if self.channel is None or self._collectives is None:
+            return [message]
+        own = msgspec.msgpack.encode(message)
+        is_small = len(own) <= min(_SMALL_BYTES, _ALL_SMALL_BYTES // self.size)
+        offer = msgspec.msgpack.encode(own if is_small else len(own))
+        offers = [msgspec.msgpack.decode(each) for each in self.channel.meet(step or f"a gather of {kind}", offer)]
+        ends = [0, *accumulate(each if isinstance(each, int) else 0 for each in offers)]
+        if ends[-1]:
+            # Each rank adds its message to zeros. An all-gather would pad every message to the longest.
+            joined = torch.zeros(ends[-1], dtype=torch.uint8, device="cpu")
+            if not is_small:
+                joined.numpy().data[ends[self.rank] : ends[self.rank + 1]] = own
+            data = self._collectives.all_reduce(joined).numpy().data
+            offers = [data[start:stop] or each for each, (start, stop) in zip(offers, pairwise(ends), strict=True)]
+        return list(map(msgspec.msgpack.Decoder(kind).decode, offers))
+
+    def from_first(self, make: Callable[[], Message], kind: Any) -> Message:
+        """Return what `make` returns on the first rank, which alone calls it."""
+        return self.gather([] if self.rank else [make()], list[kind])[0][0]
+
+    def agree(self, facts: Mapping[str, object], error: type[ShardloadError]) -> None:
+        """Raise on all ranks unless each has the same `facts`, which are keyed by what they describe.
+
+        The order of a mapping counts only if it is a member of a tuple, as `rules` is among a call's options.
+        """
+        if self.channel is None:
+            return
+        digests = {what: _digest(fact) for what, fact in facts.items()}
+        first, *others = self.gather(digests, dict[str, bytes], f"a comparison of {listing(facts)}")
+        for rank, other in enumerate(others, start=1):
+            for what in first | other:
+                if first.get(what) != other.get(what):
+                    raise error(f"Ranks 0 and {rank} disagree on {what}. Give every rank the same.")
+
+    def swap(self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
+        """Send bytes from each rank to each. `outgoing` and the result are in rank order, with these counts a rank."""
+        return outgoing if self._collectives is None else self._collectives.all_to_all(outgoing, sent, received)
+
+    def check(self) -> None:
+        """Raise if another rank has failed. It is cheap enough to call between batches, from any thread."""
+        if self.channel is not None:
+            self.channel.check()
+
+    def tally(self, amount: int) -> int:
+        """Add to a count without waiting. Return this rank's sum so far, or on the first rank the sum of all."""
+        self._tally += amount
+        return self._tally if self.channel is None else max(self._tally, self.channel.tally(amount))
+
+
+@contextmanager
+def together(group: Group, timeout: Timeout = None) -> Iterator[Communicator]:
+    """Run a block on every rank of `group`. If it fails on one, it raises on all, and the group stays usable."""
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise LayoutError(f"`group` must be a process group that this rank belongs to, not {group!r}.")
+    if group is None or group.size() == 1:
+        yield Communicator(group)
+        return
+    with connected(group, timeout) as comm:
+        yield comm
+
+
+@contextmanager
+def connected(group: dist.ProcessGroup, timeout: Timeout) -> Iterator[Communicator]:
+    """Open a channel among the ranks for a block. They all join first, so that even a bad `timeout` reaches all."""
+    seconds = seconds_in(timeout)
+    channel = Channel(group, seconds or DEFAULT_TIMEOUT_SECONDS)
+    collectives = Collectives(group, channel)
+    try:
+        try:
+            channel.open()
+        except RankError:
+            if seconds is not None:
+                raise
+        if seconds is None:
+            raise LayoutError(f"`timeout` must be a positive number of seconds or a timedelta, not {timeout!r}.")
+        yield Communicator(group, channel, collectives)
+        channel.meet("the end of its call")
+        channel.close()
+    except BaseException as error:
+        try:
+            channel.close(error)
+        except KeyboardInterrupt:
+            # Ctrl-C often reaches this rank just after it has failed another. Only a second one cuts the closing short.
+            if not isinstance(error, KeyboardInterrupt):
+                channel.close(error)
+            raise
+        collectives.drain()
+        raise
+
+
+def seconds_in(timeout: object) -> float | None:
+    """Return a time-out's seconds, or None if it is not valid."""
+    if timeout is None:
+        return DEFAULT_TIMEOUT_SECONDS
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
+    return float(seconds) if is_number and float(seconds) > 0 else None  # type: ignore[arg-type]
+
+
+def _digest(fact: object) -> bytes:
+    return hashlib.sha256(json.dumps(_with_order(fact), sort_keys=True, default=str).encode()).digest()[:16]
+
+
+def _with_order(fact: object) -> object:
+    """Turn each mapping of patterns within a tuple into a list, whose order survives the sorting of keys."""
+    if not isinstance(fact, list | tuple):
+        return fact
+    return [
+        list(each.items()) if isinstance(fact, tuple) and _maps_strings(each) else _with_order(each) for each in fact
+    ]
+
+
+def _maps_strings(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(each, str) for pair in value.items() for each in pair)

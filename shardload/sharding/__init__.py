@@ -1,0 +1,1 @@
+"""Planning, loading and saving one rank's shard."""

@@ -1,0 +1,176 @@
+"""Loading one rank's shard."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Mapping
+
+import torch
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.open import Source, discover_files, open_discovered
+from shardload.core.destinations import Device, check_apart, resolve_device, writable
+from shardload.core.exchange import Mode
+from shardload.core.loader import Loader, Progress
+from shardload.core.memory import allocate, collector_paused
+from shardload.errors import LayoutError, listing
+from shardload.families.config import ModelConfig
+from shardload.families.names import Kind, role_of
+from shardload.formats.registry import packed_config, with_quantization
+from shardload.ranks.communicator import Communicator, Group, Timeout, together
+from shardload.ranks.process import default_rank
+from shardload.ranks.provenance import provenance_of
+from shardload.sharding.layout import Layout, Position
+from shardload.sharding.plan import LoadOptions, Plan, check_layout, plan_position, sharding_spec
+from shardload.sharding.shard import Origin, Report, Shard
+from shardload.sharding.snapshot import Snapshot, is_snapshot
+from shardload.storage.directories import Access
+from shardload.storage.files import local_paths
+
+
+def load_shard(
+    source: Source,
+    layout: Layout,
+    *,
+    rank: int | Position | None = None,
+    group: Group = None,
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    stack_experts: bool = False,
+    packed: bool = False,
+    regrid: bool = False,
+    out: Mapping[str, torch.Tensor] | None = None,
+    exchange: Mode = "auto",
+    staging_bytes: int | None = None,
+    timeout: Timeout = None,
+) -> Shard:
+    """Read one rank's share of a checkpoint.
+
+    Args:
+        source: Anything that `open_checkpoint` takes or returns, or a snapshot's folder.
+        layout: How the model is shared out.
+        rank: By default this process's rank in `group`, else in the default group, else `RANK`.
+        group: If given, all of its ranks must call this, and they fail together. None never communicates.
+        dtype: By default the model's.
+        device: By default the CPU.
+        stack_experts: Deliver `<experts>.gate_up_proj` and `<experts>.down_proj`, each (slots, out, in).
+        packed: Deliver quantized weights as their parts, in their own format, and not decoded.
+        regrid: Where a packed cut splits a group or block, repeat the scales on a finer grid.
+        out: The caller's own tensors or strided views, for any of the plan's names, filled in place.
+        exchange: Whether bytes that several ranks need are read by one and sent: "always", "never", or "auto" for
+            remote sources and network file systems.
+        staging_bytes: The budget for buffers that hold stored bytes until they are decoded.
+        timeout: How long, in seconds, a slow rank is waited for.
+    """
+    started = time.perf_counter()
+    with together(group, timeout) as comm:
+        if out is not None and not isinstance(out, Mapping):
+            raise LayoutError(f"`out` must be a dict from the plan's names to tensors, not a {type(out).__name__}.")
+        options = LoadOptions(dtype, stack_experts, packed, regrid).checked()
+        opened = open_for_shards(comm, source)
+        position = check_layout(layout).position(_own_rank(layout, rank, comm))
+        return load_position(comm, opened, layout, position, options, started, device, out, exchange, staging_bytes)
+
+
+def open_for_shards(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint | Snapshot:
+    found = discover_files(comm, source, access)
+    return Snapshot(found) if not isinstance(found, Checkpoint) and is_snapshot(found) else open_discovered(found)
+
+
+def _own_rank(layout: Layout, rank: int | Position | None, comm: Communicator) -> int | Position:
+    if rank is not None:
+        return rank
+    if comm.group is not None:
+        if comm.size < layout.world_size:
+            raise LayoutError(f"{layout} needs {layout.world_size} ranks, but the group has {comm.size}.")
+        return comm.rank
+    rank = default_rank()
+    if rank is None and layout.world_size > 1:
+        raise LayoutError(
+            f"{layout} has {layout.world_size} ranks, and nothing says which this process is. "
+            "Pass `rank`, or launch it with torchrun."
+        )
+    return rank or 0
+
+
+def load_position(
+    comm: Communicator,
+    opened: Checkpoint | Snapshot,
+    layout: Layout,
+    position: Position,
+    options: LoadOptions,
+    started: float,
+    device: Device = None,
+    out: Mapping[str, torch.Tensor] | None = None,
+    exchange: Mode = "auto",
+    staging_bytes: int | None = None,
+    progress: Progress | None = None,
+) -> Shard:
+    """No rank writes anything until all have passed their checks."""
+    out = out or {}
+    with collector_paused():
+        if isinstance(opened, Snapshot):
+            plan, shared_files = opened.plan(layout, position, options), {}
+        else:
+            plan, shared_files = plan_position(sharding_spec(opened, layout), position, options), opened.files
+        views = _checked_views(plan, out)
+        _check_apart(opened, plan, list(views.items()))
+        fresh = [name for name in plan.tensors if name not in out]
+        specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
+        views.update(zip(fresh, allocate(specs, resolve_device(device)), strict=True))
+        copies = [copy.bound(views) for copy in plan._copies]
+    comm.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
+    loader = Loader(comm, shared_files, exchange, staging_bytes, progress)
+    runner = loader.compile(copies)
+    loader.run(runner)
+    tensors = {name: out.get(name, views[name]) for name in plan.tensors}
+    _warn_of_untied_head(ModelConfig(opened.config), tensors)
+    if options.packed:
+        config = packed_config(opened.config, opened.modelopt_config, plan._grids)
+    else:
+        config = with_quantization(opened.config, {})
+    report = Report(runner.program.bytes_read, time.perf_counter() - started, runner.kernel, plan.replicated)
+    paths, provenance = local_paths(opened.files.values()), provenance_of(comm, opened.files)
+    origin = Origin(opened.source, opened.config, opened.modelopt_config, layout, plan, paths, provenance)
+    return Shard(tensors, plan.regions, plan.experts, config, report, origin)
+
+
+def _checked_views(plan: Plan, out: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if strays := [name for name in out if name not in plan.tensors]:
+        raise LayoutError(f"`out` names {listing(strays)}, which this rank does not get. See plan_shard(...).tensors.")
+    views = {name: writable(name, tensor) for name, tensor in out.items()}
+    for name, view in views.items():
+        planned = plan.tensors[name]
+        if (view.shape, view.dtype) != (planned.shape, planned.dtype):
+            raise LayoutError(
+                f"out[{name!r}] is {tuple(view.shape)} {view.dtype}, but this rank gets {planned.shape} "
+                f"{planned.dtype}. Allocate it from plan_shard(...).tensors, or pass `dtype`."
+            )
+    return views
+
+
+def _check_apart(opened: Checkpoint | Snapshot, plan: Plan, views: list[tuple[str, torch.Tensor]]) -> None:
+    def same_values(first: int, second: int) -> bool:
+        one, other = views[first][0], views[second][0]
+        return (
+            isinstance(opened, Checkpoint)
+            and {one, other} <= opened.weights.keys()
+            and plan.regions.get(one) == plan.regions.get(other)
+            and opened._same_values(opened.weights[one], opened.weights[other])
+        )
+
+    check_apart(views, same_values)
+
+
+def _warn_of_untied_head(model: ModelConfig, tensors: Mapping[str, torch.Tensor]) -> None:
+    if not model.ties_head:
+        return
+    outside_layers = (name for name in tensors if name.endswith(".weight") and ".layers." not in name)
+    held = {role_of(name, model.family).kind: name for name in outside_layers}
+    head, embedding = held.get(Kind.HEAD), held.get(Kind.EMBEDDING)
+    if head and not (embedding and torch.equal(tensors[head], tensors[embedding].to(tensors[head]))):
+        warnings.warn(
+            f"The config sets tie_word_embeddings, but the checkpoint stores a head of its own, {head}"
+            f"{', which differs from the embedding' if embedding else ''}. The stored head is loaded.",
+            stacklevel=4,
+        )

@@ -1,0 +1,126 @@
+"""`packed`: which stored tensors hold a slice of a weight in its own format, and how to decode it from them."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from shardload.boxes import Region, Shape, located, region_shape
+from shardload.checkpoint.authority import is_complete_copy
+from shardload.checkpoint.weights import Weight
+from shardload.core.lazy import LazyTensor, Piece
+from shardload.core.quantized import QuantizedTensor, bad_group_index, in_memory, slice_shapes
+from shardload.errors import LayoutError
+from shardload.formats.encoding import GRID_ROLES, ROWS, WHOLE, Encoding, Role, densely_packed, stacked
+from shardload.storage.header import TensorInfo
+
+
+class PackedWeight(msgspec.Struct, frozen=True, gc=False):
+    """Which of a packed shard's tensors hold a region of a weight."""
+
+    source: QuantizedTensor
+    region: Region
+    tensor: QuantizedTensor
+    """Its parts are TensorInfos. With a `slot`, they describe that slot of the shard's tensors of those names."""
+    slot: int | None = None
+
+
+def packed_like(
+    weight: Weight, region: Region, cell: tuple[int, int] | None = None, shape: Shape | None = None
+) -> QuantizedTensor:
+    """Describe the stored tensors for a region that splits no cell. `cell` may be finer, and `shape` may add rows."""
+    encoding, shape = densely_packed(weight.encoding, cell), shape or region_shape(region)
+    if encoding.field(Role.ZERO) and encoding.cell[ROWS] != 1 and shape != region_shape(region):
+        raise LayoutError(
+            f"{weight.name} shares zero points between rows, so it cannot stay packed and be padded with zero rows. "
+            "Leave out vocab_multiple."
+        )
+    stored = weight.parts
+    shapes = slice_shapes(encoding, shape, weight.shape)
+    parts = {part: TensorInfo(stored[part].name, stored[part].dtype, each) for part, each in shapes.items()}
+    if (copy := stored.get("weight_shape")) or encoding.padded:
+        name = copy.name if copy else weight.codes.name.removesuffix(encoding.codes.part) + "weight_shape"
+        dtype = copy.dtype if copy and is_complete_copy(copy.dtype, copy.shape, len(shape)) else torch.int64
+        parts["weight_shape"] = TensorInfo(name, dtype, (len(shape),))
+    for part in encoding.unused:
+        if part in stored and part not in parts:
+            parts[part] = TensorInfo(stored[part].name, stored[part].dtype, stored[part].shape)
+    return QuantizedTensor(weight.name, shape, encoding, parts)
+
+
+def renamed(tensor: QuantizedTensor, module: str, leaf: str) -> QuantizedTensor:
+    """Return the same description, with its parts named as those of `module`'s weight or bias."""
+    names = {part: f"{module}.{leaf if part == 'weight' else part}" for part in tensor.parts}
+    return replace(tensor, parts={part: replace(each, name=names[part]) for part, each in tensor.parts.items()})
+
+
+def stack_of(tensor: QuantizedTensor, count: int) -> QuantizedTensor:
+    parts = {part: replace(each, shape=(count, *each.shape)) for part, each in tensor.parts.items()}
+    return QuantizedTensor(tensor.name, (count, *tensor.shape), stacked(tensor.encoding), parts)
+
+
+def check_alike(module: str, weights: Sequence[Weight]) -> None:
+    """Refuse one projection's weights unless all experts store it the same way. Every rank checks every expert."""
+    first = _storage(weights[0])
+    for other in weights:
+        if _storage(other) != first:
+            described = (f"{each.name} is {each.format} ({', '.join(each.parts)})" for each in (weights[0], other))
+            raise LayoutError(
+                f"The experts of {module} cannot be stacked and stay packed: {', but '.join(described)}. Leave out "
+                "stack_experts, or packed."
+            )
+
+
+def _storage(weight: Weight) -> object:
+    encoding, parts = weight.encoding, weight.parts
+    if not encoding.quantized:
+        return weight.shape
+    unused = [(part, parts[part].shape, parts[part].dtype) for part in encoding.unused if part in parts]
+    return densely_packed(encoding), [each for each in unused if each[0] != "weight_shape"]
+
+
+def from_packed(
+    dense: LazyTensor, packed: Mapping[str, PackedWeight], tensors: Mapping[str, torch.Tensor]
+) -> LazyTensor:
+    """Return the same values as `dense`, read from a packed shard's `tensors` and not from the checkpoint."""
+    pieces = [piece for piece in dense.pieces if not piece.sources]
+    sources: dict[str, QuantizedTensor] = {}
+    for piece in (each for shared in dense.pieces for each in shared.one_by_one() if all(each.box)):
+        weight = packed[piece.sources[0].name]
+        source = sources.get(weight.source.name) or sources.setdefault(weight.source.name, _source(weight, tensors))
+        pieces.append(Piece((source,), located(piece.box, weight.region), piece.place, piece.axes))
+    return LazyTensor(dense.shape, pieces)
+
+
+def _source(weight: PackedWeight, tensors: Mapping[str, torch.Tensor]) -> QuantizedTensor:
+    name, shape, encoding = weight.source.name, weight.tensor.shape, weight.tensor.encoding
+    parts = {}
+    for field in encoding.fields:
+        planned = weight.tensor.parts[field.part]
+        part = tensors[planned.name].detach()
+        parts[field.part] = part = part if weight.slot is None else part[weight.slot]
+        if (part.shape, part.dtype) != (planned.shape, planned.dtype):
+            raise LayoutError(
+                f"{planned.name} is {tuple(part.shape)} {part.dtype}, but {name} needs {planned.shape} "
+                f"{planned.dtype}. Decode a shard whose tensors are as they were loaded."
+            )
+    axis = encoding.indexed_axis
+    if axis is not None and encoding.oriented(shape)[axis - 2] != encoding.oriented(weight.source.shape)[axis - 2]:
+        encoding = _without_group_index(weight, axis, parts)
+    return in_memory(name, shape, encoding, parts)
+
+
+def _without_group_index(weight: PackedWeight, axis: int, parts: dict[str, torch.Tensor]) -> Encoding:
+    """A slice may name more groups than its own length implies, so each element gets its scale written out."""
+    encoding = weight.tensor.encoding
+    fields = [field for field in encoding.fields if field.role is not Role.GROUP_INDEX]
+    groups = next(parts[field.part] for field in encoding.fields if field not in fields).long()
+    for at, field in enumerate(fields):
+        if field.role not in GRID_ROLES or field.cell[axis] == WHOLE:
+            continue
+        if groups.min() < 0 or groups.max() >= parts[field.part].shape[axis - 2]:
+            raise bad_group_index(weight.source)
+        parts[field.part] = parts[field.part].index_select(axis - 2, groups)
+        fields[at] = replace(field, cell=(1, field.cell[1]) if axis == 0 else (field.cell[0], 1))
+    return replace(encoding, fields=tuple(fields))

@@ -1,0 +1,79 @@
+"""What a load returns: one rank's share of a checkpoint, and a report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from shardload.boxes import Region
+from shardload.core.compile import Copy
+from shardload.core.loader import run_copies
+from shardload.core.memory import allocate
+from shardload.errors import LayoutError, listing
+from shardload.ranks.provenance import Provenance
+from shardload.sharding.layout import Layout
+from shardload.sharding.packed import from_packed
+from shardload.sharding.plan import Plan
+
+
+@dataclass(frozen=True)
+class Report:
+    bytes_read: int
+    """Of weights, from storage, by this rank."""
+    seconds: float
+    kernel: str
+    """The decoder that ran: native-avx2, native-portable or torch."""
+    replicated: tuple[str, ...] = field(default=(), repr=False)
+    """From `load_shard`: the weights that are whole because no rule covers them."""
+
+    # From `load_into`. Each stored weight is in exactly one of the first four.
+    loaded: tuple[str, ...] = field(default=(), repr=False)
+    elsewhere: tuple[str, ...] = field(default=(), repr=False)
+    """Only other ranks hold it."""
+    skipped: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Left out on purpose, each with the reason."""
+    unexpected: tuple[str, ...] = ()
+    """No rank has a place for it."""
+    missing: tuple[str, ...] = ()
+    """The destination's names that the checkpoint has nothing for. They are left as they were."""
+
+
+class Origin(NamedTuple):
+    """What a shard was cut from, and how."""
+
+    source: str
+    config: dict[str, Any]
+    modelopt_config: dict[str, Any]
+    layout: Layout
+    plan: Plan
+    local_paths: tuple[str, ...]
+    provenance: Provenance
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    tensors: dict[str, torch.Tensor] = field(repr=False)
+    regions: Mapping[str, Region] = field(repr=False)
+    """Per axis, a tuple of step-1 ranges. The dense tensor is their outer product, in order."""
+    experts: Mapping[str, tuple[int, ...]] = field(repr=False)
+    """For each `<experts>` module, the global expert id in each local slot."""
+    config: dict[str, Any] = field(repr=False)
+    """config.json, with the quantization_config that describes these tensors, or with none if they are dense."""
+    report: Report
+    _origin: Origin = field(repr=False)
+
+    def decode(self, name: str) -> torch.Tensor:
+        """What a dense shard has under `name`, which is one of `regions`. It is made where the parts are."""
+        plan = self._origin.plan
+        if name not in self.regions:
+            raise LayoutError(
+                f"This shard has no weight {name}. Pass a name from its `regions`: {listing(self.regions, 3)}."
+            )
+        if not plan._options.packed:
+            return self.tensors[name]
+        dense, dtype = plan._dense[name]
+        parts = (part.name for source in dense.sources for part in plan._packed[source.name].tensor.parts.values())
+        (result,) = allocate([(dense.shape, dtype)], self.tensors[next(parts, next(iter(self.tensors)))].device)
+        run_copies([Copy(result, from_packed(dense, plan._packed, self.tensors))])
+        return result

@@ -1,0 +1,217 @@
+"""Shards saved as they are, so that each rank can read its own back from one file."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from shardload.checkpoint.discovery import FileDiscovery
+from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.families.config import FLOAT_DTYPES
+from shardload.formats.registry import method_of
+from shardload.ranks.communicator import Communicator, Group, Timeout, together
+from shardload.ranks.folders import shared_folder
+from shardload.ranks.provenance import OneModel
+from shardload.sharding.layout import Layout, Position
+from shardload.sharding.plan import LoadOptions, Plan
+from shardload.sharding.shard import Origin, Shard
+from shardload.sharding.snapshot_v1 import VERSION, Manifest, RankEntry, Record, record_of, restore
+from shardload.storage.directories import SNAPSHOT_MANIFEST, is_inside, sha256_of
+from shardload.storage.fetching import read_ranges
+from shardload.storage.files import File, LocalFile
+from shardload.storage.header import check_tensor_count, dtype_name, parse_header, read_headers
+from shardload.storage.jsonfile import json_range, parse_json_object
+from shardload.storage.publishing import AtomicWrite
+from shardload.storage.writer import save_tensors, writing
+
+_MISFITS = (ValueError, LookupError, RuntimeError, StopIteration, OverflowError)
+
+
+def save_snapshot(
+    shards: Shard | Iterable[Shard],
+    destination: str | os.PathLike[str],
+    *,
+    group: Group = None,
+    overwrite: bool = False,
+    timeout: Timeout = None,
+) -> None:
+    """Save the shards of all of a layout's ranks in a folder that `load_shard` takes as a source.
+
+    With a `group`, each rank passes its own. Without one, pass them all; a generator holds one at a time. They must
+    come from one model. The snapshot appears only when it is complete.
+    """
+    with together(group, timeout) as comm:
+        save_among(comm, shards, destination, overwrite)
+
+
+def save_among(
+    comm: Communicator, shards: Shard | Iterable[Shard], destination: str | os.PathLike[str], overwrite: bool
+) -> None:
+    several = isinstance(shards, Iterable) and not isinstance(shards, str | Mapping | torch.Tensor)
+    remaining = map(_checked, shards if several else [shards])  # type: ignore[arg-type]
+    if (shard := next(remaining, None)) is None:
+        raise LayoutError("`shards` is empty. Pass what load_shard returns, for each of the layout's ranks.")
+    layout, manifest = shard._origin.layout, _manifest(shard._origin)
+    comm.agree({"the layout or the options": _settings(manifest)}, LayoutError)
+    with shared_folder(comm, AtomicWrite(destination, overwrite, shard._origin.local_paths)) as folder:
+        own, saved, one_model = [], set[tuple[int, ...]](), OneModel(comm)
+        while any(positions := comm.gather(tuple(shard._origin.plan.position) if shard else (), tuple[int, ...])):
+            position = positions[comm.rank]
+            if shard is not None and _settings(_manifest(shard._origin)) != _settings(manifest):
+                raise LayoutError("A snapshot's shards must have one source, one layout and the same options.")
+            one_model.add(shard._origin.provenance if shard else None)
+            if shard is not None and position not in saved and positions.index(position) == comm.rank:
+                own.append(_save(shard, folder))
+            saved.update(filter(None, positions))
+            shard = None  # before the next is loaded
+            shard = next(remaining, None)
+        if len(saved) < layout.world_size:
+            raise LayoutError(
+                f"{layout} has {layout.world_size} different shards, and a snapshot needs them all, but it was given "
+                f"{len(saved)}. Pass `group`, with a shard on each rank, or a list of them."
+            )
+        manifest.ranks = sorted(chain(*comm.gather(own, list[RankEntry])), key=lambda entry: entry.position)
+        if comm.rank == 0:
+            content = json.loads(json.dumps(msgspec.to_builtins(manifest)))
+            with writing(folder):
+                (folder / SNAPSHOT_MANIFEST).write_text(json.dumps(content | {"sha256": checksum(content)}, indent=1))
+
+
+def checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content | {"sha256": ""}).encode()).hexdigest()
+
+
+def _checked(shard: object) -> Shard:
+    if not isinstance(shard, Shard):
+        raise LayoutError(f"`shards` must be what load_shard returns, or a list of those, not {type(shard).__name__}.")
+    planned = {name: (each.shape, each.dtype) for name, each in shard._origin.plan.tensors.items()}
+    tensors = ((name, each) for name, each in shard.tensors.items() if isinstance(each, torch.Tensor))
+    actual = {name: (tuple(each.shape), each.dtype) for name, each in tensors if not each.is_meta}
+    if changed := sorted({name for name, _ in planned.items() ^ actual.items()}):
+        raise LayoutError(f"{listing(changed, 3)} changed in shape or dtype, or came or went. Save a shard as loaded.")
+    return shard
+
+
+def _manifest(origin: Origin) -> Manifest:
+    options = origin.plan._options
+    assert options.dtype is not None
+    return Manifest(
+        version=VERSION,
+        source=origin.source,
+        layout=dataclasses.asdict(origin.layout),
+        dtype=dtype_name(options.dtype),
+        stack_experts=bool(options.stack_experts),
+        packed=bool(options.packed),
+        regrid=bool(options.regrid),
+        grids=list(origin.plan._grids.items()),
+        source_config=origin.config,
+        source_modelopt_config=origin.modelopt_config,
+        ranks=[],
+    )
+
+
+def _settings(manifest: Manifest) -> str:
+    """Return what all shards must have in common. That excludes the source's path, which may differ by rank."""
+    return json.dumps(msgspec.to_builtins(msgspec.structs.replace(manifest, source="")))
+
+
+def _save(shard: Shard, folder: Path) -> RankEntry:
+    position = shard._origin.plan.position
+    stem = "shard-" + "-".join(f"{axis}{index}" for axis, index in position._asdict().items())
+    record = msgspec.json.encode(record_of(shard._origin.plan))
+    # Otherwise the file of another rank, or of another snapshot, could have the very header that a load checks.
+    save_tensors(folder / f"{stem}.safetensors", shard.tensors, {"id": uuid.uuid4().hex})
+    with writing(folder):
+        (folder / f"{stem}.json").write_bytes(record)
+    file = LocalFile(folder / f"{stem}.safetensors")
+    header, record_digest = (hashlib.sha256(each).hexdigest() for each in (*read_headers([file]), record))
+    return RankEntry(position, file.name, file.size, sha256_of(file), header, f"{stem}.json", record_digest)
+
+
+def is_snapshot(discovery: FileDiscovery) -> bool:
+    return SNAPSHOT_MANIFEST in discovery.entries
+
+
+class Snapshot:
+    """Opening one reads its manifest, on all ranks together. Each then reads its own record and tensors alone."""
+
+    def __init__(self, discovery: FileDiscovery) -> None:
+        self._directory, self.files = discovery.directory, discovery.require([SNAPSHOT_MANIFEST])
+        path = self.files[SNAPSHOT_MANIFEST].path
+        (text,) = discovery.publish(
+            self.files, lambda own: read_ranges(map(json_range, own)), lambda name: name
+        ).values()
+        content = parse_json_object(path, text)
+        if content.get("version") != VERSION:
+            raise CheckpointError(
+                f"{path} has version {content.get('version')!r}, and this shardload reads {VERSION}. Upgrade it."
+            )
+        if content.get("sha256") != checksum(content):
+            raise CheckpointError(f"{path} has changed since it was saved. Copy or save the snapshot again.")
+        try:
+            self.manifest = manifest = msgspec.convert(content, Manifest)
+            self.layout, dtype = Layout(**manifest.layout), FLOAT_DTYPES[manifest.dtype]
+        except (ValueError, TypeError, KeyError, LayoutError) as error:
+            raise _damaged(path, error) from None
+        self.options = LoadOptions(dtype, manifest.stack_experts, manifest.packed, manifest.regrid)
+        self.source, self.config = self._directory.location, manifest.source_config
+        self.modelopt_config = manifest.source_modelopt_config
+        discovery.look_up([name for entry in manifest.ranks for name in (entry.file, entry.record) if is_inside(name)])
+
+    def plan(self, layout: Layout, position: Position, options: LoadOptions) -> Plan:
+        self._check_request(layout, options)
+        entry = next((each for each in self.manifest.ranks if each.position == position), None)
+        if entry is None:
+            saved = listing(Position(*each.position) for each in self.manifest.ranks)
+            raise LayoutError(f"{self.source} has no shard for {position}, only for {saved}.")
+        file, described = self.file(entry.file), self.file(entry.record)
+        (header,), (text,) = read_headers([file]), read_ranges([json_range(described)])
+        check_tensor_count(file.path, [header])
+        stored = parse_header(file, header)
+        for each, data, digest in ((file, header, entry.header_sha256), (described, text, entry.record_sha256)):
+            if hashlib.sha256(data).hexdigest() != digest:
+                raise CheckpointError(
+                    f"{each.path} is not the file that the manifest describes. Copy or save it again."
+                )
+        method = method_of(self.config, self.modelopt_config) if self.options.packed else None
+        try:
+            record = msgspec.json.decode(text, type=Record)
+            plan = Plan(
+                position, self.options, dict(self.manifest.grids), experts=record.experts, replicated=record.replicated
+            )
+            restore(plan, record, stored, method)
+        except _MISFITS as error:
+            raise _damaged(described.path, error) from None
+        return plan
+
+    def file(self, name: str) -> File:
+        if not is_inside(name):
+            raise CheckpointError(f"The manifest of {self.source} names {name!r}, which is outside its folder.")
+        return self._directory.file(name)
+
+    def _check_request(self, layout: Layout, options: LoadOptions) -> None:
+        if layout != self.layout or list(layout.rules or ()) != list(self.layout.rules or ()):
+            raise LayoutError(
+                f"{self.source} is a snapshot that was saved for {self.layout}, not {layout}. Use that layout, or "
+                f"load from its source, {self.manifest.source}."
+            )
+        # Allowing a regrid that the snapshot did not need asks for nothing else, nor does the reverse.
+        regrid = self.options.regrid if options.regrid or not self.manifest.grids else False
+        if options._replace(dtype=options.dtype or self.options.dtype, regrid=regrid) != self.options:
+            saved = ", ".join(f"{key}={value}" for key, value in self.options._asdict().items())
+            raise LayoutError(
+                f"{self.source} is a snapshot that was saved with {saved}, and it is read as it is. Ask for the "
+                f"same, or load from its source, {self.manifest.source}."
+            )
+
+
+def _damaged(path: str, error: Exception) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged ({type(error).__name__}: {error}). Save the snapshot again.")

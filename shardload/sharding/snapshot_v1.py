@@ -1,0 +1,216 @@
+"""Snapshot format version 1, which docs/snapshots.md describes. These records are stored, so they never change."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+
+from shardload.boxes import Region, Shape, located, region_shape
+from shardload.core.lazy import LazyTensor, Piece, lazy, pad
+from shardload.core.quantized import QuantizedTensor, slice_shapes, unchanged
+from shardload.formats.encoding import COLUMNS, densely_packed, unquantized
+from shardload.formats.method import QuantizationMethod
+from shardload.formats.parts import encoding_of
+from shardload.sharding.packed import PackedWeight
+from shardload.sharding.plan import Plan
+from shardload.storage.header import DTYPE_CODES, DTYPES, StoredTensor, TensorInfo
+
+VERSION = 1
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+_Step = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
+_Shape = tuple[_Size, ...]
+_Region = tuple[tuple[tuple[_Size, _Size], ...], ...]
+
+
+class RankEntry(msgspec.Struct):
+    position: tuple[int, int, int, int]
+    file: str
+    size: int
+    sha256: str
+    header_sha256: str
+    record: str
+    record_sha256: str
+
+
+class Manifest(msgspec.Struct):
+    version: int
+    source: str
+    layout: dict[str, Any]
+    dtype: str
+    stack_experts: bool
+    packed: bool
+    regrid: bool
+    grids: list[tuple[tuple[_Step, _Step], tuple[_Step, _Step]]]
+    source_config: dict[str, Any]
+    source_modelopt_config: dict[str, Any]
+    ranks: list[RankEntry]
+    sha256: str = ""
+    """Of all the above."""
+
+
+class _Part(msgspec.Struct, array_like=True):
+    tensor: str
+    source_dtype: str
+    source_shape: _Shape
+
+
+class _Weight(msgspec.Struct):
+    """Its encoding is not stored: the source's config and parts give it again."""
+
+    source_shape: _Shape
+    region: _Region
+    shape: _Shape
+    cell: tuple[_Step, _Step] | None
+    parts: dict[str, _Part]
+    slot: _Size | None
+
+
+class _Move(msgspec.Struct, array_like=True):
+    weight: str
+    box: tuple[tuple[_Size, _Size, _Step], ...]
+    index: tuple[int | tuple[int | None, int | None], ...]  # msgspec 0.23 crashes on a bounded int in this union
+    transposed: bool
+
+
+class _Decoding(msgspec.Struct):
+    shape: _Shape
+    dtype: str
+    moves: list[_Move]
+
+
+class Record(msgspec.Struct):
+    """One rank's part of the manifest."""
+
+    experts: dict[str, tuple[int, ...]]
+    replicated: tuple[str, ...]
+    regions: dict[str, _Region]
+    weights: dict[str, _Weight] = {}
+    decodings: dict[str, _Decoding] = {}
+
+
+def record_of(plan: Plan) -> Record:
+    record = Record(dict(plan.experts), plan.replicated, {name: _pairs(each) for name, each in plan.regions.items()})
+    for name, packed in plan._packed.items():
+        stored, tensor = packed.source.parts, packed.tensor
+        parts = {
+            part: _Part(each.name, DTYPE_CODES[stored[part].dtype], stored[part].shape)
+            for part, each in tensor.parts.items()
+            if part in stored
+        }
+        cell = tensor.encoding.cell if tensor.encoding.quantized else None
+        record.weights[name] = _Weight(
+            packed.source.shape, _pairs(packed.region), tensor.shape, cell, parts, packed.slot
+        )
+    for name, (dense, dtype) in plan._dense.items():
+        moves = [_move_of(each) for piece in dense.pieces for each in piece.one_by_one()]
+        record.decodings[name] = _Decoding(dense.shape, DTYPE_CODES[dtype], moves)
+    return record
+
+
+def _move_of(piece: Piece) -> _Move:
+    places = zip(piece.place, piece.axes, strict=True)
+    index = tuple(each.start if axis is None else (each.start, each.stop) for each, axis in places)
+    box, axes = (
+        tuple((each.start, each.stop, each.step) for each in piece.box),
+        [each for each in piece.axes if each is not None],
+    )
+    return _Move(piece.sources[0].name, box, index, axes != sorted(axes))
+
+
+def restore(plan: Plan, record: Record, stored: dict[str, StoredTensor], method: QuantizationMethod | None) -> None:
+    """Fill an empty plan, so that it copies the `stored` tensors. `method` is None unless the shard is packed.
+
+    The kernels trust a plan, so everything is checked against the tensors. A misfit raises one of Python's own errors.
+    """
+    for each in stored.values():
+        plan._add_copy(TensorInfo(each.name, each.dtype, each.shape), lazy(unchanged(each)))
+    plan.regions.update((name, _region(each)) for name, each in record.regions.items())
+    if method is None:
+        _require(plan.regions.keys() == stored.keys(), "its regions name other tensors")
+    else:
+        plan._packed.update((name, _packed(name, each, stored, method)) for name, each in record.weights.items())
+    for name, region in plan.regions.items():
+        shape = (stored if method is None else record.decodings)[name].shape
+        _require(_fits(region, shape), f"the region of {name} is not its tensor's")
+        if method is not None:
+            saved = record.decodings[name]
+            pieces = [_piece(each, saved, region_shape(region), plan._packed[each.weight]) for each in saved.moves]
+            filled = sum(math.prod(map(len, piece.box)) for piece in pieces)
+            _require(filled == math.prod(region_shape(region)), "its boxes do not fill their tensor")
+            plan._dense[name] = pad(LazyTensor(region_shape(region), pieces), shape), DTYPES[saved.dtype]
+
+
+def _packed(name: str, saved: _Weight, stored: dict[str, StoredTensor], method: QuantizationMethod) -> PackedWeight:
+    region = _region(saved.region)
+    parts = {
+        part: TensorInfo(each.tensor, DTYPES[each.source_dtype], each.source_shape)
+        for part, each in saved.parts.items()
+    }
+    encoding = encoding_of(name, parts, method) if saved.cell else unquantized(stored[parts["weight"].name].dtype)
+    source = QuantizedTensor(name, saved.source_shape, encoding, parts)
+    ends = (run.stop <= size for runs, size in zip(region, source.shape, strict=True) for run in runs)
+    _require(all(ends) and _fits(region, saved.shape), f"the region of {name} is out of bounds")
+    shapes = {"weight": saved.shape}
+    if saved.cell:
+        _require(encoding.quantized and len(saved.shape) == len(encoding.codes.axes), f"{name} has other axes")
+        encoding = densely_packed(encoding, saved.cell)
+        shapes, sizes = slice_shapes(encoding, saved.shape, source.shape), encoding.oriented(saved.shape)
+        for field in encoding.fields:
+            # A part may leave out an axis only if it has one value along it.
+            needed = (
+                field.extent(0, sizes[-2])
+                * field.extent(COLUMNS, sizes[-1])
+                * math.prod(sizes[:-2][: "e" in field.axes])
+            )
+            _require(math.prod(shapes[field.part]) >= needed, f"{name} splits a block")
+    tensors = {}
+    for part, each in parts.items():
+        tensor = stored[each.name]
+        _require(saved.slot is None or saved.slot < tensor.shape[0], f"{tensor.name} has no slot {saved.slot}")
+        tensors[part] = TensorInfo(tensor.name, tensor.dtype, tensor.shape[saved.slot is not None :])
+    for field in encoding.fields:
+        held = tensors[field.part]
+        _require((held.shape, held.dtype) == (shapes[field.part], field.dtype), f"{held.name} does not fit {name}")
+    return PackedWeight(source, region, QuantizedTensor(name, saved.shape, encoding, tensors), saved.slot)
+
+
+def _piece(move: _Move, saved: _Decoding, shape: Shape, weight: PackedWeight) -> Piece:
+    box, index = (
+        tuple(range(*axis) for axis in move.box),
+        (*move.index, *[(None, None)] * (len(shape) - len(move.index))),
+    )
+    place = tuple(
+        range(size)[each : each + 1] if isinstance(each, int) else range(size)[slice(*each)]
+        for size, each in zip(shape, index, strict=True)
+    )
+    order = list(range(len(box)))
+    order[-2:] = order[-2:][:: -1 if move.transposed else 1]
+    axes = tuple(None if isinstance(each, int) else order.pop(0) for each in index)
+    lengths = [1 if axis is None else len(box[axis]) for axis in axes]
+    _require(not order and lengths == list(map(len, place)), f"a box of {move.weight} does not fit its place")
+    dtype, encoding = DTYPES[saved.dtype], weight.tensor.encoding
+    kept = not encoding.quantized and encoding.codes.dtype == dtype
+    _require(kept or (dtype.is_floating_point and dtype.itemsize > 1), f"{move.weight} cannot become {saved.dtype}")
+    if all(box):
+        located(box, weight.region)
+    return Piece((weight.source,), box, place, axes)
+
+
+def _fits(region: Region, shape: tuple[int, ...]) -> bool:
+    """Only the first axis may be padded."""
+    held = region_shape(region)
+    return len(held) == len(shape) and held[1:] == shape[1:] and held[:1] <= shape[:1]
+
+
+def _pairs(region: Region) -> _Region:
+    return tuple(tuple((run.start, run.stop) for run in runs) for runs in region)
+
+
+def _region(pairs: _Region) -> Region:
+    return tuple(tuple(range(*run) for run in runs) for runs in pairs)
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)

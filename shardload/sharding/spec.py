@@ -1,0 +1,143 @@
+"""The sharding spec: a checkpoint's weights grouped into blocks, and the blocks of each pipeline stage."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import accumulate, chain
+
+from shardload.boxes import Region, share
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
+from shardload.errors import LayoutError
+from shardload.families.blocks import MLP, Attention, Block, Unknown, Vocabulary
+from shardload.families.experts import Experts
+from shardload.families.names import Kind, WeightRole
+from shardload.families.rules import Declared, apply_rules
+from shardload.formats.encoding import WHOLE, Encoding, Grids
+from shardload.sharding.layout import Layout, maps_by_layer
+
+
+class ShardingSpec:
+    """Creating one raises a LayoutError unless every rank of the layout can have its share."""
+
+    def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
+        self.checkpoint, self.layout = checkpoint, layout
+        weights = checkpoint.weights.values()
+        cuts, self._stackings = apply_rules(layout.rules, weights) if layout.rules else ({}, {})
+        groups: dict[tuple[Kind, str, str | None], list[Weight]] = {}
+        for weight in weights:
+            style = cuts.get(weight.name)
+            name = weight.role.block if style is None else weight.name.rpartition(".")[0]
+            groups.setdefault((weight.role.kind, name, style), []).append(weight)
+        roles = [members[0].role for members in groups.values()]
+        stored_layers = (role.layer + 1 for role in roles if role.layer is not None and not role.mtp)
+        self._layers = checkpoint.model_config.layers or max(stored_layers, default=0)
+        self._stage_ends = list(accumulate(self._layers_per_stage()))
+        stores_head = any(role.kind is Kind.HEAD for role in roles)
+        self._ties_head = checkpoint.model_config.ties_head is not False and not stores_head
+        moe_layers = sorted({self._layer_of(role) for role in roles if role.block in self.checkpoint.expert_counts})
+        given = layout.expert_map
+        self._expert_maps = {} if given is None else maps_by_layer(given, moe_layers, self._layers)
+
+        self.stages: list[list[Block]] = [[] for _ in range(layout.pp)]
+        for (_, name, style), members in groups.items():
+            block = self._block(name, members) if style is None else Declared(name, members, style)
+            block.check(layout)
+            for stage in self._stages_of(members[0].role):
+                self.stages[stage].append(block)
+
+    def grids(self, regrid: bool) -> Grids:
+        """Return the finer scale grids that packed shards need. If any rank's cut is impossible, all ranks raise."""
+        for block, weight, cut in self._split_cells:
+            if not regrid or weight.encoding.fixed_grid:
+                alignable = isinstance(block, MLP | Experts | Declared) and self.layout.align != "group"
+                ways_out = ['align="group" (--align group)' if alignable else "a layout that cuts between them"]
+                ways_out += [] if weight.encoding.fixed_grid else ["regrid=True (--regrid)"]
+                raise split_cell(weight, cut, ways_out)
+        return finer_grids((weight, cut) for _, weight, cut in self._split_cells)
+
+    @cached_property
+    def _split_cells(self) -> list[tuple[Block, Weight, tuple[int, int]]]:
+        return [
+            (block, weight, cut)
+            for block in chain(*self.stages)
+            for weight, region in block.all_shares(self.layout)
+            for cut in cuts_inside_cells(weight, region)
+        ]
+
+    def _block(self, name: str, weights: list[Weight]) -> Block:
+        role = weights[0].role
+        match role.kind:
+            case Kind.EMBEDDING | Kind.HEAD:
+                return Vocabulary(name, weights)
+            case Kind.ATTENTION | Kind.MIXER if Attention.understands(weights):
+                return Attention(name, weights, self.checkpoint.model_config)
+            case Kind.MLP | Kind.SHARED_EXPERT if MLP.understands(weights):
+                return MLP(name, weights)
+            case Kind.EXPERTS if name in self.checkpoint.expert_counts:
+                expert_map = self._expert_maps.get(self._layer_of(role))
+                return Experts(name, weights, self.checkpoint, self._stackings.get(name), expert_map)
+            case Kind.ROUTER | Kind.NORM | Kind.FINAL_NORM:
+                return Block(name, weights)
+        return Unknown(name, weights)
+
+    def _layer_of(self, role: WeightRole) -> int:
+        return (role.layer or 0) + (self._layers if role.mtp else 0)
+
+    def _stages_of(self, role: WeightRole) -> set[int]:
+        last = self.layout.pp - 1
+        if role.layer is not None or role.mtp:
+            # Multi-token prediction layers come after the model's own, so they join the last stage.
+            return {min(bisect_right(self._stage_ends, self._layer_of(role)), last)}
+        if role.kind is Kind.EMBEDDING:
+            return {0, last} if self._ties_head else {0}
+        return {last} if role.kind in (Kind.HEAD, Kind.FINAL_NORM) else set(range(last + 1))
+
+    def _layers_per_stage(self) -> list[int]:
+        given, pp = self.layout.stage_layers, self.layout.pp
+        if given is not None and sum(given) != self._layers:
+            raise LayoutError(f"stage_layers {given} add up to {sum(given)}, but the model has {self._layers} layers.")
+        if given is None and pp > max(self._layers, 1):
+            raise LayoutError(f"pp={pp} is more than the model's {self._layers} layers. Lower pp.")
+        return list(given or (len(share(self._layers, pp, stage)) for stage in range(pp)))
+
+
+def cuts_inside_cells(weight: Weight, region: Region) -> list[tuple[int, int]]:
+    """Each cut that splits a group or a block, as its axis (-2 or -1) and its index."""
+    encoding = weight.encoding
+    # Shuffled groups are scattered along their axis, so every rank gets all of them.
+    if not encoding.quantized or encoding.shuffled:
+        return []
+    return [
+        (axis, index)
+        for axis, cell in zip((-2, -1), encoding.cell, strict=True)
+        for run in region[axis]
+        for index in (run.start, run.stop)
+        if run and cell != WHOLE and index % cell and index != weight.shape[axis]
+    ]
+
+
+def split_cell(weight: Weight, cut: tuple[int, int], ways_out: Iterable[str]) -> LayoutError:
+    axis, index = cut
+    return LayoutError(
+        f"{weight.name} {weight.shape} would be cut at {index} along axis {len(weight.shape) + axis}, inside a "
+        f"{'group' if 1 in weight.encoding.cell else 'block'} of {weight.encoding.cell[axis]} that shares a scale "
+        f"({weight.format}), so it cannot stay packed. Use {', or '.join(ways_out)}."
+    )
+
+
+def finer_grids(cuts: Iterable[tuple[Weight, tuple[int, int]]]) -> Grids:
+    """One grid for all weights that have the same, so that one config still describes them."""
+    grids: dict[tuple[int, int], tuple[int, int]] = {}
+    for weight, (axis, index) in cuts:
+        cell = weight.encoding.cell
+        sizes = list(grids.get(cell, cell))
+        sizes[axis] = math.gcd(sizes[axis], index)
+        # Kernels for square blocks take one size.
+        grids[cell] = (sizes[axis],) * 2 if cell[0] == cell[1] else (sizes[0], sizes[1])
+    return grids
+
+
+def cell_on(grids: Grids, encoding: Encoding) -> tuple[int, int]:
+    return encoding.cell if encoding.fixed_grid or encoding.shuffled else grids.get(encoding.cell, encoding.cell)

@@ -1,0 +1,114 @@
+"""The one stacker: a layer's experts as lazy stacks, however they are stored and however they are wanted."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from shardload.boxes import Region, joined, runs_of, whole
+from shardload.checkpoint.weights import Weight
+from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack
+from shardload.errors import LayoutError
+from shardload.families.blocks import is_projection
+from shardload.families.experts import Experts
+from shardload.families.table import IN_OUT_INTERLEAVED, OUT_IN
+
+STACK_NAMES = tuple(f"{module}_proj{end}" for module in ("gate_up", "gate", "up", "down") for end in ("", "_bias"))
+
+
+def projections(experts: Experts) -> list[list[Weight]]:
+    """Return, for each matrix and bias of an expert, that weight of every expert, or the one that stacks them."""
+    found: dict[tuple[str, str], list[Weight]] = {}
+    for expert in [None] if None in experts.mlps else sorted(each for each in experts.mlps if each is not None):
+        for weight in filter(is_projection, experts.mlps[expert].weights):
+            found.setdefault((weight.role.module, weight.role.leaf), []).append(weight)
+    return list(found.values())
+
+
+def stack_as_stored(weights: Sequence[Weight], slots: Sequence[int] | None = None) -> LazyTensor:
+    """Return one of `projections` with an expert in each slot. By default it has all experts."""
+    first = weights[0]
+    if first.role.expert is None:
+        return lazy(first, None if slots is None else (runs_of(slots), *whole(first.shape[1:])))
+    chosen = weights if slots is None else [weights[expert] for expert in slots]
+    return stack([lazy(weight) for weight in chosen]) if chosen else LazyTensor((0, *first.shape), [])
+
+
+def separate_stacks(experts: Experts, slots: Sequence[int] | None = None) -> dict[str, LazyTensor]:
+    """Return gate, up and down as (slots, out, in), and their biases, under the names of STACK_NAMES."""
+    stacks: dict[str, LazyTensor] = {}
+    for weights in projections(experts):
+        role, mlp, each = weights[0].role, experts.mlps[weights[0].role.expert], stack_as_stored(weights, slots)
+        end = "_bias" if role.leaf == "bias" else ""
+        each = each if end or mlp.stacking == OUT_IN else each.transpose(1, 2)
+        if role.module == "gate_up":
+            halves = (each.take(1, half) for half in mlp.halves(range(mlp.width)))
+            stacks.update(zip((f"gate_proj{end}", f"up_proj{end}"), halves, strict=True))
+        else:
+            stacks[f"{role.module}_proj{end}"] = each
+    return stacks
+
+
+def arrange_stacks(separate: Mapping[str, LazyTensor], wanted: Iterable[str], stacking: str) -> dict[str, LazyTensor]:
+    """Return those of the `wanted` stacks that exist, fused and with their axes ordered as `stacking` says."""
+    join = interleave if stacking == IN_OUT_INTERLEAVED else cat
+    stacks = {}
+    for name in wanted:
+        sources = [name.replace("gate_up", module) for module in ("gate", "up")] if "gate_up" in name else [name]
+        if all(source in separate for source in sources):
+            fused = join([separate[source] for source in sources], 1)
+            stacks[name] = fused if stacking == OUT_IN or name.endswith("bias") else fused.transpose(1, 2)
+    return stacks
+
+
+def fused_names(separate: Mapping[str, LazyTensor]) -> list[str]:
+    """Return the names of the stacks, in their order, once gate and up are one."""
+    gated = "gate_proj" in separate
+    leaves = (name.partition("_")[2] for name in separate)
+    fused = (
+        f"gate_up_{leaf}" if gated and "down" not in name else name for name, leaf in zip(separate, leaves, strict=True)
+    )
+    return list(dict.fromkeys(fused))
+
+
+def shard_stacks(experts: Experts, slots: Sequence[int], cut: range) -> dict[str, tuple[LazyTensor, Region]]:
+    """Return what `stack_experts` delivers for these slots and this cut of the width, each with its region."""
+    separate = separate_stacks(experts, slots)
+    (width,) = experts.widths
+    for name, each in separate.items():
+        separate[name] = each if name == "down_proj_bias" else each.take(2 if name == "down_proj" else 1, cut)
+    stacks = {}
+    for name, each in arrange_stacks(separate, fused_names(separate), OUT_IN).items():
+        region = [runs_of(slots), *whole(each.shape[1:])]
+        if name != "down_proj_bias":
+            up = range(width + cut.start, width + cut.stop) if "gate_up" in name else range(0)
+            region[2 if name == "down_proj" else 1] = joined((cut, up))
+        stacks[f"{experts.name}.{name}"] = each, tuple(region)
+    return stacks
+
+
+def check_stackable(experts: Experts) -> None:
+    """Refuse experts that would leave any element of a stack unfilled, or fill it twice."""
+    mlps = experts.mlps
+    if len(mlps) != (1 if None in mlps else experts.count):
+        raise _unstackable(experts, "they are not all made of gate, up and down projections, stored one way")
+    if len(experts.widths) > 1:
+        raise _unstackable(experts, f"their widths differ: {sorted(experts.widths)}")
+    sizes = set()
+    for mlp in mlps.values():
+        members = list(filter(is_projection, mlp.weights))
+        gated = any(each.role.module in ("gate", "gate_up") for each in members)
+        for leaf in ("weight", "bias"):
+            modules = sorted(each.role.module for each in members if each.role.leaf == leaf)
+            inner = [module for module in modules if module != "down"]
+            if modules.count("down") > 1 or (
+                inner and inner not in ([["gate", "up"], ["gate_up"]] if gated else [["up"]])
+            ):
+                raise _unstackable(experts, f"{mlp.name} has a {leaf} for {' and '.join(inner or modules)} alone")
+        for weight in members:
+            axis = mlp.width_axis(weight)
+            if axis is None or weight.role.leaf == "weight":
+                sizes.add(weight.shape[-2 if axis == -1 and len(weight.shape) > 1 else -1])
+    if len(sizes) != 1:
+        raise _unstackable(experts, f"their hidden sizes differ: {sorted(sizes)}")
+
+
+def _unstackable(experts: Experts, reason: str) -> LayoutError:
+    return LayoutError(f"The experts of {experts.name} cannot be stacked: {reason}. Leave out stack_experts.")
