@@ -28,7 +28,7 @@ class FileDiscovery:
         """For each file that was sighted, the ranks that see it."""
         self._copies: dict[str, list[list[int]]] = {}
 
-    def sight(self, names: Sequence[str]) -> dict[str, File]:
+    def find(self, names: Sequence[str]) -> dict[str, File]:
         """Return those of the files that any rank sees."""
         directory, comm = self.directory, self.comm
         own = {name: directory.file(name) for name in names if directory.has(name)}
@@ -61,7 +61,7 @@ class FileDiscovery:
 
     def require(self, names: Sequence[str]) -> dict[str, File]:
         self.look_up(names)
-        directory, files = self.directory, self.sight(names)
+        directory, files = self.directory, self.find(names)
         for name in (name for name in names if name not in files):
             try:
                 directory.file(name)
@@ -70,7 +70,7 @@ class FileDiscovery:
             raise CheckpointError(f"{directory.path_of(name)} is still being written. Wait, then open it again.")
         return files
 
-    def publish(
+    def broadcast(
         self,
         files: dict[str, File],
         read: Callable[[list[File]], list[bytes]],

@@ -83,7 +83,7 @@ def read_checkpoint(folder: Folder, discovery: FileDiscovery) -> Checkpoint:
     """Read a folder's headers and shapes. Every rank must call this, and gets the same weights."""
     comm, method = discovery.comm, method_of(folder.config, folder.modelopt_config)
     files = discovery.require(folder.names)
-    headers = discovery.publish(files, lambda own: read_headers(own, comm.check), lambda name: f"the header of {name}")
+    headers = discovery.broadcast(files, lambda own: read_headers(own, comm.check), lambda name: f"the header of {name}")
     for name, header in headers.items():
         files[name].header_crc = zlib.crc32(header)
     check_tensor_count(folder.source, headers.values())
@@ -103,10 +103,10 @@ def find_folder(discovery: FileDiscovery, needs_config: bool = True) -> Folder:
         as_named = discovery.chosen and not discovery.chosen.endswith(FOREIGN_SUFFIXES)
         names = entries if as_named else unindexed_files(source, entries)
     required = [*([CONFIG] if needs_config and not discovery.chosen else []), *([index_name] if index_name else [])]
-    described = discovery.require(required) | discovery.sight(
+    described = discovery.require(required) | discovery.find(
         [name for name in (CONFIG, MODELOPT_CONFIG) if name not in required]
     )
-    texts = discovery.publish(
+    texts = discovery.broadcast(
         described,
         lambda files: read_ranges(map(json_range, files), discovery.comm.check),
         lambda name: f"the {'index' if name == index_name else 'config'} ({name})",

@@ -146,7 +146,7 @@ class Snapshot:
     def __init__(self, discovery: FileDiscovery) -> None:
         self._directory, self.files = discovery.directory, discovery.require([SNAPSHOT_MANIFEST])
         path = self.files[SNAPSHOT_MANIFEST].path
-        (text,) = discovery.publish(
+        (text,) = discovery.broadcast(
             self.files, lambda own: read_ranges(map(json_range, own)), lambda name: name
         ).values()
         content = parse_json_object(path, text)
