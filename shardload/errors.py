@@ -1,8 +1,10 @@
-"""Everything that shardload raises on purpose."""
+"""The errors that shardload raises on purpose, and the helpers that word and raise them."""
 
+import operator
 import re
 from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -29,18 +31,35 @@ class RankError(ShardloadError):
 
 
 def listing(items: Iterable[object], most: int = 6) -> str:
-    """Items for a message, cut short so that a thousand names do not bury the advice after them."""
+    """Join items for a message, cut short so that a thousand names do not bury the advice after them."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
 
 
 def without_secrets(text: str, secrets: Iterable[object] = ()) -> str:
-    """Text from a URL or a client's error, on one line, less any password, signature or token."""
+    """Return a URL or a client's error on one line, without any password, signature or token."""
     for secret in secrets:
         if isinstance(secret, str) and len(secret) > 5:
             text = text.replace(secret, "...")
     return " ".join(re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\")]+", "", text).split())
+
+
+def as_flag(name: str, value: object) -> bool:
+    """Return a bool, 0, 1 or None as a bool. Anything else is refused, since "false" would count as true."""
+    import numpy as np  # here, so that `shardload --help` does not wait for it
+
+    if value is None or (isinstance(value, int | np.integer | np.bool_) and value in (0, 1)):
+        return bool(value)
+    raise LayoutError(f"`{name}` must be True or False, not {value!r}.")
+
+
+def as_count(what: str, value: Any, least: int = 1) -> int:
+    """Return an integer of any type, such as NumPy's, as an int. Refuse a bool, and anything below `least`."""
+    with suppress(TypeError):
+        if not isinstance(value, bool) and (count := operator.index(value)) >= least:
+            return count
+    raise LayoutError(f"{what} must be a whole number of at least {least}, not {value!r}.")
 
 
 class Problems:

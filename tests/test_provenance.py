@@ -10,7 +10,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from shardload import Layout, LayoutError, ShardloadError, from_tensors, load_shard, open_checkpoint, save_snapshot
-from shardload.ranks import provenance
+from shardload.sharding import provenance
 from tests.checking import assert_same_weights
 from tests.making import edited_tensors, split_in_two, write
 from tests.ranks import on_ranks

@@ -7,7 +7,15 @@ from collections.abc import Callable, Sequence
 
 from shardload.errors import CheckpointError, without_secrets
 from shardload.ranks.communicator import Communicator
-from shardload.storage.directories import Access, Address, Directory, Entry, LocalDirectory, RemoteDirectory
+from shardload.storage.directories import (
+    SNAPSHOT_MANIFEST,
+    Access,
+    Address,
+    Directory,
+    Entry,
+    LocalDirectory,
+    RemoteDirectory,
+)
 from shardload.storage.files import File
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
@@ -24,6 +32,7 @@ class FileDiscovery:
         listed = comm.gather(own, tuple[str | None, list[str]])
         self.chosen = next((chosen for chosen, _ in listed if chosen), None)
         self.entries = [self.chosen] if self.chosen else sorted({name for _, names in listed for name in names})
+        self.is_snapshot = SNAPSHOT_MANIFEST in self.entries
         self.owners: dict[str, list[int]] = {}
         """For each file that was sighted, the ranks that see it."""
         self._copies: dict[str, list[list[int]]] = {}

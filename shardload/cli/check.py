@@ -25,7 +25,7 @@ from shardload.formats.registry import method_of
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Position
 from shardload.sharding.load import load_position
-from shardload.sharding.snapshot import Snapshot, is_snapshot
+from shardload.sharding.snapshot import Snapshot
 from shardload.storage.directories import sha256_of
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
@@ -53,7 +53,7 @@ def run(args: Namespace) -> int:
 def diagnose(discovery: FileDiscovery, deep: bool) -> list[str]:
     """In this process alone."""
     problems = Problems(collect=True)
-    problems.attempt(_check_snapshot if is_snapshot(discovery) else _check_checkpoint, discovery, deep, problems)
+    problems.attempt(_check_snapshot if discovery.is_snapshot else _check_checkpoint, discovery, deep, problems)
     return list(dict.fromkeys(problems.found))
 
 

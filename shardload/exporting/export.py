@@ -17,7 +17,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
 from shardload.core.loader import Loader, Progress
 from shardload.core.memory import collector_paused
-from shardload.errors import CheckpointError, LayoutError
+from shardload.errors import CheckpointError, LayoutError, as_flag
 from shardload.exporting.plan import ExportPlan, Output
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
@@ -26,7 +26,6 @@ from shardload.exporting.write import write_files
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout
-from shardload.storage.arguments import as_flag
 from shardload.storage.directories import SNAPSHOT_MANIFEST, copy_file
 from shardload.storage.files import local_paths
 from shardload.storage.folder import CONFIG, INDEX, MODELOPT_CONFIG

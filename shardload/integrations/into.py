@@ -12,13 +12,12 @@ from shardload.checkpoint.open import Source, open_among
 from shardload.core.destinations import Device, resolve_device
 from shardload.core.exchange import Mode
 from shardload.core.loader import Loader
-from shardload.errors import LayoutError, ShardloadError
+from shardload.errors import LayoutError, ShardloadError, as_flag
 from shardload.integrations.accounting import account
 from shardload.integrations.filling import Filling
 from shardload.integrations.targets import Target, Targets
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.sharding.shard import Report
-from shardload.storage.arguments import as_flag
 
 _PARTLY_WRITTEN = "The destination is now partly written: load a sound checkpoint into it before using it."
 

@@ -1,13 +1,11 @@
 """The sizes of each kind of parallelism, and each rank's index along them."""
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, cast
 
-from shardload.errors import LayoutError, listing
+from shardload.errors import LayoutError, as_count, listing
 from shardload.families.rules import STYLES
 
 Slots = tuple[tuple[int, ...], ...]
@@ -65,17 +63,17 @@ class Layout:
         stage_layers: Sequence[int] | None = None,
         rules: Mapping[str, str] | None = None,
     ) -> None:
-        tp, ep, pp = _count("tp", tp), _count("ep", ep), _count("pp", pp)
+        tp, ep, pp = as_count("tp", tp), as_count("ep", ep), as_count("pp", pp)
         vars(self).update(
             tp=tp,
             ep=ep,
             pp=pp,
-            etp=_default_etp(tp, ep) if etp is None else _count("etp", etp),
+            etp=_default_etp(tp, ep) if etp is None else as_count("etp", etp),
             expert_map=None if expert_map is None else _expert_map(expert_map, ep),
             align="group"
             if isinstance(align, str) and align == "group"
-            else _count('align, unless it is "group",', align),
-            vocab_multiple=None if vocab_multiple is None else _count("vocab_multiple", vocab_multiple),
+            else as_count('align, unless it is "group",', align),
+            vocab_multiple=None if vocab_multiple is None else as_count("vocab_multiple", vocab_multiple),
             stage_layers=None if stage_layers is None else _stage_layers(stage_layers, pp),
             rules=None if rules is None else _rules(rules),
         )
@@ -88,10 +86,10 @@ class Layout:
     def position(self, rank: int | Position) -> Position:
         if isinstance(rank, Position):
             for axis, index in rank._asdict().items():
-                if _count(f"A position's {axis}", index, least=0) >= getattr(self, axis):
+                if as_count(f"A position's {axis}", index, least=0) >= getattr(self, axis):
                     raise LayoutError(f"{rank} is outside {self}, where {axis} is {getattr(self, axis)}.")
             return rank
-        rank = _count("rank", rank, least=0) % self.world_size
+        rank = as_count("rank", rank, least=0) % self.world_size
         stage = rank // (self.world_size // self.pp)
         return Position(stage, rank % self.tp, rank // self.etp % self.ep, rank % self.etp)
 
@@ -108,13 +106,6 @@ def _default_etp(tp: int, ep: int) -> int:
     return 1 if tp % ep else tp // ep
 
 
-def _count(what: str, value: Any, least: int = 1) -> int:
-    with suppress(TypeError):
-        if not isinstance(value, bool) and (count := operator.index(value)) >= least:
-            return count
-    raise LayoutError(f"{what} must be a whole number of at least {least}, not {value!r}.")
-
-
 def _listed(what: str, value: Any) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple | range):
@@ -127,7 +118,7 @@ def _expert_map(given: Any, ep: int) -> ExpertMap:
         # JSON turns a layer's number into a string.
         layers = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in given]
         maps = [_slots(each, ep) for each in given.values()]
-        return {_count("A layer in expert_map", key, 0): each for key, each in zip(layers, maps, strict=True)}
+        return {as_count("A layer in expert_map", key, 0): each for key, each in zip(layers, maps, strict=True)}
     entries = [_listed("Each entry of expert_map", each) for each in _listed("expert_map", given)]
     if any(isinstance(each, list | tuple | range) for entry in entries for each in entry):
         return tuple(_slots(entry, ep) for entry in entries)
@@ -138,11 +129,11 @@ def _slots(given: Any, ep: int) -> Slots:
     ranks = [_listed("Each EP rank's entry in expert_map", ids) for ids in _listed("expert_map", given)]
     if len(ranks) != ep:
         raise LayoutError(f"expert_map lists {len(ranks)} EP ranks, but ep is {ep}. Give one list for each.")
-    return tuple(tuple(_count("An id in expert_map", expert, 0) for expert in ids) for ids in ranks)
+    return tuple(tuple(as_count("An id in expert_map", expert, 0) for expert in ids) for ids in ranks)
 
 
 def _stage_layers(given: Any, pp: int) -> tuple[int, ...]:
-    counts = tuple(_count("A count in stage_layers", each, 0) for each in _listed("stage_layers", given))
+    counts = tuple(as_count("A count in stage_layers", each, 0) for each in _listed("stage_layers", given))
     if len(counts) != pp:
         raise LayoutError(f"stage_layers has {len(counts)} counts, but pp is {pp}. Give one for each stage.")
     return counts

@@ -19,11 +19,10 @@ from shardload.families.names import Kind, role_of
 from shardload.formats.registry import packed_config, with_quantization
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.process import default_rank
-from shardload.ranks.provenance import provenance_of
 from shardload.sharding.layout import Layout, Position
 from shardload.sharding.plan import LoadOptions, Plan, check_layout, plan_position, sharding_spec
-from shardload.sharding.shard import Origin, Report, Shard
-from shardload.sharding.snapshot import Snapshot, is_snapshot
+from shardload.sharding.shard import Origin, Report, Shard, provenance_of
+from shardload.sharding.snapshot import Snapshot
 from shardload.storage.directories import Access
 from shardload.storage.files import local_paths
 
@@ -74,7 +73,7 @@ def load_shard(
 
 def open_for_shards(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint | Snapshot:
     found = discover_files(comm, source, access)
-    return Snapshot(found) if not isinstance(found, Checkpoint) and is_snapshot(found) else open_discovered(found)
+    return Snapshot(found) if not isinstance(found, Checkpoint) and found.is_snapshot else open_discovered(found)
 
 
 def _own_rank(layout: Layout, rank: int | Position | None, comm: Communicator) -> int | Position:

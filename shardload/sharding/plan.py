@@ -15,7 +15,7 @@ from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, lazy, pad
 from shardload.core.memory import collector_paused
 from shardload.core.quantized import QuantizedTensor
-from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.errors import CheckpointError, LayoutError, as_flag, listing
 from shardload.families.blocks import Block
 from shardload.families.experts import Experts
 from shardload.formats.encoding import Grids, unquantized
@@ -23,7 +23,6 @@ from shardload.sharding.layout import Layout, Position
 from shardload.sharding.packed import PackedWeight, check_alike, packed_like, renamed, stack_of
 from shardload.sharding.spec import ShardingSpec, cell_on
 from shardload.sharding.stacking import check_stackable, projections, shard_stacks, stack_as_stored
-from shardload.storage.arguments import as_flag
 from shardload.storage.header import TensorInfo
 
 _MOST_SUGGESTIONS = 6

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from shardload.boxes import Region
@@ -11,10 +12,12 @@ from shardload.core.compile import Copy
 from shardload.core.loader import run_copies
 from shardload.core.memory import allocate
 from shardload.errors import LayoutError, listing
-from shardload.ranks.provenance import Provenance
+from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
 from shardload.sharding.packed import from_packed
 from shardload.sharding.plan import Plan
+from shardload.storage.files import File
+from shardload.storage.memory import ScatteredFile
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,36 @@ class Report:
     """No rank has a place for it."""
     missing: tuple[str, ...] = ()
     """The destination's names that the checkpoint has nothing for. They are left as they were."""
+
+
+class FileCopy(msgspec.Struct, array_like=True, frozen=True, order=True):
+    """One copy of a file, or of a rank's region of a DTensor."""
+
+    name: str
+    region: str
+    size: int
+    stamp: str
+
+
+Provenance = dict[FileCopy, File | None]
+"""Every copy that a shard's bytes may have come from, with its file if the rank that loaded the shard can read it."""
+
+
+def provenance_of(comm: Communicator, files: Mapping[str, File]) -> Provenance:
+    """Record the files of a load that has just read them. All of its ranks must call this."""
+    own: Provenance = {}
+    unseen = set[str]()
+    for name, file in files.items():
+        name = name if len(files) > 1 else "the source"  # A copy of a single file may have another name.
+        if file.visible:
+            own[FileCopy(name, "", file.size, file.stamp())] = file
+            continue
+        unseen.add(name)
+        if isinstance(file, ScatteredFile) and file.local.size:
+            own[FileCopy(name, str(file.region), file.local.size, file.local.stamp())] = file.local
+    wanted = set[str]().union(*comm.gather(unseen, set[str]))
+    offers = comm.gather([copy for copy in own if copy.name in wanted], list[FileCopy]) if wanted else []
+    return {copy: None for offer in offers for copy in offer if copy.name in unseen} | own
 
 
 class Origin(NamedTuple):

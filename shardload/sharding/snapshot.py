@@ -19,9 +19,9 @@ from shardload.families.config import FLOAT_DTYPES
 from shardload.formats.registry import method_of
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.folders import shared_folder
-from shardload.ranks.provenance import OneModel
 from shardload.sharding.layout import Layout, Position
 from shardload.sharding.plan import LoadOptions, Plan
+from shardload.sharding.provenance import OneModel
 from shardload.sharding.shard import Origin, Shard
 from shardload.sharding.snapshot_v1 import VERSION, Manifest, RankEntry, Record, record_of, restore
 from shardload.storage.directories import SNAPSHOT_MANIFEST, is_inside, sha256_of
@@ -67,7 +67,7 @@ def save_among(
             position = positions[comm.rank]
             if shard is not None and _settings(_manifest(shard._origin)) != _settings(manifest):
                 raise LayoutError("A snapshot's shards must have one source, one layout and the same options.")
-            one_model.add(shard._origin.provenance if shard else None)
+            one_model.add(shard._origin.provenance if shard else {})
             if shard is not None and position not in saved and positions.index(position) == comm.rank:
                 own.append(_save(shard, folder))
             saved.update(filter(None, positions))
@@ -134,10 +134,6 @@ def _save(shard: Shard, folder: Path) -> RankEntry:
     file = LocalFile(folder / f"{stem}.safetensors")
     header, record_digest = (hashlib.sha256(each).hexdigest() for each in (*read_headers([file]), record))
     return RankEntry(position, file.name, file.size, sha256_of(file), header, f"{stem}.json", record_digest)
-
-
-def is_snapshot(discovery: FileDiscovery) -> bool:
-    return SNAPSHOT_MANIFEST in discovery.entries
 
 
 class Snapshot:

@@ -15,11 +15,11 @@ import msgspec
 from shardload.errors import CheckpointError
 from shardload.storage.fetching import Fetcher
 from shardload.storage.files import File, LocalFile
-from shardload.storage.switching import is_present
 from shardload.storage.writer import writing
 
 FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".gguf")
 SNAPSHOT_MANIFEST = "shardload-snapshot.json"
+SWITCH = ".shardload-switch"
 SIDE_FOLDERS = ("additional_chat_templates",)
 _WEIGHT_SUFFIXES = (*FOREIGN_SUFFIXES, ".safetensors", ".index.json", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot")
 
@@ -94,10 +94,6 @@ class Directory(ABC):
         self._side_folder = self._side_folder or self._gather_side_files(check)
         return self._side_folder
 
-    @property
-    def local_folder(self) -> Path:
-        return self.side_folder()
-
     def _gather_side_files(self, check: Callable[[], None]) -> Path:
         folder = temporary_folder(self)
         for file in self.side_files(check):
@@ -134,7 +130,9 @@ class LocalDirectory(Directory):
             raise CheckpointError(f"{self.root} cannot be listed: {error.strerror}.") from None
 
     def has(self, name: str) -> bool:
-        return is_present(self.root / name)
+        """Return whether a file exists. A broken link counts, unless an overwrite left it for an absent file."""
+        path = self.root / name
+        return os.path.exists(path) or (not is_switched(path) and os.path.lexists(path))
 
     def file(self, name: str) -> File:
         return LocalFile(self.root / name, name)
@@ -181,6 +179,14 @@ class RemoteDirectory(Directory):
 def is_inside(name: str) -> bool:
     """Return whether a name stays in its folder. Links are not followed, since a Hub cache's lead outside."""
     return not (name.startswith("/") or ".." in PurePosixPath(name.replace("\\", "/")).parts or "\0" in name)
+
+
+def is_switched(path: Path) -> bool:
+    """Return whether `path` is one of the links that `switching.py` makes during an overwrite."""
+    try:
+        return f"{SWITCH}/current/" in os.readlink(path)
+    except (OSError, ValueError):
+        return False
 
 
 def temporary_folder(owner: object) -> Path:

@@ -44,6 +44,10 @@ class File:
     def expect_reads(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Hint that each (offset, count) will be read soon."""
 
+    def stamp(self) -> str:
+        """Return a text that is equal only for the same bytes. It follows later changes to local files and tensors."""
+        return self.sha256 or f"{self.path} {self.version}"
+
     def changed(self, size: int) -> CheckpointError:
         return CheckpointError(
             f"{self.path} has changed since the checkpoint was opened (it had {self.size} bytes and has {size}). "
@@ -64,9 +68,7 @@ class LocalFile(File):
             raise CheckpointError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path} is not a regular file.")
-        # Copying can keep the modification time, but not the change time.
-        version = f"{status.st_ino}/{status.st_mtime_ns}/{status.st_ctime_ns}"
-        super().__init__(name or path.name, str(path), status.st_size, version)
+        super().__init__(name or path.name, str(path), status.st_size, _version_of(status))
         self._device, self._modified_ns = status.st_dev, status.st_mtime_ns
 
     @property
@@ -92,6 +94,17 @@ class LocalFile(File):
             with suppress(OSError), open(self.path, "rb", buffering=0) as file:  # the read itself reports faults
                 for offset, count in ranges:
                     os.posix_fadvise(file.fileno(), offset, count, os.POSIX_FADV_WILLNEED)
+
+    def stamp(self) -> str:
+        try:
+            return self.sha256 or f"{self.version} {_version_of(os.stat(self.path))}"
+        except OSError:
+            return f"{self.path} {self.version} gone"
+
+
+def _version_of(status: os.stat_result) -> str:
+    """Return a local file's version. Copying can keep the modification time, but not the change time."""
+    return f"{status.st_ino}/{status.st_mtime_ns}/{status.st_ctime_ns}"
 
 
 def _fill(descriptor: int, offset: int, buffer: memoryview) -> bool:

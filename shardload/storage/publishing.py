@@ -14,8 +14,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from shardload.errors import LayoutError, listing
-from shardload.storage.arguments import as_destination, as_flag
+from shardload.errors import LayoutError, as_flag, listing, without_secrets
 from shardload.storage.moving import move_in, undo_moves
 from shardload.storage.ownership import superseded
 from shardload.storage.switching import Switch
@@ -37,7 +36,7 @@ class AtomicWrite:
     def __init__(
         self, destination: str | os.PathLike[str], overwrite: bool = False, sources: Iterable[str] = ()
     ) -> None:
-        self.destination, self._overwrite = as_destination(destination), as_flag("overwrite", overwrite)
+        self.destination, self._overwrite = _as_destination(destination), as_flag("overwrite", overwrite)
         self._switch, self._cleanup = Switch(self.destination), ExitStack()
         for source in sources:
             _check_apart(self.destination, source)
@@ -167,3 +166,19 @@ def _check_apart(destination: Path, source: str) -> None:
                 f"The destination {destination} overlaps {source}, which is being read and is never changed. "
                 "Choose a folder apart from it."
             )
+
+
+def _as_destination(destination: object) -> Path:
+    """Return the absolute path of a folder to write, with its links resolved."""
+    name = os.fsdecode(destination) if isinstance(destination, str | os.PathLike) else ""
+    if "://" in name:
+        raise LayoutError(f"`destination` must be a local folder, not {without_secrets(name)}. Write it, then upload.")
+    if not name or "\0" in name:
+        raise LayoutError(f"`destination` must be the path of a folder, not {destination!r}.")
+    try:
+        return Path(os.path.realpath(os.path.expanduser(name)))
+    except FileNotFoundError:
+        raise LayoutError(
+            f"`destination` is {name}, which is relative to a working folder that has been deleted. Give an absolute "
+            "path."
+        ) from None

@@ -14,21 +14,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from shardload.storage.directories import SWITCH, is_switched
 from shardload.storage.trees import files_under, is_folder, make_parent, obstacle, sync
-
-SWITCH = ".shardload-switch"
-
-
-def is_present(path: Path) -> bool:
-    """Return whether `path` exists. A broken link counts, unless it is a switch's link to a file of the other side."""
-    return os.path.exists(path) or (not _is_switched(path) and os.path.lexists(path))
-
-
-def _is_switched(path: Path) -> bool:
-    try:
-        return f"{SWITCH}/current/" in os.readlink(path)
-    except (OSError, ValueError):
-        return False
 
 
 class Switch:
@@ -82,7 +69,7 @@ class Switch:
             return
         side = self._new if self._current.is_symlink() and os.readlink(self._current) == "new" else self._old
         names = [name for name in self._names() if not obstacle(self._destination, name)]
-        for name in (name for name in names if _is_switched(self._destination / name)):
+        for name in (name for name in names if is_switched(self._destination / name)):
             path, kept = self._destination / name, side / name
             if kept.is_symlink():
                 draft = self._root / "restored"

@@ -19,7 +19,7 @@ _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoMod
 def folder_of(checkpoint: Checkpoint) -> Path:
     """A local folder with the config, and with the other side files if this rank can get them."""
     if checkpoint.directory is not None and checkpoint.directory.has(CONFIG):
-        return checkpoint.directory.local_folder
+        return checkpoint.directory.side_folder()
     folder = temporary_folder(checkpoint)
     (folder / CONFIG).write_text(json.dumps(checkpoint.config, default=str))
     return folder
