@@ -79,6 +79,21 @@ def test_conversions_that_are_no_views_are_computed(tmp_path, monkeypatch):
     assert_same_weights(model.state_dict(), saved.state_dict())
 
 
+def test_a_conversion_that_does_not_fit_the_weights_is_a_checkpoint_error(tmp_path, monkeypatch):
+    from transformers.core_model_loading import Interleave, Transpose, WeightConverter
+
+    from shardload.integrations.transformers import conversions
+
+    model, name = tiny_model("llama"), "model.norm.weight"
+    model.model.norm.weight.data = torch.ones(31)
+    source = write(tmp_path, dict(model.state_dict()), **model.config.to_dict())
+    for operation in (Transpose(0, 1), Interleave(0)):
+        converters = [WeightConverter(name, name, [operation])]
+        monkeypatch.setattr(conversions, "get_model_conversion_mapping", lambda model, found=converters: found)
+        with pytest.raises(CheckpointError, match=f"cannot convert {name}"):
+            load_into(model, source)
+
+
 def test_targets_fill_views_and_boxes(moe, kernel):
     checkpoint, arena = open_checkpoint(moe), torch.zeros(2, 50, 70)
     box = (slice(3, 73), slice(41, 91))

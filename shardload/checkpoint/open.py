@@ -83,7 +83,9 @@ def read_checkpoint(folder: Folder, discovery: FileDiscovery) -> Checkpoint:
     """Read a folder's headers and shapes. Every rank must call this, and gets the same weights."""
     comm, method = discovery.comm, method_of(folder.config, folder.modelopt_config)
     files = discovery.require(folder.names)
-    headers = discovery.broadcast(files, lambda own: read_headers(own, comm.check), lambda name: f"the header of {name}")
+    headers = discovery.broadcast(
+        files, lambda own: read_headers(own, comm.check), lambda name: f"the header of {name}"
+    )
     for name, header in headers.items():
         files[name].header_crc = zlib.crc32(header)
     check_tensor_count(folder.source, headers.values())

@@ -10,6 +10,7 @@ import torch
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
 from shardload.integrations.transformers.building import folder_of
+from shardload.ranks.communicator import Communicator
 from shardload.versions import require
 
 _WINDOW_TOKENS = 1024
@@ -19,11 +20,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken
 class Inference:
     """Creating one reads and tokenizes the texts, so that a slip in them is found before the model is loaded."""
 
-    def __init__(self, args: Namespace, checkpoint: Checkpoint) -> None:
+    def __init__(self, args: Namespace, checkpoint: Checkpoint, comm: Communicator) -> None:
         require("transformers", "Running a model for --generate or --perplexity")
         from transformers import AutoTokenizer
 
-        folder = folder_of(checkpoint)
+        folder = folder_of(checkpoint, comm.check)
         # With no files, transformers would make up an empty tokenizer.
         if not any((folder / name).exists() for name in _TOKENIZER_FILES):
             raise CheckpointError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")

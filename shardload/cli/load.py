@@ -16,6 +16,7 @@ from shardload.cli.display import complain, say, show_json
 from shardload.cli.options import access_of, layout_of, options_of
 from shardload.cli.progress import shared_progress
 from shardload.cli.reports import RankReport, Verdict, peak_memory, show_reports
+from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
 from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator, together
@@ -78,14 +79,13 @@ class _Job:
             return self._load_shard(), {}
         # transformers takes seconds to import.
         from shardload.cli.inference import Inference
-        from shardload.integrations.transformers.pretrained import fetch_side_files, load_model
+        from shardload.integrations.transformers.pretrained import load_model
 
         args, checkpoint = self._args, self._checkpoint
-        fetch_side_files(checkpoint, self._comm)
-        inference = Inference(args, checkpoint)
+        inference = Inference(args, checkpoint, self._comm)
         own = self._load_shard() if args.verify or args.save else None
         loader = Loader(self._comm, checkpoint.files, args.exchange, progress=None if own else self._progress)
-        options = (self._options.dtype, self._device, args.packed, args.trust_remote_code)
+        options = (self._options.dtype, resolve_device(self._device), args.packed, args.trust_remote_code)
         model, report, experts = load_model(loader, checkpoint, self.layout, self._start(), *options)
         held = chain(model.parameters(), (each for name, each in model.named_buffers() if name.endswith("_packed")))
         return own or self._describe(report, experts, map(local_tensor, held)), inference.run(model)

@@ -1,4 +1,4 @@
-"""What becomes of every stored weight, and of every name of the destination."""
+"""Accounting for every stored weight, and for every entry of the destination."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,12 +11,12 @@ from shardload.ranks.communicator import Communicator
 
 @dataclass
 class Claims:
-    """One rank's use of a checkpoint."""
+    """The weights that one rank's destination takes from a checkpoint."""
 
     read: set[str] = field(default_factory=set)
     """The weights of which this rank holds some part."""
     placed: set[str] = field(default_factory=set)
-    """Those, and the ones that belong to other ranks' parts of its tensors."""
+    """The weights that make up its tensors, including the parts that only other ranks hold."""
     duplicates: dict[str, str] = field(default_factory=dict)
     """Stored copies of tied weights, each with the one that is loaded."""
     missing: list[str] = field(default_factory=list)
@@ -24,7 +24,7 @@ class Claims:
 
 
 def account(checkpoint: Checkpoint, claims: Claims, comm: Communicator, strict: bool) -> dict[str, Any]:
-    """The report's fields. With `strict`, anything unaccounted for on any rank is an error on all."""
+    """Return the report's fields. With `strict`, anything unaccounted for on any rank raises on all."""
     known = claims.placed | claims.duplicates.keys()
     own = (bytes(name in known for name in checkpoint.weights), claims.missing)
     gathered = comm.gather(own, tuple[bytes, list[str]])

@@ -22,7 +22,7 @@ from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.open import Source, find_folder, read_checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
-from shardload.core.destinations import check_apart, writable
+from shardload.core.destinations import writable
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.loader import run_copies
 from shardload.core.quantized import unchanged
@@ -30,6 +30,7 @@ from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import WHOLE
 from shardload.formats.registry import quantization_config
 from shardload.integrations.filling import check_dtype
+from shardload.integrations.targets import Write, check_writes
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor
 from shardload.ranks.process import thread_share
@@ -84,8 +85,7 @@ class StorageReader(HuggingFaceStorageReader):
         resolved = [(item, planner.resolve_tensor(item).detach()) for item in plan.items]
         copies: list[Copy] = []
         rounded_twice: list[tuple[torch.Tensor, LazyTensor]] = []
-        written: list[tuple[str, torch.Tensor]] = []
-        regions: list[Region] = []
+        writes: list[Write] = []
         for item, tensor in resolved:
             name = item.storage_index.fqn
             entry, (into, region) = self._entries[name], _destination(item, tensor, planner)
@@ -93,19 +93,13 @@ class StorageReader(HuggingFaceStorageReader):
             if weight.encoding.quantized or into.dtype != weight.encoding.codes.dtype:
                 check_dtype(name, weight, into.dtype)
             direct = not weight.encoding.quantized or self.target_dtype in (into.dtype, torch.float32, torch.float64)
-            copy = writable(name, into), entry.region(region)
+            into = writable(name, into)
+            writes.append(Write(name, into, self._checkpoint.weights.get(name), region))
             if into.numel() and direct:
-                copies.append(Copy(*copy))
+                copies.append(Copy(into, entry.region(region)))
             elif into.numel():
-                rounded_twice.append(copy)
-            written.append((name, into))
-            regions.append(region)
-
-        def same_values(first: int, second: int) -> bool:
-            weights = [self._checkpoint.weights.get(written[each][0]) for each in (first, second)]
-            return regions[first] == regions[second] and all(weights) and self._checkpoint._same_values(*weights)  # type: ignore[arg-type]
-
-        check_apart(written, same_values)
+                rounded_twice.append((into, entry.region(region)))
+        check_writes(writes, self._checkpoint)
         run_copies(copies, self.thread_count)
         for into, src in rounded_twice:
             rounded = torch.empty_like(into, dtype=self.target_dtype)
@@ -137,7 +131,7 @@ class StorageReader(HuggingFaceStorageReader):
 
 
 def _entries_of(weight: Weight) -> dict[str, LazyTensor]:
-    """The weight under its own name, and its parts under the names that torch's readers give them."""
+    """Return the weight under its own name, and its parts under the names that torch's readers give them."""
     entries = {part.name: lazy(unchanged(part)) for part in weight.parts.values()}
     entries[weight.name] = whole = lazy(weight)
     if weight.encoding.codes.part == "blocks":
@@ -146,7 +140,7 @@ def _entries_of(weight: Weight) -> dict[str, LazyTensor]:
 
 
 def _with_format(folder: Folder, block_size: int) -> Folder:
-    """torch's quantized reader needs no config: it goes by the names in the index."""
+    """Guess the format from the names in the index if no config gives one, as torch's quantized reader does."""
     if quantization_config(folder.config) or folder.modelopt_config:
         return folder
     mxfp4 = any(name.endswith("_blocks") for name in folder.index or ())
@@ -155,7 +149,10 @@ def _with_format(folder: Folder, block_size: int) -> Folder:
 
 
 def _destination(item: ReadItem, tensor: torch.Tensor, planner: LoadPlanner) -> tuple[torch.Tensor, Region]:
-    """torch plans a strided shard as if it were one box, so a DTensor's own placements are believed instead."""
+    """Return the tensor and the region to read into it.
+
+    A DTensor's region comes from its placements, since torch plans a strided shard as if it were one box.
+    """
     held = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
     if is_dtensor(held) and (local := local_tensor(held)).data_ptr() == tensor.data_ptr():
         return local, local_region(item.dest_index.fqn, held)

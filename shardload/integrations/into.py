@@ -1,4 +1,4 @@
-"""Loading into the caller's own storage."""
+"""`load_into`: filling the caller's own tensors."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -62,6 +62,7 @@ def fill_among(
     strict: bool = True,
     rules: Mapping[str, str] | None = None,
 ) -> Report:
+    """Do the work of `load_into` on ranks that are already connected. `started` is when the call began."""
     comm = loader.comm
     comm.agree({"the checkpoint": [checkpoint.config, len(checkpoint.weights)], "`strict`": strict}, LayoutError)
     work: Filling | Targets

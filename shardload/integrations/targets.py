@@ -1,4 +1,4 @@
-"""Boxes of weights that the caller aims at tensors of its own."""
+"""Loading boxes of weights into tensors that the caller names."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -30,13 +30,32 @@ class Target(NamedTuple):
     into: torch.Tensor | Mapping[str, torch.Tensor]
 
 
+class Write(NamedTuple):
+    """A tensor that will be written, and what it gets."""
+
+    name: str
+    tensor: torch.Tensor
+    weight: Weight | None
+    extent: object
+    """A key that is equal for writes that take the same elements of their weights."""
+
+
+def check_writes(writes: Sequence[Write], checkpoint: Checkpoint) -> None:
+    """Refuse tensors that share memory, unless they are one view and get the same values, as tied weights do."""
+
+    def same_values(first: int, second: int) -> bool:
+        (_, _, one, extent), (_, _, other, other_extent) = writes[first], writes[second]
+        return one is not None and other is not None and extent == other_extent and checkpoint._same_values(one, other)
+
+    check_apart([(each.name, each.tensor) for each in writes], same_values)
+
+
 class Targets:
-    """Creating one changes nothing in the destination."""
+    """Checks a list of `Target`s and turns them into copies. It has the interface of `Filling`."""
 
     def __init__(self, targets: Iterable[Target], checkpoint: Checkpoint) -> None:
         self._copies: list[Copy] = []
-        self._views: list[tuple[str, torch.Tensor]] = []
-        self._sources: list[tuple[Weight, object]] = []
+        self._writes: list[Write] = []
         names = set()
         for target in [targets] if isinstance(targets, Target) or not isinstance(targets, Iterable) else targets:
             if not isinstance(target, Target):
@@ -49,12 +68,7 @@ class Targets:
                 self._add_dense(weight, box, into["weight"] if isinstance(into, Mapping) else into)
             names |= {weight.name} if all(box) else set()
         self.claims = Claims(read=names, placed=names)
-
-        def same_values(first: int, second: int) -> bool:
-            (one, part), (other, other_part) = self._sources[first], self._sources[second]
-            return part == other_part and checkpoint._same_values(one, other)
-
-        check_apart(self._views, same_values)
+        check_writes(self._writes, checkpoint)
 
     def prepare(self, device: torch.device) -> list[Copy]:
         return self._copies
@@ -72,8 +86,7 @@ class Targets:
             )
         check_dtype(f"The tensor for {weight.name}", weight, into.dtype)
         self._copies.append(Copy(into, lazy(weight, tuple((each,) for each in box))))
-        self._views.append((weight.name, into))
-        self._sources.append((weight, box))
+        self._writes.append(Write(weight.name, into, weight, box))
 
     def _add_packed(self, weight: Weight, box: Box, views: Mapping[str, torch.Tensor]) -> None:
         if not weight.encoding.quantized or any(each.step > 1 for each in box):
@@ -94,15 +107,14 @@ class Targets:
         for part, tensor in views.items():
             cut = packed.parts[part]
             into = writable(cut.name, tensor)
-            # Engines and producers disagree on axes of length one, and those change no element's place.
+            # Engines and quantizers disagree on axes of length one, and those change no element's place.
             if (into.squeeze().shape, into.dtype) != (tuple(size for size in cut.shape if size != 1), cut.dtype):
                 raise LayoutError(
                     f"This box of {cut.name} is {cut.shape} {cut.dtype}, but the tensor for it is {tuple(into.shape)} "
                     f"{into.dtype}. Parts are never converted: pass a view of that shape and dtype."
                 )
             parts[part] = into.view(cut.shape)
-            self._views.append((cut.name, into))
-            self._sources.append((weight, (part, _extent_of(weight, part, box))))
+            self._writes.append(Write(cut.name, into, weight, (part, _extent_of(weight, part, box))))
         self._copies.append(
             Copy(QuantizedTensor(weight.name, packed.shape, packed.encoding, parts), lazy(weight, region))
         )

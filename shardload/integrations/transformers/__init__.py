@@ -1,1 +1,1 @@
-"""Building and sharing out transformers' models."""
+"""Building transformers models, and dividing them among ranks."""

@@ -1,14 +1,17 @@
-"""A checkpoint's transformers model, on the meta device."""
+"""Building a checkpoint's transformers model on the meta device, and computing the buffers that are not stored."""
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.errors import CheckpointError
+from shardload.errors import CheckpointError, LayoutError
+from shardload.integrations.entries import StateEntry, materialise
 from shardload.storage.directories import temporary_folder
 from shardload.storage.folder import CONFIG
 from shardload.versions import has_version, release_of, require
@@ -16,24 +19,34 @@ from shardload.versions import has_version, release_of, require
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModel")
 
 
-def folder_of(checkpoint: Checkpoint) -> Path:
-    """A local folder with the config, and with the other side files if this rank can get them."""
+def is_transformers_model(module: object) -> bool:
+    """Return whether this is one of transformers' models, without importing transformers, which takes seconds."""
+    return any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__)
+
+
+def folder_of(checkpoint: Checkpoint, check: Callable[[], None] = lambda: None) -> Path:
+    """Return a local folder with the config, and the other side files if this rank can get them.
+
+    `check` may end a download by raising, as it does when another rank has failed.
+    """
     if checkpoint.directory is not None and checkpoint.directory.has(CONFIG):
-        return checkpoint.directory.side_folder()
+        return checkpoint.directory.side_folder(check)
     folder = temporary_folder(checkpoint)
     (folder / CONFIG).write_text(json.dumps(checkpoint.config, default=str))
     return folder
 
 
-def build_on_meta(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """Unquantized, in `dtype` but for the modules that the model keeps in float32."""
+def build_on_meta(
+    checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool, check: Callable[[], None] = lambda: None
+) -> Any:
+    """Return the model unquantized, in `dtype` except for the modules that it keeps in float32."""
     require("transformers", "from_pretrained")
     require("accelerate", "from_pretrained")
     import transformers
     from accelerate import init_empty_weights
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-    folder, stated = folder_of(checkpoint), checkpoint.config
+    folder, stated = folder_of(checkpoint, check), checkpoint.config
     remote = [name for name in _AUTO_CLASSES if name in (stated.get("auto_map") or {})]
     if not (remote and trust_remote_code) and str(stated.get("model_type")) not in CONFIG_MAPPING:
         advice = "If you trust the code that comes with it, pass trust_remote_code=True" if remote else "Use load_into"
@@ -91,3 +104,32 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(pattern.search(name) for pattern in patterns):
             tensor.data = tensor.data.float()
+
+
+def recompute_buffers(model: nn.Module, entries: list[StateEntry], device: torch.device) -> None:
+    """Compute buffers such as rotary frequencies, with the initialiser of the nearest model above each.
+
+    Call this before loading, since an initialiser may also write weights.
+    """
+    materialise([[entry] for entry in entries], device)
+    floats = [entry for entry in entries if entry.tensor.is_floating_point()]
+    for entry in floats:
+        entry.tensor.fill_(torch.nan)
+    holders = {id(entry.holder) for entry in entries}
+
+    def visit(module: nn.Module, owner: Any) -> None:
+        owner = module if is_transformers_model(module) else owner
+        if id(module._buffers) in holders:
+            owner._init_weights(module)
+        for child in module.children():
+            visit(child, owner)
+
+    if entries:
+        with torch.no_grad():
+            visit(model, model)
+    for entry in floats:
+        if entry.tensor.isnan().any():
+            raise LayoutError(
+                f"{entry.name} is a buffer on the meta device that is neither stored nor recomputed by the model. "
+                "Build the model with accelerate's init_empty_weights(include_buffers=False)."
+            )

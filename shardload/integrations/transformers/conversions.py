@@ -1,4 +1,4 @@
-"""transformers' own key conversions, run on descriptions of weights rather than on their values."""
+"""Running transformers' own weight conversions on lazy tensors, so that each rank reads only its part."""
 
 import copy
 import re
@@ -28,11 +28,11 @@ from transformers.core_model_loading import (
 from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, NotAView, cat, interleave, lazy
 from shardload.errors import CheckpointError, listing
-from shardload.integrations.matching import Computed, Recipe
+from shardload.integrations.matching import Computed, Value
 
 
 class _InterleaveAsView(ConversionOps):  # type: ignore[misc]
-    """transformers interleaves by reshaping, which a `LazyTensor` cannot follow."""
+    """Replaces transformers' `Interleave`, which reshapes, as a `LazyTensor` cannot."""
 
     def __init__(self, original: Any) -> None:
         self.dim, self.inverse = original.dim, original.inverse
@@ -40,6 +40,8 @@ class _InterleaveAsView(ConversionOps):  # type: ignore[misc]
     def convert(self, input_dict: dict[str, Any], target_patterns: list[str], **_: Any) -> dict[str, LazyTensor]:
         (value,) = input_dict.values()
         whole: LazyTensor = value[0] if isinstance(value, list) else value
+        if whole.shape[self.dim] % 2:
+            raise ValueError(f"{whole} has no pairs to interleave along axis {self.dim}.")
         if self.inverse:
             return {target_patterns[0]: interleave(whole.chunk(2, self.dim), self.dim)}
         halves = [whole.take(self.dim, range(first, whole.shape[self.dim], 2)) for first in (0, 1)]
@@ -63,15 +65,15 @@ class _Conversion:
         results = converter.convert(self.name, model=self.model, config=self.model.config)
         return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
 
-    def recipes(self) -> Mapping[str, Recipe]:
-        views = [_InterleaveAsView(each) if type(each) is Interleave else each for each in self.converter.operations]
-        # A conversion that is more than views, such as one that permutes heads, runs on real values.
-        with suppress(NotAView):
-            results = self.run(lazy, views)
-            if all(isinstance(each, LazyTensor) for each in results.values()):
-                return results
+    def values(self) -> Mapping[str, Value]:
+        """Return each result as a lazy tensor, or as a `Computed` if it needs real values, as permuted heads do."""
         weights = [weight for _, weight in self.inputs]
+        views = [_InterleaveAsView(each) if type(each) is Interleave else each for each in self.converter.operations]
         try:
+            with suppress(NotAView):
+                results = self.run(lazy, views)
+                if all(isinstance(each, LazyTensor) for each in results.values()):
+                    return results
             shapes = self.run(lambda weight: torch.empty(weight.shape, device="meta"))
         except Exception as error:
             names = listing((weight.name for weight in weights), 3)
@@ -85,7 +87,7 @@ class _Conversion:
 
 
 class Conversions:
-    """How a transformers model names, and rearranges, what checkpoints store."""
+    """Renames and rearranges stored weights as a transformers model does when it loads them."""
 
     def __init__(self, model: Any, names: Iterable[str]) -> None:
         self._model, self._names = model, dict.fromkeys(names, True)
@@ -101,7 +103,7 @@ class Conversions:
     def ignores(self, stored: str) -> bool:
         return any(pattern.search(name) for name in (stored, self.renamed(stored)) for pattern in self._ignored)
 
-    def recipes(self, weights: Iterable[Weight]) -> Iterable[tuple[str, Recipe]]:
+    def values(self, weights: Iterable[Weight]) -> Iterable[tuple[str, Value]]:
         conversions: dict[str, _Conversion] = {}
         for weight in sorted(weights, key=lambda weight: dot_natural_key(weight.name)):
             name, pattern = self._route(weight.name)
@@ -111,10 +113,10 @@ class Conversions:
                 conversion = _Conversion(self._model, name, self._by_pattern[pattern], [])
                 conversions.setdefault(name, conversion).inputs.append((pattern, weight))
         for conversion in conversions.values():
-            yield from conversion.recipes().items()
+            yield from conversion.values().items()
 
     def guesses_axes(self, stored: str) -> bool:
-        """Whether it would transpose this weight only if the shapes differ, which misreads square ones."""
+        """Return whether transformers transposes this weight only if the shapes differ, which misreads a square one."""
         pattern = self._route(stored)[1]
         operations = [] if pattern is None else self._by_pattern[pattern].operations
         return any(getattr(each, "check_dims", False) for each in operations)

@@ -1,4 +1,4 @@
-"""The experts module that keeps its weights packed, and decodes only those that a batch is routed to."""
+"""An experts module that keeps its weights packed, and decodes only those that a batch is routed to."""
 
 import math
 import threading
@@ -15,7 +15,7 @@ from shardload.core.memory import allocate
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.run import Runner
 from shardload.formats.encoding import WHOLE, densely_packed, stored_shapes
-from shardload.integrations.slots import Keeper
+from shardload.integrations.entries import PackedModule
 from shardload.integrations.transformers.sharded_experts import ShardedExperts
 from shardload.kernels.jobs import STAGING_SLACK
 from shardload.storage.files import File
@@ -26,12 +26,12 @@ _UNPLACED = File("", "", 0)
 
 
 class Scratch:
-    """One dense matrix, which all of a model's packed experts take turns to use."""
+    """A buffer for one decoded matrix, which all of a model's packed experts use in turn."""
 
     def __init__(self, elements: int = 0) -> None:
         self.elements, self.lock = elements, threading.Lock()
         self.runners: dict[tuple[int, str, int], tuple[int, Runner]] = {}
-        """By module, stack and slot: the address of the packed bytes, and what decodes them into the buffer."""
+        """For each module, stack and slot, the address of its packed bytes and the runner that decodes them."""
         self._buffer = torch.empty(0, device="meta")
 
     def buffer(self, like: torch.Tensor) -> torch.Tensor:
@@ -45,18 +45,18 @@ class Scratch:
         return Scratch, (self.elements,)
 
 
-class PackedExperts(ShardedExperts, Keeper):
-    """Each stack is a buffer of bytes, `<stack>_packed`, in which groups that a cut splits are kept whole."""
+class PackedExperts(ShardedExperts, PackedModule):
+    """Keeps each stack in a buffer of bytes, `<stack>_packed`. Groups that a cut splits are kept whole."""
 
     def __init__(self, scratch: Scratch, *sharing: Any) -> None:
         super().__init__(*sharing)
         self._scratch = scratch
         self._matrices: dict[str, list[LazyTensor]] = {}
-        """For each stack and slot. The offsets of their sources' parts are in the stack's buffer."""
-        self.stand_ins = {name: self._parameters.pop(name) for name in (self._inner, "down_proj")}  # type: ignore[misc]
-        scratch.elements = max(scratch.elements, *(math.prod(each.shape[1:]) for each in self.stand_ins.values()))
+        """Each stack's matrices, by slot. Their sources' offsets count from the start of the stack's buffer."""
+        self.placeholders = {name: self._parameters.pop(name) for name in (self._inner, "down_proj")}  # type: ignore[misc]
+        scratch.elements = max(scratch.elements, *(math.prod(each.shape[1:]) for each in self.placeholders.values()))
 
-    def keep(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
+    def allocate_packed(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
         experts, kept, end = whole.region(((range(whole.shape[0]),), *self.slices[key][1][1:])).unbind(), {}, 0
         self._matrices[key] = []
         for matrix in (experts[expert] for expert in self.slots):
@@ -100,7 +100,7 @@ class PackedExperts(ShardedExperts, Keeper):
 
 
 def _widened(weight: QuantizedTensor, box: Box) -> Region:
-    """The least region around a box that splits no group or block."""
+    """Return the smallest region around a box that splits no group or block."""
     encoding = weight.encoding
     units = [1 if size == WHOLE else size for size in encoding.oriented(encoding.cell)]
     if encoding.indexed_axis is not None:

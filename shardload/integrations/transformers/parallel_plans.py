@@ -6,6 +6,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardload.errors import LayoutError
+from shardload.ranks.communicator import Communicator
 from shardload.ranks.meshes import mesh_of
 from shardload.sharding.layout import Layout
 from shardload.versions import has_version, require
@@ -51,9 +52,9 @@ def attach_meshes(model: Any, dense: DeviceMesh, sparse: DeviceMesh, layout: Lay
     model._is_distributed_loading_by_transformers = True  # tells its Trainer not to wrap the model again
 
 
-def attach_head_mesh(model: Any, device: torch.device, heads: int, tp: int) -> None:
+def attach_head_mesh(model: Any, comm: Communicator, device: torch.device, heads: int, tp: int) -> None:
     """Record the mesh on which adjacent ranks repeat each of that many KV heads."""
-    units = mesh_of(device, tp=heads, unit_replicate=tp // heads)
+    units = mesh_of(comm, device, tp=heads, unit_replicate=tp // heads)
     model._mesh_manager._unit_meshes[heads] = units["tp", "unit_replicate"]
 
 

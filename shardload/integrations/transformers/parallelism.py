@@ -1,4 +1,4 @@
-"""Sharing out a transformers model that is still on the meta device."""
+"""Dividing a transformers model among ranks while it is still on the meta device."""
 
 import dataclasses
 import re
@@ -18,7 +18,7 @@ from shardload.integrations.transformers import parallel_plans as plans
 from shardload.integrations.transformers.packed_experts import PackedExperts, Scratch
 from shardload.integrations.transformers.pipeline import check_pipeline, make_pipeline
 from shardload.integrations.transformers.sharded_experts import ShardedExperts, check_replaceable, is_experts_module
-from shardload.ranks.communicator import Group
+from shardload.ranks.communicator import Communicator, Group
 from shardload.ranks.meshes import mesh_of
 from shardload.sharding.layout import Layout
 from shardload.sharding.spec import ShardingSpec
@@ -26,7 +26,10 @@ from shardload.versions import has_version, require
 
 
 class Parallelism:
-    """Creating one refuses a layout that the model cannot run, and involves no other rank. `apply` involves all."""
+    """Applies a layout to a model.
+
+    Creating it refuses a layout that the model cannot run, and involves no other rank. All ranks must call `apply`.
+    """
 
     def __init__(self, model: Any, checkpoint: Checkpoint, layout: Layout, rank: int, packed: bool) -> None:
         self._model, self._layout, self._position = model, layout, layout.position(rank)
@@ -70,15 +73,15 @@ class Parallelism:
     def keeps_packed(self) -> bool:
         return any(each.name in self._packed for each in self._replaced.values())
 
-    def apply(self, device: torch.device) -> None:
+    def apply(self, comm: Communicator, device: torch.device) -> None:
         model, layout = self._model, self._layout
         if layout.world_size == 1:
             return self._replace_experts(None)
-        dense = mesh_of(device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
-        sparse = mesh_of(device, ep=layout.ep * layout.etp)
+        dense = mesh_of(comm, device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
+        sparse = mesh_of(comm, device, ep=layout.ep * layout.etp)
         plans.attach_meshes(model, dense, sparse, layout, self._natively_parallel)
         for heads in sorted(set(self._repeated_heads.values())):
-            plans.attach_head_mesh(model, device, heads, layout.tp)
+            plans.attach_head_mesh(model, comm, device, heads, layout.tp)
         for name, heads in self._repeated_heads.items():
             model.get_submodule(name).num_key_value_groups //= layout.tp // heads
         self._replace_experts(sparse.get_group("ep") if layout.ep * layout.etp > 1 else None)
@@ -105,7 +108,7 @@ class Parallelism:
             self._model.set_submodule(name, ours.train(self._model.training))
 
     def _stored_experts(self, checkpoint: Checkpoint) -> dict[str, Experts]:
-        """For each of the model's experts modules, the checkpoint's of the same layer."""
+        """Return the checkpoint's experts for each of the model's experts modules, matched by layer."""
         (blocks,) = ShardingSpec(checkpoint, dataclasses.replace(self._layout, tp=1, pp=1, stage_layers=None)).stages
         roles = ((each, each.weights[0].role) for each in blocks if isinstance(each, Experts))
         by_layer = {role.layer: each for each, role in roles if not role.mtp}
@@ -122,6 +125,7 @@ class Parallelism:
         return {name: by_layer[layer] for name, layer in layers.items()}
 
     def _tensor_plan(self) -> dict[str, str]:
+        """Return transformers' tensor-parallel plan, without the towers and the routed experts."""
         model, tp = self._model, self._layout.tp
         plans.check_tensor_plan(model.config)
         language_model = _language_prefixes(model)
@@ -145,7 +149,7 @@ class Parallelism:
         return plan
 
     def _repeat_kv_heads(self, name: str, attention: Any, kv_heads: int, plan: dict[str, str]) -> None:
-        """transformers' plan would cut inside a head. Its style for whole units gives adjacent ranks the same one."""
+        """Give adjacent ranks the same KV head, where transformers' plan would cut inside one."""
         projections = [key for key in plan if re.match(rf"{re.escape(name)}\.[kv]_proj(\.|$)", key)]
         if {plan[key] for key in projections} - {"colwise"} or not projections:
             return
@@ -160,7 +164,7 @@ class Parallelism:
 
 
 def _language_prefixes(model: Any) -> tuple[str, ...]:
-    """Towers stay whole, so that their head counts never make a layout impossible."""
+    """Return the modules to cut. Towers stay whole, so that their head counts never make a layout impossible."""
     if model.config.get_text_config() is model.config:
         return ("",)
     parts = (model.get_decoder(), model.get_output_embeddings())
@@ -179,7 +183,7 @@ def _head_counts(attention: Any, model: Any) -> tuple[int, int]:
 
 
 def _untie_on_meta(model: Any) -> None:
-    """transformers' TP sees a shared parameter under one name only. Loading ties them again."""
+    """Untie shared parameters, since transformers cuts each under one name only. Loading ties them again."""
     seen = set()
     for module in model.modules():
         for key, parameter in list(module.named_parameters(recurse=False)):
@@ -189,7 +193,7 @@ def _untie_on_meta(model: Any) -> None:
 
 
 def _refuse_other_cuts(checkpoint: Checkpoint, layout: Layout) -> None:
-    """Outside the routed experts, transformers' plan decides the cuts."""
+    """Refuse options that transformers' plan cannot follow. It decides all cuts outside the routed experts."""
     if layout.vocab_multiple not in (None, 1) or set(CUTS) & set((layout.rules or {}).values()):
         raise LayoutError(
             "from_pretrained follows transformers' tensor-parallel plan, which takes neither vocab_multiple nor "

@@ -1,4 +1,4 @@
-"""transformers' pipeline parallelism, for the models that it runs rightly."""
+"""Pipeline parallelism through transformers, for the models that it is known to run correctly."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from shardload.versions import require
 
 
 def check_pipeline(model: Any, layout: Layout) -> None:
-    """A stage gets nothing but hidden states, and a model that passes on more would be silently wrong."""
+    """Refuse a pipeline that would be silently wrong. A stage gets only hidden states, and some models need more."""
     config = model.config
     pipelined = [name for name, family in FAMILIES.items() if family.pipelined]
     if config.model_type not in pipelined or not hasattr(model, "lm_head") or model.is_remote_code():

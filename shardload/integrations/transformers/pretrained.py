@@ -1,9 +1,9 @@
-"""A transformers model that runs, shared out over the default group."""
+"""`from_pretrained`: a transformers model that is ready to run, divided among the ranks of the default group."""
 
 import dataclasses
 import time
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,19 +15,13 @@ from shardload.errors import LayoutError
 from shardload.families.names import is_activation_scale
 from shardload.formats.registry import quantizes_activations
 from shardload.integrations.into import fill_among
-from shardload.ranks.communicator import Communicator, Timeout, seconds_in, together
-from shardload.ranks.meshes import meshes_among
+from shardload.integrations.transformers.building import build_on_meta
+from shardload.integrations.transformers.parallelism import Parallelism
+from shardload.ranks.communicator import Timeout, seconds_in, together
 from shardload.ranks.process import default_group, join_launched_job, rank_device
 from shardload.sharding.layout import Layout
 from shardload.sharding.plan import check_job_size, check_layout
 from shardload.sharding.shard import Report
-from shardload.storage.folder import CONFIG
-
-
-class Loaded(NamedTuple):
-    model: Any
-    report: Report
-    experts: dict[str, tuple[int, ...]]
 
 
 def from_pretrained(
@@ -60,7 +54,7 @@ def from_pretrained(
         layout, device = check_layout(layout), _select_device(device)
         checkpoint = open_among(comm, source)
         loader = Loader(comm, checkpoint.files)
-        return load_model(loader, checkpoint, layout, started, dtype, device, packed, trust_remote_code).model
+        return load_model(loader, checkpoint, layout, started, dtype, device, packed, trust_remote_code)[0]
 
 
 def load_model(
@@ -69,37 +63,32 @@ def load_model(
     layout: Layout,
     started: float,
     dtype: torch.dtype | None,
-    device: Device,
+    device: torch.device,
     packed: bool,
     trust_remote_code: bool,
-) -> Loaded:
-    # These need transformers. They are imported within the call, so that all ranks hear if one lacks it.
-    from shardload.integrations.transformers.building import build_on_meta
-    from shardload.integrations.transformers.parallelism import Parallelism
-
-    where, dtype = _select_device(device), checkpoint._resolve_dtype(dtype)
-    fetch_side_files(checkpoint, loader.comm)
-    comm, model = loader.comm, build_on_meta(checkpoint, dtype, trust_remote_code)
+) -> tuple[Any, Report, dict[str, tuple[int, ...]]]:
+    """Build, divide and fill the model. Return it, the report, and this rank's expert ids in each experts module."""
+    comm, dtype = loader.comm, checkpoint._resolve_dtype(dtype)
+    model = build_on_meta(checkpoint, dtype, trust_remote_code, comm.check)
     parallelism = Parallelism(model, checkpoint, layout, comm.rank, packed)
     check_job_size(None, layout, comm.size)
     comm.agree({"the layout": dataclasses.astuple(layout), "the dtype": dtype, "`packed`": packed}, LayoutError)
-    with meshes_among(comm):
-        parallelism.apply(where)
-    report = fill_among(loader, model, checkpoint, started, where, rules=layout.rules)
+    parallelism.apply(comm, device)
+    report = fill_among(loader, model, checkpoint, started, device, rules=layout.rules)
     if parallelism.keeps_packed:
         model.requires_grad_(False)
         model.save_pretrained = _refuse_to_save
     elif packed and comm.rank == 0:
         warnings.warn(f"{checkpoint.source} has no quantized routed experts, so nothing stays packed.", stacklevel=3)
     if trust_remote_code:
-        model.to(where)  # its buffers were built on the CPU
+        model.to(device)  # its buffers were built on the CPU
     if comm.rank == 0 and (quantizes_activations(checkpoint.config) or any(map(is_activation_scale, report.skipped))):
         warnings.warn(
             f"{checkpoint.source} also quantizes activations or the KV cache, and this model will not: it computes "
             "on decoded weights, so its outputs differ slightly from those of an engine that does.",
             stacklevel=3,
         )
-    return Loaded(model, report, parallelism.experts)
+    return model, report, parallelism.experts
 
 
 def _select_device(device: Device) -> torch.device:
@@ -108,12 +97,6 @@ def _select_device(device: Device) -> torch.device:
     if where.type != "cpu":
         torch.accelerator.set_device_index(where)
     return where
-
-
-def fetch_side_files(checkpoint: Checkpoint, comm: Communicator) -> None:
-    """Download the config and tokenizer now, while another rank's failure can still end the wait."""
-    if checkpoint.directory is not None and checkpoint.directory.has(CONFIG):
-        checkpoint.directory.side_folder(comm.check)
 
 
 def _refuse_to_save(*args: object, **options: object) -> None:

@@ -1,4 +1,4 @@
-"""The experts module for the layouts that transformers has none for: cut, uneven or mapped experts."""
+"""An experts module for the layouts that transformers lacks: experts that are cut, uneven or placed by a map."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from shardload.boxes import Region, joined, narrowed, region_shape, runs_of, who
 from shardload.errors import LayoutError
 from shardload.families.experts import Experts
 from shardload.families.table import FAMILIES
-from shardload.integrations.slots import Sliced
+from shardload.integrations.entries import SlicedModule
 from shardload.integrations.transformers.parallel_plans import EXPERT_PARALLELISM
 from shardload.ranks.communicator import Group
 from shardload.ranks.meshes import FanIn, FanOut
@@ -36,7 +36,7 @@ def check_replaceable(name: str, module: nn.Module) -> None:
         )
 
 
-class ShardedExperts(Sliced):
+class ShardedExperts(SlicedModule):
     """This rank's slots and width of a transformers experts module, whose names and orientation it keeps.
 
     Every rank of `group` sees all tokens, computes its part, and gets the sum.
@@ -78,12 +78,12 @@ class ShardedExperts(Sliced):
         terms = tokens.new_zeros(*top_k_index.shape, tokens.shape[-1], dtype=dtype)
         for slot in self._slots_to_run(top_k_index):
             turn, copies = self._turns[slot]
-            rows, choices = (each[turn::copies] for each in torch.where(top_k_index == self.slots[slot]))
-            terms[rows, choices] = (self._expert(slot, tokens[rows]) * weights[rows, choices, None]).to(dtype)
+            rows, picks = (each[turn::copies] for each in torch.where(top_k_index == self.slots[slot]))
+            terms[rows, picks] = (self._expert(slot, tokens[rows]) * weights[rows, picks, None]).to(dtype)
         return self._fan_in(_zeros_after(tokens, weights) + terms.sum(1, dtype=torch.float32)).to(hidden_states.dtype)
 
     def _forward_unrouted(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        """Llama 4 passes every token once for each expert, scaled by its score, and sums the outputs."""
+        """Run Llama 4's form, which passes every token once for each expert, scaled by its score."""
         (inputs,) = self._fan_out(hidden_states.view(self.num_experts, -1, hidden_states.shape[-1]))
         total = _zeros_after(inputs[0])
         for slot in self._slots_to_run(inputs.flatten(1).any(1).nonzero()):
@@ -99,7 +99,7 @@ class ShardedExperts(Sliced):
         return partial if self.group is None else FanIn.apply(self.group, partial)
 
     def _slots_to_run(self, routed: torch.Tensor) -> Iterable[int]:
-        """All of them, so that every parameter gets a gradient."""
+        """Return all slots, so that every parameter gets a gradient."""
         return range(len(self.slots))
 
     def _matrix(self, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
@@ -116,6 +116,7 @@ class ShardedExperts(Sliced):
         return product + bias[slot] if with_bias and bias is not None else product
 
     def _region(self, name: str, shape: tuple[int, ...], width: int, cut: range) -> Region:
+        """Return this rank's region of a stack: its slots, and `cut` of each expert's width."""
         region = narrowed(whole(shape), 0, runs_of(self.slots))
         outputs, inputs = (2, 1) if self.is_transposed else (1, 2)
         if name.startswith("down"):
@@ -139,5 +140,5 @@ def _activation(original: Any, gated: bool) -> Any:
 
 
 def _zeros_after(tokens: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-    """Zeros that depend on the inputs, so that a rank with no expert still joins the backward pass."""
+    """Return zeros that depend on the inputs, so that a rank with no expert still joins the backward pass."""
     return torch.zeros_like(tokens, dtype=torch.float32) + sum(each[:0].sum() for each in (tokens, *others))

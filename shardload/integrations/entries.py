@@ -1,4 +1,4 @@
-"""The tensors of a module or a state dict that a checkpoint should fill."""
+"""The entries of a module or a state dict that a checkpoint should fill, and memory for those on the meta device."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -25,28 +25,28 @@ from shardload.ranks.dtensors import (
 )
 
 
-class Keeper(ABC):
-    """A module that stores some weights its own way. Meta tensors stand in for them."""
+class PackedModule(ABC):
+    """A module that keeps some weights packed. It lists them as meta tensors in `placeholders`."""
 
-    stand_ins: dict[str, torch.Tensor]
+    placeholders: dict[str, torch.Tensor]
 
     @abstractmethod
-    def keep(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
-        """Make room for one of them, and say what fills it."""
+    def allocate_packed(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
+        """Allocate this rank's part of the weight `key`, and return the copies that fill it."""
 
 
 @dataclass
-class Slot:
-    """One name of the destination."""
+class StateEntry:
+    """A parameter or buffer of the destination, under one of its names."""
 
     name: str
     holder: Mapping[str, Any]
     key: str
     shape: Shape
-    """Of the whole, of which this rank may hold a part."""
+    """The shape of the whole tensor, of which this rank holds `region`."""
     region: Region
     persistent: bool = True
-    keeper: Keeper | None = None
+    packed_in: PackedModule | None = None
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -58,13 +58,13 @@ class Slot:
 
     @property
     def identity(self) -> object:
-        """Equal for names that are tied."""
+        """A key that is equal for entries that are tied."""
         local = self.local
         return (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), local.dtype, self.region)
 
 
-class Sliced(nn.Module):
-    """A module whose plain parameters are parts of larger ones."""
+class SlicedModule(nn.Module):
+    """A module whose plain parameters are slices. `slices` has the whole shape and the region of each."""
 
     slices: dict[str, tuple[Shape, Region]]
 
@@ -75,41 +75,41 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def slots_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, Slot]:
+def entries_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, StateEntry]:
     if isinstance(destination, Mapping):
         tensors = [key for key, each in destination.items() if isinstance(each, torch.Tensor)]
         if strays := [key for key in tensors if not isinstance(key, str)]:
             raise LayoutError(f"The keys of `destination` must be the names of weights, not {strays[0]!r}.")
-        return {slot.name: slot for slot in (_slot(key, destination, key) for key in tensors)}
+        return {entry.name: entry for entry in (_entry(key, destination, key) for key in tensors)}
     # After a forward pass FSDP may show gathered copies, and writing those would be lost.
     for module in fsdp_modules(destination):
         module.reshard()
-    slots = {}
+    entries = {}
     for path, module in destination.named_modules(remove_duplicate=False):
-        stand_ins = module.stand_ins if isinstance(module, Keeper) else {}
-        for holder in (module._parameters, module._buffers, stand_ins):
+        placeholders = module.placeholders if isinstance(module, PackedModule) else {}
+        for holder in (module._parameters, module._buffers, placeholders):
             for key in (key for key, each in holder.items() if each is not None):
-                slot = _slot(f"{path}.{key}".lstrip("."), holder, key)
-                slot.persistent = key not in module._non_persistent_buffers_set
-                slot.keeper = module if isinstance(module, Keeper) and holder is stand_ins else None
-                if isinstance(module, Sliced) and key in module.slices:
-                    slot.shape, slot.region = module.slices[key]
-                slots[slot.name] = slot
-    return slots
+                entry = _entry(f"{path}.{key}".lstrip("."), holder, key)
+                entry.persistent = key not in module._non_persistent_buffers_set
+                entry.packed_in = module if isinstance(module, PackedModule) and holder is placeholders else None
+                if isinstance(module, SlicedModule) and key in module.slices:
+                    entry.shape, entry.region = module.slices[key]
+                entries[entry.name] = entry
+    return entries
 
 
-def _slot(name: str, holder: Mapping[str, Any], key: str) -> Slot:
+def _entry(name: str, holder: Mapping[str, Any], key: str) -> StateEntry:
     tensor = holder[key]
     if is_partial(tensor):
         raise LayoutError(f"{name} is a DTensor with a Partial placement, which holds no values of its own.")
     if tensor.is_meta and not isinstance(holder, MutableMapping):
         raise LayoutError(f"{name} is on the meta device, and its mapping is read-only. Pass a dict or the module.")
-    return Slot(unwrapped_name(name), holder, key, tuple(tensor.shape), local_region(name, tensor))
+    return StateEntry(unwrapped_name(name), holder, key, tuple(tensor.shape), local_region(name, tensor))
 
 
-def materialise(groups: list[list[Slot]], device: torch.device) -> None:
-    """Give each group of meta slots one new, uninitialised tensor. A DTensor goes to its mesh's device."""
-    by_device: dict[torch.device, list[list[Slot]]] = {}
+def materialise(groups: list[list[StateEntry]], device: torch.device) -> None:
+    """Give each group of meta entries one new, uninitialised tensor. A DTensor goes to its mesh's device."""
+    by_device: dict[torch.device, list[list[StateEntry]]] = {}
     for group in groups:
         tensor: Any = group[0].tensor
         on_mesh = is_dtensor(tensor) and tensor.device_mesh.device_type != device.type
@@ -122,8 +122,8 @@ def materialise(groups: list[list[Slot]], device: torch.device) -> None:
             if isinstance(old, nn.Parameter):
                 new = nn.Parameter(new, requires_grad=old.requires_grad)
             vars(new).update(vars(old))  # engines hang their own attributes on parameters
-            for slot in group:
-                slot.holder[slot.key] = new  # type: ignore[index]
+            for entry in group:
+                entry.holder[entry.key] = new  # type: ignore[index]
 
 
 def adopt_new_parameters(destination: nn.Module) -> None:
