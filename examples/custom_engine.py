@@ -24,7 +24,7 @@ class Layer(nn.Module):
         self.w2 = nn.Parameter(torch.empty(len(experts), width, hidden))
 
     def targets(self, prefix: str) -> Iterator[Target]:
-        """Each stored weight is (out, in), and goes into a view of that shape."""
+        """Yield a view for each stored weight, in the stored shape, (out, in)."""
         for name, rows in zip("qkv", self.qkv_proj.split(self.qkv_sizes), strict=True):
             yield Target(f"{prefix}.self_attn.{name}_proj.weight", None, rows)
         for slot, expert in enumerate(self.experts):

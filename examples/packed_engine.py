@@ -14,7 +14,7 @@ from shardload import Target
 
 
 class PackedExperts(nn.Module):
-    """As serving engines hold them: gate and up are one tensor, `w13`, and each part has a stack of its own."""
+    """Holds experts as serving engines do: gate and up are one tensor, `w13`, and each part has its own stack."""
 
     def __init__(self, config: dict, experts: range) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ def weight_only_scheme(bits: int, group_size: int, symmetric: bool = True) -> Qu
 
 
 def quantize(weight: torch.Tensor, scheme: QuantizationScheme) -> dict[str, torch.Tensor]:
-    """An (out, in) weight as `weight_packed`, `weight_scale`, `weight_shape` and maybe a zero point."""
+    """Return an (out, in) weight's `weight_packed`, `weight_scale`, `weight_shape` and any zero point."""
     groups = weight.unflatten(-1, (-1, scheme.weights.group_size))
     scale, zero_point = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
     state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero_point}
@@ -32,7 +32,7 @@ def save_quantized(
     weights: Iterable[tuple[str, torch.Tensor]],
     scheme: QuantizationScheme,
 ) -> None:
-    """Projections are quantized. Embeddings, heads, routers and norms are kept as they are."""
+    """Save a checkpoint with quantized projections. Embeddings, heads, routers and norms stay as they are."""
     tensors, ignore = {}, ["lm_head"]
     for name, weight in weights:
         module = name.removesuffix(".weight")

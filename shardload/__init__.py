@@ -6,69 +6,52 @@ from typing import TYPE_CHECKING, Any
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError
 
 if TYPE_CHECKING:
-    from shardload.checkpoint.checkpoint import Checkpoint
-    from shardload.checkpoint.open import open_checkpoint
-    from shardload.checkpoint.state_dicts import resolve_shapes
-    from shardload.checkpoint.tensors import from_tensors
-    from shardload.exporting.export import export_checkpoint
-    from shardload.integrations.dcp import StorageReader
-    from shardload.integrations.into import load_into
-    from shardload.integrations.targets import Target
-    from shardload.integrations.transformers.pretrained import from_pretrained
-    from shardload.sharding.layout import Layout, Position
-    from shardload.sharding.load import load_shard
-    from shardload.sharding.plan import Plan, plan_shard
-    from shardload.sharding.shard import Report, Shard
-    from shardload.sharding.snapshot import save_snapshot
+    from shardload.checkpoint.checkpoint import Checkpoint as Checkpoint
+    from shardload.checkpoint.open import open_checkpoint as open_checkpoint
+    from shardload.checkpoint.state_dicts import resolve_shapes as resolve_shapes
+    from shardload.checkpoint.tensors import from_tensors as from_tensors
+    from shardload.exporting.export import export_checkpoint as export_checkpoint
+    from shardload.integrations.dcp import StorageReader as StorageReader
+    from shardload.integrations.into import load_into as load_into
+    from shardload.integrations.targets import Target as Target
+    from shardload.integrations.transformers.pretrained import from_pretrained as from_pretrained
+    from shardload.sharding.layout import Layout as Layout
+    from shardload.sharding.layout import Position as Position
+    from shardload.sharding.load import load_shard as load_shard
+    from shardload.sharding.plan import Plan as Plan
+    from shardload.sharding.plan import plan_shard as plan_shard
+    from shardload.sharding.shard import Report as Report
+    from shardload.sharding.shard import Shard as Shard
+    from shardload.sharding.snapshot import save_snapshot as save_snapshot
 
-__all__ = [
-    "Checkpoint",
-    "CheckpointError",
-    "Layout",
-    "LayoutError",
-    "Plan",
-    "Position",
-    "RankError",
-    "Report",
-    "Shard",
-    "ShardloadError",
-    "StorageReader",
-    "Target",
-    "export_checkpoint",
-    "from_pretrained",
-    "from_tensors",
-    "load_into",
-    "load_shard",
-    "open_checkpoint",
-    "plan_shard",
-    "resolve_shapes",
-    "save_snapshot",
-]
-
-# Imported on first use, so that `shardload --help` does not wait for torch.
-_HOMES = {
-    "checkpoint.state_dicts": ("resolve_shapes",),
-    "exporting.export": ("export_checkpoint",),
-    "integrations.dcp": ("StorageReader",),
-    "integrations.into": ("load_into",),
-    "integrations.targets": ("Target",),
-    "integrations.transformers.pretrained": ("from_pretrained",),
-    "checkpoint.checkpoint": ("Checkpoint",),
-    "checkpoint.open": ("open_checkpoint",),
-    "sharding.shard": ("Report", "Shard"),
-    "sharding.load": ("load_shard",),
-    "sharding.snapshot": ("save_snapshot",),
-    "checkpoint.tensors": ("from_tensors",),
-    "sharding.layout": ("Layout", "Position"),
-    "sharding.plan": ("Plan", "plan_shard"),
+# Each of these is imported from its module on first use, so that `shardload --help` does not wait for torch.
+_MODULES = {
+    "Checkpoint": "checkpoint.checkpoint",
+    "open_checkpoint": "checkpoint.open",
+    "resolve_shapes": "checkpoint.state_dicts",
+    "from_tensors": "checkpoint.tensors",
+    "export_checkpoint": "exporting.export",
+    "StorageReader": "integrations.dcp",
+    "load_into": "integrations.into",
+    "Target": "integrations.targets",
+    "from_pretrained": "integrations.transformers.pretrained",
+    "Layout": "sharding.layout",
+    "Position": "sharding.layout",
+    "load_shard": "sharding.load",
+    "Plan": "sharding.plan",
+    "plan_shard": "sharding.plan",
+    "Report": "sharding.shard",
+    "Shard": "sharding.shard",
+    "save_snapshot": "sharding.snapshot",
 }
+__all__ = ["CheckpointError", "LayoutError", "RankError", "ShardloadError", *_MODULES]
+__all__.sort()
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"shardload.{module}"), name)
-    raise AttributeError(f"module 'shardload' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'shardload' has no attribute {name!r}")
+    return getattr(import_module(f"shardload.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

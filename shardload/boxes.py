@@ -19,7 +19,7 @@ def ceil_div(count: int, unit: int) -> int:
 
 
 def share(size: int, parts: int, index: int, unit: int = 1) -> range:
-    """One of `parts` contiguous shares of `size`, cut on multiples of `unit`. The first take one more."""
+    """Return one of `parts` contiguous shares of `size`, cut on multiples of `unit`. The first may be a unit longer."""
     each, extra = divmod(ceil_div(size, unit), parts)
     start = index * each + min(index, extra)
     stop = start + each + (index < extra)
@@ -31,7 +31,7 @@ def runs_of(indices: Iterable[int]) -> Runs:
 
 
 def joined(ranges: Iterable[range]) -> Runs:
-    """The same indices in the same order, in as few ranges as possible, and at least one."""
+    """Return the same indices in the same order, in as few ranges as possible, and at least one."""
     runs: list[range] = []
     for run in ranges:
         if runs and runs[-1].stop == run.start:
@@ -42,7 +42,7 @@ def joined(ranges: Iterable[range]) -> Runs:
 
 
 def union(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """(start, stop) pairs, sorted, with those that touch or overlap made one."""
+    """Sort (start, stop) pairs, and merge those that touch or overlap."""
     merged: list[tuple[int, int]] = []
     for start, stop in sorted(spans):
         if merged and start <= merged[-1][1]:
@@ -53,7 +53,7 @@ def union(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def within(indices: range, start: int, stop: int) -> tuple[int, range]:
-    """Those of `indices` that lie in [start, stop), and the position of the first among `indices`."""
+    """Return the position of the first of `indices` that lies in [start, stop), and all those that do."""
     first = max(0, ceil_div(start - indices.start, indices.step))
     last = max(0, ceil_div(stop - indices.start, indices.step))
     return first, indices[first:last]
@@ -78,7 +78,7 @@ def places_of(runs: Runs) -> list[range]:
 
 
 def located(box: Box, region: Region) -> Box:
-    """Where the region's tensor has a box that lies within one of the region's."""
+    """Return where a box of the whole lies in the region's tensor. On each axis it must be within one run."""
     local = []
     for indices, runs in zip(box, region, strict=True):
         placed = zip(runs, places_of(runs), strict=True)
@@ -88,7 +88,7 @@ def located(box: Box, region: Region) -> Box:
 
 
 def as_box(name: str, shape: Shape, slices: Sequence[slice | range] | slice | None) -> Box:
-    """A caller's slices as a box, read as indexing reads them. Axes left out are whole."""
+    """Turn a caller's slices into a box, as indexing reads them. Axes that are left out are whole."""
     given = () if slices is None else slices if isinstance(slices, tuple | list) else (slices,)
     if len(given) > len(shape):
         raise LayoutError(f"{name} has shape {shape}, but the box {slices} has {len(given)} axes.")

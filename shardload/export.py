@@ -1,4 +1,4 @@
-"""`torchrun --nproc-per-node N -m shardload.export SOURCE DEST --format F`, or the same as one process."""
+"""Runs `shardload export`, so that torchrun can start it as `-m shardload.export`."""
 
 import sys
 

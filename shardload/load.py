@@ -1,4 +1,4 @@
-"""`torchrun --nproc-per-node N -m shardload.load CKPT ...`, or the same as one process."""
+"""Runs `shardload load`, so that torchrun can start it as `-m shardload.load`."""
 
 import sys
 

@@ -78,14 +78,14 @@ MUTATIONS = [
     (
         "a skipped broadcast",
         "checkpoint/state_dicts.py",
-        "comm.gather(own, dict[str, _Sighting])",
+        "comm.gather(own, dict[str, _Held])",
         "[own]",
         "groups -k union",
     ),
     (
         "headers of copies not compared",
         "checkpoint/discovery.py",
-        "[1] != published[first][name][1]",
+        "[1] != gathered[first][name][1]",
         "[1] is None",
         "clusters -k differ",
     ),

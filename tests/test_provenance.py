@@ -50,7 +50,7 @@ def assert_refused(shards, folder, match):
 
 
 def hashing():
-    return mock.patch.object(provenance, "chunks_of", wraps=provenance.chunks_of)
+    return mock.patch.object(provenance, "sha256_of", wraps=provenance.sha256_of)
 
 
 def test_copies_are_accepted_and_another_model_is_not(sources, tmp_path):

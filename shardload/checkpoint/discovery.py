@@ -1,4 +1,4 @@
-"""Which ranks see which files of a source. Each copy's metadata is read by one rank, and published to all."""
+"""Finding which ranks see which files of a source. One rank reads each copy's metadata, and sends it to all."""
 
 import hashlib
 import os
@@ -34,7 +34,7 @@ class FileDiscovery:
         self.entries = [self.chosen] if self.chosen else sorted({name for _, names in listed for name in names})
         self.is_snapshot = SNAPSHOT_MANIFEST in self.entries
         self.owners: dict[str, list[int]] = {}
-        """For each file that was sighted, the ranks that see it."""
+        """For each file that was found, the ranks that see it."""
         self._copies: dict[str, list[list[int]]] = {}
 
     def find(self, names: Sequence[str]) -> dict[str, File]:
@@ -69,6 +69,7 @@ class FileDiscovery:
             directory.listing |= comm.from_first(lambda: directory.look_up(unknown, comm.check), dict[str, Entry])
 
     def require(self, names: Sequence[str]) -> dict[str, File]:
+        """Return the files. Raise if no rank sees one of them."""
         self.look_up(names)
         directory, files = self.directory, self.find(names)
         for name in (name for name in names if name not in files):
@@ -86,7 +87,11 @@ class FileDiscovery:
         describe: Callable[[str], str],
         canonical: Callable[[File, bytes], bytes] = lambda file, data: data,
     ) -> dict[str, bytes]:
-        """Return what `read` gives for each file. Copies must agree in its `canonical` form."""
+        """Read each file on one rank, and return the results on all.
+
+        Where nodes have their own copies, each is read, and they must agree in their `canonical` form. `describe` names
+        what differs in the error.
+        """
         readers = {
             name: [ranks[number * len(ranks) // len(files)] for ranks in self._copies[name]]
             for number, name in enumerate(files)
@@ -96,16 +101,16 @@ class FileDiscovery:
         for name, data in zip(names, read([files[name] for name in names]), strict=True):
             digest = hashlib.sha256(canonical(files[name], data)).digest() if len(readers[name]) > 1 else b""
             own[name] = (data if readers[name][0] == self.comm.rank else b"", digest)
-        published = self.comm.gather(own, dict[str, tuple[bytes, bytes]])
+        gathered = self.comm.gather(own, dict[str, tuple[bytes, bytes]])
         for name, (first, *others) in readers.items():
             for rank in others:
-                if published[rank][name][1] != published[first][name][1]:
+                if gathered[rank][name][1] != gathered[first][name][1]:
                     raise _disagreement(first, rank, describe(name))
         self._share_addresses()
-        return {name: published[ranks[0]][name][0] for name, ranks in readers.items()}
+        return {name: gathered[ranks[0]][name][0] for name, ranks in readers.items()}
 
     def _share_addresses(self) -> None:
-        """Let all ranks use the addresses that any has had signed, so that the job asks once a file."""
+        """Share the signed addresses among the ranks, so that the job asks the Hub only once for each file."""
         if isinstance(directory := self.directory, RemoteDirectory):
             for addresses in self.comm.gather(directory.addresses, dict[str, Address]):
                 directory.addresses.update(addresses)
@@ -116,6 +121,7 @@ def _disagreement(first: int, second: int, what: str) -> CheckpointError:
 
 
 def _locate(comm: Communicator, source: object, access: Access) -> Directory:
+    """Return the directory that a source names. A path that exists on any rank beats a Hub id."""
     if not isinstance(source, str | os.PathLike):
         raise CheckpointError(
             f"A source is a path, a Hub id, a URL or an open Checkpoint, not a {type(source).__name__}."

@@ -1,9 +1,9 @@
-"""Shape authority for callers who already hold the tensors, with `weight_shape`s that are empty or partial."""
+"""`resolve_shapes`: true shapes for callers who already hold the tensors, with empty or partial `weight_shape`s."""
 
 import json
 from collections.abc import Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import torch
@@ -22,22 +22,24 @@ from shardload.ranks.communicator import Group, Timeout, together
 from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor
 from shardload.storage.header import TensorInfo, dtype_name
 
+Item = TypeVar("Item")
 
-class _Sighting(msgspec.Struct, array_like=True):
+
+class _Held(msgspec.Struct, array_like=True):
     """What one rank holds under one name."""
 
     dtype: str
     shape: Shape
     whole: bool
-    """The shape is a DTensor's, and so not a slice's."""
+    """It is a DTensor, so its shape is the whole weight's and not a slice's."""
     values: dict[int, int] = {}
-    """For a `weight_shape`, the entries that this rank can vouch for, by position."""
+    """For a `weight_shape`, the entries that this rank holds, by position."""
 
 
 def resolve_shapes(
     state_dict: Mapping[str, Any], config: Any, *, group: Group = None, timeout: Timeout = None
 ) -> dict[str, Shape]:
-    """The true (out, in) of every packed weight that any rank holds, as `{"X.weight": shape}`.
+    """Return the true (out, in) of every packed weight that any rank holds, as `{"X.weight": shape}`.
 
     Every rank of `group` must call this, and all get the same answer. Names are global. Values are plain
     tensors, which may be slices, or DTensors. `config` is config.json as a dict, or a transformers config.
@@ -46,12 +48,17 @@ def resolve_shapes(
         config = config_as_dict(config)
         model, method = ModelConfig(config), method_of(config, {})
         comm.agree({"the config": [repr(model.named_sizes), quantization_config(config)]}, CheckpointError)
-        own = {name: _sight(name, each) for name, each in tensors_in(state_dict).items()}
-        seen: dict[str, dict[int, _Sighting]] = {}
-        for rank, sightings in enumerate(comm.gather(own, dict[str, _Sighting])):
-            for name, sighting in sightings.items():
-                seen.setdefault(name, {})[rank] = sighting
-        return _resolve(seen, model, method)
+        own = {name: _describe(name, each) for name, each in tensors_in(state_dict).items()}
+        return _resolve(by_name_and_rank(comm.gather(own, dict[str, _Held])), model, method)
+
+
+def by_name_and_rank(gathered: list[dict[str, Item]]) -> dict[str, dict[int, Item]]:
+    """Turn what each rank has under each name into each name's items by rank."""
+    found: dict[str, dict[int, Item]] = {}
+    for rank, items in enumerate(gathered):
+        for name, item in items.items():
+            found.setdefault(name, {})[rank] = item
+    return found
 
 
 def tensors_in(state_dict: object) -> dict[str, torch.Tensor]:
@@ -67,7 +74,7 @@ def tensors_in(state_dict: object) -> dict[str, torch.Tensor]:
 
 
 def config_as_dict(config: Any) -> dict[str, Any]:
-    """As config.json would have it."""
+    """Return a dict or a transformers config as config.json would have it."""
     if hasattr(config, "to_json_string"):
         config = json.loads(config.to_json_string(use_diff=False)) | json.loads(config.to_json_string())
     config = config.to_dict() if hasattr(config, "to_dict") else config
@@ -76,16 +83,16 @@ def config_as_dict(config: Any) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in ("_name_or_path", "distributed_config")}
 
 
-def _sight(name: str, tensor: torch.Tensor) -> _Sighting:
-    sighting = _Sighting(dtype_name(tensor.dtype), tuple(tensor.shape), is_dtensor(tensor))
-    complete = any(is_complete_copy(tensor.dtype, sighting.shape, axes) for axes in (2, 3))
+def _describe(name: str, tensor: torch.Tensor) -> _Held:
+    held = _Held(dtype_name(tensor.dtype), tuple(tensor.shape), is_dtensor(tensor))
+    complete = any(is_complete_copy(tensor.dtype, held.shape, axes) for axes in (2, 3))
     if name.endswith("weight_shape") and complete and not tensor.is_meta and not is_partial(tensor):
         local, (runs,) = local_tensor(tensor), local_region(name, tensor)
-        sighting.values = dict(zip(chain(*runs), local.flatten().tolist(), strict=True))
-    return sighting
+        held.values = dict(zip(chain(*runs), local.flatten().tolist(), strict=True))
+    return held
 
 
-def _resolve(seen: dict[str, dict[int, _Sighting]], model: ModelConfig, method: QuantizationMethod) -> dict[str, Shape]:
+def _resolve(seen: dict[str, dict[int, _Held]], model: ModelConfig, method: QuantizationMethod) -> dict[str, Shape]:
     fullest = {name: max(by_rank.values(), key=lambda each: each.shape) for name, by_rank in seen.items()}
     tensors = {name: TensorInfo(name, getattr(torch, each.dtype), each.shape) for name, each in fullest.items()}
     shapes: dict[str, Shape] = {}
@@ -103,7 +110,7 @@ def _resolve(seen: dict[str, dict[int, _Sighting]], model: ModelConfig, method: 
         axes = len(encoding.codes.axes)
         codes = next((each.shape for each in extents if each.part == encoding.codes.part and each.exact), None)
         copies = seen[parts["weight_shape"].name] if "weight_shape" in parts else {}
-        if shape := _vouched(name, copies, axes):
+        if shape := _agreed_shape(name, copies, axes):
             check_shape(name, role_of(name, model.family), shape, encoding, extents, model)
             known[name] = shapes[name] = shape
         elif codes and not encoding.padded:
@@ -117,17 +124,17 @@ def _resolve(seen: dict[str, dict[int, _Sighting]], model: ModelConfig, method: 
     return dict(sorted(shapes.items()))
 
 
-def _vouched(name: str, copies: dict[int, _Sighting], axes: int) -> Shape | None:
-    """The shape that complete copies, or a DTensor's pieces, agree on."""
+def _agreed_shape(name: str, copies: dict[int, _Held], axes: int) -> Shape | None:
+    """Return the shape that the complete copies, or a DTensor's pieces, agree on, if they give all of it."""
     copies = {rank: copy for rank, copy in copies.items() if copy.shape == (axes,)}
-    witness: dict[int, int] = {}
+    first_holder: dict[int, int] = {}
     for rank, copy in copies.items():
         for axis, size in copy.values.items():
-            first = witness.setdefault(axis, rank)
+            first = first_holder.setdefault(axis, rank)
             if copies[first].values[axis] != size:
                 raise CheckpointError(
                     f"The weight_shape of {name} is {tuple(copies[first].values.values())} on rank {first} and "
                     f"{tuple(copy.values.values())} on rank {rank}. Each complete copy must hold the whole "
                     "weight's shape: drop the stale or local ones."
                 )
-    return tuple(copies[witness[axis]].values[axis] for axis in range(axes)) if len(witness) == axes else None
+    return tuple(copies[first_holder[axis]].values[axis] for axis in range(axes)) if len(first_holder) == axes else None

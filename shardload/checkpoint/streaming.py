@@ -1,4 +1,4 @@
-"""Stored tensors, unchanged, for engines that cut them themselves."""
+"""Streaming stored tensors unchanged, for engines that cut them themselves."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -21,7 +21,7 @@ PREFETCH_BYTES = 32 << 20
 def stream_among(
     loader: Loader, source: str, weights: Mapping[str, Weight], select: Selection, device: torch.device
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
-    """One chunk is read while the last is handed out. Only the calling thread talks to other ranks."""
+    """Yield the tensors of one chunk while the next is read. Only the calling thread talks to other ranks."""
     parts = (part for weight in weights.values() for part in weight.parts.values())
     stored = {each.name: each for each in sorted(parts, key=lambda each: (each.file.name, each.offset))}
     own = _selected(source, stored, select)

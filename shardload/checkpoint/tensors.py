@@ -1,4 +1,4 @@
-"""A state dict, perhaps spread over ranks, as a checkpoint."""
+"""`from_tensors`: reading a state dict, which may be spread over ranks, as a checkpoint."""
 
 import zlib
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import torch
 
 from shardload.boxes import Shape, region_shape
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.state_dicts import config_as_dict, tensors_in
+from shardload.checkpoint.state_dicts import by_name_and_rank, config_as_dict, tensors_in
 from shardload.checkpoint.weights import find_weights
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
@@ -25,7 +25,9 @@ from shardload.storage.writer import bytes_of
 _SAMPLED_ELEMENTS = 4096
 
 
-class _Sighting(msgspec.Struct, array_like=True):
+class _Held(msgspec.Struct, array_like=True):
+    """What one rank holds under one name."""
+
     dtype: str
     shape: Shape
     sample: int | None
@@ -35,7 +37,7 @@ class _Sighting(msgspec.Struct, array_like=True):
 def from_tensors(
     state_dict: Mapping[str, Any], config: Any, *, group: Group = None, timeout: Timeout = None
 ) -> Checkpoint:
-    """Tensors in memory as a source, for `export_checkpoint` or any load. Nothing is copied or gathered.
+    """Make tensors in memory a source for `export_checkpoint` or any load. Nothing is copied or gathered.
 
     Args:
         state_dict: Whole tensors or DTensors, under global names. They are read when the checkpoint is.
@@ -48,14 +50,9 @@ def from_tensors(
         comm.agree({"the config": config}, CheckpointError)
         tensors = {unwrapped_name(name): each for name, each in tensors_in(state_dict).items()}
         files = {name: _file_of(name, each) for name, each in tensors.items()}
-        own = {name: _sight(each, files[name].visible) for name, each in tensors.items()}
-        seen: dict[str, dict[int, _Sighting]] = {}
-        tied = set()
-        reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _Sighting], list[str]])
-        for rank, (sightings, heads) in enumerate(reports):
-            tied.update(heads)
-            for name, sighting in sightings.items():
-                seen.setdefault(name, {})[rank] = sighting
+        own = {name: _describe(each, files[name].visible) for name, each in tensors.items()}
+        reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _Held], list[str]])
+        seen, tied = by_name_and_rank([held for held, _ in reports]), {name for _, heads in reports for name in heads}
         stored = {name: _stored(name, seen[name], files.get(name)) for name in sorted(seen.keys() - tied)}
         owners = {name: [rank for rank, each in seen[name].items() if each.sample is not None] for name in stored}
         if not stored:
@@ -76,18 +73,18 @@ def _file_of(name: str, tensor: torch.Tensor) -> File:
     return ScatteredFile(name, tuple(tensor.shape), tensor.dtype, region, file)
 
 
-def _sight(tensor: torch.Tensor, whole: bool) -> _Sighting:
+def _describe(tensor: torch.Tensor, whole: bool) -> _Held:
     sample = None
     if whole:
         local = local_tensor(tensor)
         step = 1 + local.numel() // _SAMPLED_ELEMENTS
         picks = torch.arange(0, local.numel(), step, device=local.device)
         sample = zlib.crc32(bytes_of(local[torch.unravel_index(picks, local.shape)] if step > 1 else local))
-    return _Sighting(dtype_name(tensor.dtype), tuple(tensor.shape), sample)
+    return _Held(dtype_name(tensor.dtype), tuple(tensor.shape), sample)
 
 
 def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> list[str]:
-    """A tied model's state dict names its embedding twice, and its checkpoint once."""
+    """Return the heads to leave out. A tied model's state dict names its embedding twice, and a checkpoint once."""
     model = ModelConfig(config)
     if not model.ties_head:
         return []
@@ -97,7 +94,7 @@ def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> 
     return [name for name, kind in kinds.items() if kind is Kind.HEAD and storages[name] in embeddings]
 
 
-def _stored(name: str, copies: dict[int, _Sighting], own: File | None) -> StoredTensor:
+def _stored(name: str, copies: dict[int, _Held], own: File | None) -> StoredTensor:
     whole = {rank: each for rank, each in copies.items() if each.sample is not None}
     first, one = next(iter((whole or copies).items()))
     for rank, other in copies.items():

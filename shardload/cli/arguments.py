@@ -80,20 +80,9 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
     add("--tp", type=int, default=1, metavar="N", help="ways to cut attention, MLPs and the vocabulary")
     add("--ep", type=int, default=1, metavar="N", help="sets to divide the routed experts into")
     add("--pp", type=int, default=1, metavar="N", help="pipeline stages")
-    add(
-        "--etp",
-        type=int,
-        metavar="N",
-        help="ways to cut each routed expert (default: tp/ep if whole, else 1)",
-    )
+    add("--etp", type=int, metavar="N", help="ways to cut each routed expert (default: tp/ep if whole, else 1)")
     add("--expert-map", metavar="JSON|FILE", help="each EP rank's expert ids, such as '[[0,2],[1,3]]'")
-    add(
-        "--align",
-        type=_number_or_word,
-        default=1,
-        metavar="N|group",
-        help="cut MLP widths on multiples of this",
-    )
+    add("--align", type=_number_or_word, default=1, metavar="N|group", help="cut MLP widths on multiples of this")
     add("--vocab-multiple", type=int, metavar="N", help="pad the vocabulary to a multiple of this")
     add("--stage-layers", type=_counts, metavar="N,N,...", help="the number of layers in each stage")
     add("--rule", type=_rule, action="append", metavar="GLOB=STYLE", help="a cut rule of your own; repeatable")

@@ -1,4 +1,4 @@
-"""`shardload check`: every problem with a checkpoint, in one pass. Each step goes on with what the last left sound."""
+"""`shardload check`: list every problem with a checkpoint. Each step goes on with what the last found sound."""
 
 import math
 import os
@@ -51,7 +51,7 @@ def run(args: Namespace) -> int:
 
 
 def diagnose(discovery: FileDiscovery, deep: bool) -> list[str]:
-    """In this process alone."""
+    """Return every problem in a checkpoint or a snapshot. Runs no collectives."""
     problems = Problems(collect=True)
     problems.attempt(_check_snapshot if discovery.is_snapshot else _check_checkpoint, discovery, deep, problems)
     return list(dict.fromkeys(problems.found))
@@ -108,7 +108,11 @@ def _sound_weights(
     complete: bool,
     problems: Problems,
 ) -> dict[str, Weight]:
-    """A weight with a part in `lost` has been reported already. If not `complete`, unknown others are lost too."""
+    """Return the weights that have no problem, and report the others.
+
+    A weight with a part in `lost` has been reported already. Unless `complete`, files are missing whose contents are
+    unknown, so absent layers and experts are not reported.
+    """
     model, method = ModelConfig(config), method_of(config, modelopt_config)
     named = gather_parts({**tensors, **{name: TensorInfo(name, torch.float32, ()) for name in lost}})
     whole = (parts.values() for parts in named.values() if not any(part.name in lost for part in parts.values()))
@@ -152,7 +156,7 @@ def _check_finite(name: str, pieces: Iterable[torch.Tensor]) -> None:
 
 
 def _hub_cache_sum(file: File) -> str | None:
-    """The Hub's cache links each large file to a blob that is named by its checksum."""
+    """Return the SHA-256 of a file in the Hub's cache, which names each large file's blob by it."""
     match = re.search(r"/blobs/([0-9a-f]{64})$", os.path.realpath(file.path))
     return match and match[1]
 

@@ -1,4 +1,4 @@
-"""Text for people. Names come from files, so none of it is read as markup or as terminal codes."""
+"""Printing text and tables. Names come from files, so nothing is read as markup or as terminal codes."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def show_json(document: Any) -> None:
 
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A column whose title starts with ">" is aligned right."""
+    """Print a table. A column whose title starts with ">" is aligned right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in columns:
         table.add_column(title.lstrip(">"), justify="right" if title[0] == ">" else "left", overflow="fold")

@@ -20,15 +20,15 @@ _WORST_SHOWN = 5
 
 def run(args: Namespace) -> int:
     rules, file_bytes = args.rule and dict(args.rule), args.max_file_mb * 10**6
-    choices = ExportOptions(args.group_size, not args.asymmetric, args.include, args.ignore, rules, file_bytes)
-    if args.format is not None and preset_named(args.format, choices.group_size, choices.symmetric) is None:
+    options = ExportOptions(args.group_size, not args.asymmetric, args.include, args.ignore, rules, file_bytes)
+    if args.format is not None and preset_named(args.format, options.group_size, options.symmetric) is None:
         raise LayoutError(f"--format must be one of {NAMES}, not {args.format!r}. For a checkpoint, use --like.")
     progress = None if args.json else partial(shared_progress, label="Exporting", in_bytes=False)
     with together(args.group, args.timeout) as comm:
         checkpoint = open_among(comm, args.checkpoint, access_of(args))
         like = args.like and open_among(comm, args.like, access_of(args)._replace(revision=None, cache=False))
         report = export_among(
-            comm, checkpoint, args.destination, like or args.format, choices, args.overwrite, progress
+            comm, checkpoint, args.destination, like or args.format, options, args.overwrite, progress
         )
         peaks = comm.gather(peak_memory(), int)
     if comm.rank != 0:

@@ -1,4 +1,4 @@
-"""`--generate` and `--perplexity`."""
+"""Running the loaded model for `--generate` and `--perplexity`."""
 
 import math
 from argparse import Namespace
@@ -18,7 +18,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken
 
 
 class Inference:
-    """Creating one reads and tokenizes the texts, so that a slip in them is found before the model is loaded."""
+    """Runs the model on the texts. It tokenizes them when created, so that a mistake is found before the load."""
 
     def __init__(self, args: Namespace, checkpoint: Checkpoint, comm: Communicator) -> None:
         require("transformers", "Running a model for --generate or --perplexity")
@@ -71,7 +71,7 @@ def _read_text(path: str) -> str:
 
 
 def _perplexity(model: Any, tokens: torch.Tensor, window: int) -> dict[str, Any]:
-    """Windows overlap by one token, so that every token but the first is predicted exactly once."""
+    """Score the tokens in windows that overlap by one, so that every token but the first is predicted once."""
     loss = 0.0
     for start in range(0, len(tokens) - 1, window - 1):
         part = tokens[start : start + window]

@@ -15,13 +15,13 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.cli.display import complain, say, show_json
 from shardload.cli.options import access_of, layout_of, options_of
 from shardload.cli.progress import shared_progress
-from shardload.cli.reports import RankReport, Verdict, peak_memory, show_reports
+from shardload.cli.reports import RankReport, Verification, peak_memory, show_reports
 from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
 from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator, together
 from shardload.ranks.dtensors import local_tensor
-from shardload.ranks.process import default_device
+from shardload.ranks.process import rank_device
 from shardload.sharding.load import load_position, open_for_shards
 from shardload.sharding.plan import check_job_size, sharding_spec
 from shardload.sharding.shard import Report, Shard
@@ -56,13 +56,13 @@ def run(args: Namespace) -> int:
 
 
 class _Job:
-    """One rank's part of the command."""
+    """Runs one rank's part of the command."""
 
     def __init__(self, args: Namespace, comm: Communicator) -> None:
         self._args, self._comm = args, comm
         self._runs_model = args.generate is not None or args.perplexity is not None
         self._progress = None if args.json else shared_progress
-        self._device = default_device() if args.device in (None, default_device().type) else args.device
+        self._device = rank_device(args.device)
         started = time.perf_counter()
         self.layout, self._options = layout_of(args), options_of(args)
         self.opened = open_for_shards(comm, args.checkpoint, access_of(args))
@@ -105,7 +105,7 @@ class _Job:
         return own
 
     def _check_options(self) -> None:
-        """Before the load, which may be long."""
+        """Refuse options that cannot work, before the load, which may be long."""
         args, checkpoint = self._args, self._checkpoint
         if checkpoint is None and (args.verify or self._runs_model):
             raise LayoutError(
@@ -125,11 +125,8 @@ class _Job:
     def _describe(
         self, report: Report, experts: Mapping[str, tuple[int, ...]], tensors: Iterable[torch.Tensor]
     ) -> RankReport:
-        stored = [
-            weight
-            for weight in (self._checkpoint.weights.values() if self._checkpoint else ())
-            if weight.shape_source == "stored"
-        ]
+        weights = self._checkpoint.weights.values() if self._checkpoint else ()
+        stored = [weight for weight in weights if weight.shape_source == "stored"]
         sizes = [tensor.nbytes for tensor in tensors]
         return RankReport(
             rank=self._rank,
@@ -160,7 +157,7 @@ class _Job:
         return self._comm.rank
 
 
-def _verify(oracle: Oracle, checkpoint: Checkpoint, shard: Shard, comm: Communicator) -> Verdict:
+def _verify(oracle: Oracle, checkpoint: Checkpoint, shard: Shard, comm: Communicator) -> Verification:
     decoders, differences = Counter[str](), {}
     for name in shard.regions:
         comm.check()
@@ -170,7 +167,7 @@ def _verify(oracle: Oracle, checkpoint: Checkpoint, shard: Shard, comm: Communic
         same_shape = whole.shape == checkpoint.weights[name].shape
         if count := count_differences(tensor, whole, shard.regions[name]) if same_shape else whole.numel():
             differences[name] = count
-    return Verdict(dict(decoders), differences)
+    return Verification(dict(decoders), differences)
 
 
 def _show_results(args: Namespace, results: dict[str, Any], different: bool) -> None:

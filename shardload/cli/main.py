@@ -73,7 +73,7 @@ def _select_device(device: str | None) -> None:
 
 
 def _wait_for_first_rank(group: "Group") -> None:
-    """Hold the others until rank 0 has spoken. Unlike a barrier, this is safe after a rank was lost."""
+    """Hold the other ranks until rank 0 has printed. Unlike a barrier, this is safe after a rank was lost."""
     from shardload.ranks.communicator import together
 
     with (
@@ -84,7 +84,7 @@ def _wait_for_first_rank(group: "Group") -> None:
 
 
 def _complain(level: str, message: object, group: "Group") -> None:
-    """Ranks fail together, so the first speaks for all. If it is lost or late itself, the second does."""
+    """Print a message on rank 0 only, since ranks fail together. If rank 0 is lost or late, rank 1 prints it."""
     from shardload.cli.display import complain
 
     first_is_silent = (

@@ -1,4 +1,4 @@
-"""From parsed flags to the library's arguments."""
+"""Turning parsed flags into the library's arguments."""
 
 import json
 import os

@@ -1,26 +1,16 @@
 """`shardload plan`: each rank's memory and experts, with no process group and no weights read."""
 
 from argparse import Namespace
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 from shardload.checkpoint.open import open_among
-from shardload.cli.display import (
-    console,
-    expert_summary,
-    id_ranges,
-    say,
-    say_replicated,
-    show_json,
-    show_table,
-    size,
-)
+from shardload.cli.display import console, expert_summary, id_ranges, say, say_replicated, show_json, show_table, size
 from shardload.cli.options import access_of, layout_of, options_of
 from shardload.core.memory import collector_paused
 from shardload.families.blocks import Block
 from shardload.families.experts import Experts
 from shardload.ranks.communicator import Communicator
-from shardload.sharding.layout import Position
 from shardload.sharding.plan import LoadOptions, plan_position, sharding_spec
 from shardload.sharding.spec import ShardingSpec
 from shardload.storage.header import dtype_name
@@ -34,11 +24,7 @@ def run(args: Namespace) -> int:
     dtype = checkpoint._resolve_dtype(options.dtype)
     with collector_paused():
         spec = sharding_spec(checkpoint, layout)
-        costs = Costs(spec, options)
-        positions = map(layout.position, range(layout.world_size))
-        ranks = [
-            {"rank": rank, **_described(spec, each), **costs.of(each)._asdict()} for rank, each in enumerate(positions)
-        ]
+        ranks = list(_describe_ranks(spec, options))
     replicated = {weight.name for stage in spec.stages for block in stage for weight in block.uncovered()}
     if args.json:
         summary = {"source": checkpoint.source, "world_size": layout.world_size, "dtype": dtype_name(dtype)}
@@ -68,41 +54,33 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _described(spec: ShardingSpec, position: Position) -> dict[str, Any]:
-    blocks = spec.stages[position.pp]
-    roles = (block.weights[0].role for block in blocks)
-    return {
-        "position": position._asdict(),
-        "layers": sorted({role.layer for role in roles if role.layer is not None and not role.mtp}),
-        "experts": {each.name: each.slots(spec.layout, position) for each in blocks if isinstance(each, Experts)},
-    }
-
-
-class Cost(NamedTuple):
-    bytes_read: int
-    bytes_resident: int
-
-
-class Costs:
-    def __init__(self, spec: ShardingSpec, options: LoadOptions) -> None:
-        self._spec, self._options = spec, options
-        kinds: dict[Hashable, int] = {}
-        self._kinds = [[kinds.setdefault(_kind_of(block), len(kinds)) for block in stage] for stage in spec.stages]
-        self._known: dict[tuple[int, Hashable], Cost] = {}
-
-    def of(self, position: Position) -> Cost:
-        costs = []
-        for block, kind in zip(self._spec.stages[position.pp], self._kinds[position.pp], strict=True):
+def _describe_ranks(spec: ShardingSpec, options: LoadOptions) -> Iterator[dict[str, Any]]:
+    """Yield each rank's layers, experts and bytes. Each share of each kind of block is planned only once."""
+    numbers: dict[Hashable, int] = {}
+    kinds = [[numbers.setdefault(_kind_of(block), len(numbers)) for block in stage] for stage in spec.stages]
+    known: dict[Hashable, tuple[int, int]] = {}
+    for rank in range(spec.layout.world_size):
+        position = spec.layout.position(rank)
+        blocks, costs = spec.stages[position.pp], []
+        for block, kind in zip(blocks, kinds[position.pp], strict=True):
             key = (kind, (position.ep, position.etp) if isinstance(block, Experts) else position.tp)
-            if key not in self._known:
-                plan = plan_position(self._spec, position, self._options, [block])
-                self._known[key] = Cost(plan.bytes_read, plan.bytes_resident)
-            costs.append(self._known[key])
-        return Cost(sum(each.bytes_read for each in costs), sum(each.bytes_resident for each in costs))
+            if key not in known:
+                plan = plan_position(spec, position, options, [block])
+                known[key] = plan.bytes_read, plan.bytes_resident
+            costs.append(known[key])
+        roles = (block.weights[0].role for block in blocks)
+        yield {
+            "rank": rank,
+            "position": position._asdict(),
+            "layers": sorted({role.layer for role in roles if role.layer is not None and not role.mtp}),
+            "experts": {each.name: each.slots(spec.layout, position) for each in blocks if isinstance(each, Experts)},
+            "bytes_read": sum(read for read, _ in costs),
+            "bytes_resident": sum(resident for _, resident in costs),
+        }
 
 
 def _kind_of(block: Block) -> Hashable:
-    """Equal for blocks that differ only in their layer."""
+    """Return a key that is equal for blocks that differ only in their layer."""
     weights = tuple(
         (each.name[len(block.name) :], each.shape, each.encoding, len(each.parts)) for each in block.weights
     )

@@ -1,4 +1,4 @@
-"""One progress bar for all ranks, drawn by the first."""
+"""One progress bar for all ranks, which rank 0 draws."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ _UPDATE_SECONDS = 0.1
 def shared_progress(
     comm: Communicator, own_bytes: int, label: str = "Loading", in_bytes: bool = True
 ) -> Iterator[Callable[[int], None]]:
-    """Yields a function that any thread calls with the bytes that it has just read."""
+    """Yield a function that any thread calls with the bytes that it has just read."""
     total = sum(comm.gather(own_bytes, int))
     columns = (
         label,

@@ -12,7 +12,7 @@ from shardload.errors import listing
 from shardload.sharding.layout import Layout
 
 
-class Verdict(msgspec.Struct):
+class Verification(msgspec.Struct):
     decoders: dict[str, int]
     """How many tensors each independent decoder checked."""
     differences: dict[str, int]
@@ -32,7 +32,7 @@ class RankReport(msgspec.Struct):
     kernel: str
     replicated: tuple[str, ...]
     warnings: list[str] = []
-    verify: Verdict | None = None
+    verify: Verification | None = None
 
 
 def peak_memory() -> int:
@@ -61,15 +61,15 @@ def show_reports(source: str, layout: Layout, reports: list[RankReport]) -> None
         ),
     )
     say_replicated(name for each in reports for name in each.replicated)
-    verdicts = {each.rank: each.verify for each in reports if each.verify}
-    decoders = sum((Counter(each.decoders) for each in verdicts.values()), Counter[str]())
+    verified = {each.rank: each.verify for each in reports if each.verify}
+    decoders = sum((Counter(each.decoders) for each in verified.values()), Counter[str]())
     against = ", ".join(f"{count} against {decoder}" for decoder, count in decoders.most_common())
     wrong = [
         f"{name} on rank {rank} ({count} elements)"
-        for rank, verdict in verdicts.items()
-        for name, count in verdict.differences.items()
+        for rank, result in verified.items()
+        for name, count in result.differences.items()
     ]
     if wrong:
         say(f"Verification FAILED ({against}). {len(wrong)} tensors differ: {listing(wrong)}.")
-    elif verdicts:
+    elif verified:
         say(f"Verified: all {decoders.total()} tensors are equal ({against}).")

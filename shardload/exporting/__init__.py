@@ -1,1 +1,1 @@
-"""Writing any checkpoint in another format, a tile at a time."""
+"""Writing any checkpoint in another format, in bounded memory."""

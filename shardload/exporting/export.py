@@ -1,15 +1,13 @@
-"""Exporting a checkpoint."""
+"""`export_checkpoint`: planning an export, and writing it from all ranks at once."""
 
 import json
-import operator
 import os
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -17,11 +15,10 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
 from shardload.core.loader import Loader, Progress
 from shardload.core.memory import collector_paused
-from shardload.errors import CheckpointError, LayoutError, as_flag
-from shardload.exporting.plan import ExportPlan, Output
+from shardload.errors import CheckpointError, LayoutError, as_count, as_flag
+from shardload.exporting.plan import ExportPlan, Output, files_by_rank
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
-from shardload.exporting.tiles import files_by_rank
 from shardload.exporting.write import write_files
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.folders import shared_folder
@@ -39,33 +36,30 @@ FILE_BYTES = 5_000_000_000
 
 
 class ExportOptions(NamedTuple):
-    group_size: int | None = 128
-    symmetric: bool = True
-    include: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    rules: Mapping[str, str] | None = None
-    max_file_bytes: int = FILE_BYTES
+    group_size: int | None
+    symmetric: bool
+    include: Sequence[str]
+    ignore: Sequence[str]
+    rules: Mapping[str, str] | None
+    max_file_bytes: int
 
     def checked(self) -> "ExportOptions":
-        """Return the same choices as plain Python values. Raise for one of the wrong type."""
-        file_bytes = _integer("max_file_bytes", self.max_file_bytes)
-        if file_bytes < 1:
-            raise LayoutError(f"max_file_bytes must be a positive number of bytes, not {file_bytes}.")
+        """Return the same options as plain Python values. Raise for one of the wrong type."""
         if self.symmetric is None:
             raise LayoutError("`symmetric` must be True or False, not None.")
         return ExportOptions(
-            None if self.group_size is None else _integer("group_size", self.group_size),
+            None if self.group_size is None else as_count("group_size", self.group_size, least=-1),
             as_flag("symmetric", self.symmetric),
             _globs("include", self.include),
             _globs("ignore", self.ignore),
             None if isinstance(self.rules, Sequence) and not self.rules else Layout(rules=self.rules).rules,
-            file_bytes,
+            as_count("max_file_bytes", self.max_file_bytes),
         )
 
 
 @dataclass(frozen=True)
 class ExportReport:
-    """The same on every rank."""
+    """What an export wrote. Every rank gets the same report."""
 
     source_bytes: int
     bytes_written: int
@@ -107,8 +101,8 @@ def export_checkpoint(
         timeout: How long, in seconds, a slow rank is waited for.
     """
     with together(group, timeout) as comm:
-        choices = ExportOptions(group_size, symmetric, include, ignore, rules, max_file_bytes)
-        return export_among(comm, source, destination, format, choices, overwrite)
+        options = ExportOptions(group_size, symmetric, include, ignore, rules, max_file_bytes)
+        return export_among(comm, source, destination, format, options, overwrite)
 
 
 def export_among(
@@ -116,35 +110,29 @@ def export_among(
     source: Source,
     destination: str | os.PathLike[str],
     format: Source,
-    choices: ExportOptions,
+    options: ExportOptions,
     overwrite: bool,
     progress: Progress | None = None,
 ) -> ExportReport:
+    """Do the work of `export_checkpoint` on ranks that are already connected."""
     started = time.perf_counter()
-    choices = choices.checked()
+    options = options.checked()
     if not isinstance(format, str | os.PathLike | Checkpoint):
         raise LayoutError(f"`format` must be one of {NAMES}, or a checkpoint to be like, not {format!r}.")
     checkpoint = open_among(comm, source)
     with collector_paused():
-        plan, like = _plan_export(comm, checkpoint, format, choices)
-        shares = files_by_rank(plan.outputs, comm.size, choices.max_file_bytes)
-    own = shares[comm.rank]
+        plan, like = _plan_export(comm, checkpoint, format, options)
+        shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes)
+    own, files = shares[comm.rank], {name: outputs for share in shares for name, outputs in share.items()}
     inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
-    comm.agree({"the format or its options": [plan.documents, choices]}, LayoutError)
+    comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)
     loader = Loader(comm, checkpoint.files)
     atomic_write = AtomicWrite(destination, overwrite, inputs)
     with shared_folder(comm, atomic_write) as folder:
-        files = {name: outputs for share in shares for name, outputs in share.items()}
         nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
         if comm.rank == 0:
             _warn(checkpoint, plan)
-            _write_documents(comm, folder, plan)
-            # Without an index, a safetensors file of the user's would be taken for part of the export.
-            staying = {path.name for path in atomic_write.destination.glob("*.safetensors*")} - atomic_write.check(
-                files
-            )
-            if len(files) > 1 or staying:
-                _write_index(folder, files, nbytes)
+            _write_documents(comm, atomic_write, plan, files, nbytes)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
         with progress(comm, elements) if progress else nullcontext() as advance, torch.inference_mode():
             errors = write_files(loader, folder, own, advance or (lambda count: None))
@@ -155,57 +143,53 @@ def export_among(
 
 
 def _plan_export(
-    comm: Communicator, checkpoint: Checkpoint, format: Source, choices: ExportOptions
+    comm: Communicator, checkpoint: Checkpoint, format: Source, options: ExportOptions
 ) -> tuple[ExportPlan, Checkpoint | None]:
-    preset = preset_named(format, choices.group_size, choices.symmetric)
+    preset = preset_named(format, options.group_size, options.symmetric)
     comm.agree({"the format": preset is None}, LayoutError)
-    if (choices.include or choices.ignore) and not (preset and preset.parts):
+    if (options.include or options.ignore) and not (preset and preset.parts):
         raise LayoutError(f"{format} settles which modules are quantized. Leave out `include` and `ignore`.")
     if preset is not None:
-        return plan_preset(checkpoint, preset, choices.include, choices.ignore, choices.rules), None
+        return plan_preset(checkpoint, preset, options.include, options.ignore, options.rules), None
     try:
         like = open_among(comm, format)
     except CheckpointError as error:
         raise type(error)(f"The format is none of {NAMES}, nor a checkpoint to be like: {error}") from None
-    return plan_like(checkpoint, like, choices.rules), like
+    return plan_like(checkpoint, like, options.rules), like
 
 
 def _warn(checkpoint: Checkpoint, plan: ExportPlan) -> None:
     quantized = (output for output in plan.outputs if output.encoding.quantized)
     again = sum(any(weight.encoding.quantized for weight in output.source.sources) for output in quantized)
-    requantizing = (
-        f"{again} weights of {checkpoint.source} are already quantized, and requantizing adds a second error to the "
-        "first. Export from the unquantized model if you have it."
-    )
-    for note in (*([requantizing] if again else []), *plan.notes):
+    if again:
+        warnings.warn(
+            f"{again} weights of {checkpoint.source} are already quantized, and requantizing adds a second error to "
+            "the first. Export from the unquantized model if you have it.",
+            stacklevel=4,
+        )
+    for note in plan.notes:
         warnings.warn(note, stacklevel=4)
 
 
-def _write_documents(comm: Communicator, folder: Path, plan: ExportPlan) -> None:
+def _write_documents(
+    comm: Communicator, atomic_write: AtomicWrite, plan: ExportPlan, files: Mapping[str, list[Output]], nbytes: int
+) -> None:
+    """Copy the side files, and write the configs and any index."""
+
+    def write_json(name: str, document: object) -> None:
+        with writing(path := atomic_write.folder / name):
+            path.write_text(json.dumps(document, indent=2, default=str) + "\n")
+
     for file in plan.side_files.side_files(comm.check) if plan.side_files else ():
         if file.name not in _NOT_COPIED:
-            copy_file(file, folder, comm.check)
+            copy_file(file, atomic_write.folder, comm.check)
     for name, document in plan.documents.items():
-        _write_json(folder / name, document)
-
-
-def _write_index(folder: Path, files: Mapping[str, list[Output]], nbytes: int) -> None:
-    index = {tensor.name: name for name, outputs in files.items() for output in outputs for tensor in output.tensors()}
-    _write_json(folder / INDEX, {"metadata": {"total_size": nbytes}, "weight_map": index})
-
-
-def _write_json(path: Path, document: object) -> None:
-    with writing(path):
-        path.write_text(json.dumps(document, indent=2, default=str) + "\n")
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        if not isinstance(value, bool):
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise LayoutError(f"{name} must be a whole number, not {value!r}.")
+        write_json(name, document)
+    # Without an index, a safetensors file of the user's would be taken for part of the export.
+    staying = {path.name for path in atomic_write.destination.glob("*.safetensors*")} - atomic_write.check(files)
+    if len(files) > 1 or staying:
+        index = {each.name: name for name, outputs in files.items() for output in outputs for each in output.tensors()}
+        write_json(INDEX, {"metadata": {"total_size": nbytes}, "weight_map": index})
 
 
 def _globs(name: str, given: object) -> list[str]:

@@ -1,7 +1,7 @@
-"""What an export will write: each weight under its new name, with the experts in the form that is wanted."""
+"""What an export will write: each weight's name, values and encoding, and the file that it goes in."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +12,21 @@ from shardload.families.experts import Experts, experts_of
 from shardload.formats.encoding import Encoding, stored_shapes
 from shardload.sharding.stacking import arrange_stacks, fused_names, separate_stacks
 from shardload.storage.directories import Directory
+from shardload.storage.folder import SINGLE_FILE
 from shardload.storage.header import TensorInfo
+
+UNSTACKED = "unstacked"
+"""In place of a stacking: each expert is a module of its own."""
 
 
 class Output(NamedTuple):
+    """One weight of an export."""
+
     name: str
     source: LazyTensor
     encoding: Encoding
     powers_of_two: bool = False
-    """Its scales must be."""
+    """Round each scale up to a power of two."""
 
     @property
     def elements(self) -> int:
@@ -46,11 +52,11 @@ class ExportPlan(NamedTuple):
     """The JSON files, by name."""
     side_files: Directory | None
     notes: list[str]
-    """For warnings."""
+    """What to warn the caller of."""
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """The config, with `dtype` wherever it states one, and at the top."""
+    """Return the config with `dtype` at the top, and in each sub-config that states one."""
     changed = {key: with_dtype(each, dtype) if _is_sub_config(each) else each for key, each in config.items()}
     return changed | dict.fromkeys([key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"], dtype)
 
@@ -59,38 +65,56 @@ def _is_sub_config(value: object) -> bool:
     return isinstance(value, dict) and "model_type" in value and bool(value.keys() & {"dtype", "torch_dtype"})
 
 
-class Arrangement(NamedTuple):
-    stacking: str | None = None
-    """None for a module for each expert."""
-
-
 def arranged(
-    checkpoint: Checkpoint, arrangement_of: Callable[[str], Arrangement | None], rules: Mapping[str, str] | None
+    checkpoint: Checkpoint, stacking_for: Callable[[str], str | None], rules: Mapping[str, str] | None
 ) -> dict[str, LazyTensor]:
-    """`arrangement_of` an `<experts>` module is None to leave it as it is."""
+    """Return every weight by name, with each `<experts>` module stacked as `stacking_for` its name says.
+
+    That may also be UNSTACKED, or None to leave the module as it is.
+    """
     found = {name: lazy(weight) for name, weight in checkpoint.weights.items()}
     for experts in experts_of(checkpoint, rules):
-        wanted = arrangement_of(experts.name)
-        if wanted is None or not experts.mlps or wanted == arrangement_in(experts):
+        wanted = stacking_for(experts.name)
+        if wanted is None or not experts.mlps or wanted == stacking_in(experts):
             continue
         for name in experts.projection_names:
             del found[name]
-        found.update(_rearranged(experts, wanted.stacking))
+        found.update((f"{experts.name}.{name}", each) for name, each in _restacked(experts, wanted).items())
     return found
 
 
-def arrangement_in(experts: Experts) -> Arrangement:
-    return Arrangement(experts.mlps[None].stacking if None in experts.mlps else None)
+def stacking_in(experts: Experts) -> str:
+    return experts.mlps[None].stacking if None in experts.mlps else UNSTACKED
 
 
-def _rearranged(experts: Experts, stacking: str | None) -> Iterator[tuple[str, LazyTensor]]:
+def _restacked(experts: Experts, stacking: str) -> dict[str, LazyTensor]:
     separate = separate_stacks(experts)
-    if stacking is None:
-        for name, stack in separate.items():
-            module, leaf = (name.removesuffix("_bias"), "bias") if name.endswith("_bias") else (name, "weight")
-            yield from (
-                (f"{experts.name}.{expert}.{module}.{leaf}", each) for expert, each in enumerate(stack.unbind())
-            )
-        return
-    for name, stack in arrange_stacks(separate, fused_names(separate), stacking).items():
-        yield f"{experts.name}.{name}", stack
+    if stacking != UNSTACKED:
+        return arrange_stacks(separate, fused_names(separate), stacking)
+    return {
+        f"{expert}.{name.removesuffix('_bias')}.{'bias' if name.endswith('_bias') else 'weight'}": each
+        for name, stack in separate.items()
+        for expert, each in enumerate(stack.unbind())
+    }
+
+
+def files_by_rank(outputs: list[Output], ranks: int, file_bytes: int) -> list[dict[str, list[Output]]]:
+    """Give each rank consecutive outputs with about as many elements, and divide those into named files.
+
+    A file exceeds `file_bytes` only if a single weight does.
+    """
+    total, done = sum(each.elements for each in outputs) + 1, 0
+    files: list[tuple[int, list[Output]]] = []
+    filled = 0
+    for output in outputs:
+        rank, nbytes = (done + output.elements // 2) * ranks // total, sum(each.nbytes for each in output.tensors())
+        if not files or files[-1][0] != rank or filled + nbytes > file_bytes:
+            files.append((rank, []))
+            filled = 0
+        files[-1][1].append(output)
+        done, filled = done + output.elements, filled + nbytes
+    shares: list[dict[str, list[Output]]] = [{} for _ in range(ranks)]
+    for number, (rank, members) in enumerate(files, start=1):
+        name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else SINGLE_FILE
+        shares[rank][name] = members
+    return shares

@@ -11,7 +11,7 @@ import torch
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError
-from shardload.exporting.plan import Arrangement, ExportPlan, Output, arranged, with_dtype
+from shardload.exporting.plan import UNSTACKED, ExportPlan, Output, arranged, with_dtype
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, is_activation_scale, published_name, role_of
 from shardload.families.rules import coverage
@@ -32,10 +32,11 @@ _COMPRESSED_TENSORS, _MODELOPT = "0.21.0", "0.49.0"
 @dataclass(frozen=True)
 class Preset:
     settings: Callable[[list[str]], dict[str, Any]] = lambda kept: {}
-    """The quantization_config, given the modules that stay unquantized."""
+    """Returns the quantization_config, given the modules that stay unquantized."""
     parts: Mapping[str, tuple[torch.dtype | None, int]] = field(default_factory=dict)
-    """Each one's dtype, or None for the model's, and its number of axes."""
+    """Each stored part's dtype, or None for the model's, and its number of axes."""
     keeps_bmm: bool = False
+    """Experts that are published as (experts, in, out) stay stacked."""
 
 
 def _compressed_tensors(form: str, weights: dict[str, Any], inputs: Any, kept: list[str]) -> dict[str, Any]:
@@ -112,15 +113,15 @@ def plan_preset(
     family = checkpoint.model_config.family
     stacking = family.published_stacking
     stacks = not preset.parts or (preset.keeps_bmm and stacking not in (None, OUT_IN))
-    # With no word on how a family is published, plain weights are safest as they are.
+    # Nothing says how an unlisted family is published, so its unquantized weights keep their form.
     as_it_is = not preset.parts and not checkpoint.model_config.is_listed
-    arrangement = None if as_it_is else Arrangement(stacking if stacks else None)
+    wanted = None if as_it_is else (stacking if stacks else None) or UNSTACKED
     sources = {
         published_name(name, family, stacks): each
-        for name, each in arranged(checkpoint, lambda module: arrangement, rules).items()
+        for name, each in arranged(checkpoint, lambda module: wanted, rules).items()
     }
     dropped = [name for name in sources if is_activation_scale(name)]
-    chosen = _chosen(checkpoint.model_config, sources, include, ignore, stacks) if preset.parts else set()
+    chosen = _weights_to_quantize(checkpoint.model_config, sources, include, ignore, stacks) if preset.parts else set()
     encodings = {axes: _encoding(preset, dtype, axes) for axes in {len(sources[name].shape) for name in chosen}}
     outputs = []
     for name in sorted(sources.keys() - set(dropped)):
@@ -147,7 +148,7 @@ def plan_preset(
 
 
 def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
-    """As shardload would read it back."""
+    """Return the encoding that shardload would find when it reads the preset's parts back."""
     dtype = torch.float32 if dtype == torch.float64 else dtype
     parts = {
         part: TensorInfo(part, stated or dtype, (2,) * (count + axes - 2))
@@ -157,10 +158,10 @@ def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
     return encoding_of("proj.weight" if axes == 2 else "proj", parts, method)
 
 
-def _chosen(
+def _weights_to_quantize(
     model: ModelConfig, sources: Mapping[str, LazyTensor], include: Sequence[str], ignore: Sequence[str], stacks: bool
 ) -> set[str]:
-    """The weights to quantize."""
+    """Return the names that the family quantizes by default, with `include` and without `ignore`."""
     roles = {name: role_of(name, model.family) for name in sources}
     possible = [
         name

@@ -1,11 +1,11 @@
-"""Another checkpoint as the format: its names, its form of experts, and its encoding for each module."""
+"""Planning an export like a reference checkpoint: with its names, its form of experts, and its encodings."""
 
 from collections.abc import Mapping
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.errors import LayoutError, listing
-from shardload.exporting.plan import ExportPlan, Output, arranged, arrangement_in, with_dtype
+from shardload.exporting.plan import ExportPlan, Output, arranged, stacking_in, with_dtype
 from shardload.exporting.presets import NAMES
 from shardload.families.experts import experts_of
 from shardload.families.names import Kind, canonical, is_activation_scale
@@ -17,8 +17,8 @@ from shardload.storage.header import dtype_name
 
 
 def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str] | None) -> ExportPlan:
-    forms = {canonical(each.name): arrangement_in(each) for each in experts_of(like, rules) if each.mlps}
-    sources = arranged(checkpoint, lambda module: forms.get(canonical(module)), rules)
+    stackings = {canonical(each.name): stacking_in(each) for each in experts_of(like, rules) if each.mlps}
+    sources = arranged(checkpoint, lambda module: stackings.get(canonical(module)), rules)
     aliases = {canonical(name): name for name in sources}
     settings = packed_config(like.config, like.modelopt_config, {}).get("quantization_config", {})
     powers_of_two = str(quantization_config(like.config).get("scale_fmt")).lower() == "ue8m0"
@@ -42,19 +42,15 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
         Output(name, each, unquantized(checkpoint._delivered_dtype(each.sources[0], dtype)))
         for name, each in extra.items()
     )
-    notes = [
-        *(
-            [f"{like.source} also has {listing(absent, 3)}, which the source, and so the export, lacks."]
-            if absent
-            else []
-        ),
-        *([f"{like.source} has no {listing(extra, 3)}, so the export has them unquantized."] if extra else []),
-    ]
+    notes = []
+    if absent:
+        notes.append(f"{like.source} also has {listing(absent, 3)}, which the source, and so the export, lacks.")
+    if extra:
+        notes.append(f"{like.source} has no {listing(extra, 3)}, so the export has them unquantized.")
     documents = {CONFIG: with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
     documents |= {MODELOPT_CONFIG: like.modelopt_config} if like.modelopt_config else {}
-    return ExportPlan(
-        sorted(outputs, key=lambda each: each.name), documents, checkpoint.directory or like.directory, notes
-    )
+    outputs.sort(key=lambda each: each.name)
+    return ExportPlan(outputs, documents, checkpoint.directory or like.directory, notes)
 
 
 def _check_writable(weight: Weight, in_source: bool) -> None:

@@ -19,7 +19,7 @@ from shardload.storage.header import TensorInfo, dtype_name
 Axis = TypeVar("Axis")
 ROWS, COLUMNS = 0, 1
 WHOLE = 1 << 40
-"""The size of a cell that spans its axis."""
+"""The size of a block that spans its whole axis."""
 
 Parts = Mapping[str, TensorInfo]
 """A weight's stored tensors, by suffix: "weight_packed", "weight_scale" and so on."""
@@ -37,7 +37,7 @@ class Role(enum.IntEnum):
 GRID_ROLES = (Role.SCALE, Role.ZERO)
 """The fields that have a value for each group or block."""
 Grids = Mapping[tuple[int, int], tuple[int, int]]
-"""For an encoding's `cell`, a finer one on which its scales are repeated."""
+"""For each block shape (an encoding's `cell`), a finer one on which its scales are repeated."""
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _KINDS = {
@@ -57,7 +57,7 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
     role: Role
     part: str
     dtypes: tuple[torch.dtype, ...]
-    """What it may be stored as. `Encoding.as_stored` narrows this to the one that it is."""
+    """The dtypes that are allowed. `Encoding.as_stored` narrows them to the one that is stored."""
     axes: str = "rc"
     """The stored shape, a letter an axis: e(xperts), r(ows), c(olumns), 1, or b (columns in sixteens)."""
     cell: tuple[int, int] = (1, 1)
@@ -71,7 +71,7 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
     interleaved: bool = False
     """A word holds values 0, 2, 4, 6, 1, 3, 5, 7."""
     less_one: bool = False
-    """One was subtracted: from all of a word's values at once, or, if they straddle words, from each."""
+    """GPTQ subtracted one: from all of a word's values at once, or, if they straddle words, from each."""
     offset: int = 0
     """What was added to make the values unsigned."""
 
@@ -97,13 +97,13 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
         return ceil_div(values * self.bits, self.word_bits)
 
     def capacity(self, words: int) -> int:
-        """The most values that `words` hold. This is also the first value that ends beyond them."""
+        """Return the most values that `words` hold. This is also the first value that ends beyond them."""
         if self.word_aligned:
             return words * (self.word_bits // self.bits)
         return words * self.word_bits // self.bits
 
     def period(self, axis: int) -> int:
-        """The fewest values along an axis that fill whole words."""
+        """Return the fewest values along an axis that fill whole words."""
         if axis != self.packed_axis:
             return 1
         return self.word_bits // (self.bits if self.word_aligned else math.gcd(self.bits, self.word_bits))
@@ -114,21 +114,23 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
         return value * self.bits // self.word_bits
 
     def extent(self, axis: int, size: int) -> int:
-        """The stored length of an axis on which the weight has `size` elements."""
+        """Return the stored length of an axis on which the weight has `size` elements."""
         values = ceil_div(size, self.cell[axis])
         return self.words(values) if axis == self.packed_axis else values
 
     def row_bytes(self, columns: int) -> int:
-        """The length of one stored row, for a weight with this many columns."""
+        """Return the length of one stored row, for a weight with this many columns."""
         return self.extent(COLUMNS, columns) * self.dtype.itemsize
 
     def stored_rows(self, start: int, stop: int) -> tuple[int, int]:
-        """The stored rows that serve the weight's rows [start, stop)."""
+        """Return the stored rows that the weight's rows [start, stop) need."""
         first = start // self.cell[ROWS]
         return self.first_word(first) if self.packed_axis == ROWS else first, self.extent(ROWS, stop)
 
 
 class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
+    """How a weight's stored tensors give its values."""
+
     label: str
     fields: tuple[Field, ...]
     """The codes come first."""
@@ -140,7 +142,7 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     unused: tuple[str, ...] = ()
     """Parts that may be stored and play no role in the values."""
     fixed_grid: bool = False
-    """The format allows no other size of cell."""
+    """The format allows no other block shape."""
     shuffled: bool = False
     """The config announces that the group index scatters each group along its axis."""
 
@@ -157,7 +159,7 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
 
     @property
     def cell(self) -> tuple[int, int]:
-        """How many of the weight's elements share a scale, along its last two axes in its own order."""
+        """The block shape: how many elements share a scale, along the weight's last two axes."""
         rows, columns = self.oriented(self.fields[1].cell if self.quantized else (1, 1))
         return rows, columns
 
@@ -168,7 +170,7 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
         return None if index is None else index.cell.index(1)
 
     def oriented(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        """Per-axis figures in stored order, given in the weight's order, or the reverse."""
+        """Put one item per axis from the weight's order into stored order, or back."""
         return (*axes[:-2], axes[-1], axes[-2]) if self.transposed else axes
 
     def as_stored(self, parts: Parts) -> "Encoding":
@@ -182,7 +184,7 @@ def unquantized(dtype: torch.dtype, unused: tuple[str, ...] = ()) -> Encoding:
 
 @cache
 def word_aligned(encoding: Encoding) -> Encoding:
-    """The same values with none straddling a word. Widths that divide a word pack alike either way."""
+    """Return the encoding in which no value straddles a word. Widths that divide a word pack alike either way."""
     if encoding.codes.word_bits % encoding.codes.bits == 0:
         return encoding
     fields = tuple(replace(field, word_aligned=field.packed_axis is not None) for field in encoding.fields)
@@ -191,7 +193,7 @@ def word_aligned(encoding: Encoding) -> Encoding:
 
 @cache
 def densely_packed(encoding: Encoding, cell: tuple[int, int] | None = None) -> Encoding:
-    """The same values in dense streams, with the scales on `cell` if that is given."""
+    """Return the encoding with no unused bits between values, and with the block shape `cell` if that is given."""
     rows, columns = encoding.oriented(cell or encoding.cell)
     fields = tuple(
         replace(field, word_aligned=False, cell=(rows, columns) if field.role in GRID_ROLES else field.cell)
@@ -202,12 +204,12 @@ def densely_packed(encoding: Encoding, cell: tuple[int, int] | None = None) -> E
 
 @cache
 def stacked(encoding: Encoding) -> Encoding:
-    """The encoding of a stack of such matrices, in which each has all of its own parts."""
+    """Return the encoding of a stack of such matrices, in which each has all of its own parts."""
     return replace(encoding, fields=tuple(replace(field, axes=f"e{field.axes}") for field in encoding.fields))
 
 
 def stored_shape(field: Field, shape: Shape) -> Shape:
-    """For a weight of `shape`, in stored order."""
+    """Return a field's shape, for a weight whose `shape` is given in stored order."""
     *stack, rows, columns = shape
     height, width = field.extent(ROWS, rows), field.extent(COLUMNS, columns)
     sizes = {"e": stack, "r": [height], "c": [width], "1": [1], "b": [width // 16, 16]}
@@ -216,12 +218,12 @@ def stored_shape(field: Field, shape: Shape) -> Shape:
 
 @lru_cache(maxsize=4096)
 def stored_shapes(encoding: Encoding, shape: Shape) -> dict[str, Shape]:
-    """The shape of each part, for a weight of `shape`."""
+    """Return the shape of each part, for a weight of `shape`."""
     return {field.part: stored_shape(field, encoding.oriented(shape)) for field in encoding.fields}
 
 
 def header_shape(encoding: Encoding, stored: Shape) -> Shape:
-    """The weight's shape, given its codes'. Where rows are padded, the width is only an upper bound."""
+    """Return the weight's shape, given its codes'. Where rows are padded, the width is only an upper bound."""
     codes = encoding.codes
     sizes = [*stored[:-2], stored[-2] * stored[-1]] if "b" in codes.axes else list(stored)
     if codes.packed_axis is not None:
@@ -230,6 +232,7 @@ def header_shape(encoding: Encoding, stored: Shape) -> Shape:
 
 
 def group_on(grids: Grids, size: int) -> int:
+    """Return the group size that `size` becomes after regridding."""
     return grids.get((1, size), (1, size))[COLUMNS]
 
 

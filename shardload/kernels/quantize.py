@@ -1,4 +1,4 @@
-"""Rounding to nearest, onto any grid that an `Encoding` describes. No value depends on where the rows were cut."""
+"""Quantizing by rounding to nearest. No value depends on where the rows were cut into chunks."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ _BMM_CELL = (WHOLE, 1)
 FP8_LARGEST = 448.0
 
 
-class Quantized(NamedTuple):
-    parts: dict[str, torch.Tensor]
+class Rounded(NamedTuple):
+    stored: torch.Tensor
     squared_error: float
     squared_size: float
 
@@ -31,14 +31,18 @@ def can_write(encoding: Encoding) -> bool:
 
 
 def spans_rows(encoding: Encoding) -> bool:
-    """Whether each column has one scale, as a BMM expert's output channel does."""
+    """Return whether each column has one scale, as the output channels of (experts, in, out) stacks do."""
     return encoding.cell == _BMM_CELL
 
 
 def quantize(
     values: torch.Tensor, encoding: Encoding, powers_of_two: bool = False, peaks: torch.Tensor | None = None
-) -> Quantized:
-    """Finite float32 rows that split no block. Where scales span rows, `peaks` gives each column's largest size."""
+) -> tuple[dict[str, torch.Tensor], float, float]:
+    """Return the stored parts of some rows, and the sums of their squared errors and of their squared values.
+
+    The rows must be finite float32, and split no block. Where scales span rows, `peaks` gives each column's largest
+    magnitude.
+    """
     low, high = _extremes(values, encoding.cell) if peaks is None else (-peaks[None], peaks[None])
     codes, scales, zeros = encoding.codes, encoding.fields[1], encoding.field(Role.ZERO)
     levels = 2 * FP8_LARGEST if codes.kind == "e4m3" else 2**codes.bits - 1
@@ -50,11 +54,11 @@ def quantize(
         zero = (-codes.offset - low / scale).round_().clamp_(-codes.offset, codes.offset - 1)
         parts[zeros.part] = pack(zeros, zero + codes.offset)
     rounded = round_to_codes(codes, values, encoding.cell, scale, zero)
-    return Quantized(parts | {codes.part: rounded.stored}, rounded.squared_error, rounded.squared_size)
+    return parts | {codes.part: rounded.stored}, rounded.squared_error, rounded.squared_size
 
 
 def _extremes(values: torch.Tensor, cell: tuple[int, int]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of each cell, with zero among them."""
+    """Return the least and the greatest value of each group or block, counting zero as one of its values."""
     (rows, columns), (height, width) = values.shape, map(min, cell, values.shape)
     if rows % height or columns % width:
         values = functional.pad(values, (0, -columns % width, 0, -rows % height))
@@ -63,7 +67,7 @@ def _extremes(values: torch.Tensor, cell: tuple[int, int]) -> tuple[torch.Tensor
 
 
 def _stored_scales(scales: torch.Tensor, dtype: torch.dtype, powers_of_two: bool) -> torch.Tensor:
-    """Never zero, so that no code is NaN."""
+    """Return the scales as they are stored. None is zero, so that no code is NaN."""
     scales = scales.masked_fill(scales == 0, 1).clamp_(min=torch.finfo(torch.float32).tiny)
     if powers_of_two:
         scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
@@ -77,16 +81,10 @@ def _stored_scales(scales: torch.Tensor, dtype: torch.dtype, powers_of_two: bool
     return torch.where(coarse, stored.nextafter(stored + 1), stored)
 
 
-class Rounded(NamedTuple):
-    stored: torch.Tensor
-    squared_error: float
-    squared_size: float
-
-
 def round_to_codes(
     field: Field, values: torch.Tensor, cell: tuple[int, int], scales: torch.Tensor, zeros: torch.Tensor | None
 ) -> Rounded:
-    """For E4M3, or integers packed along the rows. All are contiguous float32 matrices on the CPU."""
+    """Round to E4M3, or to integers packed along the rows. The tensors are contiguous float32 matrices on the CPU."""
     if dispatch.default_kernel() != native.TORCH:
         stored = torch.empty(len(values), field.extent(COLUMNS, values.shape[1]), dtype=field.dtype, device="cpu")
         return Rounded(stored, *native.encode(values, cell, scales, zeros, field.packed_bits or 0, stored))

@@ -1,1 +1,1 @@
-"""Everything that talks to torch.distributed: gather this, and fail together."""
+"""Everything that uses torch.distributed: gathering from all ranks, and failing on all of them together."""

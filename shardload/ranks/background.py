@@ -1,4 +1,4 @@
-"""Work that no signal interrupts, and that can be abandoned."""
+"""Running work on a thread, where no signal interrupts it and the caller can abandon it."""
 
 import asyncio
 import math

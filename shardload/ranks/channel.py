@@ -42,10 +42,10 @@ class Channel:
         self._thread = Background("channel", self._run)
         self._outbox = asyncio.Queue[wire.Message]()
         self._closing = asyncio.Event()
-        self._news = queue.SimpleQueue[None]()  # unlike an Event, it survives a KeyboardInterrupt at any point
+        self._wakeups = queue.SimpleQueue[None]()  # unlike an Event, it survives a KeyboardInterrupt at any point
         self._verdicts = deque[Go]()
         self._failure: Failed | None = None
-        self._owed: Background[Any] | None = None
+        self._pending: Background[Any] | None = None
         self._connected = self._finished = self._unanswered = False
 
     def open(self) -> None:
@@ -63,12 +63,12 @@ class Channel:
         return self._verdicts.popleft().payloads
 
     def issue(self, step: str, collective: Callable[[], Result]) -> Result:
-        """Meet, then call `collective`. It is called on every rank or on none, whatever befalls the callers."""
-        self._owed = owed = Background("collective", collective)
+        """Meet, then call `collective`. It is called on every rank or on none, whatever happens to the callers."""
+        self._pending = pending = Background("collective", collective)
         self.meet(step)
-        self.wait_until(lambda: not owed.running, owed.wait)
-        self._owed = None
-        result = owed.result()
+        self.wait_until(lambda: not pending.running, pending.wait)
+        self._pending = None
+        result = pending.result()
         self._send(Issued())
         return result
 
@@ -101,8 +101,8 @@ class Channel:
             return
         self._in_loop(self._leave, None if error is None else self._describe(error))
         self._thread.wait(_CLOSE_SECONDS)
-        if self._owed is not None and not self._unanswered:
-            self._owed.wait(_ISSUE_SECONDS)
+        if self._pending is not None and not self._unanswered:
+            self._pending.wait(_ISSUE_SECONDS)
 
     def _await_verdict(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -110,7 +110,7 @@ class Channel:
             if (left := deadline - time.monotonic()) <= 0:
                 return False
             with suppress(queue.Empty):
-                self._news.get(timeout=min(left, _SIGNAL_SECONDS))
+                self._wakeups.get(timeout=min(left, _SIGNAL_SECONDS))
         return True
 
     def _give_up(self) -> None:
@@ -133,7 +133,7 @@ class Channel:
 
     def _fail(self, failure: Failed) -> None:
         self._failure = self._failure or failure
-        self._news.put(None)
+        self._wakeups.put(None)
 
     def _send(self, message: wire.Message) -> None:
         self._in_loop(self._outbox.put_nowait, message)
@@ -175,10 +175,10 @@ class Channel:
         sending = asyncio.create_task(self._send_all(writer))
         try:
             while isinstance(verdict := await wire.receive(reader), Go):
-                if self._owed is not None:
-                    self._owed.start()
+                if self._pending is not None:
+                    self._pending.start()
                 self._verdicts.append(verdict)
-                self._news.put(None)
+                self._wakeups.put(None)
             self._fail(verdict if isinstance(verdict, Failed) else wire.lost(0))
         except RuntimeError as error:  # no thread could be started
             self._fail(self._describe(error))

@@ -18,7 +18,7 @@ from shardload.ranks.wire import GRACE_SECONDS
 
 
 class Collectives:
-    """Each takes and returns CPU tensors, and allocates before the ranks meet, so that a rank can still back out."""
+    """Runs collectives on CPU tensors. Each allocates before the ranks meet, so that a rank can still back out."""
 
     def __init__(self, group: dist.ProcessGroup, channel: Channel) -> None:
         self._group, self._channel = group, channel
@@ -57,7 +57,7 @@ class Collectives:
     def _complete(
         self, step: str, device: torch.device, issue: Callable[[], Any], reissue: Callable[[Any], Any]
     ) -> None:
-        """If `issue` raises before the backend has counted it, `reissue` goes straight to the backend."""
+        """Issue a collective and wait for it. If `issue` raises too early to count, `reissue` calls the backend."""
         backend: Any = self._group._get_backend(device)
 
         @torch.inference_mode()
@@ -80,7 +80,7 @@ class Collectives:
         self._work = None
 
     def _device(self) -> torch.device:
-        """An NCCL-only group takes no tensor that is on the CPU."""
+        """Return the device for the tensors of a collective. An NCCL-only group takes none on the CPU."""
         return torch.device("cpu") if "cpu" in dist.get_backend_config(self._group) else default_device()
 
 

@@ -1,4 +1,4 @@
-"""One call that every rank of a group makes together."""
+"""Communication among the ranks of a group, during one call that they all make."""
 
 import hashlib
 import json

@@ -13,7 +13,7 @@ from shardload.ranks.wire import GRACE_SECONDS, SECRET_BYTES, Arrive, Failed, Go
 
 
 class Coordinator:
-    """Every rank is its client, rank 0 included. It lives on the event loop of rank 0's channel."""
+    """Serves every rank, rank 0 included. It runs on the event loop of rank 0's channel."""
 
     def __init__(self, store: Store, size: int) -> None:
         self._size = size
@@ -98,7 +98,7 @@ class Coordinator:
             wire.send(Go([each.payload for each in arrivals]), *self._connected.values())
 
     def _blame(self, waiting: int, seconds: float) -> Failed:
-        """The waiting rank is either at a meeting, or within the collective that followed the last one."""
+        """Name the late ranks. The one that waits is at a meeting, or in the collective that followed the last."""
         present = self._arrivals.keys() | (set() if waiting in self._arrivals else self._issued)
         missing = [rank for rank in range(self._size) if rank not in present]
         if missing and waiting not in missing:
@@ -109,7 +109,7 @@ class Coordinator:
         )
 
     def _fail(self, failure: Failed) -> None:
-        """Only the first failure is passed on, since the later ones follow from it."""
+        """Tell all ranks of the first failure only, since the later ones follow from it."""
         if not self._failure:
             self._failure = failure
             wire.send(failure, *self._connected.values())

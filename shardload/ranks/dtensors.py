@@ -1,4 +1,4 @@
-"""Which part of a DTensor this rank holds."""
+"""Finding which part of a DTensor this rank holds."""
 
 import re
 import sys
@@ -24,25 +24,25 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def is_partial(tensor: Any) -> bool:
-    """Whether the local values are only terms of a pending reduction."""
+    """Return whether the local values are only terms of a pending reduction."""
     return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
-    """The storage that this rank holds, without autograd's guard on it."""
+    """Return the tensor that this rank holds, detached from autograd."""
     local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     return local.detach()
 
 
 def with_local_tensor(tensor: Any, local: torch.Tensor) -> torch.Tensor:
-    """A tensor like `tensor`, and placed as it is, whose storage on this rank is `local`."""
+    """Return a tensor with the placements of `tensor`, whose part on this rank is `local`."""
     if not is_dtensor(tensor):
         return local
     return type(tensor)(local, tensor._spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
 def local_region(name: str, tensor: Any) -> Region:
-    """Where this rank's storage lies in the whole. A plain tensor is the whole."""
+    """Return where this rank's part lies in the whole. A plain tensor is the whole."""
     region = whole(tuple(tensor.shape))
     if not is_dtensor(tensor):
         return region
@@ -66,7 +66,7 @@ def local_region(name: str, tensor: Any) -> Region:
 
 
 def _chunk(runs: Runs, parts: int, index: int) -> Runs:
-    """A share as `torch.chunk` cuts them: full ones first, then a short one, then empty ones."""
+    """Return one share as `torch.chunk` cuts them: full ones first, then a short one, then empty ones."""
     size = ceil_div(sum(map(len, runs)), parts)
     start, taken = index * size, []
     for run in runs:

@@ -1,4 +1,4 @@
-"""What this process is within its job: its rank, its share of the node, its default group."""
+"""This process's place in its job: its rank, its device, its share of the node's cores, and its default group."""
 
 import math
 import os

@@ -134,7 +134,7 @@ async def join(address: Address, rank: int) -> Connection | None:
 
 
 async def _greeted(host: str, address: Address) -> Connection | None:
-    """Rank 0 speaks first, so nothing is ever sent to another server that has taken over a stale port."""
+    """Connect, and wait for rank 0's greeting. Nothing is sent first, since another server may have the port."""
     with suppress(EOFError, OSError):
         async with asyncio.timeout(_CONNECT_SECONDS):
             reader, writer = await asyncio.open_connection(host, address.port)

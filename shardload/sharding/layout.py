@@ -64,15 +64,14 @@ class Layout:
         rules: Mapping[str, str] | None = None,
     ) -> None:
         tp, ep, pp = as_count("tp", tp), as_count("ep", ep), as_count("pp", pp)
+        by_group = isinstance(align, str) and align == "group"
         vars(self).update(
             tp=tp,
             ep=ep,
             pp=pp,
             etp=_default_etp(tp, ep) if etp is None else as_count("etp", etp),
             expert_map=None if expert_map is None else _expert_map(expert_map, ep),
-            align="group"
-            if isinstance(align, str) and align == "group"
-            else as_count('align, unless it is "group",', align),
+            align="group" if by_group else as_count('align, unless it is "group",', align),
             vocab_multiple=None if vocab_multiple is None else as_count("vocab_multiple", vocab_multiple),
             stage_layers=None if stage_layers is None else _stage_layers(stage_layers, pp),
             rules=None if rules is None else _rules(rules),

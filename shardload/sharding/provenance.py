@@ -11,7 +11,7 @@ import msgspec
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.shard import FileCopy, Provenance
-from shardload.storage.directories import chunks_of
+from shardload.storage.directories import sha256_of
 from shardload.storage.files import File
 
 _ADVICE = "A snapshot holds one model. Load all of its shards from one source that stays unchanged, and save again."
@@ -77,14 +77,13 @@ class OneModel:
 
     def _sum(self, copy: FileCopy) -> tuple[str, str]:
         """Return where a copy is, for messages, and its SHA-256."""
-        file, digest = self._own[copy], hashlib.sha256()
+        file, digest = self._own[copy], ""
         place = f"{file.path} (rank {self._comm.rank})" if self._comm.size > 1 else file.path
         if file.sha256 is not None:
             return place, file.sha256
         if file.stamp() == copy.stamp:
             try:
-                for chunk in chunks_of(file, self._comm.check):
-                    digest.update(chunk)
+                digest = sha256_of(file, self._comm.check)
             except CheckpointError as error:
                 raise LayoutError(f"The shards' sources cannot be compared: {error} {_ADVICE}") from None
         if file.stamp() != copy.stamp:
@@ -92,4 +91,4 @@ class OneModel:
                 f"Not all shards come from the same copy of {place}, and it has changed or gone since one was loaded, "
                 f"so they cannot be compared. {_ADVICE}"
             )
-        return place, digest.hexdigest()
+        return place, digest

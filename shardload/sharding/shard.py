@@ -23,7 +23,7 @@ from shardload.storage.memory import ScatteredFile
 @dataclass(frozen=True)
 class Report:
     bytes_read: int
-    """Of weights, from storage, by this rank."""
+    """The bytes of weights that this rank read from storage."""
     seconds: float
     kernel: str
     """The decoder that ran: native-avx2, native-portable or torch."""
@@ -33,11 +33,11 @@ class Report:
     # From `load_into`. Each stored weight is in exactly one of the first four.
     loaded: tuple[str, ...] = field(default=(), repr=False)
     elsewhere: tuple[str, ...] = field(default=(), repr=False)
-    """Only other ranks hold it."""
+    """The weights that only other ranks hold."""
     skipped: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Left out on purpose, each with the reason."""
+    """The weights that are left out on purpose, each with the reason."""
     unexpected: tuple[str, ...] = ()
-    """No rank has a place for it."""
+    """The weights that no rank has a place for."""
     missing: tuple[str, ...] = ()
     """The destination's names that the checkpoint has nothing for. They are left as they were."""
 
@@ -73,7 +73,7 @@ def provenance_of(comm: Communicator, files: Mapping[str, File]) -> Provenance:
 
 
 class Origin(NamedTuple):
-    """What a shard was cut from, and how."""
+    """What a shard was loaded from, and how. Decoding it and saving it as a snapshot need this."""
 
     source: str
     config: dict[str, Any]
@@ -97,7 +97,7 @@ class Shard:
     _origin: Origin = field(repr=False)
 
     def decode(self, name: str) -> torch.Tensor:
-        """What a dense shard has under `name`, which is one of `regions`. It is made where the parts are."""
+        """Return the dense tensor for `name`, which is one of `regions`, on the device of its packed parts."""
         plan = self._origin.plan
         if name not in self.regions:
             raise LayoutError(

@@ -1,4 +1,4 @@
-"""Shards saved as they are, so that each rank can read its own back from one file."""
+"""Saving shards as they are, so that each rank can read its own back from one file."""
 
 import dataclasses
 import hashlib
@@ -137,7 +137,7 @@ def _save(shard: Shard, folder: Path) -> RankEntry:
 
 
 class Snapshot:
-    """Opening one reads its manifest, on all ranks together. Each then reads its own record and tensors alone."""
+    """An open snapshot. All ranks read its manifest together, and each then reads its own record and tensors."""
 
     def __init__(self, discovery: FileDiscovery) -> None:
         self._directory, self.files = discovery.directory, discovery.require([SNAPSHOT_MANIFEST])
@@ -163,6 +163,7 @@ class Snapshot:
         discovery.look_up([name for entry in manifest.ranks for name in (entry.file, entry.record) if is_inside(name)])
 
     def plan(self, layout: Layout, position: Position, options: LoadOptions) -> Plan:
+        """Return the plan that copies one rank's saved tensors. Refuse a request for anything else."""
         self._check_request(layout, options)
         entry = next((each for each in self.manifest.ranks if each.position == position), None)
         if entry is None:

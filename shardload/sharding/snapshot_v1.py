@@ -46,7 +46,7 @@ class Manifest(msgspec.Struct):
     source_modelopt_config: dict[str, Any]
     ranks: list[RankEntry]
     sha256: str = ""
-    """Of all the above."""
+    """The checksum of all the other fields."""
 
 
 class _Part(msgspec.Struct, array_like=True):
@@ -56,7 +56,7 @@ class _Part(msgspec.Struct, array_like=True):
 
 
 class _Weight(msgspec.Struct):
-    """Its encoding is not stored: the source's config and parts give it again."""
+    """A packed weight. Its encoding is not stored, since the source's config and parts give it again."""
 
     source_shape: _Shape
     region: _Region
@@ -67,6 +67,8 @@ class _Weight(msgspec.Struct):
 
 
 class _Move(msgspec.Struct, array_like=True):
+    """A box of a weight, and its place in a dense tensor. It is the stored form of a `Piece`."""
+
     weight: str
     box: tuple[tuple[_Size, _Size, _Step], ...]
     index: tuple[int | tuple[int | None, int | None], ...]  # msgspec 0.23 crashes on a bounded int in this union
@@ -198,7 +200,7 @@ def _piece(move: _Move, saved: _Decoding, shape: Shape, weight: PackedWeight) ->
 
 
 def _fits(region: Region, shape: tuple[int, ...]) -> bool:
-    """Only the first axis may be padded."""
+    """Return whether a tensor of `shape` holds the region. Only the first axis may be padded."""
     held = region_shape(region)
     return len(held) == len(shape) and held[1:] == shape[1:] and held[:1] <= shape[:1]
 

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ _WEIGHT_SUFFIXES = (*FOREIGN_SUFFIXES, ".safetensors", ".index.json", ".h5", ".m
 
 
 class Access(NamedTuple):
-    """What it takes to reach a remote source."""
+    """The caller's options for reaching a remote source."""
 
     revision: str | None = None
     token: str | bool | None = None
@@ -57,7 +57,7 @@ class Address(NamedTuple):
 
 
 class Entry(msgspec.Struct, array_like=True):
-    """A remote file, as the one rank that asked found it."""
+    """A remote file's line in a listing."""
 
     size: int
     version: str
@@ -87,7 +87,7 @@ class Directory(ABC):
 
     def side_files(self, check: Callable[[], None] = lambda: None) -> list[File]:
         """Return the configs, the tokenizer, any code, and all else that is no weight. `check` may end a wait."""
-        return [self.file(name) for name in self._side_names(self._side_candidates())]
+        return list(map(self.file, self._side_names()))
 
     def side_folder(self, check: Callable[[], None] = lambda: None) -> Path:
         """Return a local folder with the side files, for libraries that read only those."""
@@ -100,12 +100,11 @@ class Directory(ABC):
             copy_file(file, folder, check)
         return folder
 
-    @staticmethod
-    def _side_names(names: Iterable[str]) -> list[str]:
-        return [name for name in names if not name.endswith(_WEIGHT_SUFFIXES) and is_inside(name)]
+    def _side_names(self) -> list[str]:
+        return [name for name in self._side_candidates() if not name.endswith(_WEIGHT_SUFFIXES) and is_inside(name)]
 
-    def _side_candidates(self) -> Iterable[str]:
-        return self.entries()
+    @abstractmethod
+    def _side_candidates(self) -> Iterable[str]: ...
 
 
 class LocalDirectory(Directory):
@@ -146,7 +145,7 @@ class LocalDirectory(Directory):
 
 
 class RemoteDirectory(Directory):
-    """One rank asks the server, and gives what it learnt to the others as `listing`."""
+    """A folder on a server. One rank asks for its `listing`, and gives that to the others."""
 
     def __init__(self, location: str, chosen: str | None = None) -> None:
         self.location, self.chosen = location, chosen
@@ -201,11 +200,6 @@ def _remove_folder(folder: str, process: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def chunks_of(file: File, check: Callable[[], None] = lambda: None) -> Iterator[memoryview]:
-    with Fetcher(check) as fetcher:
-        yield from fetcher.chunks(file)
-
-
 def copy_file(file: File, folder: Path, check: Callable[[], None] = lambda: None) -> None:
     with writing(path := folder / file.name), Fetcher(check) as fetcher:
         path.parent.mkdir(exist_ok=True)
@@ -213,8 +207,9 @@ def copy_file(file: File, folder: Path, check: Callable[[], None] = lambda: None
             copy.writelines(fetcher.chunks(file))
 
 
-def sha256_of(file: File) -> str:
+def sha256_of(file: File, check: Callable[[], None] = lambda: None) -> str:
     digest = hashlib.sha256()
-    for chunk in chunks_of(file):
-        digest.update(chunk)
+    with Fetcher(check) as fetcher:
+        for chunk in fetcher.chunks(file):
+            digest.update(chunk)
     return digest.hexdigest()

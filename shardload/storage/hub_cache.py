@@ -22,13 +22,12 @@ from shardload.errors import CheckpointError
 from shardload.storage.directories import SNAPSHOT_MANIFEST, Entry, LocalDirectory, is_inside
 from shardload.storage.fetching import Fetcher, read_ranges
 from shardload.storage.files import File, LocalFile
-from shardload.storage.folder import index_among, read_index, unindexed_files
+from shardload.storage.folder import CONFIG, MODELOPT_CONFIG, SINGLE_FILE, index_among, read_index, unindexed_files
 from shardload.storage.header import read_headers
 from shardload.storage.hub import COMMIT_PATTERN, entry_of
 from shardload.storage.jsonfile import json_range, parse_json_object
 from shardload.storage.writer import writing
 
-_CONFIG, _MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
 _HASH = re.compile("[0-9a-f]{40,64}")
 _LOCK_SECONDS = 0.05
 
@@ -98,7 +97,7 @@ class CachedCommit(LocalDirectory):
         try:
             if not (listing := listing or self.saved_listing()):
                 return self._looks_full()
-            needed = [*self.weight_files(listing), *({_CONFIG, _MODELOPT_CONFIG, SNAPSHOT_MANIFEST} & listing.keys())]
+            needed = [*self.weight_files(listing), *({CONFIG, MODELOPT_CONFIG, SNAPSHOT_MANIFEST} & listing.keys())]
         except CheckpointError:
             return False
         return all(name in listing and self.holds(name, listing[name]) for name in needed)
@@ -126,14 +125,14 @@ class CachedCommit(LocalDirectory):
             _write_atomically(self._model / "refs" / revision, self.commit.encode())
 
     def _looks_full(self) -> bool:
-        """With no listing, only an index or the usual names show that no weight is missing."""
+        """Judge without a listing. Then only an index or the usual names can show that no weight is missing."""
         listing = self.own_listing()
         names = self.weight_files(listing)
         indexed = index_among(self.location, self.entries()) is not None
-        usual = names == ["model.safetensors"] or all("-of-" in name for name in names)
-        if not (indexed or usual) or not listing.keys() >= {_CONFIG, *names}:
+        usual = names == [SINGLE_FILE] or all("-of-" in name for name in names)
+        if not (indexed or usual) or not listing.keys() >= {CONFIG, *names}:
             return False
-        if _MODELOPT_CONFIG in listing or b'"quantization_config"' in self._text_of(_CONFIG):
+        if MODELOPT_CONFIG in listing or b'"quantization_config"' in self._text_of(CONFIG):
             return True
         # transformers caches a Model Optimizer checkpoint without the config that explains its scales.
         return not any(b'weight_scale"' in header for header in read_headers(list(map(self.file, names))))

@@ -17,12 +17,12 @@ from shardload.storage.hub_cache import CachedCommit
 
 
 class Pin(NamedTuple):
-    """What one rank finds out for all."""
+    """The commit that a revision names, and its files. One rank finds them out for all."""
 
     commit: str
     listing: dict[str, Entry]
     state: Literal["listed", "unlisted", "unreachable"]
-    """The listing is the Hub's; or it has just the cached files, since the Hub was not asked or did not answer."""
+    """Whether the Hub gave the listing, was not asked for it, or failed. In the last two, only the cache counts."""
 
 
 def pin_revision(repository: str, access: Access, check: Callable[[], None]) -> Pin:
@@ -91,7 +91,7 @@ class HubDirectory(RemoteDirectory):
         cached.download(self._uncached(cached.weight_files(self.listing)), check)
 
     def uncached_side_files(self) -> list[str]:
-        return [file.name for file in self._uncached(self._side_names(super()._side_candidates()))]
+        return [file.name for file in self._uncached(self._side_names())]
 
     def _uncached(self, names: Iterable[str]) -> list[File]:
         return [file for file in map(self.file, names) if isinstance(file, HubFile)]

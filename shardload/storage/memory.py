@@ -1,4 +1,4 @@
-"""A tensor in memory, seen as a file of its row-major bytes. A rank may hold only a region of it."""
+"""Reading a tensor in memory as a file of its row-major bytes. A rank may hold only a region of it."""
 
 import hashlib
 import math
@@ -18,7 +18,7 @@ _SAMPLED_ELEMENTS = 1024
 
 
 class TensorFile(File):
-    """It reads the live tensor, and copies only the rows that are asked for."""
+    """A file that reads a live tensor, and copies only the rows that are asked for."""
 
     visible = True
 
@@ -57,14 +57,17 @@ class TensorFile(File):
 
 
 class ScatteredFile(File):
-    """A tensor of which this rank holds `region`, in `local`. Any stretch of the whole has one stretch of that."""
+    """A tensor of which this rank holds only `region`, in `local`.
+
+    The region's bytes within any byte range of the whole are one byte range of `local`.
+    """
 
     def __init__(self, name: str, shape: Shape, dtype: torch.dtype, region: Region, local: TensorFile) -> None:
         super().__init__(name, f"the tensor {name}", math.prod(shape) * dtype.itemsize)
         self.shape, self.region, self.local, self._size = shape, region, local, dtype.itemsize
 
     def bytes_before(self, region: Region, offset: int) -> int:
-        """How many of the region's bytes come before `offset` in the whole."""
+        """Return how many of the region's bytes come before `offset` in the whole."""
         element, count, held = offset // self._size, 0, region_shape(region)
         for axis, runs in enumerate(region):
             index, element = divmod(element, math.prod(self.shape[axis + 1 :]))

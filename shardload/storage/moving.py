@@ -13,36 +13,36 @@ from shardload.storage.trees import files_under, move, obstacle, sync
 
 def move_in(folder: Path, destination: Path, old: Collection[str]) -> None:
     """Move `old` out and the files of `folder` in. No mixture loads, since the config leaves first and arrives last."""
-    workplace, new = folder.parent, files_under(folder)
-    draft = workplace / "journal.draft"
+    work_folder, new = folder.parent, files_under(folder)
+    draft = work_folder / "journal.draft"
     draft.write_text(json.dumps([folder.name, new]))
     sync(draft)
-    draft.rename(workplace / "journal")
-    sync(workplace)
+    draft.rename(work_folder / "journal")
+    sync(work_folder)
     for name in reversed(_config_last(old)):
-        move(name, destination, workplace / "old")
+        move(name, destination, work_folder / "old")
     for name in _config_last(new):
         move(name, folder, destination)
     sync(*((destination / name).parent for name in new))
-    (workplace / "journal").unlink()
+    (work_folder / "journal").unlink()
 
 
-def undo_moves(workplace: Path, destination: Path) -> None:
+def undo_moves(work_folder: Path, destination: Path) -> None:
     """Put back what an unfinished `move_in` moved. The first release wrote the same journal, with folders in it."""
-    journal = workplace / "journal"
+    journal = work_folder / "journal"
     if not journal.exists():
         return
     match parse_json(str(journal), journal.read_bytes()):
         case [str(staged), list(new)] if all(isinstance(name, str) and is_inside(name) for name in (staged, *new)):
-            folder = workplace / staged
+            folder = work_folder / staged
         case _:
-            raise CheckpointError(f"{journal} is damaged. Take what you need from {workplace}, then remove it.")
+            raise CheckpointError(f"{journal} is damaged. Take what you need from {work_folder}, then remove it.")
     waiting = set(files_under(folder))
     for name in reversed(_config_last(new)):
         if name not in waiting and (destination / name).is_file() and not obstacle(destination, name):
             move(name, destination, folder)
-    for name in _config_last(files_under(workplace / "old")):
-        move(name, workplace / "old", destination)
+    for name in _config_last(files_under(work_folder / "old")):
+        move(name, work_folder / "old", destination)
     sync(destination)
     journal.unlink()
 

@@ -14,6 +14,7 @@ from shardload.storage.aws_profiles import profile_options
 from shardload.storage.directories import SIDE_FOLDERS, SNAPSHOT_MANIFEST, Access, Entry, RemoteDirectory
 from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 from shardload.storage.files import File
+from shardload.storage.folder import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FILE
 
 try:
     from obstore import exceptions
@@ -24,8 +25,8 @@ except ImportError:
     ) from None
 
 # A web server lists nothing, so these are asked for by name.
-_CONFIGS = ("config.json", "hf_quant_config.json", SNAPSHOT_MANIFEST)
-_WEIGHTS = ("model.safetensors.index.json", "model.safetensors")
+_CONFIGS = (CONFIG, MODELOPT_CONFIG, SNAPSHOT_MANIFEST)
+_WEIGHTS = (INDEX, SINGLE_FILE)
 _SIDE_FILES = (
     *("generation_config.json", "preprocessor_config.json", "chat_template.jinja", "special_tokens_map.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"),
@@ -36,7 +37,7 @@ _process_with_threads: int | None = None
 
 
 class _Refused(CheckpointError):
-    """Asking again would not help."""
+    """The server lacks a file or denies access to it, so asking again would not help."""
 
 
 class ObjectDirectory(RemoteDirectory):

@@ -1,7 +1,7 @@
 """Filling a folder all at once or not at all.
 
-Files are written to a hidden workplace. One rename makes them a destination that did not exist. A destination that
-exists is never moved: its checkpoint is replaced in place, by `switching.py` or, without links, by `moving.py`.
+Files are written to a hidden work folder. If the destination does not exist, one rename creates it. One that exists
+is never moved: its checkpoint is replaced in place, by `switching.py` or, without links, by `moving.py`.
 """
 
 import fcntl
@@ -11,7 +11,6 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from shardload.errors import LayoutError, as_flag, listing, without_secrets
@@ -21,7 +20,7 @@ from shardload.storage.switching import Switch
 from shardload.storage.trees import files_under, is_folder, sync
 from shardload.storage.writer import writing
 
-_WORKPLACE = ".shardload-partial"
+_WORK_FOLDER = ".shardload-partial"
 
 
 class AtomicWrite:
@@ -43,28 +42,26 @@ class AtomicWrite:
 
     def __enter__(self) -> Self:
         destination = self.destination
-        inside, beside = destination / _WORKPLACE, destination.parent / f".{destination.name}{_WORKPLACE}"
+        inside, beside = destination / _WORK_FOLDER, destination.parent / f".{destination.name}{_WORK_FOLDER}"
         with writing(destination), ExitStack() as cleanup:
             if destination.exists() and not destination.is_dir():
                 raise LayoutError(f"{destination} is a file, and the destination must be a folder.")
             if is_folder(beside):
                 with _occupied(beside, destination):
                     pass
-            # Only a workplace inside a mount point is on its file system.
-            workplace = inside if destination.exists() else beside
-            cleanup.enter_context(_occupied(workplace, destination))
+            # Only a work folder inside a mount point is on its file system.
+            work_folder = inside if destination.exists() else beside
+            cleanup.enter_context(_occupied(work_folder, destination))
             self._switch.settle()
-            if not self._overwrite and workplace == inside:
-                self._check_empty(set(os.listdir(destination)) - {_WORKPLACE})
+            if not self._overwrite and work_folder == inside:
+                self._check_empty(set(os.listdir(destination)) - {_WORK_FOLDER})
             # A straggler from a killed run cannot write into a folder with a new name.
-            self.folder = workplace / secrets.token_hex(8)
+            self.folder = work_folder / secrets.token_hex(8)
             self.folder.mkdir()
             self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
     def check(self, coming: Iterable[str] = ()) -> set[str]:
@@ -111,24 +108,24 @@ class AtomicWrite:
 
 
 @contextmanager
-def _occupied(workplace: Path, destination: Path) -> Iterator[None]:
-    """Lock and clear a workplace for the length of the block. Then remove it, and any empty parents made for it."""
-    made = [parent for parent in workplace.parents if not parent.exists()]
-    workplace.mkdir(parents=True, exist_ok=True)
-    if workplace.is_symlink():
-        raise LayoutError(f"{workplace} is a link, and shardload needs that name for its own files. Remove it.")
+def _occupied(work_folder: Path, destination: Path) -> Iterator[None]:
+    """Lock and clear a work folder for the length of the block. Then remove it, and any empty parents made for it."""
+    made = [parent for parent in work_folder.parents if not parent.exists()]
+    work_folder.mkdir(parents=True, exist_ok=True)
+    if work_folder.is_symlink():
+        raise LayoutError(f"{work_folder} is a link, and shardload needs that name for its own files. Remove it.")
     try:
-        with _locked(workplace / "lock", destination):
-            _clear(workplace, destination)
+        with _locked(work_folder / "lock", destination):
+            _clear(work_folder, destination)
             try:
                 yield
             finally:
-                with suppress(OSError):  # The workplace then stays, for the next writer.
-                    _clear(workplace, destination)
-                    (workplace / "lock").unlink()
+                with suppress(OSError):  # The work folder then stays, for the next writer.
+                    _clear(work_folder, destination)
+                    (work_folder / "lock").unlink()
     finally:
         with suppress(OSError):
-            for folder in (workplace, *made):
+            for folder in (work_folder, *made):
                 folder.rmdir()
 
 
@@ -148,9 +145,9 @@ def _locked(path: Path, destination: Path) -> Iterator[None]:
         yield
 
 
-def _clear(workplace: Path, destination: Path) -> None:
-    undo_moves(workplace, destination)
-    for entry in workplace.iterdir():
+def _clear(work_folder: Path, destination: Path) -> None:
+    undo_moves(work_folder, destination)
+    for entry in work_folder.iterdir():
         if is_folder(entry):
             shutil.rmtree(entry)
         elif entry.name != "lock":

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 import msgspec
@@ -36,7 +35,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class TensorWriter:
-    """A new file of these tensors. Any thread may write any piece, once and in any order."""
+    """Writes a new file of these tensors. Any thread may write any piece, once and in any order."""
 
     def __init__(self, path: Path, tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = None) -> None:
         self._path, self._lock, self._written = path, threading.Lock(), 0
@@ -59,7 +58,7 @@ class TensorWriter:
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
     def write(self, name: str, piece: torch.Tensor, start: int = 0) -> None:
-        """`piece` holds consecutive elements of tensor `name`, from element `start` in row-major order."""
+        """Write consecutive elements of the tensor `name`, from element `start` in row-major order."""
         tensor, data = self._tensors[name], bytes_of(piece)
         offset = start * tensor.dtype.itemsize
         if piece.dtype != tensor.dtype or not 0 <= offset <= tensor.nbytes - len(data):
@@ -75,10 +74,8 @@ class TensorWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        """The header goes in last, so a file that was cut off is no safetensors file."""
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Write the header last, so that a file that was cut off is not taken for a safetensors file."""
         try:
             if error is None:
                 if incomplete := [name for name, count in self._unwritten.items() if count]:

@@ -85,10 +85,7 @@ def _modelopt(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
     elif bmm and scale.ndim == 2:
         values, scale = codes.float(), scale.unsqueeze(1 if scale.shape[1] == codes.shape[2] else 2)
     else:
-        values, scale = (
-            codes.float(),
-            scale if scale.ndim == 3 else scale.reshape(-1, *[1] * (codes.ndim - 1)),
-        )
+        values, scale = codes.float(), scale if scale.ndim == 3 else scale.reshape(-1, *[1] * (codes.ndim - 1))
     return values * scale * parts.get("pre_quant_scale", torch.ones(())).float()
 
 
