@@ -1,8 +1,9 @@
 """Checks on the memory that a caller wants filled. The C kernel trusts whatever passes them."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,14 +52,25 @@ def writable(name: str, tensor: object) -> torch.Tensor:
     return view
 
 
-def check_apart(destinations: Sequence[tuple[str, torch.Tensor]], same_values: Callable[[int, int], bool]) -> None:
-    """Raise if two destinations share memory, unless they are one view and `same_values` says that both agree."""
-    for first, second in _overlapping([tensor for _, tensor in destinations]):
-        (one, view), (other, other_view) = destinations[first], destinations[second]
-        if not (_is_same_view(view, other_view) and same_values(first, second)):
+class Write(NamedTuple):
+    """A tensor that will be written, and what it gets, if that is known."""
+
+    name: str
+    tensor: torch.Tensor
+    weight: QuantizedTensor | None = None
+    extent: object = None
+    """A key that is equal for writes that take the same elements of their weights."""
+
+
+def check_apart(writes: Sequence[Write], same_values: Callable[[Any, Any], bool] = operator.is_) -> None:
+    """Raise if two tensors share memory, unless they are one view and get the same values, as tied weights do."""
+    for first, second in _overlapping([each.tensor for each in writes]):
+        one, other = writes[first], writes[second]
+        alike = _is_same_view(one.tensor, other.tensor) and one.extent == other.extent
+        if not (alike and one.weight and other.weight and same_values(one.weight, other.weight)):
             raise LayoutError(
-                f"The destinations of {one} and {other} share memory, so one would be written over the other. "
-                "Give each its own tensor, or views that do not overlap."
+                f"The destinations of {one.name} and {other.name} share memory, so one would be written over the "
+                "other. Give each its own tensor, or views that do not overlap."
             )
 
 

@@ -22,7 +22,7 @@ from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.open import Source, find_folder, read_checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
-from shardload.core.destinations import writable
+from shardload.core.destinations import Write, check_apart, writable
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.loader import run_copies
 from shardload.core.quantized import unchanged
@@ -30,7 +30,6 @@ from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import WHOLE
 from shardload.formats.registry import quantization_config
 from shardload.integrations.filling import check_dtype
-from shardload.integrations.targets import Write, check_writes
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor
 from shardload.ranks.process import thread_share
@@ -99,7 +98,7 @@ class StorageReader(HuggingFaceStorageReader):
                 copies.append(Copy(into, entry.region(region)))
             elif into.numel():
                 rounded_twice.append((into, entry.region(region)))
-        check_writes(writes, self._checkpoint)
+        check_apart(writes, self._checkpoint._same_values)
         run_copies(copies, self.thread_count)
         for into, src in rounded_twice:
             rounded = torch.empty_like(into, dtype=self.target_dtype)

@@ -10,7 +10,7 @@ from torch import nn
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
-from shardload.core.destinations import check_apart, writable
+from shardload.core.destinations import Write, check_apart, writable
 from shardload.core.lazy import LazyTensor
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import FLOAT_DTYPES
@@ -60,7 +60,7 @@ class Filling:
         for group in self._tied_groups({} if self._ties_are_fixed else matching.ties):
             self._claim(group, matching.values)
         # Names that are tied are one group by now, so whatever still overlaps is a conflict.
-        check_apart([(group[0].name, group[0].local) for group, _ in self._work], lambda first, second: False)
+        check_apart([Write(group[0].name, group[0].local) for group, _ in self._work])
 
     def prepare(self, device: torch.device) -> list[Copy]:
         """Allocate the entries that are on the meta device, and return the copies that fill the destination."""

@@ -9,7 +9,7 @@ from shardload.boxes import Box, as_box
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
-from shardload.core.destinations import check_apart, writable
+from shardload.core.destinations import Write, check_apart, writable
 from shardload.core.lazy import lazy
 from shardload.core.quantized import QuantizedTensor
 from shardload.errors import LayoutError
@@ -30,26 +30,6 @@ class Target(NamedTuple):
     into: torch.Tensor | Mapping[str, torch.Tensor]
 
 
-class Write(NamedTuple):
-    """A tensor that will be written, and what it gets."""
-
-    name: str
-    tensor: torch.Tensor
-    weight: Weight | None
-    extent: object
-    """A key that is equal for writes that take the same elements of their weights."""
-
-
-def check_writes(writes: Sequence[Write], checkpoint: Checkpoint) -> None:
-    """Refuse tensors that share memory, unless they are one view and get the same values, as tied weights do."""
-
-    def same_values(first: int, second: int) -> bool:
-        (_, _, one, extent), (_, _, other, other_extent) = writes[first], writes[second]
-        return one is not None and other is not None and extent == other_extent and checkpoint._same_values(one, other)
-
-    check_apart([(each.name, each.tensor) for each in writes], same_values)
-
-
 class Targets:
     """Checks a list of `Target`s and turns them into copies. It has the interface of `Filling`."""
 
@@ -68,7 +48,7 @@ class Targets:
                 self._add_dense(weight, box, into["weight"] if isinstance(into, Mapping) else into)
             names |= {weight.name} if all(box) else set()
         self.claims = Claims(read=names, placed=names)
-        check_writes(self._writes, checkpoint)
+        check_apart(self._writes, checkpoint._same_values)
 
     def prepare(self, device: torch.device) -> list[Copy]:
         return self._copies

@@ -9,7 +9,7 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, discover_files, open_discovered
-from shardload.core.destinations import Device, check_apart, resolve_device, writable
+from shardload.core.destinations import Device, Write, check_apart, resolve_device, writable
 from shardload.core.exchange import Mode
 from shardload.core.loader import Loader, Progress
 from shardload.core.memory import allocate, collector_paused
@@ -113,7 +113,7 @@ def load_position(
         else:
             plan, shared_files = plan_position(sharding_spec(opened, layout), position, options), opened.files
         views = _checked_views(plan, out)
-        _check_apart(opened, plan, list(views.items()))
+        _check_apart(opened, plan, views)
         fresh = [name for name in plan.tensors if name not in out]
         specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
         views.update(zip(fresh, allocate(specs, resolve_device(device)), strict=True))
@@ -148,17 +148,11 @@ def _checked_views(plan: Plan, out: Mapping[str, torch.Tensor]) -> dict[str, tor
     return views
 
 
-def _check_apart(opened: Checkpoint | Snapshot, plan: Plan, views: list[tuple[str, torch.Tensor]]) -> None:
-    def same_values(first: int, second: int) -> bool:
-        one, other = views[first][0], views[second][0]
-        return (
-            isinstance(opened, Checkpoint)
-            and {one, other} <= opened.weights.keys()
-            and plan.regions.get(one) == plan.regions.get(other)
-            and opened._same_values(opened.weights[one], opened.weights[other])
-        )
-
-    check_apart(views, same_values)
+def _check_apart(opened: Checkpoint | Snapshot, plan: Plan, views: Mapping[str, torch.Tensor]) -> None:
+    if isinstance(opened, Snapshot):
+        return check_apart([Write(*each) for each in views.items()])
+    writes = [Write(name, view, opened.weights.get(name), plan.regions.get(name)) for name, view in views.items()]
+    check_apart(writes, opened._same_values)
 
 
 def _warn_of_untied_head(model: ModelConfig, tensors: Mapping[str, torch.Tensor]) -> None:

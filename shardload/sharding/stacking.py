@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from shardload.boxes import Region, joined, runs_of, whole
+from shardload.boxes import Region, Shape, joined, narrowed, runs_of, whole
 from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack
 from shardload.errors import LayoutError
@@ -74,14 +74,31 @@ def shard_stacks(experts: Experts, slots: Sequence[int], cut: range) -> dict[str
     (width,) = experts.widths
     for name, each in separate.items():
         separate[name] = each if name == "down_proj_bias" else each.take(2 if name == "down_proj" else 1, cut)
-    stacks = {}
-    for name, each in arrange_stacks(separate, fused_names(separate), OUT_IN).items():
-        region = [runs_of(slots), *whole(each.shape[1:])]
-        if name != "down_proj_bias":
-            up = range(width + cut.start, width + cut.stop) if "gate_up" in name else range(0)
-            region[2 if name == "down_proj" else 1] = joined((cut, up))
-        stacks[f"{experts.name}.{name}"] = each, tuple(region)
-    return stacks
+    return {
+        f"{experts.name}.{name}": (each, stack_region(name, each.shape, slots, width, cut))
+        for name, each in arrange_stacks(separate, fused_names(separate), OUT_IN).items()
+    }
+
+
+def stack_region(
+    name: str,
+    shape: Shape,
+    slots: Sequence[int],
+    width: int,
+    cut: range,
+    transposed: bool = False,
+    interleaved: bool = False,
+) -> Region:
+    """Return the region of one of STACK_NAMES that has these slots, and `cut` of each expert's `width`."""
+    region, down = narrowed(whole(shape), 0, runs_of(slots)), name.startswith("down")
+    runs = [cut]
+    if name.startswith("gate_up"):
+        up = range(width + cut.start, width + cut.stop)
+        runs = [range(2 * cut.start, 2 * cut.stop)] if interleaved else [cut, up]
+    if name.endswith("bias"):
+        return region if down else narrowed(region, 1, joined(runs))
+    outputs, inputs = (2, 1) if transposed else (1, 2)
+    return narrowed(region, inputs if down else outputs, joined(runs))
 
 
 def check_stackable(experts: Experts) -> None:

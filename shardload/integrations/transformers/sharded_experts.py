@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardload.boxes import Region, joined, narrowed, region_shape, runs_of, whole
+from shardload.boxes import region_shape
 from shardload.errors import LayoutError
 from shardload.families.experts import Experts
 from shardload.families.table import FAMILIES
@@ -17,7 +17,7 @@ from shardload.integrations.transformers.parallel_plans import EXPERT_PARALLELIS
 from shardload.ranks.communicator import Group
 from shardload.ranks.meshes import FanIn, FanOut
 from shardload.sharding.layout import Layout, Position
-from shardload.sharding.stacking import STACK_NAMES
+from shardload.sharding.stacking import STACK_NAMES, stack_region
 
 _EXPERTS_CLASSES = {family.experts_class for family in FAMILIES.values()}
 
@@ -61,10 +61,11 @@ class ShardedExperts(SlicedModule):
         ]
 
         width = original.down_proj.shape[1 if self.is_transposed else 2]
-        self.slices = {}
+        cut, self.slices = experts.cut(width, layout, position), {}
         for name, stack in original.named_parameters():
-            region = self._region(name, tuple(stack.shape), width, experts.cut(width, layout, position))
-            self.slices[name] = (tuple(stack.shape), region)
+            shape = tuple(stack.shape)
+            region = stack_region(name, shape, self.slots, width, cut, self.is_transposed, not self.is_concatenated)
+            self.slices[name] = shape, region
             self.register_parameter(name, nn.Parameter(stack.new_empty(region_shape(region)), stack.requires_grad))
 
     def forward(
@@ -114,18 +115,6 @@ class ShardedExperts(SlicedModule):
         weight, bias = self._matrix(name, slot, inputs), getattr(self, f"{name}_bias", None)
         product = functional.linear(inputs, weight.T if self.is_transposed else weight)
         return product + bias[slot] if with_bias and bias is not None else product
-
-    def _region(self, name: str, shape: tuple[int, ...], width: int, cut: range) -> Region:
-        """Return this rank's region of a stack: its slots, and `cut` of each expert's width."""
-        region = narrowed(whole(shape), 0, runs_of(self.slots))
-        outputs, inputs = (2, 1) if self.is_transposed else (1, 2)
-        if name.startswith("down"):
-            return region if name.endswith("bias") else narrowed(region, inputs, (cut,))
-        runs = [cut]
-        if name.startswith("gate_up"):
-            up = range(width + cut.start, width + cut.stop)
-            runs = [cut, up] if self.is_concatenated else [range(2 * cut.start, 2 * cut.stop)]
-        return narrowed(region, 1 if name.endswith("bias") else outputs, joined(runs))
 
     def extra_repr(self) -> str:
         return f"slots={self.slots} of {self.num_experts} experts"
