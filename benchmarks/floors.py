@@ -37,3 +37,17 @@ def floor(folder: Path, result_bytes: int) -> list[memoryview]:
 
     with ThreadPoolExecutor(CORES) as pool:
         return list(pool.map(share, range(CORES)))
+
+
+def packed_floor(folder: Path) -> list[memoryview]:
+    """Read the stored bytes straight into fresh huge pages, with one `pread` on each core."""
+    path = folder / "model.safetensors"
+    size = path.stat().st_size // CORES
+
+    def share(index: int) -> memoryview:
+        with path.open("rb", buffering=0) as file:
+            os.preadv(file.fileno(), [memory := huge_buffer(size)], index * size)
+        return memory
+
+    with ThreadPoolExecutor(CORES) as pool:
+        return list(pool.map(share, range(CORES)))
