@@ -57,7 +57,15 @@ def against_the_plain_loop(folder: Path, rounds: int) -> str:
         ours, theirs = best_runs(contenders, rounds).values()
         times = (f"{1000 * run.seconds:.0f} ms" for run in (ours, theirs))
         peak = max(0, ours.peak_bytes - nbytes)
-        rows.append((f"`{layout}`", f"{nbytes / MIB:.0f} MiB", *times, f"{theirs.seconds / ours.seconds:.1f}x", f"{peak / MIB:.0f} MiB"))
+        rows.append(
+            (
+                f"`{layout}`",
+                f"{nbytes / MIB:.0f} MiB",
+                *times,
+                f"{theirs.seconds / ours.seconds:.1f}x",
+                f"{peak / MIB:.0f} MiB",
+            )
+        )
     return table(("Rank 0 of", "Holds", "shardload", "The plain loop", "Speed-up", "Peak above the result"), rows)
 
 

@@ -2,7 +2,9 @@
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
+from operator import attrgetter
 
 import torch
 
@@ -29,8 +31,8 @@ def publish_shapes(
     Ranks that have the same files divide their shapes in storage order, so that each needs only a few reads.
     """
     by_owners: dict[tuple[int, ...], list[StoredTensor]] = {}
-    ordered = sorted(copies, key=lambda copy: (copy.file.name, copy.offset))
-    for name, in_file in groupby(ordered, key=lambda copy: copy.file.name):
+    ordered = sorted(copies, key=attrgetter("file.name", "offset"))
+    for name, in_file in groupby(ordered, key=attrgetter("file.name")):
         by_owners.setdefault(tuple(owners[name]), []).extend(in_file)
     shares: list[list[StoredTensor]] = [[] for _ in range(comm.size)]
     for ranks, seen in by_owners.items():  # a copy that no single rank has in full is left out
@@ -53,7 +55,12 @@ def _read_shapes(copies: list[StoredTensor], comm: Communicator) -> list[Shape]:
         runs[-1].append(copy)
     ranges = [(run[0].file, run[0].offset, run[-1].offset + run[-1].nbytes - run[0].offset) for run in runs]
     return [
-        struct.unpack_from(f"<{copy.shape[0]}{_INTEGER_CODES[copy.dtype]}", data, copy.offset - run[0].offset)
+        _shape_in(data[copy.offset - run[0].offset : copy.offset - run[0].offset + copy.nbytes], copy.dtype)
         for run, data in zip(runs, read_ranges(ranges, comm.check), strict=True)
         for copy in run
     ]
+
+
+@lru_cache(maxsize=1024)
+def _shape_in(data: bytes, dtype: torch.dtype) -> Shape:
+    return struct.unpack(f"<{len(data) // dtype.itemsize}{_INTEGER_CODES[dtype]}", data)

@@ -1,19 +1,17 @@
 """Gathering a checkpoint's stored tensors into weights, each with its encoding and its true shape."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
-
-from msgspec.structs import replace
 
 from shardload.boxes import Shape
 from shardload.checkpoint.authority import is_complete_copy, publish_shapes
 from shardload.checkpoint.packing import choose_packings
-from shardload.checkpoint.shapes import Extent, Extents, Siblings, check_shape, derive_shape, fitting_packings
+from shardload.checkpoint.shapes import Extent, Siblings, check_shape, derive_shape, fitting_packings
 from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, Problems
-from shardload.families.config import ModelConfig
-from shardload.families.names import WeightRole, role_of
+from shardload.families.config import FLOAT_DTYPES, ModelConfig
+from shardload.families.names import WeightRole, roles_of
 from shardload.formats.encoding import WHOLE, Encoding, header_shape
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.parts import encoding_of, first_misfit, gather_parts
@@ -21,6 +19,7 @@ from shardload.ranks.communicator import Communicator
 from shardload.storage.header import StoredTensor
 
 ShapeSource = Literal["header", "stored", "derived"]
+_dtype_and_shape = attrgetter("dtype", "shape")
 
 
 class Weight(QuantizedTensor, frozen=True, gc=False):
@@ -30,6 +29,8 @@ class Weight(QuantizedTensor, frozen=True, gc=False):
     shape_source: ShapeSource = "header"
     authority: int | None = None
     """The rank that read the stored `weight_shape`, if a group opened the checkpoint."""
+    signature: int = 0
+    """Equal for a checkpoint's weights that differ only in their layer and expert, so that they are planned once."""
 
     @property
     def format(self) -> str:
@@ -56,103 +57,112 @@ def find_weights(
     comm: Communicator,
     problems: Problems | None = None,
 ) -> dict[str, Weight]:
-    """Those with a problem are left out, if `problems` collects them."""
-    problems, parts, finder = problems or Problems(), gather_parts(tensors), _Finder(method, ModelConfig(config))
-    found = (problems.attempt(finder.from_header, name, parts[name]) for name in sorted(parts))
-    weights = {each.name: each for each in found if each}
-    padded = [weight for weight in weights.values() if weight.encoding.padded]
-    settled = _settle_shapes(weights, padded, finder, owners, comm, problems)
-    candidates = [(each, finder.packings(each)) for each in settled]
-    settled = problems.attempt(choose_packings, candidates, method.writes_aligned_words, comm) or []
-    weights.update((each.name, each) for each in settled)
-    if len(settled) < len(padded):
-        return {
-            name: each for name, each in weights.items() if not each.encoding.padded or each.shape_source != "header"
-        }
-    return weights
+    """Return the weights, sorted by name. Those with a problem are left out, if `problems` collects them."""
+    finder, parts = _Finder(method, ModelConfig(config), problems or Problems()), gather_parts(tensors)
+    names = sorted(parts)
+    found = zip(names, map(parts.get, names), roles_of(names, finder.model.family), strict=True)
+    stored = [(name, own, role, storage) for name, own, role in found if (storage := finder.storage(name, own))]
+    copies = [own["weight_shape"] for _, own, _, storage in stored if storage.states_shape]
+    published, has_group = publish_shapes(copies, owners, comm), comm.group is not None
+
+    weights: dict[str, Weight | None] = {}
+    for name, own, role, storage in stored:
+        if storage.states_shape and (stated := published.get(own["weight_shape"].name)):
+            weights[name] = finder.weight(
+                name, own, role, storage, stated[0], "stored", stated[1] if has_group else None
+            )
+        elif storage.encoding.padded:
+            weights[name], finder.unsettled[name] = None, (own, role, storage)
+        else:
+            weights[name] = finder.weight(name, own, role, storage, storage.shape, "header", None)
+    if finder.unsettled:
+        weights |= finder.derive_unsettled(stored, weights)
+    return finder.with_packings({name: each for name, each in weights.items() if each}, comm)
 
 
-@dataclass(eq=False)
-class _Signature:
-    """What weights share whose parts have the same dtypes and shapes."""
+class _Storage:
+    """What weights share whose parts have the same names, dtypes and shapes."""
 
-    encoding: Encoding
-    shape: Shape
-    extents: Extents
-    packings: dict[Shape, tuple[Encoding, ...]] = field(default_factory=dict)
-    sound: set[Hashable] = field(default_factory=set)
+    def __init__(self, name: str, parts: dict[str, StoredTensor], method: QuantizationMethod) -> None:
+        self.encoding = encoding = encoding_of(name, parts, method)
+        self.shape = parts[encoding.codes.part].shape
+        """Where rows are padded, its width is only an upper bound."""
+        if encoding.quantized:
+            self.shape = header_shape(encoding, self.shape)
+            if not encoding.padded and (reason := first_misfit(encoding, self.shape, parts)):
+                raise CheckpointError(
+                    f"{name} is {self.shape}, and {reason}. The checkpoint is damaged, or its config is another's."
+                )
+        self.extents = tuple(Extent(each.part, parts[each.part].shape) for each in encoding.fields)
+        copy = parts.get("weight_shape") if encoding.padded else None
+        self.states_shape = copy is not None and is_complete_copy(copy.dtype, copy.shape, len(self.shape))
 
 
 class _Finder:
     """A model has tens of thousands of weights but only a few kinds, so each kind is described and checked once."""
 
-    def __init__(self, method: QuantizationMethod, model: ModelConfig) -> None:
-        self._method, self.model = method, model
-        self._kinds: dict[Hashable, _Signature] = {}
-        self._kind_of: dict[str, _Signature] = {}
+    def __init__(self, method: QuantizationMethod, model: ModelConfig, problems: Problems) -> None:
+        self._method, self.model, self._attempt = method, model, problems.attempt
+        self._storages: dict[Hashable, _Storage | None] = {}
+        self._signatures: dict[Hashable, int] = {}
+        self._packings: list[tuple[Encoding, ...]] = []
+        """For each signature, the encodings that fit it."""
+        self.unsettled: dict[str, tuple[dict[str, StoredTensor], WeightRole, _Storage]] = {}
 
-    def from_header(self, name: str, parts: dict[str, StoredTensor]) -> Weight:
-        rule = self._method.scheme_for(name) if len(parts) > 1 else name
-        key = (rule, name.endswith(".weight"), *[(part, each.dtype, each.shape) for part, each in parts.items()])
-        if (kind := self._kinds.get(key)) is None:
-            kind = self._kinds[key] = self._describe(name, parts)
-        self._kind_of[name] = kind
-        return Weight(name, kind.shape, kind.encoding, parts, role_of(name, self.model.family))
-
-    def vouched(self, weight: Weight, shape: Shape, authority: int | None) -> Weight:
-        kind, role = self._kind_of[weight.name], weight.role
-        if (key := (shape, role.kind, role.module, role.leaf)) not in kind.sound:
-            check_shape(weight.name, role, shape, kind.encoding, kind.extents, self.model)
-            kind.sound.add(key)
-        return Weight(weight.name, shape, kind.encoding, weight.parts, role, "stored", authority)
-
-    def derived(self, weight: Weight, siblings: Siblings) -> Weight:
-        kind = self._kind_of[weight.name]
-        shape = derive_shape(weight.name, weight.role, kind.encoding, kind.extents, self.model, siblings)
-        return replace(weight, shape=shape, shape_source="derived")
-
-    def packings(self, weight: Weight) -> tuple[Encoding, ...]:
-        kind = self._kind_of[weight.name]
-        if weight.shape not in kind.packings:
-            kind.packings[weight.shape] = fitting_packings(kind.encoding, weight.shape, kind.extents)
-        return kind.packings[weight.shape]
-
-    def _describe(self, name: str, parts: dict[str, StoredTensor]) -> _Signature:
-        encoding = encoding_of(name, parts, self._method)
-        shape = parts[encoding.codes.part].shape
-        if encoding.quantized:
-            shape = header_shape(encoding, shape)
-            if not encoding.padded and (reason := first_misfit(encoding, shape, parts)):
-                raise CheckpointError(
-                    f"{name} is {shape}, and {reason}. The checkpoint is damaged, or its config is another's."
-                )
-        return _Signature(encoding, shape, tuple(Extent(each.part, parts[each.part].shape) for each in encoding.fields))
-
-
-def _settle_shapes(
-    weights: dict[str, Weight],
-    padded: list[Weight],
-    finder: _Finder,
-    owners: Mapping[str, Sequence[int]],
-    comm: Communicator,
-    problems: Problems,
-) -> list[Weight]:
-    """Those whose headers leave the width open, with their true shapes."""
-    copies = [
-        (copy, weight)
-        for weight in padded
-        if (copy := weight.parts.get("weight_shape")) and is_complete_copy(copy.dtype, copy.shape, len(weight.shape))
-    ]
-    published, settled = publish_shapes([copy for copy, _ in copies], owners, comm), {}
-    for copy, weight in copies:
-        if copy.name in published:
-            shape, rank = published[copy.name]
-            settled[weight.name] = problems.attempt(finder.vouched, weight, shape, None if comm.group is None else rank)
-    if unsettled := [weight for weight in padded if weight.name not in settled]:
-        known = ((settled.get(name), each) for name, each in weights.items())
-        siblings = Siblings(
-            (each.role, (*each.shape[:-1], None) if each.encoding.padded and not sure else (sure or each).shape)
-            for sure, each in known
+    def storage(self, name: str, parts: Any) -> _Storage | None:
+        stored = list(map(_dtype_and_shape, parts.values()))
+        is_plain = len(stored) == 1 and "weight" in parts and stored[0][0] in FLOAT_DTYPES.values()
+        key = (
+            is_plain or (self._method.scheme_for(name), name.endswith(".weight"), name.endswith("_proj")),
+            *parts,
+            *stored,
         )
-        settled |= {weight.name: problems.attempt(finder.derived, weight, siblings) for weight in unsettled}
-    return list(filter(None, settled.values()))
+        if (storage := self._storages.get(key)) is None:
+            storage = self._storages[key] = self._attempt(_Storage, name, parts, self._method)
+        return storage
+
+    def weight(
+        self,
+        name: str,
+        parts: Any,
+        role: WeightRole,
+        storage: _Storage,
+        shape: Shape,
+        source: ShapeSource,
+        authority: int | None,
+    ) -> Weight | None:
+        key = (storage, shape, source, role.kind, role.module, role.leaf)
+        if (signature := self._signatures.get(key)) is None:
+            if not (packings := self._attempt(self._fitting, name, role, storage, shape, source)):
+                return None
+            signature = self._signatures[key] = len(self._packings)
+            self._packings.append(packings)
+        return Weight(name, shape, self._packings[signature][0], parts, role, source, authority, signature)
+
+    def derive_unsettled(self, stored: Sequence[Any], weights: Mapping[str, Weight | None]) -> dict[str, Weight | None]:
+        """Return the weights that have no usable `weight_shape`, with the shapes that the others and the config give."""
+        siblings = Siblings(
+            (role, known.shape if (known := weights[name]) else (*storage.shape[:-1], None))
+            for name, _, role, storage in stored
+        )
+        derived = {}
+        for name, (parts, role, storage) in self.unsettled.items():
+            shape = self._attempt(derive_shape, name, role, storage.encoding, storage.extents, self.model, siblings)
+            derived[name] = self.weight(name, parts, role, storage, shape, "derived", None) if shape else None
+        return derived
+
+    def with_packings(self, weights: dict[str, Weight], comm: Communicator) -> dict[str, Weight]:
+        """Settle the packing of weights that fit both the dense and the word-aligned one."""
+        if all(len(each) == 1 for each in self._packings):
+            return weights
+        candidates = [(each, self._packings[each.signature]) for each in weights.values() if each.encoding.padded]
+        if chosen := self._attempt(choose_packings, candidates, self._method.writes_aligned_words, comm):
+            return weights | {each.name: each for each in chosen}
+        return {name: each for name, each in weights.items() if not each.encoding.padded}
+
+    def _fitting(
+        self, name: str, role: WeightRole, storage: _Storage, shape: Shape, source: ShapeSource
+    ) -> tuple[Encoding, ...]:
+        if source == "stored":
+            check_shape(name, role, shape, storage.encoding, storage.extents, self.model)
+        return (storage.encoding,) if source == "header" else fitting_packings(storage.encoding, shape, storage.extents)

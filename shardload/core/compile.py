@@ -1,12 +1,13 @@
 """From copies to a program. Python slices each kind of weight once, and NumPy adds each weight's addresses."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from shardload.core.destinations import check_sources
 from shardload.core.exchange import Exchange
@@ -27,14 +28,35 @@ class Copy(NamedTuple):
     dst: torch.Tensor | TensorInfo | QuantizedTensor
     """A TensorInfo stands for a contiguous tensor. A program with one can be measured, but not run."""
     src: LazyTensor
+    more_sources: Sequence[QuantizedTensor] = ()
+    """Further weights like the one in `src`, to be copied in the same way. They compile at almost no cost."""
+    more_tensors: Sequence[Any] = ()
+    """Their destinations, end to end. Each weight has as many as `dst`, with the same shapes, strides and dtypes."""
+
+    @property
+    def tensors(self) -> list[Any]:
+        """The tensors of `dst`."""
+        return list(self.dst.parts.values()) if isinstance(self.dst, QuantizedTensor) else [self.dst]
 
     def bound(self, tensors: Mapping[str, torch.Tensor]) -> "Copy":
         """Return the copy with each TensorInfo replaced by the tensor of that name."""
-        dst: Any = self.dst
-        if not isinstance(dst, QuantizedTensor):
-            return Copy(tensors[dst.name], self.src)
-        parts = {part: tensors[each.name] for part, each in dst.parts.items()}
-        return Copy(QuantizedTensor(dst.name, dst.shape, dst.encoding, parts), self.src)
+        more = [tensors[each.name] for each in self.more_tensors]
+        return self._into([tensors[each.name] for each in self.tensors])._replace(more_tensors=more)
+
+    def one_by_one(self) -> Iterator["Copy"]:
+        """Yield a copy for each weight, for destinations whose strides differ."""
+        yield Copy(self.dst, self.src)
+        count = len(self.tensors)
+        for number, source in enumerate(self.more_sources):
+            pieces = [replace(each, sources=(source,) * len(each.sources)) for each in self.src.pieces]
+            yield Copy(self.dst, LazyTensor(self.src.shape, pieces))._into(
+                self.more_tensors[number * count : (number + 1) * count]
+            )
+
+    def _into(self, tensors: Sequence[Any]) -> "Copy":
+        if not isinstance(self.dst, QuantizedTensor):
+            return self._replace(dst=tensors[0])
+        return self._replace(dst=replace(self.dst, parts=dict(zip(self.dst.parts, tensors, strict=True))))
 
 
 def compile_copies(
@@ -55,7 +77,7 @@ def compile_copies(
         templates, destinations = _match_templates(copies, min(batch_bytes, buffer_bytes(budget, exchange)))
         used = dict.fromkeys([part.file for template in templates for part in template.stored_parts])
         files = exchange.files if exchange else sorted(used, key=attrgetter("name"))
-        check_sources(files, copies)
+        check_sources(files, ((each.tensors, each.src) for copy in copies for each in copy.one_by_one()))
         # The files lie end to end in one address space, with gaps so that no read spans two.
         starts = dict(zip(files, accumulate((file.size + 1 for file in files), initial=0), strict=False))
         operations: dict[Operation, int] = {}
@@ -70,12 +92,11 @@ def _match_templates(copies: Sequence[Copy], chunk_bytes: int) -> tuple[list[Tem
     """Return a template for each kind of piece, with the weights that it is for, and all destination tensors."""
     templates: dict[Hashable, Template] = {}
     destinations: list[Any] = []
-    for dst, src in copies:
+    for copy in copies:
+        dst, src, tensors = copy.dst, copy.src, copy.tensors
         if dst.shape != src.shape:
             raise LayoutError(f"The destination of {src} has the shape {tuple(dst.shape)}. Pass one that fits.")
-        tensors, form = [dst], None
-        if isinstance(dst, QuantizedTensor):
-            tensors, form = list(dst.parts.values()), (dst.shape, dst.encoding, *dst.parts)
+        form = (dst.shape, dst.encoding, *dst.parts) if isinstance(dst, QuantizedTensor) else None
         memory = tuple(map(memory_of, tensors))
         for piece in src.pieces:
             like = (piece.sources[0].encoding, piece.sources[0].shape) if piece.sources else None
@@ -87,5 +108,7 @@ def _match_templates(copies: Sequence[Copy], chunk_bytes: int) -> tuple[list[Tem
                 else:
                     dense_template(template, dst, piece)
             template.use(piece.sources, len(destinations))
-        destinations += tensors
+            if copy.more_sources:
+                template.use(copy.more_sources, len(destinations) + len(tensors), len(tensors))
+        destinations += (*tensors, *copy.more_tensors)
     return [each for each in templates.values() if each.rows], destinations

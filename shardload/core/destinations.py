@@ -10,7 +10,6 @@ import torch
 
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.memory import advise_huge_pages
-from shardload.core.quantized import QuantizedTensor
 from shardload.errors import LayoutError, listing
 from shardload.ranks.dtensors import is_dtensor
 from shardload.storage.files import File
@@ -74,16 +73,11 @@ def check_apart(writes: Sequence[Write], same_values: Callable[[Any, Any], bool]
             )
 
 
-def check_sources(files: Iterable[File], copies: Sequence[tuple[Any, LazyTensor]]) -> None:
+def check_sources(files: Iterable[File], copies: Iterable[tuple[list[Any], LazyTensor]]) -> None:
     """Raise if a copy would write over a source tensor that is read, unless each element goes back where it was."""
     held = [(file, file.local if isinstance(file, ScatteredFile) else file) for file in files]
     read = [(file, local.tensor) for file, local in held if isinstance(local, TensorFile)]
-    written = [
-        (tensor, src)
-        for dst, src in (copies if read else ())
-        for tensor in (dst.parts.values() if isinstance(dst, QuantizedTensor) else [dst])
-        if isinstance(tensor, torch.Tensor)
-    ]
+    written = [(each, src) for tensors, src in (copies if read else ()) for each in tensors if torch.is_tensor(each)]
     for first, second in _overlapping([*(tensor for _, tensor in read), *(tensor for tensor, _ in written)]):
         if first < len(read) <= second:
             (file, source), (tensor, src) = read[first], written[second - len(read)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, groupby, product
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import msgspec
@@ -133,6 +134,16 @@ def stack(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
                 Piece(sources, first.box, _inserted(first.place, dim, place), _inserted(first.axes, dim, None))
             )
     return LazyTensor(_inserted(parts[0].shape, dim, len(parts)), pieces)
+
+
+def stack_weights(sources: Sequence[QuantizedTensor]) -> LazyTensor:
+    """Return `stack` of whole weights, without describing each of them first."""
+    parts = []
+    for (_, shape), neighbours in groupby(sources, attrgetter("encoding", "shape")):
+        alike, box = tuple(neighbours), tuple(map(range, shape))
+        piece = Piece(alike, box, (range(len(alike)), *box), (None, *range(len(box))))
+        parts.append(LazyTensor((len(alike), *shape), [piece]))
+    return cat(parts)
 
 
 def interleave(parts: Sequence[LazyTensor], dim: int) -> LazyTensor:

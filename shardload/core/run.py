@@ -12,6 +12,7 @@ from itertools import groupby
 import numpy as np
 import torch
 
+from shardload.boxes import share
 from shardload.core.exchange import Transfers
 from shardload.core.quantized import bad_group_index
 from shardload.core.schedule import STAGED, Batch, Program
@@ -61,7 +62,7 @@ class Runner:
         if self.program.rounds:
             self._transfers.read_ahead(self._fetcher)
         elif self._staging.allows_threads:
-            self._start_helpers(self._threads)
+            self._start_helpers(self._shares)
 
     def run(self, after_batch: Callable[[int], None] | None = None, check_values: bool = True) -> None:
         """Make all copies. `after_batch` is called, from any thread, with the bytes that were just read.
@@ -75,8 +76,8 @@ class Runner:
             if self.program.rounds:
                 self._exchange()
             if not self._helpers:
-                self._start_helpers(self._threads - 1)
-                self._work()
+                self._start_helpers(self._shares[1:])
+                self._work(self._shares[0])
             for helper in self._helpers:
                 helper.join()
             self._check()
@@ -91,7 +92,8 @@ class Runner:
             return
         atexit.unregister(self.stop)
         self._started = False
-        self._waiting.clear()
+        for waiting in self._shares:
+            waiting.clear()
         self._fetcher.close()
         for helper in self._helpers:
             helper.join()
@@ -106,7 +108,11 @@ class Runner:
             Fetcher(self._check),
             Transfers(self.program.rounds, self.program.staging_bytes),
         )
-        self._waiting = deque(self.program.batches)
+        # Each thread has batches of its own that follow each other. Threads that took turns would fault on the same
+        # huge pages at the same time, and the system would zero each page twice.
+        batches = self.program.batches
+        parts = (share(len(batches), self._threads, index) for index in range(self._threads))
+        self._shares = [deque(batches[each.start : each.stop]) for each in parts]
         self._helpers: list[threading.Thread] = []
         self._after_batch, self._check_values = None, True
         self._blocks_read_before, self._started = _blocks_read(), True
@@ -127,41 +133,42 @@ class Runner:
                 if self._after_batch:
                     self._after_batch(served_bytes)
 
-    def _start_helpers(self, count: int) -> None:
-        for _ in range(count):
-            helper = threading.Thread(target=self._help, name="shardload-reader", daemon=True)
+    def _start_helpers(self, shares: list[deque[Batch]]) -> None:
+        for own in shares:
+            helper = threading.Thread(target=self._help, args=(own,), name="shardload-reader", daemon=True)
             helper.start()
             self._helpers.append(helper)
 
-    def _help(self) -> None:
+    def _help(self, own: deque[Batch]) -> None:
         try:
             self._staging.bind_thread()
-            self._work()
+            self._work(own)
         except BaseException as error:
             self._errors.append(error)
 
-    def _work(self) -> None:
+    def _work(self, own: deque[Batch]) -> None:
         with torch.inference_mode(), self._staging.stage(self._buffer_bytes, self._check_values) as stage:
-            while batch := self._next_batch():
+            while batch := self._next_batch(own):
                 self._read(batch, stage)
                 stage.run(batch, self._launches_for(batch.jobs))
                 if self._after_batch:
                     self._after_batch(int(batch.reads[:, 2].sum()))
 
-    def _next_batch(self) -> Batch | None:
+    def _next_batch(self, own: deque[Batch]) -> Batch | None:
+        """Return this thread's next batch, or when it has none left, the last of the thread with the most."""
         self._check()
         try:
-            batch = self._waiting.popleft()
+            batch = own.popleft() if own else max(self._shares, key=len).pop()
         except IndexError:
-            return None
+            return self._next_batch(own) if any(self._shares) else None
         # Hints would slow a warm load by a few percent, so they wait until the files prove cold.
         if _blocks_read() > self._blocks_read_before:
-            self._announce_ahead()
+            self._announce_ahead(own)
         return batch
 
-    def _announce_ahead(self) -> None:
+    def _announce_ahead(self, own: deque[Batch]) -> None:
         try:
-            ahead = self._waiting[_BATCHES_AHEAD - 1]
+            ahead = own[_BATCHES_AHEAD - 1]
         except IndexError:
             return
         for file, reads in groupby(ahead.reads.tolist(), lambda read: read[0]):

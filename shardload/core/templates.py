@@ -108,10 +108,13 @@ class Template:
             Operation(Op.FILL, view.dtype, view.device, arguments=(value,)), view, tuple(map(range, (1, 1, *shape)))
         )
 
-    def use(self, sources: Sequence[QuantizedTensor], destination: int) -> None:
-        """Use the jobs for each of a piece's sources. `destination` is the position of the copy's first tensor."""
+    def use(self, sources: Sequence[QuantizedTensor], destination: int, step: int = 0) -> None:
+        """Use the jobs for each source. `destination` is the position of the first tensor in the program's list.
+
+        With a `step`, each source has that many tensors of its own. Without, the sources are a stack in one.
+        """
         self._sources += sources
-        self._uses.append((destination, len(sources) or 1))
+        self._uses.append((destination, step, len(sources) or 1))
 
     @cached_property
     def stored_parts(self) -> list[StoredTensor]:
@@ -120,14 +123,15 @@ class Template:
     def jobs(self, operations: dict[Operation, int], sources: list[Any], starts: Mapping[File, int]) -> np.ndarray:
         """Return the jobs of all uses. Their operations and sources are added to the program's."""
         table, width = np.array(self.rows, np.int64), JOB.itemsize // 8
-        destinations, counts = np.array(self._uses).T
+        destinations, steps, counts = np.array(self._uses).T
         total = counts.sum()
         numbers = np.array([operations.setdefault(each, len(operations)) for each in self._operations])
         table[:, 0] = numbers[table[:, 0]]
         jobs = np.tile(table[:, :width], (total, 1)).view(JOB).reshape(total, -1)
         jobs["source"] = len(sources) + np.arange(total)[:, None]
-        jobs["destination"] += destinations.repeat(counts)[:, None]
-        jobs["offset"] += positions_within(counts)[:, None] * table[:, width]
+        positions, steps = positions_within(counts), steps.repeat(counts)
+        jobs["destination"] += (destinations.repeat(counts) + positions * steps)[:, None]
+        jobs["offset"] += np.where(steps, 0, positions)[:, None] * table[:, width]
         # A last column of zeros serves the roles that a job has no field for.
         addresses = np.zeros((total, len(self._parts) + 1), np.int64)
         addresses[:, :-1] = np.reshape(

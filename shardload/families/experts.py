@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import product
-from typing import TYPE_CHECKING
+from itertools import groupby, product
+from typing import TYPE_CHECKING, cast
 
 from shardload.boxes import Region, narrowed, runs_of, share, whole
 from shardload.errors import CheckpointError, LayoutError, listing
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from shardload.checkpoint.weights import Weight
     from shardload.errors import Problems
     from shardload.sharding.layout import Layout, Position, Slots
+
+_signature = operator.attrgetter("signature")
 
 
 class Experts(Block):
@@ -62,17 +65,21 @@ class Experts(Block):
 
     def shares(self, layout: Layout, position: Position) -> Iterator[tuple[Weight, Region]]:
         slots = self.slots(layout, position)
+        regions: dict[int | None, list[Region]] = {}
         for expert in (None, *sorted(set(slots))):
-            mlp = self.mlps.get(expert) if layout.etp > 1 else None
-            cut = self.cut(mlp.width, layout, position) if mlp else range(0)
-            for weight in self._by_expert.get(expert, ()):
-                region = mlp.region_for(weight, cut) if mlp else whole(weight.shape)
-                yield weight, narrowed(region, 0, runs_of(slots)) if is_stacked(weight) else region
+            mlp, weights = self.mlps.get(expert) if layout.etp > 1 else None, self.by_expert.get(expert, [])
+            if (key := self._first_alike.get(expert, expert)) not in regions:
+                cut = self.cut(mlp.width, layout, position) if mlp else range(0)
+                own = ((each, mlp.region_for(each, cut) if mlp else whole(each.shape)) for each in weights)
+                regions[key] = [
+                    narrowed(region, 0, runs_of(slots)) if is_stacked(each) else region for each, region in own
+                ]
+            yield from zip(weights, regions[key], strict=True)
 
     def all_shares(self, layout: Layout) -> Iterator[tuple[Weight, Region]]:
         kinds = {
             (weight.encoding, weight.shape, weight.role.module): (mlp, weight)
-            for mlp in (reversed(self.mlps.values()) if layout.etp > 1 else ())
+            for mlp in (reversed(self.distinct_mlps) if layout.etp > 1 else ())
             for weight in mlp.weights
         }
         for rank, (mlp, weight) in product(range(layout.etp), kinds.values()):
@@ -83,44 +90,75 @@ class Experts(Block):
 
     @cached_property
     def mlps(self) -> dict[int | None, MLP]:
-        """The experts that can be cut, by id. The key None has the weights that stack all experts."""
+        """The experts that can be cut, by id. Like experts share the first one's. None has the stacked weights."""
         mlps = {}
-        for expert, weights in self._by_expert.items():
+        for expert in set(self._first_alike.values()):
+            weights = self.by_expert[expert]
             members = list(filter(is_stacked, weights)) if expert is None else weights
             if any(map(is_projection, members)) and MLP.understands(members):
                 stacking = self._stacking(members) if expert is None else OUT_IN
                 mlps[expert] = MLP(self.name if expert is None else f"{self.name}.{expert}", members, stacking)
-        return mlps
+        return {expert: mlps[first] for expert, first in self._first_alike.items() if first in mlps}
+
+    @cached_property
+    def distinct_mlps(self) -> list[MLP]:
+        return list(dict.fromkeys(self.mlps.values()))
 
     @cached_property
     def widths(self) -> set[int]:
-        return {mlp.width for mlp in self.mlps.values()}
+        return {mlp.width for mlp in self.distinct_mlps}
+
+    @cached_property
+    def projections(self) -> list[list[Weight]]:
+        """For each matrix and bias of an expert, that weight of every expert, or the one weight that stacks them."""
+        if None in self.mlps:
+            return [[each] for each in self.mlps[None].weights if is_projection(each)]
+        found: dict[tuple[str, str], list[Weight]] = {}
+        for mlp, experts in groupby(sorted(cast(dict[int, MLP], self.mlps)), self.mlps.__getitem__):
+            for first, alike in zip(
+                mlp.weights, zip(*map(self.by_expert.__getitem__, experts), strict=True), strict=True
+            ):
+                if is_projection(first):
+                    found.setdefault((first.role.module, first.role.leaf), []).extend(alike)
+        return list(found.values())
 
     @cached_property
     def projection_names(self) -> set[str]:
-        return {each.name for mlp in self.mlps.values() for each in mlp.weights if is_projection(each)}
+        return {each.name for weights in self.projections for each in weights}
 
     @cached_property
-    def _by_expert(self) -> dict[int | None, list[Weight]]:
+    def by_expert(self) -> dict[int | None, list[Weight]]:
         """The key None has what every rank needs. That includes input scales, because kernels take their maximum."""
-        found: dict[int | None, list[Weight]] = {}
+        found: defaultdict[int | None, list[Weight]] = defaultdict(list)
         for weight in self.weights:
-            for_all = math.prod(weight.shape) == 1 and is_activation_scale(weight.name)
-            found.setdefault(None if for_all else weight.role.expert, []).append(weight)
-        return found
+            for_all = is_activation_scale(weight.name) and math.prod(weight.shape) == 1
+            found[None if for_all else weight.role.expert].append(weight)
+        return dict(found)
+
+    @cached_property
+    def _first_alike(self) -> dict[int | None, int | None]:
+        """For each expert, the first whose weights are like its own. Their cuts are worked out only once."""
+        firsts: dict[tuple[object, ...], int | None] = {}
+        return {
+            expert: firsts.setdefault((expert is None, *map(_signature, weights)), expert)
+            for expert, weights in self.by_expert.items()
+        }
 
     @cached_property
     def _unknown(self) -> list[Weight]:
         return [
             weight
-            for weight in self.weights
-            if not (is_projection(weight) and (weight.role.expert is not None or is_stacked(weight)))
-            and not is_activation_scale(weight.name)
+            for weight in (self.weights if any(map(_is_unknown, self._one_of_each)) else ())
+            if _is_unknown(weight)
         ]
+
+    @property
+    def _one_of_each(self) -> Iterator[Weight]:
+        return (weight for expert in set(self._first_alike.values()) for weight in self.by_expert[expert])
 
     @cached_property
     def _group(self) -> int:
-        return math.lcm(*(mlp.group for mlp in self.mlps.values()))
+        return math.lcm(*(mlp.group for mlp in self.distinct_mlps))
 
     def _unit(self, layout: Layout) -> int:
         return self._group if layout.align == "group" else layout.align
@@ -183,6 +221,11 @@ def is_stacked(weight: Weight) -> bool:
     return weight.role.expert is None and len(weight.shape) == {"weight": 3, "bias": 2}.get(weight.role.leaf)
 
 
+def _is_unknown(weight: Weight) -> bool:
+    is_known = is_projection(weight) and (weight.role.expert is not None or is_stacked(weight))
+    return not is_known and not is_activation_scale(weight.name)
+
+
 def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Problems | None = None) -> dict[str, int]:
     """Return the number of experts in each `<experts>` module, and check that none is missing."""
     modules: dict[str, list[Weight]] = {}
@@ -202,10 +245,10 @@ def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Probl
 
 def _count(module: str, members: list[Weight], routed: int | None, model: ModelConfig) -> int:
     stacks = {weight.name: weight.shape[0] for weight in members if weight.role.expert is None}
-    holders: dict[str, set[int]] = {}
+    holders: defaultdict[str, set[int]] = defaultdict(set)
     for weight in members:
         if (expert := weight.role.expert) is not None and weight.role.leaf in ("weight", "bias"):
-            holders.setdefault(weight.name[len(f"{module}.{expert}.") :], set()).add(expert)
+            holders[weight.name[len(module) + 1 :].partition(".")[2]].add(expert)
     stored = max([*stacks.values(), *(max(experts) + 1 for experts in holders.values())], default=0)
     # A layer may have another count than the config's, if its router agrees.
     stated = (routed or model.experts) if model.known else model.experts

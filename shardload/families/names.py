@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 import msgspec
@@ -82,11 +83,26 @@ _SPELLINGS = {
 
 
 def role_of(name: str, family: Family = DEFAULT) -> WeightRole:
-    if match := _NUMBERED.fullmatch(name):
-        prefix, layers, number, rest = match.groups()
-        if role := _in_layer(family, layers, rest):
-            block, layer = prefix + role.block, int(number)
-            return WeightRole(role.kind, block, role.module, role.leaf, role.expert, role.cut, role.mtp, layer)
+    return roles_of([name], family)[0]
+
+
+def roles_of(names: Iterable[str], family: Family) -> list[WeightRole]:
+    """Return the role of each name. It is quickest if the names of one layer follow each other."""
+    roles, prefix, layers, layer = [], "", "", 0
+    blocks: dict[str, str] = {}
+    for name in names:
+        if not (prefix and name.startswith(prefix) and name != prefix):
+            match, blocks = _NUMBERED.fullmatch(name), {}
+            prefix, layers, layer = (match[1], match[2], int(match[3])) if match else ("", "", 0)
+        if prefix and (role := _in_layer(family, layers, name[len(prefix) :])):
+            block = blocks.get(role.block) or blocks.setdefault(role.block, prefix + role.block)
+            roles.append(WeightRole(role.kind, block, role.module, role.leaf, role.expert, role.cut, role.mtp, layer))
+        else:
+            roles.append(_outside_layers(name, family))
+    return roles
+
+
+def _outside_layers(name: str, family: Family) -> WeightRole:
     if match := _OUTER.fullmatch(_usual(name, family)):
         kind = _OUTER_KINDS.get(match[2], Kind.UNKNOWN)
         return WeightRole(kind, _as_stored(match[1], name), leaf=match[3], mtp=match[2] == "mtp")

@@ -11,6 +11,7 @@ from shardload.errors import CheckpointError
 MAX_PATTERN_CHARACTERS = 1_000_000
 MAX_REPEATS = 100_000
 MATCH_SECONDS, TOTAL_SECONDS = 1.0, 10.0
+_ZEROS = str.maketrans("123456789", "0" * 9)
 
 
 class Patterns:
@@ -19,6 +20,9 @@ class Patterns:
     def __init__(self, patterns: Iterable[str]) -> None:
         self._sources, self._seconds, self._first_used = list(patterns), 0.0, time.thread_time()
         self._compiled: list[Any] = []
+        # A pattern that names no digit and has no back-reference treats all layers and experts alike.
+        self._tells_digits = any(re.search(r"\d|\\[NpPgk]|\(\?P=", source) for source in self._sources)
+        self._known: dict[str, int | None] = {}
         if not self._sources:
             return
         import regex  # unlike `re`, it can be given a time-out
@@ -40,6 +44,13 @@ class Patterns:
 
     def first_match(self, name: str) -> int | None:
         """Return the index of the first pattern that matches, or None."""
+        if not self._compiled or self._tells_digits:
+            return self._match(name) if self._compiled else None
+        if (key := name.translate(_ZEROS)) not in self._known:
+            self._known[key] = self._match(name)
+        return self._known[key]
+
+    def _match(self, name: str) -> int | None:
         for number, pattern in enumerate(self._compiled):
             started = time.perf_counter()
             try:

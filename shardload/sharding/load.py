@@ -106,7 +106,7 @@ def load_position(
     progress: Progress | None = None,
 ) -> Shard:
     """No rank writes anything until all have passed their checks."""
-    out = out or {}
+    out, device = out or {}, resolve_device(device)
     with collector_paused():
         if isinstance(opened, Snapshot):
             plan, shared_files = opened.plan(layout, position, options), {}
@@ -116,8 +116,10 @@ def load_position(
         _check_apart(opened, plan, views)
         fresh = [name for name in plan.tensors if name not in out]
         specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
-        views.update(zip(fresh, allocate(specs, resolve_device(device)), strict=True))
+        views.update(zip(fresh, allocate(specs, device), strict=True))
         copies = [copy.bound(views) for copy in plan._copies]
+        if not all(views[name].is_contiguous() and views[name].device == device for name in out):
+            copies = [each for copy in copies for each in copy.one_by_one()]
     comm.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
     loader = Loader(comm, shared_files, exchange, staging_bytes, progress)
     runner = loader.compile(copies)

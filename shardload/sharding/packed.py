@@ -21,9 +21,15 @@ class PackedWeight(msgspec.Struct, frozen=True, gc=False):
 
     source: QuantizedTensor
     region: Region
-    tensor: QuantizedTensor
-    """Its parts are TensorInfos. With a `slot`, they describe that slot of the shard's tensors of those names."""
+    like: QuantizedTensor
+    """The shape, the encoding, and a TensorInfo for each part. Like weights share it."""
+    tensors: Sequence[TensorInfo]
+    """For each of those parts, the shard's tensor that holds it, whole or in one `slot`."""
     slot: int | None = None
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {part: each.name for part, each in zip(self.like.parts, self.tensors, strict=True)}
 
 
 def packed_like(
@@ -40,7 +46,7 @@ def packed_like(
     shapes = slice_shapes(encoding, shape, weight.shape)
     parts = {part: TensorInfo(stored[part].name, stored[part].dtype, each) for part, each in shapes.items()}
     if (copy := stored.get("weight_shape")) or encoding.padded:
-        name = copy.name if copy else weight.codes.name.removesuffix(encoding.codes.part) + "weight_shape"
+        name = copy.name if copy else _shape_name(weight)
         dtype = copy.dtype if copy and is_complete_copy(copy.dtype, copy.shape, len(shape)) else torch.int64
         parts["weight_shape"] = TensorInfo(name, dtype, (len(shape),))
     for part in encoding.unused:
@@ -49,21 +55,32 @@ def packed_like(
     return QuantizedTensor(weight.name, shape, encoding, parts)
 
 
-def renamed(tensor: QuantizedTensor, module: str, leaf: str) -> QuantizedTensor:
-    """Return the same description, with its parts named as those of `module`'s weight or bias."""
-    names = {part: f"{module}.{leaf if part == 'weight' else part}" for part in tensor.parts}
-    return replace(tensor, parts={part: replace(each, name=names[part]) for part, each in tensor.parts.items()})
+def parts_like(like: QuantizedTensor, weight: Weight) -> list[TensorInfo]:
+    """Return the parts of `like`, under the names that they have in another such weight."""
+    stored = weight.parts
+    return [
+        TensorInfo(stored[part].name if part in stored else _shape_name(weight), each.dtype, each.shape)
+        for part, each in like.parts.items()
+    ]
 
 
-def stack_of(tensor: QuantizedTensor, count: int) -> QuantizedTensor:
-    parts = {part: replace(each, shape=(count, *each.shape)) for part, each in tensor.parts.items()}
-    return QuantizedTensor(tensor.name, (count, *tensor.shape), stacked(tensor.encoding), parts)
+def _shape_name(weight: Weight) -> str:
+    return str(weight.codes.name.removesuffix(weight.encoding.codes.part) + "weight_shape")
+
+
+def stack_of(like: QuantizedTensor, count: int, module: str, leaf: str) -> QuantizedTensor:
+    """Describe a stack of `count` such slices, as the parts of `module`'s weight or bias."""
+    parts = {
+        part: TensorInfo(f"{module}.{leaf if part == 'weight' else part}", each.dtype, (count, *each.shape))
+        for part, each in like.parts.items()
+    }
+    return QuantizedTensor(like.name, (count, *like.shape), stacked(like.encoding), parts)
 
 
 def check_alike(module: str, weights: Sequence[Weight]) -> None:
     """Refuse one projection's weights unless all experts store it the same way. Every rank checks every expert."""
     first = _storage(weights[0])
-    for other in weights:
+    for other in {each.signature: each for each in reversed(weights)}.values():
         if _storage(other) != first:
             described = (f"{each.name} is {each.format} ({', '.join(each.parts)})" for each in (weights[0], other))
             raise LayoutError(
@@ -94,15 +111,15 @@ def from_packed(
 
 
 def _source(weight: PackedWeight, tensors: Mapping[str, torch.Tensor]) -> QuantizedTensor:
-    name, shape, encoding = weight.source.name, weight.tensor.shape, weight.tensor.encoding
-    parts = {}
+    name, shape, encoding = weight.source.name, weight.like.shape, weight.like.encoding
+    parts, names = {}, weight.names
     for field in encoding.fields:
-        planned = weight.tensor.parts[field.part]
-        part = tensors[planned.name].detach()
+        planned = weight.like.parts[field.part]
+        part = tensors[names[field.part]].detach()
         parts[field.part] = part = part if weight.slot is None else part[weight.slot]
         if (part.shape, part.dtype) != (planned.shape, planned.dtype):
             raise LayoutError(
-                f"{planned.name} is {tuple(part.shape)} {part.dtype}, but {name} needs {planned.shape} "
+                f"{names[field.part]} is {tuple(part.shape)} {part.dtype}, but {name} needs {planned.shape} "
                 f"{planned.dtype}. Decode a shard whose tensors are as they were loaded."
             )
     axis = encoding.indexed_axis
@@ -113,7 +130,7 @@ def _source(weight: PackedWeight, tensors: Mapping[str, torch.Tensor]) -> Quanti
 
 def _without_group_index(weight: PackedWeight, axis: int, parts: dict[str, torch.Tensor]) -> Encoding:
     """A slice may name more groups than its own length implies, so each element gets its scale written out."""
-    encoding = weight.tensor.encoding
+    encoding = weight.like.encoding
     fields = [field for field in encoding.fields if field.role is not Role.GROUP_INDEX]
     groups = next(parts[field.part] for field in encoding.fields if field not in fields).long()
     for at, field in enumerate(fields):

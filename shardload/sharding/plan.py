@@ -1,6 +1,6 @@
 """What one rank will hold and read."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -20,9 +20,9 @@ from shardload.families.blocks import Block
 from shardload.families.experts import Experts
 from shardload.formats.encoding import Grids, unquantized
 from shardload.sharding.layout import Layout, Position
-from shardload.sharding.packed import PackedWeight, check_alike, packed_like, renamed, stack_of
+from shardload.sharding.packed import PackedWeight, check_alike, packed_like, parts_like, stack_of
 from shardload.sharding.spec import ShardingSpec, cell_on
-from shardload.sharding.stacking import check_stackable, projections, shard_stacks, stack_as_stored
+from shardload.sharding.stacking import check_stackable, shard_stacks, stack_as_stored
 from shardload.storage.header import TensorInfo
 
 _MOST_SUGGESTIONS = 6
@@ -60,9 +60,9 @@ class Plan:
     """The weights that are whole because no rule covers them."""
     _copies: list[Copy] = field(default_factory=list, repr=False)
     """What a load runs."""
-    _dense: dict[str, tuple[LazyTensor, torch.dtype]] = field(default_factory=dict, repr=False)
-    """For a packed shard, each tensor of the dense one."""
     _packed: dict[str, PackedWeight] = field(default_factory=dict, repr=False)
+    _decodings: dict[str, tuple[LazyTensor, torch.dtype]] = field(default_factory=dict, repr=False)
+    """What `decode` gives, where that is not simply one of the packed weights."""
 
     @cached_property
     def bytes_resident(self) -> int:
@@ -73,17 +73,18 @@ class Plan:
         """From storage, with the default staging budget and no exchange."""
         return compile_copies(self._copies).bytes_read
 
-    def _add_copy(self, dst: TensorInfo | QuantizedTensor, src: LazyTensor) -> None:
-        self._copies.append(Copy(dst, src))
-        for tensor in dst.parts.values() if isinstance(dst, QuantizedTensor) else [dst]:
-            self.tensors[tensor.name] = tensor
+    def _dense(self, name: str) -> tuple[LazyTensor, torch.dtype]:
+        """Return the values and the dtype that a dense shard has under one of a packed shard's `regions`."""
+        if name in self._decodings:
+            return self._decodings[name]
+        source, region, like = (weight := self._packed[name]).source, weight.region, weight.like
+        assert self._options.dtype is not None
+        dtype = self._options.dtype if like.encoding.quantized else like.encoding.codes.dtype
+        return pad(lazy(source, region), like.shape), dtype
 
-    def _add_dense(self, name: str, src: LazyTensor, region: Region, dtype: torch.dtype) -> None:
-        self.regions[name] = region
-        if self._options.packed:
-            self._dense[name] = src, dtype
-        else:
-            self._add_copy(TensorInfo(name, dtype, src.shape), src)
+    def _add(self, copy: Copy) -> None:
+        self._copies.append(copy)
+        self.tensors.update((each.name, each) for each in copy.tensors)
 
 
 def plan_shard(
@@ -163,51 +164,87 @@ def plan_position(
             "regrid is for packed shards, and dense ones can be cut anywhere. Add packed, or leave it out."
         )
     checkpoint, layout = spec.checkpoint, spec.layout
-    dtype, replicated = checkpoint._resolve_dtype(options.dtype), []
-    plan = Plan(position, options._replace(dtype=dtype), spec.grids(options.regrid) if options.packed else {})
+    options = options._replace(dtype=checkpoint._resolve_dtype(options.dtype))
+    planner = _Planner(
+        checkpoint, layout, Plan(position, options, spec.grids(options.regrid) if options.packed else {})
+    )
+    replicated: list[str] = []
     for block in spec.stages[position.pp] if blocks is None else blocks:
+        planner.add(block)
+        replicated += [weight.name for weight in block.uncovered() if weight.name in planner.plan.regions]
+    return replace(planner.plan, replicated=tuple(replicated))
+
+
+class _Planner:
+    """Fills a plan, block by block. Like weights with the same region share one copy."""
+
+    def __init__(self, checkpoint: Checkpoint, layout: Layout, plan: Plan) -> None:
+        self._checkpoint, self._layout, self.plan = checkpoint, layout, plan
+        self._dtype = checkpoint._resolve_dtype(plan._options.dtype)
+        self._shared: dict[Hashable, tuple[QuantizedTensor, list[Weight], list[TensorInfo]]] = {}
+
+    def add(self, block: Block) -> None:
+        plan, packed = self.plan, self.plan._options.packed
         stacked: Collection[str] = ()
         if isinstance(block, Experts):
-            plan.experts[block.name] = block.slots(layout, position)
-            if options.stack_experts:
-                _add_stacks(plan, checkpoint, block, layout, dtype)
+            plan.experts[block.name] = block.slots(self._layout, plan.position)
+            if plan._options.stack_experts:
+                self._add_stacks(block)
                 stacked = block.projection_names
-        for weight, region in block.shares(layout, position):
-            # Experts that are stored stacked stay so when they are packed.
-            packed = options.packed and not (weight.name in stacked and weight.role.expert is not None)
-            if weight.name in stacked and not packed:
-                continue
-            src, delivered = lazy(weight, region), checkpoint._delivered_dtype(weight, dtype)
-            src = pad(src, block.padded_shape(weight, layout, position))
+        for weight, region in block.shares(self._layout, plan.position):
             if weight.name not in stacked:
-                plan._add_dense(weight.name, src, region, delivered)
-            if packed:
-                tensor = _packed_slice(plan, weight, region, src.shape, delivered)
-                plan._packed[weight.name] = PackedWeight(weight, region, tensor)
-                plan._add_copy(tensor if weight.encoding.quantized else tensor.parts["weight"], src)
-        replicated += [weight.name for weight in block.uncovered() if weight.name in plan.regions]
-    return replace(plan, replicated=tuple(replicated))
+                plan.regions[weight.name] = region
+            # Experts that are stored stacked stay so when they are packed.
+            if weight.name not in stacked or (packed and weight.role.expert is None):
+                self._add_weight(weight, region, block.padded_shape(weight, self._layout, plan.position))
 
+    def _add_weight(self, weight: Weight, region: Region, padded: Shape | None) -> None:
+        plan, dtype = self.plan, self._checkpoint._delivered_dtype(weight, self._dtype)
+        stays_packed = plan._options.packed and weight.encoding.quantized
+        if (shared := self._shared.get(key := (weight.signature, region, dtype, padded))) is None:
+            src = pad(lazy(weight, region), padded)
+            like, more_sources, more_tensors = self._shared[key] = self._slice(weight, region, src.shape, dtype), [], []
+            plan._add(Copy(like if stays_packed else like.parts["weight"], src, more_sources, more_tensors))
+            tensors = list(like.parts.values())
+        else:
+            like, more_sources, more_tensors = shared
+            tensors = parts_like(like, weight) if stays_packed else [TensorInfo(weight.name, dtype, like.shape)]
+            more_sources.append(weight)
+            more_tensors += tensors
+            for tensor in tensors:
+                plan.tensors[tensor.name] = tensor
+        if plan._options.packed:
+            plan._packed[weight.name] = PackedWeight(weight, region, like, tensors)
 
-def _add_stacks(plan: Plan, checkpoint: Checkpoint, experts: Experts, layout: Layout, dtype: torch.dtype) -> None:
-    check_stackable(experts)
-    slots, cut = plan.experts[experts.name], experts.cut(min(experts.widths), layout, plan.position)
-    for name, (src, region) in shard_stacks(experts, slots, cut).items():
-        plan._add_dense(name, src, region, dtype)
-    for weights in projections(experts) if plan._options.packed and None not in experts.mlps else ():
-        check_alike(experts.name, weights)
-        first = weights[0]
-        region, module = experts.mlps[0].region_for(first, cut), f"{experts.name}.{first.role.module}_proj"
-        one = _packed_slice(plan, first, region, region_shape(region), checkpoint._delivered_dtype(first, dtype))
-        one = renamed(one, module, first.role.leaf)
-        all_slots = stack_of(one, len(slots))
-        src = stack_as_stored(weights, slots).region(((range(len(slots)),), *region))
-        plan._add_copy(all_slots if first.encoding.quantized else all_slots.parts["weight"], src)
-        for slot, expert in enumerate(slots):
-            plan._packed[weights[expert].name] = PackedWeight(weights[expert], region, one, slot)
+    def _add_stacks(self, experts: Experts) -> None:
+        check_stackable(experts)
+        plan, cut = self.plan, experts.cut(min(experts.widths), self._layout, self.plan.position)
+        slots = plan.experts[experts.name]
+        for name, (src, region) in shard_stacks(experts, slots, cut).items():
+            plan.regions[name] = region
+            if plan._options.packed:
+                plan._decodings[name] = src, self._dtype
+            else:
+                plan._add(Copy(TensorInfo(name, self._dtype, src.shape), src))
+        for weights in experts.projections if plan._options.packed and None not in experts.mlps else ():
+            check_alike(experts.name, weights)
+            first = weights[0]
+            region, dtype = (
+                experts.mlps[0].region_for(first, cut),
+                self._checkpoint._delivered_dtype(first, self._dtype),
+            )
+            like = self._slice(first, region, region_shape(region), dtype)
+            stack = stack_of(like, len(slots), f"{experts.name}.{first.role.module}_proj", first.role.leaf)
+            src = stack_as_stored(weights, slots).region(((range(len(slots)),), *region))
+            plan._add(Copy(stack if first.encoding.quantized else stack.parts["weight"], src))
+            tensors = list(stack.parts.values())
+            for slot, expert in enumerate(slots):
+                plan._packed[weights[expert].name] = PackedWeight(weights[expert], region, like, tensors, slot)
 
-
-def _packed_slice(plan: Plan, weight: Weight, region: Region, shape: Shape, dtype: torch.dtype) -> QuantizedTensor:
-    if weight.encoding.quantized:
-        return packed_like(weight, region, cell_on(plan._grids, weight.encoding), shape)
-    return QuantizedTensor(weight.name, shape, unquantized(dtype), {"weight": TensorInfo(weight.name, dtype, shape)})
+    def _slice(self, weight: Weight, region: Region, shape: Shape, dtype: torch.dtype) -> QuantizedTensor:
+        """Describe the tensors that hold a region of a weight."""
+        if self.plan._options.packed and weight.encoding.quantized:
+            return packed_like(weight, region, cell_on(self.plan._grids, weight.encoding), shape)
+        return QuantizedTensor(
+            weight.name, shape, unquantized(dtype), {"weight": TensorInfo(weight.name, dtype, shape)}
+        )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from shardload.boxes import Region, Shape, joined, narrowed, runs_of, whole
 from shardload.checkpoint.weights import Weight
-from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack
+from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack_weights
 from shardload.errors import LayoutError
 from shardload.families.blocks import is_projection
 from shardload.families.experts import Experts
@@ -13,28 +13,19 @@ from shardload.families.table import IN_OUT_INTERLEAVED, OUT_IN
 STACK_NAMES = tuple(f"{module}_proj{end}" for module in ("gate_up", "gate", "up", "down") for end in ("", "_bias"))
 
 
-def projections(experts: Experts) -> list[list[Weight]]:
-    """Return, for each matrix and bias of an expert, that weight of every expert, or the one that stacks them."""
-    found: dict[tuple[str, str], list[Weight]] = {}
-    for expert in [None] if None in experts.mlps else sorted(each for each in experts.mlps if each is not None):
-        for weight in filter(is_projection, experts.mlps[expert].weights):
-            found.setdefault((weight.role.module, weight.role.leaf), []).append(weight)
-    return list(found.values())
-
-
 def stack_as_stored(weights: Sequence[Weight], slots: Sequence[int] | None = None) -> LazyTensor:
-    """Return one of `projections` with an expert in each slot. By default it has all experts."""
+    """Return one of the experts' `projections` with an expert in each slot. By default it has all experts."""
     first = weights[0]
     if first.role.expert is None:
         return lazy(first, None if slots is None else (runs_of(slots), *whole(first.shape[1:])))
     chosen = weights if slots is None else [weights[expert] for expert in slots]
-    return stack([lazy(weight) for weight in chosen]) if chosen else LazyTensor((0, *first.shape), [])
+    return stack_weights(chosen) if chosen else LazyTensor((0, *first.shape), [])
 
 
 def separate_stacks(experts: Experts, slots: Sequence[int] | None = None) -> dict[str, LazyTensor]:
     """Return gate, up and down as (slots, out, in), and their biases, under the names of STACK_NAMES."""
     stacks: dict[str, LazyTensor] = {}
-    for weights in projections(experts):
+    for weights in experts.projections:
         role, mlp, each = weights[0].role, experts.mlps[weights[0].role.expert], stack_as_stored(weights, slots)
         end = "_bias" if role.leaf == "bias" else ""
         each = each if end or mlp.stacking == OUT_IN else each.transpose(1, 2)
@@ -109,7 +100,7 @@ def check_stackable(experts: Experts) -> None:
     if len(experts.widths) > 1:
         raise _unstackable(experts, f"their widths differ: {sorted(experts.widths)}")
     sizes = set()
-    for mlp in mlps.values():
+    for mlp in experts.distinct_mlps:
         members = list(filter(is_projection, mlp.weights))
         gated = any(each.role.module in ("gate", "gate_up") for each in members)
         for leaf in ("weight", "bias"):

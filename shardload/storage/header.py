@@ -112,9 +112,19 @@ def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
     except (ValueError, RecursionError) as error:
         raise _damaged(file, f"its header is not a JSON object ({error})") from None
     entries.pop("__metadata__", None)
-    end = data_start = _LENGTH_BYTES + len(header)
-    tensors = {name: _tensor(file, name, entry, data_start) for name, entry in entries.items()}
-    for tensor in sorted(tensors.values(), key=attrgetter("offset", "nbytes")):
+    try:
+        described = list(map(_decode_entry, entries.values()))
+    except (ValueError, RecursionError):
+        described = [_entry(file, *each) for each in entries.items()]
+    # Tens of thousands of tensors have only a few dtypes and shapes between them.
+    kinds: dict[tuple[str, Shape, int], tuple[torch.dtype, Shape, int]] = {}
+    tensors, end = {}, _LENGTH_BYTES + len(header)
+    for name, entry in zip(entries, described, strict=True):
+        start, stop = entry.data_offsets
+        key = (entry.dtype, entry.shape, stop - start)
+        dtype, shape, nbytes = kinds.get(key) or kinds.setdefault(key, _checked(file, name, *key))
+        tensors[name] = StoredTensor(name, dtype, shape, file, end + start, nbytes)
+    for tensor in sorted(sorted(tensors.values(), key=attrgetter("nbytes")), key=attrgetter("offset")):
         if tensor.offset != end:
             fault = "overlaps the tensor before it" if tensor.offset < end else "follows a hole"
             raise _damaged(file, f"{tensor.name} {fault}: it starts at byte {tensor.offset}, not {end}")
@@ -126,21 +136,23 @@ def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _tensor(file: File, name: str, raw: msgspec.Raw, data_start: int) -> StoredTensor:
+def _entry(file: File, name: str, raw: msgspec.Raw) -> _Entry:
     try:
-        entry = _decode_entry(raw)
+        return _decode_entry(raw)
     except (ValueError, RecursionError) as error:
         raise _damaged(file, f"the header entry of {name} is malformed ({error})") from None
-    dtype = DTYPES.get(entry.dtype)
+
+
+def _checked(file: File, name: str, code: str, shape: Shape, stated_bytes: int) -> tuple[torch.dtype, Shape, int]:
+    dtype = DTYPES.get(code)
     if dtype is None:
-        raise CheckpointError(f"{file.path}: {name} has dtype {entry.dtype}, which shardload does not read.")
-    start, stop = entry.data_offsets
-    nbytes = math.prod(entry.shape) * dtype.itemsize
-    if stop - start != nbytes:
-        raise _damaged(file, f"{name} is {entry.dtype} {entry.shape}, which takes {nbytes} bytes, not {stop - start}")
-    if not nbytes and math.prod(filter(None, entry.shape)) >= 2**40:
-        raise _damaged(file, f"{name} is empty, but has the shape {entry.shape}")
-    return StoredTensor(name, dtype, entry.shape, file, data_start + start, nbytes)
+        raise CheckpointError(f"{file.path}: {name} has dtype {code}, which shardload does not read.")
+    nbytes = math.prod(shape) * dtype.itemsize
+    if stated_bytes != nbytes:
+        raise _damaged(file, f"{name} is {code} {shape}, which takes {nbytes} bytes, not {stated_bytes}")
+    if not nbytes and math.prod(filter(None, shape)) >= 2**40:
+        raise _damaged(file, f"{name} is empty, but has the shape {shape}")
+    return dtype, shape, nbytes
 
 
 def _cut_short(file: File, needed: int) -> CheckpointError:

@@ -165,7 +165,7 @@ def repack_case(rng, kernels=KERNELS, largest=None):
     assert all(same_bits(each[name], expected[name]) for each in others for name in expected), (weight, region, cell)
     values = [torch.zeros(src.shape), torch.zeros(src.shape)]
     if _run(native.PORTABLE, Copy(values[0], src)) is None:
-        again = from_packed(src, {"x": PackedWeight(weight, region, planned)}, expected)
+        again = from_packed(src, {"x": PackedWeight(weight, region, planned, list(planned.parts.values()))}, expected)
         assert _run(native.PORTABLE, Copy(values[1], again)) is None
         assert same_bits(*values), (weight, region, cell)
 
