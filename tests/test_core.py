@@ -89,7 +89,14 @@ def test_random_views_give_what_torch_gives(kernel, tmp_path):
 
 @pytest.mark.parametrize(
     "operation",
-    [lambda x: x.view(-1), lambda x: x * 2, lambda x: x[0], torch.abs, lambda x: torch.cat([x, torch.ones(128, 96)])],
+    [
+        lambda x: x.view(-1),
+        lambda x: x * 2,
+        lambda x: x[0],
+        lambda x: x**2,
+        torch.abs,
+        lambda x: torch.cat([x, torch.ones(128, 96)]),
+    ],
 )
 def test_what_needs_values_says_so(operation, moe):
     with pytest.raises(NotAView):

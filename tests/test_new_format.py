@@ -88,3 +88,20 @@ def test_a_missing_part_or_config_is_refused(toy):
 def test_verify_says_that_it_has_no_decoder_for_it(toy, capsys):
     assert main(["load", str(toy), "--verify", "--device=cpu"]) == 2
     assert "no independent decoder for 'toy' weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("dtype", "traits"),
+    [
+        (torch.int32, {"packed_bits": 2, "packed_axis": COLUMNS}),
+        (torch.int16, {"packed_bits": 2, "packed_axis": COLUMNS, "code": "uint"}),
+        (torch.int32, {"code": "int"}),
+    ],
+)
+def test_an_encoding_that_the_kernels_cannot_read_is_refused(dtype, traits, toy, monkeypatch):
+    fields = (Field(Role.CODES, "crumbs", (dtype,), **traits), Field(Role.SCALE, "steps", (torch.float32,)))
+    monkeypatch.setattr(Toy, "encoding", lambda *args: Encoding("toy/wide", fields))
+    with edited_tensors(toy) as tensors:
+        tensors["x.crumbs"] = tensors["x.crumbs"].to(dtype)
+    with pytest.raises(CheckpointError, match=r"x\.crumbs is int\d+, which the kernels cannot read"):
+        open_checkpoint(toy)

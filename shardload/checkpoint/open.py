@@ -43,7 +43,7 @@ def open_checkpoint(
     cache: bool = False,
     timeout: Timeout = None,
 ) -> Checkpoint:
-    """Open a checkpoint, reading only its configs, headers and shapes.
+    """Open a checkpoint, reading its configs, headers and shapes, and no whole weight.
 
     Args:
         source: A folder, an index, a safetensors file, a Hub id, or an s3:// or https:// address.

@@ -60,7 +60,7 @@ def find_weights(
     """Return the weights, sorted by name. Those with a problem are left out, if `problems` collects them."""
     finder, parts = _Finder(method, ModelConfig(config), problems or Problems()), gather_parts(tensors)
     names = sorted(parts)
-    found = zip(names, map(parts.get, names), roles_of(names, finder.model.family), strict=True)
+    found = zip(names, map(parts.__getitem__, names), roles_of(names, finder.model.family), strict=True)
     stored = [(name, own, role, storage) for name, own, role in found if (storage := finder.storage(name, own))]
     copies = [own["weight_shape"] for _, own, _, storage in stored if storage.states_shape]
     published, has_group = publish_shapes(copies, owners, comm), comm.group is not None
@@ -140,7 +140,7 @@ class _Finder:
         return Weight(name, shape, self._packings[signature][0], parts, role, source, authority, signature)
 
     def derive_unsettled(self, stored: Sequence[Any], weights: Mapping[str, Weight | None]) -> dict[str, Weight | None]:
-        """Return the weights that have no usable `weight_shape`, with the shapes that the others and the config give."""
+        """Return the weights that have no usable `weight_shape`, with shapes from the others and the config."""
         siblings = Siblings(
             (role, known.shape if (known := weights[name]) else (*storage.shape[:-1], None))
             for name, _, role, storage in stored

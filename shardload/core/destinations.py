@@ -10,6 +10,7 @@ import torch
 
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.memory import advise_huge_pages
+from shardload.core.quantized import QuantizedTensor
 from shardload.errors import LayoutError, listing
 from shardload.ranks.dtensors import is_dtensor
 from shardload.storage.files import File

@@ -96,7 +96,9 @@ class LazyTensor:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _VIEWS.get(function, _needs_values)(*args, **(kwargs or {}))
+        options = dict(kwargs or {})
+        first = [options.pop(name) for name in ("input", "tensor", "tensors") if name in options]
+        return _VIEWS.get(function, _needs_values)(*first, *args, **options)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise NotAView(name)
@@ -176,7 +178,19 @@ _VIEWS: dict[Any, Callable[..., Any]] = {
     torch.transpose: LazyTensor.transpose,
 }
 # Python looks operators up on the class, so `__getattr__` does not see them.
-for _name in ("getitem", "len", "neg", "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "matmul"):
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "lshift", "rshift")
+for _name in (
+    *_ARITHMETIC,
+    *(f"r{each}" for each in _ARITHMETIC),
+    "getitem",
+    "len",
+    "neg",
+    "abs",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+):
     setattr(LazyTensor, f"__{_name}__", _needs_values)
 LazyTensor.__bool__ = lambda self: True  # type: ignore[attr-defined]
 

@@ -55,7 +55,7 @@ class Template:
         self._operations: dict[Operation, int] = {}
         self._parts: dict[str, int] = {}
         self._sources: list[QuantizedTensor] = []
-        self._uses: list[tuple[int, int]] = []
+        self._uses: list[tuple[int, int, int]] = []
 
     def add(
         self,

@@ -4,11 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import TypeVar
 
+import torch
 from msgspec.structs import replace
 
 from shardload.boxes import Shape
 from shardload.errors import CheckpointError
-from shardload.formats.encoding import Encoding, Parts, stored_shapes, unquantized
+from shardload.formats.encoding import Encoding, Field, Parts, Role, stored_shapes, unquantized
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.registry import METHODS
 from shardload.storage.header import TensorInfo, dtype_name
@@ -79,7 +80,21 @@ def encoding_of(name: str, parts: Parts, method: QuantizationMethod) -> Encoding
     axes = len(encoding.codes.axes) + encoding.codes.axes.count("b")
     if encoding.quantized and (len(codes.shape) != axes or 0 in codes.shape):
         raise CheckpointError(f"{codes.name} is {codes.shape}, but {encoding.label} has {axes} non-empty axes.")
-    return (encoding if method.can_regrid else replace(encoding, fixed_grid=True)).as_stored(parts)
+    encoding = (encoding if method.can_regrid else replace(encoding, fixed_grid=True)).as_stored(parts)
+    for field in filter(_is_unreadable, encoding.fields if encoding.quantized else ()):
+        raise CheckpointError(
+            f"{parts[field.part].name} is {dtype_name(field.dtype)}, which the kernels cannot read as {encoding.label} "
+            "describes it. Integers have at most 8 bits, packed words have 8 or 32, and a packed field needs a `code`."
+        )
+    return encoding
+
+
+def _is_unreadable(field: Field) -> bool:
+    if field.role is Role.GROUP_INDEX:
+        return field.dtype != torch.int32
+    if field.kind in ("bf16", "f16", "f32"):
+        return field.packed_bits is not None
+    return field.kind is None or field.bits > 8 or field.word_bits not in (8, 32)
 
 
 def misfit(encoding: Encoding, shape: Shape, part: str, stored: Shape, exact: bool = True) -> str | None:

@@ -105,8 +105,8 @@ class Shard:
             )
         if not plan._options.packed:
             return self.tensors[name]
-        dense, dtype = plan._dense[name]
-        parts = (part.name for source in dense.sources for part in plan._packed[source.name].tensor.parts.values())
+        dense, dtype = plan._dense(name)
+        parts = (part.name for source in dense.sources for part in plan._packed[source.name].tensors)
         (result,) = allocate([(dense.shape, dtype)], self.tensors[next(parts, next(iter(self.tensors)))].device)
         run_copies([Copy(result, from_packed(dense, plan._packed, self.tensors))])
         return result

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from shardload.boxes import Region, Shape, located, region_shape
+from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy, pad
 from shardload.core.quantized import QuantizedTensor, slice_shapes, unchanged
 from shardload.formats.encoding import COLUMNS, densely_packed, unquantized
@@ -94,17 +95,18 @@ class Record(msgspec.Struct):
 def record_of(plan: Plan) -> Record:
     record = Record(dict(plan.experts), plan.replicated, {name: _pairs(each) for name, each in plan.regions.items()})
     for name, packed in plan._packed.items():
-        stored, tensor = packed.source.parts, packed.tensor
+        stored, tensor = packed.source.parts, packed.like
         parts = {
-            part: _Part(each.name, DTYPE_CODES[stored[part].dtype], stored[part].shape)
-            for part, each in tensor.parts.items()
+            part: _Part(each, DTYPE_CODES[stored[part].dtype], stored[part].shape)
+            for part, each in packed.names.items()
             if part in stored
         }
         cell = tensor.encoding.cell if tensor.encoding.quantized else None
         record.weights[name] = _Weight(
             packed.source.shape, _pairs(packed.region), tensor.shape, cell, parts, packed.slot
         )
-    for name, (dense, dtype) in plan._dense.items():
+    for name in plan.regions if plan._options.packed else ():
+        dense, dtype = plan._dense(name)
         moves = [_move_of(each) for piece in dense.pieces for each in piece.one_by_one()]
         record.decodings[name] = _Decoding(dense.shape, DTYPE_CODES[dtype], moves)
     return record
@@ -113,10 +115,8 @@ def record_of(plan: Plan) -> Record:
 def _move_of(piece: Piece) -> _Move:
     places = zip(piece.place, piece.axes, strict=True)
     index = tuple(each.start if axis is None else (each.start, each.stop) for each, axis in places)
-    box, axes = (
-        tuple((each.start, each.stop, each.step) for each in piece.box),
-        [each for each in piece.axes if each is not None],
-    )
+    box = tuple((each.start, each.stop, each.step) for each in piece.box)
+    axes = [each for each in piece.axes if each is not None]
     return _Move(piece.sources[0].name, box, index, axes != sorted(axes))
 
 
@@ -126,7 +126,7 @@ def restore(plan: Plan, record: Record, stored: dict[str, StoredTensor], method:
     The kernels trust a plan, so everything is checked against the tensors. A misfit raises one of Python's own errors.
     """
     for each in stored.values():
-        plan._add_copy(TensorInfo(each.name, each.dtype, each.shape), lazy(unchanged(each)))
+        plan._add(Copy(TensorInfo(each.name, each.dtype, each.shape), lazy(unchanged(each))))
     plan.regions.update((name, _region(each)) for name, each in record.regions.items())
     if method is None:
         _require(plan.regions.keys() == stored.keys(), "its regions name other tensors")
@@ -140,7 +140,7 @@ def restore(plan: Plan, record: Record, stored: dict[str, StoredTensor], method:
             pieces = [_piece(each, saved, region_shape(region), plan._packed[each.weight]) for each in saved.moves]
             filled = sum(math.prod(map(len, piece.box)) for piece in pieces)
             _require(filled == math.prod(region_shape(region)), "its boxes do not fill their tensor")
-            plan._dense[name] = pad(LazyTensor(region_shape(region), pieces), shape), DTYPES[saved.dtype]
+            plan._decodings[name] = pad(LazyTensor(region_shape(region), pieces), shape), DTYPES[saved.dtype]
 
 
 def _packed(name: str, saved: _Weight, stored: dict[str, StoredTensor], method: QuantizationMethod) -> PackedWeight:
@@ -174,14 +174,14 @@ def _packed(name: str, saved: _Weight, stored: dict[str, StoredTensor], method: 
     for field in encoding.fields:
         held = tensors[field.part]
         _require((held.shape, held.dtype) == (shapes[field.part], field.dtype), f"{held.name} does not fit {name}")
-    return PackedWeight(source, region, QuantizedTensor(name, saved.shape, encoding, tensors), saved.slot)
+    return PackedWeight(
+        source, region, QuantizedTensor(name, saved.shape, encoding, tensors), list(tensors.values()), saved.slot
+    )
 
 
 def _piece(move: _Move, saved: _Decoding, shape: Shape, weight: PackedWeight) -> Piece:
-    box, index = (
-        tuple(range(*axis) for axis in move.box),
-        (*move.index, *[(None, None)] * (len(shape) - len(move.index))),
-    )
+    box = tuple(range(*axis) for axis in move.box)
+    index = (*move.index, *[(None, None)] * (len(shape) - len(move.index)))
     place = tuple(
         range(size)[each : each + 1] if isinstance(each, int) else range(size)[slice(*each)]
         for size, each in zip(shape, index, strict=True)
@@ -191,7 +191,7 @@ def _piece(move: _Move, saved: _Decoding, shape: Shape, weight: PackedWeight) ->
     axes = tuple(None if isinstance(each, int) else order.pop(0) for each in index)
     lengths = [1 if axis is None else len(box[axis]) for axis in axes]
     _require(not order and lengths == list(map(len, place)), f"a box of {move.weight} does not fit its place")
-    dtype, encoding = DTYPES[saved.dtype], weight.tensor.encoding
+    dtype, encoding = DTYPES[saved.dtype], weight.like.encoding
     kept = not encoding.quantized and encoding.codes.dtype == dtype
     _require(kept or (dtype.is_floating_point and dtype.itemsize > 1), f"{move.weight} cannot become {saved.dtype}")
     if all(box):
