@@ -17,7 +17,7 @@ from tests.ranks import outcomes
 
 PHASES = {
     "listing": "storage.directories.LocalDirectory.entries",
-    "headers": "checkpoint.weights.read_headers",
+    "headers": "checkpoint.open.read_headers",
     "shapes": "checkpoint.authority._read_shapes",
     "planning": "sharding.load.plan_position",
     "allocating": "sharding.load.allocate",

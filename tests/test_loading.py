@@ -19,7 +19,8 @@ STACK = "model.layers.0.mlp.experts.gate_up_proj"
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The (offset, size) of each read that reaches the system."""
+    """The (offset, size) of each read that reaches the system. One thread reads in Python, where this can see it."""
+    monkeypatch.setenv("SHARDLOAD_THREADS", "1")
     seen, preadv = [], os.preadv
 
     def recording(descriptor, buffers, offset):

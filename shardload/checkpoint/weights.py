@@ -131,7 +131,7 @@ class _Finder:
         source: ShapeSource,
         authority: int | None,
     ) -> Weight | None:
-        key = (storage, shape, source, role.kind, role.module, role.leaf)
+        key = (storage, shape, source, role.kind, role.module, role.leaf, id(role.cut))
         if (signature := self._signatures.get(key)) is None:
             if not (packings := self._attempt(self._fitting, name, role, storage, shape, source)):
                 return None

@@ -8,7 +8,6 @@ from shardload.checkpoint.open import open_among
 from shardload.cli.display import console, expert_summary, id_ranges, say, say_replicated, show_json, show_table, size
 from shardload.cli.options import access_of, layout_of, options_of
 from shardload.core.memory import collector_paused
-from shardload.families.blocks import Block
 from shardload.families.experts import Experts
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.plan import LoadOptions, plan_position, sharding_spec
@@ -57,7 +56,7 @@ def run(args: Namespace) -> int:
 def _describe_ranks(spec: ShardingSpec, options: LoadOptions) -> Iterator[dict[str, Any]]:
     """Yield each rank's layers, experts and bytes. Each share of each kind of block is planned only once."""
     numbers: dict[Hashable, int] = {}
-    kinds = [[numbers.setdefault(_kind_of(block), len(numbers)) for block in stage] for stage in spec.stages]
+    kinds = [[numbers.setdefault(block.signature, len(numbers)) for block in stage] for stage in spec.stages]
     known: dict[Hashable, tuple[int, int]] = {}
     for rank in range(spec.layout.world_size):
         position = spec.layout.position(rank)
@@ -77,12 +76,3 @@ def _describe_ranks(spec: ShardingSpec, options: LoadOptions) -> Iterator[dict[s
             "bytes_read": sum(read for read, _ in costs),
             "bytes_resident": sum(resident for _, resident in costs),
         }
-
-
-def _kind_of(block: Block) -> Hashable:
-    """Return a key that is equal for blocks that differ only in their layer."""
-    weights = tuple(
-        (each.name[len(block.name) :], each.shape, each.encoding, len(each.parts)) for each in block.weights
-    )
-    settings = tuple(getattr(block, name, None) for name in ("style", "declared_stacking", "expert_map"))
-    return type(block).__name__, block.weights[0].role.kind, weights, settings

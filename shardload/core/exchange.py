@@ -1,19 +1,22 @@
 """Sending stored bytes, still packed, from the ranks that read them to the ranks that need them."""
 
+import hashlib
 import math
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from shardload.boxes import Region, region_shape
-from shardload.core.rounds import Chunk, FileCopy, Round, Slice, plan_rounds
+from shardload.core.rounds import CHUNK, FileCopy, Message, Round, RoundPlanner, Slice
 from shardload.errors import CheckpointError, LayoutError
+from shardload.kernels.jobs import STAGING_SLACK
 from shardload.ranks.communicator import Communicator
+from shardload.ranks.process import default_device
 from shardload.storage.fetching import Fetcher, Read
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -44,14 +47,15 @@ class Exchange:
     """
 
     def __init__(self, comm: Communicator, files: list[File], reports: list[_Access], read_once: bool) -> None:
-        self.files, self._comm, self._read_once = files, comm, read_once
+        self.files, self._comm = files, comm
         self._copies: list[FileCopy] = []
         own = []
         for number, file in enumerate(files):
             copies = _copies(number, file, reports)
             own.append(len(self._copies) + next((at for at, each in enumerate(copies) if comm.rank in each.owners), 0))
             self._copies += copies
-        self._own_copies = np.array(own)
+        self._planner = RoundPlanner(self._copies, comm.size, comm.rank, read_once)
+        self._own_starts = self._planner.starts[own]
 
     @classmethod
     def among(cls, comm: Communicator, files: Mapping[str, File], mode: Mode = "auto") -> "Exchange | None":
@@ -84,12 +88,34 @@ class Exchange:
 
         Return them, and for each chunk which of this rank's messages brings it, or -1 if the rank reads it itself.
         """
-        ranges = np.stack([self._own_copies[files], offsets, sizes], 2).tolist()
-        chunks = [tuple(tuple(each) for each in chunk if each[2]) for chunk in ranges]
-        limits, needs = zip(*self._comm.gather((limit, [*dict.fromkeys(chunks)]), tuple[int, list[Chunk]]), strict=True)
-        rounds, messages = plan_rounds(needs, self._copies, self._read_once, min(limits), self._comm.rank)
-        message_of = {chunk: number for number, message in enumerate(messages) for chunk in message}
-        return rounds, np.array([message_of.get(chunk, -1) for chunk in chunks], np.int64)
+        chunks = np.stack([np.where(sizes, self._own_starts[files] + offsets, 0), sizes], 2)
+        # Like weights lie at like distances, so the differences compress well. Equal needs are sent once.
+        own = zlib.compress(np.diff(chunks, axis=0, prepend=0).tobytes(), 1)
+        limits, digests = zip(*self._comm.gather((limit, hashlib.sha256(own).digest()), tuple[int, bytes]), strict=True)
+        alike: dict[bytes, list[int]] = {}
+        for rank, digest in enumerate(digests):
+            alike.setdefault(digest, []).append(rank)
+        sent = self._comm.gather(own if alike[digests[self._comm.rank]][0] == self._comm.rank else b"", bytes)
+        needs = (
+            (
+                tuple(ranks),
+                np.frombuffer(zlib.decompress(sent[ranks[0]]), np.int64).reshape(-1, *chunks.shape[1:]).cumsum(0),
+            )
+            for ranks in alike.values()
+        )
+        rounds, arrivals = self._planner.plan(needs, min(limits))
+        messages = {number: message for message, number in enumerate(sorted(set(arrivals.values())))}
+        keys = chunks.ravel().view(CHUNK).tolist()
+        return rounds, np.array([messages[arrivals[key]] if key in arrivals else -1 for key in keys], np.int64)
+
+    def device_for(self, gpu: torch.device | None) -> torch.device | None:
+        """Return `gpu` if bytes can go between GPUs, and else None. Every rank must call this.
+
+        That takes NCCL, and on every rank destinations on the GPU that it uses for NCCL and shares with no other.
+        """
+        usable = gpu is not None and self._comm.has_nccl and gpu == default_device()
+        names = self._comm.gather(str(torch.cuda.get_device_properties(gpu).uuid) if usable else "", str)
+        return gpu if all(names) and len(set(names)) == len(names) else None
 
 
 def _copies(number: int, file: File, reports: list[_Access]) -> list[FileCopy]:
@@ -130,26 +156,27 @@ class Transfers:
                 at += each.sent
             self._started.append((buffer, fetcher.start(reads)))
 
-    def run(self, comm: Communicator, fetcher: Fetcher) -> Iterator[tuple[int, Callable[[memoryview], None] | None]]:
-        """For each round, yield the bytes that this rank served, and a function that stages what it received."""
+    def run(
+        self, comm: Communicator, fetcher: Fetcher, device: torch.device | None
+    ) -> Iterator[tuple[int, torch.Tensor | None]]:
+        """For each round, yield how many bytes this rank served, and the staged bytes that it received, if any."""
         for each in self._rounds:
             self.read_ahead(fetcher)
             buffer, reading = self._started.popleft()
             fetcher.result(reading)
-            incoming = _swap(comm, each, buffer)
+            incoming = _swap(comm, each, buffer.to(device))
             self.read_ahead(fetcher)
-            yield len(buffer), partial(_unpack, each.received, incoming.numpy().data) if each.received else None
+            yield len(buffer), _staged(each.received, incoming) if each.received else None
 
 
 def _swap(comm: Communicator, current: Round, buffer: torch.Tensor) -> torch.Tensor:
-    outgoing, received = [buffer[:0]] * comm.size, [0] * comm.size
-    sizes = [sum(each.sent for each in slices) for _, slices in current.served]
+    outgoing, sizes = [buffer[:0]] * comm.size, [sum(each.sent for each in slices) for _, slices in current.served]
     for (receivers, _), data in zip(current.served, buffer.split(sizes) if sizes else (), strict=True):
         for rank in receivers:
             outgoing[rank] = data
-    for each in current.received or ():
-        received[each.reader] += each.sent
-    return comm.swap(torch.cat(outgoing), list(map(len, outgoing)), received)
+    senders = current.received.sizes() if current.received else {}
+    received = [senders.get(rank, 0) for rank in range(comm.size)]
+    return comm.swap(torch.cat(outgoing), list(map(len, outgoing)), received, STAGING_SLACK)
 
 
 def _read_for(piece: Slice, buffer: memoryview) -> Read:
@@ -158,10 +185,17 @@ def _read_for(piece: Slice, buffer: memoryview) -> Read:
     return piece.file, piece.offset, buffer
 
 
-def _unpack(slices: list[Slice], incoming: memoryview, staging: memoryview) -> None:
-    for _, file, offset, length, staged_at, sent, region in slices:
-        data, incoming = incoming[:sent], incoming[sent:]
+def _staged(message: Message, incoming: torch.Tensor) -> torch.Tensor:
+    """Return a message's bytes in their staged order. Mostly they land so, and are decoded where they are."""
+    if message.arrives_in_order:
+        return incoming
+    slices = [each for reader in sorted(message.sizes()) for each in message.slices(reader)]
+    incoming = incoming.cpu() if any(each.sent < each.length for each in slices) else incoming
+    staged, start = incoming.new_empty(max(each.staged_at + each.length for each in slices) + STAGING_SLACK), 0
+    for file, offset, length, staged_at, sent, region in slices:
+        data, place, start = incoming[start : start + sent], staged[staged_at : staged_at + length], start + sent
         if isinstance(file, ScatteredFile) and region is not None and sent < length:
-            file.scatter(region, data, offset, staging[staged_at : staged_at + length])
+            file.scatter(region, data.numpy().data, offset, place.numpy().data)
         else:
-            staging[staged_at : staged_at + length] = data
+            place.copy_(data)
+    return staged

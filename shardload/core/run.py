@@ -1,13 +1,11 @@
 """Running a program. Each thread reads a batch into its staging buffer, and hands it to the kernels."""
 
 import atexit
-import ctypes
-import resource
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -15,17 +13,18 @@ import torch
 from shardload.boxes import share
 from shardload.core.exchange import Transfers
 from shardload.core.quantized import bad_group_index
-from shardload.core.schedule import STAGED, Batch, Program
-from shardload.core.staging import Stage, Staging
+from shardload.core.reading import Reader
+from shardload.core.schedule import Batch, Program
+from shardload.core.staging import Staging
 from shardload.core.templates import memory_of
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
+from shardload.kernels import native
 from shardload.kernels.dispatch import Kernels, Launch
 from shardload.kernels.jobs import JobFailed, Status
 from shardload.ranks.communicator import Communicator
 from shardload.storage.fetching import REQUESTS_AT_ONCE, Fetcher
+from shardload.storage.files import LocalFile
 from shardload.storage.header import dtype_name
-
-_BATCHES_AHEAD = 8  # the disk fetches these while the threads decode
 
 
 class Runner:
@@ -53,13 +52,16 @@ class Runner:
         # Threads that mostly wait for the network need no cores.
         wanted = min(max(threads, REQUESTS_AT_ONCE) if program.remote else threads, len(program.batches))
         self._threads = max(1, min(wanted, self._staging.most_threads(program.staging_bytes // self._buffer_bytes)))
+        # Several threads would queue for the GIL between reads. A GPU's few, large batches each get several readers.
+        in_c = self._threads > 1 and native.can_read() and all(isinstance(each, LocalFile) for each in program.files)
+        self._c_threads = (max(1, threads // self._threads) if program.gpu else 1) if in_c else 0
         self._started = False
 
     def start(self) -> None:
         """Begin in the background, as far as no other rank is needed. `run` or `stop` must follow."""
         self._begin()
         atexit.register(self.stop)  # the caller may exit without finishing
-        if self.program.rounds:
+        if self._transfers:
             self._transfers.read_ahead(self._fetcher)
         elif self._staging.allows_threads:
             self._start_helpers(self._shares)
@@ -73,8 +75,8 @@ class Runner:
             if not self._started:
                 self._begin()
             self._after_batch, self._check_values = after_batch, check_values
-            if self.program.rounds:
-                self._exchange()
+            if self._transfers:
+                self._exchange(self._transfers)
             if not self._helpers:
                 self._start_helpers(self._shares[1:])
                 self._work(self._shares[0])
@@ -104,10 +106,8 @@ class Runner:
         self._errors: list[BaseException] = []
         # This is no bound method, since a cycle would keep the destinations alive.
         self._check = partial(_raise_first, self._errors, self._comm.check)
-        self._fetcher, self._transfers = (
-            Fetcher(self._check),
-            Transfers(self.program.rounds, self.program.staging_bytes),
-        )
+        self._fetcher = Fetcher(self._check)
+        self._transfers = Transfers(self.program.rounds, self.program.staging_bytes) if self.program.rounds else None
         # Each thread has batches of its own that follow each other. Threads that took turns would fault on the same
         # huge pages at the same time, and the system would zero each page twice.
         batches = self.program.batches
@@ -115,21 +115,18 @@ class Runner:
         self._shares = [deque(batches[each.start : each.stop]) for each in parts]
         self._helpers: list[threading.Thread] = []
         self._after_batch, self._check_values = None, True
-        self._blocks_read_before, self._started = _blocks_read(), True
+        self._started = True
         self._staging.follow_current_stream()
         with torch.inference_mode():
             for device, launch in self._launches_for(self.program.prologue):
                 launch(torch.empty(1, dtype=torch.uint8, device=device))
 
-    def _exchange(self) -> None:
+    def _exchange(self, transfers: Transfers) -> None:
         batches = iter(self.program.received)
-        nbytes = max([1, *(batch.staged_bytes for batch in self.program.received)])
-        with torch.inference_mode(), self._staging.stage(nbytes) as stage:
-            for served_bytes, unpack_into in self._transfers.run(self._comm, self._fetcher):
-                if unpack_into:
-                    batch = next(batches)
-                    unpack_into(stage.buffer())
-                    stage.run(batch, self._launches_for(batch.jobs))
+        with torch.inference_mode(), self._staging.stage(0) as stage:
+            for served_bytes, staged in transfers.run(self._comm, self._fetcher, self.program.sends_on):
+                if staged is not None:
+                    stage.launch(staged.to, self._launches_for(next(batches).jobs))
                 if self._after_batch:
                     self._after_batch(served_bytes)
 
@@ -147,9 +144,12 @@ class Runner:
             self._errors.append(error)
 
     def _work(self, own: deque[Batch]) -> None:
-        with torch.inference_mode(), self._staging.stage(self._buffer_bytes, self._check_values) as stage:
+        reader = Reader(self.program.files, self._kernels.addresses, self._fetcher, self._c_threads)
+        staging = self._staging.stage(self._buffer_bytes, self._check_values)
+        with torch.inference_mode(), staging as stage, closing(reader):
             while batch := self._next_batch(own):
-                self._read(batch, stage)
+                reader.announce(own)
+                reader.read(batch, stage.buffer())
                 stage.run(batch, self._launches_for(batch.jobs))
                 if self._after_batch:
                     self._after_batch(int(batch.reads[:, 2].sum()))
@@ -158,32 +158,9 @@ class Runner:
         """Return this thread's next batch, or when it has none left, the last of the thread with the most."""
         self._check()
         try:
-            batch = own.popleft() if own else max(self._shares, key=len).pop()
+            return own.popleft() if own else max(self._shares, key=len).pop()
         except IndexError:
             return self._next_batch(own) if any(self._shares) else None
-        # Hints would slow a warm load by a few percent, so they wait until the files prove cold.
-        if _blocks_read() > self._blocks_read_before:
-            self._announce_ahead(own)
-        return batch
-
-    def _announce_ahead(self, own: deque[Batch]) -> None:
-        try:
-            ahead = own[_BATCHES_AHEAD - 1]
-        except IndexError:
-            return
-        for file, reads in groupby(ahead.reads.tolist(), lambda read: read[0]):
-            self.program.files[file].expect_reads((offset, nbytes) for _, offset, nbytes, _, _ in reads)
-
-    def _read(self, batch: Batch, stage: Stage) -> None:
-        files, reads = self.program.files, []
-        staged = stage.buffer() if not self._staging.resident else None
-        for file, offset, nbytes, destination, at in batch.reads.tolist():
-            if destination != STAGED:
-                memory = (ctypes.c_char * nbytes).from_address(self._destinations[destination].data_ptr() + at)
-                reads.append((files[file], offset, memoryview(memory).cast("B")))
-            elif staged is not None:
-                reads.append((files[file], offset, staged[at : at + nbytes]))
-        self._fetcher.read(reads)
 
     def _launches_for(self, jobs: np.ndarray) -> list[tuple[torch.device, Launch]]:
         if id(jobs) not in self._launches:
@@ -205,10 +182,6 @@ def _explained(failure: JobFailed, program: Program) -> ShardloadError:
         f"The g_idx of {source.name} shuffles its groups, but the config does not say so, and its packed cuts were "
         "planned for ordinary groups. Set desc_act or actorder, or leave out packed."
     )
-
-
-def _blocks_read() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 def _raise_first(errors: list[BaseException], check: Callable[[], None]) -> None:

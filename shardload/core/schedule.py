@@ -10,10 +10,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from shardload.core.exchange import ROUND_BUFFERS, Exchange
 from shardload.core.quantized import QuantizedTensor
-from shardload.core.rounds import Round
+from shardload.core.rounds import Round, fill
 from shardload.core.templates import positions_within
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Encoding, Role, unquantized
 from shardload.kernels.jobs import Op, Operation
@@ -23,7 +24,7 @@ from shardload.storage.files import File
 DEFAULT_STAGING_BYTES = 64 << 20
 BATCH_BYTES = 2 << 20
 """Large enough to hide the cost of a read, and small enough to stay in cache until it is decoded."""
-GPU_BATCH_BYTES = 4 << 20  # fewer transfers and launches matter more than the CPU's cache
+GPU_BATCH_BYTES = 16 << 20  # fewer transfers and launches matter more than the CPU's cache
 THREAD_BUFFERS = 2
 """A thread that feeds a GPU reads into one buffer while the other crosses the bus."""
 STAGED = -1
@@ -55,8 +56,16 @@ class Program:
     rounds: list[Round] = field(default_factory=list)
     received: list[Batch] = field(default_factory=list)
     """What it is sent in those rounds, in order."""
+    sends_on: torch.device | None = None
+    """The GPU that the rounds' bytes travel from and to. With None they travel between hosts."""
     bytes_read: int = 0
     remote: bool = False
+
+    @property
+    def gpu(self) -> torch.device | None:
+        """The GPU of the destinations, if all that are not on the CPU are on one."""
+        others = {each.device for each in self.operations if each.device.type != "cpu"}
+        return next((each for each in others if each.type == "cuda"), None) if len(others) == 1 else None
 
 
 def buffer_bytes(budget: int, exchange: Exchange | None) -> int:
@@ -76,13 +85,14 @@ def schedule(program: Program, jobs: np.ndarray, file_starts: np.ndarray, exchan
 
     batch_of, received = np.full(len(starts), -1), 0
     if exchange is not None:
+        program.sends_on = exchange.device_for(program.gpu)
         program.rounds, batch_of = exchange.plan(files, starts - file_starts[files], sizes, limit)
         received = sum(each.received is not None for each in program.rounds)
     own = batch_of < 0
     program.remote = any(isinstance(program.files[each], RemoteFile) for each in np.unique(files[own, 0]))
-    on_gpu = any(each.device.type == "cuda" for each in operations)
-    batch_bytes = max(program.batch_bytes, REQUEST_BYTES * program.remote, GPU_BATCH_BYTES * on_gpu)
-    batch_of[own] = received + _fill_batches(sizes[own].sum(1), min(batch_bytes, limit))
+    batch_bytes = max(program.batch_bytes, REQUEST_BYTES * program.remote, GPU_BATCH_BYTES * bool(program.gpu))
+    lengths = np.diff(fill(sizes[own].sum(1), min(batch_bytes, limit)))
+    batch_of[own] = received + np.arange(len(lengths)).repeat(lengths.astype(np.int64))
     count = batch_of.max(initial=-1) + 1
 
     direct = own[chunk_of] & _can_read_directly(jobs, operations, sizes[chunk_of, 0], np.bincount(chunk_of)[chunk_of])
@@ -170,15 +180,6 @@ def _geometry(encoding: Encoding | None, matrix: tuple[int, int], chunk_bytes: i
     height = max(1, math.floor(max(chunk_bytes - fixed_bytes, fixed_bytes) / bytes_per_row)) if bytes_per_row else WHOLE
     height = height if height >= matrix[ROWS] else height // _ROW_MULTIPLE * _ROW_MULTIPLE or height
     return ROWS, height, *(number for each in fields for number in each)
-
-
-def _fill_batches(sizes: np.ndarray, batch_bytes: int) -> np.ndarray:
-    """Return a batch for each chunk. A batch takes the next chunks that fit, and at least one."""
-    totals, batches = np.concatenate([[0], sizes.cumsum()]), np.zeros(len(sizes), np.int64)
-    fitting, start = (totals.searchsorted(totals + batch_bytes, "right") - 1).tolist(), 0
-    while (start := max(fitting[start], start + 1)) < len(sizes):
-        batches[start] = 1
-    return batches.cumsum()
 
 
 def _can_read_directly(jobs: np.ndarray, operations: list[Operation], sizes: np.ndarray, sharing: np.ndarray) -> Any:

@@ -1,7 +1,8 @@
 """Where one thread's stored bytes wait, between their reading and their decoding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -21,13 +22,12 @@ class Staging:
             each.tensor for each in program.files if isinstance(each, TensorFile) and each.tensor.is_contiguous()
         ]
         in_place = len(tensors) == len(program.files) and len(devices | {each.device for each in tensors}) == 1
-        self.resident = [_as_bytes(each) for each in tensors] if in_place and not program.rounds else []
+        self._resident = [_as_bytes(each) for each in tensors] if in_place and not program.rounds else []
         """The bytes of each source tensor, if all are on the destinations' device already."""
-        others = [each for each in devices if each.type != "cpu"]
-        self._gpu = others[0] if len(others) == 1 and others[0].type == "cuda" and not self.resident else None
+        self._gpu = None if self._resident else program.gpu
         self._callers_stream: torch.cuda.Stream | None = None
         # Any other device is written on its current stream, which belongs to the calling thread.
-        self.allows_threads = self._gpu is not None or not others
+        self.allows_threads = self._gpu is not None or all(each.type == "cpu" for each in devices)
 
     def most_threads(self, buffers: int) -> int:
         return buffers // (1 if self._gpu is None else THREAD_BUFFERS) if self.allows_threads else 1
@@ -47,7 +47,7 @@ class Staging:
         """Yield a stage for this thread. On leaving, all values are in place, or queued on the caller's stream."""
         nbytes = buffer_bytes + STAGING_SLACK
         if self._callers_stream is None:
-            stage = _ResidentStage(self.resident) if self.resident else Stage(nbytes)
+            stage = _ResidentStage(self._resident) if self._resident else Stage(nbytes)
             yield stage
         else:
             stream = torch.cuda.Stream(self._gpu)
@@ -69,11 +69,18 @@ class Stage:
         self._staged = torch.frombuffer(huge_buffer(nbytes), dtype=torch.uint8)
         self.checks: list[Check | None] = []
 
-    def buffer(self) -> memoryview:
-        return self._staged.numpy().data
+    def buffer(self) -> torch.Tensor | None:
+        """Return where to read the next batch, or None if its bytes need no reading."""
+        return self._staged
 
     def run(self, batch: Batch, launches: Sequence[tuple[torch.device, Launch]]) -> None:
-        staged = {device: self._send(batch, device) for device in dict(launches)}
+        self.launch(partial(self._send, batch), launches)
+
+    def launch(
+        self, send: Callable[[torch.device], torch.Tensor], launches: Sequence[tuple[torch.device, Launch]]
+    ) -> None:
+        """Run some jobs. `send` returns their staged bytes on a device."""
+        staged = {device: send(device) for device in dict(launches)}
         self.checks += [launch(staged[device]) for device, launch in launches]
 
     def _send(self, batch: Batch, device: torch.device) -> torch.Tensor:
@@ -87,11 +94,11 @@ class _PinnedStage(Stage):
         buffers = (torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(THREAD_BUFFERS))
         self._ring, self.checks = [(buffer, torch.cuda.Event()) for buffer in buffers], []
 
-    def buffer(self) -> memoryview:
+    def buffer(self) -> torch.Tensor:
         self._ring.append(self._ring.pop(0))
         self._staged, copied = self._ring[0]
         copied.synchronize()
-        return super().buffer()
+        return self._staged
 
     def _send(self, batch: Batch, device: torch.device) -> torch.Tensor:
         sent = self._staged[: batch.staged_bytes + STAGING_SLACK].to(device, non_blocking=True)
@@ -104,6 +111,9 @@ class _ResidentStage(Stage):
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors, self.checks = tensors, []
+
+    def buffer(self) -> None:
+        return None
 
     def _send(self, batch: Batch, device: torch.device) -> torch.Tensor:
         reads: list[tuple[torch.Tensor, int]]

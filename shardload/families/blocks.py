@@ -27,6 +27,12 @@ class Block:
     def __init__(self, name: str, weights: list[Weight]) -> None:
         self.name, self.weights = name, weights
 
+    @cached_property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for blocks that differ only in their layer."""
+        settings = (getattr(self, name, None) for name in ("style", "count", "declared_stacking", "expert_map"))
+        return type(self), *settings, *(each.signature for each in self.weights)
+
     def check(self, layout: Layout) -> None:
         """Raise a LayoutError if any rank of the layout cannot have its share."""
 

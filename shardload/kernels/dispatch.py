@@ -21,7 +21,7 @@ class Kernels:
 
     def __init__(self, operations: Sequence[Operation], destinations: Sequence[torch.Tensor]) -> None:
         self._operations, self._destinations = operations, destinations
-        self._addresses = np.array([each.data_ptr() for each in destinations], np.int64)
+        self.addresses = np.array([each.data_ptr() for each in destinations], np.int64)
         default = default_kernel()
         chosen = [(_kernel_for(each, default), each.device) for each in operations]
         self._kernels = list(dict.fromkeys(chosen))
@@ -40,11 +40,11 @@ class Kernels:
             if name == TRITON:
                 from shardload.kernels import gpu
 
-                launches += ((device, each) for each in gpu.prepare(self._operations, own, self._addresses))
+                launches += ((device, each) for each in gpu.prepare(self._operations, own, self.addresses))
             elif name == native.TORCH:
                 launches.append((device, partial(reference.run, self._operations, own, self._destinations)))
             else:
-                launches.append((device, partial(native.run, name, self._described, own, self._addresses)))
+                launches.append((device, partial(native.run, name, self._described, own, self.addresses)))
         return launches
 
 

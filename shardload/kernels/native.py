@@ -23,7 +23,7 @@ try:
     from shardload.kernels import _native
 
     _MISSING = None
-    if (_native.JOB_BYTES, getattr(_native, "OPERATION_BYTES", 0)) != (JOB.itemsize, _OPERATION.size):
+    if not hasattr(_native, "read") or (JOB.itemsize, _OPERATION.size) != (_native.JOB_BYTES, _native.OPERATION_BYTES):
         _MISSING = "it was built from other sources"
 except ImportError as error:
     _MISSING = str(error)
@@ -63,6 +63,15 @@ def run(kernel: str, operations: bytes, jobs: np.ndarray, addresses: np.ndarray,
     status, done = _native.run(staged.data_ptr(), operations, jobs, addresses, kernel == AVX2)
     if status:
         raise JobFailed(status, jobs[done])
+
+
+def can_read() -> bool:
+    return _MISSING is None
+
+
+def read(descriptor: int, reads: np.ndarray, staged: torch.Tensor, addresses: np.ndarray, threads: int) -> None:
+    """Make some of a batch's reads, in one call that does not hold the GIL. Raise EOFError if the file is too short."""
+    _native.read(descriptor, reads, staged.data_ptr(), addresses, threads)
 
 
 @lru_cache(maxsize=1024)

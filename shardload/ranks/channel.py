@@ -24,6 +24,7 @@ from shardload.ranks.rendezvous import Connection, Search, join
 from shardload.ranks.wire import GRACE_SECONDS, Arrive, Failed, Go, Issued, Tally, TimedOut
 
 _ISSUE_SECONDS = 10.0  # after a failure, for a collective that first has to connect its ranks
+_FINISH_SECONDS = 0.5  # after a failure, for a collective that is under way
 _CLOSE_SECONDS = 5 * GRACE_SECONDS  # more than the channel's own waits add up to
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _SIGNAL_SECONDS = 5e-5, 5e-3, 0.1
 
@@ -76,9 +77,13 @@ class Channel:
         """Poll a collective, so that Ctrl-C, a failure or the time-out still ends the wait."""
         deadline, pause = time.monotonic() + self.timeout, _FIRST_POLL_SECONDS
         while not done():
+            if self._failure:
+                # The other rank may have failed on this collective's result. This rank should see that result too.
+                deadline = min(deadline, time.monotonic() + _FINISH_SECONDS)
             if time.monotonic() > deadline:
+                self.check()
                 self._give_up()
-            self.check()
+                self.check()
             sleep(pause)
             pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
 

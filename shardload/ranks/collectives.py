@@ -18,7 +18,7 @@ from shardload.ranks.wire import GRACE_SECONDS
 
 
 class Collectives:
-    """Runs collectives on CPU tensors. Each allocates before the ranks meet, so that a rank can still back out."""
+    """Each collective allocates before the ranks meet, so that a rank can still back out."""
 
     def __init__(self, group: dist.ProcessGroup, channel: Channel) -> None:
         self._group, self._channel = group, channel
@@ -34,17 +34,19 @@ class Collectives:
         )
         return tensor.cpu()
 
-    def all_to_all(self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
-        outgoing = outgoing.to(self._device())
-        incoming = outgoing.new_empty(sum(received))
-        arguments = (incoming, outgoing, list(received), list(sent))
+    def all_to_all(
+        self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int], spare: int
+    ) -> torch.Tensor:
+        home, outgoing = outgoing.device, outgoing.to(self._device()) if outgoing.is_cpu else outgoing
+        incoming = outgoing.new_empty(sum(received) + spare)
+        arguments = (incoming[: sum(received)], outgoing, list(received), list(sent))
         self._complete(
             "an exchange",
             outgoing.device,
             lambda: dist.all_to_all_single(*arguments, group=self._group, async_op=True),
             lambda backend: backend.alltoall_base(*arguments),
         )
-        return incoming.cpu()
+        return incoming.to(home)
 
     def drain(self) -> None:
         """After a failure, give the last collective a moment. It ends by itself unless a rank is lost or stopped."""

@@ -74,9 +74,19 @@ class Communicator:
                 if first.get(what) != other.get(what):
                     raise error(f"Ranks 0 and {rank} disagree on {what}. Give every rank the same.")
 
-    def swap(self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
-        """Send bytes from each rank to each. `outgoing` and the result are in rank order, with these counts a rank."""
-        return outgoing if self._collectives is None else self._collectives.all_to_all(outgoing, sent, received)
+    def swap(
+        self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int], spare: int = 0
+    ) -> torch.Tensor:
+        """Send bytes from each rank to each. `outgoing` and the result are in rank order, with these counts a rank.
+
+        The result is on the device of `outgoing`, and ends with `spare` unused bytes.
+        """
+        assert self._collectives is not None
+        return self._collectives.all_to_all(outgoing, sent, received, spare)
+
+    @property
+    def has_nccl(self) -> bool:
+        return self.group is not None and "nccl" in dist.get_backend_config(self.group)
 
     def check(self) -> None:
         """Raise if another rank has failed. It is cheap enough to call between batches, from any thread."""

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from itertools import accumulate, chain
 
@@ -59,9 +59,11 @@ class ShardingSpec:
 
     @cached_property
     def _split_cells(self) -> list[tuple[Block, Weight, tuple[int, int]]]:
+        firsts: dict[Hashable, Block] = {}
         return [
             (block, weight, cut)
             for block in chain(*self.stages)
+            if firsts.setdefault(block.signature, block) is block
             for weight, region in block.all_shares(self.layout)
             for cut in cuts_inside_cells(weight, region)
         ]
@@ -128,7 +130,7 @@ def split_cell(weight: Weight, cut: tuple[int, int], ways_out: Iterable[str]) ->
 
 
 def finer_grids(cuts: Iterable[tuple[Weight, tuple[int, int]]]) -> Grids:
-    """One grid for all weights that have the same, so that one config still describes them."""
+    """Return one new grid for all weights that share an old one, so that one config still describes them."""
     grids: dict[tuple[int, int], tuple[int, int]] = {}
     for weight, (axis, index) in cuts:
         cell = weight.encoding.cell

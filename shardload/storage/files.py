@@ -2,8 +2,8 @@
 
 import os
 import stat
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -77,13 +77,20 @@ class LocalFile(File):
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
         """Fill each buffer from its offset. A mapping would crash the process if the file shrank."""
+        with self.opened() as descriptor:
+            for offset, buffer in requests:
+                _fill(descriptor, offset, buffer)
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        """Yield a descriptor to read from. Raise afterwards if the file has changed, or a read hit its end."""
         try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                complete = all(_fill(descriptor, offset, buffer) for offset, buffer in requests)
-                status = os.fstat(descriptor)
-            finally:
-                os.close(descriptor)
+            with open(self.path, "rb", buffering=0) as file:
+                complete = False
+                with suppress(EOFError):
+                    yield file.fileno()
+                    complete = True
+                status = os.fstat(file.fileno())
         except OSError as error:
             raise CheckpointError(f"{self.path} cannot be read: {error.strerror}.") from None
         if not complete or (status.st_size, status.st_mtime_ns) != (self.size, self._modified_ns):
@@ -107,13 +114,12 @@ def _version_of(status: os.stat_result) -> str:
     return f"{status.st_ino}/{status.st_mtime_ns}/{status.st_ctime_ns}"
 
 
-def _fill(descriptor: int, offset: int, buffer: memoryview) -> bool:
+def _fill(descriptor: int, offset: int, buffer: memoryview) -> None:
     while len(buffer):
         count = os.preadv(descriptor, [buffer], offset)
         if count == 0:
-            return False
+            raise EOFError
         buffer, offset = buffer[count:], offset + count
-    return True
 
 
 @cache

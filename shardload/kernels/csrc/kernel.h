@@ -136,6 +136,20 @@ enum Status run_decode(const Task *task, const uint8_t *staging, int use_avx2, W
 enum Groups { OUT_OF_RANGE, ORDINARY, SHUFFLED };
 enum Groups check_groups(const uint8_t *index, int64_t length, int64_t size);
 
+/* read.c. A Read is a row of a program's reads; see schedule.py. `read_batch` returns 0, an errno, or END_OF_FILE. */
+typedef struct {
+    int64_t file, offset, length, destination, at;
+} Read;
+typedef struct {
+    int descriptor;
+    const Read *reads;
+    int64_t count;
+    uint8_t *staging;
+    const int64_t *addresses;
+} Batch;
+enum { END_OF_FILE = -1 };
+int read_batch(const Batch *batch, int64_t readers);
+
 /* repack.c */
 void run_fill(const Task *task);
 void run_copy(const Task *task, const uint8_t *staging, int use_avx2);

@@ -1,6 +1,7 @@
 /* The Python module. It knows nothing of torch: destinations are addresses and strides. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <errno.h>
 #include <stdlib.h>
 
 #include "kernel.h"
@@ -60,6 +61,24 @@ static PyObject *run(PyObject *module, PyObject *args) {
     return Py_BuildValue("in", (int)status, done);
 }
 
+static PyObject *read_file(PyObject *module, PyObject *args) {
+    (void)module;
+    int descriptor, status;
+    long long staging, readers;
+    Py_buffer reads, addresses;
+    if (!PyArg_ParseTuple(args, "iy*Ly*L", &descriptor, &reads, &staging, &addresses, &readers)) return NULL;
+    const Batch batch = {descriptor, reads.buf, reads.len / (Py_ssize_t)sizeof(Read), (uint8_t *)(intptr_t)staging,
+                         addresses.buf};
+    Py_BEGIN_ALLOW_THREADS
+    status = read_batch(&batch, readers);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&reads);
+    PyBuffer_Release(&addresses);
+    if (status == 0) Py_RETURN_NONE;
+    errno = status;
+    return status == END_OF_FILE ? (PyErr_SetNone(PyExc_EOFError), NULL) : PyErr_SetFromErrno(PyExc_OSError);
+}
+
 static PyObject *encode(PyObject *module, PyObject *args) {
     (void)module;
     long long values, scales, zeros, out, out_row_bytes, rows, columns, cell_rows, cell_columns, bits;
@@ -76,6 +95,7 @@ static PyObject *encode(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"encode", encode, METH_VARARGS, "encode(*addresses, *sizes) -> (squared error, squared size)"},
+    {"read", read_file, METH_VARARGS, "read(descriptor, reads, staging, addresses, readers)"},
     {"run", run, METH_VARARGS, "run(staging, operations, jobs, addresses, use_avx2) -> (status, jobs done)"},
     {NULL, NULL, 0, NULL},
 };
