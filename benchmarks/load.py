@@ -1,4 +1,4 @@
-"""Loading 1.3 billion weights to bf16: shardload, the floor, and every peer that can do the same work.
+"""Loading 1.3 billion weights, packed and to bf16: shardload, the floor, and every peer that can do the same work.
 
 pip install '.[benchmark]' && python benchmarks/load.py [FORMAT ...] [--folder build/benchmark] [--write]
 
@@ -19,6 +19,7 @@ from decoding import decoding_speed
 from floors import CORES, bare_read, floor
 from making import FORMATS, checkpoint_of, granite
 from measuring import MIB, Run, best_runs, evict, table
+from packed import against_the_floor, against_the_plain_loop
 from peers import PEERS
 from two_ranks import two_ranks_against_one
 
@@ -126,10 +127,13 @@ def main() -> None:
     for name in args.formats or FORMATS:
         results[name] = measured(name, granite() if name == "bf16" else checkpoint_of(name, args.folder), args.rounds)
         print(name, {who: round(run.seconds, 2) for who, run in results[name].warm.items()}, file=sys.stderr)
+    four_bit = checkpoint_of("4-bit", args.folder)
     tables = {
+        "plain loop": against_the_plain_loop(four_bit, 3 * args.rounds),
+        "packed": against_the_floor(four_bit, 3 * args.rounds),
         "peers": peers_table(results),
         "formats": formats_table(results),
-        "two ranks": two_ranks_against_one(checkpoint_of("4-bit", args.folder), args.rounds),
+        "two ranks": two_ranks_against_one(four_bit, args.rounds),
         "start-up": start_up_table(args.rounds),
     }
     print(*tables.values(), sep="\n\n")

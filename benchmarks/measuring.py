@@ -45,7 +45,8 @@ def best_runs(
             if turn < 2 or min(runs[name]).seconds < _HOPELESS * min(next(iter(runs.values()))).seconds:
                 before()
                 runs[name].append(measure(work))
-    return {name: min(each) for name, each in runs.items()}
+    # Later runs may reuse memory that Python kept, so the peak is the worst of all.
+    return {name: min(each)._replace(peak_bytes=max(run.peak_bytes for run in each)) for name, each in runs.items()}
 
 
 def evict(folder: Path) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+from exchanging import exchange_planning
 from measuring import MIB, best_runs, table
 from sparse import write_sparse
 
@@ -19,7 +20,8 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests.making import write_moe
 from tests.servers import web_server
 
-LAYOUTS = [Layout(tp=8, ep=64), Layout(tp=8, ep=8, pp=8), Layout(tp=64, ep=8), Layout(tp=64)]
+LAYOUTS = [Layout(tp=8), Layout(tp=8, ep=8), Layout(tp=8, ep=64)]
+FORMS = {"dense": {}, "stacked": {"stack_experts": True}, "packed": {"packed": True, "regrid": True}}
 
 
 def bare_json(folder: Path) -> list:
@@ -30,8 +32,9 @@ def bare_json(folder: Path) -> list:
     return parsed
 
 
-def open_and_plan(folder: Path, layout: Layout):
-    return plan_shard(open_checkpoint(folder), layout, 63)
+def open_and_plan(folder: Path, layout: Layout, **options):
+    checkpoint = open_checkpoint(folder)
+    return checkpoint, plan_shard(checkpoint, layout, 0, **options)
 
 
 def plan_command(folder: Path, layout: Layout) -> None:
@@ -41,19 +44,21 @@ def plan_command(folder: Path, layout: Layout) -> None:
 
 def planning(full: Path, tenth: Path) -> str:
     work = {"json.loads of the headers and index": partial(bare_json, full)}
-    work |= {f"Open, and plan one rank of `{layout}`": partial(open_and_plan, full, layout) for layout in LAYOUTS}
-    work[f"The same for 6 layers, `{LAYOUTS[0]}`"] = partial(open_and_plan, tenth, LAYOUTS[0])
-    runs = best_runs(work, rounds=5)
+    work |= {
+        f"`{layout}`, {form}": partial(open_and_plan, full, layout, **options)
+        for layout in LAYOUTS
+        for form, options in FORMS.items()
+    }
+    work[f"6 layers only, `{LAYOUTS[0]}`, dense"] = partial(open_and_plan, tenth, LAYOUTS[0])
+    runs = best_runs(work, rounds=4)
     bare = next(iter(runs.values())).seconds
     rows = [
         (name, f"{run.seconds:.2f} s", f"{run.seconds / bare:.2f}x", f"{run.peak_bytes / MIB:.0f} MiB")
         for name, run in runs.items()
     ]
-    commands = best_runs(
-        {f"`shardload plan`, all of `{each}`": partial(plan_command, full, each) for each in LAYOUTS}, 2
-    )
-    rows += [(name, f"{run.seconds:.1f} s", "", "") for name, run in commands.items()]
-    return table(("Work", "Time", "Against json.loads", "Peak memory"), rows)
+    (command,) = best_runs({"": partial(plan_command, full, LAYOUTS[-1])}, 2).values()
+    rows.append((f"`shardload plan`, all ranks of `{LAYOUTS[-1]}`", f"{command.seconds:.1f} s", "", ""))
+    return table(("Opening, and planning one rank", "Time", "Against json.loads", "Peak memory"), rows)
 
 
 def projection(full: Path) -> str:
@@ -98,4 +103,5 @@ if __name__ == "__main__":
         root = Path(name)
         full, tenth = write_sparse(root / "full"), write_sparse(root / "tenth", layers=6)
         print(f"{sum(path.stat().st_size for path in full.iterdir()) / 1e9:.0f} GB\n")
-        print(planning(full, tenth), projection(full), slow_link(root / "moe"), sep="\n\n")
+        print(planning(full, tenth), exchange_planning(full, Layout(tp=8, ep=128)), sep="\n\n", end="\n\n")
+        print(projection(full), slow_link(root / "moe"), sep="\n\n")

@@ -18,24 +18,23 @@ _LIBC = ctypes.CDLL(None)
 
 
 def allocate(specs: Sequence[tuple[Shape, torch.dtype]], device: torch.device) -> list[torch.Tensor]:
-    """Uninitialised, contiguous tensors, each with a storage of its own. Neighbours may share a mapping."""
-    if device.type != "cpu":
-        return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in specs]
+    """Return uninitialised, contiguous tensors, each with a storage of its own. Neighbours may share a mapping."""
+    # Tiny tensors stay out of the mappings. They are written first, so one thread would fault in every huge page.
+    sizes = {spec: _mapped_bytes(*spec) if device.type == "cpu" else 0 for spec in set(specs)}
     tensors: list[torch.Tensor] = []
-    group: list[tuple[Shape, torch.dtype, int]] = []
+    group: list[tuple[Shape, torch.dtype, int | None]] = []
     size = 0
-    for shape, dtype in specs:
-        nbytes = ceil_div(math.prod(shape) * dtype.itemsize, _ALIGNMENT) * _ALIGNMENT
-        if size + nbytes > _SHARED_MAPPING:
-            tensors += _carve(group, size)
+    for spec in specs:
+        if size + (nbytes := sizes[spec]) > _SHARED_MAPPING:
+            tensors += _carve(group, size, device)
             group, size = [], 0
-        group.append((shape, dtype, size))
+        group.append((*spec, size if nbytes else None))
         size += nbytes
-    return tensors + _carve(group, size)
+    return tensors + _carve(group, size, device)
 
 
 def huge_buffer(nbytes: int) -> memoryview:
-    """Private, zeroed memory that starts on a huge page. It is unmapped when its last user goes."""
+    """Return private, zeroed memory that starts on a huge page. It is unmapped when its last user goes."""
     mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % _HUGE_PAGE
     # The tail stays on small pages, so that nothing is resident but what was asked for.
@@ -46,7 +45,7 @@ def huge_buffer(nbytes: int) -> memoryview:
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:
-    """For a caller's own tensor, which may not have been touched yet."""
+    """Ask for huge pages under a caller's own tensor, which may not have been touched yet."""
     storage = tensor.untyped_storage()
     if tensor.is_cpu and storage.nbytes() >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         start, stop = ceil_div(storage.data_ptr(), _HUGE_PAGE), (storage.data_ptr() + storage.nbytes()) // _HUGE_PAGE
@@ -54,21 +53,25 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
         _LIBC.madvise(*span, mmap.MADV_HUGEPAGE)
 
 
-def _carve(group: list[tuple[Shape, torch.dtype, int]], size: int) -> list[torch.Tensor]:
+def _mapped_bytes(shape: Shape, dtype: torch.dtype) -> int:
+    nbytes = math.prod(shape) * dtype.itemsize
+    return ceil_div(nbytes, _ALIGNMENT) * _ALIGNMENT if nbytes > _ALIGNMENT else 0
+
+
+def _carve(group: list[tuple[Shape, torch.dtype, int | None]], size: int, device: torch.device) -> list[torch.Tensor]:
     memory = huge_buffer(size) if size >= _HUGE_PAGE else None
-    tensors = []
-    for shape, dtype, offset in group:
-        if memory is None or 0 in shape:
-            tensors.append(torch.empty(shape, dtype=dtype, device="cpu"))
-        else:
-            # Reshaped in place: a view would keep a second tensor alive as its base.
-            tensors.append(torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).resize_(shape))
-    return tensors
+    # Each is reshaped in place, since a view would keep a second tensor alive as its base.
+    return [
+        torch.empty(shape, dtype=dtype, device=device)
+        if memory is None or offset is None
+        else torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).resize_(shape)
+        for shape, dtype, offset in group
+    ]
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For making many objects that all stay alive, which it would walk again and again, with torch's own."""
+    """Pause the garbage collector while many lasting objects are made. It would walk them again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -70,7 +70,7 @@ class Plan:
 
     @cached_property
     def bytes_read(self) -> int:
-        """From storage, with the default staging budget and no exchange."""
+        """The bytes that a load reads from storage, with the default staging budget and no exchange."""
         return compile_copies(self._copies).bytes_read
 
     def _dense(self, name: str) -> tuple[LazyTensor, torch.dtype]:
@@ -119,7 +119,7 @@ def check_job_size(checkpoint: Checkpoint | None, layout: Layout, ranks: int) ->
 
 
 def sharding_spec(checkpoint: Checkpoint, layout: Layout) -> ShardingSpec:
-    """Refuses an impossible layout with the ones that would work."""
+    """Return how a layout cuts the checkpoint. If the counts do not suit it, the error suggests other layouts."""
     if not isinstance(checkpoint, Checkpoint):
         raise CheckpointError(f"Planning needs an open Checkpoint: pass open_checkpoint({checkpoint!r}).")
     check_layout(layout)
@@ -132,7 +132,7 @@ def sharding_spec(checkpoint: Checkpoint, layout: Layout) -> ShardingSpec:
 
 
 def suggest_layouts(checkpoint: Checkpoint, like: Layout, ranks: int) -> str:
-    """A sentence that lists layouts of `ranks` ranks that suit the checkpoint, or nothing."""
+    """Return a sentence that lists layouts of `ranks` ranks that suit the checkpoint, or nothing."""
     working = []
     for layout in _layouts_of(like, ranks, bool(checkpoint.expert_counts)):
         try:
@@ -158,7 +158,7 @@ def _layouts_of(like: Layout, ranks: int, has_experts: bool) -> Iterator[Layout]
 def plan_position(
     spec: ShardingSpec, position: Position, options: LoadOptions, blocks: Iterable[Block] | None = None
 ) -> Plan:
-    """For the position's whole stage, or for some of its `blocks`."""
+    """Plan the position's whole stage, or some of its `blocks`."""
     if options.regrid and not options.packed:
         raise LayoutError(
             "regrid is for packed shards, and dense ones can be cut anywhere. Add packed, or leave it out."

@@ -99,13 +99,13 @@ def _header_length(file: File, start: bytes) -> int:
 
 
 def check_tensor_count(source: str, headers: Iterable[bytes]) -> None:
-    """Before parsing. Each tensor has four colons, and anything else with so many is as costly."""
+    """Refuse too many tensors before parsing. Each has four colons, and anything else with so many is as costly."""
     if (count := sum(header.count(b":") for header in headers) // 4) > MAX_TENSORS:
         raise beyond_limit(source, f"about {count:,} tensors", MAX_TENSORS)
 
 
 def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
-    """The file's tensors, which must fill the rest of it exactly, with no hole and no overlap."""
+    """Return the file's tensors, which must fill the rest of it exactly, with no hole and no overlap."""
     check_value_count(file.path, header, 10 * MAX_TENSORS)
     try:
         entries = _decode_names(header)
@@ -118,22 +118,29 @@ def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
         described = [_entry(file, *each) for each in entries.items()]
     # Tens of thousands of tensors have only a few dtypes and shapes between them.
     kinds: dict[tuple[str, Shape, int], tuple[torch.dtype, Shape, int]] = {}
-    tensors, end = {}, _LENGTH_BYTES + len(header)
+    tensors, base, end = {}, _LENGTH_BYTES + len(header), 0
     for name, entry in zip(entries, described, strict=True):
         start, stop = entry.data_offsets
         key = (entry.dtype, entry.shape, stop - start)
         dtype, shape, nbytes = kinds.get(key) or kinds.setdefault(key, _checked(file, name, *key))
-        tensors[name] = StoredTensor(name, dtype, shape, file, end + start, nbytes)
-    for tensor in sorted(sorted(tensors.values(), key=attrgetter("nbytes")), key=attrgetter("offset")):
-        if tensor.offset != end:
-            fault = "overlaps the tensor before it" if tensor.offset < end else "follows a hole"
-            raise _damaged(file, f"{tensor.name} {fault}: it starts at byte {tensor.offset}, not {end}")
-        end += tensor.nbytes
+        tensors[name] = StoredTensor(name, dtype, shape, file, base + start, nbytes)
+        end = stop if start == end else -1
+    # Most headers list their tensors in the file's order.
+    end = base + end if end >= 0 else _end_of(file, tensors.values(), base)
     if end > file.size:
         raise _cut_short(file, end)
     if end < file.size:
         raise _damaged(file, f"it has {file.size} bytes, but its header accounts for only {end}")
     return tensors
+
+
+def _end_of(file: File, tensors: Iterable[StoredTensor], end: int) -> int:
+    for tensor in sorted(sorted(tensors, key=attrgetter("nbytes")), key=attrgetter("offset")):
+        if tensor.offset != end:
+            fault = "overlaps the tensor before it" if tensor.offset < end else "follows a hole"
+            raise _damaged(file, f"{tensor.name} {fault}: it starts at byte {tensor.offset}, not {end}")
+        end += tensor.nbytes
+    return end
 
 
 def _entry(file: File, name: str, raw: msgspec.Raw) -> _Entry:
