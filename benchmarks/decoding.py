@@ -17,10 +17,10 @@ _BATCHES = 8
 def decoding_speed(folder: Path, stack_experts: bool) -> float:
     """Return bytes of bf16 a second."""
     plan = plan_shard(open_checkpoint(folder), Layout(), 0, stack_experts=stack_experts)
-    wanted = [copy for copy in plan._copies if "layers.0.mlp.experts" in copy.dst.name]
+    wanted = [each for copy in plan._copies for each in copy.one_by_one() if "layers.0.mlp.experts" in each.dst.name]
     tensors = allocate([(copy.dst.shape, copy.dst.dtype) for copy in wanted], torch.device("cpu"))
     program = compile_copies(copy._replace(dst=tensor) for copy, tensor in zip(wanted, tensors, strict=True))
-    kernels, prepared, nbytes = Kernels(program.operations, tensors), [], 0
+    kernels, prepared, nbytes = Kernels(program.operations, program.destinations), [], 0
     for batch in program.batches[:: len(program.batches) // _BATCHES]:
         staged = torch.zeros(batch.staged_bytes + STAGING_SLACK, dtype=torch.uint8)
         for file, offset, size, _, at in batch.reads.tolist():

@@ -1,14 +1,16 @@
-"""Loading the 1.3-billion-weight MoE onto a GPU, as bf16: python benchmarks/gpu.py [FOLDER]"""
+"""Loading onto a GPU, in each format and against the bus: python benchmarks/gpu.py [FOLDER]"""
 
 import os
 import sys
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
 import torch
 from making import checkpoint_of
 from measuring import best_runs, table
+from peers import with_fastsafetensors
 from safetensors.torch import load_file
 
 from shardload import Layout, load_shard
@@ -40,6 +42,24 @@ CONTENDERS = {
     "safetensors, not decoded": undecoded,
 }
 
+
+def against_the_bus(folder: Path) -> str:
+    """Compare stored bytes a second with one copy of as many bytes from pinned memory."""
+    nbytes = (folder / "model.safetensors").stat().st_size
+    pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+    contenders = {
+        "shardload, packed": lambda folder: load_shard(folder, Layout(), device="cuda", packed=True),
+        "shardload, decoded": on_gpu,
+        "safetensors": undecoded,
+        "A copy from pinned memory": lambda folder: pinned.cuda(non_blocking=True),
+    }
+    if find_spec("fastsafetensors"):
+        contenders["fastsafetensors"] = partial(with_fastsafetensors, device="cuda:0")
+    runs = best_runs({key: partial(finished, work, folder) for key, work in contenders.items()}, rounds=5)
+    rows = ((key, f"{nbytes / run.seconds / 1e9:.1f}") for key, run in runs.items())
+    return table((f"4-bit, {nbytes / 1e9:.1f} GB", "Stored GB/s"), rows)
+
+
 if __name__ == "__main__":
     root, rows = Path(sys.argv[1] if sys.argv[1:] else "build/benchmark"), []
     for name in ("3-bit", "4-bit", "block FP8", "NVFP4", "gpt-oss MXFP4", "GPTQ", "bf16"):
@@ -52,3 +72,4 @@ if __name__ == "__main__":
         rows.append((name, *(f"{run.seconds:.3f} s" for run in runs.values())))
         print(*rows[-1], file=sys.stderr)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{table(('Format', *CONTENDERS), rows)}")
+    print(f"\n{against_the_bus(checkpoint_of('4-bit', root / 'large', num_hidden_layers=104))}")

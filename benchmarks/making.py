@@ -188,11 +188,11 @@ def tensors_of(form: Format, config: dict[str, Any]) -> Iterator[tuple[str, torc
                 yield name if part == "weight" else f"{name}_{part}", each
 
 
-def checkpoint_of(name: str, root: Path) -> Path:
-    """It is written the first time."""
+def checkpoint_of(name: str, root: Path, **changes: Any) -> Path:
+    """Return the folder of a format's checkpoint, which is written the first time. `changes` go into its config."""
     form, folder = FORMATS[name], root / name.lower().replace(",", "").replace(" ", "-")
     if not (folder / "config.json").exists():
-        config = CONFIG | dict(form.changes) | {"model_type": form.family}
+        config = CONFIG | dict(form.changes) | changes | {"model_type": form.family}
         tensors = dict(tensors_of(form, config))
         folder.mkdir(parents=True, exist_ok=True)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -62,10 +62,10 @@ def with_safetensors(folder: Path) -> Tensors:
     return {name: each.clone() for name, each in load_file(folder / FILE).items()}
 
 
-def with_fastsafetensors(folder: Path) -> Tensors:
+def with_fastsafetensors(folder: Path, device: str = "cpu") -> Tensors:
     from fastsafetensors import fastsafe_open
 
-    with fastsafe_open([str(folder / FILE)], nogds=True, device="cpu") as file:
+    with fastsafe_open([str(folder / FILE)], nogds=True, device=device) as file:
         return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - it is no dict
 
 

@@ -18,6 +18,7 @@ from shardload import (
     load_shard,
     open_checkpoint,
 )
+from shardload.core import staging
 from shardload.ranks.communicator import connected
 from tests.checking import assert_same_weights, own_threads, same_bits, stored_tensors
 from tests.fuzzing import kernel as kernel_fuzzer
@@ -136,18 +137,27 @@ def test_triton_keeps_weights_packed_as_c_does(monkeypatch):
         kernel_fuzzer.repack_case(random.Random(seed), ["native-portable", "triton"], largest=40)
 
 
-def test_launches_follow_the_bytes_and_not_the_number_of_weights(tmp_path, monkeypatch):
+def test_launches_and_transfers_follow_the_bytes_and_not_the_number_of_weights(tmp_path, monkeypatch):
     from shardload.kernels import gpu
 
     monkeypatch.setenv("SHARDLOAD_KERNEL", "triton")
-    counts = []
-    for experts in (4, 32):
-        source = write_moe(tmp_path / str(experts), num_experts=experts, num_hidden_layers=1, moe_intermediate_size=32)
-        with mock.patch.object(gpu._Launch, "__call__", return_value=None) as launch:
+
+    def count(experts, width, staging_bytes=None):
+        shape = {"num_experts": experts, "moe_intermediate_size": width, "num_hidden_layers": 1}
+        source = write_moe(tmp_path / f"{experts}-{staging_bytes}", **shape)
+        stage = staging._PinnedStage if DEVICE == "cuda" else staging.Stage
+        with (
+            mock.patch.object(gpu._Launch, "__call__", return_value=None) as launch,
+            mock.patch.object(stage, "_send", autospec=True, side_effect=stage._send) as transfer,
+        ):
             for options in ({}, {"packed": True, "regrid": True}):
-                load_shard(source, Layout(tp=2), rank=1, device=DEVICE, **options)
-        counts.append(launch.call_count)
-    assert 0 < counts[0] == counts[1]
+                load_shard(source, Layout(tp=2), rank=1, device=DEVICE, staging_bytes=staging_bytes, **options)
+        return launch.call_count, transfer.call_count
+
+    few, many, in_small_batches = count(4, 32), count(32, 32), count(32, 32, staging_bytes=1 << 16)
+    assert few == many
+    assert many[1] == 2  # one for each load
+    assert all(0 < one < other for one, other in zip(many, in_small_batches, strict=True))
 
 
 def on_cpu(tensors):

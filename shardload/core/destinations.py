@@ -30,7 +30,7 @@ def resolve_device(device: Device) -> torch.device:
 
 
 def writable(name: str, tensor: object) -> torch.Tensor:
-    """The tensor without autograd's guard on it, if each of its elements has memory of its own."""
+    """Return the tensor without autograd's guard on it, if each of its elements has memory of its own."""
     if not isinstance(tensor, torch.Tensor) or is_dtensor(tensor):
         raise LayoutError(f"The destination of {name} must be a plain tensor, not a {type(tensor).__name__}.")
     view = tensor.detach()
@@ -59,7 +59,7 @@ class Write(NamedTuple):
     tensor: torch.Tensor
     weight: QuantizedTensor | None = None
     extent: object = None
-    """A key that is equal for writes that take the same elements of their weights."""
+    """Return a key that is equal for writes that take the same elements of their weights."""
 
 
 def check_apart(writes: Sequence[Write], same_values: Callable[[Any, Any], bool] = operator.is_) -> None:

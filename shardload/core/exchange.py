@@ -33,7 +33,7 @@ class _Access(NamedTuple):
     """What one rank can read."""
 
     versions: list[str | None]
-    """Identifies its copy of each file. None where it has no copy."""
+    """Each identifies its copy of one file, or is None if it has no copy."""
     regions: dict[int, _Pairs]
     """Its part of each tensor that is spread over ranks."""
     distant: bool

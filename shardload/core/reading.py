@@ -20,7 +20,7 @@ _BATCHES_AHEAD = 8  # the disk fetches these while the thread decodes
 
 
 class Reader:
-    """It keeps the last file open, so it must be closed."""
+    """One thread's reader. It keeps the last file open, so it must be closed."""
 
     def __init__(self, files: Sequence[File], addresses: np.ndarray, fetcher: Fetcher, c_threads: int) -> None:
         """`addresses` are the destinations'. Local files are read in C on `c_threads` threads, or with 0 in Python."""

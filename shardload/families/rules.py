@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from shardload.checkpoint.weights import Weight
     from shardload.sharding.layout import Layout, Position
 
-COLWISE, ROWWISE, REPLICATE = CUTS = ("colwise", "rowwise", "replicate")
+COLWISE, ROWWISE = "colwise", "rowwise"
+CUTS = (COLWISE, ROWWISE, "replicate")
 STYLES = (*CUTS, *STACKINGS)
 
 

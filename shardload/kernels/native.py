@@ -30,7 +30,7 @@ except ImportError as error:
 
 
 def chosen_kernel(*others: str) -> str:
-    """The fastest kernel for this CPU, unless SHARDLOAD_KERNEL names another, or one of `others`."""
+    """Return the fastest kernel for this CPU, unless SHARDLOAD_KERNEL names another, or one of `others`."""
     available = [TORCH] if _MISSING else [AVX2, PORTABLE, TORCH][0 if _native.HAS_AVX2 else 1 :]
     available += others
     wanted = os.environ.get("SHARDLOAD_KERNEL")
@@ -113,7 +113,7 @@ def encode(
     bits: int,
     into: torch.Tensor,
 ) -> tuple[float, float]:
-    """The squared error, and the values' squared size. `bits` is 0 for E4M3."""
+    """Quantize the values. Return the squared error, and the values' squared size. `bits` is 0 for E4M3."""
     grid = tuple(ceil_div(size, each) for size, each in zip(values.shape, cell, strict=True))
     for tensor, shape in ((values, values.shape), (scales, grid), (scales if zeros is None else zeros, grid)):
         if (tensor.shape, tensor.dtype, tensor.is_cpu, tensor.is_contiguous()) != (shape, torch.float32, True, True):

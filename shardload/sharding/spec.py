@@ -106,7 +106,7 @@ class ShardingSpec:
 
 
 def cuts_inside_cells(weight: Weight, region: Region) -> list[tuple[int, int]]:
-    """Each cut that splits a group or a block, as its axis (-2 or -1) and its index."""
+    """Yield each cut that splits a group or a block, as its axis (-2 or -1) and its index."""
     encoding = weight.encoding
     # Shuffled groups are scattered along their axis, so every rank gets all of them.
     if not encoding.quantized or encoding.shuffled:

@@ -19,7 +19,7 @@ _STAND_INS = {
 
 
 def stand_in(start: bytes) -> str | None:
-    """What a failed download left in a file's place, told from its first bytes, and the remedy."""
+    """Return what a failed download left in a file's place, told from its first bytes, and the remedy."""
     text = start.lstrip().lower()
     return next((what for prefix, what in _STAND_INS.items() if text.startswith(prefix)), None)
 
@@ -38,7 +38,7 @@ def json_range(file: File) -> tuple[File, int, int]:
 
 
 def check_value_count(path: str, data: bytes, limit: int = MAX_JSON_VALUES) -> None:
-    """Before parsing, since a parsed value takes many times the memory of its text."""
+    """Refuse too many values before parsing, since a parsed value takes many times the memory of its text."""
     if len(data) > limit and (count := sum(map(data.count, (b",", b"[", b"{")))) > limit:
         raise beyond_limit(path, f"{count:,} JSON values", limit)
 
