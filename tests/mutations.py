@@ -67,12 +67,12 @@ MUTATIONS = [
         "cases -k gptq",
     ),
     ("AWQ's order forgotten", "formats/gptq_awq.py", "interleaved=awq", "interleaved=False", "references -k awq"),
-    ("an unchecked weight_shape", "checkpoint/weights.py", "not in kind.sound", "in kind.sound", "shapes"),
+    ("an unchecked weight_shape", "checkpoint/weights.py", 'if source == "stored":', "if False:", "shapes"),
     (
         "a shape checked for one role only",
         "checkpoint/weights.py",
-        "(shape, role.kind, role.module, role.leaf)",
-        "shape",
+        "source, role.kind, role.module, role.leaf, id(role.cut))",
+        "source)",
         "shapes",
     ),
     (
@@ -90,11 +90,11 @@ MUTATIONS = [
         "clusters -k differ",
     ),
     (
-        "slices sent to the wrong place",
+        "slices read from the wrong place",
         "core/rounds.py",
-        "read.staged_at + start",
-        "read.staged_at",
-        "clusters -k same_shards",
+        "Slice(file, offset + start,",
+        "Slice(file, offset,",
+        "rounds",
     ),
     (
         "a changed object accepted",
