@@ -104,7 +104,8 @@ def test_many_patterns_share_one_budget(own_moe, monkeypatch):
         open_checkpoint(own_moe)
 
 
-def test_a_file_that_shrinks_during_a_load_is_an_error(own_moe, kernel):
+def test_a_file_that_shrinks_during_a_load_is_an_error(own_moe, kernel, monkeypatch):
+    monkeypatch.setenv("SHARDLOAD_THREADS", "1")  # several threads read in C, which test_reading.py covers
     checkpoint, read = open_checkpoint(own_moe), os.preadv
 
     def shrink_and_read(*args):
