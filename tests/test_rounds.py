@@ -1,5 +1,7 @@
 """Ranks plan an exchange apart, so their plans must fit together. Here it is played out in one process."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,7 @@ def test_every_rank_is_sent_what_it_lacks_by_ranks_that_have_it(seed):
             assert sum(sizes.values()) <= ROUND_BYTES
             assert all(reader in owners[each.file] for reader, slices in sent.items() for each in slices)
             ranges = [(starts[each.file] + each.offset, each.length) for slices in sent.values() for each in slices]
+            assert all(at + length <= following for (at, length), (following, _) in pairwise(sorted(ranges)))
             arrived.append(ranges)
         for index in wanted[rank]:
             key, (start, length) = chunks[index].ravel().view(CHUNK).tolist()[0], chunks[index, 0]
