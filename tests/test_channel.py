@@ -148,6 +148,7 @@ def nest_and_abandon(rank, source):
         assert_loads(source)
     stream = checkpoint.stream(group=dist.group.WORLD)
     next(stream)
+    dist.barrier()  # or rank 0 might hear of the closing before its first tensor
     outcome = caught(stream.close if rank else lambda: list(stream))
     assert keys_in_store() == keys
     assert_loads(source)
