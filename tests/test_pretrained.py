@@ -68,6 +68,14 @@ def test_logits_match_one_process(share, ranks, tmp_path):
                 assert error_of(logits, expected) <= 1e-4, (name, layout)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_vocabulary_that_tp_does_not_divide(tied, tmp_path):
+    model = tiny_model("llama", vocab_size=259, tie_word_embeddings=tied)
+    model.save_pretrained(tmp_path)
+    for (logits,) in on_ranks(2, logits_on_rank, tmp_path, [Layout(tp=2)]):
+        assert error_of(logits, model(TOKENS).logits.detach()) <= 1e-4
+
+
 @torch.no_grad()
 def continued(model):
     """Greedy tokens for a left-padded batch, and the logits of several tokens that follow a cached prefix."""

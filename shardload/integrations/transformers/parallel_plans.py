@@ -12,7 +12,7 @@ from shardload.sharding.layout import Layout
 from shardload.versions import has_version, require
 
 # The first versions of transformers to have each of these.
-_MESH_MANAGER, _EXPANDED_PLANS = "5.19", "5.23"
+_MESH_MANAGER, _UNEVEN_GATHERS, _EXPANDED_PLANS = "5.19", "5.21", "5.23"
 EXPERT_PARALLELISM = REPEATED_HEADS = "5.25"
 # Before these versions, transformers' tensor-parallel plan for the model type fails in the first forward pass.
 _MENDED_PLANS = {
@@ -38,6 +38,17 @@ def expanded(model: Any, plan: dict[str, str]) -> dict[str, str]:
     for name, _ in model.named_parameters(remove_duplicate=False):
         styles[name] = plan.get(_wildcard(name)) or styles[name.rpartition(".")[0]]
     return {name: style for name, style in styles.items() if style}
+
+
+def without_uneven_gathers(model: Any, plan: dict[str, str], tp: int) -> dict[str, str]:
+    """Leave whole what an older transformers cannot gather, such as the head of an odd vocabulary, and its ties."""
+    if has_version("transformers", _UNEVEN_GATHERS):
+        return plan
+    weights = {name: getattr(module, "weight", None) for name, module in model.named_modules()}
+    gathered = (weights.get(name) for name, style in plan.items() if style in ("colwise_gather_output", "colwise_rep"))
+    uneven = {id(each) for each in gathered if each is not None and len(each) % tp}
+    whole = {name for name, weight in weights.items() if id(weight) in uneven}
+    return {name: style for name, style in plan.items() if not {name, name.rpartition(".")[0]} & whole}
 
 
 def attach_meshes(model: Any, dense: DeviceMesh, sparse: DeviceMesh, layout: Layout, expert_parallel: bool) -> None:

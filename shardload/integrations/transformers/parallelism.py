@@ -146,7 +146,7 @@ class Parallelism:
                 check_heads(tp, {Q: heads, KV: kv_heads})
                 if kv_heads < tp:
                     self._repeat_kv_heads(name, module, kv_heads, plan)
-        return plan
+        return plans.without_uneven_gathers(model, plan, tp)
 
     def _repeat_kv_heads(self, name: str, attention: Any, kv_heads: int, plan: dict[str, str]) -> None:
         """Give adjacent ranks the same KV head, where transformers' plan would cut inside one."""
