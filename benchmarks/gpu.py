@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from making import checkpoint_of
 from measuring import best_runs, table
-from peers import with_fastsafetensors
+from peers import with_fastsafetensors, with_instanttensor
 from safetensors.torch import load_file
 
 from shardload import Layout, load_shard
@@ -55,6 +55,8 @@ def against_the_bus(folder: Path) -> str:
     }
     if find_spec("fastsafetensors"):
         contenders["fastsafetensors"] = partial(with_fastsafetensors, device="cuda:0")
+    if find_spec("instanttensor"):
+        contenders["InstantTensor"] = with_instanttensor
     runs = best_runs({key: partial(finished, work, folder) for key, work in contenders.items()}, rounds=5)
     rows = ((key, f"{nbytes / run.seconds / 1e9:.1f}") for key, run in runs.items())
     return table((f"4-bit, {nbytes / 1e9:.1f} GB", "Stored GB/s"), rows)

@@ -19,7 +19,7 @@ from decoding import decoding_speed
 from floors import CORES, bare_read, floor
 from making import FORMATS, checkpoint_of, granite
 from measuring import MIB, Run, best_runs, evict, table
-from packed import against_the_floor, against_the_plain_loop
+from packed import against_the_floor, against_the_plain_loop, read_against_mapped
 from peers import PEERS
 from two_ranks import two_ranks_against_one
 
@@ -131,6 +131,7 @@ def main() -> None:
     tables = {
         "plain loop": against_the_plain_loop(four_bit, 3 * args.rounds),
         "packed": against_the_floor(four_bit, 3 * args.rounds),
+        "mapped": read_against_mapped(four_bit, 3 * args.rounds),
         "peers": peers_table(results),
         "formats": formats_table(results),
         "two ranks": two_ranks_against_one(four_bit, args.rounds),

@@ -69,6 +69,13 @@ def with_fastsafetensors(folder: Path, device: str = "cpu") -> Tensors:
         return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - it is no dict
 
 
+def with_instanttensor(folder: Path) -> Tensors:
+    import instanttensor
+
+    with instanttensor.safe_open([str(folder / FILE)], framework="pt", device=0, copy=True) as file:
+        return dict(file.tensors())
+
+
 def with_runai(folder: Path) -> Tensors:
     from runai_model_streamer import SafetensorsStreamer
 

@@ -69,6 +69,11 @@ def caught(function, *args, **options):
         return error
 
 
+def as_among_many_ranks():
+    """Headers then travel by collectives, and not through rank 0. For use in a rank's own process."""
+    mock.patch("shardload.ranks.communicator.RELAYED_BYTES", 4096 * dist.get_world_size() ** 2).start()
+
+
 @contextmanager
 def fault_at(targets, number, when, fault):
     """The call of this number, counted over all targets, meets the fault before or after its work."""

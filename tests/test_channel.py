@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from shardload import Layout, LayoutError, RankError, ShardloadError, from_pretrained, load_shard, open_checkpoint
-from shardload.ranks.communicator import together
+from shardload.ranks.communicator import RELAYED_BYTES, together
 from tests.checking import assert_same_weights
 from tests.ranks import COLLECTIVES, assert_sums_rightly, caught, fault_at, keys_in_store, on_ranks, outcomes
 from tests.running import TORCHRUN, run
@@ -128,7 +128,7 @@ def test_ranks_that_differ_in_rules_or_calls_or_give_a_bad_timeout_all_raise(moe
 
 
 def gather_any_size(rank):
-    for sizes in ((0, 1, 2), (10, 100_000, 0), (5000, 4093, 4094)):
+    for sizes in ((0, 1, 2), (10, 3_000_000, 0), (RELAYED_BYTES // 9, RELAYED_BYTES // 9 - 5, 4094)):
         with together(dist.group.WORLD) as comm:
             expected = [bytes([each + 1]) * size for each, size in enumerate(sizes)]
             assert comm.gather(expected[rank], bytes) == expected

@@ -19,7 +19,7 @@ from shardload import (
     open_checkpoint,
 )
 from shardload.core import staging
-from shardload.ranks.communicator import connected
+from shardload.ranks.communicator import RELAYED_BYTES, connected
 from tests.checking import assert_same_weights, own_threads, same_bits, stored_tensors
 from tests.fuzzing import kernel as kernel_fuzzer
 from tests.making import (
@@ -218,7 +218,7 @@ def load_among_gpus(rank, source, backend):
     group = dist.new_group(backend=backend)
     if group.size() == 1:  # a load would not talk to itself, so its collectives are called here
         with connected(group, 60) as comm:
-            data, large = torch.arange(5, dtype=torch.uint8), {"a": [1] * 5000}
+            data, large = torch.arange(5, dtype=torch.uint8), {"a": bytes(RELAYED_BYTES)}
             assert comm.gather(large, dict) == [large]
             assert torch.equal(comm.swap(data, [5], [5]), data)
     return on_cpu(load_shard(source, Layout(tp=group.size()), group=group, device="cuda", exchange="always").tensors)

@@ -15,7 +15,7 @@ from shardload import CheckpointError, Layout, LayoutError, RankError, load_shar
 from shardload.core.run import Runner
 from tests.checking import assert_same_weights
 from tests.making import DOWN, EXPERT, edited_json, named, packed_config, random_packed, split_in_two, write, write_moe
-from tests.ranks import on_ranks, outcomes
+from tests.ranks import as_among_many_ranks, on_ranks, outcomes
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -103,6 +103,7 @@ def test_a_dtensors_pieces_are_joined(wide):
 
 
 def open_on_rank(rank, source):
+    as_among_many_ranks()
     with (
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as gather,
         mock.patch.object(os, "preadv", wraps=os.preadv) as read,

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from shardload import Layout, LayoutError, RankError, from_pretrained, load_shard, open_checkpoint
 from tests.checking import assert_same_weights, own_threads
-from tests.ranks import COLLECTIVES, assert_sums_rightly, caught, fault_at, keys_in_store, on_ranks
+from tests.ranks import COLLECTIVES, as_among_many_ranks, assert_sums_rightly, caught, fault_at, keys_in_store, on_ranks
 from tests.running import TORCHRUN, run
 
 MEETINGS = ["shardload.ranks.channel.Channel.meet"]
@@ -40,6 +40,7 @@ def assert_blames(rank, victim, kind, outcome):
 
 
 def fail_everywhere(rank, source, exchange, targets):
+    as_among_many_ranks()
     layout = Layout(tp=2)
     expected, keys = load_shard(source, layout, rank=rank).tensors, keys_in_store()
 
@@ -97,6 +98,7 @@ def test_ctrl_c_may_cross_the_verdict_of_a_meeting(moe):
 
 def interrupt_a_slow_launch(rank, source):
     """Rank 1's collective is held up after Ctrl-C, and must still come before its next one."""
+    as_among_many_ranks()
     with fault_at(COLLECTIVES, 0 if rank else None, "before", lambda: (time.sleep(0.1), interrupt(), time.sleep(1))):
         outcome = caught(load_shard, source, Layout(tp=2), group=dist.group.WORLD, timeout=60)
     assert_sums_rightly()

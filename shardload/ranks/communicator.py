@@ -20,8 +20,9 @@ from shardload.ranks.collectives import Collectives
 Group: TypeAlias = "dist.ProcessGroup | None"
 Timeout = float | timedelta | None
 DEFAULT_TIMEOUT_SECONDS = 1800.0
-# Messages travel through rank 0 up to these sizes, for one rank and for all. Larger ones take the group's network.
-_SMALL_BYTES, _ALL_SMALL_BYTES = 4096, 65536
+RELAYED_BYTES = 16 << 20
+"""The most that rank 0 sends on for one gather. Messages that would cost it more take the group's network."""
+_ALWAYS_SMALL_BYTES = 64
 
 Message = TypeVar("Message")
 
@@ -43,7 +44,7 @@ class Communicator:
         if self.channel is None or self._collectives is None:
             return [message]
         own = msgspec.msgpack.encode(message)
-        is_small = len(own) <= min(_SMALL_BYTES, _ALL_SMALL_BYTES // self.size)
+        is_small = len(own) <= max(_ALWAYS_SMALL_BYTES, RELAYED_BYTES // self.size**2)
         offer = msgspec.msgpack.encode(own if is_small else len(own))
         offers = [msgspec.msgpack.decode(each) for each in self.channel.meet(step or f"a gather of {kind}", offer)]
         ends = [0, *accumulate(each if isinstance(each, int) else 0 for each in offers)]
