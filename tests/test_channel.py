@@ -15,7 +15,16 @@ import torch.distributed as dist
 from shardload import Layout, LayoutError, RankError, ShardloadError, from_pretrained, load_shard, open_checkpoint
 from shardload.ranks.communicator import RELAYED_BYTES, together
 from tests.checking import assert_same_weights
-from tests.ranks import COLLECTIVES, assert_sums_rightly, caught, fault_at, keys_in_store, on_ranks, outcomes
+from tests.ranks import (
+    COLLECTIVES,
+    as_among_many_ranks,
+    assert_sums_rightly,
+    caught,
+    fault_at,
+    keys_in_store,
+    on_ranks,
+    outcomes,
+)
 from tests.running import TORCHRUN, run
 
 KEY = "shardload/rank 0"
@@ -91,6 +100,7 @@ def test_a_stopped_rank_is_named_after_the_time_out_even_if_it_hosts_the_store(m
 
 
 def die_first(rank, source):
+    as_among_many_ranks()
     with fault_at(COLLECTIVES, None if rank else 0, "before", lambda: os.kill(os.getpid(), signal.SIGKILL)):
         return load_shard(source, Layout(ep=3), group=dist.group.WORLD)
 
