@@ -3,13 +3,14 @@
 import difflib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from shardload.boxes import as_box
-from shardload.checkpoint.streaming import Selection, stream_among
+from shardload.checkpoint.streaming import Selection, selected_tensors, stream_among
 from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import Device, resolve_device
@@ -17,6 +18,7 @@ from shardload.core.exchange import Mode
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader, run_copies
 from shardload.core.memory import allocate
+from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.experts import count_experts
@@ -85,6 +87,21 @@ class Checkpoint:
             yield from stream_among(
                 Loader(comm, self.files, exchange), self.source, self._weights, select, resolve_device(device)
             )
+
+    @contextmanager
+    def lazy_tensors(
+        self, select: Selection = None, *, group: Group = None, exchange: Mode = "auto", timeout: Timeout = None
+    ) -> Iterator[LazyTensors]:
+        """Give a block the pairs that `stream` yields, as tensors that hold no data, for an engine's `load_weights`.
+
+        A view of one describes a box, and `parameter.copy_(box)` reads only that box. Any other operation reads the
+        values. Every copy is complete when the block ends, or before its memory is next used. With a `group`, every
+        rank of it must enter the block, and they fail together.
+        """
+        with together(group, timeout) as comm:
+            sources = selected_tensors(self.source, self._weights, select)
+            with lazy_block(Loader(comm, self.files, exchange), sources) as tensors:
+                yield tensors
 
     def _same_values(self, first: Weight, second: Weight) -> bool:
         """Read both weights, a few rows at a time, until they differ."""

@@ -22,8 +22,7 @@ def stream_among(
     loader: Loader, source: str, weights: Mapping[str, Weight], select: Selection, device: torch.device
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
     """Yield the tensors of one chunk while the next is read. Only the calling thread talks to other ranks."""
-    parts = (part for weight in weights.values() for part in weight.parts.values())
-    stored = {each.name: each for each in sorted(parts, key=lambda each: (each.file.name, each.offset))}
+    stored = _in_storage_order(weights)
     own = _selected(source, stored, select)
     flags = loader.comm.gather(bytes(name in own for name in stored), bytes)
     anywhere = [tensor for tensor, *wanted in zip(stored.values(), *flags, strict=True) if any(wanted)]
@@ -43,6 +42,17 @@ def stream_among(
         del runner, tensors  # each tensor is freed as soon as the caller drops it
     while ready:
         yield ready.pop(0)
+
+
+def selected_tensors(source: str, weights: Mapping[str, Weight], select: Selection) -> list[StoredTensor]:
+    stored = _in_storage_order(weights)
+    own = _selected(source, stored, select)
+    return [tensor for name, tensor in stored.items() if name in own]
+
+
+def _in_storage_order(weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
+    parts = (part for weight in weights.values() for part in weight.parts.values())
+    return {each.name: each for each in sorted(parts, key=lambda each: (each.file.name, each.offset))}
 
 
 def _selected(source: str, stored: Mapping[str, StoredTensor], select: Selection) -> set[str]:

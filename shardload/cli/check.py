@@ -15,10 +15,11 @@ from shardload.checkpoint.shapes import check_against_config
 from shardload.checkpoint.weights import Weight, find_weights
 from shardload.cli.display import say, show_json
 from shardload.cli.options import access_of
-from shardload.errors import CheckpointError, Problems, listing
+from shardload.errors import CheckpointError, Problems
+from shardload.families.completeness import check_complete
 from shardload.families.config import ModelConfig
 from shardload.families.experts import count_experts
-from shardload.families.names import Kind, role_of
+from shardload.families.names import role_of
 from shardload.formats.encoding import unquantized
 from shardload.formats.parts import gather_parts
 from shardload.formats.registry import method_of
@@ -127,19 +128,8 @@ def _sound_weights(
         )
         everything = [*weights.values(), *stand_ins]
         count_experts(everything, model, problems)
-        problems.attempt(_check_layers, everything, model)
+        check_complete(everything, model, problems)
     return weights
-
-
-def _check_layers(weights: list[Weight], model: ModelConfig) -> None:
-    layers = {each.role.layer for each in weights if each.role.layer is not None and not each.role.mtp}
-    expected = range(min(model.layers or 0, len(layers) + 4096)) if layers else ()
-    if absent := [layer for layer in expected if layer not in layers]:
-        raise CheckpointError(
-            f"The config has {model.layers} layers, but nothing is stored for layer {listing(absent)}."
-        )
-    if layers and model.is_listed and not any(each.role.kind is Kind.EMBEDDING for each in weights):
-        raise CheckpointError("No embedding is stored. Export or download the checkpoint again, whole.")
 
 
 def _pieces(checkpoint: Checkpoint, weight: Weight) -> Iterator[torch.Tensor]:

@@ -94,7 +94,7 @@ def check_sources(files: Iterable[File], copies: Iterable[tuple[list[Any], LazyT
 def _overlapping(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, int]]:
     """Yield the positions of each two tensors that have a byte in common. Interleaved views have none."""
     spans = sorted(
-        (str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + _span(tensor), position)
+        (str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + span_of(tensor), position)
         for position, tensor in enumerate(tensors)
         if tensor.numel() and not tensor.is_meta
     )
@@ -102,7 +102,7 @@ def _overlapping(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, int]]:
     for device, start, stop, position in spans:
         reaching = [each for each in reaching if each[0] == device and each[1] > start]
         for _, _, earlier in reaching:
-            if np.shares_memory(_addresses(tensors[earlier]), _addresses(tensors[position])):
+            if share_memory(tensors[earlier], tensors[position]):
                 yield min(earlier, position), max(earlier, position)
         reaching.append((device, stop, position))
 
@@ -112,7 +112,12 @@ def _is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
     return views[0] == views[1]
 
 
-def _span(tensor: torch.Tensor) -> int:
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return np.shares_memory(_addresses(first), _addresses(second))
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """Return the bytes from a tensor's first to its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.exchange import Exchange, Mode
 from shardload.core.run import Runner
+from shardload.core.schedule import Program
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.process import thread_share
 from shardload.storage.files import File
@@ -31,6 +32,10 @@ class Loader:
         host = socket.gethostname()
         self.threads = thread_share(comm.gather(host, str).count(host))
 
+    @property
+    def exchanges(self) -> bool:
+        return self._exchange is not None
+
     def compile(self, copies: Iterable[Copy]) -> Runner:
         """Every rank must compile and run as many programs as the others. Each stops early if a rank fails."""
         return Runner(compile_copies(copies, self._staging_bytes, self._exchange), self.threads, self.comm)
@@ -40,6 +45,8 @@ class Loader:
             runner.run(advance)
 
 
-def run_copies(copies: Iterable[Copy], threads: int | None = None) -> None:
-    """Make some copies in this process alone."""
-    Runner(compile_copies(copies), threads or thread_share()).run()
+def run_copies(copies: Iterable[Copy], threads: int | None = None) -> Program:
+    """Make some copies in this process alone, and return the program that made them."""
+    program = compile_copies(copies)
+    Runner(program, threads or thread_share()).run()
+    return program

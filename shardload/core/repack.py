@@ -71,7 +71,8 @@ class _Part:
             place[0] = box[0] = range(1)
         if not all(place):
             return None
-        return self._add_values(place, box) if self._source else self._add_zeros(place)
+        has_values = self._source is not None and self._source.encoding.field(field.role) is not None
+        return self._add_values(place, box) if has_values else self._add_zeros(place)
 
     def _add_values(self, place: list[range], box: list[range]) -> None:
         assert self._source is not None
@@ -85,7 +86,7 @@ class _Part:
             start, into = box[1 + axis].start, place[1 + axis]
             at_both_ends = (box[1 + axis].stop, into.stop) == (sizes[1 + axis], self._values(axis))
             cuts = (start, into.start, 0 if at_both_ends else into.stop)
-            if repeat[axis] > 1 or old.word_aligned or any(each % new.period(axis) for each in cuts):
+            if repeat[axis] > 1 or _packing(old) != _packing(new) or any(each % new.period(axis) for each in cuts):
                 return self._add_codes(place, box, _alone(old, repeat), sizes)
             sizes[1 + axis] = new.words(sizes[1 + axis])
             box[1 + axis], place[1 + axis] = (_words(new, each[1 + axis]) for each in (box, place))
@@ -151,6 +152,11 @@ def _stored_axes(dst: QuantizedTensor, field: Field) -> tuple[Shape, list[int]]:
             "two axes must be contiguous."
         )
     return tuple(sizes.get(each, 1) for each in "erc"), [strides.get(each, 0) for each in "erc"]
+
+
+def _packing(field: Field) -> object:
+    """Return what is equal for fields that hold the same values in the same words."""
+    return field.dtype, field.kind, field.bits, field.packed_axis, field.word_aligned, field.interleaved, field.less_one
 
 
 def _alone(field: Field, cell: tuple[int, int]) -> Encoding:

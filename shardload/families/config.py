@@ -17,6 +17,7 @@ FLOAT_DTYPES = {
     **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
 }
 
+_GENERATING = ("ForCausalLM", "ForConditionalGeneration")
 # The names of each matrix's (out, in) sizes. Within a block, equal names mean equal sizes.
 _AXES = {
     "q_proj": ("queries", "hidden"),
@@ -59,6 +60,8 @@ class ModelConfig:
         self.family, self.is_listed = family or DEFAULT, family is not None
         self.known = family is not None or not types
         """Whether the config's sizes can be trusted enough to refuse a checkpoint that contradicts them."""
+        names = config.get("architectures")
+        self.generates = isinstance(names, list) and any(str(each).endswith(_GENERATING) for each in names)
         self.hidden = self.size("hidden_size")
         self.layers = self.size("num_hidden_layers")
         self.heads = self.size("num_attention_heads")

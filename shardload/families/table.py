@@ -54,6 +54,8 @@ class Family:
 
     unquantized: str = r"indexer|router|\.gate\.|eh_proj|embed|vis(ion|ual)|audio"
     """A pattern of the weights that an export quantizes only if asked to."""
+    reordered: str | None = None
+    """A pattern of the weights whose rows vLLM and SGLang reorder as they load them, but not all of whose parts."""
     published_stacking: str | None = None
     """How its unquantized releases store the experts. None means a module for each expert."""
     renames: Mapping[str, str] = field(default_factory=dict)
@@ -88,6 +90,7 @@ _DEEPSEEK = Family(float32_router=True)
 _LLAMA4 = Family(
     keys=_ONE_WIDTH | {"intermediate_size": "intermediate_size_mlp", "shared_width": "intermediate_size"},
     stacking=IN_OUT,
+    reordered=r"layers\.\d+\.self_attn\.[qk]_proj\.weight$",
     published_stacking=IN_OUT,
     experts_class="Llama4TextExperts",
     in_place_moe_class="Llama4TextMoe",

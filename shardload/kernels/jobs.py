@@ -23,7 +23,10 @@ class Op(enum.IntEnum):
     DECODE = 2
     """Compute values, and round them to the destination's dtype."""
     REPACK = 3
-    """Add codes to the words of the field `into`, which a FILL has cleared. With no source, add its code for zero."""
+    """Add codes to the words of the field `into`, which a FILL has cleared. With no source, add its code for zero.
+
+    Integers of another width or sign keep their distance from the middle of their range.
+    """
     REGROUP = 4
     """Check a group index, and write a slice of it. `arguments` are its group size, a `Regroup`, and the new size."""
 

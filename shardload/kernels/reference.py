@@ -77,7 +77,7 @@ class _Source:
             return torch.full((len(rows), len(self.columns)), value, dtype=integer, device=device)
         if operation.op is Op.REGROUP:
             return self._regrouped(encoding.codes, *operation.arguments)[None].to(integer)
-        if not encoding.quantized and encoding.codes.cell == (1, 1) and not encoding.codes.packed_bits:
+        if not encoding.quantized and encoding.codes.cell == (1, 1) and operation.op is not Op.REPACK:
             stored = self._elements(encoding.codes, rows, self.columns)
             if operation.op is Op.COPY:
                 return stored.view(integer)
@@ -85,7 +85,10 @@ class _Source:
                 return stored.to(operation.dtype)
             return self._rounded(stored if stored.dtype == torch.float64 else stored.float(), [stored])
         at = [torch.arange(axis.start, axis.stop, axis.step, device=device) for axis in (rows, self.columns)]
-        return self._decoded(encoding, rows, at) if operation.op is Op.DECODE else self._codes(encoding.codes, rows, at)
+        if operation.op is Op.DECODE:
+            return self._decoded(encoding, rows, at)
+        codes = self._codes(encoding.codes, rows, at)
+        return codes if operation.into is None else _recentred(codes.long(), encoding.codes, operation.into)
 
     def _decoded(self, encoding: Encoding, rows: range, at: list[torch.Tensor]) -> torch.Tensor:
         fields = (field for field in encoding.fields if field.role is not Role.GROUP_INDEX)
@@ -150,6 +153,13 @@ class _Source:
         if not torch.equal(groups, counting // size):
             raise JobFailed(Status.UNEXPECTED_SHUFFLE, self._job)
         return (counting[: len(self.columns)] + int(self._job["place"][COLUMNS])) // new_size
+
+
+def _recentred(codes: torch.Tensor, old: Field, new: Field) -> torch.Tensor:
+    """Move the middle of one field's range of codes to the middle of another's. Zero points move with them."""
+    old_middle, new_middle = 1 << old.bits - 1, 1 << new.bits - 1
+    unsigned = codes ^ old_middle * (old.kind == "int")
+    return (unsigned - old_middle + new_middle ^ new_middle * (new.kind == "int")) & 2 * new_middle - 1
 
 
 def _unpack(field: Field, words: torch.Tensor, indices: torch.Tensor, first_word: int) -> torch.Tensor:

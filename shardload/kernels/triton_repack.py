@@ -63,7 +63,13 @@ def repack(
     if CODES is None:
         code = (down + along) * 0 + setting(INTO, "offset")
     else:
-        code = stored_code(staged, job, rows, columns, mask, 0, CODES)
+        code = stored_code(staged, job, rows, columns, mask, 0, CODES).to(tl.int64)
+        FROM_MIDDLE: tl.constexpr = 1 << setting(CODES, "bits") - 1
+        if setting(CODES, "kind") == "int":
+            code = code ^ FROM_MIDDLE
+        code = (code - FROM_MIDDLE + (1 << BITS - 1)) & ((1 << BITS) - 1)
+        if setting(INTO, "kind") == "int":
+            code = code ^ (1 << BITS - 1)
     code = code.to(tl.int64)
     if setting(INTO, "less_one") and WORD % BITS != 0:
         code = (code - 1) & ((1 << BITS) - 1)

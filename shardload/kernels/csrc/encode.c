@@ -21,7 +21,8 @@ static inline uint8_t to_e4m3(float value, float *rounded) {
     return (as_bits(sum) - as_bits(lever) + ((binade - 121) << 3)) | sign >> 24;
 }
 
-static void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream) {
+/* It writes up to eight bytes past the codes. */
+void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream) {
     for (int64_t i = 0; i < count; i += 8, stream += bits) {
         uint64_t eight = load64(codes + i);
         eight = (eight & 0x00FF00FF00FF00FF) | (eight >> 8 & 0x00FF00FF00FF00FF) << bits;

@@ -127,6 +127,7 @@ typedef struct {
     int64_t rows, columns, cell_rows, cell_columns, bits;
     const float *scales, *zeros;
 } Grid;
+void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream);
 void encode_rows(const Grid *grid, const float *values, uint8_t *out, int64_t out_row_bytes, double sums[2]);
 
 /* decode.c */

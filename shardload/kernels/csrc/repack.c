@@ -62,6 +62,11 @@ static void read_codes(const Task *task, const uint8_t *staging, int64_t i, int6
         unpack_field(from, staging, task->bases[CODES], (task->area.first_row + i) / from->cell_rows, first,
                      (column + count - 1) / repeat + 1 - first, codes);
         for (int64_t k = count - 1; repeat > 1 && k >= 0; k--) codes[k] = codes[(column + k) / repeat - first];
+        /* The middle of one range of codes goes to the middle of the other. Zero points move with them. */
+        const int from_middle = 1 << (from->bits - 1), into_middle = 1 << (into->bits - 1);
+        const int before = from->kind == INT ? from_middle : 0, after = into->kind == INT ? into_middle : 0;
+        for (int64_t k = 0; (from_middle != into_middle || before != after) && k < count; k++)
+            codes[k] = (((codes[k] ^ before) - from_middle + into_middle) ^ after) & (2 * into_middle - 1);
     }
     for (int64_t k = 0; into->less_one && into->word_bits % into->bits && k < count; k++)
         codes[k] = (codes[k] - 1) & ((1 << into->bits) - 1);
@@ -72,6 +77,11 @@ static void add_along_row(const Field *into, const uint8_t *codes, int64_t first
     const int64_t bits = into->bits, word_bits = into->word_bits, log = word_bits == 8 ? 3 : 5;
     const int64_t left = first * bits >> log, words = (((first + count) * bits - 1) >> log) + 1 - left;
     uint32_t stream[CHUNK + 2];
+    if (word_bits == 32 && step == 4 && !into->interleaved && first % 32 == 0 && count % 32 == 0) {
+        pack_stream(codes, count, (int)bits, (uint8_t *)stream);
+        for (int64_t k = 0; k < words; k++) ((uint32_t *)out)[left + k] += stream[k];
+        return;
+    }
     memset(stream, 0, 4 * (words + 1));
     for (int64_t k = 0; k < count; k++) {
         const int64_t bit = bit_of_row(into, first + k);

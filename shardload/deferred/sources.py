@@ -1,0 +1,91 @@
+"""What an engine takes for a checkpoint's tensors, and the copy that reads a view of each."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from shardload.core.compile import Copy
+from shardload.core.lazy import LazyTensor, lazy
+from shardload.core.quantized import QuantizedTensor, unchanged
+from shardload.deferred.views import Cut, View, cut_of, natural_shape
+from shardload.formats.encoding import Encoding, Field
+from shardload.storage.header import StoredTensor, TensorInfo
+
+
+class Known(TensorInfo, frozen=True):
+    """A tensor that is in memory already."""
+
+    values: torch.Tensor
+
+
+class Decoded(TensorInfo, frozen=True, gc=False):
+    """The values of a weight, or of several that are arranged as one."""
+
+    values: QuantizedTensor | LazyTensor
+
+
+class Repacked(TensorInfo, frozen=True, gc=False):
+    """One part of a matrix in another encoding, which holds the same values. The part's axes are (out, in)."""
+
+    weight: QuantizedTensor
+    encoding: Encoding
+    field: Field
+
+
+Source = StoredTensor | Decoded | Repacked
+
+
+def locate(source: Source, view: View) -> tuple[Hashable, Cut, Any] | None:
+    """Return a key that is equal for views which are copied alike, the view's box, and what it is a box of.
+
+    Return None if the view is no box.
+    """
+    if isinstance(source, StoredTensor):
+        # The rows that the view reaches stand for a tensor of their own, so all experts of a stack compile as one.
+        shape, row = natural_shape(view.shape, view.strides)
+        size, within = view.dtype.itemsize, view.offset % row
+        start, nbytes = (view.offset - within) * size, shape[0] * row * size
+        cut = cut_of(View(view.dtype, within, view.shape, view.strides), shape)
+        if cut is None or start + nbytes > source.nbytes:
+            return None
+        rows = StoredTensor(source.name, view.dtype, shape, source.file, source.offset + start, nbytes)
+        return (view.dtype, shape), cut, unchanged(rows)
+    if view.dtype != source.dtype or (cut := cut_of(view, source.shape)) is None:
+        return None
+    if isinstance(source, Decoded):
+        values = source.values
+        return values if isinstance(values, LazyTensor) else (values.encoding, values.shape), cut, values
+    if any(each.step > 1 for each in cut.box):
+        return None
+    return (source.weight.encoding, source.weight.shape, source.encoding, source.field), cut, source.weight
+
+
+def copy_of(source: Source, cut: Cut, weights: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Copy]:
+    """Return the copies of one cut from like weights, which `locate` gave, into like tensors."""
+    region = tuple((each,) for each in cut.box)
+    if isinstance(weights[0], LazyTensor):
+        return [Copy(cut.arranged(tensor), weights[0].region(region)) for tensor in tensors]
+    dst: Any = cut.arranged(tensors[0])
+    if isinstance(source, Repacked):
+        encoding, field, weight = source.encoding, source.field, source.weight
+        stored = enumerate(zip(encoding.oriented(cut.box), encoding.oriented(weight.shape), strict=True))
+        region = encoding.oriented(tuple((_elements(field, axis, *each),) for axis, each in stored))
+        shape = tuple(len(each) for (each,) in region)
+        dst = QuantizedTensor(weight.name, shape, encoding, {field.part: dst.T if encoding.transposed else dst})
+    return [Copy(dst, lazy(weights[0], region), weights[1:], tensors[1:])]
+
+
+def splits_words(source: Source, cut: Cut) -> bool:
+    """Return whether a box of a repacked part begins or ends inside a value, as one of 3-bit codes may."""
+    if not isinstance(source, Repacked) or (axis := source.field.packed_axis) is None:
+        return False
+    words, last = source.encoding.oriented(cut.box)[axis], source.encoding.oriented(source.shape)[axis]
+    period = source.field.words(source.field.period(axis))
+    return bool(words.start % period or (words.stop % period and words.stop < last))
+
+
+def _elements(field: Field, axis: int, stored: range, size: int) -> range:
+    """Return the weight's elements along an axis that some stored elements of a field serve."""
+    ends = [field.capacity(each) if axis == field.packed_axis else each for each in (stored.start, stored.stop)]
+    return range(*(min(size, each * field.cell[axis]) for each in ends))

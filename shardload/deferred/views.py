@@ -1,0 +1,87 @@
+"""From a strided view of a contiguous tensor to a box of it."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from shardload.boxes import Box, Shape
+
+
+class View(NamedTuple):
+    """Some elements of a contiguous tensor, as `as_strided` describes them."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def span(self) -> int:
+        """The number of elements from its first to its last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        """Return this view of a contiguous tensor that starts its storage."""
+        return whole.view(-1).view(self.dtype).as_strided(self.shape, self.strides, self.offset)
+
+
+class Cut(NamedTuple):
+    box: Box
+    dims: tuple[int | None, ...]
+    """For each axis of the box, the view's axis that runs along it. None where the box has one index."""
+
+    def arranged(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a tensor of the view's shape with the box's axes."""
+        strides = [1 if dim is None else tensor.stride(dim) for dim in self.dims]
+        return tensor.as_strided([len(each) for each in self.box], strides)
+
+
+@lru_cache(maxsize=4096)
+def whole_view(dtype: torch.dtype, shape: Shape) -> View:
+    return View(dtype, 0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
+@lru_cache(maxsize=4096)
+def cut_of(view: View, whole: Shape) -> Cut | None:
+    """Return the box that a view takes from a tensor of the shape `whole`, or None if it is no box."""
+    units = whole_view(view.dtype, whole).strides
+    starts = [view.offset // unit % size for unit, size in zip(units, whole, strict=True)]
+    box, dims = [range(start, start + 1) for start in starts], list[int | None]([None] * len(whole))
+    for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+        if size == 1:
+            continue
+        axis = next((axis for axis, unit in enumerate(units) if unit <= stride and whole[axis] > 1), None)
+        if axis is None or dims[axis] is not None or stride % units[axis]:
+            return None
+        step = stride // units[axis]
+        box[axis], dims[axis] = range(starts[axis], starts[axis] + (size - 1) * step + 1, step), dim
+        if box[axis].stop > whole[axis]:
+            return None
+    return Cut(tuple(box), tuple(dims))
+
+
+@lru_cache(maxsize=4096)
+def natural_shape(shape: Shape, strides: tuple[int, ...]) -> tuple[Shape, int]:
+    """Return the smallest contiguous tensor of which a view may be a box, and the elements in one of its rows."""
+    axes = sorted(((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1), reverse=True)
+    if not axes or axes[-1][0] == 0:
+        return (1,), 1
+    (row, rows), inner = axes[0], [stride for stride, _ in axes[1:-1]]
+    sizes = [outer // unit for outer, unit in zip([row, *inner], [*inner, 1], strict=True)] if row > 1 else []
+    return (rows, *sizes), math.prod(sizes)
+
+
+def through(view: View, base: View) -> View | None:
+    """Given a view of a contiguous copy of `base`, return the same elements as a view of what `base` views."""
+    if view.dtype != base.dtype or (cut := cut_of(view, base.shape)) is None:
+        return None
+    axes = list(zip(cut.box, cut.dims, base.strides, strict=True))
+    strides = {dim: indices.step * stride for indices, dim, stride in axes}
+    offset = base.offset + sum(indices.start * stride for indices, _, stride in axes)
+    return View(view.dtype, offset, view.shape, tuple(strides.get(dim, 1) for dim in range(len(view.shape))))

@@ -1,0 +1,1 @@
+"""The plugins for vLLM and SGLang. This file stays empty, since engines import it for every user."""

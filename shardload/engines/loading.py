@@ -1,0 +1,89 @@
+"""What the engines' plugins share: their options, opening and checking, and one load with its log line."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import msgspec
+import torch
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.open import open_among
+from shardload.checkpoint.shapes import check_against_config
+from shardload.core.loader import Loader
+from shardload.deferred.block import LazyTensors, lazy_block
+from shardload.deferred.sources import Known, Source
+from shardload.deferred.tensor import UnreadTensor
+from shardload.engines.misreadings import check_group_indexes
+from shardload.errors import LayoutError
+from shardload.families.completeness import check_complete
+from shardload.ranks.communicator import Communicator
+from shardload.storage.directories import Access
+
+
+class Options(msgspec.Struct, forbid_unknown_fields=True):
+    """The keys of an engine's `--model-loader-extra-config`."""
+
+    source: str | None = None
+    """Where the weights are, if not where the engine finds the config: a URL, a Hub id or a folder."""
+    exchange: Literal["auto", "always", "never"] | bool = "auto"
+    storage_options: dict[str, Any] | None = None
+    timeout: float | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | str | None) -> "Options":
+        try:
+            return msgspec.json.decode(given, type=cls) if isinstance(given, str) else msgspec.convert(given or {}, cls)
+        except msgspec.DecodeError as error:
+            raise LayoutError(
+                f"--model-loader-extra-config does not suit --load-format shardload: {error}. It takes "
+                f"{', '.join(cls.__struct_fields__)}."
+            ) from None
+
+
+def open_checked(comm: Communicator, source: str, access: Access, options: Options, is_whole: bool) -> Checkpoint:
+    """Open a checkpoint, and refuse what an engine would start on without noticing.
+
+    Unless `is_whole`, it may hold only a part of its model, as a draft model's does.
+    """
+    checkpoint = open_among(comm, source, access)
+    model, weights = checkpoint.model_config, checkpoint.weights.values()
+    if is_whole:
+        check_complete(weights, model, needs_head=False)  # a pooling model has none, and the engine knows which it is
+        for weight in {each.signature: each for each in weights}.values() if model.is_listed else ():
+            check_against_config(weight.name, weight.role, weight.shape, model)
+    check_group_indexes(checkpoint, Loader(comm, checkpoint.files, options.exchange))
+    return checkpoint
+
+
+@contextmanager
+def loading(
+    comm: Communicator,
+    checkpoints: Sequence[Checkpoint],
+    tensors: Sequence[Source | Known],
+    model: torch.nn.Module,
+    options: Options,
+    log: Callable[[str], None],
+    started: float,
+) -> Iterator[LazyTensors]:
+    """Yield the lazy tensors for a block that loads them into `model`. `started` is when the opening began."""
+    files = {f"{number} {name}": file for number, each in enumerate(checkpoints) for name, file in each.files.items()}
+    with lazy_block(Loader(comm, files, options.exchange), tensors) as lazy_tensors:
+        yield lazy_tensors
+    _read_kept_tensors(model)
+    read, stored = lazy_tensors.bytes_read, sum(each.size for each in files.values())
+    log(
+        f"shardload: rank {comm.rank} read {read:,} bytes ({read / max(1, stored):.1%} of the checkpoint) in "
+        f"{time.perf_counter() - started:.2f} seconds. {lazy_tensors.bytes_read_whole:,} bytes had to be read whole."
+    )
+
+
+def _read_kept_tensors(model: torch.nn.Module) -> None:
+    """Some models keep a tensor that they were given, instead of copying it."""
+    for module in model.modules():
+        for members in (vars(module), module._parameters, module._buffers):
+            for name in [name for name, each in members.items() if type(each) is UnreadTensor]:
+                kept: Any = members[name]
+                values = kept.read()
+                members[name] = torch.nn.Parameter(values, False) if members is module._parameters else values

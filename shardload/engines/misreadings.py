@@ -1,0 +1,61 @@
+"""Stored forms that an engine's own loader would take without an error, and compute wrongly with."""
+
+import re
+from collections.abc import Callable
+
+import torch
+
+from shardload.boxes import share
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
+from shardload.core.compile import Copy
+from shardload.core.lazy import lazy
+from shardload.core.loader import Loader
+from shardload.core.quantized import unchanged
+from shardload.engines.schemes import Cuts, is_output
+from shardload.errors import CheckpointError
+from shardload.formats.encoding import COLUMNS, Role
+
+_INDEXES_AT_ONCE = 1024
+
+
+def misreading(checkpoint: Checkpoint, cuts: Cuts, reorders_rightly: Callable[[Weight], bool]) -> str | None:
+    """Return why the engine must not be shown the checkpoint as it is stored, or None.
+
+    `reorders_rightly` says whether the engine, when it reorders a quantized weight's rows, moves all of its parts.
+    """
+    reordered = checkpoint.model_config.family.reordered
+    for weight in {each.signature: each for each in checkpoint.weights.values() if each.encoding.quantized}.values():
+        codes, (_, columns) = weight.encoding.codes, cuts.of(weight)
+        if codes.word_aligned:
+            return f"{weight.name} has the word-aligned packing of older compressed-tensors, which engines misread"
+        is_cut = is_output(weight.role) and columns < weight.shape[-1]
+        if weight.encoding.padded and is_cut and columns % codes.period(COLUMNS):
+            return f"the ranks would cut {weight.name} every {columns} columns, which is inside a packed word"
+        if reordered and re.search(reordered, weight.name) and not reorders_rightly(weight):
+            return f"the engine reorders the rows of {weight.name}, but not all of its {', '.join(weight.parts)}"
+    return None
+
+
+def check_group_indexes(checkpoint: Checkpoint, loader: Loader) -> None:
+    """Refuse a `g_idx` that shuffles groups without the config's saying so, since engines then ignore it.
+
+    Every rank must call this, and each reads its share of them.
+    """
+    weights = [
+        (weight, weight.parts[field.part])
+        for weight in checkpoint.weights.values()
+        if (field := weight.encoding.field(Role.GROUP_INDEX)) and not weight.encoding.shuffled
+    ]
+    for start in range(0, len(weights), _INDEXES_AT_ONCE):
+        some = weights[start : start + _INDEXES_AT_ONCE]
+        own = [some[number] for number in share(len(some), loader.comm.size, loader.comm.rank)]
+        indexes = [torch.empty(part.shape, dtype=part.dtype, device="cpu") for _, part in own]
+        loader.compile(Copy(index, lazy(unchanged(part))) for index, (_, part) in zip(indexes, own, strict=True)).run()
+        for index, (weight, _) in zip(indexes, own, strict=True):
+            ordinary = torch.arange(len(index), device="cpu") // weight.encoding.cell[COLUMNS]
+            if not (torch.equal(index, ordinary.int()) or index.min() == -1):
+                raise CheckpointError(
+                    f"The g_idx of {weight.name} shuffles its groups, but the config does not say so, and engines "
+                    "would ignore it. Set desc_act or actorder in the config."
+                )

@@ -1,0 +1,124 @@
+"""The forms in which a checkpoint can be shown to an engine: as it is stored, repacked exactly, or decoded."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
+from shardload.core.lazy import LazyTensor, lazy
+from shardload.deferred.sources import Decoded, Known, Repacked, Source
+from shardload.engines.schemes import Cuts, Scheme, compressed_tensors_config, exact_schemes
+from shardload.exporting.plan import UNSTACKED, arranged
+from shardload.families.names import is_activation_scale, published_name
+from shardload.formats.encoding import Role, stored_shapes
+
+STORED, REPACKED, WIDENED, DECODED = FORMS = ("stored", "repacked", "widened", "decoded")
+_PART_NAMES = {Role.CODES: "weight_packed", Role.SCALE: "weight_scale", Role.ZERO: "weight_zero_point"}
+
+
+class Presentation(NamedTuple):
+    form: str
+    tensors: list[Source | Known]
+    """In the order of their names, in which engines' loaders do the least work."""
+    settings: dict[str, Any] | None
+    """The quantization_config, unless the form is the stored one or has no quantized weight."""
+    formats: tuple[str, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.tensors)
+
+
+def presentations(checkpoint: Checkpoint, dtype: torch.dtype, cuts: Cuts) -> Iterator[Presentation]:
+    """Yield the forms that differ, the nearest first. Each is worked out only when the last has been turned down."""
+    yield present(checkpoint, STORED, dtype, cuts)
+    exact = [present(checkpoint, form, dtype, cuts) for form in (REPACKED, WIDENED)]
+    different = exact[: 1 if exact[0].settings == exact[1].settings else 2]
+    yield from sorted((each for each in different if each.settings), key=lambda each: each.nbytes)
+    yield present(checkpoint, DECODED, dtype, cuts)
+
+
+def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: Cuts) -> Presentation:
+    """Return one form. Weights that it decodes get `dtype`."""
+    weights, shapes = checkpoint.weights, _Shapes()
+    if form == STORED:
+        tensors = [tensor for weight in weights.values() for tensor in _as_stored(weight, shapes)]
+        formats = {each.format for each in weights.values() if each.encoding.quantized}
+        return Presentation(form, _by_name(tensors), None, tuple(sorted(formats)))
+    schemes = {} if form == DECODED else exact_schemes(checkpoint, cuts, widen=form == WIDENED)
+    model, packed_blocks = checkpoint.model_config, {weights[name].role.block for name in schemes}
+    # Engines know unquantized experts in the form of the family's own releases.
+    stacking = (model.family.published_stacking or UNSTACKED) if model.is_listed else None
+    tensors, kept, named = [], [], {}
+    for name, values in arranged(checkpoint, lambda block: None if block in packed_blocks else stacking, None).items():
+        shown = published_name(name, model.family, stacks_experts=True)
+        if name in schemes:
+            tensors += _repacked(shown.removesuffix("weight"), weights[name], schemes[name], shapes)
+            named[shown] = schemes[name]
+        elif not is_activation_scale(name):
+            tensors.append(_unquantized(shown, values, checkpoint._delivered_dtype(values.sources[0], dtype)))
+            kept += [shown] if len(values.shape) > 1 else []
+    settings = compressed_tensors_config(named, kept, model) if schemes else None
+    return Presentation(form, _by_name(tensors), settings, tuple(sorted({each.label for each in schemes.values()})))
+
+
+class _Shapes(dict[tuple[int, ...], torch.Tensor]):
+    def __missing__(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return self.setdefault(shape, torch.tensor(shape, device="cpu"))
+
+    def known(self, prefix: str, weight: Weight) -> Known:
+        return Known(f"{prefix}weight_shape", torch.int64, (len(weight.shape),), self[weight.shape])
+
+
+def _as_stored(weight: Weight, shapes: _Shapes) -> list[Source | Known]:
+    """A packed weight gets its true shape, even if its `weight_shape` is empty or absent."""
+    if not weight.encoding.padded:
+        return list(weight.parts.values())
+    tensors: list[Source | Known] = [tensor for part, tensor in weight.parts.items() if part != "weight_shape"]
+    return [*tensors, shapes.known(weight.codes.name.removesuffix(weight.encoding.codes.part), weight)]
+
+
+def _repacked(prefix: str, weight: Weight, scheme: Scheme, shapes: _Shapes) -> Iterator[Source | Known]:
+    encoding = scheme.encoding_for(weight.encoding)
+    stored = stored_shapes(encoding, weight.shape)
+    for field in encoding.fields:
+        if field.role is Role.CODES and scheme.type == "float":
+            yield replace(weight.codes, name=f"{prefix}weight")
+        else:
+            shape = encoding.oriented(stored[field.part])
+            yield Repacked(prefix + _PART_NAMES[field.role], field.dtype, shape, weight, encoding, field)
+    if scheme.type == "int":
+        yield shapes.known(prefix, weight)
+
+
+def _unquantized(name: str, values: LazyTensor, dtype: torch.dtype) -> Source:
+    weight = values.sources[0]
+    if values.pieces != lazy(weight).pieces:
+        return Decoded(name, dtype, values.shape, values)
+    if weight.encoding.quantized:
+        return Decoded(name, dtype, values.shape, weight)
+    return replace(weight.codes, name=name)  # type: ignore[no-any-return]
+
+
+def _by_name(tensors: list[Source | Known]) -> list[Source | Known]:
+    return sorted(tensors, key=lambda each: each.name)
+
+
+def with_prefix(tensors: list[Source | Known], prefix: str) -> list[Source | Known]:
+    return [replace(each, name=prefix + each.name) for each in tensors] if prefix else tensors
+
+
+def described(presentation: Presentation, stored: Presentation, refusals: Mapping[str, str]) -> str:
+    """Return the log line for a choice of form."""
+    sizes = [f"{each.nbytes / 2**20:,.1f} MiB" for each in (presentation, stored)]
+    if presentation.form == STORED:
+        return f"serving {', '.join(stored.formats)} as it is stored, in {sizes[0]}."
+    reasons = " ".join(f"Not as {form}: {reason.rstrip('.')}." for form, reason in refusals.items())
+    return (
+        f"serving {', '.join(stored.formats)} {presentation.form} to {', '.join(presentation.formats) or '16 bits'}. "
+        f"The whole model takes {sizes[0]} and not {sizes[1]}. No calibrated scale for activations or the KV cache is "
+        f"used. {reasons}"
+    )

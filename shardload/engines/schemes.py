@@ -1,0 +1,181 @@
+"""Choosing, for each weight, a compressed-tensors scheme that holds its values exactly and that the ranks can cut."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
+from shardload.families.config import ModelConfig
+from shardload.families.cuts import Row
+from shardload.families.names import Kind, WeightRole, role_of
+from shardload.formats.encoding import COLUMNS, ROWS, SCALE_DTYPES, WHOLE, Encoding, Field, Role, grid_label
+from shardload.formats.registry import quantizes_activations
+
+_LARGEST_GROUP, _SMALLEST_GROUP = 128, 8
+_PACKABLE = (Kind.ATTENTION, Kind.MIXER, Kind.MLP, Kind.SHARED_EXPERT, Kind.EXPERTS, Kind.UNKNOWN)
+
+
+class Cuts(NamedTuple):
+    """Into how many equal parts an engine cuts the dense layers, and each routed expert."""
+
+    tp: int = 1
+    expert_tp: int = 1
+
+    def of(self, weight: Weight) -> tuple[int, int]:
+        """Return the rows and columns of a rank's part. A matrix with no known role may be cut either way."""
+        role = weight.role
+        parts = self.expert_tp if role.kind is Kind.EXPERTS else self.tp
+        # Attention is cut between heads, which may be repeated.
+        along_rows = not is_output(role) and role.kind is not Kind.ATTENTION
+        cut = (along_rows, is_output(role) or not role.module)
+        rows, columns = (
+            size // parts if is_cut and size % parts == 0 else size
+            for size, is_cut in zip(weight.shape[-2:], cut, strict=True)
+        )
+        return rows, columns
+
+
+class Scheme(NamedTuple):
+    type: str
+    bits: int
+    cell: tuple[int, int]
+    symmetric: bool = True
+
+    @property
+    def label(self) -> str:
+        number = f"int{self.bits}" if self.type == "int" else "fp8"
+        return f"{number}-{grid_label(self.cell)}{'' if self.symmetric else '-asym'}"
+
+    @cache  # noqa: B019 - there are few schemes
+    def encoding_for(self, stored: Encoding) -> Encoding:
+        """Return this scheme's encoding with the orientation and part names of `stored`, as the core wants it."""
+        rows, columns = stored.oriented(self.cell)
+        outputs, inputs = stored.oriented((ROWS, COLUMNS))
+        scale = replace(stored.fields[1], axes="rc", cell=(rows, columns))
+        if self.type == "float":
+            return Encoding(self.label, (stored.codes, scale))
+        codes = Field(Role.CODES, stored.codes.part, (torch.int32,), code="uint", packed_bits=self.bits)
+        codes = replace(codes, packed_axis=inputs, offset=1 << self.bits - 1)
+        zero_part = (stored.field(Role.ZERO) or replace(codes, part="zero")).part
+        zero = replace(codes, role=Role.ZERO, part=zero_part, cell=scale.cell, packed_axis=outputs)
+        return Encoding(self.label, (codes, scale, *([] if self.symmetric else [zero])), stored.transposed)
+
+    def config_group(self, targets: list[str]) -> dict[str, Any]:
+        (rows, columns), number = self.cell, {"num_bits": self.bits, "type": self.type, "symmetric": self.symmetric}
+        grid: dict[str, Any] = {"strategy": "group", "group_size": columns}
+        inputs = {"strategy": "token"} if columns == WHOLE else grid
+        if columns == WHOLE or rows > 1:
+            grid = (
+                {"strategy": "channel"}
+                if columns == WHOLE
+                else {"strategy": "block", "block_structure": [rows, columns]}
+            )
+        return {
+            "targets": targets,
+            "format": "pack-quantized" if self.type == "int" else "float-quantized",
+            "weights": number | grid | {"dynamic": False},
+            "input_activations": None if self.type == "int" else number | inputs | {"dynamic": True},
+        }
+
+
+def is_output(role: WeightRole) -> bool:
+    """Return whether a matrix ends its block, so that ranks divide its columns."""
+    return role.module == "down" or isinstance(role.cut, Row)
+
+
+def exact_schemes(checkpoint: Checkpoint, cuts: Cuts, widen: bool) -> dict[str, Scheme]:
+    """Return the schemes of the weights that can stay quantized. Those that an engine fuses get one, or none.
+
+    With `widen`, integers get 4 or 8 bits and groups of a power of two, for which there are the most kernels.
+    """
+    fp8, reordered = quantizes_activations(checkpoint.config), checkpoint.model_config.family.reordered
+    fused: dict[object, list[Weight]] = {}
+    for weight in checkpoint.weights.values():
+        role = weight.role
+        if role.kind in _PACKABLE and role.leaf != "bias" and len(weight.shape) > 1:
+            block = role.block if role.module else weight.name.rsplit(".", 2)[0]
+            fused.setdefault((block, bool(role.module), is_output(role) and role.kind is not Kind.EXPERTS), []).append(
+                weight
+            )
+    schemes: dict[str, Scheme] = {}
+    for weights in fused.values():
+        kinds = {each.signature: each for each in weights}.values()
+        scheme = _joined([_own_scheme(each, cuts, widen, fp8) for each in kinds])
+        is_reordered = reordered and any(re.search(reordered, each.name) for each in weights)
+        if scheme and not is_reordered and all(_fits(scheme, *cuts.of(each)) for each in kinds):
+            schemes |= dict.fromkeys((each.name for each in weights), scheme)
+    return schemes
+
+
+def _own_scheme(weight: Weight, cuts: Cuts, widen: bool, fp8: bool) -> Scheme | None:
+    encoding, (rows, columns) = weight.encoding, cuts.of(weight)
+    if not encoding.quantized or len(weight.shape) != 2 or not weight.name.endswith(".weight") or encoding.shuffled:
+        return None
+    roles, (height, width) = {each.role for each in encoding.fields[2:]} - {Role.GROUP_INDEX}, encoding.cell
+    if encoding.fields[1].dtype not in SCALE_DTYPES:
+        return None
+    if encoding.codes.kind == "e4m3" and fp8 and not roles:
+        # Engines run FP8 weights only with FP8 activations, so the checkpoint must have been made for those.
+        if width == WHOLE or height in (1, WHOLE):
+            return Scheme("float", 8, (1, WHOLE)) if width == WHOLE else None
+        side = math.gcd(height, width, rows, columns)
+        return Scheme("float", 8, (side, side))
+    if encoding.codes.kind not in ("int", "uint") or roles - {Role.ZERO}:
+        return None
+    bits = encoding.codes.bits
+    if widen:
+        return Scheme("int", 4 if bits <= 4 else 8, (1, math.gcd(width, columns, _LARGEST_GROUP)), not roles)
+    return Scheme("int", bits, (1, WHOLE if width == WHOLE else math.gcd(width, columns)), not roles)
+
+
+def _joined(found: list[Scheme | None]) -> Scheme | None:
+    schemes = [each for each in found if each]
+    if len(schemes) < len(found) or len({(each.type, each.cell[ROWS] == 1) for each in schemes}) > 1:
+        return None
+    rows, columns = (math.gcd(*sizes) for sizes in zip(*(each.cell for each in schemes), strict=True))
+    bits, symmetric = max(each.bits for each in schemes), all(each.symmetric for each in schemes)
+    return Scheme(schemes[0].type, bits, (rows, columns), symmetric)
+
+
+def _fits(scheme: Scheme, rows: int, columns: int) -> bool:
+    """Engines cut words and not values, so each rank's codes and zero points must fill whole ones."""
+    period = 32 // math.gcd(32, scheme.bits) if scheme.type == "int" else 1
+    whole_groups = scheme.cell[COLUMNS] == WHOLE or columns % scheme.cell[COLUMNS] == 0
+    whole_words = columns % period == 0 and (scheme.symmetric or rows % period == 0)
+    return scheme.cell[COLUMNS] >= _SMALLEST_GROUP and whole_groups and whole_words
+
+
+def compressed_tensors_config(schemes: Mapping[str, Scheme], kept: Iterable[str], model: ModelConfig) -> dict[str, Any]:
+    """Return the quantization_config for these weights' schemes, with the weights in `kept` unquantized."""
+
+    def modules(names: Iterable[str]) -> list[str]:
+        """Engines look up only the first expert of a layer, in lists that they search for every module."""
+        found = []
+        for name in names:
+            role = role_of(name, model.family)
+            if role.kind is Kind.EXPERTS and role.expert is None:
+                found += [role.block, *(f"{role.block}.0.{each}_proj" for each in ("gate", "up", "down"))]
+            elif not role.expert:
+                found.append(name.removesuffix(".weight"))
+        return list(dict.fromkeys(found))
+
+    targets: dict[Scheme, list[str]] = {}
+    for name, scheme in schemes.items():
+        targets.setdefault(scheme, []).append(name)
+    groups = [
+        scheme.config_group(modules(names) if len(targets) > 1 else ["Linear"]) for scheme, names in targets.items()
+    ]
+    formats = {each["format"] for each in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{number}": each for number, each in enumerate(groups)},
+        "ignore": modules([*kept, "lm_head"]),
+    }

@@ -1,0 +1,26 @@
+"""vLLM's entry point. vLLM calls it in every process of every user, so the rest is imported only when asked for."""
+
+from typing import Any
+
+NAME = "shardload"
+
+
+def register() -> None:
+    """Add `--load-format shardload` and `--config-format shardload`."""
+    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+    from vllm.transformers_utils.config import ConfigParserBase, register_config_parser
+
+    class Loader(BaseModelLoader):  # type: ignore[misc]
+        def __new__(cls, load_config: Any) -> Any:
+            from shardload.engines.vllm.loader import ShardloadLoader
+
+            return ShardloadLoader(load_config)
+
+    class Parser(ConfigParserBase):  # type: ignore[misc]
+        def __new__(cls) -> Any:
+            from shardload.engines.vllm.config import ShardloadParser
+
+            return ShardloadParser()
+
+    register_model_loader(NAME)(Loader)
+    register_config_parser(NAME)(Parser)

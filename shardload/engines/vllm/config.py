@@ -1,0 +1,100 @@
+"""`--config-format shardload`. It lets the loader choose a form, and keeps vLLM from refusing the stored one first.
+
+The choice is the workers', since only they know the device's kernels and how the ranks cut the model.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.quantization import (
+    QUANTIZATION_METHODS,
+    get_quantization_config,
+    register_quantization_config,
+)
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.platforms import current_platform
+from vllm.transformers_utils.config import HFConfigParser
+from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
+from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
+
+from shardload.engines.vllm import NAME
+from shardload.errors import LayoutError
+from shardload.formats.registry import quantization_config
+from shardload.storage.folder import MODELOPT_CONFIG
+
+FORM = "shardload_form"
+"""An attribute of the model's config, which reaches the workers. It is "" until one of them has chosen."""
+_KEYS = ("quantization_config", "compression_config")
+
+
+class ShardloadParser(HFConfigParser):  # type: ignore[misc]
+    def parse(
+        self, model: Any, trust_remote_code: bool, revision: str | None = None, **options: Any
+    ) -> tuple[Any, Any]:
+        document, config = super().parse(model, trust_remote_code, revision, **options)
+        setattr(config, FORM, "")
+        settings = quantization_config(document)
+        if not settings and file_or_path_exists(model, MODELOPT_CONFIG, revision):
+            settings = get_hf_file_to_dict(MODELOPT_CONFIG, model, revision)
+        if settings and (refusal := _refusal(settings, config)):
+            # vLLM would replace an absent quantization_config with hf_quant_config.json.
+            document["quantization_config"] = {"quant_method": NAME, "refusal": refusal}
+            set_quantization(config, document["quantization_config"])
+        return document, config
+
+
+@register_quantization_config(NAME)
+class Undecided(QuantizationConfig):  # type: ignore[misc]
+    """Stands for a format that vLLM refuses, until shardload's loader has chosen another."""
+
+    def get_name(self) -> str:
+        return NAME
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Undecided":
+        return cls()
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> None:
+        raise LayoutError("This checkpoint needs --load-format shardload as well as --config-format shardload.")
+
+
+def set_quantization(config: Any, settings: dict[str, Any] | None) -> None:
+    """Make `settings` the only quantization_config of a transformers config."""
+    for section in (config, config.get_text_config()):
+        for key in _KEYS:
+            vars(section).pop(key, None)
+    if settings is not None:
+        config.quantization_config = settings
+
+
+def reason_of(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400]
+
+
+def _refusal(settings: dict[str, Any], config: Any) -> str | None:
+    """Return why vLLM would refuse these settings before it builds a model, or None."""
+    config = copy.deepcopy(config)
+    set_quantization(config, copy.deepcopy(settings))
+    try:
+        stated = ModelArchConfigConvertorBase(config, config.get_text_config()).get_quantization_config()
+        methods = map(get_quantization_config, QUANTIZATION_METHODS)
+        overrides = (each.override_quantization_method(stated, None, hf_config=config) for each in methods)
+        name = next(filter(None, overrides), stated["quant_method"])
+        current_platform.verify_quantization(name)
+        least = get_quantization_config(name).from_config(stated).get_min_capability()
+    except Exception as error:  # its methods refuse with errors of every kind
+        return reason_of(error)
+    capability = current_platform.get_device_capability()
+    return f"{name} needs compute capability {least}" if capability and capability.to_int() < least else None

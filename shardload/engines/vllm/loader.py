@@ -1,0 +1,203 @@
+"""`--load-format shardload`: vLLM's own `load_weights`, on lazy tensors."""
+
+import dataclasses
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.deferred.queue import CopyQueue
+from shardload.deferred.sources import Known
+from shardload.deferred.tensor import unread
+from shardload.engines.loading import Options, loading, open_checked
+from shardload.engines.misreadings import misreading
+from shardload.engines.presenting import STORED, Presentation, described, present, presentations, with_prefix
+from shardload.engines.schemes import Cuts
+from shardload.engines.vllm import NAME
+from shardload.engines.vllm.config import FORM, reason_of
+from shardload.engines.vllm.forms import cuts_of, expecting, reorders_rightly, tell_what_headers_say
+from shardload.engines.vllm.sources import folder_of, usual_loader
+from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.ranks.communicator import Communicator, together
+from shardload.storage.directories import Access
+
+logger = init_logger("vllm.shardload")
+Pairs = Iterator[tuple[str, torch.Tensor]]
+_CUTS = "shardload_cuts"
+_CODES = ("weight", "weight_packed", "qweight")
+
+
+class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
+    """The ranks of a tensor-parallel group load together. Pipeline stages and data-parallel replicas do so apart."""
+
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(load_config)
+        self._options = Options.parse(load_config.model_loader_extra_config)
+        self._shown: tuple[Checkpoint, Presentation, float] | None = None
+        """While a model is built: its checkpoint, the form on trial, and the seconds that opening took."""
+        self._comm: Communicator | None = None
+        self._pairs: Pairs | None = None
+
+    def download_model(self, model_config: Any) -> None:
+        self._location(model_config)
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
+        started, cuts = time.perf_counter(), cuts_of(vllm_config.parallel_config, get_tp_group().world_size)
+        with self._together() as comm:
+            checkpoint = self._open(comm, model_config)
+        if checkpoint is None:
+            return super().load_model(vllm_config, model_config, prefix)  # type: ignore[no-any-return]
+        if self._options.source:
+            tell_what_headers_say(checkpoint, vllm_config.quant_config, model_config)
+        config, refusals = model_config.hf_config, {}
+        if model_config.quantization == NAME:
+            refusals[STORED] = config.quantization_config["refusal"]
+        elif reason := misreading(checkpoint, cuts, reorders_rightly):
+            refusals[STORED] = reason
+        forms = presentations(checkpoint, model_config.dtype, cuts)
+        stored = next(forms)
+        may_choose = hasattr(config, FORM) and bool(stored.formats)
+        if refusals and not may_choose:
+            raise LayoutError(f"vLLM cannot serve {checkpoint.source}: {refusals[STORED]}. Add --config-format {NAME}.")
+        seconds = time.perf_counter() - started
+        try:
+            if not may_choose:
+                self._shown = checkpoint, stored, seconds
+                return super().load_model(vllm_config, model_config, prefix)  # type: ignore[no-any-return]
+            for form in forms if refusals else chain([stored], forms):
+                self._shown = checkpoint, form, seconds
+                if not isinstance(outcome := self._attempt(form, vllm_config, model_config, prefix), str):
+                    vars(config).update({FORM: form.form, _CUTS: list(cuts)})
+                    logger.info("shardload: %s", described(form, stored, refusals))
+                    return outcome
+                refusals[form.form] = outcome
+                gc.collect()
+        finally:
+            self._shown = None
+        reasons = " ".join(f"As {form}: {reason}" for form, reason in refusals.items())
+        raise LayoutError(f"vLLM runs {checkpoint.source} in no form on this device. {reasons}")
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        with self._loading(model, model_config) as pairs:
+            loaded = model.load_weights(pairs)
+        if loaded is not None:
+            self._check_loaded(model, model_config, set(loaded))
+
+    def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **options: Any) -> None:
+        with self._loading(model, model_config) as self._pairs:
+            try:
+                super().reload_model(vllm_config, model_config, model, **options)
+            finally:
+                self._pairs = None
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Pairs:
+        """Outside a load, as when one rank refills some experts, each tensor is read when it is used."""
+        if self._pairs is not None:
+            return self._pairs
+        _, tensors, others = self._gather(Communicator(), model, model_config)
+        queue = CopyQueue(None)
+        return chain(
+            ((each.name, each.values if isinstance(each, Known) else unread(queue, each)) for each in tensors), others
+        )
+
+    def _attempt(self, form: Presentation, vllm_config: Any, model_config: Any, prefix: str) -> torch.nn.Module | str:
+        """Build and load the model in one form. Return why not, if vLLM refuses that on any rank."""
+        try:
+            with expecting(form, vllm_config, model_config), self._together():
+                return super().load_model(vllm_config, model_config, prefix)  # type: ignore[no-any-return]
+        except Exception as error:
+            with self._together():  # so that a fault which no other form would mend stops every rank
+                if isinstance(error, CheckpointError | torch.OutOfMemoryError | MemoryError):
+                    raise
+            logger.debug("shardload: vLLM does not run the checkpoint as %s.", form.form, exc_info=True)
+            return reason_of(error)
+
+    @contextmanager
+    def _together(self) -> Iterator[Communicator]:
+        if self._comm is not None:
+            yield self._comm
+            return
+        try:
+            with together(get_tp_group().cpu_group, self._options.timeout) as self._comm:
+                yield self._comm
+        finally:
+            self._comm = None
+
+    @contextmanager
+    def _loading(self, model: Any, model_config: Any) -> Iterator[Pairs]:
+        started = time.perf_counter() - (self._shown[2] if self._shown else 0)
+        with self._together() as comm:
+            checkpoints, tensors, others = self._gather(comm, model, model_config)
+            with loading(comm, checkpoints, tensors, model, self._options, logger.info, started) as lazy_tensors:
+                yield chain(lazy_tensors, others)
+
+    def _gather(self, comm: Communicator, model: Any, model_config: Any) -> tuple[list[Checkpoint], list[Any], Pairs]:
+        """Return the model's checkpoints and their tensors, and vLLM's own iterator over any other weights."""
+        checkpoints, tensors, others = [], [], []
+        patterns = getattr(model, "allow_patterns_overrides", None)
+        checkpoint = self._shown[0] if self._shown else self._open(comm, model_config)
+        if checkpoint is None or patterns:
+            others.append(dataclasses.replace(_primary(model_config), allow_patterns_overrides=patterns))
+        else:
+            form, cuts = (getattr(model_config.hf_config, key, None) for key in (FORM, _CUTS))
+            shown = (
+                self._shown[1]
+                if self._shown
+                else present(checkpoint, form or STORED, model_config.dtype, Cuts(*cuts or ()))
+            )
+            checkpoints, tensors = [checkpoint], list(shown.tensors)
+        for source in getattr(model, "secondary_weights", ()):
+            if (folder := folder_of(source, self.load_config)) is None:
+                others.append(source)
+                continue
+            checkpoints.append(open_checked(comm, folder, Access(), self._options, is_whole=False))
+            tensors += with_prefix(present(checkpoints[-1], STORED, model_config.dtype, Cuts()).tensors, source.prefix)
+        for source in others:
+            logger.warning("shardload: %s is no safetensors checkpoint, so vLLM reads it.", source.model_or_path)
+        read = (pair for source in others for pair in usual_loader(self.load_config)._get_weights_iterator(source))
+        return checkpoints, tensors, read
+
+    def _location(self, model_config: Any) -> str | None:
+        # A draft model of its own is not at `source`, but a multi-token prediction layer is.
+        is_own_draft = model_config.runner_type == "draft" and not model_config.hf_config.model_type.endswith("mtp")
+        if self._options.source and not is_own_draft:
+            return self._options.source
+        return folder_of(_primary(model_config), self.load_config)
+
+    def _open(self, comm: Communicator, model_config: Any) -> Checkpoint | None:
+        location = self._location(model_config)
+        # A node may have only some of the files, or none.
+        anywhere = next(filter(None, comm.gather(location, str | None)), None)
+        if (location := location or anywhere) is None:
+            return None
+        is_whole = model_config.runner_type != "draft" and not model_config.is_multimodal_model
+        return open_checked(
+            comm, location, Access(storage_options=self._options.storage_options), self._options, is_whole
+        )
+
+    def _check_loaded(self, model: Any, model_config: Any, loaded: set[str]) -> None:
+        """Apply vLLM's own check. It skips quantized models, where only some parameters are sure to be stored."""
+        quantized = model_config.quantization is not None
+        if quantized:
+            loaded |= {name for name, each in model.named_parameters() if each.ndim < 2 or not name.endswith(_CODES)}
+        try:
+            DefaultModelLoader.track_weights_loading(self, model, loaded, quantized=True)
+        except ValueError:
+            absent = [name for name, _ in model.named_parameters() if name not in loaded] or ["a fused projection"]
+            raise LayoutError(
+                f"vLLM found no values for {listing(absent, 3)} in {model_config.model}. The checkpoint lacks them, "
+                f"or stores them in a way that {type(model).__name__} does not read. --config-format {NAME} may help."
+            ) from None
+
+
+def _primary(model_config: Any) -> Any:
+    return DefaultModelLoader.Source(model_config.model, model_config.revision)
