@@ -1,0 +1,72 @@
+"""The parts of SGLang that the plugin relies on. Several are private, so only the tested release is accepted."""
+
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
+
+from shardload.errors import listing
+from shardload.versions import release_of
+
+NAME = "shardload"
+TESTED = "1.0.1"
+
+_REGISTRY, _LOADER = "sglang.srt.plugins.hook_registry", "sglang.srt.model_loader.loader"
+LOAD_CONFIG = "sglang.srt.configs.load_config.LoadConfig.__init__"
+DEFAULT_LOADER = f"{_LOADER}.DefaultModelLoader.__init__"
+USES_THREADS = "sglang.srt.model_loader.utils.should_async_load"
+DRAFT_EMBEDDING = "sglang.srt.speculative.pp_draft_embedding.prepare_checkpoint_files"
+_METHODS = (
+    "Source.init_new _get_all_weights _get_weights_iterator _prepare_weights _filter_mtp_weights "
+    "model_quant_config construct_model load_weights_and_postprocess load_weights_only postprocess_weights"
+)
+
+TO_REGISTER = (
+    LOAD_CONFIG,
+    "sglang.srt.arg_groups.choices.add_load_format_choices",
+    f"{_REGISTRY}.HookRegistry.register",
+    f"{_REGISTRY}.HookType",
+)
+"""SGLang has imported nearly all of these by the time it calls its plugins."""
+NEEDED = (
+    *TO_REGISTER,
+    USES_THREADS,
+    DRAFT_EMBEDDING,
+    "sglang.srt.configs.load_config.LoadConfig._verify_load_format",
+    *(f"{_LOADER}.DefaultModelLoader.{each}" for each in _METHODS.split()),
+    *(f"{_LOADER}.{each}" for each in ("TRIE_OUTPUT_HEAD_FILENAME", "get_model_loader")),
+    *(f"sglang.srt.runtime_context.{each}" for each in ("get_exec", "get_model", "get_parallel")),
+    *(
+        f"sglang.srt.model_loader.weight_utils.{each}"
+        for each in ("download_weights_from_hf", "maybe_add_mtp_safetensors")
+    ),
+)
+
+
+def problem_with(names: Iterable[str]) -> str | None:
+    """Return why the plugin cannot run on the installed SGLang, or None."""
+    found = str(getattr(import_module("sglang"), "__version__", "of an unknown version"))
+    is_tested = release_of(found) == release_of(TESTED)
+    moved = [name for name in names if not _exists(name)] if is_tested else []
+    if is_tested and not moved:
+        return None
+    lacks = f", which lacks {listing(moved, 3)}" if moved else ""
+    return (
+        f"--load-format {NAME} relies on private parts of SGLang, and was tested with SGLang {TESTED}. This is SGLang "
+        f"{found}{lacks}. Install the release sglang=={TESTED}, upgrade shardload, or use another --load-format."
+    )
+
+
+def hook(target: str, kind: str, function: Callable[..., Any]) -> None:
+    """Ask SGLang to wrap one of its functions. Raise now if that is absent, where SGLang would log a traceback."""
+    resolve_name(target)
+    registry = import_module(_REGISTRY)
+    registry.HookRegistry.register(target, function, getattr(registry.HookType, kind))
+
+
+def _exists(name: str) -> bool:
+    try:
+        resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True

@@ -1,0 +1,161 @@
+"""`--load-format shardload`: SGLang's own `load_weights`, on lazy tensors."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.model_loader.loader import TRIE_OUTPUT_HEAD_FILENAME, DefaultModelLoader
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.deferred.queue import CopyQueue
+from shardload.deferred.sources import Known, Source
+from shardload.deferred.tensor import unread
+from shardload.engines.loading import Options, loading, open_checked
+from shardload.engines.locating import location_among
+from shardload.engines.presenting import STORED, present
+from shardload.engines.schemes import Cuts
+from shardload.engines.sglang.adapting import on_this_thread, usual_config
+from shardload.engines.sglang.hooks import NAME
+from shardload.engines.sglang.refusals import check_readable, check_settings
+from shardload.engines.sglang.sources import folder_of, is_whole_folder, unindexed_draft_file
+from shardload.ranks.communicator import Communicator, together
+from shardload.storage.directories import Access
+
+logger = logging.getLogger("sglang.shardload")
+Pairs = Iterator[tuple[str, torch.Tensor]]
+_START = "shardload_start"
+
+
+class _Start(NamedTuple):
+    """How the server was started. The model's config keeps it, since SGLang gives an update's loader no options."""
+
+    options: Options
+    model_path: str | None
+    """The path for which `options.source` stands."""
+
+
+class _Opened(NamedTuple):
+    source: Any
+    checkpoints: list[Checkpoint]
+    """It is empty if SGLang reads this source."""
+    tensors: list[Source | Known]
+
+
+class _Weights(Pairs):
+    """SGLang asks for an iterator before the block that loads from it begins. That block replaces `pairs`."""
+
+    def __init__(self, sources: list[Any], pairs: Pairs) -> None:
+        self.sources, self.pairs = sources, pairs
+
+    def __next__(self) -> tuple[str, torch.Tensor]:
+        return next(self.pairs)
+
+
+class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
+    """The ranks of a tensor-parallel group load together. Pipeline stages and data-parallel replicas do so apart."""
+
+    format_name = NAME
+
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(usual_config(load_config))
+        self._start = _Start(Options.parse(load_config.model_loader_extra_config), None)
+        self._weights: _Weights | None = None
+
+    def download_model(self, model_config: Any) -> None:
+        if not self._start.options.source:
+            super().download_model(model_config)
+
+    def model_quant_config(self, model_config: Any) -> Any:
+        check_settings(model_config, self.load_config, self._start.options)
+        return super().model_quant_config(model_config)
+
+    def construct_model(self, *, model_config: Any, device_config: Any) -> Any:
+        # A draft model of its own has another path, and a multi-token prediction layer has this one.
+        setattr(model_config, _START, self._start._replace(model_path=get_model().model_path))
+        return super().construct_model(model_config=model_config, device_config=device_config)
+
+    def load_weights_and_postprocess(self, model: Any, weights: Iterable[Any], target_device: torch.device) -> None:
+        asked, self._weights, started = self._weights, None, time.perf_counter()
+        if asked is None:  # the caller has its own tensors
+            super().load_weights_and_postprocess(model, weights, target_device)
+            return
+        # SGLang filters the iterator to refill some experts, and then only the ranks that lack them are here.
+        is_complete = weights is asked
+        with self._together(is_complete) as comm:
+            opened = [self._open(comm, source, model) for source in asked.sources]
+            checkpoints = [checkpoint for each in opened for checkpoint in each.checkpoints]
+            tensors = [tensor for each in opened for tensor in each.tensors]
+            options = self._start.options
+            with loading(comm, checkpoints, tensors, model, options, logger.info, started) as lazy, on_this_thread():
+                asked.pairs = self._named(opened, lazy)
+                self.load_weights_only(model, weights, target_device, validate_complete=is_complete)
+            self.postprocess_weights(model, target_device)
+
+    def _get_all_weights(self, model_config: Any, model: Any) -> Pairs:
+        return self._ask([self.Source.init_new(model_config, model), *getattr(model, "secondary_weights", ())])
+
+    def _get_weights_iterator(self, source: Any) -> Pairs:
+        return self._ask([source])
+
+    def _ask(self, sources: list[Any]) -> Pairs:
+        self._start = getattr(sources[0].model_config, _START, self._start)
+        self._weights = _Weights(sources, self._outside_a_load(sources))
+        return self._weights
+
+    def _outside_a_load(self, sources: list[Any]) -> Pairs:
+        """With no block, as when SGLang backs experts up, each tensor is read when it is used."""
+        opened, queue = [self._open(Communicator(), source, None) for source in sources], CopyQueue(None)
+        tensors = (tensor for each in opened for tensor in each.tensors)
+        pairs = ((each.name, each.values if isinstance(each, Known) else unread(queue, each)) for each in tensors)
+        yield from self._named(opened, pairs)
+
+    def _named(self, opened: list[_Opened], pairs: Pairs) -> Pairs:
+        """Yield each source's tensors under the names that SGLang's own loader gives them."""
+        for source, checkpoints, tensors in opened:
+            own = islice(pairs, len(tensors))
+            if not checkpoints:
+                logger.warning(
+                    "shardload: SGLang reads %s, which is no whole safetensors checkpoint.", source.model_or_path
+                )
+                yield from super()._get_weights_iterator(source)
+            elif self.load_config.draft_model_idx is not None:
+                yield from self._filter_mtp_weights(own, source.prefix, self.load_config.draft_model_idx)
+            else:
+                yield from ((source.prefix + name, tensor) for name, tensor in own)
+
+    @contextmanager
+    def _together(self, has_peers: bool) -> Iterator[Communicator]:
+        # Under elastic expert parallelism, a rank may start while the others are serving.
+        is_alone = not has_peers or self.load_config.load_group is None or get_exec().moe.elastic_ep_backend
+        with together(None if is_alone else get_parallel().tp_group.cpu_group, self._start.options.timeout) as comm:
+            yield comm
+
+    def _open(self, comm: Communicator, source: Any, model: Any) -> _Opened:
+        if (location := location_among(comm, self._location(source))) is None:
+            return _Opened(source, [], [])
+        config, options = source.model_config, self._start.options
+        access = Access(storage_options=options.storage_options)
+        is_whole = config is not None and not config.is_draft_model and not config.is_multimodal
+        checkpoints = [open_checked(comm, location, access, options, is_whole)]
+        if file := location_among(comm, unindexed_draft_file(checkpoints[0], location, source)):
+            checkpoints.append(open_checked(comm, file, access, options, is_whole=False))
+        tensors = []
+        for checkpoint in checkpoints:
+            check_readable(checkpoint, model, config)
+            head = checkpoint.files.get(TRIE_OUTPUT_HEAD_FILENAME)  # beam search reads this file itself
+            stored = present(checkpoint, STORED, torch.get_default_dtype(), Cuts()).tensors
+            tensors += [each for each in stored if head is None or getattr(each, "file", None) is not head]
+        return _Opened(source, checkpoints, tensors)
+
+    def _location(self, source: Any) -> str | None:
+        options, model_path = self._start
+        if not is_whole_folder(source):
+            return None
+        if options.source and source.model_or_path == model_path:
+            return options.source
+        return str(source.model_or_path) if "://" in source.model_or_path else folder_of(source, self)
