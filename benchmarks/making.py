@@ -62,7 +62,11 @@ class Format(NamedTuple):
 def compressed(form: str, version: str = "0.21.0", **weights: Any) -> dict[str, Any]:
     group = {"targets": ["Linear"], "weights": weights, "format": f"{form}-quantized"}
     settings = {"quant_method": "compressed-tensors", "version": version, "quantization_status": "compressed"}
-    return settings | {"format": group["format"], "config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+    return settings | {
+        "format": group["format"],
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head", "re:.*gate$"],
+    }
 
 
 def integers(bits: int, aligned: bool = False, shuffled: bool = False, symmetric: bool = True) -> Format:

@@ -8,6 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from shardload.core.memory import huge_buffer
+
 MIB = 1 << 20
 _HOPELESS = 5
 
@@ -47,6 +51,11 @@ def best_runs(
                 runs[name].append(measure(work))
     # Later runs may reuse memory that Python kept, so the peak is the worst of all.
     return {name: min(each)._replace(peak_bytes=max(run.peak_bytes for run in each)) for name, each in runs.items()}
+
+
+def touch_free_memory(nbytes: int) -> None:
+    """A virtual machine gives free memory back to its host, and the next touch of it is several times as slow."""
+    np.frombuffer(huge_buffer(nbytes), np.uint8)[::4096] = 1
 
 
 def evict(folder: Path) -> None:

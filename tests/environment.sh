@@ -17,5 +17,5 @@ environment() {
 }
 
 pip_install() {
-  "$venv/bin/python" -m pip install --quiet --no-warn-conflicts --constraint constraints.txt "$@" >&2
+  "$venv/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts --constraint constraints.txt "$@" >&2
 }

@@ -36,9 +36,10 @@ class Loader:
     def exchanges(self) -> bool:
         return self._exchange is not None
 
-    def compile(self, copies: Iterable[Copy]) -> Runner:
+    def compile(self, copies: Iterable[Copy], batch_bytes: int | None = None) -> Runner:
         """Every rank must compile and run as many programs as the others. Each stops early if a rank fails."""
-        return Runner(compile_copies(copies, self._staging_bytes, self._exchange), self.threads, self.comm)
+        program = compile_copies(copies, self._staging_bytes, self._exchange, batch_bytes)
+        return Runner(program, self.threads, self.comm)
 
     def run(self, runner: Runner) -> None:
         with self._progress(self.comm, runner.program.bytes_read) if self._progress else nullcontext() as advance:

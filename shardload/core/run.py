@@ -52,19 +52,23 @@ class Runner:
         # Threads that mostly wait for the network need no cores.
         wanted = min(max(threads, REQUESTS_AT_ONCE) if program.remote else threads, len(program.batches))
         self._threads = max(1, min(wanted, self._staging.most_threads(program.staging_bytes // self._buffer_bytes)))
-        # Several threads would queue for the GIL between reads. A GPU's few, large batches each get several readers.
-        in_c = self._threads > 1 and native.can_read() and all(isinstance(each, LocalFile) for each in program.files)
+        # A GPU's few, large batches each get several readers.
+        in_c = native.can_read() and all(isinstance(each, LocalFile) for each in program.files)
         self._c_threads = (max(1, threads // self._threads) if program.gpu else 1) if in_c else 0
         self._started = False
 
-    def start(self) -> None:
-        """Begin in the background, as far as no other rank is needed. `run` or `stop` must follow."""
+    def start(self, beside_python: bool = False) -> None:
+        """Begin in the background, as far as no other rank is needed. `run` or `stop` must follow.
+
+        With `beside_python`, the caller stays busy, so its core is left to it until `run`.
+        """
         self._begin()
         atexit.register(self.stop)  # the caller may exit without finishing
+        self._shares_gil |= beside_python
         if self._transfers:
             self._transfers.read_ahead(self._fetcher)
         elif self._staging.allows_threads:
-            self._start_helpers(self._shares)
+            self._start_helpers(self._shares[1:] if beside_python and self._threads > 1 else self._shares)
 
     def run(self, after_batch: Callable[[int], None] | None = None, check_values: bool = True) -> None:
         """Make all copies. `after_batch` is called, from any thread, with the bytes that were just read.
@@ -79,6 +83,7 @@ class Runner:
                 self._exchange(self._transfers)
             if not self._helpers:
                 self._start_helpers(self._shares[1:])
+            if len(self._helpers) < self._threads:
                 self._work(self._shares[0])
             for helper in self._helpers:
                 helper.join()
@@ -115,7 +120,7 @@ class Runner:
         self._shares = [deque(batches[each.start : each.stop]) for each in parts]
         self._helpers: list[threading.Thread] = []
         self._after_batch, self._check_values = None, True
-        self._started = True
+        self._started, self._shares_gil = True, self._threads > 1
         self._staging.follow_current_stream()
         with torch.inference_mode():
             for device, launch in self._launches_for(self.program.prologue):
@@ -144,7 +149,9 @@ class Runner:
             self._errors.append(error)
 
     def _work(self, own: deque[Batch]) -> None:
-        reader = Reader(self.program.files, self._kernels.addresses, self._fetcher, self._c_threads)
+        # In Python, threads would queue for the GIL between reads.
+        c_threads = self._c_threads if self._shares_gil else 0
+        reader = Reader(self.program.files, self._kernels.addresses, self._fetcher, c_threads)
         staging = self._staging.stage(self._buffer_bytes, self._check_values)
         with torch.inference_mode(), staging as stage, closing(reader):
             while batch := self._next_batch(own):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,18 +13,29 @@ from torch.utils._pytree import tree_leaves
 from shardload.core.loader import Loader
 from shardload.deferred.queue import CopyQueue, has_plain_memory, plain_torch
 from shardload.deferred.sources import Known, Source
-from shardload.deferred.tensor import METADATA, VIEWS, UnreadTensor, is_basic, unread
-from shardload.deferred.views import whole_view
+from shardload.deferred.tensor import METADATA, VIEWS, UnreadTensor, is_basic, may_write, unread
+from shardload.deferred.views import View, whole_view
 
 _TINY_BYTES = 64
 _HARMLESS = METADATA | VIEWS
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 
+@dataclass
+class Trace:
+    """What an engine did while it had one pair."""
+
+    copies: list[tuple[Tensor, View]] = field(default_factory=list)
+    """The destination and the source's view of each copy that was queued from the pair's tensor."""
+    did_more: bool = False
+    """It also wrote to a tensor in another way, or needed some values."""
+
+
 class LazyTensors(Iterator[tuple[str, Tensor]]):
     """An iterator of (name, tensor) pairs, with the counts of what has been read for them."""
 
     def __init__(self, queue: CopyQueue, sources: Sequence[Source | Known]) -> None:
+        self._watch = _Watch(queue)
         self._queue, tiny = queue, _read_tiny(queue, sources)
         self._pairs = (
             (each.name, each.values if isinstance(each, Known) else unread(queue, each) if small is None else small)
@@ -42,6 +54,17 @@ class LazyTensors(Iterator[tuple[str, Tensor]]):
         """The bytes of the tensors whose values were needed, by an operation that is neither a view nor a copy."""
         return self._queue.bytes_read_whole
 
+    @contextmanager
+    def _tracing(self, tensor: Tensor) -> Iterator[Trace]:
+        """Yield a record of what is done with a tensor during a block."""
+        trace, reads = Trace(), self._queue.reads
+        self._watch.traced = tensor, trace
+        try:
+            yield trace
+        finally:
+            self._watch.traced = None
+            trace.did_more |= self._queue.reads != reads
+
 
 @contextmanager
 def lazy_block(loader: Loader, sources: Sequence[Source | Known]) -> Iterator[LazyTensors]:
@@ -49,7 +72,7 @@ def lazy_block(loader: Loader, sources: Sequence[Source | Known]) -> Iterator[La
     queue = CopyQueue(loader)
     try:
         tensors = LazyTensors(queue, sources)
-        with _Watch(queue):
+        with tensors._watch:
             yield tensors
         queue.finish()
     finally:
@@ -61,6 +84,7 @@ class _Watch(TorchFunctionMode):
 
     def __init__(self, queue: CopyQueue) -> None:
         self._queue = queue
+        self.traced: tuple[Tensor, Trace] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _HARMLESS or (func is Tensor.__getitem__ and is_basic(args[1])):
@@ -73,6 +97,8 @@ class _Watch(TorchFunctionMode):
             args = (args[0][args[1]], Ellipsis, args[2])
         if sets_box and type(args[2]) is UnreadTensor and self._queued(args[0][args[1]], args[2]):
             return None
+        if self.traced is not None:
+            self.traced[1].did_more |= may_write(func, kwargs or {}) or func == _SET_DATA
         if func == _SET_DATA and type(args[1]) is UnreadTensor:
             args = (args[0], args[1].lend())
         if self._queue.is_busy:
@@ -85,7 +111,13 @@ class _Watch(TorchFunctionMode):
             return False
         if dst.is_meta or dst.is_neg() or dst.is_conj() or torch._C._len_torch_dispatch_stack():
             return False
-        return dst.shape == src.shape and not (dst.requires_grad and torch.is_grad_enabled()) and src.queue_copy(dst)
+        if dst.shape != src.shape or (dst.requires_grad and torch.is_grad_enabled()):
+            return False
+        if (view := src.queue_copy(dst)) is not None and self.traced is not None:
+            tensor, trace = self.traced
+            trace.copies.append((dst, view))
+            trace.did_more |= type(tensor) is not UnreadTensor or tensor._shared.source is not src._shared.source
+        return view is not None
 
 
 def _is_nested(argument: object) -> bool:

@@ -22,6 +22,7 @@ from shardload.storage.header import StoredTensor
 # The first batch is small, so that reading starts early. Later ones are larger, since each costs a compilation.
 _FIRST_BATCH_BYTES, _LARGEST_BATCH_BYTES = 16 << 20, 256 << 20
 _MOST_CAST_BYTES = 32 << 20
+_READ_BYTES = 8 << 20  # a reader takes the GIL from the engine between reads, so they are long
 _SMALL_READ_BYTES = 1 << 20  # up to here, one plain read takes less time than compiling a program
 
 
@@ -46,6 +47,8 @@ class CopyQueue:
         self._next, self._running = _Batch(), _Batch()
         self._batch_bytes, self._storages = _FIRST_BATCH_BYTES, set[int]()
         self.bytes_read = self.bytes_read_whole = 0
+        self.reads = 0
+        """How often values were needed at once."""
 
     @property
     def is_busy(self) -> bool:
@@ -86,7 +89,7 @@ class CopyQueue:
 
     def settle(self, tensors: Iterable[torch.Tensor]) -> None:
         """Complete the copies, if one of them writes to any of these tensors."""
-        with self._lock, plain_torch():
+        with self._lock, torch._C.DisableTorchFunction():
             for tensor in tensors if self.is_busy else ():
                 if not tensor.is_meta and tensor.numel():
                     ends = addresses_of(tensor) if has_plain_memory(tensor) else None
@@ -95,6 +98,7 @@ class CopyQueue:
 
     def read(self, source: Source, view: View) -> torch.Tensor:
         """Return a view's values now, on the CPU."""
+        self.reads += 1
         span = view.span * view.dtype.itemsize
         is_local = isinstance(source, StoredTensor) and isinstance(source.file, LocalFile)
         if isinstance(source, StoredTensor) and is_local and span <= max(_SMALL_READ_BYTES, view.nbytes):
@@ -145,10 +149,10 @@ class CopyQueue:
                 self._complete()
                 if not any(loader.comm.gather(bool(batch.groups), bool, "a round of lazy copies")):
                     return False
-            runner = loader.compile(batch.copies())
+            runner = loader.compile(batch.copies(), _READ_BYTES)
             self._complete()
             batch.runner, self._running, self._next = runner, batch, _Batch()
-            runner.start()
+            runner.start(beside_python=True)
             if loader.exchanges:
                 self._complete()
         return True

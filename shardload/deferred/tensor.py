@@ -130,11 +130,19 @@ class UnreadTensor(Tensor):
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.unbind())
 
-    def queue_copy(self, dst: Tensor) -> bool:
-        """Queue `dst.copy_(self)`. Return False if that takes the values."""
+    def queue_copy(self, dst: Tensor) -> View | None:
+        """Queue `dst.copy_(self)`, and return the source's view that is copied. Return None if it takes the values."""
         shared = self._shared
         view = shared.in_source(self._view)
-        return view is not None and shared.queue.add(dst, shared.source, view)
+        return view if view is not None and shared.queue.add(dst, shared.source, view) else None
+
+    def copy_box(self, view: View, parameter: Tensor, place: View) -> None:
+        """Copy a view of this whole, unchanged tensor to a place of the same shape in a parameter's storage."""
+        with torch._C.DisableTorchFunction():
+            dst = parameter.as_strided(place.shape, place.strides, place.offset)
+            queued = self._shared.queue.add(dst, self._shared.source, view)
+        if not queued:
+            dst.copy_(_wrapped(self._shared, view))
 
     def read(self) -> Tensor:
         """Return the values as an ordinary tensor."""
@@ -209,6 +217,13 @@ def is_basic(index: object) -> bool:
     return type(index) in (int, slice) or index is None or index is Ellipsis
 
 
+def may_write(func: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a function works in place, or has an `out`."""
+    name = func.__name__.partition(".")[0]
+    in_place = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
+    return in_place or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+
+
 def _wrapped(shared: _Storage, view: View) -> UnreadTensor:
     dtype, offset, shape, strides = view
     # To C++ it is a meta tensor, so code that bypasses Python gets an error and not a null address.
@@ -227,11 +242,11 @@ def _view_of(tensor: Tensor) -> View:
 
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function on the values of its unread tensors. One that it may write to keeps its values from then on."""
-    name, first = func.__name__.partition(".")[0], args[0] if args else None
+    name, first = func.__name__, args[0] if args else None
     is_copy = func in (Tensor.copy_, Tensor.__setitem__)
     if is_copy and type(first) is not UnreadTensor and first.is_meta:  # type: ignore[union-attr]
         return first
-    writes = name in _WRITING or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    writes = may_write(func, kwargs) and kwargs.get("out") is None
     targets = tree_leaves([kwargs.get("out"), first if writes or name in _EXPOSING else None])
     leaves = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     values = {}

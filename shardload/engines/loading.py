@@ -30,6 +30,8 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     exchange: Literal["auto", "always", "never"] | bool = "auto"
     storage_options: dict[str, Any] | None = None
     timeout: float | None = None
+    repeat_experts: bool = True
+    """For vLLM: load most experts as the engine loaded a few of them, without its Python."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | str | None) -> "Options":

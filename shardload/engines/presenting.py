@@ -26,6 +26,8 @@ class Presentation(NamedTuple):
     settings: dict[str, Any] | None
     """The quantization_config, unless the form is the stored one or has no quantized weight."""
     formats: tuple[str, ...]
+    decoded: int = 0
+    """How many quantized weights it decodes."""
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +64,9 @@ def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: Cuts) -
             tensors.append(_unquantized(shown, values, checkpoint._delivered_dtype(values.sources[0], dtype)))
             kept += [shown] if len(values.shape) > 1 else []
     settings = compressed_tensors_config(named, kept, model) if schemes else None
-    return Presentation(form, _by_name(tensors), settings, tuple(sorted({each.label for each in schemes.values()})))
+    decoded = sum(each.encoding.quantized for each in weights.values()) - len(schemes)
+    formats = {each.label for each in schemes.values()}
+    return Presentation(form, _by_name(tensors), settings, tuple(sorted(formats)), decoded)
 
 
 class _Shapes(dict[tuple[int, ...], torch.Tensor]):
@@ -117,8 +121,9 @@ def described(presentation: Presentation, stored: Presentation, refusals: Mappin
     if presentation.form == STORED:
         return f"serving {', '.join(stored.formats)} as it is stored, in {sizes[0]}."
     reasons = " ".join(f"Not as {form}: {reason.rstrip('.')}." for form, reason in refusals.items())
+    change = f"{presentation.form} to {', '.join(presentation.formats) or '16 bits'}"
+    change += f", with {presentation.decoded} weights decoded" if presentation.formats and presentation.decoded else ""
     return (
-        f"serving {', '.join(stored.formats)} {presentation.form} to {', '.join(presentation.formats) or '16 bits'}. "
-        f"The whole model takes {sizes[0]} and not {sizes[1]}. No calibrated scale for activations or the KV cache is "
-        f"used. {reasons}"
+        f"serving {', '.join(stored.formats)} {change}. The whole model takes {sizes[0]} in place of {sizes[1]}. "
+        f"No calibrated scale for activations or the KV cache is used. {reasons}"
     )

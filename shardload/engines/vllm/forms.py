@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
@@ -38,6 +39,9 @@ def expecting(presentation: Presentation, vllm_config: Any, model_config: Any) -
     cache_dtype, is_draft = vllm_config.cache_config.cache_dtype, model_config.runner_type == "draft"
     if presentation.form != STORED:
         settings = presentation.settings
+        # A quantized KV cache that the checkpoint asked for would now lack its scales.
+        if not is_draft and cache_dtype == resolve_kv_cache_dtype_string("auto", model_config):
+            vllm_config.cache_config.cache_dtype = cache_dtype = "auto"
         set_quantization(model_config.hf_config, copy.deepcopy(settings))
         model_config.model_arch_config.quantization_config = settings
         model_config.quantization = settings and settings["quant_method"]

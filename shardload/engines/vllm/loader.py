@@ -19,11 +19,13 @@ from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known
 from shardload.deferred.tensor import unread
 from shardload.engines.loading import Options, loading, open_checked
+from shardload.engines.locating import location_among
 from shardload.engines.misreadings import misreading
 from shardload.engines.presenting import STORED, Presentation, described, present, presentations, with_prefix
 from shardload.engines.schemes import Cuts
 from shardload.engines.vllm import NAME
 from shardload.engines.vllm.config import FORM, reason_of
+from shardload.engines.vllm.experts import with_experts_repeated
 from shardload.engines.vllm.forms import cuts_of, expecting, reorders_rightly, tell_what_headers_say
 from shardload.engines.vllm.sources import folder_of, usual_loader
 from shardload.errors import CheckpointError, LayoutError, listing
@@ -87,13 +89,13 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
         raise LayoutError(f"vLLM runs {checkpoint.source} in no form on this device. {reasons}")
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        with self._loading(model, model_config) as pairs:
+        with self._loading(model, model_config, repeats=self._options.repeat_experts) as pairs:
             loaded = model.load_weights(pairs)
         if loaded is not None:
             self._check_loaded(model, model_config, set(loaded))
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **options: Any) -> None:
-        with self._loading(model, model_config) as self._pairs:
+        with self._loading(model, model_config, repeats=False) as self._pairs:  # vLLM counts what is reloaded
             try:
                 super().reload_model(vllm_config, model_config, model, **options)
             finally:
@@ -133,12 +135,12 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
             self._comm = None
 
     @contextmanager
-    def _loading(self, model: Any, model_config: Any) -> Iterator[Pairs]:
+    def _loading(self, model: Any, model_config: Any, repeats: bool) -> Iterator[Pairs]:
         started = time.perf_counter() - (self._shown[2] if self._shown else 0)
         with self._together() as comm:
             checkpoints, tensors, others = self._gather(comm, model, model_config)
             with loading(comm, checkpoints, tensors, model, self._options, logger.info, started) as lazy_tensors:
-                yield chain(lazy_tensors, others)
+                yield chain(with_experts_repeated(lazy_tensors, model) if repeats else lazy_tensors, others)
 
     def _gather(self, comm: Communicator, model: Any, model_config: Any) -> tuple[list[Checkpoint], list[Any], Pairs]:
         """Return the model's checkpoints and their tensors, and vLLM's own iterator over any other weights."""
@@ -174,10 +176,7 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
         return folder_of(_primary(model_config), self.load_config)
 
     def _open(self, comm: Communicator, model_config: Any) -> Checkpoint | None:
-        location = self._location(model_config)
-        # A node may have only some of the files, or none.
-        anywhere = next(filter(None, comm.gather(location, str | None)), None)
-        if (location := location or anywhere) is None:
+        if (location := location_among(comm, self._location(model_config))) is None:
             return None
         is_whole = model_config.runner_type != "draft" and not model_config.is_multimodal_model
         return open_checked(

@@ -8,6 +8,7 @@ from typing import Any
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
 
+from shardload.engines.locating import holds_checkpoint
 from shardload.storage.folder import CONFIG
 
 
@@ -27,5 +28,4 @@ def folder_of(source: Any, load_config: Any) -> str | None:
         folder = Path(usual_loader(load_config)._prepare_weights(name, *options)[0])
         if not (folder / CONFIG).exists():  # the engine has put it in another cache
             download_weights_from_hf(name, load_config.download_dir, ["*.json"], source.revision, source.subfolder)
-    has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.safetensors.index.json"))
-    return str(folder) if has_weights and (folder / CONFIG).exists() else None
+    return str(folder) if holds_checkpoint(folder) else None
