@@ -45,6 +45,7 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     add = export.add_argument
     add("--group-size", type=int, default=128, metavar="N", help="for w2a16 to w8a16; -1 for whole rows (default: 128)")
     add("--asymmetric", action="store_true", help="for w2a16 to w8a16: add zero points")
+    add("--search-scales", action="store_true", help="choose each group's scale for the least error; slower")
     add("--include", action="append", default=[], metavar="GLOB", help="also quantize these modules; repeatable")
     add("--ignore", action="append", default=[], metavar="GLOB", help="leave these modules unquantized; repeatable")
     add("--rule", type=_rule, action="append", metavar="GLOB=STYLE", help="how an unfamiliar family stacks experts")

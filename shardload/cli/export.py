@@ -20,7 +20,9 @@ _WORST_SHOWN = 5
 
 def run(args: Namespace) -> int:
     rules, file_bytes = args.rule and dict(args.rule), args.max_file_mb * 10**6
-    options = ExportOptions(args.group_size, not args.asymmetric, args.include, args.ignore, rules, file_bytes)
+    options = ExportOptions(
+        args.group_size, not args.asymmetric, args.include, args.ignore, rules, file_bytes, args.search_scales
+    )
     if args.format is not None and preset_named(args.format, options.group_size, options.symmetric) is None:
         raise LayoutError(f"--format must be one of {NAMES}, not {args.format!r}. For a checkpoint, use --like.")
     progress = None if args.json else partial(shared_progress, label="Exporting", in_bytes=False)

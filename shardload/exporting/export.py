@@ -42,6 +42,7 @@ class ExportOptions(NamedTuple):
     ignore: Sequence[str]
     rules: Mapping[str, str] | None
     max_file_bytes: int
+    search_scales: bool = False
 
     def checked(self) -> "ExportOptions":
         """Return the same options as plain Python values. Raise for one of the wrong type."""
@@ -54,6 +55,7 @@ class ExportOptions(NamedTuple):
             _globs("ignore", self.ignore),
             None if isinstance(self.rules, Sequence) and not self.rules else Layout(rules=self.rules).rules,
             as_count("max_file_bytes", self.max_file_bytes),
+            as_flag("search_scales", self.search_scales),
         )
 
 
@@ -83,13 +85,15 @@ def export_checkpoint(
     max_file_bytes: int = FILE_BYTES,
     overwrite: bool = False,
     timeout: Timeout = None,
+    search_scales: bool = False,
 ) -> ExportReport:
     """Write a checkpoint in another format, in bounded memory. The export appears only when it is complete.
 
     Args:
         source: Anything that `open_checkpoint` takes or returns, or `from_tensors(...)`.
         destination: A folder on a file system that all ranks share.
-        format: "bf16", "fp8_pc_pt", "fp8_dynamic", "fp8_block", "w2a16" to "w8a16", or a checkpoint to be like.
+        format: "bf16", "fp8_pc_pt", "fp8_dynamic", "fp8_block", "nvfp4", "mxfp4", "mxfp8", "w2a16" to "w8a16", or a
+            checkpoint to be like.
         group: If given, all of its ranks must call this, and each writes a share.
         group_size: For the integer formats; -1 gives each row one scale.
         symmetric: For the integer formats; False adds zero points.
@@ -99,9 +103,10 @@ def export_checkpoint(
         max_file_bytes: The most tensor bytes in one file, unless a single weight has more.
         overwrite: Replace the checkpoint in a destination that is not empty. Its other files stay.
         timeout: How long, in seconds, a slow rank is waited for.
+        search_scales: Try many scales for each group, and keep the one with the least error. It needs no data.
     """
     with together(group, timeout) as comm:
-        options = ExportOptions(group_size, symmetric, include, ignore, rules, max_file_bytes)
+        options = ExportOptions(group_size, symmetric, include, ignore, rules, max_file_bytes, search_scales)
         return export_among(comm, source, destination, format, options, overwrite)
 
 
@@ -126,7 +131,8 @@ def export_among(
     own, files = shares[comm.rank], {name: outputs for share in shares for name, outputs in share.items()}
     inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
     comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)
-    loader = Loader(comm, checkpoint.files)
+    like_files = {f"like {name}": file for name, file in like.files.items()} if like and like is not checkpoint else {}
+    loader = Loader(comm, checkpoint.files | like_files)
     atomic_write = AtomicWrite(destination, overwrite, inputs)
     with shared_folder(comm, atomic_write) as folder:
         nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
@@ -135,7 +141,7 @@ def export_among(
             _write_documents(comm, atomic_write, plan, files, nbytes)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
         with progress(comm, elements) if progress else nullcontext() as advance, torch.inference_mode():
-            errors = write_files(loader, folder, own, advance or (lambda count: None))
+            errors = write_files(loader, folder, own, options.search_scales, advance or (lambda count: None))
         errors = {name: error for each in comm.gather(errors, dict[str, float]) for name, error in each.items()}
     worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
     source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
@@ -159,7 +165,7 @@ def _plan_export(
 
 
 def _warn(checkpoint: Checkpoint, plan: ExportPlan) -> None:
-    quantized = (output for output in plan.outputs if output.encoding.quantized)
+    quantized = (output for output in plan.outputs if output.encoding.quantized and output.reference is None)
     again = sum(any(weight.encoding.quantized for weight in output.source.sources) for output in quantized)
     if again:
         warnings.warn(

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.families.experts import Experts, experts_of
 from shardload.formats.encoding import Encoding, stored_shapes
+from shardload.formats.method import Limits
 from shardload.sharding.stacking import arrange_stacks, fused_names, separate_stacks
 from shardload.storage.directories import Directory
 from shardload.storage.folder import SINGLE_FILE
@@ -27,6 +29,9 @@ class Output(NamedTuple):
     encoding: Encoding
     powers_of_two: bool = False
     """Round each scale up to a power of two."""
+    reference: Weight | None = None
+    """The weight to be like. Its calibration is taken over, and its scales where they are no worse than new ones."""
+    limits: Limits = Limits()
 
     @property
     def elements(self) -> int:

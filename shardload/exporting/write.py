@@ -47,7 +47,7 @@ class Tile(NamedTuple):
 
 
 def write_files(
-    loader: Loader, folder: Path, files: Mapping[str, list[Output]], advance: Callable[[int], None]
+    loader: Loader, folder: Path, files: Mapping[str, list[Output]], search: bool, advance: Callable[[int], None]
 ) -> dict[str, float]:
     """Write the files, and return each quantized weight's relative error. `advance` is told the elements done."""
     batches = {name: list(_batches_of(outputs)) for name, outputs in files.items()}

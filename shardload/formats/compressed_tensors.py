@@ -23,7 +23,7 @@ from shardload.formats.encoding import (
     grid_label,
     unquantized,
 )
-from shardload.formats.method import QuantizationMethod, unsupported
+from shardload.formats.method import Limits, QuantizationMethod, unsupported
 from shardload.formats.schemes import Scheme, Schemes, regrid_schemes
 
 _FAKE_QUANT_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
@@ -46,6 +46,10 @@ class CompressedTensors(QuantizationMethod):
 
     def scheme_for(self, name: str) -> Scheme | None:
         return self._schemes.of(name.removesuffix(".weight"))
+
+    def limits(self, name: str) -> Limits:
+        scheme = self.scheme_for(name)
+        return Limits(scheme.symmetric, scheme.num_bits) if scheme else Limits()
 
     def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
         regrid_schemes(settings, grids)

@@ -20,7 +20,7 @@ from shardload.formats.encoding import (
     grid_label,
     group_on,
 )
-from shardload.formats.method import QuantizationMethod, read_settings, unsupported
+from shardload.formats.method import Limits, QuantizationMethod, read_settings, unsupported
 from shardload.formats.patterns import Patterns
 
 _GROUP_INDEX = Field(Role.GROUP_INDEX, "g_idx", (torch.int32,), "r", (1, WHOLE))
@@ -33,6 +33,7 @@ class _Grouping(msgspec.Struct):
 
 class _GPTQConfig(_Grouping):
     desc_act: bool = False
+    sym: Any = True
     checkpoint_format: str = ""
     format: str = ""
     pack_dtype: str = "int32"
@@ -44,6 +45,7 @@ class _AWQConfig(_Grouping):
     version: str = ""
     format: str = ""
     backend: str = ""
+    zero_point: Any = True
 
 
 class GPTQ(QuantizationMethod):
@@ -65,14 +67,20 @@ class GPTQ(QuantizationMethod):
         self._patterns = Patterns(pattern.removeprefix("+:") for pattern in self._overrides)
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        settings = self._config
-        if (number := self.scheme_for(name)) is not None:
-            changes = settings.dynamic[self._overrides[number]]
-            settings = read_settings(msgspec.structs.asdict(settings) | changes, _GPTQConfig)
+        settings = self._settings_for(name)
         if settings.bits not in (2, 3, 4, 8):
             raise unsupported(f"{settings.bits}-bit GPTQ ({name})", "its quantizers pack in different ways")
         indexed = settings.desc_act or "g_idx" in parts
         return _encoding(self._format, settings.bits, settings.group_size, indexed, settings.desc_act)
+
+    def limits(self, name: str) -> Limits:
+        return Limits(symmetric=bool(self._settings_for(name).sym))
+
+    def _settings_for(self, name: str) -> _GPTQConfig:
+        if (number := self.scheme_for(name)) is None:
+            return self._config
+        changes = self._config.dynamic[self._overrides[number]]
+        return read_settings(msgspec.structs.asdict(self._config) | changes, _GPTQConfig)
 
     def scheme_for(self, name: str) -> int | None:
         return self._patterns.first_match(name.removesuffix(".weight"))
@@ -100,6 +108,9 @@ class AWQ(QuantizationMethod):
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         return _encoding("awq", 4, self._config.group_size, False, False)
+
+    def limits(self, name: str) -> Limits:
+        return Limits(symmetric=not self._config.zero_point)
 
     def scheme_for(self, name: str) -> None:
         """All weights have the same settings."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import msgspec
 
@@ -11,6 +11,15 @@ from shardload.formats.encoding import Encoding, Grids, Parts
 
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 Settings = TypeVar("Settings")
+
+
+class Limits(NamedTuple):
+    """What a config demands of new codes, beyond what their encoding can hold."""
+
+    symmetric: bool = False
+    """Any zero points stay in the middle of their range."""
+    bits: int | None = None
+    """Integers have only this many bits, though each is stored in a byte."""
 
 
 class QuantizationMethod(ABC):
@@ -39,6 +48,10 @@ class QuantizationMethod(ABC):
     def scheme_for(self, name: str) -> Hashable:
         """Return the settings for a weight. To open faster, weights with equal ones and like parts share `encoding`."""
         return name
+
+    def limits(self, name: str) -> Limits:
+        """Return what an export like this checkpoint must keep to, for one weight."""
+        return Limits()
 
     def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
         """Edit a copy of the quantization_config to describe a packed shard whose scales are on `grids`."""
