@@ -79,6 +79,15 @@ def _integers(bits: int, group_size: int | None, symmetric: bool) -> Preset:
     return Preset(partial(_compressed_tensors, "pack-quantized", weights | grouping, None), parts | zero)
 
 
+def _small_floats(form: str, bits: int, group_size: int, scale: torch.dtype) -> Preset:
+    """Return NVFP4, whose FP8 scales need a global scale, or an MX format, whose scales are exponents."""
+    weights = {"num_bits": bits, "type": "float", "symmetric": True, "dynamic": False, "group_size": group_size}
+    grouping = {"strategy": "tensor_group" if scale == _FP8 else "group", "scale_dtype": str(scale)}
+    parts = {"weight_packed": (torch.uint8, 2)} if bits < 8 else {"weight": (_FP8, 2)}
+    scales = {"weight_scale": (scale, 2)} | ({"weight_global_scale": (torch.float32, 1)} if scale == _FP8 else {})
+    return Preset(partial(_compressed_tensors, form, weights | grouping, None), parts | scales)
+
+
 _PRESETS = {
     "bf16": Preset(),
     "fp8_pc_pt": Preset(_modelopt, {"weight": (_FP8, 2), "weight_scale": (torch.float32, 1)}, keeps_bmm=True),
@@ -89,6 +98,9 @@ _PRESETS = {
         {"weight": (_FP8, 2), "weight_scale": (None, 2)},
     ),
     "fp8_block": Preset(_block_fp8, {"weight": (_FP8, 2), "weight_scale_inv": (torch.float32, 2)}),
+    "nvfp4": _small_floats("nvfp4-pack-quantized", 4, 16, _FP8),
+    "mxfp4": _small_floats("mxfp4-pack-quantized", 4, 32, torch.uint8),
+    "mxfp8": _small_floats("mxfp8-quantized", 8, 32, torch.uint8),
 }
 NAMES = f"{', '.join(_PRESETS)}, and w2a16 to w8a16"
 
@@ -194,9 +206,12 @@ def _check_groups(output: Output) -> None:
     rows, size = output.encoding.cell
     if rows == 1 and 1 < size < WHOLE and (width := output.source.shape[-1]) % size:
         fitting = next(each for each in (128, 64, 32, 16, 8, 4, 2, 1) if width % each == 0)
+        advice = f"Use a group_size that does, such as {fitting}"
+        if output.encoding.fixed_grid:
+            advice = f"This format has no other group size. Export w4a16 or w8a16 in groups of {fitting}"
         raise LayoutError(
             f"{output.name} is {width} wide, which groups of {size} do not divide, and engines take no short group. "
-            f"Use a group_size that does, such as {fitting}, or leave it unquantized with `ignore` (--ignore)."
+            f"{advice}, or leave it unquantized with `ignore` (--ignore)."
         )
 
 
