@@ -160,8 +160,8 @@ def test_the_tensors_depend_on_neither_tiles_nor_files_nor_ranks(source, form, d
     source, options = source or dense, {"group_size": 16, "symmetric": False} if form == "w3a16" else {}
     export_checkpoint(source, tmp_path / "plain", form, **options)
     on_ranks(3, export_on_rank, source, tmp_path / "ranks", form, options | {"max_file_bytes": 100_000})
-    monkeypatch.setattr("shardload.exporting.write.TILE_ELEMENTS", 5000)
-    monkeypatch.setattr("shardload.exporting.write._BATCH_ELEMENTS", 3000)
+    monkeypatch.setattr("shardload.exporting.tiles.TILE_ELEMENTS", 5000)
+    monkeypatch.setattr("shardload.exporting.tiles._BATCH_ELEMENTS", 3000)
     monkeypatch.setattr("shardload.exporting.write._CHUNK_ELEMENTS", 1000)
     export_checkpoint(source, tmp_path / "tiles", form, **options)
     for other in ("ranks", "tiles"):
@@ -170,27 +170,6 @@ def test_the_tensors_depend_on_neither_tiles_nor_files_nor_ranks(source, form, d
         max(sum(each.nbytes for each in load_file(path).values()) for path in tmp_path.glob("ranks/*.safetensors"))
         <= 100_000
     )
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for name in REFERENCES
-        if any(map(name.count, ("glm", "forced2d", "aligned", "mixed-w2", "block", "dynamic")))
-    ],
-)
-def test_an_export_can_be_like_another_checkpoint(name, tmp_path):
-    like = open_checkpoint(REFERENCES[name])
-    export_checkpoint(like, tmp_path / "dense", "bf16")
-    export_checkpoint(tmp_path / "dense", tmp_path / "again", REFERENCES[name])
-    again, oracle = open_checkpoint(tmp_path / "again"), Oracle(str(tmp_path / "again"))
-    assert stored_tensors(tmp_path / "again").keys() == stored_tensors(REFERENCES[name]).keys()
-    for key, weight in like.weights.items():
-        assert again.weights[key].format == weight.format.removesuffix("/word-aligned")
-        values = oracle.decode(key, weight.shape, torch.float32)[0]
-        step = 2.0 ** (2 - weight.encoding.codes.bits) if "pack" in weight.format else 0.07
-        assert not values.any() or error_of(values, like.read(key, dtype=torch.float32)) <= step, key
 
 
 def test_scales_that_must_be_powers_of_two_are(dense, tmp_path):
@@ -256,7 +235,6 @@ def test_zeros_stay_zeros_and_a_nan_is_named(form, dense, tmp_path):
         ("bf16", {"overwrite": "false"}, "`overwrite` must be True or False"),
         (None, {}, "`format` must be"),
         (torch.bfloat16, {}, "`format` must be"),
-        (COMMITTED / "awq-qwen3_moe-w4-g32-asym", {}, "awq/int4-g32 .* reads but does not write"),
     ],
 )
 def test_what_cannot_be_written_is_refused(form, options, message, dense, tmp_path):

@@ -230,3 +230,9 @@ def test_groups_with_gpus(backend, moe):
     ranks = min(2, torch.cuda.device_count()) if backend == "nccl" else 2
     for rank, tensors in enumerate(on_ranks(ranks, load_among_gpus, moe, backend)):
         assert_same_weights(tensors, load_shard(moe, Layout(tp=ranks), rank=rank).tensors)
+
+
+def test_triton_rounds_as_plain_torch_does():
+    rng = random.Random(0)
+    for _ in range(30):
+        kernel_fuzzer.round_both_ways(rng, "triton", DEVICE)

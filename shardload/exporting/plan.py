@@ -30,12 +30,24 @@ class Output(NamedTuple):
     powers_of_two: bool = False
     """Round each scale up to a power of two."""
     reference: Weight | None = None
-    """The weight to be like. Its calibration is taken over, and its scales where they are no worse than new ones."""
+    """The quantized weight of the same shape to be like. Its scales are kept where they are no worse than new ones."""
     limits: Limits = Limits()
 
     @property
     def elements(self) -> int:
         return math.prod(self.source.shape)
+
+    @property
+    def source_dtype(self) -> torch.dtype:
+        """The 16-bit dtype in which all of its values are stored, or else float32."""
+        first, *others = {weight.encoding for piece in self.source.pieces for weight in piece.sources[:1]}
+        is_narrow = not others and not first.quantized and first.codes.dtype in (torch.bfloat16, torch.float16)
+        return first.codes.dtype if is_narrow else torch.float32
+
+    @property
+    def states_shape(self) -> bool:
+        reference = self.reference
+        return self.encoding.padded or (reference is not None and "weight_shape" in reference.parts)
 
     def stored_name(self, part: str) -> str:
         if part == "weight":
@@ -46,7 +58,7 @@ class Output(NamedTuple):
         encoding, shape = self.encoding, self.source.shape
         shapes = stored_shapes(encoding, shape) if encoding.quantized else {"weight": shape}
         tensors = [TensorInfo(self.stored_name(each.part), each.dtype, shapes[each.part]) for each in encoding.fields]
-        if encoding.padded:
+        if self.states_shape:
             tensors.append(TensorInfo(self.stored_name("weight_shape"), torch.int64, (len(shape),)))
         return tensors
 

@@ -1,19 +1,26 @@
 """Planning an export like a reference checkpoint: with its names, its form of experts, and its encodings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
+from shardload.core.lazy import lazy
+from shardload.core.quantized import unchanged
 from shardload.errors import LayoutError, listing
 from shardload.exporting.plan import ExportPlan, Output, arranged, stacking_in, with_dtype
-from shardload.exporting.presets import NAMES
 from shardload.families.experts import experts_of
 from shardload.families.names import Kind, canonical, is_activation_scale
-from shardload.formats.encoding import densely_packed, unquantized
-from shardload.formats.registry import packed_config, quantization_config, with_quantization
-from shardload.kernels.quantize import can_write
+from shardload.formats.encoding import Role, densely_packed, unquantized
+from shardload.formats.registry import method_of, packed_config, quantization_config, with_quantization
 from shardload.storage.folder import CONFIG, MODELOPT_CONFIG
 from shardload.storage.header import dtype_name
+
+# What a weight may have from calibration, and how to tell.
+_CALIBRATED: dict[str, Callable[[Weight], object]] = {
+    "order of groups": lambda weight: weight.encoding.shuffled,
+    "smoothing": lambda weight: weight.encoding.field(Role.CHANNEL_SCALE),
+    "further scales": lambda weight: weight.parts.keys() & {*weight.encoding.unused} - {"weight_shape"},
+}
 
 
 def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str] | None) -> ExportPlan:
@@ -22,13 +29,20 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
     aliases = {canonical(name): name for name in sources}
     settings = packed_config(like.config, like.modelopt_config, {}).get("quantization_config", {})
     powers_of_two = str(quantization_config(like.config).get("scale_fmt")).lower() == "ue8m0"
-    outputs, absent = [], []
+    method, outputs, absent, calibrated = method_of(like.config, like.modelopt_config), [], [], set()
     for weight in like.weights.values():
         name = weight.name if weight.name in sources else aliases.get(canonical(weight.name), "")
-        _check_writable(weight, name in sources)
         if name in sources:
-            outputs.append(Output(weight.name, sources.pop(name), densely_packed(weight.encoding), powers_of_two))
+            source, encoding = sources.pop(name), densely_packed(weight.encoding)
+            reference = weight if encoding.quantized and source.shape == weight.shape else None
+            outputs.append(Output(weight.name, source, encoding, powers_of_two, reference, method.limits(weight.name)))
             _check_axes(weight, outputs[-1])
+            outputs += _unused_parts(weight, outputs[-1])
+            if source.shape == weight.shape:
+                calibrated |= {what for what, applies in _CALIBRATED.items() if applies(weight)}
+        elif is_activation_scale(weight.name):
+            outputs.append(Output(weight.name, lazy(weight), weight.encoding))
+            calibrated.add("scales for activations or the KV cache")
         elif not (weight.role.kind is Kind.HEAD and checkpoint.model_config.ties_head):
             absent.append(weight.name)
     if not any(each.encoding.quantized for each in outputs) and settings:
@@ -43,6 +57,11 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
         for name, each in extra.items()
     )
     notes = []
+    if calibrated:
+        notes.append(
+            f"The export takes its {' and its '.join(sorted(calibrated))} from {like.source}. Calibration was not "
+            "redone, so they suit the new weights only as far as those are like the old."
+        )
     if absent:
         notes.append(f"{like.source} also has {listing(absent, 3)}, which the source, and so the export, lacks.")
     if extra:
@@ -53,14 +72,16 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
     return ExportPlan(outputs, documents, checkpoint.directory or like.directory, notes)
 
 
-def _check_writable(weight: Weight, in_source: bool) -> None:
-    if is_activation_scale(weight.name) and not in_source:
-        fault = "a scale for activations, which takes calibration"
-    elif not can_write(weight.encoding) or (not weight.encoding.quantized and len(weight.parts) > 1):
-        fault = f"{weight.format} ({', '.join(weight.parts)}), which shardload reads but does not write"
-    else:
-        return
-    raise LayoutError(f"The export cannot be like a checkpoint whose {weight.name} is {fault}. It writes {NAMES}.")
+def _unused_parts(weight: Weight, output: Output) -> list[Output]:
+    """Return the reference's parts that no value depends on, such as a scale for a matmul, to be copied."""
+    parts = [each for each in weight.encoding.unused if each in weight.parts and each != "weight_shape"]
+    if output.source.shape != weight.shape and any(weight.parts[each].nbytes > 8 for each in parts):
+        raise LayoutError(
+            f"{weight.name} is {output.source.shape} in the source, so it cannot take the {listing(parts)} of a "
+            f"{weight.shape} weight. Is it the same model?"
+        )
+    stored = [weight.parts[each] for each in parts]
+    return [Output(each.name, lazy(unchanged(each)), unquantized(each.dtype)) for each in stored]
 
 
 def _check_axes(weight: Weight, output: Output) -> None:

@@ -52,14 +52,16 @@ def default_kernel() -> str:
     return native.chosen_kernel(*([TRITON] if _has_triton() else []))
 
 
-def _kernel_for(operation: Operation, default: str) -> str:
-    if default == TRITON or (operation.device.type == "cuda" and default != native.TORCH and _has_triton()):
+def kernel_on(device: torch.device, default: str) -> str:
+    if default == TRITON or (device.type == "cuda" and default != native.TORCH and _has_triton()):
         from shardload.kernels import gpu  # Triton is slow to import
 
-        usable, default = gpu.reaches(operation.device), TRITON
-    else:
-        usable = operation.device.type == "cpu"
-    return default if usable and native.has_dtypes(operation) else native.TORCH
+        return TRITON if gpu.reaches(device) else native.TORCH
+    return default if device.type == "cpu" else native.TORCH
+
+
+def _kernel_for(operation: Operation, default: str) -> str:
+    return kernel_on(operation.device, default) if native.has_dtypes(operation) else native.TORCH
 
 
 @cache

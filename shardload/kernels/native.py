@@ -3,7 +3,9 @@
 import os
 import struct
 import warnings
+from collections.abc import Sequence
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +20,16 @@ FLOAT_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32
 # These mirror csrc/kernel.h.
 _KINDS = ("uint", "int", "e2m1", "e2m3", "e4m3", "e8m0", "bf16", "f16", "f32", None)
 _FIELD, _OPERATION = struct.Struct("11q"), struct.Struct(f"{88 * (len(Role) + 1)}s9q")
+_GRID = struct.Struct("14q2d3qd")
 
 try:
     from shardload.kernels import _native
 
     _MISSING = None
-    if not hasattr(_native, "read") or (JOB.itemsize, _OPERATION.size) != (_native.JOB_BYTES, _native.OPERATION_BYTES):
+    if not hasattr(_native, "extremes") or (JOB.itemsize, _OPERATION.size) != (
+        _native.JOB_BYTES,
+        _native.OPERATION_BYTES,
+    ):
         _MISSING = "it was built from other sources"
 except ImportError as error:
     _MISSING = str(error)
@@ -105,20 +111,51 @@ def _describe_field(field: Field, columns: int) -> bytes:
     )
 
 
+def extremes(values: torch.Tensor, cell: tuple[int, int]) -> tuple[torch.Tensor, torch.Tensor]:
+    low, high = torch.zeros(2, *_grid_shape(values, cell), dtype=torch.float32, device="cpu")
+    _native.extremes(_describe_grid(values, cell), low.data_ptr(), high.data_ptr())
+    return low, high
+
+
 def encode(
+    values: torch.Tensor, cell: tuple[int, int], grid: Any, numbers: Any, into: torch.Tensor, packs: bool
+) -> tuple[float, float]:
+    """Write the values' codes, packed along the rows or a byte each. Return their squared error and squared size."""
+    out = (into.data_ptr(), into.stride(0) * into.element_size(), packs)
+    return _native.encode(_describe_grid(values, cell, (*grid, None, None), numbers, out))
+
+
+def cell_costs(
+    values: torch.Tensor, cell: tuple[int, int], grid: Any, numbers: Any, units: torch.Tensor, slack: float
+) -> torch.Tensor:
+    costs = torch.zeros(units.shape, dtype=torch.int64, device="cpu")
+    _native.encode(_describe_grid(values, cell, (*grid, units, costs), numbers, slack=slack))
+    return costs
+
+
+def _describe_grid(
     values: torch.Tensor,
     cell: tuple[int, int],
-    scales: torch.Tensor,
-    zeros: torch.Tensor | None,
-    bits: int,
-    into: torch.Tensor,
-) -> tuple[float, float]:
-    """Quantize the values. Return the squared error, and the values' squared size. `bits` is 0 for E4M3."""
-    grid = tuple(ceil_div(size, each) for size, each in zip(values.shape, cell, strict=True))
-    for tensor, shape in ((values, values.shape), (scales, grid), (scales if zeros is None else zeros, grid)):
-        if (tensor.shape, tensor.dtype, tensor.is_cpu, tensor.is_contiguous()) != (shape, torch.float32, True, True):
-            raise ValueError(
-                f"The C kernel needs a contiguous float32 {tuple(shape)}, not {tensor.dtype} {tensor.shape}."
-            )
-    addresses = (0 if each is None else each.data_ptr() for each in (values, scales, zeros, into))
-    return _native.encode(*addresses, into.shape[1] * into.element_size(), *values.shape, *cell, bits)
+    grids: Sequence[torch.Tensor | None] = (None,) * 4,
+    numbers: Sequence[float] = (0,) * 6,
+    out: tuple[int, int, bool] = (0, 0, False),
+    slack: float = 0,
+) -> bytes:
+    """Return the C kernel's struct. `grids` are the scales, zero points, units and costs."""
+    shape = _grid_shape(values, cell)
+    sound = values.dtype in (torch.bfloat16, torch.float32) and values.is_contiguous()
+    for each, dtype in zip(grids, (torch.float32, torch.float32, torch.float32, torch.int64), strict=True):
+        sound &= each is None or (each.shape, each.dtype, each.is_cpu, each.is_contiguous()) == (
+            shape,
+            dtype,
+            True,
+            True,
+        )
+    if not sound:
+        raise ValueError(f"The C kernel needs contiguous values, and contiguous float32 grids of {shape}.")
+    addresses = (0 if each is None else each.data_ptr() for each in (values, *grids))
+    return _GRID.pack(*addresses, *out, values.element_size(), *values.shape, *cell, *numbers, slack)
+
+
+def _grid_shape(values: torch.Tensor, cell: tuple[int, int]) -> tuple[int, int]:
+    return ceil_div(values.shape[0], cell[0]), ceil_div(values.shape[1], cell[1])

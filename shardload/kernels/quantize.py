@@ -1,99 +1,139 @@
-"""Quantizing by rounding to nearest. No value depends on where the rows were cut into chunks."""
+"""Quantizing rows to any encoding. No value depends on where the rows were cut into chunks, or on the device."""
 
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
+from msgspec.structs import replace
 
-from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Encoding, Field, Role
-from shardload.kernels import dispatch, native
-from shardload.kernels.repack import pack
+from shardload.formats.encoding import COLUMNS, ROWS, Encoding, Field, Role
+from shardload.kernels.rounding import Grid, as_stored, cell_costs, encode, extremes, nearest, numbers_of
+from shardload.kernels.scales import Quantizer, effective, new_grids, stored_scales
 
-_BMM_CELL = (WHOLE, 1)
-FP8_LARGEST = 448.0
-
-
-class Rounded(NamedTuple):
-    stored: torch.Tensor
-    squared_error: float
-    squared_size: float
+_SLACK = 2.0**-8  # the most that rounding to bfloat16 changes a value
+_NEVER = torch.iinfo(torch.int64).max
 
 
-def can_write(encoding: Encoding) -> bool:
-    if not encoding.quantized:
-        return True
-    roles, zero = {field.role for field in encoding.fields[2:]}, encoding.field(Role.ZERO)
-    if encoding.fixed_grid or encoding.transposed or (encoding.cell[ROWS] == WHOLE and not spans_rows(encoding)):
-        return False
-    if encoding.codes.kind == "e4m3":
-        return not roles
-    return encoding.padded and roles <= {Role.ZERO} and (zero is None or zero.packed_axis == ROWS)
+class Given(NamedTuple):
+    """What is settled before some rows are quantized. Grids hold the numbers that are stored, as float32."""
+
+    reference: Grid | None = None
+    """A grid that is kept in each cell whose values lie on it, or are no nearer to a new one."""
+    fixed: Grid | None = None
+    """The grid to use, where a scale spans more rows than these."""
+    global_scale: torch.Tensor | None = None
+    group_index: torch.Tensor | None = None
+    """Each column's group. Groups must have their ordinary sizes."""
+    channel_scale: torch.Tensor | None = None
 
 
-def spans_rows(encoding: Encoding) -> bool:
-    """Return whether each column has one scale, as the output channels of (experts, in, out) stacks do."""
-    return encoding.cell == _BMM_CELL
+class Trial(NamedTuple):
+    grid: Grid
+    slack: float = 0.0
+    """With some, the trial wins a cell only if no value is further from the grid than that."""
 
 
-def quantize(
-    values: torch.Tensor, encoding: Encoding, powers_of_two: bool = False, peaks: torch.Tensor | None = None
-) -> tuple[dict[str, torch.Tensor], float, float]:
-    """Return the stored parts of some rows, and the sums of their squared errors and of their squared values.
+def is_turned(encoding: Encoding) -> bool:
+    """Return whether the groups run down the stored columns, so that the quantizer works on the transpose."""
+    rows, columns = encoding.fields[1].cell
+    return rows > columns
 
-    The rows must be finite float32, and split no block. Where scales span rows, `peaks` gives each column's largest
-    magnitude.
+
+@cache
+def upright(encoding: Encoding) -> Encoding:
+    """Return the encoding of the matrix that the quantizer works on."""
+    if not is_turned(encoding):
+        return encoding
+    axes = {None: None, ROWS: COLUMNS, COLUMNS: ROWS}
+    fields = (replace(each, cell=each.cell[::-1], packed_axis=axes[each.packed_axis]) for each in encoding.fields)
+    return replace(encoding, fields=tuple(fields), transposed=not encoding.transposed)
+
+
+def quantize(values: torch.Tensor, quantizer: Quantizer, given: Given) -> tuple[dict[str, torch.Tensor], float, float]:
+    """Return each part of some rows as a matrix, and the sums of their squared errors and of their squared values.
+
+    The rows must split no block, and no word that runs down a column.
     """
-    low, high = _extremes(values, encoding.cell) if peaks is None else (-peaks[None], peaks[None])
-    codes, scales, zeros = encoding.codes, encoding.fields[1], encoding.field(Role.ZERO)
-    levels = 2 * FP8_LARGEST if codes.kind == "e4m3" else 2**codes.bits - 1
-    half_span = torch.maximum(high, -low) if zeros is None else high / 2 - low / 2
-    stored = _stored_scales(half_span / (levels / 2), scales.dtype, powers_of_two or scales.kind == "e8m0")
-    scale = (stored.view(torch.float8_e8m0fnu) if scales.kind == "e8m0" else stored).float()
-    parts, zero = {scales.part: stored}, None
-    if zeros is not None:
-        zero = (-codes.offset - low / scale).round_().clamp_(-codes.offset, codes.offset - 1)
-        parts[zeros.part] = pack(zeros, zero + codes.offset)
-    rounded = round_to_codes(codes, values, encoding.cell, scale, zero)
-    return parts | {codes.part: rounded.stored}, rounded.squared_error, rounded.squared_size
+    encoding, cell, numbers = quantizer.encoding, quantizer.scale.cell, quantizer.numbers
+    work, order = prepared(values, given)
+    grid = given.fixed or _fitted(work, quantizer, given)
+    on_grid = _usable(quantizer, grid, given)
+    rounded = encode(work, cell, on_grid, numbers, encoding.codes if order is None else None)
+    codes, error, size = rounded
+    if order is not None:
+        codes = as_stored(encoding.codes, codes[:, order.argsort()])
+    if given.channel_scale is not None:
+        results = nearest(work, cell, on_grid, numbers)[1] * given.channel_scale
+        error, size = float((values - results).square().sum()), float(values.float().square().sum())
+    terms = {
+        Role.SCALE: grid.scales,
+        Role.ZERO: grid.zeros,
+        Role.GROUP_INDEX: given.group_index,
+        Role.GLOBAL_SCALE: given.global_scale,
+        Role.CHANNEL_SCALE: given.channel_scale,
+    }
+    others = {each.part: _stored(each, terms[each.role]) for each in encoding.fields[1:]}
+    return {encoding.codes.part: codes} | others, error, size
 
 
-def _extremes(values: torch.Tensor, cell: tuple[int, int]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the least and the greatest value of each group or block, counting zero as one of its values."""
-    (rows, columns), (height, width) = values.shape, map(min, cell, values.shape)
-    if rows % height or columns % width:
-        values = functional.pad(values, (0, -columns % width, 0, -rows % height))
-    cells = values.view(len(values) // height, height, -1, width)
-    return cells.amin(3).amin(1).clamp_(max=0), cells.amax(3).amax(1).clamp_(min=0)
+def prepared(values: torch.Tensor, given: Given) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Return the values that are rounded, with each group's columns together, and the order of those columns."""
+    if (channel := given.channel_scale) is not None:
+        values = (values / channel).masked_fill_(channel == 0, 0)
+    index = given.group_index
+    if index is None or index.min() < 0 or bool((index.diff() >= 0).all()):
+        return values, None
+    order = index.flatten().argsort(stable=True)
+    return values.index_select(1, order), order
 
 
-def _stored_scales(scales: torch.Tensor, dtype: torch.dtype, powers_of_two: bool) -> torch.Tensor:
-    """Return the scales as they are stored. None is zero, so that no code is NaN."""
-    scales = scales.masked_fill(scales == 0, 1).clamp_(min=torch.finfo(torch.float32).tiny)
-    if powers_of_two:
-        scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
-    if dtype.itemsize == 1:
-        return (scales.view(torch.int32) >> 23).to(torch.uint8).view(dtype)
-    stored = scales.to(dtype)
-    if dtype != torch.float16:
-        return stored
-    # Among subnormals, rounding down could clip much of a group.
-    coarse = (stored < scales) & (scales < torch.finfo(dtype).tiny)
-    return torch.where(coarse, stored.nextafter(stored + 1), stored)
+def trials(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, given: Given) -> Iterator[Trial]:
+    """Yield the grids to choose among. Of two that are equally good for a cell, the earlier wins."""
+    if given.reference is not None:
+        yield from (Trial(given.reference, _SLACK), Trial(given.reference))
+    yield from map(Trial, new_grids(quantizer, low, high, given.global_scale))
 
 
-def round_to_codes(
-    field: Field, values: torch.Tensor, cell: tuple[int, int], scales: torch.Tensor, zeros: torch.Tensor | None
-) -> Rounded:
-    """Round to E4M3, or to integers packed along the rows. The tensors are contiguous float32 matrices on the CPU."""
-    if dispatch.default_kernel() != native.TORCH:
-        stored = torch.empty(len(values), field.extent(COLUMNS, values.shape[1]), dtype=field.dtype, device="cpu")
-        return Rounded(stored, *native.encode(values, cell, scales, zeros, field.packed_bits or 0, stored))
-    rows, columns = (torch.arange(size, device="cpu") // each for size, each in zip(values.shape, cell, strict=True))
-    scale, zero = scales[rows][:, columns], 0 if zeros is None else zeros[rows][:, columns]
-    if field.kind == "e4m3":
-        steps = stored = (values / scale).clamp(-FP8_LARGEST, FP8_LARGEST).to(field.dtype)
-    else:
-        steps = (values / scale + zero).round().clamp(-field.offset, field.offset - 1)
-        stored = pack(field, steps + field.offset)
-    error = values - (steps.float() - zero) * scale
-    return Rounded(stored, float(error.square().sum()), float(values.square().sum()))
+def costs_of(trial: Trial, work: torch.Tensor, quantizer: Quantizer, given: Given, peaks: torch.Tensor) -> torch.Tensor:
+    """Return what a trial costs in each cell. `peaks` are the cells' largest magnitudes."""
+    units = peaks.reciprocal() * 2.0 ** (7 + (quantizer.bits or quantizer.numbers.bits))
+    grid = _usable(quantizer, trial.grid, given)
+    return cell_costs(work, quantizer.scale.cell, grid, quantizer.numbers, units, trial.slack)
+
+
+def best_of(costed: Iterable[tuple[Trial, torch.Tensor]]) -> Grid:
+    best, least = None, torch.empty(0)
+    for (grid, slack), found in costed:
+        costs = found.masked_fill(found > 0, _NEVER) if slack else found
+        if best is not None:
+            wins = costs < least
+            zeros = None if grid.zeros is None or best.zeros is None else torch.where(wins, grid.zeros, best.zeros)
+            grid, costs = Grid(torch.where(wins, grid.scales, best.scales), zeros), torch.minimum(costs, least)
+        best, least = grid, costs
+    assert best is not None
+    return best
+
+
+def _fitted(work: torch.Tensor, quantizer: Quantizer, given: Given) -> Grid:
+    low, high = extremes(work, quantizer.scale.cell)
+    tried = trials(quantizer, low, high, given)
+    if given.reference is None and not quantizer.search:
+        return next(tried).grid
+    peaks = torch.maximum(high, -low)
+    return best_of((each, costs_of(each, work, quantizer, given, peaks)) for each in tried)
+
+
+def _usable(quantizer: Quantizer, grid: Grid, given: Given) -> Grid:
+    """A reference may store a scale of zero. The least float rounds as that would, and gives no NaN."""
+    scales, zeros = effective(quantizer, grid, given.global_scale)
+    has_reference = given.reference is not None or given.fixed is not None
+    return Grid(scales.masked_fill(scales == 0, 2.0**-149) if has_reference else scales, zeros)
+
+
+def _stored(field: Field, numbers: torch.Tensor | None) -> torch.Tensor:
+    assert numbers is not None
+    if field.role is Role.ZERO and field.kind in ("int", "uint"):
+        code = numbers_of(field)
+        return as_stored(field, (numbers.int() + code.offset & (1 << code.bits) - 1).to(torch.uint8))
+    return stored_scales(field, numbers)

@@ -155,6 +155,17 @@ class _Source:
         return (counting[: len(self.columns)] + int(self._job["place"][COLUMNS])) // new_size
 
 
+def stored_numbers(field: Field, stored: torch.Tensor, matrix: tuple[int, int]) -> torch.Tensor:
+    """Return the float32 numbers that a whole part stands for, in a weight with this stored shape."""
+    words = stored.view(field.extent(ROWS, matrix[ROWS]), -1).view(_INTEGERS[field.dtype.itemsize])
+    if (axis := field.packed_axis) is None:
+        return _numbers(field, words)
+    indices = torch.arange(-(-matrix[axis] // field.cell[axis]), device=stored.device)
+    return _numbers(
+        field, _unpack(field, words, indices, 0) if axis == COLUMNS else _unpack(field, words.T, indices, 0).T
+    )
+
+
 def _recentred(codes: torch.Tensor, old: Field, new: Field) -> torch.Tensor:
     """Move the middle of one field's range of codes to the middle of another's. Zero points move with them."""
     old_middle, new_middle = 1 << old.bits - 1, 1 << new.bits - 1

@@ -27,7 +27,7 @@ from shardload.formats.encoding import (
     word_aligned,
 )
 from shardload.kernels import _native, native
-from shardload.kernels.quantize import round_to_codes
+from shardload.kernels.rounding import Grid, cell_costs, encode, extremes, numbers_of
 from shardload.sharding.packed import PackedWeight, from_packed, packed_like
 from shardload.sharding.spec import cell_on, cuts_inside_cells, finer_grids
 from shardload.storage.files import File
@@ -170,35 +170,42 @@ def repack_case(rng, kernels=KERNELS, largest=None):
         assert same_bits(*values), (weight, region, cell)
 
 
-def _round_both_ways(rng):
-    bits, shape = rng.choice([None, *range(2, 9)]), (rng.randint(1, 9), rng.choice([512, 1024, rng.randint(1, 1200)]))
-    field = Field(Role.CODES, "x", (torch.float8_e4m3fn,))
-    if bits:
-        field = Field(
-            Role.CODES, "x", (torch.int32,), code="uint", packed_bits=bits, packed_axis=1, offset=1 << bits - 1
-        )
-    cell, generator = (
-        (rng.choice([1, 4, WHOLE]), rng.choice([1, 20, 128, WHOLE])),
-        torch.Generator().manual_seed(rng.getrandbits(32)),
+def round_both_ways(rng, kernel=native.PORTABLE, device="cpu"):
+    bits, shape = rng.randint(2, 8), (rng.randint(1, 9), rng.choice([512, 1024, rng.randint(1, 1200)]))
+    packed = Field(Role.CODES, "x", (torch.int32,), code="uint", packed_bits=bits, packed_axis=1)
+    field = rng.choice(
+        [
+            packed,
+            replace(packed, offset=1 << bits - 1),
+            replace(packed, packed_bits=4, packed_axis=0, code="int", dtypes=(torch.uint8,)),
+            replace(packed, packed_bits=4, code="e2m1", dtypes=(torch.uint8,)),
+            replace(packed, packed_bits=6, code="e2m3", dtypes=(torch.uint8,)),
+            Field(Role.CODES, "x", (rng.choice([torch.float8_e4m3fn, torch.int8]),)),
+        ]
     )
-    grid = [-(-size // each) for size, each in zip(shape, cell, strict=True)]
-    values, scales = (torch.randn(each, generator=generator).bfloat16().float() for each in (shape, grid))
-    work = (
-        field,
-        values,
-        cell,
-        scales.abs() / 64 + 2**-9,
-        (scales * 2).round() if bits and rng.random() < 0.5 else None,
-    )
-    with mock.patch.dict(os.environ, SHARDLOAD_KERNEL=native.TORCH):
-        expected = round_to_codes(*work)
-    actual = round_to_codes(*work)
-    assert same_bits(actual.stored, expected.stored), (bits, shape, cell)
+    cell = (rng.choice([1, 4, WHOLE]), rng.choice([1, 16, 20, 128, 520, WHOLE]))
+    generator, numbers = torch.Generator().manual_seed(rng.getrandbits(32)), numbers_of(field)
+    cells = [-(-size // each) for size, each in zip(shape, cell, strict=True)]
+    values, noise = (torch.randn(each, generator=generator).bfloat16() for each in (shape, cells))
+    values = values.masked_fill(values.abs() < 0.01, -0.0).to(rng.choice([torch.bfloat16, torch.float32]))
+    scales = (noise.float() + 2**-9).masked_fill(noise == -(2**-9), 1) * rng.choice([1, 1 / 64])
+    zeros = (noise.float() * 2).round().clamp(numbers.least, numbers.most) * (not numbers.mantissa_bits)
+    grid, slack = Grid(scales, rng.choice([None, zeros])), rng.choice([0, 2**-8])
+
+    def results(name, device):
+        there = (values.to(device), cell, Grid(*(each if each is None else each.to(device) for each in grid)), numbers)
+        with mock.patch.dict(os.environ, SHARDLOAD_KERNEL=name):
+            costs = cell_costs(*there, there[2].scales.abs() * 1e4, slack)
+            return encode(*there, field), costs.cpu(), torch.stack(extremes(there[0], cell)).cpu()
+
+    (expected, *others), (actual, *ours) = results(native.TORCH, "cpu"), results(kernel, device)
+    assert same_bits(actual.stored.cpu(), expected.stored), (field, shape, cell)
     assert math.isclose(actual.squared_error, expected.squared_error, rel_tol=1e-4)
+    assert all(map(torch.equal, ours, others)), (field, shape, cell)
 
 
 def case(rng, folder):
-    _round_both_ways(rng)
+    round_both_ways(rng)
     repack_case(rng)
     weight = _weight(rng)
     starts = [rng.choice([0, rng.randrange(size)]) for size in weight.shape]

@@ -124,11 +124,18 @@ void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_byte
 
 /* encode.c. `bits` is 0 for E4M3, and `zeros` may be NULL. The squares of the errors and values are added to `sums`. */
 typedef struct {
-    int64_t rows, columns, cell_rows, cell_columns, bits;
-    const float *scales, *zeros;
+    const uint8_t *values;
+    const float *scales, *zeros, *units; /* one for each cell; the last two may be NULL */
+    int64_t *errors;                     /* if not NULL, each cell's cost is added here, and no code is written */
+    uint8_t *out;
+    int64_t out_row_bytes, packs, value_bytes, rows, columns, cell_rows, cell_columns, bits;
+    double least, most;
+    int64_t offset, mantissa_bits, least_exponent;
+    double slack;
 } Grid;
 void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream);
-void encode_rows(const Grid *grid, const float *values, uint8_t *out, int64_t out_row_bytes, double sums[2]);
+void encode_rows(const Grid *grid, double sums[2]);
+void find_extremes(const Grid *grid, uint32_t *lows, uint32_t *highs);
 
 /* decode.c */
 typedef struct Walk Walk;

@@ -79,22 +79,36 @@ static PyObject *read_file(PyObject *module, PyObject *args) {
     return status == END_OF_FILE ? (PyErr_SetNone(PyExc_EOFError), NULL) : PyErr_SetFromErrno(PyExc_OSError);
 }
 
+static int as_grid(PyObject *bytes, void *grid) {
+    if (PyBytes_Size(bytes) != sizeof(Grid)) return PyErr_SetString(PyExc_ValueError, "no Grid"), 0;
+    return memcpy(grid, PyBytes_AsString(bytes), sizeof(Grid)), 1;
+}
+
 static PyObject *encode(PyObject *module, PyObject *args) {
     (void)module;
-    long long values, scales, zeros, out, out_row_bytes, rows, columns, cell_rows, cell_columns, bits;
-    if (!PyArg_ParseTuple(args, "LLLLLLLLLL", &values, &scales, &zeros, &out, &out_row_bytes, &rows, &columns,
-                          &cell_rows, &cell_columns, &bits))
-        return NULL;
-    const Grid grid = {rows, columns, cell_rows, cell_columns, bits, (float *)(intptr_t)scales, (float *)(intptr_t)zeros};
+    Grid grid;
     double sums[2] = {0, 0};
+    if (!PyArg_ParseTuple(args, "O&", as_grid, &grid)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    encode_rows(&grid, (float *)(intptr_t)values, (uint8_t *)(intptr_t)out, out_row_bytes, sums);
+    encode_rows(&grid, sums);
     Py_END_ALLOW_THREADS
     return Py_BuildValue("dd", sums[0], sums[1]);
 }
 
+static PyObject *extremes(PyObject *module, PyObject *args) {
+    (void)module;
+    Grid grid;
+    long long lows, highs;
+    if (!PyArg_ParseTuple(args, "O&LL", as_grid, &grid, &lows, &highs)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    find_extremes(&grid, (uint32_t *)(intptr_t)lows, (uint32_t *)(intptr_t)highs);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
-    {"encode", encode, METH_VARARGS, "encode(*addresses, *sizes) -> (squared error, squared size)"},
+    {"encode", encode, METH_VARARGS, "encode(grid) -> (squared error, squared size)"},
+    {"extremes", extremes, METH_VARARGS, "extremes(grid, lows, highs)"},
     {"read", read_file, METH_VARARGS, "read(descriptor, reads, staging, addresses, readers)"},
     {"run", run, METH_VARARGS, "run(staging, operations, jobs, addresses, use_avx2) -> (status, jobs done)"},
     {NULL, NULL, 0, NULL},
