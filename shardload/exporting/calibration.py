@@ -9,7 +9,7 @@ from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels.quantize import Given, is_turned, upright
 from shardload.kernels.reference import stored_numbers
 from shardload.kernels.rounding import Grid
-from shardload.kernels.scales import Quantizer
+from shardload.kernels.scales import Quantizer, next_power_of_two
 
 
 def quantizer_for(output: Output, search: bool) -> Quantizer:
@@ -40,7 +40,8 @@ def given_for(loaded: Loaded) -> Given:
                 f"The g_idx of {reference.name} in the checkpoint to be like does not give each group its "
                 f"{encoding.fields[1].cell[COLUMNS]} columns. That checkpoint is damaged; download it again."
             )
-    grid = Grid(terms[Role.SCALE], terms.get(Role.ZERO))
+    scales = next_power_of_two(terms[Role.SCALE]) if tile.output.powers_of_two else terms[Role.SCALE]
+    grid = Grid(scales, terms.get(Role.ZERO))
     return Given(grid, None, terms.get(Role.GLOBAL_SCALE), index, terms.get(Role.CHANNEL_SCALE))
 
 

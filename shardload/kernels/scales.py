@@ -87,6 +87,10 @@ def effective(quantizer: Quantizer, grid: Grid, global_scale: torch.Tensor | Non
     return Grid(scales, zeros)
 
 
+def next_power_of_two(scales: torch.Tensor) -> torch.Tensor:
+    return ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+
+
 def stored_scales(field: Field, scales: torch.Tensor) -> torch.Tensor:
     if field.kind == "e8m0":
         return (scales.view(torch.int32) >> 23).to(torch.uint8).view(field.dtype)
@@ -129,8 +133,7 @@ def _microscales(peaks: torch.Tensor, numbers: Numbers) -> torch.Tensor:
 def _representable(scales: torch.Tensor, field: Field, powers_of_two: bool) -> torch.Tensor:
     """Return the scales that the field can store. None is zero, so that no code is NaN."""
     scales = scales.masked_fill(scales == 0, 1).clamp_(min=_TINY)
-    if powers_of_two:
-        scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    scales = next_power_of_two(scales) if powers_of_two else scales
     if field.kind == "e8m0":
         return scales
     stored = scales.to(field.dtype)
