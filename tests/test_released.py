@@ -51,7 +51,15 @@ def test_loads_give_what_the_release_gave(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_exports_write_what_the_release_wrote(name):
-    assert_as_released(recording.exports(name), RELEASED[f"export {name}"])
+    """The release refused most references, and changed the values of integer ones. test_quantizer.py has those."""
+    now, released = recording.exports(name), dict(RELEASED[f"export {name}"])
+    if "error" in released["like itself"]:
+        del now["like itself"], released["like itself"]
+    elif name.startswith("ct-"):
+        released["like itself"] = {
+            aspect: each for aspect, each in released["like itself"].items() if aspect != "bytes"
+        }
+    assert_as_released(now, released)
 
 
 @pytest.mark.parametrize("name", SAVED)

@@ -217,7 +217,7 @@ def _check_groups(output: Output) -> None:
 
 def _kept_modules(outputs: list[Output], family: Family) -> list[str]:
     kept = set()
-    for name, source, encoding, _ in outputs:
+    for name, source, encoding, *_ in outputs:
         if not encoding.quantized and len(source.shape) == 2 and name.endswith(".weight"):
             kept.add(name.removesuffix(".weight"))
         elif not encoding.quantized and len(source.shape) == 3 and role_of(name, family).kind is Kind.EXPERTS:
