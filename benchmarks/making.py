@@ -211,3 +211,15 @@ def checkpoint_of(name: str, root: Path, **changes: Any) -> Path:
 
 def granite() -> Path:
     return Path(snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct"))
+
+
+def projections(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield a view of each matrix that is quantized, under its module's name in an export."""
+    for name, parameter in model.named_parameters():
+        module, _, leaf = name.rpartition(".")
+        if name.endswith("_proj.weight"):
+            yield module, parameter
+        for expert, matrix in enumerate(parameter) if leaf.endswith("_proj") else ():
+            roles = leaf.removesuffix("_proj").split("_")
+            for role, rows in zip(roles, matrix.chunk(len(roles)), strict=True):
+                yield f"{module}.{expert}.{role}_proj", rows

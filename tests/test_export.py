@@ -23,7 +23,7 @@ from tests.ranks import on_ranks, outcomes
 from tests.running import TORCHRUN, run
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(requantizing|quantizes activations|scales for activations|You passed)"
+    "ignore:.*(requantizing|quantizes activations|scales for activations|You passed|transformers will not|vLLM and SGLang)"
 )
 
 LLAMA4, FORCED = COMMITTED / "bf16-llama4-modelopt-source", COMMITTED / "modelopt-llama4-fp8_pc_pt_forced2d"
@@ -47,7 +47,7 @@ def export_on_rank(rank, source, destination, form, options):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_fp8_pc_pt_equals_model_optimizers_own(ranks, tmp_path):
-    reports = on_ranks(ranks, export_on_rank, LLAMA4, tmp_path, "fp8_pc_pt", {})
+    reports = on_ranks(ranks, export_on_rank, LLAMA4, tmp_path, "fp8_pc_pt", {"include": ["*.self_attn"]})
     assert_same_weights(stored_tensors(tmp_path), stored_tensors(FORCED))
     assert [len(report.files) for report in reports] == [ranks] * ranks
     ours, theirs = (open_checkpoint(each) for each in (tmp_path, FORCED))

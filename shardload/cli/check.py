@@ -11,7 +11,6 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.discovery import FileDiscovery
-from shardload.checkpoint.shapes import check_against_config
 from shardload.checkpoint.weights import Weight, find_weights
 from shardload.cli.display import say, show_json
 from shardload.cli.options import access_of
@@ -20,6 +19,7 @@ from shardload.families.completeness import check_complete
 from shardload.families.config import ModelConfig
 from shardload.families.experts import count_experts
 from shardload.families.names import role_of
+from shardload.families.slices import check_sizes
 from shardload.formats.encoding import unquantized
 from shardload.formats.parts import gather_parts
 from shardload.formats.registry import method_of
@@ -119,8 +119,7 @@ def _sound_weights(
     whole = (parts.values() for parts in named.values() if not any(part.name in lost for part in parts.values()))
     intact = {part.name: tensors[part.name] for parts in whole for part in parts}
     weights = find_weights(intact, config, method, discovery.owners, discovery.comm, problems)
-    for weight in weights.values() if model.is_listed else ():
-        problems.attempt(check_against_config, weight.name, weight.role, weight.shape, model)
+    check_sizes(weights.values(), model, problems)
     if complete:
         stand_ins = (
             Weight(name, (), unquantized(torch.float32), {}, role_of(name, model.family))

@@ -10,7 +10,6 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import open_among
-from shardload.checkpoint.shapes import check_against_config
 from shardload.core.loader import Loader
 from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.deferred.sources import Known, Source
@@ -18,6 +17,7 @@ from shardload.deferred.tensor import UnreadTensor
 from shardload.engines.misreadings import check_group_indexes
 from shardload.errors import LayoutError
 from shardload.families.completeness import check_complete
+from shardload.families.slices import check_sizes
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access
 
@@ -53,8 +53,7 @@ def open_checked(comm: Communicator, source: str, access: Access, options: Optio
     model, weights = checkpoint.model_config, checkpoint.weights.values()
     if is_whole:
         check_complete(weights, model, needs_head=False)  # a pooling model has none, and the engine knows which it is
-        for weight in {each.signature: each for each in weights}.values() if model.is_listed else ():
-            check_against_config(weight.name, weight.role, weight.shape, model)
+        check_sizes(weights, model)
     check_group_indexes(checkpoint, Loader(comm, checkpoint.files, options.exchange))
     return checkpoint
 

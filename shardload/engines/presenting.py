@@ -56,7 +56,7 @@ def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: Cuts) -
     stacking = (model.family.published_stacking or UNSTACKED) if model.is_listed else None
     tensors, kept, named = [], [], {}
     for name, values in arranged(checkpoint, lambda block: None if block in packed_blocks else stacking, None).items():
-        shown = published_name(name, model.family, stacks_experts=True)
+        shown = published_name(name, model.family)
         if name in schemes:
             tensors += _repacked(shown.removesuffix("weight"), weights[name], schemes[name], shapes)
             named[shown] = schemes[name]

@@ -16,10 +16,12 @@ from shardload.checkpoint.open import Source, open_among
 from shardload.core.loader import Loader, Progress
 from shardload.core.memory import collector_paused
 from shardload.errors import CheckpointError, LayoutError, as_count, as_flag
-from shardload.exporting.plan import ExportPlan, Output, files_by_rank
+from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, files_by_rank
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
 from shardload.exporting.write import write_files
+from shardload.families.completeness import check_complete
+from shardload.families.slices import check_sizes
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout
@@ -155,6 +157,9 @@ def _plan_export(
     comm.agree({"the format": preset is None}, LayoutError)
     if (options.include or options.ignore) and not (preset and preset.parts):
         raise LayoutError(f"{format} settles which modules are quantized. Leave out `include` and `ignore`.")
+    weights, model = checkpoint.weights.values(), checkpoint.model_config
+    check_complete(weights, model, advice=INCOMPLETE)
+    check_sizes(weights, model)
     if preset is not None:
         return plan_preset(checkpoint, preset, options.include, options.ignore, options.rules), None
     try:

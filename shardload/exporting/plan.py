@@ -19,6 +19,10 @@ from shardload.storage.header import TensorInfo
 
 UNSTACKED = "unstacked"
 """In place of a stacking: each expert is a module of its own."""
+INCOMPLETE = (
+    "Nothing is exported. Give the whole model: pass `group` if it is divided into stages, and load it without "
+    "`packed=True`, which keeps the experts out of its state dict."
+)
 
 
 class Output(NamedTuple):

@@ -12,10 +12,11 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError
 from shardload.exporting.plan import UNSTACKED, ExportPlan, Output, arranged, with_dtype
+from shardload.exporting.readers import Readers
 from shardload.families.config import ModelConfig
-from shardload.families.names import Kind, is_activation_scale, published_name, role_of
+from shardload.families.names import Kind, canonical, is_activation_scale, published_name, role_of
 from shardload.families.rules import coverage
-from shardload.families.table import OUT_IN, Family
+from shardload.families.table import OUT_IN, SKIPPED, Family
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
@@ -122,18 +123,13 @@ def plan_preset(
     rules: Mapping[str, str] | None,
 ) -> ExportPlan:
     dtype = checkpoint._resolve_dtype(None if preset.parts else torch.bfloat16)
-    family = checkpoint.model_config.family
-    stacking = family.published_stacking
-    stacks = not preset.parts or (preset.keeps_bmm and stacking not in (None, OUT_IN))
-    # Nothing says how an unlisted family is published, so its unquantized weights keep their form.
-    as_it_is = not preset.parts and not checkpoint.model_config.is_listed
-    wanted = None if as_it_is else (stacking if stacks else None) or UNSTACKED
-    sources = {
-        published_name(name, family, stacks): each
-        for name, each in arranged(checkpoint, lambda module: wanted, rules).items()
-    }
+    model, family = checkpoint.model_config, checkpoint.model_config.family
+    sources = _published(checkpoint, preset, rules)
     dropped = [name for name in sources if is_activation_scale(name)]
-    chosen = _weights_to_quantize(checkpoint.model_config, sources, include, ignore, stacks) if preset.parts else set()
+    chosen = _weights_to_quantize(model, sources, include, ignore, preset.keeps_bmm) if preset.parts else set()
+    if family.transformers_experts == SKIPPED and preset.parts:
+        busy = {canonical(role_of(name, family).block) for name in chosen}
+        sources = _published(checkpoint, preset, rules, lambda module: canonical(module) not in busy)
     encodings = {axes: _encoding(preset, dtype, axes) for axes in {len(sources[name].shape) for name in chosen}}
     outputs = []
     for name in sorted(sources.keys() - set(dropped)):
@@ -143,7 +139,14 @@ def plan_preset(
             Output(name, source, encoding or unquantized(checkpoint._delivered_dtype(source.sources[0], dtype)))
         )
         _check_groups(outputs[-1])
-    settings = preset.settings(_kept_modules(outputs, family))
+    kept = _kept_modules(outputs, family)
+    notes = [f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none."]
+    notes = notes if dropped else []
+    if method := preset.settings([]).get("quant_method"):
+        readers = Readers(checkpoint, outputs, bool(include), method)
+        kept |= readers.kept_modules()
+        notes += readers.notes()
+    settings = preset.settings(sorted(kept))
     documents = {CONFIG: with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
     if "quant_algo" in settings:
         section = {
@@ -155,8 +158,28 @@ def plan_preset(
             "producer": settings["producer"] | {"written_by": "shardload"},
             "quantization": section,
         }
-    notes = [f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none."]
-    return ExportPlan(outputs, documents, checkpoint.directory, notes if dropped else [])
+    return ExportPlan(outputs, documents, checkpoint.directory, notes)
+
+
+def _published(
+    checkpoint: Checkpoint,
+    preset: Preset,
+    rules: Mapping[str, str] | None,
+    stays_dense: Callable[[str], bool] = lambda module: False,
+) -> dict[str, LazyTensor]:
+    """Return the weights under their family's published names. Quantized experts are mostly modules of their own."""
+    model = checkpoint.model_config
+    stacking = model.family.published_stacking
+    stacks = not preset.parts or (preset.keeps_bmm and stacking != OUT_IN)
+
+    def stacking_for(module: str) -> str | None:
+        # Nothing says how an unlisted family is published, so its unquantized weights keep their form.
+        if not preset.parts and not model.is_listed:
+            return None
+        return (stacking if stacks or stays_dense(module) else None) or UNSTACKED
+
+    found = arranged(checkpoint, stacking_for, rules)
+    return {published_name(name, model.family): each for name, each in found.items()}
 
 
 def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
@@ -215,7 +238,7 @@ def _check_groups(output: Output) -> None:
         )
 
 
-def _kept_modules(outputs: list[Output], family: Family) -> list[str]:
+def _kept_modules(outputs: list[Output], family: Family) -> set[str]:
     kept = set()
     for name, source, encoding, *_ in outputs:
         if not encoding.quantized and len(source.shape) == 2 and name.endswith(".weight"):
@@ -223,4 +246,4 @@ def _kept_modules(outputs: list[Output], family: Family) -> list[str]:
         elif not encoding.quantized and len(source.shape) == 3 and role_of(name, family).kind is Kind.EXPERTS:
             kept.add(role_of(name, family).block)
     has_head = any(role_of(each.name, family).kind is Kind.HEAD for each in outputs)
-    return sorted(kept | (set() if has_head else {"lm_head"}))
+    return kept | (set() if has_head else {"lm_head"})

@@ -1,13 +1,14 @@
 """Planning an export like a reference checkpoint: with its names, its form of experts, and its encodings."""
 
+import re
 from collections.abc import Callable, Mapping
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import lazy
 from shardload.core.quantized import unchanged
-from shardload.errors import LayoutError, listing
-from shardload.exporting.plan import ExportPlan, Output, arranged, stacking_in, with_dtype
+from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, arranged, stacking_in, with_dtype
 from shardload.families.experts import experts_of
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import Role, densely_packed, unquantized
@@ -45,6 +46,7 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
             calibrated.add("scales for activations or the KV cache")
         elif not (weight.role.kind is Kind.HEAD and checkpoint.model_config.ties_head):
             absent.append(weight.name)
+    _check_absent([like.weights[name] for name in absent], checkpoint, like)
     if not any(each.encoding.quantized for each in outputs) and settings:
         raise LayoutError(
             f"{checkpoint.source} has none of the quantized weights of {like.source}. Is it the same model?"
@@ -70,6 +72,23 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
     documents |= {MODELOPT_CONFIG: like.modelopt_config} if like.modelopt_config else {}
     outputs.sort(key=lambda each: each.name)
     return ExportPlan(outputs, documents, checkpoint.directory or like.directory, notes)
+
+
+def _check_absent(absent: list[Weight], checkpoint: Checkpoint, like: Checkpoint) -> None:
+    """Refuse a source that lacks a matrix of the reference's layers. It may have fewer layers or experts."""
+    model = checkpoint.model_config
+    if model.is_usual or not model.describes_model or model.type != like.model_config.type:
+        return
+    layers = set(map(_layer_of, checkpoint.weights)) - {None}
+    has_fewer_experts = (model.experts or 0) < (like.model_config.experts or 0)
+    matrices = (each for each in absent if len(each.shape) > 1 and not (has_fewer_experts and each.role.expert))
+    if names := [x.name for x in matrices if _layer_of(x.name) in layers and not model.reason_to_skip(x.name, x.role)]:
+        raise CheckpointError(f"{checkpoint.source} lacks {listing(names, 3)}, which {like.source} has. {INCOMPLETE}")
+
+
+def _layer_of(name: str) -> str | None:
+    match = re.match(r".*?\.\d+\.", canonical(name))
+    return match and match[0]
 
 
 def _unused_parts(weight: Weight, output: Output) -> list[Output]:

@@ -8,7 +8,7 @@ import torch
 
 from shardload.errors import CheckpointError
 from shardload.families.names import Kind, WeightRole, is_activation_scale
-from shardload.families.table import DEFAULT, FAMILIES
+from shardload.families.table import DEFAULT, FAMILIES, LLAMA_LIKE
 
 FLOAT_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -17,7 +17,7 @@ FLOAT_DTYPES = {
     **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
 }
 
-_GENERATING = ("ForCausalLM", "ForConditionalGeneration")
+_STANDARD_CLASS = re.compile(r".*(Model|ForCausalLM|ForConditionalGeneration|Classification|ForQuestionAnswering)")
 # The names of each matrix's (out, in) sizes. Within a block, equal names mean equal sizes.
 _AXES = {
     "q_proj": ("queries", "hidden"),
@@ -61,7 +61,10 @@ class ModelConfig:
         self.known = family is not None or not types
         """Whether the config's sizes can be trusted enough to refuse a checkpoint that contradicts them."""
         names = config.get("architectures")
-        self.generates = isinstance(names, list) and any(str(each).endswith(_GENERATING) for each in names)
+        self.architecture = str(names[0]) if isinstance(names, list) and names else ""
+        is_usual = self.is_listed or (bool(types) and types[0].removesuffix("_text") in LLAMA_LIKE)
+        self.is_usual = is_usual and (not self.architecture or bool(_STANDARD_CLASS.fullmatch(self.architecture)))
+        """Whether it is known which modules a layer needs."""
         self.hidden = self.size("hidden_size")
         self.layers = self.size("num_hidden_layers")
         self.heads = self.size("num_attention_heads")
@@ -87,6 +90,20 @@ class ModelConfig:
         """Return `size(key)`, or what a config means by leaving the key out."""
         head = self.hidden // self.heads if self.hidden and self.heads else None
         return self.size(key) or {"num_key_value_heads": self.heads, "head_dim": head}.get(key)
+
+    def stated(self, key: str) -> list[Any]:
+        """Return what the language model's section and the top level say for a key, unchecked."""
+        return [value for section in self._sections if (value := section.get(key)) is not None]
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether transformers wrote the config, so that it leaves nothing out."""
+        return bool(self.stated("transformers_version"))
+
+    @property
+    def describes_model(self) -> bool:
+        """Whether the config is a whole model's, and not a few keys that come with bare tensors."""
+        return self.type != "unnamed" and (self.is_saved or bool(self.layers and self.size("vocab_size")))
 
     @property
     def dtype(self) -> torch.dtype | None:

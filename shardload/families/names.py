@@ -43,6 +43,8 @@ class WeightRole(msgspec.Struct, frozen=True, gc=False):
 
 
 EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings", "embeddings")
+TOWER_WORDS = "vision|visual|image|audio|speech|projector|connector|merger"
+"""What the names of a multimodal model's other parts contain."""
 _MLP_MODULES = {
     **{f"{module}_proj": module for module in ("gate", "up", "down", "gate_up")},
     **{"w1": "gate", "w3": "up", "w2": "down", "input_linear": "gate_up", "output_linear": "down"},
@@ -120,9 +122,9 @@ def canonical(name: str) -> str:
     return name
 
 
-def published_name(name: str, family: Family, stacks_experts: bool) -> str:
+def published_name(name: str, family: Family) -> str:
     """Return a weight's name in the family's own releases, which is what transformers and the engines look for."""
-    for pattern, replacement in {**family.renames, **(family.stack_renames if stacks_experts else {})}.items():
+    for pattern, replacement in family.renames.items():
         name = re.sub(pattern, replacement, name)
     return name
 

@@ -7,6 +7,8 @@ from shardload.families.cuts import Column, Cut, Norm, Row, Scale, Units, Whole
 
 OUT_IN, IN_OUT, IN_OUT_INTERLEAVED = STACKINGS = ("out_in", "in_out", "in_out_interleaved")
 """How stacked experts are stored: their last two axes, and whether gate and up alternate."""
+MERGED, LINEARS, SKIPPED = "merged", "linears", "skipped"
+"""What transformers does with a quantized module for each expert: stack them, keep them, or find no use for them."""
 
 Q = Units("num_attention_heads", "head_dim", name="query heads")
 KV = Units("num_key_value_heads", "head_dim", repeat=True, name="KV heads")
@@ -51,6 +53,8 @@ class Family:
     """The router's matrix stays float32 too."""
     computed: tuple[str, ...] = ("rotary_emb.inv_freq", ".position_ids")
     """The endings of stored buffers that a model computes itself, so that loading into one may skip them."""
+    needs: Mapping[str, str] = field(default_factory=dict)
+    """Patterns of the names within a layer, and for each a name that a layer with such a weight must have too."""
 
     unquantized: str = r"indexer|router|\.gate\.|eh_proj|embed|vis(ion|ual)|audio"
     """A pattern of the weights that an export quantizes only if asked to."""
@@ -58,10 +62,11 @@ class Family:
     """A pattern of the weights whose rows vLLM and SGLang reorder as they load them, but not all of whose parts."""
     published_stacking: str | None = None
     """How its unquantized releases store the experts. None means a module for each expert."""
+    transformers_experts: str = MERGED
+    engines_need_stacks: bool = False
+    """vLLM and SGLang skip its experts unless they are stacked as in its releases."""
     renames: Mapping[str, str] = field(default_factory=dict)
     """Patterns and their replacements, which give an export the names of the family's releases."""
-    stack_renames: Mapping[str, str] = field(default_factory=dict)
-    """More renames, for an export whose experts are stacked."""
 
     pipelined: bool = False
     """transformers' pipeline runs it rightly, and a test shows that. It cannot run linear attention."""
@@ -83,24 +88,46 @@ class Family:
 
 DEFAULT = Family()
 _ONE_WIDTH = {"moe_intermediate_size": "intermediate_size"}
-_LLAMA = Family(keys=_ONE_WIDTH)
-_QWEN = Family(keys={"shared_width": "shared_expert_intermediate_size"})
-_GATED_QWEN = replace(_QWEN, gated_queries=True)
-_DEEPSEEK = Family(float32_router=True)
+_NORMS = {r"self_attn\.|linear_attn\.": "input_layernorm", r"mlp\.": "post_attention_layernorm"}
+_ROUTER = r"mlp\.(gate|router)\.weight"
+_LLAMA = Family(keys=_ONE_WIDTH, needs=_NORMS)
+_QWEN = Family(keys={"shared_width": "shared_expert_intermediate_size"}, needs=_NORMS)
+_QWEN2 = replace(_QWEN, needs=_NORMS | {r"mlp\.shared_expert\.": "mlp.shared_expert_gate"})
+_QWEN3 = replace(_QWEN, needs={**_QWEN2.needs} | {r"self_attn\.": "self_attn.q_norm"})
+_GATED_QWEN = replace(_QWEN3, gated_queries=True)
+_DEEPSEEK2 = Family(float32_router=True, needs=_NORMS)
+_DEEPSEEK = replace(_DEEPSEEK2, needs=_NORMS | {_ROUTER: "mlp.gate.e_score_correction_bias"})
+_GPT_OSS = Family(
+    keys=_ONE_WIDTH,
+    stacking=IN_OUT_INTERLEAVED,
+    needs=_NORMS
+    | {r"self_attn\.": "self_attn.sinks", _ROUTER: "mlp.router.bias"}
+    | {rf"mlp\.experts\.{each}$": f"mlp.experts.{each}_bias" for each in ("gate_up_proj", "down_proj")},
+    published_stacking=IN_OUT_INTERLEAVED,
+    transformers_experts=SKIPPED,
+    engines_need_stacks=True,
+    pipelined=True,
+)
 _LLAMA4 = Family(
     keys=_ONE_WIDTH | {"intermediate_size": "intermediate_size_mlp", "shared_width": "intermediate_size"},
     stacking=IN_OUT,
+    needs=_NORMS | {_ROUTER: "mlp.shared_expert"},
     reordered=r"layers\.\d+\.self_attn\.[qk]_proj\.weight$",
+    # Engines fuse v_proj with those two, and need all three in one format.
+    unquantized=rf"{DEFAULT.unquantized}|self_attn\.[qkv]_proj",
     published_stacking=IN_OUT,
+    transformers_experts=LINEARS,
     experts_class="Llama4TextExperts",
     in_place_moe_class="Llama4TextMoe",
 )
 _GRANITE = Family(
     keys=_ONE_WIDTH | {"shared_width": "shared_intermediate_size"},
     stacking=OUT_IN,
+    needs=_NORMS,
     published_stacking=OUT_IN,
-    renames={r"\.router\.weight$": ".router.layer.weight"},
-    stack_renames={
+    transformers_experts=SKIPPED,
+    renames={
+        r"\.router\.weight$": ".router.layer.weight",
         r"\.experts\.gate_up_proj$": ".input_linear.weight",
         r"\.experts\.down_proj$": ".output_linear.weight",
     },
@@ -116,17 +143,29 @@ FAMILIES = {
     "llama": replace(_LLAMA, pipelined=True),
     "mistral": _LLAMA,
     "mixtral": replace(_LLAMA, renames=_MIXTRAL_NAMES, pipelined=True),
-    **dict.fromkeys(("qwen2", "qwen3"), _QWEN),
-    **dict.fromkeys(("qwen2_moe", "qwen3_moe"), replace(_QWEN, pipelined=True)),
-    "qwen3_vl_moe": replace(_QWEN, published_stacking=OUT_IN),
+    "qwen2": _QWEN2,
+    "qwen2_moe": replace(_QWEN2, pipelined=True),
+    "qwen3": _QWEN3,
+    "qwen3_moe": replace(_QWEN3, pipelined=True),
+    "qwen3_vl_moe": replace(_QWEN3, published_stacking=OUT_IN, transformers_experts=SKIPPED),
     **dict.fromkeys(("qwen3_next", "qwen3_5"), _GATED_QWEN),
     "qwen3_5_moe": replace(_GATED_QWEN, published_stacking=OUT_IN),
-    **dict.fromkeys(("deepseek_v2", "deepseek_v32", "kimi_k2", "kimi_k25", "glm4_moe_lite", "glm4v_moe"), _DEEPSEEK),
+    "deepseek_v2": _DEEPSEEK2,
+    **dict.fromkeys(("deepseek_v32", "kimi_k2", "kimi_k25", "glm4_moe_lite", "glm4v_moe"), _DEEPSEEK),
     **dict.fromkeys(("deepseek_v3", "glm4_moe"), replace(_DEEPSEEK, pipelined=True)),
     "glm_moe_dsa": replace(_DEEPSEEK, pipelined=True, passes_indices=True),
     "llama4": _LLAMA4,
     "llama4_text": replace(_LLAMA4, pipelined=True),
-    "gpt_oss": replace(_LLAMA, stacking=IN_OUT_INTERLEAVED, published_stacking=IN_OUT_INTERLEAVED, pipelined=True),
+    "gpt_oss": _GPT_OSS,
     "granitemoe": replace(_GRANITE, pipelined=True),
     "granitemoeshared": _GRANITE,
 }
+
+LLAMA_LIKE = frozenset(
+    """cohere2 dots1 ernie4_5 ernie4_5_moe exaone4 flex_olmo gemma gemma2 gemma3 glm glm4 glm4v granite helium
+    hunyuan_v1_dense ministral ministral3 minimax_m2 olmo2 olmo3 olmoe phi3 phimoe qwen2_5_vl qwen2_vl qwen3_vl seed_oss
+    smollm3 vaultgemma""".split()  # noqa: SIM905
+)
+"""Families that need no row, and whose layers are all built as Llama's are. A weight that they lack can be told."""
+LOOPED = frozenset(("dory", "hrm_text"))
+"""Families that run their layers several times, and whose configs count each run as a layer."""

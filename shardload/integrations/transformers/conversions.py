@@ -100,6 +100,16 @@ class Conversions:
     def renamed(self, stored: str) -> str:
         return self._route(stored)[0]
 
+    def converts(self, stored: str) -> bool:
+        return self._route(stored)[1] is not None
+
+    def targets(self, stored: str) -> list[str]:
+        """Return the model's tensors that a stored weight fills, wholly or in part."""
+        name, pattern = self._route(stored)
+        patterns = [] if pattern is None else self._by_pattern[pattern].target_patterns
+        names = [name, *(name.replace(patterns[0], each) for each in patterns[1:])]
+        return [each for each in names if each in self._names]
+
     def ignores(self, stored: str) -> bool:
         return any(pattern.search(name) for name in (stored, self.renamed(stored)) for pattern in self._ignored)
 

@@ -262,7 +262,9 @@ def target_and_draft(config, folder):
     from vllm.config import SpeculativeConfig
 
     targets = {"target_model_config": config.model_config, "target_parallel_config": config.parallel_config}
-    config.speculative_config = SpeculativeConfig(model=str(folder), method="draft_model", num_speculative_tokens=1, **targets)
+    config.speculative_config = SpeculativeConfig(
+        model=str(folder), method="draft_model", num_speculative_tokens=1, **targets
+    )
     loader, draft_config = loader_for("shardload"), config.speculative_config.draft_model_config
     target = loader.load_model(config, config.model_config)
     chosen = config.quant_config

@@ -1,0 +1,119 @@
+"""Which exports transformers and the engines would misread. shardload itself reads them all.
+
+tests/test_export_readers.py holds each of these notes against what transformers does.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.errors import ShardloadError, listing
+from shardload.exporting.plan import Output
+from shardload.families.config import ModelConfig
+from shardload.families.names import Kind, role_of
+from shardload.families.table import LINEARS, MERGED, SKIPPED
+from shardload.formats.encoding import Encoding, Role
+from shardload.versions import require
+
+_INSTEAD = "shardload.from_pretrained loads it rightly."
+
+
+class Readers:
+    """What is known of the programs that will load some outputs.
+
+    A family's row tells that for its usual modules. For anything else, transformers builds the model and is asked.
+    """
+
+    def __init__(self, source: Checkpoint, outputs: Sequence[Output], has_unusual: bool, method: str) -> None:
+        self._method = method
+        self._model: ModelConfig = source.model_config
+        self._quantized = [each for each in outputs if each.encoding.quantized]
+        self._experts = [each for each in outputs if self._is_expert(each)]
+        self._modules, self._unasked = None, ""
+        is_multimodal = any(isinstance(each, dict) and "model_type" in each for each in source.config.values())
+        is_doubtful = has_unusual or is_multimodal or not self._model.is_listed
+        if is_doubtful and self._model.describes_model and method != "modelopt":
+            try:
+                require("transformers", "That check")
+                from shardload.integrations.transformers.modules import Modules
+
+                self._modules = Modules.of(source)
+            except ShardloadError as error:
+                self._unasked = str(error)
+
+    def kept_modules(self) -> set[str]:
+        """Return transformers' own names for the linear modules that stay unquantized, which it may have renamed."""
+        if self._modules is None:
+            return set()
+        reached = {module for each in self._quantized for module in self._modules.filled_by(each.name)}
+        return self._modules.linears - reached - {each.name.removesuffix(".weight") for each in self._quantized}
+
+    def notes(self) -> Iterator[str]:
+        yield from self._engine_notes()
+        if self._method == "modelopt":  # transformers reads none, and says so itself
+            return
+        if self._unasked:
+            yield f"It is unchecked whether transformers can load this export. {self._unasked}"
+        for fault in filter(None, [self._other_modules(), self._expert_fault(), self._short_blocks()]):
+            yield f"transformers will not load this export rightly: {fault} {_INSTEAD}"
+
+    def _engine_notes(self) -> Iterator[str]:
+        family = self._model.family
+        if family.reordered and (names := [x.name for x in self._quantized if re.search(family.reordered, x.name)]):
+            yield (
+                f"vLLM and SGLang reorder the rows of {listing(names, 2)} as they load, but not all of their scales "
+                "and zero points. They may then give wrong outputs without an error. Leave these out of `include`."
+            )
+        if family.engines_need_stacks and any(len(each.source.shape) == 2 for each in self._experts):
+            yield (
+                f"vLLM and SGLang will skip this export's experts, since they take those of {self._model.type} only "
+                "stacked. Export like its MXFP4 release, pass ignore=['*.experts'], or serve it with vLLM's "
+                "--load-format shardload --config-format shardload."
+            )
+
+    def _is_expert(self, output: Output) -> bool:
+        is_matrix = len(output.source.shape) > 1 and not output.name.endswith("bias")
+        return is_matrix and role_of(output.name, self._model.family).kind is Kind.EXPERTS
+
+    def _other_modules(self) -> str | None:
+        if (modules := self._modules) is None:
+            return None
+        experts = {each.name for each in self._experts}
+        parts = {x.name: [part.name for part in x.tensors()] for x in self._quantized if x.name not in experts}
+        if names := [name for name, own in parts.items() if not modules.takes_quantized(name, own)]:
+            return f"it takes scales only for a Linear module that it loads as stored, and not for {listing(names, 3)}."
+        return None
+
+    def _expert_fault(self) -> str | None:
+        separate = [each for each in self._experts if len(each.source.shape) == 2]
+        if not separate:
+            return None
+        way = self._model.family.transformers_experts
+        if self._modules is not None and not self._model.is_listed:
+            if self._modules.takes_quantized(separate[0].name, []):
+                return None
+            way = MERGED if self._modules.filled_by(separate[0].name) else SKIPPED
+        if way == SKIPPED or (way == LINEARS and self._method != "compressed-tensors"):
+            return f"it takes the experts of {self._model.type} only stacked, and gives these random values."
+        if way == MERGED and self._method == "compressed-tensors":
+            return next(filter(None, (_merging_fault(each.encoding) for each in separate)), None)
+        return None
+
+    def _short_blocks(self) -> str | None:
+        for output in self._quantized:
+            cell, shape = output.encoding.cell, output.source.shape
+            if cell == (128, 128) and any(size > 128 and size % 128 for size in shape):
+                return f"it spreads blocks evenly over a matrix, and 128 does not divide {output.name}, of {shape}."
+        return None
+
+
+def _merging_fault(encoding: Encoding) -> str | None:
+    """transformers decodes compressed-tensors' experts as it stacks them, and knows only some forms."""
+    faults: Mapping[str, Any] = {
+        "are left unquantized": not encoding.quantized,
+        "have zero points": encoding.field(Role.ZERO),
+        "have a global scale": encoding.field(Role.GLOBAL_SCALE),
+        "are MXFP8": encoding.quantized and encoding.fixed_grid and encoding.codes.dtype.is_floating_point,
+    }
+    return next((f"it cannot stack experts that {what}." for what, applies in faults.items() if applies), None)

@@ -1,0 +1,98 @@
+"""Finding the weights that are not as large as the config makes them, such as one rank's slices."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
+
+from shardload.boxes import Shape
+from shardload.errors import CheckpointError, Problems
+from shardload.families.config import ModelConfig, axis_names
+from shardload.families.names import EMBEDDING_NAMES, Kind, WeightRole
+
+if TYPE_CHECKING:
+    from shardload.checkpoint.weights import Weight
+
+_ADVICE = (
+    "If it is one rank's slice, give the whole weights, or DTensors and their `group`. Otherwise use the config.json "
+    "that was saved with these weights."
+)
+_TABLES = tuple(f"{name}.weight" for name in (*EMBEDDING_NAMES[:3], "embed_in", "tok_embeddings", "lm_head"))
+
+
+def check_sizes(weights: Collection[Weight], model: ModelConfig, problems: Problems | None = None) -> None:
+    """Refuse weights whose shapes contradict the config. An unfamiliar family's are refused only if clearly cut."""
+    if not model.describes_model:
+        return
+    for weight, expected in _misfits(weights, model) if model.is_usual else _cuts(weights, model):
+        (problems or Problems()).attempt(_refuse, f"{weight.name} is {weight.shape}, but {expected}. {_ADVICE}")
+
+
+def _refuse(fault: str) -> None:
+    raise CheckpointError(fault)
+
+
+def _misfits(weights: Collection[Weight], model: ModelConfig) -> Iterator[tuple[Weight, str]]:
+    verdicts: dict[tuple[object, ...], Shape] = {}
+    for weight in weights:
+        role, shape = weight.role, weight.shape
+        key = (weight.signature, shape, role.expert is None, role.module or weight.name)
+        if key not in verdicts:
+            verdicts[key] = _expected(weight, model)
+        if verdicts[key] != shape:
+            yield weight, f"the config makes it {verdicts[key]}"
+
+
+def _expected(weight: Weight, model: ModelConfig) -> Shape:
+    """Return the shape that the config gives a weight, with its own sizes where the config gives none."""
+    role, shape = weight.role, weight.shape
+    sizes = _sizes(weight.name, role, model)
+    if role.kind is Kind.EXPERTS and role.expert is None and sizes:
+        # `count_experts` checks the first axis, and either of the others may come first.
+        stacks = [_filled((None, *each), shape) for each in (sizes, sizes[::-1])]
+        return min(stacks, key=lambda each: sum(map(int.__ne__, each, shape)))
+    return _filled(sizes, shape) if any(sizes) else shape
+
+
+def _filled(sizes: tuple[int | None, ...], shape: Shape) -> Shape:
+    return tuple(size or (shape[axis] if axis < len(shape) else 0) for axis, size in enumerate(sizes))
+
+
+def _sizes(name: str, role: WeightRole, model: ModelConfig) -> tuple[int | None, ...]:
+    if role.leaf in ("weight", "bias") and axis_names(matrix := WeightRole(role.kind, "", role.module, "weight")):
+        rows, columns = model.expected_shape(matrix)
+        return (rows, columns) if role.leaf == "weight" else (rows,)
+    if role.kind is Kind.ROUTER and role.leaf == "weight":
+        return None, model.hidden
+    if name.endswith(("layernorm.weight", ".norm.weight")) and role.kind in (Kind.NORM, Kind.FINAL_NORM):
+        return (model.hidden,)
+    if role.kind is Kind.ATTENTION and name.endswith(".qkv_proj.weight"):
+        sizes = model.named_sizes[Kind.ATTENTION]
+        queries, keys = sizes.get("queries"), sizes.get("keys")
+        return queries and keys and queries + 2 * keys, model.hidden
+    if role.module == "sinks":
+        return (model.heads,)
+    if role.module in ("q_norm", "k_norm") and role.leaf == "weight" and model.is_listed:
+        return (model.implied_size("head_dim"),)
+    return model.expected_shape(role) if axis_names(role) else ()
+
+
+def _cuts(weights: Collection[Weight], model: ModelConfig) -> Iterator[tuple[Weight, str]]:
+    """Find what no whole model has: an empty weight, a short vocabulary, or a layer whose every block is too small."""
+    vocabulary = min((each for each in model.stated("vocab_size") if type(each) is int), default=0)
+    tables = [each for each in weights if each.name.endswith(_TABLES) and len(each.shape) == 2]
+    heads = [each for each in tables if each.name.endswith("lm_head.weight")]
+    for alike in (heads, [each for each in tables if each not in heads]):
+        if alike and all(each.shape[0] < vocabulary * 0.75 for each in alike):
+            yield alike[0], f"the config's vocab_size is {vocabulary}"
+    small: dict[int, dict[bool, Weight]] = {}
+    for weight in weights:
+        role, shape = weight.role, weight.shape
+        if shape == (0,) and weight.name.endswith(".weight"):
+            yield weight, "a weight has values"
+        elif role.layer is not None and role.module in ("q_proj", "o_proj", "down") and role.leaf == "weight":
+            sizes = zip(shape, _expected(weight, model), strict=False)
+            if len(shape) > 1 and any(2 * own - 1 <= whole != own for own, whole in sizes):
+                small.setdefault(role.layer, {}).setdefault(role.module == "down", weight)
+    for both in [each for each in small.values() if len(each) == 2][:1]:
+        yield from ((each, f"the config makes it {_expected(each, model)}") for each in both.values())

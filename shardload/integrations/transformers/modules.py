@@ -1,0 +1,39 @@
+"""Which of a transformers model's modules each stored weight reaches."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.integrations.transformers.building import build_on_meta
+from shardload.integrations.transformers.conversions import Conversions
+
+
+class Modules:
+    def __init__(self, model: Any) -> None:
+        self._prefix = f"{model.base_model_prefix}."
+        self._conversions = Conversions(model, model.state_dict())
+        self.linears = {name for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Modules | None":
+        """Return None for a model that transformers does not have. Code that comes with a checkpoint is never run."""
+        from transformers import CONFIG_MAPPING
+
+        if str(checkpoint.config.get("model_type")) not in CONFIG_MAPPING:
+            return None
+        return cls(build_on_meta(checkpoint, torch.float32, trust_remote_code=False))
+
+    def filled_by(self, stored: str) -> list[str]:
+        return [name.rpartition(".")[0] for name in self._conversions.targets(stored)]
+
+    def takes_quantized(self, stored: str, parts: Iterable[str]) -> bool:
+        """Return whether the weight goes unchanged to a Linear module, or to none, and its parts go with it."""
+        modules = self.filled_by(stored)
+        if not modules:
+            return self._conversions.ignores(stored)
+        places = {self._conversions.renamed(name).rpartition(".")[0].removeprefix(self._prefix) for name in parts}
+        is_plain = not self._conversions.converts(stored) and modules[0] in self.linears
+        return is_plain and places <= {modules[0].removeprefix(self._prefix)}
