@@ -9,6 +9,8 @@ from shardload import Layout, open_checkpoint, plan_shard
 from shardload.core.compile import compile_copies
 from shardload.kernels import gpu
 from shardload.kernels.jobs import Op
+from shardload.kernels.rounding import Numbers
+from shardload.kernels.triton_round import round_block
 from tests.making import COMMITTED
 
 SAMPLES = {
@@ -31,14 +33,30 @@ packing = [each for name in list(SAMPLES)[:2] for each in operations_of(name, pa
 kinds = {(each.op, each.dtype.itemsize, each.into and each.into.packed_axis): each for each in packing}
 assert {op for op, _, _ in kinds} >= {Op.FILL, Op.COPY, Op.REPACK, Op.REGROUP}
 
-for operation in (*decoding, converting, *kinds.values()):
-    constants = gpu.constants(operation, 64 if operation.source and operation.source.transposed else 8)
-    signature = {"staged": "*u8", "jobs": "*i64", **dict.fromkeys(constants, "constexpr")}
+kernels = [
+    (
+        each.op.name,
+        gpu._KERNELS[each.op],
+        {"staged": "*u8", "jobs": "*i64"},
+        gpu.constants(each, 64 if each.source and each.source.transposed else 8),
+    )
+    for each in (*decoding, converting, *kinds.values())
+]
+for values, has_zeros, numbers in (
+    ("*i16", True, Numbers(4, -8, 7, 8)),
+    ("*i32", False, Numbers(8, -448, 448, 0, 3, -6)),
+):
+    types = (values, "*fp32", "*fp32", "*u8", "*fp32", "i32", "i32", "i32", "i32")
+    names = iter(round_block.arg_names)
+    arguments = dict(zip([next(names) for _ in types], types, strict=True))
+    kernels.append(("ROUND", round_block, arguments, dict(zip(names, (has_zeros, *numbers, 1024), strict=True))))
+
+for name, kernel, arguments, constants in kernels:
     for architecture in (80, 90):
-        source = ASTSource(gpu._KERNELS[operation.op], signature, constants)
+        source = ASTSource(kernel, arguments | dict.fromkeys(constants, "constexpr"), constants)
         compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), {"enable_fp_fusion": False})
         assert compiled.asm["cubin"]
         # Either would change the bits.
         assert "fma." not in compiled.asm["ptx"]
         assert ".ftz" not in compiled.asm["ptx"]
-        print(f"{operation.op.name}: sm_{architecture}")
+        print(f"{name}: sm_{architecture}")

@@ -136,11 +136,11 @@ MUTATIONS = [
         "packed -k ways_out",
     ),
     (
-        "a column's peak from one tile",
-        "exporting/write.py",
-        "[self._peaks] if tile.top else []",
-        "[]",
-        "export -k tiles",
+        "a tensor's range from one tile",
+        "exporting/shared_scales.py",
+        "if before := ranges.get(key):",
+        "if before := None:",
+        "quantizer",
     ),
     ("DTensor pieces misplaced", "storage/memory.py", "[first % width :]", "", "from_tensors -k placements"),
     (

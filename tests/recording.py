@@ -196,10 +196,18 @@ def _export(source, format, options):
     return {aspect: digest(value) for aspect, value in aspects.items()}
 
 
+def llama4_qkv(source):
+    """The release quantized these modules by default, and engines then misread them."""
+    names = (name.removesuffix(".weight") for name in source.weights if "vision" not in name)
+    return [name for name in names if re.search(r"\.[qkv]_proj$", name)]
+
+
 def exports(name):
     """Return the outcome of exporting a checkpoint to each preset, and like itself."""
-    source = open_checkpoint(SOURCES[name])
-    cases = {preset: _outcome(_export, source, preset, options) for preset, options in PRESETS.items()}
+    source, cases = open_checkpoint(SOURCES[name]), {}
+    for preset, options in PRESETS.items():
+        include = [*options.get("include", ()), *(llama4_qkv(source) if "llama4" in name and preset != "bf16" else ())]
+        cases[preset] = _outcome(_export, source, preset, options | {"include": include})
     return cases | {"like itself": _outcome(_export, source, source, {})}
 
 

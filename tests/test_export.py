@@ -23,7 +23,7 @@ from tests.ranks import on_ranks, outcomes
 from tests.running import TORCHRUN, run
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(requantizing|quantizes activations|scales for activations|You passed|transformers will not|vLLM and SGLang)"
+    "ignore:.*(requantizing|quantizes activations|scales for activations|You passed|transformers will not|vLLM and)"
 )
 
 LLAMA4, FORCED = COMMITTED / "bf16-llama4-modelopt-source", COMMITTED / "modelopt-llama4-fp8_pc_pt_forced2d"

@@ -8,6 +8,7 @@ import torch
 from shardload import export_checkpoint, from_pretrained, open_checkpoint
 from tests.models import COMMON, GQA, TOKENS, error_of, tiny_model
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*also quantizes activations")
 SIZES = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "intermediate_size_mlp": 128}
 SIZES |= {"moe_intermediate_size": 128, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
 FORMS = {
@@ -34,26 +35,30 @@ def warnings_of(source, destination, form, **options):
 
 
 @torch.no_grad()
-def loads_rightly(folder, model_class, **inputs):
+def loads_rightly(folder, model_class, is_plain_too, **inputs):
     from transformers import CompressedTensorsConfig, FineGrainedFP8Config
 
     is_block = open_checkpoint(folder).config["quantization_config"]["quant_method"] == "fp8"
     dequantize = (FineGrainedFP8Config if is_block else CompressedTensorsConfig)(dequantize=True)
+    ways = [{"quantization_config": dequantize}, *[{}] * is_plain_too]
     expected = from_pretrained(folder, device="cpu")(TOKENS, **inputs).logits
     try:
-        with warnings.catch_warnings(action="ignore"):
-            model = model_class.from_pretrained(folder, quantization_config=dequantize)
-            for module in model.modules():
-                module.quantization_enabled = False  # compressed-tensors would round the activations
-            return error_of(model(TOKENS, **inputs).logits.float(), expected.float()) < 0.01
+        for options in ways:
+            with warnings.catch_warnings(action="ignore"):
+                model = model_class.from_pretrained(folder, **options)
+                for module in model.modules():
+                    module.quantization_enabled = False  # compressed-tensors would round the activations
+                if not error_of(model(TOKENS, **inputs).logits.float(), expected.float()) < 0.01:
+                    return False
     except Exception:
         return False
+    return True
 
 
 def outcome(model, tmp_path, form, inputs=None, **options):
     model.bfloat16().save_pretrained(tmp_path / "in")
     said = warnings_of(tmp_path / "in", tmp_path / "out", form, **options)
-    is_read = loads_rightly(tmp_path / "out", type(model), **inputs or {})
+    is_read = loads_rightly(tmp_path / "out", type(model), form != "fp8_block", **inputs or {})
     assert ("transformers" in said) != is_read, said
     return is_read
 
@@ -95,12 +100,18 @@ def test_modules_that_transformers_renames_are_ignored_under_both_names(form, tm
         ("gpt_neox", COMMON | {"intermediate_size": 32}, ["*.dense*"], True),
         ("olmoe", COMMON | {"intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}, [], True),
         ("qwen3_moe", COMMON | GQA | {"num_experts": 8, "moe_intermediate_size": 32}, ["*.mlp.gate"], False),
-        ("llama", COMMON | GQA, ["*.embed_tokens"], False),
         ("llama", COMMON | GQA, ["lm_head"], True),
     ],
 )
 def test_only_linear_modules_can_be_quantized_for_transformers(kind, config, include, is_read, tmp_path):
     assert outcome(built(kind, **config), tmp_path, "fp8_dynamic", include=include) == is_read
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if name != "fp8_block"])
+def test_a_quantized_embedding_is_among_the_targets(name, tmp_path):
+    form, options = FORMS[name]
+    is_read = outcome(tiny_model("llama", **SIZES), tmp_path, form, include=["*.embed_tokens"], **options)
+    assert is_read == ("fp8" in name)
 
 
 def test_blocks_that_do_not_divide_a_matrix_get_a_warning(tmp_path):

@@ -70,7 +70,7 @@ def test_a_packed_models_state_dict(whole, moe, tmp_path, capsys):
     [
         (lambda name: f"base_model.model.{name}".replace("q_proj.", "q_proj.base_layer."), "merge_and_unload"),
         (lambda name: f"module.{name}", "wrapper"),
-        (lambda name: name.replace(".self_attn.", "._orig_mod.self_attn."), "wrapper"),
+        (lambda name: name.replace(".self_attn.", "._fsdp_wrapped_module.self_attn."), "wrapper"),
     ],
 )
 def test_the_names_of_a_wrapper(rename, message, whole, tmp_path, capsys):

@@ -137,7 +137,8 @@ def test_the_members_of_the_report_of_load_into():
 
 
 def test_the_members_of_the_report_of_an_export(tmp_path):
-    report = shardload.export_checkpoint(SOURCES["bf16-llama4-modelopt-source"], tmp_path, "w4a16", group_size=32)
+    source = shardload.open_checkpoint(SOURCES["bf16-llama4-modelopt-source"])
+    report = shardload.export_checkpoint(source, tmp_path, "w4a16", group_size=32, include=recording.llama4_qkv(source))
     assert members(report, "source_bytes bytes_written files") == (607872, 219872, ("model.safetensors",))
     assert type(report.seconds) is float
     errors = list(report.errors.values())

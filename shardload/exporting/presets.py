@@ -147,6 +147,9 @@ def plan_preset(
         kept |= readers.kept_modules()
         notes += readers.notes()
     settings = preset.settings(sorted(kept))
+    if method == "compressed-tensors":  # its target "Linear" does not cover an embedding
+        embeddings = (name for name in sorted(chosen) if role_of(name, family).kind is Kind.EMBEDDING)
+        settings["config_groups"]["group_0"]["targets"] += (name.removesuffix(".weight") for name in embeddings)
     documents = {CONFIG: with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
     if "quant_algo" in settings:
         section = {

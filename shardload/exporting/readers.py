@@ -81,7 +81,9 @@ class Readers:
             return None
         experts = {each.name for each in self._experts}
         parts = {x.name: [part.name for part in x.tensors()] for x in self._quantized if x.name not in experts}
-        if names := [name for name, own in parts.items() if not modules.takes_quantized(name, own)]:
+        # compressed-tensors also takes an untied embedding, if its codes are not packed.
+        embeds = self._method == "compressed-tensors" and not self._model.ties_head
+        if names := [x for x, own in parts.items() if not modules.takes_quantized(x, own, embeds and x in own)]:
             return f"it takes scales only for a Linear module that it loads as stored, and not for {listing(names, 3)}."
         return None
 

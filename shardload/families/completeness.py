@@ -194,7 +194,7 @@ def _lone_biases(weights: Collection[Weight]) -> Iterator[str]:
 
 
 def _in_layer(layer: int, weights: list[Weight], model: ModelConfig, is_uniform: bool) -> Iterator[str]:
-    kinds = {each.role.kind for each in weights}
+    kinds = {each.role.kind for each in weights if each.role.kind is not Kind.ROUTER or len(each.shape) != 1}
     routers = [each.role.block for each in weights if each.role.kind is Kind.ROUTER]
     routed = (each for each in weights if routers and each.name.startswith(routers[0]) and len(each.shape) != 1)
     if routers and Kind.EXPERTS not in kinds and not any(_may_be_expert(each) for each in routed):

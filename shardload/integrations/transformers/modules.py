@@ -16,6 +16,7 @@ class Modules:
         self._prefix = f"{model.base_model_prefix}."
         self._conversions = Conversions(model, model.state_dict())
         self.linears = {name for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+        self._embeddings = {name for name, each in model.named_modules() if type(each) is nn.Embedding}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Modules | None":
@@ -29,11 +30,12 @@ class Modules:
     def filled_by(self, stored: str) -> list[str]:
         return [name.rpartition(".")[0] for name in self._conversions.targets(stored)]
 
-    def takes_quantized(self, stored: str, parts: Iterable[str]) -> bool:
+    def takes_quantized(self, stored: str, parts: Iterable[str], or_embedding: bool = False) -> bool:
         """Return whether the weight goes unchanged to a Linear module, or to none, and its parts go with it."""
         modules = self.filled_by(stored)
         if not modules:
             return self._conversions.ignores(stored)
         places = {self._conversions.renamed(name).rpartition(".")[0].removeprefix(self._prefix) for name in parts}
-        is_plain = not self._conversions.converts(stored) and modules[0] in self.linears
+        takes_scales = modules[0] in self.linears or (or_embedding and modules[0] in self._embeddings)
+        is_plain = takes_scales and not self._conversions.converts(stored)
         return is_plain and places <= {modules[0].removeprefix(self._prefix)}

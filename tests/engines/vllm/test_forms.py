@@ -61,7 +61,7 @@ def test_ranks_cut_other_forms_too(name, tmp_path):
 
 
 def test_each_flag_asks_for_the_other_where_it_is_needed():
-    with pytest.raises(EngineError, match="word-aligned packing .* Add --config-format shardload"):
+    with pytest.raises(EngineError, match=r"word-aligned packing .* Add --config-format shardload"):
         forked(generated, REFERENCES["ct-qwen3_moe-w3a16-g32-asym-aligned-old"], **OURS)
     with pytest.raises(EngineError, match="needs --load-format shardload as well"):
         forked(generated, REFERENCES["gptq-qwen3_moe-w3-g32-asym-v1-gptqmodel"], config_format="shardload")
