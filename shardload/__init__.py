@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardload.integrations.into import load_into as load_into
     from shardload.integrations.targets import Target as Target
     from shardload.integrations.transformers.pretrained import from_pretrained as from_pretrained
+    from shardload.ranks.joining import join_group as join_group
     from shardload.sharding.layout import Layout as Layout
     from shardload.sharding.layout import Position as Position
     from shardload.sharding.load import load_shard as load_shard
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from shardload.sharding.shard import Report as Report
     from shardload.sharding.shard import Shard as Shard
     from shardload.sharding.snapshot import save_snapshot as save_snapshot
+    from shardload.sync.sync import WeightSync as WeightSync
 
 # Each of these is imported from its module on first use, so that `shardload --help` does not wait for torch.
 _MODULES = {
@@ -43,6 +45,8 @@ _MODULES = {
     "Report": "sharding.shard",
     "Shard": "sharding.shard",
     "save_snapshot": "sharding.snapshot",
+    "WeightSync": "sync.sync",
+    "join_group": "ranks.joining",
 }
 __all__ = ["CheckpointError", "LayoutError", "RankError", "ShardloadError", *_MODULES]
 __all__.sort()

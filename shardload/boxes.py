@@ -87,6 +87,10 @@ def located(box: Box, region: Region) -> Box:
     return tuple(local)
 
 
+def as_slices(box: Box) -> tuple[slice, ...]:
+    return tuple([slice(each.start, each.stop, each.step) for each in box])
+
+
 def as_box(name: str, shape: Shape, slices: Sequence[slice | range] | slice | None) -> Box:
     """Turn a caller's slices into a box, as indexing reads them. Axes that are left out are whole."""
     given = () if slices is None else slices if isinstance(slices, tuple | list) else (slices,)

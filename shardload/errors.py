@@ -37,6 +37,15 @@ def listing(items: Iterable[object], most: int = 6) -> str:
     return ", ".join(texts[:most]) + rest
 
 
+def with_note(error: BaseException, note: str) -> BaseException:
+    """Add a sentence to the message of one of our errors, or as a note to any other."""
+    if not isinstance(error, ShardloadError):
+        error.add_note(note)
+    elif note not in str(error):
+        error.args = (f"{error} {note}",)
+    return error
+
+
 def without_secrets(text: str, secrets: Iterable[object] = ()) -> str:
     """Return a URL or a client's error on one line, without any password, signature or token."""
     for secret in secrets:

@@ -1,13 +1,16 @@
 """`from_tensors`: reading a state dict, which may be spread over ranks, as a checkpoint."""
 
+import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 import torch
+from torch import nn
 
 from shardload.boxes import Shape, region_shape
+from shardload.checkpoint.adapters import without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.state_dicts import by_name_and_rank, config_as_dict, tensors_in
 from shardload.checkpoint.weights import find_weights
@@ -15,8 +18,8 @@ from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
 from shardload.formats.registry import method_of
-from shardload.ranks.communicator import Group, Timeout, together
-from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor, unwrapped_name
+from shardload.ranks.communicator import Communicator, Group, Timeout, together
+from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor, unwrapped, unwrapped_name
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor, dtype_name
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -34,33 +37,80 @@ class _Held(msgspec.Struct, array_like=True):
     """A checksum of some of its values, if the rank has all of them."""
 
 
-def from_tensors(
-    state_dict: Mapping[str, Any], config: Any, *, group: Group = None, timeout: Timeout = None
-) -> Checkpoint:
-    """Make tensors in memory a source for `export_checkpoint` or any load. Nothing is copied or gathered.
+State = Mapping[str, Any] | nn.Module
+
+
+class LiveCheckpoint(Checkpoint):
+    """A checkpoint of tensors in memory, which `ranks` ranks made together."""
+
+    state: State
+    ranks: int
+    adapters: dict[str, list[Any]]
+    """This rank's LoRA layers, by the weight that they adapt."""
+
+    def current(self) -> dict[str, torch.Tensor]:
+        """Return the tensors that this rank's state has now."""
+        return _tensors_and_adapters(self.state)[0]
+
+
+class _UnmergedFile(File):
+    visible = True
+
+    def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
+        raise CheckpointError(
+            f"{self.name} has an adapter, which only a WeightSync merges on the way. Call merge_and_unload() first."
+        )
+
+
+def from_tensors(state_dict: State, config: Any, *, group: Group = None, timeout: Timeout = None) -> Checkpoint:
+    """Make tensors in memory a source for `export_checkpoint`, a `WeightSync` or any load. Nothing is copied.
 
     Args:
-        state_dict: Whole tensors or DTensors, under global names. They are read when the checkpoint is.
-        config: config.json as a dict, or a transformers config.
+        state_dict: Whole tensors or DTensors, under global names, or a module. They are read when the checkpoint is.
+        config: config.json as a dict, or a transformers config. With None, a rank takes that of the others.
         group: If given, all of its ranks must call this, and their names may differ. Pass it to the reads too.
         timeout: How long, in seconds, a slow rank is waited for.
     """
     with together(group, timeout) as comm:
-        config = config_as_dict(config)
-        comm.agree({"the config": config}, CheckpointError)
-        tensors = {unwrapped_name(name): each for name, each in tensors_in(state_dict).items()}
-        files = {name: _file_of(name, each) for name, each in tensors.items()}
-        own = {name: _describe(each, files[name].visible) for name, each in tensors.items()}
-        reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _Held], list[str]])
-        seen, tied = by_name_and_rank([held for held, _ in reports]), {name for _, heads in reports for name in heads}
-        stored = {name: _stored(name, seen[name], files.get(name)) for name in sorted(seen.keys() - tied)}
-        owners = {name: [rank for rank, each in seen[name].items() if each.sample is not None] for name in stored}
-        if not stored:
-            raise CheckpointError("The state dict has no tensors on any rank.")
-        weights = find_weights(stored, config, method_of(config, {}), owners, comm)
-        return Checkpoint(
-            "the state dict", None, config, {}, {name: each.file for name, each in stored.items()}, weights
-        )
+        return tensors_among(comm, state_dict, config)
+
+
+def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoint:
+    """Do the work of `from_tensors` on ranks that are already connected."""
+    config = _shared_config(comm, config)
+    tensors, adapters = _tensors_and_adapters(state)
+    files = {name: _file_of(name, each) for name, each in tensors.items()}
+    own = {name: _describe(each, files[name].visible) for name, each in tensors.items()}
+    files |= {name: _UnmergedFile(name, files[name].path, files[name].size) for name in adapters}
+    reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _Held], list[str]])
+    seen, tied = by_name_and_rank([held for held, _ in reports]), {name for _, heads in reports for name in heads}
+    stored = {name: _stored(name, seen[name], files.get(name)) for name in sorted(seen.keys() - tied)}
+    owners = {name: [rank for rank, each in seen[name].items() if each.sample is not None] for name in stored}
+    if not stored:
+        raise CheckpointError("The state dict has no tensors on any rank.")
+    if tied and any(role_of(name).kind in (Kind.HEAD, Kind.EMBEDDING) for name in adapters):
+        raise LayoutError("The head is tied to the embedding, so an adapter cannot be merged into either. Untie them.")
+    weights = find_weights(stored, config, method_of(config, {}), owners, comm)
+    files = {name: each.file for name, each in stored.items()}
+    checkpoint = LiveCheckpoint("the state dict", None, config, {}, files, weights)
+    checkpoint.state, checkpoint.ranks, checkpoint.adapters = state, comm.size, adapters
+    return checkpoint
+
+
+def _shared_config(comm: Communicator, given: Any) -> dict[str, Any]:
+    has_one = comm.gather(given is not None, bool)
+    config = config_as_dict(given) if given is not None or not any(has_one) else {}
+    if not all(has_one):
+        first = has_one.index(True)
+        text = comm.gather(json.dumps(config, default=str) if comm.rank == first else "", str)[first]
+        config = json.loads(text) if given is None else config
+    comm.agree({"the config": json.loads(json.dumps(config, default=str))}, CheckpointError)
+    return config
+
+
+def _tensors_and_adapters(state: State) -> tuple[dict[str, torch.Tensor], dict[str, list[Any]]]:
+    tensors, adapters = without_adapters(unwrapped(state)) if isinstance(state, nn.Module) else (state, {})
+    return {unwrapped_name(name): each for name, each in tensors_in(tensors).items()}, adapters
 
 
 def _file_of(name: str, tensor: torch.Tensor) -> File:

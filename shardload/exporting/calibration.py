@@ -33,16 +33,20 @@ def given_for(loaded: Loaded) -> Given:
     turned = is_turned(reference.encoding)
     shape = (columns, tile.rows) if turned else (tile.rows, columns)
     terms = {field.role: _numbers(field, parts[field.part], shape, turned) for field in reference.encoding.fields[1:]}
-    if (index := terms.get(Role.GROUP_INDEX)) is not None and index.min() != -1:
-        ordinary = torch.arange(columns, device=index.device) // encoding.fields[1].cell[COLUMNS]
-        if not torch.equal(index.flatten().sort().values, ordinary.int()):
-            raise CheckpointError(
-                f"The g_idx of {reference.name} in the checkpoint to be like does not give each group its "
-                f"{encoding.fields[1].cell[COLUMNS]} columns. That checkpoint is damaged; download it again."
-            )
+    if (index := terms.get(Role.GROUP_INDEX)) is not None:
+        check_group_index(reference.name, index.flatten(), encoding.fields[1].cell[COLUMNS])
     scales = next_power_of_two(terms[Role.SCALE]) if tile.output.powers_of_two else terms[Role.SCALE]
     grid = Grid(scales, terms.get(Role.ZERO))
     return Given(grid, None, terms.get(Role.GLOBAL_SCALE), index, terms.get(Role.CHANNEL_SCALE))
+
+
+def check_group_index(name: str, index: torch.Tensor, size: int) -> None:
+    ordinary = torch.arange(len(index), device=index.device) // size
+    if index.min() != -1 and not torch.equal(index.sort().values, ordinary.int()):
+        raise CheckpointError(
+            f"The g_idx of {name} in the checkpoint to be like does not give each group its {size} columns. That "
+            "checkpoint is damaged; download it again."
+        )
 
 
 def for_rows(given: Given, quantizer: Quantizer, top: int, count: int) -> Given:

@@ -12,7 +12,7 @@ from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, arranged, s
 from shardload.families.experts import experts_of
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import Role, densely_packed, unquantized
-from shardload.formats.registry import method_of, packed_config, quantization_config, with_quantization
+from shardload.formats.registry import method_of, packed_config, rounds_scales_up, with_quantization
 from shardload.storage.folder import CONFIG, MODELOPT_CONFIG
 from shardload.storage.header import dtype_name
 
@@ -29,7 +29,7 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
     sources = arranged(checkpoint, lambda module: stackings.get(canonical(module)), rules)
     aliases = {canonical(name): name for name in sources}
     settings = packed_config(like.config, like.modelopt_config, {}).get("quantization_config", {})
-    powers_of_two = str(quantization_config(like.config).get("scale_fmt")).lower() == "ue8m0"
+    powers_of_two = rounds_scales_up(like.config)
     method, outputs, absent, calibrated = method_of(like.config, like.modelopt_config), [], [], set()
     for weight in like.weights.values():
         name = weight.name if weight.name in sources else aliases.get(canonical(weight.name), "")

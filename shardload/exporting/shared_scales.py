@@ -14,7 +14,7 @@ from shardload.core.loader import Loader
 from shardload.exporting.calibration import given_for, quantizer_for
 from shardload.exporting.plan import Output
 from shardload.exporting.tiles import Loaded, Tile, read_tiles
-from shardload.formats.encoding import WHOLE, Role
+from shardload.formats.encoding import WHOLE, Encoding, Role
 from shardload.kernels.quantize import Given, best_of, costs_of, prepared, trials
 from shardload.kernels.rounding import Grid, extremes
 from shardload.kernels.scales import Quantizer, new_global_scale
@@ -44,7 +44,7 @@ class SharedScales:
         self._fixed: dict[Key, Grid] = {}
         self._globals: dict[Key, tuple[float, float | None]] = {}
         """Each global scale, and the factor that moves the reference's scales onto it, if they are of any use."""
-        shared = [each for each in outputs if each.encoding.quantized and _shared_role(each) is not None]
+        shared = [each for each in outputs if each.encoding.quantized and shared_role(each.encoding) is not None]
         ranges: dict[Key, _Range] = {}
         for loaded, given, work in _prepared_tiles(loader, shared):
             key, (low, high) = _key(loaded.tile), extremes(work, (WHOLE, WHOLE))
@@ -53,17 +53,20 @@ class SharedScales:
             if before := ranges.get(key):
                 low, high = torch.minimum(low, before.low), torch.maximum(high, before.high)
             # Only a grid of one cell is kept, since all the reference's grids together would not fit.
-            is_whole = _shared_role(loaded.tile.output) is Role.SCALE
+            is_whole = shared_role(loaded.tile.output.encoding) is Role.SCALE
             kept = given if is_whole else Given(global_scale=given.global_scale)
             ranges[key] = _Range(loaded.tile.output, low, high, kept)
         self._share_globals(
-            loader, {key: each for key, each in ranges.items() if _shared_role(each.output) is Role.GLOBAL_SCALE}
+            loader,
+            {key: each for key, each in ranges.items() if shared_role(each.output.encoding) is Role.GLOBAL_SCALE},
         )
-        self._fit(loader, {key: each for key, each in ranges.items() if _shared_role(each.output) is Role.SCALE})
+        self._fit(
+            loader, {key: each for key, each in ranges.items() if shared_role(each.output.encoding) is Role.SCALE}
+        )
 
     def given_for(self, loaded: Loaded) -> Given:
         given, output = given_for(loaded), loaded.tile.output
-        if (role := _shared_role(output)) is None:
+        if (role := shared_role(output.encoding)) is None:
             return given
         if role is Role.SCALE:
             return given._replace(fixed=self._fixed[_key(loaded.tile)])
@@ -78,7 +81,7 @@ class SharedScales:
         groups, tops = {}, dict[tuple[str, int, float | None], float]()
         for key, (output, low, high, given) in ranges.items():
             groups[key] = group = (
-                _fused_name(output.name),
+                fused_name(output.name),
                 key[1],
                 None if given.global_scale is None else float(given.global_scale),
             )
@@ -125,10 +128,11 @@ def _prepared_tiles(loader: Loader, outputs: Sequence[Output]) -> Iterator[tuple
             yield loaded, given, prepared(loaded.values, given)[0]
 
 
-def _shared_role(output: Output) -> Role | None:
-    if output.encoding.field(Role.GLOBAL_SCALE):
+def shared_role(encoding: Encoding) -> Role | None:
+    """Return the role of the scale that serves a whole tensor, if there is one."""
+    if encoding.field(Role.GLOBAL_SCALE):
         return Role.GLOBAL_SCALE
-    return Role.SCALE if output.encoding.cell == (WHOLE, WHOLE) else None
+    return Role.SCALE if encoding.cell == (WHOLE, WHOLE) else None
 
 
 def _key(tile: Tile) -> Key:
@@ -137,6 +141,6 @@ def _key(tile: Tile) -> Key:
     return tile.output.name, tile.matrix if "e" in field.axes else 0
 
 
-def _fused_name(name: str) -> str:
+def fused_name(name: str) -> str:
     parent, _, module = name.removesuffix(".weight").rpartition(".")
     return next((f"{parent}.{each}" for each in _FUSED if re.fullmatch(each, module)), name)

@@ -54,6 +54,11 @@ def method_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> Qua
     return _Unquantized(settings)
 
 
+def rounds_scales_up(config: dict[str, Any]) -> bool:
+    """Return whether the config asks for scales that are powers of two, though they are stored as floats."""
+    return str(quantization_config(config).get("scale_fmt")).lower() == "ue8m0"
+
+
 def with_quantization(config: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of the config whose quantization_config is `settings`, or that has none if they are empty."""
     changed = copy.deepcopy(dict(config))

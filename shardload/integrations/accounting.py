@@ -23,15 +23,22 @@ class Claims:
     ignores: Callable[[str], bool] = lambda name: False
 
 
-def account(checkpoint: Checkpoint, claims: Claims, comm: Communicator, strict: bool) -> dict[str, Any]:
-    """Return the report's fields. With `strict`, anything unaccounted for on any rank raises on all."""
-    known = claims.placed | claims.duplicates.keys()
+def account(
+    checkpoint: Checkpoint, claims: Claims, comm: Communicator, strict: bool, left_out: Collection[str] = ()
+) -> dict[str, Any]:
+    """Return the report's fields. With `strict`, anything unaccounted for on any rank raises on all.
+
+    `left_out` are the weights that this rank has not selected.
+    """
+    known = claims.placed.union(claims.duplicates, left_out)
     own = (bytes(name in known for name in checkpoint.weights), claims.missing)
     gathered = comm.gather(own, tuple[bytes, list[str]])
     anywhere = map(any, zip(*(flags for flags, _ in gathered), strict=True))
     loaded, elsewhere, unexpected, skipped = [], [], [], {}
     for (name, weight), placed in zip(checkpoint.weights.items(), anywhere, strict=True):
-        if name in claims.read:
+        if name in left_out:
+            skipped[name] = "`select` leaves it out"
+        elif name in claims.read:
             loaded.append(name)
         elif name in claims.duplicates:
             skipped[name] = f"a copy of {claims.duplicates[name]}, to which it is tied"
@@ -63,5 +70,5 @@ def _refuse_gaps(
         other_ranks = " If other ranks hold the rest, pass `group`." if unexpected and comm.group is None else ""
         raise CheckpointError(
             f"{checkpoint.source} does not match the destination: {'; and '.join(problems)}. Nothing was "
-            f"written.{other_ranks} With strict=False, load_into loads what matches and reports the rest."
+            f"written.{other_ranks} With strict=False, what matches is loaded, and the rest is reported."
         )

@@ -23,12 +23,15 @@ from shardload.ranks.dtensors import (
     unwrapped_name,
     with_local_tensor,
 )
+from shardload.sharding.shard import Unpickled
 
 
 class PackedModule(ABC):
     """A module that keeps some weights packed. It lists them as meta tensors in `placeholders`."""
 
     placeholders: dict[str, torch.Tensor]
+    origin: Unpickled[Any] = Unpickled(None)
+    """The checkpoint whose format it has, and the rules that it was loaded with."""
 
     @abstractmethod
     def allocate_packed(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
@@ -67,12 +70,6 @@ class SlicedModule(nn.Module):
     """A module whose plain parameters are slices. `slices` has the whole shape and the region of each."""
 
     slices: dict[str, tuple[Shape, Region]]
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    while isinstance(module, nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
-        module = module.get_submodule("_orig_mod" if hasattr(module, "_orig_mod") else "module")
-    return module
 
 
 def entries_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, StateEntry]:

@@ -21,10 +21,11 @@ from shardload.integrations.entries import (
     entries_of,
     fsdp_modules,
     materialise,
-    unwrapped,
 )
 from shardload.integrations.matching import Computed, Value, best_matching
 from shardload.integrations.transformers.building import is_transformers_model, recompute_buffers
+from shardload.ranks.dtensors import unwrapped
+from shardload.sharding.shard import Unpickled
 from shardload.storage.header import dtype_name
 
 
@@ -47,7 +48,7 @@ class Filling:
     def __init__(
         self, destination: nn.Module | Mapping[str, Any], checkpoint: Checkpoint, rules: Mapping[str, str] | None
     ) -> None:
-        self._checkpoint = checkpoint
+        self._checkpoint, self._rules = checkpoint, rules
         self._module = unwrapped(destination) if isinstance(destination, nn.Module) else None
         self._entries = entries_of(destination if self._module is None else self._module)
         matching = best_matching(checkpoint, self._entries, self._module, rules)
@@ -61,6 +62,11 @@ class Filling:
             self._claim(group, matching.values)
         # Names that are tied are one group by now, so whatever still overlaps is a conflict.
         check_apart([Write(group[0].name, group[0].local) for group, _ in self._work])
+
+    @property
+    def computed(self) -> list[str]:
+        """The entries that are no view of the stored weights."""
+        return [group[0].name for group, value in self._work if isinstance(value, Computed)]
 
     def prepare(self, device: torch.device) -> list[Copy]:
         """Allocate the entries that are on the meta device, and return the copies that fill the destination."""
@@ -80,6 +86,7 @@ class Filling:
         copies: list[Copy] = []
         for entry, value in views:
             if entry.packed_in:
+                entry.packed_in.origin = Unpickled((self._checkpoint, self._rules))
                 copies += entry.packed_in.allocate_packed(entry.key, value, device)
             elif entry.local.numel():
                 copies.append(Copy(entry.local, value.region(entry.region)))

@@ -12,7 +12,7 @@ from shardload.checkpoint.open import Source, open_among
 from shardload.core.destinations import Device, resolve_device
 from shardload.core.exchange import Mode
 from shardload.core.loader import Loader
-from shardload.errors import LayoutError, ShardloadError, as_flag
+from shardload.errors import LayoutError, as_flag, with_note
 from shardload.integrations.accounting import account
 from shardload.integrations.filling import Filling
 from shardload.integrations.targets import Target, Targets
@@ -76,10 +76,7 @@ def fill_among(
         loader.run(runner)
         bytes_read = runner.program.bytes_read + work.finish()
         comm.gather(None, None)  # so that a late failure elsewhere also says what became of this rank's part
-    except ShardloadError as error:
-        error.args = (str(error) if _PARTLY_WRITTEN in str(error) else f"{error} {_PARTLY_WRITTEN}",)
-        raise
     except BaseException as error:
-        error.add_note(_PARTLY_WRITTEN)
+        with_note(error, _PARTLY_WRITTEN)
         raise
     return Report(bytes_read, time.perf_counter() - started, runner.kernel, **accounts)

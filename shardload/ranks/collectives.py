@@ -83,7 +83,12 @@ class Collectives:
 
     def _device(self) -> torch.device:
         """Return the device for the tensors of a collective. An NCCL-only group takes none on the CPU."""
-        return torch.device("cpu") if "cpu" in dist.get_backend_config(self._group) else default_device()
+        return torch.device("cpu") if "cpu" in backends_of(self._group) else default_device()
+
+
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """Return the backend for each type of device. It asks the group, since torch forgets all with the default one."""
+    return {each.type: group._get_backend(each).name() for each in group._device_types}
 
 
 def _count_issued(backend: Any) -> int | None:

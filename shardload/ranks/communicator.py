@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from shardload.errors import LayoutError, RankError, ShardloadError, listing
 from shardload.ranks.channel import Channel
-from shardload.ranks.collectives import Collectives
+from shardload.ranks.collectives import Collectives, backends_of
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 Timeout = float | timedelta | None
@@ -87,7 +87,7 @@ class Communicator:
 
     @property
     def has_nccl(self) -> bool:
-        return self.group is not None and "nccl" in dist.get_backend_config(self.group)
+        return self.group is not None and "nccl" in backends_of(self.group).values()
 
     def check(self) -> None:
         """Raise if another rank has failed. It is cheap enough to call between batches, from any thread."""
@@ -125,7 +125,7 @@ def connected(group: dist.ProcessGroup, timeout: Timeout) -> Iterator[Communicat
             if seconds is not None:
                 raise
         if seconds is None:
-            raise LayoutError(f"`timeout` must be a positive number of seconds or a timedelta, not {timeout!r}.")
+            raise bad_timeout(timeout)
         yield Communicator(group, channel, collectives)
         channel.meet("the end of its call")
         channel.close()
@@ -148,6 +148,10 @@ def seconds_in(timeout: object) -> float | None:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
     return float(seconds) if is_number and float(seconds) > 0 else None  # type: ignore[arg-type]
+
+
+def bad_timeout(timeout: object) -> LayoutError:
+    return LayoutError(f"`timeout` must be a positive number of seconds or a timedelta, not {timeout!r}.")
 
 
 def _digest(fact: object) -> bytes:

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardload.boxes import Region, Runs, ceil_div, joined, narrowed, region_shape, whole
 from shardload.errors import LayoutError
@@ -15,6 +16,12 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 def unwrapped_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while isinstance(module, nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
+        module = module.get_submodule("_orig_mod" if hasattr(module, "_orig_mod") else "module")
+    return module
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -21,7 +21,7 @@ from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.process import default_rank
 from shardload.sharding.layout import Layout, Position
 from shardload.sharding.plan import LoadOptions, Plan, check_layout, plan_position, sharding_spec
-from shardload.sharding.shard import Origin, Report, Shard, provenance_of
+from shardload.sharding.shard import Origin, Report, Shard, Unpickled, provenance_of
 from shardload.sharding.snapshot import Snapshot
 from shardload.storage.directories import Access
 from shardload.storage.files import local_paths
@@ -132,7 +132,8 @@ def load_position(
         config = with_quantization(opened.config, {})
     report = Report(runner.program.bytes_read, time.perf_counter() - started, runner.kernel, plan.replicated)
     paths, provenance = local_paths(opened.files.values()), provenance_of(comm, opened.files)
-    origin = Origin(opened.source, opened.config, opened.modelopt_config, layout, plan, paths, provenance)
+    checkpoint = Unpickled(opened if isinstance(opened, Checkpoint) else None)
+    origin = Origin(opened.source, opened.config, opened.modelopt_config, layout, plan, paths, provenance, checkpoint)
     return Shard(tensors, plan.regions, plan.experts, config, report, origin)
 
 

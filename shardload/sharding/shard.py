@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 import torch
 
 from shardload.boxes import Region
+from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
 from shardload.core.loader import run_copies
 from shardload.core.memory import allocate
@@ -18,6 +19,8 @@ from shardload.sharding.packed import from_packed
 from shardload.sharding.plan import Plan
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,23 @@ class Report:
     """The weights that no rank has a place for."""
     missing: tuple[str, ...] = ()
     """The destination's names that the checkpoint has nothing for. They are left as they were."""
+
+    bytes_sent: int = 0
+    """From a `WeightSync`: to other ranks, with what this rank passed on."""
+    bytes_received: int = 0
+
+
+@dataclass(frozen=True)
+class Unpickled(Generic[Value]):
+    """A reference that a copy of its holder shares, and that a pickle leaves out."""
+
+    value: Value | None
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unpickled, (None,)
 
 
 class FileCopy(msgspec.Struct, array_like=True, frozen=True, order=True):
@@ -73,7 +93,7 @@ def provenance_of(comm: Communicator, files: Mapping[str, File]) -> Provenance:
 
 
 class Origin(NamedTuple):
-    """What a shard was loaded from, and how. Decoding it and saving it as a snapshot need this."""
+    """What a shard was loaded from, and how. Decoding it, saving it as a snapshot and syncing it need this."""
 
     source: str
     config: dict[str, Any]
@@ -82,6 +102,8 @@ class Origin(NamedTuple):
     plan: Plan
     local_paths: tuple[str, ...]
     provenance: Provenance
+    checkpoint: Unpickled[Checkpoint]
+    """It has no value for a snapshot."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -140,12 +140,12 @@ def generated(model, **options):
 
 
 @torch.no_grad()
-def agreement(generations, model):
+def agreement(generations, model, tolerance=0.02):
     """The share of steps at which a transformers model gives the same log-probabilities, but for rounding."""
     close = []
     for prompt, (tokens, steps) in zip(PROMPTS, generations, strict=True):
         rows = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
         for step, row in zip(steps, rows, strict=True):
             # In standard deviations of the logits, bfloat16's rounding gives about 0.006.
-            close.append((row[list(step)] - torch.tensor(list(step.values()))).abs().mean() < 0.02 * row.std())
+            close.append((row[list(step)] - torch.tensor(list(step.values()))).abs().mean() < tolerance * row.std())
     return sum(map(float, close)) / len(close)

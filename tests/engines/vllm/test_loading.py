@@ -149,7 +149,7 @@ def test_byte_types_keep_their_bytes_and_others_are_cast(tmp_path):
     ("absent", "message"),
     [
         (f"{DOWN}_scale", f"{DOWN} lacks its weight_scale"),
-        ("model.layers.1.self_attn.k_proj.", "lacks model.layers.1.self_attn.k_proj.weight"),
+        ("model.layers.1.self_attn.k_proj.", "model.layers.1.self_attn lacks its k_proj"),
         ("lm_head", "vLLM found no values for lm_head.weight"),
     ],
 )

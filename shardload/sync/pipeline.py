@@ -1,0 +1,79 @@
+"""One rank's part of a schedule, bound to its memory. While one step travels, the last is written and the next made."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardload.core.compile import Copy, compile_copies
+from shardload.core.run import Runner
+from shardload.ranks.communicator import Communicator
+from shardload.ranks.links import Links, Message
+from shardload.sync.ranges import Ranges
+from shardload.sync.reading import Tiles
+from shardload.sync.receiving import Receiver, in_place
+from shardload.sync.schedule import RELAY_STEPS, Schedule, Step, Transfer, scratch_bytes
+from shardload.sync.sending import Action, Sender
+from shardload.sync.staging import Buffer, bytes_for
+from shardload.sync.wants import Output
+
+
+class _Stage(NamedTuple):
+    making: list[Action]
+    receives: list[Message]
+    sends: list[Message]
+    writing: list[Action]
+
+
+class Pipeline:
+    """Creating it involves no other rank."""
+
+    def __init__(
+        self, outputs: Sequence[Output], paddings: list[Copy], tiles: Tiles, size: int, wire: torch.device
+    ) -> None:
+        rank = tiles.rank
+        self.schedule = schedule = Schedule(outputs, rank, size, tiles.budget)
+        self.ranges = Ranges(outputs, tiles, wire)
+        sender, receiver = Sender(tiles, self.ranges), Receiver(tiles.budget.step_bytes)
+        steps = [schedule.steps.pop(number, Step()) for number in range(max(schedule.steps, default=-1) + 1)]
+        outgoing, incoming = (
+            [Buffer(max(map(measure, steps), default=0), wire) for _ in range(RELAY_STEPS)]
+            for measure in (lambda step: bytes_for(step.sent), _incoming_bytes)
+        )
+        sends = []
+        for number, step in enumerate(steps):
+            (buffer := outgoing[number % RELAY_STEPS]).restart()
+            views = {each: sender.in_place(each) for each in step.made if not each.output.tiling.is_quantized}
+            sends.append(buffer.lay_out(step.sent, rank, views.get))
+        self._stages = []
+        for number, step in enumerate(steps):
+            (buffer := incoming[number % RELAY_STEPS]).restart()
+            receives = buffer.lay_out(_incoming(step), rank, in_place(step.arrivals))
+            making = [action for each in step.made for action in sender.actions(each)]
+            self._stages.append(_Stage(making, receives, sends[number], receiver.actions(step.arrivals, buffer)))
+        self._first = [*receiver.clearing, *([Runner(compile_copies(paddings)).run] if paddings else [])]
+
+    def run(self, comm: Communicator, links: Links) -> None:
+        for action in self._first:
+            action()
+        last: _Stage | None = None
+        for stage in (*self._stages, None):
+            comm.check()
+            if stage is not None:
+                for action in stage.making:
+                    action()
+                links.post(stage.receives, stage.sends)
+            if last is not None:
+                links.wait()
+                for action in last.writing:
+                    action()
+            last = stage
+
+
+def _incoming(step: Step) -> list[Transfer]:
+    return [transfer for arrival in step.arrivals for transfer in arrival.transfers]
+
+
+def _incoming_bytes(step: Step) -> int:
+    firsts = (arrival.transfers[0] for arrival in step.arrivals)
+    return bytes_for(_incoming(step)) + sum(scratch_bytes(each.output.tiling, each.band) for each in firsts)

@@ -1,0 +1,52 @@
+"""The vLLM column of the table in docs/export.md: its default loader on each export that the shim has kernels for."""
+
+import pytest
+import torch
+
+from shardload import from_pretrained
+from tests.engines.vllm.rig import BOTH, EngineError, agreement, forked, generated
+from tests.models import tiny_model
+from tests.test_export_readers import FORMS, warnings_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*also quantizes activations")
+SIZES = dict.fromkeys(("hidden_size", "intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"), 128)
+SIZES |= {"vocab_size": 256, "head_dim": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+EXPORTS = FORMS | {name: (name, {}) for name in ("bf16", "w8a16", "fp8_pc_pt")}
+PER_TOKEN = ("fp8_dynamic", "fp8_pc_pt")
+READ = {
+    "llama": ("w4a16", "zero points", "fp8_block", *PER_TOKEN),
+    "qwen3_moe": ("bf16", "w4a16", "w8a16", "zero points", "fp8_block"),
+    **dict.fromkeys(("mixtral", "granitemoe", "llama4_text"), ("w4a16", "fp8_block")),
+}
+
+
+def exported(family, name, folder):
+    """Return the warnings. vLLM's Llama 4 routes each token to one expert."""
+    model = tiny_model(family, **SIZES, num_experts_per_tok=1 if "llama4" in family else 2)
+    for key, parameter in model.named_parameters():
+        parameter.data.normal_("norm" in key, 0.05)
+    model.bfloat16().save_pretrained(folder / "in")
+    return warnings_of(folder / "in", folder / "out", EXPORTS[name][0], **EXPORTS[name][1])
+
+
+def agrees(folder, tolerance=0.02, **options):
+    model = from_pretrained(folder, dtype=torch.float32, device="cpu")
+    return agreement(forked(generated, folder, **options)[0], model, tolerance) >= 0.95
+
+
+@pytest.mark.parametrize(("family", "name"), [(family, name) for family, names in READ.items() for name in names])
+def test_vllm_reads_the_export(family, name, tmp_path):
+    assert "vLLM" not in exported(family, name, tmp_path)
+    # Rounding the activations to FP8 gives about 0.035, and one misread module 0.5.
+    assert agrees(tmp_path / "out", 0.08 if name in PER_TOKEN else 0.02)
+
+
+def test_vllm_refuses_model_optimizers_experts_with_a_scale_for_each_channel(tmp_path):
+    exported("qwen3_moe", "fp8_pc_pt", tmp_path)
+    with pytest.raises(EngineError, match=r"shape '\[\]' is invalid"):
+        forked(generated, tmp_path / "out")
+
+
+def test_the_advice_for_gpt_oss_works(tmp_path):
+    assert "--config-format shardload" in exported("gpt_oss", "w4a16", tmp_path)
+    assert agrees(tmp_path / "out", **BOTH)
