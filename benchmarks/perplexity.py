@@ -1,6 +1,7 @@
 """Granite's perplexity at 4 and 3 bits: shardload against llm-compressor's data-free observers.
 
-pip install --no-deps --target build/peer llmcompressor==0.14.0.1 compressed-tensors==0.19.0
+pip install datasets pillow nvidia-ml-py py-cpuinfo requests
+pip install --no-deps --target build/peer llmcompressor==0.14.0.1 compressed-tensors==0.19.0 auto-round
 PYTHONPATH=build/peer python benchmarks/perplexity.py TEXT_FILE
 
 transformers scores the start of the text in float32, in windows that do not overlap.
@@ -10,11 +11,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 
 import torch
 from compressed_tensors.quantization import QuantizationArgs, fake_quantize
+from llmcompressor.observers import Observer
 from making import granite, projections
 from measuring import table
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -41,11 +42,6 @@ def losses(windows: torch.Tensor, change: Change | None = None) -> torch.Tensor:
 
 
 def by_peer(observer: str, bits: int, module: str, weight: torch.Tensor) -> torch.Tensor:
-    # The package's own __init__ is not run, since it needs datasets and auto-round, which the observers do not.
-    if "llmcompressor" not in sys.modules:
-        sys.modules["llmcompressor"] = module_from_spec(find_spec("llmcompressor"))
-    from llmcompressor.observers import Observer
-
     args = QuantizationArgs(num_bits=bits, strategy="group", observer=observer, **SCHEMES[bits])
     found = Observer.load_from_registry(observer, base_name="weight", args=args)(weight).get_qparams()
     return fake_quantize(weight, found["scale"], found["zero_point"], args)

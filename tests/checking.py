@@ -32,8 +32,9 @@ def read_all(checkpoint, **options):
 
 
 def assert_same_weights(first, second):
-    assert first.keys() == second.keys()
-    assert [name for name in first if not same_bits(first[name], second[name])] == []
+    assert first.keys() == second.keys(), first.keys() ^ second.keys()
+    different = [name for name in first if not same_bits(first[name], second[name])]
+    assert not different, different
 
 
 def stacked_by_hand(whole, module, interleaved=False, in_out=False):

@@ -6,6 +6,7 @@ import torch
 from shardload import CheckpointError, open_checkpoint
 from shardload.core.loader import Loader
 from shardload.deferred.block import lazy_block
+from shardload.deferred.queue import CopyQueue
 from shardload.engines.loading import Options, open_checked
 from shardload.engines.misreadings import misreading
 from shardload.engines.presenting import DECODED, REPACKED, STORED, WIDENED, present, presentations
@@ -20,7 +21,7 @@ from tests.making import DOWN, EXPERT, QUANTIZED, REFERENCES, copy_of, edited_te
 
 
 def tensors_of(checkpoint, presentation, take=lambda tensor: tensor):
-    with lazy_block(Loader(Communicator(), checkpoint.files), presentation.tensors) as tensors:
+    with lazy_block(CopyQueue(Loader(Communicator(), checkpoint.files)), presentation.tensors) as tensors:
         return {name: torch.empty((box := take(each)).shape, dtype=each.dtype).copy_(box) for name, each in tensors}
 
 

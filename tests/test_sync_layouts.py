@@ -1,7 +1,6 @@
 """Whatever the placements, layouts and formats, a sync gives the bits of an export followed by a load."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +10,11 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardload import Layout, LayoutError, WeightSync, from_tensors, load_shard, open_checkpoint
-from shardload.exporting import calibration
 from shardload.families.names import is_activation_scale
 from tests.checking import assert_same_weights, read_all
 from tests.making import QUANTIZED, REFERENCES
 from tests.ranks import on_ranks
-from tests.syncing import addresses, assert_as_loaded, exported, train, trainer
+from tests.syncing import addresses, assert_as_loaded, exported, train, trainer, with_new_scales
 
 RANKS = 4
 MESHES = ([0], [0, 1], [1, 3, 2], [[0, 1], [2, 3]], [0, 1, 2, 3])
@@ -112,7 +110,7 @@ def check(shard, folder, layout, options, case):
         # An unquantized export may name and stack its experts otherwise.
         like = folder.with_name(f"{folder.name}-dense")
         checkpoint = shard._origin.checkpoint.value
-        names = {name: torch.zeros(each.shape, dtype=torch.bfloat16) for name, each in checkpoint.weights.items()}
+        names = read_all(checkpoint)
         config = {key: each for key, each in checkpoint.config.items() if key != "quantization_config"}
         source = open_checkpoint(folder)
         exported(read_all(source), source.config, like, from_tensors(names, config))
@@ -126,21 +124,7 @@ def test_drawn_placements_layouts_and_formats(first, tmp_path):
     on_ranks(RANKS, drawn_syncs, tmp_path, range(first, first + 16))
 
 
-def with_new_scales():
-    """An export like a checkpoint then takes only its group order and smoothing, as a sync does."""
-    given_for, quantizer_for = calibration.given_for, calibration.quantizer_for
-
-    def anew(loaded):
-        return given_for(loaded)._replace(reference=None, global_scale=None)
-
-    mock.patch("shardload.exporting.shared_scales.given_for", anew).start()
-    mock.patch(
-        "shardload.exporting.write.quantizer_for", lambda x, search: quantizer_for(x._replace(reference=None), search)
-    ).start()
-
-
 def synced_references(rank, root, names):
-    with_new_scales()
     meshes = [DeviceMesh("cpu", each) for each in MESHES[1:]]
     for name in names:
         draw, checkpoint = random.Random(name), open_checkpoint(REFERENCES[name])
@@ -156,7 +140,8 @@ def synced_references(rank, root, names):
         update()
         sync.run()
         if shard is not None:
-            folder = exported(state, config, root / f"{rank}-{name}", checkpoint)
+            with with_new_scales():
+                folder = exported(state, config, root / f"{rank}-{name}", checkpoint)
             check(shard, folder, layout, options, f"{name} {layout} {options}")
     return True
 

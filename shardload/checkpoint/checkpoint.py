@@ -19,6 +19,7 @@ from shardload.core.lazy import lazy
 from shardload.core.loader import Loader, run_copies
 from shardload.core.memory import allocate
 from shardload.deferred.block import LazyTensors, lazy_block
+from shardload.deferred.queue import CopyQueue
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.experts import count_experts
@@ -100,7 +101,7 @@ class Checkpoint:
         """
         with together(group, timeout) as comm:
             sources = selected_tensors(self.source, self._weights, select)
-            with lazy_block(Loader(comm, self.files, exchange), sources) as tensors:
+            with lazy_block(CopyQueue(Loader(comm, self.files, exchange)), sources) as tensors:
                 yield tensors
 
     def _same_values(self, first: Weight, second: Weight) -> bool:

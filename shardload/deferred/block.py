@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from shardload.core.loader import Loader
 from shardload.deferred.queue import CopyQueue, has_plain_memory, plain_torch
 from shardload.deferred.sources import Known, Source
 from shardload.deferred.tensor import METADATA, VIEWS, UnreadTensor, is_basic, may_write, unread
@@ -67,9 +66,8 @@ class LazyTensors(Iterator[tuple[str, Tensor]]):
 
 
 @contextmanager
-def lazy_block(loader: Loader, sources: Sequence[Source | Known]) -> Iterator[LazyTensors]:
+def lazy_block(queue: CopyQueue, sources: Sequence[Source | Known]) -> Iterator[LazyTensors]:
     """Yield unread tensors. Every copy from them is complete when the block ends."""
-    queue = CopyQueue(loader)
     try:
         tensors = LazyTensors(queue, sources)
         with tensors._watch:

@@ -70,7 +70,7 @@ def copy_of(source: Source, cut: Cut, weights: Sequence[Any], tensors: Sequence[
     if isinstance(source, Repacked):
         encoding, field, weight = source.encoding, source.field, source.weight
         stored = enumerate(zip(encoding.oriented(cut.box), encoding.oriented(weight.shape), strict=True))
-        region = encoding.oriented(tuple((_elements(field, axis, *each),) for axis, each in stored))
+        region = encoding.oriented(tuple((elements_of(field, axis, *each),) for axis, each in stored))
         shape = tuple(len(each) for (each,) in region)
         dst = QuantizedTensor(weight.name, shape, encoding, {field.part: dst.T if encoding.transposed else dst})
     return [Copy(dst, lazy(weights[0], region), weights[1:], tensors[1:])]
@@ -85,7 +85,7 @@ def splits_words(source: Source, cut: Cut) -> bool:
     return bool(words.start % period or (words.stop % period and words.stop < last))
 
 
-def _elements(field: Field, axis: int, stored: range, size: int) -> range:
+def elements_of(field: Field, axis: int, stored: range, size: int) -> range:
     """Return the weight's elements along an axis that some stored elements of a field serve."""
     ends = [field.capacity(each) if axis == field.packed_axis else each for each in (stored.start, stored.stop)]
     return range(*(min(size, each * field.cell[axis]) for each in ends))

@@ -12,6 +12,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import open_among
 from shardload.core.loader import Loader
 from shardload.deferred.block import LazyTensors, lazy_block
+from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, Source
 from shardload.deferred.tensor import UnreadTensor
 from shardload.engines.misreadings import check_group_indexes
@@ -70,9 +71,9 @@ def loading(
 ) -> Iterator[LazyTensors]:
     """Yield the lazy tensors for a block that loads them into `model`. `started` is when the opening began."""
     files = {f"{number} {name}": file for number, each in enumerate(checkpoints) for name, file in each.files.items()}
-    with lazy_block(Loader(comm, files, options.exchange), tensors) as lazy_tensors:
+    with lazy_block(CopyQueue(Loader(comm, files, options.exchange)), tensors) as lazy_tensors:
         yield lazy_tensors
-    _read_kept_tensors(model)
+    read_kept_tensors(model)
     read, stored = lazy_tensors.bytes_read, sum(each.size for each in files.values())
     log(
         f"shardload: rank {comm.rank} read {read:,} bytes ({read / max(1, stored):.1%} of the checkpoint) in "
@@ -80,7 +81,7 @@ def loading(
     )
 
 
-def _read_kept_tensors(model: torch.nn.Module) -> None:
+def read_kept_tensors(model: torch.nn.Module) -> None:
     """Some models keep a tensor that they were given, instead of copying it."""
     for module in model.modules():
         for members in (vars(module), module._parameters, module._buffers):

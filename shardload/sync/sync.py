@@ -80,14 +80,14 @@ class WeightSync:
         if self._connection.has_ended:
             raise RankError(f"An earlier run of this sync failed. Build a new one. {_UNTOUCHED}")
         try:
-            with torch.inference_mode():
-                refusal = self._refusal(self._check_places) or self._refusal(self._check_values)
-                if refusal is None:
+            refusal = self._refusal(self._check_places) or self._refusal(self._check_values)
+            if refusal is None:
+                with torch.inference_mode():
                     self._pipeline.ranges.measure(self._links)
                     outcome = _PARTLY_WRITTEN
                     self._pipeline.run(self._comm, self._links)
-                    torch.autograd.graph.increment_version(self._watches[1].tensors)
-                    self._comm.gather(None, None, "the end of a run")
+                torch.autograd.graph.increment_version(self._watches[1].tensors)
+                self._comm.gather(None, None, "the end of a run")
         except BaseException as error:
             self._connection.end(error)
             with_note(error, outcome)
@@ -101,6 +101,8 @@ class WeightSync:
     ) -> torch.device:
         """Check everything and make the pipeline. Return the device that messages are on."""
         comm.agree({"`strict`": strict}, LayoutError)
+        if not any(comm.gather(given is not None, bool)):
+            raise LayoutError("No rank has a destination. Pass a `group` that has the servers' ranks too.")
         select = list(select) if isinstance(select, Iterator) else select
         destination, holdings = destination_for(given), Holdings(comm, source)
         selected = _selected(comm, source, select, given is not None)
@@ -139,7 +141,8 @@ class WeightSync:
         """Return the error to raise if a check fails on any rank. The sync stays usable."""
         error = None
         try:
-            check()
+            with torch.inference_mode(False):  # DTensors and FSDP need this
+                check()
         except (LayoutError, CheckpointError) as found:
             error = found
         faults = self._comm.gather(str(error or ""), str, "the start of a run")
@@ -147,9 +150,8 @@ class WeightSync:
         return error or next(others, None)
 
     def _check_places(self) -> None:
-        with torch.inference_mode(False):
-            for watch in self._watches:
-                watch.check()
+        for watch in self._watches:
+            watch.check()
 
     def _check_values(self) -> None:
         self._holdings.gather_adapters()

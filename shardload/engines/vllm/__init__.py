@@ -1,12 +1,14 @@
 """vLLM's entry point. vLLM calls it in every process of every user, so the rest is imported only when asked for."""
 
+from contextlib import suppress
 from typing import Any
 
 NAME = "shardload"
 
 
 def register() -> None:
-    """Add `--load-format shardload` and `--config-format shardload`."""
+    """Add `--load-format shardload`, `--config-format shardload`, and the weight transfer backend `shardload`."""
+    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
     from vllm.transformers_utils.config import ConfigParserBase, register_config_parser
 
@@ -24,3 +26,5 @@ def register() -> None:
 
     register_model_loader(NAME)(Loader)
     register_config_parser(NAME)(Parser)
+    with suppress(ValueError):  # it is registered already
+        WeightTransferEngineFactory.register_engine(NAME, "shardload.engines.vllm.transfer", "ShardloadTransfer")

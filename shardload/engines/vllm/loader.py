@@ -105,7 +105,7 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
         """Outside a load, as when one rank refills some experts, each tensor is read when it is used."""
         if self._pairs is not None:
             return self._pairs
-        _, tensors, others = self._gather(Communicator(), model, model_config)
+        _, tensors, others = self.gather(Communicator(), model, model_config)
         queue = CopyQueue(None)
         return chain(
             ((each.name, each.values if isinstance(each, Known) else unread(queue, each)) for each in tensors), others
@@ -138,11 +138,11 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
     def _loading(self, model: Any, model_config: Any, repeats: bool) -> Iterator[Pairs]:
         started = time.perf_counter() - (self._shown[2] if self._shown else 0)
         with self._together() as comm:
-            checkpoints, tensors, others = self._gather(comm, model, model_config)
+            checkpoints, tensors, others = self.gather(comm, model, model_config)
             with loading(comm, checkpoints, tensors, model, self._options, logger.info, started) as lazy_tensors:
                 yield chain(with_experts_repeated(lazy_tensors, model) if repeats else lazy_tensors, others)
 
-    def _gather(self, comm: Communicator, model: Any, model_config: Any) -> tuple[list[Checkpoint], list[Any], Pairs]:
+    def gather(self, comm: Communicator, model: Any, model_config: Any) -> tuple[list[Checkpoint], list[Any], Pairs]:
         """Return the model's checkpoints and their tensors, and vLLM's own iterator over any other weights."""
         checkpoints, tensors, others = [], [], []
         patterns = getattr(model, "allow_patterns_overrides", None)

@@ -1,0 +1,124 @@
+"""Running an engine's loader on tensors whose values have been delivered ahead of it, in another order.
+
+One load is recorded. A copy that is the first use of the engine's memory can be delivered straight there, and the
+loader then skips it. All other values are delivered to buffers, from which the loader gets them.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+import torch
+
+from shardload.core.loader import Loader
+from shardload.deferred.queue import CopyQueue, has_plain_memory, plain_torch
+from shardload.deferred.sources import Source
+from shardload.deferred.views import View, whole_view
+from shardload.deferred.writes import Writes, addresses_of
+from shardload.errors import LayoutError
+
+Deliver = Callable[[Source, View, torch.Tensor], bool]
+"""Arranges for a view's values to be put in a tensor. It returns False if that cannot be done."""
+
+
+class Use(NamedTuple):
+    """One time that the loader needed a view of a delivered source."""
+
+    name: str
+    view: View
+    place: object
+    """The memory that it was delivered straight to, if any."""
+    values: torch.Tensor | None
+
+
+class Recording(CopyQueue):
+    """Loads as usual, and arranges the deliveries of the sources with these `names`."""
+
+    def __init__(self, loader: Loader, names: Collection[str], own: list[torch.Tensor], deliver: Deliver) -> None:
+        """`own` are the engine's lasting tensors."""
+        super().__init__(loader)
+        self._names, self._deliver, self._device = names, deliver, own[0].device
+        self._own, self._touched = {each.untyped_storage().data_ptr() for each in own}, Writes()
+        self._buffers: dict[tuple[str, View], torch.Tensor] = {}
+        self.uses: list[Use] = []
+
+    @property
+    def is_busy(self) -> bool:
+        return True  # so that `settle` is told of every tensor that is used
+
+    def add(self, dst: torch.Tensor, source: Source, view: View) -> bool:
+        with plain_torch():
+            if source.name in self._names:
+                is_first_use = self._is_own(dst) and not self._touched.meets(dst, *addresses_of(dst))
+                is_direct = is_first_use and self._deliver(source, view, dst.detach())
+                self.uses.append(Use(source.name, view, _place_of(dst), None) if is_direct else self._use(source, view))
+            self._touch([dst])
+            if not super().add(dst, source, view):
+                super().settle([dst])
+                dst.copy_(CopyQueue(None).read(source, view))
+        return True
+
+    def settle(self, tensors: Iterable[torch.Tensor]) -> None:
+        tensors = list(tensors)
+        with plain_torch():
+            self._touch(tensors)
+        super().settle(tensors)
+
+    def read(self, source: Source, view: View) -> torch.Tensor:
+        if source.name in self._names:
+            self.uses.append(self._use(source, view))
+        return CopyQueue(None).read(source, view)
+
+    def _use(self, source: Source, view: View) -> Use:
+        """Have a view delivered to a buffer, or if it is no box, all of its source."""
+        for each in (view, whole_view(source.dtype, source.shape)):
+            if (buffer := self._buffers.get((source.name, each))) is None:
+                buffer = torch.empty(each.shape, dtype=each.dtype, device=self._device)
+                if not self._deliver(source, each, buffer):
+                    continue
+                self._buffers[source.name, each] = buffer
+            return Use(source.name, view, None, buffer if each == view else view.of(buffer))
+        raise LayoutError(f"{source.name} cannot be delivered, even whole.")
+
+    def _is_own(self, tensor: torch.Tensor) -> bool:
+        return has_plain_memory(tensor) and tensor.untyped_storage().data_ptr() in self._own
+
+    def _touch(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in (each for each in tensors if each.numel() and not each.is_meta and self._is_own(each)):
+            self._touched.add(tensor, *addresses_of(tensor))
+
+
+class Replay(CopyQueue):
+    """Gives the loader the delivered values. Other sources are read as usual."""
+
+    def __init__(self, loader: Loader, names: Collection[str], uses: list[Use]) -> None:
+        super().__init__(loader)
+        self._names, self._uses = names, iter(uses)
+
+    def add(self, dst: torch.Tensor, source: Source, view: View) -> bool:
+        if source.name not in self._names:
+            return super().add(dst, source, view)
+        with plain_torch():
+            if (values := self._next_use(source, view, _place_of(dst)).values) is not None:
+                self.settle([dst])
+                dst.copy_(values)
+        return True
+
+    def read(self, source: Source, view: View) -> torch.Tensor:
+        if source.name not in self._names:
+            return super().read(source, view)
+        values = self._next_use(source, view, None).values
+        assert values is not None
+        return values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    def _next_use(self, source: Source, view: View, place: object) -> Use:
+        use = next(self._uses, None)
+        if use is None or (use.name, use.view) != (source.name, view) or use.place not in (None, place):
+            raise LayoutError(
+                f"The engine now loads {source.name} in another way, or to another place, than when the sync was "
+                "built, so its weights are not whole. Connect it to the trainer again."
+            )
+        return use
+
+
+def _place_of(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr(), tensor.stride(), tensor.dtype

@@ -1,0 +1,143 @@
+"""An engine's model as the destination of a sync. Its own loader says which box of each tensor goes where."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
+from shardload.core.compile import Copy
+from shardload.core.lazy import LazyTensor, lazy
+from shardload.core.loader import Loader
+from shardload.core.quantized import QuantizedTensor
+from shardload.deferred.block import lazy_block
+from shardload.deferred.delivered import Recording, Replay
+from shardload.deferred.queue import CopyQueue
+from shardload.deferred.sources import Decoded, Known, Repacked, Source, copy_of, elements_of, locate, splits_words
+from shardload.deferred.views import View, cut_of
+from shardload.engines.loading import read_kept_tensors
+from shardload.errors import LayoutError
+from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_packed
+from shardload.integrations.accounting import Claims
+from shardload.ranks.communicator import Communicator
+from shardload.storage.header import StoredTensor
+from shardload.sync.destinations import Reloaded
+from shardload.sync.tiling import CALIBRATED_ROLES
+from shardload.sync.wants import Wants
+
+
+class EngineModel(Reloaded):
+    """Building the sync loads the model from its checkpoint once more, within `reloading`, to record its loader."""
+
+    def __init__(
+        self,
+        model: Any,
+        shown: Callable[[], tuple[Checkpoint, Sequence[Source | Known]]],
+        reloading: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        """`shown` gives the checkpoint and the tensors that the engine takes for it. Its errors reach every rank."""
+        self._module, self._shown, self._reloading = model, shown, reloading
+        self._copies: list[Copy] = []
+
+    def match(self, source: Checkpoint) -> Claims:
+        self._checkpoint, self._tensors = like, _ = self._shown()
+        super().__init__(like.config, like.modelopt_config, like, None)
+        weights = like.weights.values()
+        self._parts = {_address(x.parts[each.part]): (x, each) for x in weights for each in x.encoding.fields}
+        return super().match(source)
+
+    def weights(self) -> Iterator[tuple[str, Any, str | None]]:
+        for name, weight in self._checkpoint.weights.items():
+            if not self._model.reason_to_skip(name, weight.role) or self._names.find(name) is not None:
+                yield name, weight.shape, None
+
+    def want(self, wants: Wants) -> None:
+        self._delivered = {each.name for each in self._tensors if self._is_delivered(each, wants)}
+        with self._reloading():
+            own = [*self._module.parameters(), *self._module.buffers()]
+            self._load(recording := Recording(self._loader(), self._delivered, own, self._deliver))
+        self._uses = recording.uses
+        self.add_copies(wants, self._copies)
+
+    def load_delivered(self) -> None:
+        """Let the engine's loader do the rest, after a run. What the sync leaves out comes from the checkpoint."""
+        self._load(Replay(self._loader(), self._delivered, self._uses))
+
+    def _loader(self) -> Loader:
+        return Loader(Communicator(), self._checkpoint.files)
+
+    def _load(self, queue: CopyQueue) -> None:
+        with torch.no_grad(), lazy_block(queue, self._tensors) as pairs:
+            self._module.load_weights(pairs)
+        read_kept_tensors(self._module)
+
+    def _is_delivered(self, source: Source | Known, wants: Wants) -> bool:
+        weights: list[Any] = []
+        if isinstance(source, Decoded):
+            weights = source.values.sources if isinstance(source.values, LazyTensor) else [source.values]
+        elif isinstance(source, Repacked):
+            weights = [source.weight] if source.weight.encoding.field(source.field.role) else []
+        elif isinstance(source, StoredTensor) and source.nbytes and _address(source) in self._parts:
+            weight, field = self._parts[_address(source)]
+            weights = [] if field.role in CALIBRATED_ROLES else [weight]
+        values = [self.values_of(each.name) for each in weights]
+        selected = {each.name in wants.selected for found in filter(None, values) for each in found.sources}
+        selected |= {False for each in values if each is None}
+        if len(selected) > 1:
+            raise LayoutError(f"The engine loads {source.name} as one, so the sync must bring all of it or none.")
+        return selected == {True}
+
+    def _deliver(self, source: Source, view: View, dst: torch.Tensor) -> bool:
+        if isinstance(source, StoredTensor):
+            copy = _from_part(*self._parts[_address(source)], view, dst)
+            self._copies += [copy] if copy else []
+            return copy is not None
+        found = locate(source, view)
+        if found is None or dst.dtype != view.dtype or splits_words(source, found[1]):
+            return False
+        self._copies += copy_of(source, found[1], [found[2]], [dst])
+        return True
+
+
+def _from_part(weight: Weight, field: Field, view: View, dst: torch.Tensor) -> Copy | None:
+    """Return the copy that puts a view of a stored part into `dst`, or None unless that is a box of the weight."""
+    stored, encoding = weight.parts[field.part], weight.encoding
+    if view.dtype.itemsize != stored.dtype.itemsize or (cut := cut_of(view, stored.shape)) is None:
+        return None
+    casts = not encoding.quantized and view.dtype == stored.dtype and stored.dtype.is_floating_point
+    if dst.dtype != view.dtype and not (casts and dst.dtype.is_floating_point and dst.dtype.itemsize > 1):
+        return None
+    dst = cut.arranged(dst.view(stored.dtype) if dst.dtype == view.dtype else dst)
+    if not encoding.quantized:
+        return Copy(dst, lazy(weight, tuple((each,) for each in cut.box)))
+    is_whole = cut.box == tuple(map(range, stored.shape))
+    along = dict(zip(field.axes.replace("b", "bx"), cut.box, strict=True))
+    if (
+        any(each.step > 1 for each in cut.box)
+        or len(along.get("x", range(16))) < 16
+        or (encoding.shuffled and not is_whole)
+    ):
+        return None
+    along |= {"c": range(along["b"].start * 16, along["b"].stop * 16)} if "b" in along else {}
+    sizes, box = encoding.oriented(weight.shape), [along.get("e", range(1))]
+    for axis, letter in ((ROWS, "r"), (COLUMNS, "c")):
+        # A scale for a whole axis needs no more than one element of it.
+        spans_axis = field.cell[axis] == WHOLE or letter not in along
+        box.append(range(1) if spans_axis else elements_of(field, axis, along[letter], sizes[axis - 2]))
+        if axis == field.packed_axis and not _is_whole_words(field, axis, along[letter], sizes[axis - 2]):
+            return None
+    region = encoding.oriented(tuple((each,) for each in box[-len(sizes) :]))
+    shape = tuple(len(each) for (each,) in region)
+    return Copy(QuantizedTensor(weight.name, shape, densely_packed(encoding), {field.part: dst}), lazy(weight, region))
+
+
+def _is_whole_words(field: Field, axis: int, words: range, size: int) -> bool:
+    period = field.words(field.period(axis))
+    return words.start % period == 0 and (words.stop % period == 0 or words.stop == field.extent(axis, size))
+
+
+def _address(stored: StoredTensor) -> object:
+    """Return what is the same for a stored tensor under any name."""
+    return stored.file, stored.offset, stored.nbytes

@@ -1,0 +1,118 @@
+"""A running vLLM, updated by a trainer in another process, holds what it would load from the trainer's export."""
+
+import multiprocessing
+import re
+
+import pytest
+
+from shardload import WeightSync, from_tensors, join_group, open_checkpoint
+from tests.checking import read_all
+from tests.engines.vllm.rig import (
+    BOTH,
+    LAYOUTS,
+    EngineError,
+    assert_same_parameters,
+    engine,
+    forked,
+    generate,
+    state_of,
+)
+from tests.making import REFERENCES
+from tests.servers import free_ports
+from tests.syncing import exported, train, trainer, with_new_scales
+
+TRANSFER = {"weight_transfer_config": {"backend": "shardload"}, "enable_prefix_caching": False}
+SIZES = {"vocab_size": 256, "hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+STEPS = 2
+
+
+def training(address, size, state, config, options):
+    group = join_group(address, 0, size, timeout=60)
+    sync = WeightSync(None, from_tensors(state, config, group=group), group=group, timeout=60, **options)
+    for step in range(STEPS):
+        train(state, step)
+        sync.run()
+
+
+def updated(folder, state, config, sync_options=None, **options):
+    address, size = f"tcp://127.0.0.1:{free_ports(1)[0]}", 1 + options.get("tensor_parallel_size", 1)
+    arguments = (address, size, state, config, sync_options or {})
+    with engine(folder, **TRANSFER, **options) as llm:
+        multiprocessing.get_context("fork").Process(target=training, args=arguments).start()
+        before = generate(llm)
+        llm.init_weight_transfer_engine({"init_info": {"address": address, "rank_offset": 1, "world_size": size}})
+        assert generate(llm) == before
+        for _ in range(STEPS):
+            llm.start_weight_update()
+            llm.update_weights({"update_info": {}})
+            llm.finish_weight_update()
+        after = generate(llm)
+        assert after != before
+        return after, llm.collective_rpc(state_of)
+
+
+def started(folder, **options):
+    with engine(folder, **TRANSFER, **options) as llm:
+        return generate(llm), llm.collective_rpc(state_of)
+
+
+def assert_as_started_anew(outcome, folder, **options):
+    expected, _ = forked(started, folder, **options)
+    assert_same_parameters(outcome[1], expected[1])
+    assert outcome[0] == expected[0]
+
+
+@pytest.mark.parametrize(
+    ("form", "layout", "flags"),
+    [
+        ("bf16", "tp2", {}),
+        ("w4a16", "tp2-ep", {}),
+        ("fp8_block", "tp1", {}),
+        ("w3a16", "tp2", BOTH),
+        ("nvfp4", "tp1", BOTH),
+    ],
+)
+def test_an_update_gives_the_trainers_new_outputs(form, layout, flags, tmp_path):
+    (state, config), options = trainer(**SIZES), LAYOUTS[layout] | flags
+    settings = {"group_size": 32} if form.startswith("w") else {}
+    outcome, log = forked(
+        updated, exported(state, config, tmp_path / "old", form, **settings), state, config, **options
+    )
+    for step in range(STEPS):
+        train(state, step)
+    assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", form, **settings), **options)
+    received = [int(each.replace(",", "")) for each in re.findall(r"shardload: received ([\d,]+) bytes", log)]
+    held = [sum(len(data) for _, _, data in worker.values()) for worker in outcome[1]]
+    assert len(received) == STEPS * len(held)
+    assert max(received) <= 1.1 * min(held)
+
+
+@pytest.mark.parametrize("name", [each for each in REFERENCES if re.match("awq-|mxfp4-|bf16-llama4_text", each)])
+def test_other_formats_and_loaders(name, tmp_path):
+    """AWQ and MXFP4 are stored otherwise, and Llama 4's loader computes on the values of q_proj."""
+    checkpoint = open_checkpoint(REFERENCES[name])
+    config = {key: each for key, each in checkpoint.config.items() if key != "quantization_config"}
+    outcome, _ = forked(updated, REFERENCES[name], state := read_all(checkpoint), config, **LAYOUTS["tp2-ep"])
+    for step in range(STEPS):
+        train(state, step)
+    with with_new_scales():
+        assert_as_started_anew(outcome, exported(state, config, tmp_path, checkpoint), **LAYOUTS["tp2-ep"])
+
+
+def test_weights_that_the_trainer_leaves_out_stay(tmp_path):
+    state, config = trainer(**SIZES)
+    old = exported(state, config, tmp_path / "old", "w4a16")
+    outcome, _ = forked(updated, old, state, config, {"select": "*.experts.*"})
+    new = {name: each.clone() for name, each in state.items()}
+    for step in range(STEPS):
+        train(new, step)
+    state |= {name: each for name, each in new.items() if ".experts." in name}
+    assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", "w4a16"))
+
+
+def test_another_model_is_refused_on_both_sides(tmp_path):
+    old = exported(*trainer(**SIZES), tmp_path, "bf16")
+    with pytest.raises(
+        EngineError, match=r"(?s)config has vocab_size=300.*Rank 1 failed|Rank 1 failed.*vocab_size=300"
+    ):
+        forked(updated, old, *trainer(**SIZES | {"vocab_size": 300}))
