@@ -3,8 +3,11 @@
 import re
 import socket
 
+import pytest
+
 from tests.making import write_moe
 from tests.running import TORCHRUN, output_of
+from tests.servers import free_ports
 
 TWO_RANKS = (*TORCHRUN, "--nproc-per-node=2")
 
@@ -60,3 +63,13 @@ def test_packed_engine(demo_moe):
     assert "Read 76800 bytes into 76800\nThe second half of w13 is the stored up_proj: True" in output_of(
         "python", "examples/packed_engine.py", demo_moe
     )
+
+
+def test_the_served_loss_follows_the_trainers(tmp_path):
+    printed = output_of("launch/sync.sh", tmp_path, *free_ports(1))
+    trained, served = ([float(x) for x in re.findall(rf"{each} loss ([\d.]+)", printed)] for each in ("'s", "served"))
+    assert len(trained) == 5
+    assert trained[-1] < trained[0] - 0.5
+    # Rounding to 4 bits costs less than one step gains.
+    assert served[0] == pytest.approx(trained[0], abs=0.05)
+    assert all(now < before for now, before in zip(served[1:], trained[:-1], strict=True))

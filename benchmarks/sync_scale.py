@@ -1,0 +1,118 @@
+"""One rank's building of a sync of a trillion weights, from 256 trainers to 128 servers.
+
+python benchmarks/sync_scale.py
+
+The other ranks' messages are made beforehand, from their real tensors and plans. No tensor's memory is ever touched.
+"""
+
+import copy
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from exchanging import Enough
+from measuring import table
+from sparse import write_sparse
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard as Cut
+from torch.distributed.tensor import empty
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from shardload import Layout, Shard, WeightSync, from_tensors, open_checkpoint, plan_shard
+from shardload.ranks.communicator import Communicator
+from shardload.sharding.shard import Origin, Unpickled
+from shardload.sync.sync import GPU_STAGING_BYTES
+
+TRAINERS, LAYOUT, LINK_BYTES_A_SECOND = 256, Layout(tp=8, ep=128), 400e9 / 8
+RANKS, MESSAGES = TRAINERS + LAYOUT.world_size, 6
+
+
+class Recording(Communicator):
+    """A rank that is alone. It stops once it has announced what it holds, leaves out and wants."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sent = []
+
+    def gather(self, message, kind, step=None):
+        self.sent += [message] if kind is bytes else []
+        if len(self.sent) == MESSAGES:
+            raise Enough
+        return [True if kind is bool else message]
+
+
+class Replaying(Communicator):
+    def __init__(self, rank: int, recorded: list[list[bytes]]) -> None:
+        super().__init__()
+        self.rank, self.size, self._replies = rank, RANKS, []
+        for digests, texts in zip(*[iter(zip(*recorded, strict=True))] * 2, strict=True):
+            self._replies += digests, [text * (digests.index(digests[at]) == at) for at, text in enumerate(texts)]
+
+    def gather(self, message, kind, step=None):
+        return self._replies.pop(0) if kind is bytes else [True if kind is bool else message] * RANKS
+
+
+def trainers_source(checkpoint, rank: int):
+    """FSDP2 over all ranks. The experts are shared out 64 ways, and each is then cut in four."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=TRAINERS)
+    dense, sparse = init_device_mesh("cpu", (TRAINERS,)), init_device_mesh("cpu", (64, TRAINERS // 64))
+    state = {}
+    for name, weight in checkpoint.weights.items():
+        if weight.role.expert is None:
+            state[name] = empty(weight.shape, dtype=torch.bfloat16, device_mesh=dense, placements=[Cut(0)])
+        elif weight.role.expert == 0 and weight.role.module != "up":
+            leaf, rows = ("gate_up", 2) if weight.role.module == "gate" else ("down", 1)
+            shape = (checkpoint.expert_counts[weight.role.block], rows * weight.shape[0], weight.shape[1])
+            stack = empty(shape, dtype=torch.bfloat16, device_mesh=sparse, placements=[Cut(0), Cut(1)])
+            state[f"{weight.role.block}.{leaf}_proj"] = stack
+    yield from_tensors(state, {key: each for key, each in checkpoint.config.items() if key != "quantization_config"})
+    dist.destroy_process_group()
+
+
+def servers_shard(checkpoint, rank: int) -> Shard:
+    plan = plan_shard(checkpoint, LAYOUT, rank, packed=True, stack_experts=True)
+    tensors = {name: torch.empty(each.shape, dtype=each.dtype) for name, each in plan.tensors.items()}
+    origin = Origin(checkpoint.source, checkpoint.config, {}, LAYOUT, plan, (), {}, Unpickled(checkpoint))
+    return Shard(tensors, plan.regions, plan.experts, checkpoint.config, None, origin)
+
+
+def built(checkpoint, nothing, rank: int, comm: Communicator, then: Callable = lambda *_: None):
+    """Call `then` with the sync and the seconds that building it took. `nothing` is a source with no own tensors."""
+    for source in trainers_source(checkpoint, rank) if rank < TRAINERS else [nothing]:
+        shard = None if rank < TRAINERS else servers_shard(checkpoint, rank - TRAINERS)
+        sync, started = object.__new__(WeightSync), time.perf_counter()
+        with suppress(Enough):
+            sync._plan(comm, shard, source, None, rank >= TRAINERS, GPU_STAGING_BYTES)
+            then(sync, time.perf_counter() - started)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = open_checkpoint(write_sparse(Path(folder)))
+    (nothing,) = map(copy.copy, trainers_source(checkpoint, 0))
+    nothing.state, recorded, rows, schedules = {}, [], [], []
+    for rank in range(RANKS):
+        built(checkpoint, nothing, rank, comm := Recording())
+        recorded.append(comm.sent)
+    for name, rank in {"A trainer": 0, "A server": TRAINERS}.items():
+
+        def note(sync: WeightSync, seconds: float, name: str = name) -> None:
+            schedules.append(sync._pipeline.schedule)
+            rows.append((name, f"{seconds:.1f} s", len(sync._pipeline._stages)))
+
+        built(checkpoint, nothing, rank, Replaying(rank, recorded), note)
+    weights = sum(math.prod(each.shape) for each in checkpoint.weights.values())
+    print(table((f"Building a sync of {weights / 1e12:.2f} trillion weights", "Time", "Steps"), rows), end="\n\n")
+    sent, received = schedules[0].bytes_sent, schedules[0].bytes_received
+    links = {
+        "A trainer sends": max(sent[:TRAINERS]),
+        "A server receives": max(received[TRAINERS:]),
+        "A server passes on": max(sent[TRAINERS:]),
+    }
+    rows = [(name, f"{each / 1e9:.1f} GB", f"{each / LINK_BYTES_A_SECOND:.2f} s") for name, each in links.items()]
+    print(table(("The busiest link", "Bytes", "At 400 Gbit/s, projected"), rows))
