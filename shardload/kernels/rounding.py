@@ -56,7 +56,7 @@ def numbers_of(field: Field, bits: int | None = None) -> Numbers:
 
 def extremes(values: torch.Tensor, cell: Cell) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the least and the greatest value of each cell, counting zero as one of its values."""
-    if _runs_in_c(values):
+    if runs_in_c(values):
         return native.extremes(values, cell)
     cells = _by_cell(values, cell)
     return cells.amin((1, 3)).float().clamp_(max=0), cells.amax((1, 3)).float().clamp_(min=0)
@@ -65,7 +65,7 @@ def extremes(values: torch.Tensor, cell: Cell) -> tuple[torch.Tensor, torch.Tens
 def encode(values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers, field: Field | None) -> Rounded:
     """Return the nearest codes as `field` stores them, or with None as a byte each."""
     rows, columns = values.shape
-    if _runs_in_c(values):
+    if runs_in_c(values):
         packs = field is not None and field.packed_axis == COLUMNS and not field.interleaved
         width, dtype = (field.extent(COLUMNS, columns), field.dtype) if packs and field else (columns, torch.uint8)
         codes = torch.empty(rows, width, dtype=dtype, device="cpu")
@@ -95,7 +95,7 @@ def cell_costs(
 
     A value costs nothing only if its error is at most `slack` times its result.
     """
-    if _runs_in_c(values):
+    if runs_in_c(values):
         return native.cell_costs(values, cell, grid, numbers, units, slack)
     _, results = nearest(values, cell, grid, numbers)
     errors = (values - results).abs()
@@ -120,7 +120,7 @@ def nearest(values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers) -> t
     return codes.to(torch.uint8), (steps - zeros) * scales
 
 
-def _runs_in_c(values: torch.Tensor) -> bool:
+def runs_in_c(values: torch.Tensor) -> bool:
     return values.is_cpu and dispatch.default_kernel() in (native.AVX2, native.PORTABLE)
 
 

@@ -1,6 +1,7 @@
 """One rank's part of a schedule, bound to its memory. While one step travels, the last is written and the next made."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,8 @@ from shardload.sync.wants import Output
 
 
 class _Stage(NamedTuple):
-    making: list[Action]
+    making: list[list[Action]]
+    """For each thread."""
     receives: list[Message]
     sends: list[Message]
     writing: list[Action]
@@ -29,7 +31,7 @@ class Pipeline:
     """Creating it involves no other rank."""
 
     def __init__(
-        self, outputs: Sequence[Output], paddings: list[Copy], tiles: Tiles, size: int, wire: torch.device
+        self, outputs: Sequence[Output], paddings: list[Copy], tiles: Tiles, size: int, wire: torch.device, lanes: int
     ) -> None:
         rank = tiles.rank
         self.schedule = schedule = Schedule(outputs, rank, size, tiles.budget)
@@ -49,25 +51,43 @@ class Pipeline:
         for number, step in enumerate(steps):
             (buffer := incoming[number % RELAY_STEPS]).restart()
             receives = buffer.lay_out(_incoming(step), rank, in_place(step.arrivals))
-            making = [action for each in step.made for action in sender.actions(each)]
-            self._stages.append(_Stage(making, receives, sends[number], receiver.actions(step.arrivals, buffer)))
+            making: list[list[Action]] = [[] for _ in range(min(lanes, len(step.made)))]
+            for at, transfer in enumerate(step.made):
+                tiles.lane = at % lanes
+                making[tiles.lane] += sender.actions(transfer)
+            self._stages.append(
+                _Stage([*filter(None, making)], receives, sends[number], receiver.actions(step.arrivals, buffer))
+            )
         self._first = [*receiver.clearing, *([Runner(compile_copies(paddings)).run] if paddings else [])]
 
-    def run(self, comm: Communicator, links: Links) -> None:
+    def run(self, comm: Communicator, links: Links, pool: Executor) -> None:
         for action in self._first:
             action()
         last: _Stage | None = None
         for stage in (*self._stages, None):
             comm.check()
             if stage is not None:
-                for action in stage.making:
-                    action()
+                in_parallel(pool, stage.making)
                 links.post(stage.receives, stage.sends)
             if last is not None:
                 links.wait()
                 for action in last.writing:
                     action()
             last = stage
+
+
+def in_parallel(pool: Executor, lanes: Sequence[Sequence[Action]]) -> None:
+    """Run the first lane on this thread, and the others on the pool's."""
+    others = [pool.submit(_in_turn, each) for each in lanes[1:]]
+    _in_turn(lanes[0] if lanes else ())
+    for each in others:
+        each.result()
+
+
+@torch.inference_mode()
+def _in_turn(actions: Sequence[Action]) -> None:
+    for action in actions:
+        action()
 
 
 def _incoming(step: Step) -> list[Transfer]:

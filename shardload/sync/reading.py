@@ -8,7 +8,7 @@ import torch
 from shardload.boxes import Box, as_slices
 from shardload.formats.encoding import Role
 from shardload.kernels.quantize import Given
-from shardload.sync.schedule import Budget
+from shardload.sync.schedule import MOST_LANES, Budget
 from shardload.sync.sources import Holdings
 from shardload.sync.tiling import relative, volume, with_source_axes
 from shardload.sync.wants import Output
@@ -18,7 +18,7 @@ class Tile(NamedTuple):
     """Some rows and columns of one matrix. What other ranks hold of them reads as zero, which widens no range."""
 
     values: torch.Tensor
-    """It is a view of the source, or of a buffer that all tiles share."""
+    """It is a view of the source, or of a buffer that other tiles share."""
     fills: list[Callable[[], object]]
     places: list[Box]
     """What this rank holds."""
@@ -34,7 +34,9 @@ class Tile(NamedTuple):
 class Tiles:
     def __init__(self, holdings: Holdings, rank: int, budget: Budget, device: torch.device) -> None:
         self.holdings, self.budget, self.device, self.rank = holdings, budget, device, rank
-        self._buffer = torch.empty(0, dtype=torch.uint8, device=device)
+        self._buffers = [torch.empty(0, dtype=torch.uint8, device=device)] * MOST_LANES
+        self.lane = 0
+        """The thread that will read the next tiles. Each has a buffer of its own."""
         self._calibrated: dict[Output, dict[Role, torch.Tensor]] = {}
 
     def tile(self, output: Output, hull: Box) -> Tile:
@@ -56,10 +58,10 @@ class Tiles:
         return Tile(values.view(shape[-2:]), fills, places, is_whole, given)
 
     def buffer(self, nbytes: int) -> torch.Tensor:
-        if nbytes > len(self._buffer):
-            size = max(nbytes, 4 * self.budget.tile_elements, 2 * len(self._buffer))
-            self._buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return self._buffer[:nbytes]
+        if nbytes > (held := len(self._buffers[self.lane])):
+            size = max(nbytes, 4 * self.budget.tile_elements, 2 * held)
+            self._buffers[self.lane] = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return self._buffers[self.lane][:nbytes]
 
     def _given(self, output: Output, hull: Box) -> Given:
         if not output.calibration:

@@ -19,6 +19,8 @@ from shardload.sync.wants import Output, receivers_of
 
 RELAY_STEPS = 2
 """A step is awaited only once the next has begun, so what it brought is passed on two steps later."""
+MOST_LANES = 2
+"""Threads that quantize. Each needs memory, and more would mostly wait for the GIL."""
 _MOST_TURNS = 8
 _SENT, _RECEIVED, _RELAYED = range(3)
 
@@ -34,7 +36,7 @@ class Budget(NamedTuple):
 
     @property
     def tile_elements(self) -> int:
-        """The quantizer needs up to 20 bytes for each."""
+        """Each lane needs up to 12 bytes for each."""
         return max(1, self.total // 64)
 
     def band_elements(self, tiling: Tiling) -> int:

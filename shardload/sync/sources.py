@@ -1,7 +1,7 @@
 """A sync's source: which ranks hold which boxes of each weight, and reading those that this rank holds."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import product
 from typing import Any
@@ -20,6 +20,8 @@ from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import lazy
 from shardload.core.run import Runner
 from shardload.errors import CheckpointError, LayoutError
+from shardload.formats.encoding import WHOLE
+from shardload.kernels.rounding import extremes, runs_in_c
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import local_region, local_tensor
 from shardload.sync.announcing import gather_once
@@ -106,13 +108,12 @@ class Holdings:
             name: [each for layer in layers for each in factors_of(layer)] for name, layers in self._layers.items()
         }
 
-    def check_finite(self, weights: Iterable[Weight]) -> None:
-        for name in (each.name for each in weights if each.name in self._regions):
-            factors = (tensor for each in self._factors.get(name, ()) for tensor in (each.left, each.right))
-            for tensor in (self.tensors[name], *factors):
-                # The sum is quicker, but may overflow.
-                if not tensor.sum().isfinite() and not all(each.isfinite() for each in tensor.aminmax()):
-                    raise not_finite(name)
+    def check_finite(self, weight: Weight) -> None:
+        """Check what this rank has in memory of a weight. A file's values are checked only as they are quantized."""
+        factors = [tensor for each in self._factors.get(weight.name, ()) for tensor in (each.left, each.right)]
+        for tensor in (self.tensors[weight.name], *factors) if weight.name in self._regions else ():
+            if tensor.numel() and not _is_finite(tensor):
+                raise not_finite(weight.name)
 
     def _region_of(self, weight: Weight) -> Region | None:
         is_visible = all(part.file.visible for part in weight.parts.values())
@@ -134,6 +135,12 @@ def cast_into(dst: torch.Tensor, values: torch.Tensor, name: str) -> None:
         raise CheckpointError(
             f"{name} has a finite value that overflows float16, whose largest is 65504. Serve it in bfloat16."
         )
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    in_c = runs_in_c(tensor) and tensor.dtype in (torch.bfloat16, torch.float32) and tensor.is_contiguous()
+    ends = extremes(tensor.view(-1, tensor.shape[-1]), (WHOLE, WHOLE)) if in_c else tensor.aminmax()
+    return all(each.isfinite() for each in ends)
 
 
 def not_finite(name: str) -> CheckpointError:

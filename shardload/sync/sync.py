@@ -1,12 +1,15 @@
 """`WeightSync`: building a schedule on every rank, and running it after each training step."""
 
 import os
+import socket
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +23,13 @@ from shardload.integrations.accounting import Claims, account
 from shardload.kernels.dispatch import default_kernel, kernel_on
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.links import Links
+from shardload.ranks.process import thread_share
 from shardload.sharding.shard import Report
 from shardload.sync.announcing import gather_once
 from shardload.sync.destinations import destination_for
-from shardload.sync.pipeline import Pipeline
+from shardload.sync.pipeline import Pipeline, in_parallel
 from shardload.sync.reading import Tiles
-from shardload.sync.schedule import Budget
+from shardload.sync.schedule import MOST_LANES, Budget
 from shardload.sync.sources import AnySource, Holdings, open_source
 from shardload.sync.wants import Wants
 from shardload.sync.watching import Watch
@@ -80,14 +84,15 @@ class WeightSync:
         if self._connection.has_ended:
             raise RankError(f"An earlier run of this sync failed. Build a new one. {_UNTOUCHED}")
         try:
-            refusal = self._refusal(self._check_places) or self._refusal(self._check_values)
-            if refusal is None:
-                with torch.inference_mode():
-                    self._pipeline.ranges.measure(self._links)
-                    outcome = _PARTLY_WRITTEN
-                    self._pipeline.run(self._comm, self._links)
-                torch.autograd.graph.increment_version(self._watches[1].tensors)
-                self._comm.gather(None, None, "the end of a run")
+            with ThreadPoolExecutor(MOST_LANES - 1, "shardload-quantizer") as pool:
+                refusal = self._refusal(self._check_places) or self._refusal(partial(self._check_values, pool))
+                if refusal is None:
+                    with torch.inference_mode():
+                        self._pipeline.ranges.measure(self._links)
+                        outcome = _PARTLY_WRITTEN
+                        self._pipeline.run(self._comm, self._links, pool)
+                    torch.autograd.graph.increment_version(self._watches[1].tensors)
+                    self._comm.gather(None, None, "the end of a run")
         except BaseException as error:
             self._connection.end(error)
             with_note(error, outcome)
@@ -120,9 +125,13 @@ class WeightSync:
         budgets = list(filter(None, comm.gather(budget, int | None)))
         total = min(budgets, default=GPU_STAGING_BYTES if on_gpus else DEFAULT_STAGING_BYTES)
         device = next((each.device for each in holdings.tensors.values() if not each.is_cpu), _CPU)
+        # A receiver has little to compute, so a node's cores are divided among its senders. A GPU has one stream.
+        host = socket.gethostname() if holdings.tensors or given is None else ""
+        senders = comm.gather(host, str).count(host)
+        self._lanes = min(MOST_LANES, thread_share(senders)) if device == wire == _CPU else 1
         with torch.inference_mode():
             tiles = Tiles(holdings, comm.rank, Budget(total), device)
-            self._pipeline = pipeline = Pipeline(outputs, wants.paddings, tiles, comm.size, wire)
+            self._pipeline = pipeline = Pipeline(outputs, wants.paddings, tiles, comm.size, wire, self._lanes)
         anew = {x.name: x for each in outputs if each.wants and each.is_quantized_anew for x in each.sources}
         self._quantized = list(anew.values())
         if comm.rank == 0 and (again := sum(each.encoding.quantized for each in self._quantized)):
@@ -153,9 +162,10 @@ class WeightSync:
         for watch in self._watches:
             watch.check()
 
-    def _check_values(self) -> None:
+    def _check_values(self, pool: Executor) -> None:
         self._holdings.gather_adapters()
-        self._holdings.check_finite(self._quantized)
+        checks = [partial(self._holdings.check_finite, each) for each in self._quantized]
+        in_parallel(pool, [checks[lane :: self._lanes] for lane in range(self._lanes)])
 
 
 class _Connection:

@@ -4,7 +4,7 @@
 /* Every function that passes a vector is inlined, so their calling convention does not matter. */
 #define INLINED static inline __attribute__((always_inline))
 
-enum { STRETCH = 512, LANES = 8, SIZE_MASK = 0x7FFFFFFF };
+enum { STRETCH = 512, LANES = 8, AHEAD_BYTES = 4096, SIZE_MASK = 0x7FFFFFFF };
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
@@ -123,11 +123,10 @@ INLINED void round_rows(const Grid *shared, int size, int is_float, int measures
     }
 }
 
-#define EITHER_WAY(name, condition, ...)           \
-    if (condition) { enum { name = 1 }; __VA_ARGS__; } \
-    else { enum { name = 0 }; __VA_ARGS__; }
-
 VECTORISED void encode_rows(const Grid *grid, double sums[2]) {
+#ifdef HAS_AVX2_KERNEL
+    if (__builtin_cpu_supports("avx512f") && encode_avx512(grid, sums)) return;
+#endif
     if (grid->cell_columns % LANES) {
         round_rows(grid, (int)grid->value_bytes, grid->mantissa_bits > 0, grid->errors != NULL, 1, sums);
         return;
@@ -153,6 +152,9 @@ VECTORISED void find_extremes(const Grid *grid, uint32_t *lows, uint32_t *highs)
         for (int64_t first = 0, at = row / grid->cell_rows * across; first < grid->columns; first += grid->cell_columns, at++) {
             const int64_t count = min64(grid->cell_columns, grid->columns - first);
             uint32_t highest, lowest;
+            /* The hardware's own prefetching stops at each page. */
+            const uint8_t *ahead = grid->values + (row * grid->columns + first) * grid->value_bytes + AHEAD_BYTES;
+            for (int64_t i = 0; i < min64(count * grid->value_bytes, AHEAD_BYTES); i += 64) __builtin_prefetch(ahead + i);
             if (grid->value_bytes == 2) WIDEN_EXTREMES(int16_t, uint16_t, 16) else WIDEN_EXTREMES(int32_t, uint32_t, 0)
             if (highest > highs[at]) highs[at] = highest;
             if (lowest > 0x80000000 && lowest > lows[at]) lows[at] = lowest;

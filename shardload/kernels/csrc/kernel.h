@@ -17,6 +17,10 @@
 #else
 #define VECTORISED
 #endif
+/* Compiles a statement twice, with `name` as a constant. */
+#define EITHER_WAY(name, condition, ...)           \
+    if (condition) { enum { name = 1 }; __VA_ARGS__; } \
+    else { enum { name = 0 }; __VA_ARGS__; }
 #define WHOLE ((int64_t)1 << 40)
 
 /* The Python modules list these in the same order. Kinds from BF16 on are whole floats, never packed. */
@@ -135,6 +139,7 @@ typedef struct {
 } Grid;
 void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream);
 void encode_rows(const Grid *grid, double sums[2]);
+int encode_avx512(const Grid *grid, double sums[2]); /* It returns 0 for a case that it leaves to encode_rows. */
 void find_extremes(const Grid *grid, uint32_t *lows, uint32_t *highs);
 
 /* decode.c */
