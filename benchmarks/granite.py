@@ -1,8 +1,6 @@
-"""Granite 3.1 1B-A400M: exporting it, its perplexity, and its experts kept packed.
+"""Granite 3.1 1B-A400M: quantizing and exporting it, and its experts kept packed.
 
-python benchmarks/granite.py TEXT_FILE [FOLDER]
-
-The first 256 tokens of the file are scored, in float32.
+python benchmarks/granite.py [FOLDER]
 """
 
 import json
@@ -20,12 +18,14 @@ from making import granite
 from measuring import MIB, best_runs, table
 from quantizing import save_quantized, weight_only_scheme
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import shardload
-from shardload.verify.oracle import Oracle
+from shardload.exporting.presets import _encoding, preset_named
+from shardload.kernels.quantize import Given, quantize
+from shardload.kernels.scales import Quantizer
 
-ROOT, TOKENS, PROMPT = Path(__file__).parents[1], 256, "The capital of France is"
+ROOT, PROMPT = Path(__file__).parents[1], "The capital of France is"
 STACKS = {"input_linear.weight": ("gate_proj", "up_proj"), "output_linear.weight": ("down_proj",)}
 
 
@@ -71,51 +71,28 @@ def export_speed(root: Path) -> str:
     return table(("Format", "shardload, 2 ranks", "Peak a rank", "compressed-tensors", "Ratio"), rows)
 
 
-def fp8_by_hand(module: str, weight: torch.Tensor) -> torch.Tensor:
-    scale = weight.abs().amax(-1, keepdim=True) / 448
-    return (weight / scale).to(torch.float8_e4m3fn).float() * scale
+def quantizer_speed() -> str:
+    """On one core, from the experts' weights in memory, in the chunks that an export works on."""
+    experts = [each for name, each in per_expert_weights() if ".experts." in name and each.shape[1] == 1024]
+    chunks, threads = torch.cat(experts).split(2048), torch.get_num_threads()
 
+    def quantize_all(form: str) -> None:
+        quantizer = Quantizer(_encoding(preset_named(form, 128, True), torch.bfloat16, 2), torch.bfloat16)
+        for chunk in chunks:
+            quantize(chunk, quantizer, Given())
 
-def decoded_by_library(oracle: Oracle, module: str, weight: torch.Tensor) -> torch.Tensor:
-    return oracle.decode(f"{module}.weight", weight.shape, torch.float32)[0]
-
-
-@torch.no_grad()
-def reference(tokens: torch.Tensor, change=None) -> float:
-    """In transformers and one process, with `change` applied to each projection."""
-    model = AutoModelForCausalLM.from_pretrained(granite(), dtype=torch.float32)
-    for name, parameter in model.named_parameters() if change else ():
-        module, _, leaf = name.rpartition(".")
-        if name.endswith("_proj.weight"):
-            parameter.copy_(change(module, parameter))
-        for expert, matrix in enumerate(parameter) if leaf.endswith("_proj") else ():
-            roles = leaf.removesuffix("_proj").split("_")
-            for role, rows in zip(roles, matrix.chunk(len(roles)), strict=True):
-                rows.copy_(change(f"{module}.{expert}.{role}_proj", rows))
-    return model(tokens, labels=tokens).loss.exp().item()
-
-
-def perplexities(root: Path, text: Path) -> str:
-    tokens = AutoTokenizer.from_pretrained(granite())(text.read_text(), return_tensors="pt").input_ids[:, :TOKENS]
-    rows = [("unquantized", "", f"{reference(tokens):.4f}", "")]
-    for flags in ("fp8_pc_pt", "w8a16", "w4a16", "w3a16 --group-size 32 --asymmetric"):
-        folder = root / flags.split()[0]
-        export(folder, "--format", *flags.split())
-        options = ["--tp=2", "--ep=2", "--dtype=float32", "--json", f"--max-tokens={TOKENS}", "--max-new-tokens=4"]
-        ours = json.loads(
-            subprocess.check_output(
-                [ROOT / "launch/one_node.sh", "2", folder, *options, "--perplexity", text, "--generate", PROMPT]
-            )
-        )
-        expected = reference(
-            tokens, fp8_by_hand if "fp8" in flags else partial(decoded_by_library, Oracle(str(folder)))
-        )
-        rows.append((f"`{flags}`", f"{ours['perplexity']:.4f}", f"{expected:.4f}", repr(ours["generated"])))
-    return table(("Export", "2 ranks", "Reference", "Continues with"), rows)
+    torch.set_num_threads(1)
+    runs = best_runs({form: partial(quantize_all, form) for form in ("w4a16", "fp8_dynamic", "fp8_block")}, rounds=7)
+    torch.set_num_threads(threads)
+    nbytes = sum(each.nbytes for each in chunks)
+    return table(
+        ("Quantizing", "GB/s of bf16"), ((f"`{x}`", f"{nbytes / run.seconds / 1e9:.1f}") for x, run in runs.items())
+    )
 
 
 @torch.no_grad()
 def packed_against_dense(folder: Path) -> str:
+    export(folder, "--format=w4a16")
     models = {
         name: shardload.from_pretrained(folder, device="cpu", packed=name == "packed") for name in ("dense", "packed")
     }
@@ -140,10 +117,10 @@ def packed_against_dense(folder: Path) -> str:
 
 
 if __name__ == "__main__":
-    scratch = Path(sys.argv[2] if sys.argv[2:] else "build/benchmark/granite")
+    scratch = Path(sys.argv[1] if sys.argv[1:] else "build/benchmark/granite")
     for section in (
+        quantizer_speed,
         partial(export_speed, scratch),
-        partial(perplexities, scratch, Path(sys.argv[1])),
         partial(packed_against_dense, scratch / "w4a16"),
     ):
         print(section(), end="\n\n", flush=True)

@@ -11,6 +11,7 @@ from shardload import (
     CheckpointError,
     Layout,
     LayoutError,
+    WeightSync,
     export_checkpoint,
     from_pretrained,
     from_tensors,
@@ -38,6 +39,7 @@ from tests.making import (
 from tests.models import TOKENS, error_of
 from tests.ranks import on_ranks
 from tests.running import output_of
+from tests.syncing import exported, train, trainer
 from tests.test_kernels import DTYPES, fp8_checkpoint, random_slice
 
 pytest.importorskip("triton")
@@ -123,6 +125,19 @@ def test_a_batch_of_many_pieces_goes_into_strided_places(monkeypatch):
     shard = load_shard(COMMITTED / "mxfp4-gptoss", device=DEVICE, **options)
     assert shard.report.kernel == "triton"
     assert_same_weights(on_cpu(shard.tensors), expected)
+
+
+@pytest.mark.parametrize("form", ["w3a16", "fp8_dynamic", "nvfp4"])
+def test_a_sync_on_the_device_gives_the_cpus_export(form, tmp_path, monkeypatch):
+    state, config = trainer("llama", num_hidden_layers=1)
+    settings, options = {"group_size": 32} if form == "w3a16" else {}, {"rank": 1, "packed": True, "regrid": True}
+    shard = load_shard(exported(state, config, tmp_path, form, **settings), Layout(tp=2), device=DEVICE, **options)
+    train(state, 0)
+    expected = load_shard(exported(state, config, tmp_path, form, **settings), Layout(tp=2), **options)
+    monkeypatch.setenv("SHARDLOAD_KERNEL", "triton")
+    report = WeightSync(shard, from_tensors({name: each.to(DEVICE) for name, each in state.items()}, config)).run()
+    assert_same_weights({name: each.cpu() for name, each in shard.tensors.items()}, expected.tensors)
+    assert report.kernel == "triton"
 
 
 def test_the_kernel_compiles_for_ampere_and_hopper():

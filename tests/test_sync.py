@@ -300,6 +300,32 @@ def test_from_fsdp2_to_ranks_that_pass_no_source(has_adapters, tmp_path):
     on_ranks(4, from_fsdp, tmp_path, has_adapters)
 
 
+def into_a_divided_model(rank, root, layout, packed):
+    """Each rank is both a replica of the trainer and a part of the server."""
+    (state, config), group, unrelated = trainer(), dist.group.WORLD, torch.nn.LazyLinear(2)
+    if rank == 0:
+        int4(state, config, root / "old")
+    dist.barrier()
+    model = from_pretrained(root / "old", layout, packed=packed, device="cpu")
+    sync = WeightSync(model, from_tensors(state, config, group=group), group=group)
+    train(state, 0)
+    report = sync.run()
+    if rank == 0:
+        int4(state, config, root / "new") if packed else exported(state, config, root / "new", "bf16")
+    dist.barrier()
+    assert same_bits(
+        model(TOKENS).logits, from_pretrained(root / "new", layout, packed=packed, device="cpu")(TOKENS).logits
+    )
+    return report.bytes_received, unrelated.out_features
+
+
+@pytest.mark.parametrize(
+    ("layout", "packed"), [(Layout(tp=2, ep=2), False), (Layout(pp=2), False), (Layout(tp=2), True)]
+)
+def test_a_divided_model_takes_what_its_own_rank_holds(layout, packed, tmp_path):
+    assert [each for each, _ in on_ranks(2, into_a_divided_model, tmp_path, layout, packed)] == [0, 0]
+
+
 def traffic(rank, root, senders, axis, form, layout):
     """Return the bytes that this rank holds, sent and received. The first ranks send, and the others receive."""
     (state, config), shard, held = trainer(**WIDE), None, {}

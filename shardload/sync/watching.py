@@ -43,7 +43,8 @@ def _local(tensor: Any) -> torch.Tensor | None:
 
 
 def _storage_of(tensor: object) -> int | None:
-    return None if (local := _local(tensor)) is None else local.untyped_storage()._cdata
+    with torch._C.DisableTorchFunction():  # a lazy module's parameter would raise
+        return None if (local := _local(tensor)) is None else local.untyped_storage()._cdata
 
 
 def _place_of(tensor: Any) -> object:

@@ -162,6 +162,15 @@ def test_a_missing_tensor_stops_every_rank(absent, message, int4, tmp_path):
     assert "WorkerProc" in str(caught.value)
 
 
+def test_repeating_experts_changes_no_parameter(tmp_path):
+    source = write_moe(tmp_path, 4, moe_intermediate_size=64, num_experts=8)
+    repeated, seen = (
+        forked(parameters, source, **OURS, model_loader_extra_config={"repeat_experts": each})[0]
+        for each in (True, False)
+    )
+    assert_same_parameters(repeated, seen)
+
+
 def test_vllm_alone_starts_without_that_scale(int4, tmp_path):
     with edited_tensors(folder := copy_of(int4, tmp_path)) as tensors:
         del tensors[f"{DOWN}_scale"]
