@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from unittest.mock import patch
 
@@ -57,6 +58,18 @@ def test_a_group_that_cannot_form_says_why_on_every_rank():
         assert (type(sizes), type(absent)) == (RankError, RankError)
         assert "rank 1 gave world_size=3, and rank 0 gave 2" in str(sizes)
         assert "rank 2 did not join" in str(absent)
+
+
+def joined_at_another_server(rank):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        address = f"tcp://127.0.0.1:{other.getsockname()[1]}"
+        return [caught(join_group, address, each, 2, timeout=1) for each in range(2)]
+
+
+def test_a_port_that_another_server_has():
+    for error in on_ranks(1, joined_at_another_server)[0]:
+        assert isinstance(error, RankError)
+        assert "with the port free" in str(error)
 
 
 @pytest.mark.parametrize(

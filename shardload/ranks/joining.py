@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from shardload.errors import LayoutError, RankError, as_count, listing
+from shardload.ranks.background import Background
 from shardload.ranks.communicator import Timeout, bad_timeout, seconds_in
 
 _BOTH = "cpu:gloo,cuda:nccl"
@@ -58,7 +60,13 @@ def join_group(
     limit, deadline = timedelta(seconds=min(seconds, _LONGEST_SECONDS)), time.monotonic() + seconds
     hello = _Hello(size, backend, _has_gpu(), uuid.uuid4().hex)
     try:
-        store = TCPStore(host, port, None, rank == 0, limit, wait_for_workers=False, multi_tenant=True)
+        # torch waits for ever on a port where some other server listens and says nothing.
+        connect = partial(TCPStore, host, port, None, rank == 0, limit, wait_for_workers=False, multi_tenant=True)
+        (connecting := Background("store", connect)).start()
+        connecting.wait(limit.total_seconds())
+        if connecting.running:
+            raise RuntimeError(f"No store answered within {seconds:g} s.")
+        store = connecting.result()
         answer = _greet(store, rank, hello, deadline) if rank else _admit(store, hello, deadline)
         if answer.fault:
             raise RankError(f"The group at {address} did not form: {answer.fault}")

@@ -21,6 +21,7 @@ from shardload.core.schedule import DEFAULT_STAGING_BYTES
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError, as_count, as_flag, with_note
 from shardload.integrations.accounting import Claims, account
 from shardload.kernels.dispatch import default_kernel, kernel_on
+from shardload.kernels.rounding import runs_in_c
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.links import Links
 from shardload.ranks.process import thread_share
@@ -128,7 +129,9 @@ class WeightSync:
         # A receiver has little to compute, so a node's cores are divided among its senders. A GPU has one stream.
         host = socket.gethostname() if holdings.tensors or given is None else ""
         senders = comm.gather(host, str).count(host)
-        self._lanes = min(MOST_LANES, thread_share(senders)) if device == wire == _CPU else 1
+        self._lanes = (
+            min(MOST_LANES, thread_share(senders)) if wire == _CPU and runs_in_c(torch.empty(0, device=device)) else 1
+        )
         with torch.inference_mode():
             tiles = Tiles(holdings, comm.rank, Budget(total), device)
             self._pipeline = pipeline = Pipeline(outputs, wants.paddings, tiles, comm.size, wire, self._lanes)
