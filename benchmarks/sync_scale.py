@@ -5,12 +5,10 @@ python benchmarks/sync_scale.py
 The other ranks' messages are made beforehand, from their real tensors and plans. No tensor's memory is ever touched.
 """
 
-import copy
 import math
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -23,10 +21,11 @@ from torch.distributed.tensor import Shard as Cut
 from torch.distributed.tensor import empty
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from shardload import Layout, Shard, WeightSync, from_tensors, open_checkpoint, plan_shard
+from shardload import Layout, Shard, from_tensors, open_checkpoint, plan_shard
+from shardload.core.memory import collector_paused
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.shard import Origin, Unpickled
-from shardload.sync.sync import GPU_STAGING_BYTES
+from shardload.sync.building import GPU_STAGING_BYTES, Built, build
 
 TRAINERS, LAYOUT, LINK_BYTES_A_SECOND = 256, Layout(tp=8, ep=128), 400e9 / 8
 RANKS, MESSAGES = TRAINERS + LAYOUT.world_size, 6
@@ -57,6 +56,7 @@ class Replaying(Communicator):
         return self._replies.pop(0) if kind is bytes else [True if kind is bool else message] * RANKS
 
 
+@contextmanager
 def trainers_source(checkpoint, rank: int):
     """FSDP2 over all ranks. The experts are shared out 64 ways, and each is then cut in four."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=TRAINERS)
@@ -81,34 +81,30 @@ def servers_shard(checkpoint, rank: int) -> Shard:
     return Shard(tensors, plan.regions, plan.experts, checkpoint.config, None, origin)
 
 
-def built(checkpoint, nothing, rank: int, comm: Communicator, then: Callable = lambda *_: None):
-    """Call `then` with the sync and the seconds that building it took. `nothing` is a source with no own tensors."""
-    for source in trainers_source(checkpoint, rank) if rank < TRAINERS else [nothing]:
+def timed_build(checkpoint, nothing, rank: int, comm: Communicator) -> tuple[Built, float] | None:
+    """`nothing` is a source with no tensors of its own."""
+    with trainers_source(checkpoint, rank) if rank < TRAINERS else nullcontext(nothing) as source, suppress(Enough):
         shard = None if rank < TRAINERS else servers_shard(checkpoint, rank - TRAINERS)
-        sync, started = object.__new__(WeightSync), time.perf_counter()
-        with suppress(Enough):
-            sync._plan(comm, shard, source, None, rank >= TRAINERS, GPU_STAGING_BYTES)
-            then(sync, time.perf_counter() - started)
+        with collector_paused():
+            started = time.perf_counter()
+            return build(comm, shard, source, None, rank >= TRAINERS, GPU_STAGING_BYTES), time.perf_counter() - started
+    return None
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = open_checkpoint(write_sparse(Path(folder)))
-    (nothing,) = map(copy.copy, trainers_source(checkpoint, 0))
-    nothing.state, recorded, rows, schedules = {}, [], [], []
+    with trainers_source(checkpoint, 0) as nothing:
+        nothing.state, recorded, rows = {}, [], []
     for rank in range(RANKS):
-        built(checkpoint, nothing, rank, comm := Recording())
+        timed_build(checkpoint, nothing, rank, comm := Recording())
         recorded.append(comm.sent)
     for name, rank in {"A trainer": 0, "A server": TRAINERS}.items():
-
-        def note(sync: WeightSync, seconds: float, name: str = name) -> None:
-            schedules.append(sync._pipeline.schedule)
-            rows.append((name, f"{seconds:.1f} s", len(sync._pipeline._stages)))
-
-        built(checkpoint, nothing, rank, Replaying(rank, recorded), note)
+        built, seconds = timed_build(checkpoint, nothing, rank, Replaying(rank, recorded))
+        rows.append((name, f"{seconds:.1f} s", len(built.pipeline._stages)))
     weights = sum(math.prod(each.shape) for each in checkpoint.weights.values())
     print(table((f"Building a sync of {weights / 1e12:.2f} trillion weights", "Time", "Steps"), rows), end="\n\n")
-    sent, received = schedules[0].bytes_sent, schedules[0].bytes_received
+    sent, received = built.pipeline.schedule.bytes_sent, built.pipeline.schedule.bytes_received
     links = {
         "A trainer sends": max(sent[:TRAINERS]),
         "A server receives": max(received[TRAINERS:]),

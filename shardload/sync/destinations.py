@@ -21,6 +21,7 @@ from shardload.integrations.accounting import Claims
 from shardload.integrations.entries import PackedModule, entries_of
 from shardload.integrations.filling import Filling, check_dtype
 from shardload.integrations.targets import Target, Targets
+from shardload.integrations.transformers.building import is_transformers_model
 from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.process import default_device
 from shardload.sharding.shard import Shard
@@ -63,8 +64,8 @@ class _Filled(Destination):
 
     def match(self, source: Checkpoint) -> Claims:
         self._source, self._work = source, _filling(self._given, source, None)
-        if hasattr(config := getattr(self._given, "config", None), "to_dict"):
-            check_same_model(source.config, config.to_dict())  # type: ignore[union-attr]
+        if is_transformers_model(self._given):
+            check_same_model(source.config, self._given.config.to_dict())
         return self._work.claims
 
     def want(self, wants: Wants) -> None:
@@ -75,7 +76,7 @@ class _Filled(Destination):
             if isinstance(dst, QuantizedTensor):
                 wants.add_quantized(dst, src.pieces[0], lazy(src.sources[0]))
             else:
-                wants.add_dense(dst, src)  # type: ignore[arg-type]
+                wants.add_dense(dst, src)
 
     def tensors(self) -> Mapping[str, Any]:
         if isinstance(self._given, nn.Module | Mapping):
@@ -123,9 +124,9 @@ class Reloaded(Destination):
                 if weight.encoding.quantized:
                     is_wanted = wants.add_quantized(dst, piece, values)
                 else:
-                    wants.add_dense_piece(dst, piece, values, weight.encoding.codes.dtype)  # type: ignore[arg-type]
+                    wants.add_dense_piece(dst, piece, values, weight.encoding.codes.dtype)
             for piece in (each for each in src.pieces if is_wanted and not each.sources):
-                wants.add_padding(dst, piece)  # type: ignore[arg-type]
+                wants.add_padding(dst, piece)
         check_sources(self._source.files.values(), wants.dense_copies)
 
     def _has_place_for(self, weight: Any) -> bool:

@@ -28,12 +28,12 @@ class _Stage(NamedTuple):
 
 
 class Pipeline:
-    """Creating it involves no other rank."""
+    """Creating it involves no other rank. Messages are on the device `wire`, and `lanes` threads make them."""
 
     def __init__(
         self, outputs: Sequence[Output], paddings: list[Copy], tiles: Tiles, size: int, wire: torch.device, lanes: int
     ) -> None:
-        rank = tiles.rank
+        rank, self.wire, self.lanes = tiles.rank, wire, lanes
         self.schedule = schedule = Schedule(outputs, rank, size, tiles.budget)
         self.ranges = Ranges(outputs, tiles, wire)
         sender, receiver = Sender(tiles, self.ranges), Receiver(tiles.budget.step_bytes)
@@ -58,6 +58,11 @@ class Pipeline:
             self._stages.append(
                 _Stage([*filter(None, making)], receives, sends[number], receiver.actions(step.arrivals, buffer))
             )
+        sent, received = self.ranges.traffic
+        self.traffic = {
+            "bytes_sent": schedule.bytes_sent[rank] + sent,
+            "bytes_received": schedule.bytes_received[rank] + received,
+        }
         self._first = [*receiver.clearing, *([Runner(compile_copies(paddings)).run] if paddings else [])]
 
     def run(self, comm: Communicator, links: Links, pool: Executor) -> None:

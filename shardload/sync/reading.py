@@ -37,7 +37,6 @@ class Tiles:
         self._buffers = [torch.empty(0, dtype=torch.uint8, device=device)] * MOST_LANES
         self.lane = 0
         """The thread that will read the next tiles. Each has a buffer of its own."""
-        self._calibrated: dict[Output, dict[Role, torch.Tensor]] = {}
 
     def tile(self, output: Output, hull: Box) -> Tile:
         patches = [each for each in output.tiling.patches_in(hull) if self.rank in each.replicas]
@@ -66,8 +65,6 @@ class Tiles:
     def _given(self, output: Output, hull: Box) -> Given:
         if not output.calibration:
             return Given()
-        if output not in self._calibrated:
-            self._calibrated[output] = output.calibrated(self.device)
-        rows = {role: each[hull[0].start % len(each)][None] for role, each in self._calibrated[output].items()}
+        rows = output.calibrated(hull[0].start, self.device)
         channel = rows.get(Role.CHANNEL_SCALE)
         return Given(group_index=rows.get(Role.GROUP_INDEX), channel_scale=None if channel is None else channel.float())

@@ -14,19 +14,15 @@ from shardload.core.run import Runner
 from shardload.formats.encoding import Role, stored_shapes
 from shardload.storage.header import StoredTensor
 from shardload.sync.schedule import Arrival, Transfer, hull_spans, scratch_bytes
-from shardload.sync.sending import upright_view
+from shardload.sync.sending import Action, upright_view
 from shardload.sync.sources import cast_into
 from shardload.sync.staging import Buffer
 from shardload.sync.tiling import cut_by_box, relative
-from shardload.sync.wants import Output
-
-Action = Callable[[], object]
 
 
 class Receiver:
     def __init__(self, staging_bytes: int) -> None:
         self._staging_bytes = staging_bytes
-        self._calibrated: dict[Output, dict[Role, torch.Tensor]] = {}
         self.clearing: list[Action] = []
         """These must begin a run. They clear the words into which codes from several steps are added."""
 
@@ -35,7 +31,7 @@ class Receiver:
         copies: list[Copy] = []
         for arrival in arrivals:
             if arrival.transfers[0].output.tiling.is_quantized:
-                copies += self._copies(arrival, _assembled(arrival, buffer, actions), buffer)
+                copies += _copies(arrival, _assembled(arrival, buffer, actions), buffer)
             else:
                 actions += _dense_actions(arrival)
         if not copies:
@@ -47,34 +43,29 @@ class Receiver:
             self.clearing.append(Runner(clearing).run)
         return [*actions, Runner(program).run]
 
-    def _copies(self, arrival: Arrival, staged: dict[str, torch.Tensor], buffer: Buffer) -> list[Copy]:
-        """Return the copies from a band, which stands for a small weight of its own."""
-        output, band = arrival.transfers[0].output, arrival.transfers[0].band
-        encoding, oriented = output.tiling.form.encoding, output.tiling.encoding.oriented
-        hull, shape = oriented(band.hull), oriented(tuple(map(len, band.hull)))
-        shapes, parts = stored_shapes(encoding, shape), {}
-        for field in encoding.fields:
-            if (slot := staged.get(field.part)) is not None:
-                offset = int(slot.storage_offset()) * slot.element_size()
-                parts[field.part] = StoredTensor(
-                    field.part, field.dtype, shapes[field.part], buffer.file, offset, slot.nbytes
-                )
-        if output.calibration and any(torch.is_tensor(each.dst) for each in arrival.sinks):
-            calibrated = self._calibrated.get(output) or self._calibrated.setdefault(
-                output, output.calibrated(buffer.device)
+
+def _copies(arrival: Arrival, staged: dict[str, torch.Tensor], buffer: Buffer) -> list[Copy]:
+    """Return the copies from a band, which stands for a small weight of its own."""
+    output, band = arrival.transfers[0].output, arrival.transfers[0].band
+    encoding, oriented = output.tiling.form.encoding, output.tiling.encoding.oriented
+    hull, shape = oriented(band.hull), oriented(tuple(map(len, band.hull)))
+    shapes, parts = stored_shapes(encoding, shape), {}
+    for field in encoding.fields:
+        if (slot := staged.get(field.part)) is not None:
+            offset = int(slot.storage_offset()) * slot.element_size()
+            parts[field.part] = StoredTensor(
+                field.part, field.dtype, shapes[field.part], buffer.file, offset, slot.nbytes
             )
-            own = {
-                x.part: calibrated[x.role][hull[0].start % len(calibrated[x.role])]
-                for x in encoding.fields
-                if x.role in calibrated
-            }
-            parts |= in_memory(output.name, shape, encoding, own).parts
-        weight, copies = QuantizedTensor(output.name, shape, encoding, parts), []
-        for dst, piece in arrival.sinks:
-            if found := cut_by_box(piece.box, piece.place, piece.axes, oriented(band.whole.box)):
-                inner = Piece((weight,), relative(found[0], hull), found[1], piece.axes)
-                copies.append(Copy(dst, LazyTensor(tuple(dst.shape), [inner])))
-        return copies
+    if output.calibration and any(torch.is_tensor(each.dst) for each in arrival.sinks):
+        rows = output.calibrated(hull[0].start, buffer.device)
+        own = {each.part: rows[each.role] for each in encoding.fields if each.role in rows}
+        parts |= in_memory(output.name, shape, encoding, own).parts
+    weight, copies = QuantizedTensor(output.name, shape, encoding, parts), []
+    for dst, piece in arrival.sinks:
+        if found := cut_by_box(piece.box, piece.place, piece.axes, oriented(band.whole.box)):
+            inner = Piece((weight,), relative(found[0], hull), found[1], piece.axes)
+            copies.append(Copy(dst, LazyTensor(tuple(dst.shape), [inner])))
+    return copies
 
 
 def in_place(arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor]:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shardload.boxes import share
+from shardload.boxes import Box, share
 from shardload.kernels.quantize import is_turned
 from shardload.sync.tiling import Band, Fragment, Ranks, Span, Tiling
-from shardload.sync.wants import Output, receivers_of
+from shardload.sync.wants import Output, Sink
 
 RELAY_STEPS = 2
 """A step is awaited only once the next has begun, so what it brought is passed on two steps later."""
@@ -61,7 +61,7 @@ class Arrival(NamedTuple):
     """The fragments of a band that this rank wants, and its transfers that pass the band on."""
 
     transfers: list[Transfer]
-    sinks: list  # type: ignore[type-arg]
+    sinks: list[Sink]
     relays: list[Transfer]
 
 
@@ -83,16 +83,16 @@ class Schedule:
         self.steps: defaultdict[int, Step] = defaultdict(Step)
         self.bytes_sent, self.bytes_received = [0] * size, [0] * size
         # Outputs that differ only in their layer are scheduled as one.
-        alike: dict[tuple, list[Output]] = {}  # type: ignore[type-arg]
+        alike: dict[tuple[Tiling, Box, tuple[str, ...], Ranks], list[Output]] = {}
         for output in outputs:
-            for want in receivers_of(output):
-                alike.setdefault((output.tiling, *want), []).append(output)
+            for want, ranks in output.wants.items():
+                alike.setdefault((output.tiling, *want, tuple(ranks)), []).append(output)
         # Those with the most receivers go first, since passing them on takes the most steps.
         for (tiling, box, parts, receivers), members in sorted(alike.items(), key=lambda each: -len(each[0][3])):
             for tile in tiling.tiles(box, budget.band_elements(tiling)):
                 self._add_band(tiling.band(tile, parts), box, receivers, members)
 
-    def _add_band(self, band: Band, box: tuple[range, ...], receivers: Ranks, outputs: list[Output]) -> None:
+    def _add_band(self, band: Band, box: Box, receivers: Ranks, outputs: list[Output]) -> None:
         holders = set(receivers).intersection(*(each.replicas for each in band.fragments))
         others = tuple(rank for rank in receivers if rank not in holders)
         scratch = scratch_bytes(outputs[0].tiling, band)
@@ -152,7 +152,7 @@ class Schedule:
     def _record(
         self,
         band: Band,
-        box: tuple[range, ...],
+        box: Box,
         senders: list[int],
         tree: Ranks,
         outputs: list[Output],

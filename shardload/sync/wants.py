@@ -25,7 +25,7 @@ from shardload.storage.fetching import read_ranges
 from shardload.storage.header import StoredTensor
 from shardload.sync.announcing import gather_once
 from shardload.sync.sources import Holdings
-from shardload.sync.tiling import CALIBRATED_ROLES, Form, Ranks, Tiling, bounds, with_source_axes
+from shardload.sync.tiling import CALIBRATED_ROLES, Form, Tiling, bounds, with_source_axes
 
 Calibration = tuple[tuple[str, bytes], ...]
 """The stored bytes of a weight's group index and channel scales, by part."""
@@ -37,7 +37,11 @@ class Sink(NamedTuple):
     """Where a wanted box goes: into all of a view, or as one piece of a copy from a quantized weight."""
 
     dst: Any
-    piece: Piece | None = None
+    piece: Piece = Piece((), (), (), ())
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.dst] if torch.is_tensor(self.dst) else list(self.dst.parts.values())
 
 
 @dataclass(eq=False)
@@ -50,6 +54,7 @@ class Output:
     """For each box and the parts that are wanted of it, the receivers."""
     sinks: dict[Box, list[Sink]] = field(default_factory=dict)
     """This rank's."""
+    _calibrated: dict[tuple[str, torch.device], torch.Tensor] = field(default_factory=dict)
 
     @cached_property
     def is_stored_so(self) -> bool:
@@ -74,13 +79,15 @@ class Output:
             plan.Output(self.name, values, form.encoding, form.powers_of_two, None, form.limits), False
         )
 
-    def calibrated(self, device: torch.device) -> dict[Role, torch.Tensor]:
-        """Return the group index and the channel scales, with a row for each matrix or one for all."""
+    def calibrated(self, matrix: int, device: torch.device) -> dict[Role, torch.Tensor]:
+        """Return one matrix's group index and channel scales, each as a row."""
         fields, width = {each.part: each for each in self.tiling.encoding.fields}, self.tiling.form.shape[-1]
-        return {
-            fields[part].role: torch.frombuffer(bytearray(data), dtype=fields[part].dtype).view(-1, width).to(device)
-            for part, data in self.calibration
-        }
+        for part, data in self.calibration:
+            if (part, device) not in self._calibrated:
+                rows = torch.frombuffer(bytearray(data), dtype=fields[part].dtype).view(-1, 1, width)
+                self._calibrated[part, device] = rows.to(device)
+        held = {fields[part].role: self._calibrated[part, device] for part, _ in self.calibration}
+        return {role: rows[matrix % len(rows)] for role, rows in held.items()}
 
 
 class Wants:
@@ -98,13 +105,13 @@ class Wants:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [each for sinks in self._sinks.values() for sink in sinks for each in Copy(sink.dst, None).tensors]  # type: ignore[arg-type]
+        return [each for sinks in self._sinks.values() for sink in sinks for each in sink.tensors]
 
     def quantize_as(self, config: dict[str, Any], modelopt_config: dict[str, Any]) -> None:
         """Call this before `add_quantized`, with the configs of the destination's checkpoint."""
         self._method, self._powers_of_two = method_of(config, modelopt_config), rounds_scales_up(config)
 
-    def add_dense(self, dst: torch.Tensor, values: LazyTensor, stored: torch.dtype | None = None) -> None:
+    def add_dense(self, dst: Any, values: LazyTensor, stored: torch.dtype | None = None) -> None:
         """Want `dst[...] = values`. They are first rounded to `stored`, if an export would store them so."""
         self.dense_copies.append(([dst], values))
         for piece in (each for shared in values.pieces for each in shared.one_by_one() if all(each.box)):
@@ -118,7 +125,7 @@ class Wants:
                 view = with_source_axes(dst[as_slices(piece.place)], piece.box, piece.axes)
                 self._sinks.setdefault((self._output(weight.name, form, [weight]), box), []).append(Sink(view))
 
-    def add_dense_piece(self, dst: torch.Tensor, piece: Piece, values: LazyTensor, stored: torch.dtype) -> None:
+    def add_dense_piece(self, dst: Any, piece: Piece, values: LazyTensor, stored: torch.dtype) -> None:
         """Want one piece of a copy from an unquantized weight, which gets these `values`."""
         view = with_source_axes(dst[as_slices(piece.place)], piece.box, piece.axes)
         self.add_dense(view, values.region(tuple((each,) for each in piece.box)), stored)
@@ -146,7 +153,7 @@ class Wants:
             self._sinks.setdefault(key, []).append(Sink(_changing(dst), piece))
         return not left_out
 
-    def add_padding(self, dst: QuantizedTensor, piece: Piece) -> None:
+    def add_padding(self, dst: Any, piece: Piece) -> None:
         self.paddings.append(Copy(_changing(dst), LazyTensor(dst.shape, [piece])))
 
     def announcement(self) -> _Announcement:
@@ -202,10 +209,6 @@ def calibration_of(weight: QuantizedTensor) -> Calibration:
                 continue
         found.append((each.part, data))
     return tuple(found)
-
-
-def receivers_of(output: Output) -> Iterable[tuple[Box, tuple[str, ...], Ranks]]:
-    return ((box, parts, tuple(ranks)) for (box, parts), ranks in output.wants.items())
 
 
 def _turned(values: LazyTensor, encoding: Encoding) -> LazyTensor:
