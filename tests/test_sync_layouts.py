@@ -91,14 +91,9 @@ def drawn_syncs(rank, root, seeds):
             update()
             sync.run()
             if shard is not None:
-                exported(
-                    state,
-                    config,
-                    folder,
-                    *([form] if options["packed"] else ["bf16"]),
-                    **settings if options["packed"] else {},
-                )
-                check(shard, folder, layout, options, f"{seed=} {family} {form} {layout} {options}")
+                how, how_exactly = (form, settings) if options["packed"] else ("bf16", {})
+                trained = exported(state, config, root / f"{rank}-{seed}-trained", how, **how_exactly)
+                check(shard, trained, layout, options, f"{seed=} {family} {form} {layout} {options}")
                 assert addresses(shard.tensors) == before
     return True
 

@@ -76,10 +76,13 @@ def test_the_floors_are_those_that_ci_installs_the_code_checks_and_the_manual_st
 def test_whatever_is_imported_at_the_top_of_a_module_is_required():
     imported = set()
     for path in ROOT.glob("shardload/**/*.py"):
+        names = set()
         for node in ast.parse(path.read_text()).body:
-            imported |= {each.name for each in node.names} if isinstance(node, ast.Import) else set()
-            imported |= {node.module} if isinstance(node, ast.ImportFrom) else set()
-    libraries = {each.partition(".")[0] for each in imported} - sys.stdlib_module_names - {"shardload", "triton"}
+            names |= {each.name for each in node.names} if isinstance(node, ast.Import) else set()
+            names |= {node.module} if isinstance(node, ast.ImportFrom) else set()
+        engine = {path.parent.name} if path.parents[1].name == "engines" else set()  # only it imports its plugin
+        imported |= {each.partition(".")[0] for each in names} - engine
+    libraries = imported - sys.stdlib_module_names - {"shardload", "triton"}
     assert set(map(canonicalize_name, libraries)) <= REQUIRED.keys()
 
 

@@ -67,7 +67,8 @@ def build(
         pipeline = Pipeline(outputs, wants.paddings, Tiles(holdings, comm.rank, budget, device), comm.size, wire, lanes)
 
     kernel = kernel_on(device, default_kernel())
-    report = Report(holdings.bytes_read, 0.0, kernel, **accounts | pipeline.traffic)
+    accounts |= pipeline.traffic
+    report = Report(holdings.bytes_read, 0.0, kernel, **accounts)
     watches = Watch("source", holdings.current, read), Watch("destination", destination.tensors, written)
     return Built(pipeline, holdings, *watches, _quantized(outputs, source, warns=comm.rank == 0), report)
 

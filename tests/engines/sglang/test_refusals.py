@@ -38,7 +38,7 @@ def test_llama4s_reordered_rows_must_not_have_scales_of_their_own(tmp_path):
         dense
     )
     assert differing(values(parameters, dense, *OURS), values(parameters, dense)) == []
-    export_checkpoint(dense, tmp_path / "fp8", "fp8_dynamic", include=["*.self_attn.q_proj", "*.self_attn.k_proj"])
+    export_checkpoint(dense, tmp_path / "fp8", "fp8_dynamic", include=["language_model.*.self_attn.[qkv]_proj"])
     assert errors(tmp_path / "fp8") == ["It started."]
     (error,) = errors(tmp_path / "fp8", *OURS)
     assert re.search(r"reorders the rows of \S+_proj.weight, but not all .* `shardload export`", error)
