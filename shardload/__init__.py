@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from shardload.checkpoint.tensors import from_tensors as from_tensors
     from shardload.exporting.export import export_checkpoint as export_checkpoint
     from shardload.integrations.dcp import StorageReader as StorageReader
-    from shardload.integrations.into import load_into as load_into
     from shardload.integrations.targets import Target as Target
     from shardload.integrations.transformers.pretrained import from_pretrained as from_pretrained
     from shardload.ranks.joining import join_group as join_group
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from shardload.sharding.shard import Report as Report
     from shardload.sharding.shard import Shard as Shard
     from shardload.sharding.snapshot import save_snapshot as save_snapshot
+    from shardload.sync.loading import load_into as load_into
     from shardload.sync.sync import WeightSync as WeightSync
 
 # Each of these is imported from its module on first use, so that `shardload --help` does not wait for torch.
@@ -34,7 +34,7 @@ _MODULES = {
     "from_tensors": "checkpoint.tensors",
     "export_checkpoint": "exporting.export",
     "StorageReader": "integrations.dcp",
-    "load_into": "integrations.into",
+    "load_into": "sync.loading",
     "Target": "integrations.targets",
     "from_pretrained": "integrations.transformers.pretrained",
     "Layout": "sharding.layout",

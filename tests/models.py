@@ -46,7 +46,9 @@ def tiny_model(family, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)).eval()
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, GQA) | changes)
+    ).eval()
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.2)
     return model

@@ -23,6 +23,8 @@ _CONTEXT.set_forkserver_preload(
         "shardload.integrations.transformers.building",
         "shardload.integrations.transformers.conversions",
         "shardload.integrations.transformers.parallelism",
+        "shardload.integrations.transformers.trainers",
+        "shardload.sync.sync",
         "transformers.modeling_utils",
         "transformers.generation.utils",
     ]

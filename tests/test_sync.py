@@ -17,7 +17,6 @@ from shardload import (
     RankError,
     Target,
     WeightSync,
-    export_checkpoint,
     from_pretrained,
     from_tensors,
     load_shard,
@@ -256,8 +255,6 @@ def test_adapters_are_never_dropped(pair, tmp_path):
     model = adapted(target_modules=["q_proj"])
     with pytest.raises(CheckpointError, match="Pass the peft model itself"):
         WeightSync(pair[2], from_tensors(model.state_dict(), model.config))
-    with pytest.raises(CheckpointError, match="only a WeightSync merges"):
-        export_checkpoint(from_tensors(model, model.config), tmp_path / "new", "bf16")
     with pytest.raises(LayoutError, match="DoRA"):
         WeightSync(pair[2], adapted(target_modules=["q_proj"], use_dora=True))
 

@@ -26,8 +26,8 @@ class FileDiscovery:
     """The ranks' views of one source. Every rank must create it and call each method, since they run collectives."""
 
     def __init__(self, comm: Communicator, source: object, access: Access | None = None) -> None:
-        self.comm = comm
-        self.directory = directory = _locate(comm, source, access or Access())
+        self.comm, self.access = comm, access or Access()
+        self.directory = directory = _locate(comm, source, self.access)
         own = (directory.chosen, [] if directory.chosen else directory.entries())
         listed = comm.gather(own, tuple[str | None, list[str]])
         self.chosen = next((chosen for chosen, _ in listed if chosen), None)
@@ -133,12 +133,15 @@ def _locate(comm: Communicator, source: object, access: Access) -> Directory:
     if any(comm.gather(os.path.lexists(os.path.expanduser(name)), bool)):
         if access.revision is not None:
             raise CheckpointError(f"{name} is a local path, which has no revisions. Leave out `revision`.")
-        return LocalDirectory(name)
+        return LocalDirectory(os.path.join(name, access.subfolder) if access.subfolder else name)
     comm.agree({"the source": [without_secrets(name), access.revision], "`cache`": access.cache}, CheckpointError)
     if isinstance(source, str) and (match := _HUB_ID.fullmatch(name)):
         # Both clients are slow to import.
-        from shardload.storage.hub_directory import Pin, open_pinned, pin_revision
+        from shardload.storage.hub_directory import Pin, open_pinned, open_subfolder, pin_revision
 
+        if access.subfolder:
+            return open_subfolder(match[1], access)
+        access = access._replace(cache=access.cache or access.cache_dir is not None)
         pin = comm.from_first(lambda: pin_revision(match[1], access, comm.check), Pin)
         return open_pinned(match[1], pin, access, comm.check)
     if _URL.match(name):
@@ -148,7 +151,7 @@ def _locate(comm: Communicator, source: object, access: Access) -> Directory:
             raise CheckpointError("Only a Hub id has revisions. Leave out `revision`.")
         if access.cache:
             raise CheckpointError("Only a Hub id can be cached. Leave out `cache`.")
-        directory = ObjectDirectory(name, access)
+        directory = ObjectDirectory(f"{name.rstrip('/')}/{access.subfolder}" if access.subfolder else name, access)
         directory.listing = comm.from_first(lambda: directory.look_up(None, comm.check), dict[str, Entry])
         if directory.listing:
             return directory

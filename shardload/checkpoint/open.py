@@ -1,5 +1,6 @@
 """Opening a checkpoint: its configs, then the headers of its files, then its weights' shapes."""
 
+import dataclasses
 import json
 import os
 import warnings
@@ -8,7 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
+from shardload.checkpoint.given_config import given_config
+from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.checkpoint.weights import find_weights
 from shardload.core.memory import collector_paused
 from shardload.errors import CheckpointError
@@ -41,21 +45,24 @@ def open_checkpoint(
     token: str | bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache: bool = False,
+    config: Any = None,
     timeout: Timeout = None,
 ) -> Checkpoint:
     """Open a checkpoint, reading its configs, headers and shapes, and no whole weight.
 
     Args:
-        source: A folder, an index, a safetensors file, a Hub id, or an s3:// or https:// address.
+        source: A folder, an index, a safetensors file, a Hub id, or an s3:// or https:// address. The folder may be
+            one that torch.distributed.checkpoint saved.
         group: If given, all of its ranks must call this. They share out the reading, and fail together.
         revision: For a Hub id, a branch, tag or commit. It is pinned once, for all ranks.
         token: For a Hub id. By default that of `hf auth login`, or HF_TOKEN.
         storage_options: For an address, the arguments of obstore's `from_url`, such as an endpoint and keys.
         cache: For a Hub id, first download the weights into huggingface_hub's cache, once a node.
+        config: A dict, or the path of a config.json or its folder, to use in place of the source's own.
         timeout: How long, in seconds, a slow rank is waited for.
     """
     with together(group, timeout) as comm:
-        return open_among(comm, source, Access(revision, token, storage_options, cache))
+        return open_among(comm, source, Access(revision, token, storage_options, cache, config))
 
 
 def discover_files(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint | FileDiscovery:
@@ -63,8 +70,12 @@ def discover_files(comm: Communicator, source: Source, access: Access | None = N
     comm.agree({"whether the source is a path or an open Checkpoint": is_open}, CheckpointError)
     if not isinstance(source, Checkpoint):
         return FileDiscovery(comm, source, access)
+    if isinstance(source, LiveCheckpoint) and source.ranks in (1, comm.size):
+        source.gather_adapters()
     if access is not None:
         access.check()
+        if access.config is not None or access.subfolder:
+            raise CheckpointError(f"{source.source} is open already, so `config` and `subfolder` cannot apply.")
         if access.cache and isinstance(source.directory, RemoteDirectory):
             raise CheckpointError(f"{source.source} is open already, so `cache` cannot apply. Pass its Hub id.")
     return source
@@ -72,7 +83,17 @@ def discover_files(comm: Communicator, source: Source, access: Access | None = N
 
 def open_discovered(found: Checkpoint | FileDiscovery) -> Checkpoint:
     with collector_paused():
-        return found if isinstance(found, Checkpoint) else read_checkpoint(find_folder(found), found)
+        if isinstance(found, Checkpoint):
+            return found
+        if is_dcp_folder(found):
+            return open_dcp(found)
+        if (given := given_config(found, has_own=CONFIG in found.entries or bool(found.chosen))) is None:
+            return read_checkpoint(find_folder(found), found)
+        checkpoint = read_checkpoint(
+            dataclasses.replace(find_folder(found, needs_config=False), config=given[0]), found
+        )
+        checkpoint.has_own_config = False
+        return checkpoint
 
 
 def open_among(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint:

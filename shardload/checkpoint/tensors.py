@@ -2,16 +2,17 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import torch
 from torch import nn
 
-from shardload.boxes import Shape, region_shape
-from shardload.checkpoint.adapters import without_adapters
+from shardload.boxes import Region, Shape, region_shape
+from shardload.checkpoint.adapters import base_name, check_plain_lora, without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.state_dicts import by_name_and_rank, config_as_dict, tensors_in
 from shardload.checkpoint.weights import find_weights
 from shardload.errors import CheckpointError, LayoutError
@@ -45,28 +46,24 @@ class LiveCheckpoint(Checkpoint):
 
     state: State
     ranks: int
-    adapters: dict[str, list[Any]]
-    """This rank's LoRA layers, by the weight that they adapt."""
+    computed: dict[str, ComputedWeight]
 
     def current(self) -> dict[str, torch.Tensor]:
         """Return the tensors that this rank's state has now."""
-        return _tensors_and_adapters(self.state)[0]
+        return _tensors_of(self.state)
 
-
-class _UnmergedFile(File):
-    visible = True
-
-    def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
-        raise CheckpointError(
-            f"{self.name} has an adapter, which only a WeightSync merges on the way. Call merge_and_unload() first."
-        )
+    def gather_adapters(self) -> None:
+        """Take the adapters' current values. All ranks must call this."""
+        for weight in self.computed.values():
+            weight.gather_adapters()
 
 
 def from_tensors(state_dict: State, config: Any, *, group: Group = None, timeout: Timeout = None) -> Checkpoint:
     """Make tensors in memory a source for `export_checkpoint`, a `WeightSync` or any load. Nothing is copied.
 
     Args:
-        state_dict: Whole tensors or DTensors, under global names, or a module. They are read when the checkpoint is.
+        state_dict: Whole tensors or DTensors, under global names. They are read when the checkpoint is. Or a module,
+            whose packed experts are then decoded, and whose LoRA adapters are merged, as they are read.
         config: config.json as a dict, or a transformers config. With None, a rank takes that of the others.
         group: If given, all of its ranks must call this, and their names may differ. Pass it to the reads too.
         timeout: How long, in seconds, a slow rank is waited for.
@@ -78,22 +75,27 @@ def from_tensors(state_dict: State, config: Any, *, group: Group = None, timeout
 def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoint:
     """Do the work of `from_tensors` on ranks that are already connected."""
     config = _shared_config(comm, config)
-    tensors, adapters = _tensors_and_adapters(state)
+    tensors = _tensors_of(state)
     files = {name: _file_of(name, each) for name, each in tensors.items()}
     own = {name: _describe(each, files[name].visible) for name, each in tensors.items()}
-    files |= {name: _UnmergedFile(name, files[name].path, files[name].size) for name in adapters}
+    computed = _computed_weights(state, tensors)
+    for name, weight in computed.items():
+        files[name] = _placed(name, weight.shape, weight.dtype, weight.region, weight.file(name))
+        sample = own[name].sample if name in own and not getattr(tensors[name], "irregular", None) else 0
+        own[name] = _Held(dtype_name(weight.dtype), weight.shape, sample if files[name].visible else None)
     reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _Held], list[str]])
     seen, tied = by_name_and_rank([held for held, _ in reports]), {name for _, heads in reports for name in heads}
     stored = {name: _stored(name, seen[name], files.get(name)) for name in sorted(seen.keys() - tied)}
     owners = {name: [rank for rank, each in seen[name].items() if each.sample is not None] for name in stored}
     if not stored:
         raise CheckpointError("The state dict has no tensors on any rank.")
-    if tied and any(role_of(name).kind in (Kind.HEAD, Kind.EMBEDDING) for name in adapters):
+    if tied and any(role_of(name).kind in (Kind.HEAD, Kind.EMBEDDING) for name in computed):
         raise LayoutError("The head is tied to the embedding, so an adapter cannot be merged into either. Untie them.")
     weights = find_weights(stored, config, method_of(config, {}), owners, comm)
     files = {name: each.file for name, each in stored.items()}
     checkpoint = LiveCheckpoint("the state dict", None, config, {}, files, weights)
-    checkpoint.state, checkpoint.ranks, checkpoint.adapters = state, comm.size, adapters
+    checkpoint.state, checkpoint.ranks, checkpoint.computed = state, comm.size, computed
+    checkpoint.gather_adapters()
     return checkpoint
 
 
@@ -108,9 +110,29 @@ def _shared_config(comm: Communicator, given: Any) -> dict[str, Any]:
     return config
 
 
-def _tensors_and_adapters(state: State) -> tuple[dict[str, torch.Tensor], dict[str, list[Any]]]:
-    tensors, adapters = without_adapters(unwrapped(state)) if isinstance(state, nn.Module) else (state, {})
-    return {unwrapped_name(name): each for name, each in tensors_in(tensors).items()}, adapters
+def _tensors_of(state: State) -> dict[str, torch.Tensor]:
+    if isinstance(state, nn.Module):
+        base = without_adapters(unwrapped(state))
+        named = ((base.name_of(name), each) for name, each in base.model.state_dict(keep_vars=True).items())
+        state = {name: each for name, each in named if name is not None}
+    return {unwrapped_name(name): each for name, each in tensors_in(state).items()}
+
+
+def _computed_weights(state: State, tensors: Mapping[str, torch.Tensor]) -> dict[str, ComputedWeight]:
+    found = {name: ComputedWeight.of(name, x) for name, x in tensors.items() if getattr(x, "irregular", None)}
+    if not isinstance(state, nn.Module):
+        return found
+    base = without_adapters(unwrapped(state))
+    for path, module in base.model.named_modules():
+        if hasattr(type(module), "decoded_stacks"):
+            stacks = module.decoded_stacks().items()
+            found |= {base_name(unwrapped_name(f"{path}.{key}")): each for key, each in stacks}
+    for name, layers in base.layers.items():
+        for layer in layers:
+            check_plain_lora(name, layer)
+        found[name] = found.get(name) or ComputedWeight.of(name, tensors[name])
+        found[name].layers = layers
+    return found
 
 
 def _file_of(name: str, tensor: torch.Tensor) -> File:
@@ -118,9 +140,12 @@ def _file_of(name: str, tensor: torch.Tensor) -> File:
     if local.is_meta or is_partial(tensor) or type(local) is not torch.Tensor or local.layout != torch.strided:
         raise LayoutError(f"{name} holds no plain values: it is meta, Partial, sparse or a subclass. Materialise it.")
     file = TensorFile(name, local, tensor if is_dtensor(tensor) else None)
-    if region_shape(region) == tuple(tensor.shape) or not tensor.numel():
-        return file
-    return ScatteredFile(name, tuple(tensor.shape), tensor.dtype, region, file)
+    return _placed(name, tuple(tensor.shape), tensor.dtype, region, file)
+
+
+def _placed(name: str, shape: Shape, dtype: torch.dtype, region: Region, local: File) -> File:
+    is_whole = region_shape(region) == shape or 0 in shape
+    return local if is_whole else ScatteredFile(name, shape, dtype, region, local)
 
 
 def _describe(tensor: torch.Tensor, whole: bool) -> _Held:

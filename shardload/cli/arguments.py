@@ -19,6 +19,7 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, metavar: str = "CKPT") -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         added.add_argument("checkpoint", metavar=metavar, help="a folder, a safetensors file, a Hub id or a URL")
+        added.add_argument("--config", metavar="PATH", help="a config.json or its folder, as a DCP folder needs")
         added.add_argument("--json", action="store_true", help="print one JSON document instead of tables")
         add = added.add_argument_group("remote sources").add_argument
         add("--revision", help="the Hub's branch, tag or commit")
@@ -40,7 +41,7 @@ def parser() -> argparse.ArgumentParser:
 def _add_export(export: argparse.ArgumentParser) -> None:
     export.add_argument("destination", metavar="DEST", help="the folder to write")
     add = export.add_mutually_exclusive_group(required=True).add_argument
-    add("--format", help="bf16, fp8_pc_pt, fp8_dynamic, fp8_block, or w2a16 to w8a16")
+    add("--format", help="bf16, fp8_pc_pt, fp8_dynamic, fp8_block, nvfp4, mxfp4, mxfp8, or w2a16 to w8a16")
     add("--like", metavar="CKPT", help="take the names and each module's encoding from this checkpoint")
     add = export.add_argument
     add("--group-size", type=int, default=128, metavar="N", help="for w2a16 to w8a16; -1 for whole rows (default: 128)")

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
+from shardload.checkpoint.given_config import given_config
 from shardload.checkpoint.weights import Weight, find_weights
 from shardload.cli.display import say, show_json
 from shardload.cli.options import access_of
@@ -54,7 +56,8 @@ def run(args: Namespace) -> int:
 def diagnose(discovery: FileDiscovery, deep: bool) -> list[str]:
     """Return every problem in a checkpoint or a snapshot. Runs no collectives."""
     problems = Problems(collect=True)
-    problems.attempt(_check_snapshot if discovery.is_snapshot else _check_checkpoint, discovery, deep, problems)
+    check = _check_snapshot if discovery.is_snapshot else _check_dcp if is_dcp_folder(discovery) else _check_checkpoint
+    problems.attempt(check, discovery, deep, problems)
     return list(dict.fromkeys(problems.found))
 
 
@@ -70,10 +73,9 @@ def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) 
         return parse_header(files[name], *texts)
 
     directory, attempt, files = discovery.directory, problems.attempt, dict[str, File]()
-    config, modelopt_config = (
-        attempt(document, name) if directory.has(name) or (name == CONFIG and not discovery.chosen) else {}
-        for name in (CONFIG, MODELOPT_CONFIG)
-    )
+    given, has_config = given_config(discovery, has_own=True), directory.has(CONFIG) or not discovery.chosen
+    config = given[0] if given else attempt(document, CONFIG) if has_config else {}
+    modelopt_config = attempt(document, MODELOPT_CONFIG) if directory.has(MODELOPT_CONFIG) else {}
     index_name = attempt(index_among, directory.location, discovery.entries)
     index = attempt(lambda: read_index(directory.path_of(index_name), document(index_name))) if index_name else None
     present = [name for name in discovery.entries if name.endswith(".safetensors")]
@@ -96,8 +98,21 @@ def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) 
     weights = _sound_weights(discovery, tensors, lost, config, modelopt_config, complete, problems)
     checkpoint = Checkpoint(directory.location, directory, config, modelopt_config, files, {})
     checkpoint._weights.update(weights)  # opening would stop at an absent expert
-    for weight in weights.values() if deep else ():
-        attempt(lambda each: _check_finite(each.name, _pieces(checkpoint, each)), weight)
+    if deep:
+        _check_values(checkpoint, problems)
+
+
+def _check_dcp(discovery: FileDiscovery, deep: bool, problems: Problems) -> None:
+    checkpoint = open_dcp(discovery)
+    for check in (check_sizes, check_complete):
+        check(checkpoint.weights.values(), checkpoint.model_config, problems)
+    if deep:
+        _check_values(checkpoint, problems)
+
+
+def _check_values(checkpoint: Checkpoint, problems: Problems) -> None:
+    for weight in checkpoint.weights.values():
+        problems.attempt(lambda each: _check_finite(each.name, _pieces(checkpoint, each)), weight)
 
 
 def _sound_weights(

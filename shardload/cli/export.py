@@ -28,7 +28,9 @@ def run(args: Namespace) -> int:
     progress = None if args.json else partial(shared_progress, label="Exporting", in_bytes=False)
     with together(args.group, args.timeout) as comm:
         checkpoint = open_among(comm, args.checkpoint, access_of(args))
-        like = args.like and open_among(comm, args.like, access_of(args)._replace(revision=None, cache=False))
+        like = args.like and open_among(
+            comm, args.like, access_of(args)._replace(revision=None, cache=False, config=None)
+        )
         report = export_among(
             comm, checkpoint, args.destination, like or args.format, options, args.overwrite, progress
         )

@@ -5,7 +5,6 @@ import warnings
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -79,16 +78,17 @@ class _Job:
             return self._load_shard(), {}
         # transformers takes seconds to import.
         from shardload.cli.inference import Inference
+        from shardload.integrations.transformers.keywords import Keywords, ModelOptions
         from shardload.integrations.transformers.pretrained import load_model
 
         args, checkpoint = self._args, self._checkpoint
         inference = Inference(args, checkpoint, self._comm)
         own = self._load_shard() if args.verify or args.save else None
         loader = Loader(self._comm, checkpoint.files, args.exchange, progress=None if own else self._progress)
-        options = (self._options.dtype, resolve_device(self._device), args.packed, args.trust_remote_code)
-        model, report, experts = load_model(loader, checkpoint, self.layout, self._start(), *options)
-        held = chain(model.parameters(), (each for name, each in model.named_buffers() if name.endswith("_packed")))
-        return own or self._describe(report, experts, map(local_tensor, held)), inference.run(model)
+        model_options = ModelOptions(trust_remote_code=args.trust_remote_code)
+        options = Keywords(model_options, self._options.dtype, resolve_device(self._device))
+        model, report, experts, _ = load_model(loader, checkpoint, self.layout, self._start(), options, args.packed)
+        return own or self._describe(report, experts, map(local_tensor, model.parameters())), inference.run(model)
 
     def _start(self) -> float:
         return time.perf_counter() - self._seconds_to_open
@@ -116,6 +116,8 @@ class _Job:
                 each.visible for each in checkpoint.files.values()
             ):
                 raise LayoutError("--verify reads whole files again, so every rank needs them all in a local folder.")
+            if not checkpoint.has_own_config:
+                raise LayoutError("--verify reads safetensors files by their own config.json. Export them first.")
             if args.stack_experts:
                 raise LayoutError("--verify goes by the stored names. Leave out --stack-experts.")
         if args.save is not None and self._comm.rank == 0:

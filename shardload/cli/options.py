@@ -33,7 +33,7 @@ def layout_of(args: Namespace) -> Layout:
 
 
 def access_of(args: Namespace) -> Access:
-    return Access(args.revision, storage_options=dict(args.storage_option), cache=args.cache)
+    return Access(args.revision, storage_options=dict(args.storage_option), cache=args.cache, config=args.config)
 
 
 def options_of(args: Namespace) -> LoadOptions:

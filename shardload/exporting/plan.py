@@ -20,8 +20,8 @@ from shardload.storage.header import TensorInfo
 UNSTACKED = "unstacked"
 """In place of a stacking: each expert is a module of its own."""
 INCOMPLETE = (
-    "Nothing is exported. Give the whole model: pass `group` if it is divided into stages, and load it without "
-    "`packed=True`, which keeps the experts out of its state dict."
+    "Nothing is exported. Give the whole model: pass `group` if it is divided into stages. If its experts are packed, "
+    "pass from_tensors the model itself, since they are not in its state dict."
 )
 
 

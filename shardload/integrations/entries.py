@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardload.boxes import Region, Shape
+from shardload.checkpoint.adapters import without_adapters
 from shardload.core.compile import Copy
 from shardload.core.destinations import resolve_device
 from shardload.core.lazy import LazyTensor
@@ -20,6 +21,7 @@ from shardload.ranks.dtensors import (
     is_partial,
     local_region,
     local_tensor,
+    unwrapped,
     unwrapped_name,
     with_local_tensor,
 )
@@ -30,8 +32,14 @@ class PackedModule(ABC):
     """A module that keeps some weights packed. It lists them as meta tensors in `placeholders`."""
 
     placeholders: dict[str, torch.Tensor]
+    regions: dict[str, Region]
+    """This rank's part of each."""
     origin: Unpickled[Any] = Unpickled(None)
     """The checkpoint whose format it has, and the rules that it was loaded with."""
+
+    @abstractmethod
+    def check_in_reach(self) -> None:
+        """Raise if the packed bytes are not all on this rank."""
 
     @abstractmethod
     def allocate_packed(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
@@ -66,10 +74,9 @@ class StateEntry:
         return (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), local.dtype, self.region)
 
 
-class SlicedModule(nn.Module):
-    """A module whose plain parameters are slices. `slices` has the whole shape and the region of each."""
-
-    slices: dict[str, tuple[Shape, Region]]
+def base_model_of(module: nn.Module) -> nn.Module:
+    """Return the model inside the wrappers of DDP, torch.compile and peft."""
+    return without_adapters(unwrapped(module), with_tuned_copies=False).model
 
 
 def entries_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, StateEntry]:
@@ -81,16 +88,24 @@ def entries_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, StateEnt
     # After a forward pass FSDP may show gathered copies, and writing those would be lost.
     for module in fsdp_modules(destination):
         module.reshard()
-    entries = {}
-    for path, module in destination.named_modules(remove_duplicate=False):
-        placeholders = module.placeholders if isinstance(module, PackedModule) else {}
+    entries, base = {}, without_adapters(destination, with_tuned_copies=False)
+    for name in (name for name, layers in base.layers.items() if any(each.merged for each in layers)):
+        raise LayoutError(f"An adapter is merged into {name}, and new values would drop it. Call unmerge_adapter().")
+    for path, module in base.model.named_modules(remove_duplicate=False):
+        placeholders = {}
+        if isinstance(module, PackedModule):
+            module.check_in_reach()
+            placeholders = module.placeholders
         for holder in (module._parameters, module._buffers, placeholders):
             for key in (key for key, each in holder.items() if each is not None):
-                entry = _entry(f"{path}.{key}".lstrip("."), holder, key)
+                own = f"{path}.{key}".lstrip(".")
+                # No checkpoint fills peft's own tensors. Those on the meta device are reported as missing.
+                if (unadapted := base.name_of(own)) is None and not holder[key].is_meta:
+                    continue
+                entry = _entry(unadapted or own, holder, key)
                 entry.persistent = key not in module._non_persistent_buffers_set
-                entry.packed_in = module if isinstance(module, PackedModule) and holder is placeholders else None
-                if isinstance(module, SlicedModule) and key in module.slices:
-                    entry.shape, entry.region = module.slices[key]
+                if isinstance(module, PackedModule) and holder is placeholders:
+                    entry.packed_in, entry.region = module, module.regions[key]
                 entries[entry.name] = entry
     return entries
 

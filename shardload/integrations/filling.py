@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,21 +12,24 @@ from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import Write, check_apart, writable
 from shardload.core.lazy import LazyTensor
-from shardload.errors import CheckpointError, LayoutError
+from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.config import FLOAT_DTYPES
 from shardload.integrations.accounting import Claims
 from shardload.integrations.entries import (
     StateEntry,
     adopt_new_parameters,
+    base_model_of,
     entries_of,
     fsdp_modules,
     materialise,
 )
 from shardload.integrations.matching import Computed, Value, best_matching
 from shardload.integrations.transformers.building import is_transformers_model, recompute_buffers
-from shardload.ranks.dtensors import unwrapped
 from shardload.sharding.shard import Unpickled
 from shardload.storage.header import dtype_name
+
+if TYPE_CHECKING:
+    from shardload.integrations.transformers.heads import Heads
 
 
 def check_dtype(name: str, weight: Weight, dtype: torch.dtype) -> None:
@@ -46,13 +49,19 @@ class Filling:
     """Matches a module or a state dict with a checkpoint. Nothing in it changes before `prepare` is called."""
 
     def __init__(
-        self, destination: nn.Module | Mapping[str, Any], checkpoint: Checkpoint, rules: Mapping[str, str] | None
+        self,
+        destination: nn.Module | Mapping[str, Any],
+        checkpoint: Checkpoint,
+        rules: Mapping[str, str] | None,
+        heads: "Heads | None" = None,
     ) -> None:
         self._checkpoint, self._rules = checkpoint, rules
-        self._module = unwrapped(destination) if isinstance(destination, nn.Module) else None
+        self._module = base_model_of(destination) if isinstance(destination, nn.Module) else None
         self._entries = entries_of(destination if self._module is None else self._module)
         matching = best_matching(checkpoint, self._entries, self._module, rules)
-        self.claims = Claims(ignores=matching.ignores)
+        self.claims = Claims(ignores=lambda name: matching.ignores(name) or bool(heads and heads.leaves_out(name)))
+        if heads is not None:
+            matching.values |= heads.new_values(self._entries, matching.values)
         self._work: list[tuple[list[StateEntry], Value]] = []
         self._recomputed: list[StateEntry] = []
         self._untied: list[str] = []
@@ -76,6 +85,12 @@ class Filling:
             materialise(on_meta, device)
             if self._module is not None:
                 adopt_new_parameters(self._module)
+        if stranded := [name for name in self.claims.missing if self._entries[name].local.is_meta]:
+            warnings.warn(
+                f"{self._checkpoint.source} has nothing for {listing(stranded)}, so that stays on the meta device, "
+                "where a model computes garbage. Initialise it before you run the model.",
+                stacklevel=4,
+            )
         if self._untied and is_transformers_model(self._module):
             model: Any = self._module
             model.config.tie_word_embeddings = False  # or saving it would drop the head

@@ -1,23 +1,25 @@
-"""`load_into`: filling the caller's own tensors."""
+"""Filling the caller's own tensors from a checkpoint."""
 
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
-from shardload.core.destinations import Device, resolve_device
-from shardload.core.exchange import Mode
+from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
-from shardload.errors import LayoutError, as_flag, with_note
+from shardload.errors import LayoutError, with_note
 from shardload.integrations.accounting import account
 from shardload.integrations.filling import Filling
 from shardload.integrations.targets import Target, Targets
-from shardload.ranks.communicator import Group, Timeout, together
+from shardload.ranks.communicator import Group, together
 from shardload.sharding.shard import Report
+
+if TYPE_CHECKING:
+    from shardload.integrations.transformers.heads import Heads
 
 _PARTLY_WRITTEN = "The destination is now partly written: load a sound checkpoint into it before using it."
 
@@ -25,32 +27,10 @@ _PARTLY_WRITTEN = "The destination is now partly written: load a sound checkpoin
 Destination = nn.Module | Mapping[str, Any] | Iterable[Target]
 
 
-def load_into(
-    destination: Destination,
-    source: Source,
-    *,
-    group: Group = None,
-    strict: bool = True,
-    device: Device = None,
-    exchange: Mode = "auto",
-    timeout: Timeout = None,
-) -> Report:
-    """Fill a module, a state dict or `Target`s in place. All that metadata can show is checked before any write.
-
-    Args:
-        destination: Its tensors may be DTensors, of which this rank fills its part, or on the meta device.
-        source: Anything that `open_checkpoint` takes or returns.
-        group: If given, all of its ranks must call this. They fail together, and may hold different names.
-        strict: Refuse unless every name is filled and every stored weight is accounted for.
-        device: Where tensors on the meta device get their memory. By default the CPU, or their mesh's device.
-        exchange: As for `load_shard`.
-        timeout: How long, in seconds, a slow rank is waited for.
-    """
-    started = time.perf_counter()
-    with together(group, timeout) as comm:
-        checkpoint = open_among(comm, source)
-        loader = Loader(comm, checkpoint.files, exchange)
-        return fill_among(loader, destination, checkpoint, started, resolve_device(device), as_flag("strict", strict))
+def fill(destination: Destination, source: Source, group: Group) -> Report:
+    with together(group) as comm:
+        checkpoint, started = open_among(comm, source), time.perf_counter()
+        return fill_among(Loader(comm, checkpoint.files), destination, checkpoint, started, resolve_device(None))
 
 
 def fill_among(
@@ -61,13 +41,14 @@ def fill_among(
     device: torch.device,
     strict: bool = True,
     rules: Mapping[str, str] | None = None,
+    heads: "Heads | None" = None,
 ) -> Report:
     """Do the work of `load_into` on ranks that are already connected. `started` is when the call began."""
     comm = loader.comm
     comm.agree({"the checkpoint": [checkpoint.config, len(checkpoint.weights)], "`strict`": strict}, LayoutError)
     work: Filling | Targets
     if isinstance(destination, nn.Module | Mapping):
-        work = Filling(destination, checkpoint, rules)
+        work = Filling(destination, checkpoint, rules, heads)
     else:
         work = Targets(destination, checkpoint)
     accounts = account(checkpoint, work.claims, comm, strict)

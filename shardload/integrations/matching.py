@@ -18,6 +18,7 @@ from shardload.families.names import Kind, role_of
 from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
 from shardload.integrations.entries import StateEntry
 from shardload.integrations.transformers.building import build_on_meta, is_transformers_model
+from shardload.ranks.dtensors import region_of_tensor
 from shardload.sharding.stacking import STACK_NAMES, arrange_stacks, separate_stacks
 
 if TYPE_CHECKING:
@@ -36,9 +37,7 @@ class Computed:
         """Write a region of the result into `local`, and return the bytes read."""
         dtype = local.dtype if local.is_floating_point() else None
         whole = self.compute(lambda weight: checkpoint.read(weight.name, dtype=dtype))
-        for axis, runs in enumerate(region):
-            whole = torch.cat([whole.narrow(axis, run.start, len(run)) for run in runs], axis)
-        local.copy_(whole)
+        local.copy_(region_of_tensor(whole, region))
         return sum(weight.stored_bytes for weight in self.sources)
 
 
@@ -109,6 +108,7 @@ class Matching:
             return []
         path = next(iter(names.values())).rpartition(".")[0]
         module = dict(self._model.named_modules()).get(path) if self._model is not None else None
+        module = getattr(module, "get_base_layer", lambda: module)()  # inside peft's wrappers
         wanted = {leaf: self._entries[name].shape for leaf, name in names.items()}
         return [(names[leaf], each) for leaf, each in _fitting_stacks(experts, wanted, _stacking_of(module)).items()]
 
@@ -144,7 +144,7 @@ def best_matching(
     if module is not None or (len(plain.values) == len(entries) and checkpoint.model_config.known):
         return plain
     try:
-        model = build_on_meta(checkpoint, torch.float32, trust_remote_code=False)
+        model = build_on_meta(checkpoint, torch.float32)
     except CheckpointError:
         return plain
     return Matching(checkpoint, entries, model, rules) if entries.keys() <= model.state_dict().keys() else plain

@@ -2,12 +2,13 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardload.boxes import Region, Runs, ceil_div, joined, narrowed, region_shape, whole
+from shardload.boxes import Region, Runs, Shape, ceil_div, joined, narrowed, region_shape, whole
 from shardload.errors import LayoutError
 
 # What torch.compile and activation checkpointing put into parameter names.
@@ -45,6 +46,8 @@ def with_local_tensor(tensor: Any, local: torch.Tensor) -> torch.Tensor:
     """Return a tensor with the placements of `tensor`, whose part on this rank is `local`."""
     if not is_dtensor(tensor):
         return local
+    if hasattr(tensor, "holding"):
+        return tensor.holding(local)  # type: ignore[no-any-return]
     return type(tensor)(local, tensor._spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
@@ -53,16 +56,13 @@ def local_region(name: str, tensor: Any) -> Region:
     region = whole(tuple(tensor.shape))
     if not is_dtensor(tensor):
         return region
+    if irregular := getattr(tensor, "irregular", None):
+        return irregular.region  # type: ignore[no-any-return]
     local = local_tensor(tensor)
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
         return tuple((range(0),) for _ in region) or ((range(0),),)
-    for placement, parts, index in zip(tensor.placements, tensor.device_mesh.shape, coordinate, strict=True):
-        if (axis := getattr(placement, "dim", None)) is not None:
-            # A strided shard first splits the axis into `split_factor` pieces, and takes a chunk of each.
-            pieces = int(getattr(placement, "split_factor", 1))
-            chunks = (_chunk(_chunk(region[axis], pieces, piece), parts, index) for piece in range(pieces))
-            region = narrowed(region, axis, joined(run for chunk in chunks for run in chunk))
+    region = placed_region(tuple(tensor.shape), tensor.placements, tensor.device_mesh.shape, coordinate)
     if region_shape(region) != tuple(local.shape) and (local.numel() or all(region_shape(region))):
         raise LayoutError(
             f"{name}: the placements {tensor.placements} of a {tuple(tensor.shape)} DTensor give this rank "
@@ -70,6 +70,26 @@ def local_region(name: str, tensor: Any) -> Region:
             "`distribute_tensor` would."
         )
     return region
+
+
+def placed_region(shape: Shape, placements: Sequence[Any], sizes: Sequence[int], coordinate: Sequence[int]) -> Region:
+    """Return the part that some placements give one rank of a mesh."""
+    region = whole(shape)
+    for placement, parts, index in zip(placements, sizes, coordinate, strict=True):
+        if (axis := getattr(placement, "dim", None)) is not None:
+            # A strided shard first splits the axis into `split_factor` pieces, and takes a chunk of each.
+            pieces = int(getattr(placement, "split_factor", 1))
+            chunks = (_chunk(_chunk(region[axis], pieces, piece), parts, index) for piece in range(pieces))
+            region = narrowed(region, axis, joined(run for chunk in chunks for run in chunk))
+    return region
+
+
+def region_of_tensor(tensor: torch.Tensor, region: Region | Sequence[Runs | None]) -> torch.Tensor:
+    """Return a region of a whole tensor, as a view if it is one box. An axis with None stays whole."""
+    for axis, runs in enumerate(region):
+        parts = [tensor] if runs is None else [tensor.narrow(axis, run.start, len(run)) for run in runs]
+        tensor = torch.cat(parts, axis) if len(parts) > 1 else parts[0]
+    return tensor
 
 
 def _chunk(runs: Runs, parts: int, index: int) -> Runs:

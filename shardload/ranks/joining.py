@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from shardload.errors import LayoutError, RankError, as_count, listing
 from shardload.ranks.background import Background
+from shardload.ranks.collectives import backends_of
 from shardload.ranks.communicator import Timeout, bad_timeout, seconds_in
 
 _BOTH = "cpu:gloo,cuda:nccl"
@@ -77,7 +78,20 @@ def join_group(
             "host, with the port free."
         ) from error
     group.set_timeout(max(limit, dist.constants.default_pg_timeout))  # a short limit was only for connecting
-    _register(group, answer.backend)
+    _register(group, answer.backend, range(size))
+    return group
+
+
+def subgroup(
+    parent: dist.ProcessGroup, ranks: list[int], name: str, description: str, seconds: float
+) -> dist.ProcessGroup:
+    """Return a group of some of the parent's ranks. Only they must call this."""
+    kinds = set(backends_of(parent).values())
+    backend = _BOTH if kinds == {"gloo", "nccl"} else "nccl" if "nccl" in kinds else "gloo"
+    group = private_group(parent.get_group_store(), name, ranks.index(parent.rank()), len(ranks), backend, seconds)
+    group.set_timeout(dist.constants.default_pg_timeout)  # the call's time-out was only for connecting
+    group._set_group_desc(description)
+    _register(group, backend, map(dist.get_process_group_ranks(parent).__getitem__, ranks))
     return group
 
 
@@ -144,12 +158,12 @@ def _admit(store: TCPStore, own: _Hello, deadline: float) -> _Answer:
     return answer
 
 
-def _register(group: dist.ProcessGroup, backend: str) -> None:
-    """Let torch's own functions take the group, with `src` and `dst` counted within it. torch has no public way."""
+def _register(group: dist.ProcessGroup, backend: str, ranks: Iterable[int]) -> None:
+    """Let torch's own functions take the group, with `ranks` as its `src` and `dst`. torch has no public way."""
     c10d: Any = dist.distributed_c10d
     world = c10d._world
     world.pg_map[group], world.pg_names[group] = (backend, group.get_group_store()), group.group_name
-    world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
+    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     world.pg_backend_config[group], world.pg_to_tag[group] = str(c10d.BackendConfig(backend)), None
     c10d._register_process_group(group.group_name, group)
 

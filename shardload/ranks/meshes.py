@@ -1,9 +1,10 @@
-"""Device meshes and their subgroups over the default group, and sums across ranks that autograd can follow."""
+"""Device meshes and their subgroups, over the default group or any other."""
 
 import time
+import uuid
 from datetime import timedelta
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,8 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.process import on_this_stream
+from shardload.ranks.joining import subgroup
+from shardload.ranks.process import default_group, on_this_stream
 
 
 def mesh_of(comm: Communicator, device: torch.device, **sizes: int) -> DeviceMesh:
@@ -21,21 +23,27 @@ def mesh_of(comm: Communicator, device: torch.device, **sizes: int) -> DeviceMes
         _own_subgroup(comm, ranks.movedim(axis, -1).reshape(-1, size).tolist(), device)
         for axis, size in enumerate(ranks.shape)
     ]
-    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replica", *sizes))
+    members = torch.tensor(dist.get_process_group_ranks(comm.group), dtype=torch.int, device="cpu")
+    return DeviceMesh.from_group(groups, device.type, members[ranks], mesh_dim_names=("replica", *sizes))
 
 
 def _own_subgroup(comm: Communicator, partition: list[list[int]], device: torch.device) -> dist.ProcessGroup:
-    """Divide the default group into evenly spaced subgroups, unless an earlier call has, and return this rank's."""
+    """Divide the group into evenly spaced subgroups, unless an earlier call has, and return this rank's."""
     if comm.channel is None or len(partition) == 1:
         return cast(dist.ProcessGroup, comm.group)
     own = next(ranks for ranks in partition if comm.rank in ranks)
-    description = f"shardload {own[0]}:{own[-1]}/{len(own)}"
+    parent, timeout = cast(dist.ProcessGroup, comm.group), comm.channel.timeout
+    is_default = parent is default_group()
+    description = f"shardload {own[0]}:{own[-1]}/{len(own)}{'' if is_default else f' of {parent.group_name}'}"
     known = [group for group in c10d._world.pg_map if group.group_desc == description]
     # After a failure, or after the user has destroyed a group, only some ranks may have theirs.
     names = comm.gather(known[-1].group_name if known else None, str | None, "a list of process groups")
     if all(names[rank] is not None and names[rank] == names[ranks[0]] for ranks in partition for rank in ranks):
         return known[-1]
-    make = partial(_make_all, partition, comm.rank, description, comm.channel.timeout)
+    make = partial(_make_all, partition, comm.rank, description, timeout)
+    if not is_default:  # torch would need the ranks outside the group too
+        name = f"{description} {comm.from_first(lambda: uuid.uuid4().hex, str)}"
+        make = partial(subgroup, parent, own, name, description, timeout)
     group = comm.channel.issue("the making of process groups", on_this_stream(device, make))
     comm.channel.meet("the use of new process groups")
     return group
@@ -70,34 +78,3 @@ def _make_all(partition: list[list[int]], rank: int, description: str, timeout: 
 
 def _named(number: int) -> "dist.ProcessGroup | None":
     return next((group for group, name in c10d._world.pg_names.items() if name == str(number)), None)
-
-
-class FanOut(torch.autograd.Function):
-    """Passes on inputs that every rank has. Each does part of the work on them, so their gradients are summed."""
-
-    @staticmethod
-    def forward(context: Any, group: dist.ProcessGroup, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        context.group = group
-        return tuple(each.view_as(each) for each in inputs)
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *(_summed(each, context.group) for each in gradients)
-
-
-class FanIn(torch.autograd.Function):
-    """Sums the ranks' partial results. Every rank then computes the same loss, so the gradient passes unchanged."""
-
-    @staticmethod
-    def forward(context: Any, group: dist.ProcessGroup, partial: torch.Tensor) -> torch.Tensor:
-        return _summed(partial, group)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
-        return None, gradient
-
-
-def _summed(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total

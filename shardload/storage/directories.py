@@ -21,16 +21,26 @@ FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".gguf")
 SNAPSHOT_MANIFEST = "shardload-snapshot.json"
 SWITCH = ".shardload-switch"
 SIDE_FOLDERS = ("additional_chat_templates",)
-_WEIGHT_SUFFIXES = (*FOREIGN_SUFFIXES, ".safetensors", ".index.json", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot")
+_WEIGHT_SUFFIXES = (
+    *FOREIGN_SUFFIXES,
+    *(".safetensors", ".index.json", ".distcp", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot"),
+)
 
 
 class Access(NamedTuple):
-    """The caller's options for reaching a remote source."""
+    """The caller's options for reaching and opening a source."""
 
     revision: str | None = None
     token: str | bool | None = None
     storage_options: Mapping[str, Any] | None = None
     cache: bool = False
+    config: Any = None
+    """It takes the place of the source's own."""
+    spare_config: Any = None
+    """It is used only if the source has none."""
+    cache_dir: str | os.PathLike[str] | None = None
+    local_files_only: bool = False
+    subfolder: str | None = None
 
     def check(self) -> None:
         """Refuse arguments of the wrong kind. Their values are not shown, since they may be secrets."""
@@ -39,6 +49,9 @@ class Access(NamedTuple):
             "token": (str | bool | None, "a string, True or False"),
             "storage_options": (Mapping | None, "a dict"),
             "cache": (bool, "True or False"),
+            "cache_dir": (str | os.PathLike | None, "a path"),
+            "local_files_only": (bool | None, "True or False"),
+            "subfolder": (str | None, "a string"),
         }
         for name, (kind, wanted) in kinds.items():
             if not isinstance(value := getattr(self, name), kind):

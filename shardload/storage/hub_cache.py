@@ -30,6 +30,7 @@ from shardload.storage.writer import writing
 
 _HASH = re.compile("[0-9a-f]{40,64}")
 _LOCK_SECONDS = 0.05
+CacheFolder = str | os.PathLike[str] | None
 
 
 class _TreeFile(msgspec.Struct):
@@ -45,20 +46,20 @@ class _Tree(msgspec.Struct):
 class CachedCommit(LocalDirectory):
     """The files of a commit that the cache has, which may be none."""
 
-    def __init__(self, repository: str, commit: str) -> None:
-        self.commit, self._model = commit, _folder_of(repository)
+    def __init__(self, repository: str, commit: str, cache: CacheFolder = None) -> None:
+        self.commit, self._model = commit, _folder_of(repository, cache)
         super().__init__(self._model / "snapshots" / commit)
         # Ours has another name, since huggingface_hub refuses offline a commit that lacks any file that its own
         # lists, even weights in another format.
         self._trees = [self._model / "trees" / f"{commit}{suffix}" for suffix in (".shardload.json", ".json")]
 
     @classmethod
-    def named(cls, repository: str, revision: str) -> "CachedCommit | None":
+    def named(cls, repository: str, revision: str, cache: CacheFolder = None) -> "CachedCommit | None":
         """Return the commit that a revision named when it was last cached."""
         if not re.fullmatch(COMMIT_PATTERN, revision):
             with suppress(OSError, ValueError):
-                revision = (_folder_of(repository) / "refs" / revision).read_text().strip()
-        return cls(repository, revision) if re.fullmatch(COMMIT_PATTERN, revision) else None
+                revision = (_folder_of(repository, cache) / "refs" / revision).read_text().strip()
+        return cls(repository, revision, cache) if re.fullmatch(COMMIT_PATTERN, revision) else None
 
     def file(self, name: str) -> File:
         """Return a file. Its version is its blob's hash, so that the copies of all nodes count as one."""
@@ -169,8 +170,8 @@ class CachedCommit(LocalDirectory):
         return True
 
 
-def _folder_of(repository: str) -> Path:
-    return Path(os.path.expanduser(constants.HF_HUB_CACHE), f"models--{repository.replace('/', '--')}")
+def _folder_of(repository: str, cache: CacheFolder) -> Path:
+    return Path(os.path.expanduser(cache or constants.HF_HUB_CACHE), f"models--{repository.replace('/', '--')}")
 
 
 def _has_size(path: Path, size: int) -> bool:

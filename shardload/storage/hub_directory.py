@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from shardload.errors import CheckpointError
-from shardload.storage.directories import Access, Directory, Entry, RemoteDirectory
+from shardload.errors import CheckpointError, without_secrets
+from shardload.storage.directories import FOREIGN_SUFFIXES, Access, Directory, Entry, LocalDirectory, RemoteDirectory
 from shardload.storage.files import File
 from shardload.storage.hub import HubClient, HubFile, NoSuchRevision
 from shardload.storage.hub_cache import CachedCommit
@@ -32,17 +32,18 @@ def pin_revision(repository: str, access: Access, check: Callable[[], None]) -> 
     except ValueError as error:
         raise CheckpointError(f"{repository} does not exist as a folder here, and is no Hub id: {error}") from None
     client, revision = HubClient(repository, access.token), access.revision or constants.DEFAULT_REVISION
-    cached = CachedCommit.named(repository, revision)
+    cached = CachedCommit.named(repository, revision, access.cache_dir)
     full = cached is not None and cached.is_full()
+    offline = "HF_HUB_OFFLINE" if constants.is_offline_mode() else access.local_files_only and "`local_files_only`"
     try:
-        if constants.is_offline_mode():
+        if offline:
             raise CheckpointError(
-                f"{repository} does not exist as a folder here, and HF_HUB_OFFLINE is set; offline, it must be in the "
+                f"{repository} does not exist as a folder here, and {offline} is set; offline, it must be in the "
                 f"local cache, which has {'only part' if cached and cached.entries() else 'nothing'} of revision "
                 f"{revision!r}. Check the name, or open it once online with cache=True."
             )
         if cached is None or cached.commit != revision:
-            cached = CachedCommit(repository, client.commit_of(revision, check, retry=not full))
+            cached = CachedCommit(repository, client.commit_of(revision, check, retry=not full), access.cache_dir)
             full = cached.is_full()
         elif full and not access.cache and not cached.saved_listing():
             return Pin(cached.commit, cached.own_listing(), "unlisted")
@@ -51,14 +52,14 @@ def pin_revision(repository: str, access: Access, check: Callable[[], None]) -> 
     except CheckpointError as error:
         if cached is None or not full or isinstance(error, NoSuchRevision):
             raise
-        if not constants.is_offline_mode():
+        if not offline:
             warnings.warn(f"Using the cached commit {cached.commit[:12]}. {error}", stacklevel=2)
         return Pin(cached.commit, {}, "unreachable")
 
 
 def open_pinned(repository: str, pin: Pin, access: Access, check: Callable[[], None]) -> Directory:
     """Return this rank's view of the commit, after downloading it if `access.cache` says so."""
-    cached = CachedCommit(repository, pin.commit)
+    cached = CachedCommit(repository, pin.commit, access.cache_dir)
     if pin.state == "unreachable":
         return cached
     directory = HubDirectory(HubClient(repository, access.token), cached, pin)
@@ -72,6 +73,18 @@ def open_pinned(repository: str, pin: Pin, access: Access, check: Callable[[], N
         with suppress(CheckpointError):  # the cache may be read-only
             cached.save_ref(revision)
     return directory
+
+
+def open_subfolder(repository: str, access: Access) -> Directory:
+    """Return a model that is in a subfolder of its repository. It is always read from the cache."""
+    options = {key: getattr(access, key) for key in ("revision", "token", "cache_dir", "local_files_only")}
+    others = [f"*{each}" for each in FOREIGN_SUFFIXES]
+    try:
+        root = snapshot_download(repository, allow_patterns=f"{access.subfolder}/*", ignore_patterns=others, **options)
+    except Exception as error:
+        reason = without_secrets(str(error), [access.token])
+        raise CheckpointError(f"The subfolder {access.subfolder} of {repository} cannot be had: {reason}") from None
+    return LocalDirectory(Path(root, str(access.subfolder)))
 
 
 class HubDirectory(RemoteDirectory):

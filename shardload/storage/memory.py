@@ -4,13 +4,14 @@ import hashlib
 import math
 import os
 import socket
+import uuid
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 
-from shardload.boxes import Region, Shape, ceil_div, region_shape
+from shardload.boxes import Box, Region, Shape, ceil_div, region_shape
 from shardload.storage.files import File
 from shardload.storage.writer import bytes_of
 
@@ -56,13 +57,35 @@ class TensorFile(File):
                 tensor = tensor[first]
 
 
+class ComputedFile(File):
+    """A matrix, or a stack of them, of which only the rows that are read are computed."""
+
+    visible = True
+
+    def __init__(self, name: str, shape: Shape, dtype: torch.dtype, values: Callable[[Box], torch.Tensor]) -> None:
+        super().__init__(name, f"the tensor {name}", math.prod(shape) * dtype.itemsize, uuid.uuid4().hex)
+        self._shape, self._values, self._row_bytes = shape, values, shape[-1] * dtype.itemsize
+
+    def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
+        *stack, height, width = self._shape
+        for offset, buffer in requests:
+            while len(buffer):
+                row, skipped = divmod(offset, self._row_bytes)
+                matrix, row = divmod(row, height)
+                rows = range(row, min(height, row + ceil_div(skipped + len(buffer), self._row_bytes)))
+                values = self._values((*[range(matrix, matrix + 1)] * len(stack), rows, range(width)))
+                data = bytes_of(values)[skipped : skipped + len(buffer)]
+                buffer[: len(data)] = data
+                offset, buffer = offset + len(data), buffer[len(data) :]
+
+
 class ScatteredFile(File):
     """A tensor of which this rank holds only `region`, in `local`.
 
     The region's bytes within any byte range of the whole are one byte range of `local`.
     """
 
-    def __init__(self, name: str, shape: Shape, dtype: torch.dtype, region: Region, local: TensorFile) -> None:
+    def __init__(self, name: str, shape: Shape, dtype: torch.dtype, region: Region, local: File) -> None:
         super().__init__(name, f"the tensor {name}", math.prod(shape) * dtype.itemsize)
         self.shape, self.region, self.local, self._size = shape, region, local, dtype.itemsize
 

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from shardload.boxes import Box, Region, Shape, as_slices, located, whole
-from shardload.checkpoint.adapters import Factors, factors_of
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
 from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among
@@ -61,14 +60,14 @@ class Holdings:
         self.numbers = {each.name: number for number, each in enumerate(self.weights)}
         live = checkpoint if isinstance(checkpoint, LiveCheckpoint) else None
         self.current: Callable[[], Mapping[str, torch.Tensor]] = live.current if live else dict
-        tensors, self._layers = self.current(), live.adapters if live else {}
+        self.gather_adapters: Callable[[], object] = live.gather_adapters if live else tuple
+        tensors, self._computed = self.current(), live.computed if live else {}
         self.tensors = {name: local_tensor(each) for name, each in tensors.items() if name in checkpoint.files}
         self._regions = {
             weight.name: local_region(weight.name, tensors[weight.name])
             for weight in self.weights
             if weight.name in self.tensors and not weight.encoding.quantized
-        }
-        self._factors: dict[str, list[Factors]] = {}
+        } | {name: each.region for name, each in self._computed.items()}
         self.bytes_read = 0
         """From files, in one run."""
         table: dict[Region | None, int] = {}
@@ -88,14 +87,16 @@ class Holdings:
 
     def view(self, weight: Weight, box: Box) -> torch.Tensor | None:
         """Return the source's own memory for a box, or None if its values have to be read, decoded or merged."""
-        return self._local(weight, box) if weight.name in self._regions and weight.name not in self._layers else None
+        is_plain = weight.name in self._regions and weight.name not in self._computed
+        return self._local(weight, box) if is_plain else None
 
     def filler(self, dst: torch.Tensor, weight: Weight, box: Box, staging_bytes: int) -> Callable[[], None]:
         """Return a function that puts a box's current values into `dst`."""
         if weight.name not in self._regions:
             return self.copier(Copy(dst, lazy(weight, tuple((each,) for each in box))), staging_bytes)
-        if weight.name in self._layers:
-            return partial(self._merge, dst, self._local(weight, box), weight.name, box)
+        if computed := self._computed.get(weight.name):
+            own = located(box, computed.region)
+            return lambda: cast_into(dst, computed.values(own), weight.name)
         return partial(cast_into, dst, self._local(weight, box), weight.name)
 
     def copier(self, copy: Copy, staging_bytes: int) -> Callable[[], None]:
@@ -103,15 +104,11 @@ class Holdings:
         self.bytes_read += 0 if self.tensors else program.bytes_read
         return Runner(program).run
 
-    def gather_adapters(self) -> None:
-        self._factors = {
-            name: [each for layer in layers for each in factors_of(layer)] for name, layers in self._layers.items()
-        }
-
     def check_finite(self, weight: Weight) -> None:
         """Check what this rank has in memory of a weight. A file's values are checked only as they are quantized."""
-        factors = [tensor for each in self._factors.get(weight.name, ()) for tensor in (each.left, each.right)]
-        for tensor in (self.tensors[weight.name], *factors) if weight.name in self._regions else ():
+        factors = self._computed[weight.name].factors if weight.name in self._computed else ()
+        own = [self.tensors[weight.name]] if weight.name in self._regions and weight.name in self.tensors else []
+        for tensor in (*own, *(tensor for each in factors for tensor in (each.left, each.right))):
             if tensor.numel() and not _is_finite(tensor):
                 raise not_finite(weight.name)
 
@@ -121,12 +118,6 @@ class Holdings:
 
     def _local(self, weight: Weight, box: Box) -> torch.Tensor:
         return self.tensors[weight.name][as_slices(located(box, self._regions[weight.name]))]
-
-    def _merge(self, dst: torch.Tensor, base: torch.Tensor, name: str, box: Box) -> None:
-        values = base.clone()
-        for factors in self._factors[name]:
-            factors.add_to(values, box)
-        cast_into(dst, values, name)
 
 
 def cast_into(dst: torch.Tensor, values: torch.Tensor, name: str) -> None:

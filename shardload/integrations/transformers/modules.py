@@ -25,7 +25,7 @@ class Modules:
 
         if str(checkpoint.config.get("model_type")) not in CONFIG_MAPPING:
             return None
-        return cls(build_on_meta(checkpoint, torch.float32, trust_remote_code=False))
+        return cls(build_on_meta(checkpoint, torch.float32))
 
     def filled_by(self, stored: str) -> list[str]:
         return [name.rpartition(".")[0] for name in self._conversions.targets(stored)]

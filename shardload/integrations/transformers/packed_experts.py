@@ -2,22 +2,32 @@
 
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch import nn
+from torch.nn import functional
 
-from shardload.boxes import Box, Region, Shape, ceil_div, located, region_shape
+from shardload.boxes import Box, Region, Shape, ceil_div, located, narrowed, region_shape, runs_of
+from shardload.checkpoint.adapters import Factors
+from shardload.checkpoint.computed import ComputedWeight
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, Piece, lazy
+from shardload.core.loader import run_copies
 from shardload.core.memory import allocate
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.run import Runner
+from shardload.errors import LayoutError
 from shardload.formats.encoding import WHOLE, densely_packed, stored_shapes
 from shardload.integrations.entries import PackedModule
-from shardload.integrations.transformers.sharded_experts import ShardedExperts
+from shardload.integrations.transformers.sharded_experts import ShardedExperts, Slots
+from shardload.integrations.transformers.swapping import swapped
 from shardload.kernels.jobs import STAGING_SLACK
+from shardload.ranks.dtensors import is_dtensor
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor
 from shardload.storage.memory import TensorFile
@@ -30,8 +40,8 @@ class Scratch:
 
     def __init__(self, elements: int = 0) -> None:
         self.elements, self.lock = elements, threading.Lock()
-        self.runners: dict[tuple[int, str, int], tuple[int, Runner]] = {}
-        """For each module, stack and slot, the address of its packed bytes and the runner that decodes them."""
+        self.runners: dict[tuple[int, str, int, bool], tuple[int, Runner]] = {}
+        """By module, stack, slot and orientation: the address of the packed bytes, and the runner that decodes them."""
         self._buffer = torch.empty(0, device="meta")
 
     def buffer(self, like: torch.Tensor) -> torch.Tensor:
@@ -45,20 +55,53 @@ class Scratch:
         return Scratch, (self.elements,)
 
 
-class PackedExperts(ShardedExperts, PackedModule):
-    """Keeps each stack in a buffer of bytes, `<stack>_packed`. Groups that a cut splits are kept whole."""
+class _PackedBytes(nn.Parameter):
+    """A parameter, so that FSDP shards it and peft finds it. It takes no gradient, even if its model is told to."""
 
-    def __init__(self, scratch: Scratch, *sharing: Any) -> None:
-        super().__init__(*sharing)
+    ds_shape: Shape
+    """The whole stack's shape. peft reads it under this name, which is DeepSpeed's."""
+
+    def requires_grad_(self, mode: bool = True) -> "_PackedBytes":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_PackedBytes":
+        copy: _PackedBytes = super().__deepcopy__(memo)
+        vars(copy).update(vars(self))
+        return copy
+
+
+class _Product(torch.autograd.Function):
+    """Multiplies by a packed matrix. The backward pass decodes it again, so that no decoded copy is kept."""
+
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, multiply: Any) -> torch.Tensor:
+        context.multiply, context.dtype = multiply, inputs.dtype
+        return multiply(inputs, transposed=False)  # type: ignore[no-any-return]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return context.multiply(gradient.to(context.dtype), transposed=True), None
+
+
+class PackedExperts(ShardedExperts, PackedModule):
+    """Keeps each stack as bytes, which are not in the state dict. Groups that a cut splits are kept whole."""
+
+    def __init__(self, scratch: Scratch, original: Any, *sharing: Any) -> None:
+        super().__init__(original, *sharing)
         self._scratch = scratch
         self._matrices: dict[str, list[LazyTensor]] = {}
-        """Each stack's matrices, by slot. Their sources' offsets count from the start of the stack's buffer."""
-        self.placeholders = {name: self._parameters.pop(name) for name in (self._inner, "down_proj")}  # type: ignore[misc]
-        scratch.elements = max(scratch.elements, *(math.prod(each.shape[1:]) for each in self.placeholders.values()))
+        """Each stack's matrices, by slot. Their sources' offsets count from the start of the stack's bytes."""
+        self.placeholders = {name: getattr(original, name).detach() for name in (self._inner, "down_proj")}
+        self.merged: dict[str, list[Factors]] = {}
+        """LoRA adapters that peft has merged. They stay apart, since rounding them into the bytes would lose them."""
+        for name in self.placeholders:
+            del self._parameters[name]
+            scratch.elements = max(scratch.elements, math.prod(region_shape(self.regions[name])[1:]))
 
     def allocate_packed(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
-        experts, kept, end = whole.region(((range(whole.shape[0]),), *self.slices[key][1][1:])).unbind(), {}, 0
-        self._matrices[key] = []
+        experts, kept, end = whole.region(((range(whole.shape[0]),), *self.regions[key][1:])).unbind(), {}, 0
+        self._matrices[key], self.merged[key] = [], []
         for matrix in (experts[expert] for expert in self.slots):
             pieces = []
             for piece in matrix.pieces:
@@ -68,24 +111,74 @@ class PackedExperts(ShardedExperts, PackedModule):
                     kept[weight.name, wider] = local, lazy(weight, wider)
                 pieces.append(Piece((kept[weight.name, wider][0],), located(piece.box, wider), piece.place, piece.axes))
             self._matrices[key].append(LazyTensor(matrix.shape, pieces))
-        buffer = self._buffers.get(f"{key}_packed")
+        buffer = self._parameters.get(key)
         if buffer is None or len(buffer) != end + STAGING_SLACK:
-            (buffer,) = allocate([((end + STAGING_SLACK,), torch.uint8)], device if buffer is None else buffer.device)
-            self.register_buffer(f"{key}_packed", buffer, persistent=False)
+            (new,) = allocate([((end + STAGING_SLACK,), torch.uint8)], device if buffer is None else buffer.device)
+            buffer = self._parameters[key] = _PackedBytes(new, requires_grad=False)
+            buffer.ds_shape = whole.shape
         self._scratch.runners.clear()
-        return [Copy(_as_destination(local, buffer), src) for local, src in kept.values()]
+        return [Copy(_as_destination(local, buffer.data), src) for local, src in kept.values()]
 
-    def _slots_to_run(self, routed: torch.Tensor) -> Iterable[int]:
-        experts = set(routed.unique().tolist())
-        return [slot for slot, expert in enumerate(self.slots) if expert in experts]
+    def check_in_reach(self) -> None:
+        if any(is_dtensor(self._parameters.get(name)) for name in self.placeholders):
+            raise LayoutError(
+                "FSDP has sharded the packed experts, so they can be neither read nor replaced. Save the adapter, and "
+                "load it onto a model from from_pretrained(..., packed=True)."
+            )
 
-    def _project(self, name: str, slot: int, inputs: torch.Tensor, with_bias: bool) -> torch.Tensor:
+    def decoded_stacks(self) -> dict[str, ComputedWeight]:
+        """Return the stacks for `from_tensors`, with the experts of this rank that it is the first to hold."""
+        self.check_in_reach()
+        found = {}
+        for name, stack in self.placeholders.items():
+            irregular = self._irregular.get(name)
+            slots = irregular.owned if irregular else range(len(self.slots))
+            region = narrowed(self.regions[name], 0, runs_of(self.slots[slot] for slot in slots))
+            found[name] = ComputedWeight(tuple(stack.shape), stack.dtype, region, partial(self._decode, name, slots))
+        return found
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, *args: Any, **options: Any) -> torch.Tensor:
+        if self.ranks is not None and any(type(self._parameters[x]) is not _PackedBytes for x in self.placeholders):
+            raise LayoutError(
+                "Each rank has its own packed experts, so FSDP must leave them alone: see ignored_params."
+            )
+        with swapped(vars(self), adapters={x: [*each, *self.adapters.get(x, ())] for x, each in self.merged.items()}):
+            return super().forward(*args, **options)  # type: ignore[no-any-return]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        with swapped(vars(self), _parameters=self._floats()):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        with swapped(vars(self), _parameters=(floats := self._floats())):
+            super()._load_from_state_dict(*args)
+        self._parameters.update(floats)
+
+    def _decode(self, name: str, slots: Sequence[int], box: Box) -> torch.Tensor:
+        file = TensorFile(name, getattr(self, name).data)
+        values = torch.empty(tuple(map(len, box)), dtype=self.placeholders[name].dtype, device=file.tensor.device)
+        for matrix, slot in zip(values, map(slots.__getitem__, box[0]), strict=True):
+            src = _read_from(self._matrices[name][slot], file).region(tuple((each,) for each in box[1:]))
+            run_copies([Copy(matrix, src)], threads=1)
+            for factors in self.merged[name]:
+                factors.add_to(matrix[None], (range(slot, slot + 1), *box[1:]))
+        return values
+
+    def _product(self, by_slot: Slots, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
+        multiply = partial(self._multiply, name, getattr(self, name), slot)
+        return _Product.apply(inputs, multiply)  # type: ignore[no-any-return]
+
+    def _multiply(self, name: str, packed: Any, slot: int, inputs: torch.Tensor, transposed: bool) -> torch.Tensor:
+        # On a CPU, a product in 16 bits is up to ten times as slow if the matrix is not (out, in).
+        is_turned = transposed and inputs.is_cpu and not self._is_in_out
         with self._scratch.lock:
-            return super()._project(name, slot, inputs, with_bias)
+            matrix = self._matrix(name, packed.data, slot, inputs, is_turned)
+            return functional.linear(inputs, matrix if is_turned or self._is_in_out == transposed else matrix.T)
 
-    def _matrix(self, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
-        dense, runners, key = self._scratch.buffer(inputs), self._scratch.runners, (id(self), name, slot)
-        packed, src = self.get_buffer(f"{name}_packed"), self._matrices[name][slot]
+    def _matrix(self, name: str, packed: torch.Tensor, slot: int, like: torch.Tensor, is_turned: bool) -> torch.Tensor:
+        dense, runners, key = self._scratch.buffer(like), self._scratch.runners, (id(self), name, slot, is_turned)
+        src = self._matrices[name][slot].transpose(0, 1) if is_turned else self._matrices[name][slot]
         matrix = dense[: math.prod(src.shape)].view(src.shape)
         if key in runners and runners[key][0] == packed.data_ptr():
             runners[key][1].run(check_values=False)
@@ -95,8 +188,13 @@ class PackedExperts(ShardedExperts, PackedModule):
             )
             runner.run()
             runners[key] = packed.data_ptr(), runner
-        # A backward pass would find the next expert in the buffer.
-        return matrix.clone() if inputs.requires_grad and torch.is_grad_enabled() else matrix
+        return matrix
+
+
+def packed_bytes(weight: QuantizedTensor, region: Region) -> int:
+    """Return the bytes that are kept for a region of a weight."""
+    kept = {_widened(weight, box) for box in product(*region) if all(box)}
+    return sum(_placed(weight, region_shape(each), 0)[1] for each in kept)
 
 
 def _widened(weight: QuantizedTensor, box: Box) -> Region:

@@ -1,11 +1,14 @@
 """transformers' parallel plans and meshes, whose interfaces differ between the versions that are admitted."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardload.errors import LayoutError
+from shardload.integrations.transformers.swapping import swapped
+from shardload.ranks.autograd import FanOut
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.meshes import mesh_of
 from shardload.sharding.layout import Layout
@@ -72,11 +75,30 @@ def attach_head_mesh(model: Any, comm: Communicator, device: torch.device, heads
 def apply_tensor_plan(model: Any, mesh: DeviceMesh, plan: dict[str, str]) -> None:
     from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
+    # transformers sums these gradients after adding them to the earlier ones, which is wrong when they accumulate.
+    summed = {name for name, style in plan.items() if style == "replicated_with_grad_allreduce"}
+    for module in (each for name, each in model.named_modules() if name in summed):
+        module.forward = partial(_with_summed_gradients, module, module.forward, mesh.get_group())
+    plan = {name: style for name, style in plan.items() if name not in summed}
     if has_version("transformers", _EXPANDED_PLANS):
         apply_tensor_parallelism(model, mesh, plan)
     else:
         model._tp_plan = {_wildcard(name): style for name, style in plan.items()}
         apply_tensor_parallelism(model, mesh)
+
+
+def keep_applied(model: Any, plan: dict[str, str]) -> None:
+    """Drop the rules for modules that stay whole from the model's plan, since peft cuts adapters by it."""
+    applied = set(map(_wildcard, plan))
+    model._tp_plan = {name: style for name, style in (model._tp_plan or {}).items() if name in applied}
+
+
+def _with_summed_gradients(module: Any, forward: Any, group: Any, *args: Any, **options: Any) -> Any:
+    own = dict(module.named_parameters(recurse=False))
+    if not own or not torch.is_grad_enabled():
+        return forward(*args, **options)
+    with swapped(module._parameters, **dict(zip(own, FanOut.apply(group, *own.values()), strict=True))):
+        return forward(*args, **options)
 
 
 def apply_expert_plan(model: Any, sparse: DeviceMesh, dense: DeviceMesh, plan: dict[str, str]) -> None:

@@ -17,9 +17,11 @@ from shardload.families.table import FAMILIES, KV, Q
 from shardload.integrations.transformers import parallel_plans as plans
 from shardload.integrations.transformers.packed_experts import PackedExperts, Scratch
 from shardload.integrations.transformers.pipeline import check_pipeline, make_pipeline
+from shardload.integrations.transformers.routing import ExpertRanks
 from shardload.integrations.transformers.sharded_experts import ShardedExperts, check_replaceable, is_experts_module
-from shardload.ranks.communicator import Communicator, Group
+from shardload.ranks.communicator import Communicator
 from shardload.ranks.meshes import mesh_of
+from shardload.ranks.region_dtensor import adopt
 from shardload.sharding.layout import Layout
 from shardload.sharding.spec import ShardingSpec
 from shardload.versions import has_version, require
@@ -36,42 +38,47 @@ class Parallelism:
         _refuse_other_cuts(checkpoint, layout)
         if layout.pp > 1:
             check_pipeline(model, layout)
-        self._experts = {name: each for name, each in model.named_modules() if is_experts_module(each)}
+        self.modules = {name: each for name, each in model.named_modules() if is_experts_module(each)}
         quantized = {each.role.block for each in checkpoint.weights.values() if each.encoding.quantized}
         has_ep_plan = layout.ep > 1 and has_version("transformers", plans.EXPERT_PARALLELISM)
         self._ep_plan = plans.expanded(model, model.ep_plan) if has_ep_plan else {}
-        self._packed = quantized & checkpoint.expert_counts.keys() if packed else set()
-        self._natively_parallel = (
-            not self._packed
+        self.packed = quantized & checkpoint.expert_counts.keys() if packed else set()
+        self.natively_parallel = (
+            not self.packed
             and 1 < layout.ep == layout.tp
             and (layout.pp, layout.etp, layout.expert_map) == (1, 1, None)
-            and bool(self._experts)
-            and self._experts.keys() <= self._ep_plan.keys()
-            and all(each.down_proj.shape[0] % layout.ep == 0 for each in self._experts.values())
+            and bool(self.modules)
+            and self.modules.keys() <= self._ep_plan.keys()
+            and all(each.down_proj.shape[0] % layout.ep == 0 for each in self.modules.values())
         )
-        has_experts = bool(self._experts or checkpoint.expert_counts)
+        has_experts = bool(self.modules or checkpoint.expert_counts)
         shared_out = layout.expert_map is not None or (has_experts and layout.ep * layout.etp > 1)
-        ours = self._packed or (shared_out and not self._natively_parallel)
-        self._replaced = self._stored_experts(checkpoint) if ours else {}
+        ours = self.packed or (shared_out and not self.natively_parallel)
+        self.replaced = self._stored_experts(checkpoint) if ours else {}
         # Even with an expert_map, which is now known to be sound, one rank alone has every expert.
         if layout.world_size == 1 or not shared_out:
-            self._replaced = {name: each for name, each in self._replaced.items() if each.name in self._packed}
-        self._repeated_heads: dict[str, int] = {}
-        self._tp_plan = self._tensor_plan() if layout.tp > 1 else {}
+            self.replaced = {name: each for name, each in self.replaced.items() if each.name in self.packed}
+        self.repeated_heads: dict[str, int] = {}
+        self.tp_plan = self._tensor_plan() if layout.tp > 1 else {}
 
     @property
     def experts(self) -> dict[str, tuple[int, ...]]:
         """The expert ids that this rank holds, for each experts module that it has."""
-        held = {name: each for name, each in self._model.named_modules() if name in self._experts}
+        held = {name: each for name, each in self._model.named_modules() if name in self.modules}
         parts = self._layout.ep
         return {
-            name: each.slots if name in self._replaced else tuple(share(len(each.down_proj), parts, self._position.ep))
+            name: each.slots if name in self.replaced else tuple(share(len(each.down_proj), parts, self._position.ep))
             for name, each in held.items()
         }
 
     @property
     def keeps_packed(self) -> bool:
-        return any(each.name in self._packed for each in self._replaced.values())
+        return any(each.name in self.packed for each in self.replaced.values())
+
+    @property
+    def sends_tokens(self) -> bool:
+        """Whether ranks that may have different batches share out the experts."""
+        return bool(self.replaced) and self._layout.tp % (self._layout.ep * self._layout.etp) != 0
 
     def apply(self, comm: Communicator, device: torch.device) -> None:
         model, layout = self._model, self._layout
@@ -79,32 +86,39 @@ class Parallelism:
             return self._replace_experts(None)
         dense = mesh_of(comm, device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
         sparse = mesh_of(comm, device, ep=layout.ep * layout.etp)
-        plans.attach_meshes(model, dense, sparse, layout, self._natively_parallel)
-        for heads in sorted(set(self._repeated_heads.values())):
+        plans.attach_meshes(model, dense, sparse, layout, self.natively_parallel)
+        for heads in sorted(set(self.repeated_heads.values())):
             plans.attach_head_mesh(model, comm, device, heads, layout.tp)
-        for name, heads in self._repeated_heads.items():
+        for name, heads in self.repeated_heads.items():
             model.get_submodule(name).num_key_value_groups //= layout.tp // heads
-        self._replace_experts(sparse.get_group("ep") if layout.ep * layout.etp > 1 else None)
+        axes = {axis: size for axis, size in (("ep", layout.ep), ("etp", layout.etp)) if size > 1}
+        if self.replaced:
+            mesh = mesh_of(comm, device, **axes)[tuple(axes)] if axes else None
+            groups = sparse.get_group("ep"), dense.get_group("tp")
+            self._replace_experts(None if mesh is None else ExpertRanks(mesh, *groups))
         if layout.pp > 1:
             make_pipeline(model, dense["pp"])
         parameters = dict(model.named_parameters(remove_duplicate=False))
         held = {*parameters, *(name for name, each in model.named_modules() if not isinstance(each, torch.nn.Identity))}
-        if self._tp_plan:
+        if self.tp_plan:
             _untie_on_meta(model)
-            plans.apply_tensor_plan(model, dense["tp"], {k: v for k, v in self._tp_plan.items() if k in held})
+            plans.apply_tensor_plan(model, dense["tp"], {k: v for k, v in self.tp_plan.items() if k in held})
             in_place = {family.in_place_moe_class for family in FAMILIES.values()}
             for module in model.modules():
                 if type(module).__name__ in in_place:
                     # It adds to this output in place, which autograd forbids on a DTensor's local view.
                     module.shared_expert.register_forward_hook(lambda module, inputs, output: output.clone())
-        if self._natively_parallel:
+        if self.natively_parallel:
             plans.apply_expert_plan(model, sparse, dense, self._ep_plan)
+        plans.keep_applied(model, self.tp_plan)
+        for parameter in model.parameters():
+            adopt(parameter)
 
-    def _replace_experts(self, group: Group) -> None:
+    def _replace_experts(self, ranks: ExpertRanks | None) -> None:
         scratch = Scratch()
-        for name, experts in self._replaced.items():
-            sharing = (self._experts[name], experts, self._layout, self._position, group)
-            ours = PackedExperts(scratch, *sharing) if experts.name in self._packed else ShardedExperts(*sharing)
+        for name, experts in self.replaced.items():
+            sharing = (self.modules[name], experts, self._layout, self._position, ranks)
+            ours = PackedExperts(scratch, *sharing) if experts.name in self.packed else ShardedExperts(*sharing)
             self._model.set_submodule(name, ours.train(self._model.training))
 
     def _stored_experts(self, checkpoint: Checkpoint) -> dict[str, Experts]:
@@ -113,14 +127,14 @@ class Parallelism:
         roles = ((each, each.weights[0].role) for each in blocks if isinstance(each, Experts))
         by_layer = {role.layer: each for each, role in roles if not role.mtp}
         family = checkpoint.model_config.family
-        layers = {name: role_of(f"{name}.down_proj", family).layer for name in self._experts}
+        layers = {name: role_of(f"{name}.down_proj", family).layer for name in self.modules}
         if not layers or len(set(layers.values())) < len(layers) or not set(layers.values()) <= by_layer.keys():
             raise LayoutError(
                 f"{type(self._model).__name__} has no stacked routed experts that {self._layout} could share out or "
                 "keep packed. Use ep=1 with etp=1 and leave out packed, or, if transformers has an expert-parallel "
                 f"plan for it, ep equal to tp with transformers {plans.EXPERT_PARALLELISM} or later."
             )
-        for name, module in self._experts.items():
+        for name, module in self.modules.items():
             check_replaceable(name, module)
         return {name: by_layer[layer] for name, layer in layers.items()}
 
@@ -130,7 +144,7 @@ class Parallelism:
         plans.check_tensor_plan(model.config)
         language_model = _language_prefixes(model)
         inside_experts = re.compile(r"(^|\.)experts(\.|$)")
-        taken = {*self._experts, *(self._ep_plan if self._natively_parallel else ())}
+        taken = {*self.modules, *(self._ep_plan if self.natively_parallel else ())}
         plan = {
             name: style
             for name, style in plans.expanded(model, model.tp_plan).items()
@@ -138,7 +152,7 @@ class Parallelism:
             and not inside_experts.search(name)
             and not {name, name.rpartition(".")[0]} & taken
         }
-        if not plan and not self._natively_parallel and not self._replaced:
+        if not plan and not self.natively_parallel and not self.replaced:
             raise LayoutError(f"transformers has no tensor-parallel plan for {type(model).__name__}. Use tp=1.")
         for name, module in model.named_modules():
             if "colwise" in (plan.get(f"{name}.q_proj"), plan.get(f"{name}.q_b_proj")):
@@ -160,7 +174,7 @@ class Parallelism:
             raise LayoutError(f"{name} cannot repeat its {kv_heads} KV heads. Use a tp that divides {kv_heads}.")
         require("transformers", f"A tp above the model's {kv_heads} KV heads", plans.REPEATED_HEADS, LayoutError)
         plan.update(dict.fromkeys(projections, "unit_colwise"))
-        self._repeated_heads[name] = kv_heads
+        self.repeated_heads[name] = kv_heads
 
 
 def _language_prefixes(model: Any) -> tuple[str, ...]:

@@ -1,23 +1,32 @@
-"""`from_pretrained`: a transformers model that is ready to run, divided among the ranks of the default group."""
+"""`from_pretrained`: a transformers model that is ready to run or train, divided among the ranks of a group."""
 
 import dataclasses
+import os
 import time
 import warnings
-from typing import Any
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
+import shardload.integrations.transformers.lora  # noqa: F401
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
 from shardload.core.destinations import Device, resolve_device
 from shardload.core.loader import Loader
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, listing, without_secrets
 from shardload.families.names import is_activation_scale
 from shardload.formats.registry import quantizes_activations
 from shardload.integrations.into import fill_among
 from shardload.integrations.transformers.building import build_on_meta
+from shardload.integrations.transformers.heads import Heads
+from shardload.integrations.transformers.keywords import Keywords, ModelOptions, sorted_out
+from shardload.integrations.transformers.lockstep import Lockstep
 from shardload.integrations.transformers.parallelism import Parallelism
-from shardload.ranks.communicator import Timeout, seconds_in, together
+from shardload.integrations.transformers.saving import save_pretrained
+from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in, together
 from shardload.ranks.process import default_group, join_launched_job, rank_device
 from shardload.sharding.layout import Layout
 from shardload.sharding.plan import check_job_size, check_layout
@@ -28,67 +37,117 @@ def from_pretrained(
     source: Source,
     layout: Layout | None = None,
     *,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     device: Device = None,
     packed: bool = False,
     trust_remote_code: bool = False,
     timeout: Timeout = None,
+    group: Group = None,
+    model_class: Any = None,
+    **keywords: Any,
 ) -> Any:
     """Return a checkpoint's transformers model, decoded, in eval mode, with this rank's share of the weights.
 
-    If there is a default group, all of its ranks must call this, and then pass the model the same batch.
-    Under torchrun, a layout of several ranks starts the default group if need be.
+    All ranks of the group must call this. Each run of `tp` adjacent ranks must then pass the model the same batch.
 
     Args:
         source: Anything that `open_checkpoint` takes or returns.
         layout: By default every rank gets the whole model. One that cannot run is refused before any reading.
         dtype: By default the model's. Modules that the model keeps in float32 stay so.
         device: By default the accelerator that was set as current, else the rank's own, else the CPU.
-        packed: Keep quantized experts packed, and decode those that each batch is routed to. For inference.
+        packed: Keep quantized experts packed, and decode those that each batch is routed to. They train by LoRA.
         trust_remote_code: Run the modelling code that comes with the checkpoint.
         timeout: How long, in seconds, a slow rank is waited for.
+        group: By default the default group, which a layout of several ranks starts under torchrun if need be.
+        model_class: A model class or an Auto class. By default the one that the config names.
+        keywords: Those of transformers' `from_pretrained`, and settings of the config.
     """
     started, layout = time.perf_counter(), Layout() if layout is None else layout
-    alone = isinstance(layout, Layout) and layout.world_size == 1
-    with together(default_group() if alone else join_launched_job(seconds_in(timeout)), timeout) as comm:
-        layout, device = check_layout(layout), _select_device(device)
-        checkpoint = open_among(comm, source)
-        loader = Loader(comm, checkpoint.files)
-        return load_model(loader, checkpoint, layout, started, dtype, device, packed, trust_remote_code)[0]
+    if group is None:
+        alone = isinstance(layout, Layout) and layout.world_size == 1
+        group = default_group() if alone else join_launched_job(seconds_in(timeout))
+    with together(group, timeout) as comm:
+        layout, options = check_layout(layout), sorted_out(keywords, dtype, device, model_class, trust_remote_code)
+        options = dataclasses.replace(options, device=_select_device(options.device))
+        checkpoint = open_among(comm, source, options.access)
+        model, _, _, heads = load_model(Loader(comm, checkpoint.files), checkpoint, layout, started, options, packed)
+    # peft records this as an adapter's base model.
+    name = source.source if isinstance(source, Checkpoint) else os.fspath(source)
+    model.name_or_path = model.config.name_or_path = without_secrets(name) if "://" in name else name
+    if not options.output_loading_info:
+        return model
+    keys = {"missing_keys": heads.new, "unexpected_keys": heads.left_out, "mismatched_keys": heads.resized}
+    return model, keys | {"error_msgs": []}
+
+
+class Loaded(NamedTuple):
+    model: Any
+    report: Report
+    experts: dict[str, tuple[int, ...]]
+    """This rank's expert ids in each experts module."""
+    heads: Heads
 
 
 def load_model(
-    loader: Loader,
-    checkpoint: Checkpoint,
-    layout: Layout,
-    started: float,
-    dtype: torch.dtype | None,
-    device: torch.device,
-    packed: bool,
-    trust_remote_code: bool,
-) -> tuple[Any, Report, dict[str, tuple[int, ...]]]:
-    """Build, divide and fill the model. Return it, the report, and this rank's expert ids in each experts module."""
-    comm, dtype = loader.comm, checkpoint._resolve_dtype(dtype)
-    model = build_on_meta(checkpoint, dtype, trust_remote_code, comm.check)
+    loader: Loader, checkpoint: Checkpoint, layout: Layout, started: float, options: Keywords, packed: bool
+) -> Loaded:
+    """Build, divide and fill the model."""
+    comm, dtype, device = loader.comm, checkpoint._resolve_dtype(options.dtype), resolve_device(options.device)
+    build, trusts = partial(build_on_meta, checkpoint, dtype, check=comm.check), options.model.trust_remote_code
+    model = build(options.model)
     parallelism = Parallelism(model, checkpoint, layout, comm.rank, packed)
     check_job_size(None, layout, comm.size)
-    comm.agree({"the layout": dataclasses.astuple(layout), "the dtype": dtype, "`packed`": packed}, LayoutError)
+    _check_group(comm, layout)
+    facts = {"the layout": dataclasses.astuple(layout), "the dtype": dtype, "`packed`": packed}
+    if layout.world_size > 1:
+        facts["the model's class or settings"] = [type(model).__name__, model.config.to_diff_dict()]
+    comm.agree(facts, LayoutError)
     parallelism.apply(comm, device)
-    report = fill_among(loader, model, checkpoint, started, device, rules=layout.rules)
+    heads = Heads(
+        comm,
+        checkpoint,
+        partial(build, options.model),
+        lambda model_class: build(ModelOptions(model_class, trust_remote_code=trusts)),
+        options.ignore_mismatched_sizes,
+    )
+    report = fill_among(loader, model, checkpoint, started, device, rules=layout.rules, heads=heads)
     if parallelism.keeps_packed:
-        model.requires_grad_(False)
-        model.save_pretrained = _refuse_to_save
-    elif packed and comm.rank == 0:
-        warnings.warn(f"{checkpoint.source} has no quantized routed experts, so nothing stays packed.", stacklevel=3)
-    if trust_remote_code:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in heads.new)
+    if trusts:
         model.to(device)  # its buffers were built on the CPU
-    if comm.rank == 0 and (quantizes_activations(checkpoint.config) or any(map(is_activation_scale, report.skipped))):
-        warnings.warn(
-            f"{checkpoint.source} also quantizes activations or the KV cache, and this model will not: it computes "
-            "on decoded weights, so its outputs differ slightly from those of an engine that does.",
-            stacklevel=3,
-        )
-    return model, report, parallelism.experts
+    if comm.size > 1 or parallelism.keeps_packed:
+        model.save_pretrained = partial(save_pretrained, model, comm.group if comm.size > 1 else None, layout.pp > 1)
+    if layout.world_size > 1:
+        Lockstep(model, comm, layout, device, parallelism.sends_tokens)
+        import_module("shardload.integrations.transformers.trainers")
+    for note in _notes(checkpoint, report, heads, packed and not parallelism.keeps_packed) if comm.rank == 0 else ():
+        warnings.warn(f"{checkpoint.source} {note}", stacklevel=3)
+    return Loaded(model, report, parallelism.experts, heads)
+
+
+def _notes(checkpoint: Checkpoint, report: Report, heads: Heads, packs_nothing: bool) -> list[str]:
+    fresh = sorted(heads.new | {name for name, *_ in heads.resized})
+    notes = {
+        "has no quantized routed experts, so nothing stays packed.": packs_nothing,
+        f"has no values for {listing(fresh)}, which are newly initialised and need training.": fresh,
+        f"also has {listing(sorted(heads.left_out))}, which this model has no place for.": heads.left_out,
+        "also quantizes activations or the KV cache, and this model will not: it computes on decoded weights, so its "
+        "outputs differ slightly from those of an engine that does.": (
+            quantizes_activations(checkpoint.config) or any(map(is_activation_scale, report.skipped))
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _check_group(comm: Communicator, layout: Layout) -> None:
+    """torch's meshes count ranks as the default group does, and transformers' pipeline sends on that group."""
+    if layout.world_size == 1 or comm.group is default_group():
+        return
+    if default_group() is None or dist.get_process_group_ranks(comm.group)[comm.rank] != dist.get_rank():
+        raise LayoutError(f"{layout} needs a `group` within the default group. For separate jobs, use load_shard.")
+    if layout.pp > 1:
+        raise LayoutError(f"transformers runs the stages of {layout} only on the default group. Leave out `group`.")
 
 
 def _select_device(device: Device) -> torch.device:
@@ -97,7 +156,3 @@ def _select_device(device: Device) -> torch.device:
     if where.type != "cpu":
         torch.accelerator.set_device_index(where)
     return where
-
-
-def _refuse_to_save(*args: object, **options: object) -> None:
-    raise LayoutError("Packed experts are not in the state dict, so saving would lose them. Use export_checkpoint.")

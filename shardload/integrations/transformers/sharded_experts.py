@@ -1,25 +1,29 @@
 """An experts module for the layouts that transformers lacks: experts that are cut, uneven or placed by a map."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from shardload.boxes import region_shape
+from shardload.boxes import Region, region_shape
+from shardload.checkpoint.adapters import Factors
 from shardload.errors import LayoutError
 from shardload.families.experts import Experts
 from shardload.families.table import FAMILIES
-from shardload.integrations.entries import SlicedModule
+from shardload.integrations.transformers.expert_cuts import ExpertCuts
 from shardload.integrations.transformers.parallel_plans import EXPERT_PARALLELISM
-from shardload.ranks.communicator import Group
-from shardload.ranks.meshes import FanIn, FanOut
+from shardload.integrations.transformers.routing import ExpertRanks, Routing
+from shardload.ranks.autograd import FanOut
+from shardload.ranks.region_dtensor import Irregular, RegionDTensor
 from shardload.sharding.layout import Layout, Position
-from shardload.sharding.stacking import STACK_NAMES, stack_region
+from shardload.sharding.stacking import STACK_NAMES
 
 _EXPERTS_CLASSES = {family.experts_class for family in FAMILIES.values()}
+Slots = Mapping[str, Sequence[torch.Tensor]]
+"""Each parameter's values, slot by slot."""
 
 
 def is_experts_module(module: nn.Module) -> bool:
@@ -36,85 +40,93 @@ def check_replaceable(name: str, module: nn.Module) -> None:
         )
 
 
-class ShardedExperts(SlicedModule):
-    """This rank's slots and width of a transformers experts module, whose names and orientation it keeps.
+class ShardedExperts(nn.Module):
+    """This rank's slots and width of a transformers experts module, whose names and orientation it keeps."""
 
-    Every rank of `group` sees all tokens, computes its part, and gets the sum.
-    """
-
-    def __init__(self, original: Any, experts: Experts, layout: Layout, position: Position, group: Group) -> None:
+    def __init__(
+        self, original: Any, experts: Experts, layout: Layout, position: Position, ranks: ExpertRanks | None
+    ) -> None:
         super().__init__()
-        self.group, self.num_experts, self.slots = group, experts.count, experts.slots(layout, position)
-        self.is_transposed = getattr(original, "is_transposed", True)
-        self.is_concatenated = getattr(original, "is_concatenated", True)
+        cuts = ExpertCuts(original, experts, layout)
+        self.ranks, self.num_experts, self.slots = ranks, experts.count, cuts.placed[position.ep]
+        self.has_even_slots = cuts.has_even_slots
+        self.adapters: dict[str, list[Factors]] = {}
+        """This rank's part of each stack's LoRA adapters, during a forward pass."""
+        # peft and load_into read these, and must see what the original says.
+        vars(self).update(
+            {x: getattr(original, x) for x in ("is_transposed", "is_concatenated") if hasattr(original, x)}
+        )
+        self._is_in_out, self._adds_bias, self._is_cut = cuts.is_in_out, position.etp == 0, layout.etp > 1
         self._inner = "gate_up_proj" if hasattr(original, "gate_up_proj") else "up_proj"
-        self._adds_bias = position.etp == 0
         # A plain function, so that the original does not become a submodule.
         self._activate = _activation(original, gated=self._inner == "gate_up_proj")
+        self._route = Routing(cuts.placed, experts.count, position.ep, ranks)
 
-        # The copies of a repeated expert take its tokens in turns.
-        placed = [experts.slots(layout, Position(ep=index)) for index in range(layout.ep)]
-        copies = Counter(expert for slots in placed for expert in slots)
-        before = [expert for slots in placed[: position.ep] for expert in slots]
-        self._turns = [
-            ([*before, *self.slots[:slot]].count(expert), copies[expert]) for slot, expert in enumerate(self.slots)
-        ]
-
-        width = original.down_proj.shape[1 if self.is_transposed else 2]
-        cut, self.slices = experts.cut(width, layout, position), {}
+        self.regions: dict[str, Region] = {}
+        self._irregular: dict[str, Irregular | None] = {}
         for name, stack in original.named_parameters():
-            shape = tuple(stack.shape)
-            region = stack_region(name, shape, self.slots, width, cut, self.is_transposed, not self.is_concatenated)
-            self.slices[name] = shape, region
-            self.register_parameter(name, nn.Parameter(stack.new_empty(region_shape(region)), stack.requires_grad))
+            self.regions[name] = cuts.region(name, position)
+            own = stack.new_empty(region_shape(self.regions[name]))
+            if ranks is not None:
+                self._irregular[name] = irregular = cuts.irregular(name, position)
+                own = RegionDTensor.of(own, tuple(stack.shape), ranks.mesh, cuts.placements(name), irregular)
+            self.register_parameter(name, nn.Parameter(own, stack.requires_grad))
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor | None = None, top_k_weights: Any = None
     ) -> torch.Tensor:
-        if top_k_index is None:
-            return self._forward_unrouted(hidden_states)
-        tokens, weights = self._fan_out(hidden_states, top_k_weights)
-        # Kept apart and summed at the end, as transformers does, so that one rank gives its bits.
-        dtype = torch.promote_types(tokens.dtype, weights.dtype)
-        terms = tokens.new_zeros(*top_k_index.shape, tokens.shape[-1], dtype=dtype)
-        for slot in self._slots_to_run(top_k_index):
-            turn, copies = self._turns[slot]
-            rows, picks = (each[turn::copies] for each in torch.where(top_k_index == self.slots[slot]))
-            terms[rows, picks] = (self._expert(slot, tokens[rows]) * weights[rows, picks, None]).to(dtype)
-        return self._fan_in(_zeros_after(tokens, weights) + terms.sum(1, dtype=torch.float32)).to(hidden_states.dtype)
+        compute = partial(self._compute, {name: self._own(name, each) for name, each in self._floats().items()})
+        if top_k_index is not None:
+            return self._route(hidden_states, top_k_index, top_k_weights, compute).to(hidden_states.dtype)
+        # Llama 4 passes every token once for each expert, scaled by its score, which is mostly zero.
+        rows = hidden_states.any(1).nonzero()
+        experts = rows // max(1, len(hidden_states) // self.num_experts)
+        outputs = self._route(hidden_states[rows[:, 0]], experts, hidden_states.new_ones(rows.shape), compute)
+        return torch.zeros_like(hidden_states).index_copy(0, rows[:, 0], outputs.to(hidden_states.dtype))
 
-    def _forward_unrouted(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        """Run Llama 4's form, which passes every token once for each expert, scaled by its score."""
-        (inputs,) = self._fan_out(hidden_states.view(self.num_experts, -1, hidden_states.shape[-1]))
-        total = _zeros_after(inputs[0])
-        for slot in self._slots_to_run(inputs.flatten(1).any(1).nonzero()):
-            turn, copies = self._turns[slot]
-            total[turn::copies] += self._expert(slot, inputs[self.slots[slot], turn::copies])
-        summed = self._fan_in(total).to(hidden_states.dtype)
-        return functional.pad(summed, (0, 0, 0, len(hidden_states) - len(summed)))
+    def _floats(self) -> dict[str, Any]:
+        return {name: each for name, each in self._parameters.items() if each is not None and each.is_floating_point()}
 
-    def _fan_out(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return inputs if self.group is None else FanOut.apply(self.group, *inputs)
+    def _own(self, name: str, parameter: Any) -> torch.Tensor:
+        if self.ranks is None:
+            return parameter  # type: ignore[no-any-return]
+        if getattr(parameter, "irregular", None) != self._irregular[name]:
+            raise LayoutError("FSDP cannot shard experts that are shared unevenly. Pass them as its ignored_params.")
+        own = self.ranks.averaged(parameter.to_local())
+        if name == "down_proj_bias" and self._is_cut:  # the ranks of an expert all have it, and one adds it
+            return FanOut.apply(self.ranks.mesh.get_group("etp"), own)[0] * self._adds_bias  # type: ignore[no-any-return]
+        return own
 
-    def _fan_in(self, partial: torch.Tensor) -> torch.Tensor:
-        return partial if self.group is None else FanIn.apply(self.group, partial)
+    def _compute(self, parameters: dict[str, torch.Tensor], rows: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        tensors = parameters | {
+            f"{name} {number} {side}": factor
+            for name, adapters in self.adapters.items()
+            for number, each in enumerate(adapters)
+            for side, factor in enumerate((each.left, each.right))
+        }
+        if not len(rows):  # a rank with no tokens must still join the backward pass, and get gradients
+            dtype = torch.get_autocast_dtype(rows.device.type) if torch.is_autocast_enabled(rows.device.type) else None
+            return (rows + sum(each[:0].sum() for each in tensors.values())).to(dtype or rows.dtype)
+        by_slot, order = {name: each.unbind() for name, each in tensors.items()}, slots.argsort(stable=True)
+        outputs = []
+        for slot, inputs in enumerate(rows[order].split(slots.bincount().tolist())):
+            if len(inputs):
+                inner = self._activate(self._project(by_slot, self._inner, slot, inputs))
+                outputs.append(self._project(by_slot, "down_proj", slot, inner))
+        return torch.cat(outputs)[order.argsort()]
 
-    def _slots_to_run(self, routed: torch.Tensor) -> Iterable[int]:
-        """Return all slots, so that every parameter gets a gradient."""
-        return range(len(self.slots))
+    def _project(self, by_slot: Slots, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
+        product = self._product(by_slot, name, slot, inputs)
+        for number, each in enumerate(self.adapters.get(name, ())):
+            left, right = (by_slot[f"{name} {number} {side}"][slot] for side in (0, 1))
+            first, second = (left, right) if self._is_in_out else (right.T, left.T)
+            product = product + (inputs.to(first.dtype) @ first @ second * each.scaling).to(product.dtype)
+        return product + by_slot[f"{name}_bias"][slot].to(product.dtype) if f"{name}_bias" in by_slot else product
 
-    def _matrix(self, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
-        stack: torch.Tensor = getattr(self, name)
-        return stack[slot]
-
-    def _expert(self, slot: int, tokens: torch.Tensor) -> torch.Tensor:
-        inner = self._activate(self._project(self._inner, slot, tokens, with_bias=True))
-        return self._project("down_proj", slot, inner, self._adds_bias)
-
-    def _project(self, name: str, slot: int, inputs: torch.Tensor, with_bias: bool) -> torch.Tensor:
-        weight, bias = self._matrix(name, slot, inputs), getattr(self, f"{name}_bias", None)
-        product = functional.linear(inputs, weight.T if self.is_transposed else weight)
-        return product + bias[slot] if with_bias and bias is not None else product
+    def _product(self, by_slot: Slots, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
+        weight = by_slot[name][slot]
+        return functional.linear(inputs, weight.T if self._is_in_out else weight)
 
     def extra_repr(self) -> str:
         return f"slots={self.slots} of {self.num_experts} experts"
@@ -126,8 +138,3 @@ def _activation(original: Any, gated: bool) -> Any:
     if hasattr(original, "_apply_gate"):
         return original._apply_gate
     return lambda values: original.act_fn(values.chunk(2, -1)[0]) * values.chunk(2, -1)[1]
-
-
-def _zeros_after(tokens: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-    """Return zeros that depend on the inputs, so that a rank with no expert still joins the backward pass."""
-    return torch.zeros_like(tokens, dtype=torch.float32) + sum(each[:0].sum() for each in (tokens, *others))

@@ -1,0 +1,144 @@
+"""Reading a tensor of a torch.distributed.checkpoint folder as one file of its row-major bytes."""
+
+import hashlib
+import io
+import math
+import struct
+import zipfile
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from shardload.boxes import ceil_div
+from shardload.errors import CheckpointError
+from shardload.storage.dcp_metadata import Chunk, ChunkedTensor
+from shardload.storage.fetching import Fetcher
+from shardload.storage.files import File
+from shardload.storage.memory import ScatteredFile, TensorFile
+
+_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the member's name and extra field
+
+
+class ChunkedFile(File):
+    visible = True
+
+    def __init__(self, name: str, tensor: ChunkedTensor, files: Mapping[str, File]) -> None:
+        self._files = [files[each] for each in sorted({chunk.file for chunk in tensor.chunks})]
+        size, version = math.prod(tensor.shape) * tensor.dtype.itemsize, _digest(each.version for each in self._files)
+        super().__init__(name, self._files[0].path if self._files else name, size, version)
+        self._itemsize = tensor.dtype.itemsize
+        self._row_bytes = math.prod(tensor.shape[1:]) * self._itemsize
+        self._chunks = [
+            ScatteredFile(
+                name,
+                tensor.shape,
+                tensor.dtype,
+                tuple((x,) for x in each.box),
+                _Saved(files[each.file], each, tensor.dtype),
+            )
+            for each in tensor.chunks
+        ]
+
+    @property
+    def distant(self) -> bool:
+        return any(each.distant for each in self._files)
+
+    def stamp(self) -> str:
+        return _digest(each.stamp() for each in self._files)
+
+    def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
+        for offset, buffer in requests:
+            skipped = offset % self._itemsize
+            if skipped or len(buffer) % self._itemsize:
+                wider = memoryview(bytearray(ceil_div(skipped + len(buffer), self._itemsize) * self._itemsize))
+                self._read(offset - skipped, wider)
+                buffer[:] = wider[skipped : skipped + len(buffer)]
+            else:
+                self._read(offset, buffer)
+
+    def _read(self, offset: int, buffer: memoryview) -> None:
+        for chunk in self._chunks:
+            rows = chunk.region[0][0] if chunk.shape else range(1)
+            start = max(offset, rows.start * self._row_bytes)
+            part = buffer[start - offset : max(0, rows.stop * self._row_bytes - offset)]
+            if len(part) and chunk.local.size == len(rows) * self._row_bytes:
+                chunk.local.read_into([(start - rows.start * self._row_bytes, part)])
+            elif len(part):
+                first, stop = (self._bytes_before(chunk, each) for each in (start, start + len(part)))
+                chunk.local.read_into([(first, data := memoryview(bytearray(stop - first)))])
+                chunk.scatter(chunk.region, data, start, part)
+
+    def _bytes_before(self, chunk: ScatteredFile, offset: int) -> int:
+        return chunk.local.size if offset == self.size else chunk.bytes_before(chunk.region, offset)
+
+
+class _Saved(File):
+    """The values of one chunk. `torch.save` makes a zip archive, in which they lie uncompressed."""
+
+    def __init__(self, file: File, chunk: Chunk, dtype: torch.dtype) -> None:
+        self._file, self._chunk, self._shape, self._dtype = file, chunk, tuple(map(len, chunk.box)), dtype
+        super().__init__(file.name, file.path, math.prod(self._shape) * dtype.itemsize)
+        if not 0 <= chunk.offset <= file.size - chunk.length or chunk.length < self.size:
+            raise CheckpointError(
+                f"{file.path} has {file.size} bytes, too few for its .metadata. Copy the folder again."
+            )
+
+    def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
+        if self._start is None:
+            return TensorFile(self.name, self._load("cpu")).read_into(requests)
+        with Fetcher() as fetcher:
+            return fetcher.read([(self._file, self._start + offset, buffer) for offset, buffer in requests])
+
+    @cached_property
+    def _start(self) -> int | None:
+        """Where its values start in the file, or None if they are not row-major."""
+        tensor, stream = self._load("meta"), _Stream(self._file, self._chunk)
+        with zipfile.ZipFile(stream) as archive:
+            (member,) = (each for each in archive.infolist() if "/data/" in each.filename)
+        if (
+            not tensor.is_contiguous()
+            or tensor.storage_offset()
+            or member.compress_size < self.size
+            or member.compress_type
+        ):
+            return None
+        stream.seek(member.header_offset)
+        lengths: tuple[int, ...] = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+        return self._chunk.offset + member.header_offset + _ZIP_HEADER.size + sum(lengths)
+
+    def _load(self, device: str) -> torch.Tensor:
+        problem = f"{self.path} has no {self._shape} tensor at byte {self._chunk.offset}, as its .metadata says"
+        try:
+            tensor = torch.load(_Stream(self._file, self._chunk), device, weights_only=True)  # type: ignore[arg-type]
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise CheckpointError(f"{problem} ({type(error).__name__}). Copy the folder again.") from None
+        if type(tensor) is not torch.Tensor or (tensor.shape, tensor.dtype) != (self._shape, self._dtype):
+            raise CheckpointError(f"{problem}. The files may be from different saves.")
+        return tensor
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: File, chunk: Chunk) -> None:
+        self._file, self._chunk, self._at = file, chunk, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(0, offset + (0, self._at, self._chunk.length)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        part = memoryview(buffer).cast("B")[: max(0, self._chunk.length - self._at)]
+        with Fetcher() as fetcher:
+            fetcher.read([(self._file, self._chunk.offset + self._at, part)])
+        self._at += len(part)
+        return len(part)
+
+
+def _digest(texts: Iterable[str]) -> str:
+    return hashlib.blake2b(" ".join(texts).encode(), digest_size=12).hexdigest()

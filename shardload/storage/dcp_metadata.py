@@ -1,0 +1,126 @@
+"""The `.metadata` of a torch.distributed.checkpoint folder. It is a pickle, so none of its own code or classes run."""
+
+import io
+import math
+import pickle
+from typing import Any, NamedTuple
+
+import torch
+
+from shardload.boxes import Box, Shape
+from shardload.errors import CheckpointError, listing
+from shardload.storage.directories import is_inside
+
+METADATA, DATA_SUFFIX = ".metadata", ".distcp"
+_DCP = "torch.distributed.checkpoint"
+_RECORDS = {
+    f"{_DCP}.metadata": (
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "BytesStorageMetadata"),
+        *("ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+    ),
+    f"{_DCP}.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    **dict.fromkeys(("pathlib", "pathlib._local"), ("PosixPath", "WindowsPath", "PurePosixPath")),
+}
+_MODEL_KEYS = ("model", "module", "model_state_dict", "model_state", "state_dict")
+
+
+class Chunk(NamedTuple):
+    """A box of a tensor, which `torch.save` wrote into a byte range of a file."""
+
+    box: Box
+    file: str
+    offset: int
+    length: int
+
+
+class ChunkedTensor(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+    chunks: list[Chunk]
+
+
+class _Record:
+    """Stands in for each of DCP's classes, and only keeps what it is given."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _RECORDS.get(module, ()):
+            return _Record
+        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
+            return tuple if name == "Size" else vars(torch)[name]
+        raise pickle.UnpicklingError(f"it names {module}.{name}, which is none of DCP's own classes")
+
+
+def model_tensors(path: str, data: bytes) -> dict[str, ChunkedTensor]:
+    """Return the model's tensors, without any optimizer's, under the names that they have in its state dict."""
+    try:
+        metadata = _Unpickler(io.BytesIO(data)).load().state
+        stored = {key: each.state for key, each in metadata["state_dict_metadata"].items() if hasattr(each, "state")}
+        places = {(x.state["fqn"], x.state.get("offset")): each.state for x, each in metadata["storage_data"].items()}
+        keys = _model_keys(path, {key: (metadata.get("planner_data") or {}).get(key, (key,)) for key in stored})
+        return {name: _tensor(path, key, stored[key], places) for name, key in keys.items()}
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{path} is not the metadata of a DCP folder: {error!r:.200}. Nothing in it was run. Save it again."
+        ) from None
+
+
+def _model_keys(path: str, routes: dict[str, tuple[Any, ...]]) -> dict[str, str]:
+    """`routes` has the keys that lead to each tensor in the nested dicts that were saved."""
+    dicts: dict[str, dict[str, str]] = {}
+    for key, (*outer, name) in routes.items():
+        if not any("optim" in str(each) for each in outer):
+            dicts.setdefault("/".join(map(str, outer)), {})[str(name)] = key
+    models = [route for route, names in dicts.items() if any(name.endswith(".weight") for name in names)]
+    named = [route for route in models if route.rpartition("/")[2] in _MODEL_KEYS] or models
+    if len(named) != 1:
+        found = f"several models: {listing(map(repr, named))}" if named else "no model's weights"
+        raise CheckpointError(f"{path} lists {found}. Save one model's state dict, alone or under the key 'model'.")
+    names = dicts[named[0]]
+    wrapper = "module." if all(name.startswith("module.") for name in names) else ""  # DDP's
+    return {name.removeprefix(wrapper): key for name, key in names.items()}
+
+
+def _tensor(path: str, key: str, stored: dict[str, Any], places: dict[Any, dict[str, Any]]) -> ChunkedTensor:
+    dtype, shape, chunks = stored["properties"].state[0], tuple(map(range, stored["size"])), []
+    for each in (chunk.state for chunk in stored["chunks"] if all(chunk.state["sizes"])):
+        box = tuple(range(start, start + size) for start, size in zip(each["offsets"], each["sizes"], strict=True))
+        place = places[key, each["offsets"]]
+        if place.get("transform_descriptors") or not is_inside(place["relative_path"]):
+            raise CheckpointError(f"{path} says that {key} is compressed, or outside its folder. Save it plainly.")
+        extent = range(place["offset"], place["offset"] + place["length"])
+        chunks.append(Chunk(box, place["relative_path"], extent.start, len(extent)))
+    if not isinstance(dtype, torch.dtype) or not _tiles(sorted((each.box for each in chunks), key=_corner), shape):
+        raise CheckpointError(
+            f"{path} has parts of {key} that overlap or leave gaps. torch saves a strided shard so: gather it, or "
+            "redistribute it to plain shards, and save it again."
+        )
+    return ChunkedTensor(dtype, tuple(map(len, shape)), chunks)
+
+
+def _corner(box: Box) -> list[int]:
+    return [each.start for each in box]
+
+
+def _tiles(boxes: list[Box], whole: Box) -> bool:
+    """Return whether boxes, which are sorted by their corners, cover each element once."""
+    reaching: list[Box] = []
+    for box in boxes:
+        reaching = [each for each in reaching if not box or each[0].stop > box[0].start]
+        overlaps = (
+            all(x.start < y.stop and y.start < x.stop for x, y in zip(each, box, strict=True)) for each in reaching
+        )
+        if any(overlaps) or not all(x[0] in y and x[-1] in y for x, y in zip(box, whole, strict=True)):
+            return False
+        reaching.append(box)
+    return sum(math.prod(map(len, each)) for each in boxes) == math.prod(map(len, whole))

@@ -1,0 +1,113 @@
+"""transformers' Trainer and accelerate, unchanged, on a sharded model."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from shardload import Layout
+from tests.models import error_of, tiny_model
+from tests.ranks import on_ranks
+from tests.tuning import BATCHES, adam, assert_close, by_transformers, load
+
+TEXTS = [{"input_ids": each, "labels": each} for each in torch.cat([BATCHES, BATCHES.flip(2)]).flatten(0, 1)]
+LAYOUTS = {2: [Layout(tp=2), Layout(ep=2), Layout(tp=2, ep=2)], 4: [Layout(tp=2, ep=2)]}
+
+
+def as_torchrun_would(rank):
+    size = str(dist.get_world_size())
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+
+
+def trained(model, folder, batches, resume=None, lora=False):
+    """Return the losses, the gradients' norms, and what the evaluation saw."""
+    from transformers import Trainer, TrainingArguments
+
+    if lora:
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(0)
+        config = LoraConfig(r=2, target_modules=["q_proj", "o_proj"], target_parameters=["experts.down_proj"])
+        model = get_peft_model(model, config)
+    sizes = {"per_device_train_batch_size": 4 // batches, "gradient_accumulation_steps": 2, "max_steps": 4}
+    rates = {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "max_grad_norm": 0.5}
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "dataloader_pin_memory": False}
+    arguments = TrainingArguments(folder, save_steps=2, logging_steps=1, **sizes, **rates, **quiet)
+    trainer = Trainer(model, arguments, train_dataset=TEXTS)
+    trainer.train(resume and str(resume))
+    trainer.save_model(str(folder / "final"))
+    logged = [[each["loss"], each["grad_norm"]] for each in trainer.state.log_history if "loss" in each]
+    return torch.tensor(logged), torch.tensor(trainer.predict(TEXTS[:11]).predictions)
+
+
+def trained_on_rank(rank, root, layouts, lora):
+    as_torchrun_would(rank)
+    found = []
+    for number, layout in enumerate(layouts):
+        batches, first = dist.get_world_size() // layout.tp, root / f"first{number}"
+        trained(load(root / "start", layout), first, batches, lora=lora)
+        found.append(trained(load(root / "start", layout), root / str(number), batches, first / "checkpoint-2", lora))
+    return found
+
+
+def alone(rank, function, root, *args):
+    """accelerate keeps global state, so this too has a process of its own."""
+    return function(by_transformers(root / "start"), root / "alone", 1, None, *args)
+
+
+@pytest.mark.parametrize(("ranks", "lora"), [(2, False), (4, False), (2, True)])
+def test_the_trainer_saves_resumes_and_evaluates_as_in_one_process(ranks, lora, tmp_path):
+    from safetensors.torch import load_file
+
+    tiny_model("qwen3_moe", use_cache=False).save_pretrained(tmp_path / "start")
+    ((logged, logits),) = on_ranks(1, alone, trained, tmp_path, lora)
+    name = f"final/{'adapter_' * lora}model.safetensors"
+    for number, found in enumerate(on_ranks(ranks, trained_on_rank, tmp_path, LAYOUTS[ranks], lora)[-1]):
+        assert error_of(found[0], logged) <= 1e-3, number
+        assert error_of(found[1], logits) <= 1e-3, number
+        assert_close(load_file(tmp_path / str(number) / name), load_file(tmp_path / "alone" / name), number, 2e-3)
+
+
+def accelerated(model, folder, batches, resume):
+    from accelerate import Accelerator
+
+    accelerator, optimizer = Accelerator(cpu=True, gradient_accumulation_steps=2), adam(model)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda count: 1 / (1 + count / batches))
+    model, optimizer, loader, schedule = accelerator.prepare(
+        model, optimizer, DataLoader(TEXTS, 4 // batches), schedule
+    )
+    if resume:
+        accelerator.load_state(resume)
+    for number, batch in list(enumerate(loader))[4 if resume else 0 :]:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**batch).loss)
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+        if number == 3:
+            accelerator.save_state(folder / "state")
+    options = {"is_main_process": accelerator.is_main_process, "state_dict": accelerator.get_state_dict(model)}
+    accelerator.unwrap_model(model).save_pretrained(folder / "final", **options)
+    return True
+
+
+def accelerated_on_rank(rank, root, layouts):
+    as_torchrun_would(rank)
+    for number, layout in enumerate(layouts):
+        accelerated(load(root / "start", layout), root / f"first{number}", 2 // layout.tp, None)
+        accelerated(load(root / "start", layout), root / str(number), 2 // layout.tp, root / f"first{number}/state")
+    return True
+
+
+def test_so_does_accelerate(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path / "start")
+    on_ranks(1, alone, accelerated, tmp_path)
+    on_ranks(2, accelerated_on_rank, tmp_path, LAYOUTS[2])
+    expected = by_transformers(tmp_path / "alone/final").state_dict()
+    for number, layout in enumerate(LAYOUTS[2]):
+        assert_close(by_transformers(tmp_path / f"{number}/final").state_dict(), expected, layout, 1e-3)

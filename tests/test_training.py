@@ -1,0 +1,193 @@
+"""A sharded model trains, saves and samples as one process does."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+from shardload import Layout, LayoutError, export_checkpoint, from_tensors, open_checkpoint
+from tests.models import TOKENS, error_of, tiny_model
+from tests.ranks import caught, on_ranks
+from tests.tuning import BATCHES, adam, assert_close, by_transformers, gradients, load, own_texts, step, whole
+
+REPEATING = Layout(ep=2, expert_map=[[3, 0, 0], [1, 2, 3]])
+ON_TWO = [Layout(tp=2), Layout(ep=2), Layout(tp=2, ep=2), Layout(etp=2, align=12), REPEATING]
+ON_FOUR = [Layout(tp=2), Layout(ep=2), Layout(tp=2, ep=2), Layout(tp=2, ep=4), Layout(ep=2, etp=2), Layout(tp=4, ep=2)]
+
+
+def saved(family, folder, **changes):
+    model = tiny_model(family, **changes)
+    model.save_pretrained(folder)
+    return model
+
+
+def accumulated(model, rank=0, ranks=1, tp=1):
+    for batch in BATCHES[:2]:
+        texts = own_texts(batch, rank, ranks, tp)
+        (output := model.train()(texts, labels=texts)).loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+    return output.logits.detach(), gradients(model) | {"norm": norm}
+
+
+def accumulated_on_rank(rank, folder, layouts):
+    return [accumulated(load(folder, each), rank, dist.get_world_size(), each.tp) for each in layouts]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("qwen3_moe", 2), ("qwen3_moe", 4), ("gpt_oss", 2), ("llama4_text", 2), ("deepseek_v3", 2)]
+)
+def test_each_rank_gets_its_own_logits_and_all_get_the_mean_gradient(family, ranks, tmp_path):
+    logits, expected = accumulated(saved(family, tmp_path))
+    layouts = ON_TWO if ranks == 2 else ON_FOUR
+    for rank, results in enumerate(on_ranks(ranks, accumulated_on_rank, tmp_path, layouts)):
+        for layout, (own, found) in zip(layouts, results, strict=True):
+            assert error_of(own, own_texts(logits, rank, ranks, layout.tp)) <= 1e-4, layout
+            assert_close(found, expected, layout)
+
+
+def resumed_on_rank(rank, root):
+    """Two steps, a DCP checkpoint, two more in a new model of the next layout, and every way to save that."""
+    layouts, found = [*ON_TWO, None], []
+    for number, layout in enumerate(layouts):
+        model = loaded_or_sharded_by_fsdp(root / "start", layout)
+        optimizer = adam(model)
+        figures = [step(model, optimizer, own_texts(each, rank, 2, layout.tp if layout else 1)) for each in BATCHES[:2]]
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.save(state, checkpoint_id=root / f"dcp{number}")
+        halfway = whole(model.state_dict())
+
+        layout = layouts[number - 1]
+        model = loaded_or_sharded_by_fsdp(root / "start", layout)
+        optimizer = adam(model)
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=root / f"dcp{number}")
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        figures += [
+            step(model, optimizer, own_texts(each, rank, 2, layout.tp if layout else 1)) for each in BATCHES[2:]
+        ]
+        model.save_pretrained(root / f"saved{number}")
+        source = from_tensors(model.state_dict(), model.config, group=dist.group.WORLD)
+        export_checkpoint(source, root / f"exported{number}", "bf16", group=dist.group.WORLD)
+        found.append((torch.stack(figures), halfway))
+    return found
+
+
+def loaded_or_sharded_by_fsdp(folder, layout):
+    model = load(folder, layout).train()
+    for module in () if layout else (*model.model.layers, model):
+        fully_shard(module)
+    return model
+
+
+def test_training_resumes_under_another_layout_and_saves_the_whole_model(tmp_path):
+    model = saved("qwen3_moe", tmp_path / "start", tie_word_embeddings=True).train()
+    optimizer = adam(model)
+    expected = torch.stack([step(model, optimizer, each) for each in BATCHES])
+    for number, ((first, halfway), (second, _)) in enumerate(zip(*on_ranks(2, resumed_on_rank, tmp_path), strict=True)):
+        assert torch.equal(first[:, 1], second[:, 1])
+        assert error_of((first + second) / 2, expected) <= 1e-4, number
+        assert_close(by_transformers(tmp_path / f"saved{number}").state_dict(), model.state_dict(), number, 1e-3)
+        assert_close(load(tmp_path / f"exported{number}").state_dict(), model.state_dict(), number, 1e-2)
+        from_dcp = load(open_checkpoint(tmp_path / f"dcp{number}", config=tmp_path / "start"))
+        assert_close(from_dcp.state_dict(), halfway, number, 0)
+
+
+def saved_on_rank(rank, root, layouts):
+    for number, layout in enumerate(layouts):
+        model = load(root / "start", layout)
+        state = {name: each.clone() for name, each in model.state_dict().items()}
+        torch.save(state, root / f"{rank}.pt")
+        dcp.save(state, checkpoint_id=root / f"dcp{number}")
+        for restore in (
+            lambda model=model, number=number: dcp.load(model.state_dict(), checkpoint_id=root / f"dcp{number}"),
+            lambda model=model: model.load_state_dict(torch.load(root / f"{rank}.pt")),
+            lambda model=model: model.load_state_dict(by_transformers(root / "start").state_dict(), strict=False),
+        ):
+            model.to(torch.float64).to(torch.float32)
+            for each in model.state_dict().values():
+                each.zero_()
+            restore()
+            assert_close(whole(model.state_dict()), whole(state), layout, 0)
+        model.save_pretrained(root / f"saved{number}")
+    return True
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layouts"),
+    [
+        ("qwen3_moe", 2, [Layout(pp=2), Layout(tp=2), Layout(ep=2, expert_map=[[], [3, 2, 1, 0]])]),
+        ("gpt_oss", 3, [Layout(ep=3), Layout(etp=3)]),
+        ("phi3", 2, [Layout(tp=2)]),
+    ],
+    ids=["stages", "uneven", "fused"],
+)
+def test_every_way_to_save_and_restore_gives_the_same_model(family, ranks, layouts, tmp_path):
+    model = saved(family, tmp_path / "start", **({"intermediate_size": 20} if family == "gpt_oss" else {}))
+    on_ranks(ranks, saved_on_rank, tmp_path, layouts)
+    for number, layout in enumerate(layouts):
+        assert_close(by_transformers(tmp_path / f"saved{number}").state_dict(), model.state_dict(), layout, 0)
+
+
+def random_on_rank(rank, folder, layouts):
+    found = []
+    for layout in layouts:
+        model = load(folder, layout)
+        torch.manual_seed(rank)
+        sample = model.generate(TOKENS, do_sample=True, max_new_tokens=8, eos_token_id=list(range(1, 9)))
+        untouched = torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(rank))
+        torch.manual_seed(rank)
+        found.append((sample, model.train()(TOKENS).logits.detach(), untouched))
+    model, prompt = load(folder, Layout(ep=2)), TOKENS[rank:, : 5 + rank]
+    own = model.generate(prompt, do_sample=False, max_new_tokens=2 + 4 * rank)
+    return found, own, str(caught(load(folder, Layout(tp=2)), TOKENS + rank))
+
+
+def test_ranks_with_their_own_seeds_sample_and_drop_alike(tmp_path):
+    model = saved("qwen3_moe", tmp_path, attention_dropout=0.3)
+    torch.manual_seed(0)
+    expected = model.generate(TOKENS, do_sample=True, max_new_tokens=8, eos_token_id=list(range(1, 9)))
+    results = on_ranks(2, random_on_rank, tmp_path, [Layout(ep=2), Layout(tp=2), Layout(tp=2, ep=2), Layout(pp=2)])
+    for first, second in zip(results[0][0], results[1][0], strict=True):
+        assert torch.equal(first[0], expected)
+        assert torch.equal(second[0], expected)
+        assert error_of(first[1], second[1]) <= 1e-5 < 1e-2 < error_of(first[1], model(TOKENS).logits.detach())
+        assert second[2]
+    for rank, (_, own, refusal) in enumerate(results):
+        assert torch.equal(own, model.generate(TOKENS[rank:, : 5 + rank], do_sample=False, max_new_tokens=2 + 4 * rank))
+        assert "need the same batch" in refusal
+
+
+def in_a_group_on_rank(rank, root):
+    group = dist.new_group([1, 2])
+    if rank == 0:
+        return []
+    found = []
+    for number, layout in enumerate((Layout(tp=2, ep=2), Layout(ep=2))):
+        model = load(root / "start", layout, group=group)
+        found.append(accumulated(model, rank - 1, 2, layout.tp)[1])
+        model.generate(TOKENS, do_sample=True, max_new_tokens=2)
+        model.save_pretrained(root / f"saved{number}")
+    assert isinstance(caught(load, root / "start", Layout(pp=2), group=group), LayoutError)
+    return found
+
+
+def test_a_model_spans_its_group_while_the_first_rank_does_nothing(tmp_path):
+    model = saved("qwen3_moe", tmp_path / "start")
+    expected = accumulated(model)[1]
+    _, *results = on_ranks(3, in_a_group_on_rank, tmp_path)
+    for number, found in (each for own in results for each in enumerate(own)):
+        assert_close(found, expected)
+        assert_close(by_transformers(tmp_path / f"saved{number}").state_dict(), model.state_dict(), number, 0)
+
+
+def compiled_on_rank(rank, folder):
+    model = load(folder, Layout(tp=2))
+    model.model.layers[0].self_attn.o_proj.compile(backend="aot_eager")
+    return accumulated(model, rank, 2, 2)[1]
+
+
+def test_torch_compile_takes_its_weights(tmp_path):
+    expected = accumulated(saved("llama", tmp_path, num_hidden_layers=1))[1]
+    assert_close(on_ranks(2, compiled_on_rank, tmp_path)[1], expected)
