@@ -1,5 +1,7 @@
 # Sourced by the scripts that test against other libraries. Each gets an environment that shares only .venv's torch.
 
+unset PYTHONDONTWRITEBYTECODE # packages are compiled when first imported, and not again in every process
+
 # environment NAME FILE...: make .venv/NAME and call `install_packages`, unless it was made from these same files.
 environment() {
   venv=$PWD/.venv/$1

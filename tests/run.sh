@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh
+unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of processes, and each would compile what it imports
 exec .venv/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal "$@"

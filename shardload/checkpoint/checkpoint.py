@@ -34,7 +34,7 @@ _COMPARED_BYTES = 16 << 20
 class Checkpoint:
     """A checkpoint's `config` and `weights`. It holds no file open and keeps no process group."""
 
-    has_own_config = True
+    _has_own_config = True
     """Whether `config` is what its directory's config.json says."""
 
     def __init__(

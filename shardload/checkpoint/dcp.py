@@ -51,5 +51,5 @@ def open_dcp(discovery: FileDiscovery) -> Checkpoint:
     }
     weights = find_weights(tensors, config, method_of(config, {}), dict.fromkeys(files, range(comm.size)), comm)
     checkpoint = Checkpoint(directory.location, side_files, config, {}, files, weights)
-    checkpoint.has_own_config = False
+    checkpoint._has_own_config = False
     return checkpoint

@@ -92,7 +92,7 @@ def open_discovered(found: Checkpoint | FileDiscovery) -> Checkpoint:
         checkpoint = read_checkpoint(
             dataclasses.replace(find_folder(found, needs_config=False), config=given[0]), found
         )
-        checkpoint.has_own_config = False
+        checkpoint._has_own_config = False
         return checkpoint
 
 

@@ -116,7 +116,7 @@ class _Job:
                 each.visible for each in checkpoint.files.values()
             ):
                 raise LayoutError("--verify reads whole files again, so every rank needs them all in a local folder.")
-            if not checkpoint.has_own_config:
+            if not checkpoint._has_own_config:
                 raise LayoutError("--verify reads safetensors files by their own config.json. Export them first.")
             if args.stack_experts:
                 raise LayoutError("--verify goes by the stored names. Leave out --stack-experts.")

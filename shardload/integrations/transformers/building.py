@@ -35,10 +35,10 @@ def folder_of(checkpoint: Checkpoint, check: Callable[[], None] = lambda: None) 
     `check` may end a download by raising, as it does when another rank has failed.
     """
     directory = checkpoint.directory
-    if directory is not None and directory.has(CONFIG) and checkpoint.has_own_config:
+    if directory is not None and directory.has(CONFIG) and checkpoint._has_own_config:
         return directory.side_folder(check)
     folder = temporary_folder(checkpoint)
-    for file in () if directory is None or checkpoint.has_own_config else directory.side_files(check):
+    for file in () if directory is None or checkpoint._has_own_config else directory.side_files(check):
         copy_file(file, folder, check)
     (folder / CONFIG).write_text(json.dumps(checkpoint.config, default=str))
     return folder
