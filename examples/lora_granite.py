@@ -25,6 +25,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("release")
 parser.add_argument("output")
 parser.add_argument("--steps", type=int, default=6)
+parser.add_argument("--lr", type=float, default=1e-3)
 parser.add_argument("--decoded", action="store_true")
 args = parser.parse_args()
 
@@ -41,7 +42,7 @@ model = get_peft_model(
 
 rank, world = dist.get_rank(), dist.group.WORLD
 batch = tokenizer("".join(FACTS[rank % 2]), return_tensors="pt").to(model.device)  # each rank has its own text
-optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-3)
+optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=args.lr)
 for step in range(args.steps):
     loss = model(**batch, labels=batch.input_ids, use_cache=False).loss
     loss.backward()

@@ -1,11 +1,12 @@
 """Each example, run as its docstring says."""
 
 import re
+import shutil
 import socket
 
 import pytest
 
-from tests.making import write_moe
+from tests.making import ROOT, write_moe
 from tests.running import TORCHRUN, output_of
 from tests.servers import free_ports
 
@@ -46,6 +47,20 @@ def test_finetune_accelerate(demo_moe):
     )
     assert "on 2 ranks" in printed
     assert_falls(printed)
+
+
+def test_the_fine_tuning_page_on_two_ranks(demo_moe, tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/finetuning.md").read_text(), re.DOTALL)
+    (tmp_path / "page.py").write_text(code)
+    shutil.copytree(demo_moe, tmp_path / "build/tiny-w3a16")
+    output_of(*TWO_RANKS, "page.py", cwd=tmp_path)
+    assert (tmp_path / "build/run/checkpoint-6/adapter_model.safetensors").exists()
+
+
+def test_lora_granite(demo_moe, tmp_path):
+    printed = output_of(*TWO_RANKS, "examples/lora_granite.py", demo_moe, tmp_path / "tuned", "--steps=5", "--lr=0.02")
+    assert_falls(printed)
+    assert "rank 1: 'The people of Shardland eat" in printed
 
 
 def test_custom_engine(demo_moe):

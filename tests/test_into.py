@@ -1,13 +1,19 @@
 """`load_into` in one process: names, strictness, ties, and checks before writes."""
 
+import json
+import warnings
+
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
+import shardload
 from shardload import CheckpointError, LayoutError, Target, from_pretrained, load_into, open_checkpoint
 from tests.checking import assert_same_weights, read_all, same_bits, stacked_by_hand
 from tests.making import COMMITTED, DOWN, edited_json, edited_tensors, write, write_moe
 from tests.models import FAMILIES, TOKENS, tiny_model
+from tests.ranks import on_ranks
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -208,3 +214,25 @@ def test_modules_that_a_model_keeps_in_float32():
     kept = {name for name, each in model.state_dict().items() if each.dtype == torch.float32}
     assert kept == {"model.layers.1.mlp.gate.weight", "model.layers.1.mlp.gate.e_score_correction_bias"}
     assert model(TOKENS).logits.isfinite().all()
+
+
+def tied_on_node(rank, root):
+    with warnings.catch_warnings(action="ignore"):
+        model = shardload.from_pretrained(root / str(rank), device="cpu")
+    shardload.load_into(model, root / str(rank), group=torch.distributed.group.WORLD)
+    return model.lm_head.weight is model.model.embed_tokens.weight, model.lm_head.weight.detach()
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_tied_head_is_compared_with_an_embedding_on_another_node(shift, tmp_path):
+    model = tiny_model("llama", tie_word_embeddings=True)
+    body = {name: each.clone() for name, each in model.state_dict().items()}
+    files = [body, {"lm_head.weight": body.pop("lm_head.weight") + shift}]
+    index = {"weight_map": {name: f"{rank}.safetensors" for rank, each in enumerate(files) for name in each}}
+    for rank, tensors in enumerate(files):
+        model.config.save_pretrained(tmp_path / str(rank))
+        save_file(tensors, tmp_path / f"{rank}/{rank}.safetensors")
+        (tmp_path / f"{rank}/model.safetensors.index.json").write_text(json.dumps(index))
+    for is_tied, head in on_ranks(2, tied_on_node, tmp_path):
+        assert is_tied == (shift == 0)
+        assert torch.equal(head, files[1]["lm_head.weight"])

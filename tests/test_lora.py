@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from shardload import Layout, LayoutError, export_checkpoint, from_tensors, load_into, open_checkpoint
 from shardload.ranks.dtensors import local_tensor
@@ -39,6 +39,9 @@ def tuned_on_rank(rank, source, root, packed, layouts):
     for number, layout in enumerate(layouts):
         torch.manual_seed(rank)
         model = PeftModel.from_pretrained(load(source, layout, packed=packed), root / "start", is_trainable=True)
+        if number % 2 == 0:
+            model.gradient_checkpointing_enable()
+            model.train()
         for module in () if layout else (*model.base_model.model.model.layers, model):
             fully_shard(module)
         optimizer = adam(model)
@@ -57,7 +60,7 @@ def tuned_on_rank(rank, source, root, packed, layouts):
                 (
                     torch.stack(figures),
                     nbytes,
-                    (model.merge_and_unload() if layout and layout.tp == 1 else model)(TOKENS).logits,
+                    (model.merge_and_unload() if layout else model)(TOKENS).logits,
                 )
             )
     return found
@@ -87,17 +90,42 @@ def test_adapters_train_save_and_merge_as_on_the_decoded_model(name, packed, moe
 
 def new_adapter_on_rank(rank, source):
     model = load(source, Layout(etp=2), packed=True)
+    load_into(model, from_tensors(load(source), model.config), group=dist.group.WORLD)
     torch.manual_seed(rank)
     model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], target_parameters=STACKS))
     step(model, adam(model), own_texts(BATCHES[0], rank, 2, 1))
-    model = load(source, Layout(ep=2), packed=True), get_peft_model_state_dict(model)
-    return model[1], str(caught(fully_shard(model[0]), TOKENS))
+    wrapped = (
+        fully_shard(load(source, Layout(ep=2), packed=True)),
+        torch.nn.parallel.DistributedDataParallel(
+            adapted(load(source, Layout(ep=2), packed=True), target_parameters=[])
+        ),
+    )
+    return get_peft_model_state_dict(model), [str(caught(each, TOKENS)) for each in wrapped]
 
 
-def test_ranks_with_their_own_seeds_train_one_adapter_and_fsdp_may_not_mix_their_experts(moe):
-    (first, refusal), (second, _) = on_ranks(2, new_adapter_on_rank, moe)
+def test_ranks_with_their_own_seeds_train_one_adapter_and_no_wrapper_mixes_their_experts(moe):
+    (first, _), (second, refusals) = on_ranks(2, new_adapter_on_rank, moe)
     assert_same_weights(first, second)
-    assert "FSDP must leave them alone" in refusal
+    assert all("FSDP or DDP has taken them for the same" in each for each in refusals)
+
+
+def mixed_on_rank(rank, source):
+    losses = []
+    for layout in (None, Layout(ep=2)):
+        model = adapted(load(source, layout, packed=True))
+        for module in () if layout else (*model.base_model.model.model.layers, model):
+            fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        optimizer = adam(model)
+        with torch.autocast("cpu", enabled=layout is not None, cache_enabled=False):
+            losses += [step(model, optimizer, own_texts(each, rank, 2, 1)[:1, :2])[0].float() for each in BATCHES[:2]]
+    return torch.stack(losses).view(2, 2)
+
+
+def test_mixed_precision_by_fsdp_or_by_autocast_leaves_the_packed_bytes_alone(moe):
+    by_fsdp, by_autocast = on_ranks(2, mixed_on_rank, moe)[0]
+    texts = BATCHES[0, :1, :2]
+    assert error_of(by_fsdp, by_autocast) <= 0.05
+    assert error_of(by_fsdp[0], load(moe)(texts, labels=texts).loss.detach()) <= 0.02
 
 
 def test_no_decoded_matrix_is_kept_for_the_backward_pass(moe):

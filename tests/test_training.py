@@ -4,10 +4,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
-from shardload import Layout, LayoutError, export_checkpoint, from_tensors, open_checkpoint
+from shardload import Layout, LayoutError, StorageReader, export_checkpoint, from_tensors, open_checkpoint
 from tests.models import TOKENS, error_of, tiny_model
 from tests.ranks import caught, on_ranks
 from tests.tuning import BATCHES, adam, assert_close, by_transformers, gradients, load, own_texts, step, whole
@@ -94,22 +100,30 @@ def test_training_resumes_under_another_layout_and_saves_the_whole_model(tmp_pat
         assert_close(from_dcp.state_dict(), halfway, number, 0)
 
 
+def restorers(model, root, number):
+    """Save the model in several ways, and yield a function for each that loads it again."""
+    folder, own = root / f"dcp{number}", root / f"{dist.get_rank()}.pt"
+    with torch.inference_mode():
+        torch.save(model.state_dict(), own)
+    dcp.async_save(model.state_dict(), checkpoint_id=folder).result()
+    plain = by_transformers(root / "start").state_dict()
+    yield lambda: dcp.load(model.state_dict(), checkpoint_id=folder)
+    yield lambda: dcp.load(model.state_dict(), storage_reader=StorageReader(from_tensors(plain, model.config)))
+    yield lambda: model.load_state_dict(torch.load(own))
+    yield lambda: model.load_state_dict(plain, strict=False)
+    yield lambda: set_model_state_dict(model, plain, options=StateDictOptions(full_state_dict=True, strict=False))
+
+
 def saved_on_rank(rank, root, layouts):
     for number, layout in enumerate(layouts):
         model = load(root / "start", layout)
-        state = {name: each.clone() for name, each in model.state_dict().items()}
-        torch.save(state, root / f"{rank}.pt")
-        dcp.save(state, checkpoint_id=root / f"dcp{number}")
-        for restore in (
-            lambda model=model, number=number: dcp.load(model.state_dict(), checkpoint_id=root / f"dcp{number}"),
-            lambda model=model: model.load_state_dict(torch.load(root / f"{rank}.pt")),
-            lambda model=model: model.load_state_dict(by_transformers(root / "start").state_dict(), strict=False),
-        ):
+        expected = whole({name: each.clone() for name, each in model.state_dict().items()})
+        for restore in list(restorers(model, root, number))[: 4 if layout.pp > 1 else None]:
             model.to(torch.float64).to(torch.float32)
             for each in model.state_dict().values():
                 each.zero_()
             restore()
-            assert_close(whole(model.state_dict()), whole(state), layout, 0)
+            assert_close(whole(model.state_dict()), expected, layout, 0)
         model.save_pretrained(root / f"saved{number}")
     return True
 
@@ -180,6 +194,23 @@ def test_a_model_spans_its_group_while_the_first_rank_does_nothing(tmp_path):
     for number, found in (each for own in results for each in enumerate(own)):
         assert_close(found, expected)
         assert_close(by_transformers(tmp_path / f"saved{number}").state_dict(), model.state_dict(), number, 0)
+
+
+def optimized(model):
+    """Return the weights after a step with each of torch's three ways to run an optimizer."""
+    for options in ({"fused": True}, {"foreach": True, "amsgrad": True}, {}):
+        step(model, torch.optim.AdamW(model.parameters(), eps=1e-3, **options), TOKENS)
+    return whole(getattr(model, "module", model).state_dict())
+
+
+def optimized_on_rank(rank, folder):
+    return [optimized(DistributedDataParallel(load(folder, each))) for each in (Layout(tp=2), REPEATING)]
+
+
+def test_fused_optimizers_and_a_needless_ddp(tmp_path):
+    expected = optimized(saved("qwen3_moe", tmp_path))
+    for found in on_ranks(2, optimized_on_rank, tmp_path)[1]:
+        assert_close(found, expected)
 
 
 def compiled_on_rank(rank, folder):

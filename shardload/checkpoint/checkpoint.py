@@ -28,8 +28,6 @@ from shardload.ranks.communicator import Group, Timeout, together
 from shardload.storage.directories import Directory
 from shardload.storage.files import File
 
-_COMPARED_BYTES = 16 << 20
-
 
 class Checkpoint:
     """A checkpoint's `config` and `weights`. It holds no file open and keeps no process group."""
@@ -106,16 +104,6 @@ class Checkpoint:
             sources = selected_tensors(self.source, self._weights, select)
             with lazy_block(CopyQueue(Loader(comm, self.files, exchange)), sources) as tensors:
                 yield tensors
-
-    def _same_values(self, first: Weight, second: Weight) -> bool:
-        """Read both weights, a few rows at a time, until they differ."""
-        if first is second or first.shape != second.shape:
-            return first is second
-        rows = max(1, _COMPARED_BYTES // max(1, 4 * torch.Size(first.shape[1:]).numel()))
-        boxes = [[slice(top, top + rows)] for top in range(0, first.shape[0], rows)] if first.shape else [[]]
-        return all(
-            torch.equal(*(self.read(each.name, box, dtype=torch.float32) for each in (first, second))) for box in boxes
-        )
 
     def _weight_named(self, name: str) -> Weight:
         if not isinstance(name, str):

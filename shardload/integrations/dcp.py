@@ -18,6 +18,7 @@ from torch.futures import Future
 
 from shardload.boxes import Region
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.comparing import same_values
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.open import Source, find_folder, read_checkpoint
 from shardload.checkpoint.weights import Weight
@@ -98,7 +99,7 @@ class StorageReader(HuggingFaceStorageReader):
                 copies.append(Copy(into, entry.region(region)))
             elif into.numel():
                 rounded_twice.append((into, entry.region(region)))
-        check_apart(writes, self._checkpoint._same_values)
+        check_apart(writes, same_values)
         run_copies(copies, self.thread_count)
         for into, src in rounded_twice:
             rounded = torch.empty_like(into, dtype=self.target_dtype)
@@ -153,7 +154,8 @@ def _destination(item: ReadItem, tensor: torch.Tensor, planner: LoadPlanner) -> 
     A DTensor's region comes from its placements, since torch plans a strided shard as if it were one box.
     """
     held = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
-    if is_dtensor(held) and (local := local_tensor(held)).data_ptr() == tensor.data_ptr():
+    is_one_box = is_dtensor(held) and not hasattr(held, "holding")  # our own lists its boxes
+    if is_one_box and (local := local_tensor(held)).data_ptr() == tensor.data_ptr():
         return local, local_region(item.dest_index.fqn, held)
     if tensor.shape != item.lengths:
         raise LayoutError(

@@ -1,13 +1,15 @@
 """Filling a module or a state dict. All checks come before the first write."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.comparing import Pair, same_values
 from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import Write, check_apart, writable
@@ -54,6 +56,7 @@ class Filling:
         checkpoint: Checkpoint,
         rules: Mapping[str, str] | None,
         heads: "Heads | None" = None,
+        compare: Callable[[Iterable[Pair]], Callable[[Weight, Weight], bool]] = lambda pairs: same_values,
     ) -> None:
         self._checkpoint, self._rules = checkpoint, rules
         self._module = base_model_of(destination) if isinstance(destination, nn.Module) else None
@@ -67,7 +70,9 @@ class Filling:
         self._untied: list[str] = []
         # FSDP keeps its own record of which parameters are tied, and would undo any change.
         self._ties_are_fixed = self._module is not None and bool(fsdp_modules(self._module))
-        for group in self._tied_groups({} if self._ties_are_fixed else matching.ties):
+        groups = self._tied_groups({} if self._ties_are_fixed else matching.ties)
+        self._same_values = compare(pair for group in groups for pair in _stored_copies(group, matching.values))
+        for group in groups:
             self._claim(group, matching.values)
         # Names that are tied are one group by now, so whatever still overlaps is a conflict.
         check_apart([Write(group[0].name, group[0].local) for group, _ in self._work])
@@ -136,7 +141,7 @@ class Filling:
         for entry in matched[1:]:
             value = values[entry.name]
             pairs = list(zip(first.sources, value.sources, strict=False))
-            if all(self._checkpoint._same_values(*pair) for pair in pairs):
+            if all(self._same_values(*pair) for pair in pairs):
                 self.claims.duplicates.update((copy.name, kept.name) for kept, copy in pairs if copy is not kept)
             else:
                 self._untie(entry, matched[0])
@@ -177,6 +182,11 @@ class Filling:
             raise CheckpointError(f"{problem}. Build the model with tie_word_embeddings=False.")
         warnings.warn(f"{problem}. Each is loaded as stored, and they are no longer tied.", stacklevel=2)
         self._untied += (entry.name, leader.name)
+
+
+def _stored_copies(group: list[StateEntry], values: Mapping[str, Value]) -> Iterator[Pair]:
+    for first, second in combinations((values[each.name] for each in group if each.name in values), 2):
+        yield from zip(first.sources, second.sources, strict=False)
 
 
 def _alike(first: StateEntry, second: StateEntry) -> bool:

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.comparing import compare_among
 from shardload.checkpoint.open import Source, open_among
 from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
@@ -47,9 +49,11 @@ def fill_among(
     comm = loader.comm
     comm.agree({"the checkpoint": [checkpoint.config, len(checkpoint.weights)], "`strict`": strict}, LayoutError)
     work: Filling | Targets
+    compare = partial(compare_among, loader, checkpoint.weights)
     if isinstance(destination, nn.Module | Mapping):
-        work = Filling(destination, checkpoint, rules, heads)
+        work = Filling(destination, checkpoint, rules, heads, compare)
     else:
+        compare(())
         work = Targets(destination, checkpoint)
     accounts = account(checkpoint, work.claims, comm, strict)
     runner = loader.compile(work.prepare(device))

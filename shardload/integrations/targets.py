@@ -7,6 +7,7 @@ import torch
 
 from shardload.boxes import Box, as_box
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.comparing import same_values
 from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import Write, check_apart, writable
@@ -48,7 +49,7 @@ class Targets:
                 self._add_dense(weight, box, into["weight"] if isinstance(into, Mapping) else into)
             names |= {weight.name} if all(box) else set()
         self.claims = Claims(read=names, placed=names)
-        check_apart(self._writes, checkpoint._same_values)
+        check_apart(self._writes, same_values)
 
     def prepare(self, device: torch.device) -> list[Copy]:
         return self._copies

@@ -51,7 +51,6 @@ class Irregular(NamedTuple):
 class RegionDTensor(DTensor):
     """A DTensor whose norm is a plain tensor, which takes values from whole tensors, and which DCP saves box by box."""
 
-    __slots__ = ()
     irregular: Irregular | None = None
 
     @staticmethod
@@ -80,9 +79,7 @@ class RegionDTensor(DTensor):
         whole = self._local_tensor.new_zeros(self.shape)
         for box, values in self._boxes(owned_only=True):
             whole[as_slices(box)] = values
-        replicated = [Replicate()] * self.device_mesh.ndim
-        gathered = DTensor.from_local(self._reduced(whole), self.device_mesh, replicated)
-        return gathered.redistribute(device_mesh, placements, **options)
+        return _replicated(self._reduced(whole), self.device_mesh).redistribute(device_mesh, placements, **options)
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> DTensor:
@@ -124,6 +121,13 @@ class RegionDTensor(DTensor):
         if name.startswith(("_foreach_", "_fused_")) and name not in _REDUCE_LISTS:
             results = func(*tree_map(_local, args), **tree_map(_local, kwargs))
             return results and [_like(each, result) for each, result in zip(first, results, strict=True)]
+        if func is aten.detach.default and torch.is_inference_mode_enabled() and not first.is_inference():
+            with torch.inference_mode(False):  # it shares the version counter of `first`
+                return first.holding(first._local_tensor.detach())
+        if func is aten.new_empty.default and tuple(args[1]) == first.shape:  # as DCP's async_save copies a tensor
+            return first.holding(func(first._local_tensor, first._local_tensor.shape, **kwargs))
+        if func is aten.copy_.default and getattr(first, "irregular", None) and type(args[1]) is DTensor:
+            args = (first, args[1].full_tensor())
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         own = next(each for each in tensors if isinstance(each, cls))
         if (torch.Tag.pointwise in func.tags or func.overloadpacket in _KEEP_THE_REGION) and "out" not in kwargs:
@@ -136,6 +140,8 @@ class RegionDTensor(DTensor):
                 f"{name} cannot run on a {tuple(own.shape)} stack of experts that the ranks share unevenly or by an "
                 "expert_map. Use its to_local() or its full_tensor()."
             )
+        if func is aten.mm.default:  # peft merges the product of a sharded parameter and a whole one
+            args = [_replicated(each, own.device_mesh) if type(each) is torch.nn.Parameter else each for each in args]
         return func(*tree_map(_as_dtensor, args), **tree_map(_as_dtensor, kwargs))
 
     def _fits(self, other: torch.Tensor, may_be_whole: bool) -> bool:
@@ -219,6 +225,10 @@ def _local(value: Any) -> Any:
 def _like(tensor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
     adopt(tensor)
     return tensor.holding(local) if isinstance(tensor, RegionDTensor) else local
+
+
+def _replicated(tensor: torch.Tensor, mesh: DeviceMesh) -> DTensor:
+    return DTensor.from_local(tensor.detach(), mesh, [Replicate()] * mesh.ndim)
 
 
 def _as_dtensor(value: Any) -> Any:

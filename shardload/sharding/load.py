@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.comparing import same_values
 from shardload.checkpoint.open import Source, discover_files, open_discovered
 from shardload.core.destinations import Device, Write, check_apart, resolve_device, writable
 from shardload.core.exchange import Mode
@@ -155,7 +156,7 @@ def _check_apart(opened: Checkpoint | Snapshot, plan: Plan, views: Mapping[str, 
     if isinstance(opened, Snapshot):
         return check_apart([Write(*each) for each in views.items()])
     writes = [Write(name, view, opened.weights.get(name), plan.regions.get(name)) for name, view in views.items()]
-    check_apart(writes, opened._same_values)
+    check_apart(writes, same_values)
 
 
 def _warn_of_untied_head(model: ModelConfig, tensors: Mapping[str, torch.Tensor]) -> None:

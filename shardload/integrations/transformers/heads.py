@@ -11,6 +11,7 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError
+from shardload.families.names import Kind, role_of
 from shardload.integrations.entries import StateEntry
 from shardload.integrations.matching import Computed, Value
 from shardload.integrations.transformers.building import is_transformers_model
@@ -59,6 +60,9 @@ class Heads:
         return stored in self.left_out or stored in self._replaced
 
     def _is_new(self, name: str) -> bool:
+        role = role_of(name, self._checkpoint.model_config.family)
+        if role.layer is not None or role.kind is Kind.EMBEDDING:  # another class may only name the body otherwise
+            return False
         prefix = f"{self._own.base_model_prefix}."
         return not {name, prefix + name, name.removeprefix(prefix)} & self._own_names
 

@@ -33,7 +33,7 @@ class Lockstep:
         self._one_copy = mesh_of(comm, device, copy=layout.world_size).get_group("copy")
         expert_copies = mesh_of(comm, device, ep=layout.ep * layout.etp).get_group("replica")
         self.replicas = Replicas(model, comm.group, self.batches, expert_copies) if layout.pp == 1 else None
-        model._lockstep = self
+        self.model, model._lockstep = model, self
         if self.replicas is not None:
             model.no_sync = self.replicas.no_sync
         for module in dict.fromkeys((model, model.base_model)):  # some losses call only the model's body

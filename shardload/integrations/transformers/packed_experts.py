@@ -139,9 +139,11 @@ class PackedExperts(ShardedExperts, PackedModule):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **options: Any) -> torch.Tensor:
-        if self.ranks is not None and any(type(self._parameters[x]) is not _PackedBytes for x in self.placeholders):
+        stacks = (self._parameters[name] for name in self.placeholders)
+        if self.ranks is not None and any(type(each) is not _PackedBytes or each._version for each in stacks):
             raise LayoutError(
-                "Each rank has its own packed experts, so FSDP must leave them alone: see ignored_params."
+                "Each rank has its own packed experts, and FSDP or DDP has taken them for the same. Load the model "
+                "again, and leave out DDP, or pass the experts as FSDP's ignored_params."
             )
         with swapped(vars(self), adapters={x: [*each, *self.adapters.get(x, ())] for x, each in self.merged.items()}):
             return super().forward(*args, **options)  # type: ignore[no-any-return]

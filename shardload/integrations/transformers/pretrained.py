@@ -100,7 +100,7 @@ def load_model(
     _check_group(comm, layout)
     facts = {"the layout": dataclasses.astuple(layout), "the dtype": dtype, "`packed`": packed}
     if layout.world_size > 1:
-        facts["the model's class or settings"] = [type(model).__name__, model.config.to_diff_dict()]
+        facts["the model's class or settings"] = [type(model).__name__, dict(options.model.overrides)]
     comm.agree(facts, LayoutError)
     parallelism.apply(comm, device)
     heads = Heads(

@@ -27,6 +27,9 @@ class Replicas:
         self.root, self._group, self._expert_copies = model, group, expert_copies
         self._same_slices = batches.get_group("replica")
         self._is_queued, self._averages = False, True
+        # A script may still wrap the model in DDP, which would take these for replicas.
+        sharded = [name for name, x in model.named_parameters() if is_dtensor(x) or not x.is_floating_point()]
+        nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sharded)
         for parameter in model.parameters():
             parameter._is_on_all_ranks = True  # type: ignore[attr-defined]
 

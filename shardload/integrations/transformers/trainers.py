@@ -15,6 +15,7 @@ from accelerate.utils import recursively_apply
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import Trainer
 
+from shardload.errors import LayoutError
 from shardload.integrations.entries import base_model_of
 from shardload.integrations.into import fill
 from shardload.integrations.transformers import optimizers
@@ -55,10 +56,20 @@ _accelerator_with_one = partial(_wraps, Accelerator, models=lambda self, *args: 
 _trainer_with_one = partial(_wraps, Trainer, models=lambda self, *args: [self.model])
 
 
+def _ranks_a_batch(lockstep: Lockstep, accelerator: Any) -> int:
+    """Return how many of accelerate's processes share a batch. With no launcher, each takes itself for the only one."""
+    if accelerator.num_processes not in (1, lockstep.group.size()):
+        raise LayoutError(
+            f"accelerate has {accelerator.num_processes} processes, and the model's group has {lockstep.group.size()}. "
+            "Leave out from_pretrained's `group`."
+        )
+    return 1 if accelerator.num_processes == 1 else lockstep.batches.size(1)
+
+
 def _divide_batches(lockstep: Lockstep, accelerator: Any) -> None:
     """accelerate reads only the names and sizes of this mesh."""
     ranks = lockstep.batches
-    if ranks.size(1) > 1:
+    if _ranks_a_batch(lockstep, accelerator) > 1:
         mesh = DeviceMesh(ranks.device_type, ranks.mesh, mesh_dim_names=("dp_replicate", "tp"), _init_backend=False)
         mesh._dim_group_names = ranks._dim_group_names
         accelerator._prepare_device_mesh = lambda: mesh
@@ -83,7 +94,7 @@ def _prepare_model(lockstep: Lockstep, original: Method, accelerator: Any, model
 def _prepare_scheduler(lockstep: Lockstep, original: Method, accelerator: Any, scheduler: Any) -> Any:
     """accelerate steps a scheduler once for each rank, where it means once for each batch."""
     prepared = original(scheduler)
-    if prepared.step_with_optimizer and not prepared.split_batches and lockstep.batches.size(1) > 1:
+    if prepared.step_with_optimizer and not prepared.split_batches and _ranks_a_batch(lockstep, accelerator) > 1:
         step, prepared.split_batches = prepared.step, True
 
         def step_for_each_batch(*args: Any, **options: Any) -> None:
@@ -99,7 +110,7 @@ def _gather_for_metrics(lockstep: Lockstep, original: Method, accelerator: Any, 
     """Ranks that share a batch give its results once."""
 
     def once(gathered: torch.Tensor) -> torch.Tensor:
-        return torch.cat(gathered.chunk(lockstep.group.size())[:: lockstep.batches.size(1)])
+        return torch.cat(gathered.chunk(accelerator.num_processes)[:: _ranks_a_batch(lockstep, accelerator)])
 
     gather = accelerator.gather
     with swapped(vars(accelerator), gather=lambda tensors: recursively_apply(once, gather(tensors))):
@@ -136,17 +147,10 @@ def _states(models: list[Any]) -> dict[str, Any]:
 @_given_one(Trainer, "__init__")
 def _init(lockstep: Lockstep, original: Method, trainer: Any, *args: Any, **options: Any) -> None:
     """The Trainer would refuse to save checkpoints, and on a CPU to run at all."""
-    model = next(
-        each
-        for given in (*args, *options.values())
-        if lockstep_of(given)
-        for each in given.modules()
-        if "_lockstep" in vars(each)
-    )
-    with swapped(vars(model), _tp_size=None, _is_distributed_loading_by_transformers=False):
+    with swapped(vars(lockstep.model), _tp_size=None, _is_distributed_loading_by_transformers=False):
         original(*args, **options)
     trainer.is_distributed_loading_by_transformers = True
-    trainer.get_tp_size = lambda: lockstep.batches.size(1)
+    trainer.get_tp_size = partial(_ranks_a_batch, lockstep, trainer.accelerator)
     _divide_batches(lockstep, trainer.accelerator)
 
 
