@@ -1,5 +1,7 @@
 """A sharded model trains, saves and samples as one process does."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -211,6 +213,19 @@ def test_fused_optimizers_and_a_needless_ddp(tmp_path):
     expected = optimized(saved("qwen3_moe", tmp_path))
     for found in on_ranks(2, optimized_on_rank, tmp_path)[1]:
         assert_close(found, expected)
+
+
+def copied_on_rank(rank, root):
+    model = copy.deepcopy(load(root / "start"))
+    if rank == 0:
+        model.save_pretrained(root / "alone")
+    return str(caught(copy.deepcopy, load(root / "start", Layout(tp=2))))
+
+
+def test_a_whole_model_is_copied_and_saved_by_one_rank_alone_and_a_sharded_one_is_not_copied(tmp_path):
+    model = saved("llama", tmp_path / "start")
+    assert all("Load it a second time" in each for each in on_ranks(2, copied_on_rank, tmp_path))
+    assert_close(by_transformers(tmp_path / "alone").state_dict(), model.state_dict(), tolerance=0)
 
 
 def compiled_on_rank(rank, folder):

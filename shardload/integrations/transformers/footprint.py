@@ -1,5 +1,6 @@
 """The memory that `from_pretrained` would hold on each rank, found with no process group and no weights read."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Hashable
@@ -22,6 +23,8 @@ _CUT_AXES = {"embedding_rowwise": 0, "embedding_colwise": 1, "colwise": -2, "row
 
 
 def bytes_by_rank(checkpoint: Checkpoint, layout: Layout, dtype: torch.dtype, packed: bool) -> list[int]:
+    checkpoint = copy.copy(checkpoint)
+    checkpoint.directory = None  # or its side files would be downloaded
     model = build_on_meta(checkpoint, dtype)
     parallelism = Parallelism(model, checkpoint, layout, 0, packed)
     dense = Counter[tuple[int, int]]()

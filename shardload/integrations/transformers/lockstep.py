@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -42,12 +42,15 @@ class Lockstep:
             model.generate = self._generate(model.generate, sends_tokens)
             model._has_unfinished_sequences = self._any_unfinished
 
+    def __reduce__(self) -> NoReturn:
+        raise LayoutError("A copy of a sharded model would still run the original's weights. Load it a second time.")
+
     def _forward(self, module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(forward)
         def wrapped(*args: Any, **options: Any) -> Any:
             if self._is_running:
                 return forward(*args, **options)
-            with self._enter((args, options), is_random=module.training):
+            with self._enter((*args, *options.values()), is_random=module.training):
                 outputs = forward(*args, **options)
             self._watch(outputs)
             return outputs
@@ -59,13 +62,13 @@ class Lockstep:
         def wrapped(*args: Any, **options: Any) -> Any:
             # A rank whose own texts have ended must still run its experts for the others.
             options |= {"synced_gpus": True} if sends_tokens else {}
-            with torch.no_grad(), self._enter((args, options), is_random=True):
+            with torch.no_grad(), self._enter((*args, *options.values()), is_random=True):
                 return generate(*args, **options)
 
         return wrapped
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _enter(self, inputs: object, is_random: bool) -> ExitStack:
+    def _enter(self, inputs: tuple[Any, ...], is_random: bool) -> ExitStack:
         self._calls += 1
         if is_random or self._calls <= _CHECKED_CALLS:
             self._check_same_batch(inputs)
@@ -83,11 +86,11 @@ class Lockstep:
         if self.replicas is not None and torch.is_grad_enabled():
             self.replicas.after_backward_through(tree_leaves(outputs))
 
-    def _check_same_batch(self, inputs: object) -> None:
+    def _check_same_batch(self, inputs: tuple[Any, ...]) -> None:
         group, checksum = self.batches.get_group("tp"), 0
         if group.size() == 1:
             return
-        for tensor in (each for each in tree_leaves(inputs) if type(each) is torch.Tensor):
+        for tensor in (each for each in inputs if type(each) is torch.Tensor):
             sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLED_ELEMENTS]
             checksum += zlib.crc32(bytes_of(sample), zlib.crc32(str(tensor.shape).encode()))
         ends = torch.tensor([checksum, -checksum], device=self._device)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import time
 import warnings
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -25,7 +26,6 @@ from shardload.integrations.transformers.heads import Heads
 from shardload.integrations.transformers.keywords import Keywords, ModelOptions, sorted_out
 from shardload.integrations.transformers.lockstep import Lockstep
 from shardload.integrations.transformers.parallelism import Parallelism
-from shardload.integrations.transformers.saving import save_pretrained
 from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in, together
 from shardload.ranks.process import default_group, join_launched_job, rank_device
 from shardload.sharding.layout import Layout
@@ -117,10 +117,13 @@ def load_model(
     if trusts:
         model.to(device)  # its buffers were built on the CPU
     if comm.size > 1 or parallelism.keeps_packed:
-        model.save_pretrained = partial(save_pretrained, model, comm.group if comm.size > 1 else None, layout.pp > 1)
+        from shardload.integrations.transformers.saving import Saving
+
+        model._saving = Saving(comm.group.group_name if comm.group and comm.size > 1 else None, layout.pp > 1)
     if layout.world_size > 1:
         Lockstep(model, comm, layout, device, parallelism.sends_tokens)
-        import_module("shardload.integrations.transformers.trainers")
+        with suppress(ImportError):  # a script cannot use a Trainer that does not import, and can still run the model
+            import_module("shardload.integrations.transformers.trainers")
     for note in _notes(checkpoint, report, heads, packed and not parallelism.keeps_packed) if comm.rank == 0 else ():
         warnings.warn(f"{checkpoint.source} {note}", stacklevel=3)
     return Loaded(model, report, parallelism.experts, heads)

@@ -1,10 +1,16 @@
-"""`save_pretrained` for a model whose weights are spread over ranks."""
+"""`save_pretrained` for a model whose weights are packed or spread over ranks.
+
+Importing this wraps transformers' method, which runs unchanged for any other model. A function on the model itself
+would refer to the model, and keep its memory until the garbage collector runs.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import wraps
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
+from torch.distributed.distributed_c10d import _resolve_process_group
+from transformers import PreTrainedModel
 
 from shardload.checkpoint.tensors import tensors_among
 from shardload.core.compile import Copy
@@ -17,9 +23,27 @@ from shardload.ranks.communicator import Communicator, together
 from shardload.ranks.dtensors import is_dtensor
 
 
-def save_pretrained(model: Any, group: dist.ProcessGroup | None, has_stages: bool, *args: Any, **options: Any) -> Any:
+class Saving(NamedTuple):
+    """A model that has one, as its `_saving`, is saved here. It is plain data, so that the model can be copied."""
+
+    group_name: Any
+    has_stages: bool
+
+
+_save = PreTrainedModel.save_pretrained
+
+
+@wraps(_save)
+def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
+    return (_save_whole if "_saving" in vars(model) else _save)(model, *args, **options)
+
+
+PreTrainedModel.save_pretrained = _save_pretrained
+
+
+def _save_whole(model: Any, *args: Any, **options: Any) -> Any:
     """Gather the weights on the group's first rank, which then saves them as transformers does."""
-    save, has_adapters = type(model).save_pretrained, getattr(model, "_hf_peft_config_loaded", False)
+    (group_name, has_stages), has_adapters = model._saving, getattr(model, "_hf_peft_config_loaded", False)
     if not has_adapters and any(isinstance(each, PackedModule) for each in model.modules()):
         raise LayoutError(
             "Packed experts are not in the state dict, so saving would lose them. Use "
@@ -32,7 +56,8 @@ def save_pretrained(model: Any, group: dist.ProcessGroup | None, has_stages: boo
     # A state dict that is whole already may be on one rank alone.
     is_gathered = state is not None and not has_stages and not any(map(is_dtensor, state.values()))
     if options.get("distributed_checkpoint") or not is_spread:
-        return save(model, *args, **options)
+        return _save(model, *args, **options)
+    group = None if group_name is None else _resolve_process_group(group_name)
     if is_gathered:
         return _save_alone(model, args, options) if state and (group is None or group.rank() == 0) else None
     state = model.state_dict() if state is None else state
@@ -50,7 +75,7 @@ def _save_alone(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> N
         swapped(vars(model.config), distributed_config=None),
         swapped(vars(model), should_save_on_this_rank=lambda is_main_process: True),
     ):
-        type(model).save_pretrained(model, *args, **options)
+        _save(model, *args, **options)
 
 
 def _gathered(comm: Communicator, state: Mapping[str, Any], config: Any) -> dict[str, torch.Tensor]:
