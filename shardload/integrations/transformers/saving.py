@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.distributed_c10d import _resolve_process_group
+from torch._C._distributed_c10d import _resolve_process_group
 from transformers import PreTrainedModel
 
 from shardload.checkpoint.tensors import tensors_among
