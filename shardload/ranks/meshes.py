@@ -1,9 +1,10 @@
 """Device meshes and their subgroups, over the default group or any other."""
 
+import atexit
 import time
 import uuid
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import cast
 
 import torch
@@ -18,6 +19,7 @@ from shardload.ranks.process import default_group, on_this_stream
 
 def mesh_of(comm: Communicator, device: torch.device, **sizes: int) -> DeviceMesh:
     """Return a mesh whose last axis runs over adjacent ranks. A first axis, "replica", takes the ranks that remain."""
+    _pause_at_exit()
     ranks = torch.arange(comm.size, dtype=torch.int, device="cpu").view(-1, *sizes.values())
     groups = [
         _own_subgroup(comm, ranks.movedim(axis, -1).reshape(-1, size).tolist(), device)
@@ -25,6 +27,15 @@ def mesh_of(comm: Communicator, device: torch.device, **sizes: int) -> DeviceMes
     ]
     members = torch.tensor(dist.get_process_group_ranks(comm.group), dtype=torch.int, device="cpu")
     return DeviceMesh.from_group(groups, device.type, members[ranks], mesh_dim_names=("replica", *sizes))
+
+
+@cache
+def _pause_at_exit() -> None:
+    """A model's mesh keeps gloo's threads running after `destroy_process_group`, and torch has no call that joins them.
+
+    One that frees the last collective's tensors while Python shuts down aborts the process, so they get time to finish.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def _own_subgroup(comm: Communicator, partition: list[list[int]], device: torch.device) -> dist.ProcessGroup:
