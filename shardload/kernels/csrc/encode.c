@@ -126,6 +126,7 @@ INLINED void round_rows(const Grid *shared, int size, int is_float, int measures
 VECTORISED void encode_rows(const Grid *grid, double sums[2]) {
 #ifdef HAS_AVX2_KERNEL
     if (__builtin_cpu_supports("avx512f") && encode_avx512(grid, sums)) return;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && encode_avx2(grid, sums)) return;
 #endif
     if (grid->cell_columns % LANES) {
         round_rows(grid, (int)grid->value_bytes, grid->mantissa_bits > 0, grid->errors != NULL, 1, sums);

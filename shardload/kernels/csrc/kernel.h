@@ -139,7 +139,9 @@ typedef struct {
 } Grid;
 void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream);
 void encode_rows(const Grid *grid, double sums[2]);
-int encode_avx512(const Grid *grid, double sums[2]); /* It returns 0 for a case that it leaves to encode_rows. */
+/* These two return 0 for a case that they leave to encode_rows. */
+int encode_avx2(const Grid *grid, double sums[2]);
+int encode_avx512(const Grid *grid, double sums[2]);
 void find_extremes(const Grid *grid, uint32_t *lows, uint32_t *highs);
 
 /* decode.c */
