@@ -37,7 +37,7 @@ def peak_mib():
 tokenizer, imports = AutoTokenizer.from_pretrained(args.release), peak_mib()
 model = from_pretrained(args.release, Layout(ep=2), packed=not args.decoded)
 model = get_peft_model(
-    model, LoraConfig(r=4, lora_alpha=32, target_modules=[], target_parameters=["gate_up_proj", "down_proj"])
+    model, LoraConfig(r=2, lora_alpha=32, target_modules=[], target_parameters=["gate_up_proj", "down_proj"])
 )
 
 rank, world = dist.get_rank(), dist.group.WORLD
