@@ -227,6 +227,20 @@ def test_a_search_lowers_every_groups_error(form, options, most, tmp_path):
     assert (errors[1].sum() / errors[0].sum()).sqrt() <= most
 
 
+def test_a_search_hardly_shrinks_the_weights_and_leaves_no_group_worse(tmp_path):
+    """The least squared error alone shrinks them by 2.7%, which costs Granite more than the search gains."""
+    tiny_model("qwen3_moe", **SIZES).bfloat16().save_pretrained(source := tmp_path / "in")
+    for name in ("plain", "searched"):
+        options = {"group_size": 32, "symmetric": False, "search_scales": name == "searched"}
+        names = sorted(export_checkpoint(source, tmp_path / name, "w3a16", **options).errors)
+    dense, plain, searched = (
+        torch.cat([weights[name].double().view(-1, 32) for name in names])
+        for weights in (decoded(tmp_path / each) for each in ("in", "plain", "searched"))
+    )
+    assert (searched * dense).sum() / dense.square().sum() > 0.99
+    assert ((searched - dense).square().sum(1) <= (plain - dense).square().sum(1) * 1.001).all()
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_c_rounds_as_plain_torch_does(seed):
     rng = random.Random(seed)

@@ -97,9 +97,7 @@ class SharedScales:
             key: list(trials(quantizer_for(output, self._search), low, high, given))
             for key, (output, low, high, given) in ranges.items()
         }
-        costs = {
-            key: [torch.zeros_like(ranges[key].low, dtype=torch.int64) for _ in each] for key, each in tried.items()
-        }
+        costs = {key: [ranges[key].low.new_zeros(1, 1, 3, dtype=torch.int64) for _ in x] for key, x in tried.items()}
         doubtful = {ranges[key].output.name: ranges[key].output for key, each in tried.items() if len(each) > 1}
         for loaded, given, work in _prepared_tiles(loader, list(doubtful.values())):
             output, low, high, _ = ranges[key := _key(loaded.tile)]

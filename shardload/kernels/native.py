@@ -128,7 +128,7 @@ def encode(
 def cell_costs(
     values: torch.Tensor, cell: tuple[int, int], grid: Any, numbers: Any, units: torch.Tensor, slack: float
 ) -> torch.Tensor:
-    costs = torch.zeros(units.shape, dtype=torch.int64, device="cpu")
+    costs = torch.zeros(*units.shape, 3, dtype=torch.int64, device="cpu")
     _native.encode(_describe_grid(values, cell, (*grid, units, costs), numbers, slack=slack))
     return costs
 
@@ -144,13 +144,9 @@ def _describe_grid(
     """Return the C kernel's struct. `grids` are the scales, zero points, units and costs."""
     shape = _grid_shape(values, cell)
     sound = values.dtype in (torch.bfloat16, torch.float32) and values.is_contiguous()
-    for each, dtype in zip(grids, (torch.float32, torch.float32, torch.float32, torch.int64), strict=True):
-        sound &= each is None or (each.shape, each.dtype, each.is_cpu, each.is_contiguous()) == (
-            shape,
-            dtype,
-            True,
-            True,
-        )
+    forms = [(shape, torch.float32)] * 3 + [((*shape, 3), torch.int64)]
+    for each, form in zip(grids, forms, strict=True):
+        sound &= each is None or ((each.shape, each.dtype) == form and each.is_cpu and each.is_contiguous())
     if not sound:
         raise ValueError(f"The C kernel needs contiguous values, and contiguous float32 grids of {shape}.")
     addresses = (0 if each is None else each.data_ptr() for each in (values, *grids))

@@ -13,6 +13,9 @@ from shardload.kernels.scales import Quantizer, effective, new_grids, stored_sca
 
 _SLACK = 2.0**-8  # the most that rounding to bfloat16 changes a value
 _NEVER = torch.iinfo(torch.int64).max
+# The least squared error clips outliers and shrinks every group, and that adds up through a model where noise cancels.
+# So a search counts the part of the error that lies along the values this many more times.
+_BIAS_WEIGHT = 8
 
 
 class Given(NamedTuple):
@@ -32,6 +35,8 @@ class Trial(NamedTuple):
     grid: Grid
     slack: float = 0.0
     """With some, the trial wins a cell only if no value is further from the grid than that."""
+    is_searched: bool = False
+    """It wins a cell by its bias too, but never with more squared error than the best plain trial."""
 
 
 def is_turned(encoding: Encoding) -> bool:
@@ -92,7 +97,9 @@ def trials(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, given: G
     """Yield the grids to choose among. Of two that are equally good for a cell, the earlier wins."""
     if given.reference is not None:
         yield from (Trial(given.reference, _SLACK), Trial(given.reference))
-    yield from map(Trial, new_grids(quantizer, low, high, given.global_scale))
+    grids = new_grids(quantizer, low, high, given.global_scale)
+    yield Trial(next(grids))
+    yield from (Trial(each, is_searched=True) for each in grids)
 
 
 def costs_of(trial: Trial, work: torch.Tensor, quantizer: Quantizer, given: Given, peaks: torch.Tensor) -> torch.Tensor:
@@ -103,14 +110,17 @@ def costs_of(trial: Trial, work: torch.Tensor, quantizer: Quantizer, given: Give
 
 
 def best_of(costed: Iterable[tuple[Trial, torch.Tensor]]) -> Grid:
-    best, least = None, torch.empty(0)
-    for (grid, slack), found in costed:
-        costs = found.masked_fill(found > 0, _NEVER) if slack else found
+    best, least_error, least_score = None, torch.empty(0), torch.empty(0)
+    for (grid, slack, is_searched), costs in costed:
+        error, along, size = costs.unbind(-1)
+        error = error.masked_fill(error > 0, _NEVER) if slack else error
+        score = error + along.double().square() / size.clamp(min=1) * _BIAS_WEIGHT
         if best is not None:
-            wins = costs < least
+            wins = (score < least_score) & (error <= least_error) if is_searched else error < least_error
             zeros = None if grid.zeros is None or best.zeros is None else torch.where(wins, grid.zeros, best.zeros)
-            grid, costs = Grid(torch.where(wins, grid.scales, best.scales), zeros), torch.minimum(costs, least)
-        best, least = grid, costs
+            grid, score = Grid(torch.where(wins, grid.scales, best.scales), zeros), score.where(wins, least_score)
+            error = least_error if is_searched else error.minimum(least_error)
+        best, least_error, least_score = grid, error, score
     assert best is not None
     return best
 

@@ -91,16 +91,22 @@ def as_stored(field: Field | None, codes: torch.Tensor) -> torch.Tensor:
 def cell_costs(
     values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers, units: torch.Tensor, slack: float
 ) -> torch.Tensor:
-    """Return each cell's squared error, in whole `units`, so that its sum is the same in any order.
+    """Return three sums for each cell: of error², of error * value / 16, and of (value / 16)².
 
-    A value costs nothing only if its error is at most `slack` times its result.
+    Their terms are whole `units`, so that the sums are the same in any order. An error counts as none only if it is
+    at most `slack` times its result.
     """
     if runs_in_c(values):
         return native.cell_costs(values, cell, grid, numbers, units, slack)
     _, results = nearest(values, cell, grid, numbers)
-    errors = (values - results).abs()
-    costs = (errors * _spread(units, cell, values)).square().nan_to_num(_MOST_COST).clamp(max=_MOST_COST).long() + 1
-    return _by_cell(costs.masked_fill(errors <= results.abs() * slack, 0), cell).sum((1, 3))
+    errors, units = values - results, _spread(units, cell, values)
+    scaled, coarse, forgiven = errors * units, values * units / 16, errors.abs() <= results.abs() * slack
+    terms = (
+        (_capped(scaled * scaled) + 1).masked_fill(forgiven, 0),
+        (_capped(scaled * coarse) * (1 - 2 * (errors.signbit() ^ values.signbit()))).masked_fill(forgiven, 0),
+        _capped(coarse * coarse).masked_fill(values == 0, 0),
+    )
+    return torch.stack([_by_cell(each, cell).sum((1, 3)) for each in terms], -1)
 
 
 def nearest(values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers) -> tuple[torch.Tensor, torch.Tensor]:
@@ -122,6 +128,10 @@ def nearest(values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers) -> t
 
 def runs_in_c(values: torch.Tensor) -> bool:
     return values.is_cpu and dispatch.default_kernel() in (native.AVX2, native.PORTABLE)
+
+
+def _capped(terms: torch.Tensor) -> torch.Tensor:
+    return terms.abs().nan_to_num(_MOST_COST).clamp(max=_MOST_COST).long()
 
 
 def _spread(grid: torch.Tensor, cell: Cell, like: torch.Tensor) -> torch.Tensor:

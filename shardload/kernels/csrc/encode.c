@@ -4,7 +4,7 @@
 /* Every function that passes a vector is inlined, so their calling convention does not matter. */
 #define INLINED static inline __attribute__((always_inline))
 
-enum { STRETCH = 512, LANES = 8, AHEAD_BYTES = 4096, SIZE_MASK = 0x7FFFFFFF };
+enum { COSTS = 3, STRETCH = 512, LANES = 8, AHEAD_BYTES = 4096, SIZE_MASK = 0x7FFFFFFF };
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
@@ -62,12 +62,17 @@ INLINED Floats gathered(const Grid *grid, const float *row, int64_t column) {
     return found;
 }
 
+/* Returns whole sizes of at most 2^24, so that a stretch's sum fits in a lane. A NaN gives the most. */
+INLINED Ints capped(Floats x) {
+    return __builtin_convertvector((Floats)least_of((Ints)x & SIZE_MASK, (Ints)each(0x1p24f)), Ints);
+}
+
 /* Rounds `count` values from `column` on. They lie in one cell, unless cells are `uneven` multiples of the lanes. */
 INLINED void round_run(const Grid *grid, const uint8_t *values, int64_t at, int64_t column, int64_t count, int size,
                        int is_float, int measures, int uneven, int32_t *codes, Floats sums[2]) {
     Floats scale = each(grid->scales[at]), zero = each(grid->zeros ? grid->zeros[at] : -0.0f);
     Floats unit = each(measures ? grid->units[at] : 0);
-    Ints total = {0}, code;
+    Ints totals[COSTS] = {{0}}, code;
     for (int64_t i = 0; i < count; i += LANES) {
         if (uneven) {
             scale = gathered(grid, grid->scales + at, column + i);
@@ -83,13 +88,19 @@ INLINED void round_run(const Grid *grid, const uint8_t *values, int64_t at, int6
         }
         const Floats error = (Floats)((Ints)(value - result) & SIZE_MASK), scaled = error * unit;
         const Ints forgiven = error <= (Floats)((Ints)result & SIZE_MASK) * (float)grid->slack;
-        const Floats square = (Floats)least_of((Ints)(scaled * scaled) & SIZE_MASK, (Ints)each(0x1p24f));
-        const Ints cost = (__builtin_convertvector(square, Ints) + 1) & ~forgiven;
-        total += cost;
-        for (int k = 0; uneven && k < min64(LANES, grid->columns - column - i); k++)
-            grid->errors[at + (column + i + k) / grid->cell_columns] += cost[k];
+        const Floats coarse = value * unit * 0x1p-4f;
+        const Ints against = ((Ints)(value - result) ^ (Ints)value) >> 31;
+        const Ints costs[COSTS] = {(capped(scaled * scaled) + 1) & ~forgiven,
+                                   ((capped(scaled * coarse) ^ against) - against) & ~forgiven,
+                                   capped(coarse * coarse) & (value != 0)};
+        for (int c = 0; c < COSTS; c++) {
+            totals[c] += costs[c];
+            for (int k = 0; uneven && k < min64(LANES, grid->columns - column - i); k++)
+                grid->errors[COSTS * (at + (column + i + k) / grid->cell_columns) + c] += costs[c][k];
+        }
     }
-    for (int k = 0; measures && !uneven && k < LANES; k++) grid->errors[at] += total[k];
+    for (int c = 0; measures && !uneven && c < COSTS; c++)
+        for (int k = 0; k < LANES; k++) grid->errors[COSTS * at + c] += totals[c][k];
 }
 
 INLINED void round_rows(const Grid *shared, int size, int is_float, int measures, int uneven, double sums[2]) {

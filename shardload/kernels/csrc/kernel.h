@@ -130,7 +130,7 @@ void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_byte
 typedef struct {
     const uint8_t *values;
     const float *scales, *zeros, *units; /* one for each cell; the last two may be NULL */
-    int64_t *errors;                     /* if not NULL, each cell's cost is added here, and no code is written */
+    int64_t *errors;                     /* if not NULL, each cell's three costs are added here, and no code is written */
     uint8_t *out;
     int64_t out_row_bytes, packs, value_bytes, rows, columns, cell_rows, cell_columns, bits;
     double least, most;
