@@ -97,13 +97,15 @@ class SharedScales:
             key: list(trials(quantizer_for(output, self._search), low, high, given))
             for key, (output, low, high, given) in ranges.items()
         }
-        costs = {key: [ranges[key].low.new_zeros(1, 1, 3, dtype=torch.int64) for _ in x] for key, x in tried.items()}
+        costs: dict[Key, torch.Tensor] = {}
         doubtful = {ranges[key].output.name: ranges[key].output for key, each in tried.items() if len(each) > 1}
         for loaded, given, work in _prepared_tiles(loader, list(doubtful.values())):
             output, low, high, _ = ranges[key := _key(loaded.tile)]
-            for trial, total in zip(tried[key], costs[key], strict=True):
-                total += costs_of(trial, work, quantizer_for(output, self._search), given, torch.maximum(high, -low))
-        self._fixed = {key: best_of(zip(each, costs[key], strict=True)) for key, each in tried.items()}
+            quantizer, peaks = quantizer_for(output, self._search), torch.maximum(high, -low)
+            found = torch.stack([costs_of(trial, work, quantizer, given, peaks) for trial in tried[key]])
+            costs[key] = found + costs.get(key, 0)
+        for key, each in tried.items():
+            self._fixed[key] = best_of(zip(each, costs[key], strict=True)) if len(each) > 1 else each[0].grid
 
 
 def _global_scale(quantizer: Quantizer, top: float, stored: float | None) -> tuple[float, float | None]:

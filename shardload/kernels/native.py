@@ -21,6 +21,7 @@ FLOAT_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32
 _KINDS = ("uint", "int", "e2m1", "e2m3", "e4m3", "e8m0", "bf16", "f16", "f32", None)
 _FIELD, _OPERATION = struct.Struct("11q"), struct.Struct(f"{88 * (len(Role) + 1)}s9q")
 _GRID = struct.Struct("14q2d3qd")
+_COSTS = 3  # the sums for each cell, as in csrc/encode.c
 
 try:
     from shardload.kernels import _native
@@ -128,7 +129,7 @@ def encode(
 def cell_costs(
     values: torch.Tensor, cell: tuple[int, int], grid: Any, numbers: Any, units: torch.Tensor, slack: float
 ) -> torch.Tensor:
-    costs = torch.zeros(*units.shape, 3, dtype=torch.int64, device="cpu")
+    costs = torch.zeros(*units.shape, _COSTS, dtype=torch.int64, device="cpu")
     _native.encode(_describe_grid(values, cell, (*grid, units, costs), numbers, slack=slack))
     return costs
 
@@ -144,7 +145,7 @@ def _describe_grid(
     """Return the C kernel's struct. `grids` are the scales, zero points, units and costs."""
     shape = _grid_shape(values, cell)
     sound = values.dtype in (torch.bfloat16, torch.float32) and values.is_contiguous()
-    forms = [(shape, torch.float32)] * 3 + [((*shape, 3), torch.int64)]
+    forms = [(shape, torch.float32)] * 3 + [((*shape, _COSTS), torch.int64)]
     for each, form in zip(grids, forms, strict=True):
         sound &= each is None or ((each.shape, each.dtype) == form and each.is_cpu and each.is_contiguous())
     if not sound:

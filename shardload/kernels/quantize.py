@@ -103,13 +103,14 @@ def trials(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, given: G
 
 
 def costs_of(trial: Trial, work: torch.Tensor, quantizer: Quantizer, given: Given, peaks: torch.Tensor) -> torch.Tensor:
-    """Return what a trial costs in each cell. `peaks` are the cells' largest magnitudes."""
+    """Return a trial's three sums of `cell_costs` for each cell. `peaks` are the cells' largest magnitudes."""
     units = peaks.reciprocal() * 2.0 ** (7 + (quantizer.bits or quantizer.numbers.bits))
     grid = _usable(quantizer, trial.grid, given)
     return cell_costs(work, quantizer.scale.cell, grid, quantizer.numbers, units, trial.slack)
 
 
 def best_of(costed: Iterable[tuple[Trial, torch.Tensor]]) -> Grid:
+    """Return each cell's best grid. Plain trials must come before searched ones, whose error they bound."""
     best, least_error, least_score = None, torch.empty(0), torch.empty(0)
     for (grid, slack, is_searched), costs in costed:
         error, along, size = costs.unbind(-1)
