@@ -260,6 +260,10 @@ def die_while_writing(rank, *args):
 
     def write_or_die(*piece):
         if next(calls) == 20:
+            # The ranks meet first, or a slower one would raise at the other's death and never reach its own.
+            store = dist.group.WORLD.get_group_store()
+            store.set(f"dying {rank}", "")
+            store.wait([f"dying {each}" for each in range(dist.get_world_size())])
             os.kill(os.getpid(), signal.SIGKILL)
         write_piece(*piece)
 
