@@ -1,4 +1,5 @@
-# Sourced by the scripts that test against other libraries. Each gets an environment that shares only .venv's torch.
+# Sourced by the scripts that test against other libraries. Each gets an environment that shares only .venv's torch and
+# shardload, so the C kernel is not rebuilt under tests that are running.
 
 unset PYTHONDONTWRITEBYTECODE # packages are compiled when first imported, and not again in every process
 
@@ -11,7 +12,7 @@ environment() {
   echo "Setting up $venv" >&2
   .venv/bin/python -m venv --clear "$venv"
   packages=$(cd .venv && echo lib/python*/site-packages)
-  ln -s "$PWD/.venv/$packages"/{torch,torchgen,functorch,torch-*.dist-info} "$venv/$packages"
+  ln -s "$PWD/.venv/$packages"/{torch,torchgen,functorch,torch-*.dist-info,*shardload*} "$venv/$packages"
   printf '#!/bin/sh\nexec "%s" -m torch.distributed.run "$@"\n' "$venv/bin/python" >"$venv/bin/torchrun"
   chmod +x "$venv/bin/torchrun"
   install_packages

@@ -7,7 +7,7 @@ launch/setup.sh
 source tests/environment.sh
 
 install_packages() {
-  pip_install --constraint tests/oldest.txt --editable '.[test]'
+  pip_install --constraint tests/oldest.txt 'shardload[test]'
 }
 environment oldest tests/oldest.sh tests/oldest.txt
 

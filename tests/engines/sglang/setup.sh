@@ -6,10 +6,10 @@ launch/setup.sh
 source tests/environment.sh
 
 install_packages() {
-  # SGLang imports Triton everywhere. Only a small part of either package runs, so nothing is compiled ahead.
+  # SGLang imports Triton everywhere.
   ln -s "$PWD"/.venv/lib/python*/site-packages/triton{,-*.dist-info} "$venv"/lib/python*/site-packages
-  pip_install --no-compile --no-deps sglang==1.0.1
-  pip_install --no-compile transformers==5.19.0 compressed-tensors==0.18.0 tokenizers==0.23.2 openai==2.8.0 \
-    'meteorjson>=3.13,<4' 'pillow<13' aiohttp einops fastapi pybase64 pyzmq requests --editable '.[test]'
+  pip_install --no-deps sglang==1.0.1
+  pip_install transformers==5.19.0 compressed-tensors==0.18.0 tokenizers==0.23.2 openai==2.8.0 \
+    'meteorjson>=3.13,<4' 'pillow<13' aiohttp einops fastapi pybase64 pyzmq requests 'shardload[test]'
 }
 environment sglang tests/engines/sglang/setup.sh

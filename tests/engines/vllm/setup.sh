@@ -15,6 +15,6 @@ from importlib.metadata import requires
 gpu = r"torch|pynvvideo|flashinfer|tilelang|nvidia-|nvtx|fastsafetensors|instanttensor|quack-|tokenspeed-|humming-|xgrammar"
 print(*(each for each in requires("vllm") if "extra ==" not in each and not re.match(gpu, each, re.I)), sep="\n")
 PY
-  pip_install --requirement "$venv/requirements.txt" --editable '.[test]' --editable tests/engines/vllm/cpu_shim
+  pip_install --requirement "$venv/requirements.txt" 'shardload[test]' --editable tests/engines/vllm/cpu_shim
 }
 environment vllm tests/engines/vllm/setup.sh
