@@ -31,9 +31,10 @@ SLOW = [
     r"generation_and_gradients_match_one_process\[(?!qwen3_moe|gpt_oss|llama4_text|deepseek_v3)",
     r"a_new_sync_makes_the_destination_whole\[(?!0-SIGKILL|2-SIGINT)",
     r"a_stopped_rank_is_named.*targets[01]|a_failure_at_each_meeting.*never|200_loads|torch_compile_takes",
-    r"the_trainer_saves_resumes.*\[4|test_launch.py::test_(slurm|accelerate)",
+    r"the_trainer_saves_resumes.*\[(?!2-True)|test_launch.py::test_(slurm|accelerate)",
     r"test_examples.py::test_(the_served|make_tiny|finetune_accelerate|reload|resolve|lora_granite)",
-    r"granite_answers",
+    r"under_torchrun_an_error_is_said_once.*bogus|each_rank_gets_its_own_logits.*qwen3_moe-4",
+    r"granite_answers|an_update_gives_the_trainers_new_outputs\[(w3a16|nvfp4)|other_formats_and_loaders\[awq",
 ]
 
 

@@ -114,9 +114,9 @@ def check(shard, folder, layout, options, case):
         raise AssertionError(f"{case}: {error}") from None
 
 
-@pytest.mark.parametrize("first", [0, 16, 32])
+@pytest.mark.parametrize("first", range(0, 48, 8))
 def test_drawn_placements_layouts_and_formats(first, tmp_path):
-    on_ranks(RANKS, drawn_syncs, tmp_path, range(first, first + 16))
+    on_ranks(RANKS, drawn_syncs, tmp_path, range(first, first + 8))
 
 
 def synced_references(rank, root, names):
