@@ -155,8 +155,8 @@ MUTATIONS = [
     (
         "a scratch buffer kept for backward",
         "integrations/transformers/packed_experts.py",
-        "matrix.clone() if",
-        "matrix if",
+        "_Product.apply(inputs, multiply)",
+        "multiply(inputs, False)",
         "pretrained -k harms",
     ),
 ]
@@ -168,7 +168,7 @@ def first_failure(copy, file, old, new, tests):
     assert text.count(old) == 1, f"{file} does not have {old!r} once"
     path.write_text(text.replace(old, new))
     if file.endswith(".c"):
-        flags = ["-shared", "-fPIC", "-O1", "-ffp-contract=off", f"-I{sysconfig.get_paths()['include']}"]
+        flags = ["-shared", "-fPIC", "-O1", "-w", "-ffp-contract=off", f"-I{sysconfig.get_paths()['include']}"]
         (built,) = copy.glob("shardload/kernels/_native*.so")
         subprocess.run(["gcc", *flags, *path.parent.glob("*.c"), "-o", built], check=True)
     topic, *options = tests.split()

@@ -1,10 +1,11 @@
-"""The docs' code runs, and imports flow one way."""
+"""The docs' code runs, imports flow one way, and the mutations fit the code."""
 
 import re
 
 import pytest
 
 from tests.making import ROOT
+from tests.mutations import MUTATIONS
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
@@ -27,3 +28,8 @@ def test_each_folder_imports_only_from_those_above_it_in_the_architecture():
                 text = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", text)
             imported = set(re.findall(r"^\s*(?:from|import) shardload\.?(\w*)", text, re.MULTILINE))
             assert imported <= {"boxes", "collector", "errors", "versions", *order[: at + 1]}, path
+
+
+def test_every_mutation_still_finds_its_line():
+    stale = [name for name, file, old, *_ in MUTATIONS if (ROOT / "shardload" / file).read_text().count(old) != 1]
+    assert not stale
