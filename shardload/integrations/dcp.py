@@ -20,7 +20,8 @@ from shardload.boxes import Region
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.comparing import same_values
 from shardload.checkpoint.discovery import FileDiscovery
-from shardload.checkpoint.open import Source, find_folder, read_checkpoint
+from shardload.checkpoint.finding import find_folder
+from shardload.checkpoint.open import Source, read_checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import Write, check_apart, writable
