@@ -88,6 +88,7 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
     add("--vocab-multiple", type=int, metavar="N", help="pad the vocabulary to a multiple of this")
     add("--stage-layers", type=_counts, metavar="N,N,...", help="the number of layers in each stage")
     add("--rule", type=_rule, action="append", metavar="GLOB=STYLE", help="a cut rule of your own; repeatable")
+    add("--cut-all", action="store_true", help="also cut fused QKV, linear attention and Mamba mixers")
     command.add_argument("--dtype", help="bfloat16, float16 or float32 (default: the model's)")
     command.add_argument("--stack-experts", action="store_true", help="deliver each layer's experts as stacks")
     command.add_argument("--packed", action="store_true", help="keep quantized weights packed")

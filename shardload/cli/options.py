@@ -29,6 +29,7 @@ def layout_of(args: Namespace) -> Layout:
         vocab_multiple=args.vocab_multiple,
         stage_layers=args.stage_layers,
         rules=args.rule and dict(args.rule),
+        cut_all=args.cut_all,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, cast
 
-from shardload.errors import LayoutError, as_count, listing
+from shardload.errors import LayoutError, as_count, as_flag, listing
 from shardload.families.rules import STYLES
 
 Slots = tuple[tuple[int, ...], ...]
@@ -38,6 +38,7 @@ class Layout:
         stage_layers: The number of layers in each stage.
         rules: Glob patterns of modules, each mapped to "colwise", "rowwise" or "replicate", or, for stacked
             experts, to how they are stored: "out_in", "in_out" or "in_out_interleaved".
+        cut_all: Also cut what otherwise arrives whole: fused QKV, linear attention, Mamba mixers and the like.
     """
 
     tp: int
@@ -49,6 +50,7 @@ class Layout:
     vocab_multiple: int | None
     stage_layers: tuple[int, ...] | None
     rules: dict[str, str] | None
+    cut_all: bool = False
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class Layout:
         vocab_multiple: int | None = None,
         stage_layers: Sequence[int] | None = None,
         rules: Mapping[str, str] | None = None,
+        cut_all: bool = False,
     ) -> None:
         tp, ep, pp = as_count("tp", tp), as_count("ep", ep), as_count("pp", pp)
         by_group = isinstance(align, str) and align == "group"
@@ -75,6 +78,7 @@ class Layout:
             vocab_multiple=None if vocab_multiple is None else as_count("vocab_multiple", vocab_multiple),
             stage_layers=None if stage_layers is None else _stage_layers(stage_layers, pp),
             rules=None if rules is None else _rules(rules),
+            cut_all=as_flag("cut_all", cut_all),
         )
 
     @property
@@ -96,7 +100,7 @@ class Layout:
         return hash((self.tp, self.ep, self.pp, self.etp, self.align))
 
     def __repr__(self) -> str:
-        usual = {"tp": 1, "ep": 1, "pp": 1, "etp": _default_etp(self.tp, self.ep), "align": 1}
+        usual = {"tp": 1, "ep": 1, "pp": 1, "etp": _default_etp(self.tp, self.ep), "align": 1, "cut_all": False}
         settings = ((field.name, getattr(self, field.name)) for field in fields(self))
         return f"Layout({', '.join(f'{key}={value!r}' for key, value in settings if value != usual.get(key))})"
 

@@ -150,7 +150,7 @@ def _layouts_of(like: Layout, ranks: int, has_experts: bool) -> Iterator[Layout]
     divisors = [size for size in range(1, min(ranks, 4096) + 1) if ranks % size == 0]
     for pp, tp in product(divisors, reversed(divisors)):
         for ep in dict.fromkeys((ranks // pp, 1) if has_experts else (1,)):
-            layout = Layout(tp=tp, ep=ep, pp=pp, align=like.align, rules=like.rules)
+            layout = Layout(tp=tp, ep=ep, pp=pp, align=like.align, rules=like.rules, cut_all=like.cut_all)
             if layout.world_size == ranks:
                 yield layout
 

@@ -106,7 +106,8 @@ def _manifest(origin: Origin) -> Manifest:
     return Manifest(
         version=VERSION,
         source=origin.source,
-        layout=dataclasses.asdict(origin.layout),
+        # The first release has no `cut_all`. It reads a snapshot without that key, and refuses one with it.
+        layout={key: value for key, value in dataclasses.asdict(origin.layout).items() if value is not False},
         dtype=dtype_name(options.dtype),
         stack_experts=bool(options.stack_experts),
         packed=bool(options.packed),
