@@ -12,11 +12,11 @@ ROOT = Path(__file__).parents[1]
 # What is broken, the file, the text and its replacement, and the tests that should notice.
 MUTATIONS = [
     ("an off-by-one cut", "boxes.py", "(index < extra)", "(index <= extra)", "cuts"),
-    ("a wrong axis for o_proj", "families/table.py", '"o_proj": Row(Q)', '"o_proj": Column(Q)', "cuts"),
-    ("sections that overlap", "families/blocks.py", "start += count * size", "start += size", "family_rows"),
+    ("a wrong axis for o_proj", "families/mixers.py", '"o_proj": Row(Q)', '"o_proj": Column(Q)', "cuts"),
+    ("sections that overlap", "families/attention.py", "start += count * size", "start += size", "family_rows"),
     (
         "KV heads on the wrong ranks",
-        "families/blocks.py",
+        "families/attention.py",
         "position.tp * parts // layout.tp",
         "position.tp % parts",
         "cuts",

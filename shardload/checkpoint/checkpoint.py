@@ -24,6 +24,8 @@ from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.experts import count_experts
 from shardload.families.names import is_activation_scale
+from shardload.families.precision import Float32
+from shardload.families.slices import check_widths
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.storage.directories import Directory
 from shardload.storage.files import File
@@ -49,6 +51,8 @@ class Checkpoint:
         self.files, self._weights = files, weights
         self.model_config = ModelConfig(self.config)
         self.expert_counts = count_experts(self._weights.values(), self.model_config)
+        check_widths(self._weights.values(), self.model_config)
+        self._float32 = Float32(self.model_config, self._weights.values())
 
     @property
     def weights(self) -> Mapping[str, Weight]:
@@ -129,7 +133,7 @@ class Checkpoint:
         stored = weight.encoding.codes.dtype
         if weight.encoding.quantized or stored == dtype:
             return dtype
-        kept = stored == torch.float32 and self.model_config.keeps_float32(weight.name, weight.role)
+        kept = stored == torch.float32 and self._float32.keeps(weight)
         return stored if kept or not stored.is_floating_point or is_activation_scale(weight.name) else dtype
 
     def _commonest_dtype(self) -> torch.dtype:

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from shardload.boxes import Region, Runs, Shape, ceil_div, joined, narrowed, share, whole
-from shardload.errors import LayoutError, listing
-from shardload.families.config import ModelConfig
-from shardload.families.cuts import Column, Row, Units
-from shardload.families.names import Kind
-from shardload.families.table import IN_OUT_INTERLEAVED, OUT_IN, Q
+from shardload.errors import LayoutError
+from shardload.families.cuts import Apart, Partner, Stack
+from shardload.families.names import is_activation_scale
+from shardload.families.table import INTERLEAVED, OUT_IN, OUTPUTS_FIRST
 
 if TYPE_CHECKING:
     from shardload.checkpoint.weights import Weight
     from shardload.sharding.layout import Layout, Position
-
-_MOST_SUGGESTED = 1024
 
 
 class Block:
@@ -30,8 +27,15 @@ class Block:
     @cached_property
     def signature(self) -> tuple[object, ...]:
         """Equal for blocks that differ only in their layer."""
-        settings = (getattr(self, name, None) for name in ("style", "count", "declared_stacking", "expert_map"))
+        settings = (
+            getattr(self, name, None) for name in ("style", "model", "count", "declared_stacking", "expert_map")
+        )
         return type(self), *settings, *(each.signature for each in self.weights)
+
+    @property
+    def is_understood(self) -> bool:
+        """Whether it is known what each weight needs. Cutting only some would give ranks parts that do not fit."""
+        return True
 
     def check(self, layout: Layout) -> None:
         """Raise a LayoutError if any rank of the layout cannot have its share."""
@@ -83,88 +87,6 @@ class Vocabulary(Block):
         return share(ceil_div(weight.shape[0], multiple) * multiple, layout.tp, position.tp)
 
 
-class Attention(Block):
-    """Attention, or another mixer, which is cut between heads as the family's row says."""
-
-    def __init__(self, name: str, weights: list[Weight], model: ModelConfig) -> None:
-        super().__init__(name, weights)
-        self.model = model
-
-    @staticmethod
-    def understands(weights: list[Weight]) -> bool:
-        # Linear attention often has the usual projections, but they are useless without their convolution and decay.
-        linear = any("conv1d" in each.name or "A_log" in each.name for each in weights if not each.role.module)
-        return not linear and _can_cut(weights, ("q_proj", "q_b_proj"), ("k_proj", "kv_b_proj"), ("o_proj",))
-
-    def check(self, layout: Layout) -> None:
-        if layout.tp == 1 or not self._axes:
-            return
-        weights = [weight for weight in self.weights if weight.name in self._axes]
-        used = [Q] if weights[0].role.kind is Kind.ATTENTION else []
-        used += (units for weight in weights for units in weight.role.cut.sections)
-        counts = {units: self._number(units.count) for units in used}
-        check_heads(layout.tp, counts)
-        # A wrong head count in the config would otherwise move cuts into the middle of heads.
-        if not all(map(self._adds_up, weights)) or self._head_sizes_differ():
-            shapes = ", ".join(f"{module} {weight.shape}" for module, weight in self.matrices.items())
-            raise LayoutError(
-                f"{self.name} ({shapes}) is not made of {_counted(counts)}, as the config says. Mend the config, or "
-                f"keep it whole with rules={{{self.name!r}: 'replicate'}}."
-            )
-
-    def region(self, weight: Weight, layout: Layout, position: Position) -> Region:
-        if layout.tp == 1 or weight.name not in self._axes:
-            return whole(weight.shape)
-        runs, start = [], 0
-        for count, size in self._sections(weight):
-            parts = min(count, layout.tp)  # with fewer heads than ranks, adjacent ranks hold the same one
-            own = share(count, parts, position.tp * parts // layout.tp)
-            runs.append(range(start + own.start * size, start + own.stop * size))
-            start += count * size
-        return narrowed(whole(weight.shape), self._axes[weight.name], joined(runs))
-
-    def uncovered(self) -> list[Weight]:
-        return [weight for weight in self.weights if not weight.role.module]
-
-    @cached_property
-    def matrices(self) -> dict[str, Weight]:
-        """The weight of each projection that is cut, by module."""
-        return {
-            weight.role.module: weight
-            for weight in self.weights
-            if isinstance(weight.role.cut, Column | Row) and weight.role.leaf == "weight" and len(weight.shape) == 2
-        }
-
-    @cached_property
-    def _axes(self) -> dict[str, int]:
-        axes = ((weight.name, weight.role.cut.axis(weight, self)) for weight in self.weights if weight.shape)
-        return {name: axis for name, axis in axes if axis is not None}
-
-    def _sections(self, weight: Weight) -> list[tuple[int, int]]:
-        """Return how many units each section of the weight's cut has, and their size."""
-        sections = weight.role.cut.sections
-        if len(sections) > 1:
-            return [(self._number(units.count), self._number(units.size)) for units in sections]
-        count = self._number(sections[0].count)
-        return [(count, weight.shape[self._axes[weight.name]] // count)]
-
-    def _number(self, key: str | int) -> int:
-        number = self.model.implied_size(key) if isinstance(key, str) else key
-        if number is None:
-            key = self.model.family.keys.get(str(key), key)
-            raise LayoutError(f"To cut {self.name} between heads, config.json needs {key}.")
-        return number
-
-    def _adds_up(self, weight: Weight) -> bool:
-        return 0 < sum(count * size for count, size in self._sections(weight)) == weight.shape[self._axes[weight.name]]
-
-    def _head_sizes_differ(self) -> bool:
-        """Query heads must be as wide as key heads, or twice that with a gate. `o_proj` must take the value heads."""
-        sizes = {module: self._sections(weight)[0][1] for module, weight in self.matrices.items()}
-        q, k, v, o = (sizes.get(f"{each}_proj") for each in "qkvo")
-        return bool((v and o and v != o) or (q and k and q != k and not q == 2 * k == 2 * (o or k)))
-
-
 class MLP(Block):
     """A dense MLP, a shared expert, one routed expert, or a stack of them.
 
@@ -173,23 +95,36 @@ class MLP(Block):
 
     def __init__(self, name: str, weights: list[Weight], stacking: str = OUT_IN) -> None:
         super().__init__(name, weights)
-        self.stacking, self._interleaved = stacking, stacking == IN_OUT_INTERLEAVED
+        self.stacking, self._interleaved = stacking, stacking in INTERLEAVED
 
-    @staticmethod
-    def understands(weights: list[Weight]) -> bool:
-        return _can_cut(weights, ("up", "gate_up"), ("down",))
+    @property
+    def is_understood(self) -> bool:
+        return not self.strangers
+
+    @cached_property
+    def strangers(self) -> list[Weight]:
+        """The weights that may depend on the width, in a way that is not known."""
+        projections = list(filter(is_projection, self.weights))
+        widths = {weight.shape[axis] for weight in projections if (axis := self.width_axis(weight)) is not None}
+        sizes = {size for weight in projections for size in weight.shape}
+        return [
+            weight
+            for weight in self.weights
+            if not is_projection(weight) and weight.role.cut is not Apart and not isinstance(weight.role.cut, Stack)
+            if self.width_axis(weight) is None and not is_bystander(weight, widths, sizes)
+        ]
 
     def check(self, layout: Layout) -> None:
         if layout.tp > 1 and any(map(is_projection, self.weights)):
             check_width(self.name, self.width, self._unit(layout), "tp", layout.tp)
 
     def region(self, weight: Weight, layout: Layout, position: Position) -> Region:
-        if layout.tp == 1 or not is_projection(weight):
+        if layout.tp == 1 or self.width_axis(weight) is None:
             return whole(weight.shape)
         return self.region_for(weight, share(self.width, layout.tp, position.tp, self._unit(layout)))
 
     def uncovered(self) -> list[Weight]:
-        return [weight for weight in self.weights if not weight.role.module]
+        return [weight for weight in self.weights if not weight.role.module and self.width_axis(weight) is None]
 
     def region_for(self, weight: Weight, cut: range) -> Region:
         """Return the part of a weight that belongs to `cut` of the MLP's width."""
@@ -210,11 +145,15 @@ class MLP(Block):
     def width_axis(self, weight: Weight) -> int | None:
         """Return the axis that runs along the width, counted from the end. The bias of down has none."""
         down = weight.role.module == "down"
-        if not is_projection(weight) or (down and weight.role.leaf == "bias"):
+        if not is_projection(weight):
+            is_partner = isinstance(weight.role.cut, Partner)
+            downs = (each for each in self.weights if each.role.module == "down" and len(each.shape) == 2)
+            return -1 if is_partner and any(each.shape[1:] == weight.shape for each in downs) else None
+        if down and weight.role.leaf == "bias":
             return None
         if len(weight.shape) == 1 or weight.role.leaf == "bias":
             return -1
-        outputs, inputs = (-2, -1) if self.stacking == OUT_IN else (-1, -2)
+        outputs, inputs = (-2, -1) if self.stacking in OUTPUTS_FIRST else (-1, -2)
         return inputs if down else outputs
 
     @cached_property
@@ -252,16 +191,15 @@ def is_projection(weight: Weight) -> bool:
     return bool(weight.role.module) and weight.role.leaf in ("weight", "bias") and bool(weight.shape)
 
 
-def check_heads(tp: int, counts: Mapping[Units, int]) -> None:
-    def suits(size: int) -> bool:
-        return all(count % size == 0 or (units.repeat and size % count == 0) for units, count in counts.items())
+def is_bystander(weight: Weight, cut_sizes: Collection[int], sizes: Collection[int]) -> bool:
+    """Return whether an unknown weight's shape shows that its block's cut does not concern it.
 
-    if not suits(tp):
-        sizes = filter(suits, range(1, min(max(counts.values()), max(tp, _MOST_SUGGESTED)) + 1))
-        needs = dict.fromkeys(f"divide {'or be a multiple of ' if units.repeat else ''}the {units}" for units in counts)
-        raise LayoutError(
-            f"tp={tp} does not suit {_counted(counts)}: it must {', and '.join(needs)}. tp can be {listing(sizes, 16)}."
-        )
+    `sizes` are those of all axes of the block's projections, and `cut_sizes` those of what is cut.
+    """
+    if math.prod(weight.shape) <= 1 or weight.name.endswith("._extra_state"):
+        return True
+    is_elementwise = len(weight.shape) == 1 and weight.shape[0] in sizes
+    return (is_elementwise or is_activation_scale(weight.name)) and not any(each in cut_sizes for each in weight.shape)
 
 
 def check_width(name: str, width: int, unit: int, option: str, parts: int) -> None:
@@ -270,18 +208,3 @@ def check_width(name: str, width: int, unit: int, option: str, parts: int) -> No
             f"{name} is {width} wide, which is {ceil_div(width, unit)} pieces of {unit}: too few for "
             f"{option}={parts}. Lower {option}{' or align' if unit > 1 else ''}."
         )
-
-
-def _can_cut(weights: list[Weight], *needed: tuple[str, ...]) -> bool:
-    """Return whether a block has no unknown matrix, or else has a module from each tuple in `needed`.
-
-    Cutting only the known half of an unknown block would give ranks parts that do not fit together.
-    """
-    for weight in weights:
-        if not weight.role.module and len(weight.shape) > 1:
-            return all(any(each.role.module in modules for each in weights) for modules in needed)
-    return True
-
-
-def _counted(counts: Mapping[Units, int]) -> str:
-    return " and ".join(dict.fromkeys(f"{count} {units}" for units, count in counts.items()))

@@ -32,6 +32,7 @@ _OTHER_HEAD = re.compile(r"(^|\.)(score|classifier|qa_outputs|\w+_heads?)\.")
 _EMBEDDING = re.compile(r"embed(?!_out)|\.w[tp]e\.")
 _ROUTER = re.compile(r"\.(router|gate)\.")
 _ROUTED = re.compile(r"(?<!shared_)experts?[._]|\.\d+\..*\.\d+\.")
+_ROUTED_KINDS = (Kind.EXPERTS, Kind.ROUTER)
 _DRAFT = ("fc.weight", "model.fc.weight")
 
 # A block that has a module on the left needs all of one of the sets on the right.
@@ -107,12 +108,16 @@ def _absences(weights: Collection[Weight], model: ModelConfig, needs_head: bool)
         role = weight.role
         if role.layer is not None and not role.mtp and role.expert in (None, 0):
             layers[role.layer] += [] if is_activation_scale(weight.name) else [weight]
+    # Under some names only the experts are recognised, and they say nothing of the other layers and modules.
+    has_usual_names = any(each.role.kind not in (Kind.UNKNOWN, *_ROUTED_KINDS) for each in weights)
+    if all(each.role.kind in _ROUTED_KINDS for members in layers.values() for each in members):
+        layers.clear()
     yield from _absent_layers(layers.keys(), weights, model)
     # A draft model for speculative decoding borrows what it lacks from the model that it serves.
     if not model.describes_model or any(each.name in _DRAFT for each in weights):
         return
     outer = [each for each in weights if each.role.layer is None and not each.role.mtp]
-    is_usual = model.is_usual and any(each.role.kind is not Kind.UNKNOWN for each in weights)
+    is_usual = model.is_usual and has_usual_names
     yield from _absent_ends(outer, model) if is_usual else _absent_vocabulary(weights, model)
     yield from _absent_head(outer, model) if needs_head else ()
     own = {layer: layers[layer] for layer in sorted(layers) if layer < (model.layers or len(layers))}
@@ -176,7 +181,7 @@ def _absent_head(outer: list[Weight], model: ModelConfig) -> Iterator[str]:
 
 
 def _absent_experts(weights: Collection[Weight], model: ModelConfig) -> Iterator[str]:
-    count = model.experts or model.size("moe_num_experts")
+    count = model.experts
     routers = [each.name for each in weights if each.shape[:-1] == (count,) and _ROUTER.search(each.name)]
     stacks = (each for each in weights if each.shape[:1] == (count,) and len(each.shape) > 2)
     if routers and not any(stacks) and not any(_ROUTED.search(each.name) for each in weights):

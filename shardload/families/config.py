@@ -1,14 +1,16 @@
 """What config.json says about the language model, read with the keys of its family."""
 
 import re
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from shardload.errors import CheckpointError
+from shardload.families.layers import sizes_of_layer
 from shardload.families.names import Kind, WeightRole, is_activation_scale
-from shardload.families.table import DEFAULT, FAMILIES, LLAMA_LIKE
+from shardload.families.table import DEFAULT, FAMILIES, GPT_OSS_NATIVE, LLAMA_LIKE, MISTRAL_NATIVE
 
 FLOAT_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -17,6 +19,9 @@ FLOAT_DTYPES = {
     **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
 }
 
+_NESTINGS = ("text_config", "llm_config", "language_config", "language_model_config", "lm_config", "thinker_config")
+"""The keys under which a multimodal model's config may have its language model's."""
+_MOST_NESTED = 4
 _STANDARD_CLASS = re.compile(r".*(Model|ForCausalLM|ForConditionalGeneration|Classification|ForQuestionAnswering)")
 # The names of each matrix's (out, in) sizes. Within a block, equal names mean equal sizes.
 _AXES = {
@@ -49,16 +54,39 @@ def axis_names(role: WeightRole) -> tuple[str, str] | None:
     return _AXES.get(role.module) if role.leaf == "weight" and role.kind is not Kind.MIXER else None
 
 
+def is_mistral_native(config: Mapping[str, Any]) -> bool:
+    """Return whether a config is the params.json of Mistral's own files."""
+    return not config.get("model_type") and all(key in config for key in ("dim", "n_layers", "n_heads"))
+
+
+def sections_of(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return the language model's section of a config, and each one around it, out to the top level."""
+    sections = [config]
+    for _ in range(_MOST_NESTED):
+        sections[:0] = [each for key in _NESTINGS if isinstance(each := sections[0].get(key), Mapping)][:1]
+    return sections
+
+
+def _native_types(config: Mapping[str, Any]) -> list[str]:
+    """Return the family of a config that has no `model_type`, if its keys show it."""
+    if is_mistral_native(config):
+        return [MISTRAL_NATIVE]
+    return [GPT_OSS_NATIVE] if "experts_per_token" in config and "swiglu_limit" in config else []
+
+
 class ModelConfig:
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        text = config.get("text_config")
-        self._sections = [text, config] if isinstance(text, Mapping) else [config]
+    def __init__(self, config: Mapping[str, Any], layer_sizes: Mapping[str, Any] | None = None) -> None:
+        self._config, self._sections = config, [*filter(None, [layer_sizes]), *sections_of(config)]
+        self._is_layers = bool(layer_sizes)
+        self._by_layer: dict[int, ModelConfig] = {}
+        self._by_sizes: dict[str, ModelConfig] = {}
         types = [str(each["model_type"]).lower() for each in self._sections if each.get("model_type")]
+        self.types = types = types or _native_types(config)
         rows = (FAMILIES.get(each) or FAMILIES.get(each.removesuffix("_text")) for each in types)
         family = next(filter(None, rows), None)
         self.type = types[-1] if types else "unnamed"
-        self.family, self.is_listed = family or DEFAULT, family is not None
-        self.known = family is not None or not types
+        self.family, self.is_listed = family or DEFAULT, family is not None and family.complete
+        self.known = self.is_listed or not types
         """Whether the config's sizes can be trusted enough to refuse a checkpoint that contradicts them."""
         names = config.get("architectures")
         self.architecture = str(names[0]) if isinstance(names, list) and names else ""
@@ -69,15 +97,25 @@ class ModelConfig:
         self.layers = self.size("num_hidden_layers")
         self.heads = self.size("num_attention_heads")
         self.kv_heads = self.implied_size("num_key_value_heads")
-        self.experts = self.size("n_routed_experts", "num_local_experts", "num_experts")
+        self.experts = self.size("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
         self.named_sizes = self._named_sizes()
+
+    def of_layer(self, role: WeightRole) -> "ModelConfig":
+        """Return the config with the sizes of a weight's own layer. Layers of equal sizes get the same object."""
+        if role.layer is None or role.mtp or self._is_layers:
+            return self
+        if role.layer not in self._by_layer:
+            keys = ChainMap(*map(dict, self._sections))
+            sizes = sizes_of_layer(keys, role.layer, self.family.doubles_sliding_kv)
+            if (key := repr(sizes)) not in self._by_sizes:
+                self._by_sizes[key] = ModelConfig(self._config, sizes) if sizes else self
+            self._by_layer[role.layer] = self._by_sizes[key]
+        return self._by_layer[role.layer]
 
     def size(self, *keys: str) -> int | None:
         """Return the first positive number that the config states for one of these usual keys."""
         for section in self._sections:
-            for usual in keys:
-                key = self.family.keys.get(usual, usual)
-                value = section.get(key)
+            for key, value in (found for usual in keys for found in self._values(section, usual)):
                 if isinstance(value, str) or (isinstance(value, float) and not value.is_integer()):
                     raise CheckpointError(f"config.json: {key} must be a whole number, not {value!r}.")
                 if isinstance(value, int | float) and value >= 2**31:
@@ -85,6 +123,21 @@ class ModelConfig:
                 if isinstance(value, int | float) and value > 0:
                     return int(value)
         return None
+
+    def spelling(self, usual: str) -> str:
+        """Return what this family's configs call a key."""
+        own = self.family.keys.get(usual, usual)
+        return own if isinstance(own, str) else own[0] if isinstance(own, tuple) else usual
+
+    def _values(self, section: Mapping[str, Any], usual: str) -> Iterator[tuple[str, Any]]:
+        own = self.family.keys.get(usual, usual)
+        if callable(own):
+            yield usual, None if self._is_layers and section is self._sections[0] else own(section)
+            return
+        for key in [own] if isinstance(own, str) else own:
+            outer, _, inner = key.rpartition(".")
+            within = section.get(outer) if outer else section
+            yield key, within.get(inner) if isinstance(within, Mapping) else None
 
     def implied_size(self, key: str) -> int | None:
         """Return `size(key)`, or what a config means by leaving the key out."""
@@ -115,17 +168,13 @@ class ModelConfig:
 
     @property
     def ties_head(self) -> bool | None:
-        stated = (section.get("tie_word_embeddings") for section in reversed(self._sections))
+        stated = (section.get(self.spelling("tie_word_embeddings")) for section in reversed(self._sections))
         return next((bool(value) for value in stated if value is not None), None)
-
-    def keeps_float32(self, name: str, role: WeightRole) -> bool:
-        router = role.kind is Kind.ROUTER and (role.leaf != "weight" or self.family.float32_router)
-        return router or re.search(self.family.float32, name) is not None
 
     def quantizes_by_default(self, name: str, role: WeightRole) -> bool:
         """Return whether an export quantizes this matrix without being asked to."""
         projection = role.layer is not None and bool(role.module or re.search(r"_proj\w*\.weight$", name))
-        return projection and not re.search(self.family.unquantized, name)
+        return projection and role.is_portable and not re.search(self.family.unquantized, name)
 
     def reason_to_skip(self, name: str, role: WeightRole) -> str | None:
         """Return why a destination may lack this stored weight, or None if it should have it."""
@@ -142,7 +191,8 @@ class ModelConfig:
         names = axis_names(role)
         if names is None:
             return None, None
-        sizes = self.named_sizes.get(role.kind, self.named_sizes[Kind.ATTENTION])
+        by_kind = self.of_layer(role).named_sizes
+        sizes = by_kind.get(role.kind, by_kind[Kind.ATTENTION])
         return sizes.get(names[0]), sizes.get(names[1])
 
     def _named_sizes(self) -> dict[Kind, dict[str, int | None]]:

@@ -14,9 +14,10 @@ from shardload.boxes import Region, narrowed, runs_of, share, whole
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.blocks import MLP, Block, check_width, is_projection
 from shardload.families.config import ModelConfig
+from shardload.families.cuts import Stack
 from shardload.families.names import Kind, is_activation_scale
 from shardload.families.rules import apply_rules
-from shardload.families.table import IN_OUT, OUT_IN
+from shardload.families.table import FLAT, IN_OUT, OUT_IN, OUTPUTS_FIRST
 
 if TYPE_CHECKING:
     from shardload.checkpoint.checkpoint import Checkpoint
@@ -52,6 +53,11 @@ class Experts(Block):
             )
         if layout.etp > 1 and self.mlps:
             check_width(self.name, min(self.widths), self._unit(layout), "etp", layout.etp)
+            for weight in (each for mlp in self.distinct_mlps for each in mlp.strangers):
+                raise LayoutError(
+                    f"etp={layout.etp} cuts each expert's width, and it is not known what that means for "
+                    f"{weight.name} {weight.shape}. Use etp=1, which keeps each expert whole."
+                )
 
     def slots(self, layout: Layout, position: Position) -> tuple[int, ...]:
         """Return the id of the expert in each of a rank's slots."""
@@ -88,6 +94,11 @@ class Experts(Block):
     def uncovered(self) -> list[Weight]:
         return self._unknown
 
+    @property
+    def for_all(self) -> list[Weight]:
+        """The weights that every rank gets, since they are neither one expert's nor a known stack."""
+        return [each for each in self.by_expert.get(None, ()) if not is_stacked(each)]
+
     @cached_property
     def mlps(self) -> dict[int | None, MLP]:
         """The experts that can be cut, by id. Like experts share the first one's. None has the stacked weights."""
@@ -95,9 +106,8 @@ class Experts(Block):
         for expert in set(self._first_alike.values()):
             weights = self.by_expert[expert]
             members = list(filter(is_stacked, weights)) if expert is None else weights
-            if any(map(is_projection, members)) and MLP.understands(members):
-                stacking = self._stacking(members) if expert is None else OUT_IN
-                mlps[expert] = MLP(self.name if expert is None else f"{self.name}.{expert}", members, stacking)
+            if _is_mlp(members):
+                mlps[expert] = self._stacked(members) if expert is None else MLP(f"{self.name}.{expert}", members)
         return {expert: mlps[first] for expert, first in self._first_alike.items() if first in mlps}
 
     @cached_property
@@ -174,12 +184,15 @@ class Experts(Block):
                 "Every expert needs a slot on some rank."
             )
 
+    def _stacked(self, members: list[Weight]) -> MLP:
+        return MLP(self.name, members, self._stacking(members))
+
     def _stacking(self, members: list[Weight]) -> str:
         """Return how the experts are stacked. What the caller's rule or the family says must fit the shapes."""
         stacks = [each for each in members if each.role.leaf == "weight" and is_projection(each)]
         fitting = [each for each in (OUT_IN, IN_OUT) if self._fits(stacks, each)]
-        stated = self.declared_stacking or self.model.family.stacking
-        if stated is not None and (OUT_IN if stated == OUT_IN else IN_OUT) in fitting:
+        stated = self.declared_stacking or next(filter(None, map(own_stacking, stacks)), self.model.family.stacking)
+        if stated is not None and (OUT_IN if stated in OUTPUTS_FIRST else IN_OUT) in fitting:
             return stated
         # Shapes cannot show interleaving, and gpt-oss, whose experts are (in, out) with biases, is interleaved.
         biased = any(each.role.module == "gate_up" and each.role.leaf == "bias" for each in members)
@@ -193,7 +206,7 @@ class Experts(Block):
         raise LayoutError(
             f"The shapes {shapes} {problem}. Declare their axes with Layout(rules={{'*.experts': STYLE}}), where "
             "STYLE is 'out_in' for (experts, out, in), 'in_out' for (experts, in, out), or "
-            "'in_out_interleaved' if gate and up also alternate. An export takes the same `rules`."
+            "either with '_interleaved' after it if gate and up alternate. An export takes the same `rules`."
         )
 
     def _fits(self, stacks: list[Weight], stacking: str) -> bool:
@@ -208,21 +221,37 @@ class Experts(Block):
 
 
 def experts_of(checkpoint: Checkpoint, rules: Mapping[str, str] | None = None) -> list[Experts]:
-    """Return each `<experts>` module of a checkpoint, without checking a layout."""
+    """Return each `<experts>` module that may be given another form, without checking a layout."""
     members: dict[str, list[Weight]] = {name: [] for name in checkpoint.expert_counts}
     for weight in checkpoint.weights.values():
         members.get(weight.role.block, []).append(weight)
     _, stackings = apply_rules(rules or {}, checkpoint.weights.values())
-    return [Experts(name, weights, checkpoint, stackings.get(name)) for name, weights in members.items()]
+    portable = ((name, weights) for name, weights in members.items() if weights[0].role.is_portable)
+    return [Experts(name, weights, checkpoint, stackings.get(name)) for name, weights in portable]
 
 
 def is_stacked(weight: Weight) -> bool:
     """Return whether a weight of an `<experts>` module holds all experts, along its first axis."""
-    return weight.role.expert is None and len(weight.shape) == {"weight": 3, "bias": 2}.get(weight.role.leaf)
+    role, axes = weight.role, len(weight.shape)
+    if isinstance(role.cut, Stack) and (role.cut.stacking == FLAT or not role.module):
+        return role.leaf == "weight" and axes == 2
+    return role.expert is None and axes == {"weight": 3, "bias": 2}.get(role.leaf)
+
+
+def own_stacking(weight: Weight) -> str | None:
+    """Return how experts are stacked under this weight's name, if the name alone says so."""
+    return cut.stacking if isinstance(cut := weight.role.cut, Stack) else None
+
+
+def _is_mlp(weights: list[Weight]) -> bool:
+    """An unknown matrix may stand in for a projection, so the usual ones must be there beside it."""
+    modules = {each.role.module for each in weights if is_projection(each)}
+    is_complete = "down" in modules and bool(modules & {"up", "gate_up"})
+    return is_complete or (bool(modules) and all(each.role.module or len(each.shape) < 2 for each in weights))
 
 
 def _is_unknown(weight: Weight) -> bool:
-    is_known = is_projection(weight) and (weight.role.expert is not None or is_stacked(weight))
+    is_known = is_stacked(weight) or (is_projection(weight) and weight.role.expert is not None)
     return not is_known and not is_activation_scale(weight.name)
 
 
@@ -234,8 +263,8 @@ def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Probl
         role = weight.role
         if role.kind is Kind.EXPERTS and (role.expert is not None or is_stacked(weight)):
             modules.setdefault(role.block, []).append(weight)
-        elif role.kind is Kind.ROUTER and len(weight.shape) == 2:
-            routed[role.block] = weight.shape[0]
+        elif role.kind is Kind.ROUTER and role.leaf == "weight" and len(weight.shape) == 2:
+            routed[role.block.rstrip(".")] = weight.shape[0]
     attempt = problems.attempt if problems else operator.call
     return {
         name: attempt(_count, name, members, routed.get(name.rpartition(".")[0]), model) or 0
@@ -244,7 +273,16 @@ def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Probl
 
 
 def _count(module: str, members: list[Weight], routed: int | None, model: ModelConfig) -> int:
+    model = model.of_layer(members[0].role)
     stacks = {weight.name: weight.shape[0] for weight in members if weight.role.expert is None}
+    if own_stacking(members[0]) == FLAT:
+        count = routed or model.experts
+        if not count or any(rows % count for rows in stacks.values()):
+            raise CheckpointError(
+                f"{members[0].name} is {members[0].shape}, but neither a router nor the config gives a number of "
+                "experts that divides its rows. Use the config.json that was saved with these weights."
+            )
+        return count
     holders: defaultdict[str, set[int]] = defaultdict(set)
     for weight in members:
         if (expert := weight.role.expert) is not None and weight.role.leaf in ("weight", "bias"):

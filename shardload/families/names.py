@@ -2,12 +2,13 @@
 
 import enum
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 import msgspec
 
-from shardload.families.cuts import Cut, Whole
+from shardload.families.cuts import Cut, Stack, Whole
+from shardload.families.mixers import BESIDE_MLP
 from shardload.families.table import DEFAULT, Family
 
 
@@ -24,6 +25,8 @@ class Kind(enum.IntEnum):
     ROUTER = enum.auto()
     NORM = enum.auto()
     UNKNOWN = enum.auto()
+    LAYER_EMBEDDING = enum.auto()
+    """A table with a row for each token, which every layer reads."""
 
 
 class WeightRole(msgspec.Struct, frozen=True, gc=False):
@@ -36,10 +39,15 @@ class WeightRole(msgspec.Struct, frozen=True, gc=False):
     """The rest of the name: weight, bias, input_scale and so on."""
     expert: int | None = None
     cut: Cut = Whole
-    """How the family's row cuts the module, in an attention or a mixer."""
+    """How the family's row cuts the module, unless that is a projection of an MLP."""
     mtp: bool = False
     """It belongs to a multi-token prediction (MTP) module, whose layers come after the model's own."""
     layer: int | None = None
+
+    @property
+    def is_portable(self) -> bool:
+        """False for stacked experts that their family's readers know only in the stored form."""
+        return not isinstance(self.cut, Stack) or self.cut.portable
 
 
 EMBEDDING_NAMES = ("embed_tokens", "wte", "word_embeddings", "embeddings")
@@ -54,18 +62,23 @@ _MODULE = r"(?P<module>\w+)\.?(?P<leaf>.*)"
 _TEXT_PREFIX = r"(?:(?:model|language_model|text_model|thinker|llm)\.)*"
 
 _NUMBERED = re.compile(r"(((?:[^.]*\.)+?)(\d{1,9})\.)(.+)")
-_LAYERS = re.compile(rf"{_TEXT_PREFIX}(mtp\.)?layers\.")
-_OUTER = re.compile(rf"({_TEXT_PREFIX}(embed_tokens|lm_head|norm|mtp))\.(.+)")
-_OUTER_KINDS = {"embed_tokens": Kind.EMBEDDING, "lm_head": Kind.HEAD, "norm": Kind.FINAL_NORM}
-_IN_BLOCK = re.compile(rf"(?P<block>\w+)\.{_MODULE}")
+_LAYERS = re.compile(rf"{_TEXT_PREFIX}(layers|mtp|mtp\.layers)\.")
+_OTHER_LAYERS = re.compile(rf"{_TEXT_PREFIX}((transformer|backbone|language)\.)*(model\.)?(layers|h|blocks?|mtp_\w+)\.")
+"""Lists of layers in which only routed experts and their routers are recognised, unless a row has aliases for them."""
+_OUTER = re.compile(rf"({_TEXT_PREFIX}(embed_tokens|layer_embedding|lm_head|norm|mtp))\.(.+)")
+_OUTER_KINDS = {
+    **{"embed_tokens": Kind.EMBEDDING, "layer_embedding": Kind.LAYER_EMBEDDING},
+    **{"lm_head": Kind.HEAD, "norm": Kind.FINAL_NORM},
+}
+_EXPERTS = r"(?P<block>(\w+\.)*(local_|mlp_|routed_)?experts)"
 # These are tried in order on what follows `layers.N.`.
 _IN_LAYER = [
     (kind, re.compile(pattern))
     for kind, pattern in (
-        (Kind.EXPERTS, rf"(?P<block>(\w+\.)*experts)\.(?P<expert>\d{{1,9}})\.{_MODULE}"),
-        (Kind.EXPERTS, rf"(?P<block>(\w+\.)*experts)\.(?P<module>{'|'.join(_MLP_MODULES)})([._](?P<leaf>.+))?"),
-        (Kind.EXPERTS, r"(?P<granite>block_sparse_moe)\.(?P<module>(in|out)put_linear)\.(?P<leaf>.+)"),
+        (Kind.EXPERTS, rf"{_EXPERTS}\.(?P<expert>\d{{1,9}})\.{_MODULE}"),
+        (Kind.EXPERTS, rf"{_EXPERTS}\.(?P<module>{'|'.join(_MLP_MODULES)})([._](?P<leaf>.+))?"),
         (Kind.ROUTER, rf"(?P<block>{_MOE})\.(gate|router|router\.layer)\.(?P<leaf>\w+)"),
+        (Kind.ROUTER, r"gate\.(?P<leaf>\w+)"),
         (Kind.NORM, rf"{_MOE}\.(shared_expert_gate\.\w+|e_score_correction_bias)|\w*norm\w*\.\w+"),
         (Kind.SHARED_EXPERT, rf"(?P<block>({_MOE}\.)?shared_(experts?|mlp))\.{_MODULE}"),
         (Kind.MLP, rf"(?P<block>mlp|feed_forward)\.{_MODULE}"),
@@ -132,26 +145,51 @@ def published_name(name: str, family: Family) -> str:
 @lru_cache(maxsize=1 << 14)
 def _in_layer(family: Family, layers: str, rest: str) -> WeightRole | None:
     """Return the role of `<layers>N.<rest>` within its layer, or None if those are not the language model's layers."""
-    if not (stack := _LAYERS.fullmatch(_usual(layers, family))):
+    layers = _usual(layers, family)
+    is_usual = _LAYERS.fullmatch(layers)
+    if not is_usual and not _OTHER_LAYERS.fullmatch(layers):
         return None
-    usual, mtp = _usual(rest, family), bool(stack[1])
-    fallback = WeightRole(Kind.UNKNOWN, mtp=mtp)
-    if (match := _IN_BLOCK.fullmatch(usual)) and (cuts := family.cuts.get(match["block"])):
-        block, module, leaf = match.groups()
-        kind = Kind.ATTENTION if block == "self_attn" else Kind.MIXER
-        module, cut = module if module in cuts else "", cuts.get(f"*.{leaf}") or cuts.get(module, Whole)
-        fallback = WeightRole(kind, _as_stored(block, rest), module, leaf or "weight", None, cut, mtp)
+    role = _within_layer(family, rest)
+    if not is_usual and role.kind not in (Kind.EXPERTS, Kind.ROUTER):
+        return None
+    return msgspec.structs.replace(role, mtp=True) if "mtp" in layers else role
+
+
+def _within_layer(family: Family, rest: str) -> WeightRole:
+    usual, fallback = _usual(rest, family), WeightRole(Kind.UNKNOWN)
+    name, leaf = _longest(usual, family.stacks)
+    if name:
+        stack, parent = family.stacks[name], rest.split(".")[: name.count(".")]
+        block = ".".join(parent[: parent.index("experts") + 1] if "experts" in parent else [*parent[:1], "experts"])
+        return WeightRole(Kind.EXPERTS, block, stack.module, leaf or stack.leaf, cut=stack)
+    block, inner = _longest(usual, family.cuts)
+    if block and inner:
+        cuts, kind = family.cuts[block], Kind.ATTENTION if block == "self_attn" else Kind.MIXER
+        module, leaf = _longest(inner, cuts)
+        cut = cuts.get(module, Whole)
+        if not module or not cut.is_named:
+            module, leaf = "", leaf if cut.sections else inner.partition(".")[2]
+        fallback = WeightRole(kind, _as_stored(block, rest), module, leaf or "weight", None, cuts.get(f"*.{leaf}", cut))
         # Some families give a mixer's name to their MoE blocks too.
-        if module or kind is Kind.ATTENTION:
+        if module or cut is not Whole or kind is Kind.ATTENTION:
             return fallback
     for kind, pattern in _IN_LAYER:
         if match := pattern.fullmatch(usual):
             found = match.groupdict()
-            block = _as_stored(found.get("granite") or found.get("block", ""), rest) + ".experts" * ("granite" in found)
-            module, leaf = _MLP_MODULES.get(found.get("module", ""), ""), found.get("leaf") or "weight"
-            expert = int(found["expert"]) if "expert" in found else None
-            return WeightRole(kind, block, module, leaf, expert, mtp=mtp)
+            module, expert = found.get("module", ""), int(found["expert"]) if "expert" in found else None
+            block, leaf = _as_stored(found.get("block", ""), rest), found.get("leaf") or "weight"
+            if kind is Kind.MLP and fallback.kind is Kind.MIXER and module not in _MLP_MODULES:
+                break
+            return WeightRole(kind, block, _MLP_MODULES.get(module, ""), leaf, expert, BESIDE_MLP.get(module, Whole))
     return fallback
+
+
+def _longest(name: str, modules: Mapping[str, object]) -> tuple[str, str]:
+    """Return the longest of the modules that a name begins with, and the rest of the name."""
+    module = name
+    while module and module not in modules:
+        module = module.rpartition(".")[0]
+    return module, name[len(module) :].removeprefix(".")
 
 
 def _usual(name: str, family: Family) -> str:

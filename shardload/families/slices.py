@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from shardload.boxes import Shape
 from shardload.errors import CheckpointError, Problems
 from shardload.families.config import ModelConfig, axis_names
+from shardload.families.experts import own_stacking
 from shardload.families.names import EMBEDDING_NAMES, Kind, WeightRole
+from shardload.families.table import FLAT
 
 if TYPE_CHECKING:
     from shardload.checkpoint.weights import Weight
@@ -28,6 +31,27 @@ def check_sizes(weights: Collection[Weight], model: ModelConfig, problems: Probl
         (problems or Problems()).attempt(_refuse, f"{weight.name} is {weight.shape}, but {expected}. {_ADVICE}")
 
 
+def check_widths(weights: Collection[Weight], model: ModelConfig) -> None:
+    """Refuse MLPs and experts of another width than the config's. Unlike `check_sizes`, this runs at every open."""
+    if not model.describes_model:
+        return
+    blocks: dict[str, dict[int, Weight]] = {}
+    for weight in [each for each in weights if each.role.module == "down"]:
+        blocks.setdefault(weight.role.block, {}).setdefault(weight.signature, weight)
+    for kinds in blocks.values():
+        downs = [each for each in kinds.values() if each.role.leaf == "weight" and not each.role.mtp]
+        misfits = [(each, shape) for each in downs if (shape := _expected(each, model)) != each.shape]
+        # An unlisted family may use the config's keys in its own way, so only what looks like a slice is refused.
+        are_slices = len(misfits) == len(downs) and all(_is_slice(each, shape, model) for each, shape in misfits)
+        for weight, shape in misfits if model.is_listed or are_slices else ():
+            _refuse(f"{weight.name} is {weight.shape}, but the config makes it {shape}. {_ADVICE}")
+
+
+def _is_slice(weight: Weight, expected: Shape, model: ModelConfig) -> bool:
+    is_described = model.is_usual or weight.role.kind is Kind.EXPERTS
+    return is_described and 0 < 1.5 * math.prod(weight.shape) <= math.prod(expected)
+
+
 def _refuse(fault: str) -> None:
     raise CheckpointError(fault)
 
@@ -36,7 +60,7 @@ def _misfits(weights: Collection[Weight], model: ModelConfig) -> Iterator[tuple[
     verdicts: dict[tuple[object, ...], Shape] = {}
     for weight in weights:
         role, shape = weight.role, weight.shape
-        key = (weight.signature, shape, role.expert is None, role.module or weight.name)
+        key = (weight.signature, shape, role.expert is None, role.module or weight.name, model.of_layer(role))
         if key not in verdicts:
             verdicts[key] = _expected(weight, model)
         if verdicts[key] != shape:
@@ -46,7 +70,9 @@ def _misfits(weights: Collection[Weight], model: ModelConfig) -> Iterator[tuple[
 def _expected(weight: Weight, model: ModelConfig) -> Shape:
     """Return the shape that the config gives a weight, with its own sizes where the config gives none."""
     role, shape = weight.role, weight.shape
-    sizes = _sizes(weight.name, role, model)
+    sizes = _sizes(weight.name, role, model.of_layer(role))
+    if own_stacking(weight) == FLAT:
+        return shape
     if role.kind is Kind.EXPERTS and role.expert is None and sizes:
         # `count_experts` checks the first axis, and either of the others may come first.
         stacks = [_filled((None, *each), shape) for each in (sizes, sizes[::-1])]

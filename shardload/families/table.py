@@ -1,53 +1,64 @@
 """One row for each model family, by its `model_type`. A family that is not listed gets the default row."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
-from shardload.families.cuts import Column, Cut, Norm, Row, Scale, Units, Whole
+from shardload.families import mixers, spellings
+from shardload.families.cuts import KV, Column, Cut, Q, Row, Stack
+from shardload.families.mixers import FUSED, SELF_ATTN
 
-OUT_IN, IN_OUT, IN_OUT_INTERLEAVED = STACKINGS = ("out_in", "in_out", "in_out_interleaved")
+OUT_IN, IN_OUT, IN_OUT_INTERLEAVED, OUT_IN_INTERLEAVED = STACKINGS = (
+    *("out_in", "in_out"),
+    *("in_out_interleaved", "out_in_interleaved"),
+)
 """How stacked experts are stored: their last two axes, and whether gate and up alternate."""
+OUTPUTS_FIRST, INTERLEAVED = (OUT_IN, OUT_IN_INTERLEAVED), (IN_OUT_INTERLEAVED, OUT_IN_INTERLEAVED)
+FLAT = "flat"
+"""Each projection is one matrix of (experts x width, hidden)."""
 MERGED, LINEARS, SKIPPED = "merged", "linears", "skipped"
 """What transformers does with a quantized module for each expert: stack them, keep them, or find no use for them."""
+MISTRAL_NATIVE, GPT_OSS_NATIVE = "mistral (native)", "gpt_oss (native)"
+"""The rows of configs that have no `model_type`."""
 
-Q = Units("num_attention_heads", "head_dim", name="query heads")
-KV = Units("num_key_value_heads", "head_dim", repeat=True, name="KV heads")
-
-_SELF_ATTN = {
-    "q_proj": Column(Q),
-    "k_proj": Column(KV),
-    "v_proj": Column(KV),
-    "o_proj": Row(Q),
-    "sinks": Column(Q),
-    "q_norm": Norm(Q, after="q_proj"),
-    "k_norm": Norm(KV, after="k_proj"),
-    **dict.fromkeys(("q_scale", "q_zero_point"), Scale(Q)),
-    **dict.fromkeys(("k_scale", "k_zero_point", "*.k_scale", "v_scale", "v_zero_point", "*.v_scale"), Scale(KV)),
-    # Multi-head latent attention has a KV head for each query head.
-    "q_b_proj": Column(Q),
-    "kv_b_proj": Column(replace(KV, count=Q.count)),
-    **dict.fromkeys(("q_a_proj", "q_a_layernorm", "kv_a_proj_with_mqa", "kv_a_layernorm", "rotary_emb"), Whole),
+_STACKS = {
+    "block_sparse_moe.input_linear": Stack("gate_up", None, portable=True),
+    "block_sparse_moe.output_linear": Stack("down", None, portable=True),
+    **{f"moe.{module}_proj": Stack(module, OUT_IN, portable=True) for module in ("gate", "up", "down")},
+    **{f"mlp.mlp1_{leaf}": Stack("gate_up", OUT_IN_INTERLEAVED, leaf) for leaf in ("weight", "bias")},
+    **{f"mlp.mlp2_{leaf}": Stack("down", OUT_IN_INTERLEAVED, leaf) for leaf in ("weight", "bias")},
 }
+_Blocks = Mapping[str, Mapping[str, Cut]]
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
     """The defaults describe a model that names its config keys and modules as most of transformers' do."""
 
-    keys: Mapping[str, str] = field(default_factory=dict)
-    """For each usual config key that this family spells differently, its own. "shared_width" names the key for the
-    shared expert's width, which is otherwise the routed experts' width times `n_shared_experts`."""
+    complete: bool = True
+    """The row also says how large each module is, and which ones a layer needs. Otherwise it only says how to cut."""
+    keys: Mapping[str, str | tuple[str, ...] | Callable[[Mapping[str, Any]], Any]] = field(default_factory=dict)
+    """For each usual config key that this family spells differently: its own, several to try, or a function of the
+    config. "shared_width" is the shared expert's width, by default the routed experts' times `n_shared_experts`."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """For each of its own module names, the usual one, such as {"h": "layers", "mlp.c_proj": "mlp.down_proj"}.
     They apply in order, and both sides have the same number of dots. Shards keep the stored names."""
-    cuts: Mapping[str, Mapping[str, Cut]] = field(default_factory=lambda: {"self_attn": _SELF_ATTN})
+    cuts: _Blocks = field(default_factory=lambda: {"self_attn": SELF_ATTN})
     """For each block of a layer that is cut between heads, the cut of each module. "*.x" is any module's tensor x."""
+    cut_all_aliases: Mapping[str, str] = field(default_factory=dict)
+    cut_all_cuts: _Blocks = field(default_factory=dict)
+    """These two apply only under `Layout(cut_all=True)`, on top of `aliases` and `cuts`."""
+    doubles_sliding_kv: bool = False
+    """Its sliding layers have twice as many KV heads, unless the config states their number."""
     gated_queries: bool = False
     """`q_proj` holds a gate beside each query head."""
     stacking: str | None = None
     """How stacked experts are stored. With None, their shapes decide."""
+    stacks: Mapping[str, Stack] = field(default_factory=lambda: _STACKS)
+    """The stacked experts that have other names within a layer than `experts.<module>_proj`."""
 
-    float32: str = r"\.(e_score_correction_bias|expert_bias|A_log|dt_bias)$"
+    float32: str = r"\.(e_score_correction_bias|expert_bias|router_bias|A_log|dt_bias)$"
     """A pattern of the weights that stay float32 if they are stored so."""
     float32_router: bool = False
     """The router's matrix stays float32 too."""
@@ -85,6 +96,21 @@ class Family:
         """Return this row with more cuts for one block, which may be a new one."""
         return replace(self, cuts={**self.cuts, block: {**self.cuts.get(block, {}), **cuts}})
 
+    def under_cut_all(self, aliases: Mapping[str, str] | None = None, /, **blocks: Mapping[str, Cut]) -> "Family":
+        """Return this row with the aliases, and the cuts of each block, that `cut_all` adds."""
+        return replace(self, cut_all_aliases=aliases or {}, cut_all_cuts=blocks)
+
+    @property
+    def has_more_cuts(self) -> bool:
+        """Whether `cut_all` can change anything."""
+        return bool(self.cut_all_aliases or self.cut_all_cuts)
+
+    @cached_property
+    def with_all_cuts(self) -> "Family":
+        """The row as `cut_all` reads it."""
+        cuts = {block: {**self.cuts.get(block, {}), **own} for block, own in self.cut_all_cuts.items()}
+        return replace(self, aliases={**self.aliases, **self.cut_all_aliases}, cuts={**self.cuts, **cuts})
+
 
 DEFAULT = Family()
 _ONE_WIDTH = {"moe_intermediate_size": "intermediate_size"}
@@ -94,7 +120,7 @@ _LLAMA = Family(keys=_ONE_WIDTH, needs=_NORMS)
 _QWEN = Family(keys={"shared_width": "shared_expert_intermediate_size"}, needs=_NORMS)
 _QWEN2 = replace(_QWEN, needs=_NORMS | {r"mlp\.shared_expert\.": "mlp.shared_expert_gate"})
 _QWEN3 = replace(_QWEN, needs={**_QWEN2.needs} | {r"self_attn\.": "self_attn.q_norm"})
-_GATED_QWEN = replace(_QWEN3, gated_queries=True)
+_GATED_QWEN = replace(_QWEN3, gated_queries=True).under_cut_all(linear_attn=mixers.GATED_DELTA)
 _DEEPSEEK2 = Family(float32_router=True, needs=_NORMS)
 _DEEPSEEK = replace(_DEEPSEEK2, needs=_NORMS | {_ROUTER: "mlp.gate.e_score_correction_bias"})
 _GPT_OSS = Family(
@@ -107,7 +133,7 @@ _GPT_OSS = Family(
     transformers_experts=SKIPPED,
     engines_need_stacks=True,
     pipelined=True,
-)
+).under_cut_all(spellings.GPT_OSS, self_attn=mixers.GPT_OSS)
 _LLAMA4 = Family(
     keys=_ONE_WIDTH | {"intermediate_size": "intermediate_size_mlp", "shared_width": "intermediate_size"},
     stacking=IN_OUT,
@@ -139,7 +165,86 @@ _MIXTRAL_NAMES = {
     r"(?<=\d)\.down_proj\.": ".w2.",
 }
 
+# The rows below only say how to cut.
+_CUT = Family(complete=False)
+_ONE_WIDE = replace(_CUT, keys={"moe_intermediate_size": ("moe_intermediate_size", "intermediate_size")})
+_GPT = replace(_CUT, keys=spellings.GPT_KEYS)
+_FUSED = _CUT.under_cut_all(self_attn={"qkv_proj": FUSED})
+_BAILING = _CUT.under_cut_all(spellings.BAILING, self_attn={"query_key_value": FUSED, **mixers.KIMI_DELTA})
+_MISTRAL = replace(_CUT, aliases=spellings.MISTRAL)
+_STEP = replace(_CUT, keys=spellings.STEP_KEYS).under_cut_all({"share_expert": "shared_expert"})
+_MIMO = replace(_CUT, keys=spellings.MIMO_KEYS).under_cut_all(self_attn=mixers.MIMO)
+_MAMBA2 = replace(_CUT, keys=spellings.MAMBA2_KEYS, stacking=OUT_IN)
+_W13 = {"mlp.experts.w13_weight": "gate_up", "mlp.experts.w2_weight": "down"}
+_INKLING = replace(_CUT, stacks={name: Stack(module, OUT_IN_INTERLEAVED) for name, module in _W13.items()})
+_INKLING_MLPS = {"mlp": mixers.INKLING_MLP, "mlp.shared_experts": mixers.INKLING_SHARED}
+_ERGO_STACKS = {
+    **{f"feed_forward.{module}_proj": Stack(module, IN_OUT) for module in ("up", "down")},
+    **dict.fromkeys(("feed_forward.expert_output_norm.scale", "mlp.experts.post_expert_norm"), Stack("", None)),
+}
+_DBRX_STACKS = {f"ffn.experts.mlp.{a}": Stack(b, FLAT) for a, b in (("w1", "gate"), ("v1", "up"), ("w2", "down"))}
+_ARIA_STACKS = {"mlp.experts.fc1": Stack("gate_up", IN_OUT), "mlp.experts.fc2": Stack("down", IN_OUT)}
+_CUT_ONLY = {
+    (MISTRAL_NATIVE,): replace(_MISTRAL, keys=spellings.MISTRAL_KEYS),
+    ("mistral_large4",): _MISTRAL,
+    (GPT_OSS_NATIVE,): _CUT.under_cut_all(spellings.GPT_OSS, self_attn=mixers.GPT_OSS),
+    ("deepseek_v4", "deepseek_v41"): replace(_CUT, aliases=spellings.DEEPSEEK_V4).extend(
+        "self_attn", **mixers.DEEPSEEK_V4
+    ),
+    ("mimo_v2", "mimo_v2_pro"): _MIMO,
+    ("mimo_v2_flash",): replace(_MIMO, doubles_sliding_kv=True),
+    ("step3p5", "step3p7", "step5"): _STEP,
+    ("flex_olmo", "minimax_m2", "minimax_m3_vl", "olmoe", "phimoe"): _ONE_WIDE,
+    ("aria",): replace(_ONE_WIDE, stacks=_ARIA_STACKS),
+    ("jetmoe",): replace(_CUT, aliases={"mlp": "block_sparse_moe"}),
+    ("hy_v4", "hy_v4_vl"): replace(_CUT, aliases={"linear_gate": "gate_proj"}),
+    ("inkling", "inkling_mm_model", "inkling2", "inkling2_loop"): _INKLING.extend(
+        "self_attn", **mixers.INKLING
+    ).under_cut_all(spellings.INKLING, self_attn=mixers.INKLING2, **_INKLING_MLPS),
+    ("ergo",): replace(_CUT, aliases=spellings.ERGO, stacking=IN_OUT, stacks=_ERGO_STACKS).under_cut_all(
+        spellings.MISTRAL, self_attn=mixers.each("wqkv qkv_proj", FUSED), feed_forward=mixers.ERGO_MLP
+    ),
+    ("dbrx",): replace(_GPT, stacks=_DBRX_STACKS).under_cut_all(
+        spellings.GPT, **{"norm_attn_norm.self_attn": mixers.MPT}
+    ),
+    ("longcat_flash",): _CUT.under_cut_all(
+        **dict.fromkeys(("self_attn.0", "self_attn.1"), SELF_ATTN),
+        **dict.fromkeys(("mlps.0", "mlps.1"), mixers.PLAIN_MLP),
+    ),
+    ("axk2", "minicpm5_moe"): _CUT.under_cut_all(self_attn={"q_gate_proj": Column(Q)}),
+    ("gemma3n", "gemma4", "gemma4_unified"): _CUT.under_cut_all({"embed_tokens_per_layer": "layer_embedding"}),
+    # Fused QKV, and the names of older models.
+    ("phi3", "phi3_v", "phi4_multimodal", "phi4mm"): _FUSED,
+    ("bailing_hybrid", "bailing_moe", "param2moe", "sarvam_moe"): _BAILING,
+    ("internlm2",): _CUT.under_cut_all(spellings.MISTRAL, self_attn={"wqkv": Column(Q, KV, KV, by=KV)}),
+    ("gpt2", "gpt-sw3", "openai-gpt"): _GPT.under_cut_all(
+        spellings.GPT, self_attn=mixers.CONV1D_ATTN, mlp=mixers.CONV1D_MLP
+    ),
+    ("bloom", "gpt_neox", "gpt_neox_japanese", "persimmon", "phi", "starcoder2"): _GPT.under_cut_all(
+        spellings.GPT | spellings.UP_DOWN, self_attn=mixers.NEOX
+    ),
+    ("falcon", "gpt_bigcode"): replace(_CUT, keys=spellings.FALCON_KEYS).under_cut_all(
+        spellings.GPT | spellings.UP_DOWN, self_attn=mixers.MULTI_QUERY
+    ),
+    ("gptj", "mpt"): _GPT.under_cut_all(spellings.GPT | spellings.UP_DOWN, self_attn=mixers.GPT_J | mixers.MPT),
+    ("exaone", "gpt_neo"): _GPT.under_cut_all(
+        spellings.GPT | spellings.UP_DOWN, **{"self_attn.self_attn": SELF_ATTN | mixers.GPT_J}
+    ),
+    # Linear attention, convolutions and Mamba.
+    ("lara_mini", "olmo_hybrid", "qwen4", "qwen4_exp", "qwen4_moe"): _CUT.under_cut_all(linear_attn=mixers.GATED_DELTA),
+    ("glm5_next", "kimi_linear"): _CUT.under_cut_all({"block_sparse_moe": "mlp"}, self_attn=mixers.KIMI_DELTA),
+    ("minimax", "minimax_m1", "minimax_text_01"): _ONE_WIDE.under_cut_all(self_attn=mixers.LIGHTNING),
+    ("lfm2", "lfm2_moe", "lfm3"): _CUT.under_cut_all(self_attn={"out_proj": Row(Q)}, conv=mixers.SHORT_CONV),
+    ("jamba",): _ONE_WIDE.under_cut_all(mamba=mixers.MAMBA),
+    ("falcon_mamba", "mamba"): _CUT.under_cut_all(spellings.BACKBONE, mixer=mixers.MAMBA),
+    ("bamba", "falcon_h1", "granitemoehybrid"): _ONE_WIDE.under_cut_all(mamba=mixers.MAMBA2),
+    ("mamba2", "nemotron_h"): _MAMBA2.under_cut_all(
+        spellings.BACKBONE, mixer=SELF_ATTN | mixers.PLAIN_MLP | mixers.MAMBA2
+    ),
+}
+
 FAMILIES = {
+    **{name: row for names, row in _CUT_ONLY.items() for name in names},
     "llama": replace(_LLAMA, pipelined=True),
     "mistral": _LLAMA,
     "mixtral": replace(_LLAMA, renames=_MIXTRAL_NAMES, pipelined=True),

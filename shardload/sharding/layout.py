@@ -37,7 +37,7 @@ class Layout:
         vocab_multiple: Pad the vocabulary with zero rows to a multiple of this before cutting it.
         stage_layers: The number of layers in each stage.
         rules: Glob patterns of modules, each mapped to "colwise", "rowwise" or "replicate", or, for stacked
-            experts, to how they are stored: "out_in", "in_out" or "in_out_interleaved".
+            experts, to how they are stored: "out_in", "in_out", "in_out_interleaved" or "out_in_interleaved".
         cut_all: Also cut what otherwise arrives whole: fused QKV, linear attention, Mamba mixers and the like.
     """
 

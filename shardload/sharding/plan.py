@@ -1,9 +1,10 @@
 """What one rank will hold and read."""
 
+import warnings
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,8 @@ from shardload.sharding.stacking import check_stackable, shard_stacks, stack_as_
 from shardload.storage.header import TensorInfo
 
 _MOST_SUGGESTIONS = 6
+_MOST_REPLICATED = 0.05
+"""The part of a rank's bytes that may be replicated before a plan mentions `cut_all`."""
 
 
 class LoadOptions(NamedTuple):
@@ -172,7 +175,29 @@ def plan_position(
     for block in spec.stages[position.pp] if blocks is None else blocks:
         planner.add(block)
         replicated += [weight.name for weight in block.uncovered() if weight.name in planner.plan.regions]
-    return replace(planner.plan, replicated=tuple(replicated))
+    plan = replace(planner.plan, replicated=tuple(replicated))
+    if blocks is None and (advice := cut_all_advice(spec, plan)):
+        warnings.warn(advice, stacklevel=3)
+    return plan
+
+
+def cut_all_advice(spec: ShardingSpec, plan: Plan) -> str:
+    """Return a sentence if much of a rank's shard is replicated and `cut_all` would cut some of that, or nothing."""
+    layout, packed, family = spec.layout, plan._packed, spec.checkpoint.model_config.family
+    if layout.cut_all or layout.tp == 1 or not plan.replicated or not family.has_more_cuts:
+        return ""
+    held = (packed[name].tensors if name in packed else [plan.tensors[name]] for name in plan.replicated)
+    part = sum(each.nbytes for each in chain(*held)) / max(plan.bytes_resident, 1)
+    if part <= _MOST_REPLICATED:
+        return ""
+    stages = ShardingSpec(spec.checkpoint, Layout(rules=layout.rules, cut_all=True)).stages
+    still_whole = (block.weights if type(block) is Block else block.uncovered() for block in stages[0])
+    if {each.name for each in chain(*still_whole)}.issuperset(plan.replicated):
+        return ""
+    return (
+        f"{part:.0%} of this rank's bytes are weights that every rank holds whole. Layout(cut_all=True) (--cut-all) "
+        "would help: it also cuts fused QKV, linear attention and the like."
+    )
 
 
 class _Planner:

@@ -2,20 +2,28 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from functools import cached_property
 from itertools import accumulate, chain
+
+import msgspec
 
 from shardload.boxes import Region, share
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.errors import LayoutError
-from shardload.families.blocks import MLP, Attention, Block, Unknown, Vocabulary
-from shardload.families.experts import Experts
-from shardload.families.names import Kind, WeightRole
+from shardload.families.attention import Attention
+from shardload.families.blocks import MLP, Block, Unknown, Vocabulary
+from shardload.families.experts import Experts, own_stacking
+from shardload.families.flat_experts import FlatExperts
+from shardload.families.names import Kind, WeightRole, roles_of
 from shardload.families.rules import Declared, apply_rules
+from shardload.families.table import FLAT
+from shardload.families.unsplit import check_split
 from shardload.formats.encoding import WHOLE, Encoding, Grids
 from shardload.sharding.layout import Layout, maps_by_layer
+
+_MOST_LAYERS = 1024
 
 
 class ShardingSpec:
@@ -23,7 +31,7 @@ class ShardingSpec:
 
     def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
         self.checkpoint, self.layout = checkpoint, layout
-        weights = checkpoint.weights.values()
+        weights = _with_all_roles(checkpoint) if layout.cut_all else checkpoint.weights.values()
         cuts, self._stackings = apply_rules(layout.rules, weights) if layout.rules else ({}, {})
         groups: dict[tuple[Kind, str, str | None], list[Weight]] = {}
         for weight in weights:
@@ -46,6 +54,8 @@ class ShardingSpec:
             block.check(layout)
             for stage in self._stages_of(members[0].role):
                 self.stages[stage].append(block)
+        if layout.ep > 1:
+            check_split(dict.fromkeys(chain(*self.stages)), checkpoint.model_config)
 
     def grids(self, regrid: bool) -> Grids:
         """Return the finer scale grids that packed shards need. If any rank's cut is impossible, all ranks raise."""
@@ -71,18 +81,29 @@ class ShardingSpec:
     def _block(self, name: str, weights: list[Weight]) -> Block:
         role = weights[0].role
         match role.kind:
-            case Kind.EMBEDDING | Kind.HEAD:
+            case Kind.EMBEDDING | Kind.LAYER_EMBEDDING | Kind.HEAD:
                 return Vocabulary(name, weights)
-            case Kind.ATTENTION | Kind.MIXER if Attention.understands(weights):
-                return Attention(name, weights, self.checkpoint.model_config)
-            case Kind.MLP | Kind.SHARED_EXPERT if MLP.understands(weights):
-                return MLP(name, weights)
+            case Kind.ATTENTION | Kind.MIXER if (attention := self._attention(name, weights)).is_understood:
+                return attention
+            case Kind.MLP | Kind.SHARED_EXPERT if (mlp := MLP(name, weights)).is_understood:
+                return mlp
             case Kind.EXPERTS if name in self.checkpoint.expert_counts:
                 expert_map = self._expert_maps.get(self._layer_of(role))
-                return Experts(name, weights, self.checkpoint, self._stackings.get(name), expert_map)
+                block = FlatExperts if own_stacking(weights[0]) == FLAT else Experts
+                return block(name, weights, self.checkpoint, self._stackings.get(name), expert_map)
             case Kind.ROUTER | Kind.NORM | Kind.FINAL_NORM:
                 return Block(name, weights)
         return Unknown(name, weights)
+
+    def _attention(self, name: str, weights: list[Weight]) -> Attention:
+        model, role = self.checkpoint.model_config, weights[0].role
+        own = Attention(name, weights, model.of_layer(role))
+        if self.layout.tp == 1 or self._layer_of(role) < self._layers or not model.heads:
+            return own
+        # No config says which of the model's layers an MTP layer is like, so its shapes decide.
+        layers = (WeightRole(role.kind, layer=layer) for layer in range(min(self._layers, _MOST_LAYERS)))
+        others = (Attention(name, weights, each) for each in dict.fromkeys(map(model.of_layer, layers)))
+        return next((each for each in chain([own], others) if each.is_understood and each.fits_config), own)
 
     def _layer_of(self, role: WeightRole) -> int:
         return (role.layer or 0) + (self._layers if role.mtp else 0)
@@ -103,6 +124,20 @@ class ShardingSpec:
         if given is None and pp > max(self._layers, 1):
             raise LayoutError(f"pp={pp} is more than the model's {self._layers} layers. Lower pp.")
         return list(given or (len(share(self._layers, pp, stage)) for stage in range(pp)))
+
+
+def _with_all_roles(checkpoint: Checkpoint) -> Collection[Weight]:
+    """Return the weights with the roles that they have under `cut_all`. It changes nothing for routed experts."""
+    weights, family = dict(checkpoint.weights), checkpoint.model_config.family
+    if family.has_more_cuts:
+        others = [each for each in weights.values() if each.role.kind is not Kind.EXPERTS]
+        signatures: dict[Hashable, int] = {}
+        for weight, role in zip(others, roles_of((each.name for each in others), family.with_all_cuts), strict=True):
+            number = signatures.setdefault(
+                (weight.signature, role.kind, role.module, role.leaf, role.cut), len(signatures)
+            )
+            weights[weight.name] = msgspec.structs.replace(weight, role=role, signature=~number)
+    return weights.values()
 
 
 def cuts_inside_cells(weight: Weight, region: Region) -> list[tuple[int, int]]:

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from shardload.boxes import Region, Shape, joined, narrowed, runs_of, whole
 from shardload.checkpoint.weights import Weight
-from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack_weights
+from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack, stack_weights
 from shardload.errors import LayoutError
 from shardload.families.blocks import is_projection
 from shardload.families.experts import Experts
-from shardload.families.table import IN_OUT_INTERLEAVED, OUT_IN
+from shardload.families.table import FLAT, INTERLEAVED, OUT_IN, OUTPUTS_FIRST
 
 STACK_NAMES = tuple(f"{module}_proj{end}" for module in ("gate_up", "gate", "up", "down") for end in ("", "_bias"))
 
@@ -26,9 +26,14 @@ def separate_stacks(experts: Experts, slots: Sequence[int] | None = None) -> dic
     """Return gate, up and down as (slots, out, in), and their biases, under the names of STACK_NAMES."""
     stacks: dict[str, LazyTensor] = {}
     for weights in experts.projections:
-        role, mlp, each = weights[0].role, experts.mlps[weights[0].role.expert], stack_as_stored(weights, slots)
+        role, mlp = weights[0].role, experts.mlps[weights[0].role.expert]
         end = "_bias" if role.leaf == "bias" else ""
-        each = each if end or mlp.stacking == OUT_IN else each.transpose(1, 2)
+        if mlp.stacking == FLAT:
+            each = _unflattened(weights[0], mlp.width, range(experts.count) if slots is None else slots)
+            is_transposed = role.module == "down"
+        else:
+            each, is_transposed = stack_as_stored(weights, slots), not end and mlp.stacking not in OUTPUTS_FIRST
+        each = each.transpose(1, 2) if is_transposed else each
         if role.module == "gate_up":
             halves = (each.take(1, half) for half in mlp.halves(range(mlp.width)))
             stacks.update(zip((f"gate_proj{end}", f"up_proj{end}"), halves, strict=True))
@@ -37,15 +42,20 @@ def separate_stacks(experts: Experts, slots: Sequence[int] | None = None) -> dic
     return stacks
 
 
+def _unflattened(weight: Weight, width: int, slots: Sequence[int]) -> LazyTensor:
+    matrices = [lazy(weight).take(0, range(slot * width, (slot + 1) * width)) for slot in slots]
+    return stack(matrices) if matrices else LazyTensor((0, width, weight.shape[1]), [])
+
+
 def arrange_stacks(separate: Mapping[str, LazyTensor], wanted: Iterable[str], stacking: str) -> dict[str, LazyTensor]:
     """Return those of the `wanted` stacks that exist, fused and with their axes ordered as `stacking` says."""
-    join = interleave if stacking == IN_OUT_INTERLEAVED else cat
+    join = interleave if stacking in INTERLEAVED else cat
     stacks = {}
     for name in wanted:
         sources = [name.replace("gate_up", module) for module in ("gate", "up")] if "gate_up" in name else [name]
         if all(source in separate for source in sources):
             fused = join([separate[source] for source in sources], 1)
-            stacks[name] = fused if stacking == OUT_IN or name.endswith("bias") else fused.transpose(1, 2)
+            stacks[name] = fused if stacking in OUTPUTS_FIRST or name.endswith("bias") else fused.transpose(1, 2)
     return stacks
 
 

@@ -1,6 +1,7 @@
 """transformers' parallel plans and meshes, whose interfaces differ between the versions that are admitted."""
 
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -72,14 +73,21 @@ def attach_head_mesh(model: Any, comm: Communicator, device: torch.device, heads
     model._mesh_manager._unit_meshes[heads] = units["tp", "unit_replicate"]
 
 
-def apply_tensor_plan(model: Any, mesh: DeviceMesh, plan: dict[str, str]) -> None:
-    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+def apply_tensor_plan(model: Any, mesh: DeviceMesh, plan: dict[str, str], repeated_heads: dict[str, int]) -> None:
+    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, apply_tensor_parallelism
 
     # transformers sums these gradients after adding them to the earlier ones, which is wrong when they accumulate.
     summed = {name for name, style in plan.items() if style == "replicated_with_grad_allreduce"}
     for module in (each for name, each in model.named_modules() if name in summed):
         module.forward = partial(_with_summed_gradients, module, module.forward, mesh.get_group())
     plan = {name: style for name, style in plan.items() if name not in summed}
+    # transformers reads one head size from the config, but it may differ by layer, and between keys and values.
+    for name in dict(model.named_parameters()):
+        path, _, key = name.rpartition(".")
+        if plan.get(name) == "unit_colwise" and (heads := repeated_heads.get(path.rpartition(".")[0])):
+            module, style = model.get_submodule(path), ALL_PARALLEL_STYLES[plan.pop(name)]
+            sizes = SimpleNamespace(head_dim=module.out_features // heads)
+            style.shard_param(module, key, mesh, config=sizes, mesh_manager=model._mesh_manager)
     if has_version("transformers", _EXPANDED_PLANS):
         apply_tensor_parallelism(model, mesh, plan)
     else:

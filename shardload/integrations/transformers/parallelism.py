@@ -9,11 +9,13 @@ import torch
 from shardload.boxes import ceil_div, share
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import LayoutError
-from shardload.families.blocks import MLP, check_heads
+from shardload.families.attention import check_heads
+from shardload.families.blocks import MLP
+from shardload.families.cuts import KV, Q
 from shardload.families.experts import Experts
 from shardload.families.names import role_of
 from shardload.families.rules import CUTS
-from shardload.families.table import FAMILIES, KV, Q
+from shardload.families.table import FAMILIES
 from shardload.integrations.transformers import parallel_plans as plans
 from shardload.integrations.transformers.packed_experts import PackedExperts, Scratch
 from shardload.integrations.transformers.pipeline import check_pipeline, make_pipeline
@@ -102,7 +104,8 @@ class Parallelism:
         held = {*parameters, *(name for name, each in model.named_modules() if not isinstance(each, torch.nn.Identity))}
         if self.tp_plan:
             _untie_on_meta(model)
-            plans.apply_tensor_plan(model, dense["tp"], {k: v for k, v in self.tp_plan.items() if k in held})
+            plan = {name: style for name, style in self.tp_plan.items() if name in held}
+            plans.apply_tensor_plan(model, dense["tp"], plan, self.repeated_heads)
             in_place = {family.in_place_moe_class for family in FAMILIES.values()}
             for module in model.modules():
                 if type(module).__name__ in in_place:
@@ -165,12 +168,12 @@ class Parallelism:
     def _repeat_kv_heads(self, name: str, attention: Any, kv_heads: int, plan: dict[str, str]) -> None:
         """Give adjacent ranks the same KV head, where transformers' plan would cut inside one."""
         projections = [key for key in plan if re.match(rf"{re.escape(name)}\.[kv]_proj(\.|$)", key)]
-        if {plan[key] for key in projections} - {"colwise"} or not projections:
+        # A layer that reuses another's keys and values has no projections for them, but gets the same repeated heads.
+        reuses = not projections and hasattr(attention, "q_proj") and not getattr(attention, "k_proj", None)
+        if {plan[key] for key in projections} - {"colwise"} or not (projections or reuses):
             return
-        config = self._model.config.get_text_config()
-        usual = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         widths = {getattr(attention, key).out_features for key in ("k_proj", "v_proj") if getattr(attention, key, None)}
-        if not hasattr(attention, "num_key_value_groups") or widths != {usual * kv_heads}:
+        if not hasattr(attention, "num_key_value_groups") or any(width % kv_heads for width in widths):
             raise LayoutError(f"{name} cannot repeat its {kv_heads} KV heads. Use a tp that divides {kv_heads}.")
         require("transformers", f"A tp above the model's {kv_heads} KV heads", plans.REPEATED_HEADS, LayoutError)
         plan.update(dict.fromkeys(projections, "unit_colwise"))
@@ -188,11 +191,11 @@ def _language_prefixes(model: Any) -> tuple[str, ...]:
 def _head_counts(attention: Any, model: Any) -> tuple[int, int]:
     config = getattr(attention, "config", None) or model.config.get_text_config()
     keys, width = getattr(attention, "k_proj", None), getattr(attention, "head_dim", None)
+    groups = getattr(attention, "num_key_value_groups", None)
     if keys is None or not width:
         heads = getattr(attention, "num_heads", None) or config.num_attention_heads
-        return heads, heads
+        return heads, heads // groups if groups and not hasattr(attention, "kv_b_proj") else heads
     kv_heads = keys.out_features // width
-    groups = getattr(attention, "num_key_value_groups", None)
     return kv_heads * groups if groups else attention.q_proj.out_features // width, kv_heads
 
 
@@ -212,6 +215,11 @@ def _refuse_other_cuts(checkpoint: Checkpoint, layout: Layout) -> None:
         raise LayoutError(
             "from_pretrained follows transformers' tensor-parallel plan, which takes neither vocab_multiple nor "
             "cut rules. Leave them out, or use load_shard."
+        )
+    if layout.cut_all and layout.tp > 1 and checkpoint.model_config.family.has_more_cuts:
+        raise LayoutError(
+            "from_pretrained follows transformers' tensor-parallel plan, which cut_all cannot extend: the model's own "
+            "code would have to run the other cuts. Leave out cut_all, or use load_shard."
         )
     if layout.align == 1 or layout.tp == 1:
         return
