@@ -1,6 +1,6 @@
 """Arithmetic on index ranges. No I/O and no tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from shardload.errors import LayoutError
@@ -57,6 +57,15 @@ def within(indices: range, start: int, stop: int) -> tuple[int, range]:
     first = max(0, ceil_div(start - indices.start, indices.step))
     last = max(0, ceil_div(stop - indices.start, indices.step))
     return first, indices[first:last]
+
+
+def in_chunks(indices: range, size: int) -> Iterator[tuple[int, int, range]]:
+    """Yield each chunk of `size` that has some of `indices`, how many come before it, and its own from its start."""
+    for chunk in range(indices[0] // size, indices[-1] // size + 1) if indices else ():
+        start = chunk * size
+        skipped, own = within(indices, start, start + size)
+        if own:
+            yield chunk, skipped, range(own[0] - start, own[-1] + 1 - start, own.step)
 
 
 def whole(shape: Shape) -> Region:

@@ -12,8 +12,16 @@ from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[1]
 COMMITTED = ROOT / "tests" / "checkpoints"
-_FOLDERS = [COMMITTED, *map(Path, filter(None, [os.environ.get("SHARDLOAD_REFERENCE_CHECKPOINTS")]))]
-REFERENCES = {path.name: path for folder in _FOLDERS for path in sorted(folder.iterdir()) if path.is_dir()}
+
+
+def _checkpoints_in(committed, variable):
+    folders = [committed, *map(Path, filter(None, [os.environ.get(variable)]))]
+    return {path.name: path for folder in folders for path in sorted(folder.iterdir()) if path.is_dir()}
+
+
+REFERENCES = _checkpoints_in(COMMITTED, "SHARDLOAD_REFERENCE_CHECKPOINTS")
+# These are only read, so the tests of training and of writing like a reference leave them out.
+MORE = _checkpoints_in(ROOT / "tests" / "more-checkpoints", "SHARDLOAD_MORE_CHECKPOINTS")
 QUANTIZED = [name for name, path in REFERENCES.items() if path.with_name(f"{name}.expected.json").exists()]
 
 EXPERT = "model.layers.0.mlp.experts.0"

@@ -11,19 +11,21 @@ import torch
 from shardload import Layout, load_shard, open_checkpoint, plan_shard
 from shardload.verify.oracle import Oracle
 from tests.checking import assert_same_weights, indices, read_all, same_bits, stacked_by_hand, take
-from tests.making import QUANTIZED, REFERENCES
+from tests.making import MORE, QUANTIZED, REFERENCES
+
+ALL = REFERENCES | MORE
 
 LAYOUTS = [
     Layout(tp=tp, ep=ep, etp=etp, pp=pp) for tp, ep, etp, pp in product((1, 2, 4), range(1, 5), range(1, 5), (1, 2))
 ]
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", [*QUANTIZED, *MORE])
 def test_decodes_to_the_producers_values(name, kernel):
-    checkpoint = open_checkpoint(REFERENCES[name])
-    expected = json.loads(REFERENCES[name].with_name(f"{name}.expected.json").read_text())
+    checkpoint = open_checkpoint(ALL[name])
+    expected = json.loads(ALL[name].with_name(f"{name}.expected.json").read_text())
     assert {each.name for each in checkpoint.weights.values() if "/" in each.format} == expected.keys()
-    dtype = torch.float16 if name.startswith(("gptq", "awq")) else torch.bfloat16
+    dtype = torch.float16 if name.startswith(("gptq", "awq", "autoround")) else torch.bfloat16
     for weight, facts in expected.items():
         values = checkpoint.read(weight, dtype=dtype).bfloat16() + 0.0
         digest = hashlib.sha256(values.view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
@@ -31,16 +33,16 @@ def test_decodes_to_the_producers_values(name, kernel):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize("name", ALL)
 def test_agrees_with_the_independent_decoders(name, dtype):
-    oracle = Oracle(str(REFERENCES[name]))
-    for weight, values in read_all(open_checkpoint(REFERENCES[name]), dtype=dtype).items():
+    oracle = Oracle(str(ALL[name]))
+    for weight, values in read_all(open_checkpoint(ALL[name]), dtype=dtype).items():
         assert torch.equal(values, oracle.decode(weight, values.shape, values.dtype)[0]), weight
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", [*QUANTIZED, *MORE])
 def test_any_box_equals_that_box_of_the_whole(name, kernel):
-    checkpoint, generator = open_checkpoint(REFERENCES[name]), torch.Generator().manual_seed(1)
+    checkpoint, generator = open_checkpoint(ALL[name]), torch.Generator().manual_seed(1)
 
     def pick(low, high):
         return int(torch.randint(low, high, (), generator=generator))
@@ -97,9 +99,7 @@ def test_stacked_experts_are_boxes_of_the_stacked_layer(name):
     check_layouts(checkpoint, whole, [each for each in LAYOUTS if each.tp == each.pp == 1], stack_experts=True)
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", [*QUANTIZED, *MORE])
 def test_a_tiny_staging_budget_changes_no_value(name):
-    expected = load_shard(REFERENCES[name], Layout(), stack_experts=True).tensors
-    assert_same_weights(
-        load_shard(REFERENCES[name], Layout(), stack_experts=True, staging_bytes=1500).tensors, expected
-    )
+    expected = load_shard(ALL[name], Layout(), stack_experts=True).tensors
+    assert_same_weights(load_shard(ALL[name], Layout(), stack_experts=True, staging_bytes=1500).tensors, expected)

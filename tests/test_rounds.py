@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardload.core.rounds import CHUNK, FileCopy, RoundPlanner
-from shardload.formats.encoding import Role
+from shardload.formats.encoding import MOST_FIELDS
 from shardload.storage.files import File
 
 FILE_BYTES, CHUNK_BYTES, ROUND_BYTES = 16 << 20, 1 << 19, 2 << 20
@@ -25,7 +25,7 @@ def test_every_rank_is_sent_what_it_lacks_by_ranks_that_have_it(seed):
     starts = {each.file: int(start) for each, start in zip(copies, planners[0].starts, strict=True)}
     owners = {each.file: each.owners for each in copies}
     places = [(file, start + at) for file, start in starts.items() for at in range(0, FILE_BYTES, CHUNK_BYTES)]
-    chunks = np.zeros((len(places), len(Role), 2), np.int64)
+    chunks = np.zeros((len(places), MOST_FIELDS, 2), np.int64)
     chunks[:, 0] = [(address, random.integers(1, CHUNK_BYTES + 1)) for _, address in places]
     audiences = [some_ranks(random, size) for _ in range(4)]
     audience_of = random.integers(0, 4, len(places))

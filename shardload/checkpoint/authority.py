@@ -1,4 +1,4 @@
-"""Reading the `weight_shape`s. One rank that has the file, the authority, reads each and sends it to the others."""
+"""Reading `weight_shape`s and the like. One rank that has the file, the authority, reads each for all the others."""
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,12 +23,12 @@ def is_complete_copy(dtype: torch.dtype, shape: Shape, axes: int) -> bool:
     return dtype in _INTEGER_CODES and shape == (axes,)
 
 
-def publish_shapes(
+def publish(
     copies: Iterable[StoredTensor], owners: Mapping[str, Sequence[int]], comm: Communicator
-) -> dict[str, tuple[Shape, int]]:
-    """Return the values of each stored `weight_shape`, and the rank that read them.
+) -> dict[str, tuple[bytes, int]]:
+    """Return the bytes of each small tensor, and the rank that read them.
 
-    Ranks that have the same files divide their shapes in storage order, so that each needs only a few reads.
+    Ranks that have the same files divide their tensors in storage order, so that each needs only a few reads.
     """
     by_owners: dict[tuple[int, ...], list[StoredTensor]] = {}
     ordered = sorted(copies, key=attrgetter("file.name", "offset"))
@@ -39,15 +39,15 @@ def publish_shapes(
         for index, rank in enumerate(ranks):
             own = share(len(seen), len(ranks), index)
             shares[rank] += seen[own.start : own.stop]
-    published = comm.gather(_read_shapes(shares[comm.rank], comm), list[Shape])
+    published = comm.gather(_read(shares[comm.rank], comm), list[bytes])
     return {
-        copy.name: (shape, rank)
-        for rank, shapes in enumerate(published)
-        for copy, shape in zip(shares[rank], shapes, strict=True)
+        copy.name: (content, rank)
+        for rank, contents in enumerate(published)
+        for copy, content in zip(shares[rank], contents, strict=True)
     }
 
 
-def _read_shapes(copies: list[StoredTensor], comm: Communicator) -> list[Shape]:
+def _read(copies: list[StoredTensor], comm: Communicator) -> list[bytes]:
     runs: list[list[StoredTensor]] = []
     for copy in copies:
         if not runs or copy.file is not runs[-1][0].file or copy.offset - runs[-1][-1].offset > _LARGEST_GAP_BYTES:
@@ -55,12 +55,12 @@ def _read_shapes(copies: list[StoredTensor], comm: Communicator) -> list[Shape]:
         runs[-1].append(copy)
     ranges = [(run[0].file, run[0].offset, run[-1].offset + run[-1].nbytes - run[0].offset) for run in runs]
     return [
-        _shape_in(data[copy.offset - run[0].offset : copy.offset - run[0].offset + copy.nbytes], copy.dtype)
+        data[copy.offset - run[0].offset : copy.offset - run[0].offset + copy.nbytes]
         for run, data in zip(runs, read_ranges(ranges, comm.check), strict=True)
         for copy in run
     ]
 
 
 @lru_cache(maxsize=1024)
-def _shape_in(data: bytes, dtype: torch.dtype) -> Shape:
+def shape_in(data: bytes, dtype: torch.dtype) -> Shape:
     return struct.unpack(f"<{len(data) // dtype.itemsize}{_INTEGER_CODES[dtype]}", data)

@@ -2,19 +2,28 @@
 
 import json
 import warnings
+from collections.abc import Callable, Collection
+from typing import Any
 
 from shardload.checkpoint.discovery import FileDiscovery
-from shardload.errors import CheckpointError
+from shardload.errors import CheckpointError, listing
+from shardload.formats.registry import quantization_config, with_side_settings
 from shardload.storage.directories import FOREIGN_SUFFIXES, SNAPSHOT_MANIFEST, LocalDirectory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
 from shardload.storage.folder import (
+    ALL_CONFIGS,
     CONFIG,
+    CONSOLIDATED,
+    GPTQ_AWQ_CONFIGS,
     INDEX,
     MODELOPT_CONFIG,
+    PARAMS,
     SINGLE_FILE,
     Folder,
     index_among,
+    left_out,
+    one_copy,
     read_index,
     unindexed_files,
 )
@@ -31,41 +40,67 @@ def find_folder(discovery: FileDiscovery, needs_config: bool = True) -> Folder:
     if index_name is None:
         as_named = discovery.chosen and not discovery.chosen.endswith(FOREIGN_SUFFIXES)
         names = entries if as_named else unindexed_files(source, entries)
-    required = [*([CONFIG] if needs_config and not discovery.chosen else []), *([index_name] if index_name else [])]
-    described = discovery.require(required) | discovery.find(
-        [name for name in (CONFIG, MODELOPT_CONFIG) if name not in required]
-    )
+    described = discovery.require([index_name] if index_name else []) | config_files(discovery, needs_config)
     texts = discovery.broadcast(
         described,
         lambda files: read_ranges(map(json_range, files), discovery.comm.check),
         lambda name: f"the {'index' if name == index_name else 'config'} ({name})",
         _canonical,
     )
-    contents = {name: parse_json_object(described[name].path, text) for name, text in texts.items()}
+
+    def document(name: str) -> dict[str, Any]:
+        return parse_json_object(described[name].path, texts[name])
+
     index = None
     if index_name is not None:
-        index = read_index(described[index_name].path, contents[index_name])
+        index = read_index(described[index_name].path, document(index_name))
         names = sorted(set(index.values()))
-        _check_strays(discovery, index_name, names)
+        warn_of_strays(discovery, index_name, names)
     seen = {name: file.version for name, file in described.items() if file.visible}
     # An overwrite may have added an index since the folder was listed.
     watched = {CONFIG, MODELOPT_CONFIG, *described, *([] if discovery.chosen else [INDEX])}
     versions = {name: seen.get(name) for name in sorted(watched)} if isinstance(directory, LocalDirectory) else {}
-    configs = contents.get(CONFIG, {}), contents.get(MODELOPT_CONFIG, {})
-    return Folder(source, directory, *configs, names, index, versions)
+    return Folder(source, directory, *configs_in(described, document), names, index, versions)
 
 
-def _check_strays(discovery: FileDiscovery, index_name: str, names: list[str]) -> None:
+def config_files(discovery: FileDiscovery, needs_config: bool) -> dict[str, File]:
+    """Return the files that describe the weights. params.json counts only for Mistral's own, or if it is alone."""
+    found = discovery.find(ALL_CONFIGS)
+    weights = [name for name in one_copy(discovery.entries) if ".safetensors" in name]
+    if CONFIG in found and not any(name.startswith(CONSOLIDATED) for name in weights):
+        found.pop(PARAMS, None)
+    is_missing = needs_config and not discovery.chosen and found.keys().isdisjoint((CONFIG, PARAMS))
+    return found | discovery.require([CONFIG] if is_missing else [])
+
+
+def configs_in(
+    names: Collection[str], document: Callable[[str], dict[str, Any]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the config, and hf_quant_config.json or nothing. `document` reads one of the named files."""
+    config, modelopt_config = (document(name) if name in names else {} for name in (PARAMS, MODELOPT_CONFIG))
+    if "dim" not in config and CONFIG in names:
+        config = document(CONFIG)
+    side_file = next((name for name in GPTQ_AWQ_CONFIGS if name in names), None)
+    if side_file and not modelopt_config and not quantization_config(config):
+        config = with_side_settings(config, side_file, document(side_file))
+    return config, modelopt_config
+
+
+def warn_of_strays(discovery: FileDiscovery, index_name: str, names: list[str]) -> None:
     directory = discovery.directory
-    if SINGLE_FILE not in discovery.entries or SINGLE_FILE in names:
-        return
-    if directory.has(SINGLE_FILE) and not directory.has(index_name):
+    strays = left_out(discovery.entries, names)
+    if SINGLE_FILE in strays and directory.has(SINGLE_FILE) and not directory.has(index_name):
         raise CheckpointError(
             f"Ranks {discovery.owners[index_name][0]} and {discovery.comm.rank} disagree on the index: the second "
             "has none, and a model.safetensors that the first's does not name. Give every node the same "
             "revision."
         )
-    warnings.warn(f"{directory.location}: model.safetensors is not in the index, so it is left out.", stacklevel=2)
+    if strays:
+        warnings.warn(
+            f"{directory.location}: {listing(strays)} is not in the index, so it is left out. To read such a file, "
+            "open it by its own path, or add its tensors to the index.",
+            stacklevel=2,
+        )
 
 
 def _canonical(file: File, text: bytes) -> bytes:

@@ -11,14 +11,16 @@ from shardload.errors import CheckpointError
 from shardload.storage.directories import Directory, LocalDirectory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import LocalFile
-from shardload.storage.folder import CONFIG
+from shardload.storage.folder import CONFIG, PARAMS
 from shardload.storage.jsonfile import json_range, parse_json_object
 
 
 def given_config(discovery: FileDiscovery, has_own: bool) -> tuple[dict[str, Any], Directory | None] | None:
     """Return it, if it applies, and the model's folder that it is from, if any. Every rank must call this."""
     access, folder = discovery.access, None
-    given = access.spare_config if access.config is None and not has_own else access.config
+    given = (
+        access.spare_config if access.config is None and not (has_own or PARAMS in discovery.entries) else access.config
+    )
     if given is None:
         return None
     if isinstance(given, str | os.PathLike):

@@ -1,22 +1,27 @@
 """Gathering a checkpoint's stored tensors into weights, each with its encoding and its true shape."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal
 
 from shardload.boxes import Shape
-from shardload.checkpoint.authority import is_complete_copy, publish_shapes
+from shardload.checkpoint.authority import is_complete_copy, publish, shape_in
 from shardload.checkpoint.packing import choose_packings
 from shardload.checkpoint.shapes import Extent, Siblings, check_shape, derive_shape, fitting_packings
+from shardload.checkpoint.zero_points import corrected_settings
 from shardload.core.quantized import QuantizedTensor
-from shardload.errors import CheckpointError, Problems
+from shardload.errors import CheckpointError, Problems, listing
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.names import WeightRole, roles_of
 from shardload.formats.encoding import WHOLE, Encoding, header_shape
 from shardload.formats.method import QuantizationMethod
-from shardload.formats.parts import encoding_of, first_misfit, gather_parts
+from shardload.formats.parts import OTHER_LAYOUT, encoding_of, first_misfit, gather_parts, is_doubtful, is_weights_place
+from shardload.formats.quant_state import without_offset
+from shardload.formats.registry import method_of, with_quantization
+from shardload.formats.settings import unknown_settings
 from shardload.ranks.communicator import Communicator
-from shardload.storage.header import StoredTensor
+from shardload.storage.header import MOST_READ_BYTES, ReadTensor, StoredTensor
 
 ShapeSource = Literal["header", "stored", "derived"]
 _dtype_and_shape = attrgetter("dtype", "shape")
@@ -57,20 +62,68 @@ def find_weights(
     comm: Communicator,
     problems: Problems | None = None,
 ) -> dict[str, Weight]:
-    """Return the weights, sorted by name. Those with a problem are left out, if `problems` collects them."""
-    finder, parts = _Finder(method, ModelConfig(config), problems or Problems()), gather_parts(tensors)
+    """Return the weights, sorted by name. Those with a problem are left out, if `problems` collects them.
+
+    A label of `config` that the zero points prove wrong is corrected in place.
+    """
+    problems, parts = problems or Problems(), gather_parts(tensors)
+    if method.read_parts:
+        _read_small_parts(parts.values(), method.read_parts, owners, comm)
+    finder = _Finder(method, ModelConfig(config), problems)
+    weights = _weights_of(finder, parts, owners, comm)
+    doubts = [f"the setting {each}" for each in dict.fromkeys(unknown_settings(method))]
+    doubts += (f"the integer tensor {each}" for each in finder.doubtful)
+    if doubts:
+        warnings.warn(
+            f"shardload does not know {listing(doubts)}. It ignores such a setting and delivers such a tensor as it "
+            "is, so the weights are wrong if that is part of their format.",
+            stacklevel=2,
+        )
+    if settings := problems.attempt(corrected_settings, weights.values(), method, owners, comm):
+        warnings.warn(
+            "The config says `sym`, and its label (checkpoint_format or packing_format) would put every zero point one "
+            "step off the middle. shardload follows `sym`.",
+            stacklevel=2,
+        )
+        corrected = with_quantization(config, settings)
+        config.clear()
+        config.update(corrected)
+        return _weights_of(_Finder(method_of(config, {}), finder.model, problems), parts, owners, comm)
+    return weights
+
+
+def _read_small_parts(
+    weights: Iterable[dict[str, StoredTensor]],
+    names: Sequence[str],
+    owners: Mapping[str, Sequence[int]],
+    comm: Communicator,
+) -> None:
+    wanted = [(parts, name) for parts in weights for name in names if name in parts]
+    for stored in (parts[name] for parts, name in wanted if parts[name].nbytes > MOST_READ_BYTES):
+        raise CheckpointError(f"{stored.name} has {stored.nbytes:,} bytes, though it only describes a weight.")
+    read = publish((parts[name] for parts, name in wanted), owners, comm)
+    for parts, name in wanted:
+        if found := read.get(parts[name].name):
+            parts[name] = ReadTensor.of(parts[name], found[0])
+
+
+def _weights_of(
+    finder: "_Finder",
+    parts: Mapping[str, dict[str, StoredTensor]],
+    owners: Mapping[str, Sequence[int]],
+    comm: Communicator,
+) -> dict[str, Weight]:
     names = sorted(parts)
     found = zip(names, map(parts.__getitem__, names), roles_of(names, finder.model.family), strict=True)
     stored = [(name, own, role, storage) for name, own, role in found if (storage := finder.storage(name, own))]
     copies = [own["weight_shape"] for _, own, _, storage in stored if storage.states_shape]
-    published, has_group = publish_shapes(copies, owners, comm), comm.group is not None
+    published, has_group = publish(copies, owners, comm), comm.group is not None
 
     weights: dict[str, Weight | None] = {}
     for name, own, role, storage in stored:
         if storage.states_shape and (stated := published.get(own["weight_shape"].name)):
-            weights[name] = finder.weight(
-                name, own, role, storage, stated[0], "stored", stated[1] if has_group else None
-            )
+            shape = shape_in(stated[0], own["weight_shape"].dtype)
+            weights[name] = finder.weight(name, own, role, storage, shape, "stored", stated[1] if has_group else None)
         elif storage.encoding.padded:
             weights[name], finder.unsettled[name] = None, (own, role, storage)
         else:
@@ -89,10 +142,8 @@ class _Storage:
         """Where rows are padded, its width is only an upper bound."""
         if encoding.quantized:
             self.shape = header_shape(encoding, self.shape)
-            if not encoding.padded and (reason := first_misfit(encoding, self.shape, parts)):
-                raise CheckpointError(
-                    f"{name} is {self.shape}, and {reason}. The checkpoint is damaged, or its config is another's."
-                )
+            if not encoding.padded and (reason := first_misfit(encoding, self.shape, method.as_read(parts))):
+                raise CheckpointError(f"{name} is {self.shape}, and {reason}. {OTHER_LAYOUT}")
         self.extents = tuple(Extent(each.part, parts[each.part].shape) for each in encoding.fields)
         copy = parts.get("weight_shape") if encoding.padded else None
         self.states_shape = copy is not None and is_complete_copy(copy.dtype, copy.shape, len(self.shape))
@@ -107,19 +158,27 @@ class _Finder:
         self._signatures: dict[Hashable, int] = {}
         self._packings: list[tuple[Encoding, ...]] = []
         """For each signature, the encodings that fit it."""
+        self.doubtful: list[str] = []
         self.unsettled: dict[str, tuple[dict[str, StoredTensor], WeightRole, _Storage]] = {}
 
     def storage(self, name: str, parts: Any) -> _Storage | None:
         stored = list(map(_dtype_and_shape, parts.values()))
         is_plain = len(stored) == 1 and "weight" in parts and stored[0][0] in FLOAT_DTYPES.values()
-        key = (
-            is_plain or (self._method.scheme_for(name), name.endswith(".weight"), name.endswith("_proj")),
-            *parts,
-            *stored,
-        )
+        key = (is_plain or self._traits(name, parts), *parts, *stored)
         if (storage := self._storages.get(key)) is None:
             storage = self._storages[key] = self._attempt(_Storage, name, parts, self._method)
         return storage
+
+    def _traits(self, name: str, parts: Any) -> Hashable:
+        """Return all that an encoding depends on, besides the parts' names, dtypes and shapes."""
+        scheme = self._method.scheme_for(name), name.endswith(".weight"), "gate_up" in name
+        if len(parts) == 1 and (lone := parts.get("weight")):
+            is_codes = is_weights_place(name, lone) and len(lone.shape) > 1
+            self.doubtful += [name] if is_doubtful(name, lone) and not is_codes else []
+            return scheme, is_codes
+        if self._method.read_parts:
+            return scheme, *(without_offset(each.content) for each in parts.values() if isinstance(each, ReadTensor))
+        return scheme
 
     def weight(
         self,

@@ -84,7 +84,7 @@ class Exchange:
         return cls(comm, listed, reports, read_once)
 
     def plan(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, limit: int) -> tuple[list[Round], Any]:
-        """Plan the rounds for this rank's chunks, which have a byte range for each role. Every rank must call this.
+        """Plan the rounds for this rank's chunks, which have a byte range for each field. Every rank must call this.
 
         Return them, and for each chunk which of this rank's messages brings it, or -1 if the rank reads it itself.
         """

@@ -10,6 +10,7 @@ import torch
 from shardload.boxes import Shape
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import GRID_ROLES, Encoding, stored_shape, unquantized
+from shardload.formats.quant_state import read_state
 from shardload.storage.header import StoredTensor
 from shardload.storage.memory import TensorFile
 
@@ -27,6 +28,12 @@ class QuantizedTensor(msgspec.Struct, frozen=True, gc=False):
     @property
     def codes(self) -> Any:
         return self.parts[self.encoding.codes.part]
+
+    @property
+    def scale_offset(self) -> float:
+        """What is added to each scale that is quantized itself. It differs by weight, so no encoding has it."""
+        flat = self.encoding.flat
+        return read_state(self.parts[flat.state_part]).nested_offset if flat and flat.nested_blocks else 0.0
 
 
 def unchanged(stored: StoredTensor) -> QuantizedTensor:
@@ -54,7 +61,8 @@ def slice_shapes(encoding: Encoding, shape: Shape, whole: Shape) -> dict[str, Sh
     if encoding.shuffled and (axis := encoding.indexed_axis) is not None:
         grid[axis - 2] = encoding.oriented(whole)[axis - 2]
     return {
-        each.part: stored_shape(each, tuple(grid) if each.role in GRID_ROLES else sizes) for each in encoding.fields
+        each.part: stored_shape(encoding, each, tuple(grid) if each.role in GRID_ROLES else sizes)
+        for each in encoding.fields
     }
 
 

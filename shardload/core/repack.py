@@ -1,45 +1,70 @@
 """The jobs for a piece that stays packed. Whole words are copied, and codes are repacked only where a cut needs it."""
 
 import math
+from collections.abc import Sequence
+from itertools import groupby, takewhile
+from operator import eq, itemgetter
 from typing import Any
 
 from msgspec.structs import replace
 
-from shardload.boxes import Shape, ceil_div
+from shardload.boxes import Box, Shape, ceil_div, in_chunks
 from shardload.core.lazy import Piece
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.templates import Template, View, strides_of
 from shardload.errors import LayoutError
 from shardload.formats.encoding import COLUMNS, GRID_ROLES, ROWS, WHOLE, Encoding, Field, Role, unquantized
+from shardload.formats.quant_state import restated
+from shardload.formats.slicing import is_indivisible
 from shardload.kernels.jobs import Op, Operation, Regroup
 from shardload.kernels.repack import empty_word
 
 
 def packed_template(template: Template, dst: QuantizedTensor, piece: Piece) -> None:
     """Add the jobs for each part of `dst`. The piece must split none of its groups or blocks, nor be transposed."""
-    fields = {field.part: field for field in dst.encoding.fields}
+    copied_whole = is_indivisible(dst.encoding, dst.shape)
+    fields = {field.part: field for field in dst.encoding.fields if not (copied_whole or field.entries)}
     for number, (part, tensor) in enumerate(dst.parts.items()):
         if part in fields:
-            _Part(template, dst, piece, number, fields[part]).add_jobs()
+            for each in _by_chunk(piece):
+                _Part(template, dst, each, number, fields[part]).add_jobs()
         elif piece.sources and not any(each.start for each in piece.place[-len(piece.box) :]):
             _add_other_part(template, dst, piece, number, part, tensor)
+
+
+def _by_chunk(piece: Piece) -> list[Piece]:
+    """Split a piece where the source's scales restart."""
+    if not piece.sources or not (size := piece.sources[0].encoding.chunk_rows):
+        return [piece]
+    spans = (slice(skipped, skipped + len(own)) for _, skipped, own in in_chunks(piece.box[-2], size))
+    (*stack, rows, columns), (*slots, down, across) = piece.box, piece.place
+    return [replace(piece, box=(*stack, rows[each], columns), place=(*slots, down[each], across)) for each in spans]
 
 
 def _add_other_part(
     template: Template, dst: QuantizedTensor, piece: Piece, number: int, part: str, tensor: Any
 ) -> None:
-    """Add the slice's own `weight_shape`, or a whole copy of a part that no value depends on."""
+    """Add the slice's own `weight_shape`, or its own JSON, or a whole copy of a part."""
     stack = len(dst.shape) - len(piece.box)
     strides, shape = strides_of(tensor), tuple(tensor.shape[stack:])
     across = strides[0] if stack else 0
+    written: Sequence[int] = ()
+    if shape[1:] == (1,):
+        shape, strides = shape[:1], strides[:-1]
     if part == "weight_shape":
-        for axis, size in enumerate(dst.shape[stack:]):
-            view = View(number, tensor, (*piece.place[:stack], range(axis, axis + 1)), strides, across)
-            template.add_fill(size, (1,), view)
-    else:
-        view = View(number, tensor, (*piece.place[:stack], *map(range, shape)), strides, across)
-        del view.strides[:stack]
+        written, shape = dst.shape[stack:], (0,)
+    elif (flat := piece.sources[0].encoding.flat) and part == flat.state_part:
+        state = restated(flat.state, dst.shape[stack:]).ljust(shape[0])
+        shape = (sum(takewhile(bool, map(eq, flat.state, state))),)  # what the two have in common is copied
+        written = state[shape[0] :]
+    view = View(number, tensor, (*piece.place[:stack], *map(range, shape)), strides, across)
+    del view.strides[:stack]
+    if all(shape):
         template.add_elements(part, tensor.dtype, shape, tuple(map(range, shape)), view)
+    for value, run in groupby(enumerate(written, start=sum(shape)), itemgetter(1)):
+        places = [at for at, _ in run]
+        view = View(number, tensor, (*piece.place[:stack], range(places[0], places[-1] + 1)), strides, across)
+        template.add_fill(value, (len(places),), view)
 
 
 class _Part:
@@ -52,6 +77,12 @@ class _Part:
         self._whole = _three_axes(dst.encoding, self._source.shape if self._source else dst.shape, 1)
         self._place, self._box = (_three_axes(dst.encoding, each, range(1)) for each in (piece.place, piece.box))
         self._extents, self._strides = _stored_axes(dst, field)
+        # Where scales restart, the rows count from the start of the piece's chunk.
+        self._chunk, self._source_chunk, self._source_chunks = 0, 0, 1
+        if self._source and (size := self._source.encoding.chunk_rows):
+            self._source_chunks = self._whole[1] // size
+            self._chunk, self._shape, self._place = _in_chunk(self._shape, self._place, dst.encoding.chunk_rows)
+            self._source_chunk, self._whole, self._box = _in_chunk(self._whole, self._box, size)
 
     def add_jobs(self) -> None:
         field, indexed_axis = self._field, self._encoding.indexed_axis
@@ -82,6 +113,9 @@ class _Part:
         repeat = (old.cell[ROWS] // new.cell[ROWS], old.cell[COLUMNS] // new.cell[COLUMNS])
         box[0] = box[0] if "e" in old.axes else range(1)
         sizes = [self._whole[0], *(ceil_div(self._whole[1 + axis], old.cell[axis]) for axis in (ROWS, COLUMNS))]
+        place[1] = _shifted(place[1], self._chunk * self._values(ROWS))
+        box[1] = _shifted(box[1], self._source_chunk * sizes[1] * repeat[ROWS])
+        sizes[1] *= self._source_chunks
         if (axis := new.packed_axis) is not None:
             start, into = box[1 + axis].start, place[1 + axis]
             at_both_ends = (box[1 + axis].stop, into.stop) == (sizes[1 + axis], self._values(axis))
@@ -141,11 +175,26 @@ def _three_axes(encoding: Encoding, axes: tuple[Any, ...], first: Any) -> tuple[
     return (first, *encoding.oriented(axes))[-3:]
 
 
+def _in_chunk(shape: Shape, box: Box, size: int) -> tuple[int, Shape, Box]:
+    chunk = box[1].start // size
+    return chunk, (shape[0], size, shape[2]), (box[0], _shifted(box[1], -chunk * size), box[2])
+
+
+def _shifted(indices: range, distance: int) -> range:
+    return range(indices.start + distance, indices.stop + distance)
+
+
 def _stored_axes(dst: QuantizedTensor, field: Field) -> tuple[Shape, list[int]]:
     """Return a part's sizes and strides along the stack, the rows and the columns."""
     tensor = dst.parts[field.part]
     letters = field.axes.replace("b", "bc").replace("e", "e" * (len(dst.shape) - 2))
     sizes, strides = (dict(zip(letters, each, strict=True)) for each in (tensor.shape, strides_of(tensor)))
+    if "f" in sizes:
+        width = field.extent(COLUMNS, dst.shape[-1])
+        sizes, strides = (
+            sizes | {"r": dst.shape[-2], "c": width},
+            strides | {"r": width * strides["f"], "c": strides["f"]},
+        )
     if sizes.get("b", 1) > 1 and strides["b"] != strides["c"] * sizes["c"] and math.prod(tensor.shape):
         raise LayoutError(
             f"The destination of the {field.part} of {dst.name} has strides {tuple(strides.values())}, and its last "

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from shardload.boxes import Region, ceil_div, share, union
-from shardload.formats.encoding import Role
+from shardload.formats.encoding import MOST_FIELDS
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile
 
 Ranks = tuple[int, ...]
-CHUNK = np.dtype(f"S{16 * len(Role)}")
-"""A chunk as a key: for each role, the address and the length of its bytes, as int64s."""
+CHUNK = np.dtype(f"S{16 * MOST_FIELDS}")
+"""A chunk as a key: for each field, the address and the length of its bytes, as int64s."""
 _LEAST_SLICE_BYTES = 256 << 10  # a smaller request takes about as long
 
 
@@ -221,7 +221,7 @@ def _who_needs_what(needs: Iterable[tuple[Ranks, np.ndarray]]) -> tuple[list[Ran
         alike.append(ranks)
     audiences: dict[int, int] = {}
     audience_of = np.array([audiences.setdefault(mask, len(audiences)) for mask in masks.values()], np.int64)
-    chunks = np.array(list(masks), CHUNK).view(np.int64).reshape(-1, len(Role), 2)
+    chunks = np.array(list(masks), CHUNK).view(np.int64).reshape(-1, MOST_FIELDS, 2)
     return alike, list(audiences), chunks, audience_of
 
 

@@ -16,7 +16,7 @@ from shardload.core.exchange import ROUND_BUFFERS, Exchange
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.rounds import Round, fill
 from shardload.core.templates import positions_within
-from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Encoding, Role, unquantized
+from shardload.formats.encoding import COLUMNS, MOST_FIELDS, ROWS, WHOLE, Encoding, Role, unquantized
 from shardload.kernels.jobs import Op, Operation
 from shardload.storage.fetching import REQUEST_BYTES, RemoteFile
 from shardload.storage.files import File
@@ -119,13 +119,13 @@ def schedule(program: Program, jobs: np.ndarray, file_starts: np.ndarray, exchan
 def _chunks(jobs: np.ndarray, operations: list[Operation], chunk_bytes: int) -> tuple[np.ndarray, ...]:
     """Cut the jobs into chunks, which are numbered in storage order.
 
-    Return the new jobs and each one's chunk. Then, for each chunk and role: the address of the field's row 0, and the
+    Return the new jobs and each one's chunk. Then, for each chunk and field: the address of the field's row 0, and the
     address and length of the bytes that the chunk needs.
     """
     kinds: dict[tuple[int, ...], int] = {}
     geometries = (_geometry(each.source, each.matrix, chunk_bytes) for each in operations)
     kind = np.array([kinds.setdefault(each, len(kinds)) for each in geometries], np.int64)[jobs["operation"]]
-    geometry = np.array(list(kinds), np.int64).reshape(len(kinds), 2 + 4 * len(Role))
+    geometry = np.array(list(kinds), np.int64).reshape(len(kinds), 2 + 4 * MOST_FIELDS)
     axis, height = geometry[kind, 0], geometry[kind, 1]
     first, step, count = (jobs[name][np.arange(len(jobs)), axis] for name in ("first", "step", "count"))
     last = first + (count - 1) * step
@@ -146,7 +146,7 @@ def _chunks(jobs: np.ndarray, operations: list[Operation], chunk_bytes: int) -> 
 
     # Spans are in the order of their matrices' addresses, so this is storage order.
     chunk_of, leaders, _ = _merge(top, top, span[job])
-    cell, bits, word_bits, row_bytes = geometry[kind[job[leaders]], 2:].reshape(-1, len(Role), 4).transpose(2, 0, 1)
+    cell, bits, word_bits, row_bytes = geometry[kind[job[leaders]], 2:].reshape(-1, MOST_FIELDS, 4).transpose(2, 0, 1)
     first_row = top[leaders, None] // cell * bits // word_bits
     stop_row = -(-bottom[leaders, None] // cell * bits // word_bits)
     bases = jobs["bases"][leaders]
@@ -155,25 +155,25 @@ def _chunks(jobs: np.ndarray, operations: list[Operation], chunk_bytes: int) -> 
 
 @lru_cache(maxsize=1024)
 def _geometry(encoding: Encoding | None, matrix: tuple[int, int], chunk_bytes: int) -> tuple[int, ...]:
-    """Return the axis that chunks are cut along, and a chunk's height. Four numbers follow for each role.
+    """Return the axis that chunks are cut along, and a chunk's height. Four numbers follow for each field.
 
     These are the rows that share a value, the ratio of stored rows to values as a fraction, and a stored row's bytes.
     """
-    fields = [(WHOLE, 1, 1, 0)] * len(Role)
+    fields = [(WHOLE, 1, 1, 0)] * MOST_FIELDS
     if encoding is None:
         return ROWS, WHOLE, *(number for each in fields for number in each)
     if matrix[ROWS] == 1 and encoding == unquantized(encoding.codes.dtype):
         size = encoding.codes.dtype.itemsize
         return COLUMNS, max(1, chunk_bytes // size), 1, 1, 1, size, *(number for each in fields[1:] for number in each)
     fixed_bytes, bytes_per_row = 0, 0.0
-    for each in encoding.fields:
+    for slot, each in enumerate(encoding.fields):
         rows, row_bytes = each.extent(ROWS, matrix[ROWS]), each.row_bytes(matrix[COLUMNS])
         if each.cell[ROWS] == WHOLE or (encoding.indexed_axis == ROWS and each.role is not Role.CODES):
-            fields[each.role] = (WHOLE, 1, 1, rows * row_bytes)
+            fields[slot] = (WHOLE, 1, 1, rows * row_bytes)
             fixed_bytes += rows * row_bytes
             continue
         period = each.period(ROWS)
-        fields[each.role] = (each.cell[ROWS], each.extent(ROWS, period * each.cell[ROWS]), period, row_bytes)
+        fields[slot] = (each.cell[ROWS], each.extent(ROWS, period * each.cell[ROWS]), period, row_bytes)
         bytes_per_row += rows * row_bytes / matrix[ROWS]
         fixed_bytes += 2 * row_bytes if rows != matrix[ROWS] else 0  # a chunk may start and end inside a cell
     # What every chunk needs whole is read again for each, so it must not dwarf the chunk.

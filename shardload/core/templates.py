@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from operator import mul
 from typing import Any
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardload.boxes import Box, Shape
+from shardload.boxes import Box, Shape, in_chunks
 from shardload.core.lazy import Piece
 from shardload.core.quantized import QuantizedTensor
-from shardload.formats.encoding import COLUMNS, ROWS, Encoding, Role, unquantized
+from shardload.formats.encoding import COLUMNS, MOST_FIELDS, ROWS, Encoding, stacked, unquantized
 from shardload.kernels.jobs import JOB, Op, Operation
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor, TensorInfo
@@ -67,12 +67,14 @@ class Template:
         place: tuple[int, int] = (0, 0),
     ) -> None:
         """Add a job for each matrix of `box`, which is in a stack of this `shape`. `parts` name the source's fields."""
-        matrix_bytes, numbers = [0] * len(Role), [-1] * len(Role)
-        for field, part in zip(operation.source.fields if operation.source else (), parts, strict=True):
-            numbers[field.role] = self._parts.setdefault(part, len(self._parts))
+        matrix_bytes, numbers = [0] * MOST_FIELDS, [-1] * MOST_FIELDS
+        for slot, (field, part) in enumerate(
+            zip(operation.source.fields if operation.source else (), parts, strict=True)
+        ):
+            numbers[slot] = self._parts.setdefault(part, len(self._parts))
             if len(parts) == 1 or "e" in field.axes:
                 rows, columns = operation.matrix
-                matrix_bytes[field.role] = field.extent(ROWS, rows) * field.row_bytes(columns)
+                matrix_bytes[slot] = field.extent(ROWS, rows) * field.row_bytes(columns)
         number = self._operations.setdefault(operation, len(self._operations))
         rows_and_columns = [(each.start, each.step if len(each) > 1 else 1, len(each)) for each in box[-2:]]
         rectangle = (
@@ -85,7 +87,7 @@ class Template:
             for (at, index), size, stride in zip(leading, shape, view.strides, strict=False):
                 offset, matrix = offset + at * stride, matrix * size + index
             bases = [matrix * each for each in matrix_bytes]
-            self.rows.append((number, 0, view.number, offset, *rectangle, *bases, view.across_sources, *numbers))
+            self.rows.append((number, 0, view.number, offset, *rectangle, *bases, 0, view.across_sources, *numbers))
 
     def add_elements(self, part: str, dtype: torch.dtype, shape: Shape, box: Box, view: View) -> None:
         """Add the jobs for a box of a tensor that stores each element as itself."""
@@ -132,12 +134,14 @@ class Template:
         positions, steps = positions_within(counts), steps.repeat(counts)
         jobs["destination"] += (destinations.repeat(counts) + positions * steps)[:, None]
         jobs["offset"] += np.where(steps, 0, positions)[:, None] * table[:, width]
-        # A last column of zeros serves the roles that a job has no field for.
+        # A last column of zeros serves the jobs that have fewer fields.
         addresses = np.zeros((total, len(self._parts) + 1), np.int64)
         addresses[:, :-1] = np.reshape(
             [starts[part.file] + part.offset for part in self.stored_parts], (total, len(self._parts))
         )
         jobs["bases"] += addresses[:, table[:, width + 1 :]]
+        if any(each.op is Op.DECODE and each.source and each.source.flat for each in self._operations):
+            jobs["scale_offset"] = np.array([each.scale_offset for each in self._sources])[:, None]
         sources += self._sources
         return jobs.ravel()
 
@@ -157,8 +161,27 @@ def dense_template(template: Template, dst: Any, piece: Piece) -> None:
     if not encoding.quantized:
         return template.add_elements(encoding.codes.part, encoding.codes.dtype, shape, piece.box, view)
     shape, view.strides = encoding.oriented(shape), list(encoding.oriented(tuple(view.strides)))
-    operation = Operation(Op.DECODE, view.dtype, view.device, encoding, (shape[ROWS - 2], shape[COLUMNS - 2]))
-    return template.add(operation, view, encoding.oriented(piece.box), shape, [each.part for each in encoding.fields])
+    return _add_decoding(template, encoding, shape, encoding.oriented(piece.box), view)
+
+
+def _add_decoding(template: Template, encoding: Encoding, shape: Shape, box: Box, view: View) -> None:
+    """Add the jobs for a box, which is in stored order, of the matrices that the kernels see."""
+    count, *matrix = encoding.matrices(*shape[-2:])
+    source = stacked(encoding) if encoding.chunk_rows else encoding
+    operation = Operation(Op.DECODE, view.dtype, view.device, source, (matrix[ROWS], matrix[COLUMNS]))
+    add = partial(template.add, operation, view, parts=[each.part for each in encoding.fields])
+    *stack, rows, columns = box
+    if encoding.chunk_rows:
+        view.strides.insert(-2, 0)
+        for chunk, skipped, own in in_chunks(rows, encoding.chunk_rows):
+            add((*stack, range(chunk, chunk + 1), own, columns), (*shape[:-2], count), place=(skipped, 0))
+    elif tuple(matrix) == shape[-2:] or not all(box):
+        add(box, shape)
+    elif rows.step == 1 and len(columns) == shape[-1] and _adjacent(view.strides, shape):
+        add((range(1), range(rows.start * shape[-1], rows.stop * shape[-1])))
+    else:
+        for at, start in enumerate(row * shape[-1] for row in rows):
+            add((range(1), range(start + columns.start, start + columns.stop, columns.step)), place=(at, 0))
 
 
 def positions_within(counts: np.ndarray) -> np.ndarray:

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from shardload.ranks.communicator import Communicator
-from shardload.storage.folder import CONFIG
+from shardload.storage.folder import CONFIG, PARAMS
 
 
 def holds_checkpoint(folder: Path) -> bool:
     """Return whether a folder has a config, and safetensors files or their index."""
     has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.safetensors.index.json"))
-    return has_weights and (folder / CONFIG).exists()
+    return has_weights and any((folder / name).exists() for name in (CONFIG, PARAMS))
 
 
 def location_among(comm: Communicator, location: str | None) -> str | None:

@@ -79,7 +79,7 @@ class _Shapes(dict[tuple[int, ...], torch.Tensor]):
 
 def _as_stored(weight: Weight, shapes: _Shapes) -> list[Source | Known]:
     """A packed weight gets its true shape, even if its `weight_shape` is empty or absent."""
-    if not weight.encoding.padded:
+    if not weight.encoding.padded or not weight.codes.name.endswith("weight_packed"):
         return list(weight.parts.values())
     tensors: list[Source | Known] = [tensor for part, tensor in weight.parts.items() if part != "weight_shape"]
     return [*tensors, shapes.known(weight.codes.name.removesuffix(weight.encoding.codes.part), weight)]

@@ -118,7 +118,7 @@ def _own_scheme(weight: Weight, cuts: Cuts, widen: bool, fp8: bool) -> Scheme | 
     if not encoding.quantized or len(weight.shape) != 2 or not weight.name.endswith(".weight") or encoding.shuffled:
         return None
     roles, (height, width) = {each.role for each in encoding.fields[2:]} - {Role.GROUP_INDEX}, encoding.cell
-    if encoding.fields[1].dtype not in SCALE_DTYPES:
+    if encoding.fields[1].dtype not in SCALE_DTYPES or not encoding.is_plain:
         return None
     if encoding.codes.kind == "e4m3" and fp8 and not roles:
         # Engines run FP8 weights only with FP8 activations, so the checkpoint must have been made for those.

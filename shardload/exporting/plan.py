@@ -14,7 +14,7 @@ from shardload.formats.encoding import Encoding, stored_shapes
 from shardload.formats.method import Limits
 from shardload.sharding.stacking import arrange_stacks, fused_names, separate_stacks
 from shardload.storage.directories import Directory
-from shardload.storage.folder import SINGLE_FILE
+from shardload.storage.folder import CONFIG, CONSOLIDATED, PARAMS
 from shardload.storage.header import TensorInfo
 
 UNSTACKED = "unstacked"
@@ -51,9 +51,13 @@ class Output(NamedTuple):
     @property
     def states_shape(self) -> bool:
         reference = self.reference
-        return self.encoding.padded or (reference is not None and "weight_shape" in reference.parts)
+        if reference is None:
+            return self.encoding.padded
+        return "weight_shape" in reference.parts or (self.encoding.padded and len(reference.shape) == 2)
 
     def stored_name(self, part: str) -> str:
+        if self.reference is not None and part in self.reference.parts:
+            return str(self.reference.parts[part].name)
         if part == "weight":
             return self.name
         return self.name.removesuffix("weight") + part if self.name.endswith(".weight") else f"{self.name}_{part}"
@@ -74,6 +78,18 @@ class ExportPlan(NamedTuple):
     side_files: Directory | None
     notes: list[str]
     """What to warn the caller of."""
+
+    @property
+    def stem(self) -> str:
+        """How the names of its weight files begin."""
+        return CONSOLIDATED if PARAMS in self.documents else "model"
+
+
+def config_name(checkpoint: Checkpoint) -> str:
+    """Weights under Mistral's own names keep its own kind of config, since only that describes them."""
+    return (
+        PARAMS if {"dim", "n_layers"} <= checkpoint.config.keys() and "model_type" not in checkpoint.config else CONFIG
+    )
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
@@ -119,7 +135,9 @@ def _restacked(experts: Experts, stacking: str) -> dict[str, LazyTensor]:
     }
 
 
-def files_by_rank(outputs: list[Output], ranks: int, file_bytes: int) -> list[dict[str, list[Output]]]:
+def files_by_rank(
+    outputs: list[Output], ranks: int, file_bytes: int, stem: str = "model"
+) -> list[dict[str, list[Output]]]:
     """Give each rank consecutive outputs with about as many elements, and divide those into named files.
 
     A file exceeds `file_bytes` only if a single weight does.
@@ -136,6 +154,6 @@ def files_by_rank(outputs: list[Output], ranks: int, file_bytes: int) -> list[di
         done, filled = done + output.elements, filled + nbytes
     shares: list[dict[str, list[Output]]] = [{} for _ in range(ranks)]
     for number, (rank, members) in enumerate(files, start=1):
-        name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else SINGLE_FILE
+        name = f"{stem}-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else f"{stem}.safetensors"
         shares[rank][name] = members
     return shares

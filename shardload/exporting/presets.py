@@ -11,7 +11,7 @@ import torch
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError
-from shardload.exporting.plan import UNSTACKED, ExportPlan, Output, arranged, with_dtype
+from shardload.exporting.plan import UNSTACKED, ExportPlan, Output, arranged, config_name, with_dtype
 from shardload.exporting.readers import Readers
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, canonical, is_activation_scale, published_name, role_of
@@ -20,7 +20,7 @@ from shardload.families.table import OUT_IN, SKIPPED, Family
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
-from shardload.storage.folder import CONFIG, MODELOPT_CONFIG
+from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import TensorInfo, dtype_name
 
 _FP8 = torch.float8_e4m3fn
@@ -131,10 +131,10 @@ def plan_preset(
         busy = {canonical(role_of(name, family).block) for name in chosen}
         sources = _published(checkpoint, preset, rules, lambda module: canonical(module) not in busy)
     encodings = {axes: _encoding(preset, dtype, axes) for axes in {len(sources[name].shape) for name in chosen}}
-    outputs = []
+    outputs, reader = [], method_of(with_quantization(checkpoint.config, preset.settings([])), {})
     for name in sorted(sources.keys() - set(dropped)):
         source = sources[name]
-        encoding = encodings[len(source.shape)] if name in chosen else None
+        encoding = reader.in_chunks(name, encodings[len(source.shape)], source.shape[-2]) if name in chosen else None
         outputs.append(
             Output(name, source, encoding or unquantized(checkpoint._delivered_dtype(source.sources[0], dtype)))
         )
@@ -150,7 +150,7 @@ def plan_preset(
     if method == "compressed-tensors":  # its target "Linear" does not cover an embedding
         embeddings = (name for name in sorted(chosen) if role_of(name, family).kind is Kind.EMBEDDING)
         settings["config_groups"]["group_0"]["targets"] += (name.removesuffix(".weight") for name in embeddings)
-    documents = {CONFIG: with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
+    documents = {config_name(checkpoint): with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
     if "quant_algo" in settings:
         section = {
             "quant_algo": settings["quant_algo"],

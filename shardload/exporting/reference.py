@@ -3,17 +3,20 @@
 import re
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
+from shardload.boxes import Shape
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import lazy
 from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError, LayoutError, listing
-from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, arranged, stacking_in, with_dtype
+from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, arranged, config_name, stacking_in, with_dtype
 from shardload.families.experts import experts_of
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import Role, densely_packed, unquantized
-from shardload.formats.registry import method_of, packed_config, rounds_scales_up, with_quantization
-from shardload.storage.folder import CONFIG, MODELOPT_CONFIG
+from shardload.formats.registry import method_of, packed_settings, rounds_scales_up, with_quantization
+from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import dtype_name
 
 # What a weight may have from calibration, and how to tell.
@@ -28,7 +31,7 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
     stackings = {canonical(each.name): stacking_in(each) for each in experts_of(like, rules) if each.mlps}
     sources = arranged(checkpoint, lambda module: stackings.get(canonical(module)), rules)
     aliases = {canonical(name): name for name in sources}
-    settings = packed_config(like.config, like.modelopt_config, {}).get("quantization_config", {})
+    settings = packed_settings(like.config, like.modelopt_config, {})
     powers_of_two = rounds_scales_up(like.config)
     method, outputs, absent, calibrated = method_of(like.config, like.modelopt_config), [], [], set()
     for weight in like.weights.values():
@@ -38,6 +41,7 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
             reference = weight if encoding.quantized and source.shape == weight.shape else None
             outputs.append(Output(weight.name, source, encoding, powers_of_two, reference, method.limits(weight.name)))
             _check_axes(weight, outputs[-1])
+            _check_writable(weight, source.shape, like.source)
             outputs += _unused_parts(weight, outputs[-1])
             if source.shape == weight.shape:
                 calibrated |= {what for what, applies in _CALIBRATED.items() if applies(weight)}
@@ -68,10 +72,20 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
         notes.append(f"{like.source} also has {listing(absent, 3)}, which the source, and so the export, lacks.")
     if extra:
         notes.append(f"{like.source} has no {listing(extra, 3)}, so the export has them unquantized.")
-    documents = {CONFIG: with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
+    documents = {config_name(checkpoint): with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
     documents |= {MODELOPT_CONFIG: like.modelopt_config} if like.modelopt_config else {}
     outputs.sort(key=lambda each: each.name)
     return ExportPlan(outputs, documents, checkpoint.directory or like.directory, notes)
+
+
+def _check_writable(weight: Weight, shape: Shape, where: str) -> None:
+    """Refuse a format that shardload only reads."""
+    encoding = weight.encoding
+    if not replace(encoding, chunk_rows=0).is_plain or (encoding.chunk_rows and shape[-2] != weight.shape[-2]):
+        raise LayoutError(
+            f"{weight.name} of {where} is {encoding.label}, which shardload reads but does not write. Choose another "
+            "format, such as w4a16, w8a16 or fp8_block."
+        )
 
 
 def _check_absent(absent: list[Weight], checkpoint: Checkpoint, like: Checkpoint) -> None:

@@ -25,7 +25,7 @@ _ALIGNMENT = 64
 
 
 class Tile(NamedTuple):
-    """Consecutive rows of an output, or of one matrix of a stack. A quantized one is as the quantizer works on it."""
+    """Consecutive rows of an output, or of one of its matrices or chunks, as the quantizer works on them."""
 
     output: Output
     source: LazyTensor
@@ -106,7 +106,10 @@ def _tiles(output: Output) -> Iterator[Tile]:
     if encoding.quantized and upright(encoding).transposed:
         whole = whole.transpose(-1, -2)
     stacked = len(whole.shape) == 3 and (encoding.quantized or math.prod(whole.shape[1:]) > _BATCH_ELEMENTS)
-    for index, matrix in enumerate(whole.unbind() if stacked else [whole]):
+    matrices = whole.unbind() if stacked else [whole]
+    if encoding.chunk_rows:
+        matrices = [chunk for matrix in matrices for chunk in matrix.split(encoding.chunk_rows)]
+    for index, matrix in enumerate(matrices):
         rows, row_elements = matrix.shape[0], max(1, math.prod(matrix.shape[1:]))
         height = max(1, TILE_ELEMENTS // row_elements // multiple) * multiple
         for top in range(0, rows, height):
@@ -133,9 +136,13 @@ def _tile_bytes(tile: Tile) -> int:
 def _reference_parts(tile: Tile) -> dict[str, LazyTensor]:
     if (weight := tile.output.reference) is None:
         return {}
-    parts = {field: lazy(unchanged(weight.parts[field.part])) for field in weight.encoding.fields[1:]}
-    matrix = range(tile.matrix, tile.matrix + 1)
-    return {field.part: each.take(0, matrix) if "e" in field.axes else each for field, each in parts.items()}
+    parts, (chunks, _, _) = {}, weight.encoding.matrices(*weight.shape[-2:])
+    expert, chunk = divmod(tile.matrix, chunks)
+    for field in weight.encoding.fields[1:]:
+        part = lazy(unchanged(weight.parts[field.part]))
+        part = part.take(0, range(expert, expert + 1)) if "e" in field.axes else part
+        parts[field.part] = part.chunk(chunks, field.axes.index("r"))[chunk] if chunks > 1 else part
+    return parts
 
 
 def _device_of(batches: Sequence[Sequence[Tile]]) -> torch.device:

@@ -110,8 +110,8 @@ def _quantized(
 def _write_parts(writer: TensorWriter, tile: Tile, top: int, parts: Parts) -> None:
     """Write the parts of stored rows from `top` on. A part that serves other rows or matrices too is written once."""
     output = tile.output
-    rows, columns = output.encoding.oriented(output.source.shape)[-2:]
+    chunks, rows, columns = output.encoding.matrices(*output.encoding.oriented(output.source.shape)[-2:])
     for field in output.encoding.fields:
-        if (top == 0 or field.cell[ROWS] != WHOLE) and (tile.matrix == 0 or "e" in field.axes):
+        if (top == 0 or field.cell[ROWS] != WHOLE) and (tile.matrix < chunks or "e" in field.axes):
             first = tile.matrix * field.extent(ROWS, rows) + field.extent(ROWS, top)
             writer.write(output.stored_name(field.part), parts[field.part], first * field.extent(COLUMNS, columns))

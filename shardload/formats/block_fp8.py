@@ -1,60 +1,146 @@
-"""FP8 as DeepSeek, Qwen, Kimi and GLM publish it."""
+"""FP8 as DeepSeek, Qwen, Kimi, GLM, MiniMax and MiMo publish it, with the MXFP4 experts that some put beside it."""
 
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
+from shardload.errors import CheckpointError
 from shardload.formats.encoding import (
     EXPONENT_DTYPES,
-    SCALE_DTYPES,
+    ROWS,
     WHOLE,
     Encoding,
     Field,
     Grids,
     Parts,
     Role,
-    axes_of,
     grid_label,
+    scale_field,
+    stored_shape,
 )
-from shardload.formats.method import Positive, QuantizationMethod, read_settings, unsupported
+from shardload.formats.method import Configs, Positive, QuantizationMethod, Section, keys_of, read_settings, unsupported
+from shardload.formats.mxfp4 import FP4_CODES
+from shardload.formats.patterns import Overrides
+from shardload.formats.stacks import stackable
 
-# Every one multiplies the codes, even those that are named "inv".
-_SCALE_PARTS = ("weight_scale_inv", "scale_inv", "weight_scale", "scale")
+# Even those that are named "inv" multiply the codes, unless weight_scale_semantics says otherwise.
+_SCALE_PARTS = ("weight_scale_inv", "scale_inv", "weight_scale", "scale", "qscale_weight")
+_E4M3 = ("e4m3", "e4m3fn", "fp8", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3", "float8_e4m3fn")
+FP8_CODES = Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
 
 
-class _Config(msgspec.Struct):
-    weight_block_size: tuple[Positive, Positive] = (WHOLE, WHOLE)
+class _Config(msgspec.Struct, frozen=True):
+    weight_block_size: tuple[Positive, Positive] | None = None
     fmt: str = "e4m3"
+    format: str = "e4m3"
+    checkpoint_format: str = "e4m3"
+    weight_scale_method: Literal["tensor", "row", "block"] | None = None
+    weight_scale_semantics: Literal["inverse", "multiplier"] | None = None
+    expert_dtype: str = ""
+    store_dtype: str = ""
+    mxfp4_block_size: Positive = 32
+    moe_quant_algo: str = ""
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        return self.weight_block_size if self.weight_scale_method in (None, "block") else None
 
 
 class BlockFP8(QuantizationMethod):
-    names = ("fp8",)
-    other_parts, ambiguous_parts, stacked_parts = ("weight_scale_inv", "weight_scale"), ("scale",), ("scale_inv",)
+    names: ClassVar[tuple[str, ...]] = ("fp8",)
+    other_parts, stacked_parts = ("weight_scale_inv", "weight_scale"), ("scale_inv",)
+    ambiguous_parts = ("scale", "qscale_weight")
+    # AutoRound and GPTQModel write their integer formats' settings here too.
+    known_settings = keys_of(
+        _Config, "dynamic|scale_fmt|bits|group_size|sym|desc_act|data_type|pack_dtype|extra_config"
+    )
     can_regrid = True
+    _qkv_chunks = 1
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
-        settings = read_settings(config, _Config)
-        if settings.fmt.lower() != "e4m3":
-            raise unsupported(f"FP8 weights of format {settings.fmt!r}")
-        self._cell = settings.weight_block_size
+        self._overrides = Overrides(config, lambda settings: _checked(read_settings(settings, _Config)))
 
-    def scheme_for(self, name: str) -> None:
-        """All weights have the same settings."""
+    @classmethod
+    def from_config(cls, name: str, configs: Configs) -> Self | None:
+        if name not in cls.names:
+            return None
+        method, model = cls(configs.settings), configs.model
+        if model.get("attention_projection_layout") == "fused_qkv" or str(model.get("model_type")).startswith("mimo_v"):
+            method._qkv_chunks = read_settings(model.get("num_key_value_heads") or 1, Positive, "num_key_value_heads")
+        return method
 
-    def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
-        if finer := grids.get(self._cell):
-            settings["weight_block_size"] = list(finer)
+    def scheme_for(self, name: str) -> tuple[_Config, int]:
+        return self._overrides.of(name), self._qkv_chunks if name.endswith(".qkv_proj.weight") else 1
+
+    def sections(self) -> Iterator[tuple[str, object, str]]:
+        yield from super().sections()
+        yield from ((where, each, self.known_settings) for where, each in self._overrides.sections())
+
+    def update_shard_settings(self, settings: Section, grids: Grids) -> None:
+        for section, own in self._overrides.within(settings):
+            if own.block and own.block in grids:
+                section["weight_block_size"] = list(grids[own.block])
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        part = next((part for part in _SCALE_PARTS if part in parts), _SCALE_PARTS[0])
-        axes = axes_of(parts, "weight", "rc", "erc")
-        grid = axes_of(parts, part, "", "1", "11") if self._cell == (WHOLE, WHOLE) else axes
-        exponents = part in parts and parts[part].dtype in EXPONENT_DTYPES
-        dtypes, code = (EXPONENT_DTYPES, "e8m0") if exponents else (SCALE_DTYPES, None)
-        fields = (
-            Field(Role.CODES, "weight", (torch.float8_e4m3fn,), axes),
-            Field(Role.SCALE, part, dtypes, grid, self._cell, code),
-        )
-        return Encoding(f"fp8/fp8-{grid_label(self._cell)}{'-e8m0' if exponents else ''}", fields)
+        encoding = stackable(partial(_encoding, self._overrides.of(name)), name, parts)
+        codes, scale = (parts.get(each.part) for each in encoding.fields)
+        if codes is None or scale is None or len(codes.shape) != 2:
+            return encoding
+        chunked = self.in_chunks(name, encoding, codes.shape[ROWS])
+        # Other quantizers than the publisher's use one grid, which mostly has fewer rows.
+        return chunked if stored_shape(chunked, chunked.fields[1], codes.shape) == scale.shape else encoding
+
+    def in_chunks(self, name: str, encoding: Encoding, rows: int) -> Encoding:
+        """MiMo quantizes its fused QKV in a chunk for each KV head."""
+        (size, rest), height = divmod(rows, chunks := self.scheme_for(name)[1]), encoding.cell[ROWS]
+        if chunks == 1 or rest or height == WHOLE or size % height == 0:
+            return encoding
+        return replace(encoding, label=f"{encoding.label}-chunked", chunk_rows=size)
+
+
+class MXFP8(BlockFP8):
+    names, can_regrid = ("mxfp8",), False
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config | {"weight_block_size": config.get("weight_block_size") or [1, 32]})
+
+    def encoding(self, name: str, parts: Parts) -> Encoding:
+        encoding = super().encoding(name, parts)
+        return replace(encoding, label=encoding.label.replace("fp8/fp8", "mxfp8/mxfp8").removesuffix("-e8m0"))
+
+
+def _checked(settings: _Config) -> _Config:
+    for key in ("fmt", "format", "checkpoint_format"):
+        if (stated := getattr(settings, key)).lower().removeprefix("torch.") not in _E4M3:
+            raise unsupported(f"FP8 weights of {key} {stated!r}")
+    if settings.moe_quant_algo.lower() not in ("", "fp8", "mxfp8"):
+        raise unsupported(f"experts of moe_quant_algo {settings.moe_quant_algo!r}")
+    if settings.store_dtype.lower() not in ("", "mxfp4", *_E4M3):
+        raise unsupported(f"experts of store_dtype {settings.store_dtype!r}")
+    if settings.weight_scale_semantics or not settings.weight_scale_method:
+        return settings
+    if settings.weight_scale_method == "row":  # only GPTQModel writes this, and its scales then divide
+        return replace(settings, weight_scale_semantics="inverse")
+    raise CheckpointError(
+        "The config has GPTQModel's weight_scale_method, but does not say whether the scales multiply or divide. Set "
+        'weight_scale_semantics to "multiplier" or "inverse".'
+    )
+
+
+def _encoding(settings: _Config, parts: Parts) -> Encoding:
+    part = next((part for part in _SCALE_PARTS if part in parts), _SCALE_PARTS[0])
+    has_fp4 = settings.expert_dtype.lower() in ("fp4", "mxfp4") or settings.store_dtype.lower() == "mxfp4"
+    is_fp4 = has_fp4 and "weight" in parts and parts["weight"].dtype in FP4_CODES.dtypes
+    scale = scale_field(parts, part, (1, settings.mxfp4_block_size) if is_fp4 else settings.block)
+    exponents = is_fp4 if part not in parts else parts[part].dtype in EXPONENT_DTYPES
+    scale = replace(scale, dtypes=EXPONENT_DTYPES, code="e8m0") if exponents else scale
+    if is_fp4:
+        return Encoding(f"fp8/mxfp4-{grid_label(scale.cell)}", (FP4_CODES, scale), fixed_grid=True)
+    divides = settings.weight_scale_semantics == "inverse"
+    label = f"fp8/fp8-{grid_label(scale.cell)}{'-e8m0' if exponents else ''}{'-inverse' if divides else ''}"
+    return Encoding(label, (FP8_CODES, scale), divides=divides)

@@ -1,7 +1,8 @@
 """compressed-tensors, as llm-compressor writes it."""
 
 import re
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -23,10 +24,12 @@ from shardload.formats.encoding import (
     grid_label,
     unquantized,
 )
-from shardload.formats.method import Limits, QuantizationMethod, unsupported
-from shardload.formats.schemes import Scheme, Schemes, regrid_schemes
+from shardload.formats.method import Configs, Limits, QuantizationMethod, unsupported
+from shardload.formats.schemes import Scheme, Schemes, regrid_schemes, sections_of
+from shardload.formats.stacks import stackable
 
 _FAKE_QUANT_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
+_STACKS = tuple(f".experts.{each}_proj" for each in ("gate_up", "gate", "up", "down"))
 _LAST_ALIGNED, _FIRST_DENSE = (0, 17, 1), (0, 18, 0)
 
 
@@ -41,11 +44,20 @@ class CompressedTensors(QuantizationMethod):
         self.writes_aligned_words = _writes_aligned_words(self._schemes.version)
 
     @classmethod
-    def from_config(cls, name: str, settings: dict[str, Any], modelopt_config: dict[str, Any]) -> Self | None:
+    def from_config(cls, name: str, configs: Configs) -> Self | None:
+        settings = configs.settings
         return cls(settings) if name in cls.names or (not name and "config_groups" in settings) else None
 
     def scheme_for(self, name: str) -> Scheme | None:
-        return self._schemes.of(name.removesuffix(".weight"))
+        module = name.removesuffix(".weight")
+        scheme = self._schemes.of(module)
+        if scheme is None and module.endswith(_STACKS):  # the config may name the modules that were stacked
+            experts, _, projection = module.rpartition(".")
+            return self._schemes.of(f"{experts}.0.{projection.replace('gate_up', 'gate')}")
+        return scheme
+
+    def sections(self) -> Iterator[tuple[str, object, str]]:
+        return sections_of(self.settings)
 
     def limits(self, name: str) -> Limits:
         scheme = self.scheme_for(name)
@@ -67,18 +79,21 @@ class CompressedTensors(QuantizationMethod):
         never_compressed = scheme.format == "dense" or not self._schemes.compressed
         if weight is not None and weight.dtype in SCALE_DTYPES and never_compressed:
             return unquantized(weight.dtype, _FAKE_QUANT_PARTS)
-        codes, scale, zero = map(parts.get, ("weight_packed", "weight_scale", "weight_zero_point"))
-        stacked = len(stored.shape) == 3 if (stored := codes or weight) else False
-        grids = {(WHOLE, WHOLE): ("1", "", "11"), (1, WHOLE): ("r1", "r")}.get(scheme.cell, ("rc",))
-        return _encoding(
-            scheme,
-            packed=weight is None,
-            stacked=stacked,
-            scale_axes=axes_of(parts, "weight_scale", *(["erc"] if stacked else []), *grids),
-            exponent_scales=scale is not None and scale.dtype in EXPONENT_DTYPES,
-            zero_dtype=zero and zero.dtype,
-            has_group_index="weight_g_idx" in parts,
-        )
+        return stackable(partial(_matrix_encoding, scheme), name, parts)
+
+
+def _matrix_encoding(scheme: Scheme, parts: Parts) -> Encoding:
+    scale, zero = map(parts.get, ("weight_scale", "weight_zero_point"))
+    grids = {(WHOLE, WHOLE): ("1", "", "11"), (1, WHOLE): ("r1", "r")}.get(scheme.cell, ("rc",))
+    return _encoding(
+        scheme,
+        packed="weight" not in parts,
+        scale_axes=axes_of(parts, "weight_scale", *grids),
+        global_axes=axes_of(parts, "weight_global_scale", "1", ""),
+        exponent_scales=scale is not None and scale.dtype in EXPONENT_DTYPES,
+        zero_dtype=zero and zero.dtype,
+        has_group_index="weight_g_idx" in parts,
+    )
 
 
 def _writes_aligned_words(version: str) -> bool | None:
@@ -97,14 +112,14 @@ def _encoding(
     scheme: Scheme,
     *,
     packed: bool,
-    stacked: bool,
     scale_axes: str,
+    global_axes: str,
     exponent_scales: bool,
     zero_dtype: torch.dtype | None,
     has_group_index: bool,
 ) -> Encoding:
     bits, cell, integer = scheme.num_bits, scheme.cell, scheme.type == "int"
-    codes = replace(_codes(scheme, packed), axes="erc" if stacked else "rc")
+    codes = _codes(scheme, packed)
     scale = Field(Role.SCALE, "weight_scale", SCALE_DTYPES, scale_axes, cell)
     number = f"int{bits}" if integer else f"fp{bits}"
     others = []
@@ -112,7 +127,7 @@ def _encoding(
         scale, number = replace(scale, dtypes=EXPONENT_DTYPES, code="e8m0"), f"mxfp{bits}"
     elif not integer and bits == 4:
         scale, number = replace(scale, dtypes=(torch.float8_e4m3fn, *SCALE_DTYPES)), "nvfp4"
-        others.append(Field(Role.GLOBAL_SCALE, "weight_global_scale", SCALE_DTYPES, "1", (WHOLE, WHOLE)))
+        others.append(Field(Role.GLOBAL_SCALE, "weight_global_scale", SCALE_DTYPES, global_axes, (WHOLE, WHOLE)))
     traits = [grid_label(cell)]
     if zero_dtype is not None or not scheme.symmetric:
         others.append(_zero_point(scheme, codes, scale, zero_dtype))

@@ -32,8 +32,15 @@ class Role(enum.IntEnum):
     GROUP_INDEX = 3
     GLOBAL_SCALE = 4
     CHANNEL_SCALE = 5
+    CODEBOOK = 6
+    """The 16 numbers that codes of the kind "book" stand for."""
+    SCALE_CODEBOOK = 7
+    """The 256 numbers that a byte of the scales stands for, if those are quantized too."""
+    NESTED_SCALE = 8
+    """What such a number is multiplied by. There is one for each `Flat.nested_blocks` scales."""
 
 
+MOST_FIELDS = 6
 GRID_ROLES = (Role.SCALE, Role.ZERO)
 """The fields that have a value for each group or block."""
 Grids = Mapping[tuple[int, int], tuple[int, int]]
@@ -59,11 +66,11 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
     dtypes: tuple[torch.dtype, ...]
     """The dtypes that are allowed. `Encoding.as_stored` narrows them to the one that is stored."""
     axes: str = "rc"
-    """The stored shape, a letter an axis: e(xperts), r(ows), c(olumns), 1, or b (columns in sixteens)."""
+    """The stored shape, a letter an axis: e(xperts), r(ows), c(olumns), 1, b (columns in sixteens), or f(lattened)."""
     cell: tuple[int, int] = (1, 1)
     """How many rows and columns of the weight share one value."""
     code: str | None = None
-    """How bits become a number, where the dtype does not say: uint, int, e2m1, e2m3 or e8m0."""
+    """How bits become a number, where the dtype does not say: uint, int, e2m1, e2m3, e8m0 or book."""
     packed_bits: int | None = None
     packed_axis: int | None = None
     word_aligned: bool = False
@@ -74,6 +81,10 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
     """GPTQ subtracted one: from all of a word's values at once, or, if they straddle words, from each."""
     offset: int = 0
     """What was added to make the values unsigned."""
+    high_first: bool = False
+    """A byte's first value is in its high nibble."""
+    entries: int = 0
+    """The length of a table that all of the weight shares. Its `cell` is whole."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -115,6 +126,8 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
 
     def extent(self, axis: int, size: int) -> int:
         """Return the stored length of an axis on which the weight has `size` elements."""
+        if self.entries and axis == COLUMNS:
+            return self.entries
         values = ceil_div(size, self.cell[axis])
         return self.words(values) if axis == self.packed_axis else values
 
@@ -126,6 +139,17 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
         """Return the stored rows that the weight's rows [start, stop) need."""
         first = start // self.cell[ROWS]
         return self.first_word(first) if self.packed_axis == ROWS else first, self.extent(ROWS, stop)
+
+
+class Flat(msgspec.Struct, frozen=True):
+    """A matrix that is stored as one long row, so that its blocks may run on from one of its rows to the next."""
+
+    shape: Shape
+    state_part: str
+    """The tensor of JSON that is the only record of the shape."""
+    state: bytes
+    """That JSON, without the offset that each weight has for itself."""
+    nested_blocks: int = 0
 
 
 class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
@@ -145,6 +169,13 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     """The format allows no other block shape."""
     shuffled: bool = False
     """The config announces that the group index scatters each group along its axis."""
+    divides: bool = False
+    """The scale divides the codes."""
+    factor: float = 1.0
+    """A constant that multiplies each value last. No encoding has a channel scale too."""
+    chunk_rows: int = 0
+    """The matrix is chunks of this many rows, and each chunk has all of its own scales."""
+    flat: Flat | None = None
 
     @property
     def codes(self) -> Field:
@@ -153,6 +184,11 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     @property
     def quantized(self) -> bool:
         return len(self.fields) > 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one grid of scales that multiply, as the quantizer writes and engines repack."""
+        return not (self.divides or self.factor != 1 or self.flat or self.chunk_rows)
 
     def field(self, role: Role) -> Field | None:
         return next((field for field in self.fields if field.role is role), None)
@@ -172,6 +208,12 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     def oriented(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         """Put one item per axis from the weight's order into stored order, or back."""
         return (*axes[:-2], axes[-1], axes[-2]) if self.transposed else axes
+
+    def matrices(self, rows: int, columns: int) -> tuple[int, int, int]:
+        """Return the count, rows and columns of the matrices that the kernels see in a stored one of this size."""
+        if self.chunk_rows:
+            return rows // self.chunk_rows, self.chunk_rows, columns
+        return (1, 1, rows * columns) if self.flat and columns % self.cell[COLUMNS] else (1, rows, columns)
 
     def as_stored(self, parts: Parts) -> "Encoding":
         return _with_dtypes(self, tuple([parts[field.part].dtype for field in self.fields]))
@@ -208,22 +250,25 @@ def stacked(encoding: Encoding) -> Encoding:
     return replace(encoding, fields=tuple(replace(field, axes=f"e{field.axes}") for field in encoding.fields))
 
 
-def stored_shape(field: Field, shape: Shape) -> Shape:
+def stored_shape(encoding: Encoding, field: Field, shape: Shape) -> Shape:
     """Return a field's shape, for a weight whose `shape` is given in stored order."""
     *stack, rows, columns = shape
-    height, width = field.extent(ROWS, rows), field.extent(COLUMNS, columns)
-    sizes = {"e": stack, "r": [height], "c": [width], "1": [1], "b": [width // 16, 16]}
+    count, rows, columns = encoding.matrices(rows, columns)
+    height, width = count * field.extent(ROWS, rows), field.extent(COLUMNS, columns)
+    sizes = {"e": stack, "r": [height], "c": [width], "1": [1], "b": [width // 16, 16], "f": [height * width]}
     return tuple(size for letter in field.axes for size in sizes[letter])
 
 
 @lru_cache(maxsize=4096)
 def stored_shapes(encoding: Encoding, shape: Shape) -> dict[str, Shape]:
     """Return the shape of each part, for a weight of `shape`."""
-    return {field.part: stored_shape(field, encoding.oriented(shape)) for field in encoding.fields}
+    return {field.part: stored_shape(encoding, field, encoding.oriented(shape)) for field in encoding.fields}
 
 
 def header_shape(encoding: Encoding, stored: Shape) -> Shape:
     """Return the weight's shape, given its codes'. Where rows are padded, the width is only an upper bound."""
+    if encoding.flat:
+        return encoding.flat.shape
     codes = encoding.codes
     sizes = [*stored[:-2], stored[-2] * stored[-1]] if "b" in codes.axes else list(stored)
     if codes.packed_axis is not None:
@@ -247,6 +292,16 @@ def axes_of(parts: Parts, part: str, *choices: str) -> str:
     """Return the choice that has as many axes as the stored part, or else the first."""
     count = len(parts[part].shape) if part in parts else -1
     return next((axes for axes in choices if len(axes) == count), choices[0])
+
+
+def scale_field(parts: Parts, part: str, block: tuple[int, int] | None = None) -> Field:
+    """Return the field of a matrix's scales. With no `block`, their shape says if each row has its own."""
+    shape = parts[part].shape if part in parts else ()
+    if block and (part not in parts or shape not in ((), (1,))):
+        return Field(Role.SCALE, part, SCALE_DTYPES, "rc", block)
+    if math.prod(shape) == 1:
+        return Field(Role.SCALE, part, SCALE_DTYPES, axes_of(parts, part, "", "1", "11"), (WHOLE, WHOLE))
+    return Field(Role.SCALE, part, SCALE_DTYPES, axes_of(parts, part, "r", "r1"), (1, WHOLE))
 
 
 @cache

@@ -1,5 +1,6 @@
 """GPTQ and AWQ, which store (in, out) under the same names and differ in how they pack it."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -20,28 +21,45 @@ from shardload.formats.encoding import (
     grid_label,
     group_on,
 )
-from shardload.formats.method import Limits, QuantizationMethod, read_settings, unsupported
-from shardload.formats.patterns import Patterns
+from shardload.formats.method import (
+    STATED_LAYOUT,
+    Limits,
+    QuantizationMethod,
+    Section,
+    keys_of,
+    read_settings,
+    unsupported,
+)
+from shardload.formats.patterns import Overrides
 
 _GROUP_INDEX = Field(Role.GROUP_INDEX, "g_idx", (torch.int32,), "r", (1, WHOLE))
 
 
-class _Grouping(msgspec.Struct):
+class _Grouping(msgspec.Struct, frozen=True):
     bits: int
     group_size: int
 
 
-class _GPTQConfig(_Grouping):
+class _GPTQConfig(_Grouping, frozen=True, cache_hash=True):
     desc_act: bool = False
-    sym: Any = True
+    sym: bool = True
     checkpoint_format: str = ""
     format: str = ""
     pack_dtype: str = "int32"
     is_marlin_format: bool = False
-    dynamic: dict[str, dict[str, Any]] = {}
+
+    @property
+    def layout(self) -> str:
+        return "marlin" if self.is_marlin_format else (self.checkpoint_format or self.format or "gptq").lower()
+
+    def check(self) -> None:
+        if self.layout not in ("gptq", "gptq_v2"):
+            raise unsupported(f"GPTQ's {self.layout!r} layout")
+        if self.pack_dtype.removeprefix("torch.") != "int32":
+            raise unsupported(f"GPTQ with pack_dtype {self.pack_dtype!r}")
 
 
-class _AWQConfig(_Grouping):
+class _AWQConfig(_Grouping, frozen=True):
     version: str = ""
     format: str = ""
     backend: str = ""
@@ -51,50 +69,44 @@ class _AWQConfig(_Grouping):
 class GPTQ(QuantizationMethod):
     names = ("gptq",)
     code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros", "g_idx"), ("scales",)
+    known_settings = keys_of(_GPTQConfig, f"dynamic|data_type|{STATED_LAYOUT}")
     can_regrid = True
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
-        self._config = settings = read_settings(config, _GPTQConfig)
-        stated = (settings.checkpoint_format or settings.format or "gptq").lower()
-        self._format = "marlin" if settings.is_marlin_format else stated
-        if self._format not in ("gptq", "gptq_v2"):
-            raise unsupported(f"GPTQ's {self._format!r} layout")
-        if settings.pack_dtype.removeprefix("torch.") != "int32":
-            raise unsupported(f"GPTQ with pack_dtype {settings.pack_dtype!r}")
-        # A "-:" pattern names unquantized modules, which the stored tensors show anyway.
-        self._overrides = [pattern for pattern in settings.dynamic if not pattern.startswith("-:")]
-        self._patterns = Patterns(pattern.removeprefix("+:") for pattern in self._overrides)
+        self._overrides = Overrides(config, lambda settings: read_settings(settings, _GPTQConfig))
+        self._overrides.default.check()
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        settings = self._settings_for(name)
+        (settings := self.scheme_for(name)).check()
         if settings.bits not in (2, 3, 4, 8):
             raise unsupported(f"{settings.bits}-bit GPTQ ({name})", "its quantizers pack in different ways")
         indexed = settings.desc_act or "g_idx" in parts
-        return _encoding(self._format, settings.bits, settings.group_size, indexed, settings.desc_act)
+        return grouped_encoding(settings.layout, settings.bits, settings.group_size, indexed, settings.desc_act)
 
     def limits(self, name: str) -> Limits:
-        return Limits(symmetric=bool(self._settings_for(name).sym))
+        return Limits(symmetric=bool(self.scheme_for(name).sym))
 
-    def _settings_for(self, name: str) -> _GPTQConfig:
-        if (number := self.scheme_for(name)) is None:
-            return self._config
-        changes = self._config.dynamic[self._overrides[number]]
-        return read_settings(msgspec.structs.asdict(self._config) | changes, _GPTQConfig)
+    def scheme_for(self, name: str) -> _GPTQConfig:
+        return self._overrides.of(name)
 
-    def scheme_for(self, name: str) -> int | None:
-        return self._patterns.first_match(name.removesuffix(".weight"))
+    def sections(self) -> Iterator[tuple[str, object, str]]:
+        yield from super().sections()
+        yield from ((where, each, self.known_settings) for where, each in self._overrides.sections())
+
+    def relabelled(self, less_one: bool) -> Section:
+        label = dict.fromkeys(("checkpoint_format", "format"), "gptq" if less_one else "gptq_v2")
+        return self.settings | label | {STATED_LAYOUT: self._overrides.default.layout}
 
     def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
-        overrides = [settings["dynamic"][pattern] for pattern in self._overrides]
-        for section in (*overrides, settings) if grids else ():
-            own = read_settings(settings | section, _GPTQConfig)
+        for section, own in self._overrides.within(settings) if grids else ():
             section["group_size"] = own.group_size if own.desc_act else group_on(grids, own.group_size)
 
 
 class AWQ(QuantizationMethod):
     names = ("awq",)
     code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros",), ("scales",)
+    known_settings = keys_of(_AWQConfig, "sym|data_type|checkpoint_format|pack_dtype|w_bit|q_group_size")
     can_regrid = True
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -107,7 +119,7 @@ class AWQ(QuantizationMethod):
             raise unsupported(f"{settings.bits}-bit AWQ")
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        return _encoding("awq", 4, self._config.group_size, False, False)
+        return grouped_encoding("awq", 4, self._config.group_size)
 
     def limits(self, name: str) -> Limits:
         return Limits(symmetric=not self._config.zero_point)
@@ -120,7 +132,9 @@ class AWQ(QuantizationMethod):
 
 
 @cache
-def _encoding(layout: str, bits: int, group_size: int, indexed: bool, shuffled: bool) -> Encoding:
+def grouped_encoding(
+    layout: str, bits: int, group_size: int, indexed: bool = False, shuffled: bool = False
+) -> Encoding:
     awq = layout == "awq"
     cell = (group_size if 0 < group_size < WHOLE else WHOLE, 1)
     words = Field(Role.CODES, "qweight", (torch.int32,), code="uint", packed_bits=bits, interleaved=awq)

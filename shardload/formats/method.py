@@ -1,7 +1,7 @@
 """The base class of the quantization methods, and their helpers for reading a config."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import msgspec
@@ -11,6 +11,19 @@ from shardload.formats.encoding import Encoding, Grids, Parts
 
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 Settings = TypeVar("Settings")
+
+Section = dict[str, Any]
+STATED_LAYOUT = "stated_layout"
+"""The setting that keeps a label which the stored zero points have proved wrong."""
+
+
+class Configs(NamedTuple):
+    settings: Section
+    """The quantization_config."""
+    modelopt: Section
+    """hf_quant_config.json, or empty."""
+    model: Section
+    """The language model's section of the config, over its top level."""
 
 
 class Limits(NamedTuple):
@@ -30,6 +43,8 @@ class QuantizationMethod(ABC):
     other_parts: ClassVar[tuple[str, ...]] = ()  # a weight's other tensors, such as its scales
     ambiguous_parts: ClassVar[tuple[str, ...]] = ()  # the same, where ordinary parameters have that name too
     stacked_parts: ClassVar[tuple[str, ...]] = ()  # the tensors of stacked experts, `<name>_proj_<part>`
+    read_parts: ClassVar[tuple[str, ...]] = ()  # the small parts whose `content` `encoding` needs
+    known_settings: ClassVar[str] = ".*"  # a pattern of the settings that it reads, or knows to change no value
     can_regrid: ClassVar[bool] = False  # whether `update_shard_settings` can state smaller groups or blocks
     writes_aligned_words: bool | None = False  # whether `padded` rows keep each value in one word; None if unknown
 
@@ -37,9 +52,9 @@ class QuantizationMethod(ABC):
         self.settings = settings
 
     @classmethod
-    def from_config(cls, name: str, settings: dict[str, Any], modelopt_config: dict[str, Any]) -> Self | None:
+    def from_config(cls, name: str, configs: Configs) -> Self | None:
         """Return the method for a quantization_config whose quant_method is `name`, or None if it is another's."""
-        return cls(settings) if name in cls.names else None
+        return cls(configs.settings) if name in cls.names else None
 
     @abstractmethod
     def encoding(self, name: str, parts: Parts) -> Encoding:
@@ -48,6 +63,22 @@ class QuantizationMethod(ABC):
     def scheme_for(self, name: str) -> Hashable:
         """Return the settings for a weight. To open faster, weights with equal ones and like parts share `encoding`."""
         return name
+
+    def in_chunks(self, name: str, encoding: Encoding, rows: int) -> Encoding:
+        """Return the encoding with its blocks restarting, if they do in this weight of the model."""
+        return encoding
+
+    def as_read(self, parts: Parts) -> Parts:
+        """Return the parts with the dtypes and shapes that their bytes really have."""
+        return parts
+
+    def sections(self) -> Iterator[tuple[str, object, str]]:
+        """Yield each section of the settings, between its path and the pattern of the keys that are known in it."""
+        yield "", self.settings, self.known_settings
+
+    def relabelled(self, less_one: bool) -> Section | None:
+        """Return the settings that say whether zero points are stored `less_one`, if the format has such a label."""
+        return None
 
     def limits(self, name: str) -> Limits:
         """Return what an export like this checkpoint must keep to, for one weight."""
@@ -65,6 +96,11 @@ def read_settings(raw: Any, kind: type[Settings], where: str = "quantization_con
         return msgspec.convert(_without_nulls(raw), kind, strict=False)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"The config's {where} is malformed: {error}.") from None
+
+
+def keys_of(kind: type[msgspec.Struct], *others: str) -> str:
+    """Return the pattern of a struct's keys and some others."""
+    return "|".join([*kind.__struct_fields__, *others])
 
 
 def unsupported(what: str, reason: str = "shardload does not read") -> CheckpointError:

@@ -1,6 +1,7 @@
 """NVIDIA Model Optimizer. Linear weights are (out, in), and BMM experts are (experts, in, out)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -10,7 +11,6 @@ from msgspec.structs import replace
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import (
     COLUMNS,
-    EXPONENT_DTYPES,
     ROWS,
     SCALE_DTYPES,
     WHOLE,
@@ -21,14 +21,16 @@ from shardload.formats.encoding import (
     Role,
     axes_of,
     grid_label,
+    scale_field,
 )
-from shardload.formats.method import Positive, QuantizationMethod, read_settings, unsupported
+from shardload.formats.method import Configs, Positive, QuantizationMethod, keys_of, read_settings, unsupported
+from shardload.formats.mxfp4 import MX_SCALES
+from shardload.formats.stacks import stackable
 
 DEFAULT_GROUP_SIZE = 128
 _FP8 = Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
 _FP4 = Field(Role.CODES, "weight", (torch.uint8,), code="e2m1", packed_bits=4, packed_axis=COLUMNS)
 _SCALE = Field(Role.SCALE, "weight_scale", SCALE_DTYPES)
-_MX_SCALE = replace(_SCALE, dtypes=EXPONENT_DTYPES, code="e8m0", cell=(1, 32))
 _PRE_QUANT_SCALE = Field(Role.CHANNEL_SCALE, "pre_quant_scale", SCALE_DTYPES, "c", (WHOLE, 1))
 
 
@@ -60,9 +62,7 @@ class _Stored(msgspec.Struct):
 def _channel_scale(stored: _Stored) -> tuple[str, Field]:
     """Return the scale's label and field. Its stored shape says if it is per tensor, expert or channel."""
     if not stored.bmm:
-        scale = stored.parts.get("weight_scale")
-        single = scale is None or all(size == 1 for size in scale.shape)
-        axes = axes_of(stored.parts, "weight_scale", *(("", "1", "11") if single else ("r", "r1")))
+        axes = scale_field(stored.parts, "weight_scale").axes
     else:
         # A 1-D scale is per expert. A 2-D one is (experts, out), unless only (experts, in) fits.
         shape = stored.parts["weight_scale"].shape if "weight_scale" in stored.parts else ()
@@ -103,11 +103,11 @@ def _nvfp4(stored: _Stored) -> Encoding:
 
 
 def _mxfp4(stored: _Stored) -> Encoding:
-    return Encoding("mxfp4-g32", (_FP4, _MX_SCALE), fixed_grid=True)
+    return Encoding("mxfp4-g32", (_FP4, MX_SCALES), fixed_grid=True)
 
 
 def _mxfp8(stored: _Stored) -> Encoding:
-    return Encoding("mxfp8-g32", (_FP8, _MX_SCALE), fixed_grid=True)
+    return Encoding("mxfp8-g32", (_FP8, MX_SCALES), fixed_grid=True)
 
 
 def _int4(stored: _Stored) -> Encoding:
@@ -131,12 +131,13 @@ _RIGHT_FOR_BMM = (_fp8, _nvfp4, _mxfp4, _mxfp8)
 
 class ModelOptimizer(QuantizationMethod):
     other_parts, stacked_parts = ("weight_scale", "weight_scale_2", "pre_quant_scale"), ("pre_quant_scale",)
+    known_settings = keys_of(_Config, "pre_quant_scale")
     can_regrid = True
 
     @classmethod
-    def from_config(cls, name: str, settings: dict[str, Any], modelopt_config: dict[str, Any]) -> Self | None:
-        is_own = name.startswith("modelopt") or (not name and (modelopt_config or "quant_algo" in settings))
-        return cls(settings, modelopt_config) if is_own else None
+    def from_config(cls, name: str, configs: Configs) -> Self | None:
+        is_own = name.startswith("modelopt") or (not name and (configs.modelopt or "quant_algo" in configs.settings))
+        return cls(configs.settings, configs.modelopt) if is_own else None
 
     def __init__(self, config: dict[str, Any], side_file: dict[str, Any]) -> None:
         """A setting may be in config.json, in hf_quant_config.json or in both."""
@@ -153,7 +154,17 @@ class ModelOptimizer(QuantizationMethod):
             if each.quant_algo.upper() not in (*_DESCRIBERS, "MIXED_PRECISION", ""):
                 raise unsupported(f"Model Optimizer's quant_algo {each.quant_algo!r}")
 
+    def sections(self) -> Iterator[tuple[str, object, str]]:
+        for where, section in (("", self.settings), ("quantization.", self._side_settings)):
+            yield where, section, self.known_settings
+            for layer in (section.get("quantized_layers") or {}).values():
+                yield f"{where}quantized_layers.", layer, self.known_settings
+
     def encoding(self, name: str, parts: Parts) -> Encoding:
+        describe = partial(self._encoding, name)
+        return stackable(describe, name, parts) if name.endswith(".weight") else describe(parts)
+
+    def _encoding(self, name: str, parts: Parts) -> Encoding:
         algorithm = self.scheme_for(name)
         describe = _DESCRIBERS.get(algorithm.quant_algo.upper())
         if describe is None:

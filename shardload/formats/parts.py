@@ -11,10 +11,15 @@ from shardload.boxes import Shape
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import Encoding, Field, Parts, Role, stored_shapes, unquantized
 from shardload.formats.method import QuantizationMethod
+from shardload.formats.mxfp4 import ORIGINAL_NAMES
 from shardload.formats.registry import METHODS
 from shardload.storage.header import TensorInfo, dtype_name
 
 Info = TypeVar("Info", bound=TensorInfo)
+OTHER_LAYOUT = "It is stored in a layout that shardload does not read, or the config is another checkpoint's."
+_WORD_DTYPES = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32)
+_WEIGHT_NAME = re.compile(r"(weight|_proj|packed|blocks|codes|\b[wv]\d)[^.]*$|(weight|_proj|\b[wv]\d)\.[^.]*$")
+_TABLE_NAME = re.compile(r"(tid2eid|ids?|index|indices|idx|mask|bias|table|map|mapping|order|ordering|_extra_state)$")
 
 
 def gather_parts(tensors: Mapping[str, Info]) -> dict[str, dict[str, Info]]:
@@ -23,26 +28,36 @@ def gather_parts(tensors: Mapping[str, Info]) -> dict[str, dict[str, Info]]:
     All methods' part names count, so that a tensor which the config does not explain is an error, not a weight.
     """
     codes = dict.fromkeys(part for each in METHODS for part in each.code_parts)
-    always = {*codes, *(part for each in METHODS for part in each.other_parts)}
+    # These are found by their last word, since a part's name may have dots.
+    always = {part.rpartition(".")[2]: part for each in METHODS for part in (*each.code_parts, *each.other_parts)}
     ambiguous = {part for each in METHODS for part in each.ambiguous_parts}
     # Stacked experts are bare parameters, so their parts join on with an underscore.
     stacked = "|".join(part for each in METHODS for part in each.stacked_parts)
-    joined_part = re.compile(rf"(.+_proj)_(weight_\w+|{stacked})")
+    joined_part = re.compile(rf"(.+_proj)_(?:(weight_\w+|{stacked})|(packed|scale|zero_point|shape|global_scale))")
 
     def beside_codes(prefix: str, leaf: str) -> bool:
         stored = next((tensors[prefix + part] for part in codes if prefix + part in tensors), None)
         return stored is not None and (leaf not in ambiguous or _looks_quantized(stored, any_integer=True))
 
+    def is_quantized_stack(name: str) -> bool:
+        return f"{name}_packed" in tensors or (name in tensors and _looks_quantized(tensors[name], any_integer=True))
+
     weights: dict[str, dict[str, Info]] = {}
     for stored_name, tensor in tensors.items():
         module, dot, leaf = stored_name.rpartition(".")
-        if leaf in always or ((leaf in ambiguous or leaf.startswith("weight_")) and beside_codes(module + dot, leaf)):
+        if (part := always.get(leaf)) and (part == leaf or stored_name.endswith(f".{part}")):
+            name = f"{stored_name[: -len(part)]}weight"
+        elif leaf in ("blocks", "scales") and module.endswith(ORIGINAL_NAMES):
+            name, part = module, leaf
+        elif (leaf in ambiguous or leaf.startswith("weight_")) and beside_codes(module + dot, leaf):
             name, part = f"{module}{dot}weight", leaf
-        elif joined := joined_part.fullmatch(leaf):
-            name, part = module + dot + joined[1], joined[2]
+        elif (joined := joined_part.fullmatch(leaf)) and (joined[2] or is_quantized_stack(module + dot + joined[1])):
+            name, part = module + dot + joined[1], joined[2] or f"weight_{joined[3]}"
         else:
             name, part = stored_name, "weight"
-        weights.setdefault(name, {})[part] = tensor
+        own = weights.setdefault(name, {})
+        if own.setdefault(part, tensor) is not tensor:
+            raise CheckpointError(f"{own[part].name} and {stored_name} are both the {part} of {name}. Remove one.")
     return weights
 
 
@@ -52,18 +67,30 @@ def _looks_quantized(tensor: TensorInfo, any_integer: bool) -> bool:
     return any_integer and len(tensor.shape) > 1
 
 
+def is_weights_place(name: str, tensor: TensorInfo) -> bool:
+    """Return whether a matrix of integers under this name can only be codes."""
+    return name.endswith((".weight", "_proj")) or (is_doubtful(name, tensor) and _WEIGHT_NAME.search(name) is not None)
+
+
+def is_doubtful(name: str, tensor: TensorInfo) -> bool:
+    """Return whether a tensor that passes as it is may hold the codes of a format that shardload does not know."""
+    could_be_codes = tensor.dtype in _WORD_DTYPES and (len(tensor.shape) > 1 or _WEIGHT_NAME.search(name) is not None)
+    return could_be_codes and bool(tensor.shape) and not _TABLE_NAME.search(name)
+
+
 def encoding_of(name: str, parts: Parts, method: QuantizationMethod) -> Encoding:
     """Return a weight's encoding, and refuse a missing or unknown part. The tensors decide if it is quantized."""
     lone = parts.get("weight") if len(parts) == 1 else None
-    if lone is not None and not _looks_quantized(lone, name.endswith((".weight", "_proj"))):
+    if lone is not None and not _looks_quantized(lone, is_weights_place(name, lone)):
         return unquantized(lone.dtype)
+    parts = method.as_read(parts)
     encoding = method.encoding(name, parts)
     for field in encoding.fields:
         tensor = parts.get(field.part)
         if tensor is None:
             raise CheckpointError(
                 f"{name} lacks its {field.part}, which {encoding.label} needs; it has only "
-                f"{', '.join(parts)}. Export or download the checkpoint again."
+                f"{', '.join(each.name for each in parts.values())}. A tensor is missing, or it is in another format."
             )
         if tensor.dtype not in field.dtypes:
             raise CheckpointError(
@@ -79,7 +106,9 @@ def encoding_of(name: str, parts: Parts, method: QuantizationMethod) -> Encoding
     codes = parts[encoding.codes.part]
     axes = len(encoding.codes.axes) + encoding.codes.axes.count("b")
     if encoding.quantized and (len(codes.shape) != axes or 0 in codes.shape):
-        raise CheckpointError(f"{codes.name} is {codes.shape}, but {encoding.label} has {axes} non-empty axes.")
+        raise CheckpointError(
+            f"{codes.name} is {codes.shape}, but {encoding.label} has {axes} non-empty axes. {OTHER_LAYOUT}"
+        )
     encoding = (encoding if method.can_regrid else replace(encoding, fixed_grid=True)).as_stored(parts)
     for field in filter(_is_unreadable, encoding.fields if encoding.quantized else ()):
         raise CheckpointError(

@@ -3,10 +3,11 @@
 import math
 import re
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic
 
 from shardload.errors import CheckpointError
+from shardload.formats.method import Section, Settings, read_settings
 
 MAX_PATTERN_CHARACTERS = 1_000_000
 MAX_REPEATS = 100_000
@@ -65,6 +66,32 @@ class Patterns:
             if matched:
                 return number
         return None
+
+
+class Overrides(Generic[Settings]):
+    """GPTQModel's `dynamic`: the first pattern that matches a module changes some settings for it."""
+
+    def __init__(self, settings: Section, read: Callable[[Section], Settings]) -> None:
+        self.default = read(settings)
+        dynamic = read_settings(settings.get("dynamic") or {}, dict[str, Section], "dynamic")
+        # A "-:" pattern names unquantized modules, which the stored tensors show anyway.
+        self._changes = {pattern: each for pattern, each in dynamic.items() if not pattern.startswith("-:")}
+        self._patterns = Patterns(pattern.removeprefix("+:") for pattern in self._changes)
+        self._own = [read(settings | each) for each in self._changes.values()]
+
+    def of(self, name: str) -> Settings:
+        number = self._patterns.first_match(name.removesuffix(".weight"))
+        return self.default if number is None else self._own[number]
+
+    def sections(self) -> Iterator[tuple[str, Section]]:
+        return ((f"dynamic.{pattern}.", each) for pattern, each in self._changes.items())
+
+    def within(self, settings: Section) -> list[tuple[Section, Settings]]:
+        """Return each section of a copy of the settings, with what it says once the defaults are filled in."""
+        return [
+            *zip((settings["dynamic"][each] for each in self._changes), self._own, strict=True),
+            (settings, self.default),
+        ]
 
 
 def _too_costly(fault: str, limit: str) -> CheckpointError:

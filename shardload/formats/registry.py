@@ -1,27 +1,41 @@
 """The list of quantization methods, and reading and writing a config's quantization_config."""
 
 import copy
+from collections import ChainMap
 from collections.abc import Mapping
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import msgspec
 
 from shardload.errors import CheckpointError
-from shardload.formats.block_fp8 import BlockFP8
+from shardload.formats.auto_round import AutoRound
+from shardload.formats.bitsandbytes import BitsAndBytes
+from shardload.formats.block_fp8 import MXFP8, BlockFP8
 from shardload.formats.compressed_tensors import CompressedTensors
 from shardload.formats.encoding import Encoding, Grids, Parts
 from shardload.formats.gptq_awq import AWQ, GPTQ
-from shardload.formats.method import QuantizationMethod, read_settings, unsupported
+from shardload.formats.method import STATED_LAYOUT, Configs, QuantizationMethod, read_settings, unsupported
+from shardload.formats.mistral import MistralFP8
 from shardload.formats.modelopt import ModelOptimizer
-from shardload.formats.mxfp4 import MXFP4
+from shardload.formats.mxfp4 import MXFP4, ORIGINAL_NAMES
+from shardload.formats.quark import Quark
+from shardload.formats.settings import refuse_rotations
 
-METHODS: list[type[QuantizationMethod]] = [ModelOptimizer, CompressedTensors, BlockFP8, MXFP4, GPTQ, AWQ]
+METHODS: list[type[QuantizationMethod]] = [
+    *(ModelOptimizer, CompressedTensors, BlockFP8, MXFP8, MistralFP8, MXFP4),
+    *(GPTQ, AWQ, AutoRound, Quark, BitsAndBytes),
+]
 _KEYS = ("quantization_config", "compression_config")
+_OWN_KEY = "quantization"  # Mistral's params.json and MLX use this one
+_EXPERT_DTYPE = "expert_dtype"  # DeepSeek-V4 states this setting beside its quantization_config
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
-class _Unquantized(QuantizationMethod):
+class _Unquantized(MXFP4):
     def encoding(self, name: str, parts: Parts) -> Encoding:
+        if name.endswith(ORIGINAL_NAMES) and "blocks" in parts:
+            return super().encoding(name, parts)
         stored = ", ".join(f"{part.name} ({part.dtype})" for part in parts.values())
         raise CheckpointError(
             f"{name} is stored quantized, as {stored}, but no quantization_config says how. "
@@ -33,46 +47,84 @@ def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return read_settings(_as_stated(config), dict[str, Any])
 
 
+def _sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return the top level, and then the sections within it that describe the language model."""
+    inner = (each for key in _NESTED if isinstance(each := config.get(key), Mapping))
+    innermost = ((each, *(x for key in _NESTED if isinstance(x := each.get(key), Mapping))) for each in inner)
+    return [config, *chain(*innermost)]
+
+
 def _as_stated(config: Mapping[str, Any]) -> Any:
-    text = config.get("text_config")
-    for section in (config, text if isinstance(text, Mapping) else {}):
-        for key in _KEYS:
-            if found := section.get(key):
-                return found.to_dict() if hasattr(found, "to_dict") else found
+    own = config.get(_OWN_KEY)
+    if _is_settings(own):
+        return own
+    for section, key in product(_sections(config), _KEYS):
+        if found := section.get(key):
+            found = found.to_dict() if hasattr(found, "to_dict") else found
+            beside = {_EXPERT_DTYPE: config[_EXPERT_DTYPE]} if config.get(_EXPERT_DTYPE) else {}
+            return beside | found if isinstance(found, dict) and found.get("quant_method") == "fp8" else found
     return {}
+
+
+def _is_settings(section: object) -> bool:
+    return isinstance(section, dict) and bool(section.keys() & {"qformat_weight", "quant_method", "group_size"})
 
 
 def method_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> QuantizationMethod:
     settings = quantization_config(config)
     stated = settings.get("quant_method") or settings.get("quant_library") or ""
     name = str(getattr(stated, "value", stated)).lower().replace("_", "-")
+    refuse_rotations(settings)
+    configs = Configs(settings, modelopt_config, dict(ChainMap(*map(dict, reversed(_sections(config))))))
     for each in METHODS:
-        if method := each.from_config(name, settings, modelopt_config):
+        if method := each.from_config(name, configs):
             return method
+    if not name and _is_settings(config.get(_OWN_KEY)):
+        raise unsupported("MLX's quantization", "shardload does not read, since its converter also alters norms")
     if settings:
         raise unsupported(f"quant_method {stated!r}" if name else "a quantization_config with no quant_method")
     return _Unquantized(settings)
 
 
+def with_side_settings(config: dict[str, Any], name: str, side_file: dict[str, Any]) -> dict[str, Any]:
+    """Return the config with the settings that older GPTQ and AWQ quantizers wrote only in a file beside it."""
+    if "w_bit" in side_file:
+        side_file = {"bits": side_file["w_bit"], "group_size": side_file.get("q_group_size")} | side_file
+    method = "awq" if name == "quant_config.json" or "zero_point" in side_file else "gptq"
+    return config | {_KEYS[0]: {"quant_method": method} | side_file} if "bits" in side_file else config
+
+
 def rounds_scales_up(config: dict[str, Any]) -> bool:
     """Return whether the config asks for scales that are powers of two, though they are stored as floats."""
-    return str(quantization_config(config).get("scale_fmt")).lower() == "ue8m0"
+    settings = quantization_config(config)
+    return str(settings.get("scale_fmt")).lower() == "ue8m0" or bool(settings.get("use_ue8m0_for_qscales"))
 
 
 def with_quantization(config: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of the config whose quantization_config is `settings`, or that has none if they are empty."""
-    changed = copy.deepcopy(dict(config))
-    for section, key in product((changed, changed.get("text_config")), _KEYS):
+    changed, settings = copy.deepcopy(dict(config)), dict(settings)
+    for section, key in product(_sections(changed), _KEYS):
         if isinstance(section, dict):
             section.pop(key, None)
-    return changed | ({_KEYS[0]: settings} if settings else {})
+    if _is_settings(changed.get(_OWN_KEY)):
+        del changed[_OWN_KEY]
+    was_beside = changed.pop(_EXPERT_DTYPE, None)
+    if settings.get("quant_method") == "fp8" and (was_beside or _EXPERT_DTYPE not in quantization_config(config)):
+        dtype = settings.pop(_EXPERT_DTYPE, "fp8" if was_beside else None)
+        changed |= {_EXPERT_DTYPE: dtype} if dtype else {}
+    return changed | ({_OWN_KEY if "qformat_weight" in settings else _KEYS[0]: settings} if settings else {})
+
+
+def packed_settings(config: Mapping[str, Any], modelopt_config: dict[str, Any], grids: Grids) -> dict[str, Any]:
+    """Return the quantization_config that describes a packed shard."""
+    settings: dict[str, Any] = copy.deepcopy(_as_stated(config))
+    method_of(config, modelopt_config).update_shard_settings(settings, grids)
+    settings.pop(STATED_LAYOUT, None)
+    return settings
 
 
 def packed_config(config: Mapping[str, Any], modelopt_config: dict[str, Any], grids: Grids) -> dict[str, Any]:
-    """Return the config that describes a packed shard."""
-    settings = copy.deepcopy(_as_stated(config))
-    method_of(config, modelopt_config).update_shard_settings(settings, grids)
-    return with_quantization(config, settings)
+    return with_quantization(config, packed_settings(config, modelopt_config, grids))
 
 
 class _Activations(msgspec.Struct):
@@ -81,6 +133,8 @@ class _Activations(msgspec.Struct):
     config_groups: dict[str, Any] = {}
     activation_scheme: Any = None
     kv_cache_scheme: Any = None
+    qformat_weight: Any = None
+    global_quant_config: dict[str, Any] = {}
 
 
 def quantizes_activations(config: Mapping[str, Any]) -> bool:
@@ -90,4 +144,5 @@ def quantizes_activations(config: Mapping[str, Any]) -> bool:
         return True
     algorithms = {each.quant_algo.upper() for each in (stated, *stated.quantized_layers.values())}
     weight_only = all(each in ("NONE", "MIXED_PRECISION", "FP8_PB_WO") or "A16" in each for each in algorithms)
-    return not weight_only or bool(stated.activation_scheme or stated.kv_cache_scheme)
+    signs = stated.activation_scheme, stated.kv_cache_scheme, stated.qformat_weight
+    return not weight_only or any(signs) or bool(stated.global_quant_config.get("input_tensors"))

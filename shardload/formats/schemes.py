@@ -1,6 +1,7 @@
 """compressed-tensors' config: which scheme each module has."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -9,8 +10,9 @@ from msgspec.structs import replace
 from shardload.errors import CheckpointError
 from shardload.families.names import EMBEDDING_NAMES
 from shardload.formats.encoding import WHOLE, Grids
-from shardload.formats.method import Positive, read_settings, unsupported
+from shardload.formats.method import Positive, keys_of, read_settings, unsupported
 from shardload.formats.patterns import Patterns
+from shardload.formats.settings import AT_INFERENCE
 from shardload.versions import require
 
 _FORMATS = {"dense", "mixed-precision"} | {
@@ -141,6 +143,14 @@ class Schemes:
         return self._by_target.get("Embedding" if module.endswith(EMBEDDING_NAMES) else "Linear")
 
 
+def sections_of(settings: dict[str, Any]) -> Iterator[tuple[str, object, str]]:
+    yield "", settings, keys_of(_Config, "global_compression_ratio")
+    for name, group in (settings.get("config_groups") or {}).items():
+        yield f"config_groups.{name}.", group, keys_of(_Group)
+        weights = group.get("weights") if isinstance(group, dict) else None
+        yield f"config_groups.{name}.weights.", weights, keys_of(Scheme, "observer(_kwargs)?|dynamic|zp_dtype")
+
+
 def regrid_schemes(settings: dict[str, Any], grids: Grids) -> None:
     for name, entry in read_settings(settings, _Config).config_groups.items() if grids else ():
         scheme = entry.weights if isinstance(entry, _Group) else _preset(name)
@@ -168,7 +178,7 @@ def _refuse_what_changes_the_model(config: _Config) -> None:
             if application.location.lower() not in _FOLDED_TRANSFORMS:
                 raise unsupported(
                     f"the run-time transform {name!r} at {application.location!r} (transform_config)",
-                    "must run at inference, so that the weights alone would give a wrong model",
+                    AT_INFERENCE,
                 )
 
 

@@ -48,9 +48,12 @@ def prepare(operations: Sequence[Operation], jobs: np.ndarray, addresses: np.nda
 def constants(operation: Operation, height: int) -> dict[str, Any]:
     """Return what the operation's kernel is compiled for."""
     source, tile = operation.source, {"HEIGHT": height, "WIDTH": _TILE_ELEMENTS // height}
-    fields = {role.name: _settings(source.field(role) if source else None) for role in Role}
+    fields = {role.name: _settings(source.field(role) if source else None) for role in Role if role < Role.CODEBOOK}
     if source and operation.op is Op.DECODE:
-        return fields | tile | {"GLOBAL_DIVIDES": source.global_divides, "OUT": native.FLOAT_KINDS[operation.dtype]}
+        formula = {"DIVIDES": source.divides, "GLOBAL_DIVIDES": source.global_divides, "FACTOR": source.factor}
+        formula |= {"HAS_CODEBOOK": bool(source.field(Role.CODEBOOK))}
+        formula |= {"NESTED_BLOCKS": source.flat.nested_blocks if source.flat else 0}
+        return fields | tile | formula | {"OUT": native.FLOAT_KINDS[operation.dtype]}
     if operation.op is Op.REPACK:
         return tile | {"CODES": fields["CODES"], "INTO": _settings(operation.into)}
     return {} if operation.op is Op.REGROUP else tile | {"CODES": fields["CODES"], "BYTES": operation.dtype.itemsize}
@@ -67,6 +70,7 @@ def _settings(field: Field | None) -> str | None:
         "word_bits": field.word_bits,
         "aligned": int(field.word_aligned),
         "interleaved": int(field.interleaved),
+        "high_first": int(field.high_first),
         "less_one": int(field.less_one),
         "offset": field.offset,
         "height": field.cell[ROWS] % WHOLE,
@@ -82,12 +86,13 @@ def _table(operation: Operation, jobs: np.ndarray, addresses: np.ndarray) -> np.
     corner = 0 if operation.op is Op.REPACK else (jobs["place"] * jobs["strides"]).sum(1)
     table[:, 7] = addresses[jobs["destination"]] + jobs["offset"] + corner
     table[:, 8:10] = jobs["strides"] // operation.dtype.itemsize
-    table[:, 10:22:2] = jobs["bases"]
-    for field in source.fields if source else ():
+    for slot, field in enumerate(source.fields if source else ()):
+        table[:, 10 + 2 * field.role] = jobs["bases"][:, slot]
         table[:, 11 + 2 * field.role] = field.row_bytes(operation.matrix[COLUMNS])
-    table[:, 22] = operation.matrix[COLUMNS if source is None or source.indexed_axis is None else source.indexed_axis]
-    table[:, 24:26] = jobs["place"]
-    table[:, 26 : 26 + len(operation.arguments)] = operation.arguments
+    table[:, 28] = operation.matrix[COLUMNS if source is None or source.indexed_axis is None else source.indexed_axis]
+    table[:, 30:32] = jobs["place"]
+    table[:, 32 : 32 + len(operation.arguments)] = operation.arguments
+    table[:, 35] = jobs["scale_offset"].astype(np.float32).view(np.int32)
     return table
 
 
@@ -112,7 +117,7 @@ class _Launch:
 
     def _check(self) -> None:
         table = self._table.cpu().numpy()
-        statuses = np.where(table[:, 23] < 0, Status.BAD_GROUP_INDEX, table[:, 0])
+        statuses = np.where(table[:, 29] < 0, Status.BAD_GROUP_INDEX, table[:, 0])
         if len(failed := np.flatnonzero(statuses)):
             self._table[:, 0] = 0  # the next run may have sound values
             raise JobFailed(statuses[failed[0]], self._jobs[failed[0]])

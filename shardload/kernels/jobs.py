@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import torch
 
-from shardload.formats.encoding import Encoding, Field, Role
+from shardload.formats.encoding import MOST_FIELDS, Encoding, Field
 
 STAGING_SLACK = 64
 """Wide loads may run this many bytes past the last staged byte."""
@@ -74,8 +74,9 @@ JOB = np.dtype(
         ("first", np.int64, 2),
         ("step", np.int64, 2),
         ("count", np.int64, 2),
-        # For each role, where row 0 of that field would be in the staged bytes. Only the needed rows are there.
-        ("bases", np.int64, len(Role)),
+        # For each of the source's fields, where its row 0 would be in the staged bytes. Only the needed rows are there.
+        ("bases", np.int64, MOST_FIELDS),
+        ("scale_offset", np.float64),
     ]
 )
 

@@ -18,8 +18,8 @@ from shardload.kernels.jobs import JOB, JobFailed, Op, Operation
 AVX2, PORTABLE, TORCH = "native-avx2", "native-portable", "torch"
 FLOAT_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 # These mirror csrc/kernel.h.
-_KINDS = ("uint", "int", "e2m1", "e2m3", "e4m3", "e8m0", "bf16", "f16", "f32", None)
-_FIELD, _OPERATION = struct.Struct("11q"), struct.Struct(f"{88 * (len(Role) + 1)}s9q")
+_KINDS = ("uint", "int", "e2m1", "e2m3", "e4m3", "e8m0", "book", "bf16", "f16", "f32", None)
+_FIELD, _OPERATION = struct.Struct("12q"), struct.Struct(f"{96 * (len(Role) + 1)}s11qd")
 _GRID = struct.Struct("14q2d3qd")
 _COSTS = 3  # the sums for each cell, as in csrc/encode.c
 
@@ -85,30 +85,38 @@ def read(descriptor: int, reads: np.ndarray, staged: torch.Tensor, addresses: np
 def describe(operation: Operation) -> bytes:
     """Return the operation as the C kernel's struct."""
     source, dtype = operation.source, operation.dtype
-    fields = [*(source and source.field(role) for role in Role), operation.into]
+    fields, columns = [bytes(_FIELD.size)] * (len(Role) + 1), operation.matrix[COLUMNS]
+    for slot, field in enumerate(source.fields if source else ()):
+        fields[field.role] = _describe_field(field, columns, slot)
+    if operation.into:
+        fields[-1] = _describe_field(operation.into, columns, 0)
     return _OPERATION.pack(
-        b"".join(_describe_field(each, operation.matrix[COLUMNS]) if each else bytes(_FIELD.size) for each in fields),
+        b"".join(fields),
         operation.op,
         *operation.matrix,
+        bool(source and source.divides),
         bool(source and source.global_divides),
+        source.flat.nested_blocks if source and source.flat else 0,
         _KINDS.index(FLOAT_KINDS.get(dtype)),
         dtype.itemsize,
         *(*operation.arguments, 0, 0, 0)[:3],
+        source.factor if source else 1,
     )
 
 
-def _describe_field(field: Field, columns: int) -> bytes:
+def _describe_field(field: Field, columns: int, slot: int) -> bytes:
     return _FIELD.pack(
         _KINDS.index(field.kind),
         field.bits,
         -1 if field.packed_axis is None else field.packed_axis,
         field.word_bits,
         field.word_aligned,
-        field.interleaved,
+        field.interleaved + 2 * field.high_first,
         field.less_one,
         field.offset,
         *field.cell,
         field.row_bytes(columns),
+        slot,
     )
 
 

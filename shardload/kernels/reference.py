@@ -62,6 +62,8 @@ class _Source:
         self._staged, self._operation, self._job = staged, operation, job
         axes = zip(job["first"].tolist(), job["step"].tolist(), job["count"].tolist(), strict=True)
         self.rows, self.columns = (range(first, first + step * count, step) for first, step, count in axes)
+        roles = (field.role for field in operation.source.fields) if operation.source else ()
+        self._bases = dict(zip(roles, job["bases"].tolist(), strict=False))
         self._shuffle: tuple[int, torch.Tensor] | None = None
         if (encoding := operation.source) and (index := encoding.field(Role.GROUP_INDEX)):
             axis = index.cell.index(1)
@@ -91,16 +93,25 @@ class _Source:
         return codes if operation.into is None else _recentred(codes.long(), encoding.codes, operation.into)
 
     def _decoded(self, encoding: Encoding, rows: range, at: list[torch.Tensor]) -> torch.Tensor:
-        fields = (field for field in encoding.fields if field.role is not Role.GROUP_INDEX)
-        terms = {field.role: _numbers(field, self._codes(field, rows, at)) for field in fields}
+        fields = [field for field in encoding.fields if field.role is not Role.GROUP_INDEX]
+        tables = {each.role: self._elements(each, range(1), range(each.entries))[0] for each in fields if each.entries}
+        terms = {each.role: _numbers(each, self._codes(each, rows, at)) for each in fields if not each.entries}
         codes, scale = terms[Role.CODES], terms[Role.SCALE]
+        if Role.CODEBOOK in tables:
+            codes = tables[Role.CODEBOOK][codes.long()]
+        if encoding.flat and encoding.flat.nested_blocks:
+            grid = encoding.fields[1]
+            block = at[ROWS][:, None] * grid.extent(COLUMNS, self._operation.matrix[COLUMNS]) + at[1] // grid.cell[1]
+            nested = tables[Role.NESTED_SCALE][block // encoding.flat.nested_blocks]
+            scale = tables[Role.SCALE_CODEBOOK][scale.long()] * nested + float(self._job["scale_offset"])
         if (second := terms.get(Role.GLOBAL_SCALE)) is not None:
             scale = scale / second if encoding.global_divides else scale * second
-        values = (codes - terms[Role.ZERO] if Role.ZERO in terms else codes) * scale
+        steps = codes - terms[Role.ZERO] if Role.ZERO in terms else codes
+        values = steps / scale if encoding.divides else steps * scale
         factors = [codes, scale]
         if (channel := terms.get(Role.CHANNEL_SCALE)) is not None:
             values, factors = values * channel, [*factors, channel]
-        return self._rounded(values, factors)
+        return self._rounded(values if encoding.factor == 1 else values * encoding.factor, factors)
 
     def _rounded(self, values: torch.Tensor, factors: list[torch.Tensor]) -> torch.Tensor:
         """Stored infinities and NaNs pass, NaNs in one form. A value made of finite parts must stay finite."""
@@ -133,7 +144,7 @@ class _Source:
     def _elements(self, field: Field, rows: range, columns: range) -> torch.Tensor:
         """Return stored elements of a field, which may lie at any alignment."""
         size, row_bytes = field.dtype.itemsize, field.row_bytes(self._operation.matrix[COLUMNS])
-        start = int(self._job["bases"][field.role]) + rows[0] * row_bytes + columns[0] * size
+        start = self._bases[field.role] + rows[0] * row_bytes + columns[0] * size
         raw = self._staged[start:][: (rows[-1] - rows[0]) * row_bytes + (columns[-1] - columns[0] + 1) * size]
         flat = (raw.clone() if raw.storage_offset() % size else raw).view(field.dtype)
         return flat.as_strided((len(rows), len(columns)), (rows.step * row_bytes // size, columns.step))
@@ -182,6 +193,8 @@ def _unpack(field: Field, words: torch.Tensor, indices: torch.Tensor, first_word
         words = (words + word_mask // mask) & word_mask
     if field.interleaved:
         indices = indices // 8 * 8 + indices % 8 // 2 + indices % 2 * 4
+    if field.high_first:
+        indices = indices ^ 1
     if straddles:
         words = words | words.roll(-1, dims=1) << word_bits
         word, shift = indices * bits // word_bits, indices * bits % word_bits

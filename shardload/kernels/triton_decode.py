@@ -5,10 +5,11 @@ Each job is a row of int64s:
     0        a status, which the kernel sets
     1 to 6   the first, step and count of its rows, and of its columns
     7 to 9   the destination's address, and its two strides in elements
-    10 to 21 for each role, where row 0 of that field would be in the staged bytes, and the length of a row
-    22, 23   the length of the group index, and from `check_groups`: 1 to follow it, 0 to ignore it, -1 if it is wrong
-    24, 25   the rectangle's place in the destination's matrix
-    26 to 28 the operation's arguments
+    10 to 27 for each role, where row 0 of that field would be in the staged bytes, and the length of a row
+    28, 29   the length of the group index, and from `check_groups`: 1 to follow it, 0 to ignore it, -1 if it is wrong
+    30, 31   the rectangle's place in the destination's matrix
+    32 to 34 the operation's arguments
+    35       the bits of the float32 that is added to nested scales
 
 Staged fields have no alignment, so all loads are of bytes. The bus sets the pace, and not these loads.
 """
@@ -18,7 +19,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-JOB_LENGTH, _BASES, GROUPS, PLACE, ARGUMENTS = map(tl.constexpr, (29, 10, 22, 24, 26))
+JOB_LENGTH, _BASES, GROUPS, PLACE, ARGUMENTS, _SCALE_OFFSET = map(tl.constexpr, (36, 10, 28, 30, 32, 35))
 
 
 @triton.constexpr_function
@@ -45,7 +46,7 @@ def _packed_code(
     ONES: tl.constexpr = (1 << BITS) - 1
     if setting(FIELD, "interleaved"):
         index = index // 8 * 8 + index % 8 // 2 + index % 2 * 4
-    bit = index * BITS
+    bit = (index ^ setting(FIELD, "high_first")) * BITS
     if setting(FIELD, "aligned"):
         bit += index // (WORD // BITS) * (WORD % BITS)
     if setting(FIELD, "less_one") and WORD % BITS == 0:
@@ -75,7 +76,7 @@ def _minifloat(code: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) 
 def _number(code: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     KIND: tl.constexpr = setting(FIELD, "kind")
     SIGN: tl.constexpr = 1 << (setting(FIELD, "bits") - 1)
-    if KIND == "uint":
+    if KIND == "uint" or KIND == "book":
         value = (code.to(tl.int32) - setting(FIELD, "offset")).to(tl.float32)
     elif KIND == "int":
         value = ((code.to(tl.int32) ^ SIGN) - SIGN).to(tl.float32)
@@ -146,6 +147,13 @@ def _term(
     FIELD: tl.constexpr,
 ) -> tl.tensor:
     return _number(stored_code(staged, job, rows, columns, mask, ROLE, FIELD), FIELD)
+
+
+@triton.jit
+def _entry(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
+    """Look up a table of float32s."""
+    at = staged + tl.load(job + _BASES + 2 * ROLE) + 4 * index.to(tl.int64)
+    return little_endian(at, mask, 4).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -221,13 +229,19 @@ def decode(
     GROUP_INDEX: tl.constexpr,
     GLOBAL_SCALE: tl.constexpr,
     CHANNEL_SCALE: tl.constexpr,
+    DIVIDES: tl.constexpr,
     GLOBAL_DIVIDES: tl.constexpr,
+    FACTOR: tl.constexpr,
+    HAS_CODEBOOK: tl.constexpr,
+    NESTED_BLOCKS: tl.constexpr,
     OUT: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     job, down, along, rows, columns, mask = tile_of(jobs, HEIGHT, WIDTH)
     values = _term(staged, job, rows, columns, mask, 0, CODES)
+    if HAS_CODEBOOK:
+        values = _entry(staged, job, values, mask, 6)
     grid_rows, grid_columns = rows, columns
     if GROUP_INDEX is not None:
         if setting(GROUP_INDEX, "height") == 1:
@@ -237,12 +251,19 @@ def decode(
     finite = mask & (_size_bits(values) < 0x7F800000)
     if SCALE is not None:
         scale = _term(staged, job, grid_rows, grid_columns, mask, 1, SCALE)
+        if NESTED_BLOCKS != 0:
+            block = rows * tl.load(job + _BASES + 3) + columns // setting(SCALE, "width")
+            scale = _entry(staged, job, scale, mask, 7) * _entry(staged, job, block // NESTED_BLOCKS, mask, 8)
+            scale += tl.load(job + _SCALE_OFFSET).to(tl.int32).to(tl.float32, bitcast=True)
         if GLOBAL_SCALE is not None:
             second = _term(staged, job, rows, columns, mask, 4, GLOBAL_SCALE)
             scale = tl.math.div_rn(scale, second) if GLOBAL_DIVIDES else scale * second
         if ZERO is not None:
             values -= _term(staged, job, grid_rows, grid_columns, mask, 2, ZERO)
-        values, finite = values * scale, finite & (_size_bits(scale) < 0x7F800000)
+        values = tl.math.div_rn(values, scale) if DIVIDES else values * scale
+        finite = finite & (_size_bits(scale) < 0x7F800000)
+    if FACTOR != 1:
+        values = values * FACTOR
     if CHANNEL_SCALE is not None:
         channel = _term(staged, job, rows, columns, mask, 5, CHANNEL_SCALE)
         values, finite = values * channel, finite & (_size_bits(channel) < 0x7F800000)

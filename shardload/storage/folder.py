@@ -11,10 +11,18 @@ from shardload.storage.directories import FOREIGN_SUFFIXES, Directory, is_inside
 from shardload.storage.header import StoredTensor
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+PARAMS, CONSOLIDATED = "params.json", "consolidated"
+"""Mistral's own config, and how the names of its own weight files begin."""
+# The loaders of GPTQ and AWQ believe these files, whatever config.json says.
+GPTQ_AWQ_CONFIGS = ("quantize_config.json", "quantization_config.json", "quant_config.json")
+ALL_CONFIGS = (CONFIG, PARAMS, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS)
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _ADAPTER = "adapter_model.safetensors"  # peft saves this beside a model, and it is no part of the model
 _INDEX_SUFFIX = ".safetensors.index.json"
 _NUMBERED = re.compile(r"(.+-)(\d+)-of-(\d{1,6})\.safetensors")
+
+_USUAL = re.compile(r"(pytorch_)?model[.-].*(?<=\.)safetensors(\.index\.json)?")
+_RANK = re.compile(r"(?i)(tp|mp|ep|rank|consolidated)[-_.]?\d+(?!\d*-of-)")
 
 
 @dataclass(frozen=True)
@@ -59,8 +67,23 @@ class Folder:
         return tensors
 
 
+def one_copy(entries: list[str]) -> list[str]:
+    """Mistral's folders hold the model twice. Leave out its own copy, unless only that one has its config."""
+    if not any(map(_USUAL.fullmatch, entries)) or not any(name.startswith(CONSOLIDATED) for name in entries):
+        return entries
+    if PARAMS in entries and CONFIG not in entries:
+        return [name for name in entries if not _USUAL.fullmatch(name)]
+    return [name for name in entries if not name.startswith(CONSOLIDATED)]
+
+
+def left_out(entries: list[str], names: list[str]) -> list[str]:
+    """Return the weight files that are not among `names`, and are no adapter and no second copy of the model."""
+    quiet = {_ADAPTER, *names}
+    return [name for name in one_copy(entries) if name.endswith(".safetensors") and name not in quiet]
+
+
 def index_among(source: str, entries: list[str]) -> str | None:
-    if INDEX in entries:
+    if INDEX in (entries := one_copy(entries)):
         return INDEX
     indexes = [name for name in entries if name.endswith(_INDEX_SUFFIX)]
     if len(indexes) > 1:
@@ -79,7 +102,7 @@ def read_index(path: str, content: dict[str, Any]) -> dict[str, str]:
 
 
 def unindexed_files(path: str, entries: list[str]) -> list[str]:
-    names = [name for name in entries if name.endswith(".safetensors")]
+    names = [name for name in one_copy(entries) if name.endswith(".safetensors")]
     names = [name for name in names if name != _ADAPTER] or names
     if not names:
         foreign = [name for name in entries if name.endswith(FOREIGN_SUFFIXES)]
@@ -101,9 +124,13 @@ def _unique(headers: Mapping[str, dict[str, StoredTensor]]) -> dict[str, StoredT
     for header in headers.values():
         if repeated := header.keys() & tensors.keys():
             name = min(repeated)
-            raise CheckpointError(
-                f"{name} is in both {tensors[name].file.path} and {header[name].file.path}, and no index "
-                "says which counts. Remove the stale file, or add model.safetensors.index.json."
-            )
+            first, second = tensors[name].file, header[name].file
+            advice = "and no index says which counts. Move one of the two away, or add model.safetensors.index.json"
+            if _RANK.search(first.name) and _RANK.search(second.name):
+                advice = (
+                    "so these files are split per rank, and do not say along which axes. Join them with their "
+                    "publisher's script, or use a release of whole tensors"
+                )
+            raise CheckpointError(f"{name} is in both {first.path} and {second.path}, {advice}.")
         tensors.update(header)
     return tensors

@@ -18,6 +18,7 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_HEADER_BYTES_IN_ALL = 256 << 20
 MAX_TENSORS = 1_000_000
 MAX_AXES = 16
+MOST_READ_BYTES = 4096  # of a ReadTensor
 _LENGTH_BYTES = 8
 
 DTYPES = {
@@ -56,6 +57,16 @@ class StoredTensor(TensorInfo, frozen=True, gc=False):
     file: File
     offset: int
     nbytes: int
+
+
+class ReadTensor(StoredTensor, frozen=True, gc=False):
+    """A small tensor that describes a weight, and so is read on opening."""
+
+    content: bytes
+
+    @classmethod
+    def of(cls, stored: StoredTensor, content: bytes) -> "ReadTensor":
+        return cls(stored.name, stored.dtype, stored.shape, stored.file, stored.offset, stored.nbytes, content)
 
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

@@ -22,7 +22,15 @@ from shardload.errors import CheckpointError
 from shardload.storage.directories import SNAPSHOT_MANIFEST, Entry, LocalDirectory, is_inside
 from shardload.storage.fetching import Fetcher, read_ranges
 from shardload.storage.files import File, LocalFile
-from shardload.storage.folder import CONFIG, MODELOPT_CONFIG, SINGLE_FILE, index_among, read_index, unindexed_files
+from shardload.storage.folder import (
+    CONFIG,
+    MODELOPT_CONFIG,
+    PARAMS,
+    SINGLE_FILE,
+    index_among,
+    read_index,
+    unindexed_files,
+)
 from shardload.storage.header import read_headers
 from shardload.storage.hub import COMMIT_PATTERN, entry_of
 from shardload.storage.jsonfile import json_range, parse_json_object
@@ -41,6 +49,10 @@ class _TreeFile(msgspec.Struct):
 
 class _Tree(msgspec.Struct):
     files: dict[str, _TreeFile]
+
+
+def _needed_configs(listing: Mapping[str, Entry]) -> set[str]:
+    return {CONFIG if CONFIG in listing else PARAMS, MODELOPT_CONFIG, SNAPSHOT_MANIFEST} & listing.keys()
 
 
 class CachedCommit(LocalDirectory):
@@ -98,7 +110,7 @@ class CachedCommit(LocalDirectory):
         try:
             if not (listing := listing or self.saved_listing()):
                 return self._looks_full()
-            needed = [*self.weight_files(listing), *({CONFIG, MODELOPT_CONFIG, SNAPSHOT_MANIFEST} & listing.keys())]
+            needed = [*self.weight_files(listing), *(_needed_configs(listing))]
         except CheckpointError:
             return False
         return all(name in listing and self.holds(name, listing[name]) for name in needed)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardload.errors import CheckpointError
 from shardload.storage.directories import SNAPSHOT_MANIFEST, is_inside
-from shardload.storage.folder import CONFIG
+from shardload.storage.folder import CONFIG, PARAMS
 from shardload.storage.jsonfile import parse_json
 from shardload.storage.trees import files_under, move, obstacle, sync
 
@@ -49,4 +49,4 @@ def undo_moves(work_folder: Path, destination: Path) -> None:
 
 def _config_last(names: Iterable[str]) -> list[str]:
     """Sort a snapshot's manifest just before the config, so that it never uncovers an old checkpoint beside it."""
-    return sorted(names, key=lambda name: (name == CONFIG, name == SNAPSHOT_MANIFEST, name))
+    return sorted(names, key=lambda name: (name == PARAMS, name == CONFIG, name == SNAPSHOT_MANIFEST, name))

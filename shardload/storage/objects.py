@@ -14,7 +14,7 @@ from shardload.storage.aws_profiles import profile_options
 from shardload.storage.directories import SIDE_FOLDERS, SNAPSHOT_MANIFEST, Access, Entry, RemoteDirectory
 from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 from shardload.storage.files import File
-from shardload.storage.folder import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FILE
+from shardload.storage.folder import ALL_CONFIGS, CONSOLIDATED, INDEX, SINGLE_FILE
 
 try:
     from obstore import exceptions
@@ -25,8 +25,8 @@ except ImportError:
     ) from None
 
 # A web server lists nothing, so these are asked for by name.
-_CONFIGS = (CONFIG, MODELOPT_CONFIG, SNAPSHOT_MANIFEST)
-_WEIGHTS = (INDEX, SINGLE_FILE)
+_CONFIGS = (*ALL_CONFIGS, SNAPSHOT_MANIFEST)
+_WEIGHTS = (INDEX, SINGLE_FILE, f"{CONSOLIDATED}.safetensors", f"{CONSOLIDATED}.safetensors.index.json")
 _SIDE_FILES = (
     *("generation_config.json", "preprocessor_config.json", "chat_template.jinja", "special_tokens_map.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"),

@@ -10,12 +10,17 @@ from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.storage.directories import SNAPSHOT_MANIFEST
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import LocalFile
-from shardload.storage.folder import CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FILE, read_index
+from shardload.storage.folder import (
+    CONFIG,
+    CONSOLIDATED,
+    GPTQ_AWQ_CONFIGS,
+    MODELOPT_CONFIG,
+    SINGLE_FILE,
+    read_index,
+)
 from shardload.storage.jsonfile import json_range, parse_json_object
 from shardload.storage.trees import obstacle
 
-# The loaders of GPTQ and AWQ believe these files, whatever config.json says.
-GPTQ_AWQ_CONFIGS = ("quantize_config.json", "quantization_config.json", "quant_config.json")
 _SHARD_FILE = re.compile(r"shard-pp\d+-tp\d+-ep\d+-etp\d+\.(safetensors|json)")
 
 
@@ -32,8 +37,15 @@ def superseded(folder: Path, new: Collection[str]) -> set[str]:
     if SNAPSHOT_MANIFEST in new:
         reserved = weights if owned else set()
     else:
-        tensors = _tensor_files(folder)
-        owned |= {INDEX} | tensors | _quantization_configs(folder)
+        is_native = any(name.startswith(CONSOLIDATED) for name in weights)
+        singles = [SINGLE_FILE, *[f"{CONSOLIDATED}.safetensors"] * is_native]
+        tensors = {name for single in singles for name in _tensor_files(folder, single)}
+        owned |= (
+            {f"{each}.index.json" for each in singles}
+            | ({CONFIG} if tensors else set())
+            | tensors
+            | _quantization_configs(folder)
+        )
         # Loaders would take these two for part of the new checkpoint, even if it has no such file.
         reserved = {SINGLE_FILE, MODELOPT_CONFIG} | (weights if tensors else set())
     if strangers := _existing(folder, reserved - owned):
@@ -44,21 +56,22 @@ def superseded(folder: Path, new: Collection[str]) -> set[str]:
     return _existing(folder, {*owned, *new, SNAPSHOT_MANIFEST})
 
 
-def _tensor_files(folder: Path) -> set[str]:
+def _tensor_files(folder: Path, single: str) -> set[str]:
+    index = f"{single}.index.json"
     try:
-        named = set(map(os.path.normpath, read_index(INDEX, _document(folder / INDEX)).values()))
+        named = set(map(os.path.normpath, read_index(index, _document(folder / index)).values()))
     except CheckpointError:
         named = set()
     present = _existing(folder, {name for name in named if name.endswith(".safetensors") and name[0] != "."})
     # transformers leaves the index of an earlier save beside a single file.
-    return present if named and present == named else present | _existing(folder, [SINGLE_FILE])
+    return present if named and present == named else present | _existing(folder, [single])
 
 
 def _quantization_configs(folder: Path) -> set[str]:
     if not os.path.lexists(folder / CONFIG):
         return set()
     match _document(folder / CONFIG):
-        case {"quantization_config": {"quant_method": "gptq" | "awq"}}:
+        case {"quantization_config": {"quant_method": "gptq" | "awq" | "auto-round"}}:
             return {MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS}
         case _:
             return {MODELOPT_CONFIG}

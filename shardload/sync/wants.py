@@ -139,6 +139,11 @@ class Wants:
                 f"{weight.name} is quantized as one, but `select` leaves out its {listing(sorted(left_out), 3)}. "
                 "Select all of its sources, or none."
             )
+        if not weight.encoding.is_plain:
+            raise LayoutError(
+                f"{weight.name} is {weight.encoding.label} in the destination, which a sync cannot write. Load the "
+                "destination dense, or from an export in another format."
+            )
         # Even one that is left out is announced, since others may share its global scale.
         if weight.name not in self._quantized:
             calibration, encoding = calibration_of(weight), densely_packed(weight.encoding)
@@ -221,7 +226,7 @@ def _pieces_of(values: LazyTensor) -> tuple[Any, ...]:
 
 def _meaning(encoding: Encoding) -> object:
     fields = [each for each in densely_packed(encoding).fields if each.role not in CALIBRATED_ROLES]
-    return fields, encoding.transposed, encoding.global_divides
+    return fields, encoding.transposed, encoding.global_divides, encoding.is_plain
 
 
 def _changing(dst: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from shardload.versions import require
 
 UNQUANTIZED, PLAIN = "safetensors", "the plain decoder"
 _LIBRARY_METHODS = ("compressed-tensors", "sparseml", "")
+_IMPLIED_METHODS = {"quant_algo": "modelopt", "qformat_weight": "fp8", "load_in_8bit": "bitsandbytes"}
+_IMPLIED_METHODS |= {"zero_point": "awq", "w_bit": "awq", "bits": "gptq"}
 
 
 class Oracle:
@@ -20,13 +23,10 @@ class Oracle:
         path = Path(source)
         folder = path if path.is_dir() else path.parent
         self._files = _files_by_tensor(path)
-        config = _json(folder / "config.json")
-        sections = (config, config.get("text_config") or {})
-        found = (each.get(key) for each in sections for key in ("quantization_config", "compression_config"))
-        side = _json(folder / "hf_quant_config.json").get("quantization", {})
-        self._settings: dict[str, Any] = side | next(filter(None, found), {})
-        stated = self._settings.get("quant_method") or self._settings.get("quant_library")
-        method = str(stated or ("modelopt" if "quant_algo" in self._settings else "")).lower().replace("_", "-")
+        self._settings = _settings_in(folder, is_native="tok_embeddings.weight" in self._files)
+        implied = next((method for key, method in _IMPLIED_METHODS.items() if key in self._settings), "")
+        stated = self._settings.get("quant_method") or self._settings.get("quant_library") or implied
+        method = str(stated).lower().replace("_", "-").removeprefix("intel/")
         self.method = "modelopt" if method.startswith("modelopt") else method
         self.has_decoder = self.method in (*plain.BY_METHOD, *_LIBRARY_METHODS)
         self._library: Any = None
@@ -35,9 +35,31 @@ class Oracle:
         """Return the weight and the decoder's name. `shape` is used only where the files do not record one."""
         parts = self._parts(name)
         weight = parts.get("weight")
-        if weight is not None and (len(parts) == 1 or weight.dtype.itemsize > 1):
+        is_float = weight is not None and weight.is_floating_point() and weight.dtype.itemsize > 1
+        if weight is not None and (len(parts) == 1 or (is_float and "weight.absmax" not in parts)):
             return weight.to(dtype), UNQUANTIZED
-        if (decode := plain.BY_METHOD.get(self.method)) is not None:
+        codes = parts.get("weight_packed", weight)
+        if codes is not None and codes.ndim == 3 and (name.endswith(".weight") or self.method != "modelopt"):
+            experts = [self._expert(name, parts, each, shape, dtype) for each in range(len(codes))]
+            return torch.stack([values for values, _ in experts]), experts[0][1]
+        return self._matrix(name, parts, shape, dtype)
+
+    def _expert(
+        self, name: str, parts: plain.Parts, expert: int, shape: Sequence[int], dtype: torch.dtype
+    ) -> tuple[torch.Tensor, str]:
+        """Decode one matrix of a stack. A part of two values has one for its gate and one for its up."""
+        own = {part: each[expert] if each.shape[:1] == (shape[0],) else each for part, each in parts.items()}
+        own.pop("weight_shape", None)
+        if "gate_up" not in name or all(each.shape != (2,) for each in own.values()):
+            return self._matrix(name, own, shape[1:], dtype)
+        halves = ({part: each.chunk(2)[half] for part, each in own.items()} for half in range(2))
+        (gate, decoder), (up, _) = (self._matrix(name, each, (shape[1] // 2, shape[2]), dtype) for each in halves)
+        return torch.cat([gate, up]), decoder
+
+    def _matrix(
+        self, name: str, parts: plain.Parts, shape: Sequence[int], dtype: torch.dtype
+    ) -> tuple[torch.Tensor, str]:
+        if (decode := plain.BY_METHOD.get("mxfp4" if "blocks" in parts else self.method)) is not None:
             return decode(name, parts, self._settings).to(dtype), PLAIN
         if self._library is None:
             require("compressed-tensors", "Verifying a compressed-tensors checkpoint")
@@ -48,8 +70,10 @@ class Oracle:
         return values.to(dtype), decoder or PLAIN
 
     def _parts(self, name: str) -> dict[str, torch.Tensor]:
-        stem = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+        stem = name.removesuffix("weight") if name.endswith(".weight") else name + "._"[not name.endswith("_weight")]
         names = {part: stem + part for part in plain.PARTS} | {"weight": name}
+        if f"{name}_packed" in self._files and not name.endswith(".weight"):
+            names = {part: stem + part.removeprefix("weight_") for part in plain.PARTS if part.startswith("weight_")}
         return {part: self._files[each].get_tensor(each) for part, each in names.items() if each in self._files}
 
     def _packed_shapes(self) -> dict[str, dict[str, list[int]]]:
@@ -79,11 +103,32 @@ def _json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
+def _settings_in(folder: Path, is_native: bool) -> plain.Settings:
+    """Return the quantization settings. Those of the language model are under the key "model"."""
+    params = _json(folder / "params.json") if is_native or not (folder / "config.json").exists() else {}
+    sections = [params or _json(folder / "config.json")]
+    for section in sections:
+        sections += filter(None, map(section.get, ("thinker_config", "text_config", "llm_config", "language_config")))
+    stated = (x.get(key) for x in sections for key in ("quantization_config", "compression_config", "quantization"))
+    beside = (_json(folder / f"{name}_config.json") for name in ("quantize", "quantization", "quant"))
+    side = _json(folder / "hf_quant_config.json").get("quantization", {})
+    settings: plain.Settings = side | next(
+        (each for each in chain(stated, beside) if each and isinstance(each, dict)), {}
+    )
+    return settings | {"model": {key: value for section in sections for key, value in section.items()}}
+
+
 def _files_by_tensor(path: Path) -> Mapping[str, Any]:
     folder = path if path.is_dir() else path.parent
     entries = (
         [each for each in sorted(path.iterdir()) if each.name[0] != "." and each.exists()] if path.is_dir() else [path]
     )
+    own = [each for each in entries if each.name.startswith("consolidated")]
+    usual = [
+        each for each in entries if each.name.startswith(("model", "pytorch_model")) and "safetensors" in each.name
+    ]
+    if own and usual:
+        entries = usual if (folder / "config.json").exists() or not (folder / "params.json").exists() else own
     indexes = [each for each in entries if each.name.endswith(".safetensors.index.json")]
     if indexes:
         index = _json(min(indexes, key=lambda each: each.name != "model.safetensors.index.json"))["weight_map"]

@@ -1,7 +1,10 @@
 """Each format's formula, on whole tensors. It unpacks bit by bit, which is slow but easy to check."""
 
+import json
+import math
 import re
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -89,53 +92,128 @@ def _modelopt(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
     return values * scale * parts.get("pre_quant_scale", torch.ones(())).float()
 
 
-def _block_fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
-    values = parts.pop("weight").float()
-    scale, block = _scales(parts.popitem()[1]), settings.get("weight_block_size")
-    return values * (_spread(scale, block, values.shape) if block else scale)
+def _overridden(name: str, settings: Settings) -> Settings:
+    for pattern, changes in (settings.get("dynamic") or {}).items():
+        if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), name.removesuffix(".weight")):
+            return {**settings, **changes}
+    return settings
+
+
+def _fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    settings, codes = _overridden(name, settings), parts["weight"]
+    (scale,) = (_scales(each) for part, each in parts.items() if part != "weight")
+    if not codes.is_floating_point():
+        values = _small_floats(codes, 4)
+        return values * _spread(scale, (1, settings.get("mxfp4_block_size") or 32), values.shape)
+    method, model = settings.get("weight_scale_method"), settings["model"]
+    block = settings.get("weight_block_size") or settings.get("block_size")
+    if settings.get("qscheme_weight") == "BLOCK":
+        block = settings.get("block_size_out", 128), settings.get("block_size_in", 128)
+    block = block or ((1, 32) if settings.get("quant_method") == "mxfp8" else None)
+    if block and scale.ndim == 2 and method in (None, "block"):
+        is_mimo = model.get("attention_projection_layout") == "fused_qkv" or "mimo_v" in str(model.get("model_type"))
+        count = model["num_key_value_heads"] if is_mimo and name.endswith(".qkv_proj.weight") else 1
+        count = count if len(scale) == count * math.ceil(len(codes) / count / block[0]) else 1
+        chunks = zip(scale.chunk(count), codes.chunk(count), strict=True)
+        scale = torch.cat([_spread(grid, block, chunk.shape) for grid, chunk in chunks])
+    else:
+        scale = scale.reshape(-1, 1)
+    divides = (settings.get("weight_scale_semantics") or ("inverse" if method == "row" else None)) == "inverse"
+    return codes.float() / scale if divides else codes.float() * scale
 
 
 def _mxfp4(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
-    return (_small_floats(parts["blocks"], 4) * _scales(parts["scales"])[..., None]).flatten(-2).mT
+    values = (_small_floats(parts["blocks"], 4) * _scales(parts["scales"])[..., None]).flatten(-2)
+    return values if name.endswith("_weight") else values.mT
 
 
 def _gptq(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
-    for pattern, changes in (settings.get("dynamic") or {}).items():
-        if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), name.removesuffix(".weight")):
-            settings = settings | changes
-            break
-    bits, words = settings["bits"], parts["qzeros"]
+    settings = _overridden(name, settings)
+    bits, words, middle = settings["bits"], parts["qzeros"], 2 ** (settings["bits"] - 1)
     if (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower() == "gptq_v2":
         zeros = _fields(words, bits)
     elif bits == 3:
         zeros = (_fields(words, bits) + 1) % 8
     else:
         zeros = _fields(words + sum(1 << shift for shift in range(0, 32, bits)), bits)
+    if settings.get("sym", True) and zeros.unique().tolist() in ([middle - 1], [middle + 1]):
+        zeros = torch.full_like(zeros, middle)
     return _grouped(_fields(parts["qweight"], bits, 0), zeros, parts, settings)
 
 
+def _nibbles(words: torch.Tensor, reordered: bool = True) -> torch.Tensor:
+    order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7]).argsort() if reordered else torch.arange(8)
+    return torch.unflatten(_fields(words, 4), -1, (-1, 8))[..., order].flatten(-2)
+
+
 def _awq(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
-    order = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7]).argsort()
-    codes, zeros = (_fields(parts[part], 4).unflatten(1, (-1, 8))[..., order] for part in ("qweight", "qzeros"))
-    return _grouped(codes.flatten(1), zeros.flatten(1), parts, settings)
+    size = {"group_size": settings.get("group_size") or settings["q_group_size"]}
+    return _grouped(_nibbles(parts["qweight"]), _nibbles(parts["qzeros"]), parts, size)
+
+
+def _auto_round(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    module, extra = name.removesuffix(".weight"), settings.get("extra_config") or {}
+    matching = (key for key in extra if set(key) & set("*+?^$()[]{}|\\") and re.search(key, module))
+    own = extra.get(module if module in extra else next(matching, None), {})
+    settings = settings | {key: value for key, value in own.items() if value is not None}
+    packing = settings.get("packing_format") or "auto_gptq"
+    label = {"checkpoint_format": "gptq" if packing.endswith("auto_gptq") else "gptq_v2"}
+    return (_awq if packing.endswith("awq") else _gptq)(name, parts, settings | label)
 
 
 def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: Parts, settings: Settings) -> torch.Tensor:
     size = settings["group_size"] if settings["group_size"] > 0 else len(codes)
     groups = parts.get("g_idx", torch.arange(len(codes)) // size).long()
     outputs = parts["scales"].shape[1]  # a last word may be only partly filled
-    return ((codes[: len(groups), :outputs] - zeros[groups, :outputs]).float() * parts["scales"].float()[groups]).T
+    steps: torch.Tensor = codes[: len(groups), :outputs] - zeros[groups, :outputs]
+    return (steps.float() * parts["scales"].float()[groups]).T
+
+
+def _quark(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    layers = (settings.get("layer_quant_config") or {}).items()
+    default = (settings.get("layer_type_quant_config") or {}).get("Linear") or settings["global_quant_config"]
+    scheme = next((each for glob, each in layers if fnmatchcase(name.removesuffix(".weight"), glob)), default)["weight"]
+    if "int" not in scheme["dtype"]:
+        return _fp8(name, parts, {"model": {}, "mxfp4_block_size": scheme.get("group_size")} | scheme)
+    reordered, sign = (settings.get("export") or {}).get("pack_method") != "order", 8 * (scheme["dtype"] == "int4")
+    scales = parts["weight_scale"]
+    codes, zeros = (
+        (_nibbles(parts[part], reordered) ^ sign) - sign if part in parts else torch.zeros(scales.shape)
+        for part in ("weight", "weight_zero_point")
+    )
+    if scheme["qscheme"] == "per_channel":
+        return torch.mul((codes - zeros[: len(codes), None]).float(), scales.float()[:, None])
+    return _grouped(codes, zeros, {"scales": scales}, scheme)
+
+
+def _bitsandbytes(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    if "SCB" in parts:
+        return parts["weight"].float() * parts["SCB"][:, None] * (1 / 127)
+    (state,) = (json.loads(bytes(each.tolist())) for part, each in parts.items() if "quant_state" in part)
+    scales, count = parts["weight.absmax"], math.prod(state["shape"])
+    if "weight.nested_absmax" in parts:
+        nested = parts["weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(scales)]
+        scales = parts["weight.nested_quant_map"][scales.long()] * nested + state["nested_offset"]
+    codes = _fields(parts["weight"].flatten().view(torch.uint8), 4).view(-1, 2).flip(1).flatten()[:count]
+    values: torch.Tensor = parts["weight.quant_map"][codes] * scales.repeat_interleave(state["blocksize"])[:count]
+    return values.view(*state["shape"])
 
 
 PARTS = (
     *("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
     *("weight_global_scale", "weight_scale_2", "weight_scale_inv", "scale_inv", "scale", "pre_quant_scale"),
-    *("qweight", "qzeros", "scales", "g_idx", "blocks"),
+    *("qweight", "qzeros", "scales", "g_idx", "blocks", "qscale_weight", "SCB"),
+    *(f"weight.{nested}{part}" for nested in ("", "nested_") for part in ("absmax", "quant_map")),
+    *(f"weight.quant_state.bitsandbytes__{number}" for number in ("nf4", "fp4")),
 )
 BY_METHOD: dict[str, Callable[[str, Parts, Settings], torch.Tensor]] = {
     "modelopt": _modelopt,
-    "fp8": _block_fp8,
+    "fp8": _fp8,
+    "mxfp8": _fp8,
     "mxfp4": _mxfp4,
     "gptq": _gptq,
     "awq": _awq,
+    "auto-round": _auto_round,
+    "quark": _quark,
+    "bitsandbytes": _bitsandbytes,
 }

@@ -14,14 +14,14 @@ from vllm.model_executor.layers.quantization import (
 )
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.platforms import current_platform
-from vllm.transformers_utils.config import HFConfigParser
+from vllm.transformers_utils.config import HFConfigParser, MistralConfigParser
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 from shardload.engines.vllm import NAME
 from shardload.errors import LayoutError
 from shardload.formats.registry import quantization_config
-from shardload.storage.folder import MODELOPT_CONFIG
+from shardload.storage.folder import CONFIG, GPTQ_AWQ_CONFIGS, MODELOPT_CONFIG, PARAMS
 
 FORM = "shardload_form"
 """An attribute of the model's config, which reaches the workers. It is "" until one of them has chosen."""
@@ -32,12 +32,19 @@ class ShardloadParser(HFConfigParser):  # type: ignore[misc]
     def parse(
         self, model: Any, trust_remote_code: bool, revision: str | None = None, **options: Any
     ) -> tuple[Any, Any]:
-        document, config = super().parse(model, trust_remote_code, revision, **options)
+        is_native = not file_or_path_exists(model, CONFIG, revision) and file_or_path_exists(model, PARAMS, revision)
+        parse = MistralConfigParser().parse if is_native else super().parse
+        document, config = parse(model, trust_remote_code, revision, **options)
         setattr(config, FORM, "")
         settings = quantization_config(document)
         if not settings and file_or_path_exists(model, MODELOPT_CONFIG, revision):
             settings = get_hf_file_to_dict(MODELOPT_CONFIG, model, revision)
-        if settings and (refusal := _refusal(settings, config)):
+        beside = (name for name in GPTQ_AWQ_CONFIGS if file_or_path_exists(model, name, revision))
+        if (
+            refusal := _refusal(settings, config)
+            if settings
+            else next((f"only {x} describes it" for x in beside), None)
+        ):
             # vLLM would replace an absent quantization_config with hf_quant_config.json.
             document["quantization_config"] = {"quant_method": NAME, "refusal": refusal}
             set_quantization(config, document["quantization_config"])

@@ -8,9 +8,9 @@
 /* Inlining with constant arguments gives each combination of types a loop of its own. */
 #define INLINE static inline __attribute__((always_inline)) AVX2
 
-/* Sources of values, besides E4M3 and the whole floats. */
+/* Sources of values, besides E4M3, BOOK and the whole floats. */
 enum { INT_STREAM = UINT, INT_BYTES = INT, MINIFLOAT = E2M1, INT_WORDS = -1 };
-enum Factors { PER_CELL, PER_SIXTEEN, PER_COLUMN, WITH_CHANNEL };
+enum Factors { PER_CELL, PER_SIXTEEN, PER_COLUMN, WITH_CHANNEL, DIVIDING };
 
 typedef struct { __m256 low, high; } Sixteen;
 
@@ -21,6 +21,7 @@ typedef struct {
     __m256i shift, mask; /* take a row's code out of each word */
     __m256i half_mask;  /* a minifloat, shifted into a float16, is its value over `gain` */
     __m256 gain;
+    Sixteen book;
     __m256i largest;    /* of the E4M3 codes or whole floats seen */
 } Lanes;
 
@@ -33,6 +34,8 @@ typedef struct {
 #define PICK(i, b) ((i) * (b) / 8 * 0x0101 + 0x0100)
 #define LIFT(i, b) (1 << (16 - (b) - (i) * (b) % 8))
 static const uint16_t PICKS[8][16] = EACH_PITCH(PICK), LIFTS[8][16] = EACH_PITCH(LIFT);
+#define SWAPPED_LIFT(i, b) LIFT((i) ^ 1, b)
+static const uint16_t HIGH_FIRST_LIFTS[16] = EACH_LANE(SWAPPED_LIFT, 4);
 
 INLINE __m128i load128(const void *at) { return _mm_loadu_si128((const __m128i *)at); }
 INLINE __m256i load256(const void *at) { return _mm256_loadu_si256((const __m256i *)at); }
@@ -41,6 +44,7 @@ INLINE Sixteen load_floats(const float *at) { return (Sixteen){_mm256_loadu_ps(a
 INLINE Sixteen twice(__m256 eight) { return (Sixteen){eight, eight}; }
 INLINE Sixteen repeat(float value) { return twice(_mm256_set1_ps(value)); }
 INLINE Sixteen times(Sixteen a, Sixteen b) { return (Sixteen){a.low * b.low, a.high * b.high}; }
+INLINE Sixteen over(Sixteen a, Sixteen b) { return (Sixteen){a.low / b.low, a.high / b.high}; }
 INLINE Sixteen minus(Sixteen a, Sixteen b) { return (Sixteen){a.low - b.low, a.high - b.high}; }
 INLINE int is_integer(int source) { return source == INT_STREAM || source == INT_BYTES || source == INT_WORDS; }
 INLINE int is_minifloat(int source) { return source == MINIFLOAT || source == E4M3; }
@@ -49,7 +53,9 @@ INLINE Lanes lanes_for(const Strip *strip) {
     const int64_t pitch = min64(strip->pitch, 8), bits = min64(strip->bits, 8);
     return (Lanes){
         .pick = load256(PICKS[pitch - 1]),
-        .lift = _mm256_sll_epi16(load256(LIFTS[pitch - 1]), _mm_cvtsi64_si128(pitch - bits)),
+        .lift = _mm256_sll_epi16(load256(strip->high_first ? HIGH_FIRST_LIFTS : LIFTS[pitch - 1]),
+                                 _mm_cvtsi64_si128(pitch - bits)),
+        .book = load_floats(strip->book),
         .drop = _mm_cvtsi64_si128(16 - bits),
         .flip = _mm256_set1_epi32(sign_flip(strip->kind, bits)),
         .mask = _mm256_set1_epi32((1 << bits) - 1),
@@ -86,12 +92,22 @@ INLINE __m256 from_words(const Lanes *lanes, const uint8_t *at) {
     return _mm256_cvtepi32_ps(_mm256_srlv_epi32(load256(at), lanes->shift) & lanes->mask);
 }
 
+INLINE __m256 from_book(const Lanes *lanes, __m256i codes) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(lanes->book.low, codes),
+                            _mm256_permutevar8x32_ps(lanes->book.high, codes),
+                            _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28)));
+}
+
 /* Minifloats come without their gain. */
 INLINE Sixteen values_at(Lanes *lanes, const uint8_t *at, int source) {
     switch (source) {
     case INT_STREAM: {
         const __m256i codes = codes_at(lanes, at);
         return (Sixteen){_mm256_cvtepi32_ps(widen(codes, 0)), _mm256_cvtepi32_ps(widen(codes, 1))};
+    }
+    case BOOK: {
+        const __m256i codes = codes_at(lanes, at);
+        return (Sixteen){from_book(lanes, widen(codes, 0)), from_book(lanes, widen(codes, 1))};
     }
     case INT_BYTES: return (Sixteen){from_bytes(lanes, at), from_bytes(lanes, at + 8)};
     case INT_WORDS: return (Sixteen){from_words(lanes, at), from_words(lanes, at + 32)};
@@ -154,7 +170,7 @@ INLINE int by_arithmetic(const Strip *strip, int64_t rows, int64_t first, int64_
         uint8_t *out = top + row * row_bytes;
         for (int64_t column = first, cell_stop = first_stop; column < stop; cell_stop += cell, scales++, zeros++) {
             Sixteen scale = repeat(*scales), zero = repeat(*zeros);
-            if (is_minifloat(source)) scale = twice(scale.low * lanes.gain);
+            if (is_minifloat(source) && factors != DIVIDING) scale = twice(scale.low * lanes.gain);
             const int64_t last = min64(stop, cell_stop);
             do {
                 Sixteen values = values_at(&lanes, codes, source);
@@ -164,6 +180,7 @@ INLINE int by_arithmetic(const Strip *strip, int64_t rows, int64_t first, int64_
                     if (is_minifloat(source)) scale = times(scale, twice(lanes.gain));
                 }
                 if (source >= BF16) note_largest(&lanes, values);
+                else if (factors == DIVIDING) values = over(times(values, twice(lanes.gain)), scale);
                 else values = times(is_integer(source) ? minus(values, zero) : values, scale);
                 if (factors == WITH_CHANNEL) values = times(values, load_floats(channel)), channel += 16;
                 if (out_kind == F32) {
@@ -185,7 +202,7 @@ INLINE __m256i binade_step(__m256i at_top) { return _mm256_srai_epi16(at_top, 4)
 /* Up to four bits there are only sixteen results a group: compute those, and look each code up. E4M3's first sixteen
  * codes serve for the rest too, since doubling a value changes no rounding unless it is subnormal. */
 INLINE int by_table(const Strip *strip, int64_t rows, int64_t first, int64_t stop, uint8_t *top, int64_t row_bytes,
-                    int source, int out_kind) {
+                    int source, int out_kind, int divides) {
     Lanes lanes = lanes_for(strip);
     const __m256i counting = _mm256_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     const Sixteen integers = {_mm256_cvtepi32_ps(widen(counting, 0) ^ lanes.flip),
@@ -202,9 +219,12 @@ INLINE int by_table(const Strip *strip, int64_t rows, int64_t first, int64_t sto
         const float *scales = strip->scales[row] + skipped, *zeros = strip->zeros[row] + skipped;
         uint8_t *out = top + row * row_bytes;
         for (int64_t column = first, cell_stop = first_stop; column < stop; cell_stop += cell) {
-            if (source == E4M3 && (as_bits(*scales) & 0x7FFFFFFF) < as_bits(0x1p-100f)) return 0;
-            const Sixteen every_code = is_integer(source) ? minus(integers, repeat(*zeros++)) : minifloats;
-            const __m256i results = rounded(times(every_code, repeat(*scales++)), out_kind);
+            const uint32_t size = as_bits(*scales) & 0x7FFFFFFF;
+            if (source == E4M3 && (divides ? size > as_bits(0x1p100f) : size < as_bits(0x1p-100f))) return 0;
+            const Sixteen scale = repeat(*scales++);
+            const Sixteen every_code = is_integer(source) ? minus(integers, repeat(*zeros++))
+                                       : source == BOOK   ? lanes.book : minifloats;
+            const __m256i results = rounded(divides ? over(every_code, scale) : times(every_code, scale), out_kind);
             const __m256i table = _mm256_shuffle_epi8(results, split_bytes);
             const __m256i low_bytes = _mm256_permute4x64_epi64(table, 0x88);
             const __m256i high_bytes = _mm256_permute4x64_epi64(table, 0xDD);
@@ -215,10 +235,10 @@ INLINE int by_table(const Strip *strip, int64_t rows, int64_t first, int64_t sto
                                    : _mm256_packus_epi16(codes_at(&lanes, codes), codes_at(&lanes, codes + step));
                 __m256i binades = _mm256_setzero_si256();
                 if (source == E4M3) {
-                    const __m256i size = keys & _mm256_set1_epi8(0x7F), eight = _mm256_set1_epi8(8);
-                    lanes.largest = _mm256_max_epu8(lanes.largest, size);
-                    binades = _mm256_subs_epu8(size, eight) | (keys ^ size);
-                    keys = _mm256_min_epu8(size, (keys & _mm256_set1_epi8(7)) | eight);
+                    const __m256i sizes = keys & _mm256_set1_epi8(0x7F), eight = _mm256_set1_epi8(8);
+                    lanes.largest = _mm256_max_epu8(lanes.largest, sizes);
+                    binades = _mm256_subs_epu8(sizes, eight) | (keys ^ sizes);
+                    keys = _mm256_min_epu8(sizes, (keys & _mm256_set1_epi8(7)) | eight);
                 }
                 __m256i low = _mm256_shuffle_epi8(low_bytes, keys), high = _mm256_shuffle_epi8(high_bytes, keys);
                 __m256i left = _mm256_unpacklo_epi8(low, high), right = _mm256_unpackhi_epi8(low, high);
@@ -240,13 +260,17 @@ INLINE int by_table(const Strip *strip, int64_t rows, int64_t first, int64_t sto
 
 INLINE int from_to(WORK_PARAMETERS, int source, int out_kind) {
     if (source >= BF16) return by_arithmetic(WORK, source, out_kind, PER_CELL);
+    const int fp8_by_table = source == E4M3 && out_kind == BF16 && strip->cell % 64 == 0;
+    if (strip->divides)
+        return source == E4M3 && strip->cell > 1 && !strip->channel &&
+               ((fp8_by_table && by_table(WORK, source, out_kind, 1)) || by_arithmetic(WORK, source, out_kind, DIVIDING));
     if (source == INT_WORDS) return !strip->channel && by_arithmetic(WORK, source, out_kind, PER_COLUMN);
     if (strip->channel) return strip->cell > 1 && by_arithmetic(WORK, source, out_kind, WITH_CHANNEL);
     if (strip->cell == 1) return by_arithmetic(WORK, source, out_kind, PER_COLUMN);
     if (strip->cell == 16) return by_arithmetic(WORK, source, out_kind, PER_SIXTEEN);
-    if (source == E4M3 && out_kind == BF16 && strip->cell % 64 == 0 && by_table(WORK, source, out_kind)) return 1;
+    if (fp8_by_table && by_table(WORK, source, out_kind, 0)) return 1;
     if (source != E4M3 && out_kind != F32 && strip->bits <= 4 && strip->cell % 32 == 0)
-        return by_table(WORK, source, out_kind);
+        return by_table(WORK, source, out_kind, 0);
     return by_arithmetic(WORK, source, out_kind, PER_CELL);
 }
 
@@ -263,6 +287,7 @@ AVX2 int decode_avx2(WORK_PARAMETERS) {
     switch (strip->kind) {
     case UINT: return strip->pitch == 8 ? from(WORK, INT_BYTES) : from(WORK, INT_STREAM);
     case INT: return strip->pitch == 8 && from(WORK, INT_BYTES);
+    case BOOK: return from(WORK, BOOK);
     case E4M3: return from(WORK, E4M3);
     case BF16: return from(WORK, BF16);
     case F16: return from(WORK, F16);

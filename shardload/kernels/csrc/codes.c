@@ -48,6 +48,7 @@ static int stays_in_words(const Walk *w) {
 static void aim_at_words(Walk *w, int64_t row, int64_t rows, int64_t first) {
     Strip *strip = &w->strip;
     strip->kind = UINT, strip->bits = w->codes.bits, strip->pitch = 32, strip->codes_from = first / 8 * 8;
+    strip->high_first = 0;
     for (int64_t i = 0; i < rows; i++, row += w->area.row_step) {
         const int64_t bit = bit_of_row(&w->codes, row);
         strip->codes[i] = w->code_bytes + (w->code_base + (bit >> 5) * w->codes.row_bytes + 4 * strip->codes_from);
@@ -62,13 +63,13 @@ void aim_at_codes(Walk *w, int64_t row, int64_t rows, int64_t first, int64_t sto
     }
     const Field *field = &w->codes;
     Strip *strip = &w->strip;
-    const int spread = field->packed_axis == ROW_AXIS || field->interleaved;
+    const int spread = field->packed_axis == ROW_AXIS || field->order == INTERLEAVED;
     const int gapped = !spread && field->word_aligned;
     const int64_t unit = gapped ? 8 * (32 / field->bits) : 8, from = first / unit * unit;
     const int64_t left = gapped ? first_word(field, COLUMN_AXIS, from) : 0;
     const int64_t words = gapped ? end_word(field, COLUMN_AXIS, stop - 1) - left : 0;
     strip->kind = field->kind, strip->bits = field->bits, strip->codes_from = from;
-    strip->pitch = spread ? 8 : field->bits;
+    strip->pitch = spread ? 8 : field->bits, strip->high_first = !spread && field->order == HIGH_FIRST;
     for (int64_t i = 0; i < rows; i++, row += w->area.row_step) {
         const int64_t at = w->code_base + row * field->row_bytes;
         strip->codes[i] = spread || gapped ? w->spread_codes[i] : w->code_bytes + (at + from / 8 * field->bits);

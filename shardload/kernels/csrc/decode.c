@@ -89,7 +89,8 @@ enum Status run_decode(const Task *task, const uint8_t *staging, int use_avx2, W
     if (find_shuffled_axis(w, &shuffled_axis) != OK) return BAD_GROUP_INDEX;
     const int down_columns = r->rows > 1 && r->out_row_bytes == r->out_size && r->out_column_bytes != r->out_size;
     w->shuffled = shuffled_axis != NO_AXIS;
-    w->turned = w->shuffled ? shuffled_axis == COLUMN_AXIS : down_columns && has(w, SCALE) && !has(w, CHANNEL_SCALE);
+    const int can_turn = has(w, SCALE) && !has_last_factor(w) && !has(w, CODEBOOK) && !task->divides;
+    w->turned = w->shuffled ? shuffled_axis == COLUMN_AXIS : down_columns && can_turn;
     if (w->turned) w->area = turned(task->area);
 
     const int direct = r->column_step == 1 && r->out_column_bytes == r->out_size;

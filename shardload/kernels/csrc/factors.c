@@ -17,7 +17,9 @@ int64_t begin_factors(Walk *w, int64_t width) {
     w->cell_rows = !has(w, SCALE) ? WHOLE : w->turned ? scale->cell_columns : scale->cell_rows;
     w->cell_columns = !has(w, SCALE) ? WHOLE : w->turned ? scale->cell_rows : scale->cell_columns;
     w->groups = ((w->turned ? w->task->matrix_columns : w->task->matrix_rows) - 1) / w->cell_rows + 1;
-    w->factor_rows = 0, w->strip.channel = NULL;
+    w->factor_rows = 0, w->strip.channel = NULL, w->strip.divides = w->task->divides;
+    if (has(w, CODEBOOK)) read_role(w, CODEBOOK, 0, 0, 16, w->strip.book);
+    if (has(w, SCALE_CODEBOOK)) read_role(w, SCALE_CODEBOOK, 0, 0, 256, w->scale_book);
     /* Cells that split a vector are written out for each column. */
     w->strip.cell = w->cell_columns % 16 == 0 ? w->cell_columns : 1;
     const int64_t cells = min64(width, (width - 1) / w->strip.cell + 2), most_rows = MOST_FACTORS / cells;
@@ -69,6 +71,31 @@ VECTORISED static float largest(const float *values, int64_t count) {
     return as_float(most);
 }
 
+VECTORISED static float smallest(const float *values, int64_t count) {
+    int32_t least = 0x7F800000;
+    for (int64_t i = 0; i < count; i++) {
+        const int32_t bits = as_bits(values[i]) & 0x7FFFFFFF;
+        least = bits < least ? bits : least;
+    }
+    return as_float(least);
+}
+
+/* Scales that are quantized themselves. Runs of them, counted along the rows, share a nested scale. */
+static void decode_scales(Walk *w) {
+    const int64_t run = w->task->nested_blocks, stride = w->factor_stride;
+    const uint8_t *nested = w->staging + w->task->bases[NESTED_SCALE];
+    const float offset = w->task->scale_offset;
+    for (int64_t row = 0; row < w->factor_rows; row++) {
+        const int64_t first = (w->first_factor_row + row) * w->task->fields[SCALE].row_bytes + w->strip.first_cell;
+        float *scales = w->scales + row * stride;
+        for (int64_t i = 0, at = first / run; i < stride; at++) {
+            const float scale = as_float(load32(nested + 4 * at));
+            for (const int64_t stop = min64(stride, (at + 1) * run - first); i < stop; i++)
+                scales[i] = w->scale_book[(int)scales[i]] * scale + offset;
+        }
+    }
+}
+
 VECTORISED static void apply_global_scale(float *scales, int64_t count, float global, int divides) {
     if (divides)
         for (int64_t i = 0; i < count; i++) scales[i] /= global;
@@ -81,8 +108,12 @@ static int is_bounded(const Walk *w, int64_t count, int64_t columns) {
     const Field *codes = &w->task->fields[CODES];
     const int integer = codes->kind == UINT || codes->kind == INT;
     if (has(w, ZERO) && !integer) return 0;
-    const double code = integer ? 1 << codes->bits : codes->kind == E4M3 ? 480 : 8;
-    const double scale = largest(w->scales, count), zero = has(w, ZERO) ? largest(w->zeros, count) : 0;
+    const double code = integer               ? 1 << codes->bits
+                        : codes->kind == E4M3 ? 480
+                        : codes->kind == BOOK ? largest(w->strip.book, 16) : 8;
+    const double zero = has(w, ZERO) ? largest(w->zeros, count) : 0;
+    double scale = largest(w->scales, count);
+    if (w->strip.divides && scale < FLT_MAX) scale = 1.0 / smallest(w->scales, count);
     const double channel = w->strip.channel ? largest(w->channel, columns) : 1;
     return scale < FLT_MAX / 0x1p15 && 1.01 * (code + zero) * scale * channel < as_float(first_unsafe(w->area.out_kind) - 1);
 }
@@ -104,6 +135,7 @@ void gather_factors(Walk *w, int64_t row, int64_t last_row, int64_t first, int64
     if (!has(w, SCALE)) return;
 
     read_factors(w, SCALE, first, stop, w->scales);
+    if (has(w, NESTED_SCALE)) decode_scales(w);
     if (has(w, GLOBAL_SCALE)) {
         float global;
         read_role(w, GLOBAL_SCALE, 0, 0, 1, &global);
@@ -114,8 +146,9 @@ void gather_factors(Walk *w, int64_t row, int64_t last_row, int64_t first, int64
         read_factors(w, ZERO, first, stop, w->zeros);
         for (int64_t i = 0; i < rows * stride; i++) w->zeros[i] += offset;
     }
-    if (has(w, CHANNEL_SCALE)) {
-        read_role(w, CHANNEL_SCALE, 0, first, stop - first, w->channel);
+    if (has_last_factor(w)) {
+        if (has(w, CHANNEL_SCALE)) read_role(w, CHANNEL_SCALE, 0, first, stop - first, w->channel);
+        else for (int64_t i = 0; i < stop - first; i++) w->channel[i] = w->task->factor;
         strip->channel = w->channel, strip->channel_from = first;
     }
     w->bounded = is_bounded(w, rows * stride, stop - first);

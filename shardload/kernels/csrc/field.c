@@ -59,16 +59,16 @@ VECTORISED void to_floats(int64_t kind, const uint8_t *restrict stored, int64_t 
     }
 }
 
-void unpack_stream(const uint8_t *restrict stream, int64_t bits, int interleaved, int64_t first,
+void unpack_stream(const uint8_t *restrict stream, int64_t bits, int64_t order, int64_t first,
                    int64_t count, uint8_t *restrict codes) {
-    const unsigned mask = (1u << bits) - 1;
+    const unsigned mask = (1u << bits) - 1, swap = order == HIGH_FIRST;
     for (int64_t i = 0; i < count;) {
         int64_t index = first + i;
-        if (!interleaved && index % 8 == 0 && i + 8 <= count) {
+        if (order != INTERLEAVED && index % 8 == 0 && i + 8 <= count) {
             uint64_t eight = load64(stream + index / 8 * bits);
-            for (int k = 0; k < 8; k++) codes[i++] = eight >> (k * bits) & mask;
+            for (int k = 0; k < 8; k++) codes[i++] = eight >> ((k ^ swap) * bits) & mask;
         } else {
-            int64_t bit = (interleaved ? interleaved_slot(index) : index) * bits;
+            int64_t bit = slot_of(order, index) * bits;
             codes[i++] = load16(stream + bit / 8) >> (bit % 8) & mask;
         }
     }
@@ -124,7 +124,7 @@ void unpack_field(const Field *field, const uint8_t *staging, int64_t base, int6
     } else if (field->word_aligned) {
         unpack_words(stored, field->bits, 0, first, count, codes);
     } else {
-        unpack_stream(stored, field->bits, field->interleaved, first, count, codes);
+        unpack_stream(stored, field->bits, field->order, first, count, codes);
         if (field->less_one)
             for (int64_t i = 0; i < count; i++) codes[i] = (codes[i] + 1) & mask;
     }

@@ -24,8 +24,10 @@
 #define WHOLE ((int64_t)1 << 40)
 
 /* The Python modules list these in the same order. Kinds from BF16 on are whole floats, never packed. */
-enum Kind { UINT, INT, E2M1, E2M3, E4M3, E8M0, BF16, F16, F32, VERBATIM };
-enum Role { CODES, SCALE, ZERO, GROUP_INDEX, GLOBAL_SCALE, CHANNEL_SCALE, ROLES };
+enum Kind { UINT, INT, E2M1, E2M3, E4M3, E8M0, BOOK, BF16, F16, F32, VERBATIM };
+enum Role { CODES, SCALE, ZERO, GROUP_INDEX, GLOBAL_SCALE, CHANNEL_SCALE, CODEBOOK, SCALE_CODEBOOK, NESTED_SCALE, ROLES };
+enum Order { IN_ORDER, INTERLEAVED, HIGH_FIRST };
+enum { MOST_FIELDS = 6 };
 enum Op { FILL, COPY, DECODE, REPACK, REGROUP };
 enum Regroup { KEEP, SLICE, RENUMBER };
 enum Status { OK, OVERFLOW_IN_DTYPE, BAD_GROUP_INDEX, UNEXPECTED_SHUFFLE };
@@ -35,10 +37,11 @@ enum { CHUNK = 2048 };      /* the most columns handled at once, so that their f
 enum { STRIP_ROWS = 16, BLOCK_ROWS = 256 };
 enum { STAGING_SLACK = 64 }; /* wide loads may run this far past the last staged byte */
 
-/* One stored tensor of a weight; see Field in encoding.py. `bits` is 0 where the weight has none. */
+/* One stored tensor of a weight; see Field in encoding.py. `bits` is 0 where the weight has none.
+ * `slot` is the field's position in its encoding, and so among a job's bases. */
 typedef struct {
-    int64_t kind, bits, packed_axis, word_bits, word_aligned, interleaved, less_one, offset;
-    int64_t cell_rows, cell_columns, row_bytes;
+    int64_t kind, bits, packed_axis, word_bits, word_aligned, order, less_one, offset;
+    int64_t cell_rows, cell_columns, row_bytes, slot;
 } Field;
 
 /* A rectangle of a matrix, and where it goes. */
@@ -47,29 +50,34 @@ typedef struct {
     int64_t out, out_row_bytes, out_column_bytes, out_kind, out_size;
 } Rectangle;
 
-/* These two are the rows of a program's tables; see jobs.py. All members are int64. */
+/* These two are the rows of a program's tables; see jobs.py. All members have eight bytes. */
 typedef struct {
     Field fields[ROLES], into;
-    int64_t op, matrix_rows, matrix_columns, global_divides, out_kind, out_size, arguments[3];
+    int64_t op, matrix_rows, matrix_columns, divides, global_divides, nested_blocks, out_kind, out_size, arguments[3];
+    double factor;
 } Operation;
 
 typedef struct {
-    int64_t operation, source, destination, offset, strides[2], place[2], first[2], step[2], count[2], bases[ROLES];
+    int64_t operation, source, destination, offset, strides[2], place[2], first[2], step[2], count[2];
+    int64_t bases[MOST_FIELDS];
+    double scale_offset;
 } Job;
 
 /* A job, joined with its operation and its destination's address. */
 typedef struct {
     const Field *fields;
     Field into;
-    int64_t matrix_rows, matrix_columns, global_divides;
-    const int64_t *arguments, *place, *bases;
+    int64_t matrix_rows, matrix_columns, divides, global_divides, nested_blocks;
+    float factor, scale_offset;
+    const int64_t *arguments, *place, *bases; /* the bases are by role */
     Rectangle area; /* `out` is the rectangle's corner, but for a REPACK it is the matrix's */
 } Task;
 
 /* Consecutive columns of a few rows, with all that decodes them. */
 typedef struct {
     const uint8_t *codes[STRIP_ROWS]; /* the code of column `codes_from`; the others follow, `pitch` bits apart */
-    int64_t codes_from, kind, bits, pitch;
+    int64_t codes_from, kind, bits, pitch, high_first, divides;
+    float book[16]; /* what each code of the kind BOOK stands for */
     int shifts[STRIP_ROWS]; /* if `in_words`, the bit of each word at which the row's code starts */
     const float *scales[STRIP_ROWS], *zeros[STRIP_ROWS]; /* column c has entry c / cell - first_cell */
     int64_t cell, first_cell;                            /* zeros include the codes' offset */
@@ -84,14 +92,14 @@ static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8)
 static inline float as_float(uint32_t bits) { float v; memcpy(&v, &bits, 4); return v; }
 static inline uint32_t as_bits(float value) { uint32_t v; memcpy(&v, &value, 4); return v; }
 
-/* AWQ keeps a word's even values in its low half and its odd ones in its high half. */
-static inline int64_t interleaved_slot(int64_t index) {
-    return (index & ~7) | (index & 7) >> 1 | (index & 1) << 2;
+/* AWQ keeps a word's even values in its low half and its odd ones in its high half. bitsandbytes swaps pairs. */
+static inline int64_t slot_of(int64_t order, int64_t index) {
+    return order == INTERLEAVED ? (index & ~7) | (index & 7) >> 1 | (index & 1) << 2 : index ^ (order == HIGH_FIRST);
 }
 
 /* Where a row's codes start among the words that are packed down each column. */
 static inline int64_t bit_of_row(const Field *field, int64_t row) {
-    const int64_t slot = field->interleaved ? interleaved_slot(row) : row;
+    const int64_t slot = slot_of(field->order, row);
     return slot * field->bits + (field->word_aligned ? slot / (32 / field->bits) * (32 % field->bits) : 0);
 }
 
@@ -107,7 +115,7 @@ static inline uint32_t first_unsafe(int64_t kind) {
 
 /* field.c */
 void init_tables(void);
-void unpack_stream(const uint8_t *stream, int64_t bits, int interleaved, int64_t first, int64_t count,
+void unpack_stream(const uint8_t *stream, int64_t bits, int64_t order, int64_t first, int64_t count,
                    uint8_t *codes);
 void unpack_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
                   int64_t count, uint8_t *codes);

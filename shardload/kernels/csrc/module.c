@@ -22,8 +22,10 @@ static int has_avx2;
 static enum Status run_job(const Job *job, const Operation *op, int64_t address, const uint8_t *staging, int use_avx2,
                            Walk *walk) {
     const int64_t corner = op->op == REPACK ? 0 : job->place[0] * job->strides[0] + job->place[1] * job->strides[1];
-    const Task task = {op->fields, op->into, op->matrix_rows, op->matrix_columns, op->global_divides,
-                       op->arguments, job->place, job->bases,
+    int64_t bases[ROLES];
+    for (int role = 0; role < ROLES; role++) bases[role] = job->bases[op->fields[role].slot];
+    const Task task = {op->fields, op->into, op->matrix_rows, op->matrix_columns, op->divides, op->global_divides,
+                       op->nested_blocks, (float)op->factor, (float)job->scale_offset, op->arguments, job->place, bases,
                        {job->first[0], job->step[0], job->count[0], job->first[1], job->step[1], job->count[1],
                         address + job->offset + corner, job->strides[0], job->strides[1], op->out_kind, op->out_size}};
     switch (op->op) {

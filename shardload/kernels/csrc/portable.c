@@ -32,13 +32,16 @@ static void read_codes(const Strip *strip, int64_t row, int64_t first, int64_t c
     const uint8_t *stored = unpacked;
     const int64_t skipped = first - strip->codes_from;
     if (strip->pitch < 8)
-        unpack_stream(strip->codes[row], strip->bits, 0, skipped, count, unpacked);
+        unpack_stream(strip->codes[row], strip->bits, strip->high_first ? HIGH_FIRST : IN_ORDER, skipped, count, unpacked);
     else if (in_words(strip))
         for (int64_t i = 0; i < count; i++)
             unpacked[i] = load32(strip->codes[row] + 4 * (skipped + i)) >> strip->shifts[row] & ((1 << strip->bits) - 1);
     else
         stored = strip->codes[row] + skipped * (strip->pitch / 8);
-    to_floats(strip->kind, stored, count, sign_flip(strip->kind, strip->bits), values);
+    if (strip->kind == BOOK)
+        for (int64_t i = 0; i < count; i++) values[i] = strip->book[stored[i]];
+    else
+        to_floats(strip->kind, stored, count, sign_flip(strip->kind, strip->bits), values);
 }
 
 static void apply_factors(const Strip *strip, int64_t row, int64_t first, int64_t count, const float *restrict codes,
@@ -46,7 +49,12 @@ static void apply_factors(const Strip *strip, int64_t row, int64_t first, int64_
     int64_t cell = first / strip->cell;
     const float *scales = strip->scales[row] + (cell - strip->first_cell);
     const float *zeros = strip->zeros[row] + (cell - strip->first_cell);
-    if (strip->cell == 1) {
+    if (strip->divides) {
+        for (int64_t i = 0; i < count; i++) {
+            const int64_t at = (first + i) / strip->cell - cell;
+            values[i] = (codes[i] - zeros[at]) / scales[at];
+        }
+    } else if (strip->cell == 1) {
         for (int64_t i = 0; i < count; i++) values[i] = (codes[i] - zeros[i]) * scales[i];
     } else {
         for (int64_t i = 0; i < count; cell++) {

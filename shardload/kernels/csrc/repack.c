@@ -77,7 +77,7 @@ static void add_along_row(const Field *into, const uint8_t *codes, int64_t first
     const int64_t bits = into->bits, word_bits = into->word_bits, log = word_bits == 8 ? 3 : 5;
     const int64_t left = first * bits >> log, words = (((first + count) * bits - 1) >> log) + 1 - left;
     uint32_t stream[CHUNK + 2];
-    if (word_bits == 32 && step == 4 && !into->interleaved && first % 32 == 0 && count % 32 == 0) {
+    if (word_bits == 32 && step == 4 && into->order == IN_ORDER && first % 32 == 0 && count % 32 == 0) {
         pack_stream(codes, count, (int)bits, (uint8_t *)stream);
         for (int64_t k = 0; k < words; k++) ((uint32_t *)out)[left + k] += stream[k];
         return;

@@ -18,7 +18,7 @@ struct Walk {
     /* The block's scales and zero points: `factor_rows` rows of the grid from `first_factor_row` on. */
     int64_t cell_rows, cell_columns, groups, first_factor_row, factor_rows, factor_stride, factor_columns[2];
     int bounded; /* no value that they give can be infinite, and no factor is NaN */
-    ON_A_LINE float scales[MOST_FACTORS], zeros[MOST_FACTORS], channel[CHUNK];
+    ON_A_LINE float scales[MOST_FACTORS], zeros[MOST_FACTORS], channel[CHUNK], scale_book[256];
 
     /* The block's codes: the staged ones, or a turned copy. */
     Field codes;
@@ -31,6 +31,8 @@ struct Walk {
 };
 
 static inline int has(const Walk *w, int role) { return w->task->fields[role].bits != 0; }
+
+static inline int has_last_factor(const Walk *w) { return has(w, CHANNEL_SCALE) || w->task->factor != 1; }
 
 static inline int32_t group_of(const Walk *w, int64_t index) {
     return (int32_t)load32(w->staging + (w->task->bases[GROUP_INDEX] + 4 * index));

@@ -1,0 +1,92 @@
+"""Intel's AutoRound, which stores GPTQ's or AWQ's tensors, and may give each module its own width."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from shardload.formats.encoding import Encoding, Grids, Parts, group_on
+from shardload.formats.gptq_awq import grouped_encoding
+from shardload.formats.method import (
+    STATED_LAYOUT,
+    Limits,
+    QuantizationMethod,
+    Section,
+    keys_of,
+    read_settings,
+    unsupported,
+)
+from shardload.formats.patterns import Patterns
+
+_LAYOUTS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+}
+_REGEX_SIGNS = re.compile(r"[*+?^$()\[\]{}|\\]")  # a dot is not one, since every name has some
+
+
+class _Scheme(msgspec.Struct, frozen=True, cache_hash=True):
+    bits: int
+    group_size: int
+    sym: bool = True
+    data_type: str = "int"
+    packing_format: str = "auto_round:auto_gptq"
+
+    def check(self, where: str = "") -> None:
+        if self.data_type != "int":
+            raise unsupported(f"AutoRound's data_type {self.data_type!r}{where}")
+        if self.packing_format not in _LAYOUTS:
+            raise unsupported(f"AutoRound's packing_format {self.packing_format!r}{where}")
+
+
+class AutoRound(QuantizationMethod):
+    names = ("auto-round", "intel/auto-round")
+    code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros",), ("scales",)
+    known_settings = keys_of(_Scheme, f"extra_config|regex_config|{STATED_LAYOUT}")
+    can_regrid = True
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        self._default = read_settings(config, _Scheme)
+        self._default.check()
+        self._extra = read_settings(config.get("extra_config") or {}, dict[str, Section], "extra_config")
+        default = msgspec.structs.asdict(self._default)
+        self._own = {key: read_settings(default | each, _Scheme, "extra_config") for key, each in self._extra.items()}
+        self._regexes = [key for key in self._extra if _REGEX_SIGNS.search(key)]
+        self._patterns = Patterns(f".*?(?:{each})" for each in self._regexes)
+
+    def scheme_for(self, name: str) -> _Scheme:
+        module = name.removesuffix(".weight")
+        if module in self._own:
+            return self._own[module]
+        number = self._patterns.first_match(module)
+        return self._default if number is None else self._own[self._regexes[number]]
+
+    def encoding(self, name: str, parts: Parts) -> Encoding:
+        (scheme := self.scheme_for(name)).check(f" ({name})")
+        layout = _LAYOUTS[scheme.packing_format]
+        if scheme.bits not in ((4,) if layout == "awq" else (2, 3, 4, 8)):
+            raise unsupported(f"{scheme.bits} bits in AutoRound's {scheme.packing_format!r} ({name})")
+        encoding = grouped_encoding(layout, scheme.bits, scheme.group_size, "g_idx" in parts)
+        return replace(encoding, label=f"auto-round/{encoding.label.replace('/', '-')}")
+
+    def limits(self, name: str) -> Limits:
+        return Limits(symmetric=self.scheme_for(name).sym)
+
+    def sections(self) -> Iterator[tuple[str, object, str]]:
+        yield from super().sections()
+        yield from ((f"extra_config.{key}.", each, self.known_settings) for key, each in self._extra.items())
+
+    def relabelled(self, less_one: bool) -> Section | None:
+        stated = self._default.packing_format
+        label = {"packing_format": "auto_round:auto_gptq" if less_one else "auto_round", STATED_LAYOUT: stated}
+        return None if _LAYOUTS[stated] == "awq" else self.settings | label
+
+    def update_shard_settings(self, settings: Section, grids: Grids) -> None:
+        sections = [(settings["extra_config"][key], own) for key, own in self._own.items()]
+        for section, own in (*sections, (settings, self._default)) if grids else ():
+            section["group_size"] = group_on(grids, own.group_size)
