@@ -245,3 +245,21 @@ def test_only_routed_experts_are_decoded_and_the_buffer_harms_no_gradient(moe, t
         packed.save_pretrained(tmp_path / "saved")
     with pytest.warns(UserWarning, match="nothing stays packed"):
         shardload.from_pretrained(COMMITTED / "bf16-llama4-modelopt-source", device="cpu", packed=True)
+
+
+@pytest.mark.skipif(not has_version("transformers", "5.25"), reason="repeating KV heads needs transformers 5.25")
+def test_gemma4s_layers_repeat_their_own_kv_heads(tmp_path):
+    """Its global layers have one wide KV head, and its last layers reuse the keys and values of others."""
+    sizes = {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "global_head_dim": 32,
+        "num_kv_shared_layers": 2,
+    }
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = tiny_model("gemma4_text", **sizes, **layers, hidden_size_per_layer_input=0)
+    model.save_pretrained(tmp_path)
+    for logits, refusal in on_ranks(2, logits_on_rank, tmp_path, [Layout(tp=2), Layout(tp=2, cut_all=True)]):
+        assert not isinstance(logits, str), logits
+        assert error_of(logits, model(TOKENS).logits.detach()) <= 1e-4
+        assert "Leave out cut_all, or use load_shard" in refusal

@@ -110,6 +110,13 @@ class Norm(Cut):
         return 0 if full_width or per_head else None
 
 
+class Convolution(Norm):
+    """Cuts a convolution that has a channel for each output of the projection that it comes `after`."""
+
+    def covers(self, weight: Weight, block: Attention) -> bool:
+        return self.axis(weight, block) is not None
+
+
 class Scale(Cut):
     """Cuts a scale or zero point that has an entry for each head. One for the whole tensor stays whole."""
 

@@ -8,6 +8,7 @@ from shardload.families.cuts import (
     Apart,
     BlockDiagonal,
     Column,
+    Convolution,
     Cut,
     Norm,
     Partner,
@@ -104,7 +105,8 @@ LIGHTNING: Cuts = {
     "out_proj": Row(Q),
 }
 KIMI_DELTA: Cuts = {
-    **each("q_conv1d k_conv1d v_conv1d b_proj g_proj g_b_proj", Column(Q)),
+    **{f"{name}_conv1d": Convolution(Q, after=f"{name}_proj") for name in "qkv"},
+    **each("b_proj g_proj g_b_proj", Column(Q)),
     **each("dt_bias f_proj f_b_proj forget_gate.dt_bias forget_gate.f_proj forget_gate.f_b_proj", Column(Q)),
     **each("A_log forget_gate.A_log", Column(Q, axis=2)),
     **each("f_a_proj forget_gate.f_a_proj g_a_proj o_norm", Whole),
@@ -118,8 +120,9 @@ GATED_DELTA: Cuts = {
     "in_proj_qkvz": Column(_KEYS, _KEYS, _VALUES, _VALUES, by=_KEYS),
     "in_proj_ba": Column(_DECAYS, _DECAYS, by=_KEYS),
     **each("in_proj_qkv conv1d", Column(_KEYS, _KEYS, _VALUES)),
-    **each("q_proj k_proj q_conv1d k_conv1d", Column(_KEYS)),
-    **each("v_proj v_conv1d g_proj a_proj b_proj in_proj_z in_proj_a in_proj_b A_log dt_bias", Column(_VALUES)),
+    **each("q_proj k_proj", Column(_KEYS)),
+    **{f"{name}_conv1d": Convolution(_VALUES if name == "v" else _KEYS, after=f"{name}_proj") for name in "qkv"},
+    **each("v_proj g_proj a_proj b_proj in_proj_z in_proj_a in_proj_b A_log dt_bias", Column(_VALUES)),
     **each("out_proj o_proj", Row(_VALUES)),
     **each("norm out_norm o_norm", Whole),
 }

@@ -65,7 +65,8 @@ def apply_rules(rules: Mapping[str, str], weights: Iterable[Weight]) -> tuple[di
 
 
 def _cuttable(pattern: str, weight: Weight) -> Weight:
-    if weight.role.kind is Kind.EXPERTS:
+    role = weight.role
+    if role.kind is Kind.EXPERTS and (role.expert is not None or role.leaf in ("weight", "bias")):
         raise LayoutError(
             f"The rule {pattern!r} covers {weight.name}, but routed experts are shared out by ep, etp and "
             "expert_map alone. Narrow the pattern."

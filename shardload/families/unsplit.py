@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from shardload.checkpoint.weights import Weight
 
 _NOT_ROUTED = re.compile(rf"shared?_|router|\.gate\.(w[a-z]+\.)?(weight|bias)$|{TOWER_WORDS}|talker")
-_EXPERT = re.compile(r"experts?[._]")
-_FEED_FORWARD = re.compile(r"moe|mlp|ffn|feed_forward")
-_NUMBERED = re.compile(r"\.\d+\..*\D\d+\.")
+_EXPERT = re.compile(r"experts\.|experts?[._]?\d")
+_FEED_FORWARD = re.compile(r"expert|moe|mlp|ffn|feed_forward")
+_NUMBERED = re.compile(r"\.\d+\..*(\D\d+\.|expert)")
 
 
 def check_split(blocks: Collection[Block], model: ModelConfig) -> None:
@@ -27,8 +27,8 @@ def check_split(blocks: Collection[Block], model: ModelConfig) -> None:
     for weight in _left_whole(blocks, model):
         raise LayoutError(
             f"{weight.name} {weight.shape} seems to belong to routed experts, but it is not known how the "
-            f"{model.type!r} family stores those, so every rank would get all of it. Use ep=1 with no expert_map. "
-            "If it should be whole, say so in `rules`, with the style 'replicate'."
+            f"{model.type!r} family stores those, so every rank would get all of it. Use ep=1. If it should be "
+            "whole, say so in `rules`, with the style 'replicate'."
         )
 
 
