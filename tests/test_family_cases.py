@@ -205,7 +205,10 @@ def test_float32_stays_on_load_and_on_export(family, name, shape, tmp_path):
     checkpoint = made(tmp_path / "in", shapes, [name], base)
     export_checkpoint(checkpoint, tmp_path / "out", "bf16")
     stored = dict(checkpoint.stream())[name]
-    for kept in (load_shard(checkpoint, Layout()).tensors[name], dict(open_checkpoint(tmp_path / "out").stream())[name]):
+    for kept in (
+        load_shard(checkpoint, Layout()).tensors[name],
+        dict(open_checkpoint(tmp_path / "out").stream())[name],
+    ):
         torch.testing.assert_close(kept, stored, rtol=0, atol=0)
 
 

@@ -78,8 +78,7 @@ INKLING: Cuts = {
     "r_proj": Column(Q),
     **each("k_sconv k_sconv.conv1d v_sconv v_sconv.conv1d", Column(KV)),
     "rel_logits_proj": Whole,
-}
-INKLING2: Cuts = {
+    # Inkling 2 has these too.
     **each("q_proj.linear q_proj.norm.scale q_l2_clip.scale o_proj.gate_proj gate_attn", Column(Q)),
     **each("sink_proj attn_sink_proj rel_l2_clip.scale", Column(Q)),
     **each("relative_position_bias.linear relative_position_bias.norm.scale", Column(Q)),

@@ -191,16 +191,16 @@ _CUT_ONLY = {
     ("deepseek_v4", "deepseek_v41"): replace(_CUT, aliases=spellings.DEEPSEEK_V4).extend(
         "self_attn", **mixers.DEEPSEEK_V4
     ),
-    ("mimo_v2", "mimo_v2_pro"): _MIMO,
+    ("mimo_v2",): _MIMO,
     ("mimo_v2_flash",): replace(_MIMO, doubles_sliding_kv=True),
     ("step3p5", "step3p7", "step5"): _STEP,
     ("flex_olmo", "minimax_m2", "minimax_m3_vl", "olmoe", "phimoe"): _ONE_WIDE,
     ("aria",): replace(_ONE_WIDE, stacks=_ARIA_STACKS),
     ("jetmoe",): replace(_CUT, aliases={"mlp": "block_sparse_moe"}),
     ("hy_v4", "hy_v4_vl"): replace(_CUT, aliases={"linear_gate": "gate_proj"}),
-    ("inkling", "inkling_mm_model", "inkling2", "inkling2_loop"): _INKLING.extend(
-        "self_attn", **mixers.INKLING
-    ).under_cut_all(spellings.INKLING, self_attn=mixers.INKLING2, **_INKLING_MLPS),
+    ("inkling", "inkling_mm_model", "inkling2", "inkling2_loop"): _INKLING.under_cut_all(
+        spellings.INKLING, self_attn=mixers.INKLING, **_INKLING_MLPS
+    ),
     ("ergo",): replace(_CUT, aliases=spellings.ERGO, stacking=IN_OUT, stacks=_ERGO_STACKS).under_cut_all(
         spellings.MISTRAL, self_attn=mixers.each("wqkv qkv_proj", FUSED), feed_forward=mixers.ERGO_MLP
     ),
