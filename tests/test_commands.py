@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 
 import pytest
 
@@ -19,9 +20,11 @@ def call(capsys, *argv):
 
 def test_the_main_job(demo_moe):
     flags = ["--tp", 2, "--ep", 2, "--device", "cpu", "--verify", "--generate", "Hi", "--max-new-tokens", 2]
+    flags += ["--verbose"]
     result = run("launch/one_node.sh", 2, demo_moe, *flags)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("Loading") == 1
+    assert re.search(r"shardload load\(.*\) on rank 1: reading and decoding took", result.stderr)
     assert re.search(r"0 +0/0/0/0 +0-3 .* 28 *\n +1 +0/1/1/0 +4-7 .* 28", result.stdout)
     assert re.search(
         r"kernel native-.*Verified: all 90 tensors.*64 against compressed-tensors", result.stdout, re.DOTALL
@@ -86,6 +89,36 @@ def test_a_users_error_is_one_line_and_status_2(moe, capsys, argv, message):
     assert (status, printed) == (2, "")
     assert complaint.count("shardload: error: ") == 1
     assert message in complaint.splitlines()[-1]
+
+
+BAD_ARGUMENTS = {
+    "inspect": "--storage-option=x --config=nowhere.json --deep",
+    "check": "--deep=1 --config=nowhere.json",
+    "diff": "--tolerance=-1 --tolerance=nan --tolerance=x --rule=x --config-b=nowhere.json",
+    "plan": "--tp=0 --ep=-1 --pp=1.5 --etp=0 --align=x --vocab-multiple=0 --stage-layers=1,x --stage-layers=1,1 "
+    "--expert-map=[[0],[1]] --rule=x=y --dtype=x --regrid --ranks=0 --ranks=99999 --memory=80 --memory=0GB --memory=x",
+    "plan --ranks=2": "--tp=4 --stage-layers=2 --expert-map=[[0,1,2,3]]",
+    "load": "--rank=-1 --device=x --exchange=x --timeout=0 --max-new-tokens=0 --max-tokens=x --perplexity=nowhere",
+    "export --format=w4a16": "--group-size=0 --max-file-mb=0 --rule=x --like=x --format=w9a16",
+}
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"), [(command, flag) for command, flags in BAD_ARGUMENTS.items() for flag in flags.split()]
+)
+def test_a_bad_argument_gets_one_line_that_names_the_flag(command, flag, moe, tmp_path, capsys):
+    name, *others = command.split()
+    second = {"diff": [moe], "export": [tmp_path]}.get(name, [])
+    status, printed, complaint = call(capsys, name, moe, *second, *others, flag)
+    assert (status, printed, complaint.count("\n")) == (2, "", 1)
+    assert flag.partition("=")[0] in complaint
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert capsys.readouterr().out == f"shardload {version}\n"
 
 
 def test_verify_finds_a_single_wrong_element(moe, capsys, monkeypatch):

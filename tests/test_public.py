@@ -27,6 +27,8 @@ def surface():
                 yield f"{name}.{member}{signature_of(method) if inspect.isfunction(method) else ''}"
         else:
             yield name + signature_of(value)
+    yield f"WeightSync.run{signature_of(shardload.WeightSync.run)}"
+    yield " ".join(["shardload", *re.findall(r"--[a-z-]+", parser().format_usage())])
     for command, own in parser()._subparsers._group_actions[0].choices.items():
         yield " ".join(["shardload", command, *sorted(set(re.findall(r"--[a-z-]+", own.format_usage())))])
 

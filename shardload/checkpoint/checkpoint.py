@@ -12,12 +12,14 @@ import torch
 from shardload.boxes import as_box
 from shardload.checkpoint.streaming import Selection, selected_tensors, stream_among
 from shardload.checkpoint.weights import Weight
+from shardload.core.calls import Call
 from shardload.core.compile import Copy
 from shardload.core.destinations import Device, resolve_device
 from shardload.core.exchange import Mode
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader, run_copies
 from shardload.core.memory import allocate
+from shardload.core.progress import Progress
 from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.deferred.queue import CopyQueue
 from shardload.errors import CheckpointError, LayoutError
@@ -26,7 +28,7 @@ from shardload.families.experts import count_experts
 from shardload.families.names import is_activation_scale
 from shardload.families.precision import Float32
 from shardload.families.slices import check_widths
-from shardload.ranks.communicator import Group, Timeout, together
+from shardload.ranks.communicator import Group, Timeout
 from shardload.storage.directories import Directory
 from shardload.storage.files import File
 
@@ -83,31 +85,44 @@ class Checkpoint:
         group: Group = None,
         exchange: Mode = "auto",
         timeout: Timeout = None,
+        progress: Progress = False,
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield each selected tensor under its stored name, unchanged, in storage order, while the next are being read.
 
         `select` is a function of the stored name, a glob, or several names or globs. With a `group`, every rank of
-        it must iterate to the end, and each may select its own.
+        it must iterate to the end, and each may select its own. `progress` is as for `load_shard`.
         """
-        with together(group, timeout) as comm:
-            yield from stream_among(
-                Loader(comm, self.files, exchange), self.source, self._weights, select, resolve_device(device)
-            )
+        with Call("stream", self) as call, call.together(group, timeout) as comm:
+            loader = Loader(comm, self.files, exchange, progress=progress)
+            yield from stream_among(call, loader, self.source, self._weights, select, resolve_device(device))
 
     @contextmanager
     def lazy_tensors(
-        self, select: Selection = None, *, group: Group = None, exchange: Mode = "auto", timeout: Timeout = None
+        self,
+        select: Selection = None,
+        *,
+        group: Group = None,
+        exchange: Mode = "auto",
+        timeout: Timeout = None,
+        progress: Progress = False,
     ) -> Iterator[LazyTensors]:
         """Give a block the pairs that `stream` yields, as tensors that hold no data, for an engine's `load_weights`.
 
         A view of one describes a box, and `parameter.copy_(box)` reads only that box. Any other operation reads the
         values. Every copy is complete when the block ends, or before its memory is next used. With a `group`, every
-        rank of it must enter the block, and they fail together.
+        rank of it must enter the block, and they fail together. `progress` counts the tensors that the block has taken.
         """
-        with together(group, timeout) as comm:
+        with Call("lazy_tensors", self) as call, call.together(group, timeout) as comm:
             sources = selected_tensors(self.source, self._weights, select)
-            with lazy_block(CopyQueue(Loader(comm, self.files, exchange)), sources) as tensors:
+            loader = Loader(comm, self.files, exchange, progress=progress)
+            with (
+                loader.meter.counting(sum(each.nbytes for each in sources)) as advance,
+                call.phase("reading before and after the block"),
+                lazy_block(CopyQueue(loader), sources, advance) as tensors,
+                call.phase("the caller's block"),
+            ):
                 yield tensors
+            call.outcome = f"read {tensors.bytes_read:,} bytes, and {tensors.bytes_read_whole:,} had to be read whole"
 
     def _weight_named(self, name: str) -> Weight:
         if not isinstance(name, str):

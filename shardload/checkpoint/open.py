@@ -13,10 +13,11 @@ from shardload.checkpoint.finding import find_folder
 from shardload.checkpoint.given_config import given_config
 from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.checkpoint.weights import find_weights
+from shardload.core.calls import logged, phase
 from shardload.core.memory import collector_paused
 from shardload.errors import CheckpointError
 from shardload.formats.registry import method_of
-from shardload.ranks.communicator import Communicator, Group, Timeout, together
+from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.storage.directories import Access, RemoteDirectory
 from shardload.storage.folder import (
     CONFIG,
@@ -51,8 +52,10 @@ def open_checkpoint(
         config: A dict, or the path of a config.json or its folder, to use in place of the source's own.
         timeout: How long, in seconds, a slow rank is waited for.
     """
-    with together(group, timeout) as comm:
-        return open_among(comm, source, Access(revision, token, storage_options, cache, config))
+    with logged("open_checkpoint", source) as call, call.together(group, timeout) as comm:
+        checkpoint = open_among(comm, source, Access(revision, token, storage_options, cache, config))
+        call.outcome = f"found {len(checkpoint.weights):,} weights in {len(checkpoint.files):,} file(s)"
+        return checkpoint
 
 
 def discover_files(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint | FileDiscovery:
@@ -87,7 +90,8 @@ def open_discovered(found: Checkpoint | FileDiscovery) -> Checkpoint:
 
 
 def open_among(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint:
-    return open_discovered(discover_files(comm, source, access))
+    with phase("opening"):
+        return open_discovered(discover_files(comm, source, access))
 
 
 def read_checkpoint(folder: Folder, discovery: FileDiscovery) -> Checkpoint:

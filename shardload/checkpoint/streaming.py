@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from shardload.checkpoint.weights import Weight
+from shardload.core.calls import Call
 from shardload.core.compile import Copy
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader
@@ -19,7 +20,7 @@ PREFETCH_BYTES = 32 << 20
 
 
 def stream_among(
-    loader: Loader, source: str, weights: Mapping[str, Weight], select: Selection, device: torch.device
+    call: Call, loader: Loader, source: str, weights: Mapping[str, Weight], select: Selection, device: torch.device
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
     """Yield the tensors of one chunk while the next is read. Only the calling thread talks to other ranks."""
     stored = _in_storage_order(weights)
@@ -27,21 +28,31 @@ def stream_among(
     flags = loader.comm.gather(bytes(name in own for name in stored), bytes)
     anywhere = [tensor for tensor, *wanted in zip(stored.values(), *flags, strict=True) if any(wanted)]
     ready: list[tuple[str, torch.Tensor]] = []
-    for chunk in _chunks(anywhere):
-        wanted = [each for each in chunk if each.name in own]
-        tensors = allocate([(each.shape, each.dtype) for each in wanted], device)
-        runner = loader.compile(map(Copy, tensors, map(lazy, map(unchanged, wanted))))
-        try:
-            runner.start()
+    total = sum(stored[name].nbytes for name in own)
+    call.outcome = f"gave {len(own):,} tensors of {total:,} bytes"
+
+    def hand_over() -> Iterator[tuple[str, torch.Tensor]]:
+        with call.phase("the caller's loop"):
             while ready:
+                advance(ready[0][1].nbytes)
                 yield ready.pop(0)
-            runner.run()
-        finally:
-            runner.stop()
-        ready = [(each.name, tensor) for each, tensor in zip(wanted, tensors, strict=True)]
-        del runner, tensors  # each tensor is freed as soon as the caller drops it
-    while ready:
-        yield ready.pop(0)
+
+    with loader.meter.counting(total) as advance:
+        for chunk in _chunks(anywhere):
+            wanted = [each for each in chunk if each.name in own]
+            with call.phase("allocating and compiling"):
+                tensors = allocate([(each.shape, each.dtype) for each in wanted], device)
+                runner = loader.compile(map(Copy, tensors, map(lazy, map(unchanged, wanted))))
+            try:
+                runner.start()
+                yield from hand_over()
+                with call.phase("reading"):
+                    runner.run()
+            finally:
+                runner.stop()
+            ready += [(each.name, tensor) for each, tensor in zip(wanted, tensors, strict=True)]
+            del runner, tensors  # each tensor is freed as soon as the caller drops it
+        yield from hand_over()
 
 
 def selected_tensors(source: str, weights: Mapping[str, Weight], select: Selection) -> list[StoredTensor]:

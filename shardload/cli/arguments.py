@@ -1,9 +1,14 @@
 """The command line's grammar. It imports nothing slow, so that `--help` is instant."""
 
 import argparse
+import math
+import re
+from contextlib import suppress
 from typing import NoReturn
 
 from shardload.errors import ShardloadError, without_secrets
+
+_MOST_RANKS = 16384
 
 
 class _Parser(argparse.ArgumentParser):
@@ -12,8 +17,17 @@ class _Parser(argparse.ArgumentParser):
         raise ShardloadError(f"{without_secrets(message)}. See `{self.prog} --help`.")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version  # here, since it doubles the time of `--help`
+
+        print(f"shardload {version('shardload')}")
+        parser.exit()
+
+
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="shardload", description="Give every rank exactly its slice of a quantized checkpoint.")
+    top.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, metavar: str = "CKPT") -> argparse.ArgumentParser:
@@ -30,12 +44,38 @@ def parser() -> argparse.ArgumentParser:
     command("inspect", "Summarise a checkpoint's formats, true shapes and sizes.")
     check = command("check", "List every problem with a checkpoint or a snapshot, before a job is queued.")
     check.add_argument("--deep", action="store_true", help="also decode every weight, and compare checksums")
-    _add_layout(command("plan", "Show each rank's memory and experts, without reading a weight."))
+    _add_plan(command("plan", "Show each rank's memory and experts, or find the layouts that fit. No weight is read."))
+    _add_diff(command("diff", "Compare two checkpoints by their decoded values, whatever their formats.", "A"))
     _add_load(command("load", "Load each rank's shard. For several ranks: torchrun -m shardload.load CKPT ..."))
     _add_export(
         command("export", "Write another format. For several ranks: torchrun -m shardload.export ...", "SOURCE")
     )
     return top
+
+
+def _add_plan(plan: argparse.ArgumentParser) -> None:
+    _add_layout(plan)
+    plan.add_argument("--shards-only", action="store_true", help="do not size from_pretrained's model; it is quicker")
+    add = plan.add_argument_group(
+        "finding a layout", "Any of --tp, --ep, --etp and --pp then stays fixed."
+    ).add_argument
+    add("--ranks", type=_rank_count, metavar="N", help="list the layouts of N ranks (default: the fewest that fit)")
+    add("--memory", type=_bytes, metavar="SIZE", help="the most that a rank's weights may take, such as 80GB")
+
+
+def _add_diff(diff: argparse.ArgumentParser) -> None:
+    add = diff.add_argument
+    add("other", metavar="B", help="the checkpoint to compare with A")
+    add(
+        "--tolerance",
+        type=_tolerance,
+        default=0.0,
+        metavar="X",
+        help="the relative error a weight may have (default: 0)",
+    )
+    add("--config-b", metavar="PATH", help="as --config, which is for A")
+    add("--revision-b", metavar="REVISION", help="as --revision, which is for A")
+    add("--rule", type=_rule, action="append", metavar="GLOB=STYLE", help="how an unfamiliar family stacks experts")
 
 
 def _add_export(export: argparse.ArgumentParser) -> None:
@@ -44,7 +84,13 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     add("--format", help="bf16, fp8_pc_pt, fp8_dynamic, fp8_block, nvfp4, mxfp4, mxfp8, or w2a16 to w8a16")
     add("--like", metavar="CKPT", help="take the names and each module's encoding from this checkpoint")
     add = export.add_argument
-    add("--group-size", type=int, default=128, metavar="N", help="for w2a16 to w8a16; -1 for whole rows (default: 128)")
+    add(
+        "--group-size",
+        type=_group_size,
+        default=128,
+        metavar="N",
+        help="for w2a16 to w8a16; -1 for whole rows (default: 128)",
+    )
     add("--asymmetric", action="store_true", help="for w2a16 to w8a16: add zero points")
     add("--search-scales", action="store_true", help="choose each group's scale for the least error; slower")
     add("--include", action="append", default=[], metavar="GLOB", help="also quantize these modules; repeatable")
@@ -56,6 +102,7 @@ def _add_export(export: argparse.ArgumentParser) -> None:
 
 def _add_job(command: argparse.ArgumentParser) -> None:
     command.add_argument("--overwrite", action="store_true", help="replace what the destination holds")
+    command.add_argument("--verbose", action="store_true", help="log the seconds of each rank's phases")
     command.add_argument(
         "--timeout", type=_positive, metavar="SECONDS", help="the wait for a slow rank (default: 1800)"
     )
@@ -64,7 +111,7 @@ def _add_job(command: argparse.ArgumentParser) -> None:
 def _add_load(load: argparse.ArgumentParser) -> None:
     _add_layout(load)
     load.add_argument("--device", help="default: the rank's accelerator, or the CPU")
-    load.add_argument("--rank", type=int, help="without torchrun, which rank's shard to load")
+    load.add_argument("--rank", type=_count, help="without torchrun, which rank's shard to load")
     load.add_argument("--verify", action="store_true", help="check every tensor against an independent decoder")
     load.add_argument("--exchange", choices=("auto", "always", "never"), default="auto", help="read once, then send")
     load.add_argument("--save", metavar="DIR", help="save the shards as a snapshot, which loads fastest")
@@ -79,13 +126,13 @@ def _add_load(load: argparse.ArgumentParser) -> None:
 
 def _add_layout(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("layout").add_argument
-    add("--tp", type=int, default=1, metavar="N", help="ways to cut attention, MLPs and the vocabulary")
-    add("--ep", type=int, default=1, metavar="N", help="sets to divide the routed experts into")
-    add("--pp", type=int, default=1, metavar="N", help="pipeline stages")
-    add("--etp", type=int, metavar="N", help="ways to cut each routed expert (default: tp/ep if whole, else 1)")
+    add("--tp", type=_positive, metavar="N", help="ways to cut attention, MLPs and the vocabulary")
+    add("--ep", type=_positive, metavar="N", help="sets to divide the routed experts into")
+    add("--pp", type=_positive, metavar="N", help="pipeline stages")
+    add("--etp", type=_positive, metavar="N", help="ways to cut each routed expert (default: tp/ep if whole, else 1)")
     add("--expert-map", metavar="JSON|FILE", help="each EP rank's expert ids, such as '[[0,2],[1,3]]'")
-    add("--align", type=_number_or_word, default=1, metavar="N|group", help="cut MLP widths on multiples of this")
-    add("--vocab-multiple", type=int, metavar="N", help="pad the vocabulary to a multiple of this")
+    add("--align", type=_alignment, default=1, metavar="N|group", help="cut MLP widths on multiples of this")
+    add("--vocab-multiple", type=_positive, metavar="N", help="pad the vocabulary to a multiple of this")
     add("--stage-layers", type=_counts, metavar="N,N,...", help="the number of layers in each stage")
     add("--rule", type=_rule, action="append", metavar="GLOB=STYLE", help="a cut rule of your own; repeatable")
     add("--cut-all", action="store_true", help="also cut fused QKV, linear attention and Mamba mixers")
@@ -97,19 +144,47 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _number_or_word(text: str) -> int | str:
-    """Pass a word on, so that `Layout` checks it."""
-    return int(text) if text.isdecimal() else text
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+def _count(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"invalid int value {text!r}: it must be a whole number of at least {least}")
     return int(text)
 
 
-def _counts(text: str) -> list[int | str]:
-    return [_number_or_word(each.strip()) for each in text.split(",")]
+def _positive(text: str) -> int:
+    return _count(text, 1)
+
+
+def _rank_count(text: str) -> int:
+    if (ranks := _positive(text)) > _MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"must be at most {_MOST_RANKS}. Further ranks can be replicas")
+    return ranks
+
+
+def _alignment(text: str) -> int | str:
+    return text if text == "group" else _positive(text)
+
+
+def _group_size(text: str) -> int:
+    return -1 if text == "-1" else _positive(text)
+
+
+def _counts(text: str) -> list[int]:
+    return [_count(each.strip()) for each in text.split(",")]
+
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(I?)B?|B)", text.strip().upper())
+    nbytes = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+    if not nbytes:
+        raise argparse.ArgumentTypeError(f"must be a size with its unit, such as 80GB or 1.5TiB, not {text!r}")
+    return nbytes
+
+
+def _tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(text)) < math.inf:
+            return number
+    raise argparse.ArgumentTypeError(f"must be a number of at least 0, such as 0.05, not {text!r}")
 
 
 def _option(text: str) -> tuple[str, str]:

@@ -2,39 +2,36 @@
 
 import dataclasses
 from argparse import Namespace
-from functools import partial
 from itertools import islice
 
 from shardload.checkpoint.open import open_among
 from shardload.cli.display import say, show_json, show_table, size
-from shardload.cli.options import access_of
-from shardload.cli.progress import shared_progress
+from shardload.cli.options import access_of, rules_of
 from shardload.cli.reports import peak_memory
+from shardload.core.calls import logged
 from shardload.errors import LayoutError
 from shardload.exporting.export import ExportOptions, export_among
 from shardload.exporting.presets import NAMES, preset_named
-from shardload.ranks.communicator import together
 
 _WORST_SHOWN = 5
 
 
 def run(args: Namespace) -> int:
-    rules, file_bytes = args.rule and dict(args.rule), args.max_file_mb * 10**6
+    rules, file_bytes = rules_of(args), args.max_file_mb * 10**6
     options = ExportOptions(
         args.group_size, not args.asymmetric, args.include, args.ignore, rules, file_bytes, args.search_scales
     )
     if args.format is not None and preset_named(args.format, options.group_size, options.symmetric) is None:
         raise LayoutError(f"--format must be one of {NAMES}, not {args.format!r}. For a checkpoint, use --like.")
-    progress = None if args.json else partial(shared_progress, label="Exporting", in_bytes=False)
-    with together(args.group, args.timeout) as comm:
+    with logged("shardload export", args.checkpoint) as call, call.together(args.group, args.timeout) as comm:
         checkpoint = open_among(comm, args.checkpoint, access_of(args))
         like = args.like and open_among(
             comm, args.like, access_of(args)._replace(revision=None, cache=False, config=None)
         )
         report = export_among(
-            comm, checkpoint, args.destination, like or args.format, options, args.overwrite, progress
+            comm, checkpoint, args.destination, like or args.format, options, args.overwrite, progress=not args.json
         )
-        peaks = comm.gather(peak_memory(), int)
+        peaks, call.outcome = comm.gather(peak_memory(), int), f"the ranks wrote {report.bytes_written:,} bytes"
     if comm.rank != 0:
         return 0
     if args.json:

@@ -12,13 +12,13 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.cli.display import complain, say, show_json
-from shardload.cli.options import access_of, layout_of, options_of
-from shardload.cli.progress import shared_progress
+from shardload.cli.options import access_of, blaming, existing, layout_of, options_of
 from shardload.cli.reports import RankReport, Verification, peak_memory, show_reports
+from shardload.core.calls import logged
 from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
 from shardload.errors import LayoutError
-from shardload.ranks.communicator import Communicator, together
+from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import local_tensor
 from shardload.ranks.process import rank_device
 from shardload.sharding.load import load_position, open_for_shards
@@ -34,12 +34,12 @@ DIFFERENT = 1
 
 
 def run(args: Namespace) -> int:
-    with together(args.group, args.timeout) as comm:
+    with logged("shardload load", args.checkpoint) as call, call.together(args.group, args.timeout) as comm:
         with warnings.catch_warnings(record=True) as caught:
             job = _Job(args, comm)
             own, results = job.run()
         own.warnings = [str(warning.message) for warning in caught]
-        reports = comm.gather(own, RankReport)
+        reports, call.outcome = comm.gather(own, RankReport), f"read {own.bytes_read:,} bytes"
     different = any(report.verify and report.verify.differences for report in reports)
     if comm.rank == 0:
         for message in dict.fromkeys(message for report in reports for message in report.warnings):
@@ -60,8 +60,9 @@ class _Job:
     def __init__(self, args: Namespace, comm: Communicator) -> None:
         self._args, self._comm = args, comm
         self._runs_model = args.generate is not None or args.perplexity is not None
-        self._progress = None if args.json else shared_progress
-        self._device = rank_device(args.device)
+        self._progress = not args.json
+        with blaming("--device"):
+            self._device = resolve_device(rank_device(args.device))
         started = time.perf_counter()
         self.layout, self._options = layout_of(args), options_of(args)
         self.opened = open_for_shards(comm, args.checkpoint, access_of(args))
@@ -84,9 +85,9 @@ class _Job:
         args, checkpoint = self._args, self._checkpoint
         inference = Inference(args, checkpoint, self._comm)
         own = self._load_shard() if args.verify or args.save else None
-        loader = Loader(self._comm, checkpoint.files, args.exchange, progress=None if own else self._progress)
+        loader = Loader(self._comm, checkpoint.files, args.exchange, progress=self._progress and not own)
         model_options = ModelOptions(trust_remote_code=args.trust_remote_code)
-        options = Keywords(model_options, self._options.dtype, resolve_device(self._device))
+        options = Keywords(model_options, self._options.dtype, self._device)
         model, report, experts, _ = load_model(loader, checkpoint, self.layout, self._start(), options, args.packed)
         return own or self._describe(report, experts, map(local_tensor, model.parameters())), inference.run(model)
 
@@ -107,6 +108,7 @@ class _Job:
     def _check_options(self) -> None:
         """Refuse options that cannot work, before the load, which may be long."""
         args, checkpoint = self._args, self._checkpoint
+        existing("--perplexity", args.perplexity)
         if checkpoint is None and (args.verify or self._runs_model):
             raise LayoutError(
                 "A snapshot holds only shards. Verify it with `shardload check --deep`, and run its source."

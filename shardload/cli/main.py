@@ -1,5 +1,6 @@
 """The entry point: runs a command, and turns a user's error into one message and exit status 2."""
 
+import logging
 import os
 import signal
 import sys
@@ -40,6 +41,9 @@ def _run(argv: Sequence[str], group: "Group") -> int:
     try:
         args = parser().parse_args(argv)
         args.group = group
+        if getattr(args, "verbose", False):
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("shardload").setLevel(logging.DEBUG)
         if args.command == "load":
             _select_device(args.device)
         with warnings.catch_warnings():

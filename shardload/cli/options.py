@@ -1,8 +1,11 @@
 """Turning parsed flags into the library's arguments."""
 
+import dataclasses
 import json
 import os
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +20,53 @@ from shardload.storage.fetching import read_ranges
 from shardload.storage.files import LocalFile
 from shardload.storage.jsonfile import json_range, parse_json
 
+SIZES = ("tp", "ep", "etp", "pp")
+
 
 def layout_of(args: Namespace) -> Layout:
-    return Layout(
-        tp=args.tp,
-        ep=args.ep,
-        pp=args.pp,
-        etp=args.etp,
-        expert_map=None if args.expert_map is None else _expert_map(args.expert_map),
-        align=args.align,
-        vocab_multiple=args.vocab_multiple,
-        stage_layers=args.stage_layers,
-        rules=args.rule and dict(args.rule),
-        cut_all=args.cut_all,
-    )
+    sizes = {axis: getattr(args, axis) for axis in SIZES if getattr(args, axis) is not None}
+    cuts = {"align": args.align, "vocab_multiple": args.vocab_multiple, "rules": rules_of(args)}
+    layout = Layout(**sizes, **cuts, cut_all=args.cut_all)
+    expert_map = None if args.expert_map is None else _expert_map(args.expert_map)
+    with blaming("--expert-map"):
+        layout = dataclasses.replace(layout, expert_map=expert_map)
+    with blaming("--stage-layers"):
+        return dataclasses.replace(layout, stage_layers=args.stage_layers)
+
+
+def rules_of(args: Namespace) -> dict[str, str] | None:
+    with blaming("--rule"):
+        return Layout(rules=args.rule and dict(args.rule)).rules
+
+
+@contextmanager
+def blaming(flag: str) -> Iterator[None]:
+    """Name the flag in the library's refusal of its value."""
+    try:
+        yield
+    except LayoutError as error:
+        raise LayoutError(f"argument {flag}: {error}") from None
 
 
 def access_of(args: Namespace) -> Access:
-    return Access(args.revision, storage_options=dict(args.storage_option), cache=args.cache, config=args.config)
+    return Access(
+        args.revision,
+        storage_options=dict(args.storage_option),
+        cache=args.cache,
+        config=existing("--config", args.config),
+    )
+
+
+def existing(flag: str, path: str | None) -> str | None:
+    """The parser cannot check this: nodes have different files, and their ranks must fail together."""
+    if path is not None and not os.path.exists(os.path.expanduser(path)):
+        raise LayoutError(f"argument {flag}: {path} does not exist.")
+    return path
 
 
 def options_of(args: Namespace) -> LoadOptions:
+    if args.regrid and not args.packed:
+        raise LayoutError("--regrid is for packed shards, and dense ones can be cut anywhere. Add --packed.")
     return LoadOptions(_dtype_of(args), args.stack_experts, args.packed, args.regrid)
 
 

@@ -1,41 +1,51 @@
 """`shardload plan`: each rank's memory and experts, with no process group and no weights read."""
 
 from argparse import Namespace
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import open_among
+from shardload.cli import fitting
 from shardload.cli.display import console, expert_summary, id_ranges, say, say_replicated, show_json, show_table, size
 from shardload.cli.options import access_of, layout_of, options_of
+from shardload.cli.sizing import Sizer
 from shardload.core.memory import collector_paused
-from shardload.errors import ShardloadError
+from shardload.errors import LayoutError, ShardloadError
 from shardload.families.experts import Experts
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
-from shardload.sharding.plan import LoadOptions, plan_position, sharding_spec
-from shardload.sharding.spec import ShardingSpec
+from shardload.sharding.plan import LoadOptions, sharding_spec
 from shardload.storage.header import dtype_name
 
 _BAR_WIDTH = 20
 
 
 def run(args: Namespace) -> int:
-    layout, checkpoint = layout_of(args), open_among(Communicator(), args.checkpoint, access_of(args))
-    options = options_of(args)
-    dtype = checkpoint._resolve_dtype(options.dtype)
+    searches = args.ranks is not None or args.memory is not None
+    for flag, value in {"--expert-map": args.expert_map, "--stage-layers": args.stage_layers}.items():
+        if searches and value is not None:
+            raise LayoutError(f"{flag} is for one layout, and --ranks and --memory search many. Leave it out.")
+    layout, options = layout_of(args), options_of(args)
+    # Importing transformers would set the collector walking all weights many times.
     with collector_paused():
-        spec = sharding_spec(checkpoint, layout)
-        ranks = list(_describe_ranks(spec, options))
-    model_bytes, refusal = _model_bytes(checkpoint, layout, dtype, options.packed)
+        checkpoint = open_among(Communicator(), args.checkpoint, access_of(args))
+        return fitting.run(args, checkpoint) if searches else _show_ranks(args, checkpoint, layout, options)
+
+
+def _show_ranks(args: Namespace, checkpoint: Checkpoint, layout: Layout, options: LoadOptions) -> int:
+    dtype, sizer = checkpoint._resolve_dtype(options.dtype), Sizer(sharding_spec(checkpoint, layout), options)
+    ranks, replicated = list(_describe_ranks(sizer)), sizer.replicated()
+    sizer.warn_of_cut_all(layout)
+    unknown = [None] * layout.world_size, ""
+    model_bytes, refusal = unknown if args.shards_only else _model_bytes(checkpoint, layout, dtype, options.packed)
     for each, nbytes in zip(ranks, model_bytes, strict=True):
         each["bytes_from_pretrained"] = nbytes
-    replicated = {weight.name for stage in spec.stages for block in stage for weight in block.uncovered()}
     if args.json:
         summary = {"source": checkpoint.source, "world_size": layout.world_size, "dtype": dtype_name(dtype)}
-        show_json({**summary, "ranks": ranks, "replicated": sorted(replicated)})
+        show_json({**summary, "ranks": ranks, "replicated": replicated})
         return 0
 
     most = max(1, *(each["bytes_resident"] for each in ranks))
@@ -52,7 +62,7 @@ def run(args: Namespace) -> int:
                 expert_summary(each["experts"]),
                 size(each["bytes_read"]),
                 size(each["bytes_resident"]),
-                "" if refusal else size(each["bytes_from_pretrained"]),
+                "" if each["bytes_from_pretrained"] is None else size(each["bytes_from_pretrained"]),
                 block * round(_BAR_WIDTH * each["bytes_resident"] / most),
             )
             for each in ranks
@@ -76,26 +86,19 @@ def _model_bytes(
         return [None] * layout.world_size, str(error)
 
 
-def _describe_ranks(spec: ShardingSpec, options: LoadOptions) -> Iterator[dict[str, Any]]:
-    """Yield each rank's layers, experts and bytes. Each share of each kind of block is planned only once."""
-    numbers: dict[Hashable, int] = {}
-    kinds = [[numbers.setdefault(block.signature, len(numbers)) for block in stage] for stage in spec.stages]
-    known: dict[Hashable, tuple[int, int]] = {}
-    for rank in range(spec.layout.world_size):
-        position = spec.layout.position(rank)
-        blocks, costs = spec.stages[position.pp], []
-        for block, kind in zip(blocks, kinds[position.pp], strict=True):
-            key = (kind, (position.ep, position.etp) if isinstance(block, Experts) else position.tp)
-            if key not in known:
-                plan = plan_position(spec, position, options, [block])
-                known[key] = plan.bytes_read, plan.bytes_resident
-            costs.append(known[key])
+def _describe_ranks(sizer: Sizer) -> Iterator[dict[str, Any]]:
+    """Yield each rank's layers, experts and bytes."""
+    spec, layout = sizer.spec, sizer.spec.layout
+    ranks = range(layout.world_size)
+    for rank, read, held in zip(ranks, sizer.read(layout, ranks), sizer.held(layout, ranks), strict=True):
+        position = layout.position(rank)
+        blocks = spec.stages[position.pp]
         roles = (block.weights[0].role for block in blocks)
         yield {
             "rank": rank,
             "position": position._asdict(),
             "layers": sorted({role.layer for role in roles if role.layer is not None and not role.mtp}),
-            "experts": {each.name: each.slots(spec.layout, position) for each in blocks if isinstance(each, Experts)},
-            "bytes_read": sum(read for read, _ in costs),
-            "bytes_resident": sum(resident for _, resident in costs),
+            "experts": {each.name: each.slots(layout, position) for each in blocks if isinstance(each, Experts)},
+            "bytes_read": read,
+            "bytes_resident": held,
         }

@@ -1,19 +1,17 @@
 """Compiling and running copies alongside other ranks."""
 
 import socket
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Mapping
 
+from shardload.core.calls import phase, waiting
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.exchange import Exchange, Mode
+from shardload.core.progress import Meter, Progress
 from shardload.core.run import Runner
 from shardload.core.schedule import Program
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.process import thread_share
 from shardload.storage.files import File
-
-Progress = Callable[[Communicator, int], AbstractContextManager[Callable[[int], None]]]
-"""Given this rank's total bytes, a context whose value is called with the bytes of each finished batch."""
 
 
 class Loader:
@@ -25,12 +23,13 @@ class Loader:
         files: Mapping[str, File],
         exchange: Mode = "auto",
         staging_bytes: int | None = None,
-        progress: Progress | None = None,
+        progress: Progress = False,
     ) -> None:
-        self.comm, self._staging_bytes, self._progress = comm, staging_bytes, progress
-        self._exchange = Exchange.among(comm, files, exchange)
-        host = socket.gethostname()
-        self.threads = thread_share(comm.gather(host, str).count(host))
+        self.comm, self._staging_bytes, host = comm, staging_bytes, socket.gethostname()
+        with waiting(comm):
+            self._exchange = Exchange.among(comm, files, exchange)
+            hosts, draws = zip(*comm.gather((host, progress is True), tuple[str, bool]), strict=True)
+        self.threads, self.meter = thread_share(hosts.count(host)), Meter(comm, progress, draws[0])
 
     @property
     def exchanges(self) -> bool:
@@ -38,11 +37,12 @@ class Loader:
 
     def compile(self, copies: Iterable[Copy], batch_bytes: int | None = None) -> Runner:
         """Every rank must compile and run as many programs as the others. Each stops early if a rank fails."""
-        program = compile_copies(copies, self._staging_bytes, self._exchange, batch_bytes)
-        return Runner(program, self.threads, self.comm)
+        with phase("compiling"):
+            program = compile_copies(copies, self._staging_bytes, self._exchange, batch_bytes)
+            return Runner(program, self.threads, self.comm)
 
     def run(self, runner: Runner) -> None:
-        with self._progress(self.comm, runner.program.bytes_read) if self._progress else nullcontext() as advance:
+        with phase("reading and decoding"), self.meter.counting(runner.program.bytes_read) as advance:
             runner.run(advance)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from shardload.core.progress import Advance
 from shardload.deferred.queue import CopyQueue, has_plain_memory, plain_torch
 from shardload.deferred.sources import Known, Source
 from shardload.deferred.tensor import METADATA, VIEWS, UnreadTensor, is_basic, may_write, unread
@@ -33,16 +34,17 @@ class Trace:
 class LazyTensors(Iterator[tuple[str, Tensor]]):
     """An iterator of (name, tensor) pairs, with the counts of what has been read for them."""
 
-    def __init__(self, queue: CopyQueue, sources: Sequence[Source | Known]) -> None:
-        self._watch = _Watch(queue)
-        self._queue, tiny = queue, _read_tiny(queue, sources)
-        self._pairs = (
-            (each.name, each.values if isinstance(each, Known) else unread(queue, each) if small is None else small)
-            for each, small in zip(sources, tiny, strict=True)
-        )
+    def __init__(self, queue: CopyQueue, sources: Sequence[Source | Known], advance: Advance | None) -> None:
+        self._watch, self._queue, self._advance = _Watch(queue), queue, advance
+        self._remaining = zip(sources, _read_tiny(queue, sources), strict=True)
 
     def __next__(self) -> tuple[str, Tensor]:
-        return next(self._pairs)
+        source, tiny = next(self._remaining)
+        if self._advance:
+            self._advance(source.nbytes)
+        if isinstance(source, Known):
+            return source.name, source.values
+        return source.name, unread(self._queue, source) if tiny is None else tiny
 
     @property
     def bytes_read(self) -> int:
@@ -66,10 +68,12 @@ class LazyTensors(Iterator[tuple[str, Tensor]]):
 
 
 @contextmanager
-def lazy_block(queue: CopyQueue, sources: Sequence[Source | Known]) -> Iterator[LazyTensors]:
-    """Yield unread tensors. Every copy from them is complete when the block ends."""
+def lazy_block(
+    queue: CopyQueue, sources: Sequence[Source | Known], advance: Advance | None = None
+) -> Iterator[LazyTensors]:
+    """Yield unread tensors. Every copy from them is complete when the block ends. `advance` hears of each one taken."""
     try:
-        tensors = LazyTensors(queue, sources)
+        tensors = LazyTensors(queue, sources, advance)
         with tensors._watch:
             yield tensors
         queue.finish()

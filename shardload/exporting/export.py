@@ -5,7 +5,6 @@ import os
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,8 +12,10 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
-from shardload.core.loader import Loader, Progress
+from shardload.core.calls import logged, phase, waiting
+from shardload.core.loader import Loader
 from shardload.core.memory import collector_paused
+from shardload.core.progress import Progress
 from shardload.errors import CheckpointError, LayoutError, as_count, as_flag
 from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, files_by_rank
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
@@ -22,7 +23,7 @@ from shardload.exporting.reference import plan_like
 from shardload.exporting.write import write_files
 from shardload.families.completeness import check_complete
 from shardload.families.slices import check_sizes
-from shardload.ranks.communicator import Communicator, Group, Timeout, together
+from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout
 from shardload.storage.directories import SNAPSHOT_MANIFEST, copy_file
@@ -88,6 +89,7 @@ def export_checkpoint(
     overwrite: bool = False,
     timeout: Timeout = None,
     search_scales: bool = False,
+    progress: Progress = False,
 ) -> ExportReport:
     """Write a checkpoint in another format, in bounded memory. The export appears only when it is complete.
 
@@ -106,10 +108,13 @@ def export_checkpoint(
         overwrite: Replace the checkpoint in a destination that is not empty. Its other files stay.
         timeout: How long, in seconds, a slow rank is waited for.
         search_scales: Try many scales for each group, and keep the one with the least error. It needs no data.
+        progress: As for `load_shard`. It counts values, not bytes.
     """
-    with together(group, timeout) as comm:
+    with logged("export_checkpoint", source) as call, call.together(group, timeout) as comm:
         options = ExportOptions(group_size, symmetric, include, ignore, rules, max_file_bytes, search_scales)
-        return export_among(comm, source, destination, format, options, overwrite)
+        report = export_among(comm, source, destination, format, options, overwrite, progress)
+        call.outcome = f"the ranks wrote {report.bytes_written:,} bytes to {destination}"
+        return report
 
 
 def export_among(
@@ -119,7 +124,7 @@ def export_among(
     format: Source,
     options: ExportOptions,
     overwrite: bool,
-    progress: Progress | None = None,
+    progress: Progress,
 ) -> ExportReport:
     """Do the work of `export_checkpoint` on ranks that are already connected."""
     started = time.perf_counter()
@@ -127,24 +132,26 @@ def export_among(
     if not isinstance(format, str | os.PathLike | Checkpoint):
         raise LayoutError(f"`format` must be one of {NAMES}, or a checkpoint to be like, not {format!r}.")
     checkpoint = open_among(comm, source)
-    with collector_paused():
+    with phase("planning"), collector_paused():
         plan, like = _plan_export(comm, checkpoint, format, options)
         shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes)
     own, files = shares[comm.rank], {name: outputs for share in shares for name, outputs in share.items()}
     inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
     comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)
     like_files = {f"like {name}": file for name, file in like.files.items()} if like and like is not checkpoint else {}
-    loader = Loader(comm, checkpoint.files | like_files)
+    loader = Loader(comm, checkpoint.files | like_files, progress=progress)
     atomic_write = AtomicWrite(destination, overwrite, inputs)
-    with shared_folder(comm, atomic_write) as folder:
+    with phase("writing the configs and publishing"), shared_folder(comm, atomic_write) as folder:
         nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
         if comm.rank == 0:
             _warn(checkpoint, plan)
             _write_documents(comm, atomic_write, plan, files, nbytes)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
-        with progress(comm, elements) if progress else nullcontext() as advance, torch.inference_mode():
-            errors = write_files(loader, folder, own, options.search_scales, advance or (lambda count: None))
-        errors = {name: error for each in comm.gather(errors, dict[str, float]) for name, error in each.items()}
+        counting = loader.meter.counting(elements, "Exporting", in_bytes=False)
+        with phase("reading, quantizing and writing"), counting as advance, torch.inference_mode():
+            errors = write_files(loader, folder, own, options.search_scales, advance)
+        with waiting(comm):
+            errors = {name: error for each in comm.gather(errors, dict[str, float]) for name, error in each.items()}
     worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
     source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
     return ExportReport(source_bytes, nbytes, tuple(files), time.perf_counter() - started, worst_first)

@@ -23,11 +23,14 @@ from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.finding import find_folder
 from shardload.checkpoint.open import Source, read_checkpoint
 from shardload.checkpoint.weights import Weight
-from shardload.core.compile import Copy
+from shardload.core.calls import logged, phase
+from shardload.core.compile import Copy, compile_copies
 from shardload.core.destinations import Write, check_apart, writable
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.loader import run_copies
+from shardload.core.progress import Meter, Progress
 from shardload.core.quantized import unchanged
+from shardload.core.run import Runner
 from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import WHOLE
 from shardload.formats.registry import quantization_config
@@ -36,6 +39,7 @@ from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor
 from shardload.ranks.process import thread_share
 from shardload.storage.folder import Folder
+from shardload.storage.header import TensorInfo
 
 
 class StorageReader(HuggingFaceStorageReader):
@@ -46,6 +50,7 @@ class StorageReader(HuggingFaceStorageReader):
         thread_count: By default this rank's share of the node's cores.
         target_dtype: Quantized weights are rounded to this on their way into the destination.
         block_size: Needed only where no config gives it. One that contradicts the config is an error.
+        progress: As for `load_shard`. With no group to ask, the bar shows the first rank's part.
     """
 
     def __init__(
@@ -54,11 +59,13 @@ class StorageReader(HuggingFaceStorageReader):
         thread_count: int | None = None,
         target_dtype: torch.dtype = torch.float32,
         block_size: int | None = None,
+        *,
+        progress: Progress = False,
     ) -> None:
         for name, count in (("thread_count", thread_count), ("block_size", block_size)):
             if count is not None and (not isinstance(count, int) or count < 1):
                 raise LayoutError(f"{name} must be a whole number of at least 1, not {count!r}.")
-        self.block_size = block_size
+        self.block_size, self._meter = block_size, Meter(Communicator(), progress, progress is True)
         self._open(path)
         # torch would open a file system of its own for an address.
         super().__init__(
@@ -83,6 +90,13 @@ class StorageReader(HuggingFaceStorageReader):
         return Metadata(entries, storage_data={}, storage_meta=StorageMeta(load_id=self.load_id))
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        with logged("StorageReader.read_data", self._checkpoint) as call:
+            call.outcome = f"read {self._read(plan, planner):,} bytes"
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _read(self, plan: LoadPlan, planner: LoadPlanner) -> int:
         resolved = [(item, planner.resolve_tensor(item).detach()) for item in plan.items]
         copies: list[Copy] = []
         rounded_twice: list[tuple[torch.Tensor, LazyTensor]] = []
@@ -101,16 +115,19 @@ class StorageReader(HuggingFaceStorageReader):
             elif into.numel():
                 rounded_twice.append((into, entry.region(region)))
         check_apart(writes, same_values)
-        run_copies(copies, self.thread_count)
-        for into, src in rounded_twice:
-            rounded = torch.empty_like(into, dtype=self.target_dtype)
-            run_copies([Copy(rounded, src)], self.thread_count)
-            into.copy_(rounded)
+        with phase("compiling"):
+            program = compile_copies(copies)
+            rounded = (Copy(TensorInfo("", self.target_dtype, src.shape), src) for _, src in rounded_twice)
+            total = program.bytes_read + sum(compile_copies([each]).bytes_read for each in rounded)
+        with phase("reading and decoding"), self._meter.counting(total) as advance:
+            Runner(program, self.thread_count).run(advance)
+            for into, src in rounded_twice:
+                values = torch.empty_like(into, dtype=self.target_dtype, memory_format=torch.contiguous_format)
+                advance(run_copies([Copy(values, src)], self.thread_count).bytes_read)
+                into.copy_(values)
         for item, tensor in resolved:
             planner.commit_tensor(item, tensor)
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+        return total
 
     def _open(self, source: Source) -> None:
         if not isinstance(source, Checkpoint):

@@ -11,6 +11,7 @@ from torch import nn
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.comparing import compare_among
 from shardload.checkpoint.open import Source, open_among
+from shardload.core.calls import phase, waiting
 from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
 from shardload.errors import LayoutError, with_note
@@ -50,17 +51,21 @@ def fill_among(
     comm.agree({"the checkpoint": [checkpoint.config, len(checkpoint.weights)], "`strict`": strict}, LayoutError)
     work: Filling | Targets
     compare = partial(compare_among, loader, checkpoint.weights)
-    if isinstance(destination, nn.Module | Mapping):
-        work = Filling(destination, checkpoint, rules, heads, compare)
-    else:
-        compare(())
-        work = Targets(destination, checkpoint)
-    accounts = account(checkpoint, work.claims, comm, strict)
-    runner = loader.compile(work.prepare(device))
+    with phase("matching names"):
+        if isinstance(destination, nn.Module | Mapping):
+            work = Filling(destination, checkpoint, rules, heads, compare)
+        else:
+            compare(())
+            work = Targets(destination, checkpoint)
+        accounts = account(checkpoint, work.claims, comm, strict)
+    with phase("allocating"):
+        runner = loader.compile(work.prepare(device))
     try:
         loader.run(runner)
-        bytes_read = runner.program.bytes_read + work.finish()
-        comm.gather(None, None)  # so that a late failure elsewhere also says what became of this rank's part
+        with phase("converting"):
+            bytes_read = runner.program.bytes_read + work.finish()
+        with waiting(comm):
+            comm.gather(None, None)  # so that a late failure elsewhere also says what became of this rank's part
     except BaseException as error:
         with_note(error, _PARTLY_WRITTEN)
         raise

@@ -10,15 +10,17 @@ import torch
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.comparing import same_values
 from shardload.checkpoint.open import Source, discover_files, open_discovered
+from shardload.core.calls import logged, phase, waiting
 from shardload.core.destinations import Device, Write, check_apart, resolve_device, writable
 from shardload.core.exchange import Mode
-from shardload.core.loader import Loader, Progress
+from shardload.core.loader import Loader
 from shardload.core.memory import allocate, collector_paused
+from shardload.core.progress import Progress
 from shardload.errors import LayoutError, listing
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
 from shardload.formats.registry import packed_config, with_quantization
-from shardload.ranks.communicator import Communicator, Group, Timeout, together
+from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.process import default_rank
 from shardload.sharding.layout import Layout, Position
 from shardload.sharding.plan import LoadOptions, Plan, check_layout, plan_position, sharding_spec
@@ -43,6 +45,7 @@ def load_shard(
     exchange: Mode = "auto",
     staging_bytes: int | None = None,
     timeout: Timeout = None,
+    progress: Progress = False,
 ) -> Shard:
     """Read one rank's share of a checkpoint.
 
@@ -61,20 +64,30 @@ def load_shard(
             remote sources and network file systems.
         staging_bytes: The budget for buffers that hold stored bytes until they are decoded.
         timeout: How long, in seconds, a slow rank is waited for.
+        progress: True shows a bar on the first rank. A function is called with this rank's (done, total).
     """
     started = time.perf_counter()
-    with together(group, timeout) as comm:
+    with logged("load_shard", source) as call, call.together(group, timeout) as comm:
         if out is not None and not isinstance(out, Mapping):
             raise LayoutError(f"`out` must be a dict from the plan's names to tensors, not a {type(out).__name__}.")
         options = LoadOptions(dtype, stack_experts, packed, regrid).checked()
         opened = open_for_shards(comm, source)
         position = check_layout(layout).position(_own_rank(layout, rank, comm))
-        return load_position(comm, opened, layout, position, options, started, device, out, exchange, staging_bytes)
+        request = (opened, layout, position, options, started)
+        shard = load_position(comm, *request, device, out, exchange, staging_bytes, progress)
+        call.outcome = f"{outcome_of(shard.report)}, for {position} of {layout}"
+        return shard
+
+
+def outcome_of(report: Report) -> str:
+    """Return what the log says of a load."""
+    return f"read {report.bytes_read:,} bytes with the {report.kernel} kernel"
 
 
 def open_for_shards(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint | Snapshot:
-    found = discover_files(comm, source, access)
-    return Snapshot(found) if not isinstance(found, Checkpoint) and found.is_snapshot else open_discovered(found)
+    with phase("opening"):
+        found = discover_files(comm, source, access)
+        return Snapshot(found) if not isinstance(found, Checkpoint) and found.is_snapshot else open_discovered(found)
 
 
 def _own_rank(layout: Layout, rank: int | Position | None, comm: Communicator) -> int | Position:
@@ -104,11 +117,11 @@ def load_position(
     out: Mapping[str, torch.Tensor] | None = None,
     exchange: Mode = "auto",
     staging_bytes: int | None = None,
-    progress: Progress | None = None,
+    progress: Progress = False,
 ) -> Shard:
     """No rank writes anything until all have passed their checks."""
     out, device = out or {}, resolve_device(device)
-    with collector_paused():
+    with phase("planning"), collector_paused():
         if isinstance(opened, Snapshot):
             plan, shared_files = opened.plan(layout, position, options), {}
         else:
@@ -117,11 +130,13 @@ def load_position(
         _check_apart(opened, plan, views)
         fresh = [name for name in plan.tensors if name not in out]
         specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
-        views.update(zip(fresh, allocate(specs, device), strict=True))
+        with phase("allocating"):
+            views.update(zip(fresh, allocate(specs, device), strict=True))
         copies = [copy.bound(views) for copy in plan._copies]
         if not all(views[name].is_contiguous() and views[name].device == device for name in out):
             copies = [each for copy in copies for each in copy.one_by_one()]
-    comm.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
+    with waiting(comm):
+        comm.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
     loader = Loader(comm, shared_files, exchange, staging_bytes, progress)
     runner = loader.compile(copies)
     loader.run(runner)

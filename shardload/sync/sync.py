@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from shardload.checkpoint.streaming import Selection
+from shardload.core.calls import logged, phase, waiting
 from shardload.core.memory import collector_paused
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError, as_count, as_flag, with_note
 from shardload.ranks.communicator import Group, Timeout, together
@@ -53,32 +54,45 @@ class WeightSync:
         staging_bytes: int | None = None,
         timeout: Timeout = None,
     ) -> None:
-        with ExitStack() as stack:
+        with logged("WeightSync") as call, ExitStack() as stack:
             # The ranks stay connected between runs, so that one which dies meanwhile is noticed at once.
             self._comm = comm = stack.enter_context(together(group, timeout))
+            call.rank = comm.rank
             budget = None if staging_bytes is None else as_count("`staging_bytes`", staging_bytes)
-            with collector_paused():
+            with phase("building the schedule"), collector_paused():
                 checkpoint = open_source(comm, source)
                 self._built = build(comm, destination, checkpoint, select, as_flag("strict", strict), budget)
-            self._links = Links(comm, self._built.pipeline.wire)
+            with waiting(comm):
+                self._links = Links(comm, self._built.pipeline.wire)
+            call.outcome = f"connected {comm.size} rank(s) for the {len(checkpoint.weights):,} weights of its source"
             self._connection = _Connection(stack.pop_all(), self._links)
         weakref.finalize(self, self._connection.end, RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank))
 
     def run(self) -> Report:
         """Read the source's current values, and write them in place. It returns once every rank has its values."""
+        with logged("WeightSync.run") as call:
+            call.rank = self._comm.rank
+            report = self._run()
+            call.outcome = f"sent {report.bytes_sent:,} bytes and received {report.bytes_received:,}"
+        return report
+
+    def _run(self) -> Report:
         started, outcome = time.perf_counter(), _UNTOUCHED
         if self._connection.has_ended:
             raise RankError(f"An earlier run of this sync failed. Build a new one. {_UNTOUCHED}")
         try:
             with ThreadPoolExecutor(MOST_LANES - 1, "shardload-quantizer") as pool:
-                refusal = self._refusal(self._check_places) or self._refusal(partial(self._check_values, pool))
+                with phase("checking the tensors"):
+                    refusal = self._refusal(self._check_places) or self._refusal(partial(self._check_values, pool))
                 if refusal is None:
-                    with torch.inference_mode():
-                        self._built.pipeline.ranges.measure(self._links)
+                    with torch.inference_mode(), phase("quantizing, sending and writing"):
+                        with phase("measuring shared scales"):
+                            self._built.pipeline.ranges.measure(self._links)
                         outcome = _PARTLY_WRITTEN
                         self._built.pipeline.run(self._comm, self._links, pool)
                     torch.autograd.graph.increment_version(self._built.destination.tensors)
-                    self._comm.gather(None, None, "the end of a run")
+                    with waiting(self._comm):
+                        self._comm.gather(None, None, "the end of a run")
         except BaseException as error:
             self._connection.end(error)
             with_note(error, outcome)
@@ -95,7 +109,8 @@ class WeightSync:
                 check()
         except (LayoutError, CheckpointError) as found:
             error = found
-        faults = self._comm.gather(str(error or ""), str, "the start of a run")
+        with waiting(self._comm):
+            faults = self._comm.gather(str(error or ""), str, "the start of a run")
         others = (RankError(f"Rank {rank} failed: {each}", rank) for rank, each in enumerate(faults) if each)
         return error or next(others, None)
 

@@ -15,8 +15,10 @@ import torch.distributed as dist
 import shardload.integrations.transformers.lora  # noqa: F401
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
+from shardload.core.calls import logged, phase
 from shardload.core.destinations import Device, resolve_device
 from shardload.core.loader import Loader
+from shardload.core.progress import Progress
 from shardload.errors import LayoutError, listing, without_secrets
 from shardload.families.names import is_activation_scale
 from shardload.formats.registry import quantizes_activations
@@ -26,9 +28,10 @@ from shardload.integrations.transformers.heads import Heads
 from shardload.integrations.transformers.keywords import Keywords, ModelOptions, sorted_out
 from shardload.integrations.transformers.lockstep import Lockstep
 from shardload.integrations.transformers.parallelism import Parallelism
-from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in, together
+from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in
 from shardload.ranks.process import default_group, join_launched_job, rank_device
 from shardload.sharding.layout import Layout
+from shardload.sharding.load import outcome_of
 from shardload.sharding.plan import check_job_size, check_layout
 from shardload.sharding.shard import Report
 
@@ -44,6 +47,7 @@ def from_pretrained(
     timeout: Timeout = None,
     group: Group = None,
     model_class: Any = None,
+    progress: Progress = False,
     **keywords: Any,
 ) -> Any:
     """Return a checkpoint's transformers model, decoded, in eval mode, with this rank's share of the weights.
@@ -60,17 +64,20 @@ def from_pretrained(
         timeout: How long, in seconds, a slow rank is waited for.
         group: By default the default group, which a layout of several ranks starts under torchrun if need be.
         model_class: A model class or an Auto class. By default the one that the config names.
+        progress: As for `load_shard`.
         keywords: Those of transformers' `from_pretrained`, and settings of the config.
     """
     started, layout = time.perf_counter(), Layout() if layout is None else layout
     if group is None:
         alone = isinstance(layout, Layout) and layout.world_size == 1
         group = default_group() if alone else join_launched_job(seconds_in(timeout))
-    with together(group, timeout) as comm:
+    with logged("from_pretrained", source) as call, call.together(group, timeout) as comm:
         layout, options = check_layout(layout), sorted_out(keywords, dtype, device, model_class, trust_remote_code)
         options = dataclasses.replace(options, device=_select_device(options.device))
         checkpoint = open_among(comm, source, options.access)
-        model, _, _, heads = load_model(Loader(comm, checkpoint.files), checkpoint, layout, started, options, packed)
+        loader = Loader(comm, checkpoint.files, progress=progress)
+        model, report, _, heads = load_model(loader, checkpoint, layout, started, options, packed)
+        call.outcome = f"{outcome_of(report)}, into a {type(model).__name__} under {layout}"
     # peft records this as an adapter's base model.
     name = source.source if isinstance(source, Checkpoint) else os.fspath(source)
     model.name_or_path = model.config.name_or_path = without_secrets(name) if "://" in name else name
@@ -94,7 +101,8 @@ def load_model(
     """Build, divide and fill the model."""
     comm, dtype, device = loader.comm, checkpoint._resolve_dtype(options.dtype), resolve_device(options.device)
     build, trusts = partial(build_on_meta, checkpoint, dtype, check=comm.check), options.model.trust_remote_code
-    model = build(options.model)
+    with phase("building the model"):
+        model = build(options.model)
     parallelism = Parallelism(model, checkpoint, layout, comm.rank, packed)
     check_job_size(None, layout, comm.size)
     _check_group(comm, layout)
@@ -102,7 +110,8 @@ def load_model(
     if layout.world_size > 1:
         facts["the model's class or settings"] = [type(model).__name__, dict(options.model.overrides)]
     comm.agree(facts, LayoutError)
-    parallelism.apply(comm, device)
+    with phase("dividing the model"):
+        parallelism.apply(comm, device)
     heads = Heads(
         comm,
         checkpoint,

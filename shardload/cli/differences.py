@@ -1,0 +1,208 @@
+"""How far paired weights are apart. Each thread decodes a few tiles of both at a time, so memory is bounded."""
+
+import ctypes
+import math
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from shardload.boxes import ceil_div
+from shardload.checkpoint.weights import Weight
+from shardload.cli.pairing import Entry, Pair
+from shardload.core.compile import Copy
+from shardload.core.lazy import LazyTensor
+from shardload.core.loader import run_copies
+from shardload.core.memory import huge_buffer
+from shardload.core.progress import Advance
+from shardload.families.config import FLOAT_DTYPES
+from shardload.ranks.process import thread_share
+
+_BATCH_BYTES = 16 << 20  # of each checkpoint, for each thread
+_CHUNK_VALUES = 1 << 17  # in float32, a chunk of both stays in a core's own cache
+_MOST_THREADS = 8  # more would only queue for the GIL
+_ALIGNMENT = 64
+_LEAST_SAFE = 1e-15  # the squares of smaller numbers may underflow in float32
+_LIBC = ctypes.CDLL(None)
+
+
+@dataclass
+class Difference:
+    """Sums over the values of one weight, or of many."""
+
+    squared_error: float = 0.0
+    squared_norm: float = 0.0
+    """That of the first checkpoint's values."""
+    largest: float = 0.0
+    non_finite: int = 0
+    """The places where either has a NaN or an infinity, and the other does not have the same."""
+    shared_non_finite: int = 0
+
+    def add(self, other: "Difference") -> None:
+        self.squared_error += other.squared_error
+        self.squared_norm += other.squared_norm
+        self.largest = max(self.largest, other.largest)
+        self.non_finite += other.non_finite
+        self.shared_non_finite += other.shared_non_finite
+
+    @property
+    def error(self) -> float:
+        """The norm of the difference over the norm of the first. It is 0 only if all values are equal."""
+        if self.non_finite or (self.largest and not 0 < self.squared_norm < math.inf):
+            return math.inf
+        return self.largest and max(math.sqrt(self.squared_error / self.squared_norm), math.ulp(0.0))
+
+
+class _Tile(NamedTuple):
+    pair: int
+    sides: tuple[LazyTensor, ...]
+    dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.sides[0].shape)
+
+    @property
+    def room(self) -> int:
+        return ceil_div(self.values * max(each.itemsize for each in self.dtypes), _ALIGNMENT) * _ALIGNMENT
+
+
+def measure(pairs: Sequence[Pair], advance: Advance) -> list[Difference]:
+    """Return the difference of each pair, whose shapes must be equal. `advance` is told the values done."""
+    differences, threads = [Difference() for _ in pairs], min(thread_share(), _MOST_THREADS)
+    pending, comparer = deque[tuple[list[_Tile], Future[list[Difference]]]](), _Comparer()
+
+    def collect(most_pending: int) -> None:
+        while len(pending) > most_pending:
+            tiles, future = pending.popleft()
+            for tile, difference in zip(tiles, future.result(), strict=True):
+                differences[tile.pair].add(difference)
+            advance(sum(each.values for each in tiles))
+
+    in_storage_order = sorted(range(len(pairs)), key=lambda number: _place_of(pairs[number][0].stored))
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # the pool fills the cores
+        pool = ThreadPoolExecutor(threads, "shardload-comparer")
+        stack.callback(pool.shutdown, cancel_futures=True)
+        for tiles in _batches(tile for number in in_storage_order for tile in _tiles(number, pairs[number])):
+            pending.append((tiles, pool.submit(comparer.compare, tiles)))
+            collect(2 * threads)
+        collect(0)
+    return differences
+
+
+def _place_of(weight: Weight) -> tuple[str, int]:
+    codes = weight.parts[weight.encoding.codes.part]
+    return codes.file.name, codes.offset
+
+
+def _tiles(number: int, pair: Pair) -> Iterator[_Tile]:
+    dtypes = _dtype_of(pair[0].stored, pair[1].stored), _dtype_of(pair[1].stored, pair[0].stored)
+    sides = tuple(each.values for each in pair)
+    # A cut along the stored columns would read all rows for every tile.
+    if len(sides[0].shape) > 1 and _is_turned(max(pair, key=_stored_bytes_a_value)):
+        sides = tuple(each.transpose(-2, -1) for each in sides)
+    most = _BATCH_BYTES // max(each.itemsize for each in dtypes)
+    return (_Tile(number, each, dtypes) for each in _cut(sides, most) if all(each[0].shape))
+
+
+def _dtype_of(weight: Weight, other: Weight) -> torch.dtype:
+    """A quantized weight is rounded as the other is stored, so that it equals an unquantized copy of itself."""
+    if not weight.encoding.quantized:
+        return weight.encoding.codes.dtype
+    stored = other.encoding.codes.dtype
+    return stored if not other.encoding.quantized and stored in FLOAT_DTYPES.values() else torch.float32
+
+
+def _stored_bytes_a_value(entry: Entry) -> float:
+    return entry.stored.stored_bytes / max(1, math.prod(entry.stored.shape))
+
+
+def _is_turned(entry: Entry) -> bool:
+    swapped = any(piece.axes[-2] == len(entry.stored.shape) - 1 for piece in entry.values.pieces)
+    return swapped != entry.stored.encoding.transposed
+
+
+def _cut(sides: tuple[LazyTensor, ...], most: int, axis: int = 0) -> Iterator[tuple[LazyTensor, ...]]:
+    """Yield the same boxes of both sides, each of at most `most` values."""
+    shape = sides[0].shape
+    if math.prod(shape) <= most:
+        yield sides
+        return
+    indices, height = range(shape[axis]), max(1, most // math.prod(shape[axis + 1 :]))
+    for top in indices[::height]:
+        yield from _cut(tuple(each.take(axis, indices[top : top + height]) for each in sides), most, axis + 1)
+
+
+def _batches(tiles: Iterable[_Tile]) -> Iterator[list[_Tile]]:
+    batch: list[_Tile] = []
+    size = 0
+    for tile in tiles:
+        if size + tile.room > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(tile)
+        size += tile.room
+    yield batch
+
+
+class _Comparer(threading.local):
+    """Each thread has buffers of its own."""
+
+    def __init__(self) -> None:
+        self._buffers = [torch.frombuffer(huge_buffer(_BATCH_BYTES), dtype=torch.uint8) for _ in range(2)]
+        self._floats = torch.empty(2, _CHUNK_VALUES, dtype=torch.float32, device="cpu").unbind()
+
+    def compare(self, tiles: list[_Tile]) -> list[Difference]:
+        decoded, copies, start = [], [], 0
+        for tile in tiles:
+            spans = (each[start : start + tile.room] for each in self._buffers)
+            decoded.append([span.view(dtype)[: tile.values] for span, dtype in zip(spans, tile.dtypes, strict=True)])
+            copies += [Copy(flat.view(src.shape), src) for flat, src in zip(decoded[-1], tile.sides, strict=True)]
+            start += tile.room
+        run_copies(copies, threads=1)
+        differences = [Difference() for _ in tiles]
+        with torch.inference_mode():
+            for difference, (first, second) in zip(differences, decoded, strict=True):
+                quick = all(each.is_floating_point() and each.itemsize <= 4 for each in (first, second))
+                same = first.dtype == second.dtype and _same_bytes(first, second)
+                for a, b in zip(first.split(_CHUNK_VALUES), second.split(_CHUNK_VALUES), strict=True):
+                    difference.add((quick and self._in_float32(a, b, same)) or _carefully(a, b))
+        return differences
+
+    def _in_float32(self, a: torch.Tensor, b: torch.Tensor, same: bool) -> Difference | None:
+        """Return None if float32 cannot hold the squares of the values."""
+        first, change = (each[: a.numel()] for each in self._floats)
+        first = a if a.dtype is torch.float32 else first.copy_(a)
+        norm, error, largest = first.dot(first).item(), 0.0, 0.0
+        if not same:
+            torch.sub(b if b.dtype is torch.float32 else change.copy_(b), first, out=change)
+            error = change.dot(change).item()
+            values = change.numpy()  # NumPy finds these twice as fast
+            largest = float(max(-values.min(), values.max()))
+        is_safe = math.isfinite(error + norm) and (largest == 0 or min(largest, math.sqrt(norm)) > _LEAST_SAFE)
+        return Difference(error, norm, largest) if is_safe else None
+
+
+def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Unlike `torch.equal`, this stops at the first difference and reads at the speed of memory."""
+    return not _LIBC.memcmp(*(ctypes.c_void_p(each.data_ptr()) for each in (a, b)), ctypes.c_size_t(a.nbytes))
+
+
+def _carefully(a: torch.Tensor, b: torch.Tensor) -> Difference:
+    first, second = (
+        each.to(torch.complex128 if a.is_complex() or b.is_complex() else torch.float64) for each in (a, b)
+    )
+    finite = first.isfinite() & second.isfinite()
+    shared = int((~finite & ((first == second) | (first.isnan() & second.isnan()))).sum())
+    change = (second - first).abs().where(finite, 0)
+    if not (a.is_floating_point() or a.is_complex()) and a.dtype == b.dtype:
+        change = change.maximum((a != b).double())  # float64 may round two large integers alike
+    error, norm = (each.square().sum().item() for each in (change, first.abs().where(finite, 0)))
+    return Difference(error, norm, change.max().item(), int((~finite).sum()) - shared, shared)
