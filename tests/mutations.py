@@ -13,6 +13,20 @@ ROOT = Path(__file__).parents[1]
 MUTATIONS = [
     ("an off-by-one cut", "boxes.py", "(index < extra)", "(index <= extra)", "cuts"),
     ("a wrong axis for o_proj", "families/mixers.py", '"o_proj": Row(Q)', '"o_proj": Column(Q)', "cuts"),
+    (
+        "a fused QKV in another order",
+        "families/mixers.py",
+        '"query_key_value": Column(Q, KV, KV, by=KV)',
+        '"query_key_value": FUSED',
+        "partial_sums",
+    ),
+    (
+        "one layer's heads for all",
+        "sharding/spec.py",
+        "Attention(name, weights, model.of_layer(role))",
+        "Attention(name, weights, model)",
+        "family_cases",
+    ),
     ("sections that overlap", "families/attention.py", "start += count * size", "start += size", "family_rows"),
     (
         "KV heads on the wrong ranks",

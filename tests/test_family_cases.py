@@ -378,3 +378,26 @@ def test_align_applies_to_the_channels_of_a_conv1d(tmp_path):
     shapes = {"h.0.mlp.c_fc.weight": (128, 96), "h.0.mlp.c_fc.bias": (96,), "h.0.mlp.c_proj.weight": (96, 128)}
     plan = plan_shard(made(tmp_path, shapes, model_type="gpt2"), Layout(tp=2, align=32, cut_all=True), 1)
     assert [plan.tensors[name].shape for name in shapes] == [(128, 32), (32,), (32, 128)]
+
+
+@pytest.mark.parametrize(
+    "config", [{"model_type": "gpt_oss"}, {"model_type": None, "experts_per_token": 2, "swiglu_limit": 7}]
+)
+def test_gpt_oss_under_its_original_names_is_cut_and_is_whole(config, tmp_path):
+    layer = {
+        "attn.qkv.weight": (256, 128),
+        "attn.out.weight": (128, 128),
+        "attn.sinks": (4,),
+        "attn.norm.scale": (128,),
+    }
+    layer |= stacks("mlp", "mlp1_weight", "mlp2_weight") | {"mlp.mlp1_bias": (4, 96), "mlp.gate.weight": (4, 128)}
+    shapes = named("block.0", layer) | {
+        "embedding.weight": (16, 128),
+        "unembedding.weight": (16, 128),
+        "norm.scale": (128,),
+    }
+    checkpoint = made(tmp_path / "in", shapes, num_hidden_layers=1, intermediate_size=48, **config)
+    for name, axis in (("block.0.mlp.mlp1_bias", 1), ("block.0.attn.sinks", 0), ("unembedding.weight", 0)):
+        assert_halved(checkpoint, ALL, name, axis)
+    export_checkpoint(checkpoint, tmp_path / "out", "bf16")
+    assert open_checkpoint(tmp_path / "out").weights.keys() == shapes.keys()

@@ -83,6 +83,8 @@ CASES = {
     | {"num_layers": 1, "q_lora_rank": 12, "head_dim": 4, "ffn_hidden_size": 24, "expert_ffn_hidden_size": 16}
     | {"n_routed_experts": 4, "zero_expert_num": 0, "moe_topk": 2},
 }
+QUICK = tuple("phi3 gpt_neox falcon gpt2 qwen3 kimi jamba nemotron_h laguna gemma4 deepseek_v4 dbrx".split())  # noqa: SIM905
+"""One family for each kind of cut."""
 BLOCKS = re.compile(
     r".*\.\d+\.((norm_attn_norm\.)?attn|(self_attn|mlps)(\.\d)?|(self_)?attention|linear_attn|mamba|mixer|conv"
     r"|mlp|ffn|feed_forward|mamba\.x_proj)"
@@ -133,7 +135,7 @@ def first(output):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [x if x.startswith(QUICK) else pytest.param(x, marks=pytest.mark.slow) for x in CASES])
 def test_the_ranks_outputs_add_up(case, tmp_path):
     original, calls = built(case), {}
     original.save_pretrained(tmp_path)

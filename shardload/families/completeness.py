@@ -109,7 +109,7 @@ def _absences(weights: Collection[Weight], model: ModelConfig, needs_head: bool)
         if role.layer is not None and not role.mtp and role.expert in (None, 0):
             layers[role.layer] += [] if is_activation_scale(weight.name) else [weight]
     # Under some names only the experts are recognised, and they say nothing of the other layers and modules.
-    has_usual_names = any(each.role.kind not in (Kind.UNKNOWN, *_ROUTED_KINDS) for each in weights)
+    has_usual_names = any(each.role.kind not in (Kind.UNKNOWN, Kind.FINAL_NORM, *_ROUTED_KINDS) for each in weights)
     if all(each.role.kind in _ROUTED_KINDS for members in layers.values() for each in members):
         layers.clear()
     yield from _absent_layers(layers.keys(), weights, model)

@@ -84,7 +84,7 @@ _IN_LAYER = [
         (Kind.MLP, rf"(?P<block>mlp|feed_forward)\.{_MODULE}"),
     )
 ]
-_ACTIVATION_SCALE = re.compile(r"(^|[._])((in|out)put(_global)?|[qkv]|kv|prob)_(scale|zero_point)$")
+_ACTIVATION_SCALE = re.compile(r"(^|[._])((in|out)put(_global)?|[qkv]|kv|prob)_(scale|zero_point)$|\.qscale_act$")
 _SPELLINGS = {
     r"^((model|language_model|text_model)\.)+": "",
     r"\.(block_sparse_moe|feed_forward)\.": ".mlp.",
@@ -125,7 +125,7 @@ def _outside_layers(name: str, family: Family) -> WeightRole:
 
 
 def is_activation_scale(name: str) -> bool:
-    return name.endswith(("scale", "point")) and _ACTIVATION_SCALE.search(name) is not None
+    return name.endswith(("scale", "point", "scale_act")) and _ACTIVATION_SCALE.search(name) is not None
 
 
 def canonical(name: str) -> str:

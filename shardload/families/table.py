@@ -1,4 +1,4 @@
-"""One row for each model family, by its `model_type`. A family that is not listed gets the default row."""
+"""One row for each model family, by its `model_type`. A family that has none gets the default row."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -271,6 +271,6 @@ LLAMA_LIKE = frozenset(
     hunyuan_v1_dense ministral ministral3 minimax_m2 olmo2 olmo3 olmoe phi3 phimoe qwen2_5_vl qwen2_vl qwen3_vl seed_oss
     smollm3 vaultgemma""".split()  # noqa: SIM905
 )
-"""Families that need no row, and whose layers are all built as Llama's are. A weight that they lack can be told."""
+"""Families with no complete row, whose layers are all built as Llama's are. A weight that they lack can be told."""
 LOOPED = frozenset(("dory", "hrm_text"))
 """Families that run their layers several times, and whose configs count each run as a layer."""
