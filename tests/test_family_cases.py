@@ -281,7 +281,7 @@ def test_sizes_are_found_in_nested_configs(prefix, config, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_moe", "new"])
 def test_experts_of_half_the_configs_width_are_refused(family, tmp_path):
     shapes, config = experts(f"{LAYER}.mlp.experts"), {"model_type": family, "moe_intermediate_size": 96}
-    with pytest.raises(CheckpointError, match=r"is \(128, 48\), but the config makes it \(128, 96\).*one rank's slice"):
+    with pytest.raises(CheckpointError, match=r"is 48 wide, but the config makes it 96\..*one rank's slice"):
         made(tmp_path, shapes, **config)
     for stated in ({"per_layer_config": {"1": {"moe_intermediate_size": 48}}}, {"moe_intermediate_size": [96, 48]}):
         assert len(made(tmp_path, shapes, **config | stated).weights) == len(shapes)
@@ -298,6 +298,14 @@ def test_experts_of_half_the_configs_width_are_refused(family, tmp_path):
 def test_other_mlps_of_half_the_configs_width_are_refused(shapes, family, tmp_path):
     with pytest.raises(CheckpointError, match="one rank's slice"):
         made(tmp_path, shapes, model_type=family)
+
+
+def test_experts_in_a_latent_space_are_not_taken_for_slices(tmp_path):
+    shapes = {
+        name: tuple(32 if x == 128 else x for x in each) for name, each in experts(f"{LAYER}.mixer.experts").items()
+    }
+    checkpoint = made(tmp_path, shapes, model_type="nemotron_h", moe_intermediate_size=48, moe_latent_size=32)
+    assert plan_shard(checkpoint, TP, 0).tensors[f"{LAYER}.mixer.experts.0.down_proj.weight"].shape == (32, 24)
 
 
 def test_mistrals_own_names_and_sizes(tmp_path):

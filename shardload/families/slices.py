@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
@@ -38,18 +37,33 @@ def check_widths(weights: Collection[Weight], model: ModelConfig) -> None:
     blocks: dict[str, dict[int, Weight]] = {}
     for weight in [each for each in weights if each.role.module == "down"]:
         blocks.setdefault(weight.role.block, {}).setdefault(weight.signature, weight)
-    for kinds in blocks.values():
-        downs = [each for each in kinds.values() if each.role.leaf == "weight" and not each.role.mtp]
-        misfits = [(each, shape) for each in downs if (shape := _expected(each, model)) != each.shape]
+    downs = [[x for x in kinds.values() if x.role.leaf == "weight" and not x.role.mtp] for kinds in blocks.values()]
+    has_dense = any(each.role.kind is Kind.MLP for alike in downs for each in alike)
+    for alike in downs:
+        widths = [(each, _stored_widths(each, model), _stated_widths(each, model, has_dense)) for each in alike]
+        misfits = [(each, own, stated) for each, own, stated in widths if own and stated and not {*own} & {*stated}]
         # An unlisted family may use the config's keys in its own way, so only what looks like a slice is refused.
-        are_slices = len(misfits) == len(downs) and all(_is_slice(each, shape, model) for each, shape in misfits)
-        for weight, shape in misfits if model.is_listed or are_slices else ():
-            _refuse(f"{weight.name} is {weight.shape}, but the config makes it {shape}. {_ADVICE}")
+        are_slices = len(misfits) == len(alike) and all(1.5 * max(own) <= min(stated) for _, own, stated in misfits)
+        for weight, own, stated in misfits if model.is_listed or are_slices else ():
+            _refuse(f"{weight.name} {weight.shape} is {own[0]} wide, but the config makes it {stated[0]}. {_ADVICE}")
 
 
-def _is_slice(weight: Weight, expected: Shape, model: ModelConfig) -> bool:
-    is_described = model.is_usual or weight.role.kind is Kind.EXPERTS
-    return is_described and 0 < 1.5 * math.prod(weight.shape) <= math.prod(expected)
+def _stored_widths(down: Weight, model: ModelConfig) -> list[int]:
+    """Return the sizes that may be the width. A stack's last two axes may come in either order."""
+    sizes = [] if own_stacking(down) == FLAT else list(down.shape[1:])
+    if len(sizes) == 2 and model.hidden in sizes:
+        sizes.remove(model.hidden)
+    return sizes
+
+
+def _stated_widths(down: Weight, model: ModelConfig, has_dense: bool) -> list[int]:
+    model, is_expert = model.of_layer(down.role), down.role.kind is Kind.EXPERTS
+    widths = [model.expected_shape(down.role)[1]] if is_expert or model.is_usual else []
+    if is_expert:
+        widths += (each for each in model.stated("moe_intermediate_size")[:1] if type(each) is int)
+        # A model like Llama with no dense MLP has no other use for this key.
+        widths += [model.size("intermediate_size")] if model.is_usual and not has_dense and not any(widths) else []
+    return list(filter(None, widths))
 
 
 def _refuse(fault: str) -> None:

@@ -167,7 +167,6 @@ _MIXTRAL_NAMES = {
 
 # The rows below only say how to cut.
 _CUT = Family(complete=False)
-_ONE_WIDE = replace(_CUT, keys={"moe_intermediate_size": ("moe_intermediate_size", "intermediate_size")})
 _GPT = replace(_CUT, keys=spellings.GPT_KEYS)
 _FUSED = _CUT.under_cut_all(self_attn={"qkv_proj": FUSED})
 _BAILING = _CUT.under_cut_all(spellings.BAILING, self_attn={"query_key_value": FUSED, **mixers.KIMI_DELTA})
@@ -194,8 +193,7 @@ _CUT_ONLY = {
     ("mimo_v2",): _MIMO,
     ("mimo_v2_flash",): replace(_MIMO, doubles_sliding_kv=True),
     ("step3p5", "step3p7", "step5"): _STEP,
-    ("flex_olmo", "minimax_m2", "minimax_m3_vl", "olmoe", "phimoe"): _ONE_WIDE,
-    ("aria",): replace(_ONE_WIDE, stacks=_ARIA_STACKS),
+    ("aria",): replace(_CUT, stacks=_ARIA_STACKS),
     ("jetmoe",): replace(_CUT, aliases={"mlp": "block_sparse_moe"}),
     ("hy_v4", "hy_v4_vl"): replace(_CUT, aliases={"linear_gate": "gate_proj"}),
     ("inkling", "inkling_mm_model", "inkling2", "inkling2_loop"): _INKLING.under_cut_all(
@@ -233,11 +231,11 @@ _CUT_ONLY = {
     # Linear attention, convolutions and Mamba.
     ("lara_mini", "olmo_hybrid", "qwen4", "qwen4_exp", "qwen4_moe"): _CUT.under_cut_all(linear_attn=mixers.GATED_DELTA),
     ("glm5_next", "kimi_linear"): _CUT.under_cut_all({"block_sparse_moe": "mlp"}, self_attn=mixers.KIMI_DELTA),
-    ("minimax", "minimax_m1", "minimax_text_01"): _ONE_WIDE.under_cut_all(self_attn=mixers.LIGHTNING),
+    ("minimax", "minimax_m1", "minimax_text_01"): _CUT.under_cut_all(self_attn=mixers.LIGHTNING),
     ("lfm2", "lfm2_moe", "lfm3"): _CUT.under_cut_all(self_attn={"out_proj": Row(Q)}, conv=mixers.SHORT_CONV),
-    ("jamba",): _ONE_WIDE.under_cut_all(mamba=mixers.MAMBA),
+    ("jamba",): _CUT.under_cut_all(mamba=mixers.MAMBA),
     ("falcon_mamba", "mamba"): _CUT.under_cut_all(spellings.BACKBONE, mixer=mixers.MAMBA),
-    ("bamba", "falcon_h1", "granitemoehybrid"): _ONE_WIDE.under_cut_all(mamba=mixers.MAMBA2),
+    ("bamba", "falcon_h1", "granitemoehybrid"): _CUT.under_cut_all(mamba=mixers.MAMBA2),
     ("mamba2", "nemotron_h"): _MAMBA2.under_cut_all(
         spellings.BACKBONE, mixer=SELF_ATTN | mixers.PLAIN_MLP | mixers.MAMBA2
     ),
