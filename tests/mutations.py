@@ -122,8 +122,8 @@ MUTATIONS = [
     (
         "a stale local weight_shape",
         "core/repack.py",
-        "enumerate(dst.shape[stack:])",
-        "enumerate(piece.sources[0].shape)",
+        "written, shape = dst.shape[stack:]",
+        "written, shape = piece.sources[0].shape",
         "packed -k word",
     ),
     (
