@@ -23,7 +23,7 @@ from shardload.core.progress import Advance
 from shardload.families.config import FLOAT_DTYPES
 from shardload.ranks.process import thread_share
 
-_BATCH_BYTES = 16 << 20  # of each checkpoint, for each thread
+_BATCH_BYTES = 32 << 20  # of each checkpoint, for each thread; smaller batches cost more in compiling
 _CHUNK_VALUES = 1 << 17  # in float32, a chunk of both stays in a core's own cache
 _MOST_THREADS = 8  # more would only queue for the GIL
 _ALIGNMENT = 64

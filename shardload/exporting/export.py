@@ -28,8 +28,7 @@ from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout
 from shardload.storage.directories import SNAPSHOT_MANIFEST, copy_file
 from shardload.storage.files import local_paths
-from shardload.storage.folder import CONFIG, INDEX, MODELOPT_CONFIG
-from shardload.storage.ownership import GPTQ_AWQ_CONFIGS
+from shardload.storage.folder import CONFIG, GPTQ_AWQ_CONFIGS, INDEX, MODELOPT_CONFIG
 from shardload.storage.publishing import AtomicWrite
 from shardload.storage.writer import writing
 

@@ -1,7 +1,8 @@
-"""`shardload diff` against loading both checkpoints: python benchmarks/diff.py [FOLDER to keep the checkpoints in]"""
+"""The speed of `shardload diff` and `shardload plan`: python benchmarks/commands.py [FOLDER for the checkpoints]"""
 
 import io
 import json
+import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -11,6 +12,7 @@ from pathlib import Path
 from making import bf16, checkpoint_of
 from measuring import MIB, best_runs, table, touch_free_memory
 from safetensors.torch import save_file
+from sparse import write_sparse
 
 from shardload import Layout, export_checkpoint, load_shard
 from shardload.cli.main import main
@@ -52,6 +54,19 @@ def compare(root: Path) -> str:
     return table(("A and B", "`diff`", "Loading both", "Ratio", "Peak of `diff`", "Peak of loading both"), rows)
 
 
+def plan(folder: Path, flags: str) -> None:
+    command = [sys.executable, "-m", "shardload", "plan", folder, *flags.split()]
+    assert subprocess.run(command, stdout=subprocess.DEVNULL).returncode in (0, 1)
+
+
+def planning(folder: Path) -> str:
+    one, search = "--tp 8 --ep 64", "--ranks 16 --memory 80GB"
+    cases = (f"{search} --packed", search, "--ranks 1024", one, f"{one} --shards-only")
+    runs = best_runs({flags: partial(plan, folder, flags) for flags in cases}, 3)
+    return table(("`shardload plan` with", "Time"), ((f"`{flags}`", f"{x.seconds:.1f} s") for flags, x in runs.items()))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        print(compare(Path(sys.argv[1] if sys.argv[1:] else name)))
+        root = Path(sys.argv[1] if sys.argv[1:] else name)
+        print(compare(root), planning(write_sparse(root / "sparse")), sep="\n\n")
