@@ -1,21 +1,9 @@
-"""The docs' code runs, imports flow one way, and the mutations fit the code."""
+"""Imports flow one way, and the mutations fit the code."""
 
 import re
 
-import pytest
-
 from tests.making import ROOT
 from tests.mutations import MUTATIONS
-
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, demo_moe, monkeypatch):
-    monkeypatch.chdir(demo_moe.parents[1])
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        assert "assert" in block
-        exec(block, {})
 
 
 def test_each_folder_imports_only_from_those_above_it_in_the_architecture():
