@@ -12,6 +12,7 @@ import torch
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
+from shardload.checkpoint.finding import config_files, configs_in, warn_of_strays
 from shardload.checkpoint.given_config import given_config
 from shardload.checkpoint.weights import Weight, find_weights
 from shardload.cli.display import say, show_json
@@ -32,7 +33,14 @@ from shardload.sharding.snapshot import Snapshot
 from shardload.storage.directories import sha256_of
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
-from shardload.storage.folder import CONFIG, MODELOPT_CONFIG, Folder, index_among, read_index, unindexed_files
+from shardload.storage.folder import (
+    ALL_CONFIGS,
+    MODELOPT_CONFIG,
+    Folder,
+    index_among,
+    read_index,
+    unindexed_files,
+)
 from shardload.storage.header import StoredTensor, TensorInfo, check_tensor_count, parse_header, read_headers
 from shardload.storage.jsonfile import json_range, parse_json_object
 
@@ -73,13 +81,15 @@ def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) 
         return parse_header(files[name], *texts)
 
     directory, attempt, files = discovery.directory, problems.attempt, dict[str, File]()
-    given, has_config = given_config(discovery, has_own=True), directory.has(CONFIG) or not discovery.chosen
-    config = given[0] if given else attempt(document, CONFIG) if has_config else {}
-    modelopt_config = attempt(document, MODELOPT_CONFIG) if directory.has(MODELOPT_CONFIG) else {}
+    given = given_config(discovery, has_own=True)
+    configs = attempt(lambda: configs_in(config_files(discovery, not given).keys() - _replaced_by(given), document))
+    config, modelopt_config = (given[0] if given else configs[0], configs[1]) if configs else (None, None)
     index_name = attempt(index_among, directory.location, discovery.entries)
     index = attempt(lambda: read_index(directory.path_of(index_name), document(index_name))) if index_name else None
     present = [name for name in discovery.entries if name.endswith(".safetensors")]
     names = sorted(set(index.values())) if index else attempt(unindexed_files, directory.location, discovery.entries)
+    if index_name and index:
+        warn_of_strays(discovery, index_name, list(index.values()))
     headers = {name: found for name in names or present if (found := attempt(header, name)) is not None}
     for file in files.values() if deep else ():
         attempt(_check_sum, file, file.sha256 or _hub_cache_sum(file))
@@ -100,6 +110,10 @@ def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) 
     checkpoint._weights.update(weights)  # opening would stop at an absent expert
     if deep:
         _check_values(checkpoint, problems)
+
+
+def _replaced_by(given: object) -> set[str]:
+    return {*ALL_CONFIGS} - {MODELOPT_CONFIG} if given else set()
 
 
 def _check_dcp(discovery: FileDiscovery, deep: bool, problems: Problems) -> None:

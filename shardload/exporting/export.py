@@ -28,7 +28,7 @@ from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout
 from shardload.storage.directories import SNAPSHOT_MANIFEST, copy_file
 from shardload.storage.files import local_paths
-from shardload.storage.folder import CONFIG, GPTQ_AWQ_CONFIGS, INDEX, MODELOPT_CONFIG
+from shardload.storage.folder import CONFIG, GPTQ_AWQ_CONFIGS, MODELOPT_CONFIG
 from shardload.storage.publishing import AtomicWrite
 from shardload.storage.writer import writing
 
@@ -133,7 +133,7 @@ def export_among(
     checkpoint = open_among(comm, source)
     with phase("planning"), collector_paused():
         plan, like = _plan_export(comm, checkpoint, format, options)
-        shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes)
+        shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes, plan.stem)
     own, files = shares[comm.rank], {name: outputs for share in shares for name, outputs in share.items()}
     inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
     comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)
@@ -206,7 +206,7 @@ def _write_documents(
     staying = {path.name for path in atomic_write.destination.glob("*.safetensors*")} - atomic_write.check(files)
     if len(files) > 1 or staying:
         index = {each.name: name for name, outputs in files.items() for output in outputs for each in output.tensors()}
-        write_json(INDEX, {"metadata": {"total_size": nbytes}, "weight_map": index})
+        write_json(f"{plan.stem}.safetensors.index.json", {"metadata": {"total_size": nbytes}, "weight_map": index})
 
 
 def _globs(name: str, given: object) -> list[str]:

@@ -13,7 +13,11 @@ from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.quantized import QuantizedTensor, bad_group_index, in_memory, slice_shapes
 from shardload.errors import LayoutError
 from shardload.formats.encoding import GRID_ROLES, ROWS, WHOLE, Encoding, Role, densely_packed, stacked
-from shardload.storage.header import TensorInfo
+from shardload.formats.quant_state import restated
+from shardload.formats.slicing import sliced, why_not_sliceable
+from shardload.storage.header import ReadTensor, TensorInfo
+
+_SPARE_STATE_BYTES = 24
 
 
 class PackedWeight(msgspec.Struct, frozen=True, gc=False):
@@ -36,15 +40,20 @@ def packed_like(
     weight: Weight, region: Region, cell: tuple[int, int] | None = None, shape: Shape | None = None
 ) -> QuantizedTensor:
     """Describe the stored tensors for a region that splits no cell. `cell` may be finer, and `shape` may add rows."""
-    encoding, shape = densely_packed(weight.encoding, cell), shape or region_shape(region)
-    if encoding.field(Role.ZERO) and encoding.cell[ROWS] != 1 and shape != region_shape(region):
+    check_sliceable(weight, region)
+    encoding, shape = sliced(weight.encoding, region, cell), shape or region_shape(region)
+    shares_zeros = encoding.field(Role.ZERO) and encoding.cell[ROWS] != 1
+    if (shares_zeros or not encoding.is_plain) and shape != region_shape(region):
+        reason = "shares zero points between rows" if shares_zeros else f"is {weight.format}"
         raise LayoutError(
-            f"{weight.name} shares zero points between rows, so it cannot stay packed and be padded with zero rows. "
-            "Leave out vocab_multiple."
+            f"{weight.name} {reason}, so it cannot stay packed and be padded with zero rows. Leave out vocab_multiple."
         )
     stored = weight.parts
     shapes = slice_shapes(encoding, shape, weight.shape)
-    parts = {part: TensorInfo(stored[part].name, stored[part].dtype, each) for part, each in shapes.items()}
+    parts = {x.part: TensorInfo(stored[x.part].name, x.dtype, shapes[x.part]) for x in encoding.fields}
+    if flat := encoding.flat:
+        length = len(restated(flat.state, shape))
+        parts[flat.state_part] = TensorInfo(stored[flat.state_part].name, torch.uint8, (length,))
     if (copy := stored.get("weight_shape")) or encoding.padded:
         name = copy.name if copy else _shape_name(weight)
         dtype = copy.dtype if copy and is_complete_copy(copy.dtype, copy.shape, len(shape)) else torch.int64
@@ -53,6 +62,14 @@ def packed_like(
         if part in stored and part not in parts:
             parts[part] = TensorInfo(stored[part].name, stored[part].dtype, stored[part].shape)
     return QuantizedTensor(weight.name, shape, encoding, parts)
+
+
+def check_sliceable(weight: Weight, region: Region) -> None:
+    if not weight.encoding.is_plain and (reason := why_not_sliceable(weight.encoding, weight.shape, region)):
+        raise LayoutError(
+            f"{weight.name} {weight.shape} cannot be cut to {region_shape(region)} and stay packed as {weight.format}: "
+            f"{reason}. Leave out packed, or use a layout that keeps it whole, such as one with only ep and pp."
+        )
 
 
 def parts_like(like: QuantizedTensor, weight: Weight) -> list[TensorInfo]:
@@ -65,7 +82,9 @@ def parts_like(like: QuantizedTensor, weight: Weight) -> list[TensorInfo]:
 
 
 def _shape_name(weight: Weight) -> str:
-    return str(weight.codes.name.removesuffix(weight.encoding.codes.part) + "weight_shape")
+    name: str = weight.codes.name
+    stem = name.removesuffix(weight.encoding.codes.part)
+    return f"{stem}weight_shape" if stem != name else f"{name.removesuffix('packed')}shape"
 
 
 def stack_of(like: QuantizedTensor, count: int, module: str, leaf: str) -> QuantizedTensor:
@@ -74,6 +93,8 @@ def stack_of(like: QuantizedTensor, count: int, module: str, leaf: str) -> Quant
         part: TensorInfo(f"{module}.{leaf if part == 'weight' else part}", each.dtype, (count, *each.shape))
         for part, each in like.parts.items()
     }
+    if flat := like.encoding.flat:  # the experts' JSON differs in length, so spaces pad it
+        parts[flat.state_part] = replace(parts[flat.state_part], shape=(count, len(flat.state) + _SPARE_STATE_BYTES))
     return QuantizedTensor(like.name, (count, *like.shape), stacked(like.encoding), parts)
 
 
@@ -94,6 +115,8 @@ def _storage(weight: Weight) -> object:
     if not encoding.quantized:
         return weight.shape
     unused = [(part, parts[part].shape, parts[part].dtype) for part in encoding.unused if part in parts]
+    if flat := encoding.flat:
+        return replace(encoding, flat=replace(flat, state=b""))
     return densely_packed(encoding), [each for each in unused if each[0] != "weight_shape"]
 
 
@@ -125,7 +148,11 @@ def _source(weight: PackedWeight, tensors: Mapping[str, torch.Tensor]) -> Quanti
     axis = encoding.indexed_axis
     if axis is not None and encoding.oriented(shape)[axis - 2] != encoding.oriented(weight.source.shape)[axis - 2]:
         encoding = _without_group_index(weight, axis, parts)
-    return in_memory(name, shape, encoding, parts)
+    source = in_memory(name, shape, encoding, parts)
+    if (flat := encoding.flat) and flat.nested_blocks:
+        state = tensors[names[flat.state_part]][... if weight.slot is None else weight.slot]
+        source.parts[flat.state_part] = ReadTensor.of(source.codes, state.cpu().numpy().tobytes())
+    return source
 
 
 def _without_group_index(weight: PackedWeight, axis: int, parts: dict[str, torch.Tensor]) -> Encoding:

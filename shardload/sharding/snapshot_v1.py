@@ -9,12 +9,14 @@ from shardload.boxes import Region, Shape, located, region_shape
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy, pad
 from shardload.core.quantized import QuantizedTensor, slice_shapes, unchanged
-from shardload.formats.encoding import COLUMNS, densely_packed, unquantized
+from shardload.formats.encoding import COLUMNS, unquantized
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.parts import encoding_of
+from shardload.formats.slicing import sliced, why_not_sliceable
 from shardload.sharding.packed import PackedWeight
 from shardload.sharding.plan import Plan
-from shardload.storage.header import DTYPE_CODES, DTYPES, StoredTensor, TensorInfo
+from shardload.storage.fetching import read_ranges
+from shardload.storage.header import DTYPE_CODES, DTYPES, MOST_READ_BYTES, ReadTensor, StoredTensor, TensorInfo
 
 VERSION = 1
 
@@ -149,6 +151,8 @@ def _packed(name: str, saved: _Weight, stored: dict[str, StoredTensor], method: 
         part: TensorInfo(each.tensor, DTYPES[each.source_dtype], each.source_shape)
         for part, each in saved.parts.items()
     }
+    for part in parts.keys() & method.read_parts:
+        parts[part] = _read(stored[parts[part].name], saved.slot)
     encoding = encoding_of(name, parts, method) if saved.cell else unquantized(stored[parts["weight"].name].dtype)
     source = QuantizedTensor(name, saved.source_shape, encoding, parts)
     ends = (run.stop <= size for runs, size in zip(region, source.shape, strict=True) for run in runs)
@@ -156,15 +160,16 @@ def _packed(name: str, saved: _Weight, stored: dict[str, StoredTensor], method: 
     shapes = {"weight": saved.shape}
     if saved.cell:
         _require(encoding.quantized and len(saved.shape) == len(encoding.codes.axes), f"{name} has other axes")
-        encoding = densely_packed(encoding, saved.cell)
+        _require(not why_not_sliceable(encoding, source.shape, region), f"{name} cannot be cut so")
+        encoding = sliced(encoding, region, saved.cell)
+        _require(encoding.is_plain or saved.shape == region_shape(region), f"{name} is padded")
+        _require(not encoding.flat or encoding.flat.shape == saved.shape, f"the quant_state of {name} is another's")
         shapes, sizes = slice_shapes(encoding, saved.shape, source.shape), encoding.oriented(saved.shape)
+        count, rows, columns = encoding.matrices(*sizes[-2:])
         for field in encoding.fields:
             # A part may leave out an axis only if it has one value along it.
-            needed = (
-                field.extent(0, sizes[-2])
-                * field.extent(COLUMNS, sizes[-1])
-                * math.prod(sizes[:-2][: "e" in field.axes])
-            )
+            matrices = count * math.prod(sizes[:-2][: "e" in field.axes])
+            needed = matrices * field.extent(0, rows) * field.extent(COLUMNS, columns)
             _require(math.prod(shapes[field.part]) >= needed, f"{name} splits a block")
     tensors = {}
     for part, each in parts.items():
@@ -177,6 +182,12 @@ def _packed(name: str, saved: _Weight, stored: dict[str, StoredTensor], method: 
     return PackedWeight(
         source, region, QuantizedTensor(name, saved.shape, encoding, tensors), list(tensors.values()), saved.slot
     )
+
+
+def _read(tensor: StoredTensor, slot: int | None) -> ReadTensor:
+    length = tensor.nbytes if slot is None else tensor.nbytes // tensor.shape[0]
+    _require(length <= MOST_READ_BYTES and (slot or 0) * length < tensor.nbytes, f"{tensor.name} has another size")
+    return ReadTensor.of(tensor, *read_ranges([(tensor.file, tensor.offset + (slot or 0) * length, length)]))
 
 
 def _piece(move: _Move, saved: _Decoding, shape: Shape, weight: PackedWeight) -> Piece:

@@ -21,7 +21,9 @@ from shardload.families.rules import Declared, apply_rules
 from shardload.families.table import FLAT
 from shardload.families.unsplit import check_split
 from shardload.formats.encoding import WHOLE, Encoding, Grids
+from shardload.formats.slicing import is_indivisible
 from shardload.sharding.layout import Layout, maps_by_layer
+from shardload.sharding.packed import check_sliceable
 
 _MOST_LAYERS = 1024
 
@@ -141,14 +143,15 @@ def _with_all_roles(checkpoint: Checkpoint) -> Collection[Weight]:
 
 
 def cuts_inside_cells(weight: Weight, region: Region) -> list[tuple[int, int]]:
-    """Yield each cut that splits a group or a block, as its axis (-2 or -1) and its index."""
+    """Yield each cut that splits a group or a block, as its axis (-2 or -1) and its index. Raise if no grid helps."""
     encoding = weight.encoding
+    check_sliceable(weight, region)
     # Shuffled groups are scattered along their axis, so every rank gets all of them.
-    if not encoding.quantized or encoding.shuffled:
+    if not encoding.quantized or encoding.shuffled or is_indivisible(encoding, weight.shape):
         return []
     return [
         (axis, index)
-        for axis, cell in zip((-2, -1), encoding.cell, strict=True)
+        for axis, cell in zip((-2, -1), (1 if encoding.chunk_rows else encoding.cell[0], encoding.cell[1]), strict=True)
         for run in region[axis]
         for index in (run.start, run.stop)
         if run and cell != WHOLE and index % cell and index != weight.shape[axis]

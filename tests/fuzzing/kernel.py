@@ -1,5 +1,6 @@
 """Random bytes in every encoding, shape, box and destination. Both C kernels must do as plain torch does."""
 
+import json
 import math
 import os
 from functools import cache
@@ -26,14 +27,15 @@ from shardload.formats.encoding import (
     unquantized,
     word_aligned,
 )
+from shardload.formats.quant_state import without_offset
 from shardload.kernels import _native, native
 from shardload.kernels.rounding import Grid, cell_costs, encode, extremes, numbers_of
 from shardload.sharding.packed import PackedWeight, from_packed, packed_like
 from shardload.sharding.spec import cell_on, cuts_inside_cells, finer_grids
 from shardload.storage.files import File
-from shardload.storage.header import StoredTensor
+from shardload.storage.header import ReadTensor, StoredTensor
 from tests.checking import same_bits
-from tests.making import QUANTIZED, REFERENCES
+from tests.making import MORE, QUANTIZED, REFERENCES
 
 DEVICE = "cpu"
 KERNELS = [native.TORCH, native.PORTABLE, *[native.AVX2][: _native.HAS_AVX2]]
@@ -51,7 +53,10 @@ class _Bytes(File):
 
 @cache
 def _encodings():
-    found = (each.encoding for name in QUANTIZED for each in open_checkpoint(REFERENCES[name]).weights.values())
+    folders = [*map(REFERENCES.get, QUANTIZED), *MORE.values()]
+    found = [each.encoding for folder in folders for each in open_checkpoint(folder).weights.values()]
+    found = [*{each.label: each for each in found if each.flat}.values(), *(each for each in found if not each.flat)]
+    found += [replace(each, divides=True) for each in found if each.label.startswith("fp8/fp8")]
     return [*dict.fromkeys(each for each in found if each.quantized), *map(unquantized, SCALE_DTYPES)]
 
 
@@ -73,7 +78,7 @@ def _varied(rng, encoding):
 
 def _part(rng, generator, field, shape, groups):
     raw = torch.randint(0, 256, (math.prod(shape) * field.dtype.itemsize,), dtype=torch.uint8, generator=generator)
-    if rng.random() < 0.05 or field.packed_bits:
+    if rng.random() < 0.05 or field.packed_bits or field.kind == "uint":
         return raw
     if field.role is Role.GROUP_INDEX:
         values = torch.randint(0, groups, shape, generator=generator)
@@ -86,6 +91,20 @@ def _part(rng, generator, field, shape, groups):
     return values.to(field.dtype).flatten().view(torch.uint8)
 
 
+def _flattened(rng, encoding, shape):
+    """Return bitsandbytes' encoding for another shape, and its tensor of JSON."""
+    nested = encoding.flat.nested_blocks and rng.choice([3, 256])
+    state = json.dumps({"blocksize": 64, "shape": shape, "nested_offset": nested and rng.random()}).encode()
+    entries = -(-math.prod(shape) // (64 * (nested or 1)))
+    fields = tuple(
+        replace(each, entries=entries) if each.role is Role.NESTED_SCALE else each for each in encoding.fields
+    )
+    flat = replace(encoding.flat, shape=shape, state=without_offset(state), nested_blocks=nested)
+    file = _Bytes("state", torch.tensor(list(state), dtype=torch.uint8))
+    part = ReadTensor("state", torch.uint8, (len(state),), file, 0, len(state), state)
+    return replace(encoding, fields=fields, flat=flat), {flat.state_part: part}
+
+
 def _weight(rng, largest=None):
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
     encoding = _varied(rng, rng.choice(_encodings()))
@@ -96,11 +115,13 @@ def _weight(rng, largest=None):
         sizes = [rng.randint(257, 700) for _ in range(2)]
     sizes = [rng.randint(1, largest) for _ in sizes] if largest else sizes
     sizes[1] = -(-sizes[1] // 32) * 32 if "b" in encoding.codes.axes else sizes[1]
+    if encoding.chunk_rows:
+        encoding, sizes[0] = replace(encoding, chunk_rows=sizes[0]), sizes[0] * rng.randint(1, 3)
     shape = encoding.oriented((*[rng.randint(1, 2)][: "e" in encoding.codes.axes], *sizes))
+    encoding, parts = _flattened(rng, encoding, shape) if encoding.flat else (encoding, {})
     shapes = stored_shapes(encoding, shape) if encoding.quantized else {"weight": shape}
     axis = encoding.indexed_axis
     groups = 1 if axis is None else -(-sizes[axis] // encoding.fields[1].cell[axis])
-    parts = {}
     for field in encoding.fields:
         raw = _part(rng, generator, field, shapes[field.part], groups)
         parts[field.part] = StoredTensor(
@@ -139,11 +160,11 @@ def repack_case(rng, kernels=KERNELS, largest=None):
         runs = [range(*pair) for pair in pairwise(cuts)]
         region.append((range(size),) if rng.random() < 0.3 else tuple(runs[rng.randrange(len(runs)) :: 2]))
     region = tuple(region)
-    cell = cell_on(finer_grids((weight, cut) for cut in cuts_inside_cells(weight, region)), weight.encoding)
     src = lazy(weight, region)
     if len(src.shape) == 2 and rng.random() < 0.3:
         src = pad(src, (src.shape[0] + rng.randint(1, 40), src.shape[1]))
     try:
+        cell = cell_on(finer_grids((weight, cut) for cut in cuts_inside_cells(weight, region)), weight.encoding)
         planned = packed_like(weight, region, cell, src.shape)
     except LayoutError:
         return

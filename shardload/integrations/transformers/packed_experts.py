@@ -23,6 +23,7 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.core.run import Runner
 from shardload.errors import LayoutError
 from shardload.formats.encoding import WHOLE, densely_packed, stored_shapes
+from shardload.formats.slicing import is_indivisible
 from shardload.integrations.entries import PackedModule
 from shardload.integrations.transformers.sharded_experts import ShardedExperts, Slots
 from shardload.integrations.transformers.swapping import swapped
@@ -205,6 +206,10 @@ def _widened(weight: QuantizedTensor, box: Box) -> Region:
     units = [1 if size == WHOLE else size for size in encoding.oriented(encoding.cell)]
     if encoding.indexed_axis is not None:
         units[encoding.indexed_axis] = WHOLE
+    if is_indivisible(encoding, weight.shape):
+        units = [WHOLE, WHOLE]
+    elif encoding.chunk_rows:
+        units[0] = encoding.chunk_rows
     steps = (1, *encoding.oriented(tuple(units)))[-len(box) :]
     return tuple(
         (range(each[0] // step * step, min(ceil_div(each[-1] + 1, step) * step, size)),)
@@ -221,6 +226,8 @@ def _placed(weight: QuantizedTensor, shape: Shape, start: int) -> tuple[Quantize
         start, nbytes = ceil_div(start, size) * size, math.prod(shapes[field.part]) * size
         parts[field.part] = StoredTensor(field.part, field.dtype, shapes[field.part], _UNPLACED, start, nbytes)
         start += nbytes
+    if flat := encoding.flat:  # decoding takes an offset from its content, so it needs no place
+        parts[flat.state_part] = weight.parts[flat.state_part]
     return QuantizedTensor(weight.name, shape, encoding, parts), start
 
 
@@ -228,6 +235,7 @@ def _as_destination(local: QuantizedTensor, buffer: torch.Tensor) -> torch.Tenso
     parts = {
         part: buffer[each.offset : each.offset + each.nbytes].view(each.dtype).view(each.shape)
         for part, each in local.parts.items()
+        if each.file is _UNPLACED
     }
     return replace(local, parts=parts) if local.encoding.quantized else parts["weight"]
 
