@@ -25,6 +25,7 @@ CONFIG = TINY | {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 768,
 }
+MIMO_QKV = 16 * 192 + 4 * (192 + 128)
 _RANDOM = np.random.default_rng(0)
 Parts = dict[str, torch.Tensor]
 
@@ -56,7 +57,7 @@ class Format(NamedTuple):
     parts: Callable[..., Parts]
     """Of an (out, in) weight, or for `family` of an (experts, in, out) one."""
     family: str = "qwen3_moe"
-    changes: tuple[tuple[str, int], ...] = ()
+    changes: tuple[tuple[str, Any], ...] = ()
 
 
 def compressed(form: str, version: str = "0.21.0", **weights: Any) -> dict[str, Any]:
@@ -121,16 +122,48 @@ def nvfp4(out: int, width: int) -> Parts:
     }
 
 
+def fp4_experts(out: int, width: int) -> Parts:
+    scale = exponents(out, width // 32).view(torch.float8_e8m0fnu)
+    return {"weight": noise(torch.int8, out, width // 2), "scale": scale}
+
+
+def block_fp8(settings: dict[str, Any], part: str = "weight_scale_inv") -> Format:
+    return Format(
+        settings, lambda out, width: {"weight": fp8(out, width), part: scales(torch.float32, out // 128, width // 128)}
+    )
+
+
+def mimo(out: int, width: int) -> Parts:
+    """Its attention is a fused QKV of four chunks, which 128 does not divide."""
+    if out != MIMO_QKV:
+        return {"weight": noise(torch.uint8, out, width // 2), "weight_scale": exponents(out, width // 32)}
+    return {"weight": fp8(out, width), "weight_scale_inv": scales(torch.float32, 4 * -(-out // 512), width // 128)}
+
+
+def quark(scheme: dict[str, Any], parts: Callable[..., Parts]) -> Format:
+    return Format({"quant_method": "quark", "global_quant_config": {"weight": scheme}}, parts)
+
+
+def bitsandbytes(nested: bool) -> Format:
+    def parts(out: int, width: int) -> Parts:
+        blocks, state = out * width // 64, {"quant_type": "nf4", "blocksize": 64, "shape": [out, width]}
+        found = {"weight": noise(torch.uint8, out * width // 2, 1), "weight.quant_map": torch.linspace(-1, 1, 16)}
+        found["weight.absmax"] = noise(torch.uint8, blocks) if nested else scales(torch.float32, blocks)
+        if nested:
+            state |= {"nested_blocksize": 256, "nested_offset": _RANDOM.random()}
+            found["weight.nested_absmax"] = scales(torch.float32, blocks // 256)
+            found["weight.nested_quant_map"] = torch.linspace(-1, 1, 256)
+        text = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+        return found | {"weight.quant_state.bitsandbytes__nf4": text}
+
+    return Format({"quant_method": "bitsandbytes"}, parts)
+
+
+BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 FORMATS = {
     "3-bit": integers(3),
     "4-bit": integers(4),
-    "block FP8": Format(
-        {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-        lambda out, width: {
-            "weight": fp8(out, width),
-            "weight_scale_inv": scales(torch.float32, out // 128, width // 128),
-        },
-    ),
+    "block FP8": block_fp8(BLOCKS),
     "NVFP4": Format(compressed("nvfp4-pack", num_bits=4, type="float", strategy="tensor_group", group_size=16), nvfp4),
     "MXFP4": microscaled(4),
     "GPTQ": gptq(),
@@ -173,6 +206,40 @@ FORMATS = {
         },
         "llama4_text",
     ),
+    "DeepSeek-V4 FP4": Format(BLOCKS | {"expert_dtype": "fp4"}, fp4_experts),
+    "MiMo-V2": Format(BLOCKS | {"store_dtype": "mxfp4"}, mimo, changes=(("attention_projection_layout", "fused_qkv"),)),
+    "MiniMax MXFP8": Format(
+        {"quant_method": "mxfp8"},
+        lambda out, width: {"weight": fp8(out, width), "weight_scale_inv": exponents(out, width // 32)},
+    ),
+    "Mistral FP8": block_fp8({"qformat_weight": "fp8_e4m3", "qscheme_weight": "BLOCK"}, "qscale_weight"),
+    "FP8, inverse scales": block_fp8(BLOCKS | {"weight_scale_semantics": "inverse"}),
+    "Quark FP8": quark(
+        {"dtype": "fp8_e4m3", "qscheme": "per_channel"},
+        lambda out, width: {"weight": fp8(out, width), "weight_scale": scales(torch.bfloat16, out)},
+    ),
+    "Quark MXFP4": quark(
+        {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"},
+        lambda out, width: {"weight": noise(torch.uint8, out, width // 2), "weight_scale": exponents(out, width // 32)},
+    ),
+    "Quark INT4": quark(
+        {"dtype": "int4", "qscheme": "per_group", "group_size": 128},
+        lambda out, width: {
+            "weight": noise(torch.int32, width, out // 8),
+            "weight_scale": scales(torch.bfloat16, width // 128, out),
+            "weight_zero_point": noise(torch.int32, width // 128, out // 8),
+        },
+    ),
+    "AutoRound": Format(
+        {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": False},
+        lambda out, width: {part: each for part, each in gptq().parts(out, width).items() if part != "g_idx"},
+    ),
+    "bitsandbytes NF4": bitsandbytes(nested=False),
+    "bitsandbytes NF4, double": bitsandbytes(nested=True),
+    "bitsandbytes int8": Format(
+        {"quant_method": "bitsandbytes"},
+        lambda out, width: {"weight": noise(torch.int8, out, width), "SCB": scales(torch.float32, out)},
+    ),
     "4-bit, 320 small experts": integers(4)._replace(
         changes=(("num_experts", 320), ("hidden_size", 1280), ("moe_intermediate_size", 128))
     ),
@@ -180,7 +247,12 @@ FORMATS = {
 
 
 def tensors_of(form: Format, config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    for module, shape in weight_shapes(config).items():
+    shapes = weight_shapes(config)
+    for module in [each for each in shapes if each.endswith("q_proj") and "attention_projection_layout" in config]:
+        for name in "qkv":
+            del shapes[module.replace("q_proj", f"{name}_proj")]
+        shapes[module.replace("q_proj", "qkv_proj")] = (MIMO_QKV, config["hidden_size"])
+    for module, shape in shapes.items():
         if not module.endswith("_proj") or (form.family != "qwen3_moe" and ".experts." not in module):
             yield f"{module}.weight", bf16(*shape)
         elif form.family == "qwen3_moe":
