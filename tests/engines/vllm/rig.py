@@ -40,6 +40,7 @@ _MODELS = {
     "Llama4ForCausalLM": "llama4",
     "LlamaForCausalLM": "llama",
     "DeepseekV3ForCausalLM": "deepseek_v2",
+    "MistralForCausalLM": "mistral",
     "Mamba2ForCausalLM": "mamba2",
 }
 LIMIT_SECONDS = 300

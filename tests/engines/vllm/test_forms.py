@@ -1,11 +1,15 @@
 """`--config-format shardload`: whatever form vLLM is shown, it computes what transformers does on decoded weights."""
 
+import json
 import re
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
+from tests.engines.vllm import rig
 from tests.engines.vllm.rig import BOTH, LAYOUTS, OURS, EngineError, agreement, forked, generated
-from tests.making import REFERENCES, write_moe
+from tests.making import MORE, REFERENCES, copy_of, edited_json, write_moe
 from tests.models import dense_model
 
 # The shim has no vision towers and no sparse attention.
@@ -24,6 +28,9 @@ FORMS = {
     "ct-qwen3_moe-w4a16-g32-asym-gidx-old": "decoded to 16 bits",
     "modelopt-llama4-fp8": "repacked to fp8-channel, with",
     "modelopt-llama4-nvfp4": "decoded to 16 bits",
+    "autoround-qwen3_moe-w4-sym": "repacked to int4-g32-asym, int8-g64-asym",
+    "bnb-": "decoded to 16 bits",
+    "quark-qwen3_moe-int4": "repacked to int4-g32-asym",
 }
 
 
@@ -42,6 +49,54 @@ def check_agreement(source, folder, **options):
 def test_every_reference_agrees_with_transformers(name, tmp_path):
     line = check_agreement(REFERENCES[name], tmp_path, **entry_for(name, OPTIONS) or {})
     assert (entry_for(name, FORMS) or "") in line
+
+
+# vLLM does not build the other tiny models here, under any loader.
+@pytest.mark.parametrize("name", [name for name in MORE if "qwen3_moe" in name])
+def test_the_formats_that_are_only_read_agree_too(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(rig, "PROMPTS", [[token % 64 for token in each] for each in rig.PROMPTS])
+    assert (entry_for(name, FORMS) or "") in check_agreement(MORE[name], tmp_path)
+
+
+def test_settings_that_are_only_beside_the_config(tmp_path):
+    folder = copy_of(REFERENCES["awq-qwen3_moe-w4-g32-asym"], tmp_path)
+    with edited_json(folder / "config.json") as config:
+        (folder / "quantization_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    assert "repacked to int4-g32-asym" in check_agreement(folder, tmp_path / "dense")
+
+
+def test_mistrals_own_files(tmp_path):
+    from transformers import MistralConfig, MistralForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    model, tensors = MistralForCausalLM(MistralConfig(vocab_size=256, num_hidden_layers=1, **sizes)).eval(), {}
+    names = {"model.": "", "embed_tokens": "tok_embeddings", "lm_head": "output", "input_layernorm": "attention_norm"}
+    names |= {
+        "post_attention_layernorm": "ffn_norm",
+        "self_attn.": "attention.w",
+        "mlp.": "feed_forward.w",
+        "_proj": "",
+    }
+    for name, values in model.state_dict().items():
+        if "_proj" in name:  # the model gets the values that FP8 holds
+            values = values.copy_((values * 1024).to(torch.float8_e4m3fn).float() / 1024)
+        if re.search("[qk]_proj", name):  # Mistral interleaves the halves of each head
+            values = values.view(-1, 2, 16, 128).transpose(1, 2).reshape(-1, 128)
+        for usual, own in (names | {"wgate": "w1", "wdown": "w2", "wup": "w3"}).items():
+            name = name.replace(usual, own)
+        tensors[name] = values.bfloat16()
+        if re.search(r"\.w\w\.", name):
+            tensors[name], module = (values * 1024).to(torch.float8_e4m3fn), name.removesuffix("weight")
+            tensors |= {f"{module}qscale_weight": torch.tensor(2**-10), f"{module}qscale_act": torch.tensor(1.0)}
+    save_file(tensors, tmp_path / "consolidated.safetensors")
+    params = {"dim": 128, "n_layers": 1, "head_dim": 32, "hidden_dim": 256, "n_heads": 4, "n_kv_heads": 2}
+    params |= {"vocab_size": 256, "norm_eps": 1e-6, "rope_theta": 10000.0, "max_position_embeddings": 256}
+    params |= {"quantization": {"qformat_weight": "fp8_e4m3", "qscheme_act": "TENSOR"}}
+    (tmp_path / "params.json").write_text(json.dumps(params))
+    generations, log = forked(generated, tmp_path, **BOTH, **LAYOUTS["tp2"], dtype="bfloat16")
+    assert agreement(generations, model) >= 0.95, log
+    assert "shardload: serving fp8/fp8-tensor" in log
 
 
 @pytest.mark.parametrize(
