@@ -14,6 +14,7 @@ from shardload.core.loader import Loader
 from shardload.core.quantized import unchanged
 from shardload.engines.schemes import Cuts, is_output
 from shardload.errors import CheckpointError
+from shardload.families.config import is_mistral_native
 from shardload.formats.encoding import COLUMNS, Role
 from shardload.formats.method import STATED_LAYOUT
 from shardload.formats.registry import quantization_config
@@ -26,13 +27,15 @@ def misreading(checkpoint: Checkpoint, cuts: Cuts, reorders_rightly: Callable[[W
 
     `reorders_rightly` says whether the engine, when it reorders a quantized weight's rows, moves all of its parts.
     """
-    reordered = checkpoint.model_config.family.reordered
+    reordered, is_native = checkpoint.model_config.family.reordered, is_mistral_native(checkpoint.config)
     if STATED_LAYOUT in quantization_config(checkpoint.config):
         return "its config mislabels its zero points, and engines would follow the label"
     for weight in {each.signature: each for each in checkpoint.weights.values() if each.encoding.quantized}.values():
         codes, (_, columns) = weight.encoding.codes, cuts.of(weight)
         if weight.encoding.divides:
             return f"the scales of {weight.name} divide, and engines would multiply by them"
+        if is_native and weight.name.endswith((".wq.weight", ".wk.weight")) and "qscale_weight" not in weight.parts:
+            return f"the engine reorders the rows of {weight.name}, and knows only Mistral's own scales for that"
         if codes.word_aligned:
             return f"{weight.name} has the word-aligned packing of older compressed-tensors, which engines misread"
         is_cut = is_output(weight.role) and columns < weight.shape[-1]

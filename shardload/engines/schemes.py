@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
-from shardload.families.config import ModelConfig
+from shardload.families.config import ModelConfig, is_mistral_native
 from shardload.families.cuts import Row
 from shardload.families.names import Kind, WeightRole, role_of
 from shardload.formats.encoding import COLUMNS, ROWS, SCALE_DTYPES, WHOLE, Encoding, Field, Role, grid_label
@@ -94,6 +94,8 @@ def exact_schemes(checkpoint: Checkpoint, cuts: Cuts, widen: bool) -> dict[str, 
 
     With `widen`, integers get 4 or 8 bits and groups of a power of two, for which there are the most kernels.
     """
+    if is_mistral_native(checkpoint.config):  # engines rename and reorder those weights, and know only their own parts
+        return {}
     fp8, reordered = quantizes_activations(checkpoint.config), checkpoint.model_config.family.reordered
     fused: dict[object, list[Weight]] = {}
     for weight in checkpoint.weights.values():

@@ -9,6 +9,7 @@ import torch
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, lazy
+from shardload.families.config import is_mistral_native
 from shardload.families.experts import Experts, experts_of
 from shardload.formats.encoding import Encoding, stored_shapes
 from shardload.formats.method import Limits
@@ -87,9 +88,7 @@ class ExportPlan(NamedTuple):
 
 def config_name(checkpoint: Checkpoint) -> str:
     """Weights under Mistral's own names keep its own kind of config, since only that describes them."""
-    return (
-        PARAMS if {"dim", "n_layers"} <= checkpoint.config.keys() and "model_type" not in checkpoint.config else CONFIG
-    )
+    return PARAMS if is_mistral_native(checkpoint.config) else CONFIG
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
@@ -135,9 +134,7 @@ def _restacked(experts: Experts, stacking: str) -> dict[str, LazyTensor]:
     }
 
 
-def files_by_rank(
-    outputs: list[Output], ranks: int, file_bytes: int, stem: str = "model"
-) -> list[dict[str, list[Output]]]:
+def files_by_rank(outputs: list[Output], ranks: int, file_bytes: int, stem: str) -> list[dict[str, list[Output]]]:
     """Give each rank consecutive outputs with about as many elements, and divide those into named files.
 
     A file exceeds `file_bytes` only if a single weight does.

@@ -10,7 +10,7 @@ from typing import Any
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import ShardloadError, listing
 from shardload.exporting.plan import Output
-from shardload.families.config import ModelConfig
+from shardload.families.config import ModelConfig, is_mistral_native
 from shardload.families.names import Kind, role_of
 from shardload.families.table import LINEARS, MERGED, SKIPPED
 from shardload.formats.encoding import Encoding, Role
@@ -26,7 +26,7 @@ class Readers:
     """
 
     def __init__(self, source: Checkpoint, outputs: Sequence[Output], has_unusual: bool, method: str) -> None:
-        self._method = method
+        self._method, self._is_native = method, is_mistral_native(source.config)
         self._model: ModelConfig = source.model_config
         self._quantized = [each for each in outputs if each.encoding.quantized]
         self._experts = [each for each in outputs if self._is_expert(each)]
@@ -60,6 +60,12 @@ class Readers:
 
     def _engine_notes(self) -> Iterator[str]:
         family = self._model.family
+        if self._is_native:
+            yield (
+                "This export keeps Mistral's own names, for which engines reorder the rows of wq and wk but not all "
+                "of their scales. Serve it with vLLM's --load-format shardload --config-format shardload, or export "
+                "from the copy with a config.json."
+            )
         if family.reordered and (names := [x.name for x in self._quantized if re.search(family.reordered, x.name)]):
             yield (
                 f"vLLM and SGLang reorder the rows of {listing(names, 2)} as they load, but not all of their scales "

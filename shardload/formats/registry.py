@@ -3,12 +3,13 @@
 import copy
 from collections import ChainMap
 from collections.abc import Mapping
-from itertools import chain, product
+from itertools import product
 from typing import Any
 
 import msgspec
 
 from shardload.errors import CheckpointError
+from shardload.families.config import sections_of
 from shardload.formats.auto_round import AutoRound
 from shardload.formats.bitsandbytes import BitsAndBytes
 from shardload.formats.block_fp8 import MXFP8, BlockFP8
@@ -29,7 +30,6 @@ METHODS: list[type[QuantizationMethod]] = [
 _KEYS = ("quantization_config", "compression_config")
 _OWN_KEY = "quantization"  # Mistral's params.json and MLX use this one
 _EXPERT_DTYPE = "expert_dtype"  # DeepSeek-V4 states this setting beside its quantization_config
-_NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
 class _Unquantized(MXFP4):
@@ -47,18 +47,11 @@ def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return read_settings(_as_stated(config), dict[str, Any])
 
 
-def _sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Return the top level, and then the sections within it that describe the language model."""
-    inner = (each for key in _NESTED if isinstance(each := config.get(key), Mapping))
-    innermost = ((each, *(x for key in _NESTED if isinstance(x := each.get(key), Mapping))) for each in inner)
-    return [config, *chain(*innermost)]
-
-
 def _as_stated(config: Mapping[str, Any]) -> Any:
     own = config.get(_OWN_KEY)
     if _is_settings(own):
         return own
-    for section, key in product(_sections(config), _KEYS):
+    for section, key in product(reversed(sections_of(config)), _KEYS):
         if found := section.get(key):
             found = found.to_dict() if hasattr(found, "to_dict") else found
             beside = {_EXPERT_DTYPE: config[_EXPERT_DTYPE]} if config.get(_EXPERT_DTYPE) else {}
@@ -75,7 +68,7 @@ def method_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> Qua
     stated = settings.get("quant_method") or settings.get("quant_library") or ""
     name = str(getattr(stated, "value", stated)).lower().replace("_", "-")
     refuse_rotations(settings)
-    configs = Configs(settings, modelopt_config, dict(ChainMap(*map(dict, reversed(_sections(config))))))
+    configs = Configs(settings, modelopt_config, dict(ChainMap(*map(dict, sections_of(config)))))
     for each in METHODS:
         if method := each.from_config(name, configs):
             return method
@@ -103,7 +96,7 @@ def rounds_scales_up(config: dict[str, Any]) -> bool:
 def with_quantization(config: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of the config whose quantization_config is `settings`, or that has none if they are empty."""
     changed, settings = copy.deepcopy(dict(config)), dict(settings)
-    for section, key in product(_sections(changed), _KEYS):
+    for section, key in product(sections_of(changed), _KEYS):
         if isinstance(section, dict):
             section.pop(key, None)
     if _is_settings(changed.get(_OWN_KEY)):

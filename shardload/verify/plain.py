@@ -163,7 +163,7 @@ def _auto_round(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
 
 def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: Parts, settings: Settings) -> torch.Tensor:
     size = settings["group_size"] if settings["group_size"] > 0 else len(codes)
-    groups = parts.get("g_idx", torch.arange(len(codes)) // size).long()
+    groups = parts.get("g_idx", (torch.arange(len(codes)) // size).clamp(max=len(zeros) - 1)).long()
     outputs = parts["scales"].shape[1]  # a last word may be only partly filled
     steps: torch.Tensor = codes[: len(groups), :outputs] - zeros[groups, :outputs]
     return (steps.float() * parts["scales"].float()[groups]).T
