@@ -68,11 +68,13 @@ MIMO: Cuts = {"qkv_proj": Column(Units("qkv_chunks", name="chunks of qkv_proj"))
 
 _OUTPUT_GROUPS = Units("o_groups", repeat=True, name="output groups")
 DEEPSEEK_V4: Cuts = {
-    "o_a_proj": BlockDiagonal(_OUTPUT_GROUPS),
-    "o_b_proj": Row(_OUTPUT_GROUPS),
-    **each("kv_proj kv_norm norm q_norm q_a_norm", Whole),
+    "wo_a": BlockDiagonal(_OUTPUT_GROUPS),
+    "wo_b": Row(_OUTPUT_GROUPS),
+    **each("wkv kv_proj kv_norm norm q_norm q_a_norm", Whole),
     "compressor": Apart,
 }
+# Programs rely on the block's being whole under transformers' names for these two, so only `cut_all` knows them.
+DEEPSEEK_V4_RENAMED: Cuts = {"o_a_proj": DEEPSEEK_V4["wo_a"], "o_b_proj": DEEPSEEK_V4["wo_b"]}
 
 INKLING: Cuts = {
     "r_proj": Column(Q),

@@ -26,7 +26,7 @@ MISTRAL = {
 }
 DEEPSEEK_V4 = {
     **_named(embed_tokens="embed", lm_head="head", self_attn="attn"),
-    **_within("self_attn", q_a_proj="wq_a", q_b_proj="wq_b", kv_proj="wkv", o_a_proj="wo_a", o_b_proj="wo_b"),
+    **_within("self_attn", q_a_proj="wq_a", q_b_proj="wq_b"),
 }
 GPT_OSS = _named(layers="block", embed_tokens="embedding", lm_head="unembedding", self_attn="attn")
 BAILING = _named(embed_tokens="word_embeddings", self_attn="attention", o_proj="dense")

@@ -172,6 +172,7 @@ _FUSED = _CUT.under_cut_all(self_attn={"qkv_proj": FUSED})
 _BAILING = _CUT.under_cut_all(spellings.BAILING, self_attn={"query_key_value": FUSED, **mixers.KIMI_DELTA})
 _MISTRAL = replace(_CUT, aliases=spellings.MISTRAL)
 _STEP = replace(_CUT, keys=spellings.STEP_KEYS).under_cut_all({"share_expert": "shared_expert"})
+_DEEPSEEK4 = replace(_CUT, aliases=spellings.DEEPSEEK_V4).extend("self_attn", **mixers.DEEPSEEK_V4)
 _MIMO = replace(_CUT, keys=spellings.MIMO_KEYS).under_cut_all(self_attn=mixers.MIMO)
 _MAMBA2 = replace(_CUT, keys=spellings.MAMBA2_KEYS, stacking=OUT_IN)
 _W13 = {"mlp.experts.w13_weight": "gate_up", "mlp.experts.w2_weight": "down"}
@@ -187,9 +188,7 @@ _CUT_ONLY = {
     (MISTRAL_NATIVE,): replace(_MISTRAL, keys=spellings.MISTRAL_KEYS),
     ("mistral_large4",): _MISTRAL,
     (GPT_OSS_NATIVE,): _CUT.under_cut_all(spellings.GPT_OSS, self_attn=mixers.GPT_OSS),
-    ("deepseek_v4", "deepseek_v41"): replace(_CUT, aliases=spellings.DEEPSEEK_V4).extend(
-        "self_attn", **mixers.DEEPSEEK_V4
-    ),
+    ("deepseek_v4", "deepseek_v41"): _DEEPSEEK4.under_cut_all(self_attn=mixers.DEEPSEEK_V4_RENAMED),
     ("mimo_v2",): _MIMO,
     ("mimo_v2_flash",): replace(_MIMO, doubles_sliding_kv=True),
     ("step3p5", "step3p7", "step5"): _STEP,
