@@ -32,7 +32,13 @@ def read_by_dcp(checkpoint, _, **options):
     dcp.load(state, storage_reader=shardload.StorageReader(checkpoint, **options), no_dist=True)
 
 
+def fill(checkpoint, _, **options):
+    state = {name: torch.empty(each.shape) for name, each in checkpoint.weights.items()}
+    shardload.load_into(state, checkpoint, **options)
+
+
 CALLS = {
+    "load_into": fill,
     "load_shard": lambda source, _, **options: load_shard(source, Layout(), staging_bytes=1 << 16, **options),
     "from_pretrained": lambda source, _, **options: shardload.from_pretrained(source, device="cpu", **options),
     "export_checkpoint": lambda source, to, **options: shardload.export_checkpoint(source, to, "bf16", **options),
@@ -91,6 +97,22 @@ def test_a_sync_logs_its_building_and_each_run(checkpoint, caplog):
     assert [each.partition("(")[0] for each in lines(caplog, logging.INFO)] == ["WeightSync", "WeightSync.run"]
 
 
+def test_a_load_that_runs_a_sync_is_one_call_with_its_progress(checkpoint, tmp_path, caplog):
+    shardload.export_checkpoint(checkpoint, tmp_path, "bf16")
+    model, heard = shardload.from_pretrained(checkpoint, packed=True, device="cpu"), []
+    with caplog.at_level(logging.DEBUG, "shardload"):
+        shardload.load_into(model, tmp_path, progress=lambda *counts: heard.append(counts))
+    assert [each.partition("(")[0] for each in lines(caplog, logging.INFO)] == ["load_into"]
+    assert "quantizing, sending and writing" in phases(caplog)
+    assert heard == [(step, len(heard) - 1) for step in range(max(2, len(heard)))]
+
+
+def test_saving_a_snapshot_is_one_call(checkpoint, tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "shardload"):
+        shardload.save_snapshot((load_shard(checkpoint, Layout(tp=2), rank=rank) for rank in range(2)), tmp_path)
+    assert [each.partition("(")[0] for each in lines(caplog, logging.INFO)] == ["save_snapshot"]
+
+
 def test_a_failed_call_is_logged_without_its_secrets(caplog):
     with caplog.at_level(logging.INFO, "shardload"), pytest.raises(CheckpointError):
         open_checkpoint("abacus://me:hunter2@127.0.0.1/model?signature=hunter3")
@@ -105,7 +127,11 @@ def test_a_callback_counts_from_nothing_to_the_total(name, checkpoint, tmp_path,
     done, (total,) = [each for each, _ in heard], {total for _, total in heard}
     assert (done[0], done[-1]) == (0, total)
     assert done == sorted(set(done))
-    if name not in ("from_pretrained", "StorageReader.read_data"):  # these take the tiny model in one batch
+    if name not in (
+        "load_into",
+        "from_pretrained",
+        "StorageReader.read_data",
+    ):  # these take the tiny model in one batch
         assert total - done[-2] < total / 3
     assert capsys.readouterr() == ("", "")
 

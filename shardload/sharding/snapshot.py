@@ -14,10 +14,11 @@ import msgspec
 import torch
 
 from shardload.checkpoint.discovery import FileDiscovery
+from shardload.core.calls import logged, phase
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.config import FLOAT_DTYPES
 from shardload.formats.registry import method_of
-from shardload.ranks.communicator import Communicator, Group, Timeout, together
+from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout, Position
 from shardload.sharding.plan import LoadOptions, Plan
@@ -48,8 +49,9 @@ def save_snapshot(
     With a `group`, each rank passes its own. Without one, pass them all; a generator holds one at a time. They must
     come from one model. The snapshot appears only when it is complete.
     """
-    with together(group, timeout) as comm:
+    with logged("save_snapshot", destination) as call, call.together(group, timeout) as comm:
         save_among(comm, shards, destination, overwrite)
+        call.outcome = "the snapshot is complete"
 
 
 def save_among(
@@ -69,7 +71,8 @@ def save_among(
                 raise LayoutError("A snapshot's shards must have one source, one layout and the same options.")
             one_model.add(shard._origin.provenance if shard else {})
             if shard is not None and position not in saved and positions.index(position) == comm.rank:
-                own.append(_save(shard, folder))
+                with phase("writing and hashing"):
+                    own.append(_save(shard, folder))
             saved.update(filter(None, positions))
             shard = None  # before the next is loaded
             shard = next(remaining, None)

@@ -6,13 +6,16 @@ from torch import nn
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
+from shardload.core.calls import logged
 from shardload.core.destinations import Device, resolve_device
 from shardload.core.exchange import Mode
 from shardload.core.loader import Loader
+from shardload.core.progress import Progress
 from shardload.errors import as_flag
 from shardload.integrations.entries import PackedModule
 from shardload.integrations.into import Destination, fill_among
-from shardload.ranks.communicator import Group, Timeout, together
+from shardload.ranks.communicator import Group, Timeout
+from shardload.sharding.load import outcome_of
 from shardload.sharding.shard import Report
 
 
@@ -25,6 +28,7 @@ def load_into(
     device: Device = None,
     exchange: Mode = "auto",
     timeout: Timeout = None,
+    progress: Progress = False,
 ) -> Report:
     """Fill a module, a state dict or `Target`s in place. All that metadata can show is checked before any write.
 
@@ -36,17 +40,21 @@ def load_into(
         device: Where tensors on the meta device get their memory. By default the CPU, or their mesh's device.
         exchange: As for `load_shard`.
         timeout: How long, in seconds, a slow rank is waited for.
+        progress: As for `load_shard`.
     """
     started = time.perf_counter()
-    with together(group, timeout) as comm:
-        checkpoint = open_among(comm, source)
-        loader = Loader(comm, checkpoint.files, exchange)
-        if not any(comm.gather(_needs_quantizing(destination, checkpoint), bool)):
-            strict = as_flag("strict", strict)
-            return fill_among(loader, destination, checkpoint, started, resolve_device(device), strict)
-    from shardload.sync.sync import WeightSync
+    with logged("load_into", source) as call:
+        with call.together(group, timeout) as comm:
+            checkpoint = open_among(comm, source)
+            loader = Loader(comm, checkpoint.files, exchange, progress=progress)
+            if not any(comm.gather(_needs_quantizing(destination, checkpoint), bool)):
+                strict = as_flag("strict", strict)
+                report = fill_among(loader, destination, checkpoint, started, resolve_device(device), strict)
+                call.outcome = outcome_of(report)
+                return report
+        from shardload.sync.sync import WeightSync
 
-    return WeightSync(destination, checkpoint, group=group, strict=strict, timeout=timeout).run()
+        return WeightSync(destination, checkpoint, group=group, strict=strict, timeout=timeout).run(progress=progress)
 
 
 def _needs_quantizing(destination: Destination, source: Checkpoint) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from shardload.core.compile import Copy, compile_copies
+from shardload.core.progress import Advance, Meter
 from shardload.core.run import Runner
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.links import Links, Message
@@ -65,7 +66,11 @@ class Pipeline:
         }
         self._first = [*receiver.clearing, *([Runner(compile_copies(paddings)).run] if paddings else [])]
 
-    def run(self, comm: Communicator, links: Links, pool: Executor) -> None:
+    def run(self, comm: Communicator, links: Links, pool: Executor, meter: Meter) -> None:
+        with meter.counting(len(self._stages), "Syncing", in_bytes=False) as advance:
+            self._run(comm, links, pool, advance)
+
+    def _run(self, comm: Communicator, links: Links, pool: Executor, advance: Advance) -> None:
         for action in self._first:
             action()
         last: _Stage | None = None
@@ -78,6 +83,7 @@ class Pipeline:
                 links.wait()
                 for action in last.writing:
                     action()
+                advance(1)
             last = stage
 
 

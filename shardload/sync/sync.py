@@ -15,6 +15,7 @@ import torch
 from shardload.checkpoint.streaming import Selection
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.memory import collector_paused
+from shardload.core.progress import Meter, Progress
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError, as_count, as_flag, with_note
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.ranks.links import Links
@@ -68,19 +69,24 @@ class WeightSync:
             self._connection = _Connection(stack.pop_all(), self._links)
         weakref.finalize(self, self._connection.end, RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank))
 
-    def run(self) -> Report:
-        """Read the source's current values, and write them in place. It returns once every rank has its values."""
+    def run(self, *, progress: Progress = False) -> Report:
+        """Read the source's current values, and write them in place. It returns once every rank has its values.
+
+        `progress` is as for `load_shard`. It counts the schedule's steps.
+        """
         with logged("WeightSync.run") as call:
             call.rank = self._comm.rank
-            report = self._run()
+            report = self._run(progress)
             call.outcome = f"sent {report.bytes_sent:,} bytes and received {report.bytes_received:,}"
         return report
 
-    def _run(self) -> Report:
+    def _run(self, progress: Progress) -> Report:
         started, outcome = time.perf_counter(), _UNTOUCHED
         if self._connection.has_ended:
             raise RankError(f"An earlier run of this sync failed. Build a new one. {_UNTOUCHED}")
         try:
+            with waiting(self._comm):
+                meter = Meter(self._comm, progress, self._comm.gather(progress is True, bool, "the start of a run")[0])
             with ThreadPoolExecutor(MOST_LANES - 1, "shardload-quantizer") as pool:
                 with phase("checking the tensors"):
                     refusal = self._refusal(self._check_places) or self._refusal(partial(self._check_values, pool))
@@ -89,7 +95,7 @@ class WeightSync:
                         with phase("measuring shared scales"):
                             self._built.pipeline.ranges.measure(self._links)
                         outcome = _PARTLY_WRITTEN
-                        self._built.pipeline.run(self._comm, self._links, pool)
+                        self._built.pipeline.run(self._comm, self._links, pool, meter)
                     torch.autograd.graph.increment_version(self._built.destination.tensors)
                     with waiting(self._comm):
                         self._comm.gather(None, None, "the end of a run")
