@@ -18,7 +18,7 @@ from tests.ranks import outcomes
 PHASES = {
     "listing": "storage.directories.LocalDirectory.entries",
     "headers": "checkpoint.open.read_headers",
-    "shapes": "checkpoint.authority._read_shapes",
+    "shapes": "checkpoint.authority._read",
     "planning": "sharding.load.plan_position",
     "allocating": "sharding.load.allocate",
     "reading": "core.exchange._read_for",

@@ -1,6 +1,5 @@
 """How far paired weights are apart. Each thread decodes a few tiles of both at a time, so memory is bounded."""
 
-import ctypes
 import math
 import threading
 from collections import deque
@@ -21,14 +20,14 @@ from shardload.core.loader import run_copies
 from shardload.core.memory import huge_buffer
 from shardload.core.progress import Advance
 from shardload.families.config import FLOAT_DTYPES
+from shardload.kernels import native
 from shardload.ranks.process import thread_share
 
 _BATCH_BYTES = 32 << 20  # of each checkpoint, for each thread; smaller batches cost more in compiling
-_CHUNK_VALUES = 1 << 17  # in float32, a chunk of both stays in a core's own cache
+_CHUNK_VALUES = 1 << 17  # this bounds the temporaries of plain torch
 _MOST_THREADS = 8  # more would only queue for the GIL
 _ALIGNMENT = 64
 _LEAST_SAFE = 1e-15  # the squares of smaller numbers may underflow in float32
-_LIBC = ctypes.CDLL(None)
 
 
 @dataclass
@@ -157,7 +156,6 @@ class _Comparer(threading.local):
 
     def __init__(self) -> None:
         self._buffers = [torch.frombuffer(huge_buffer(_BATCH_BYTES), dtype=torch.uint8) for _ in range(2)]
-        self._floats = torch.empty(2, _CHUNK_VALUES, dtype=torch.float32, device="cpu").unbind()
 
     def compare(self, tiles: list[_Tile]) -> list[Difference]:
         decoded, copies, start = [], [], 0
@@ -167,32 +165,18 @@ class _Comparer(threading.local):
             copies += [Copy(flat.view(src.shape), src) for flat, src in zip(decoded[-1], tile.sides, strict=True)]
             start += tile.room
         run_copies(copies, threads=1)
-        differences = [Difference() for _ in tiles]
-        with torch.inference_mode():
-            for difference, (first, second) in zip(differences, decoded, strict=True):
-                quick = all(each.is_floating_point() and each.itemsize <= 4 for each in (first, second))
-                same = first.dtype == second.dtype and _same_bytes(first, second)
-                for a, b in zip(first.split(_CHUNK_VALUES), second.split(_CHUNK_VALUES), strict=True):
-                    difference.add((quick and self._in_float32(a, b, same)) or _carefully(a, b))
-        return differences
-
-    def _in_float32(self, a: torch.Tensor, b: torch.Tensor, same: bool) -> Difference | None:
-        """Return None if float32 cannot hold the squares of the values."""
-        first, change = (each[: a.numel()] for each in self._floats)
-        first = a if a.dtype is torch.float32 else first.copy_(a)
-        norm, error, largest = first.dot(first).item(), 0.0, 0.0
-        if not same:
-            torch.sub(b if b.dtype is torch.float32 else change.copy_(b), first, out=change)
-            error = change.dot(change).item()
-            values = change.numpy()  # NumPy finds these twice as fast
-            largest = float(max(-values.min(), values.max()))
-        is_safe = math.isfinite(error + norm) and (largest == 0 or min(largest, math.sqrt(norm)) > _LEAST_SAFE)
-        return Difference(error, norm, largest) if is_safe else None
+        return [_difference(*each) for each in decoded]
 
 
-def _same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Unlike `torch.equal`, this stops at the first difference and reads at the speed of memory."""
-    return not _LIBC.memcmp(*(ctypes.c_void_p(each.data_ptr()) for each in (a, b)), ctypes.c_size_t(a.nbytes))
+def _difference(a: torch.Tensor, b: torch.Tensor) -> Difference:
+    """The C kernel's sums count only if float32 could hold the squares of the values."""
+    error, norm, largest = native.compare(a, b) or (math.nan,) * 3
+    if math.isfinite(error + norm) and (largest == 0 or min(largest, math.sqrt(norm)) > _LEAST_SAFE):
+        return Difference(error, norm, largest)
+    difference = Difference()
+    for chunks in zip(a.split(_CHUNK_VALUES), b.split(_CHUNK_VALUES), strict=True):
+        difference.add(_carefully(*chunks))
+    return difference
 
 
 def _carefully(a: torch.Tensor, b: torch.Tensor) -> Difference:

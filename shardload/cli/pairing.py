@@ -10,7 +10,7 @@ from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.blocks import is_projection
 from shardload.families.experts import experts_of, is_stacked
-from shardload.families.names import Kind, _usual, canonical, is_activation_scale
+from shardload.families.names import Kind, canonical, is_activation_scale, usual_name
 from shardload.sharding.stacking import check_stackable, separate_stacks
 
 
@@ -43,7 +43,7 @@ def pair_up(a: Checkpoint, b: Checkpoint, rules: Mapping[str, str] | None) -> Pa
             raise LayoutError(f"{error} In `shardload diff`, that is --rule '*.experts=STYLE'.") from None
         first, second = _entries(a, {}), _entries(b, {})
     pairs: list[Pair] = []
-    for spell in (lambda name, _: name, _usual_name):
+    for spell in (lambda name, _: name, _canonical_name):
         ours, theirs = _by_spelling(first, a, spell), _by_spelling(second, b, spell)
         pairs += [(first.pop(name), second.pop(theirs[key])) for key, name in ours.items() if key in theirs]
     pairs += [(first.pop(head.name), tied) for head, tied in _tied_heads(first, b)]
@@ -88,8 +88,8 @@ def _stacks(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
     return {each.name: each.shape for each in experts if is_stacked(each) and is_projection(each)}
 
 
-def _usual_name(name: str, checkpoint: Checkpoint) -> str:
-    return canonical(_usual(name, checkpoint.model_config.family))
+def _canonical_name(name: str, checkpoint: Checkpoint) -> str:
+    return canonical(usual_name(name, checkpoint.model_config.family))
 
 
 def _by_spelling(

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from itertools import accumulate
 
 from shardload.families.blocks import Block
 from shardload.families.experts import Experts
@@ -12,39 +11,17 @@ from shardload.sharding.plan import LoadOptions, Plan, plan_position
 from shardload.sharding.spec import ShardingSpec
 
 
-class _Resized(ShardingSpec):
-    """A spec's blocks under other sizes. It has one block of each kind, and `counts` says how many a stage has."""
-
-    def __init__(self, sizer: "Sizer", layout: Layout) -> None:
-        vars(self).update({name: each for name, each in vars(sizer.spec).items() if name != "_split_cells"})
-        self.layout = layout
-        if layout.pp not in sizer.stages:
-            self._stage_ends = list(accumulate(self._layers_per_stage()))
-            counts = [Counter[Block]() for _ in range(layout.pp)]
-            for block, first in sizer.firsts.items():
-                for stage in self._stages_of(block.weights[0].role):
-                    counts[stage][first] += 1
-            sizer.stages[layout.pp] = counts
-        self.counts = sizer.stages[layout.pp]
-        self.stages = [list(each) for each in self.counts]
-        for block in sizer.kinds.values():
-            block.check(layout)
-        if layout.ep > 1 and not sizer.splits_experts:
-            check_split(sizer.firsts, self.checkpoint.model_config)
-            sizer.splits_experts = True
-
-
 class Sizer:
     """Sizes the layouts that differ from that of `spec` only in tp, ep, etp and pp."""
 
     def __init__(self, spec: ShardingSpec, options: LoadOptions) -> None:
         self.spec, self._options = spec, options
-        self.kinds: dict[Hashable, Block] = {}
-        self.firsts = {block: self.kinds.setdefault(block.signature, block) for each in spec.stages for block in each}
+        self._kinds: dict[Hashable, Block] = {}
+        self._firsts = {block: self._kinds.setdefault(block.signature, block) for each in spec.stages for block in each}
         """For each block, the first that is like it."""
-        self.stages: dict[int, list[Counter[Block]]] = {}
-        self.splits_experts = spec.layout.ep > 1
-        self._uniform = {each for each in self.kinds.values() if isinstance(each, Experts) and _is_uniform(each)}
+        self._stages: dict[int, list[Counter[Block]]] = {}
+        self._splits_experts = spec.layout.ep > 1
+        self._uniform = {each for each in self._kinds.values() if isinstance(each, Experts) and _is_uniform(each)}
         self._plans: dict[Hashable, Plan] = {}
 
     def held(self, layout: Layout, ranks: range) -> Iterator[int]:
@@ -55,7 +32,7 @@ class Sizer:
         return (sum(count * plan.bytes_read for plan, count in each) for each in self._shares(layout, ranks))
 
     def replicated(self) -> list[str]:
-        return sorted({weight.name for block in self.firsts for weight in block.uncovered()})
+        return sorted({weight.name for block in self._firsts for weight in block.uncovered()})
 
     def warn_of_cut_all(self, layout: Layout) -> None:
         """Plan a whole rank, since that warns if `cut_all` would help."""
@@ -63,10 +40,29 @@ class Sizer:
             plan_position(ShardingSpec(self.spec.checkpoint, layout), Position(), self._options)
 
     def _shares(self, layout: Layout, ranks: range) -> Iterator[list[tuple[Plan, int]]]:
-        spec = _Resized(self, layout)
+        spec = self._resized(layout)
         grids = tuple(spec.grids(self._options.regrid).items()) if self._options.packed else ()
         for position in map(layout.position, ranks):
-            yield [(self._plan(spec, block, position, grids), n) for block, n in spec.counts[position.pp].items()]
+            yield [
+                (self._plan(spec, block, position, grids), n)
+                for block, n in self._stages[layout.pp][position.pp].items()
+            ]
+
+    def _resized(self, layout: Layout) -> ShardingSpec:
+        """Return the spec for a layout, with one block of each kind. `_stages` counts how many each stage has."""
+        spec = self.spec.without_blocks(layout)
+        if layout.pp not in self._stages:
+            self._stages[layout.pp] = [Counter() for _ in range(layout.pp)]
+            for block, first in self._firsts.items():
+                for stage in spec.stages_of(block.weights[0].role):
+                    self._stages[layout.pp][stage][first] += 1
+        spec.stages = [list(each) for each in self._stages[layout.pp]]
+        for block in self._kinds.values():
+            block.check(layout)
+        if layout.ep > 1 and not self._splits_experts:
+            check_split(self._firsts, spec.checkpoint.model_config)
+            self._splits_experts = True
+        return spec
 
     def _plan(self, spec: ShardingSpec, block: Block, position: Position, grids: Hashable) -> Plan:
         layout = spec.layout

@@ -118,7 +118,7 @@ def roles_of(names: Iterable[str], family: Family) -> list[WeightRole]:
 
 
 def _outside_layers(name: str, family: Family) -> WeightRole:
-    if match := _OUTER.fullmatch(_usual(name, family)):
+    if match := _OUTER.fullmatch(usual_name(name, family)):
         kind = _OUTER_KINDS.get(match[2], Kind.UNKNOWN)
         return WeightRole(kind, _as_stored(match[1], name), leaf=match[3], mtp=match[2] == "mtp")
     return WeightRole(Kind.UNKNOWN)
@@ -145,7 +145,7 @@ def published_name(name: str, family: Family) -> str:
 @lru_cache(maxsize=1 << 14)
 def _in_layer(family: Family, layers: str, rest: str) -> WeightRole | None:
     """Return the role of `<layers>N.<rest>` within its layer, or None if those are not the language model's layers."""
-    layers = _usual(layers, family)
+    layers = usual_name(layers, family)
     is_usual = _LAYERS.fullmatch(layers)
     if not is_usual and not _OTHER_LAYERS.fullmatch(layers):
         return None
@@ -156,7 +156,7 @@ def _in_layer(family: Family, layers: str, rest: str) -> WeightRole | None:
 
 
 def _within_layer(family: Family, rest: str) -> WeightRole:
-    usual, fallback = _usual(rest, family), WeightRole(Kind.UNKNOWN)
+    usual, fallback = usual_name(rest, family), WeightRole(Kind.UNKNOWN)
     name, leaf = _longest(usual, family.stacks)
     if name:
         stack, parent = family.stacks[name], rest.split(".")[: name.count(".")]
@@ -192,7 +192,7 @@ def _longest(name: str, modules: Mapping[str, object]) -> tuple[str, str]:
     return module, name[len(module) :].removeprefix(".")
 
 
-def _usual(name: str, family: Family) -> str:
+def usual_name(name: str, family: Family) -> str:
     for own, usual in family.aliases.items():
         name = f".{name}.".replace(f".{own}.", f".{usual}.")[1:-1]
     return name

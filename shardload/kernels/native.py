@@ -27,7 +27,7 @@ try:
     from shardload.kernels import _native
 
     _MISSING = None
-    if not hasattr(_native, "extremes") or (JOB.itemsize, _OPERATION.size) != (
+    if not hasattr(_native, "compare") or (JOB.itemsize, _OPERATION.size) != (
         _native.JOB_BYTES,
         _native.OPERATION_BYTES,
     ):
@@ -118,6 +118,14 @@ def _describe_field(field: Field, columns: int, slot: int) -> bytes:
         field.row_bytes(columns),
         slot,
     )
+
+
+def compare(a: torch.Tensor, b: torch.Tensor) -> tuple[float, float, float] | None:
+    """Return the sums of (b - a)² and of a², and the largest |b - a|, in float32. Return None if C cannot."""
+    if _MISSING or not all(each.dtype in FLOAT_KINDS and each.is_cpu and each.is_contiguous() for each in (a, b)):
+        return None
+    first, second = ((each.data_ptr(), _KINDS.index(FLOAT_KINDS[each.dtype])) for each in (a, b))
+    return _native.compare(*first, *second, min(a.numel(), b.numel()))
 
 
 def extremes(values: torch.Tensor, cell: tuple[int, int]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,5 +1,6 @@
 """The sharding spec: a checkpoint's weights grouped into blocks, and the blocks of each pipeline stage."""
 
+import copy
 import math
 from bisect import bisect_right
 from collections.abc import Collection, Hashable, Iterable
@@ -54,10 +55,18 @@ class ShardingSpec:
         for (_, name, style), members in groups.items():
             block = self._block(name, members) if style is None else Declared(name, members, style)
             block.check(layout)
-            for stage in self._stages_of(members[0].role):
+            for stage in self.stages_of(members[0].role):
                 self.stages[stage].append(block)
         if layout.ep > 1:
             check_split(dict.fromkeys(chain(*self.stages)), checkpoint.model_config)
+
+    def without_blocks(self, layout: Layout) -> "ShardingSpec":
+        """Return this spec under other sizes. The caller fills its `stages`, and checks them."""
+        spec = copy.copy(self)
+        vars(spec).pop("_split_cells", None)
+        spec.layout, spec.stages = layout, []
+        spec._stage_ends = list(accumulate(spec._layers_per_stage()))
+        return spec
 
     def grids(self, regrid: bool) -> Grids:
         """Return the finer scale grids that packed shards need. If any rank's cut is impossible, all ranks raise."""
@@ -110,7 +119,7 @@ class ShardingSpec:
     def _layer_of(self, role: WeightRole) -> int:
         return (role.layer or 0) + (self._layers if role.mtp else 0)
 
-    def _stages_of(self, role: WeightRole) -> set[int]:
+    def stages_of(self, role: WeightRole) -> set[int]:
         last = self.layout.pp - 1
         if role.layer is not None or role.mtp:
             # Multi-token prediction layers come after the model's own, so they join the last stage.

@@ -152,6 +152,12 @@ int encode_avx2(const Grid *grid, double sums[2]);
 int encode_avx512(const Grid *grid, double sums[2]);
 void find_extremes(const Grid *grid, uint32_t *lows, uint32_t *highs);
 
+/* compare.c. Each side is BF16, F16 or F32. The norm is that of the first. */
+typedef struct {
+    double squared_error, squared_norm, largest;
+} Distance;
+Distance compare_floats(const uint8_t *const stored[2], const int64_t kinds[2], int64_t count);
+
 /* decode.c */
 typedef struct Walk Walk;
 Walk *new_walk(void);

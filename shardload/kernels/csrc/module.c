@@ -108,7 +108,21 @@ static PyObject *extremes(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *compare(PyObject *module, PyObject *args) {
+    (void)module;
+    long long first, first_kind, second, second_kind, count;
+    if (!PyArg_ParseTuple(args, "LLLLL", &first, &first_kind, &second, &second_kind, &count)) return NULL;
+    const uint8_t *const stored[2] = {(const uint8_t *)(intptr_t)first, (const uint8_t *)(intptr_t)second};
+    const int64_t kinds[2] = {first_kind, second_kind};
+    Distance distance;
+    Py_BEGIN_ALLOW_THREADS
+    distance = compare_floats(stored, kinds, count);
+    Py_END_ALLOW_THREADS
+    return Py_BuildValue("ddd", distance.squared_error, distance.squared_norm, distance.largest);
+}
+
 static PyMethodDef methods[] = {
+    {"compare", compare, METH_VARARGS, "compare(a, kind, b, kind, count) -> (squared error, squared norm, largest)"},
     {"encode", encode, METH_VARARGS, "encode(grid) -> (squared error, squared size)"},
     {"extremes", extremes, METH_VARARGS, "extremes(grid, lows, highs)"},
     {"read", read_file, METH_VARARGS, "read(descriptor, reads, staging, addresses, readers)"},
