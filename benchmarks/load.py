@@ -17,7 +17,7 @@ import torch
 from charts import bar_chart
 from decoding import decoding_speed
 from floors import CORES, bare_read, floor
-from making import FORMATS, checkpoint_of, granite
+from making import FORMATS, MORE_FORMATS, checkpoint_of, granite
 from measuring import MIB, Run, best_runs, evict, table
 from packed import against_the_floor, against_the_plain_loop, read_against_mapped
 from peers import PEERS
@@ -133,7 +133,8 @@ def main() -> None:
         "packed": against_the_floor(four_bit, 3 * args.rounds),
         "mapped": read_against_mapped(four_bit, 3 * args.rounds),
         "peers": peers_table(results),
-        "formats": formats_table(results),
+        "formats": formats_table({name: each for name, each in results.items() if name not in MORE_FORMATS}),
+        "more formats": formats_table({name: each for name, each in results.items() if name in MORE_FORMATS}),
         "two ranks": two_ranks_against_one(four_bit, args.rounds),
         "start-up": start_up_table(args.rounds),
     }
