@@ -2,6 +2,7 @@
 
 import torch
 import triton
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -11,7 +12,7 @@ from shardload.kernels import gpu
 from shardload.kernels.jobs import Op
 from shardload.kernels.rounding import Numbers
 from shardload.kernels.triton_round import round_block
-from tests.making import COMMITTED
+from tests.making import COMMITTED, MORE
 
 SAMPLES = {
     "ct-glm_moe_dsa-w3a16-g32-asym": torch.bfloat16,
@@ -28,6 +29,10 @@ def operations_of(name, **options):
 
 
 decoding = [next(each for each in operations_of(name) if each.source and each.source.quantized) for name in SAMPLES]
+for name in ("bnb-qwen3_moe-nf4-double", "bnb-qwen3_moe-int8"):
+    operations = compile_copies(plan_shard(open_checkpoint(MORE[name]), Layout(), 0)._copies).operations
+    decoding.append(next(each for each in operations if each.source.quantized))
+decoding[-1] = replace(decoding[-1], source=replace(decoding[-1].source, divides=True))
 converting = next(each for each in operations_of("modelopt-gptoss-fp8_pc_pt") if not each.source.quantized)
 packing = [each for name in list(SAMPLES)[:2] for each in operations_of(name, packed=True, regrid=True)]
 kinds = {(each.op, each.dtype.itemsize, each.into and each.into.packed_axis): each for each in packing}

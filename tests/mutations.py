@@ -51,6 +51,10 @@ MUTATIONS = [
         "bits == 4 && !shift)",
         "references -k producers",
     ),
+    ("the low nibble first", "formats/bitsandbytes.py", "high_first=True", "high_first=False", "references -k bnb"),
+    ("no nested offset", "kernels/csrc/factors.c", "* scale + offset", "* scale", "references -k bnb"),
+    ("inverse scales that multiply", "formats/block_fp8.py", "divides=divides", "divides=False", "reported_formats"),
+    ("one chunk's scales for all", "core/repack.py", "self._source_chunk * sizes[1]", "0", "reported_formats"),
     ("ties rounded up", "kernels/csrc/avx2.c", "low | (high & one)", "low | one", "kernels"),
     (
         "an unchecked group index",

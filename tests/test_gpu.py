@@ -59,10 +59,13 @@ def read_with_triton(checkpoint, name, box=None, dtype=None):
     return values.cpu()
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", [*QUANTIZED, *(name for name in MORE if name.startswith(("bnb", "quark", "mxfp4")))])
 def test_every_encoding(name):
-    checkpoint, rng = open_checkpoint(REFERENCES[name]), random.Random(name)
-    for weight in {each.encoding: each for each in checkpoint.weights.values() if "/" in each.format}.values():
+    checkpoint, rng = open_checkpoint((REFERENCES | MORE)[name]), random.Random(name)
+    smallest_last = sorted(checkpoint.weights.values(), key=lambda each: -each.stored_bytes)
+    for weight in {
+        each.format if each.encoding.flat else each.encoding: each for each in smallest_last if "/" in each.format
+    }.values():
         for dtype, box in ((None, None), (rng.choice(DTYPES), [random_slice(rng, size) for size in weight.shape])):
             expected = checkpoint.read(weight.name, box, dtype=dtype)
             assert same_bits(read_with_triton(checkpoint, weight.name, box, dtype), expected), (weight, box)

@@ -25,7 +25,7 @@ from shardload import (
     open_checkpoint,
     save_snapshot,
 )
-from shardload.checkpoint import open as opening
+from shardload.checkpoint import finding
 from shardload.storage.publishing import AtomicWrite
 from tests.making import COMMITTED, copy_of, edited_json, write
 
@@ -353,10 +353,10 @@ def test_a_reader_that_has_read_the_old_config_refuses_the_new_weights(models, t
     def overwrite_then_read(*args):
         monkeypatch.undo()
         export(models["B"], tmp_path, **SPLIT)
-        return opening.read_index(*args)
+        return finding.read_index(*args)
 
     export(models["A"], tmp_path, **SPLIT)
-    monkeypatch.setattr(opening, "read_index", overwrite_then_read)
+    monkeypatch.setattr(finding, "read_index", overwrite_then_read)
     with pytest.raises(CheckpointError, match=r"config\.json changed while the checkpoint was being opened"):
         open_checkpoint(tmp_path)
 
