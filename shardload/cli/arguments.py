@@ -4,7 +4,8 @@ import argparse
 import math
 import re
 from contextlib import suppress
-from typing import NoReturn
+from difflib import get_close_matches
+from typing import Any, NoReturn
 
 from shardload.errors import ShardloadError, without_secrets
 
@@ -15,6 +16,16 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # Raised and not printed, so that only one rank of many says it.
         raise ShardloadError(f"{without_secrets(message)}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuse unknown arguments here: argparse leaves them to the top parser, which knows no command's flags."""
+        parsed, unknown = super().parse_known_args(*args, **kwargs)
+        if unknown:
+            typed = (each.partition("=")[0] for each in unknown if each.startswith("--"))
+            meant = [flag for each in typed for flag in get_close_matches(each, self._option_string_actions, 1, 0.75)]
+            guess = f" (did you mean {' and '.join(meant)}?)" if meant else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{guess}")
+        return parsed, unknown
 
 
 class _Version(argparse.Action):
@@ -71,7 +82,7 @@ def _add_diff(diff: argparse.ArgumentParser) -> None:
         type=_tolerance,
         default=0.0,
         metavar="X",
-        help="the relative error a weight may have (default: 0)",
+        help="the relative error a weight may have, such as 0.05 for 5%% (default: 0)",
     )
     add("--config-b", metavar="PATH", help="as --config, which is for A")
     add("--revision-b", metavar="REVISION", help="as --revision, which is for A")
