@@ -20,7 +20,7 @@ folder = sys.argv[1]
 accelerator = Accelerator()
 
 config = AutoConfig.from_pretrained(folder)
-del config.quantization_config  # the model to train is dense
+vars(config).pop("quantization_config", None)  # the model to train is dense
 with init_empty_weights():
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 model.tie_weights()  # init_empty_weights unties them

@@ -17,7 +17,7 @@ device = torch.accelerator.current_accelerator(check_available=True) or torch.de
 dist.init_process_group(dist.get_default_backend_for_device(device))
 
 config = AutoConfig.from_pretrained(folder)
-del config.quantization_config  # the model to train is dense
+vars(config).pop("quantization_config", None)  # the model to train is dense
 with torch.device("meta"):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 for module in (*model.model.layers, model):

@@ -16,7 +16,7 @@ folder, address, servers, steps = sys.argv[1], sys.argv[2], int(sys.argv[3]), in
 dist.init_process_group("gloo")
 
 config = AutoConfig.from_pretrained(folder)
-del config.quantization_config  # the model to train is dense
+vars(config).pop("quantization_config", None)  # the model to train is dense
 with torch.device("meta"):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
