@@ -26,6 +26,7 @@ from tests.fuzzing import kernel as kernel_fuzzer
 from tests.making import (
     COMMITTED,
     DOWN,
+    MORE,
     QUANTIZED,
     REFERENCES,
     copy_of,

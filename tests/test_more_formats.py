@@ -211,6 +211,28 @@ def test_quarks_integers_per_channel_are_not_transposed(order, kernel, tmp_path)
     assert torch.equal(shard.decode("x.weight"), expected[4:8])
 
 
+def test_quarks_last_word_of_outputs_may_be_partly_filled(kernel, tmp_path):
+    module, source = "model.layers.0.self_attn.k_proj", open_checkpoint(MORE[QUARK])
+    tensors = {key: each for key, each in stored_tensors(MORE[QUARK]).items() if key.startswith(module)}
+    tensors[f"{module}.weight_scale"] = tensors[f"{module}.weight_scale"][:, :60]
+    write(tmp_path, tensors, quantization_config=source.config["quantization_config"])
+    assert torch.equal(open_checkpoint(tmp_path).read(f"{module}.weight"), source.read(f"{module}.weight")[:60])
+
+
+def test_deepseek_v41_keeps_float32_and_may_nest_its_config():
+    config = (source := open_checkpoint(MORE[DEEPSEEK])).config | {"model_type": "deepseek_v41"}
+    nested = open_checkpoint(MORE[DEEPSEEK], config={"text_config": config})
+    assert_same_weights(read_all(nested), read_all(source))
+    assert load_shard(nested, Layout(), packed=True).config["text_config"]["expert_dtype"] == "fp4"
+
+
+def test_what_mistrals_own_files_cannot_do_is_said():
+    with pytest.raises(CheckpointError, match=r"described by Mistral's params\.json"):
+        from_pretrained(MORE[MISTRAL])
+    with pytest.raises(CheckpointError, match=r"params\.json: n_heads must be a whole number"):
+        open_checkpoint(MORE[MISTRAL], config=open_checkpoint(MORE[MISTRAL]).config | {"n_heads": "4x"})
+
+
 def test_an_auto_round_key_is_a_name_unless_it_has_a_sign_of_a_regex(tmp_path):
     folder = copy_of(MORE[AUTO_ROUND], tmp_path)
     with edited_json(folder / "config.json") as config:
@@ -240,6 +262,7 @@ def quark_weight(**changes):
         (AUTO_ROUND, {"data_type": "mx_fp"}, "mx_fp"),
         (AUTO_ROUND, {"packing_format": "auto_round:llm_compressor"}, "llm_compressor"),
         (AUTO_ROUND, {"rotation_config": {"hadamard_type": "random"}}, "rotation_config"),
+        (AUTO_ROUND, {"packing_format": None, "backend": "auto_round:exllamav2", "sym": False}, "no packing_format"),
         (MIMO, {"store_dtype": "nvfp4"}, "store_dtype 'nvfp4'"),
         (MIMO, {"store_dtype": None}, "uint8"),
         (MIMO, {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "moe_quant_algo"),

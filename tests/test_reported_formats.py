@@ -317,6 +317,36 @@ def test_the_settings_may_be_in_a_file_of_their_own(source, file, settings, tmp_
     assert main(["check", str(tmp_path)]) == 0
 
 
+def test_such_a_file_may_not_contradict_the_config_and_is_ignored_beside_dense_weights(tmp_path):
+    side = (folder := copy_of(GPTQ, tmp_path)) / "quantize_config.json"
+    for settings, message in (
+        ({"checkpoint_format": "gptq_v2"}, "says gptq_v2"),
+        ({"rotation": "hadamard"}, "rotation"),
+    ):
+        side.write_text(json.dumps(settings))
+        refused(folder, message)
+    dense = write(tmp_path / "dense", {"x.weight": torch.ones(2, 2)})
+    (dense / side.name).write_text('{"bits": 4, "checkpoint_format": "marlin"}')
+    assert quietly(dense).config == {}
+
+
+def test_transformers_name_for_an_input_scale_is_known(tmp_path):
+    parts = {"weight": CODES, "weight_scale_inv": torch.tensor(0.5), "activation_scale": torch.tensor(0.123)}
+    write(tmp_path / "in", named("x", parts), dtype="bfloat16", quantization_config={"quant_method": "fp8"})
+    assert torch.equal(open_checkpoint(tmp_path / "in").read("x.activation_scale"), parts["activation_scale"])
+    with pytest.warns(UserWarning, match="1 scales for activations"):
+        export_checkpoint(tmp_path / "in", tmp_path / "out", "bf16")
+
+
+def test_one_ranks_file_of_mistrals_own_is_refused(tmp_path):
+    shapes = {"w1": (32, 16), "w2": (16, 32), "w3": (32, 16)}
+    tensors = {f"layers.0.feed_forward.{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "consolidated.00.safetensors")
+    params = {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 64, "vocab_size": 8}
+    (tmp_path / "params.json").write_text(json.dumps(params))
+    refused(tmp_path, "is 32 wide, but the config makes it 64")
+
+
 def test_mimos_blocks_restart_in_each_chunk(kernel, tmp_path):
     name, grid = "model.layers.0.self_attn.qkv_proj", torch.arange(1.0, 9).view(4, 2)
     config = {"model_type": "mimo_v2", "num_key_value_heads": 2}

@@ -7,7 +7,6 @@ from typing import Any
 
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.errors import CheckpointError, listing
-from shardload.formats.registry import quantization_config, with_side_settings
 from shardload.storage.directories import FOREIGN_SUFFIXES, SNAPSHOT_MANIFEST, LocalDirectory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
@@ -15,7 +14,6 @@ from shardload.storage.folder import (
     ALL_CONFIGS,
     CONFIG,
     CONSOLIDATED,
-    GPTQ_AWQ_CONFIGS,
     INDEX,
     MODELOPT_CONFIG,
     PARAMS,
@@ -41,12 +39,7 @@ def find_folder(discovery: FileDiscovery, needs_config: bool = True) -> Folder:
         as_named = discovery.chosen and not discovery.chosen.endswith(FOREIGN_SUFFIXES)
         names = entries if as_named else unindexed_files(source, entries)
     described = discovery.require([index_name] if index_name else []) | config_files(discovery, needs_config)
-    texts = discovery.broadcast(
-        described,
-        lambda files: read_ranges(map(json_range, files), discovery.comm.check),
-        lambda name: f"the {'index' if name == index_name else 'config'} ({name})",
-        _canonical,
-    )
+    texts = read_documents(discovery, described)
 
     def document(name: str) -> dict[str, Any]:
         return parse_json_object(described[name].path, texts[name])
@@ -61,6 +54,16 @@ def find_folder(discovery: FileDiscovery, needs_config: bool = True) -> Folder:
     watched = {CONFIG, MODELOPT_CONFIG, *described, *([] if discovery.chosen else [INDEX])}
     versions = {name: seen.get(name) for name in sorted(watched)} if isinstance(directory, LocalDirectory) else {}
     return Folder(source, directory, *configs_in(described, document), names, index, versions)
+
+
+def read_documents(discovery: FileDiscovery, files: dict[str, File]) -> dict[str, bytes]:
+    """Return the text of some JSON files. Every rank must call this."""
+    return discovery.broadcast(
+        files,
+        lambda own: read_ranges(map(json_range, own), discovery.comm.check),
+        lambda name: f"the {'index' if name.endswith('.index.json') else 'config'} ({name})",
+        _canonical,
+    )
 
 
 def config_files(discovery: FileDiscovery, needs_config: bool) -> dict[str, File]:
@@ -78,12 +81,7 @@ def configs_in(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the config, and hf_quant_config.json or nothing. `document` reads one of the named files."""
     config, modelopt_config = (document(name) if name in names else {} for name in (PARAMS, MODELOPT_CONFIG))
-    if "dim" not in config and CONFIG in names:
-        config = document(CONFIG)
-    side_file = next((name for name in GPTQ_AWQ_CONFIGS if name in names), None)
-    if side_file and not modelopt_config and not quantization_config(config):
-        config = with_side_settings(config, side_file, document(side_file))
-    return config, modelopt_config
+    return document(CONFIG) if "dim" not in config and CONFIG in names else config, modelopt_config
 
 
 def warn_of_strays(discovery: FileDiscovery, index_name: str, names: list[str]) -> None:

@@ -11,6 +11,7 @@ from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.finding import find_folder
 from shardload.checkpoint.given_config import given_config
+from shardload.checkpoint.side_settings import with_side_settings
 from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.checkpoint.weights import find_weights
 from shardload.core.calls import logged, phase
@@ -105,5 +106,7 @@ def read_checkpoint(folder: Folder, discovery: FileDiscovery) -> Checkpoint:
         files[name].header_crc = zlib.crc32(header)
     check_tensor_count(folder.source, headers.values())
     tensors = folder.tensors({name: parse_header(file, headers.pop(name)) for name, file in files.items()})
-    weights = find_weights(tensors, folder.config, method, discovery.owners, comm)
-    return Checkpoint(folder.source, folder.directory, folder.config, folder.modelopt_config, files, weights)
+    if (config := with_side_settings(discovery, folder.config, tensors)) is not folder.config:
+        method = method_of(config, folder.modelopt_config)
+    weights = find_weights(tensors, config, method, discovery.owners, comm)
+    return Checkpoint(folder.source, folder.directory, config, folder.modelopt_config, files, weights)

@@ -14,7 +14,7 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, Problems, listing
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.names import WeightRole, roles_of
-from shardload.formats.encoding import WHOLE, Encoding, header_shape
+from shardload.formats.encoding import COLUMNS, WHOLE, Encoding, header_shape
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.parts import OTHER_LAYOUT, encoding_of, first_misfit, gather_parts, is_doubtful, is_weights_place
 from shardload.formats.quant_state import without_offset
@@ -141,12 +141,21 @@ class _Storage:
         self.shape = parts[encoding.codes.part].shape
         """Where rows are padded, its width is only an upper bound."""
         if encoding.quantized:
-            self.shape = header_shape(encoding, self.shape)
+            self.shape = _with_true_outputs(encoding, header_shape(encoding, self.shape), parts)
             if not encoding.padded and (reason := first_misfit(encoding, self.shape, method.as_read(parts))):
                 raise CheckpointError(f"{name} is {self.shape}, and {reason}. {OTHER_LAYOUT}")
         self.extents = tuple(Extent(each.part, parts[each.part].shape) for each in encoding.fields)
         copy = parts.get("weight_shape") if encoding.padded else None
         self.states_shape = copy is not None and is_complete_copy(copy.dtype, copy.shape, len(self.shape))
+
+
+def _with_true_outputs(encoding: Encoding, shape: Shape, parts: Mapping[str, StoredTensor]) -> Shape:
+    """Where outputs share words, the last may be partly filled. The scales then have a column for each."""
+    codes, scale = encoding.fields[:2]
+    if not encoding.transposed or (codes.packed_axis, scale.axes, scale.cell[COLUMNS]) != (COLUMNS, "rc", 1):
+        return shape
+    (outputs,) = parts[scale.part].shape[-1:] or (0,)
+    return (outputs, shape[1]) if codes.words(outputs) == codes.words(shape[0]) else shape
 
 
 class _Finder:

@@ -14,6 +14,7 @@ from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.finding import config_files, configs_in, warn_of_strays
 from shardload.checkpoint.given_config import given_config
+from shardload.checkpoint.side_settings import with_side_settings
 from shardload.checkpoint.weights import Weight, find_weights
 from shardload.cli.display import say, show_json
 from shardload.cli.options import access_of
@@ -34,8 +35,8 @@ from shardload.storage.directories import sha256_of
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
 from shardload.storage.folder import (
-    ALL_CONFIGS,
-    MODELOPT_CONFIG,
+    CONFIG,
+    PARAMS,
     Folder,
     index_among,
     read_index,
@@ -82,7 +83,8 @@ def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) 
 
     directory, attempt, files = discovery.directory, problems.attempt, dict[str, File]()
     given = given_config(discovery, has_own=True)
-    configs = attempt(lambda: configs_in(config_files(discovery, not given).keys() - _replaced_by(given), document))
+    replaced = {CONFIG, PARAMS} if given else set()
+    configs = attempt(lambda: configs_in(config_files(discovery, not given).keys() - replaced, document))
     config, modelopt_config = (given[0] if given else configs[0], configs[1]) if configs else (None, None)
     index_name = attempt(index_among, directory.location, discovery.entries)
     index = attempt(lambda: read_index(directory.path_of(index_name), document(index_name))) if index_name else None
@@ -104,16 +106,13 @@ def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) 
     tensors = attempt(Folder(directory.location, directory, {}, {}, [], sound_index).tensors, headers)
     if tensors is None or config is None or modelopt_config is None:
         return
+    config = with_side_settings(discovery, config, tensors)
     complete = names is not None and (index is not None or len(headers) == len(names))
     weights = _sound_weights(discovery, tensors, lost, config, modelopt_config, complete, problems)
     checkpoint = Checkpoint(directory.location, directory, config, modelopt_config, files, {})
     checkpoint._weights.update(weights)  # opening would stop at an absent expert
     if deep:
         _check_values(checkpoint, problems)
-
-
-def _replaced_by(given: object) -> set[str]:
-    return {*ALL_CONFIGS} - {MODELOPT_CONFIG} if given else set()
 
 
 def _check_dcp(discovery: FileDiscovery, deep: bool, problems: Problems) -> None:

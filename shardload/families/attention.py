@@ -58,7 +58,8 @@ class Attention(Block):
         # A wrong head count in the config would otherwise move cuts into the middle of heads.
         if not self.fits_config:
             shapes = ", ".join(f"{module} {weight.shape}" for module, weight in self.matrices.items())
-            fault = f"is not made of {_counted(counts)}, as the config says. Mend the config"
+            cause = "" if self.model.known else "Its family may lay out heads in a way that shardload does not know. "
+            fault = f"is not made of {_counted(counts)}, as the config says. {cause}Mend the config"
             raise LayoutError(
                 f"{self.name} ({shapes}) {fault if counts else 'has no common width. Check the checkpoint'}, or "
                 f"keep it whole with rules={{{self.name!r}: 'replicate'}}."

@@ -77,6 +77,7 @@ def _native_types(config: Mapping[str, Any]) -> list[str]:
 class ModelConfig:
     def __init__(self, config: Mapping[str, Any], layer_sizes: Mapping[str, Any] | None = None) -> None:
         self._config, self._sections = config, [*filter(None, [layer_sizes]), *sections_of(config)]
+        self._file = "params.json" if is_mistral_native(config) else "config.json"
         self._is_layers = bool(layer_sizes)
         self._by_layer: dict[int, ModelConfig] = {}
         self._by_sizes: dict[str, ModelConfig] = {}
@@ -117,9 +118,11 @@ class ModelConfig:
         for section in self._sections:
             for key, value in (found for usual in keys for found in self._values(section, usual)):
                 if isinstance(value, str) or (isinstance(value, float) and not value.is_integer()):
-                    raise CheckpointError(f"config.json: {key} must be a whole number, not {value!r}.")
+                    raise CheckpointError(f"{self._file}: {key} must be a whole number, not {value!r}.")
                 if isinstance(value, int | float) and value >= 2**31:
-                    raise CheckpointError(f"config.json: {key} is {value!r:.40}, which no model has. Restore the file.")
+                    raise CheckpointError(
+                        f"{self._file}: {key} is {value!r:.40}, which no model has. Restore the file."
+                    )
                 if isinstance(value, int | float) and value > 0:
                     return int(value)
         return None

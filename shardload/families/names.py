@@ -84,7 +84,9 @@ _IN_LAYER = [
         (Kind.MLP, rf"(?P<block>mlp|feed_forward)\.{_MODULE}"),
     )
 ]
-_ACTIVATION_SCALE = re.compile(r"(^|[._])((in|out)put(_global)?|[qkv]|kv|prob)_(scale|zero_point)$|\.qscale_act$")
+_ACTIVATION_SCALE = re.compile(
+    r"(^|[._])((in|out)put(_global)?|[qkv]|kv|prob|activation)_(scale|zero_point)$|\.qscale_act$"
+)
 _SPELLINGS = {
     r"^((model|language_model|text_model)\.)+": "",
     r"\.(block_sparse_moe|feed_forward)\.": ".mlp.",

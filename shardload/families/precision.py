@@ -22,9 +22,9 @@ _BY_PATTERN = {
         flint glm5_next hy_v3 hy_v4 hy_v4_vl inkling2 inkling2_loop kimi_linear mimo_v2 mimo_v2_flash minicpm5_moe
         minimax_m2 mistral_large4 muse_spark nemotron_h solar_open unlimited_ocr""",
     "conv1d": "bailing_hybrid glm5_next",
-    "sink|softmax_offset": "deepseek_v4 flint hy_v4 hy_v4_vl openai_privacy_filter",
-    _HYPER_CONNECTIONS: "deepseek_v4 glm5_next hy_v4 hy_v4_vl",
-    r"norm|position_bias|\.ape$": "deepseek_v4",
+    "sink|softmax_offset": "deepseek_v4 deepseek_v41 flint hy_v4 hy_v4_vl openai_privacy_filter",
+    _HYPER_CONNECTIONS: "deepseek_v4 deepseek_v41 glm5_next hy_v4 hy_v4_vl",
+    r"norm|position_bias|\.ape$": "deepseek_v4 deepseek_v41",
     r"norm|embed_tokens|tok_embeddings|residual|gate\.linear\.weight|gate_kernel": "ergo",
     "fn|scale|base|weights_proj|k_norm|lm_head": "hy_v4 hy_v4_vl",
     "_sconv|global_scale": "inkling inkling_mm_model",

@@ -10,7 +10,7 @@ from shardload.errors import CheckpointError, Problems
 from shardload.families.config import ModelConfig, axis_names
 from shardload.families.experts import own_stacking
 from shardload.families.names import EMBEDDING_NAMES, Kind, WeightRole
-from shardload.families.table import FLAT
+from shardload.families.table import FLAT, MISTRAL_NATIVE
 
 if TYPE_CHECKING:
     from shardload.checkpoint.weights import Weight
@@ -58,7 +58,7 @@ def _stored_widths(down: Weight, model: ModelConfig) -> list[int]:
 
 def _stated_widths(down: Weight, model: ModelConfig, has_dense: bool) -> list[int]:
     model, is_expert = model.of_layer(down.role), down.role.kind is Kind.EXPERTS
-    widths = [model.expected_shape(down.role)[1]] if is_expert or model.is_usual else []
+    widths = [model.expected_shape(down.role)[1]] if is_expert or model.is_usual or model.type == MISTRAL_NATIVE else []
     if is_expert:
         widths += (each for each in model.stated("moe_intermediate_size")[:1] if type(each) is int)
         # A model like Llama with no dense MLP has no other use for this key.

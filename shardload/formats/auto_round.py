@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from shardload.errors import CheckpointError
 from shardload.formats.encoding import Encoding, Grids, Parts, group_on
 from shardload.formats.gptq_awq import grouped_encoding
 from shardload.formats.method import (
@@ -22,9 +23,11 @@ from shardload.formats.patterns import Patterns
 
 _LAYOUTS = {
     "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
     "auto_round": "gptq_v2",
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
 }
 _REGEX_SIGNS = re.compile(r"[*+?^$()\[\]{}|\\]")  # a dot is not one, since every name has some
 
@@ -43,6 +46,19 @@ class _Scheme(msgspec.Struct, frozen=True, cache_hash=True):
             raise unsupported(f"AutoRound's packing_format {self.packing_format!r}{where}")
 
 
+def _packing_format(config: Section) -> object:
+    """Old releases state only a `backend`. Theirs may have stored the plain zero, which today's take for one less."""
+    if stated := config.get("packing_format"):
+        return stated
+    backend = str(config.get("backend"))
+    if backend.startswith("auto_round") and not re.search("gptq|awq", backend) and not config.get("sym", True):
+        raise CheckpointError(
+            f"The config has AutoRound's backend {backend!r} and no packing_format, so it does not say how zero points "
+            'are stored. Add packing_format: "auto_round" if as they are, or "auto_round:auto_gptq" if less one.'
+        )
+    return "auto_round:awq" if "awq" in backend else None
+
+
 class AutoRound(QuantizationMethod):
     names = ("auto-round", "intel/auto-round")
     code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros",), ("scales",)
@@ -51,7 +67,7 @@ class AutoRound(QuantizationMethod):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
-        self._default = read_settings(config, _Scheme)
+        self._default = read_settings(config | {"packing_format": _packing_format(config)}, _Scheme)
         self._default.check()
         self._extra = read_settings(config.get("extra_config") or {}, dict[str, Section], "extra_config")
         default = msgspec.structs.asdict(self._default)

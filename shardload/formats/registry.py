@@ -54,7 +54,8 @@ def _as_stated(config: Mapping[str, Any]) -> Any:
     for section, key in product(reversed(sections_of(config)), _KEYS):
         if found := section.get(key):
             found = found.to_dict() if hasattr(found, "to_dict") else found
-            beside = {_EXPERT_DTYPE: config[_EXPERT_DTYPE]} if config.get(_EXPERT_DTYPE) else {}
+            dtype = next(filter(None, (each.get(_EXPERT_DTYPE) for each in sections_of(config))), None)
+            beside = {_EXPERT_DTYPE: dtype} if dtype else {}
             return beside | found if isinstance(found, dict) and found.get("quant_method") == "fp8" else found
     return {}
 
@@ -79,14 +80,6 @@ def method_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> Qua
     return _Unquantized(settings)
 
 
-def with_side_settings(config: dict[str, Any], name: str, side_file: dict[str, Any]) -> dict[str, Any]:
-    """Return the config with the settings that older GPTQ and AWQ quantizers wrote only in a file beside it."""
-    if "w_bit" in side_file:
-        side_file = {"bits": side_file["w_bit"], "group_size": side_file.get("q_group_size")} | side_file
-    method = "awq" if name == "quant_config.json" or "zero_point" in side_file else "gptq"
-    return config | {_KEYS[0]: {"quant_method": method} | side_file} if "bits" in side_file else config
-
-
 def rounds_scales_up(config: dict[str, Any]) -> bool:
     """Return whether the config asks for scales that are powers of two, though they are stored as floats."""
     settings = quantization_config(config)
@@ -101,10 +94,11 @@ def with_quantization(config: Mapping[str, Any], settings: dict[str, Any]) -> di
             section.pop(key, None)
     if _is_settings(changed.get(_OWN_KEY)):
         del changed[_OWN_KEY]
-    was_beside = changed.pop(_EXPERT_DTYPE, None)
-    if settings.get("quant_method") == "fp8" and (was_beside or _EXPERT_DTYPE not in quantization_config(config)):
-        dtype = settings.pop(_EXPERT_DTYPE, "fp8" if was_beside else None)
-        changed |= {_EXPERT_DTYPE: dtype} if dtype else {}
+    holders = [each for each in sections_of(changed) if isinstance(each, dict) and each.pop(_EXPERT_DTYPE, None)]
+    if settings.get("quant_method") == "fp8" and (holders or _EXPERT_DTYPE not in quantization_config(config)):
+        dtype = settings.pop(_EXPERT_DTYPE, "fp8" if holders else None)
+        for section in (holders or [changed]) if dtype else ():
+            section[_EXPERT_DTYPE] = dtype
     return changed | ({_OWN_KEY if "qformat_weight" in settings else _KEYS[0]: settings} if settings else {})
 
 

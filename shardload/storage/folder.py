@@ -15,7 +15,7 @@ PARAMS, CONSOLIDATED = "params.json", "consolidated"
 """Mistral's own config, and how the names of its own weight files begin."""
 # The loaders of GPTQ and AWQ believe these files, whatever config.json says.
 GPTQ_AWQ_CONFIGS = ("quantize_config.json", "quantization_config.json", "quant_config.json")
-ALL_CONFIGS = (CONFIG, PARAMS, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS)
+ALL_CONFIGS = (CONFIG, PARAMS, MODELOPT_CONFIG)
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _ADAPTER = "adapter_model.safetensors"  # peft saves this beside a model, and it is no part of the model
 _INDEX_SUFFIX = ".safetensors.index.json"

@@ -156,8 +156,8 @@ def _auto_round(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
     matching = (key for key in extra if set(key) & set("*+?^$()[]{}|\\") and re.search(key, module))
     own = extra.get(module if module in extra else next(matching, None), {})
     settings = settings | {key: value for key, value in own.items() if value is not None}
-    packing = settings.get("packing_format") or "auto_gptq"
-    label = {"checkpoint_format": "gptq" if packing.endswith("auto_gptq") else "gptq_v2"}
+    packing = settings.get("packing_format") or ("awq" if "awq" in str(settings.get("backend")) else "gptq")
+    label = {"checkpoint_format": "gptq" if packing.endswith("gptq") else "gptq_v2"}
     return (_awq if packing.endswith("awq") else _gptq)(name, parts, settings | label)
 
 

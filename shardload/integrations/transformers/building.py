@@ -14,6 +14,7 @@ from torch import nn
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.families.config import is_mistral_native
 from shardload.integrations.entries import StateEntry, materialise
 from shardload.integrations.transformers.keywords import ModelOptions
 from shardload.storage.directories import copy_file, temporary_folder
@@ -57,6 +58,11 @@ def build_on_meta(
     from accelerate import init_empty_weights
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+    if is_mistral_native(checkpoint.config):
+        raise CheckpointError(
+            f"{checkpoint.source} is described by Mistral's params.json, from which transformers builds no model. Open "
+            "the copy that has a config.json, pass such a `config`, or use load_shard."
+        )
     folder, stated, trusts = folder_of(checkpoint, check), checkpoint.config, options.trust_remote_code
     remote = [name for name in _AUTO_CLASSES if name in (stated.get("auto_map") or {})]
     if not (remote and trusts) and str(stated.get("model_type")) not in CONFIG_MAPPING:
