@@ -59,6 +59,7 @@ def test_a_config_a_generation_config_and_a_subfolder(folder):
         ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "`device_map=.*Layout"),
         ({"device_map": "cpu", "device": "meta"}, "only one of them"),
         ({"tp_plan": "auto"}, "`tp_plan`.*Layout"),
+        ({"tp": 2}, "`tp`.*Layout"),
         ({"dtype": "int8"}, "dtype must be"),
         ({"model_class": "bert"}, "`model_class` must be"),
         ({"model_class": transformers.BertModel}, "`model_class` is BertModel"),

@@ -158,6 +158,8 @@ def test_what_is_only_read_is_not_written(tmp_path):
     shard, source = load_shard(MORE[FP4], Layout(), packed=True), open_checkpoint(MORE[FP4])
     with pytest.raises(LayoutError, match="which a sync cannot write"):
         WeightSync(shard, from_tensors(read_all(source), source.config))
+    with pytest.raises(LayoutError, match="destination, which comes first"):
+        WeightSync({}, shard)
 
 
 @pytest.mark.parametrize("name", [NF4, FP4, QUARK])

@@ -1,6 +1,7 @@
 """transformers' Trainer and accelerate, unchanged, on a sharded model."""
 
 import os
+import warnings
 
 import pytest
 import torch
@@ -69,6 +70,22 @@ def test_the_trainer_saves_resumes_and_evaluates_as_in_one_process(ranks, lora, 
         assert error_of(found[0], logged) <= 1e-3, number
         assert error_of(found[1], logits) <= 1e-3, number
         assert_close(load_file(tmp_path / str(number) / name), load_file(tmp_path / "alone" / name), number, 2e-3)
+
+
+def prepared_without_a_launcher(rank, folder):
+    from accelerate import Accelerator
+
+    model = load(folder, Layout(ep=2))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        Accelerator().prepare(model)
+    return [str(each.message) for each in caught]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="accelerate finds the ranks of GPUs by itself")
+def test_ranks_that_would_get_the_same_batches_are_warned(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    for messages in on_ranks(2, prepared_without_a_launcher, tmp_path):
+        assert any("2 ranks that should have their own batches" in each for each in messages)
 
 
 def accelerated(model, folder, batches, resume):

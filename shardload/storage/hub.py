@@ -112,7 +112,8 @@ class HubClient:
             return Retry(reason, _seconds_to_wait({"Retry-After": reply.headers.get("Retry-After")}))
         if code == "RepoNotFound":
             return CheckpointError(f"{path} does not exist, as a folder here or on the Hub: {reason}. {_LOG_IN}")
-        advice = {200: "It ignores byte ranges, so use `hf download`.", 401: _LOG_IN, 403: _LOG_IN}.get(status, "")
+        denied = f"It is no folder here either. {_LOG_IN}"
+        advice = {200: "It ignores byte ranges, so use `hf download`.", 401: denied, 403: denied}.get(status, "")
         kind = NoSuchRevision if code == "RevisionNotFound" else CheckpointError
         return kind(f"{path} cannot be fetched from the Hub: {reason}. {advice}".strip())
 

@@ -23,6 +23,7 @@ from shardload.formats.encoding import WHOLE
 from shardload.kernels.rounding import extremes, runs_in_c
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import local_region, local_tensor
+from shardload.sharding.shard import Shard
 from shardload.sync.announcing import gather_once
 from shardload.sync.tiling import Boxes, Placement
 
@@ -34,6 +35,8 @@ def open_source(comm: Communicator, source: AnySource) -> Checkpoint:
     """Return the same checkpoint on every rank, even if only the trainer's ranks have made it."""
     if isinstance(source, Mapping) and source:
         raise LayoutError("A state dict needs its config. Pass from_tensors(state_dict, config) as the source.")
+    if isinstance(source, Shard):
+        raise LayoutError("A Shard can only be a sync's destination, which comes first: WeightSync(shard, trainer).")
     state: Any = source if isinstance(source, nn.Module | Mapping) else {}
     config = getattr(source, "config", None)
     is_stored = not (source is None or source is state or isinstance(source, LiveCheckpoint))

@@ -18,7 +18,7 @@ _ADAPTERS = "Load the base model, and then the adapter with peft"
 _REFUSED = {
     "quantization_config": "The checkpoint's own config says how it is stored. Pass packed=True to keep its experts so",
     **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "Export the model in that format, and pass packed=True"),
-    **dict.fromkeys(("tp_plan", "tp_size", "distributed_config", "device_mesh"), _LAYOUT),
+    **dict.fromkeys(("tp", "ep", "pp", "etp", "tp_plan", "tp_size", "distributed_config", "device_mesh"), _LAYOUT),
     **dict.fromkeys(("max_memory", "offload_folder", "offload_buffers"), _ONE_DEVICE),
     **dict.fromkeys(("use_kernels", "kernel_config", "kernels_mode", "allow_all_kernels"), _KERNELS),
     **dict.fromkeys(("adapter_kwargs", "adapter_name"), _ADAPTERS),

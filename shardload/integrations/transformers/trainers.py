@@ -3,6 +3,7 @@
 Neither lets a model say so, so importing this wraps some of their methods. For any other model they run unchanged.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
@@ -69,6 +70,12 @@ def _ranks_a_batch(lockstep: Lockstep, accelerator: Any) -> int:
 def _divide_batches(lockstep: Lockstep, accelerator: Any) -> None:
     """accelerate reads only the names and sizes of this mesh."""
     ranks = lockstep.batches
+    if accelerator.num_processes == 1 and ranks.size(0) > 1:
+        warnings.warn(
+            f"accelerate takes each rank for the only process, so {ranks.size(0)} ranks that should have their own "
+            "batches get the same ones. On CPUs, pass use_cpu=True, or set ACCELERATE_USE_CPU=1.",
+            stacklevel=2,
+        )
     if _ranks_a_batch(lockstep, accelerator) > 1:
         mesh = DeviceMesh(ranks.device_type, ranks.mesh, mesh_dim_names=("dp_replicate", "tp"), _init_backend=False)
         mesh._dim_group_names = ranks._dim_group_names
