@@ -59,6 +59,10 @@ def within(indices: range, start: int, stop: int) -> tuple[int, range]:
     return first, indices[first:last]
 
 
+def moved(indices: range, distance: int) -> range:
+    return range(indices.start + distance, indices.stop + distance, indices.step)
+
+
 def in_chunks(indices: range, size: int) -> Iterator[tuple[int, int, range]]:
     """Yield each chunk of `size` that has some of `indices`, how many come before it, and its own from its start."""
     for chunk in range(indices[0] // size, indices[-1] // size + 1) if indices else ():

@@ -97,8 +97,7 @@ def measure(pairs: Sequence[Pair], advance: Advance) -> list[Difference]:
 
 
 def _place_of(weight: Weight) -> tuple[str, int]:
-    codes = weight.parts[weight.encoding.codes.part]
-    return codes.file.name, codes.offset
+    return weight.codes.file.name, weight.codes.offset
 
 
 def _tiles(number: int, pair: Pair) -> Iterator[_Tile]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.cli.display import say, say_replicated, show_json, show_table, size
-from shardload.cli.options import SIZES, layout_of, options_of
+from shardload.cli.options import SIZES, layout_of, options_of, sizes_of
 from shardload.cli.sizing import Sizer
 from shardload.errors import LayoutError
 from shardload.sharding.layout import Layout
@@ -89,7 +89,7 @@ class _Search:
 
 
 def run(args: Namespace, checkpoint: Checkpoint) -> int:
-    fixed = {axis: getattr(args, axis) for axis in SIZES if getattr(args, axis) is not None}
+    fixed = sizes_of(args)
     like, options = layout_of(Namespace(**vars(args) | dict.fromkeys(SIZES))), options_of(args)
     memory, dtype = args.memory or math.inf, dtype_name(checkpoint._resolve_dtype(options.dtype))
     search = _Search(checkpoint, like, fixed, options, memory)

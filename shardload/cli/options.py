@@ -23,8 +23,13 @@ from shardload.storage.jsonfile import json_range, parse_json
 SIZES = ("tp", "ep", "etp", "pp")
 
 
+def sizes_of(args: Namespace) -> dict[str, int]:
+    """Return those of tp, ep, etp and pp that were given."""
+    return {axis: getattr(args, axis) for axis in SIZES if getattr(args, axis) is not None}
+
+
 def layout_of(args: Namespace) -> Layout:
-    sizes = {axis: getattr(args, axis) for axis in SIZES if getattr(args, axis) is not None}
+    sizes: dict[str, Any] = sizes_of(args)
     cuts = {"align": args.align, "vocab_multiple": args.vocab_multiple, "rules": rules_of(args)}
     layout = Layout(**sizes, **cuts, cut_all=args.cut_all)
     expert_map = None if args.expert_map is None else _expert_map(args.expert_map)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import msgspec
 import torch
 
-from shardload.boxes import Box, Region, Shape, ceil_div, places_of, region_shape, within
+from shardload.boxes import Box, Region, Shape, ceil_div, moved, places_of, region_shape, within
 from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, listing
 
@@ -117,7 +117,7 @@ def cat(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     _check_alike(parts, lambda part: _with(part.shape, dim, 0))
     pieces, start = [], 0
     for part in parts:
-        pieces += [_placed(each, dim, _moved(each.place[dim], start)) for each in part.pieces]
+        pieces += [_placed(each, dim, moved(each.place[dim], start)) for each in part.pieces]
         start += part.shape[dim]
     return LazyTensor(_with(parts[0].shape, dim, start), pieces)
 
@@ -206,7 +206,7 @@ def _taken(piece: Piece, dim: int, indices: range) -> Piece | None:
     place, axis = piece.place[dim], piece.axes[dim]
     if indices.step == 1:
         first, kept = within(place, indices.start, indices.stop)
-        new_place, picks = _moved(kept, -indices.start), slice(first, first + len(kept))
+        new_place, picks = moved(kept, -indices.start), slice(first, first + len(kept))
     elif place.step == 1:
         first, kept = within(indices, place.start, place.stop)
         new_place, picks = (
@@ -252,7 +252,3 @@ def _with(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
 
 def _inserted(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
     return (*items[:index], item, *items[index:])
-
-
-def _moved(indices: range, distance: int) -> range:
-    return range(indices.start + distance, indices.stop + distance, indices.step)

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardload.boxes import Box, Shape, ceil_div, in_chunks
+from shardload.boxes import Box, Shape, ceil_div, in_chunks, moved
 from shardload.core.lazy import Piece
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.templates import Template, View, strides_of
@@ -113,8 +113,8 @@ class _Part:
         repeat = (old.cell[ROWS] // new.cell[ROWS], old.cell[COLUMNS] // new.cell[COLUMNS])
         box[0] = box[0] if "e" in old.axes else range(1)
         sizes = [self._whole[0], *(ceil_div(self._whole[1 + axis], old.cell[axis]) for axis in (ROWS, COLUMNS))]
-        place[1] = _shifted(place[1], self._chunk * self._values(ROWS))
-        box[1] = _shifted(box[1], self._source_chunk * sizes[1] * repeat[ROWS])
+        place[1] = moved(place[1], self._chunk * self._values(ROWS))
+        box[1] = moved(box[1], self._source_chunk * sizes[1] * repeat[ROWS])
         sizes[1] *= self._source_chunks
         if (axis := new.packed_axis) is not None:
             start, into = box[1 + axis].start, place[1 + axis]
@@ -177,11 +177,7 @@ def _three_axes(encoding: Encoding, axes: tuple[Any, ...], first: Any) -> tuple[
 
 def _in_chunk(shape: Shape, box: Box, size: int) -> tuple[int, Shape, Box]:
     chunk = box[1].start // size
-    return chunk, (shape[0], size, shape[2]), (box[0], _shifted(box[1], -chunk * size), box[2])
-
-
-def _shifted(indices: range, distance: int) -> range:
-    return range(indices.start + distance, indices.stop + distance)
+    return chunk, (shape[0], size, shape[2]), (box[0], moved(box[1], -chunk * size), box[2])
 
 
 def _stored_axes(dst: QuantizedTensor, field: Field) -> tuple[Shape, list[int]]:

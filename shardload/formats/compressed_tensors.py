@@ -25,7 +25,7 @@ from shardload.formats.encoding import (
     unquantized,
 )
 from shardload.formats.method import Configs, Limits, QuantizationMethod, unsupported
-from shardload.formats.schemes import Scheme, Schemes, regrid_schemes, sections_of
+from shardload.formats.schemes import Scheme, Schemes, regrid_schemes, sections_of_settings
 from shardload.formats.stacks import stackable
 
 _FAKE_QUANT_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
@@ -57,7 +57,7 @@ class CompressedTensors(QuantizationMethod):
         return scheme
 
     def sections(self) -> Iterator[tuple[str, object, str]]:
-        return sections_of(self.settings)
+        return sections_of_settings(self.settings)
 
     def limits(self, name: str) -> Limits:
         scheme = self.scheme_for(name)

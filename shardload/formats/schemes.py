@@ -143,7 +143,7 @@ class Schemes:
         return self._by_target.get("Embedding" if module.endswith(EMBEDDING_NAMES) else "Linear")
 
 
-def sections_of(settings: dict[str, Any]) -> Iterator[tuple[str, object, str]]:
+def sections_of_settings(settings: dict[str, Any]) -> Iterator[tuple[str, object, str]]:
     yield "", settings, keys_of(_Config, "global_compression_ratio")
     for name, group in (settings.get("config_groups") or {}).items():
         yield f"config_groups.{name}.", group, keys_of(_Group)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from shardload.formats.method import QuantizationMethod, unsupported
@@ -41,10 +42,16 @@ def unknown_settings(method: QuantizationMethod) -> list[str]:
     """Return the names of the settings that the method does not read, and that are not known to be harmless."""
     found: list[str] = []
     for where, section, known in method.sections():
-        quiet = re.compile("|".join([*_HARMLESS.split(), known, rf"\w*({_ROTATION.pattern})\w*" * (not where)]))
+        quiet = _quiet_keys(known, is_top=not where)
         keys = (key for key, value in section.items() if _is_set(value)) if isinstance(section, dict) else ()
         found += (f"{where}{key}" for key in keys if not quiet.fullmatch(key))
     return found
+
+
+@cache
+def _quiet_keys(known: str, is_top: bool) -> re.Pattern[str]:
+    """A config may have a section for each module. Rotations at the top are `refuse_rotations`' to judge."""
+    return re.compile("|".join([*_HARMLESS.split(), known, rf"\w*({_ROTATION.pattern})\w*" if is_top else ""]))
 
 
 def _is_set(value: object) -> bool:

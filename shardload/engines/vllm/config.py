@@ -39,12 +39,12 @@ class ShardloadParser(HFConfigParser):  # type: ignore[misc]
         settings = quantization_config(document)
         if not settings and file_or_path_exists(model, MODELOPT_CONFIG, revision):
             settings = get_hf_file_to_dict(MODELOPT_CONFIG, model, revision)
-        beside = (name for name in GPTQ_AWQ_CONFIGS if file_or_path_exists(model, name, revision))
-        if (
-            refusal := _refusal(settings, config)
-            if settings
-            else next((f"only {x} describes it" for x in beside), None)
-        ):
+        if settings:
+            refusal = _refusal(settings, config)
+        else:
+            beside = (name for name in GPTQ_AWQ_CONFIGS if file_or_path_exists(model, name, revision))
+            refusal = next((f"only {name} describes it" for name in beside), None)
+        if refusal:
             # vLLM would replace an absent quantization_config with hf_quant_config.json.
             document["quantization_config"] = {"quant_method": NAME, "refusal": refusal}
             set_quantization(config, document["quantization_config"])
