@@ -2,6 +2,7 @@
 
 import operator
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
@@ -9,9 +10,15 @@ from typing import Any, ParamSpec, TypeVar
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+# A path that was made of a URL has lost one of its slashes.
+_ADDRESS = re.compile(r"(?<![A-Za-z0-9+])([A-Za-z][A-Za-z0-9+]+:/{1,2})(\S*[^\s'\"),.:;])")
+
 
 class ShardloadError(Exception):
-    """The base of all of shardload's errors."""
+    """The base of all of shardload's errors. A message holds no URL's secret, and no code for a terminal."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(printable(masked(str(message))))
 
 
 class CheckpointError(ShardloadError):
@@ -46,12 +53,35 @@ def with_note(error: BaseException, note: str) -> BaseException:
     return error
 
 
+def warn(message: str, stacklevel: int = 1) -> None:
+    """Give a warning that is as safe to show as an error."""
+    warnings.warn(printable(masked(message)), stacklevel=stacklevel + 1)
+
+
+def printable(text: object) -> str:
+    """Return text with its control characters spelt out, since names from files must not drive a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(text))
+
+
+def masked(text: str) -> str:
+    """Return text without the password and the query of any URL in it."""
+    return _ADDRESS.sub(lambda match: match[1] + _without_credentials(match[2]), text)
+
+
+def _without_credentials(address: str) -> str:
+    """A password may hold any character, so all is dropped that could be either part of one or part of a query."""
+    host = address.partition("/")[0]
+    start = address.rfind("@") + 1 if ":" in host else host.rfind("@") + 1
+    stop = address.index("?") if "?" in address else len(address)
+    return address[start:stop]
+
+
 def without_secrets(text: str, secrets: Iterable[object] = ()) -> str:
-    """Return a URL or a client's error on one line, without any password, signature or token."""
+    """Return a client's error on one line, without the given secrets and those of any URL."""
     for secret in secrets:
         if isinstance(secret, str) and len(secret) > 5:
             text = text.replace(secret, "...")
-    return " ".join(re.sub(r"(?<=://)[^/\s]*@|\?[^\s'\")]+", "", text).split())
+    return " ".join(re.sub(r"\?[^\s'\")]+", "", masked(text)).split())
 
 
 def as_flag(name: str, value: object) -> bool:

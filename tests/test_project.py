@@ -15,7 +15,7 @@ def test_each_folder_imports_only_from_those_above_it_in_the_architecture():
             if folder == "families":  # its blocks name weights and layouts in annotations only
                 text = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", text)
             imported = set(re.findall(r"^\s*(?:from|import) shardload\.?(\w*)", text, re.MULTILINE))
-            assert imported <= {"boxes", "collector", "errors", "versions", *order[: at + 1]}, path
+            assert imported <= {"allow", "boxes", "errors", "versions", *order[: at + 1]}, path
 
 
 def test_every_mutation_still_finds_its_line():

@@ -1,12 +1,11 @@
 """Finding a source's configs, its index, and the files that hold its tensors."""
 
 import json
-import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
 from shardload.checkpoint.discovery import FileDiscovery
-from shardload.errors import CheckpointError, listing
+from shardload.errors import CheckpointError, listing, warn
 from shardload.storage.directories import FOREIGN_SUFFIXES, SNAPSHOT_MANIFEST, LocalDirectory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
@@ -94,7 +93,7 @@ def warn_of_strays(discovery: FileDiscovery, index_name: str, names: list[str]) 
             "revision."
         )
     if strays:
-        warnings.warn(
+        warn(
             f"{directory.location}: {listing(strays)} is not in the index, so it is left out. To read such a file, "
             "open it by its own path, or add its tensors to the index.",
             stacklevel=2,

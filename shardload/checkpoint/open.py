@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
@@ -39,6 +40,7 @@ def open_checkpoint(
     cache: bool = False,
     config: Any = None,
     timeout: Timeout = None,
+    allow: Allow = (),
 ) -> Checkpoint:
     """Open a checkpoint, reading its configs, headers and shapes, and no whole weight.
 
@@ -52,8 +54,9 @@ def open_checkpoint(
         cache: For a Hub id, first download the weights into huggingface_hub's cache, once a node.
         config: A dict, or the path of a config.json or its folder, to use in place of the source's own.
         timeout: How long, in seconds, a slow rank is waited for.
+        allow: The names of refusals to lift. Each such refusal gives its own.
     """
-    with logged("open_checkpoint", source) as call, call.together(group, timeout) as comm:
+    with logged("open_checkpoint", source) as call, call.together(group, timeout) as comm, allowing(allow):
         checkpoint = open_among(comm, source, Access(revision, token, storage_options, cache, config))
         call.outcome = f"found {len(checkpoint.weights):,} weights in {len(checkpoint.files):,} file(s)"
         return checkpoint

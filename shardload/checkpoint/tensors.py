@@ -9,6 +9,7 @@ import msgspec
 import torch
 from torch import nn
 
+from shardload.allow import Allow, allowing
 from shardload.boxes import Region, Shape, region_shape
 from shardload.checkpoint.adapters import base_name, check_plain_lora, without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint
@@ -58,7 +59,9 @@ class LiveCheckpoint(Checkpoint):
             weight.gather_adapters()
 
 
-def from_tensors(state_dict: State, config: Any, *, group: Group = None, timeout: Timeout = None) -> Checkpoint:
+def from_tensors(
+    state_dict: State, config: Any, *, group: Group = None, timeout: Timeout = None, allow: Allow = ()
+) -> Checkpoint:
     """Make tensors in memory a source for `export_checkpoint`, a `WeightSync` or any load. Nothing is copied.
 
     Args:
@@ -67,8 +70,9 @@ def from_tensors(state_dict: State, config: Any, *, group: Group = None, timeout
         config: config.json as a dict, or a transformers config. With None, a rank takes that of the others.
         group: If given, all of its ranks must call this, and their names may differ. Pass it to the reads too.
         timeout: How long, in seconds, a slow rank is waited for.
+        allow: The names of refusals to lift. Each such refusal gives its own.
     """
-    with together(group, timeout) as comm:
+    with together(group, timeout) as comm, allowing(allow):
         return tensors_among(comm, state_dict, config)
 
 

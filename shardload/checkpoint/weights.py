@@ -1,6 +1,5 @@
 """Gathering a checkpoint's stored tensors into weights, each with its encoding and its true shape."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal
@@ -11,7 +10,7 @@ from shardload.checkpoint.packing import choose_packings
 from shardload.checkpoint.shapes import Extent, Siblings, check_shape, derive_shape, fitting_packings
 from shardload.checkpoint.zero_points import corrected_settings
 from shardload.core.quantized import QuantizedTensor
-from shardload.errors import CheckpointError, Problems, listing
+from shardload.errors import CheckpointError, Problems, listing, warn
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.names import WeightRole, roles_of
 from shardload.formats.encoding import COLUMNS, WHOLE, Encoding, header_shape
@@ -74,13 +73,13 @@ def find_weights(
     doubts = [f"the setting {each}" for each in dict.fromkeys(unknown_settings(method))]
     doubts += (f"the integer tensor {each}" for each in finder.doubtful)
     if doubts:
-        warnings.warn(
+        warn(
             f"shardload does not know {listing(doubts)}. It ignores such a setting and delivers such a tensor as it "
             "is, so the weights are wrong if that is part of their format.",
             stacklevel=2,
         )
     if settings := problems.attempt(corrected_settings, weights.values(), method, owners, comm):
-        warnings.warn(
+        warn(
             "The config says `sym`, and its label (checkpoint_format or packing_format) would put every zero point one "
             "step off the middle. shardload follows `sym`.",
             stacklevel=2,

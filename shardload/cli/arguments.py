@@ -46,6 +46,13 @@ def parser() -> argparse.ArgumentParser:
         added.add_argument("checkpoint", metavar=metavar, help="a folder, a safetensors file, a Hub id or a URL")
         added.add_argument("--config", metavar="PATH", help="a config.json or its folder, as a DCP folder needs")
         added.add_argument("--json", action="store_true", help="print one JSON document instead of tables")
+        added.add_argument(
+            "--allow",
+            action="append",
+            default=[],
+            metavar="NAME",
+            help="lift the refusal that gave this name; repeatable",
+        )
         add = added.add_argument_group("remote sources").add_argument
         add("--revision", help="the Hub's branch, tag or commit")
         add("--cache", action="store_true", help="download a Hub model into the local cache, and read it there")

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from shardload.boxes import runs_of
-from shardload.errors import listing
+from shardload.errors import listing, printable
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -20,10 +20,6 @@ def console(stderr: bool = False) -> Console:
     # A log file has no width, and rich would fold the tables to 80 columns.
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
-
-
-def printable(text: object) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
 
 
 def say(text: str) -> None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from shardload.allow import allowing
 from shardload.cli.arguments import parser
 from shardload.errors import RankError, ShardloadError
 
@@ -46,7 +47,7 @@ def _run(argv: Sequence[str], group: "Group") -> int:
             logging.getLogger("shardload").setLevel(logging.DEBUG)
         if args.command == "load":
             _select_device(args.device)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), allowing(args.allow):
             warnings.showwarning = lambda message, *_: _complain("warning", message, group)
             status: int = import_module(f"shardload.cli.{args.command}").run(args)
         sys.stdout.flush()

@@ -3,20 +3,20 @@
 import json
 import os
 import time
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.loader import Loader
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Progress
-from shardload.errors import CheckpointError, LayoutError, as_count, as_flag
+from shardload.errors import CheckpointError, LayoutError, as_count, as_flag, warn
 from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, files_by_rank
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
@@ -89,6 +89,7 @@ def export_checkpoint(
     timeout: Timeout = None,
     search_scales: bool = False,
     progress: Progress = False,
+    allow: Allow = (),
 ) -> ExportReport:
     """Write a checkpoint in another format, in bounded memory. The export appears only when it is complete.
 
@@ -108,8 +109,9 @@ def export_checkpoint(
         timeout: How long, in seconds, a slow rank is waited for.
         search_scales: Try many scales for each group, and keep the one with the least error. It needs no data.
         progress: As for `load_shard`. It counts values, not bytes.
+        allow: The names of refusals to lift. Each such refusal gives its own.
     """
-    with logged("export_checkpoint", source) as call, call.together(group, timeout) as comm:
+    with logged("export_checkpoint", source) as call, call.together(group, timeout) as comm, allowing(allow):
         options = ExportOptions(group_size, symmetric, include, ignore, rules, max_file_bytes, search_scales)
         report = export_among(comm, source, destination, format, options, overwrite, progress)
         call.outcome = f"the ranks wrote {report.bytes_written:,} bytes to {destination}"
@@ -179,13 +181,13 @@ def _warn(checkpoint: Checkpoint, plan: ExportPlan) -> None:
     quantized = (output for output in plan.outputs if output.encoding.quantized and output.reference is None)
     again = sum(any(weight.encoding.quantized for weight in output.source.sources) for output in quantized)
     if again:
-        warnings.warn(
+        warn(
             f"{again} weights of {checkpoint.source} are already quantized, and requantizing adds a second error to "
             "the first. Export from the unquantized model if you have it.",
             stacklevel=4,
         )
     for note in plan.notes:
-        warnings.warn(note, stacklevel=4)
+        warn(note, stacklevel=4)
 
 
 def _write_documents(

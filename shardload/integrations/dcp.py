@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
+from shardload.allow import Allow, allowing
 from shardload.boxes import Region
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.comparing import same_values
@@ -51,6 +52,7 @@ class StorageReader(HuggingFaceStorageReader):
         target_dtype: Quantized weights are rounded to this on their way into the destination.
         block_size: Needed only where no config gives it. One that contradicts the config is an error.
         progress: As for `load_shard`. With no group to ask, the bar shows the first rank's part.
+        allow: The names of refusals to lift. Each such refusal gives its own.
     """
 
     def __init__(
@@ -61,12 +63,14 @@ class StorageReader(HuggingFaceStorageReader):
         block_size: int | None = None,
         *,
         progress: Progress = False,
+        allow: Allow = (),
     ) -> None:
         for name, count in (("thread_count", thread_count), ("block_size", block_size)):
             if count is not None and (not isinstance(count, int) or count < 1):
                 raise LayoutError(f"{name} must be a whole number of at least 1, not {count!r}.")
         self.block_size, self._meter = block_size, Meter(Communicator(), progress, progress is True)
-        self._open(path)
+        with allowing(allow):
+            self._open(path)
         # torch would open a file system of its own for an address.
         super().__init__(
             self._checkpoint.source if os.path.exists(self._checkpoint.source) else os.curdir,

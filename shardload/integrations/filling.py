@@ -1,6 +1,5 @@
 """Filling a module or a state dict. All checks come before the first write."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import Write, check_apart, writable
 from shardload.core.lazy import LazyTensor
-from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.errors import CheckpointError, LayoutError, listing, warn
 from shardload.families.config import FLOAT_DTYPES
 from shardload.integrations.accounting import Claims
 from shardload.integrations.entries import (
@@ -91,7 +90,7 @@ class Filling:
             if self._module is not None:
                 adopt_new_parameters(self._module)
         if stranded := [name for name in self.claims.missing if self._entries[name].local.is_meta]:
-            warnings.warn(
+            warn(
                 f"{self._checkpoint.source} has nothing for {listing(stranded)}, so that stays on the meta device, "
                 "where a model computes garbage. Initialise it before you run the model.",
                 stacklevel=4,
@@ -180,7 +179,7 @@ class Filling:
         problem = f"{entry.name} is tied to {leader.name}, but the checkpoint stores different values for them"
         if self._ties_are_fixed or not entry.local.is_meta:
             raise CheckpointError(f"{problem}. Build the model with tie_word_embeddings=False.")
-        warnings.warn(f"{problem}. Each is loaded as stored, and they are no longer tied.", stacklevel=2)
+        warn(f"{problem}. Each is loaded as stored, and they are no longer tied.", stacklevel=2)
         self._untied += (entry.name, leader.name)
 
 

@@ -2,7 +2,6 @@
 
 import os
 import struct
-import warnings
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from shardload.boxes import ceil_div
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, warn
 from shardload.formats.encoding import COLUMNS, Field, Role
 from shardload.kernels.jobs import JOB, JobFailed, Op, Operation
 
@@ -50,7 +49,7 @@ def chosen_kernel(*others: str) -> str:
 
 @cache
 def _say_missing() -> None:
-    warnings.warn(
+    warn(
         f"shardload's native kernel is missing ({_MISSING}), so decoding uses plain torch: the same values, "
         "many times slower. Install a C compiler, then reinstall shardload.",
         stacklevel=2,

@@ -2,11 +2,11 @@
 
 import dataclasses
 import time
-import warnings
 from collections.abc import Mapping
 
 import torch
 
+from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.comparing import same_values
 from shardload.checkpoint.open import Source, discover_files, open_discovered
@@ -16,7 +16,7 @@ from shardload.core.exchange import Mode
 from shardload.core.loader import Loader
 from shardload.core.memory import allocate, collector_paused
 from shardload.core.progress import Progress
-from shardload.errors import LayoutError, listing
+from shardload.errors import LayoutError, listing, warn
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
 from shardload.formats.registry import packed_config, with_quantization
@@ -46,6 +46,7 @@ def load_shard(
     staging_bytes: int | None = None,
     timeout: Timeout = None,
     progress: Progress = False,
+    allow: Allow = (),
 ) -> Shard:
     """Read one rank's share of a checkpoint.
 
@@ -65,9 +66,10 @@ def load_shard(
         staging_bytes: The budget for buffers that hold stored bytes until they are decoded.
         timeout: How long, in seconds, a slow rank is waited for.
         progress: True shows a bar on the first rank. A function is called with this rank's (done, total).
+        allow: The names of refusals to lift. Each such refusal gives its own.
     """
     started = time.perf_counter()
-    with logged("load_shard", source) as call, call.together(group, timeout) as comm:
+    with logged("load_shard", source) as call, call.together(group, timeout) as comm, allowing(allow):
         if out is not None and not isinstance(out, Mapping):
             raise LayoutError(f"`out` must be a dict from the plan's names to tensors, not a {type(out).__name__}.")
         options = LoadOptions(dtype, stack_experts, packed, regrid).checked()
@@ -181,7 +183,7 @@ def _warn_of_untied_head(model: ModelConfig, tensors: Mapping[str, torch.Tensor]
     held = {role_of(name, model.family).kind: name for name in outside_layers}
     head, embedding = held.get(Kind.HEAD), held.get(Kind.EMBEDDING)
     if head and not (embedding and torch.equal(tensors[head], tensors[embedding].to(tensors[head]))):
-        warnings.warn(
+        warn(
             f"The config sets tie_word_embeddings, but the checkpoint stores a head of its own, {head}"
             f"{', which differs from the embedding' if embedding else ''}. The stored head is loaded.",
             stacklevel=4,

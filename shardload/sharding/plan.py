@@ -1,6 +1,5 @@
 """What one rank will hold and read."""
 
-import warnings
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,7 +15,7 @@ from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, lazy, pad
 from shardload.core.memory import collector_paused
 from shardload.core.quantized import QuantizedTensor
-from shardload.errors import CheckpointError, LayoutError, as_flag, listing
+from shardload.errors import CheckpointError, LayoutError, as_flag, listing, warn
 from shardload.families.blocks import Block
 from shardload.families.experts import Experts
 from shardload.formats.encoding import Grids, unquantized
@@ -177,7 +176,7 @@ def plan_position(
         replicated += [weight.name for weight in block.uncovered() if weight.name in planner.plan.regions]
     plan = replace(planner.plan, replicated=tuple(replicated))
     if blocks is None and (advice := cut_all_advice(spec, plan)):
-        warnings.warn(advice, stacklevel=3)
+        warn(advice, stacklevel=3)
     return plan
 
 

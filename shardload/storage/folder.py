@@ -1,12 +1,11 @@
 """Which files make up a checkpoint, and which file each tensor comes from."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardload.errors import CheckpointError, listing
+from shardload.errors import CheckpointError, listing, warn
 from shardload.storage.directories import FOREIGN_SUFFIXES, Directory, is_inside
 from shardload.storage.header import StoredTensor
 
@@ -63,7 +62,7 @@ class Folder:
         if len(tensors) < sum(map(len, headers.values())):
             unlisted = [name for header in headers.values() for name in header if name not in index]
             if unlisted:
-                warnings.warn(f"{self.source}: not in the index, so left out: {listing(unlisted)}.", stacklevel=2)
+                warn(f"{self.source}: not in the index, so left out: {listing(unlisted)}.", stacklevel=2)
         return tensors
 
 

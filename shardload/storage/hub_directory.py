@@ -1,6 +1,5 @@
 """A model on the Hugging Face Hub, at one commit. Files in the local cache are read there, and the rest by range."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Literal, NamedTuple
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from shardload.errors import CheckpointError, without_secrets
+from shardload.errors import CheckpointError, warn, without_secrets
 from shardload.storage.directories import FOREIGN_SUFFIXES, Access, Directory, Entry, LocalDirectory, RemoteDirectory
 from shardload.storage.files import File
 from shardload.storage.hub import HubClient, HubFile, NoSuchRevision
@@ -53,7 +52,7 @@ def pin_revision(repository: str, access: Access, check: Callable[[], None]) -> 
         if cached is None or not full or isinstance(error, NoSuchRevision):
             raise
         if not offline:
-            warnings.warn(f"Using the cached commit {cached.commit[:12]}. {error}", stacklevel=2)
+            warn(f"Using the cached commit {cached.commit[:12]}. {error}", stacklevel=2)
         return Pin(cached.commit, {}, "unreachable")
 
 
@@ -125,7 +124,7 @@ class HubDirectory(RemoteDirectory):
             except CheckpointError as error:
                 if not full:
                     raise
-                warnings.warn(f"Using only the cached side files of {self.location}. {error}", stacklevel=2)
+                warn(f"Using only the cached side files of {self.location}. {error}", stacklevel=2)
                 return self._cached.side_files()
         return super().side_files()
 

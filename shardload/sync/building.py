@@ -1,7 +1,6 @@
 """Building a sync: checking everything, and making this rank's pipeline. Every rank does so together."""
 
 import socket
-import warnings
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.streaming import Selection, selected_tensors
 from shardload.checkpoint.weights import Weight
 from shardload.core.schedule import DEFAULT_STAGING_BYTES
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, warn
 from shardload.integrations.accounting import Claims, account
 from shardload.kernels.dispatch import default_kernel, kernel_on
 from shardload.kernels.rounding import runs_in_c
@@ -77,7 +76,7 @@ def _quantized(outputs: list[Output], source: Checkpoint, warns: bool) -> list[W
     weights = {x.name: x for each in outputs if each.wants and each.is_quantized_anew for x in each.sources}
     if warns and (again := sum(each.encoding.quantized for each in weights.values())):
         message = f"{again} weights of {source.source} are in another format, and requantizing adds a second error."
-        warnings.warn(message, stacklevel=4)
+        warn(message, stacklevel=4)
     return list(weights.values())
 
 
@@ -117,5 +116,5 @@ def _wire(comm: Communicator, devices: set[torch.device]) -> tuple[torch.device,
         return gpus[0], True
     if all(everyone) and comm.rank == 0:
         message = "Weights will pass through the host. NCCL needs a group that has it, and a GPU for each rank."
-        warnings.warn(message, stacklevel=4)
+        warn(message, stacklevel=4)
     return _CPU, any(everyone)

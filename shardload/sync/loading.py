@@ -4,6 +4,7 @@ import time
 
 from torch import nn
 
+from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
 from shardload.core.calls import logged
@@ -29,6 +30,7 @@ def load_into(
     exchange: Mode = "auto",
     timeout: Timeout = None,
     progress: Progress = False,
+    allow: Allow = (),
 ) -> Report:
     """Fill a module, a state dict or `Target`s in place. All that metadata can show is checked before any write.
 
@@ -41,10 +43,11 @@ def load_into(
         exchange: As for `load_shard`.
         timeout: How long, in seconds, a slow rank is waited for.
         progress: As for `load_shard`.
+        allow: The names of refusals to lift. Each such refusal gives its own.
     """
     started = time.perf_counter()
     with logged("load_into", source) as call:
-        with call.together(group, timeout) as comm:
+        with call.together(group, timeout) as comm, allowing(allow):
             checkpoint = open_among(comm, source)
             loader = Loader(comm, checkpoint.files, exchange, progress=progress)
             if not any(comm.gather(_needs_quantizing(destination, checkpoint), bool)):
@@ -54,7 +57,8 @@ def load_into(
                 return report
         from shardload.sync.sync import WeightSync
 
-        return WeightSync(destination, checkpoint, group=group, strict=strict, timeout=timeout).run(progress=progress)
+        sync = WeightSync(destination, checkpoint, group=group, strict=strict, timeout=timeout, allow=allow)
+        return sync.run(progress=progress)
 
 
 def _needs_quantizing(destination: Destination, source: Checkpoint) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from shardload.allow import Allow, allowing
 from shardload.checkpoint.streaming import Selection
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.memory import collector_paused
@@ -42,6 +43,7 @@ class WeightSync:
         strict: Refuse unless every name is filled and every selected weight has a place.
         staging_bytes: The most extra memory for a run. By default 64 MiB, or 512 MiB with GPUs.
         timeout: How long, in seconds, a slow rank is waited for.
+        allow: The names of refusals to lift. Each such refusal gives its own.
     """
 
     def __init__(
@@ -54,13 +56,14 @@ class WeightSync:
         strict: bool = True,
         staging_bytes: int | None = None,
         timeout: Timeout = None,
+        allow: Allow = (),
     ) -> None:
         with logged("WeightSync") as call, ExitStack() as stack:
             # The ranks stay connected between runs, so that one which dies meanwhile is noticed at once.
             self._comm = comm = stack.enter_context(together(group, timeout))
             call.rank = comm.rank
             budget = None if staging_bytes is None else as_count("`staging_bytes`", staging_bytes)
-            with phase("building the schedule"), collector_paused():
+            with phase("building the schedule"), collector_paused(), allowing(allow):
                 checkpoint = open_source(comm, source)
                 self._built = build(comm, destination, checkpoint, select, as_flag("strict", strict), budget)
             with waiting(comm):

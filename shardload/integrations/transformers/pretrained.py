@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import time
-import warnings
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -13,13 +12,14 @@ import torch
 import torch.distributed as dist
 
 import shardload.integrations.transformers.lora  # noqa: F401
+from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
 from shardload.core.calls import logged, phase
 from shardload.core.destinations import Device, resolve_device
 from shardload.core.loader import Loader
 from shardload.core.progress import Progress
-from shardload.errors import LayoutError, listing, without_secrets
+from shardload.errors import LayoutError, listing, warn, without_secrets
 from shardload.families.names import is_activation_scale
 from shardload.formats.registry import quantizes_activations
 from shardload.integrations.into import fill_among
@@ -48,6 +48,7 @@ def from_pretrained(
     group: Group = None,
     model_class: Any = None,
     progress: Progress = False,
+    allow: Allow = (),
     **keywords: Any,
 ) -> Any:
     """Return a checkpoint's transformers model, decoded, in eval mode, with this rank's share of the weights.
@@ -65,13 +66,14 @@ def from_pretrained(
         group: By default the default group, which a layout of several ranks starts under torchrun if need be.
         model_class: A model class or an Auto class. By default the one that the config names.
         progress: As for `load_shard`.
+        allow: The names of refusals to lift. Each such refusal gives its own.
         keywords: Those of transformers' `from_pretrained`, and settings of the config.
     """
     started, layout = time.perf_counter(), Layout() if layout is None else layout
     if group is None:
         alone = isinstance(layout, Layout) and layout.world_size == 1
         group = default_group() if alone else join_launched_job(seconds_in(timeout))
-    with logged("from_pretrained", source) as call, call.together(group, timeout) as comm:
+    with logged("from_pretrained", source) as call, call.together(group, timeout) as comm, allowing(allow):
         layout, options = check_layout(layout), sorted_out(keywords, dtype, device, model_class, trust_remote_code)
         options = dataclasses.replace(options, device=_select_device(options.device))
         checkpoint = open_among(comm, source, options.access)
@@ -134,7 +136,7 @@ def load_model(
         with suppress(ImportError):  # a script cannot use a Trainer that does not import, and can still run the model
             import_module("shardload.integrations.transformers.trainers")
     for note in _notes(checkpoint, report, heads, packed and not parallelism.keeps_packed) if comm.rank == 0 else ():
-        warnings.warn(f"{checkpoint.source} {note}", stacklevel=3)
+        warn(f"{checkpoint.source} {note}", stacklevel=3)
     return Loaded(model, report, parallelism.experts, heads)
 
 

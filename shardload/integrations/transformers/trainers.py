@@ -3,7 +3,6 @@
 Neither lets a model say so, so importing this wraps some of their methods. For any other model they run unchanged.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
@@ -16,7 +15,7 @@ from accelerate.utils import recursively_apply
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import Trainer
 
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, warn
 from shardload.integrations.entries import base_model_of
 from shardload.integrations.into import fill
 from shardload.integrations.transformers import optimizers
@@ -71,7 +70,7 @@ def _divide_batches(lockstep: Lockstep, accelerator: Any) -> None:
     """accelerate reads only the names and sizes of this mesh."""
     ranks = lockstep.batches
     if accelerator.num_processes == 1 and ranks.size(0) > 1:
-        warnings.warn(
+        warn(
             f"accelerate takes each rank for the only process, so {ranks.size(0)} ranks that should have their own "
             "batches get the same ones. On CPUs, pass use_cpu=True, or set ACCELERATE_USE_CPU=1.",
             stacklevel=2,
