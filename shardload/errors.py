@@ -68,11 +68,17 @@ def masked(text: str) -> str:
     return _ADDRESS.sub(lambda match: match[1] + _without_credentials(match[2]), text)
 
 
+def masked_source(source: str) -> str:
+    """Return the name of a source without its secrets. Unlike in a text, those may have spaces and quotes."""
+    scheme, is_url, address = source.partition("://")
+    return f"{scheme}://{_without_credentials(address)}" if is_url else source
+
+
 def _without_credentials(address: str) -> str:
     """A password may hold any character, so all is dropped that could be either part of one or part of a query."""
     host = address.partition("/")[0]
     start = address.rfind("@") + 1 if ":" in host else host.rfind("@") + 1
-    stop = address.index("?") if "?" in address else len(address)
+    stop = len(re.split("[?#]", address)[0])
     return address[start:stop]
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from shardload.allow import allowed_now, allowing, refuse
 from shardload.boxes import as_box
+from shardload.checkpoint.copies import compare_copies
 from shardload.checkpoint.streaming import Selection, selected_tensors, stream_among
 from shardload.checkpoint.weights import Weight
 from shardload.core.calls import Call
@@ -23,12 +25,13 @@ from shardload.core.progress import Progress
 from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.deferred.queue import CopyQueue
 from shardload.errors import CheckpointError, LayoutError
+from shardload.families.completeness import check_complete
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.experts import count_experts
 from shardload.families.names import is_activation_scale
 from shardload.families.precision import Float32
-from shardload.families.slices import check_widths
-from shardload.ranks.communicator import Group, Timeout
+from shardload.families.slices import check_sizes, check_widths
+from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.storage.directories import Directory
 from shardload.storage.files import File
 
@@ -38,6 +41,10 @@ class Checkpoint:
 
     _has_own_config = True
     """Whether `config` is what its directory's config.json says."""
+    _is_stored = False
+    """Whether its files are safetensors files."""
+    _is_whole = False
+    """Whether it must hold all of its model, and has yet to be checked. One file, or some tensors, may hold a part."""
 
     def __init__(
         self,
@@ -55,6 +62,7 @@ class Checkpoint:
         self.expert_counts = count_experts(self._weights.values(), self.model_config)
         check_widths(self._weights.values(), self.model_config)
         self._float32 = Float32(self.model_config, self._weights.values())
+        self._allowed = allowed_now()
 
     @property
     def weights(self) -> Mapping[str, Weight]:
@@ -93,6 +101,7 @@ class Checkpoint:
         it must iterate to the end, and each may select its own. `progress` is as for `load_shard`.
         """
         with Call("stream", self) as call, call.together(group, timeout) as comm:
+            self._check_for_engine(comm, select)
             loader = Loader(comm, self.files, exchange, progress=progress)
             yield from stream_among(call, loader, self.source, self._weights, select, resolve_device(device))
 
@@ -113,6 +122,7 @@ class Checkpoint:
         rank of it must enter the block, and they fail together. `progress` counts the tensors that the block has taken.
         """
         with Call("lazy_tensors", self) as call, call.together(group, timeout) as comm:
+            self._check_for_engine(comm, select)
             sources = selected_tensors(self.source, self._weights, select)
             loader = Loader(comm, self.files, exchange, progress=progress)
             with (
@@ -123,6 +133,31 @@ class Checkpoint:
             ):
                 yield tensors
             call.outcome = f"read {tensors.bytes_read:,} bytes, and {tensors.bytes_read_whole:,} had to be read whole"
+
+    def _check_whole(self, needs_head: bool = True) -> None:
+        """Refuse a folder that lacks weights, or whose weights are slices. Opening does not, so that it can be seen."""
+        if not self._is_whole:
+            return
+        # A layer's experts are alike, and opening has counted them.
+        weights = [weight for weight in self._weights.values() if not weight.role.expert]
+        try:
+            check_sizes(weights, self.model_config)
+            check_complete(weights, self.model_config, needs_head=needs_head)
+        except CheckpointError as error:
+            with allowing(self._allowed):
+                refuse("incomplete_model", CheckpointError(f"In {self.source}: {error}"))
+        else:
+            self._is_whole = not needs_head
+
+    def _check_for_engine(self, comm: Communicator, select: Selection) -> None:
+        """An engine would start with whatever it is not given. Only it knows whether it needs a head."""
+        self._compare_copies(comm)
+        if select is None:
+            self._check_whole(needs_head=False)
+
+    def _compare_copies(self, comm: Communicator) -> None:
+        """Refuse ranks that have each opened another model. All must call this."""
+        compare_copies(comm, self.files if self._is_stored else {}, self._weights.values())
 
     def _weight_named(self, name: str) -> Weight:
         if not isinstance(name, str):

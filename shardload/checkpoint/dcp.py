@@ -10,12 +10,12 @@ from shardload.errors import CheckpointError
 from shardload.formats.registry import method_of
 from shardload.ranks.dtensors import unwrapped_name
 from shardload.storage.dcp_files import ChunkedFile
-from shardload.storage.dcp_metadata import DATA_SUFFIX, METADATA, model_tensors
+from shardload.storage.dcp_metadata import DATA_SUFFIX, MAX_METADATA_BYTES, METADATA, model_tensors
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
 from shardload.storage.folder import CONFIG
 from shardload.storage.header import StoredTensor
-from shardload.storage.jsonfile import parse_json_object
+from shardload.storage.jsonfile import beyond_limit, parse_json_object
 
 
 def is_dcp_folder(discovery: FileDiscovery) -> bool:
@@ -27,6 +27,9 @@ def open_dcp(discovery: FileDiscovery) -> Checkpoint:
     """Every rank must call this, and must see all of the folder."""
     directory, comm = discovery.directory, discovery.comm
     described = discovery.require([METADATA]) | discovery.find([CONFIG])
+    for file in described.values():
+        if file.size > MAX_METADATA_BYTES:
+            raise beyond_limit(file.path, f"{file.size:,} bytes", MAX_METADATA_BYTES)
     texts = discovery.broadcast(described, lambda files: read_ranges((x, 0, x.size) for x in files), str)
     chunked = model_tensors(described[METADATA].path, texts[METADATA])
     data = discovery.require(sorted({chunk.file for each in chunked.values() for chunk in each.chunks}))
@@ -51,5 +54,5 @@ def open_dcp(discovery: FileDiscovery) -> Checkpoint:
     }
     weights = find_weights(tensors, config, method_of(config, {}), dict.fromkeys(files, range(comm.size)), comm)
     checkpoint = Checkpoint(directory.location, side_files, config, {}, files, weights)
-    checkpoint._has_own_config = False
+    checkpoint._has_own_config, checkpoint._is_whole = False, True
     return checkpoint

@@ -1,25 +1,19 @@
 """Finding which ranks see which files of a source. One rank reads each copy's metadata, and sends it to all."""
 
 import hashlib
-import os
-import re
 from collections.abc import Callable, Sequence
 
-from shardload.errors import CheckpointError, without_secrets
+from shardload.checkpoint.locating import locate
+from shardload.errors import CheckpointError
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import (
     SNAPSHOT_MANIFEST,
     Access,
     Address,
-    Directory,
     Entry,
-    LocalDirectory,
     RemoteDirectory,
 )
 from shardload.storage.files import File
-
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
-_HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)")
 
 
 class FileDiscovery:
@@ -27,7 +21,7 @@ class FileDiscovery:
 
     def __init__(self, comm: Communicator, source: object, access: Access | None = None) -> None:
         self.comm, self.access = comm, access or Access()
-        self.directory = directory = _locate(comm, source, self.access)
+        self.directory = directory = locate(comm, source, self.access)
         own = (directory.chosen, [] if directory.chosen else directory.entries())
         listed = comm.gather(own, tuple[str | None, list[str]])
         self.chosen = next((chosen for chosen, _ in listed if chosen), None)
@@ -118,44 +112,3 @@ class FileDiscovery:
 
 def _disagreement(first: int, second: int, what: str) -> CheckpointError:
     return CheckpointError(f"Ranks {first} and {second} disagree on {what}. Give every node the same revision.")
-
-
-def _locate(comm: Communicator, source: object, access: Access) -> Directory:
-    """Return the directory that a source names. A path that exists on any rank beats a Hub id."""
-    if not isinstance(source, str | os.PathLike):
-        raise CheckpointError(
-            f"A source is a path, a Hub id, a URL or an open Checkpoint, not a {type(source).__name__}."
-        )
-    access.check()
-    name = os.fsdecode(source).removeprefix("file://")
-    if "\0" in name:
-        raise CheckpointError(f"The source {without_secrets(name)!r} has a NUL character, which no path or URL has.")
-    if any(comm.gather(os.path.lexists(os.path.expanduser(name)), bool)):
-        if access.revision is not None:
-            raise CheckpointError(f"{name} is a local path, which has no revisions. Leave out `revision`.")
-        return LocalDirectory(os.path.join(name, access.subfolder) if access.subfolder else name)
-    comm.agree({"the source": [without_secrets(name), access.revision], "`cache`": access.cache}, CheckpointError)
-    if isinstance(source, str) and (match := _HUB_ID.fullmatch(name)):
-        # Both clients are slow to import.
-        from shardload.storage.hub_directory import Pin, open_pinned, open_subfolder, pin_revision
-
-        if access.subfolder:
-            return open_subfolder(match[1], access)
-        access = access._replace(cache=access.cache or access.cache_dir is not None)
-        pin = comm.from_first(lambda: pin_revision(match[1], access, comm.check), Pin)
-        return open_pinned(match[1], pin, access, comm.check)
-    if _URL.match(name):
-        from shardload.storage.objects import ObjectDirectory
-
-        if access.revision is not None:
-            raise CheckpointError("Only a Hub id has revisions. Leave out `revision`.")
-        if access.cache:
-            raise CheckpointError("Only a Hub id can be cached. Leave out `cache`.")
-        directory = ObjectDirectory(f"{name.rstrip('/')}/{access.subfolder}" if access.subfolder else name, access)
-        directory.listing = comm.from_first(lambda: directory.look_up(None, comm.check), dict[str, Entry])
-        if directory.listing:
-            return directory
-    raise CheckpointError(
-        f"{without_secrets(name)} does not exist. Give a folder, a .safetensors file, a Hub id such as "
-        "org/model, or an s3:// or https:// address."
-    )

@@ -7,11 +7,11 @@ from typing import Any
 
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.state_dicts import config_as_dict
-from shardload.errors import CheckpointError
+from shardload.errors import CheckpointError, masked_source
 from shardload.storage.directories import Directory, LocalDirectory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import LocalFile
-from shardload.storage.folder import CONFIG, PARAMS
+from shardload.storage.folder import CONFIG, PARAMS, holds_model
 from shardload.storage.jsonfile import json_range, parse_json_object
 
 
@@ -24,10 +24,15 @@ def given_config(discovery: FileDiscovery, has_own: bool) -> tuple[dict[str, Any
     if given is None:
         return None
     if isinstance(given, str | os.PathLike):
+        if "://" in os.fspath(given):
+            raise CheckpointError(f"The config must be a local file, not {masked_source(str(given))}. Download it.")
         path = Path(given).expanduser()
-        if not os.path.exists(path := path / CONFIG if os.path.isdir(path) else path):
+        is_folder = os.path.isdir(path)
+        if not os.path.exists(path := path / CONFIG if is_folder else path):
             raise CheckpointError(f"The config {path} does not exist. Give a {CONFIG}, or the folder that has it.")
-        folder = LocalDirectory(path.parent) if path.name == CONFIG else None
+        if path.name == CONFIG:
+            folder = LocalDirectory(path)
+            folder.is_models_own = is_folder and holds_model(folder.entries())
         given = parse_json_object(str(path), *read_ranges([json_range(LocalFile(path))]))
     config = json.loads(json.dumps(config_as_dict(given), default=str))
     discovery.comm.agree({"`config`": config}, CheckpointError)

@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardload.allow import Allow, allowing
+from shardload.checkpoint.adapter_folder import refuse_adapter
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.copies import compare_copies
 from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
+from shardload.checkpoint.extra_files import Headers, without_extra_files
 from shardload.checkpoint.finding import find_folder
 from shardload.checkpoint.given_config import given_config
 from shardload.checkpoint.side_settings import with_side_settings
@@ -23,6 +26,7 @@ from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.storage.directories import Access, RemoteDirectory
 from shardload.storage.folder import (
     CONFIG,
+    INDEX_SUFFIX,
     Folder,
 )
 from shardload.storage.header import check_tensor_count, parse_header, read_headers
@@ -69,6 +73,7 @@ def discover_files(comm: Communicator, source: Source, access: Access | None = N
         return FileDiscovery(comm, source, access)
     if isinstance(source, LiveCheckpoint) and source.ranks in (1, comm.size):
         source.gather_adapters()
+    source._compare_copies(comm)
     if access is not None:
         access.check()
         if access.config is not None or access.subfolder:
@@ -79,9 +84,16 @@ def discover_files(comm: Communicator, source: Source, access: Access | None = N
 
 
 def open_discovered(found: Checkpoint | FileDiscovery) -> Checkpoint:
+    """Open a source as it is stored. One that has an adapter is refused."""
+    if isinstance(found, Checkpoint):
+        return found
+    refuse_adapter(found)
+    return open_model(found)
+
+
+def open_model(found: FileDiscovery) -> Checkpoint:
+    """Open the model in a source, whatever lies beside it."""
     with collector_paused():
-        if isinstance(found, Checkpoint):
-            return found
         if is_dcp_folder(found):
             return open_dcp(found)
         if (given := given_config(found, has_own=CONFIG in found.entries or bool(found.chosen))) is None:
@@ -108,8 +120,15 @@ def read_checkpoint(folder: Folder, discovery: FileDiscovery) -> Checkpoint:
     for name, header in headers.items():
         files[name].header_crc = zlib.crc32(header)
     check_tensor_count(folder.source, headers.values())
-    tensors = folder.tensors({name: parse_header(file, headers.pop(name)) for name, file in files.items()})
+    parsed: Headers = {name: parse_header(file, headers.pop(name)) for name, file in files.items()}
+    if folder.index is None:
+        parsed = without_extra_files(folder.source, parsed)
+    files, tensors = {name: files[name] for name in parsed}, folder.tensors(parsed)
     if (config := with_side_settings(discovery, folder.config, tensors)) is not folder.config:
         method = method_of(config, folder.modelopt_config)
     weights = find_weights(tensors, config, method, discovery.owners, comm)
-    return Checkpoint(folder.source, folder.directory, config, folder.modelopt_config, files, weights)
+    compare_copies(comm, files, weights.values())
+    checkpoint = Checkpoint(folder.source, folder.directory, config, folder.modelopt_config, files, weights)
+    checkpoint._is_stored = True
+    checkpoint._is_whole = discovery.chosen is None or discovery.chosen.endswith(INDEX_SUFFIX)
+    return checkpoint

@@ -21,11 +21,23 @@ class _Parser(argparse.ArgumentParser):
         """Refuse unknown arguments here: argparse leaves them to the top parser, which knows no command's flags."""
         parsed, unknown = super().parse_known_args(*args, **kwargs)
         if unknown:
-            typed = (each.partition("=")[0] for each in unknown if each.startswith("--"))
-            meant = [flag for each in typed for flag in get_close_matches(each, self._option_string_actions, 1, 0.75)]
-            guess = f" (did you mean {' and '.join(meant)}?)" if meant else ""
-            self.error(f"unrecognized arguments: {' '.join(unknown)}{guess}")
+            self._refuse(unknown)
         return parsed, unknown
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Refuse a flag before the command. argparse would take its value for the command, and quote it."""
+        if args and args[0].startswith("-") and args[0] not in self._option_string_actions:
+            self._refuse(args[:1])
+        return super().parse_args(args, namespace)
+
+    def _refuse(self, unknown: list[str]) -> NoReturn:
+        """Name the flags, and show no value, since a mistyped flag's may be a secret."""
+        flags = [match[0] for word in unknown if (match := re.match(r"--[\w-]*|-\w", word))]
+        if not flags:
+            self.error(f"{len(unknown)} argument(s) too many")
+        meant = [near for flag in flags for near in get_close_matches(flag, self._option_string_actions, 1, 0.75)]
+        guess = f" (did you mean {' and '.join(meant)}?)" if meant else ""
+        self.error(f"unrecognized arguments: {' '.join(flags)}{guess}")
 
 
 class _Version(argparse.Action):

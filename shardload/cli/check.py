@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from shardload.checkpoint.adapter_folder import refuse_adapter
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
-from shardload.checkpoint.finding import config_files, configs_in, warn_of_strays
+from shardload.checkpoint.extra_files import Headers, without_extra_files
+from shardload.checkpoint.finding import config_files, configs_in, weight_files
 from shardload.checkpoint.given_config import given_config
 from shardload.checkpoint.side_settings import with_side_settings
 from shardload.checkpoint.weights import Weight, find_weights
@@ -38,9 +40,6 @@ from shardload.storage.folder import (
     CONFIG,
     PARAMS,
     Folder,
-    index_among,
-    read_index,
-    unindexed_files,
 )
 from shardload.storage.header import StoredTensor, TensorInfo, check_tensor_count, parse_header, read_headers
 from shardload.storage.jsonfile import json_range, parse_json_object
@@ -86,13 +85,13 @@ def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) 
     replaced = {CONFIG, PARAMS} if given else set()
     configs = attempt(lambda: configs_in(config_files(discovery, not given).keys() - replaced, document))
     config, modelopt_config = (given[0] if given else configs[0], configs[1]) if configs else (None, None)
-    index_name = attempt(index_among, directory.location, discovery.entries)
-    index = attempt(lambda: read_index(directory.path_of(index_name), document(index_name))) if index_name else None
+    attempt(refuse_adapter, discovery)
+    names, index = attempt(weight_files, discovery, config or {}, document) or (None, None)
     present = [name for name in discovery.entries if name.endswith(".safetensors")]
-    names = sorted(set(index.values())) if index else attempt(unindexed_files, directory.location, discovery.entries)
-    if index_name and index:
-        warn_of_strays(discovery, index_name, list(index.values()))
-    headers = {name: found for name in names or present if (found := attempt(header, name)) is not None}
+    headers: Headers = {name: found for name in names or present if (found := attempt(header, name)) is not None}
+    complete = names is not None and (index is not None or len(headers) == len(names))
+    if index is None:
+        headers = without_extra_files(directory.location, headers)
     for file in files.values() if deep else ():
         attempt(_check_sum, file, file.sha256 or _hub_cache_sum(file))
 
@@ -107,7 +106,6 @@ def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) 
     if tensors is None or config is None or modelopt_config is None:
         return
     config = with_side_settings(discovery, config, tensors)
-    complete = names is not None and (index is not None or len(headers) == len(names))
     weights = _sound_weights(discovery, tensors, lost, config, modelopt_config, complete, problems)
     checkpoint = Checkpoint(directory.location, directory, config, modelopt_config, files, {})
     checkpoint._weights.update(weights)  # opening would stop at an absent expert

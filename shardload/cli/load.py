@@ -23,10 +23,12 @@ from shardload.ranks.dtensors import local_tensor
 from shardload.ranks.process import rank_device
 from shardload.sharding.load import load_position, open_for_shards
 from shardload.sharding.plan import check_job_size, sharding_spec
+from shardload.sharding.provenance import OneModel
 from shardload.sharding.shard import Report, Shard
 from shardload.sharding.snapshot import save_among
 from shardload.storage.directories import LocalDirectory
 from shardload.storage.files import local_paths
+from shardload.storage.ownership import refuse_model_in
 from shardload.storage.publishing import AtomicWrite
 from shardload.verify.oracle import Oracle, count_differences
 
@@ -100,6 +102,8 @@ class _Job:
         shard = load_position(comm, *request, self._device, exchange=args.exchange, progress=self._progress)
         own = self._describe(shard.report, shard.experts, shard.tensors.values())
         if self._oracle and self._checkpoint is not None:
+            # Each rank checks against its own node's copy, so those must be equal to the last byte.
+            OneModel(comm).add(shard._origin.provenance)
             own.verify = _verify(self._oracle, self._checkpoint, shard, comm)
         if args.save is not None and not any(comm.gather(bool(own.verify and own.verify.differences), bool)):
             save_among(comm, shard, args.save, args.overwrite)
@@ -123,8 +127,8 @@ class _Job:
             if args.stack_experts:
                 raise LayoutError("--verify goes by the stored names. Leave out --stack-experts.")
         if args.save is not None and self._comm.rank == 0:
-            with AtomicWrite(args.save, args.overwrite, local_paths(self.opened.files.values())):
-                pass
+            with AtomicWrite(args.save, args.overwrite, local_paths(self.opened.files.values())) as atomic_write:
+                refuse_model_in(atomic_write.destination)
 
     def _describe(
         self, report: Report, experts: Mapping[str, tuple[int, ...]], tensors: Iterable[torch.Tensor]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, masked_source
 from shardload.families.config import FLOAT_DTYPES
 from shardload.sharding.layout import Layout
 from shardload.sharding.plan import LoadOptions
@@ -65,7 +65,7 @@ def access_of(args: Namespace) -> Access:
 def existing(flag: str, path: str | None) -> str | None:
     """The parser cannot check this: nodes have different files, and their ranks must fail together."""
     if path is not None and not os.path.exists(os.path.expanduser(path)):
-        raise LayoutError(f"argument {flag}: {path} does not exist.")
+        raise LayoutError(f"argument {flag}: {masked_source(path)} does not exist.")
     return path
 
 

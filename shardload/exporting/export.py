@@ -16,24 +16,23 @@ from shardload.core.calls import logged, phase, waiting
 from shardload.core.loader import Loader
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Progress
-from shardload.errors import CheckpointError, LayoutError, as_count, as_flag, warn
+from shardload.errors import CheckpointError, LayoutError, as_count, as_flag, masked_source, warn
 from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, files_by_rank
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
+from shardload.exporting.side_files import files_to_copy
 from shardload.exporting.write import write_files
 from shardload.families.completeness import check_complete
 from shardload.families.slices import check_sizes
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout
-from shardload.storage.directories import SNAPSHOT_MANIFEST, copy_file
+from shardload.storage.directories import copy_file
 from shardload.storage.files import local_paths
-from shardload.storage.folder import CONFIG, GPTQ_AWQ_CONFIGS, MODELOPT_CONFIG
+from shardload.storage.folder import CONFIG
 from shardload.storage.publishing import AtomicWrite
 from shardload.storage.writer import writing
 
-# These describe the source's own files, and would mislead beside the export's.
-_NOT_COPIED = (CONFIG, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS, "recipe.yaml", SNAPSHOT_MANIFEST)
 FILE_BYTES = 5_000_000_000
 
 
@@ -164,12 +163,17 @@ def _plan_export(
     preset = preset_named(format, options.group_size, options.symmetric)
     comm.agree({"the format": preset is None}, LayoutError)
     if (options.include or options.ignore) and not (preset and preset.parts):
-        raise LayoutError(f"{format} settles which modules are quantized. Leave out `include` and `ignore`.")
+        raise LayoutError(
+            f"{masked_source(str(format))} settles which modules are quantized. Leave out `include` and `ignore`."
+        )
     weights, model = checkpoint.weights.values(), checkpoint.model_config
     check_complete(weights, model, advice=INCOMPLETE)
     check_sizes(weights, model)
     if preset is not None:
         return plan_preset(checkpoint, preset, options.include, options.ignore, options.rules), None
+    if isinstance(format, str) and "/" not in format and not any(comm.gather(os.path.lexists(format), bool)):
+        # A mistyped format must not become some model on the Hub.
+        raise CheckpointError(f"The format is none of {NAMES}, nor a checkpoint to be like: {format} does not exist.")
     try:
         like = open_among(comm, format)
     except CheckpointError as error:
@@ -199,8 +203,8 @@ def _write_documents(
         with writing(path := atomic_write.folder / name):
             path.write_text(json.dumps(document, indent=2, default=str) + "\n")
 
-    for file in plan.side_files.side_files(comm.check) if plan.side_files else ():
-        if file.name not in _NOT_COPIED:
+    for directory in filter(None, [plan.side_files]):
+        for file in files_to_copy(directory, plan.documents.get(CONFIG, {}), comm.check):
             copy_file(file, atomic_write.folder, comm.check)
     for name, document in plan.documents.items():
         write_json(name, document)

@@ -15,7 +15,7 @@ from shardload.formats.encoding import Encoding, stored_shapes
 from shardload.formats.method import Limits
 from shardload.sharding.stacking import arrange_stacks, fused_names, separate_stacks
 from shardload.storage.directories import Directory
-from shardload.storage.folder import CONFIG, CONSOLIDATED, PARAMS
+from shardload.storage.folder import CONFIG, CONSOLIDATED, NAMED_WEIGHTS, PARAMS
 from shardload.storage.header import TensorInfo
 
 UNSTACKED = "unstacked"
@@ -94,6 +94,7 @@ def config_name(checkpoint: Checkpoint) -> str:
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     """Return the config with `dtype` at the top, and in each sub-config that states one."""
     changed = {key: with_dtype(each, dtype) if _is_sub_config(each) else each for key, each in config.items()}
+    changed.pop(NAMED_WEIGHTS, None)  # it names the source's file
     return changed | dict.fromkeys([key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"], dtype)
 
 

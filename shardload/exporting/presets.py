@@ -10,7 +10,7 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.lazy import LazyTensor
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, masked_source
 from shardload.exporting.plan import UNSTACKED, ExportPlan, Output, arranged, config_name, with_dtype
 from shardload.exporting.readers import Readers
 from shardload.families.config import ModelConfig
@@ -108,10 +108,13 @@ NAMES = f"{', '.join(_PRESETS)}, and w2a16 to w8a16"
 
 def preset_named(name: object, group_size: int | None, symmetric: bool) -> Preset | None:
     key = name.lower().replace("-", "_") if isinstance(name, str) else ""
+    key = "bf16" if key in ("bfloat16", "torch.bfloat16") else key
     if match := re.fullmatch("w([2-8])a16", key):
         return _integers(int(match[1]), group_size, symmetric)
     if (group_size, symmetric) != (128, True):
-        raise LayoutError(f"group_size and symmetric are for w2a16 to w8a16, not for {name}. Leave them out.")
+        raise LayoutError(
+            f"group_size and symmetric are for w2a16 to w8a16, not for {masked_source(str(name))}. Leave them out."
+        )
     return _PRESETS.get(key)
 
 

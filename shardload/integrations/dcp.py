@@ -18,6 +18,7 @@ from torch.futures import Future
 
 from shardload.allow import Allow, allowing
 from shardload.boxes import Region
+from shardload.checkpoint.adapter_folder import refuse_adapter
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.comparing import same_values
 from shardload.checkpoint.discovery import FileDiscovery
@@ -136,6 +137,7 @@ class StorageReader(HuggingFaceStorageReader):
     def _open(self, source: Source) -> None:
         if not isinstance(source, Checkpoint):
             discovery = FileDiscovery(Communicator(), source)
+            refuse_adapter(discovery)
             folder = _with_format(find_folder(discovery, needs_config=False), self.block_size or 128)
             source = read_checkpoint(folder, discovery)
         self._checkpoint, self._entries = source, {}

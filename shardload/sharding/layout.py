@@ -13,6 +13,8 @@ Slots = tuple[tuple[int, ...], ...]
 ExpertMap = Slots | tuple[Slots, ...] | dict[int, Slots]
 """One map for all layers, or one for each."""
 
+_LARGEST_VOCAB_MULTIPLE = 1 << 20
+
 
 class Position(NamedTuple):
     """A rank's index along each kind of parallelism."""
@@ -75,7 +77,7 @@ class Layout:
             etp=_default_etp(tp, ep) if etp is None else as_count("etp", etp),
             expert_map=None if expert_map is None else _expert_map(expert_map, ep),
             align="group" if by_group else as_count('align, unless it is "group",', align),
-            vocab_multiple=None if vocab_multiple is None else as_count("vocab_multiple", vocab_multiple),
+            vocab_multiple=None if vocab_multiple is None else _vocab_multiple(vocab_multiple),
             stage_layers=None if stage_layers is None else _stage_layers(stage_layers, pp),
             rules=None if rules is None else _rules(rules),
             cut_all=as_flag("cut_all", cut_all),
@@ -103,6 +105,13 @@ class Layout:
         usual = {"tp": 1, "ep": 1, "pp": 1, "etp": _default_etp(self.tp, self.ep), "align": 1, "cut_all": False}
         settings = ((field.name, getattr(self, field.name)) for field in fields(self))
         return f"Layout({', '.join(f'{key}={value!r}' for key, value in settings if value != usual.get(key))})"
+
+
+def _vocab_multiple(given: int) -> int:
+    multiple = as_count("vocab_multiple", given)
+    if multiple > _LARGEST_VOCAB_MULTIPLE:
+        raise LayoutError(f"vocab_multiple must be at most {_LARGEST_VOCAB_MULTIPLE}, such as 128, not {multiple}.")
+    return multiple
 
 
 def _default_etp(tp: int, ep: int) -> int:

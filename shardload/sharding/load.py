@@ -89,7 +89,9 @@ def outcome_of(report: Report) -> str:
 def open_for_shards(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint | Snapshot:
     with phase("opening"):
         found = discover_files(comm, source, access)
-        return Snapshot(found) if not isinstance(found, Checkpoint) and found.is_snapshot else open_discovered(found)
+        if isinstance(found, Checkpoint) or not found.is_snapshot:
+            return open_discovered(found)
+        return Snapshot(found)
 
 
 def _own_rank(layout: Layout, rank: int | Position | None, comm: Communicator) -> int | Position:

@@ -125,6 +125,7 @@ def sharding_spec(checkpoint: Checkpoint, layout: Layout) -> ShardingSpec:
     if not isinstance(checkpoint, Checkpoint):
         raise CheckpointError(f"Planning needs an open Checkpoint: pass open_checkpoint({checkpoint!r}).")
     check_layout(layout)
+    checkpoint._check_whole()
     try:
         return ShardingSpec(checkpoint, layout)
     except LayoutError as error:

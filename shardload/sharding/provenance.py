@@ -1,4 +1,4 @@
-"""Checking that the shards of a snapshot came from one model.
+"""Checking that the shards of a snapshot, or those that are verified, came from one model.
 
 Copies of a file with equal stamps are the same, at no cost. Copies with different stamps are compared by SHA-256.
 """
@@ -14,7 +14,7 @@ from shardload.sharding.shard import FileCopy, Provenance
 from shardload.storage.directories import sha256_of
 from shardload.storage.files import File
 
-_ADVICE = "A snapshot holds one model. Load all of its shards from one source that stays unchanged, and save again."
+_ADVICE = "Load all of the shards from one source that stays unchanged, and is the same on every node."
 
 
 class OneModel:

@@ -121,6 +121,8 @@ class Shard:
     def decode(self, name: str) -> torch.Tensor:
         """Return the dense tensor for `name`, which is one of `regions`, on the device of its packed parts."""
         plan = self._origin.plan
+        if not isinstance(name, str):
+            raise LayoutError(f"`name` must be the name of one weight, not the {type(name).__name__} {name!r:.80}.")
         if name not in self.regions:
             raise LayoutError(
                 f"This shard has no weight {name}. Pass a name from its `regions`: {listing(self.regions, 3)}."

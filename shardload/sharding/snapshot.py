@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import torch
 
+from shardload.allow import refuse
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.core.calls import logged, phase
 from shardload.errors import CheckpointError, LayoutError, listing
@@ -25,11 +26,13 @@ from shardload.sharding.plan import LoadOptions, Plan
 from shardload.sharding.provenance import OneModel
 from shardload.sharding.shard import Origin, Shard
 from shardload.sharding.snapshot_v1 import VERSION, Manifest, RankEntry, Record, record_of, restore
-from shardload.storage.directories import SNAPSHOT_MANIFEST, is_inside, sha256_of
+from shardload.storage.directories import SNAPSHOT_MANIFEST, Directory, is_inside, sha256_of
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File, LocalFile
+from shardload.storage.folder import model_files
 from shardload.storage.header import check_tensor_count, dtype_name, parse_header, read_headers
 from shardload.storage.jsonfile import json_range, parse_json_object
+from shardload.storage.ownership import refuse_model_in
 from shardload.storage.publishing import AtomicWrite
 from shardload.storage.writer import save_tensors, writing
 
@@ -63,7 +66,9 @@ def save_among(
         raise LayoutError("`shards` is empty. Pass what load_shard returns, for each of the layout's ranks.")
     layout, manifest = shard._origin.layout, _manifest(shard._origin)
     comm.agree({"the layout or the options": _settings(manifest)}, LayoutError)
-    with shared_folder(comm, AtomicWrite(destination, overwrite, shard._origin.local_paths)) as folder:
+    atomic_write = AtomicWrite(destination, overwrite, shard._origin.local_paths)
+    with shared_folder(comm, atomic_write) as folder:
+        refuse_model_in(atomic_write.destination)
         own, saved, one_model = [], set[tuple[int, ...]](), OneModel(comm)
         while any(positions := comm.gather(tuple(shard._origin.plan.position) if shard else (), tuple[int, ...])):
             position = positions[comm.rank]
@@ -145,6 +150,7 @@ class Snapshot:
 
     def __init__(self, discovery: FileDiscovery) -> None:
         self._directory, self.files = discovery.directory, discovery.require([SNAPSHOT_MANIFEST])
+        _check_newest(discovery.directory)
         path = self.files[SNAPSHOT_MANIFEST].path
         (text,) = discovery.broadcast(
             self.files, lambda own: read_ranges(map(json_range, own)), lambda name: name
@@ -212,6 +218,17 @@ class Snapshot:
                 f"{self.source} is a snapshot that was saved with {saved}, and it is read as it is. Ask for the "
                 f"same, or load from its source, {self.manifest.source}."
             )
+
+
+def _check_newest(directory: Directory) -> None:
+    """Refuse a snapshot if a model lies beside it that may have been saved since."""
+    names = model_files(directory.entries())
+    if names and not directory.is_older(names, [SNAPSHOT_MANIFEST]):
+        error = CheckpointError(
+            f"{directory.location} holds both a snapshot and a model that may be newer ({listing(names, 3)}). Move one "
+            "of them away, or load the model by passing open_checkpoint(folder) as the source."
+        )
+        refuse("stale_snapshot", error)
 
 
 def _damaged(path: str, error: Exception) -> CheckpointError:

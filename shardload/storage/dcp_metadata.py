@@ -12,6 +12,7 @@ from shardload.errors import CheckpointError, listing
 from shardload.storage.directories import is_inside
 
 METADATA, DATA_SUFFIX = ".metadata", ".distcp"
+MAX_METADATA_BYTES = 1 << 30
 _DCP = "torch.distributed.checkpoint"
 _RECORDS = {
     f"{_DCP}.metadata": (

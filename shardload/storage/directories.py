@@ -19,8 +19,11 @@ from shardload.storage.writer import writing
 
 FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".gguf")
 SNAPSHOT_MANIFEST = "shardload-snapshot.json"
+FOLDER_FILES = ("config.json", "params.json", "adapter_config.json")
+"""The path of one of these stands for its folder."""
 SWITCH = ".shardload-switch"
 SIDE_FOLDERS = ("additional_chat_templates",)
+_NO_ACCESS = "Check the permissions of the folders that lead to it."
 _WEIGHT_SUFFIXES = (
     *FOREIGN_SUFFIXES,
     *(".safetensors", ".index.json", ".distcp", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot"),
@@ -82,6 +85,8 @@ class Directory(ABC):
     """The folder's name in messages. It holds no secret."""
     chosen: str | None = None
     """The one file that the source named, if it named no folder."""
+    is_models_own = True
+    """Whether it was given as the model's folder. The folder of a file that was named may hold anything."""
     _side_folder: Path | None = None
 
     @abstractmethod
@@ -97,6 +102,10 @@ class Directory(ABC):
 
     def path_of(self, name: str) -> str:
         return f"{self.location.rstrip('/')}/{name}"
+
+    def is_older(self, names: Iterable[str], others: Iterable[str]) -> bool:
+        """Return whether some files are known to have been written before all of the others."""
+        return False
 
     def side_files(self, check: Callable[[], None] = lambda: None) -> list[File]:
         """Return the configs, the tokenizer, any code, and all else that is no weight. `check` may end a wait."""
@@ -129,17 +138,12 @@ class LocalDirectory(Directory):
                 f"The source {source} is a relative path, and the working folder has been deleted. Give a full path."
             ) from None
         is_file = os.path.lexists(path) and not os.path.isdir(path)
-        self.root, self.chosen = (path.parent, path.name) if is_file else (path, None)
-        self.location = str(self.root)
+        self.root = path.parent if is_file else path
+        self.chosen = path.name if is_file and path.name not in FOLDER_FILES else None
+        self.location, self.is_models_own = str(self.root), not is_file
 
     def entries(self) -> list[str]:
-        try:
-            # Hidden files are never weights; macOS leaves `._model.safetensors` on foreign disks.
-            return sorted(name for name in os.listdir(self.root) if not name.startswith(".") and self.has(name))
-        except FileNotFoundError:
-            return []  # other nodes may have the folder
-        except OSError as error:
-            raise CheckpointError(f"{self.root} cannot be listed: {error.strerror}.") from None
+        return [name for name in _listed(self.root) if self.has(name)]
 
     def has(self, name: str) -> bool:
         """Return whether a file exists. A broken link counts, unless an overwrite left it for an absent file."""
@@ -149,19 +153,26 @@ class LocalDirectory(Directory):
     def file(self, name: str) -> File:
         return LocalFile(self.root / name, name)
 
+    def is_older(self, names: Iterable[str], others: Iterable[str]) -> bool:
+        times, other_times = self._times(names), self._times(others)
+        return bool(times and other_times) and max(times) < min(other_times)
+
+    def _times(self, names: Iterable[str]) -> list[int]:
+        return [LocalFile(self.root / name).modified_ns for name in names if self.has(name)]
+
     def _gather_side_files(self, check: Callable[[], None]) -> Path:
         return self.root
 
     def _side_candidates(self) -> Iterable[str]:
-        nested = (str(path.relative_to(self.root)) for each in SIDE_FOLDERS for path in self.root.glob(f"{each}/*"))
-        return [name for name in (*self.entries(), *nested) if (self.root / name).is_file()]
+        nested = [f"{folder}/{name}" for folder in SIDE_FOLDERS for name in _listed(self.root / folder)]
+        return [name for name in (*self.entries(), *nested) if _is_file(self.root / name)]
 
 
 class RemoteDirectory(Directory):
     """A folder on a server. One rank asks for its `listing`, and gives that to the others."""
 
     def __init__(self, location: str, chosen: str | None = None) -> None:
-        self.location, self.chosen = location, chosen
+        self.location, self.chosen, self.is_models_own = location, chosen, chosen is None
         self.listing: dict[str, Entry] = {}
         self.addresses: dict[str, Address] = {}
         """The signed addresses that this rank knows, which serve the other ranks too."""
@@ -186,6 +197,23 @@ class RemoteDirectory(Directory):
 
     def _side_candidates(self) -> Iterable[str]:
         return [*self.entries(), *(name for name in self.listing if name.rpartition("/")[0] in SIDE_FOLDERS)]
+
+
+def _listed(folder: Path) -> list[str]:
+    try:
+        # Hidden files are never weights; macOS leaves `._model.safetensors` on foreign disks.
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []  # other nodes may have the folder
+    except OSError as error:
+        raise CheckpointError(f"{folder} cannot be listed: {error.strerror}. {_NO_ACCESS}") from None
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}. {_NO_ACCESS}") from None
 
 
 def is_inside(name: str) -> bool:

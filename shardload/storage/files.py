@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 
 from shardload.errors import CheckpointError
@@ -13,6 +14,7 @@ _NETWORK_FILE_SYSTEMS = (
     *("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "wekafs", "panfs", "afs"),
     *(f"fuse.{name}" for name in ("gcsfuse", "s3fs", "mountpoint-s3", "blobfuse", "juicefs", "glusterfs", "ceph")),
 )
+_attributes = attrgetter("st_mode", "st_nlink", "st_uid", "st_gid")
 
 
 class File:
@@ -21,6 +23,8 @@ class File:
     visible = False
     header_crc = 0
     """A checksum of its safetensors header, once that has been read."""
+    fingerprint: bytes | None = None
+    """A checksum of samples of its tensors, once it has been compared with another node's copy."""
 
     def __init__(self, name: str, path: str, size: int, version: str = "", sha256: str | None = None) -> None:
         self.name = name
@@ -69,11 +73,11 @@ class LocalFile(File):
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path} is not a regular file.")
         super().__init__(name or path.name, str(path), status.st_size, _version_of(status))
-        self._device, self._modified_ns = status.st_dev, status.st_mtime_ns
+        self._status, self.modified_ns = status, status.st_mtime_ns
 
     @property
     def distant(self) -> bool:
-        return file_system_of(self._device).startswith(_NETWORK_FILE_SYSTEMS)
+        return file_system_of(self._status.st_dev).startswith(_NETWORK_FILE_SYSTEMS)
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
         """Fill each buffer from its offset. A mapping would crash the process if the file shrank."""
@@ -93,7 +97,7 @@ class LocalFile(File):
                 status = os.fstat(file.fileno())
         except OSError as error:
             raise CheckpointError(f"{self.path} cannot be read: {error.strerror}.") from None
-        if not complete or (status.st_size, status.st_mtime_ns) != (self.size, self._modified_ns):
+        if not complete or not _has_same_bytes(self._status, status):
             raise self.changed(status.st_size)
 
     def expect_reads(self, ranges: Iterable[tuple[int, int]]) -> None:
@@ -112,6 +116,15 @@ class LocalFile(File):
 def _version_of(status: os.stat_result) -> str:
     """Return a local file's version. Copying can keep the modification time, but not the change time."""
     return f"{status.st_ino}/{status.st_mtime_ns}/{status.st_ctime_ns}"
+
+
+def _has_same_bytes(before: os.stat_result, now: os.stat_result) -> bool:
+    """Images and archives fix the modification time, so the change time counts too, unless chmod or a link moved it."""
+    if (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
+        return False
+    if before.st_ctime_ns == now.st_ctime_ns:
+        return True
+    return before.st_ino == now.st_ino and _attributes(before) != _attributes(now)
 
 
 def _fill(descriptor: int, offset: int, buffer: memoryview) -> None:

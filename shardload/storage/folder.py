@@ -1,11 +1,12 @@
 """Which files make up a checkpoint, and which file each tensor comes from."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardload.errors import CheckpointError, listing, warn
+from shardload.errors import CheckpointError, listing
 from shardload.storage.directories import FOREIGN_SUFFIXES, Directory, is_inside
 from shardload.storage.header import StoredTensor
 
@@ -16,8 +17,13 @@ PARAMS, CONSOLIDATED = "params.json", "consolidated"
 GPTQ_AWQ_CONFIGS = ("quantize_config.json", "quantization_config.json", "quant_config.json")
 ALL_CONFIGS = (CONFIG, PARAMS, MODELOPT_CONFIG)
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_ADAPTER = "adapter_model.safetensors"  # peft saves this beside a model, and it is no part of the model
-_INDEX_SUFFIX = ".safetensors.index.json"
+INDEX_SUFFIX = ".safetensors.index.json"
+NAMED_WEIGHTS = "transformers_weights"
+"""The key under which a config may name its weights' file or index."""
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+SHARD_FILE = re.compile(r"shard-pp\d+-tp\d+-ep\d+-etp\d+\.(safetensors|json)")
+"""The files of a snapshot."""
+_TRAINING_FILE = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states)([-_.].*)?\.safetensors")
 _NUMBERED = re.compile(r"(.+-)(\d+)-of-(\d{1,6})\.safetensors")
 
 _USUAL = re.compile(r"(pytorch_)?model[.-].*(?<=\.)safetensors(\.index\.json)?")
@@ -45,7 +51,7 @@ class Folder:
                     f"{self.directory.path_of(name)} changed while the checkpoint was being opened. Wait until it is "
                     "fully written, then open it again."
                 )
-        return _unique(headers) if self.index is None else self._indexed(self.index, headers)
+        return _unique(headers, {}) if self.index is None else self._indexed(self.index, headers)
 
     def _indexed(
         self, index: dict[str, str], headers: Mapping[str, dict[str, StoredTensor]]
@@ -59,11 +65,30 @@ class Folder:
                 f"{self.source}, which lacks it. The index and the files are probably from different revisions; "
                 "download the checkpoint again."
             ) from None
-        if len(tensors) < sum(map(len, headers.values())):
-            unlisted = [name for header in headers.values() for name in header if name not in index]
-            if unlisted:
-                warn(f"{self.source}: not in the index, so left out: {listing(unlisted)}.", stacklevel=2)
-        return tensors
+        # The index only settles which copy of a repeated name counts, as in transformers.
+        return tensors if len(tensors) == sum(map(len, headers.values())) else _unique(headers, index) | tensors
+
+
+def is_usual_file(name: str) -> bool:
+    """Return whether transformers gives a model's files such names."""
+    return _USUAL.fullmatch(name) is not None
+
+
+def _model_files(entries: list[str]) -> list[str]:
+    """Return the safetensors files that are no adapter's, no snapshot's and no optimizer's."""
+    names = [name for name in one_copy(entries) if name.endswith(".safetensors") and name != ADAPTER_FILE]
+    return [name for name in names if not (SHARD_FILE.fullmatch(name) or _TRAINING_FILE.fullmatch(name))]
+
+
+def model_files(entries: list[str]) -> list[str]:
+    """Return the files of the model that a folder holds beside a snapshot or an adapter. There may be none."""
+    names = _model_files(entries)
+    is_described = CONFIG in entries or PARAMS in entries
+    return names if is_described else list(filter(is_usual_file, names))
+
+
+def holds_model(entries: list[str]) -> bool:
+    return bool(model_files(entries)) or INDEX in entries
 
 
 def one_copy(entries: list[str]) -> list[str]:
@@ -76,15 +101,15 @@ def one_copy(entries: list[str]) -> list[str]:
 
 
 def left_out(entries: list[str], names: list[str]) -> list[str]:
-    """Return the weight files that are not among `names`, and are no adapter and no second copy of the model."""
-    quiet = {_ADAPTER, *names}
-    return [name for name in one_copy(entries) if name.endswith(".safetensors") and name not in quiet]
+    """Return the files that may hold weights of the model, and are not among `names`."""
+    read = set(names)
+    return [name for name in _model_files(entries) if name not in read]
 
 
 def index_among(source: str, entries: list[str]) -> str | None:
     if INDEX in (entries := one_copy(entries)):
         return INDEX
-    indexes = [name for name in entries if name.endswith(_INDEX_SUFFIX)]
+    indexes = [name for name in entries if name.endswith(INDEX_SUFFIX)]
     if len(indexes) > 1:
         raise CheckpointError(f"{source} has several indexes: {listing(indexes)}. Give the path of one.")
     return indexes[0] if indexes else None
@@ -100,9 +125,15 @@ def read_index(path: str, content: dict[str, Any]) -> dict[str, str]:
     return index
 
 
+def indexed_files(index: Mapping[str, str], entries: list[str]) -> list[str]:
+    """Return the files to read in a folder with an index. As in transformers, model.safetensors beats a stale one."""
+    names = sorted(set(index.values()))
+    is_stale = SINGLE_FILE in one_copy(entries) and SINGLE_FILE not in map(os.path.normpath, names)
+    return [SINGLE_FILE] if is_stale else names
+
+
 def unindexed_files(path: str, entries: list[str]) -> list[str]:
-    names = [name for name in one_copy(entries) if name.endswith(".safetensors")]
-    names = [name for name in names if name != _ADAPTER] or names
+    names = _model_files(entries) or [name for name in entries if name.endswith(".safetensors")]
     if not names:
         foreign = [name for name in entries if name.endswith(FOREIGN_SUFFIXES)]
         advice = f", only {listing(foreign)}. shardload unpickles nothing and reads no GGUF: convert them"
@@ -118,10 +149,10 @@ def unindexed_files(path: str, entries: list[str]) -> list[str]:
     return names
 
 
-def _unique(headers: Mapping[str, dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
+def _unique(headers: Mapping[str, dict[str, StoredTensor]], settled: Container[str]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for header in headers.values():
-        if repeated := header.keys() & tensors.keys():
+        if repeated := [name for name in header.keys() & tensors.keys() if name not in settled]:
             name = min(repeated)
             first, second = tensors[name].file, header[name].file
             advice = "and no index says which counts. Move one of the two away, or add model.safetensors.index.json"

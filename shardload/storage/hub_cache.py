@@ -23,11 +23,14 @@ from shardload.storage.directories import SNAPSHOT_MANIFEST, Entry, LocalDirecto
 from shardload.storage.fetching import Fetcher, read_ranges
 from shardload.storage.files import File, LocalFile
 from shardload.storage.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
     CONFIG,
     MODELOPT_CONFIG,
     PARAMS,
     SINGLE_FILE,
     index_among,
+    indexed_files,
     read_index,
     unindexed_files,
 )
@@ -67,7 +70,10 @@ class CachedCommit(LocalDirectory):
 
     @classmethod
     def named(cls, repository: str, revision: str, cache: CacheFolder = None) -> "CachedCommit | None":
-        """Return the commit that a revision named when it was last cached."""
+        """Return the commit that a revision named when it was last cached. A commit may be given by its start."""
+        if re.fullmatch("[0-9a-f]{7,39}", revision):
+            commits = [path.name for path in _folder_of(repository, cache).glob(f"snapshots/{revision}*")]
+            revision = commits[0] if len(commits) == 1 else revision
         if not re.fullmatch(COMMIT_PATTERN, revision):
             with suppress(OSError, ValueError):
                 revision = (_folder_of(repository, cache) / "refs" / revision).read_text().strip()
@@ -100,10 +106,14 @@ class CachedCommit(LocalDirectory):
     def weight_files(self, listing: Mapping[str, Entry]) -> list[str]:
         """Return the names of the files that a load reads tensors from. Any index must be cached."""
         names = [name for name in listing if "/" not in name and not name.startswith(".")]
+        adapter = [ADAPTER_CONFIG, ADAPTER_FILE]
+        return self._model_files(names) + (adapter if set(adapter).issubset(names) else [])
+
+    def _model_files(self, names: list[str]) -> list[str]:
         if (index := index_among(self.location, names)) is None:
             return unindexed_files(self.location, names)
         path = self.path_of(index)
-        return sorted(set(read_index(path, parse_json_object(path, self._text_of(index))).values()))
+        return indexed_files(read_index(path, parse_json_object(path, self._text_of(index))), names)
 
     def is_full(self, listing: Mapping[str, Entry] | None = None) -> bool:
         """Return whether the configs and all the weights are here."""

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit, urlunsplit
 
-from shardload.errors import CheckpointError, without_secrets
+from shardload.errors import CheckpointError, masked_source, without_secrets
 from shardload.storage.aws_profiles import profile_options
-from shardload.storage.directories import SIDE_FOLDERS, SNAPSHOT_MANIFEST, Access, Entry, RemoteDirectory
+from shardload.storage.directories import FOLDER_FILES, SIDE_FOLDERS, SNAPSHOT_MANIFEST, Access, Entry, RemoteDirectory
 from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 from shardload.storage.files import File
-from shardload.storage.folder import ALL_CONFIGS, CONSOLIDATED, INDEX, SINGLE_FILE
+from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, ALL_CONFIGS, CONSOLIDATED, INDEX, SINGLE_FILE
 
 try:
     from obstore import exceptions
@@ -25,12 +25,13 @@ except ImportError:
     ) from None
 
 # A web server lists nothing, so these are asked for by name.
-_CONFIGS = (*ALL_CONFIGS, SNAPSHOT_MANIFEST)
-_WEIGHTS = (INDEX, SINGLE_FILE, f"{CONSOLIDATED}.safetensors", f"{CONSOLIDATED}.safetensors.index.json")
+_CONFIGS = (*ALL_CONFIGS, ADAPTER_CONFIG, SNAPSHOT_MANIFEST)
+_WEIGHTS = (INDEX, SINGLE_FILE, ADAPTER_FILE, f"{CONSOLIDATED}.safetensors", f"{CONSOLIDATED}.safetensors.index.json")
 _SIDE_FILES = (
     *("generation_config.json", "preprocessor_config.json", "chat_template.jinja", "special_tokens_map.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"),
 )
+_WEB = ("http", "https")
 _SECRET_OPTIONS = re.compile("key|token|secret|sas|password|authorization", re.IGNORECASE)
 # obstore starts its threads with the first request, and a forked child has none of them.
 _process_with_threads: int | None = None
@@ -44,19 +45,22 @@ class ObjectDirectory(RemoteDirectory):
     def __init__(self, url: str, access: Access) -> None:
         options, self._note = dict(access.storage_options or {}), ""
         self._secrets = list(_secrets_in({**os.environ, **options}))
+        _check_credentials(url)
         try:
             parts = urlsplit(url)
             folder, _, last = parts.path.rpartition("/")
             chosen = unquote(last) if last.endswith((".safetensors", ".index.json")) else None
-            parts = parts._replace(path=folder if chosen else parts.path.rstrip("/"))
-            self._is_web = parts.scheme in ("http", "https")
+            names_file = chosen is not None or last in FOLDER_FILES
+            parts = parts._replace(path=folder if names_file else parts.path.rstrip("/"))
+            self._is_web = parts.scheme in _WEB
             if parts.scheme in ("s3", "s3a"):
                 from_profile, self._note = profile_options(options)
                 options |= from_profile
             self._store = _open_store(urlunsplit(parts), self._is_web, options)
         except Exception as error:
-            raise CheckpointError(f"{without_secrets(url)} cannot be opened: {self._reason(error)}.") from None
-        super().__init__(without_secrets(urlunsplit(parts._replace(query="", fragment=""))), chosen)
+            raise CheckpointError(f"{masked_source(url)} cannot be opened: {self._reason(error)}.") from None
+        super().__init__(masked_source(urlunsplit(parts)), chosen)
+        self.is_models_own = not names_file
 
     def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, Entry]:
         with Fetcher(check) as fetcher:
@@ -150,6 +154,19 @@ class _ObjectFile(RemoteFile):
         if len(data) != len(buffer):
             raise Retry(f"a reply had {len(data)} bytes, not {len(buffer)}")
         buffer[:] = data
+
+
+def _check_credentials(url: str) -> None:
+    """Refuse a password that the client would take for a host or a path, and then send there or quote."""
+    scheme, _, address = url.partition("://")
+    credentials = address.rpartition("@")[0]
+    if ":" not in credentials.partition("/")[0] or (re.match(r"(\[[\w:]+]|[\w.-]+):\d+/", address) and scheme in _WEB):
+        return
+    if scheme not in _WEB or re.search(r"[/?#\s]", credentials):
+        raise CheckpointError(
+            f"{masked_source(url)} was given with a password that cannot be used there. Put a bucket's keys in "
+            "`storage_options` or the environment, and percent-encode a web server's password."
+        )
 
 
 def _open_store(url: str, is_web: bool, options: dict[str, Any]) -> Any:

@@ -1,13 +1,12 @@
 """Which files of a folder belong to the checkpoint in it, and so may go when it is overwritten."""
 
 import os
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from shardload.errors import CheckpointError, LayoutError, listing
-from shardload.storage.directories import SNAPSHOT_MANIFEST
+from shardload.storage.directories import SNAPSHOT_MANIFEST, LocalDirectory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import LocalFile
 from shardload.storage.folder import (
@@ -15,13 +14,13 @@ from shardload.storage.folder import (
     CONSOLIDATED,
     GPTQ_AWQ_CONFIGS,
     MODELOPT_CONFIG,
+    SHARD_FILE,
     SINGLE_FILE,
+    model_files,
     read_index,
 )
 from shardload.storage.jsonfile import json_range, parse_json_object
 from shardload.storage.trees import obstacle
-
-_SHARD_FILE = re.compile(r"shard-pp\d+-tp\d+-ep\d+-etp\d+\.(safetensors|json)")
 
 
 def superseded(folder: Path, new: Collection[str]) -> set[str]:
@@ -35,6 +34,7 @@ def superseded(folder: Path, new: Collection[str]) -> set[str]:
     owned = _snapshot_files(folder)
     weights = {name for name in new if name.endswith(".safetensors")}
     if SNAPSHOT_MANIFEST in new:
+        refuse_model_in(folder)
         reserved = weights if owned else set()
     else:
         is_native = any(name.startswith(CONSOLIDATED) for name in weights)
@@ -54,6 +54,15 @@ def superseded(folder: Path, new: Collection[str]) -> set[str]:
             "replaced by the new one or loaded with it. Move it, or choose another destination."
         )
     return _existing(folder, {*owned, *new, SNAPSHOT_MANIFEST})
+
+
+def refuse_model_in(folder: Path) -> None:
+    """Refuse to put a snapshot beside a checkpoint. Loaders would mix their files, or each read another model."""
+    if names := model_files(LocalDirectory(folder).entries()):
+        raise LayoutError(
+            f"{folder} holds a checkpoint ({listing(names, 3)}), which a snapshot neither replaces nor shares a folder "
+            "with. Choose another folder."
+        )
 
 
 def _tensor_files(folder: Path, single: str) -> set[str]:
@@ -80,7 +89,7 @@ def _quantization_configs(folder: Path) -> set[str]:
 def _snapshot_files(folder: Path) -> set[str]:
     ranks = _document(folder / SNAPSHOT_MANIFEST).get("ranks")
     entries = [entry for entry in ranks if isinstance(entry, dict)] if isinstance(ranks, list) else []
-    return set(filter(_SHARD_FILE.fullmatch, (str(entry.get(key)) for entry in entries for key in ("file", "record"))))
+    return set(filter(SHARD_FILE.fullmatch, (str(entry.get(key)) for entry in entries for key in ("file", "record"))))
 
 
 def _document(path: Path) -> dict[str, Any]:

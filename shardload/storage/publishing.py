@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from shardload.errors import LayoutError, as_flag, listing, without_secrets
+from shardload.errors import LayoutError, as_flag, listing, masked_source
 from shardload.storage.moving import move_in, undo_moves
 from shardload.storage.ownership import superseded
 from shardload.storage.switching import Switch
@@ -169,7 +169,7 @@ def _as_destination(destination: object) -> Path:
     """Return the absolute path of a folder to write, with its links resolved."""
     name = os.fsdecode(destination) if isinstance(destination, str | os.PathLike) else ""
     if "://" in name:
-        raise LayoutError(f"`destination` must be a local folder, not {without_secrets(name)}. Write it, then upload.")
+        raise LayoutError(f"`destination` must be a local folder, not {masked_source(name)}. Write it, then upload.")
     if not name or "\0" in name:
         raise LayoutError(f"`destination` must be the path of a folder, not {destination!r}.")
     try:

@@ -1,0 +1,70 @@
+"""Which of the files beside a model go into its export. An export is often published, so a stranger's must not."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from shardload.storage.directories import SIDE_FOLDERS, SNAPSHOT_MANIFEST, Directory
+from shardload.storage.fetching import read_ranges
+from shardload.storage.files import File
+from shardload.storage.folder import ADAPTER_CONFIG, CONFIG, GPTQ_AWQ_CONFIGS, MODELOPT_CONFIG, SHARD_FILE
+from shardload.storage.jsonfile import json_range, parse_json_object
+
+# These describe the source's own files, and would mislead beside the export's.
+_NOT_COPIED = (CONFIG, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS, ADAPTER_CONFIG, "recipe.yaml", SNAPSHOT_MANIFEST)
+_USUAL = re.compile(
+    r"(generation|tokenizer|\w*processor)_config\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja"
+    r"|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model(\.v\w+)?|[\w-]+\.(tiktoken|spm)"
+    r"|(LICEN[CS]E|NOTICE)[\w.-]*"
+    rf"|({'|'.join(SIDE_FOLDERS)})/[^/]+\.jinja"
+)
+_CREDENTIALS = re.compile(
+    r"(?i)credential|secret|passw(or)?d|service[-_]?account|(api|access|private)[-_]?key|netrc"
+    r"|(^|[-_.])token(\.|$)|^stored_tokens$|^id_(rsa|dsa|ecdsa|ed25519)|\.(pem|key|p12|pfx|env)$"
+)
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+\(?([\w\s,]*)", re.MULTILINE)
+
+
+def files_to_copy(directory: Directory, config: Mapping[str, Any], check: Callable[[], None]) -> list[File]:
+    """Return the side files of an export.
+
+    A folder that was given as the model goes whole, without credentials. Any other may be a project's own, and gives
+    only the files that models usually have, and the code that those name.
+    """
+    files = {file.name: file for file in directory.side_files(check) if not _is_left_out(file.name)}
+    if directory.is_models_own:
+        return list(files.values())
+    usual = [file for name, file in files.items() if _USUAL.fullmatch(name)]
+    documents = [config]
+    for file in usual:
+        if file.name.endswith("_config.json"):
+            documents.append(parse_json_object(file.path, *read_ranges([json_range(file)], check)))
+    return usual + _code(files, [module for document in documents for module in _named_modules(document)], check)
+
+
+def _is_left_out(name: str) -> bool:
+    return name in _NOT_COPIED or bool(SHARD_FILE.fullmatch(name) or _CREDENTIALS.search(name))
+
+
+def _named_modules(document: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the modules of each `auto_map`, whose entries are "module.Class", or lists of those."""
+    for key, value in document.items():
+        if key == "auto_map":
+            yield from re.findall(r"([\w-]+)\.\w+", str(value))
+        elif isinstance(value, Mapping):
+            yield from _named_modules(value)
+
+
+def _code(files: Mapping[str, File], modules: list[str], check: Callable[[], None]) -> list[File]:
+    """Return the modules' files, and those that they import from beside them."""
+    found: dict[str, File] = {}
+    while modules:
+        name = f"{modules.pop()}.py"
+        if name in files and name not in found:
+            found[name] = file = files[name]
+            (text,) = read_ranges([json_range(file)], check)
+            for module, members in _RELATIVE_IMPORT.findall(text.decode(errors="replace")):
+                modules += [module] if module else re.findall(r"\w+", members)
+    return list(found.values())
