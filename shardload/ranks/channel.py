@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
-import msgspec
 import torch.distributed as dist
 
 from shardload.errors import RankError, ShardloadError
@@ -99,6 +98,11 @@ class Channel:
         self.check()
         self._send(Tally(amount))
         return self._coordinator.total if self._coordinator else 0
+
+    @property
+    def is_local(self) -> bool:
+        """On rank 0, whether all ranks have reached it over loopback."""
+        return self._coordinator is not None and self._coordinator.advertisement.address.is_local
 
     def close(self, error: BaseException | None = None) -> None:
         """Tell the others of `error`, and issue any collective that they count on."""
@@ -199,14 +203,13 @@ class Channel:
         await coordinator.start()
         cleanup.push_async_callback(coordinator.close)
         cleanup.callback(asyncio.create_task(self._watch_store(coordinator)).cancel)
-        own = msgspec.structs.replace(coordinator.address, hosts=coordinator.address.hosts or ["127.0.0.1"])
-        while not (connection := await join(own, 0)):
+        while not (connection := await join(coordinator.address, 0)):
             await asyncio.sleep(_SIGNAL_SECONDS)
         return connection
 
     async def _watch_store(self, coordinator: Coordinator) -> None:
         try:
-            await coordinator.advertisement.watch()
+            await coordinator.watch()
         except Exception as error:
             self._outbox.put_nowait(_unreachable(error))
 

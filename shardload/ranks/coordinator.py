@@ -2,13 +2,14 @@
 
 import asyncio
 import hmac
+import socket
 from contextlib import suppress
 
 from torch._C._distributed_c10d import Store
 
 from shardload.errors import listing
 from shardload.ranks import wire
-from shardload.ranks.rendezvous import Advertisement, listen
+from shardload.ranks.rendezvous import Advertisement, listen_locally, listen_widely
 from shardload.ranks.wire import GRACE_SECONDS, SECRET_BYTES, Arrive, Failed, Go, Issued, Tally, TimedOut
 
 
@@ -17,7 +18,7 @@ class Coordinator:
 
     def __init__(self, store: Store, size: int) -> None:
         self._size = size
-        self._listener, self.address = listen(size)
+        self._listener, self.address = listen_locally(size)
         self.advertisement = Advertisement(store, self.address)
         self.total = 0
         self._expected = set(range(size))
@@ -26,17 +27,29 @@ class Coordinator:
         self._issued: set[int] = set()
         self._failure: Failed | None = None
         self._handlers: set[asyncio.Task[None]] = set()
+        self._servers: list[asyncio.Server] = []
         self._deserted = asyncio.Event()
 
     async def start(self) -> None:
-        self._server = await asyncio.start_server(self._accept, sock=self._listener, backlog=max(self._size, 128))
+        await self._serve_on(self._listener)
+
+    async def watch(self) -> None:
+        """Listen for other hosts too if a rank needs that. Raise the store's error, if it has one."""
+        if await self.advertisement.is_out_of_reach():
+            listener, self.advertisement.address = listen_widely(self._size, self.address)
+            await self._serve_on(listener)
+        await self.advertisement.watch()
 
     async def close(self) -> None:
         """Give the other ranks a moment to hear the last verdict, even those that are only now connecting."""
         self._note_if_deserted()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._deserted.wait(), GRACE_SECONDS)
-        self._server.close()
+        for server in self._servers:
+            server.close()
+
+    async def _serve_on(self, listener: socket.socket) -> None:
+        self._servers.append(await asyncio.start_server(self._accept, sock=listener, backlog=max(self._size, 128)))
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         handler = asyncio.create_task(self._serve(reader, writer))

@@ -1,44 +1,46 @@
 """Process groups that owe nothing to the default group: one that joins separate jobs, or a private one."""
 
+import errno
+import ipaddress
+import os
+import socket
 import time
-import uuid
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
+from shardload.allow import Allow, allowing, refuse
 from shardload.errors import LayoutError, RankError, as_count, listing
+from shardload.ranks.admission import KEY_VARIABLE, Candidate, admit_ranks, claim_rank
 from shardload.ranks.background import Background
 from shardload.ranks.collectives import backends_of
 from shardload.ranks.communicator import Timeout, bad_timeout, seconds_in
+from shardload.ranks.rendezvous import LOOPBACK, listener_at
+from shardload.ranks.wire import GRACE_SECONDS
 
 _BOTH = "cpu:gloo,cuda:nccl"
 _BACKENDS = {"gloo": {"cpu": "gloo", "cuda": "gloo"}, "nccl": {"cuda": "nccl"}, _BOTH: {"cpu": "gloo", "cuda": "nccl"}}
-_LONGEST_SECONDS, _POLL_SECONDS = 1e6, 0.01
-
-
-class _Hello(msgspec.Struct):
-    world_size: int
-    backend: str | None
-    has_gpu: bool
-    key: str
-    """Where the rank waits for its answer. It is new each time, so an address can be used again."""
-
-
-class _Answer(msgspec.Struct):
-    name: str
-    backend: str
-    fault: str = ""
+_LONGEST_SECONDS, _KNOCK_SECONDS = 1e6, 0.1
+_hosted: set[tuple[str, int]] = set()
+"""Where this process has listened. An earlier group's store may still be there, and then serves the next too."""
 
 
 def join_group(
-    address: str, rank: int, world_size: int, *, backend: str | None = None, timeout: Timeout = None
+    address: str,
+    rank: int,
+    world_size: int,
+    *,
+    key: str | None = None,
+    backend: str | None = None,
+    timeout: Timeout = None,
+    allow: Allow = (),
 ) -> dist.ProcessGroup:
     """Connect processes of different jobs in one group. It neither needs nor touches the default group.
 
@@ -46,8 +48,10 @@ def join_group(
         address: "tcp://host:port". Rank 0 listens there, so it must run on that host.
         rank: This process's number in the new group.
         world_size: How many processes call this.
+        key: A secret that all ranks state, by default SHARDLOAD_JOIN_KEY. Only a loopback address needs none.
         backend: "gloo", "nccl" or "cpu:gloo,cuda:nccl". By default the last if every rank has a GPU, else gloo.
         timeout: How long, in seconds, the other ranks are waited for.
+        allow: The names of refusals to lift. Each such refusal gives its own.
     """
     rank, size = as_count("`rank`", rank, least=0), as_count("`world_size`", world_size)
     (host, port), seconds = _host_and_port(address), seconds_in(timeout)
@@ -58,27 +62,30 @@ def join_group(
     if backend is not None and (str(backend) not in _BACKENDS or ("nccl" in backend and not _has_gpu())):
         usable = _BACKENDS if _has_gpu() else ["gloo"]
         raise LayoutError(f"`backend` must be {listing(map(repr, usable))} or None here, not {backend!r}.")
-    limit, deadline = timedelta(seconds=min(seconds, _LONGEST_SECONDS)), time.monotonic() + seconds
-    hello = _Hello(size, backend, _has_gpu(), uuid.uuid4().hex)
+    on_loopback = _is_number(host) and ipaddress.ip_address(host).is_loopback
+    with allowing(allow):
+        secret = _checked_key(key, address, on_loopback)
+    seconds = min(seconds, _LONGEST_SECONDS)
+    own, deadline = Candidate(rank, size, backend, _has_gpu()), time.monotonic() + seconds
     try:
-        # torch waits for ever on a port where some other server listens and says nothing.
-        connect = partial(TCPStore, host, port, None, rank == 0, limit, wait_for_workers=False, multi_tenant=True)
-        (connecting := Background("store", connect)).start()
-        connecting.wait(limit.total_seconds())
-        if connecting.running:
-            raise RuntimeError(f"No store answered within {seconds:g} s.")
-        store = connecting.result()
-        answer = _greet(store, rank, hello, deadline) if rank else _admit(store, hello, deadline)
-        if answer.fault:
-            raise RankError(f"The group at {address} did not form: {answer.fault}")
-        group = private_group(store, answer.name, rank, size, answer.backend, seconds)
-    except RuntimeError as error:
+        if rank:
+            store = _connect(host, port, seconds)
+            admission = claim_rank(store, secret, own, deadline)
+        else:
+            store = _host(host, port, seconds, partial(_contest, host, port, secret, own))
+            admission = admit_ranks(store, secret, own, deadline, on_loopback)
+        if admission.fault:
+            raise RankError(f"The group at {address} did not form: {admission.fault}")
+        backend = admission.backend or (_BOTH if admission.all_have_gpus else "gloo")
+        group = private_group(store, admission.name, rank, size, backend, seconds, admission.on_loopback)
+    except (RuntimeError, OSError) as error:
         raise RankError(
-            f"Rank {rank} could not join the group at {address}: {str(error).splitlines()[0]} Rank 0 must run on that "
-            "host, with the port free."
+            f"Rank {rank} could not join the group at {address}: {str(error).splitlines()[0].rstrip('.')}. Rank 0 must "
+            "run on that host, with the port free. If the address only forwards to it, give rank 0 the host 0.0.0.0."
         ) from error
-    group.set_timeout(max(limit, dist.constants.default_pg_timeout))  # a short limit was only for connecting
-    _register(group, answer.backend, range(size))
+    # A short limit was only for connecting.
+    group.set_timeout(max(timedelta(seconds=seconds), dist.constants.default_pg_timeout))
+    _register(group, backend, range(size))
     return group
 
 
@@ -95,14 +102,21 @@ def subgroup(
     return group
 
 
-def private_group(store: Any, name: str, rank: int, size: int, backend: str, seconds: float) -> dist.ProcessGroup:
-    """Return a group that torch does not keep track of. All of its ranks must call this, with a `name` that is new."""
+def private_group(
+    store: Any, name: str, rank: int, size: int, backend: str, seconds: float, on_loopback: bool = False
+) -> dist.ProcessGroup:
+    """Return a group that torch does not keep track of. All of its ranks must call this, with a `name` that is new.
+
+    With `on_loopback`, all ranks are on this host, and gloo listens for no other.
+    """
+    makers: dict[str, Callable[..., Any]] = {"gloo": _local_gloo if on_loopback else dist.ProcessGroupGloo}
+    makers["nccl"] = _nccl
     store, limit = PrefixStore(name, store), timedelta(seconds=min(seconds, _LONGEST_SECONDS))
     group: Any = dist.ProcessGroup(store, rank, size)
     made: dict[str, Any] = {}
     for device, kind in _BACKENDS[backend].items():
         if kind not in made:
-            made[kind] = _MAKERS[kind](PrefixStore(kind, store), rank, size, limit)
+            made[kind] = makers[kind](PrefixStore(kind, store), rank, size, limit)
         group._set_default_backend(getattr(group.BackendType, kind.upper()))
         group._register_backend(torch.device(device), getattr(group.BackendType, kind.upper()), made[kind])
     group._set_group_name(name)
@@ -115,47 +129,72 @@ def _nccl(store: Any, rank: int, size: int, limit: timedelta) -> Any:
     return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
-_MAKERS: dict[str, Callable[..., Any]] = {"gloo": lambda *args: dist.ProcessGroupGloo(*args), "nccl": _nccl}
+def _local_gloo(store: Any, rank: int, size: int, limit: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], limit
+    return gloo(store, rank, size, options)
 
 
-def _greet(store: TCPStore, rank: int, hello: _Hello, deadline: float) -> _Answer:
-    store.set(f"hello {rank}", msgspec.json.encode(hello).decode())
-    while not store.check([hello.key]):
-        if time.monotonic() > deadline:
-            store.delete_key(f"hello {rank}")
-            return _Answer("", "", f"rank {rank} got no answer in time. Each rank needs its own number below the size.")
-        time.sleep(_POLL_SECONDS)
-    answer = msgspec.json.decode(store.get(hello.key), type=_Answer)
-    store.delete_key(hello.key)
-    return answer
+def _checked_key(key: object, address: str, on_loopback: bool) -> bytes:
+    if key is None:
+        key = os.environ.get(KEY_VARIABLE, "")
+    if not isinstance(key, str):
+        raise LayoutError(f"`key` must be a string, and is of type {type(key).__name__}.")
+    if not key and not on_loopback:
+        message = (
+            f"Other hosts can reach {address}, so the group needs a key. Give all of its ranks one secret, as `key` "
+            f"or in {KEY_VARIABLE}."
+        )
+        refuse("keyless_group", LayoutError(message))
+    return key.encode(errors="backslashreplace")
 
 
-def _admit(store: TCPStore, own: _Hello, deadline: float) -> _Answer:
-    """Wait for the other ranks, and give them all the same answer."""
-    hellos: dict[int, _Hello] = {}
-    while absent := [rank for rank in range(1, own.world_size) if rank not in hellos]:
-        if time.monotonic() > deadline:
+def _host(host: str, port: int, seconds: float, contest: Callable[[], None]) -> TCPStore:
+    """Start the store. A name may mean another address to each rank, so for a name it listens on all."""
+    limit = timedelta(seconds=seconds)
+    start = partial(TCPStore, host, port, None, True, limit, wait_for_workers=False, multi_tenant=True)
+    try:
+        listener = listener_at(host if _is_number(host) else "", port, socket.SOMAXCONN)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        if (host, port) in _hosted:
+            return _within(seconds, start)
+        contest()
+        raise
+    _hosted.add((host, port))
+    return _within(seconds, partial(start, master_listen_fd=listener.detach()))
+
+
+def _contest(host: str, port: int, key: bytes, own: Candidate) -> None:
+    """Tell a rank 0 that waits at this address with the same key that it has a twin, whose ranks may come to it."""
+    with suppress(RuntimeError, OSError):
+        claim_rank(_connect(host, port, GRACE_SECONDS), key, own, time.monotonic() + GRACE_SECONDS)
+
+
+def _connect(host: str, port: int, seconds: float) -> TCPStore:
+    """Wait for the port to open, since torch's own attempts come up to a minute apart."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            socket.create_connection((host, port), seconds).close()
             break
-        for rank in (each for each in absent if store.check([f"hello {each}"])):
-            hellos[rank] = msgspec.json.decode(store.get(f"hello {rank}"), type=_Hello)
-            store.delete_key(f"hello {rank}")
-        time.sleep(_POLL_SECONDS)
-    faults = [
-        f"rank {rank} gave {what}={getattr(each, what)!r}, and rank 0 gave {getattr(own, what)!r}."
-        for rank, each in hellos.items()
-        for what in ("world_size", "backend")
-        if getattr(each, what) != getattr(own, what)
-    ]
-    faults += [f"rank {listing(absent)} did not join in time. If it is only slow, raise `timeout`."] * bool(absent)
-    backend = own.backend or (_BOTH if all(each.has_gpu for each in (own, *hellos.values())) else "gloo")
-    answer, keys = _Answer(f"shardload {own.key}", backend, "".join(faults[:1])), [x.key for x in hellos.values()]
-    for key in keys:
-        store.set(key, msgspec.json.encode(answer).decode())
-    # After a fault the store ends with this call, so the others get a moment to read of it.
-    deadline = time.monotonic() + 1
-    while answer.fault and any(store.check([key]) for key in keys) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    return answer
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(_KNOCK_SECONDS)
+    return _within(seconds, partial(TCPStore, host, port, None, False, timedelta(seconds=seconds)))
+
+
+def _within(seconds: float, make_store: Callable[[], TCPStore]) -> TCPStore:
+    """torch waits for ever on a port where some other server listens and says nothing."""
+    connecting = Background("store", make_store)
+    connecting.start()
+    connecting.wait(seconds)
+    if connecting.running:
+        raise RuntimeError(f"No store answered within {seconds:g} s.")
+    return connecting.result()
 
 
 def _register(group: dist.ProcessGroup, backend: str, ranks: Iterable[int]) -> None:
@@ -172,10 +211,18 @@ def _host_and_port(address: object) -> tuple[str, int]:
     try:
         parts = urlsplit(str(address))
         if parts.scheme == "tcp" and parts.hostname and parts.port:
-            return parts.hostname, parts.port
+            return LOOPBACK if parts.hostname == "localhost" else parts.hostname, parts.port
     except ValueError:
         pass
     raise LayoutError(f"`address` must be like 'tcp://host:29600', not {address!r}.")
+
+
+def _is_number(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def _has_gpu() -> bool:

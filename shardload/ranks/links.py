@@ -31,9 +31,11 @@ class Links:
         self._posted: list[list[Any]] = []
         """The unfinished batches, the oldest first. Gloo needs them to stay alive."""
         if comm.group is not None and comm.channel is not None:
-            name = comm.from_first(lambda: f"shardload {uuid.uuid4().hex}", str)
+            proposal = f"shardload {uuid.uuid4().hex}", comm.channel.is_local
+            name, is_local = comm.from_first(lambda: proposal, tuple[str, bool])
             backend, seconds = "gloo" if device.type == "cpu" else "nccl", 2 * comm.channel.timeout + GRACE_SECONDS
-            connect = partial(private_group, comm.group.get_group_store(), name, comm.rank, comm.size, backend, seconds)
+            store = comm.group.get_group_store()
+            connect = partial(private_group, store, name, comm.rank, comm.size, backend, seconds, is_local)
             self._group = self._explained(partial(comm.channel.issue, "connecting", on_this_stream(device, connect)))
             self.maximum(torch.zeros(1, device=device))  # NCCL's first call must involve all ranks
 

@@ -1,7 +1,7 @@
 """How the ranks of a call find rank 0: through one key in the group's store, which rank 0 then deletes.
 
 Calls are matched by being made at the same time. A key that a killed job left is overwritten, and until then leads to
-no server that knows its greeting.
+no server that knows its greeting. Rank 0 listens on loopback, and further only once a rank asks, by the same key.
 """
 
 import asyncio
@@ -9,7 +9,9 @@ import fcntl
 import os
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
@@ -18,9 +20,10 @@ from shardload.ranks.background import Background
 from shardload.ranks.wire import GRACE_SECONDS, SECRET_BYTES, keep_alive
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-_KEY, _ABSENT = "shardload/rank 0", "absent"
+LOOPBACK = "127.0.0.1"
+_KEY, _ABSENT, _OUT_OF_REACH = "shardload/rank 0", "absent", "out of reach"
 _SIOCGIFADDR = 0x8915
-_CONNECT_SECONDS, _LONGEST_POLL_SECONDS = 5.0, 0.05
+_CONNECT_SECONDS, _WATCH_SECONDS, _LONGEST_POLL_SECONDS = 5.0, 0.01, 0.05
 
 
 class Address(msgspec.Struct):
@@ -28,28 +31,46 @@ class Address(msgspec.Struct):
 
     hosts: list[str]
     port: int
+    is_local: bool = False
+    """It listens only for the ranks of its own host, so far."""
     greeting: bytes = msgspec.field(default_factory=lambda: os.urandom(SECRET_BYTES))
     password: bytes = msgspec.field(default_factory=lambda: os.urandom(SECRET_BYTES))
 
 
-def listen(backlog: int) -> tuple[socket.socket, Address]:
+def listener_at(host: str, port: int, backlog: int) -> socket.socket:
+    """Listen at a numeric address, or for "" at all."""
+    both = host in ("", "::") and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=backlog, dualstack_ipv6=both)
+
+
+def listen_locally(backlog: int) -> tuple[socket.socket, Address]:
+    listener = listener_at(LOOPBACK, 0, backlog)
+    return listener, Address([LOOPBACK], listener.getsockname()[1], is_local=True)
+
+
+def listen_widely(backlog: int, local: Address) -> tuple[socket.socket, Address]:
     """Listen on gloo's interface, if one is chosen. Otherwise listen on all, as a TCP store does, and name no host."""
-    if host := _gloo_host():
-        listener = socket.create_server((host, 0), backlog=backlog)
-    else:
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        listener = socket.create_server(("", 0), family=family, backlog=backlog, dualstack_ipv6=both)
-    return listener, Address([host] if host else [], listener.getsockname()[1])
+    host = _gloo_host() or ""
+    listener = listener_at(host, 0, backlog)
+    hosts, port = [host] if host else [], listener.getsockname()[1]
+    return listener, msgspec.structs.replace(local, hosts=hosts, port=port, is_local=False)
 
 
 class Advertisement:
-    """Keeps rank 0's address in the store until it is withdrawn."""
+    """Keeps rank 0's `address` in the store until it is withdrawn."""
 
     def __init__(self, store: Store, address: Address) -> None:
+        self.address, self._is_out_of_reach = address, False
         self._withdrawn = threading.Event()
-        self._thread = Background("store", lambda: self._keep(store, address))
+        self._thread = Background("store", lambda: self._keep(store))
         self._thread.start()
+
+    async def is_out_of_reach(self) -> bool:
+        """Return True once a rank says that it cannot reach the address, or False once that is withdrawn."""
+        while self._thread.running and not self._is_out_of_reach:
+            await asyncio.sleep(_WATCH_SECONDS)
+        return self._is_out_of_reach
 
     async def watch(self) -> None:
         """Raise the store's error, if it has one before the address is withdrawn."""
@@ -60,13 +81,19 @@ class Advertisement:
         self._withdrawn.set()
         await self._thread.ended(GRACE_SECONDS)
 
-    def _keep(self, store: Store, address: Address) -> None:
-        hosts = address.hosts or [*_routes_to(_hosts_of(store)), socket.gethostname()]
-        record = msgspec.json.encode(msgspec.structs.replace(address, hosts=hosts)).decode()
+    def _keep(self, store: Store) -> None:
+        posted = self.address
+        record = _record_of(posted, store)
         store.set(_KEY, record)
-        # It is set again, since an earlier call that a frozen store held up may yet delete it.
-        while not self._withdrawn.wait(1.0):
-            store.set(_KEY, record)
+        while not self._withdrawn.wait(_WATCH_SECONDS):
+            if posted is not self.address:
+                posted = self.address
+                record = _record_of(posted, store)
+            found = _look_up(store)
+            if found == _OUT_OF_REACH and posted.is_local:
+                self._is_out_of_reach = True
+            elif found != record:  # an earlier call that a frozen store held up may also have deleted it
+                store.set(_KEY, record)
         store.delete_key(_KEY)
 
 
@@ -80,9 +107,11 @@ class Search:
     async def connect(self) -> Connection:
         pause = 1e-3
         while True:
-            address = await self._read_address()
+            address = await self._in_background(self._read_address)
             if address and (connection := await join(address, self._rank)):
                 return connection
+            if address and address.is_local:
+                await self._in_background(partial(self._ask_for_more, address))
             if address:
                 self.obstacle = (
                     f" Nothing answered on its port {address.port} at {', '.join(address.hosts)}; "
@@ -91,8 +120,8 @@ class Search:
             await asyncio.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
 
-    async def _read_address(self) -> Address | None:
-        reading = Background("store", self._look_up)
+    async def _in_background(self, use_store: Callable[[], Address | None]) -> Address | None:
+        reading = Background("store", use_store)
         reading.start()
         try:
             await reading.ended(1.0)
@@ -102,12 +131,16 @@ class Search:
             await reading.ended(GRACE_SECONDS)
         return reading.result()
 
-    def _look_up(self) -> Address | None:
-        # `get` would block the store's client if the key were missing. This reads it, and changes nothing.
-        record = self._store.compare_set(_KEY, _ABSENT, _ABSENT)
-        if record == _ABSENT.encode():
+    def _ask_for_more(self, address: Address) -> None:
+        self._store.compare_set(_KEY, _record_of(address, self._store), _OUT_OF_REACH)
+
+    def _read_address(self) -> Address | None:
+        record = _look_up(self._store)
+        if record in (_ABSENT, _OUT_OF_REACH):
             return None
         address = msgspec.json.decode(record, type=Address)
+        if address.is_local:
+            return address
         # Rank 0 often hosts the store, and may know itself only by a loopback address.
         return msgspec.structs.replace(address, hosts=_resolved([*address.hosts, *_hosts_of(self._store)]))
 
@@ -146,6 +179,16 @@ async def _greeted(host: str, address: Address) -> Connection | None:
                     writer.transport.abort()
             return (reader, writer) if greeting == address.greeting else None
     return None
+
+
+def _record_of(address: Address, store: Store) -> str:
+    hosts = address.hosts or [*_routes_to(_hosts_of(store)), socket.gethostname()]
+    return msgspec.json.encode(msgspec.structs.replace(address, hosts=hosts)).decode()
+
+
+def _look_up(store: Store) -> str:
+    # `get` would block the store's client if the key were missing. This reads it, and changes nothing.
+    return store.compare_set(_KEY, _ABSENT, _ABSENT).decode()
 
 
 def _gloo_host() -> str | None:
