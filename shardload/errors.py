@@ -11,7 +11,9 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # A path that was made of a URL has lost one of its slashes.
-_ADDRESS = re.compile(r"(?<![A-Za-z0-9+])([A-Za-z][A-Za-z0-9+]+:/{1,2})(\S*[^\s'\"),.:;])")
+_SCHEME = r"([A-Za-z][A-Za-z0-9+]+:/{1,2})"
+_URL = re.compile(rf"{_SCHEME}(.*)", re.DOTALL)
+_URL_IN_TEXT = re.compile(rf"(?<![A-Za-z0-9+]){_SCHEME}(\S*[^\s'\"),.:;])")
 
 
 class ShardloadError(Exception):
@@ -65,13 +67,13 @@ def printable(text: object) -> str:
 
 def masked(text: str) -> str:
     """Return text without the password and the query of any URL in it."""
-    return _ADDRESS.sub(lambda match: match[1] + _without_credentials(match[2]), text)
+    return _URL_IN_TEXT.sub(lambda match: match[1] + _without_credentials(match[2]), text)
 
 
 def masked_source(source: str) -> str:
     """Return the name of a source without its secrets. Unlike in a text, those may have spaces and quotes."""
-    scheme, is_url, address = source.partition("://")
-    return f"{scheme}://{_without_credentials(address)}" if is_url else source
+    url = _URL.fullmatch(source)
+    return url[1] + _without_credentials(url[2]) if url else source
 
 
 def _without_credentials(address: str) -> str:

@@ -112,6 +112,8 @@ class _Handler(BaseHTTPRequestHandler):
             if "range" in query and query["range"] != [self.headers.get("Range")]:
                 return self._reply(403, b"invalid range")
             return self._send_file(server.older.get(query.get("commit", [""])[0], server.folder) / match[2])
+        if re.match("(/api/models)?/model(/|$)", path):  # the Hub's oldest models have no owner in their name
+            return self._reply(307, headers={"Location": re.sub(r"/model\b", "/org/model", self.path, count=1)})
         kind = "resolvers" if "/resolve" in path else "api"
         if seconds := server.seconds_barred(kind):
             return self._reply(429, headers={"RateLimit": f'"{kind}";r=0;t={seconds}'})
@@ -124,8 +126,9 @@ class _Handler(BaseHTTPRequestHandler):
         for pattern, answer in routes.items():
             if match := re.fullmatch(pattern, path):
                 commit = server.commit if match[1] in (None, "main", "v1", "refs/pr/1") else match[1]
-                if folder := {**server.older, server.commit: server.folder}.get(commit):
-                    return answer(folder, commit, *match.groups()[1:])
+                for known, folder in {**server.older, server.commit: server.folder}.items():
+                    if len(commit) >= 7 and known.startswith(commit):
+                        return answer(folder, known, *match.groups()[1:])
                 return self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         return self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
 

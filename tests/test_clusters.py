@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from unittest import mock
@@ -11,7 +12,16 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from shardload import CheckpointError, Layout, LayoutError, Target, load_into, load_shard, open_checkpoint
+from shardload import (
+    CheckpointError,
+    Layout,
+    LayoutError,
+    ShardloadError,
+    Target,
+    load_into,
+    load_shard,
+    open_checkpoint,
+)
 from shardload.checkpoint import streaming
 from shardload.storage import files
 from tests.checking import assert_same_weights, own_threads, read_all
@@ -211,20 +221,21 @@ def test_ranks_stream_their_own_selections_from_each_others_files(moe, tmp_path)
 
 
 def load_own_copies(rank, copies):
-    """Each rank opens its copy alone, so opening compares nothing."""
     results = []
     for source in (copies[0] if rank < 2 else other for other in copies[1:]):
         try:
             shard = load_shard(open_checkpoint(source), Layout(ep=2), group=dist.group.WORLD, exchange="always")
             results.append((shard.tensors, shard.report.bytes_read))
-        except LayoutError as error:
+        except ShardloadError as error:
             results.append(str(error))
     return results
 
 
 def test_ranks_exchange_bytes_only_within_one_copy_of_a_file(own_moe, tmp_path):
     original = split_in_two(own_moe)
-    retrained, swapped = (shutil.copytree(original, tmp_path / name) for name in ("retrained", "swapped"))
+    equal, retrained, swapped = (
+        shutil.copytree(original, tmp_path / name) for name in ("equal", "retrained", "swapped")
+    )
     for name in (FIRST, SECOND):
         save_file(
             {key: each * 2 if "scale" in key else each for key, each in load_file(original / name).items()},
@@ -232,10 +243,11 @@ def test_ranks_exchange_bytes_only_within_one_copy_of_a_file(own_moe, tmp_path):
         )
     swap_two_names(swapped)
     (swapped / "model.safetensors.index.json").unlink()
-    results = on_ranks(3, load_own_copies, [original, retrained, swapped])
-    for rank, ((tensors, nbytes), refusal) in enumerate(results):
-        alone = load_shard(original if rank < 2 else retrained, Layout(ep=2), rank=rank)
+    results = on_ranks(3, load_own_copies, [original, equal, retrained, swapped])
+    for rank, ((tensors, nbytes), other_values, other_names) in enumerate(results):
+        alone = load_shard(original, Layout(ep=2), rank=rank)
         assert_same_weights(tensors, alone.tensors)
         assert (nbytes == alone.report.bytes_read) if rank == 2 else (nbytes <= alone.report.bytes_read)
-        assert "Ranks 0 and 2 disagree on the checkpoint" in refusal
+        assert re.match("Ranks 0 and 2, .* have different weights", other_values)
+        assert re.match("Ranks 0 and 2, .* have different weights", other_names)
     assert results[0][0][1] + results[1][0][1] < 2 * results[2][0][1]

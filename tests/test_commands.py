@@ -79,7 +79,7 @@ def test_under_torchrun_an_error_is_said_once_and_every_rank_exits_with_2(moe, f
         (["load", "--generate=Hi"], "has no tokenizer"),
         (["plan", "--tp=3"], "tp can be 1, 2, 4"),
         (["plan", "--tp=x"], "invalid int value"),
-        (["plan", "--memroy=80GB"], "--memroy=80GB (did you mean --memory?). See `shardload plan --help`"),
+        (["plan", "--memroy=80GB"], "--memroy (did you mean --memory?). See `shardload plan --help`"),
         (["plan", "--bogus"], "--bogus. See `shardload plan --help`"),
         (["plan", "--ep=2", "--expert-map=[[0,1],"], "not valid JSON"),
         (["plan", "--ep=2", "--expert-map=nowhere.json"], "nowhere.json is neither"),

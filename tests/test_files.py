@@ -61,15 +61,14 @@ def test_other_forms_give_the_same_shard(moe, own_moe, change):
 
 
 def test_the_index_decides_between_copies(moe, own_moe):
-    save_file({"model.norm.weight": torch.zeros(128), "stale": torch.ones(1)}, own_moe / "patch.safetensors")
+    save_file({"model.norm.weight": torch.zeros(128), "unlisted": torch.ones(1)}, own_moe / "patch.safetensors")
     names = [part.name for weight in open_checkpoint(moe).weights.values() for part in weight.parts.values()]
     index = dict.fromkeys(names, "model.safetensors") | {"model.norm.weight": "patch.safetensors"}
     with pytest.raises(CheckpointError, match=r"model\.norm\.weight is in both .* no index"):
         open_checkpoint(own_moe)
     (own_moe / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
-    with pytest.warns(UserWarning, match="left out: stale"):
-        weights = read_all(open_checkpoint(own_moe))
-    assert_same_weights(weights, read_all(open_checkpoint(moe)) | {"model.norm.weight": torch.zeros(128).bfloat16()})
+    patched = {"model.norm.weight": torch.zeros(128).bfloat16(), "unlisted": torch.ones(1).bfloat16()}
+    assert_same_weights(read_all(open_checkpoint(own_moe)), read_all(open_checkpoint(moe)) | patched)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +101,7 @@ def entry(start, stop, shape=(2,), dtype="F32"):
         ({"a": entry(0, 8), "b": entry(12, 16, [1])}, "b follows a hole"),
         ({"a": entry(0, 16)}, "takes 8 bytes, not 16"),
         ({"a": entry(0, 16, [-2, -2])}, "entry of a is malformed"),
-        ({"a": entry(0, 16, [32], "F4")}, "a has dtype F4"),
+        ({"a": entry(0, 16, [32], "Q4")}, "a has dtype Q4"),
         ({"a": 1}, "entry of a is malformed"),
         ([], "not a JSON object"),
     ],

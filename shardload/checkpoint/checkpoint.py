@@ -12,7 +12,7 @@ import torch
 from shardload.allow import allowed_now, allowing, refuse
 from shardload.boxes import as_box
 from shardload.checkpoint.copies import compare_copies
-from shardload.checkpoint.streaming import Selection, selected_tensors, stream_among
+from shardload.checkpoint.streaming import Selection, Stream, closed_at_exit, selected_tensors, stream_among
 from shardload.checkpoint.weights import Weight
 from shardload.core.calls import Call
 from shardload.core.compile import Copy
@@ -41,6 +41,8 @@ class Checkpoint:
 
     _has_own_config = True
     """Whether `config` is what its directory's config.json says."""
+    _adapter_directory: Directory | None = None
+    """Where the adapter is that has been merged into it."""
     _is_stored = False
     """Whether its files are safetensors files."""
     _is_whole = False
@@ -100,10 +102,14 @@ class Checkpoint:
         `select` is a function of the stored name, a glob, or several names or globs. With a `group`, every rank of
         it must iterate to the end, and each may select its own. `progress` is as for `load_shard`.
         """
-        with Call("stream", self) as call, call.together(group, timeout) as comm:
-            self._check_for_engine(comm, select)
-            loader = Loader(comm, self.files, exchange, progress=progress)
-            yield from stream_among(call, loader, self.source, self._weights, select, resolve_device(device))
+
+        def pairs() -> Stream:
+            with Call("stream", self) as call, call.together(group, timeout) as comm:
+                self._check_for_engine(comm, select)
+                loader = Loader(comm, self.files, exchange, progress=progress)
+                yield from stream_among(call, loader, self.source, self._weights, select, resolve_device(device))
+
+        return closed_at_exit(pairs())
 
     @contextmanager
     def lazy_tensors(

@@ -17,21 +17,18 @@ _SAVED_APART = re.compile(rf"^(lm_head|mtp)\.|{TOWER_WORDS}")
 
 
 def without_extra_files(source: str, headers: Headers) -> Headers:
-    """Beside model*.safetensors, leave out a file that has none of the model's names, or that is a second model."""
+    """Beside model*.safetensors, leave out a file that has none of the model's names."""
     others = [file for file in headers if not is_usual_file(file)]
     if not others or len(others) == len(headers):
         return headers
     model_names = {name for file in headers if file not in others for name in headers[file]}
-    extra = [file for file in others if not _adds_to(model_names, headers[file])]
+    extra = [file for file in others if not _has_names_like(model_names, headers[file])]
     if extra:
         warn(f"{source}: {listing(extra)} is no part of the model, so it is left out. To read it, give its own path.")
     return {file: tensors for file, tensors in headers.items() if file not in extra}
 
 
-def _adds_to(model_names: set[str], names: Collection[str]) -> bool:
-    """A file that repeats only some of the model's names may be a patch. It is kept, and so refused as ambiguous."""
-    if model_names.issubset(names):
-        return False
+def _has_names_like(model_names: set[str], names: Collection[str]) -> bool:
     roots = {name.partition(".")[0] for name in model_names}
     for name in names:
         if _TRAINING_STATE.search(name) or name.rpartition(".")[0] in model_names:

@@ -72,7 +72,7 @@ def discover_files(comm: Communicator, source: Source, access: Access | None = N
     if not isinstance(source, Checkpoint):
         return FileDiscovery(comm, source, access)
     if isinstance(source, LiveCheckpoint) and source.ranks in (1, comm.size):
-        source.gather_adapters()
+        source = source.renewed(comm)
     source._compare_copies(comm)
     if access is not None:
         access.check()

@@ -1,7 +1,10 @@
 """Streaming stored tensors unchanged, for engines that cut them themselves."""
 
+import atexit
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from weakref import WeakSet
 
 import torch
 
@@ -16,12 +19,27 @@ from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.storage.header import StoredTensor
 
 Selection = Callable[[str], object] | str | Iterable[str] | None
+Stream = Generator[tuple[str, torch.Tensor], None, None]
 PREFETCH_BYTES = 32 << 20
+_streams: WeakSet[Stream] = WeakSet()
+
+
+def closed_at_exit(stream: Stream) -> Stream:
+    """Python may otherwise close an abandoned stream only after it has cleared the modules that the stream uses."""
+    _streams.add(stream)
+    return stream
+
+
+@atexit.register
+def _close_streams() -> None:
+    for stream in list(_streams):
+        with suppress(ValueError):  # a daemon thread is reading it
+            stream.close()
 
 
 def stream_among(
     call: Call, loader: Loader, source: str, weights: Mapping[str, Weight], select: Selection, device: torch.device
-) -> Generator[tuple[str, torch.Tensor], None, None]:
+) -> Stream:
     """Yield the tensors of one chunk while the next is read. Only the calling thread talks to other ranks."""
     stored = _in_storage_order(weights)
     own = _selected(source, stored, select)

@@ -48,10 +48,25 @@ class LiveCheckpoint(Checkpoint):
     state: State
     ranks: int
     computed: dict[str, ComputedWeight]
+    places: object
+    """Where the state's tensors were when it was made."""
 
     def current(self) -> dict[str, torch.Tensor]:
         """Return the tensors that this rank's state has now."""
         return _tensors_of(self.state)
+
+    def renewed(self, comm: Communicator) -> "LiveCheckpoint":
+        """Return a checkpoint of the state as it is now, even if its tensors have moved. All ranks must call this."""
+        comm = comm if self.ranks > 1 else Communicator()
+        if any(comm.gather(_places_of(self.state, self.current()) != self.places, bool)):
+            with allowing(self._allowed):
+                return tensors_among(comm, self.state, self.config)
+        self.gather_adapters()
+        return self
+
+    def stamps(self) -> dict[str, str]:
+        """Return a text for each of this rank's tensors, which changes when its values do."""
+        return {name: TensorFile(name, local_tensor(tensor), tensor).stamp() for name, tensor in self.current().items()}
 
     def gather_adapters(self) -> None:
         """Take the adapters' current values. All ranks must call this."""
@@ -99,6 +114,7 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
     files = {name: each.file for name, each in stored.items()}
     checkpoint = LiveCheckpoint("the state dict", None, config, {}, files, weights)
     checkpoint.state, checkpoint.ranks, checkpoint.computed = state, comm.size, computed
+    checkpoint.places = _places_of(state, tensors)
     checkpoint.gather_adapters()
     return checkpoint
 
@@ -120,6 +136,12 @@ def _tensors_of(state: State) -> dict[str, torch.Tensor]:
         named = ((base.name_of(name), each) for name, each in base.model.state_dict(keep_vars=True).items())
         state = {name: each for name, each in named if name is not None}
     return {unwrapped_name(name): each for name, each in tensors_in(state).items()}
+
+
+def _places_of(state: State, tensors: Mapping[str, torch.Tensor]) -> object:
+    """Return what changes when a tensor is replaced or moved, or an adapter comes or goes."""
+    layers = without_adapters(unwrapped(state)).layers if isinstance(state, nn.Module) else {}
+    return {name: (local_tensor(tensor).data_ptr(), tensor.shape) for name, tensor in tensors.items()}, layers
 
 
 def _computed_weights(state: State, tensors: Mapping[str, torch.Tensor]) -> dict[str, ComputedWeight]:

@@ -81,11 +81,11 @@ def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) 
         return parse_header(files[name], *texts)
 
     directory, attempt, files = discovery.directory, problems.attempt, dict[str, File]()
+    refuse_adapter(discovery)
     given = given_config(discovery, has_own=True)
     replaced = {CONFIG, PARAMS} if given else set()
     configs = attempt(lambda: configs_in(config_files(discovery, not given).keys() - replaced, document))
     config, modelopt_config = (given[0] if given else configs[0], configs[1]) if configs else (None, None)
-    attempt(refuse_adapter, discovery)
     names, index = attempt(weight_files, discovery, config or {}, document) or (None, None)
     present = [name for name in discovery.entries if name.endswith(".safetensors")]
     headers: Headers = {name: found for name in names or present if (found := attempt(header, name)) is not None}

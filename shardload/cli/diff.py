@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.open import open_among
 from shardload.cli.differences import Difference, measure
 from shardload.cli.display import console, pattern_of, say, show_json, show_table
 from shardload.cli.options import access_of, existing, rules_of
@@ -16,6 +15,7 @@ from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter
 from shardload.errors import CheckpointError, listing
 from shardload.families.names import Kind
+from shardload.integrations.transformers.merging import open_merged
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access
 
@@ -77,7 +77,7 @@ def run(args: Namespace) -> int:
 
 def _open(side: str, source: str, access: Access) -> Checkpoint:
     try:
-        return open_among(Communicator(), source, access)
+        return open_merged(Communicator(), source, access)
     except CheckpointError as error:
         raise CheckpointError(f"In {side}: {error}") from None
 

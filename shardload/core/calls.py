@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
-from shardload.errors import without_secrets
+from shardload.errors import masked_source, printable
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.process import default_group
 
@@ -34,13 +34,13 @@ class Call:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._switch("")
-        subject = os.fspath(self._subject) if isinstance(self._subject, str | os.PathLike) else ""
-        title = f"{self._name}({without_secrets(subject) if '://' in str(subject) else subject}) on rank {self.rank}"
+        subject = os.fsdecode(self._subject) if isinstance(self._subject, str | os.PathLike) else ""
+        title = printable(f"{self._name}({masked_source(subject)}) on rank {self.rank}")
         seconds = sum(self._seconds.values())
         for name, spent in self._seconds.items():
             logger.debug("%s: %s took %.3f s", title, name, spent)
         if kind is None:
-            logger.info("%s took %.2f s: %s", title, seconds, self.outcome)
+            logger.info("%s took %.2f s: %s", title, seconds, printable(self.outcome))
         else:
             logger.info("%s ended after %.2f s with %s", title, seconds, kind.__name__)
 

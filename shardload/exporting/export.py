@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,18 +13,20 @@ import torch
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
+from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.loader import Loader
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Progress
-from shardload.errors import CheckpointError, LayoutError, as_count, as_flag, masked_source, warn
+from shardload.errors import CheckpointError, LayoutError, as_count, as_flag, listing, masked_source, warn
 from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, files_by_rank
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
-from shardload.exporting.side_files import files_to_copy
+from shardload.exporting.side_files import files_to_copy, usual_files
 from shardload.exporting.write import write_files
 from shardload.families.completeness import check_complete
 from shardload.families.slices import check_sizes
+from shardload.integrations.transformers.merging import open_merged
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout
@@ -93,7 +96,7 @@ def export_checkpoint(
     """Write a checkpoint in another format, in bounded memory. The export appears only when it is complete.
 
     Args:
-        source: Anything that `open_checkpoint` takes or returns, or `from_tensors(...)`.
+        source: Anything that `open_checkpoint` takes or returns, `from_tensors(...)`, or a peft adapter's folder.
         destination: A folder on a file system that all ranks share.
         format: "bf16", "fp8_pc_pt", "fp8_dynamic", "fp8_block", "nvfp4", "mxfp4", "mxfp8", "w2a16" to "w8a16", or a
             checkpoint to be like.
@@ -131,7 +134,8 @@ def export_among(
     options = options.checked()
     if not isinstance(format, str | os.PathLike | Checkpoint):
         raise LayoutError(f"`format` must be one of {NAMES}, or a checkpoint to be like, not {format!r}.")
-    checkpoint = open_among(comm, source)
+    checkpoint = open_merged(comm, source)
+    stamps = checkpoint.stamps() if isinstance(checkpoint, LiveCheckpoint) else {}
     with phase("planning"), collector_paused():
         plan, like = _plan_export(comm, checkpoint, format, options)
         shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes, plan.stem)
@@ -145,11 +149,14 @@ def export_among(
         nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
         if comm.rank == 0:
             _warn(checkpoint, plan)
-            _write_documents(comm, atomic_write, plan, files, nbytes)
+            _copy_side_files(comm, atomic_write.folder, checkpoint, plan)
+            _write_documents(atomic_write, plan, files, nbytes)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
         counting = loader.meter.counting(elements, "Exporting", in_bytes=False)
         with phase("reading, quantizing and writing"), counting as advance, torch.inference_mode():
             errors = write_files(loader, folder, own, options.search_scales, advance)
+        if isinstance(checkpoint, LiveCheckpoint):
+            _check_unchanged(stamps, checkpoint.stamps())
         with waiting(comm):
             errors = {name: error for each in comm.gather(errors, dict[str, float]) for name, error in each.items()}
     worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
@@ -181,6 +188,14 @@ def _plan_export(
     return plan_like(checkpoint, like, options.rules), like
 
 
+def _check_unchanged(before: Mapping[str, str], after: Mapping[str, str]) -> None:
+    if changed := [name for name in before if before[name] != after.get(name)]:
+        raise LayoutError(
+            f"{listing(changed, 3)} changed during the export, which would hold a mix of two steps. Nothing is "
+            "exported. Pause the training until the export returns, or export a copy of the tensors."
+        )
+
+
 def _warn(checkpoint: Checkpoint, plan: ExportPlan) -> None:
     quantized = (output for output in plan.outputs if output.encoding.quantized and output.reference is None)
     again = sum(any(weight.encoding.quantized for weight in output.source.sources) for output in quantized)
@@ -194,18 +209,25 @@ def _warn(checkpoint: Checkpoint, plan: ExportPlan) -> None:
         warn(note, stacklevel=4)
 
 
+def _copy_side_files(comm: Communicator, folder: Path, checkpoint: Checkpoint, plan: ExportPlan) -> None:
+    """An adapter's own tokenizer and chat template replace those of its model."""
+    config, adapter = plan.documents.get(CONFIG, {}), checkpoint._adapter_directory
+    files = files_to_copy(plan.side_files, config, comm.check) if plan.side_files else []
+    if adapter is not None:
+        files += usual_files(adapter, config, comm.check)
+    for file in files:
+        copy_file(file, folder, comm.check)
+
+
 def _write_documents(
-    comm: Communicator, atomic_write: AtomicWrite, plan: ExportPlan, files: Mapping[str, list[Output]], nbytes: int
+    atomic_write: AtomicWrite, plan: ExportPlan, files: Mapping[str, list[Output]], nbytes: int
 ) -> None:
-    """Copy the side files, and write the configs and any index."""
+    """Write the configs and any index."""
 
     def write_json(name: str, document: object) -> None:
         with writing(path := atomic_write.folder / name):
             path.write_text(json.dumps(document, indent=2, default=str) + "\n")
 
-    for directory in filter(None, [plan.side_files]):
-        for file in files_to_copy(directory, plan.documents.get(CONFIG, {}), comm.check):
-            copy_file(file, atomic_write.folder, comm.check)
     for name, document in plan.documents.items():
         write_json(name, document)
     # Without an index, a safetensors file of the user's would be taken for part of the export.

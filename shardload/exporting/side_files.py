@@ -24,24 +24,29 @@ _CREDENTIALS = re.compile(
     r"(?i)credential|secret|passw(or)?d|service[-_]?account|(api|access|private)[-_]?key|netrc"
     r"|(^|[-_.])token(\.|$)|^stored_tokens$|^id_(rsa|dsa|ecdsa|ed25519)|\.(pem|key|p12|pfx|env)$"
 )
-_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+\(?([\w\s,]*)", re.MULTILINE)
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
 
 
 def files_to_copy(directory: Directory, config: Mapping[str, Any], check: Callable[[], None]) -> list[File]:
-    """Return the side files of an export.
-
-    A folder that was given as the model goes whole, without credentials. Any other may be a project's own, and gives
-    only the files that models usually have, and the code that those name.
-    """
-    files = {file.name: file for file in directory.side_files(check) if not _is_left_out(file.name)}
+    """Return all of a folder that was given as the model's, without credentials. Any other may be a project's own."""
     if directory.is_models_own:
-        return list(files.values())
+        return list(_candidates(directory, check).values())
+    return usual_files(directory, config, check)
+
+
+def usual_files(directory: Directory, config: Mapping[str, Any], check: Callable[[], None]) -> list[File]:
+    """Return only the files that models usually have, and the code that those or `config` name."""
+    files = _candidates(directory, check)
     usual = [file for name, file in files.items() if _USUAL.fullmatch(name)]
     documents = [config]
     for file in usual:
         if file.name.endswith("_config.json"):
             documents.append(parse_json_object(file.path, *read_ranges([json_range(file)], check)))
     return usual + _code(files, [module for document in documents for module in _named_modules(document)], check)
+
+
+def _candidates(directory: Directory, check: Callable[[], None]) -> dict[str, File]:
+    return {file.name: file for file in directory.side_files(check) if not _is_left_out(file.name)}
 
 
 def _is_left_out(name: str) -> bool:

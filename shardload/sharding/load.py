@@ -27,7 +27,6 @@ from shardload.sharding.plan import LoadOptions, Plan, check_layout, plan_positi
 from shardload.sharding.shard import Origin, Report, Shard, Unpickled, provenance_of
 from shardload.sharding.snapshot import Snapshot
 from shardload.storage.directories import Access
-from shardload.storage.files import local_paths
 
 
 def load_shard(
@@ -151,9 +150,10 @@ def load_position(
     else:
         config = with_quantization(opened.config, {})
     report = Report(runner.program.bytes_read, time.perf_counter() - started, runner.kernel, plan.replicated)
-    paths, provenance = local_paths(opened.files.values()), provenance_of(comm, opened.files)
+    provenance = provenance_of(comm, opened.files)
     checkpoint = Unpickled(opened if isinstance(opened, Checkpoint) else None)
-    origin = Origin(opened.source, opened.config, opened.modelopt_config, layout, plan, paths, provenance, checkpoint)
+    files = (*opened.files.values(), *(opened.read_files if isinstance(opened, Snapshot) else ()))
+    origin = Origin(opened.source, opened.config, opened.modelopt_config, layout, plan, provenance, checkpoint, files)
     return Shard(tensors, plan.regions, plan.experts, config, report, origin)
 
 

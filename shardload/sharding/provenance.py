@@ -14,7 +14,7 @@ from shardload.sharding.shard import FileCopy, Provenance
 from shardload.storage.directories import sha256_of
 from shardload.storage.files import File
 
-_ADVICE = "Load all of the shards from one source that stays unchanged, and is the same on every node."
+_ADVICE = "Shards must be of one model. Load them from one source that stays unchanged, and is equal on every node."
 
 
 class OneModel:

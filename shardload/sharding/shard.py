@@ -1,6 +1,7 @@
 """What a load returns: one rank's share of a checkpoint, and a report."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -17,6 +18,7 @@ from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
 from shardload.sharding.packed import from_packed
 from shardload.sharding.plan import Plan
+from shardload.storage.fetching import RemoteFile
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile
 
@@ -100,10 +102,20 @@ class Origin(NamedTuple):
     modelopt_config: dict[str, Any]
     layout: Layout
     plan: Plan
-    local_paths: tuple[str, ...]
     provenance: Provenance
     checkpoint: Unpickled[Checkpoint]
     """It has no value for a snapshot."""
+    files: tuple[File, ...]
+    """The source's files, to which the plan and the provenance refer."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A remote file holds the keys to its server, so a pickle gets one that cannot be read in its place."""
+        remote = [file for file in self.files if isinstance(file, RemoteFile)]
+        stand_ins = {id(file): File(file.name, file.path, file.size, file.version, file.sha256) for file in remote}
+        return Origin, deepcopy(tuple(self), stand_ins) if remote else tuple(self)
 
 
 @dataclass(frozen=True, eq=False)

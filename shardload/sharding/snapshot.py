@@ -28,7 +28,7 @@ from shardload.sharding.shard import Origin, Shard
 from shardload.sharding.snapshot_v1 import VERSION, Manifest, RankEntry, Record, record_of, restore
 from shardload.storage.directories import SNAPSHOT_MANIFEST, Directory, is_inside, sha256_of
 from shardload.storage.fetching import read_ranges
-from shardload.storage.files import File, LocalFile
+from shardload.storage.files import File, LocalFile, local_paths
 from shardload.storage.folder import model_files
 from shardload.storage.header import check_tensor_count, dtype_name, parse_header, read_headers
 from shardload.storage.jsonfile import json_range, parse_json_object
@@ -66,7 +66,7 @@ def save_among(
         raise LayoutError("`shards` is empty. Pass what load_shard returns, for each of the layout's ranks.")
     layout, manifest = shard._origin.layout, _manifest(shard._origin)
     comm.agree({"the layout or the options": _settings(manifest)}, LayoutError)
-    atomic_write = AtomicWrite(destination, overwrite, shard._origin.local_paths)
+    atomic_write = AtomicWrite(destination, overwrite, local_paths(shard._origin.files))
     with shared_folder(comm, atomic_write) as folder:
         refuse_model_in(atomic_write.destination)
         own, saved, one_model = [], set[tuple[int, ...]](), OneModel(comm)
@@ -150,6 +150,8 @@ class Snapshot:
 
     def __init__(self, discovery: FileDiscovery) -> None:
         self._directory, self.files = discovery.directory, discovery.require([SNAPSHOT_MANIFEST])
+        self.read_files: list[File] = []
+        """The files that this rank's plans read."""
         _check_newest(discovery.directory)
         path = self.files[SNAPSHOT_MANIFEST].path
         (text,) = discovery.broadcast(
@@ -180,6 +182,7 @@ class Snapshot:
             saved = listing(Position(*each.position) for each in self.manifest.ranks)
             raise LayoutError(f"{self.source} has no shard for {position}, only for {saved}.")
         file, described = self.file(entry.file), self.file(entry.record)
+        self.read_files.append(file)
         (header,), (text,) = read_headers([file]), read_ranges([json_range(described)])
         check_tensor_count(file.path, [header])
         stored = parse_header(file, header)

@@ -58,7 +58,7 @@ class TensorFile(File):
 
 
 class ComputedFile(File):
-    """A matrix, or a stack of them, of which only the rows that are read are computed."""
+    """A vector, a matrix or a stack of matrices, of which only the rows that are read are computed."""
 
     visible = True
 
@@ -67,13 +67,14 @@ class ComputedFile(File):
         self._shape, self._values, self._row_bytes = shape, values, shape[-1] * dtype.itemsize
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
-        *stack, height, width = self._shape
+        *stack, height, width = self._shape if len(self._shape) > 1 else (1, *self._shape)
         for offset, buffer in requests:
             while len(buffer):
                 row, skipped = divmod(offset, self._row_bytes)
                 matrix, row = divmod(row, height)
                 rows = range(row, min(height, row + ceil_div(skipped + len(buffer), self._row_bytes)))
-                values = self._values((*[range(matrix, matrix + 1)] * len(stack), rows, range(width)))
+                box = (*[range(matrix, matrix + 1)] * len(stack), rows, range(width))
+                values = self._values(box[-len(self._shape) :])
                 data = bytes_of(values)[skipped : skipped + len(buffer)]
                 buffer[: len(data)] = data
                 offset, buffer = offset + len(data), buffer[len(data) :]

@@ -32,7 +32,7 @@ _SIDE_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"),
 )
 _WEB = ("http", "https")
-_SECRET_OPTIONS = re.compile("key|token|secret|sas|password|authorization", re.IGNORECASE)
+_SECRET_OPTIONS = re.compile("key|token|secret|sas|password|authorization|cookie", re.IGNORECASE)
 # obstore starts its threads with the first request, and a forked child has none of them.
 _process_with_threads: int | None = None
 
@@ -44,7 +44,7 @@ class _Refused(CheckpointError):
 class ObjectDirectory(RemoteDirectory):
     def __init__(self, url: str, access: Access) -> None:
         options, self._note = dict(access.storage_options or {}), ""
-        self._secrets = list(_secrets_in({**os.environ, **options}))
+        self._secrets = list(_secrets_in(options))
         _check_credentials(url)
         try:
             parts = urlsplit(url)
@@ -139,7 +139,8 @@ class ObjectDirectory(RemoteDirectory):
 
     def _reason(self, error: Exception) -> str:
         # What follows the first paragraph is a dump, and an XML reply may quote the request.
-        return without_secrets(re.split(r"\n\n|<\?xml|<Error", str(error))[0].strip(" :.\n"), self._secrets)
+        text = re.split(r"\n\n|<\?xml|<Error", str(error))[0].strip(" :.\n")
+        return without_secrets(text, [*self._secrets, *_secrets_in(os.environ)])
 
 
 class _ObjectFile(RemoteFile):

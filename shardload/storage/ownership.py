@@ -10,6 +10,7 @@ from shardload.storage.directories import SNAPSHOT_MANIFEST, LocalDirectory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import LocalFile
 from shardload.storage.folder import (
+    ADAPTER_CONFIG,
     CONFIG,
     CONSOLIDATED,
     GPTQ_AWQ_CONFIGS,
@@ -46,8 +47,8 @@ def superseded(folder: Path, new: Collection[str]) -> set[str]:
             | tensors
             | _quantization_configs(folder)
         )
-        # Loaders would take these two for part of the new checkpoint, even if it has no such file.
-        reserved = {SINGLE_FILE, MODELOPT_CONFIG} | (weights if tensors else set())
+        # Loaders would take these for part of the new checkpoint, even if it has no such file.
+        reserved = {SINGLE_FILE, MODELOPT_CONFIG, ADAPTER_CONFIG} | (weights if tensors else set())
     if strangers := _existing(folder, reserved - owned):
         raise LayoutError(
             f"{folder} holds {listing(sorted(strangers), 3)}, which is no part of a checkpoint there, and would be "
