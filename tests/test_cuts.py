@@ -1,5 +1,7 @@
 """Which box each rank gets. A wrong cut would still equal its box of the whole, so these pin the boxes."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -10,9 +12,9 @@ from tests.making import COMMITTED, DOWN, EXPERT, edited_json, edited_tensors, w
 LAYER, EXPERTS = "model.layers.0", "model.layers.0.mlp.experts"
 
 
-def boxes(source, layout, name, **options):
+def boxes(source, layout, name, allow=(), **options):
     """Each rank's region as (start, stop) pairs, or None where it lacks the weight."""
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, allow=allow)
     regions = [plan_shard(checkpoint, layout, rank, **options).regions.get(name) for rank in range(layout.world_size)]
     return [each and [[(run.start, run.stop) for run in runs] for runs in each] for each in regions]
 
@@ -55,8 +57,9 @@ def test_full_width_norms_and_per_head_scales_follow_their_heads(own_moe):
     with edited_tensors(own_moe) as tensors:
         tensors[f"{LAYER}.self_attn.k_norm.weight"] = torch.ones(64)
         tensors[f"{LAYER}.self_attn.k_scale"] = torch.ones(2, 1, 1)
-    assert along(0, own_moe, Layout(tp=4), f"{LAYER}.self_attn.k_norm.weight") == [[(0, 32)]] * 2 + [[(32, 64)]] * 2
-    assert along(0, own_moe, Layout(tp=4), f"{LAYER}.self_attn.k_scale") == [[(0, 1)]] * 2 + [[(1, 2)]] * 2
+    cuts = partial(along, 0, own_moe, Layout(tp=4), allow="incomplete_model")  # Qwen3's own norms are one head wide
+    assert cuts(f"{LAYER}.self_attn.k_norm.weight") == [[(0, 32)]] * 2 + [[(32, 64)]] * 2
+    assert cuts(f"{LAYER}.self_attn.k_scale") == [[(0, 1)]] * 2 + [[(1, 2)]] * 2
 
 
 def test_mla_cuts_what_has_heads_and_replicates_the_rest():

@@ -49,11 +49,12 @@ def without(shapes, part):
     return {name: shape for name, shape in shapes.items() if part not in name}
 
 
-def made(folder, shapes, float32=(), base=CONFIG, **config):
+def made(folder, shapes, float32=(), base=CONFIG, allow="incomplete_model", **config):
+    """Most cases have only the weights that they are about."""
     generator = torch.Generator().manual_seed(0)
     tensors = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     tensors = {name: each if name in float32 else each.bfloat16() for name, each in tensors.items()}
-    return open_checkpoint(write(folder, tensors, **base | config))
+    return open_checkpoint(write(folder, tensors, **base | config), allow=allow)
 
 
 def assert_halved(checkpoint, layout, name, axis=0):
@@ -362,7 +363,7 @@ def test_a_fused_qkv_stays_packed_and_is_saved(family, module, rows, tmp_path):
     parts, settings, values = random_packed(torch.Generator().manual_seed(0), (256, 128), 4, "group", 32, False)
     config = CONFIG | {"model_type": family, "quantization_config": packed_config(**settings)}
     source, layout = write(tmp_path / "in", named(module, parts), **config), Layout(tp=4, cut_all=True)
-    options = {"packed": True, "dtype": torch.float32}
+    options = {"packed": True, "dtype": torch.float32, "allow": "incomplete_model"}
     save_snapshot((load_shard(source, layout, rank=rank, **options) for rank in range(4)), tmp_path / "saved")
     for each in (source, tmp_path / "saved"):
         shard = load_shard(each, layout, rank=3, **options)

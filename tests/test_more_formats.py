@@ -267,7 +267,7 @@ def quark_weight(**changes):
         (AUTO_ROUND, {"packing_format": None, "backend": "auto_round:exllamav2", "sym": False}, "no packing_format"),
         (MIMO, {"store_dtype": "nvfp4"}, "store_dtype 'nvfp4'"),
         (MIMO, {"store_dtype": None}, "uint8"),
-        (MIMO, {"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "moe_quant_algo"),
+        (MIMO, {"quant_method": "mxfp8", "moe_quant_algo": "INT3"}, "moe_quant_algo"),
     ],
 )
 def test_what_is_not_read_is_refused_by_name(name, changes, message):

@@ -155,15 +155,15 @@ def test_an_unknown_setting_is_reported_and_known_ones_are_not(name):
     source = (REFERENCES | MORE)[name]
     if "quantization_config" in quietly(source).config:
         quietly(source, config=with_settings(source, scale_power=None, damp_percent=0.1))
-        with pytest.warns(UserWarning, match="does not know the setting scale_power"):
-            open_checkpoint(source, config=with_settings(source, scale_power=2))
+        with pytest.warns(UserWarning, match="does not know the setting owner"):
+            open_checkpoint(source, config=with_settings(source, owner="me"))
+        refused(source, "scale_power.*unknown_settings", config=with_settings(source, scale_power=2))
 
 
 def test_an_unknown_setting_is_found_within_a_section(moe):
     config = open_checkpoint(moe).config
     config["quantization_config"]["config_groups"]["group_0"]["weights"]["codebook"] = "nf3"
-    with pytest.warns(UserWarning, match=r"config_groups\.group_0\.weights\.codebook"):
-        open_checkpoint(moe, config=config)
+    refused(moe, r"config_groups\.group_0\.weights\.codebook", config=config)
     with pytest.warns(UserWarning, match=r"dynamic\.x\.adapter"):
         open_checkpoint(GPTQ, config=with_settings(GPTQ, dynamic={"x": {"adapter": {"rank": 8}}}))
 

@@ -6,16 +6,26 @@ from typing import Any
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.finding import read_documents
 from shardload.errors import CheckpointError
-from shardload.formats.registry import quantization_config
-from shardload.formats.settings import refuse_rotations
+from shardload.formats.method import STATED_LAYOUT
+from shardload.formats.registry import method_of, quantization_config, with_quantization
+from shardload.formats.settings import is_unknown, refuse_rotations, suspicion_of
 from shardload.storage.folder import GPTQ_AWQ_CONFIGS
 from shardload.storage.jsonfile import parse_json_object
 
+_METHODS = ("gptq", "awq", "auto-round")
+_LABELS, _AWQ_LABEL = ("checkpoint_format", "format"), "gemm"
+# What a config means by leaving out each setting that bears on the values.
+_DEFAULTS = {
+    **{"sym": True, "zero_point": True, "desc_act": False, "is_marlin_format": False},
+    **{"checkpoint_format": "gptq", "format": "gptq", "packing_format": "auto_round:auto_gptq"},
+    **{"pack_dtype": "int32", "dynamic": {}, "extra_config": {}},
+}
+
 
 def with_side_settings(discovery: FileDiscovery, config: dict[str, Any], tensors: Iterable[str]) -> dict[str, Any]:
-    """Return the config with that file's settings, if it has none of its own. Every rank must call this."""
+    """Return the config with that file's settings, where it has none of its own. Every rank must call this."""
     own = quantization_config(config)
-    if discovery.access.config is not None or own.get("quant_method", "gptq") != "gptq":
+    if discovery.access.config is not None or own.get("quant_method", "gptq") not in _METHODS:
         return config
     if not any(name.endswith(".qweight") for name in tensors):
         return config  # a model that was decoded may still have the file
@@ -26,12 +36,34 @@ def with_side_settings(discovery: FileDiscovery, config: dict[str, Any], tensors
         refuse_rotations(side)
         if not own:
             return config | {"quantization_config": _usual(name, side)}
-        if not own.get("sym", True) and _label(own) != _label(own | side):
+        if side.get("quant_method", own.get("quant_method")) != own.get("quant_method"):
+            return config  # it is left from before a conversion
+        is_symmetric = own.get("sym", True) and side.get("sym", True)
+        are_labelled = any(map(own.get, _LABELS)) and any(map(side.get, _LABELS))
+        if not is_symmetric and are_labelled and _label(own) != _label(side):
             raise CheckpointError(
-                f"config.json makes the weights {_label(own)}, and {files[name].path} says {_label(own | side)}. The "
+                f"config.json makes the weights {_label(own)}, and {files[name].path} says {_label(side)}. The "
                 "two differ by one in every zero point. Give both the checkpoint_format that the quantizer wrote."
             )
+        if missing := _missing(own, side, method_of(config, {}).known_settings):
+            return with_quantization(config, own | missing | {STATED_LAYOUT: f"without {', '.join(missing)}"})
     return config
+
+
+def _missing(own: dict[str, Any], side: dict[str, Any], known: str) -> dict[str, Any]:
+    """Return the settings that bear on the values, and that only the side file states."""
+    missing = {}
+    for key, value in side.items():
+        is_stated = any(own.get(name) is not None for name in (_LABELS if key in _LABELS else [key]))
+        if is_stated or value is None:
+            continue
+        if key in _DEFAULTS:
+            matters = str(value).lower() not in (str(_DEFAULTS[key]).lower(), _AWQ_LABEL)
+        else:
+            matters = bool(value and is_unknown(key, known) and suspicion_of(key, known))
+        if matters:
+            missing[key] = value
+    return missing
 
 
 def _usual(name: str, side: dict[str, Any]) -> dict[str, Any]:

@@ -1,26 +1,29 @@
 """Gathering a checkpoint's stored tensors into weights, each with its encoding and its true shape."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal
 
 from shardload.boxes import Shape
 from shardload.checkpoint.authority import is_complete_copy, publish, shape_in
+from shardload.checkpoint.misdescribed import misdescribed_weights, misdescription
 from shardload.checkpoint.packing import choose_packings
 from shardload.checkpoint.shapes import Extent, Siblings, check_shape, derive_shape, fitting_packings
-from shardload.checkpoint.zero_points import corrected_settings
+from shardload.checkpoint.zero_points import correction_of, expect_middles, symmetric_weights
 from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, Problems, listing, warn
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.names import WeightRole, roles_of
 from shardload.formats.encoding import COLUMNS, WHOLE, Encoding, header_shape
 from shardload.formats.method import QuantizationMethod
+from shardload.formats.ngram_tables import TABLE
 from shardload.formats.parts import OTHER_LAYOUT, encoding_of, first_misfit, gather_parts, is_doubtful, is_weights_place
 from shardload.formats.quant_state import without_offset
+from shardload.formats.rare_dtypes import holds_fp4_as, is_rare, undecodable
 from shardload.formats.registry import method_of, with_quantization
-from shardload.formats.settings import unknown_settings
+from shardload.formats.settings import refuse_setting, unknown_settings
 from shardload.ranks.communicator import Communicator
-from shardload.storage.header import MOST_READ_BYTES, ReadTensor, StoredTensor
+from shardload.storage.header import MOST_READ_BYTES, OpaqueTensor, ReadTensor, StoredTensor
 
 ShapeSource = Literal["header", "stored", "derived"]
 _dtype_and_shape = attrgetter("dtype", "shape")
@@ -63,32 +66,54 @@ def find_weights(
 ) -> dict[str, Weight]:
     """Return the weights, sorted by name. Those with a problem are left out, if `problems` collects them.
 
-    A label of `config` that the zero points prove wrong is corrected in place.
+    A setting of `config` that the zero points prove wrong is corrected in place.
     """
+    is_thorough = problems is not None
     problems, parts = problems or Problems(), gather_parts(tensors)
     if method.read_parts:
         _read_small_parts(parts.values(), method.read_parts, owners, comm)
     finder = _Finder(method, ModelConfig(config), problems)
     weights = _weights_of(finder, parts, owners, comm)
-    doubts = [f"the setting {each}" for each in dict.fromkeys(unknown_settings(method))]
-    doubts += (f"the integer tensor {each}" for each in finder.doubtful)
-    if doubts:
-        warn(
-            f"shardload does not know {listing(doubts)}. It ignores such a setting and delivers such a tensor as it "
-            "is, so the weights are wrong if that is part of their format.",
-            stacklevel=2,
-        )
-    if settings := problems.attempt(corrected_settings, weights.values(), method, owners, comm):
-        warn(
-            "The config says `sym`, and its label (checkpoint_format or packing_format) would put every zero point one "
-            "step off the middle. shardload follows `sym`.",
-            stacklevel=2,
-        )
-        corrected = with_quantization(config, settings)
+    _report_unknown(method, weights.values(), finder.doubtful, problems)
+    symmetric = symmetric_weights(weights.values(), method)
+    if correction := problems.attempt(correction_of, symmetric, method, owners, comm, is_thorough):
+        warn(correction.reason, stacklevel=2)
+        corrected = with_quantization(config, correction.settings)
         config.clear()
         config.update(corrected)
-        return _weights_of(_Finder(method_of(config, {}), finder.model, problems), parts, owners, comm)
+        method = method_of(config, {})
+        weights = _weights_of(_Finder(method, finder.model, problems), parts, owners, comm)
+        symmetric = symmetric_weights(weights.values(), method)
+    expect_middles(symmetric)
+    if is_thorough:
+        problems.found += _faults_that_open(weights.values(), finder.model, method)
     return weights
+
+
+def _report_unknown(
+    method: QuantizationMethod, weights: Iterable[Weight], tensors: list[str], problems: Problems
+) -> None:
+    """Refuse a setting that may change the values, and warn of any other setting or integer tensor that is unknown."""
+    settings = unknown_settings(method)
+    if settings and any(weight.encoding.quantized for weight in weights):
+        for setting in settings:
+            if setting.suspicion:
+                problems.attempt(refuse_setting, setting)
+    doubts = [f"the setting {setting.path}" for setting in settings]
+    doubts += (f"the integer tensor {name}" for name in tensors)
+    if doubts:
+        warn(
+            f"shardload does not know {listing(doubts)}. It ignores such a setting, and changes no such tensor.",
+            stacklevel=3,
+        )
+
+
+def _faults_that_open(weights: Collection[Weight], model: ModelConfig, method: QuantizationMethod) -> list[str]:
+    """Return what stops no opening, but a read of one weight, or a reader that believes the config."""
+    faults = [f"{weight.name} {weight.encoding.fault}" for weight in weights if weight.encoding.fault]
+    if dense := misdescribed_weights(weights, model, method):
+        faults.append(f"Engines would misread this checkpoint: {misdescription(dense, weights)}.")
+    return faults
 
 
 def _read_small_parts(
@@ -136,16 +161,34 @@ class _Storage:
     """What weights share whose parts have the same names, dtypes and shapes."""
 
     def __init__(self, name: str, parts: dict[str, StoredTensor], method: QuantizationMethod) -> None:
-        self.encoding = encoding = encoding_of(name, parts, method)
-        self.shape = parts[encoding.codes.part].shape
+        describe = _describe_rare if any(map(is_rare, parts.values())) else _describe
+        encoding, self.shape = describe(name, parts, method)
         """Where rows are padded, its width is only an upper bound."""
-        if encoding.quantized:
-            self.shape = _with_true_outputs(encoding, header_shape(encoding, self.shape), parts)
-            if not encoding.padded and (reason := first_misfit(encoding, self.shape, method.as_read(parts))):
-                raise CheckpointError(f"{name} is {self.shape}, and {reason}. {OTHER_LAYOUT}")
+        self.encoding = encoding
         self.extents = tuple(Extent(each.part, parts[each.part].shape) for each in encoding.fields)
         copy = parts.get("weight_shape") if encoding.padded else None
         self.states_shape = copy is not None and is_complete_copy(copy.dtype, copy.shape, len(self.shape))
+
+
+def _describe(name: str, parts: dict[str, StoredTensor], method: QuantizationMethod) -> tuple[Encoding, Shape]:
+    encoding = encoding_of(name, parts, method)
+    shape = parts[encoding.codes.part].shape
+    if encoding.quantized:
+        shape = _with_true_outputs(encoding, header_shape(encoding, shape), parts)
+        if not encoding.padded and (reason := first_misfit(encoding, shape, method.as_read(parts))):
+            raise CheckpointError(f"{name} is {shape}, and {reason}. {OTHER_LAYOUT}")
+    return encoding, shape
+
+
+def _describe_rare(name: str, parts: dict[str, StoredTensor], method: QuantizationMethod) -> tuple[Encoding, Shape]:
+    """A weight of a rare dtype that no format explains is refused only when it is read."""
+    if any(isinstance(part, OpaqueTensor) for part in parts.values()):
+        return undecodable(parts)
+    try:
+        encoding, shape = _describe(name, parts, method)
+    except CheckpointError:
+        return undecodable(parts)
+    return (encoding, shape) if holds_fp4_as(encoding, parts) else undecodable(parts)
 
 
 def _with_true_outputs(encoding: Encoding, shape: Shape, parts: Mapping[str, StoredTensor]) -> Shape:
@@ -179,7 +222,9 @@ class _Finder:
 
     def _traits(self, name: str, parts: Any) -> Hashable:
         """Return all that an encoding depends on, besides the parts' names, dtypes and shapes."""
-        scheme = self._method.scheme_for(name), name.endswith(".weight"), "gate_up" in name
+        scheme = self._method.scheme_for(name), name.endswith(".weight"), "gate_up" in name, TABLE in name and name
+        if OpaqueTensor in map(type, parts.values()):
+            return name
         if len(parts) == 1 and (lone := parts.get("weight")):
             is_codes = is_weights_place(name, lone) and len(lone.shape) > 1
             self.doubtful += [name] if is_doubtful(name, lone) and not is_codes else []

@@ -1,52 +1,128 @@
-"""Checking a symmetric GPTQ checkpoint's label. Its zero points are known, so they show how they were stored."""
+"""Checking a config that calls its weights symmetric. Their zero points are then known, and show if it is true.
+
+Opening reads a sample, and corrects the config by it. All others are checked when they are read.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from shardload.checkpoint.authority import publish
-from shardload.core.quantized import QuantizedTensor
+from shardload.core.expectations import Middles, SymmetricZeros
 from shardload.errors import CheckpointError
-from shardload.formats.encoding import Role
-from shardload.formats.method import QuantizationMethod
+from shardload.formats.encoding import Field, Role
+from shardload.formats.method import STATED_LAYOUT, QuantizationMethod, Section
 from shardload.ranks.communicator import Communicator
 
+if TYPE_CHECKING:
+    from shardload.checkpoint.weights import Weight
+
 _MOST_WEIGHTS, _SAMPLE_BYTES = 64, 96
+_MISLABELLED = (
+    "The config says `sym`, and its label (checkpoint_format or packing_format) would put every zero point one step "
+    "off the middle. shardload follows `sym`."
+)
+
+Symmetric = dict[int, tuple[Field, list["Weight"]]]
+"""By signature, the zero points' field and the weights."""
 
 
-def corrected_settings(
-    weights: Iterable[QuantizedTensor],
+class Correction(NamedTuple):
+    settings: Section
+    reason: str
+
+
+def symmetric_weights(weights: Iterable["Weight"], method: QuantizationMethod) -> Symmetric:
+    """Return the weights that store zero points, although the config calls them symmetric."""
+    if method.asymmetric() is None:
+        return {}
+    alike: dict[int, list[Weight]] = {}
+    for weight in weights:
+        alike.setdefault(weight.signature, []).append(weight)
+    found = {}
+    for signature, members in alike.items():
+        field = members[0].encoding.field(Role.ZERO)
+        if field and method.limits(members[0].name).symmetric:
+            found[signature] = field, members
+    return found
+
+
+def correction_of(
+    symmetric: Symmetric,
     method: QuantizationMethod,
     owners: Mapping[str, Sequence[int]],
     comm: Communicator,
-) -> dict[str, Any] | None:
-    """Return the settings with the other label, if the stated one would make every value one step off.
+    reads_all: bool,
+) -> Correction | None:
+    """Return the true settings, if the zero points contradict the stated ones.
 
-    Every rank must call this. It reads the first zero points of some weights, spread over the model.
+    Every rank must call this. It reads the first zero points of each kind of weight, spread over the model.
     """
-    if method.relabelled(True) is None:
+    if not symmetric:
         return None
-    zeros = [(each, field) for each in weights if (field := each.encoding.field(Role.ZERO))]
-    spread = zeros[:: -(-len(zeros) // _MOST_WEIGHTS) or 1]
-    sampled = [(each.parts[field.part], field) for each, field in spread if method.limits(each.name).symmetric]
-    read = publish((replace(part, nbytes=min(part.nbytes, _SAMPLE_BYTES)) for part, _ in sampled), owners, comm)
+    step = -(-sum(len(members) for _, members in symmetric.values()) // _MOST_WEIGHTS)
+    samples = []
+    for field, members in symmetric.values():
+        outputs = members[0].shape[0]
+        # A last word that is partly filled has no known value, so no later read checks such a weight.
+        is_ragged = outputs % field.period(1) != 0
+        count = outputs * field.bits // 8 if is_ragged else members[0].parts[field.part].nbytes
+        for weight in members[:: 1 if reads_all or is_ragged else step]:
+            samples.append((replace(weight.parts[field.part], nbytes=min(count, _SAMPLE_BYTES)), field))
+    read = publish((part for part, _ in samples if part.nbytes), owners, comm)
     # The key says whether they are stored less one. It is None for zero points that are not symmetric after all.
     found: dict[bool | None, str] = {}
-    is_mislabelled = False
-    for part, field in (each for each in sampled if each[0].name in read):
-        less_one = next((x for x in (True, False) if _middles(field.bits, x).startswith(read[part.name][0])), None)
-        found[less_one], is_mislabelled = part.name, is_mislabelled or less_one == (not field.less_one)
-    if True in found and False in found:
+    mislabelled = None
+    for part, field in samples:
+        if part.name in read:
+            less_one = _label_of(read[part.name][0], field.bits)
+            found[less_one] = part.name
+            mislabelled = part.name if less_one == (not field.less_one) else mislabelled
+    if mislabelled and True in found and False in found:
         raise CheckpointError(
             f"The config says `sym`, but {found[True]} holds GPTQ v1's zero points and {found[False]} holds v2's, so "
             "one would be a step off. Quantize the model again with one quantizer."
         )
-    return method.relabelled(True in found) if is_mislabelled and None not in found else None
+    if mislabelled:
+        settings = None if None in found else method.relabelled(True in found)
+        if settings is None:
+            raise CheckpointError(
+                f"The config says `sym`, but the zero points in {mislabelled} are one step off the middle, and no "
+                "other label explains all weights. If they are right as they are, set `sym` to false in config.json."
+            )
+        return Correction(settings, _MISLABELLED)
+    if None in found:
+        reason = f"The config says `sym`, but the zero points in {found[None]} are not symmetric. shardload uses them."
+        return Correction({STATED_LAYOUT: "sym"} | (method.asymmetric() or {}), reason)
+    return None
 
 
-@cache
-def _middles(bits: int, less_one: bool) -> bytes:
+def expect_middles(symmetric: Symmetric) -> None:
+    """Mark the weights' zero points, so that whatever reads them checks them."""
+    for field, members in symmetric.values():
+        if members[0].shape[0] % field.period(1):
+            continue
+        name, count = field.part, members[0].parts[field.part].nbytes
+        middles = Middles(_middles(field.bits, field.less_one, count), _middles(field.bits, not field.less_one, count))
+        for weight in members:
+            part = weight.parts[name]
+            weight.parts[name] = SymmetricZeros(
+                part.name, part.dtype, part.shape, part.file, part.offset, count, middles
+            )
+
+
+def _label_of(sample: bytes, bits: int) -> bool | None:
+    """Return whether symmetric zero points are stored less one, or None if these are not symmetric."""
+    for less_one in (True, False):
+        if _middles(bits, less_one, _SAMPLE_BYTES).startswith(sample):
+            return less_one
+    return None
+
+
+@lru_cache(maxsize=64)
+def _middles(bits: int, less_one: bool, nbytes: int) -> bytes:
     code = (1 << bits - 1) - less_one
-    return sum(code << at for at in range(0, 8 * _SAMPLE_BYTES, bits)).to_bytes(_SAMPLE_BYTES, "little")
+    eight_codes = sum(code << at * bits for at in range(8)).to_bytes(bits, "little")
+    return eight_codes * (nbytes // bits + 1)

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from shardload.core.destinations import check_sources
 from shardload.core.exchange import Exchange
+from shardload.core.expectations import Expectations
 from shardload.core.lazy import LazyTensor
 from shardload.core.memory import collector_paused
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.repack import packed_template
 from shardload.core.schedule import BATCH_BYTES, DEFAULT_STAGING_BYTES, Program, buffer_bytes, schedule
 from shardload.core.templates import Template, dense_template, memory_of
-from shardload.errors import LayoutError
+from shardload.errors import CheckpointError, LayoutError
 from shardload.kernels.jobs import JOB, Operation
 from shardload.storage.header import TensorInfo
 
@@ -85,6 +86,7 @@ def compile_copies(
         jobs = np.concatenate([np.empty(0, JOB), *(each.jobs(operations, sources, starts) for each in templates)])
         program = Program(list(operations), sources, destinations, files, budget, batch_bytes)
         schedule(program, jobs, np.array(list(starts.values()), np.int64), exchange)
+        program.expectations = Expectations.of(templates, program, starts)
         return program
 
 
@@ -102,6 +104,8 @@ def _match_templates(copies: Sequence[Copy], chunk_bytes: int) -> tuple[list[Tem
             like = (piece.sources[0].encoding, piece.sources[0].shape) if piece.sources else None
             key = (like, piece.box, piece.place, piece.axes, memory, form)
             if (template := templates.get(key)) is None:
+                if like and like[0].fault:
+                    raise CheckpointError(f"{piece.sources[0].name} {like[0].fault}")
                 template = templates[key] = Template(chunk_bytes)
                 if isinstance(dst, QuantizedTensor):
                     packed_template(template, dst, piece)

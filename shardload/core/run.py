@@ -131,7 +131,9 @@ class Runner:
         with torch.inference_mode(), self._staging.stage(0) as stage:
             for served_bytes, staged in transfers.run(self._comm, self._fetcher, self.program.sends_on):
                 if staged is not None:
-                    stage.launch(staged.to, self._launches_for(next(batches).jobs))
+                    batch = next(batches)
+                    self._check_expected(batch, staged)
+                    stage.launch(staged.to, self._launches_for(batch.jobs))
                 if self._after_batch:
                     self._after_batch(served_bytes)
 
@@ -156,10 +158,16 @@ class Runner:
         with torch.inference_mode(), staging as stage, closing(reader):
             while batch := self._next_batch(own):
                 reader.announce(own)
-                reader.read(batch, stage.buffer())
+                buffer = stage.buffer()
+                reader.read(batch, buffer)
+                self._check_expected(batch, buffer)
                 stage.run(batch, self._launches_for(batch.jobs))
                 if self._after_batch:
                     self._after_batch(int(batch.reads[:, 2].sum()))
+
+    def _check_expected(self, batch: Batch, staged: torch.Tensor | None) -> None:
+        if self.program.expectations:
+            self.program.expectations.check(batch, staged, self._kernels.addresses)
 
     def _next_batch(self, own: deque[Batch]) -> Batch | None:
         """Return this thread's next batch, or when it has none left, the last of the thread with the most."""

@@ -7,7 +7,7 @@ gathered, in storage order, into *batches* that fit one staging buffer and take 
 import math
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ from shardload.formats.encoding import COLUMNS, MOST_FIELDS, ROWS, WHOLE, Encodi
 from shardload.kernels.jobs import Op, Operation
 from shardload.storage.fetching import REQUEST_BYTES, RemoteFile
 from shardload.storage.files import File
+
+if TYPE_CHECKING:
+    from shardload.core.expectations import Expectations
 
 DEFAULT_STAGING_BYTES = 64 << 20
 BATCH_BYTES = 2 << 20
@@ -60,6 +63,7 @@ class Program:
     """The GPU that the rounds' bytes travel from and to. With None they travel between hosts."""
     bytes_read: int = 0
     remote: bool = False
+    expectations: "Expectations | None" = None
 
     @property
     def gpu(self) -> torch.device | None:

@@ -118,6 +118,9 @@ class Template:
         self._sources += sources
         self._uses.append((destination, step, len(sources) or 1))
 
+    def has(self, op: Op) -> bool:
+        return any(operation.op is op for operation in self._operations)
+
     @cached_property
     def stored_parts(self) -> list[StoredTensor]:
         return [source.parts[part] for source in self._sources for part in self._parts]

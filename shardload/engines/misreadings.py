@@ -7,17 +7,21 @@ import torch
 
 from shardload.boxes import share
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.misdescribed import misdescribed_weights, misdescription
 from shardload.checkpoint.weights import Weight
 from shardload.core.compile import Copy
+from shardload.core.expectations import SymmetricZeros
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader
 from shardload.core.quantized import unchanged
 from shardload.engines.schemes import Cuts, is_output
 from shardload.errors import CheckpointError
 from shardload.families.config import is_mistral_native
-from shardload.formats.encoding import COLUMNS, Role
+from shardload.formats.encoding import COLUMNS, RARE_FP8_DTYPES, Role
+from shardload.formats.hybrids import HYBRID
 from shardload.formats.method import STATED_LAYOUT
-from shardload.formats.registry import quantization_config
+from shardload.formats.registry import method_of, quantization_config
+from shardload.storage.header import dtype_name
 
 _INDEXES_AT_ONCE = 1024
 
@@ -29,9 +33,15 @@ def misreading(checkpoint: Checkpoint, cuts: Cuts, reorders_rightly: Callable[[W
     """
     reordered, is_native = checkpoint.model_config.family.reordered, is_mistral_native(checkpoint.config)
     if STATED_LAYOUT in quantization_config(checkpoint.config):
-        return "its config mislabels its zero points, and engines would follow the label"
+        return "its config.json mislabels its zero points or omits a setting, and engines would follow that file"
+    if reason := _misdescription(checkpoint):
+        return reason
     for weight in {each.signature: each for each in checkpoint.weights.values() if each.encoding.quantized}.values():
         codes, (_, columns) = weight.encoding.codes, cuts.of(weight)
+        if weight.format.startswith(HYBRID):
+            return f"{weight.name} is FP8 under a config of integers, and engines would drop its scales"
+        if codes.dtype in RARE_FP8_DTYPES:
+            return f"{weight.name} is {dtype_name(codes.dtype)}, and engines would round it to their own FP8"
         if weight.encoding.divides:
             return f"the scales of {weight.name} divide, and engines would multiply by them"
         if is_native and weight.name.endswith((".wq.weight", ".wk.weight")) and "qscale_weight" not in weight.parts:
@@ -46,11 +56,24 @@ def misreading(checkpoint: Checkpoint, cuts: Cuts, reorders_rightly: Callable[[W
     return None
 
 
+def _misdescription(checkpoint: Checkpoint) -> str | None:
+    """Return which weights the config does not describe as they are stored, if any."""
+    weights, method = checkpoint.weights.values(), method_of(checkpoint.config, checkpoint.modelopt_config)
+    if undecodable := next((weight for weight in weights if weight.encoding.fault), None):
+        return f"{undecodable.name} is {undecodable.format}, which the config does not explain"
+    # vLLM sees from the headers which modules have a `qweight`, and misses that parameter if it errs.
+    if "qweight" in method.code_parts and any(weight.encoding.quantized for weight in weights):
+        return None
+    dense = misdescribed_weights(weights, checkpoint.model_config, method)
+    return misdescription(dense, weights) if dense else None
+
+
 def check_group_indexes(checkpoint: Checkpoint, loader: Loader) -> None:
-    """Refuse a `g_idx` that shuffles groups without the config's saying so, since engines then ignore it.
+    """Refuse a `g_idx` or zero points that contradict the config, since engines then skip them.
 
     Every rank must call this, and each reads its share of them.
     """
+    _check_zero_points(checkpoint, loader)
     weights = [
         (weight, weight.parts[field.part])
         for weight in checkpoint.weights.values()
@@ -68,3 +91,14 @@ def check_group_indexes(checkpoint: Checkpoint, loader: Loader) -> None:
                     f"The g_idx of {weight.name} shuffles its groups, but the config does not say so, and engines "
                     "would ignore it. Set desc_act or actorder in the config."
                 )
+
+
+def _check_zero_points(checkpoint: Checkpoint, loader: Loader) -> None:
+    """Reading them is what checks them."""
+    parts = (part for weight in checkpoint.weights.values() for part in weight.parts.values())
+    zeros = [part for part in parts if isinstance(part, SymmetricZeros)]
+    for start in range(0, len(zeros), _INDEXES_AT_ONCE):
+        some = zeros[start : start + _INDEXES_AT_ONCE]
+        own = [some[number] for number in share(len(some), loader.comm.size, loader.comm.rank)]
+        copies = [Copy(torch.empty(part.shape, dtype=part.dtype, device="cpu"), lazy(unchanged(part))) for part in own]
+        loader.compile(copies).run()

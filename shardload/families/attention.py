@@ -11,7 +11,7 @@ from shardload.boxes import Region, joined, narrowed, share, whole
 from shardload.errors import LayoutError, listing
 from shardload.families.blocks import Block, check_width, is_bystander
 from shardload.families.config import ModelConfig
-from shardload.families.cuts import Apart, BlockDiagonal, Column, Q, Row, Units, Whole
+from shardload.families.cuts import Apart, BlockDiagonal, Column, PaddedColumn, Q, Row, Units, Whole
 from shardload.families.names import Kind
 
 if TYPE_CHECKING:
@@ -142,6 +142,8 @@ class Attention(Block):
 
     def _sections_of(self, weight: Weight) -> list[Section]:
         units, length = weight.role.cut.sections, weight.shape[self._axes[weight.name]]
+        if self._is_padded(weight):
+            return [Section(units[0], self._number(units[0].count), 1)]
         if units[0].count is None:
             sizes = [self._number(each.size) for each in units]
             return [Section(each, length // sum(sizes), size) for each, size in zip(units, sizes, strict=True)]
@@ -152,6 +154,13 @@ class Attention(Block):
         rest = length - sum(each.number * each.size for each in stated)
         sharers = sum(each.number for each in stated if not each.size)
         return [each if each.size else each._replace(size=rest // sharers) for each in stated]
+
+    def _is_padded(self, weight: Weight) -> bool:
+        """A vector that is as long as the heads' outputs has an entry for each of those instead."""
+        cut, length = weight.role.cut, weight.shape[self._axes[weight.name]]
+        if not isinstance(cut, PaddedColumn) or length <= self._number(cut.sections[0].count):
+            return False
+        return "v_proj" not in self.matrices or length != self.matrices["v_proj"].shape[0]
 
     def _chunks(self, weight: Weight) -> int:
         return self._number(by.count) if (by := weight.role.cut.by) else 1
@@ -174,6 +183,8 @@ class Attention(Block):
         return number
 
     def _adds_up(self, weight: Weight) -> bool:
+        if self._is_padded(weight):
+            return True
         sections, chunks = self._sections[weight.name], self._chunks(weight)
         is_sound = all(each.size > 0 and each.number > 0 and each.number % chunks == 0 for each in sections)
         return is_sound and sum(each.number * each.size for each in sections) == weight.shape[self._axes[weight.name]]

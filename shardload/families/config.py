@@ -48,7 +48,7 @@ _AXES = {
 def axis_names(role: WeightRole) -> tuple[str, str] | None:
     """Return the names of a matrix's (out, in) sizes, or None if they are unknown."""
     if role.kind in (Kind.EMBEDDING, Kind.HEAD):
-        return _AXES[role.kind.name.lower()]
+        return _AXES[role.kind.name.lower()] if role.leaf == "weight" else None
     if role.kind is Kind.ATTENTION and not role.module:
         return _AXES.get(role.leaf.removesuffix(".weight")) if role.leaf.startswith("w") else None
     return _AXES.get(role.module) if role.leaf == "weight" and role.kind is not Kind.MIXER else None

@@ -75,6 +75,10 @@ class Column(Cut):
         return self.axis(weight, block) is not None
 
 
+class PaddedColumn(Column):
+    """Cuts a vector with an entry for each head. Any further entries are padding, which no rank of several gets."""
+
+
 class BlockDiagonal(Column):
     """Cuts a projection that has rows for each group of heads. Ranks that share a group divide its inputs."""
 

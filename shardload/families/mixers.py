@@ -11,6 +11,7 @@ from shardload.families.cuts import (
     Convolution,
     Cut,
     Norm,
+    PaddedColumn,
     Partner,
     Q,
     Row,
@@ -109,7 +110,7 @@ KIMI_DELTA: Cuts = {
     **{f"{name}_conv1d": Convolution(Q, after=f"{name}_proj") for name in "qkv"},
     **each("b_proj g_proj g_b_proj", Column(Q)),
     **each("dt_bias f_proj f_b_proj forget_gate.dt_bias forget_gate.f_proj forget_gate.f_b_proj", Column(Q)),
-    **each("A_log forget_gate.A_log", Column(Q, axis=2)),
+    **each("A_log forget_gate.A_log", PaddedColumn(Q, axis=2)),
     **each("f_a_proj forget_gate.f_a_proj g_a_proj o_norm", Whole),
     "conv1d": Column(Q, Q, Q),
 }

@@ -1,5 +1,6 @@
 """Intel's AutoRound, which stores GPTQ's or AWQ's tensors, and may give each module its own width."""
 
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import Encoding, Grids, Parts, group_on
 from shardload.formats.gptq_awq import grouped_encoding
+from shardload.formats.hybrids import BLOCK_SETTING, hybrid_fp8, regrid_hybrid
 from shardload.formats.method import (
     STATED_LAYOUT,
     Limits,
@@ -62,8 +64,8 @@ def _packing_format(config: Section) -> object:
 class AutoRound(QuantizationMethod):
     names = ("auto-round", "intel/auto-round")
     code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros",), ("scales",)
-    known_settings = keys_of(_Scheme, f"extra_config|regex_config|{STATED_LAYOUT}")
-    can_regrid = True
+    known_settings = keys_of(_Scheme, "extra_config|regex_config", BLOCK_SETTING, STATED_LAYOUT)
+    can_regrid, names_dense_modules = True, False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
@@ -83,6 +85,8 @@ class AutoRound(QuantizationMethod):
         return self._default if number is None else self._own[self._regexes[number]]
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
+        if fp8 := hybrid_fp8(self.settings, parts):
+            return fp8
         (scheme := self.scheme_for(name)).check(f" ({name})")
         layout = _LAYOUTS[scheme.packing_format]
         if scheme.bits not in ((4,) if layout == "awq" else (2, 3, 4, 8)):
@@ -102,7 +106,20 @@ class AutoRound(QuantizationMethod):
         label = {"packing_format": "auto_round:auto_gptq" if less_one else "auto_round", STATED_LAYOUT: stated}
         return None if _LAYOUTS[stated] == "awq" else self.settings | label
 
+    def asymmetric(self) -> Section:
+        settings = copy.deepcopy(self.settings)
+        for section in (settings, *(settings["extra_config"][key] for key in self._own)):
+            section["sym"] = False
+        return settings
+
+    def quantizes(self, name: str) -> bool:
+        return self.scheme_for(name).bits < 16
+
+    def dense_modules(self) -> list[str]:
+        return [*super().dense_modules(), *(key for key, scheme in self._own.items() if scheme.bits >= 16)]
+
     def update_shard_settings(self, settings: Section, grids: Grids) -> None:
+        regrid_hybrid(settings, grids)
         sections = [(settings["extra_config"][key], own) for key, own in self._own.items()]
         for section, own in (*sections, (settings, self._default)) if grids else ():
             section["group_size"] = group_on(grids, own.group_size)

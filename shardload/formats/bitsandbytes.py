@@ -29,6 +29,7 @@ class BitsAndBytes(QuantizationMethod):
         *("SCB", "weight_format", *_STATES),
         *(f"weight.{nested}{part}" for nested in ("", "nested_") for part in ("absmax", "quant_map")),
     )
+    names_dense_modules = False
     read_parts = ("weight_format", *_STATES)
     # The tensors state all that these do.
     known_settings = r"_?load_in_[48]bit|llm_int8_\w+|bnb_4bit_(compute_dtype|quant_(storage|type)|use_double_quant)"
@@ -57,6 +58,11 @@ class BitsAndBytes(QuantizationMethod):
             return _four_bits(name, part, parts)
         if "weight.absmax" in parts:
             raise CheckpointError(f"{name} lacks its quant_state, the only record of its shape. Save the model again.")
+        if "weight" in parts and parts["weight"].dtype == torch.uint8:
+            raise CheckpointError(
+                f"{name} has bitsandbytes' 4-bit codes, but lacks its absmax and its quant_state, which hold its "
+                "scales and its shape. Save the model again, or use another release of it."
+            )
         if isinstance(layout := parts.get("weight_format"), ReadTensor) and any(layout.content):
             raise unsupported(f"LLM.int8 weights in a GPU's tiled order ({layout.name} is not 0)")
         return _INT8

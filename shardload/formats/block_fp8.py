@@ -1,4 +1,4 @@
-"""FP8 as DeepSeek, Qwen, Kimi, GLM, MiniMax and MiMo publish it, with the MXFP4 experts that some put beside it."""
+"""FP8 as DeepSeek, Qwen, Kimi, GLM, MiniMax and MiMo publish it, with the FP4 experts that some put beside it."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,8 +9,10 @@ import torch
 from msgspec.structs import replace
 
 from shardload.errors import CheckpointError
+from shardload.formats.compressed_tensors import nvfp4_packed
 from shardload.formats.encoding import (
     EXPONENT_DTYPES,
+    FP8_DTYPES,
     ROWS,
     WHOLE,
     Encoding,
@@ -23,6 +25,7 @@ from shardload.formats.encoding import (
     stored_shape,
 )
 from shardload.formats.method import Configs, Positive, QuantizationMethod, Section, keys_of, read_settings, unsupported
+from shardload.formats.modelopt import nvfp4_linear
 from shardload.formats.mxfp4 import FP4_CODES
 from shardload.formats.patterns import Overrides
 from shardload.formats.stacks import stackable
@@ -30,7 +33,12 @@ from shardload.formats.stacks import stackable
 # Even those that are named "inv" multiply the codes, unless weight_scale_semantics says otherwise.
 _SCALE_PARTS = ("weight_scale_inv", "scale_inv", "weight_scale", "scale", "qscale_weight")
 _E4M3 = ("e4m3", "e4m3fn", "fp8", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3", "float8_e4m3fn")
-FP8_CODES = Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
+_RARE_FORMATS = {
+    f"{prefix}{number}": (getattr(torch, f"float8_{number}"),)
+    for prefix in ("", "fp8_", "float8_")
+    for number in ("e4m3fnuz", "e5m2", "e5m2fnuz")
+}
+FP8_CODES = Field(Role.CODES, "weight", FP8_DTYPES)
 
 
 class _Config(msgspec.Struct, frozen=True):
@@ -46,6 +54,17 @@ class _Config(msgspec.Struct, frozen=True):
     moe_quant_algo: str = ""
 
     @property
+    def formats(self) -> dict[str, str]:
+        stated = {"fmt": self.fmt, "format": self.format, "checkpoint_format": self.checkpoint_format}
+        return {key: value.lower().removeprefix("torch.") for key, value in stated.items()}
+
+    @property
+    def codes(self) -> Field:
+        """The tensors say which FP8 they hold, unless the config names a rare one."""
+        rare = (_RARE_FORMATS[name] for name in self.formats.values() if name in _RARE_FORMATS)
+        return replace(FP8_CODES, dtypes=next(rare, FP8_DTYPES))
+
+    @property
     def block(self) -> tuple[int, int] | None:
         return self.weight_block_size if self.weight_scale_method in (None, "block") else None
 
@@ -54,9 +73,11 @@ class BlockFP8(QuantizationMethod):
     names: ClassVar[tuple[str, ...]] = ("fp8",)
     other_parts, stacked_parts = ("weight_scale_inv", "weight_scale"), ("scale_inv",)
     ambiguous_parts = ("scale", "qscale_weight")
-    # AutoRound and GPTQModel write their integer formats' settings here too.
+    # AutoRound and GPTQModel write their integer formats' settings here too, and Model Optimizer those of its experts.
     known_settings = keys_of(
-        _Config, "dynamic|scale_fmt|bits|group_size|sym|desc_act|data_type|pack_dtype|extra_config"
+        _Config,
+        "dynamic|scale_fmt|bits|group_size|sym|desc_act|data_type|pack_dtype|extra_config",
+        "moe_quant_format|quant_algo|quantized_layers|config_groups",
     )
     can_regrid = True
     _qkv_chunks = 1
@@ -77,6 +98,9 @@ class BlockFP8(QuantizationMethod):
     def scheme_for(self, name: str) -> tuple[_Config, int]:
         return self._overrides.of(name), self._qkv_chunks if name.endswith(".qkv_proj.weight") else 1
 
+    def dense_modules(self) -> list[str]:
+        return [*super().dense_modules(), *self._overrides.skipped]
+
     def sections(self) -> Iterator[tuple[str, object, str]]:
         yield from super().sections()
         yield from ((where, each, self.known_settings) for where, each in self._overrides.sections())
@@ -88,8 +112,8 @@ class BlockFP8(QuantizationMethod):
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         encoding = stackable(partial(_encoding, self._overrides.of(name)), name, parts)
-        codes, scale = (parts.get(each.part) for each in encoding.fields)
-        if codes is None or scale is None or len(codes.shape) != 2:
+        codes, scale = (parts.get(each.part) for each in encoding.fields[:2])
+        if codes is None or scale is None or len(codes.shape) != 2 or encoding.field(Role.GLOBAL_SCALE):
             return encoding
         chunked = self.in_chunks(name, encoding, codes.shape[ROWS])
         # Other quantizers than the publisher's use one grid, which mostly has fewer rows.
@@ -115,10 +139,10 @@ class MXFP8(BlockFP8):
 
 
 def _checked(settings: _Config) -> _Config:
-    for key in ("fmt", "format", "checkpoint_format"):
-        if (stated := getattr(settings, key)).lower().removeprefix("torch.") not in _E4M3:
+    for key, stated in settings.formats.items():
+        if stated not in (*_E4M3, *_RARE_FORMATS):
             raise unsupported(f"FP8 weights of {key} {stated!r}")
-    if settings.moe_quant_algo.lower() not in ("", "fp8", "mxfp8"):
+    if settings.moe_quant_algo.lower() not in ("", "fp8", "mxfp8", "nvfp4"):
         raise unsupported(f"experts of moe_quant_algo {settings.moe_quant_algo!r}")
     if settings.store_dtype.lower() not in ("", "mxfp4", *_E4M3):
         raise unsupported(f"experts of store_dtype {settings.store_dtype!r}")
@@ -133,6 +157,10 @@ def _checked(settings: _Config) -> _Config:
 
 
 def _encoding(settings: _Config, parts: Parts) -> Encoding:
+    has_fp8_scales = "weight_scale" in parts and parts["weight_scale"].dtype == torch.float8_e4m3fn
+    if settings.moe_quant_algo.lower() == "nvfp4" and (has_fp8_scales or "weight_scale_2" in parts):
+        describe = nvfp4_packed if "weight_packed" in parts else nvfp4_linear
+        return replace(describe(parts), label="fp8/nvfp4-g16")
     part = next((part for part in _SCALE_PARTS if part in parts), _SCALE_PARTS[0])
     has_fp4 = settings.expert_dtype.lower() in ("fp4", "mxfp4") or settings.store_dtype.lower() == "mxfp4"
     is_fp4 = has_fp4 and "weight" in parts and parts["weight"].dtype in FP4_CODES.dtypes
@@ -143,4 +171,4 @@ def _encoding(settings: _Config, parts: Parts) -> Encoding:
         return Encoding(f"fp8/mxfp4-{grid_label(scale.cell)}", (FP4_CODES, scale), fixed_grid=True)
     divides = settings.weight_scale_semantics == "inverse"
     label = f"fp8/fp8-{grid_label(scale.cell)}{'-e8m0' if exponents else ''}{'-inverse' if divides else ''}"
-    return Encoding(label, (FP8_CODES, scale), divides=divides)
+    return Encoding(label, (settings.codes, scale), divides=divides)

@@ -12,6 +12,7 @@ from shardload.errors import CheckpointError
 from shardload.formats.encoding import (
     COLUMNS,
     EXPONENT_DTYPES,
+    FP8_DTYPES,
     ROWS,
     SCALE_DTYPES,
     WHOLE,
@@ -59,6 +60,9 @@ class CompressedTensors(QuantizationMethod):
     def sections(self) -> Iterator[tuple[str, object, str]]:
         return sections_of_settings(self.settings)
 
+    def quantizes(self, name: str) -> bool:
+        return self.scheme_for(name) is not None
+
     def limits(self, name: str) -> Limits:
         scheme = self.scheme_for(name)
         return Limits(scheme.symmetric, scheme.num_bits) if scheme else Limits()
@@ -80,6 +84,11 @@ class CompressedTensors(QuantizationMethod):
         if weight is not None and weight.dtype in SCALE_DTYPES and never_compressed:
             return unquantized(weight.dtype, _FAKE_QUANT_PARTS)
         return stackable(partial(_matrix_encoding, scheme), name, parts)
+
+
+def nvfp4_packed(parts: Parts) -> Encoding:
+    """Return the encoding of an NVFP4 matrix, as other methods' releases have it for their experts."""
+    return _matrix_encoding(Scheme(4, "float", strategy="tensor_group", group_size=16), parts)
 
 
 def _matrix_encoding(scheme: Scheme, parts: Parts) -> Encoding:
@@ -158,7 +167,7 @@ def _codes(scheme: Scheme, packed: bool) -> Field:
         case "int", _, False:
             return Field(Role.CODES, "weight", (torch.int8,))
         case "float", 8, _:
-            return Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
+            return Field(Role.CODES, "weight", FP8_DTYPES)
         case "float", 4 | 6, _:
             return replace(stream, code="e2m1" if bits == 4 else "e2m3")
     raise unsupported(f"compressed-tensors weights of type {scheme.type!r} with {bits} bits")

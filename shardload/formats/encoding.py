@@ -47,6 +47,9 @@ Grids = Mapping[tuple[int, int], tuple[int, int]]
 """For each block shape (an encoding's `cell`), a finer one on which its scales are repeated."""
 SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+RARE_FP8_DTYPES = (torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+"""Only the kernel in plain torch decodes these, and nothing writes them."""
+FP8_DTYPES = (torch.float8_e4m3fn, *RARE_FP8_DTYPES)
 _KINDS = {
     torch.uint8: "uint",
     torch.int8: "int",
@@ -176,6 +179,10 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     chunk_rows: int = 0
     """The matrix is chunks of this many rows, and each chunk has all of its own scales."""
     flat: Flat | None = None
+    shares_scale: bool = False
+    """Other weights have the same stored tensor for their scale."""
+    fault: str = ""
+    """Why the weight cannot be decoded. Reading it raises this, and the other weights are not affected."""
 
     @property
     def codes(self) -> Field:
@@ -188,7 +195,8 @@ class Encoding(msgspec.Struct, frozen=True, cache_hash=True):
     @property
     def is_plain(self) -> bool:
         """Whether it is one grid of scales that multiply, as the quantizer writes and engines repack."""
-        return not (self.divides or self.factor != 1 or self.flat or self.chunk_rows)
+        is_rare = self.shares_scale or self.codes.dtype in RARE_FP8_DTYPES
+        return not (self.divides or self.factor != 1 or self.flat or self.chunk_rows or is_rare)
 
     def field(self, role: Role) -> Field | None:
         return next((field for field in self.fields if field.role is role), None)

@@ -1,5 +1,6 @@
 """GPTQ and AWQ, which store (in, out) under the same names and differ in how they pack it."""
 
+import copy
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -21,6 +22,7 @@ from shardload.formats.encoding import (
     grid_label,
     group_on,
 )
+from shardload.formats.hybrids import BLOCK_SETTING, hybrid_fp8, regrid_hybrid
 from shardload.formats.method import (
     STATED_LAYOUT,
     Limits,
@@ -32,6 +34,7 @@ from shardload.formats.method import (
 )
 from shardload.formats.patterns import Overrides
 
+_IN_BLOCK = "modules_in_block_to_quantize"
 _GROUP_INDEX = Field(Role.GROUP_INDEX, "g_idx", (torch.int32,), "r", (1, WHOLE))
 
 
@@ -69,8 +72,8 @@ class _AWQConfig(_Grouping, frozen=True):
 class GPTQ(QuantizationMethod):
     names = ("gptq",)
     code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros", "g_idx"), ("scales",)
-    known_settings = keys_of(_GPTQConfig, f"dynamic|data_type|{STATED_LAYOUT}")
-    can_regrid = True
+    known_settings = keys_of(_GPTQConfig, "dynamic|data_type", BLOCK_SETTING, STATED_LAYOUT)
+    can_regrid, names_dense_modules = True, False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
@@ -78,6 +81,8 @@ class GPTQ(QuantizationMethod):
         self._overrides.default.check()
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
+        if fp8 := hybrid_fp8(self.settings, parts):
+            return fp8
         (settings := self.scheme_for(name)).check()
         if settings.bits not in (2, 3, 4, 8):
             raise unsupported(f"{settings.bits}-bit GPTQ ({name})", "its quantizers pack in different ways")
@@ -98,7 +103,22 @@ class GPTQ(QuantizationMethod):
         label = dict.fromkeys(("checkpoint_format", "format"), "gptq" if less_one else "gptq_v2")
         return self.settings | label | {STATED_LAYOUT: self._overrides.default.layout}
 
+    def asymmetric(self) -> Section:
+        settings = copy.deepcopy(self.settings)
+        for section, _ in self._overrides.within(settings):
+            section["sym"] = False
+        return settings
+
+    def quantizes(self, name: str) -> bool:
+        listed = read_settings(self.settings.get(_IN_BLOCK) or [], list[list[str] | str], _IN_BLOCK)
+        modules = [module for step in listed for module in ([step] if isinstance(step, str) else step)]
+        return not modules or any(module in name for module in modules)
+
+    def dense_modules(self) -> list[str]:
+        return [*super().dense_modules(), *self._overrides.skipped]
+
     def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
+        regrid_hybrid(settings, grids)
         for section, own in self._overrides.within(settings) if grids else ():
             section["group_size"] = own.group_size if own.desc_act else group_on(grids, own.group_size)
 
@@ -106,8 +126,10 @@ class GPTQ(QuantizationMethod):
 class AWQ(QuantizationMethod):
     names = ("awq",)
     code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros",), ("scales",)
-    known_settings = keys_of(_AWQConfig, "sym|data_type|checkpoint_format|pack_dtype|w_bit|q_group_size")
-    can_regrid = True
+    known_settings = keys_of(
+        _AWQConfig, "sym|data_type|checkpoint_format|pack_dtype|w_bit|q_group_size", BLOCK_SETTING, STATED_LAYOUT
+    )
+    can_regrid, names_dense_modules = True, False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
@@ -119,7 +141,10 @@ class AWQ(QuantizationMethod):
             raise unsupported(f"{settings.bits}-bit AWQ")
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        return grouped_encoding("awq", 4, self._config.group_size)
+        return hybrid_fp8(self.settings, parts) or grouped_encoding("awq", 4, self._config.group_size)
+
+    def asymmetric(self) -> Section:
+        return self.settings | {"zero_point": True} | ({"sym": False} if "sym" in self.settings else {})
 
     def limits(self, name: str) -> Limits:
         return Limits(symmetric=not self._config.zero_point)
@@ -128,6 +153,7 @@ class AWQ(QuantizationMethod):
         """All weights have the same settings."""
 
     def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
+        regrid_hybrid(settings, grids)
         settings["group_size"] = group_on(grids, self._config.group_size)
 
 

@@ -14,7 +14,11 @@ Settings = TypeVar("Settings")
 
 Section = dict[str, Any]
 STATED_LAYOUT = "stated_layout"
-"""The setting that keeps a label which the stored zero points have proved wrong."""
+"""The setting that marks a config which shardload has corrected. It keeps what config.json states."""
+_DENSE_LISTS = (
+    *("ignore", "ignored_layers", "ignored_modules", "exclude", "exclude_modules", "excluded_modules"),
+    *("modules_to_not_convert", "llm_int8_skip_modules"),
+)
 
 
 class Configs(NamedTuple):
@@ -46,6 +50,7 @@ class QuantizationMethod(ABC):
     read_parts: ClassVar[tuple[str, ...]] = ()  # the small parts whose `content` `encoding` needs
     known_settings: ClassVar[str] = ".*"  # a pattern of the settings that it reads, or knows to change no value
     can_regrid: ClassVar[bool] = False  # whether `update_shard_settings` can state smaller groups or blocks
+    names_dense_modules: ClassVar[bool] = True  # whether its configs list all projections that stay unquantized
     writes_aligned_words: bool | None = False  # whether `padded` rows keep each value in one word; None if unknown
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -79,6 +84,24 @@ class QuantizationMethod(ABC):
     def relabelled(self, less_one: bool) -> Section | None:
         """Return the settings that say whether zero points are stored `less_one`, if the format has such a label."""
         return None
+
+    def asymmetric(self) -> Section | None:
+        """Return the settings that let zero points have any value, if the format stores them though it is symmetric."""
+        return None
+
+    def quantizes(self, name: str) -> bool:
+        """Return whether a projection has a scheme. Its `dense_modules` may still leave it out."""
+        return True
+
+    def dense_modules(self) -> list[str]:
+        """Return the names, globs and `re:` patterns of the modules that the config leaves unquantized."""
+        found: list[str] = []
+        for _, section, _ in self.sections():
+            for key in _DENSE_LISTS:
+                listed = section.get(key) if isinstance(section, dict) else None
+                if isinstance(listed, list):
+                    found += map(str, listed)
+        return found
 
     def limits(self, name: str) -> Limits:
         """Return what an export like this checkpoint must keep to, for one weight."""

@@ -17,7 +17,7 @@ class _Config(msgspec.Struct):
 
 
 class MistralFP8(BlockFP8):
-    names = ()
+    names, names_dense_modules = (), False
     known_settings = keys_of(_Config, r"q[a-z]+_(act|kv)|use_ue8m0_for_qscales|quantize_\w+")
 
     @classmethod

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import (
     COLUMNS,
+    FP8_DTYPES,
     ROWS,
     SCALE_DTYPES,
     WHOLE,
@@ -28,7 +29,7 @@ from shardload.formats.mxfp4 import MX_SCALES
 from shardload.formats.stacks import stackable
 
 DEFAULT_GROUP_SIZE = 128
-_FP8 = Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
+_FP8 = Field(Role.CODES, "weight", FP8_DTYPES)
 _FP4 = Field(Role.CODES, "weight", (torch.uint8,), code="e2m1", packed_bits=4, packed_axis=COLUMNS)
 _SCALE = Field(Role.SCALE, "weight_scale", SCALE_DTYPES)
 _PRE_QUANT_SCALE = Field(Role.CHANNEL_SCALE, "pre_quant_scale", SCALE_DTYPES, "c", (WHOLE, 1))
@@ -102,12 +103,19 @@ def _nvfp4(stored: _Stored) -> Encoding:
     return Encoding(f"nvfp4-g{size}", (codes, scale, second), fixed_grid=True)
 
 
+def nvfp4_linear(parts: Parts) -> Encoding:
+    """Return the encoding of a matrix in groups of 16, as other methods' releases have it for their experts."""
+    return _nvfp4(_Stored(parts, bmm=False, group_size=None))
+
+
 def _mxfp4(stored: _Stored) -> Encoding:
     return Encoding("mxfp4-g32", (_FP4, MX_SCALES), fixed_grid=True)
 
 
 def _mxfp8(stored: _Stored) -> Encoding:
-    return Encoding("mxfp8-g32", (_FP8, MX_SCALES), fixed_grid=True)
+    # Layers that were taken over from an `mxfp8` release keep its name for their scales.
+    part = "weight_scale_inv" if "weight_scale_inv" in stored.parts else MX_SCALES.part
+    return Encoding("mxfp8-g32", (_FP8, replace(MX_SCALES, part=part)), fixed_grid=True)
 
 
 def _int4(stored: _Stored) -> Encoding:
@@ -159,6 +167,9 @@ class ModelOptimizer(QuantizationMethod):
             yield where, section, self.known_settings
             for layer in (section.get("quantized_layers") or {}).values():
                 yield f"{where}quantized_layers.", layer, self.known_settings
+
+    def quantizes(self, name: str) -> bool:
+        return self.scheme_for(name).quant_algo.upper() in _DESCRIBERS
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         describe = partial(self._encoding, name)

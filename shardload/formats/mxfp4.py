@@ -23,5 +23,8 @@ class MXFP4(QuantizationMethod):
     def scheme_for(self, name: str) -> bool:
         return name.endswith(ORIGINAL_NAMES)
 
+    def quantizes(self, name: str) -> bool:
+        return ".experts." in name or name.endswith(ORIGINAL_NAMES)
+
     def encoding(self, name: str, parts: Parts) -> Encoding:
         return Encoding("mxfp4/mxfp4-g32", _FIELDS, transposed=not self.scheme_for(name))

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from shardload.boxes import Shape
 from shardload.errors import CheckpointError
-from shardload.formats.encoding import Encoding, Field, Parts, Role, stored_shapes, unquantized
+from shardload.formats.encoding import RARE_FP8_DTYPES, Encoding, Field, Parts, Role, stored_shapes, unquantized
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.mxfp4 import ORIGINAL_NAMES
+from shardload.formats.ngram_tables import share_table_scales, table_encoding
+from shardload.formats.rare_dtypes import with_fp4_as_bytes
 from shardload.formats.registry import METHODS
 from shardload.storage.header import TensorInfo, dtype_name
 
@@ -58,10 +60,13 @@ def gather_parts(tensors: Mapping[str, Info]) -> dict[str, dict[str, Info]]:
         own = weights.setdefault(name, {})
         if own.setdefault(part, tensor) is not tensor:
             raise CheckpointError(f"{own[part].name} and {stored_name} are both the {part} of {name}. Remove one.")
+    share_table_scales(weights)
     return weights
 
 
 def _looks_quantized(tensor: TensorInfo, any_integer: bool) -> bool:
+    if tensor.dtype in RARE_FP8_DTYPES:
+        return len(tensor.shape) > 1
     if tensor.dtype.is_floating_point:
         return tensor.dtype.itemsize == 1
     return any_integer and len(tensor.shape) > 1
@@ -83,8 +88,8 @@ def encoding_of(name: str, parts: Parts, method: QuantizationMethod) -> Encoding
     lone = parts.get("weight") if len(parts) == 1 else None
     if lone is not None and not _looks_quantized(lone, is_weights_place(name, lone)):
         return unquantized(lone.dtype)
-    parts = method.as_read(parts)
-    encoding = method.encoding(name, parts)
+    parts = method.as_read(with_fp4_as_bytes(parts))
+    encoding = table_encoding(name, parts) or method.encoding(name, parts)
     for field in encoding.fields:
         tensor = parts.get(field.part)
         if tensor is None:
@@ -123,6 +128,8 @@ def _is_unreadable(field: Field) -> bool:
         return field.dtype != torch.int32
     if field.kind in ("bf16", "f16", "f32"):
         return field.packed_bits is not None
+    if field.role is Role.CODES and field.dtype in RARE_FP8_DTYPES:
+        return False
     return field.kind is None or field.bits > 8 or field.word_bits not in (8, 32)
 
 

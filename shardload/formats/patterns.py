@@ -75,6 +75,7 @@ class Overrides(Generic[Settings]):
         self.default = read(settings)
         dynamic = read_settings(settings.get("dynamic") or {}, dict[str, Section], "dynamic")
         # A "-:" pattern names unquantized modules, which the stored tensors show anyway.
+        self.skipped = [f"re:{pattern[2:]}" for pattern in dynamic if pattern.startswith("-:")]
         self._changes = {pattern: each for pattern, each in dynamic.items() if not pattern.startswith("-:")}
         self._patterns = Patterns(pattern.removeprefix("+:") for pattern in self._changes)
         self._own = [read(settings | each) for each in self._changes.values()]

@@ -90,7 +90,11 @@ def _integers(scheme: _Scheme, reorder: bool, parts: Parts) -> Encoding:
 
 # The keys are a scheme's dtype, qscheme and scale_format.
 _DESCRIBERS: dict[tuple[str, str, str], Callable[[_Scheme, bool, Parts], Encoding]] = {
-    **{("fp8_e4m3", f"per_{grid}", ""): _fp8 for grid in ("tensor", "channel", "block")},
+    **{
+        (dtype, f"per_{grid}", ""): _fp8
+        for dtype in ("fp8_e4m3", "fp8_e5m2")
+        for grid in ("tensor", "channel", "block")
+    },
     **{(dtype, f"per_{grid}", ""): _integers for dtype in ("int4", "uint4") for grid in ("group", "channel")},
     ("fp4", "per_group", "e8m0"): _mxfp4,
 }
@@ -138,6 +142,9 @@ class Quark(QuantizationMethod):
         if "weight" in parts and len(parts["weight"].shape) == 3 and not name.endswith(".weight"):
             raise unsupported(f"Quark's fused experts ({name})", "may be stored either way round")
         return stackable(partial(_DESCRIBERS[kind], scheme, self._config.export.pack_method == "reorder"), name, parts)
+
+    def quantizes(self, name: str) -> bool:
+        return self.scheme_for(name) is not None
 
     def limits(self, name: str) -> Limits:
         return Limits(symmetric=isinstance(scheme := self.scheme_for(name), _Scheme) and scheme.symmetric)

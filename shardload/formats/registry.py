@@ -22,9 +22,10 @@ from shardload.formats.modelopt import ModelOptimizer
 from shardload.formats.mxfp4 import MXFP4, ORIGINAL_NAMES
 from shardload.formats.quark import Quark
 from shardload.formats.settings import refuse_rotations
+from shardload.formats.w4afp8 import W4AFP8
 
 METHODS: list[type[QuantizationMethod]] = [
-    *(ModelOptimizer, CompressedTensors, BlockFP8, MXFP8, MistralFP8, MXFP4),
+    *(W4AFP8, ModelOptimizer, CompressedTensors, BlockFP8, MXFP8, MistralFP8, MXFP4),
     *(GPTQ, AWQ, AutoRound, Quark, BitsAndBytes),
 ]
 _KEYS = ("quantization_config", "compression_config")
@@ -33,6 +34,9 @@ _EXPERT_DTYPE = "expert_dtype"  # DeepSeek-V4 states this setting beside its qua
 
 
 class _Unquantized(MXFP4):
+    def quantizes(self, name: str) -> bool:
+        return False
+
     def encoding(self, name: str, parts: Parts) -> Encoding:
         if name.endswith(ORIGINAL_NAMES) and "blocks" in parts:
             return super().encoding(name, parts)
@@ -83,6 +87,8 @@ def method_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> Qua
 def rounds_scales_up(config: dict[str, Any]) -> bool:
     """Return whether the config asks for scales that are powers of two, though they are stored as floats."""
     settings = quantization_config(config)
+    if str(settings.get("moe_quant_algo")).lower() == "nvfp4" or settings.get("quant_method") in W4AFP8.names:
+        return False  # the setting is left from the FP8 release, and the experts' scales do not keep to it
     return str(settings.get("scale_fmt")).lower() == "ue8m0" or bool(settings.get("use_ue8m0_for_qscales"))
 
 
@@ -115,6 +121,7 @@ def packed_config(config: Mapping[str, Any], modelopt_config: dict[str, Any], gr
 
 
 class _Activations(msgspec.Struct):
+    quant_method: Any = None
     quant_algo: str = "NONE"
     quantized_layers: dict[str, "_Activations"] = {}
     config_groups: dict[str, Any] = {}
@@ -132,4 +139,9 @@ def quantizes_activations(config: Mapping[str, Any]) -> bool:
     algorithms = {each.quant_algo.upper() for each in (stated, *stated.quantized_layers.values())}
     weight_only = all(each in ("NONE", "MIXED_PRECISION", "FP8_PB_WO") or "A16" in each for each in algorithms)
     signs = stated.activation_scheme, stated.kv_cache_scheme, stated.qformat_weight
-    return not weight_only or any(signs) or bool(stated.global_quant_config.get("input_tensors"))
+    return (
+        not weight_only
+        or any(signs)
+        or stated.quant_method in W4AFP8.names
+        or bool(stated.global_quant_config.get("input_tensors"))
+    )

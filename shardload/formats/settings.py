@@ -1,10 +1,13 @@
 """Telling which settings of a quantization_config are harmless, which are unknown, and which must be refused."""
 
+import difflib
 import re
 from collections.abc import Mapping
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
+from shardload.allow import refuse
+from shardload.errors import CheckpointError
 from shardload.formats.method import QuantizationMethod, unsupported
 
 # These say who wrote the checkpoint, how it was calibrated, what stayed dense, or how an engine should run it.
@@ -19,7 +22,14 @@ _HARMLESS = r"""
     quant_block_list lm_head module_name_preceding_first_block activation_scheme activation_scale_ub act_\w+
     input_activations output_activations attention_input_activations kv_cache_\w+ static_(kv|attention)_\w+ backend
     use_cuda_fp16 use_exllama disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse dequantize
+    wandb_\w+ enable_torch_compile
 """
+# A setting with one of these words may change what the stored bits mean, unless it also has one of the next.
+_LAYOUT_WORD = re.compile(
+    r"(q|re|pre|un|act|bit)?(scal(e[sd]?|ing)|zero(s|points?)?|zp|pack(ed|ing)?|order(ed|ing)?|layouts?|format|fmt"
+    r"|offsets?|codebooks?|(interleav|transpos|permut|swizzl|shuffl)\w*)"
+)
+_OTHER_SUBJECTS = {"activation", "activations", "kv", "lr", "loss", "log", "logging"}
 _ROTATION = re.compile("rotat|hadamard|spinquant|quarot")
 _ONLINE_ROTATIONS = ("online_r1_rotation", "online_config", "r3", "r4")
 AT_INFERENCE = "must run at inference, so that the weights alone would give a wrong model"
@@ -38,14 +48,48 @@ def is_folded(rotation: Mapping[str, Any]) -> bool:
     return not any(map(rotation.get, _ONLINE_ROTATIONS))
 
 
-def unknown_settings(method: QuantizationMethod) -> list[str]:
-    """Return the names of the settings that the method does not read, and that are not known to be harmless."""
-    found: list[str] = []
+class UnknownSetting(NamedTuple):
+    path: str
+    suspicion: str
+    """Why it may change the weights' values, or nothing."""
+
+
+def unknown_settings(method: QuantizationMethod) -> list[UnknownSetting]:
+    """Return the settings that the method does not read, and that are not known to be harmless."""
+    found: dict[str, UnknownSetting] = {}
     for where, section, known in method.sections():
         quiet = _quiet_keys(known, is_top=not where)
         keys = (key for key, value in section.items() if _is_set(value)) if isinstance(section, dict) else ()
-        found += (f"{where}{key}" for key in keys if not quiet.fullmatch(key))
-    return found
+        for key in keys:
+            if not quiet.fullmatch(key):
+                found[where + key] = UnknownSetting(where + key, suspicion_of(key, known))
+    return list(found.values())
+
+
+def is_unknown(key: str, known: str) -> bool:
+    return not _quiet_keys(known, is_top=True).fullmatch(key)
+
+
+def refuse_setting(setting: UnknownSetting) -> None:
+    fault = (
+        f"The quantization config has the setting {setting.path:.200}, which shardload does not know. "
+        f"{setting.suspicion}, so the weights may be wrong without it. Correct it, or remove it if it changes no value."
+    )
+    refuse("unknown_settings", CheckpointError(fault))
+
+
+@lru_cache(maxsize=1024)
+def suspicion_of(key: str, known: str) -> str:
+    """Return why a key that the pattern `known` does not match may bear on the values, or nothing."""
+    words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower())
+    spelling = "_".join(words)
+    likeness = 0.74 if len(spelling) <= 4 else 0.8  # a short key may have one wrong letter too
+    near = difflib.get_close_matches(spelling, filter(str.isidentifier, known.split("|")), 1, likeness)
+    if near:
+        return f"It may be a misspelling of {near[0]}"
+    if any(map(_LAYOUT_WORD.fullmatch, words)) and _OTHER_SUBJECTS.isdisjoint(words):
+        return "It speaks of how the weights are stored"
+    return ""
 
 
 @cache

@@ -11,7 +11,7 @@ import torch
 
 from shardload.boxes import ceil_div
 from shardload.errors import LayoutError, warn
-from shardload.formats.encoding import COLUMNS, Field, Role
+from shardload.formats.encoding import COLUMNS, RARE_FP8_DTYPES, Field, Role
 from shardload.kernels.jobs import JOB, JobFailed, Op, Operation
 
 AVX2, PORTABLE, TORCH = "native-avx2", "native-portable", "torch"
@@ -57,10 +57,12 @@ def _say_missing() -> None:
 
 
 def has_dtypes(operation: Operation) -> bool:
-    """Return whether C and Triton know the operation's dtypes. Only plain torch converts to or from float64."""
+    """Return whether C and Triton know the operation's dtypes. Only plain torch has float64 and the rare FP8s."""
     source = operation.source
     if operation.op is not Op.DECODE or source is None:
         return True
+    if source.codes.dtype in RARE_FP8_DTYPES:
+        return False
     return operation.dtype in FLOAT_KINDS and (source.quantized or source.codes.dtype in FLOAT_KINDS)
 
 

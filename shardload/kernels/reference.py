@@ -85,7 +85,8 @@ class _Source:
                 return stored.view(integer)
             if not operation.dtype.is_floating_point:
                 return stored.to(operation.dtype)
-            return self._rounded(stored if stored.dtype == torch.float64 else stored.float(), [stored])
+            values = stored if stored.dtype == torch.float64 else stored.float()
+            return self._rounded(values, [values])
         at = [torch.arange(axis.start, axis.stop, axis.step, device=device) for axis in (rows, self.columns)]
         if operation.op is Op.DECODE:
             return self._decoded(encoding, rows, at)

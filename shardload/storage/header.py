@@ -33,6 +33,9 @@ DTYPES = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F4": torch.float4_e2m1fn_x2,
     "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
@@ -41,6 +44,7 @@ DTYPES = {
     "C64": torch.complex64,
 }
 DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_NARROW_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 class TensorInfo(msgspec.Struct, frozen=True, gc=False):
@@ -67,6 +71,13 @@ class ReadTensor(StoredTensor, frozen=True, gc=False):
     @classmethod
     def of(cls, stored: StoredTensor, content: bytes) -> "ReadTensor":
         return cls(stored.name, stored.dtype, stored.shape, stored.file, stored.offset, stored.nbytes, content)
+
+
+class OpaqueTensor(StoredTensor, frozen=True, gc=False):
+    """A tensor that torch has no dtype for. It passes for a vector of its bytes."""
+
+    code: str
+    stated_shape: Shape
 
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -136,6 +147,13 @@ def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
         dtype, shape, nbytes = kinds.get(key) or kinds.setdefault(key, _checked(file, name, *key))
         tensors[name] = StoredTensor(name, dtype, shape, file, base + start, nbytes)
         end = stop if start == end else -1
+    if any(_is_opaque(code, shape) for code, shape, _ in kinds):
+        for name, entry in zip(entries, described, strict=True):
+            if _is_opaque(entry.dtype, entry.shape):
+                raw = tensors[name]
+                tensors[name] = OpaqueTensor(
+                    name, raw.dtype, raw.shape, file, raw.offset, raw.nbytes, entry.dtype, entry.shape
+                )
     # Most headers list their tensors in the file's order.
     end = base + end if end >= 0 else _end_of(file, tensors.values(), base)
     if end > file.size:
@@ -161,16 +179,26 @@ def _entry(file: File, name: str, raw: msgspec.Raw) -> _Entry:
         raise _damaged(file, f"the header entry of {name} is malformed ({error})") from None
 
 
+def _is_opaque(code: str, shape: Shape) -> bool:
+    """torch holds 4-bit floats in pairs along the last axis, and has no 6-bit ones."""
+    return code in _NARROW_BITS and (code not in DTYPES or not shape or shape[-1] % 2 == 1)
+
+
 def _checked(file: File, name: str, code: str, shape: Shape, stated_bytes: int) -> tuple[torch.dtype, Shape, int]:
-    dtype = DTYPES.get(code)
-    if dtype is None:
+    """Return the dtype and shape that torch gives the tensor, and its size."""
+    if code not in DTYPES and code not in _NARROW_BITS:
         raise CheckpointError(f"{file.path}: {name} has dtype {code}, which shardload does not read.")
-    nbytes = math.prod(shape) * dtype.itemsize
+    bits = _NARROW_BITS.get(code) or DTYPES[code].itemsize * 8
+    nbytes, spare_bits = divmod(math.prod(shape) * bits, 8)
+    if spare_bits:
+        raise _damaged(file, f"{name} is {code} {shape}, which fills no whole number of bytes")
     if stated_bytes != nbytes:
         raise _damaged(file, f"{name} is {code} {shape}, which takes {nbytes} bytes, not {stated_bytes}")
     if not nbytes and math.prod(filter(None, shape)) >= 2**40:
         raise _damaged(file, f"{name} is empty, but has the shape {shape}")
-    return dtype, shape, nbytes
+    if _is_opaque(code, shape):
+        return torch.uint8, (nbytes,), nbytes
+    return DTYPES[code], (*shape[:-1], shape[-1] // 2) if code == "F4" else shape, nbytes
 
 
 def _cut_short(file: File, needed: int) -> CheckpointError:

@@ -1,7 +1,8 @@
 """Whole weights, read with the safetensors library and decoded without any of shardload's own code."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,9 @@ class Oracle:
         stated = self._settings.get("quant_method") or self._settings.get("quant_library") or implied
         method = str(stated).lower().replace("_", "-").removeprefix("intel/")
         self.method = "modelopt" if method.startswith("modelopt") else method
+        is_bare = self._settings.get("quant_algo") == "MIXED_PRECISION" and not self._settings.get("quantized_layers")
+        if is_bare and self.method in ("modelopt", "fp8") and not self._settings.get("moe_quant_algo"):
+            self.method = "w4afp8"
         self.has_decoder = self.method in (*plain.BY_METHOD, *_LIBRARY_METHODS)
         self._library: Any = None
 
@@ -38,6 +42,10 @@ class Oracle:
         is_float = weight is not None and weight.is_floating_point() and weight.dtype.itemsize > 1
         if weight is not None and (len(parts) == 1 or (is_float and "weight.absmax" not in parts)):
             return weight.to(dtype), UNQUANTIZED
+        is_hybrid = self.method in ("gptq", "awq", "auto-round") and "qweight" not in parts
+        is_table = "ngram_embedding" in name and parts.get("weight_scale", torch.empty(0)).numel() == 1
+        if is_hybrid or is_table:
+            return plain.hybrid_fp8(name, parts, self._settings).to(dtype), PLAIN
         codes = parts.get("weight_packed", weight)
         if codes is not None and codes.ndim == 3 and (name.endswith(".weight") or self.method != "modelopt"):
             experts = [self._expert(name, parts, each, shape, dtype) for each in range(len(codes))]
@@ -74,6 +82,8 @@ class Oracle:
         names = {part: stem + part for part in plain.PARTS} | {"weight": name}
         if f"{name}_packed" in self._files and not name.endswith(".weight"):
             names = {part: stem + part.removeprefix("weight_") for part in plain.PARTS if part.startswith("weight_")}
+        if names.get("weight_scale") not in self._files:  # the shards of a table share one
+            names["weight_scale"] = re.sub(r"(?<=ngram_embedding)\.shard_\d+", "", stem) + "weight_scale"
         return {part: self._files[each].get_tensor(each) for part, each in names.items() if each in self._files}
 
     def _packed_shapes(self) -> dict[str, dict[str, list[int]]]:
@@ -110,12 +120,27 @@ def _settings_in(folder: Path, is_native: bool) -> plain.Settings:
     for section in sections:
         sections += filter(None, map(section.get, ("thinker_config", "text_config", "llm_config", "language_config")))
     stated = (x.get(key) for x in sections for key in ("quantization_config", "compression_config", "quantization"))
-    beside = (_json(folder / f"{name}_config.json") for name in ("quantize", "quantization", "quant"))
     side = _json(folder / "hf_quant_config.json").get("quantization", {})
     settings: plain.Settings = side | next(
-        (each for each in chain(stated, beside) if each and isinstance(each, dict)), {}
+        (each for each in chain(stated, _beside(folder)) if each and isinstance(each, dict)), {}
     )
+    if settings.get("quant_method") in ("gptq", "awq", "auto-round"):
+        settings = _filled_in(settings, folder)
     return settings | {"model": {key: value for section in sections for key, value in section.items()}}
+
+
+def _beside(folder: Path) -> Iterator[dict[str, Any]]:
+    return (_json(folder / f"{name}_config.json") for name in ("quantize", "quantization", "quant"))
+
+
+def _filled_in(settings: plain.Settings, folder: Path) -> plain.Settings:
+    """Add what only the quantizer's own file states."""
+    side = next(filter(None, _beside(folder)), {})
+    if side.get("quant_method", settings["quant_method"]) != settings["quant_method"]:
+        return settings
+    if settings.get("format"):
+        side.pop("checkpoint_format", None)
+    return side | {key: value for key, value in settings.items() if value is not None}
 
 
 def _files_by_tensor(path: Path) -> Mapping[str, Any]:
@@ -129,10 +154,27 @@ def _files_by_tensor(path: Path) -> Mapping[str, Any]:
     ]
     if own and usual:
         entries = usual if (folder / "config.json").exists() or not (folder / "params.json").exists() else own
+    named = _json(folder / "config.json").get("transformers_weights")
+    entries = [entry for entry in entries if entry.name == named] or entries
     indexes = [each for each in entries if each.name.endswith(".safetensors.index.json")]
-    if indexes:
-        index = _json(min(indexes, key=lambda each: each.name != "model.safetensors.index.json"))["weight_map"]
-        files = {file: safe_open(folder / file, "pt") for file in set(index.values())}
-        return {name: files[file] for name, file in index.items()}
-    opened = [safe_open(each, "pt") for each in entries if each.suffix == ".safetensors" or each == path]
+    if not indexes:
+        files = [entry for entry in entries if entry == path or _is_model_file(entry.name)]
+        return _tensors_in(sorted(files, key=lambda file: file in usual))
+    index = _json(min(indexes, key=lambda each: each.name != "model.safetensors.index.json"))["weight_map"]
+    indexed, single = {folder / file for file in index.values()}, folder / "model.safetensors"
+    if single in entries and single not in indexed:  # transformers takes the index for stale
+        return _tensors_in([single])
+    # Every tensor of an indexed file counts. The index only settles repeated names.
+    by_file = {file: _tensors_in([file]) for file in indexed}
+    found = {name: opened for tensors in by_file.values() for name, opened in tensors.items()}
+    return found | {name: by_file[folder / file][name] for name, file in index.items()}
+
+
+def _is_model_file(name: str) -> bool:
+    return name.endswith(".safetensors") and not re.match(r"shard-pp\d|optimizer|scheduler|scaler|rng_state", name)
+
+
+def _tensors_in(files: Sequence[Path]) -> dict[str, Any]:
+    """Return each tensor's open file. Of two with one name, the later file's counts."""
+    opened = [safe_open(file, "pt") for file in files]
     return {name: file for file in opened for name in file.keys()}  # noqa: SIM118 - it is no dict

@@ -19,6 +19,7 @@ _FP6 = [step / 8 for step in range(16)] + [2 + step / 4 for step in range(8)] + 
 
 def _fields(stored: torch.Tensor, bits: int, axis: int = -1, aligned: bool = False) -> torch.Tensor:
     """Return all the unsigned `bits`-bit fields along an axis, lowest bits first."""
+    stored = stored.view(torch.uint8) if stored.dtype == torch.float4_e2m1fn_x2 else stored
     raw = stored.movedim(axis, -1).contiguous().numpy().view(np.uint8)
     stream = np.unpackbits(raw, axis=-1, bitorder="little")
     lead = stream.shape[:-1]
@@ -70,7 +71,7 @@ def _modelopt(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
     layers = settings.get("quantized_layers") or {}
     own = max((key for key in layers if f"{name}.".startswith(f"{key}.")), key=len, default=None)
     algorithm = layers.get(own, settings)["quant_algo"].upper()
-    codes, scale = parts["weight"], _scales(parts["weight_scale"])
+    codes, scale = parts["weight"], _scales(parts["weight_scale" if "weight_scale" in parts else "weight_scale_inv"])
     bmm, size = codes.ndim == 3, layers.get(own, settings).get("group_size") or 128
     if "NVFP4" in algorithm:
         axis = -2 if bmm else -1
@@ -100,9 +101,15 @@ def _overridden(name: str, settings: Settings) -> Settings:
 
 
 def _fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    if "weight_scale_2" in parts:
+        return _modelopt(name, parts, {"quant_algo": "NVFP4"})
+    if "weight_global_scale" in parts:
+        values = _small_floats(parts["weight_packed"], 4)
+        scale = parts["weight_scale"].float() / parts["weight_global_scale"].float()
+        return values * _spread(scale, (1, 16), values.shape)
     settings, codes = _overridden(name, settings), parts["weight"]
     (scale,) = (_scales(each) for part, each in parts.items() if part != "weight")
-    if not codes.is_floating_point():
+    if not codes.is_floating_point() or codes.dtype == torch.float4_e2m1fn_x2:
         values = _small_floats(codes, 4)
         return values * _spread(scale, (1, settings.get("mxfp4_block_size") or 32), values.shape)
     method, model = settings.get("weight_scale_method"), settings["model"]
@@ -120,6 +127,21 @@ def _fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
         scale = scale.reshape(-1, 1)
     divides = (settings.get("weight_scale_semantics") or ("inverse" if method == "row" else None)) == "inverse"
     return codes.float() / scale if divides else codes.float() * scale
+
+
+def _w4afp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    if parts["weight"].is_floating_point():
+        return _fp8(name, parts, settings | {"weight_block_size": settings.get("weight_block_size") or (128, 128)})
+    values = ((_fields(parts["weight"], 4) + 8) % 16 - 8).float()
+    return values * _spread(parts["weight_scale_inv"].float(), (1, settings.get("group_size") or 128), values.shape)
+
+
+def hybrid_fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+    """FP8 under another format's config, with one scale or with square blocks."""
+    shape, grid = parts["weight"].shape, parts.get("weight_scale_inv", torch.ones(())).shape
+    fitting = ((side, side) for side in (128, 16, 32, 64, 256) if grid == tuple(-(-size // side) for size in shape))
+    block = settings.get("weight_block_size") or next(fitting, None)
+    return _fp8(name, parts, {"weight_block_size": block, "model": {}})
 
 
 def _mxfp4(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
@@ -210,6 +232,7 @@ BY_METHOD: dict[str, Callable[[str, Parts, Settings], torch.Tensor]] = {
     "modelopt": _modelopt,
     "fp8": _fp8,
     "mxfp8": _fp8,
+    "w4afp8": _w4afp8,
     "mxfp4": _mxfp4,
     "gptq": _gptq,
     "awq": _awq,
