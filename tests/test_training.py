@@ -1,6 +1,8 @@
 """A sharded model trains, saves and samples as one process does."""
 
 import copy
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -13,11 +15,13 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from shardload import Layout, LayoutError, StorageReader, export_checkpoint, from_tensors, open_checkpoint
+from shardload.versions import has_version
 from tests.models import TOKENS, error_of, tiny_model
-from tests.ranks import caught, on_ranks
+from tests.ranks import caught, on_ranks, outcomes
 from tests.tuning import BATCHES, adam, assert_close, by_transformers, gradients, load, own_texts, step, whole
 
 REPEATING = Layout(ep=2, expert_map=[[3, 0, 0], [1, 2, 3]])
@@ -157,22 +161,133 @@ def random_on_rank(rank, folder, layouts):
         found.append((sample, model.train()(TOKENS).logits.detach(), untouched))
     model, prompt = load(folder, Layout(ep=2)), TOKENS[rank:, : 5 + rank]
     own = model.generate(prompt, do_sample=False, max_new_tokens=2 + 4 * rank)
-    return found, own, str(caught(load(folder, Layout(tp=2)), TOKENS + rank))
+    torch.manual_seed(rank)
+    return found, own, model.generate(TOKENS, do_sample=True, max_new_tokens=8, eos_token_id=list(range(1, 9)))
 
 
-def test_ranks_with_their_own_seeds_sample_and_drop_alike(tmp_path):
-    model = saved("qwen3_moe", tmp_path, attention_dropout=0.3)
-    torch.manual_seed(0)
-    expected = model.generate(TOKENS, do_sample=True, max_new_tokens=8, eos_token_id=list(range(1, 9)))
-    results = on_ranks(2, random_on_rank, tmp_path, [Layout(ep=2), Layout(tp=2), Layout(tp=2, ep=2), Layout(pp=2)])
+def test_ranks_sample_and_drop_alike_only_if_they_share_a_batch(tmp_path):
+    model, samples = saved("qwen3_moe", tmp_path, attention_dropout=0.3), []
+    for seed in range(2):
+        torch.manual_seed(seed)
+        samples.append(model.generate(TOKENS, do_sample=True, max_new_tokens=8, eos_token_id=list(range(1, 9))))
+    assert not torch.equal(*samples)
+    results = on_ranks(2, random_on_rank, tmp_path, [Layout(tp=2), Layout(tp=2, ep=2), Layout(pp=2)])
     for first, second in zip(results[0][0], results[1][0], strict=True):
-        assert torch.equal(first[0], expected)
-        assert torch.equal(second[0], expected)
+        assert torch.equal(first[0], samples[0])
+        assert torch.equal(second[0], samples[0])
         assert error_of(first[1], second[1]) <= 1e-5 < 1e-2 < error_of(first[1], model(TOKENS).logits.detach())
         assert second[2]
-    for rank, (_, own, refusal) in enumerate(results):
+    for rank, (_, own, sample) in enumerate(results):
         assert torch.equal(own, model.generate(TOKENS[rank:, : 5 + rank], do_sample=False, max_new_tokens=2 + 4 * rank))
-        assert "need the same batch" in refusal
+        assert torch.equal(sample, samples[rank])
+
+
+def own_batches_on_rank(rank, folder):
+    refusals, logits = [], []
+    for layout, checks_first in ((Layout(tp=2), True), (Layout(tp=2), False), (Layout(pp=2), True)):
+        model = load(folder, layout)
+        model._lockstep._checks_first = checks_first  # False is the order on an accelerator
+        batches = [TOKENS + rank, TOKENS.roll(rank, 0), *[TOKENS[:, rank:]] * checks_first]
+        with torch.no_grad():
+            for _ in range(6):
+                model(TOKENS)
+            refusals += [caught(model, batch) for batch in batches]
+            logits.append(model(TOKENS).logits)
+    return refusals, logits
+
+
+def test_every_call_checks_that_ranks_share_their_batch(tmp_path):
+    expected = saved("llama", tmp_path)(TOKENS).logits.detach()
+    for refusals, logits in on_ranks(2, own_batches_on_rank, tmp_path):
+        assert all(isinstance(refusal, LayoutError) and "need the same batch" in str(refusal) for refusal in refusals)
+        assert all(error_of(own, expected) <= 1e-5 for own in logits)
+
+
+def through_stages_on_rank(rank, folder):
+    return caught(load(folder, Layout(pp=2))(TOKENS).logits.sum().backward)
+
+
+def test_a_backward_pass_through_stages_is_an_error(tmp_path):
+    saved("llama", tmp_path)
+    refusals = outcomes(2, through_stages_on_rank, tmp_path)
+    assert all(isinstance(refusal, LayoutError | RuntimeError) for refusal in refusals)
+    assert "Gradients do not pass between the stages" in str(refusals[-1])
+
+
+def head_trained(model, texts):
+    """Return the head's gradient, from a loss that reads its weight and from one that calls it."""
+    model.requires_grad_(False).lm_head.requires_grad_(True)
+    found = {}
+    for way in ("weight", "call"):
+        with torch.set_grad_enabled(way == "weight"):
+            hidden = model.model(texts).last_hidden_state
+        weight = model.lm_head.weight
+        logits = model.lm_head(hidden) if way == "call" else hidden @ getattr(weight, "full_tensor", weight.clone)().T
+        logits.logsumexp(-1).mean().backward()
+        found[way] = gradients(model)["lm_head.weight"]
+        model.zero_grad()
+    return found
+
+
+def by_adafactor(model, texts):
+    from transformers import Adafactor
+
+    optimizer = Adafactor(
+        model.parameters(), lr=1e-2, relative_step=False, beta1=0.5, weight_decay=0.1, eps=(1e-8, 1e-3)
+    )
+    for batch in BATCHES[:2]:
+        step(model, optimizer, texts(batch))
+    return whole(model.state_dict())
+
+
+def everyday_on_rank(rank, folder):
+    found = []
+    for layout in ON_TWO:
+        texts = partial(own_texts, rank=rank, ranks=2, tp=layout.tp)
+        found.append((head_trained(load(folder, layout), texts(BATCHES[0])), by_adafactor(load(folder, layout), texts)))
+    return found
+
+
+def test_a_head_trains_alone_and_adafactor_steps_as_in_one_process(tmp_path):
+    head = head_trained(saved("qwen3_moe", tmp_path), BATCHES[0])
+    weights = by_adafactor(by_transformers(tmp_path), lambda batch: batch)
+    for found in on_ranks(2, everyday_on_rank, tmp_path):
+        for layout, (own_head, own_weights) in zip(ON_TWO, found, strict=True):
+            assert_close(own_head, head, layout)
+            assert_close(own_weights, weights, layout)
+
+
+def resized(model, seed, texts):
+    """Return the logits, the weights after a step on new tokens, and whether the head is tied."""
+    torch.manual_seed(seed)
+    model.resize_token_embeddings(70 - has_version("transformers", "5.21"), mean_resizing=False)
+    logits = model(TOKENS).logits.detach()
+    model.resize_token_embeddings(73, pad_to_multiple_of=8)
+    step(model, adam(model), texts + 20)
+    return logits, whole(model.state_dict()), model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def resized_on_rank(rank, root):
+    found = {}
+    for name, layout in product(("tied", "untied"), ON_TWO[:3]):
+        model = load(root / name, layout)
+        found[name, layout] = resized(model, rank, own_texts(BATCHES[0], rank, 2, layout.tp))
+        assert isinstance(model.lm_head.weight, DTensor) == (layout.tp > 1)
+    return found, caught(load(root / "untied", Layout(pp=2)).resize_token_embeddings, 70)
+
+
+def test_new_tokens_get_the_same_rows_on_all_ranks_and_train(tmp_path):
+    expected = {}
+    for name in ("tied", "untied"):
+        model = saved("qwen3_moe", tmp_path / name, tie_word_embeddings=name == "tied")
+        expected[name] = resized(model, 0, BATCHES[0])
+    for found, refusal in on_ranks(2, resized_on_rank, tmp_path):
+        for (name, layout), (logits, weights, is_tied) in found.items():
+            assert error_of(logits, expected[name][0]) <= 1e-5, (name, layout)
+            assert_close(weights, expected[name][1], (name, layout))
+            assert is_tied == (name == "tied")
+        assert isinstance(refusal, LayoutError)
+        assert "resize_token_embeddings" in str(refusal)
 
 
 def in_a_group_on_rank(rank, root):

@@ -1,8 +1,10 @@
 """Helpers for the fine-tuning tests. The oracle is always transformers in one process, in float32."""
 
+import os
 import warnings
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import shardload
@@ -15,6 +17,12 @@ BATCHES = torch.randint(1, 60, (4, 4, 9), generator=torch.Generator().manual_see
 def load(source, layout=None, **options):
     with warnings.catch_warnings(action="ignore"):
         return shardload.from_pretrained(source, layout, **{"dtype": torch.float32, "device": "cpu"} | options)
+
+
+def as_torchrun_would(rank):
+    size = str(dist.get_world_size())
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
 
 
 def by_transformers(folder, **options):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardload.boxes import Region, Shape
-from shardload.checkpoint.adapters import without_adapters
+from shardload.checkpoint.adapters import Factors, without_adapters
 from shardload.core.compile import Copy
 from shardload.core.destinations import resolve_device
 from shardload.core.lazy import LazyTensor
@@ -34,12 +34,20 @@ class PackedModule(ABC):
     placeholders: dict[str, torch.Tensor]
     regions: dict[str, Region]
     """This rank's part of each."""
+    merged: dict[str, list[Factors]]
+    """LoRA adapters that peft has merged. They stay apart, since rounding them into the bytes would lose them."""
+    whole_bytes: dict[str, int]
+    """The size of each in its present format, over all ranks. One that has no memory yet is left out."""
     origin: Unpickled[Any] = Unpickled(None)
     """The checkpoint whose format it has, and the rules that it was loaded with."""
 
     @abstractmethod
     def check_in_reach(self) -> None:
         """Raise if the packed bytes are not all on this rank."""
+
+    @abstractmethod
+    def bytes_for(self, whole: LazyTensor) -> int:
+        """Return the size, over all ranks, that a weight would have in the format of these values."""
 
     @abstractmethod
     def allocate_packed(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from shardload.allow import refuse
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.comparing import Pair, same_values
 from shardload.checkpoint.weights import Weight
@@ -25,7 +26,8 @@ from shardload.integrations.entries import (
     materialise,
 )
 from shardload.integrations.matching import Computed, Value, best_matching
-from shardload.integrations.transformers.building import is_transformers_model, recompute_buffers
+from shardload.integrations.transformers.buffers import recompute_buffers
+from shardload.integrations.transformers.building import is_transformers_model
 from shardload.sharding.shard import Unpickled
 from shardload.storage.header import dtype_name
 
@@ -75,6 +77,7 @@ class Filling:
             self._claim(group, matching.values)
         # Names that are tied are one group by now, so whatever still overlaps is a conflict.
         check_apart([Write(group[0].name, group[0].local) for group, _ in self._work])
+        self._check_packed_size()
 
     @property
     def computed(self) -> list[str]:
@@ -154,9 +157,9 @@ class Filling:
 
     def _note_unmatched(self, group: list[StateEntry]) -> None:
         persistent, on_meta = any(entry.persistent for entry in group), group[0].local.is_meta
-        if on_meta and not persistent and is_transformers_model(self._module):
+        if not persistent and (not on_meta or is_transformers_model(self._module)):
             self._recomputed += group
-        elif on_meta or persistent:
+        else:
             self.claims.missing += (entry.name for entry in group)
 
     def _check(self, entry: StateEntry, value: Value) -> None:
@@ -174,6 +177,21 @@ class Filling:
             )
         if not entry.local.is_meta:
             writable(entry.name, entry.local)
+
+    def _check_packed_size(self) -> None:
+        """Packed experts take the source's format, which is exact. A model that was packed to fit must not grow."""
+        before = after = 0
+        for (entry, *_), value in self._work:
+            if entry.packed_in and entry.key in entry.packed_in.whole_bytes and isinstance(value, LazyTensor):
+                before += entry.packed_in.whole_bytes[entry.key]
+                after += entry.packed_in.bytes_for(value)
+        if after > before:
+            error = LayoutError(
+                f"The model's packed experts take {before:,} bytes, and in the format of {self._checkpoint.source} "
+                f"they would take {after:,}. Nothing was written. To round them to the model's format, call "
+                "WeightSync(model, source).run()."
+            )
+            refuse("larger_experts", error)
 
     def _untie(self, entry: StateEntry, leader: StateEntry) -> None:
         problem = f"{entry.name} is tied to {leader.name}, but the checkpoint stores different values for them"

@@ -7,7 +7,7 @@ DCP takes its part for one box, which a fused gate and up is not. And placements
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
-from math import inf
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from shardload.boxes import Box, Region, Shape, as_slices, narrowed, places_of, runs_of
 from shardload.errors import LayoutError
 from shardload.ranks.autograd import summed
-from shardload.ranks.dtensors import local_region, region_of_tensor
+from shardload.ranks.dtensors import local_region, placed_region, region_of_tensor
 
 aten = torch.ops.aten
 _KEEP_THE_REGION = {
@@ -66,6 +66,13 @@ class RegionDTensor(DTensor):
         tensor.irregular = irregular
         return tensor  # type: ignore[no-any-return]
 
+    @staticmethod
+    def cut_from(whole: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> "RegionDTensor":
+        """Return a copy of this rank's part of a tensor that every rank has."""
+        region = placed_region(tuple(whole.shape), placements, mesh.shape, mesh.get_coordinate() or ())
+        local = region_of_tensor(whole, region).clone(memory_format=torch.contiguous_format)
+        return RegionDTensor.of(local, tuple(whole.shape), mesh, placements)
+
     def holding(self, local: torch.Tensor) -> "RegionDTensor":
         """Return a tensor that is cut as this one is."""
         return self.of(local, tuple(self.shape), self.device_mesh, self.placements, self.irregular)
@@ -79,7 +86,12 @@ class RegionDTensor(DTensor):
         whole = self._local_tensor.new_zeros(self.shape)
         for box, values in self._boxes(owned_only=True):
             whole[as_slices(box)] = values
-        return _replicated(self._reduced(whole), self.device_mesh).redistribute(device_mesh, placements, **options)
+        return _replicated(self.reduced(whole), self.device_mesh).redistribute(device_mesh, placements, **options)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """Return the whole tensor, so all of its ranks must call this. TRL hashes a model's weights so."""
+        on_mesh = self.holding(self._local_tensor.detach().to(self.device_mesh.device_type))
+        return on_mesh.full_tensor().numpy(force=True)
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> DTensor:
@@ -116,6 +128,8 @@ class RegionDTensor(DTensor):
         kwargs, name, first = kwargs or {}, func.overloadpacket.__name__, args[0]
         if func is aten.linalg_vector_norm.default and (len(args) < 3 or args[2] is None) and not any(args[3:]):
             return _norm(*args[:2], **kwargs)
+        if func is aten.mean.dim and not first.requires_grad and args[1] and not kwargs:  # as Adafactor takes it
+            return _mean(*args)
         if func is aten._foreach_norm.Scalar:
             return [torch.linalg.vector_norm(each, *args[1:], **kwargs) for each in first]
         if name.startswith(("_foreach_", "_fused_")) and name not in _REDUCE_LISTS:
@@ -135,6 +149,8 @@ class RegionDTensor(DTensor):
             if (own is first or not in_place) and all(own._fits(each, in_place) for each in tensors):
                 result = func(*tree_map(own._part_of, args), **tree_map(own._part_of, kwargs))
                 return first if in_place else tree_map(own.holding, result)
+            if in_place and not isinstance(first, DTensor):  # every rank has all of it, and must get all of the result
+                return func(*tree_map(_whole, args), **tree_map(_whole, kwargs))
         if any(getattr(each, "irregular", None) for each in tensors):
             raise LayoutError(
                 f"{name} cannot run on a {tuple(own.shape)} stack of experts that the ranks share unevenly or by an "
@@ -165,7 +181,7 @@ class RegionDTensor(DTensor):
             box, place = zip(*pairs, strict=True)
             yield box, self._local_tensor[as_slices(place)]
 
-    def _reduced(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+    def reduced(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         """Reduce a tensor, in place, over the ranks that hold different parts."""
         for axis, placement in enumerate(self.placements):
             if not placement.is_replicate():
@@ -209,7 +225,24 @@ def _norm(tensor: RegionDTensor, order: float = 2, dtype: torch.dtype | None = N
     if local.numel():
         own = torch.linalg.vector_norm(local, order, dtype=torch.promote_types(local.dtype, torch.float32)).double()
         own **= power
-    return (tensor._reduced(own, op) ** (1 / power)).to(dtype or tensor.dtype)
+    return (tensor.reduced(own, op) ** (1 / power)).to(dtype or tensor.dtype)
+
+
+def _mean(tensor: RegionDTensor, dims: Sequence[int], keepdim: bool = False) -> RegionDTensor:
+    """Return the mean along some axes, whole on every rank."""
+    axes = [dim % tensor.ndim for dim in dims]
+    shape = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
+    total = tensor._local_tensor.new_zeros(shape, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    for box, values in tensor._boxes(owned_only=True):
+        place = tuple(range(1) if axis in axes else run for axis, run in enumerate(box))
+        total[as_slices(place)] += values.sum(axes, keepdim=True, dtype=total.dtype)
+    mean = (tensor.reduced(total) / prod(tensor.shape[axis] for axis in axes)).to(tensor.dtype)
+    mean = mean if keepdim else mean.squeeze(axes)
+    return RegionDTensor.of(mean, tuple(mean.shape), tensor.device_mesh, [Replicate()] * tensor.device_mesh.ndim)
+
+
+def _whole(value: Any) -> Any:
+    return value.full_tensor() if isinstance(value, DTensor) else value
 
 
 def _chunk(box: Box) -> Any:

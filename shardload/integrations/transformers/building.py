@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.config import is_mistral_native
-from shardload.integrations.entries import StateEntry, materialise
 from shardload.integrations.transformers.keywords import ModelOptions
 from shardload.storage.directories import copy_file, temporary_folder
 from shardload.storage.folder import CONFIG
@@ -173,32 +171,3 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(pattern.search(name) for pattern in patterns):
             tensor.data = tensor.data.float()
-
-
-def recompute_buffers(model: nn.Module, entries: list[StateEntry], device: torch.device) -> None:
-    """Compute buffers such as rotary frequencies, with the initialiser of the nearest model above each.
-
-    Call this before loading, since an initialiser may also write weights.
-    """
-    materialise([[entry] for entry in entries], device)
-    floats = [entry for entry in entries if entry.tensor.is_floating_point()]
-    for entry in floats:
-        entry.tensor.fill_(torch.nan)
-    holders = {id(entry.holder) for entry in entries}
-
-    def visit(module: nn.Module, owner: Any) -> None:
-        owner = module if is_transformers_model(module) else owner
-        if id(module._buffers) in holders:
-            owner._init_weights(module)
-        for child in module.children():
-            visit(child, owner)
-
-    if entries:
-        with torch.no_grad():
-            visit(model, model)
-    for entry in floats:
-        if entry.tensor.isnan().any():
-            raise LayoutError(
-                f"{entry.name} is a buffer on the meta device that is neither stored nor recomputed by the model. "
-                "Build the model with accelerate's init_empty_weights(include_buffers=False)."
-            )

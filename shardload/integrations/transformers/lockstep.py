@@ -1,6 +1,5 @@
 """Making the ranks of a sharded model compute as one: on the batch that they should share, with one randomness."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -12,14 +11,11 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from shardload.errors import LayoutError
+from shardload.integrations.transformers.batch_check import BatchCheck
 from shardload.integrations.transformers.replicas import Replicas
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.meshes import mesh_of
 from shardload.sharding.layout import Layout
-from shardload.storage.writer import bytes_of
-
-_CHECKED_CALLS = 4  # later calls in eval mode communicate no more than their layers do
-_SAMPLED_ELEMENTS = 1 << 16
 
 
 class Lockstep:
@@ -27,10 +23,14 @@ class Lockstep:
 
     def __init__(self, model: Any, comm: Communicator, layout: Layout, device: torch.device, sends_tokens: bool):
         assert comm.group is not None
-        self.group, self._device, self._calls, self._is_running = comm.group, device, 0, False
+        self.group, self.layout, self._device, self._is_running = comm.group, layout, device, False
         self.batches = mesh_of(comm, device, tp=layout.tp)
         """Ranks along its "tp" axis get the same batch, and those along "replica" may each get their own."""
         self._one_copy = mesh_of(comm, device, copy=layout.world_size).get_group("copy")
+        axes = mesh_of(comm, device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
+        self._same_batch = [axes.get_group(axis) for axis in ("tp", "pp") if axes[axis].size() > 1]
+        # gloo ends the process if a layer's ranks send different sizes, and each layer blocks there in any case.
+        self._checks_first = device.type == "cpu"
         expert_copies = mesh_of(comm, device, ep=layout.ep * layout.etp).get_group("replica")
         self.replicas = Replicas(model, comm.group, self.batches, expert_copies) if layout.pp == 1 else None
         self.model, model._lockstep = model, self
@@ -38,6 +38,9 @@ class Lockstep:
             model.no_sync = self.replicas.no_sync
         for module in dict.fromkeys((model, model.base_model)):  # some losses call only the model's body
             module.forward = self._forward(module, module.forward)
+        for head in model.children():  # and some call the head by itself
+            if head is not model.base_model and model is not model.base_model:
+                head.register_forward_hook(lambda module, inputs, outputs: self._watch(outputs))
         if model.can_generate():
             model.generate = self._generate(model.generate, sends_tokens)
             model._has_unfinished_sequences = self._any_unfinished
@@ -69,13 +72,17 @@ class Lockstep:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, inputs: tuple[Any, ...], is_random: bool) -> ExitStack:
-        self._calls += 1
-        if is_random or self._calls <= _CHECKED_CALLS:
-            self._check_same_batch(inputs)
+        stack = ExitStack()
+        is_captured = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if self._same_batch and not is_captured:
+            check = BatchCheck(inputs, self._same_batch, self._device)
+            if is_random or self._checks_first:
+                check.finish()
+            else:
+                stack.callback(check.finish)
         if self.replicas is not None and torch.is_grad_enabled():
             self.replicas.share_new_parameters()
-        stack = ExitStack()
-        if is_random:
+        if is_random and self._same_batch:
             stack.enter_context(self._first_ranks_randomness())
         stack.callback(setattr, self, "_is_running", self._is_running)
         self._is_running = True
@@ -83,35 +90,28 @@ class Lockstep:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _watch(self, outputs: object) -> None:
-        if self.replicas is not None and torch.is_grad_enabled():
-            self.replicas.after_backward_through(tree_leaves(outputs))
-
-    def _check_same_batch(self, inputs: tuple[Any, ...]) -> None:
-        group, checksum = self.batches.get_group("tp"), 0
-        if group.size() == 1:
+        if self._is_running or not torch.is_grad_enabled():
             return
-        for tensor in (each for each in inputs if type(each) is torch.Tensor):
-            sample = tensor.flatten()[:: 1 + tensor.numel() // _SAMPLED_ELEMENTS]
-            checksum += zlib.crc32(bytes_of(sample), zlib.crc32(str(tensor.shape).encode()))
-        ends = torch.tensor([checksum, -checksum], device=self._device)
-        dist.all_reduce(ends, dist.ReduceOp.MAX, group)
-        if ends.sum():
-            raise LayoutError(
-                f"Ranks {dist.get_process_group_ranks(group)} each hold a part of the attention, so they need the same "
-                f"batch, but theirs differ. Divide the data by rank // {group.size()}. With accelerate, prepare the "
-                "data loader with the model or after it."
-            )
+        if self.replicas is not None:
+            return self.replicas.after_backward_through(tree_leaves(outputs))
+        for output in tree_leaves(outputs):
+            if torch.is_tensor(output) and output.grad_fn is not None:
+                output.register_hook(self._refuse_backward)
+
+    def _refuse_backward(self, gradient: torch.Tensor) -> NoReturn:
+        raise LayoutError(f"Gradients do not pass between the stages of pp={self.layout.pp}. Train with tp and ep.")
 
     @contextmanager
     def _first_ranks_randomness(self) -> Iterator[None]:
-        """Afterwards, a rank that had another seed than the first goes on where it was."""
+        """Ranks that share a batch use the first one's state. Afterwards, one that had another goes on where it was."""
         generators: list[Any] = [
             torch,
             *([] if self._device.type == "cpu" else [torch.get_device_module(self._device)]),
         ]
         own = [each.get_rng_state() for each in generators]
         joined = torch.cat(own).to(self._device)
-        dist.broadcast(joined, group=self._one_copy, group_src=0)
+        for group in self._same_batch:
+            dist.broadcast(joined, group=group, group_src=0)
         first = [each.clone() for each in joined.cpu().split(list(map(len, own)))]
         with ExitStack() as stack:
             for generator, mine, theirs in zip(generators, own, first, strict=True):

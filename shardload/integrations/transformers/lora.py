@@ -19,17 +19,15 @@ from shardload.checkpoint.adapters import Factors, factors_of
 from shardload.errors import CheckpointError, LayoutError
 from shardload.integrations.transformers.packed_experts import PackedExperts
 from shardload.integrations.transformers.sharded_experts import ShardedExperts
+from shardload.integrations.transformers.subclasses import require_names
 from shardload.integrations.transformers.swapping import swapped
 from shardload.ranks.autograd import FanOut
-from shardload.ranks.dtensors import is_dtensor, local_tensor, placed_region, region_of_tensor
+from shardload.ranks.dtensors import is_dtensor, local_tensor
 from shardload.ranks.region_dtensor import RegionDTensor
 
 
-def _take_over(wrapper: Any, name: str, wrapped: Any) -> None:
-    """torch calls this whenever a module is given a child, as peft's wrapper is before it makes its adapter."""
-    if name != "base_layer" or type(wrapper).__name__ != "ParamWrapper":
-        return
-    experts = wrapped.get_base_layer() if hasattr(wrapped, "get_base_layer") else wrapped
+def take_over(wrapper: Any, experts: Any) -> None:
+    """Call this before peft's wrapper makes its adapter."""
     stack = getattr(experts, wrapper.parameter_name)
     if not isinstance(experts, ShardedExperts) and not isinstance(stack, RegionDTensor):
         return
@@ -44,10 +42,8 @@ def _take_over(wrapper: Any, name: str, wrapped: Any) -> None:
             "out, or name its module in target_modules."
         )
     methods: dict[str, Any] = {"update_layer": _add, "_activate_lora": _applied, "merge": _merge, "unmerge": _unmerge}
-    vars(wrapper).update({key: partial(each, wrapper) for key, each in methods.items()})
-
-
-nn.modules.module.register_module_module_registration_hook(_take_over)
+    require_names("peft", type(wrapper), methods)
+    vars(wrapper).update({key: partial(method, wrapper) for key, method in methods.items()})
 
 
 def _mesh_of(experts: Any, stack: Any) -> DeviceMesh | None:
@@ -67,9 +63,7 @@ def _add(wrapper: Any, name: str, *args: Any, **options: Any) -> None:
         (wrapper.lora_B[name], _StridedShard(1, split_factor=wrapper.r[name]) if wrapper.r[name] > 1 else Shard(1)),
     ):
         whole = linear.weight
-        region = placed_region(tuple(whole.shape), [placement], mesh.shape, [mesh.get_local_rank()])
-        own = RegionDTensor.of(region_of_tensor(whole.detach(), region).clone(), whole.shape, mesh, [placement])
-        linear.weight = nn.Parameter(own, whole.requires_grad)
+        linear.weight = nn.Parameter(RegionDTensor.cut_from(whole.detach(), mesh, [placement]), whole.requires_grad)
 
 
 def _own_factors(wrapper: Any, names: Sequence[str]) -> list[Factors]:

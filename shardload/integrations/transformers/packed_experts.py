@@ -1,8 +1,9 @@
 """An experts module that keeps its weights packed, and decodes only those that a batch is routed to."""
 
+import copy
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -13,7 +14,6 @@ from torch import nn
 from torch.nn import functional
 
 from shardload.boxes import Box, Region, Shape, ceil_div, located, narrowed, region_shape, runs_of
-from shardload.checkpoint.adapters import Factors
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, Piece, lazy
@@ -66,9 +66,9 @@ class _PackedBytes(nn.Parameter):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_PackedBytes":
-        copy: _PackedBytes = super().__deepcopy__(memo)
-        vars(copy).update(vars(self))
-        return copy
+        copied: _PackedBytes = super().__deepcopy__(memo)
+        vars(copied).update(vars(self))
+        return copied
 
 
 class _Product(torch.autograd.Function):
@@ -94,15 +94,14 @@ class PackedExperts(ShardedExperts, PackedModule):
         self._matrices: dict[str, list[LazyTensor]] = {}
         """Each stack's matrices, by slot. Their sources' offsets count from the start of the stack's bytes."""
         self.placeholders = {name: getattr(original, name).detach() for name in (self._inner, "down_proj")}
-        self.merged: dict[str, list[Factors]] = {}
-        """LoRA adapters that peft has merged. They stay apart, since rounding them into the bytes would lose them."""
+        self.merged, self.whole_bytes = {}, {}
         for name in self.placeholders:
             del self._parameters[name]
             scratch.elements = max(scratch.elements, math.prod(region_shape(self.regions[name])[1:]))
 
     def allocate_packed(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
         experts, kept, end = whole.region(((range(whole.shape[0]),), *self.regions[key][1:])).unbind(), {}, 0
-        self._matrices[key], self.merged[key] = [], []
+        self._matrices[key], self.merged[key], self.whole_bytes[key] = [], [], self.bytes_for(whole)
         for matrix in (experts[expert] for expert in self.slots):
             pieces = []
             for piece in matrix.pieces:
@@ -119,6 +118,24 @@ class PackedExperts(ShardedExperts, PackedModule):
             buffer.ds_shape = whole.shape
         self._scratch.runners.clear()
         return [Copy(_as_destination(local, buffer.data), src) for local, src in kept.values()]
+
+    def bytes_for(self, whole: LazyTensor) -> int:
+        pieces = (piece for piece in whole.pieces if piece.sources)
+        return sum(len(piece.sources) * packed_bytes(piece.sources[0], tuple(zip(piece.box))) for piece in pieces)
+
+    def copy_stack(self, key: str, other: "PackedExperts") -> None:
+        """Take a copy of one of another module's stacks, which must be cut as this one's is."""
+        self._parameters[key] = copy.deepcopy(other._parameters[key])
+        self._matrices[key], self.merged[key] = other._matrices[key], list(other.merged[key])
+        self.whole_bytes[key], self.origin = other.whole_bytes[key], other.origin
+
+    def contents(self) -> Iterator[torch.Tensor]:
+        """Yield the tensors that decide this rank's values. The gaps between the parts hold anything."""
+        for key, matrices in self._matrices.items():
+            for weight in (weight for matrix in matrices for weight in matrix.sources):
+                yield from _parts_in(getattr(self, key).data, weight).values()
+            for factors in self.merged[key]:
+                yield from (factors.left * factors.scaling, factors.right)
 
     def check_in_reach(self) -> None:
         if any(is_dtensor(self._parameters.get(name)) for name in self.placeholders):
@@ -231,12 +248,16 @@ def _placed(weight: QuantizedTensor, shape: Shape, start: int) -> tuple[Quantize
     return QuantizedTensor(weight.name, shape, encoding, parts), start
 
 
-def _as_destination(local: QuantizedTensor, buffer: torch.Tensor) -> torch.Tensor | QuantizedTensor:
-    parts = {
-        part: buffer[each.offset : each.offset + each.nbytes].view(each.dtype).view(each.shape)
-        for part, each in local.parts.items()
-        if each.file is _UNPLACED
+def _parts_in(buffer: torch.Tensor, local: QuantizedTensor) -> dict[str, torch.Tensor]:
+    return {
+        part: buffer[stored.offset : stored.offset + stored.nbytes].view(stored.dtype).view(stored.shape)
+        for part, stored in local.parts.items()
+        if stored.file.path == _UNPLACED.path
     }
+
+
+def _as_destination(local: QuantizedTensor, buffer: torch.Tensor) -> torch.Tensor | QuantizedTensor:
+    parts = _parts_in(buffer, local)
     return replace(local, parts=parts) if local.encoding.quantized else parts["weight"]
 
 

@@ -1,6 +1,5 @@
 """transformers' parallel plans and meshes, whose interfaces differ between the versions that are admitted."""
 
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +15,7 @@ from shardload.sharding.layout import Layout
 from shardload.versions import has_version, require
 
 # The first versions of transformers to have each of these.
-_MESH_MANAGER, _UNEVEN_GATHERS, _EXPANDED_PLANS = "5.19", "5.21", "5.23"
+_MESH_MANAGER, UNEVEN_GATHERS, _EXPANDED_PLANS = "5.19", "5.21", "5.23"
 EXPERT_PARALLELISM = REPEATED_HEADS = "5.25"
 # Before these versions, transformers' tensor-parallel plan for the model type fails in the first forward pass.
 _MENDED_PLANS = {
@@ -46,7 +45,7 @@ def expanded(model: Any, plan: dict[str, str]) -> dict[str, str]:
 
 def without_uneven_gathers(model: Any, plan: dict[str, str], tp: int) -> dict[str, str]:
     """Leave whole what an older transformers cannot gather, such as the head of an odd vocabulary, and its ties."""
-    if has_version("transformers", _UNEVEN_GATHERS):
+    if has_version("transformers", UNEVEN_GATHERS):
         return plan
     weights = {name: getattr(module, "weight", None) for name, module in model.named_modules()}
     gathered = (weights.get(name) for name, style in plan.items() if style in ("colwise_gather_output", "colwise_rep"))
@@ -79,7 +78,7 @@ def apply_tensor_plan(model: Any, mesh: DeviceMesh, plan: dict[str, str], repeat
     # transformers sums these gradients after adding them to the earlier ones, which is wrong when they accumulate.
     summed = {name for name, style in plan.items() if style == "replicated_with_grad_allreduce"}
     for module in (each for name, each in model.named_modules() if name in summed):
-        module.forward = partial(_with_summed_gradients, module, module.forward, mesh.get_group())
+        module.forward = _with_summed_gradients(module, module.forward, mesh.get_group())
     plan = {name: style for name, style in plan.items() if name not in summed}
     # transformers reads one head size from the config, but it may differ by layer, and between keys and values.
     for name in dict(model.named_parameters()):
@@ -101,12 +100,15 @@ def keep_applied(model: Any, plan: dict[str, str]) -> None:
     model._tp_plan = {name: style for name, style in (model._tp_plan or {}).items() if name in applied}
 
 
-def _with_summed_gradients(module: Any, forward: Any, group: Any, *args: Any, **options: Any) -> Any:
-    own = dict(module.named_parameters(recurse=False))
-    if not own or not torch.is_grad_enabled():
-        return forward(*args, **options)
-    with swapped(module._parameters, **dict(zip(own, FanOut.apply(group, *own.values()), strict=True))):
-        return forward(*args, **options)
+def _with_summed_gradients(module: Any, forward: Any, group: Any) -> Any:
+    def summing_forward(*args: Any, **options: Any) -> Any:
+        own = dict(module.named_parameters(recurse=False))
+        if not own or not torch.is_grad_enabled():
+            return forward(*args, **options)
+        with swapped(module._parameters, **dict(zip(own, FanOut.apply(group, *own.values()), strict=True))):
+            return forward(*args, **options)
+
+    return summing_forward
 
 
 def apply_expert_plan(model: Any, sparse: DeviceMesh, dense: DeviceMesh, plan: dict[str, str]) -> None:

@@ -1,10 +1,8 @@
-"""Dividing a transformers model among ranks while it is still on the meta device."""
+"""Working out how a layout divides a transformers model, and refusing one that it cannot run."""
 
 import dataclasses
 import re
 from typing import Any
-
-import torch
 
 from shardload.boxes import ceil_div, share
 from shardload.checkpoint.checkpoint import Checkpoint
@@ -15,25 +13,18 @@ from shardload.families.cuts import KV, Q
 from shardload.families.experts import Experts
 from shardload.families.names import role_of
 from shardload.families.rules import CUTS
-from shardload.families.table import FAMILIES
 from shardload.integrations.transformers import parallel_plans as plans
-from shardload.integrations.transformers.packed_experts import PackedExperts, Scratch
-from shardload.integrations.transformers.pipeline import check_pipeline, make_pipeline
-from shardload.integrations.transformers.routing import ExpertRanks
-from shardload.integrations.transformers.sharded_experts import ShardedExperts, check_replaceable, is_experts_module
-from shardload.ranks.communicator import Communicator
-from shardload.ranks.meshes import mesh_of
-from shardload.ranks.region_dtensor import adopt
+from shardload.integrations.transformers.division import Division
+from shardload.integrations.transformers.expert_cuts import ExpertCuts
+from shardload.integrations.transformers.pipeline import check_pipeline
+from shardload.integrations.transformers.sharded_experts import check_replaceable, is_experts_module
 from shardload.sharding.layout import Layout
 from shardload.sharding.spec import ShardingSpec
 from shardload.versions import has_version, require
 
 
 class Parallelism:
-    """Applies a layout to a model.
-
-    Creating it refuses a layout that the model cannot run, and involves no other rank. All ranks must call `apply`.
-    """
+    """Creating it refuses a layout that the model cannot run, and involves no other rank."""
 
     def __init__(self, model: Any, checkpoint: Checkpoint, layout: Layout, rank: int, packed: bool) -> None:
         self._model, self._layout, self._position = model, layout, layout.position(rank)
@@ -73,56 +64,11 @@ class Parallelism:
             for name, each in held.items()
         }
 
-    @property
-    def keeps_packed(self) -> bool:
-        return any(each.name in self.packed for each in self.replaced.values())
-
-    @property
-    def sends_tokens(self) -> bool:
-        """Whether ranks that may have different batches share out the experts."""
-        return bool(self.replaced) and self._layout.tp % (self._layout.ep * self._layout.etp) != 0
-
-    def apply(self, comm: Communicator, device: torch.device) -> None:
-        model, layout = self._model, self._layout
-        if layout.world_size == 1:
-            return self._replace_experts(None)
-        dense = mesh_of(comm, device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
-        sparse = mesh_of(comm, device, ep=layout.ep * layout.etp)
-        plans.attach_meshes(model, dense, sparse, layout, self.natively_parallel)
-        for heads in sorted(set(self.repeated_heads.values())):
-            plans.attach_head_mesh(model, comm, device, heads, layout.tp)
-        for name, heads in self.repeated_heads.items():
-            model.get_submodule(name).num_key_value_groups //= layout.tp // heads
-        axes = {axis: size for axis, size in (("ep", layout.ep), ("etp", layout.etp)) if size > 1}
-        if self.replaced:
-            mesh = mesh_of(comm, device, **axes)[tuple(axes)] if axes else None
-            groups = sparse.get_group("ep"), dense.get_group("tp")
-            self._replace_experts(None if mesh is None else ExpertRanks(mesh, *groups))
-        if layout.pp > 1:
-            make_pipeline(model, dense["pp"])
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        held = {*parameters, *(name for name, each in model.named_modules() if not isinstance(each, torch.nn.Identity))}
-        if self.tp_plan:
-            _untie_on_meta(model)
-            plan = {name: style for name, style in self.tp_plan.items() if name in held}
-            plans.apply_tensor_plan(model, dense["tp"], plan, self.repeated_heads)
-            in_place = {family.in_place_moe_class for family in FAMILIES.values()}
-            for module in model.modules():
-                if type(module).__name__ in in_place:
-                    # It adds to this output in place, which autograd forbids on a DTensor's local view.
-                    module.shared_expert.register_forward_hook(lambda module, inputs, output: output.clone())
-        if self.natively_parallel:
-            plans.apply_expert_plan(model, sparse, dense, self._ep_plan)
-        plans.keep_applied(model, self.tp_plan)
-        for parameter in model.parameters():
-            adopt(parameter)
-
-    def _replace_experts(self, ranks: ExpertRanks | None) -> None:
-        scratch = Scratch()
-        for name, experts in self.replaced.items():
-            sharing = (self.modules[name], experts, self._layout, self._position, ranks)
-            ours = PackedExperts(scratch, *sharing) if experts.name in self.packed else ShardedExperts(*sharing)
-            self._model.set_submodule(name, ours.train(self._model.training))
+    def division(self) -> Division:
+        cuts = {name: ExpertCuts(self.modules[name], experts, self._layout) for name, experts in self.replaced.items()}
+        packed = frozenset(name for name, experts in self.replaced.items() if experts.name in self.packed)
+        ep_plan = self._ep_plan if self.natively_parallel else {}
+        return Division(self._layout, self.tp_plan, ep_plan, self.repeated_heads, cuts, packed)
 
     def _stored_experts(self, checkpoint: Checkpoint) -> dict[str, Experts]:
         """Return the checkpoint's experts for each of the model's experts modules, matched by layer."""
@@ -197,16 +143,6 @@ def _head_counts(attention: Any, model: Any) -> tuple[int, int]:
         return heads, heads // groups if groups and not hasattr(attention, "kv_b_proj") else heads
     kv_heads = keys.out_features // width
     return kv_heads * groups if groups else attention.q_proj.out_features // width, kv_heads
-
-
-def _untie_on_meta(model: Any) -> None:
-    """Untie shared parameters, since transformers cuts each under one name only. Loading ties them again."""
-    seen = set()
-    for module in model.modules():
-        for key, parameter in list(module.named_parameters(recurse=False)):
-            if id(parameter) in seen:
-                module._parameters[key] = torch.nn.Parameter(torch.empty_like(parameter), parameter.requires_grad)
-            seen.add(id(parameter))
 
 
 def _refuse_other_cuts(checkpoint: Checkpoint, layout: Layout) -> None:

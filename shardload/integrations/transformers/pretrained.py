@@ -1,17 +1,16 @@
 """`from_pretrained`: a transformers model that is ready to run or train, divided among the ranks of a group."""
 
 import dataclasses
+import inspect
 import os
 import time
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-import shardload.integrations.transformers.lora  # noqa: F401
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
@@ -26,7 +25,7 @@ from shardload.integrations.into import fill_among
 from shardload.integrations.transformers.building import build_on_meta
 from shardload.integrations.transformers.heads import Heads
 from shardload.integrations.transformers.keywords import Keywords, ModelOptions, sorted_out
-from shardload.integrations.transformers.lockstep import Lockstep
+from shardload.integrations.transformers.loaded import equip
 from shardload.integrations.transformers.parallelism import Parallelism
 from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in
 from shardload.ranks.process import default_group, join_launched_job, rank_device
@@ -80,6 +79,10 @@ def from_pretrained(
         loader = Loader(comm, checkpoint.files, progress=progress)
         model, report, _, heads = load_model(loader, checkpoint, layout, started, options, packed)
         call.outcome = f"{outcome_of(report)}, into a {type(model).__name__} under {layout}"
+    with suppress(ImportError):  # a script cannot use a Trainer that does not import, and can still run the model
+        from shardload.integrations.transformers.trainers import watch_trainers
+
+        watch_trainers()
     # peft records this as an adapter's base model.
     name = source.source if isinstance(source, Checkpoint) else os.fspath(source)
     model.name_or_path = model.config.name_or_path = without_secrets(name) if "://" in name else name
@@ -113,7 +116,8 @@ def load_model(
         facts["the model's class or settings"] = [type(model).__name__, dict(options.model.overrides)]
     comm.agree(facts, LayoutError)
     with phase("dividing the model"):
-        parallelism.apply(comm, device)
+        division = parallelism.division()
+        division.apply(model, comm, device)
     heads = Heads(
         comm,
         checkpoint,
@@ -122,21 +126,17 @@ def load_model(
         options.ignore_mismatched_sizes,
     )
     report = fill_among(loader, model, checkpoint, started, device, rules=layout.rules, heads=heads)
-    if parallelism.keeps_packed:
+    if division.packed:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in heads.new)
     if trusts:
         model.to(device)  # its buffers were built on the CPU
-    if comm.size > 1 or parallelism.keeps_packed:
-        from shardload.integrations.transformers.saving import Saving
-
-        model._saving = Saving(comm.group.group_name if comm.group and comm.size > 1 else None, layout.pp > 1)
-    if layout.world_size > 1:
-        Lockstep(model, comm, layout, device, parallelism.sends_tokens)
-        with suppress(ImportError):  # a script cannot use a Trainer that does not import, and can still run the model
-            import_module("shardload.integrations.transformers.trainers")
-    for note in _notes(checkpoint, report, heads, packed and not parallelism.keeps_packed) if comm.rank == 0 else ():
-        warn(f"{checkpoint.source} {note}", stacklevel=3)
+    parameters = inspect.signature(type(model).__init__).parameters
+    arguments = {key: value for key, value in options.model.overrides.items() if key in parameters}
+    equip(model, comm, division, device, arguments)
+    if comm.rank == 0:
+        for note in _notes(checkpoint, report, heads, packed and not division.packed):
+            warn(f"{checkpoint.source} {note}", stacklevel=3)
     return Loaded(model, report, parallelism.experts, heads)
 
 

@@ -1,12 +1,13 @@
 """Keeping the copies of each trained parameter equal, on ranks that are given different batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardload.integrations.entries import fsdp_modules
@@ -15,6 +16,8 @@ from shardload.ranks.dtensors import is_dtensor, local_tensor
 from shardload.ranks.region_dtensor import adopt
 
 _BUCKET_BYTES = 32 << 20
+_SHARED = "_is_on_all_ranks"
+"""A parameter has this attribute once its values are known to be the same on all ranks that hold it."""
 
 
 class Replicas:
@@ -27,11 +30,12 @@ class Replicas:
         self.root, self._group, self._expert_copies = model, group, expert_copies
         self._same_slices = batches.get_group("replica")
         self._is_queued, self._averages = False, True
+        self._accumulators: list[tuple[Any, Any]] = []
         # A script may still wrap the model in DDP, which would take these for replicas.
         sharded = [name for name, x in model.named_parameters() if is_dtensor(x) or not x.is_floating_point()]
         nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sharded)
         for parameter in model.parameters():
-            parameter._is_on_all_ranks = True  # type: ignore[attr-defined]
+            setattr(parameter, _SHARED, True)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -41,18 +45,34 @@ class Replicas:
 
     def share_new_parameters(self) -> None:
         """Give parameters that were added since, such as adapters, the first rank's values."""
-        for group, parameters in self._trained().items():
-            for parameter in (each for each in parameters if not hasattr(each, "_is_on_all_ranks")):
+        for group, parameters in self._by_group(lambda parameter: not is_shared(parameter)).items():
+            for parameter in parameters:
                 adopt(parameter)
-                dist.broadcast(local_tensor(parameter), group=group, group_src=0)
-                parameter._is_on_all_ranks = True
+                own = local_tensor(parameter)
+                first = own.contiguous()
+                dist.broadcast(first, group=group, group_src=0)
+                if not torch.equal(own, first):
+                    own.copy_(first)
+                setattr(parameter, _SHARED, True)
 
     def after_backward_through(self, outputs: Iterable[Any]) -> None:
+        """Average the gradients when a backward pass through these outputs ends."""
         self._is_queued = False
-        for output in (each for each in outputs if torch.is_tensor(each) and each.grad_fn is not None):
+        recorded = [output for output in outputs if torch.is_tensor(output) and output.grad_fn is not None]
+        for output in recorded:
             output.register_hook(self._queue)
+        for _, hook in self._accumulators:
+            hook.remove()
+        self._accumulators.clear()
+        if recorded:
+            return
+        # All that ran is frozen, so a loss can reach the trained parameters only by reading them itself.
+        for parameters in self._trained().values():
+            for parameter in parameters:
+                accumulator = get_gradient_edge(parameter).node  # it lives only while something refers to it
+                self._accumulators.append((accumulator, accumulator.register_prehook(self._queue)))
 
-    def _queue(self, gradient: torch.Tensor) -> None:
+    def _queue(self, gradient: object) -> None:
         if not self._is_queued:
             self._is_queued = True
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
@@ -69,16 +89,30 @@ class Replicas:
                     _average(parameters, group)
 
     def _trained(self) -> dict[dist.ProcessGroup, list[Any]]:
-        """Return the trained parameters, by the ranks that hold the same values. FSDP looks after its own."""
+        return self._by_group(lambda parameter: parameter.requires_grad)
+
+    def _by_group(self, selects: Callable[[Any], bool]) -> dict[dist.ProcessGroup, list[Any]]:
+        """Return some parameters, by the ranks that hold the same values. FSDP looks after its own."""
         found: dict[dist.ProcessGroup, list[Any]] = {}
-        managed = {id(x) for module in fsdp_modules(self.root) for x in _parameters_of_fsdp(module)}
-        for parameter in (each for each in self.root.parameters() if each.requires_grad and id(each) not in managed):
+        managed = {id(parameter) for module in fsdp_modules(self.root) for parameter in _parameters_of_fsdp(module)}
+        for parameter in self.root.parameters():
+            if not parameter.is_floating_point() or not selects(parameter) or id(parameter) in managed:
+                continue
             axes = parameter.device_mesh.mesh_dim_names if is_dtensor(parameter) else None  # type: ignore[attr-defined]
             group = (
                 self._group if axes is None else self._expert_copies if {"ep", "etp"} & {*axes} else self._same_slices
             )
             found.setdefault(group, []).append(parameter)
         return found
+
+
+def is_shared(parameter: object) -> bool:
+    return hasattr(parameter, _SHARED)
+
+
+def share_again(parameter: torch.Tensor) -> None:
+    """Have a parameter take the first rank's values, as a new one does."""
+    vars(parameter).pop(_SHARED, None)
 
 
 def _parameters_of_fsdp(module: Any) -> Iterator[Any]:

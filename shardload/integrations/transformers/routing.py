@@ -24,6 +24,10 @@ class ExpertRanks:
     same_batch: dist.ProcessGroup
     """The ranks that are given this rank's batch."""
 
+    def __deepcopy__(self, memo: object) -> "ExpertRanks":
+        """peft copies `modules_to_save`, and a copy of the experts runs on the same ranks."""
+        return self
+
     @property
     def sends_tokens(self) -> bool:
         return self.same_batch.size() % self.group.size() != 0

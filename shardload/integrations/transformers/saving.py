@@ -1,16 +1,10 @@
-"""`save_pretrained` for a model whose weights are packed or spread over ranks.
+"""`save_pretrained` for a model whose weights are packed or spread over ranks."""
 
-Importing this wraps transformers' method, which runs unchanged for any other model. A function on the model itself
-would refer to the model, and keep its memory until the garbage collector runs.
-"""
-
-from collections.abc import Mapping
-from functools import wraps
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch._C._distributed_c10d import _resolve_process_group
-from transformers import PreTrainedModel
 
 from shardload.checkpoint.tensors import tensors_among
 from shardload.core.compile import Copy
@@ -23,27 +17,11 @@ from shardload.ranks.communicator import Communicator, together
 from shardload.ranks.dtensors import is_dtensor
 
 
-class Saving(NamedTuple):
-    """A model that has one, as its `_saving`, is saved here. It is plain data, so that the model can be copied."""
-
-    group_name: Any
-    has_stages: bool
-
-
-_save = PreTrainedModel.save_pretrained
-
-
-@wraps(_save)
-def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
-    return (_save_whole if "_saving" in vars(model) else _save)(model, *args, **options)
-
-
-PreTrainedModel.save_pretrained = _save_pretrained
-
-
-def _save_whole(model: Any, *args: Any, **options: Any) -> Any:
-    """Gather the weights on the group's first rank, which then saves them as transformers does."""
-    (group_name, has_stages), has_adapters = model._saving, getattr(model, "_hf_peft_config_loaded", False)
+def save_whole(
+    model: Any, save: Callable[..., Any], group_name: Any, has_stages: bool, args: Any, options: dict[str, Any]
+) -> Any:
+    """Gather the weights on the group's first rank, which then saves them with transformers' own method, `save`."""
+    has_adapters = getattr(model, "_hf_peft_config_loaded", False)
     if not has_adapters and any(isinstance(each, PackedModule) for each in model.modules()):
         raise LayoutError(
             "Packed experts are not in the state dict, so saving would lose them. Use "
@@ -56,26 +34,26 @@ def _save_whole(model: Any, *args: Any, **options: Any) -> Any:
     # A state dict that is whole already may be on one rank alone.
     is_gathered = state is not None and not has_stages and not any(map(is_dtensor, state.values()))
     if options.get("distributed_checkpoint") or not is_spread:
-        return _save(model, *args, **options)
+        return save(*args, **options)
     group = None if group_name is None else _resolve_process_group(group_name)
     if is_gathered:
-        return _save_alone(model, args, options) if state and (group is None or group.rank() == 0) else None
+        return _save_alone(model, save, args, options) if state and (group is None or group.rank() == 0) else None
     state = model.state_dict() if state is None else state
     if has_adapters:
         state = {name: each for name, each in state.items() if model.peft_config.keys() & name.split(".")}
     with together(group) as comm:
         whole = _gathered(comm, state, model.config)
         if comm.rank == 0:
-            _save_alone(model, args[:1], options | {"state_dict": whole, "is_main_process": True})
+            _save_alone(model, save, args[:1], options | {"state_dict": whole, "is_main_process": True})
     return None
 
 
-def _save_alone(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _save_alone(model: Any, save: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> None:
     with (
         swapped(vars(model.config), distributed_config=None),
         swapped(vars(model), should_save_on_this_rank=lambda is_main_process: True),
     ):
-        _save(model, *args, **options)
+        save(*args, **options)
 
 
 def _gathered(comm: Communicator, state: Mapping[str, Any], config: Any) -> dict[str, torch.Tensor]:

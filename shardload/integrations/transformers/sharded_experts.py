@@ -11,14 +11,13 @@ from torch.nn import functional
 from shardload.boxes import Region, region_shape
 from shardload.checkpoint.adapters import Factors
 from shardload.errors import LayoutError
-from shardload.families.experts import Experts
 from shardload.families.table import FAMILIES
 from shardload.integrations.transformers.expert_cuts import ExpertCuts
 from shardload.integrations.transformers.parallel_plans import EXPERT_PARALLELISM
 from shardload.integrations.transformers.routing import ExpertRanks, Routing
 from shardload.ranks.autograd import FanOut
 from shardload.ranks.region_dtensor import Irregular, RegionDTensor
-from shardload.sharding.layout import Layout, Position
+from shardload.sharding.layout import Position
 from shardload.sharding.stacking import STACK_NAMES
 
 _EXPERTS_CLASSES = {family.experts_class for family in FAMILIES.values()}
@@ -43,12 +42,9 @@ def check_replaceable(name: str, module: nn.Module) -> None:
 class ShardedExperts(nn.Module):
     """This rank's slots and width of a transformers experts module, whose names and orientation it keeps."""
 
-    def __init__(
-        self, original: Any, experts: Experts, layout: Layout, position: Position, ranks: ExpertRanks | None
-    ) -> None:
+    def __init__(self, original: Any, cuts: ExpertCuts, position: Position, ranks: ExpertRanks | None) -> None:
         super().__init__()
-        cuts = ExpertCuts(original, experts, layout)
-        self.ranks, self.num_experts, self.slots = ranks, experts.count, cuts.placed[position.ep]
+        self.ranks, self.num_experts, self.slots = ranks, cuts.count, cuts.placed[position.ep]
         self.has_even_slots = cuts.has_even_slots
         self.adapters: dict[str, list[Factors]] = {}
         """This rank's part of each stack's LoRA adapters, during a forward pass."""
@@ -56,11 +52,11 @@ class ShardedExperts(nn.Module):
         vars(self).update(
             {x: getattr(original, x) for x in ("is_transposed", "is_concatenated") if hasattr(original, x)}
         )
-        self._is_in_out, self._adds_bias, self._is_cut = cuts.is_in_out, position.etp == 0, layout.etp > 1
+        self._is_in_out, self._adds_bias, self._is_cut = cuts.is_in_out, position.etp == 0, cuts.layout.etp > 1
         self._inner = "gate_up_proj" if hasattr(original, "gate_up_proj") else "up_proj"
         # A plain function, so that the original does not become a submodule.
-        self._activate = _activation(original, gated=self._inner == "gate_up_proj")
-        self._route = Routing(cuts.placed, experts.count, position.ep, ranks)
+        self._activate = partial(_activated, original, self._inner == "gate_up_proj")
+        self._route = Routing(cuts.placed, cuts.count, position.ep, ranks)
 
         self.regions: dict[str, Region] = {}
         self._irregular: dict[str, Irregular | None] = {}
@@ -132,9 +128,10 @@ class ShardedExperts(nn.Module):
         return f"slots={self.slots} of {self.num_experts} experts"
 
 
-def _activation(original: Any, gated: bool) -> Any:
-    if not gated:
-        return lambda values: original.act_fn(values)
+def _activated(original: Any, is_gated: bool, values: torch.Tensor) -> Any:
+    if not is_gated:
+        return original.act_fn(values)
     if hasattr(original, "_apply_gate"):
-        return original._apply_gate
-    return lambda values: original.act_fn(values.chunk(2, -1)[0]) * values.chunk(2, -1)[1]
+        return original._apply_gate(values)
+    gate, up = values.chunk(2, -1)
+    return original.act_fn(gate) * up
