@@ -12,8 +12,10 @@ from shardload import (
     CheckpointError,
     Layout,
     LayoutError,
+    WeightSync,
     export_checkpoint,
     from_pretrained,
+    from_tensors,
     load_shard,
     open_checkpoint,
     save_snapshot,
@@ -24,7 +26,7 @@ from shardload.engines.schemes import Cuts
 from shardload.verify.oracle import Oracle
 from tests.checking import assert_same_weights, read_all, stored_tensors, take
 from tests.making import DOWN, MORE, REFERENCES, copy_of, edited_json, edited_tensors, named, write
-from tests.models import dense_model
+from tests.models import dense_model, tiny_model
 from tests.releases import (
     BARE_MIXED,
     BLOCK_FP8,
@@ -172,6 +174,14 @@ def test_triton_decodes_w4afp8(monkeypatch, tmp_path):
     assert torch.equal(values.cpu(), expected[DOWN][3:9, 101:170])
 
 
+def test_a_sync_writes_w4afp8(tmp_path):
+    trained = {name: -values for name, values in write_w4afp8(tmp_path).items()}
+    shard = load_shard(tmp_path, Layout(tp=2), rank=1, packed=True, dtype=torch.float32)
+    WeightSync(shard, from_tensors(trained, load_shard(tmp_path, Layout()).config)).run()
+    wanted = take(trained[DOWN], shard.regions[DOWN])
+    assert (shard.decode(DOWN) - wanted).abs().max() < wanted.abs().max() / 14  # half a step
+
+
 def test_model_optimizers_own_weights_are_not_taken_for_w4afp8(tmp_path):
     write_release(tmp_path, experts_and_attention(nvfp4, None))
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(BARE_MIXED))
@@ -237,6 +247,25 @@ def test_the_shards_of_a_table_of_ngrams_share_one_scale(packer, settings, kerne
     )
     with pytest.raises(LayoutError, match="reads but does not write"):
         export_checkpoint(folder, tmp_path / "like", folder)
+
+
+def test_a_table_of_ngrams_fills_transformers_own_qwen4(tmp_path):
+    pytest.importorskip("transformers.models.qwen4_exp")
+    sizes = {"indexer_n_heads": 2, "indexer_compress_ratio": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    sizes |= {"indexer_budget": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    sizes |= {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "split_ngram_parts": 4, "ple_embed_dim": 64}
+    model = tiny_model("qwen4_exp_text", **sizes, layer_types=["linear_attention", "full_attention"], eos_token_id=0)
+    name = "model.layers.0.ple.ple_embedding.ngram_embedding.weight"
+    table = model.get_parameter(name).data
+    table.copy_((table * 64).to(torch.float8_e4m3fn).float() / 64)
+    model.save_pretrained(tmp_path)
+    with edited_tensors(tmp_path) as tensors, edited_json(tmp_path / "config.json") as config:
+        shards = [stored for stored in tensors if ".ngram_embedding.shard_" in stored]
+        tensors |= {shard: (tensors[shard] * 64).to(torch.float8_e4m3fn) for shard in shards}
+        tensors[f"{name}_scale"] = torch.tensor([1 / 64])
+        config["quantization_config"] = BLOCK_FP8 | {"modules_to_not_convert": ["self_attn", "mlp"]}
+    assert (len(shards), main(["check", str(tmp_path)])) == (4, 0)
+    assert torch.equal(from_pretrained(tmp_path, dtype=torch.float32).get_parameter(name), table)
 
 
 @pytest.mark.parametrize("length", [6, 8, 12])

@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -32,89 +33,80 @@ class SymmetricZeros(StoredTensor, frozen=True, gc=False):
 
 
 class Expectations:
-    """Where each batch of a program holds such zero points."""
+    """The spans of a program's reads that hold such zero points.
 
-    def __init__(self, zeros: Sequence[SymmetricZeros], are_decoded: Sequence[bool]) -> None:
-        self._zeros, self._are_decoded = zeros, are_decoded
-        self._places: dict[int, list[list[int]]] = {}
-        """By a batch's id. A row has a tensor's number, its first byte and count, the destination, and where in it."""
+    A read leaves the caches cold, so `check` keeps to the cheapest calls that Python has.
+    """
+
+    def __init__(self, zeros: list[SymmetricZeros], decoded: int, program: Program, starts: Mapping[File, int]) -> None:
+        """The first `decoded` of the zero points are only decoded, and the others are passed on as they are."""
+        self._zeros, self._decoded = zeros, decoded
+        batches = [*program.received, *program.batches]
+        tables = [batch.reads for batch in batches]
+        files, offsets, lengths, destinations, targets = np.concatenate(tables).T
+        read_starts = np.array(list(starts.values()))[files] + offsets
+        zero_starts = np.array([starts[part.file] + part.offset for part in zeros])
+        zero_stops = zero_starts + [part.nbytes for part in zeros]
+        order = zero_starts.argsort()
+        lowest = zero_stops[order].searchsorted(read_starts, "right")
+        counts = zero_starts[order].searchsorted(read_starts + lengths) - lowest
+        # There is a span for each pair of a read and a tensor that overlap.
+        reads = np.arange(len(counts)).repeat(counts)
+        numbers = order[lowest.repeat(counts) + positions_within(counts)]
+        begins = np.maximum(zero_starts[numbers], read_starts[reads])
+        ends = np.minimum(zero_stops[numbers], (read_starts + lengths)[reads])
+        places = targets[reads] + begins - read_starts[reads]
+        columns = numbers, begins - zero_starts[numbers], destinations[reads], places, places + ends - begins
+        spans = list(zip(*(column.tolist() for column in columns), strict=True))
+        bounds = reads.searchsorted(np.cumsum([0, *map(len, tables)])).tolist()
+        self._spans = {id(batch): spans[slice(*own)] for batch, own in zip(batches, pairwise(bounds), strict=True)}
+        """For each batch: a tensor's number, its first byte that is read, the destination, and the bytes in that."""
 
     @classmethod
-    def of(cls, templates: Sequence[Template], program: Program, starts: Mapping[File, int]) -> "Expectations | None":
-        zeros: list[SymmetricZeros] = []
-        are_decoded: list[bool] = []
+    def of(cls, templates: Sequence[Template], program: Program, starts: Mapping[File, int]) -> Self | None:
+        decoded: list[SymmetricZeros] = []
+        copied: list[SymmetricZeros] = []
         for template in templates:
-            own = [part for part in template.stored_parts if type(part) is SymmetricZeros]
-            zeros += own
-            are_decoded += [template.has(Op.DECODE)] * len(own)
-        batches = [*program.received, *program.batches]
-        if not zeros or not batches:
+            zeros = decoded if template.has(Op.DECODE) else copied
+            zeros += [part for part in template.stored_parts if type(part) is SymmetricZeros]
+        if not (decoded or copied) or not (program.batches or program.received):
             return None
-        expectations = cls(zeros, are_decoded)
-        expectations._locate(batches, starts)
-        return expectations
+        return cls(decoded + copied, len(decoded), program, starts)
 
-    def check(self, batch: Batch, staged: torch.Tensor | None, addresses: np.ndarray) -> None:
-        """Check a batch that has been read, or that needs no staging. `addresses` are the destinations'."""
-        places = self._places.get(id(batch))
-        if places is None:
-            return
-        if staged is None:
-            self._check_in_place(places)
-            return
-        if not staged.is_cpu:
-            staged, places = _on_host(staged, places)
-        base = staged.data_ptr()
-        for number, first, count, destination, at in places:
-            stored = ctypes.string_at(at + (base if destination == STAGED else int(addresses[destination])), count)
-            if not self._zeros[number].middles.stated.startswith(stored, first):
-                self._judge(number, stored, first)
-
-    def _check_in_place(self, places: list[list[int]]) -> None:
-        for number, first, count, _, _ in places:
+    def check(self, batch: Batch, staged: memoryview | None, addresses: np.ndarray) -> None:
+        """Check a batch that has been read, or whose sources need no staging. `addresses` are the destinations'."""
+        for number, first, destination, start, stop in self._spans[id(batch)]:
             zeros = self._zeros[number]
-            (stored,) = read_ranges([(zeros.file, zeros.offset + first, count)])
+            stored: bytes | memoryview
+            if staged is None:
+                (stored,) = read_ranges([(zeros.file, zeros.offset + first, stop - start)])
+            elif destination == STAGED:
+                stored = staged[start:stop]
+            else:
+                stored = ctypes.string_at(int(addresses[destination]) + start, stop - start)
             if not zeros.middles.stated.startswith(stored, first):
                 self._judge(number, stored, first)
 
-    def _judge(self, number: int, stored: bytes, first: int) -> None:
+    def check_received(self, batch: Batch, staged: torch.Tensor) -> None:
+        """Check what other ranks have sent. It may be on a GPU, from which only the zero points are fetched."""
+        spans = self._spans[id(batch)]
+        if not spans:
+            return
+        rest = torch.cat([staged[start:stop] for *_, start, stop in spans]).cpu().numpy().data
+        for number, first, _, start, stop in spans:
+            stored, rest = rest[: stop - start], rest[stop - start :]
+            if not self._zeros[number].middles.stated.startswith(stored, first):
+                self._judge(number, stored, first)
+
+    def _judge(self, number: int, stored: bytes | memoryview, first: int) -> None:
         zeros = self._zeros[number]
         if zeros.middles.off_by_one.startswith(stored, first):
             raise CheckpointError(
                 f"The config says `sym`, but the zero points in {zeros.name} are one step off the middle: GPTQ v1's "
                 "and v2's are mixed, so that weight would be wrong. Quantize the model again with one quantizer."
             )
-        if not self._are_decoded[number]:  # decoding uses the stored zero points, whatever the config says
+        if number >= self._decoded:  # decoding uses the stored zero points, whatever the config says
             raise CheckpointError(
                 f"The config says `sym`, but the zero points in {zeros.name} are not symmetric, and engines would "
                 "skip them. Set `sym` to false in config.json, or AWQ's `zero_point` to true."
             )
-
-    def _locate(self, batches: list[Batch], file_starts: Mapping[File, int]) -> None:
-        starts = np.array([file_starts[part.file] + part.offset for part in self._zeros])
-        order = starts.argsort()
-        starts = starts[order]
-        stops = starts + np.array([part.nbytes for part in self._zeros])[order]
-        files, offsets, lengths, destinations, targets = np.concatenate([batch.reads for batch in batches]).T
-        read_starts = np.array(list(file_starts.values()))[files] + offsets
-        lowest = stops.searchsorted(read_starts, "right")
-        counts = starts.searchsorted(read_starts + lengths) - lowest
-        reads, tensors = np.arange(len(counts)).repeat(counts), lowest.repeat(counts) + positions_within(counts)
-        begin = np.maximum(starts[tensors], read_starts[reads])
-        end = np.minimum(stops[tensors], (read_starts + lengths)[reads])
-        at = targets[reads] + begin - read_starts[reads]
-        rows = np.stack([order[tensors], begin - starts[tensors], end - begin, destinations[reads], at], 1).tolist()
-        bounds = reads.searchsorted(np.cumsum([0, *(len(batch.reads) for batch in batches)])).tolist()
-        for batch, start, stop in zip(batches, bounds, bounds[1:], strict=False):
-            if start < stop:
-                self._places[id(batch)] = rows[start:stop]
-
-
-def _on_host(staged: torch.Tensor, places: list[list[int]]) -> tuple[torch.Tensor, list[list[int]]]:
-    """Fetch only the zero points from a GPU, in one transfer."""
-    pieces, moved, end = [], [], 0
-    for number, first, count, destination, at in places:
-        pieces.append(staged[at : at + count])
-        moved.append([number, first, count, destination, end])
-        end += count
-    return torch.cat(pieces).cpu(), moved

@@ -132,7 +132,8 @@ class Runner:
             for served_bytes, staged in transfers.run(self._comm, self._fetcher, self.program.sends_on):
                 if staged is not None:
                     batch = next(batches)
-                    self._check_expected(batch, staged)
+                    if self.program.expectations:
+                        self.program.expectations.check_received(batch, staged)
                     stage.launch(staged.to, self._launches_for(batch.jobs))
                 if self._after_batch:
                     self._after_batch(served_bytes)
@@ -158,16 +159,12 @@ class Runner:
         with torch.inference_mode(), staging as stage, closing(reader):
             while batch := self._next_batch(own):
                 reader.announce(own)
-                buffer = stage.buffer()
-                reader.read(batch, buffer)
-                self._check_expected(batch, buffer)
+                reader.read(batch, stage.buffer())
+                if self.program.expectations:
+                    self.program.expectations.check(batch, stage.view, self._kernels.addresses)
                 stage.run(batch, self._launches_for(batch.jobs))
                 if self._after_batch:
                     self._after_batch(int(batch.reads[:, 2].sum()))
-
-    def _check_expected(self, batch: Batch, staged: torch.Tensor | None) -> None:
-        if self.program.expectations:
-            self.program.expectations.check(batch, staged, self._kernels.addresses)
 
     def _next_batch(self, own: deque[Batch]) -> Batch | None:
         """Return this thread's next batch, or when it has none left, the last of the thread with the most."""

@@ -65,8 +65,12 @@ class Staging:
 class Stage:
     """One thread's buffer: fill `buffer()`, `run` the batch, and so on."""
 
+    view: memoryview | None = None
+    """The bytes of the latest `buffer()`."""
+
     def __init__(self, nbytes: int) -> None:
         self._staged = torch.frombuffer(huge_buffer(nbytes), dtype=torch.uint8)
+        self.view = self._staged.numpy().data
         self.checks: list[Check | None] = []
 
     def buffer(self) -> torch.Tensor | None:
@@ -84,6 +88,8 @@ class Stage:
         self.checks += [launch(staged[device]) for device, launch in launches]
 
     def _send(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        if device.type == "cpu":  # after a read the caches are cold, and even a view is slow to make
+            return self._staged
         return self._staged[: batch.staged_bytes + STAGING_SLACK].to(device)
 
 
@@ -97,6 +103,7 @@ class _PinnedStage(Stage):
     def buffer(self) -> torch.Tensor:
         self._ring.append(self._ring.pop(0))
         self._staged, copied = self._ring[0]
+        self.view = self._staged.numpy().data
         copied.synchronize()
         return self._staged
 

@@ -109,7 +109,7 @@ def _copy(rng, folder):
 
 def _judge(rng, folder, sample):
     diagnose(FileDiscovery(Communicator(), folder), deep=False)
-    checkpoint, packed = open_checkpoint(folder), rng.random() < 0.3
+    checkpoint, packed = open_checkpoint(folder, allow="incomplete_model"), rng.random() < 0.3
     layout = rng.choice([Layout(), Layout(tp=2, ep=2), Layout(tp=2)])
     shard = load_shard(checkpoint, layout, rank=0, packed=packed, regrid=packed)
     values = {name: shard.decode(name) for name in shard.regions}

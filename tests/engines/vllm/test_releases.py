@@ -51,12 +51,13 @@ def write_falsely_symmetric(folder):
 @pytest.mark.parametrize(
     ("write", "reason"),
     [
+        (write_w4afp8, None),
         (lambda folder: write_w4afp8(folder, bare=True), None),
         (write_hybrid, "would drop its scales"),
         (write_partly_dense, "scales absent"),
         (write_falsely_symmetric, "mislabels"),
     ],
-    ids=["w4afp8", "hybrid", "partly dense", "falsely symmetric"],
+    ids=["w4afp8", "bare w4afp8", "hybrid", "partly dense", "falsely symmetric"],
 )
 def test_it_is_refused_as_stored_and_served_in_another_form(write, reason, tmp_path):
     write(folder := tmp_path / "in")
