@@ -23,6 +23,7 @@ CASES = {
     "copies of norms and layers": ("untied", {"modules_to_save": ["q_norm", "v_proj", "gate", "embed_tokens"]}),
     "tied copies": ("tied", {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}),
     "untied copies": ("tied", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "a copy of the experts": ("untied", {"modules_to_save": ["experts"]}),
     "DoRA": ("untied", {"use_dora": True, "target_modules": ["q_proj", "o_proj", "lm_head"]}),
     "PiSSA": ("untied", {"init_lora_weights": "pissa"}),
     "fast PiSSA": ("untied", {"init_lora_weights": "pissa_niter_2"}),
@@ -32,7 +33,7 @@ CASES = {
     "repeated heads": ("one head", {"target_modules": ["q_proj", "v_proj"]}),
     "DoRA on repeated heads": ("one head", {"target_modules": ["k_proj"], "use_dora": True}),
 }
-UNDER_EP_TOO = ("copies of norms and layers", "DoRA", "fast PiSSA")
+LAYOUTS_OF = {"copies of norms and layers": [0, 1], "DoRA": [0, 1], "fast PiSSA": [0, 1], "a copy of the experts": [1]}
 
 
 def tuned(model, options, folder, rank=0, ranks=1, tp=1):
@@ -52,15 +53,20 @@ def tuned(model, options, folder, rank=0, ranks=1, tp=1):
 def tuned_on_rank(rank, root):
     found = {}
     for name, (source, options) in CASES.items():
-        for number, layout in enumerate(LAYOUTS if name in UNDER_EP_TOO else LAYOUTS[:1]):
+        for number in LAYOUTS_OF.get(name, [0]):
+            layout = LAYOUTS[number]
             model = load(root / source, layout)
             found[name, number] = tuned(model, options, root / f"{name} {number}", rank, 2, layout.tp)
+    experts = CASES["a copy of the experts"][1]
+    refusals = [("modules_to_save", caught(tuned, load(root / "untied", LAYOUTS[0]), experts, root / "refused"))]
     refused = [
         ("ia3", "tied", IA3Config(target_modules=["k_proj"], feedforward_modules=[])),
         ("use_dora", "tied", LoraConfig(target_modules=["embed_tokens"], use_dora=True)),
         ("use_dora", "latent", LoraConfig(target_modules=["kv_a_proj_with_mqa"], use_dora=True)),
     ]
-    return found, [(word, caught(get_peft_model, load(root / name, LAYOUTS[0]), x)) for word, name, x in refused]
+    return found, refusals + [
+        (word, caught(get_peft_model, load(root / name, LAYOUTS[0]), x)) for word, name, x in refused
+    ]
 
 
 def test_they_train_save_and_merge_as_in_one_process(tmp_path):

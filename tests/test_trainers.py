@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from shardload import Layout, LayoutError, ShardloadError
+from shardload.versions import has_version
 from tests.making import ROOT
 from tests.models import error_of, tiny_model
 from tests.ranks import caught, on_ranks
@@ -65,7 +66,10 @@ def test_the_trainer_saves_resumes_and_evaluates_as_in_one_process(ranks, lora, 
     tiny_model("qwen3_moe", use_cache=False).save_pretrained(tmp_path / "start")
     ((logged, logits),) = on_ranks(1, alone, trained, tmp_path, lora)
     name = f"final/{'adapter_' * lora}model.safetensors"
-    for number, found in enumerate(on_ranks(ranks, trained_on_rank, tmp_path, LAYOUTS[ranks], lora)[-1]):
+    layouts = LAYOUTS[ranks]
+    if lora and not has_version("transformers", "5.17"):  # peft needs it under tp
+        layouts = [Layout(ep=2)]
+    for number, found in enumerate(on_ranks(ranks, trained_on_rank, tmp_path, layouts, lora)[-1]):
         assert error_of(found[0], logged) <= 1e-3, number
         assert error_of(found[1], logits) <= 1e-3, number
         assert_close(load_file(tmp_path / str(number) / name), load_file(tmp_path / "alone" / name), number, 2e-3)

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
 
@@ -66,10 +65,7 @@ def trainer_of(kind, model, folder, rows, given=None, **settings):
     # The load-balancing loss is a mean over one rank's batch, so it depends on how the batch is divided.
     usual |= {"per_device_train_batch_size": rows, "router_aux_loss_coef": 0.0}
     arguments = getattr(trl, f"{kind}Config")(str(folder), **quiet | usual | settings)
-    if dist.get_rank() == 0:
-        Dataset.from_list(ROWS[kind]).save_to_disk(folder / "rows")
-    dist.barrier()
-    options = {"train_dataset": Dataset.load_from_disk(folder / "rows"), "processing_class": tokenizer()}
+    options = {"train_dataset": Dataset.from_list(ROWS[kind]), "processing_class": tokenizer()}
     return getattr(trl, f"{kind}Trainer")(model=model, args=arguments, **options, **given or {})
 
 

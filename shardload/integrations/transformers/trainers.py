@@ -27,7 +27,7 @@ from shardload.versions import has_version
 Method = Callable[..., Any]
 _LOADING_METHODS = ("_load_from_checkpoint", "_load_best_model")
 _SHARDING_METHODS = (
-    *("create_accelerator_and_postprocess", "get_tp_size"),
+    *("create_accelerator_and_postprocess", "get_tp_size", "_save"),
     *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
 )
 _SYNCS_PARAMETERS = "5.27"
@@ -49,7 +49,7 @@ class _LoadingTrainer(Trainer):  # type: ignore[misc]
         """Return False for a checkpoint of adapters, FSDP or DeepSpeed, which the Trainer reads correctly."""
         if base_model_of(self.model) is not self.model or self.is_fsdp_enabled or self.is_deepspeed_enabled:
             return False
-        if not any(Path(folder).glob("model*.safetensors")):
+        if not Path(folder, "config.json").exists() or not any(Path(folder).glob("model*.safetensors")):
             return False
         lockstep = lockstep_of(self.model)
         fill(self.model, folder, None if lockstep is None else lockstep.group)
@@ -66,6 +66,18 @@ class _ShardedTrainer(_LoadingTrainer):
 
     def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
         """The model averages its own gradients."""
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **options: Any) -> None:
+        """Older versions of transformers save on the first rank alone, which would wait for the others' weights."""
+        self._has_saved = False
+        super().save_model(output_dir, *args, **options)
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if not self._has_saved and hasattr(model, "save_pretrained"):
+            model.save_pretrained(output_dir or self.args.output_dir, is_main_process=False)
+
+    def _save(self, *args: Any, **options: Any) -> None:
+        super()._save(*args, **options)
+        self._has_saved = True
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizers.save_state([self.optimizer], [self.model], output_dir, self.accelerator.lockstep.group)
@@ -101,7 +113,7 @@ def _wrap_init(original: Method) -> Method:
             _adapt_own_accelerator(trainer)
         if isinstance(trainer, _ShardedTrainer):
             trainer.is_distributed_loading_by_transformers = True
-        if isinstance(trainer.model, nn.Module) and hasattr(base_model_of(trainer.model), ARGUMENTS):
+        if _is_loaded(trainer.model):
             require_names("transformers", Trainer, _LOADING_METHODS)
             override(trainer, _LoadingTrainer)
             adapt_trl_trainer(trainer)
@@ -133,8 +145,15 @@ def _wrap_prepare_model(original: Method) -> Method:
     return prepare_model
 
 
+def _is_loaded(model: object) -> bool:
+    """Return whether this is a model from `from_pretrained`, by itself or within the wrappers of peft or torch."""
+    if not isinstance(model, nn.Module) or not any(ARGUMENTS in vars(module) for module in model.modules()):
+        return False
+    return ARGUMENTS in vars(base_model_of(model))
+
+
 def _override_trainer(trainer: Any) -> None:
-    require_names("transformers", Trainer, _SHARDING_METHODS)
+    require_names("transformers", Trainer, [*_LOADING_METHODS, *_SHARDING_METHODS])
     if has_version("transformers", _SYNCS_PARAMETERS):
         require_names("transformers", Trainer, ["_sync_replicated_trainable_parameters"])
     override(trainer, _ShardedTrainer)

@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from shardload.integrations.entries import base_model_of
 from shardload.integrations.transformers.lockstep import lockstep_of
 from shardload.integrations.transformers.packed_experts import PackedExperts
 from shardload.integrations.transformers.subclasses import override, require_names
+from shardload.integrations.transformers.swapping import swapped
 from shardload.integrations.transformers.twins import frozen_twin
 from shardload.ranks.region_dtensor import RegionDTensor
 from shardload.storage.writer import bytes_of
@@ -64,6 +65,8 @@ def adapt_trl_trainer(trainer: Any) -> None:
     # A string of its own tells the policy's name from an equal path that the user gives, such as a teacher's.
     config = trainer.model.config
     trainer._policy_name = config._name_or_path = config._name_or_path.encode().decode()
+    if hasattr(trainer, "_precompute_ref_logps") and trainer.args.world_size > 1:
+        trainer._precompute_ref_logps = partial(_precompute_into_one_file, trainer._precompute_ref_logps)
     for module in modules:
         loader = getattr(module, _LOADER, None)
         if loader is not None and not hasattr(loader, "copies_policies"):
@@ -82,6 +85,18 @@ def _copying_policies(loader: Callable[..., Any]) -> Callable[..., Any]:
 
     create_model.copies_policies = True  # type: ignore[attr-defined]
     return create_model
+
+
+def _precompute_into_one_file(precompute: Callable[..., Any], dataset: Any, *args: Any, **options: Any) -> Any:
+    """The first rank writes a cache for all to read. For data in memory, each rank would make up its own name."""
+
+    def first_ranks_path(fingerprint: str) -> str:
+        paths = [type(dataset)._get_cache_file_path(dataset, fingerprint)]
+        dist.broadcast_object_list(paths, src=0)
+        return str(paths[0])
+
+    with swapped(vars(dataset), _get_cache_file_path=first_ranks_path):
+        return precompute(dataset, *args, **options)
 
 
 def _check_generation_batch(args: Any) -> None:
