@@ -1,5 +1,7 @@
 """The forms that engines are shown, saved as checkpoints and decoded by compressed-tensors."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from shardload.engines.loading import Options, open_checked
 from shardload.engines.misreadings import misreading
 from shardload.engines.presenting import DECODED, REPACKED, STORED, WIDENED, present, presentations
 from shardload.engines.schemes import Cuts
+from shardload.engines.unfilled import FillCheck
 from shardload.errors import LayoutError
 from shardload.formats.registry import with_quantization
 from shardload.ranks.communicator import Communicator
@@ -121,3 +124,24 @@ def test_a_shuffle_that_the_config_hides_is_refused(tmp_path):
 def test_bad_options_are_refused_with_the_good_ones(given):
     with pytest.raises(LayoutError, match="It takes source, exchange, storage_options, timeout"):
         Options.parse(given)
+
+
+def test_parameters_and_experts_that_a_loader_never_wrote_are_found(moe):
+    """It copies lazily, from another thread, and after computing. A parameter may also get the values that it had."""
+    checkpoint, model = open_checkpoint(moe), torch.nn.Module()
+    shape = checkpoint.weights[DOWN].shape
+    shapes = {"experts_weight": (4, *shape), "scaled_weight": shape, "same_weight": shape, "unread_weight": shape}
+    for name, size in shapes.items():
+        model.register_parameter(name, torch.nn.Parameter(torch.zeros(size), False))
+    fills, tensors = FillCheck(model, False), present(checkpoint, DECODED, torch.float32, Cuts()).tensors
+    with (
+        lazy_block(CopyQueue(Loader(Communicator(), checkpoint.files)), tensors) as pairs,
+        ThreadPoolExecutor() as pool,
+    ):
+        values = dict(pairs)[DOWN]
+        model.experts_weight[0].copy_(values)
+        pool.submit(model.experts_weight[1].copy_, values).result()
+        model.experts_weight[3] = values * 2
+        pool.submit(model.scaled_weight.add_, values).result()
+        model.same_weight.copy_(values * 0)
+    assert fills.unfilled(pairs._written) == {"experts_weight": [2], "unread_weight": []}

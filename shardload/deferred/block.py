@@ -55,6 +55,10 @@ class LazyTensors(Iterator[tuple[str, Tensor]]):
         """The bytes of the tensors whose values were needed, by an operation that is neither a view nor a copy."""
         return self._queue.bytes_read_whole
 
+    @property
+    def _written(self) -> list[tuple[int, int]]:
+        return self._queue.written
+
     @contextmanager
     def _tracing(self, tensor: Tensor) -> Iterator[Trace]:
         """Yield a record of what is done with a tensor during a block."""
@@ -99,6 +103,8 @@ class _Watch(TorchFunctionMode):
             args = (args[0][args[1]], Ellipsis, args[2])
         if sets_box and type(args[2]) is UnreadTensor and self._queued(args[0][args[1]], args[2]):
             return None
+        if func in (Tensor.copy_, Tensor.__setitem__) and type(args[0]) is not UnreadTensor:
+            self._queue.note_copy(args[0][args[1]] if sets_box else args[0])
         if self.traced is not None:
             self.traced[1].did_more |= may_write(func, kwargs or {}) or func == _SET_DATA
         if func == _SET_DATA and type(args[1]) is UnreadTensor:

@@ -25,9 +25,10 @@ class Use(NamedTuple):
 
     name: str
     view: View
-    place: object
-    """The memory that it was delivered straight to, if any."""
+    dst: torch.Tensor | None
+    """The engine's memory that it was copied to, if any."""
     values: torch.Tensor | None
+    """Where it is delivered, unless that is straight to `dst`."""
 
 
 class Recording(CopyQueue):
@@ -48,9 +49,10 @@ class Recording(CopyQueue):
     def add(self, dst: torch.Tensor, source: Source, view: View) -> bool:
         with plain_torch():
             if source.name in self._names:
-                is_first_use = self._is_own(dst) and not self._touched.meets(dst, *addresses_of(dst))
+                own = dst.detach() if self._is_own(dst) else None
+                is_first_use = own is not None and not self._touched.meets(dst, *addresses_of(dst))
                 is_direct = is_first_use and self._deliver(source, view, dst.detach())
-                self.uses.append(Use(source.name, view, _place_of(dst), None) if is_direct else self._use(source, view))
+                self.uses.append(Use(source.name, view, own, None if is_direct else self._buffer(source, view)))
             self._touch([dst])
             if not super().add(dst, source, view):
                 super().settle([dst])
@@ -65,10 +67,10 @@ class Recording(CopyQueue):
 
     def read(self, source: Source, view: View) -> torch.Tensor:
         if source.name in self._names:
-            self.uses.append(self._use(source, view))
+            self.uses.append(Use(source.name, view, None, self._buffer(source, view)))
         return CopyQueue(None).read(source, view)
 
-    def _use(self, source: Source, view: View) -> Use:
+    def _buffer(self, source: Source, view: View) -> torch.Tensor:
         """Have a view delivered to a buffer, or if it is no box, all of its source."""
         for each in (view, whole_view(source.dtype, source.shape)):
             if (buffer := self._buffers.get((source.name, each))) is None:
@@ -76,7 +78,7 @@ class Recording(CopyQueue):
                 if not self._deliver(source, each, buffer):
                     continue
                 self._buffers[source.name, each] = buffer
-            return Use(source.name, view, None, buffer if each == view else view.of(buffer))
+            return buffer if each == view else view.of(buffer)
         raise LayoutError(f"{source.name} cannot be delivered, even whole.")
 
     def _is_own(self, tensor: torch.Tensor) -> bool:
@@ -112,7 +114,8 @@ class Replay(CopyQueue):
 
     def _next_use(self, source: Source, view: View, place: object) -> Use:
         use = next(self._uses, None)
-        if use is None or (use.name, use.view) != (source.name, view) or use.place not in (None, place):
+        has_moved = use is not None and use.values is None and use.dst is not None and _place_of(use.dst) != place
+        if use is None or (use.name, use.view) != (source.name, view) or has_moved:
             raise LayoutError(
                 f"The engine now loads {source.name} in another way, or to another place, than when the sync was "
                 "built, so its weights are not whole. Connect it to the trainer again."

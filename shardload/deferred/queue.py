@@ -49,6 +49,8 @@ class CopyQueue:
         self.bytes_read = self.bytes_read_whole = 0
         self.reads = 0
         """How often values were needed at once."""
+        self.written: list[tuple[int, int]] = []
+        """The addresses between which each copy writes."""
 
     @property
     def is_busy(self) -> bool:
@@ -79,6 +81,7 @@ class CopyQueue:
             group[2].append(weight)
             group[3].append(into)
             batch.writes.add(dst, start, stop)
+            self.written.append((start, stop))
             batch.nbytes += stop - start
             # Under an exchange, ranks share only what they ask for in the same round.
             is_full = batch.nbytes > self._batch_bytes and not self._loader.exchanges
@@ -115,6 +118,12 @@ class CopyQueue:
         else:
             self._count(run_copies(copy_of(source, found[1], [found[2]], [values])).bytes_read)
         return values
+
+    def note_copy(self, dst: torch.Tensor) -> None:
+        """Count a copy that torch makes among those in `written`."""
+        with torch._C.DisableTorchFunction():
+            if not dst.is_meta and dst.numel() and has_plain_memory(dst):
+                self.written.append(addresses_of(dst))
 
     def count_whole(self, nbytes: int) -> None:
         with self._lock:

@@ -253,6 +253,8 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in (each for each in leaves if type(each) is UnreadTensor):
         shared = tensor._shared
         shared.queue.settle(each for each in leaves if type(each) is not UnreadTensor)
+        if func is Tensor.copy_ and type(first) is not UnreadTensor:  # it may be on a thread that is not watched
+            shared.queue.note_copy(args[0])
         is_target = any(each is tensor for each in targets)
         if not is_target and not is_copy and shared.values is None:
             shared.queue.count_whole(tensor._view.nbytes)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 import torch
 
+from shardload.allow import allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import open_among
 from shardload.core.loader import Loader
@@ -15,10 +16,9 @@ from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, Source
 from shardload.deferred.tensor import UnreadTensor
+from shardload.engines.masking import concealed, revealed
 from shardload.engines.misreadings import check_group_indexes
 from shardload.errors import LayoutError
-from shardload.families.completeness import check_complete
-from shardload.families.slices import check_sizes
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access
 
@@ -33,11 +33,17 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     timeout: float | None = None
     repeat_experts: bool = True
     """For vLLM: load most experts as the engine loaded a few of them, without its Python."""
+    allow: str | tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Options({concealed(msgspec.structs.asdict(self))})"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | str | None) -> "Options":
         try:
-            return msgspec.json.decode(given, type=cls) if isinstance(given, str) else msgspec.convert(given or {}, cls)
+            if isinstance(given, str):
+                return msgspec.json.decode(given, type=cls)
+            return msgspec.convert(revealed(given) if isinstance(given, Mapping) else given or {}, cls)
         except msgspec.DecodeError as error:
             raise LayoutError(
                 f"--model-loader-extra-config does not suit --load-format shardload: {error}. It takes "
@@ -50,12 +56,11 @@ def open_checked(comm: Communicator, source: str, access: Access, options: Optio
 
     Unless `is_whole`, it may hold only a part of its model, as a draft model's does.
     """
-    checkpoint = open_among(comm, source, access)
-    model, weights = checkpoint.model_config, checkpoint.weights.values()
-    if is_whole:
-        check_complete(weights, model, needs_head=False)  # a pooling model has none, and the engine knows which it is
-        check_sizes(weights, model)
-    check_group_indexes(checkpoint, Loader(comm, checkpoint.files, options.exchange))
+    with allowing(options.allow):
+        checkpoint = open_among(comm, source, access)
+        if is_whole:
+            checkpoint._check_whole(needs_head=False)  # a pooling model has none, and the engine knows which it is
+        check_group_indexes(checkpoint, Loader(comm, checkpoint.files, options.exchange))
     return checkpoint
 
 
@@ -71,7 +76,8 @@ def loading(
 ) -> Iterator[LazyTensors]:
     """Yield the lazy tensors for a block that loads them into `model`. `started` is when the opening began."""
     files = {f"{number} {name}": file for number, each in enumerate(checkpoints) for name, file in each.files.items()}
-    with lazy_block(CopyQueue(Loader(comm, files, options.exchange)), tensors) as lazy_tensors:
+    queue = CopyQueue(Loader(comm, files, options.exchange))
+    with allowing(options.allow), lazy_block(queue, tensors) as lazy_tensors:
         yield lazy_tensors
     read_kept_tensors(model)
     read, stored = lazy_tensors.bytes_read, sum(each.size for each in files.values())

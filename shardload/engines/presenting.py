@@ -12,7 +12,7 @@ from shardload.core.lazy import LazyTensor, lazy
 from shardload.deferred.sources import Decoded, Known, Repacked, Source
 from shardload.engines.schemes import Cuts, Scheme, compressed_tensors_config, exact_schemes
 from shardload.exporting.plan import UNSTACKED, arranged
-from shardload.families.names import is_activation_scale, published_name
+from shardload.families.names import Kind, is_activation_scale, published_name
 from shardload.formats.encoding import Role, stored_shapes
 
 STORED, REPACKED, WIDENED, DECODED = FORMS = ("stored", "repacked", "widened", "decoded")
@@ -47,7 +47,7 @@ def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: Cuts) -
     """Return one form. Weights that it decodes get `dtype`."""
     weights, shapes = checkpoint.weights, _Shapes()
     if form == STORED:
-        tensors = [tensor for weight in weights.values() for tensor in _as_stored(weight, shapes)]
+        tensors = _stored_tensors(checkpoint, shapes)
         formats = {each.format for each in weights.values() if each.encoding.quantized}
         return Presentation(form, _by_name(tensors), None, tuple(sorted(formats)))
     schemes = {} if form == DECODED else exact_schemes(checkpoint, cuts, widen=form == WIDENED)
@@ -67,6 +67,24 @@ def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: Cuts) -
     decoded = sum(each.encoding.quantized for each in weights.values()) - len(schemes)
     formats = {each.label for each in schemes.values()}
     return Presentation(form, _by_name(tensors), settings, tuple(sorted(formats)), decoded)
+
+
+def _stored_tensors(checkpoint: Checkpoint, shapes: "_Shapes") -> list[Source | Known]:
+    """Unquantized stacks of experts get the form and the names of the family's own releases, which engines read."""
+    weights, model = checkpoint.weights, checkpoint.model_config
+    stacks = [weight for weight in weights.values() if weight.role.kind is Kind.EXPERTS and weight.role.expert is None]
+    blocks = {weight.role.block for weight in stacks if weight.role.module}
+    blocks -= {weight.role.block for weight in stacks if weight.encoding.quantized}
+    if not blocks or not model.is_listed or (model.family.published_stacking and not model.family.renames):
+        return [tensor for weight in weights.values() for tensor in _as_stored(weight, shapes)]
+    tensors, stacking = list[Source | Known](), model.family.published_stacking or UNSTACKED
+    for name, values in arranged(checkpoint, lambda block: stacking if block in blocks else None, None).items():
+        if name in weights and weights[name].encoding.quantized:
+            tensors += _as_stored(weights[name], shapes)
+        else:
+            dtype = values.sources[0].encoding.codes.dtype
+            tensors.append(_unquantized(published_name(name, model.family), values, dtype))
+    return tensors
 
 
 class _Shapes(dict[tuple[int, ...], torch.Tensor]):
@@ -123,7 +141,8 @@ def described(presentation: Presentation, stored: Presentation, refusals: Mappin
     reasons = " ".join(f"Not as {form}: {reason.rstrip('.')}." for form, reason in refusals.items())
     change = f"{presentation.form} to {', '.join(presentation.formats) or '16 bits'}"
     change += f", with {presentation.decoded} weights decoded" if presentation.formats and presentation.decoded else ""
+    unused = "activations" if "kv_cache_scheme" in (presentation.settings or {}) else "activations or the KV cache"
     return (
         f"serving {', '.join(stored.formats)} {change}. The whole model takes {sizes[0]} in place of {sizes[1]}. "
-        f"No calibrated scale for activations or the KV cache is used. {reasons}"
+        f"No calibrated scale for {unused} is used. {reasons}"
     )

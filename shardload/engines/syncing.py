@@ -1,8 +1,9 @@
 """An engine's model as the destination of a sync. Its own loader says which box of each tensor goes where."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
+from typing import Any, Protocol
 
 import torch
 
@@ -13,12 +14,12 @@ from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.loader import Loader
 from shardload.core.quantized import QuantizedTensor
 from shardload.deferred.block import lazy_block
-from shardload.deferred.delivered import Recording, Replay
+from shardload.deferred.delivered import Recording, Replay, Use
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Decoded, Known, Repacked, Source, copy_of, elements_of, locate, splits_words
 from shardload.deferred.views import View, cut_of
 from shardload.engines.loading import read_kept_tensors
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, listing
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_packed
 from shardload.integrations.accounting import Claims
 from shardload.ranks.communicator import Communicator
@@ -28,21 +29,36 @@ from shardload.sync.tiling import CALIBRATED_ROLES
 from shardload.sync.wants import Wants
 
 
+class Reload(Protocol):
+    """An engine's way to take new weights. Between `start` and `finish`, its parameters are laid out as stored."""
+
+    is_unfinished: bool
+
+    def start(self) -> None: ...
+    def finish(self) -> None: ...
+    def freeze_repacked(self, kept: Collection[int], written: Collection[int]) -> set[int]: ...
+
+
 class EngineModel(Reloaded):
-    """Building the sync loads the model from its checkpoint once more, within `reloading`, to record its loader."""
+    """It serves one sync after another. The first loads the model from its checkpoint once more, to record its loader.
+
+    A weight that a sync leaves out is loaded from the checkpoint, or kept if an earlier sync has written it.
+    """
 
     def __init__(
-        self,
-        model: Any,
-        shown: Callable[[], tuple[Checkpoint, Sequence[Source | Known]]],
-        reloading: Callable[[], AbstractContextManager[object]],
+        self, model: Any, shown: Callable[[], tuple[Checkpoint, Sequence[Source | Known]]], reload: Reload
     ) -> None:
         """`shown` gives the checkpoint and the tensors that the engine takes for it. Its errors reach every rank."""
-        self._module, self._shown, self._reloading = model, shown, reloading
-        self._copies: list[Copy] = []
+        self._module, self._shown, self._reload = model, shown, reload
+        self._recorded: list[Use] | None = None
+        self._copies: dict[str, list[Copy]] = {}
+        self._synced: set[str] = set()
+        """The tensors that no longer have the checkpoint's values."""
 
     def match(self, source: Checkpoint) -> Claims:
-        self._checkpoint, self._tensors = like, _ = self._shown()
+        if self._recorded is None:
+            self._checkpoint, self._tensors = self._shown()
+        like = self._checkpoint
         super().__init__(like.config, like.modelopt_config, like, None)
         weights = like.weights.values()
         self._parts = {_address(x.parts[each.part]): (x, each) for x in weights for each in x.encoding.fields}
@@ -54,16 +70,52 @@ class EngineModel(Reloaded):
                 yield name, weight.shape, None
 
     def want(self, wants: Wants) -> None:
-        self._delivered = {each.name for each in self._tensors if self._is_delivered(each, wants)}
-        with self._reloading():
-            own = [*self._module.parameters(), *self._module.buffers()]
-            self._load(recording := Recording(self._loader(), self._delivered, own, self._deliver))
-        self._uses = recording.uses
-        self.add_copies(wants, self._copies)
+        self._delivered = {tensor.name for tensor in self._tensors if self._is_delivered(tensor, wants)}
+        if self._recorded is None:
+            self._recorded = self._record()
+        self._uses = self._keeping(self._recorded, self._synced - self._delivered)
+        delivered = [copies for name, copies in self._copies.items() if name in self._delivered]
+        self.add_copies(wants, chain.from_iterable(delivered))
+
+    def open_for_writing(self) -> None:
+        self._reload.start()
+        self._synced |= self._delivered
 
     def load_delivered(self) -> None:
-        """Let the engine's loader do the rest, after a run. What the sync leaves out comes from the checkpoint."""
-        self._load(Replay(self._loader(), self._delivered, self._uses))
+        """Let the engine's loader do the rest, after a run."""
+        try:
+            self._load(Replay(self._loader(), self._synced, self._uses))
+        except Exception:
+            self._recorded = None  # the next sync starts from the checkpoint
+            raise
+        self._reload.finish()
+
+    def _record(self) -> list[Use]:
+        """Record all that any sync could bring, so that connecting again need not write."""
+        self._copies, self._synced = {}, set()
+        names = {tensor.name for tensor in self._tensors if self._weights_of(tensor)}
+        self._reload.freeze_repacked((), ())
+        self._reload.start()
+        own = [*self._module.parameters(), *self._module.buffers()]
+        self._load(recording := Recording(self._loader(), names, own, self._deliver))
+        self._reload.finish()
+        return recording.uses
+
+    def _keeping(self, recorded: list[Use], kept: set[str]) -> list[Use]:
+        """Return the uses for a replay, in which the `kept` tensors get the values that they have now."""
+        if kept and self._reload.is_unfinished:
+            raise LayoutError(
+                f"The last update failed halfway, so {listing(sorted(kept), 3)} cannot be kept. Send those too."
+            )
+        in_place = {_storage_of(use.dst) for use in recorded if use.name in kept and use.values is None}
+        frozen = self._reload.freeze_repacked(in_place, _storages_for(self._delivered, recorded) if kept else ())
+        uses = []
+        for use in recorded:
+            if use.name in kept and use.values is None and use.dst is not None and _storage_of(use.dst) not in frozen:
+                uses.append(use._replace(values=use.dst.to("cpu", copy=True)))  # a reload or a sleep may clear it
+            elif use.name in kept or use.name in self._delivered:
+                uses.append(use)
+        return uses
 
     def _loader(self) -> Loader:
         return Loader(Communicator(), self._checkpoint.files)
@@ -73,16 +125,19 @@ class EngineModel(Reloaded):
             self._module.load_weights(pairs)
         read_kept_tensors(self._module)
 
-    def _is_delivered(self, source: Source | Known, wants: Wants) -> bool:
-        weights: list[Any] = []
+    def _weights_of(self, source: Source | Known) -> Sequence[Any]:
+        """Return the weights whose values a tensor depends on."""
         if isinstance(source, Decoded):
-            weights = source.values.sources if isinstance(source.values, LazyTensor) else [source.values]
-        elif isinstance(source, Repacked):
-            weights = [source.weight] if source.weight.encoding.field(source.field.role) else []
-        elif isinstance(source, StoredTensor) and source.nbytes and _address(source) in self._parts:
+            return source.values.sources if isinstance(source.values, LazyTensor) else [source.values]
+        if isinstance(source, Repacked):
+            return [source.weight] if source.weight.encoding.field(source.field.role) else []
+        if isinstance(source, StoredTensor) and source.nbytes and _address(source) in self._parts:
             weight, field = self._parts[_address(source)]
-            weights = [] if field.role in CALIBRATED_ROLES else [weight]
-        values = [self.values_of(each.name) for each in weights]
+            return [] if field.role in CALIBRATED_ROLES else [weight]
+        return []
+
+    def _is_delivered(self, source: Source | Known, wants: Wants) -> bool:
+        values = [self.values_of(each.name) for each in self._weights_of(source)]
         selected = {each.name in wants.selected for found in filter(None, values) for each in found.sources}
         selected |= {False for each in values if each is None}
         if len(selected) > 1:
@@ -90,15 +145,32 @@ class EngineModel(Reloaded):
         return selected == {True}
 
     def _deliver(self, source: Source, view: View, dst: torch.Tensor) -> bool:
+        copies = self._copies.setdefault(source.name, [])
         if isinstance(source, StoredTensor):
             copy = _from_part(*self._parts[_address(source)], view, dst)
-            self._copies += [copy] if copy else []
+            copies += [copy] if copy else []
             return copy is not None
         found = locate(source, view)
         if found is None or dst.dtype != view.dtype or splits_words(source, found[1]):
             return False
-        self._copies += copy_of(source, found[1], [found[2]], [dst])
+        copies += copy_of(source, found[1], [found[2]], [dst])
         return True
+
+
+def _storages_for(names: Collection[str], uses: list[Use]) -> set[int]:
+    """Return the storages that these tensors may reach. One that the loader computes on may reach its siblings'."""
+    by_module: dict[str, set[int]] = defaultdict(set)
+    for use in uses:
+        module = use.name.rpartition(".")[0]
+        if use.dst is not None:
+            by_module[module].add(_storage_of(use.dst))
+            by_module[module.rpartition(".")[0] + ".*"].add(_storage_of(use.dst))
+    modules = {use.name.rpartition(".")[0] for use in uses if use.name in names}
+    return set().union(*(by_module[module] or by_module[module.rpartition(".")[0] + ".*"] for module in modules))
+
+
+def _storage_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr())
 
 
 def _from_part(weight: Weight, field: Field, view: View, dst: torch.Tensor) -> Copy | None:

@@ -1,7 +1,7 @@
 """Building a sync: checking everything, and making this rank's pipeline. Every rank does so together."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class Built(NamedTuple):
     holdings: Holdings
     source: Watch
     destination: Watch
+    open_for_writing: Callable[[], None]
     quantized: list[Weight]
     """The source's weights that are quantized on the way."""
     report: Report
@@ -69,7 +70,8 @@ def build(
     accounts |= pipeline.traffic
     report = Report(holdings.bytes_read, 0.0, kernel, **accounts)
     watches = Watch("source", holdings.current, read), Watch("destination", destination.tensors, written)
-    return Built(pipeline, holdings, *watches, _quantized(outputs, source, warns=comm.rank == 0), report)
+    quantized = _quantized(outputs, source, warns=comm.rank == 0)
+    return Built(pipeline, holdings, *watches, destination.open_for_writing, quantized, report)
 
 
 def _quantized(outputs: list[Output], source: Checkpoint, warns: bool) -> list[Weight]:

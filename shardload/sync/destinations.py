@@ -39,6 +39,9 @@ class Destination:
     def want(self, wants: Wants) -> None:
         """Add its wants. Tensors on the meta device get their memory."""
 
+    def open_for_writing(self) -> None:
+        """Get ready for a run's first write. Every check has passed."""
+
     def tensors(self) -> Mapping[str, Any]:
         """Return its tensors as they are now."""
         return {}

@@ -98,6 +98,8 @@ class WeightSync:
                         with phase("measuring shared scales"):
                             self._built.pipeline.ranges.measure(self._links)
                         outcome = _PARTLY_WRITTEN
+                        with torch.inference_mode(False):
+                            self._built.open_for_writing()
                         self._built.pipeline.run(self._comm, self._links, pool, meter)
                     torch.autograd.graph.increment_version(self._built.destination.tensors)
                     with waiting(self._comm):

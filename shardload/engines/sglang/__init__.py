@@ -15,6 +15,9 @@ def register() -> None:
     if (problem := problem_with(TO_REGISTER)) and _is_asked_for(sys.argv):
         raise SystemExit(problem)  # SGLang would only log an Exception, and go on
     try:
+        # A process may report its arguments without ever loading a model, so this is for every load format.
+        arguments: Any = import_module("sglang.srt.server_args")
+        arguments.SERVER_ARGS_SECRET_FIELD_NAMES |= {"model_loader_extra_config"}
         hook(LOAD_CONFIG, "BEFORE", _with_loader)
         import_module("sglang.srt.arg_groups.choices").add_load_format_choices([NAME])
     except (ImportError, AttributeError):

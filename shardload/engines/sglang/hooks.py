@@ -16,6 +16,7 @@ LOAD_CONFIG = "sglang.srt.configs.load_config.LoadConfig.__init__"
 DEFAULT_LOADER = f"{_LOADER}.DefaultModelLoader.__init__"
 USES_THREADS = "sglang.srt.model_loader.utils.should_async_load"
 DRAFT_EMBEDDING = "sglang.srt.speculative.pp_draft_embedding.prepare_checkpoint_files"
+SECRET_FIELDS = "sglang.srt.server_args.SERVER_ARGS_SECRET_FIELD_NAMES"
 _METHODS = (
     "Source.init_new _get_all_weights _get_weights_iterator _prepare_weights _filter_mtp_weights "
     "model_quant_config construct_model load_weights_and_postprocess load_weights_only postprocess_weights"
@@ -23,6 +24,7 @@ _METHODS = (
 
 TO_REGISTER = (
     LOAD_CONFIG,
+    SECRET_FIELDS,
     "sglang.srt.arg_groups.choices.add_load_format_choices",
     f"{_REGISTRY}.HookRegistry.register",
     f"{_REGISTRY}.HookType",

@@ -11,6 +11,7 @@ import torch
 from sglang.srt.model_loader.loader import TRIE_OUTPUT_HEAD_FILENAME, DefaultModelLoader
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
+from shardload.allow import allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, Source
@@ -23,6 +24,7 @@ from shardload.engines.sglang.adapting import on_this_thread, usual_config
 from shardload.engines.sglang.hooks import NAME
 from shardload.engines.sglang.refusals import check_readable, check_settings
 from shardload.engines.sglang.sources import folder_of, is_whole_folder, unindexed_draft_file
+from shardload.engines.unfilled import FillCheck, refuse_unfilled
 from shardload.ranks.communicator import Communicator, together
 from shardload.storage.directories import Access
 
@@ -90,10 +92,14 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             opened = [self._open(comm, source, model) for source in asked.sources]
             checkpoints = [checkpoint for each in opened for checkpoint in each.checkpoints]
             tensors = [tensor for each in opened for tensor in each.tensors]
-            options = self._start.options
+            is_quantized = any(weight.encoding.quantized for each in checkpoints for weight in each.weights.values())
+            options, fills = self._start.options, FillCheck(model, is_quantized)
             with loading(comm, checkpoints, tensors, model, options, logger.info, started) as lazy, on_this_thread():
                 asked.pairs = self._named(opened, lazy)
                 self.load_weights_only(model, weights, target_device, validate_complete=is_complete)
+            if is_complete:
+                with allowing(options.allow):
+                    _check_filled(fills.unfilled(lazy._written), model, asked.sources[0])
             self.postprocess_weights(model, target_device)
 
     def _get_all_weights(self, model_config: Any, model: Any) -> Pairs:
@@ -159,3 +165,12 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         if options.source and source.model_or_path == model_path:
             return options.source
         return str(source.model_or_path) if "://" in source.model_or_path else folder_of(source, self)
+
+
+def _check_filled(unfilled: dict[str, list[int]], model: Any, source: Any) -> None:
+    """A draft model borrows from its target, which also verifies its tokens. An embedding model never uses its head."""
+    config = source.model_config
+    if config is None or config.is_draft_model:
+        return
+    needed = {name: slots for name, slots in unfilled.items() if config.is_generation or "lm_head." not in name}
+    refuse_unfilled(needed, "SGLang", model, source.model_or_path, "Converting it with `shardload export` may help.")

@@ -4,6 +4,9 @@ from contextlib import suppress
 from typing import Any
 
 NAME = "shardload"
+FORM, KV_CACHE = "shardload_form", "shardload_kv_cache_dtype"
+"""Attributes of the model's config, which reaches the workers. The form is "" until one of them has chosen. The dtype
+is the one that the user gave, and not one that vLLM took from the checkpoint."""
 
 
 def register() -> None:
@@ -11,6 +14,8 @@ def register() -> None:
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
     from vllm.transformers_utils.config import ConfigParserBase, register_config_parser
+
+    from shardload.engines.vllm.adapting import adapt_vllm
 
     class Loader(BaseModelLoader):  # type: ignore[misc]
         def __new__(cls, load_config: Any) -> Any:
@@ -24,6 +29,7 @@ def register() -> None:
 
             return ShardloadParser()
 
+    adapt_vllm()
     register_model_loader(NAME)(Loader)
     register_config_parser(NAME)(Parser)
     with suppress(ValueError):  # it is registered already

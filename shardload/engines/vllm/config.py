@@ -18,13 +18,11 @@ from vllm.transformers_utils.config import HFConfigParser, MistralConfigParser
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
-from shardload.engines.vllm import NAME
+from shardload.engines.vllm import FORM, NAME
 from shardload.errors import LayoutError
 from shardload.formats.registry import quantization_config
 from shardload.storage.folder import CONFIG, GPTQ_AWQ_CONFIGS, MODELOPT_CONFIG, PARAMS
 
-FORM = "shardload_form"
-"""An attribute of the model's config, which reaches the workers. It is "" until one of them has chosen."""
 _KEYS = ("quantization_config", "compression_config")
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
+from shardload.engines.cache_scales import with_cache_scales
 from shardload.engines.presenting import STORED, Presentation
 from shardload.engines.schemes import Cuts
+from shardload.engines.vllm import KV_CACHE
 from shardload.engines.vllm.config import set_quantization
 from shardload.families.names import Kind
 from shardload.formats.encoding import ROWS, WHOLE, Role
@@ -31,6 +32,14 @@ def reorders_rightly(weight: Weight) -> bool:
     return has_rows and encoding.field(Role.ZERO) is None
 
 
+def for_kv_cache(presentation: Presentation, checkpoint: Checkpoint, model_config: Any) -> Presentation:
+    """Add the checkpoint's scales for the KV cache, if the user asked for the dtype that they are made for."""
+    if getattr(model_config.hf_config, KV_CACHE, None) not in ("fp8", "fp8_e4m3"):
+        return presentation
+    heads = model_config.model_arch_config.total_num_attention_heads
+    return with_cache_scales(presentation, checkpoint, heads, model_config.get_total_num_kv_heads())
+
+
 @contextmanager
 def expecting(presentation: Presentation, vllm_config: Any, model_config: Any) -> Iterator[None]:
     """Make vLLM's configs describe a form. If the block fails, undo that, and forget the layers that it built."""
@@ -39,8 +48,8 @@ def expecting(presentation: Presentation, vllm_config: Any, model_config: Any) -
     cache_dtype, is_draft = vllm_config.cache_config.cache_dtype, model_config.runner_type == "draft"
     if presentation.form != STORED:
         settings = presentation.settings
-        # A quantized KV cache that the checkpoint asked for would now lack its scales.
-        if not is_draft and cache_dtype == resolve_kv_cache_dtype_string("auto", model_config):
+        # Like the activations, a KV cache that only the checkpoint asked to quantize now has 16 bits.
+        if not is_draft and getattr(model_config.hf_config, KV_CACHE, "auto") == "auto":
             vllm_config.cache_config.cache_dtype = cache_dtype = "auto"
         set_quantization(model_config.hf_config, copy.deepcopy(settings))
         model_config.model_arch_config.quantization_config = settings

@@ -14,6 +14,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from shardload.allow import allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known
@@ -23,12 +24,14 @@ from shardload.engines.locating import location_among
 from shardload.engines.misreadings import misreading
 from shardload.engines.presenting import STORED, Presentation, described, present, presentations, with_prefix
 from shardload.engines.schemes import Cuts
-from shardload.engines.vllm import NAME
-from shardload.engines.vllm.config import FORM, reason_of
+from shardload.engines.unfilled import FillCheck, refuse_unfilled
+from shardload.engines.vllm import FORM, NAME
+from shardload.engines.vllm.adapting import check_adapted
+from shardload.engines.vllm.config import reason_of
 from shardload.engines.vllm.experts import with_experts_repeated
-from shardload.engines.vllm.forms import cuts_of, expecting, reorders_rightly, tell_what_headers_say
+from shardload.engines.vllm.forms import cuts_of, expecting, for_kv_cache, reorders_rightly, tell_what_headers_say
 from shardload.engines.vllm.sources import folder_of, usual_loader
-from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.errors import CheckpointError, LayoutError
 from shardload.ranks.communicator import Communicator, together
 from shardload.storage.directories import Access
 
@@ -36,12 +39,14 @@ logger = init_logger("vllm.shardload")
 Pairs = Iterator[tuple[str, torch.Tensor]]
 _CUTS = "shardload_cuts"
 _CODES = ("weight", "weight_packed", "qweight")
+_STACKS = tuple(f"{stack}_{codes}" for stack in ("w13", "w2") for codes in _CODES)
 
 
 class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
     """The ranks of a tensor-parallel group load together. Pipeline stages and data-parallel replicas do so apart."""
 
     def __init__(self, load_config: Any) -> None:
+        check_adapted()
         super().__init__(load_config)
         self._options = Options.parse(load_config.model_loader_extra_config)
         self._shown: tuple[Checkpoint, Presentation, float] | None = None
@@ -65,7 +70,8 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
             refusals[STORED] = config.quantization_config["refusal"]
         elif reason := misreading(checkpoint, cuts, reorders_rightly):
             refusals[STORED] = reason
-        forms = presentations(checkpoint, model_config.dtype, cuts)
+        candidates = presentations(checkpoint, model_config.dtype, cuts)
+        forms = (for_kv_cache(form, checkpoint, model_config) for form in candidates)
         stored = next(forms)
         may_choose = hasattr(config, FORM) and bool(stored.formats)
         if refusals and not may_choose:
@@ -89,13 +95,20 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
         raise LayoutError(f"vLLM runs {checkpoint.source} in no form on this device. {reasons}")
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        with self._loading(model, model_config, repeats=self._options.repeat_experts) as pairs:
-            loaded = model.load_weights(pairs)
-        if loaded is not None:
-            self._check_loaded(model, model_config, set(loaded))
+        fills = FillCheck(model, is_quantized=bool(self._shown and self._shown[1].formats))
+        with self._together():
+            with self._loading(model, model_config, repeats=self._options.repeat_experts) as (pairs, written):
+                loaded = model.load_weights(pairs)
+            unfilled = fills.unfilled(written) if model_config.runner_type != "draft" else {}
+            if loaded is not None:
+                # A model names what it leaves unfilled on purpose too, and a stack of which it has any expert.
+                unfilled = {name: slots for name, slots in unfilled.items() if slots or name.endswith(_STACKS)}
+                unfilled |= {name: [] for name in _unreported(model, model_config, set(loaded))}
+            with allowing(self._options.allow):
+                refuse_unfilled(unfilled, "vLLM", model, model_config.model, f"--config-format {NAME} may help.")
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **options: Any) -> None:
-        with self._loading(model, model_config, repeats=False) as self._pairs:  # vLLM counts what is reloaded
+        with self._loading(model, model_config, repeats=False) as (self._pairs, _):  # vLLM counts what is reloaded
             try:
                 super().reload_model(vllm_config, model_config, model, **options)
             finally:
@@ -135,12 +148,14 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
             self._comm = None
 
     @contextmanager
-    def _loading(self, model: Any, model_config: Any, repeats: bool) -> Iterator[Pairs]:
+    def _loading(self, model: Any, model_config: Any, repeats: bool) -> Iterator[tuple[Pairs, list[Any]]]:
+        """Yield the pairs to load, and the list that gets the addresses which are written."""
         started = time.perf_counter() - (self._shown[2] if self._shown else 0)
         with self._together() as comm:
             checkpoints, tensors, others = self.gather(comm, model, model_config)
             with loading(comm, checkpoints, tensors, model, self._options, logger.info, started) as lazy_tensors:
-                yield chain(with_experts_repeated(lazy_tensors, model) if repeats else lazy_tensors, others)
+                pairs = with_experts_repeated(lazy_tensors, model) if repeats else lazy_tensors
+                yield chain(pairs, others), lazy_tensors._written
 
     def gather(self, comm: Communicator, model: Any, model_config: Any) -> tuple[list[Checkpoint], list[Any], Pairs]:
         """Return the model's checkpoints and their tensors, and vLLM's own iterator over any other weights."""
@@ -150,12 +165,7 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
         if checkpoint is None or patterns:
             others.append(dataclasses.replace(_primary(model_config), allow_patterns_overrides=patterns))
         else:
-            form, cuts = (getattr(model_config.hf_config, key, None) for key in (FORM, _CUTS))
-            shown = (
-                self._shown[1]
-                if self._shown
-                else present(checkpoint, form or STORED, model_config.dtype, Cuts(*cuts or ()))
-            )
+            shown = self._shown[1] if self._shown else _as_chosen(checkpoint, model_config)
             checkpoints, tensors = [checkpoint], list(shown.tensors)
         for source in getattr(model, "secondary_weights", ()):
             if (folder := folder_of(source, self.load_config)) is None:
@@ -183,19 +193,22 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
             comm, location, Access(storage_options=self._options.storage_options), self._options, is_whole
         )
 
-    def _check_loaded(self, model: Any, model_config: Any, loaded: set[str]) -> None:
-        """Apply vLLM's own check. It skips quantized models, where only some parameters are sure to be stored."""
-        quantized = model_config.quantization is not None
-        if quantized:
-            loaded |= {name for name, each in model.named_parameters() if each.ndim < 2 or not name.endswith(_CODES)}
-        try:
-            DefaultModelLoader.track_weights_loading(self, model, loaded, quantized=True)
-        except ValueError:
-            absent = [name for name, _ in model.named_parameters() if name not in loaded] or ["a fused projection"]
-            raise LayoutError(
-                f"vLLM found no values for {listing(absent, 3)} in {model_config.model}. The checkpoint lacks them, "
-                f"or stores them in a way that {type(model).__name__} does not read. --config-format {NAME} may help."
-            ) from None
+
+def _as_chosen(checkpoint: Checkpoint, model_config: Any) -> Presentation:
+    form, cuts = (getattr(model_config.hf_config, key, None) for key in (FORM, _CUTS))
+    presentation = present(checkpoint, form or STORED, model_config.dtype, Cuts(*cuts or ()))
+    return for_kv_cache(presentation, checkpoint, model_config)
+
+
+def _unreported(model: Any, model_config: Any, loaded: set[str]) -> list[str]:
+    """Apply vLLM's own check. It skips quantized models, where only some parameters are sure to be stored."""
+    if model_config.quantization is not None:
+        loaded |= {name for name, each in model.named_parameters() if each.ndim < 2 or not name.endswith(_CODES)}
+    try:
+        DefaultModelLoader.track_weights_loading(None, model, loaded, quantized=True)
+    except ValueError:
+        return [name for name, _ in model.named_parameters() if name not in loaded] or ["a fused projection"]
+    return []
 
 
 def _primary(model_config: Any) -> Any:

@@ -21,6 +21,7 @@ from tests.engines.sglang.rig import (
     values_of,
 )
 from tests.making import REFERENCES, copy_of, edited_json, edited_tensors, write_moe
+from tests.models import tiny_model
 from tests.servers import free_ports
 
 MADE = ("qwen-bf16", "qwen-w4a16", "deepseek-bf16", "deepseek-fp8_block")
@@ -171,3 +172,17 @@ def test_files_beside_the_index_are_treated_as_sglang_treats_them(made, tmp_path
 
     for flags in ((), OURS):
         assert values(further_names, made("qwen-bf16"), *flags) == [[{"model.layers.2.enorm.weight"}, set()]]
+
+
+@pytest.mark.parametrize(("family", "layout"), [("qwen3_moe", "tp2-ep"), ("mixtral", "tp2")])
+def test_experts_that_are_stacked_as_transformers_holds_them(family, layout, tmp_path):
+    model = tiny_model(
+        family, hidden_size=128, intermediate_size=128, moe_intermediate_size=128, head_dim=32
+    ).bfloat16()
+    model.save_pretrained(tmp_path / "separate")
+    model.config.save_pretrained(tmp_path / "stacked")
+    save_file(model.state_dict(), tmp_path / "stacked" / "model.safetensors")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in model.state_dict()
+    ranks = outcomes(parameters, tmp_path / "stacked", *OURS, *LAYOUTS[layout])
+    assert differing(values_of(ranks), values(parameters, tmp_path / "separate", *LAYOUTS[layout])) == []
+    assert [reads(rank.log)[0][2] for rank in ranks] == [0, 0]

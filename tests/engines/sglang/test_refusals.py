@@ -27,6 +27,23 @@ def test_an_experts_missing_scale_stops_every_rank(made, tmp_path):
         assert "weight_scale" in error
 
 
+def test_a_parameter_that_nothing_wrote_stops_every_rank(made, tmp_path):
+    """Mixtral's names for experts leave the checkpoint whole, but SGLang's Qwen3 does not read them."""
+    folder = copy_of(made("qwen-bf16"), tmp_path)
+    with edited_tensors(folder) as tensors:
+        for name in [name for name in tensors if name.startswith("model.layers.0.mlp.experts.")]:
+            tensors[name.replace("gate_proj", "w1").replace("up_proj", "w3").replace("down_proj", "w2")] = tensors.pop(
+                name
+            )
+    assert errors(folder) == ["It started."]
+    for error in errors(folder, *OURS, *LAYOUTS["tp2-ep"]):
+        assert re.search(r"no values for model.layers.0.mlp.experts.w13_weight, .*unfilled_parameters", error)
+    assert errors(folder, *OURS, "--model-loader-extra-config", '{"allow": ["unfilled_parameters"]}') == ["It started."]
+    with edited_tensors(folder) as tensors:
+        del tensors["lm_head.weight"]
+    assert "lm_head.weight" in errors(folder, *OURS)[0]
+
+
 def test_llama4s_reordered_rows_must_not_have_scales_of_their_own(tmp_path):
     from transformers import Llama4Config, Llama4ForConditionalGeneration
 

@@ -1,5 +1,6 @@
 """The entry point: what it costs those who do not ask, and what it tells those who do if SGLang has changed."""
 
+import json
 import pkgutil
 import runpy
 import sys
@@ -7,8 +8,8 @@ import sys
 import pytest
 
 from shardload.engines.sglang.hooks import TESTED
-from tests.engines.sglang.rig import OURS, forked, parameters, start, values_of
-from tests.servers import free_ports
+from tests.engines.sglang.rig import OURS, forked, outcomes, parameters, start, values_of
+from tests.servers import free_ports, web_server
 
 CHANGES = {
     "version": ("sglang.__version__", "This is SGLang 1.1.0."),
@@ -71,3 +72,27 @@ def test_only_those_who_ask_are_refused(change, made):
     ranks = forked(serve_and_ask)
     check_message(*values_of(ranks), change)
     assert "Traceback" not in ranks[0].log
+
+
+def test_no_secret_is_logged_or_reported(made):
+    secret, folder = "planted-secret", made("qwen-bf16")
+
+    def reports(runner):
+        from sglang.srt.observability import request_dump
+        from sglang.srt.runtime_context import get_context
+        from sglang.srt.server_args import redact_server_args_secrets
+
+        arguments = runner.server_args
+        shown = [redact_server_args_secrets(arguments.resolved_dict()), arguments, arguments._launch_command]
+        shown += [request_dump.redact_server_args_secrets(get_context().resolved_server_args_dict())]
+        assert str(shown).count("<redacted>") >= 3
+        return str([*shown, vars(runner.model_config)])
+
+    with web_server(folder) as server:
+        storage = {"endpoint": server.url, "metadata_endpoint": server.url, "access_key_id": "a"}
+        sound = json.dumps({"source": "s3://models/moe", "storage_options": storage | {"secret_access_key": secret}})
+        signed = json.dumps({"source": f"{server.url}/absent.safetensors?signature={secret}"})
+        given = [sound, signed, sound.replace("storage_options", "storage_option"), sound[:-1]]
+        ranks = [outcomes(reports, folder, *OURS, "--model-loader-extra-config", text)[0] for text in given]
+    assert [rank.error is None for rank in ranks] == [True, False, False, False], ranks[0].error
+    assert secret not in str(ranks)

@@ -8,12 +8,13 @@ import torch
 from safetensors.torch import save_file
 
 from tests.engines.vllm import rig
-from tests.engines.vllm.rig import BOTH, LAYOUTS, OURS, EngineError, agreement, forked, generated
-from tests.making import MORE, REFERENCES, copy_of, edited_json, write_moe
+from tests.engines.vllm.rig import BOTH, LAYOUTS, OURS, EngineError, agreement, engine, forked, generated
+from tests.making import MORE, REFERENCES, copy_of, edited_json, edited_tensors, write_moe
 from tests.models import dense_model
 
 # The shim has no vision towers and no sparse attention.
 CANNOT_RUN = ("ct-llama4-fp8-dynamic", "ct-qwen3_vl_moe-w4a16-g32", "ct-glm_moe_dsa-w3a16-g32-asym")
+CPU_ATTENTION = "vllm.v1.attention.backends.cpu_attn"
 OPTIONS = {
     # transformers assumes these, and vLLM wants them stated.
     "ct-deepseek": {"hf_overrides": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}},
@@ -113,6 +114,39 @@ def test_ranks_may_cut_a_group(bits, layout, form, tmp_path):
 @pytest.mark.parametrize("name", [name for name in REFERENCES if re.search("llama4-nvfp4|gptq.*w3|w384|in72", name)])
 def test_ranks_cut_other_forms_too(name, tmp_path):
     check_agreement(REFERENCES[name], tmp_path, **LAYOUTS["tp2"])
+
+
+def cache_scales(folder, **options):
+    def scales_in(worker):
+        layers = worker.get_model().model.layers
+        return [(layer.self_attn.attn._k_scale_float, layer.self_attn.attn._v_scale_float) for layer in layers]
+
+    with engine(folder, **options) as llm:
+        return llm.collective_rpc(scales_in)[0], llm.llm_engine.vllm_config.cache_config.cache_dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "form"),
+    [
+        ("gptq-qwen3_moe-w3-g32-asym-v1-gptqmodel", "", "widened"),
+        ("ct-qwen3_moe-w4a16-g32-asym-gidx-old", "{}_proj.", "decoded"),
+    ],
+)
+def test_an_fp8_cache_gets_the_calibrated_scales_in_any_form(name, module, form, tmp_path, monkeypatch):
+    """No request is made, so the CPU need not have a kernel for such a cache."""
+    monkeypatch.setattr(f"{CPU_ATTENTION}.CPUAttentionBackend.supports_kv_cache_dtype", lambda _: True)
+    monkeypatch.setattr(f"{CPU_ATTENTION}._get_attn_isa", lambda *_: "vec")
+    folder = copy_of(REFERENCES[name], tmp_path)
+    layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+    expected = [(0.25 + layer, 0.5 + layer) for layer in range(layers)]
+    with edited_tensors(folder) as tensors:
+        for layer, scales in enumerate(expected):
+            for letter, scale in zip("kv", scales, strict=True):
+                tensors[f"model.layers.{layer}.self_attn.{module.format(letter)}{letter}_scale"] = torch.tensor(scale)
+    found, log = forked(cache_scales, folder, **BOTH, kv_cache_dtype="fp8")
+    assert found == (expected, "fp8")
+    assert re.search(f"{form}.* No calibrated scale for activations is used", log)
+    assert forked(cache_scales, folder, **BOTH)[0] == ([(1.0, 1.0)] * layers, "auto")
 
 
 def test_each_flag_asks_for_the_other_where_it_is_needed():

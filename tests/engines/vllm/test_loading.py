@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from shardload import export_checkpoint, open_checkpoint
 from tests.engines.vllm.ranks import built, loaded_both_ways, loader_for, on_vllm_ranks
@@ -290,7 +290,7 @@ def test_a_draft_model_gets_a_form_of_its_own(int4, tmp_path):
 
 
 def test_the_plugin_imports_nothing_heavy():
-    script = "import sys, json, shardload.engines.vllm; print(json.dumps([*sys.modules]))"
+    script = "import sys, json, shardload.engines.vllm.adapting; print(json.dumps([*sys.modules]))"
     modules = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     assert not {"torch", "numpy", "vllm"} & set(modules)
 
@@ -302,4 +302,69 @@ def test_the_plugin_imports_nothing_heavy():
         return sorted(each for each in sys.modules if each.startswith("shardload"))
 
     found, _ = forked(imported_by_a_default_engine, LLAMA4)
-    assert found == ["shardload", "shardload.engines", "shardload.engines.vllm", "shardload.errors"]
+    light = ["engines", "engines.masking", "engines.vllm", "engines.vllm.adapting", "errors"]
+    assert found == ["shardload", *(f"shardload.{name}" for name in light)]
+
+
+def test_each_refusal_is_lifted_by_its_own_name(int4, tmp_path):
+    with edited_tensors(folder := copy_of(int4, tmp_path)) as tensors:
+        del tensors["model.layers.1.self_attn.q_norm.weight"], tensors["lm_head.weight"]
+    with pytest.raises(EngineError, match=r"no values for .*lm_head.weight.*unfilled_parameters"):
+        forked(parameters, folder, **OURS, model_loader_extra_config={"allow": ["incomplete_model"]})
+    both = {"allow": ["incomplete_model", "unfilled_parameters"]}
+    assert forked(parameters, folder, **OURS, model_loader_extra_config=both)[0]
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
+def test_experts_that_are_stacked_as_transformers_holds_them(family, tmp_path):
+    model = tiny_model(
+        family, tie_word_embeddings=False, hidden_size=128, intermediate_size=128, head_dim=32
+    ).bfloat16()
+    model.save_pretrained(tmp_path / "separate")
+    model.config.save_pretrained(tmp_path / "stacked")
+    save_file(model.state_dict(), tmp_path / "stacked" / "model.safetensors")
+    ours, _ = forked(parameters, tmp_path / "stacked", **OURS)
+    assert_same_parameters(ours, forked(parameters, tmp_path / "separate")[0])
+
+
+def test_no_secret_is_logged_or_raised(int4):
+    secret = "planted-secret"
+
+    def refusals(url):
+        errors = []
+        for extra in (
+            {"source": f"{url}/absent.safetensors?signature={secret}"},
+            {"storage_option": {"token": secret}},
+            json.dumps({"storage_options": {"token": secret}}),
+        ):
+            with pytest.raises(EngineError) as caught:
+                forked(parameters, int4, **OURS, model_loader_extra_config=extra)
+            errors.append(str(caught.value))
+        return errors
+
+    def parsed(text):
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        with pytest.raises(SystemExit):
+            AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(["--model-loader-extra-config", text])
+
+    with web_server(int4) as server:
+        errors = refusals(server.url)
+    assert all("non-default args" in error for error in errors)
+    _, log = forked(parsed, f'{{"storage_options": {{token: "{secret}"}}}}')
+    assert "takes one valid JSON object" in log
+    assert secret not in str([*errors, log])
+
+
+def test_a_vllm_that_lacks_a_wrapped_function_stops_only_those_who_ask(int4):
+    def started(**options):
+        from shardload.engines.vllm import adapting
+
+        adapting._WRAPPERS["vllm.moved.function"] = print
+        adapting.adapt_vllm.cache_clear()
+        return parameters(int4, **options)
+
+    assert forked(started)[0]
+    with pytest.raises(EngineError, match=r"This vLLM lacks vllm\.moved\.function"):
+        forked(started, **OURS)

@@ -2,15 +2,20 @@
 
 import multiprocessing
 import re
+from contextlib import suppress
+from fnmatch import fnmatchcase
 
 import pytest
+import torch
 
-from shardload import WeightSync, from_tensors, join_group, open_checkpoint
+from shardload import ShardloadError, WeightSync, from_tensors, join_group, open_checkpoint
 from tests.checking import read_all
 from tests.engines.vllm.rig import (
     BOTH,
     LAYOUTS,
+    PROMPTS,
     EngineError,
+    SamplingParams,
     assert_same_parameters,
     engine,
     forked,
@@ -21,9 +26,9 @@ from tests.making import REFERENCES
 from tests.servers import free_ports
 from tests.syncing import exported, train, trainer, with_new_scales
 
-TRANSFER = {"weight_transfer_config": {"backend": "shardload"}, "enable_prefix_caching": False}
+TRANSFER = {"weight_transfer_config": {"backend": "shardload"}}
 SIZES = {"vocab_size": 256, "hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 256, "num_hidden_layers": 1}
-STEPS = 2
+STEPS, KEY = 2, "planted-join-key"
 
 
 def training(address, size, state, config, options):
@@ -108,6 +113,84 @@ def test_weights_that_the_trainer_leaves_out_stay(tmp_path):
         train(new, step)
     state |= {name: each for name, each in new.items() if ".experts." in name}
     assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", "w4a16"))
+
+
+def sending(address, size, states, config, select):
+    group = join_group(address, 0, size, key=KEY, timeout=60)
+    held = {name: tensor.clone() for name, tensor in states[0].items()}
+    with suppress(ShardloadError):
+        sync = WeightSync(None, from_tensors(held, config, group=group), group=group, timeout=60, select=select)
+        for state in states:
+            torch._foreach_copy_(list(held.values()), list(state.values()))
+            with suppress(ShardloadError):
+                sync.run()
+
+
+def connect(llm, states, config, select=None, **info):
+    """Start a new trainer, which sends each of the states in turn."""
+    address, size = f"tcp://127.0.0.1:{free_ports(1)[0]}", 1 + llm.llm_engine.vllm_config.parallel_config.world_size
+    multiprocessing.get_context("fork").Process(target=sending, args=(address, size, states, config, select)).start()
+    info |= {"address": address, "rank_offset": 1, "world_size": size, "key": KEY}
+    llm.init_weight_transfer_engine({"init_info": info})
+
+
+def update(llm):
+    llm.start_weight_update()
+    llm.update_weights({"update_info": {}})
+    llm.finish_weight_update()
+
+
+def stepped(state, step):
+    state = {name: tensor.clone() for name, tensor in state.items()}
+    train(state, step)
+    return state
+
+
+def cached_tokens(llm):
+    (result,) = llm.generate({"prompt_token_ids": PROMPTS[-1]}, SamplingParams(max_tokens=1, detokenize=False))
+    return result.num_cached_tokens
+
+
+def through_several_trainers(folder, first, second, config, select, **options):
+    with engine(folder, **TRANSFER, **options) as llm:
+        generate(llm)
+        spoilt = first | {name: tensor * torch.nan for name, tensor in first.items() if "o_proj" in name}
+        connect(llm, [first, spoilt], config)
+        assert cached_tokens(llm) > 0
+        update(llm)
+        assert cached_tokens(llm) == 0
+        whole = generate(llm), llm.collective_rpc(state_of)
+        if folder.name == "w4a16":  # here vLLM repacks the experts
+            with pytest.raises(Exception, match="This run wrote nothing"):
+                update(llm)
+            assert llm.collective_rpc("has_incomplete_weight_update") == [False, False]
+            assert (generate(llm), llm.collective_rpc(state_of)) == whole
+            with pytest.raises(Exception, match=r"experts.*Select all of such a layer, or none"):
+                connect(llm, [second], config, "*.experts.down_proj")
+        connect(llm, [first, second], config, select, reset_prefix_cache=False)
+        assert (generate(llm), llm.collective_rpc(state_of)) == whole
+        update(llm)
+        assert (generate(llm), llm.collective_rpc(state_of)) == whole
+        update(llm)
+        assert cached_tokens(llm) > 0
+        llm.reset_prefix_cache()
+        selected = generate(llm), llm.collective_rpc(state_of)
+        connect(llm, [second], config)
+        update(llm)
+        return selected, (generate(llm), llm.collective_rpc(state_of))
+
+
+@pytest.mark.parametrize(("form", "select", "layout"), [("w4a16", "*.q_proj.*", "tp2"), ("bf16", "*.experts.*", "tp1")])
+def test_only_an_update_changes_a_weight_and_only_one_that_it_selects(form, select, layout, tmp_path):
+    """The cache is reset unless that is turned off, and a refused update leaves the answers as they were."""
+    state, config = trainer(**SIZES)
+    first, second, options = stepped(state, 0), stepped(state, 1), LAYOUTS[layout]
+    old = exported(state, config, tmp_path / form, form)
+    (selected, last), log = forked(through_several_trainers, old, first, second, config, select, **options)
+    mixed = first | {name: tensor for name, tensor in second.items() if fnmatchcase(name, select)}
+    assert_as_started_anew(selected, exported(mixed, config, tmp_path / "mixed", form), **options)
+    assert_as_started_anew(last, exported(second, config, tmp_path / "last", form), **options)
+    assert KEY not in log
 
 
 def test_another_model_is_refused_on_both_sides(tmp_path):

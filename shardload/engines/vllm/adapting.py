@@ -1,0 +1,122 @@
+"""The functions of vLLM that the plugin wraps, outside its workers. Each acts only for those who use shardload."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
+from pkgutil import resolve_name
+from typing import Any
+
+from shardload.engines.masking import MASK, concealed
+from shardload.engines.vllm import FORM, KV_CACHE, NAME
+from shardload.errors import LayoutError, ShardloadError, listing
+
+_TESTED = "0.35.0"
+_EXTRA, _EXTRA_FLAG = "model_loader_extra_config", "--model-loader-extra-config"
+_OWN_KEYS = ("source", "storage_options")
+_TRANSFER_CALLS = ("init_weight_transfer_engine", "start_weight_update", "update_weights", "finish_weight_update")
+_RESETS = "shardload_resets_prefix_cache"
+
+
+@cache
+def adapt_vllm() -> list[str]:
+    """Return the functions that this release of vLLM lacks. That must not stop those who do not use shardload."""
+    absent = []
+    for target, wrapper in _WRAPPERS.items():
+        owner, _, name = target.rpartition(".")
+        try:
+            _wrap(resolve_name(owner), name, wrapper)
+        except (ImportError, AttributeError):
+            absent.append(target)
+    return absent
+
+
+def check_adapted() -> None:
+    if absent := adapt_vllm():
+        raise LayoutError(
+            f"shardload's plugin is for vLLM {_TESTED}. This vLLM lacks {listing(absent)}. Install that release."
+        )
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        return wrapper(original, *args, **options)
+
+    setattr(owner, name, wrapped)
+
+
+def _redact_arguments(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    return original(_printable(arguments))
+
+
+def _printable(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Mask the loader's options, also a draft model's, and also if the load format was forgotten."""
+    shown = {name: _printable(value) if isinstance(value, dict) else value for name, value in arguments.items()}
+    extra = arguments.get(_EXTRA)
+    if extra and (arguments.get("load_format") == NAME or any(key in str(extra) for key in _OWN_KEYS)):
+        shown[_EXTRA] = str(concealed(extra)) if isinstance(extra, Mapping) else MASK
+    return shown
+
+
+def _report_bad_flag(original: Callable[..., Any], parser: Any, message: str) -> Any:
+    """vLLM quotes JSON that it cannot parse."""
+    if _EXTRA_FLAG in message and any(key in message for key in _OWN_KEYS):
+        message = f"{_EXTRA_FLAG} takes one valid JSON object. Its value may hold secrets, so it is not shown."
+    return original(parser, message)
+
+
+def _create_config(original: Callable[..., Any], arguments: Any, *args: Any, **options: Any) -> Any:
+    if arguments.load_format == NAME:
+        if not isinstance(extra := getattr(arguments, _EXTRA), Mapping):
+            raise LayoutError(f"{_EXTRA} must be a dict, and is of type {type(extra).__name__}.")
+        setattr(arguments, _EXTRA, concealed(extra))
+    config = original(arguments, *args, **options)
+    draft = getattr(config.speculative_config, "draft_load_config", None)
+    if draft is not None and draft.load_format == NAME:
+        setattr(draft, _EXTRA, concealed(getattr(draft, _EXTRA)))
+    if hasattr(config.model_config.hf_config, FORM):
+        setattr(config.model_config.hf_config, KV_CACHE, arguments.kv_cache_dtype)
+    return config
+
+
+def _call_workers(
+    original: Callable[..., Any], core: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
+) -> Any:
+    """Every way to update weights passes here, in the process that has the prefix cache."""
+    if getattr(core.vllm_config.weight_transfer_config, "backend", None) != NAME or method not in _TRANSFER_CALLS:
+        return original(core, method, timeout, args, kwargs)
+    replies = original(core, _attempt, timeout, (method, *args), kwargs)
+    if errors := [error for reply in replies for error in reply]:
+        raise errors[0]
+    if method == "init_weight_transfer_engine":
+        info = args[0] if args else kwargs["init_info"]
+        setattr(core, _RESETS, info.get("reset_prefix_cache", True))
+    elif method == "finish_weight_update" and getattr(core, _RESETS, True):
+        is_reset = core.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+        core.reset_encoder_cache()
+        if not is_reset:
+            raise LayoutError(
+                "The weights are updated, but vLLM's KV connector could not drop what the old ones computed. Clear "
+                "its store before the next request."
+            )
+    return [None] * len(replies)
+
+
+def _attempt(worker: Any, method: str, *args: Any, **options: Any) -> list[Exception]:
+    """Return any error in a list. After a bare one, vLLM takes the other workers' replies for its next call's."""
+    try:
+        getattr(worker, method)(*args, **options)
+    except (ShardloadError, RuntimeError, ValueError) as error:
+        if worker.weight_transfer_engine.is_whole and not worker._weight_update_active:
+            worker._incomplete_weight_updates.discard(False)  # or the server would report that it is not ready
+        return [error]
+    return []
+
+
+_WRAPPERS: dict[str, Callable[..., Any]] = {
+    "vllm.entrypoints.common.startup.redact_sensitive_args": _redact_arguments,
+    "vllm.utils.argparse_utils.FlexibleArgumentParser.error": _report_bad_flag,
+    "vllm.engine.arg_utils.EngineArgs.create_engine_config": _create_config,
+    "vllm.v1.engine.core.EngineCore.collective_rpc": _call_workers,
+}
