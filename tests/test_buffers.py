@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from shardload import WeightSync, from_tensors, load_into
 from tests.models import FAMILIES, TOKENS, error_of, tiny_model
 from tests.ranks import on_ranks
-from tests.tuning import assert_close
+from tests.tuning import assert_close, load
 
 
 def emptied(saved, shard=lambda module: module):
@@ -37,6 +37,15 @@ def test_after_to_empty_they_are_computed_in_place(family, way, tmp_path):
     assert_close(dict(model.named_buffers()), dict(saved.named_buffers()), tolerance=0)
     assert [buffer.data_ptr() for buffer in model.buffers()] == addresses
     assert torch.equal(model(TOKENS).logits, saved(TOKENS).logits)
+
+
+def test_one_that_only_a_module_above_it_computes(tmp_path):
+    sizes = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8, "mamba_d_state": 4}
+    saved = tiny_model("falcon_h1", ssm_multipliers=[0.5, 2.0, 1.0, 0.25, 4.0], **sizes)
+    saved.save_pretrained(tmp_path)
+    load_into(model := emptied(saved), tmp_path)
+    for found in (model, load(tmp_path)):
+        assert_close(dict(found.named_buffers()), dict(saved.named_buffers()), tolerance=0)
 
 
 def sharded_on_rank(rank, folder):

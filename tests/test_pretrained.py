@@ -239,7 +239,7 @@ def test_only_routed_experts_are_decoded_and_the_buffer_harms_no_gradient(moe, t
 
     other = write_moe(tmp_path / "other", bits=5)
     for model in (dense, packed):
-        shardload.load_into(model, other)
+        shardload.load_into(model, other, allow="larger_experts")
     assert torch.equal(copy.deepcopy(packed)(TOKENS).logits, dense(TOKENS).logits)
     with pytest.raises(LayoutError, match="saving would lose them"):
         packed.save_pretrained(tmp_path / "saved")

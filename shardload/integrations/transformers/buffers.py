@@ -1,7 +1,6 @@
 """Computing the buffers of a transformers model that no checkpoint stores, such as rotary frequencies."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -18,46 +17,53 @@ def recompute_buffers(model: nn.Module, entries: list[StateEntry], device: torch
 
     Those that have memory are filled too, since after `to_empty` nothing shows that it holds garbage.
     """
-    by_module: dict[int, list[StateEntry]] = {}
+    if not entries:
+        return
+    on_meta = {entry.name for entry in entries if entry.tensor.is_meta}
+    materialise([[entry] for entry in entries if entry.name in on_meta], device)
+    by_holder: dict[int, list[StateEntry]] = {}
     for entry in entries:
-        by_module.setdefault(id(entry.holder), []).append(entry)
-    for module, owner in _with_owners(model, None):
-        if own := by_module.pop(id(module._buffers), None):
-            _recompute(module, owner, own, device)
-
-
-def _with_owners(module: nn.Module, owner: Any) -> Iterator[tuple[nn.Module, Any]]:
-    if is_transformers_model(module):
-        owner = module
-    if owner is not None:
-        yield module, owner
-    for child in module.children():
-        yield from _with_owners(child, owner)
-
-
-def _recompute(module: Any, owner: Any, entries: list[StateEntry], device: torch.device) -> None:
-    on_meta = [entry for entry in entries if entry.tensor.is_meta]
-    materialise([[entry] for entry in on_meta], device)
-    values: dict[str, torch.Tensor] = {}
-    # Remote code may have no initialiser for buffers that it builds itself. Those keep their values.
-    with suppress(*([] if on_meta else [AttributeError, KeyError, RuntimeError])):
-        values = _initial_values(module, owner, entries)
-    for entry in on_meta:
-        if entry.key not in values and entry.tensor.is_floating_point():
+        by_holder.setdefault(id(entry.holder), []).append(entry)
+    for entry in _fill_below(model, None, by_holder, on_meta):
+        if entry.name not in on_meta:
+            continue
+        if entry.tensor.is_floating_point():
             raise LayoutError(
                 f"{entry.name} is a buffer on the meta device that is neither stored nor recomputed by the model. "
                 "Build the model with accelerate's init_empty_weights(include_buffers=False)."
             )
         entry.tensor.zero_()
-    for key, value in values.items():
-        buffer = module._buffers[key]
-        if (buffer.shape, buffer.dtype) != (value.shape, value.dtype):
-            module._buffers[key] = value.to(buffer.device)
-        elif not torch.equal(buffer, value.to(buffer.device)):
-            with torch.inference_mode(buffer.is_inference()):
-                buffer.detach().copy_(value)
-    if "inv_freq" in values and hasattr(module, "original_max_seq_len"):
+
+
+def _fill_below(module: Any, owner: Any, by_holder: dict[int, list[StateEntry]], on_meta: set[str]) -> list[StateEntry]:
+    """Return the buffers that are still unwritten. Some are written only when a module above theirs is initialised."""
+    if is_transformers_model(module):
+        owner = module
+    unwritten = by_holder.pop(id(module._buffers), [])
+    for child in module.children():
+        unwritten += _fill_below(child, owner, by_holder, on_meta)
+    if owner is None or not unwritten:
+        return unwritten
+    values: dict[str, torch.Tensor] = {}
+    # Remote code may have no initialiser for buffers that it builds itself. Those keep their values.
+    has_values = not any(entry.name in on_meta for entry in unwritten)
+    with suppress(AttributeError, KeyError, RuntimeError) if has_values else nullcontext():
+        values = _initial_values(module, owner, unwritten)
+    for entry in unwritten:
+        if entry.name in values:
+            _write(entry, values[entry.name].to(entry.tensor.device))
+    if values and hasattr(module, "original_max_seq_len"):
         module.max_seq_len_cached = module.original_max_seq_len  # a dynamic rope remembers the length that it grew to
+    return [entry for entry in unwritten if entry.name not in values]
+
+
+def _write(entry: StateEntry, value: torch.Tensor) -> None:
+    buffer = entry.tensor
+    if (buffer.shape, buffer.dtype) != (value.shape, value.dtype):
+        entry.holder[entry.key] = value  # type: ignore[index]
+    elif not torch.equal(buffer, value):
+        with torch.inference_mode(buffer.is_inference()):
+            buffer.detach().copy_(value)
 
 
 def _initial_values(module: nn.Module, owner: Any, entries: list[StateEntry]) -> dict[str, torch.Tensor]:
@@ -67,11 +73,11 @@ def _initial_values(module: nn.Module, owner: Any, entries: list[StateEntry]) ->
             for holder in (part._parameters, part._buffers):
                 stand_ins = {key: _on_meta(tensor) for key, tensor in holder.items() if tensor is not None}
                 stack.enter_context(swapped(holder, **stand_ins))
-        blanks = {entry.key: _blank(entry.tensor) for entry in entries}
-        module._buffers.update(blanks)
+        blanks = {entry.name: _blank(entry.tensor) for entry in entries}
+        for entry in entries:
+            entry.holder[entry.key] = blanks[entry.name]  # type: ignore[index]
         owner._init_weights(module)
-        results: dict[str, Any] = {key: module._buffers[key] for key in blanks}
-    return {key: result for key, result in results.items() if _is_written(result, blanks[key])}
+        return {entry.name: entry.tensor for entry in entries if _is_written(entry.tensor, blanks[entry.name])}
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
