@@ -12,7 +12,7 @@ install_packages() {
 environment oldest tests/oldest.sh tests/oldest.txt
 
 if (($# == 0)); then
-  set -- tests/test_{versions,loading,packed,export,remote,hub,into,pretrained,keywords}.py \
+  set -- tests/test_{versions,loading,packed,export,remote,hub,into,pretrained,keywords,buffers,packed_models}.py \
     tests/test_references.py::test_agrees_with_the_independent_decoders
 fi
 export PATH="$PWD/.venv/seaweedfs/bin:$PATH"

@@ -14,7 +14,7 @@ from shardload.storage.directories import Access
 _LAYOUT = "Pass a shardload.Layout instead"
 _ONE_DEVICE = "A rank holds its share on one device. Pass `device`, and divide the model among ranks with a Layout"
 _KERNELS = "Call model.set_use_kernels(True) afterwards"
-_ADAPTERS = "Load the base model, and then the adapter with peft"
+_ADAPTERS = "Give the adapter's folder as the source, or load the base model and then the adapter with peft"
 _REFUSED = {
     "quantization_config": "The checkpoint's own config says how it is stored. Pass packed=True to keep its experts so",
     **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "Export the model in that format, and pass packed=True"),

@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.open import Source, open_among
+from shardload.checkpoint.open import Source
 from shardload.core.calls import logged, phase
 from shardload.core.destinations import Device, resolve_device
 from shardload.core.loader import Loader
 from shardload.core.progress import Progress
-from shardload.errors import LayoutError, listing, warn, without_secrets
+from shardload.errors import LayoutError, listing, masked_source, warn
 from shardload.families.names import is_activation_scale
 from shardload.formats.registry import quantizes_activations
 from shardload.integrations.into import fill_among
@@ -27,6 +27,7 @@ from shardload.integrations.transformers.heads import Heads
 from shardload.integrations.transformers.keywords import Keywords, ModelOptions, sorted_out
 from shardload.integrations.transformers.loaded import equip
 from shardload.integrations.transformers.parallelism import Parallelism
+from shardload.integrations.transformers.saved_adapter import open_adapted
 from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in
 from shardload.ranks.process import default_group, join_launched_job, rank_device
 from shardload.sharding.layout import Layout
@@ -55,7 +56,7 @@ def from_pretrained(
     All ranks of the group must call this. Each run of `tp` adjacent ranks must then pass the model the same batch.
 
     Args:
-        source: Anything that `open_checkpoint` takes or returns.
+        source: Anything that `open_checkpoint` takes or returns, or a peft adapter's folder.
         layout: By default every rank gets the whole model. One that cannot run is refused before any reading.
         dtype: By default the model's. Modules that the model keeps in float32 stay so.
         device: By default the accelerator that was set as current, else the rank's own, else the CPU.
@@ -75,17 +76,20 @@ def from_pretrained(
     with logged("from_pretrained", source) as call, call.together(group, timeout) as comm, allowing(allow):
         layout, options = check_layout(layout), sorted_out(keywords, dtype, device, model_class, trust_remote_code)
         options = dataclasses.replace(options, device=_select_device(options.device))
-        checkpoint = open_among(comm, source, options.access)
+        checkpoint, adapter = open_adapted(comm, source, options.access)
         loader = Loader(comm, checkpoint.files, progress=progress)
         model, report, _, heads = load_model(loader, checkpoint, layout, started, options, packed)
+        # peft records this as an adapter's base model.
+        name = source.source if isinstance(source, Checkpoint) else os.fsdecode(source)
+        model.name_or_path = model.config.name_or_path = masked_source((adapter and adapter.base_name) or name)
+        if adapter is not None:
+            adapter.attach(model)
+            model.eval()
         call.outcome = f"{outcome_of(report)}, into a {type(model).__name__} under {layout}"
     with suppress(ImportError):  # a script cannot use a Trainer that does not import, and can still run the model
         from shardload.integrations.transformers.trainers import watch_trainers
 
         watch_trainers()
-    # peft records this as an adapter's base model.
-    name = source.source if isinstance(source, Checkpoint) else os.fspath(source)
-    model.name_or_path = model.config.name_or_path = without_secrets(name) if "://" in name else name
     if not options.output_loading_info:
         return model
     keys = {"missing_keys": heads.new, "unexpected_keys": heads.left_out, "mismatched_keys": heads.resized}

@@ -46,8 +46,9 @@ class SavedAdapter(NamedTuple):
         except ShardloadError:
             raise
         except Exception as error:
+            reason = " ".join(str(error).split())
             raise CheckpointError(
-                f"peft cannot put the adapter in {location} on a {type(model).__name__}: {error!s:.400} Load the model "
+                f"peft cannot put the adapter in {location} on a {type(model).__name__}: {reason:.400}. Load the model "
                 "that it was trained on, with any resized vocabulary, and pass that to PeftModel.from_pretrained."
             ) from error
         absent = _absent(model, keys.missing_keys)

@@ -20,6 +20,10 @@ _WHOLE = Division(Layout(), {}, {}, {}, {}, frozenset())
 
 def frozen_twin(model: Any) -> Any:
     """Return the model without its adapters and hooks, frozen and in eval mode. All of its ranks must call this."""
+    if getattr(model, "_hf_peft_config_loaded", False):
+        raise LayoutError(
+            "The model has an adapter of its own, which a copy would lack. Load it again, and pass that as `ref_model`."
+        )
     spread, arguments = getattr(model, "_spread", None), getattr(model, ARGUMENTS)
     division = _WHOLE if spread is None else spread.division
     with together(None if spread is None else spread.group) as comm:
