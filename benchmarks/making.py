@@ -103,10 +103,13 @@ def gptq(awq: bool = False, shuffled: bool = False) -> Format:
         }
         if awq:
             return found | {"qweight": noise(torch.int32, width, out // 8)}
+        if not shuffled:
+            found["qzeros"].fill_(0x77777777)  # the middle code, as GPTQ v1 stores it
         order = torch.randperm(width) if shuffled else torch.arange(width)
         return found | {"qweight": noise(torch.int32, width // 8, out), "g_idx": (order // 128).int()}
 
-    return Format({"quant_method": "awq" if awq else "gptq", "bits": 4, "group_size": 128, "desc_act": shuffled}, parts)
+    method = {"quant_method": "awq"} if awq else {"quant_method": "gptq", "sym": not shuffled}
+    return Format(method | {"bits": 4, "group_size": 128, "desc_act": shuffled}, parts)
 
 
 def modelopt(algorithm: str, parts: Callable[..., Parts], family: str = "qwen3_moe") -> Format:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 
@@ -23,9 +24,10 @@ from shardload import (
     open_checkpoint,
     save_snapshot,
 )
+from shardload.allow import REFUSALS
 from shardload.cli.main import main
 from tests.checking import assert_same_weights, read_all, stored_tensors
-from tests.making import COMMITTED, copy_of, edited_json, edited_tensors, split_in_two, write
+from tests.making import COMMITTED, ROOT, copy_of, edited_json, edited_tensors, split_in_two, write
 from tests.models import tiny_model
 from tests.ranks import caught, on_ranks, outcomes
 from tests.servers import COMMIT, point_hub_at, web_server
@@ -323,3 +325,8 @@ def test_tensors_that_are_trained_during_their_export_are_refused(tmp_path):
     with pytest.raises(LayoutError, match=r"lm_head\.weight changed during the export"):
         export_checkpoint(from_tensors(model, model.config), tmp_path / "out", "bf16", progress=step)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_manual_lists_every_refusal_that_can_be_lifted():
+    manual = (ROOT / "docs/api.md").read_text().partition("## Lifting a refusal")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE) == list(REFUSALS)

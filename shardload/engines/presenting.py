@@ -126,7 +126,9 @@ def _unquantized(name: str, values: LazyTensor, dtype: torch.dtype) -> Source:
 
 
 def _by_name(tensors: list[Source | Known]) -> list[Source | Known]:
-    return sorted(tensors, key=lambda each: each.name)
+    """A scale that several weights share is listed once."""
+    named = {tensor.name: tensor for tensor in tensors}
+    return [named[name] for name in sorted(named)]
 
 
 def with_prefix(tensors: list[Source | Known], prefix: str) -> list[Source | Known]:

@@ -73,7 +73,7 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
         candidates = presentations(checkpoint, model_config.dtype, cuts)
         forms = (for_kv_cache(form, checkpoint, model_config) for form in candidates)
         stored = next(forms)
-        may_choose = hasattr(config, FORM) and bool(stored.formats)
+        may_choose = hasattr(config, FORM) and bool(stored.formats or refusals)
         if refusals and not may_choose:
             raise LayoutError(f"vLLM cannot serve {checkpoint.source}: {refusals[STORED]}. Add --config-format {NAME}.")
         seconds = time.perf_counter() - started

@@ -69,13 +69,14 @@ def test_it_is_refused_as_stored_and_served_in_another_form(write, reason, tmp_p
     assert agreement(generations, dense_model(folder, tmp_path / "dense"), tolerance) > 0.9
 
 
-def test_bf16_weights_under_an_fp8_config_are_refused(tmp_path):
+def test_bf16_weights_under_an_fp8_config_are_refused_or_served_as_bf16(tmp_path):
     write_release(folder := tmp_path / "in", lambda name: None, BLOCK_FP8)
     with pytest.raises(EngineError, match="scales absent"):
         forked(generated, folder, **OURS)
+    generations, _ = forked(generated, folder, **BOTH)
     with edited_json(folder / "config.json") as config:
         del config["quantization_config"]
-    assert agreement(forked(generated, folder, **OURS)[0], dense_model(folder, tmp_path / "dense")) > 0.9
+    assert agreement(generations, dense_model(folder, tmp_path / "dense")) > 0.9
 
 
 def test_zero_points_that_vllm_skips_are_checked(tmp_path):
