@@ -89,7 +89,7 @@ def _specs(tensors):
     return {name: (tuple(each.shape), each.dtype) for name, each in tensors.items()}
 
 
-def _whole(tensors):
+def bits_of(tensors):
     return [_specs(tensors), {name: _bits(each) for name, each in tensors.items()}]
 
 
@@ -106,7 +106,7 @@ def _shard_aspects(shard):
         "experts": dict(shard.experts),
         "replicated": shard.report.replicated,
         "config": shard.config,
-        "decode": _whole({name: shard.decode(name) for name in shard.regions}),
+        "decode": bits_of({name: shard.decode(name) for name in shard.regions}),
     }
 
 
@@ -134,7 +134,7 @@ def _load(checkpoint, layout, options):
     return result
 
 
-def _load_cases(checkpoint):
+def load_cases(checkpoint):
     experts = max(map(len, plan_shard(checkpoint, Layout(), 0).experts.values()), default=1)
     # Out of order, with a repeated expert and an empty rank.
     mapped = Layout(ep=3, expert_map=[[*reversed(range(1, experts)), experts - 1], [], [0]])
@@ -156,7 +156,7 @@ def _load_cases(checkpoint):
     }
 
 
-def _outcome(observe, *arguments):
+def outcome(observe, *arguments):
     try:
         with warnings.catch_warnings(action="ignore"):
             return observe(*arguments)
@@ -171,10 +171,10 @@ def loads(name):
     opened = {
         "config": checkpoint.config,
         "weights": [(key, each.shape, each.format, each.shape_source, each.authority) for key, each in weights.items()],
-        "read": _whole({key: checkpoint.read(key) for key in weights}),
-        "stream": [list(streamed), _whole(streamed)],
+        "read": bits_of({key: checkpoint.read(key) for key in weights}),
+        "stream": [list(streamed), bits_of(streamed)],
     }
-    cases = {case: _outcome(_load, checkpoint, *request) for case, request in _load_cases(checkpoint).items()}
+    cases = {case: outcome(_load, checkpoint, *request) for case, request in load_cases(checkpoint).items()}
     return {"open": {aspect: digest(value) for aspect, value in opened.items()}} | cases
 
 
@@ -182,7 +182,7 @@ def _tensors_in(folder):
     return {name: each for path in sorted(folder.glob("*.safetensors")) for name, each in load_file(path).items()}
 
 
-def _export(source, format, options):
+def export(source, format, options):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "exported")
         report = export_checkpoint(source, folder, format, **options)
@@ -207,8 +207,8 @@ def exports(name):
     source, cases = open_checkpoint(SOURCES[name]), {}
     for preset, options in PRESETS.items():
         include = [*options.get("include", ()), *(llama4_qkv(source) if "llama4" in name and preset != "bf16" else ())]
-        cases[preset] = _outcome(_export, source, preset, options | {"include": include})
-    return cases | {"like itself": _outcome(_export, source, source, {})}
+        cases[preset] = outcome(export, source, preset, options | {"include": include})
+    return cases | {"like itself": outcome(export, source, source, {})}
 
 
 def _types_in(value, path):
