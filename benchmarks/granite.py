@@ -22,8 +22,8 @@ from transformers import AutoTokenizer
 
 import shardload
 from shardload.exporting.presets import _encoding, preset_named
-from shardload.kernels.quantize import Given, quantize
-from shardload.kernels.scales import Quantizer
+from shardload.quantize.quantize import Given, quantize
+from shardload.quantize.scales import Quantizer
 
 ROOT, PROMPT = Path(__file__).parents[1], "The capital of France is"
 STACKS = {"input_linear.weight": ("gate_proj", "up_proj"), "output_linear.weight": ("down_proj",)}

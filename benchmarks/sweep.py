@@ -24,8 +24,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shardload
-from shardload.families.completeness import check_complete
-from shardload.families.slices import check_sizes
+from shardload.checkpoint.completeness import check_complete
+from shardload.checkpoint.sizes import check_sizes
 
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 TARGET = 1.1

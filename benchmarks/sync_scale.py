@@ -25,7 +25,7 @@ from shardload import Layout, Shard, from_tensors, open_checkpoint, plan_shard
 from shardload.core.memory import collector_paused
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.shard import Origin, Unpickled
-from shardload.sync.building import GPU_STAGING_BYTES, Built, build
+from shardload.sync.build import GPU_STAGING_BYTES, Built, build
 
 TRAINERS, LAYOUT, LINK_BYTES_A_SECOND = 256, Layout(tp=8, ep=128), 400e9 / 8
 RANKS, MESSAGES = TRAINERS + LAYOUT.world_size, 6

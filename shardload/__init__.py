@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from shardload.checkpoint.state_dicts import resolve_shapes as resolve_shapes
     from shardload.checkpoint.tensors import from_tensors as from_tensors
     from shardload.exporting.export import export_checkpoint as export_checkpoint
-    from shardload.integrations.dcp import StorageReader as StorageReader
-    from shardload.integrations.targets import Target as Target
-    from shardload.integrations.transformers.pretrained import from_pretrained as from_pretrained
+    from shardload.into import load_into as load_into
+    from shardload.models.dcp import StorageReader as StorageReader
+    from shardload.models.targets import Target as Target
     from shardload.ranks.joining import join_group as join_group
     from shardload.sharding.layout import Layout as Layout
     from shardload.sharding.layout import Position as Position
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from shardload.sharding.shard import Report as Report
     from shardload.sharding.shard import Shard as Shard
     from shardload.sharding.snapshot import save_snapshot as save_snapshot
-    from shardload.sync.loading import load_into as load_into
     from shardload.sync.sync import WeightSync as WeightSync
+    from shardload.training.pretrained import from_pretrained as from_pretrained
 
 # Each of these is imported from its module on first use, so that `shardload --help` does not wait for torch.
 _MODULES = {
@@ -33,10 +33,10 @@ _MODULES = {
     "resolve_shapes": "checkpoint.state_dicts",
     "from_tensors": "checkpoint.tensors",
     "export_checkpoint": "exporting.export",
-    "StorageReader": "integrations.dcp",
-    "load_into": "sync.loading",
-    "Target": "integrations.targets",
-    "from_pretrained": "integrations.transformers.pretrained",
+    "StorageReader": "models.dcp",
+    "load_into": "into",
+    "Target": "models.targets",
+    "from_pretrained": "training.pretrained",
     "Layout": "sharding.layout",
     "Position": "sharding.layout",
     "load_shard": "sharding.load",

@@ -27,17 +27,17 @@ MUTATIONS = [
         "Attention(name, weights, model)",
         "family_cases",
     ),
-    ("sections that overlap", "families/attention.py", "start += count * size", "start += size", "family_rows"),
+    ("sections that overlap", "sharding/attention.py", "start += count * size", "start += size", "family_rows"),
     (
         "KV heads on the wrong ranks",
-        "families/attention.py",
+        "sharding/attention.py",
         "position.tp * parts // layout.tp",
         "position.tp % parts",
         "cuts",
     ),
     (
         "gate and up swapped",
-        "families/blocks.py",
+        "sharding/blocks.py",
         "return cut, range(self.width + cut.start, self.width + cut.stop)",
         "return range(self.width + cut.start, self.width + cut.stop), cut",
         "cuts",
@@ -155,7 +155,7 @@ MUTATIONS = [
     ),
     (
         "a tensor's range from one tile",
-        "exporting/shared_scales.py",
+        "quantize/shared_scales.py",
         "if before := ranges.get(key):",
         "if before := None:",
         "quantizer",
@@ -172,7 +172,7 @@ MUTATIONS = [
     ("a Triton offset dropped", "kernels/triton_decode.py", ' - setting(FIELD, "offset")', "", "gpu -k random"),
     (
         "a scratch buffer kept for backward",
-        "integrations/transformers/packed_experts.py",
+        "training/packed_experts.py",
         "_Product.apply(inputs, multiply)",
         "multiply(inputs, False)",
         "pretrained -k harms",

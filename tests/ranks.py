@@ -19,11 +19,11 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "pytest",
-        "shardload.integrations.transformers.pretrained",
-        "shardload.integrations.transformers.building",
-        "shardload.integrations.transformers.conversions",
-        "shardload.integrations.transformers.parallelism",
-        "shardload.integrations.transformers.trainers",
+        "shardload.training.pretrained",
+        "shardload.models.building",
+        "shardload.models.conversions",
+        "shardload.training.parallelism",
+        "shardload.training.trainers",
         "shardload.sync.sync",
         "transformers.modeling_utils",
         "transformers.generation.utils",

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from shardload import export_checkpoint, from_tensors, load_shard
-from shardload.exporting.calibration import given_for, quantizer_for
+from shardload.quantize.calibration import given_for, quantizer_for
 from tests.checking import assert_same_weights
 from tests.models import tiny_model
 
@@ -46,7 +46,7 @@ def with_new_scales():
         return quantizer_for(output._replace(reference=None), search)
 
     with (
-        patch("shardload.exporting.shared_scales.given_for", given),
+        patch("shardload.quantize.shared_scales.given_for", given),
         patch("shardload.exporting.write.quantizer_for", quantizer),
     ):
         yield

@@ -22,7 +22,7 @@ from shardload import (
     load_shard,
     open_checkpoint,
 )
-from shardload.checkpoint import streaming
+from shardload.checkpoint import stream as streaming
 from shardload.storage import files
 from tests.checking import assert_same_weights, own_threads, read_all
 from tests.making import COMMITTED, DOWN, ROOT, copy_of, edited_json, split_in_two

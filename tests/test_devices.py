@@ -71,7 +71,7 @@ def test_each_rank_gets_its_own_gpu():
 )
 def test_from_pretrained_and_the_load_command_select_it(chosen, device, expected, monkeypatch, tmp_path):
     monkeypatch.setenv("SLURM_LOCALID", "3")
-    monkeypatch.setattr("shardload.integrations.transformers.pretrained.resolve_device", torch.device)
+    monkeypatch.setattr("shardload.training.pretrained.resolve_device", torch.device)
     with gpus(chosen=chosen) as state:
         assert "missing" in str(caught(from_pretrained, tmp_path / "missing", device=device))
     assert state.chosen == expected

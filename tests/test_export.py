@@ -160,8 +160,8 @@ def test_the_tensors_depend_on_neither_tiles_nor_files_nor_ranks(source, form, d
     source, options = source or dense, {"group_size": 16, "symmetric": False} if form == "w3a16" else {}
     export_checkpoint(source, tmp_path / "plain", form, **options)
     on_ranks(3, export_on_rank, source, tmp_path / "ranks", form, options | {"max_file_bytes": 100_000})
-    monkeypatch.setattr("shardload.exporting.tiles.TILE_ELEMENTS", 5000)
-    monkeypatch.setattr("shardload.exporting.tiles._BATCH_ELEMENTS", 3000)
+    monkeypatch.setattr("shardload.quantize.tiles.TILE_ELEMENTS", 5000)
+    monkeypatch.setattr("shardload.quantize.tiles._BATCH_ELEMENTS", 3000)
     monkeypatch.setattr("shardload.exporting.write._CHUNK_ELEMENTS", 1000)
     export_checkpoint(source, tmp_path / "tiles", form, **options)
     for other in ("ranks", "tiles"):

@@ -66,7 +66,7 @@ def test_square_experts_in_either_orientation_reach_qwen3_vl(tmp_path):
 def test_conversions_that_are_no_views_are_computed(tmp_path, monkeypatch):
     from transformers.core_model_loading import Chunk, Interleave, PermuteForRope, WeightConverter
 
-    from shardload.integrations.transformers import conversions
+    from shardload.models import conversions
 
     saved = tiny_model("llama")
     saved.config.save_pretrained(tmp_path)
@@ -88,7 +88,7 @@ def test_conversions_that_are_no_views_are_computed(tmp_path, monkeypatch):
 def test_a_conversion_that_does_not_fit_the_weights_is_a_checkpoint_error(tmp_path, monkeypatch):
     from transformers.core_model_loading import Interleave, Transpose, WeightConverter
 
-    from shardload.integrations.transformers import conversions
+    from shardload.models import conversions
 
     model, name = tiny_model("llama"), "model.norm.weight"
     model.model.norm.weight.data = torch.ones(31)

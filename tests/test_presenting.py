@@ -9,9 +9,9 @@ from shardload import CheckpointError, open_checkpoint
 from shardload.core.loader import Loader
 from shardload.deferred.block import lazy_block
 from shardload.deferred.queue import CopyQueue
+from shardload.engines.forms import DECODED, REPACKED, STORED, WIDENED, present, presentations
 from shardload.engines.loading import Options, open_checked
 from shardload.engines.misreadings import misreading
-from shardload.engines.presenting import DECODED, REPACKED, STORED, WIDENED, present, presentations
 from shardload.engines.schemes import Cuts
 from shardload.engines.unfilled import FillCheck
 from shardload.errors import LayoutError

@@ -25,7 +25,7 @@ from shardload import (
     open_checkpoint,
     save_snapshot,
 )
-from shardload.checkpoint import finding
+from shardload.checkpoint import folder as finding
 from shardload.storage.publishing import AtomicWrite
 from tests.making import COMMITTED, copy_of, edited_json, write
 

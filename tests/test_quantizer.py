@@ -22,8 +22,8 @@ SIZES = {"hidden_size": 128, "moe_intermediate_size": 64, "head_dim": 32}
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr("shardload.exporting.tiles.TILE_ELEMENTS", 5000)
-    monkeypatch.setattr("shardload.exporting.tiles._BATCH_ELEMENTS", 3000)
+    monkeypatch.setattr("shardload.quantize.tiles.TILE_ELEMENTS", 5000)
+    monkeypatch.setattr("shardload.quantize.tiles._BATCH_ELEMENTS", 3000)
     monkeypatch.setattr("shardload.exporting.write._CHUNK_ELEMENTS", 1000)
 
 

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
 
 from shardload import Layout, LayoutError, export_checkpoint, from_tensors
-from shardload.integrations.transformers.twins import frozen_twin
+from shardload.training.twins import frozen_twin
 from tests.making import COMMITTED
 from tests.models import TOKENS, dense_model, error_of, tiny_model
 from tests.ranks import caught, on_ranks

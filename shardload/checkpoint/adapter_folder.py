@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from shardload.allow import is_allowed, refuse
 from shardload.checkpoint.discovery import FileDiscovery
-from shardload.checkpoint.finding import read_documents
+from shardload.checkpoint.folder import read_documents
 from shardload.errors import CheckpointError
 from shardload.storage.directories import Access, LocalDirectory
 from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, holds_model

@@ -11,8 +11,11 @@ import torch
 
 from shardload.allow import allowed_now, allowing, refuse
 from shardload.boxes import as_box
+from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.copies import compare_copies
-from shardload.checkpoint.streaming import Selection, Stream, closed_at_exit, selected_tensors, stream_among
+from shardload.checkpoint.precision import Float32
+from shardload.checkpoint.sizes import check_sizes, check_widths
+from shardload.checkpoint.stream import Selection, Stream, closed_at_exit, selected_tensors, stream_among
 from shardload.checkpoint.weights import Weight
 from shardload.core.calls import Call
 from shardload.core.compile import Copy
@@ -25,13 +28,10 @@ from shardload.core.progress import Progress
 from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.deferred.queue import CopyQueue
 from shardload.errors import CheckpointError, LayoutError
-from shardload.families.completeness import check_complete
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
-from shardload.families.experts import count_experts
 from shardload.families.names import is_activation_scale
-from shardload.families.precision import Float32
-from shardload.families.slices import check_sizes, check_widths
 from shardload.ranks.communicator import Communicator, Group, Timeout
+from shardload.sharding.experts import count_experts
 from shardload.storage.directories import Directory
 from shardload.storage.files import File
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 
-from shardload.checkpoint.locating import locate
+from shardload.checkpoint.locate import locate
 from shardload.errors import CheckpointError
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import (

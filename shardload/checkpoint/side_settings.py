@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardload.checkpoint.discovery import FileDiscovery
-from shardload.checkpoint.finding import read_documents
+from shardload.checkpoint.folder import read_documents
 from shardload.errors import CheckpointError
 from shardload.formats.method import STATED_LAYOUT
 from shardload.formats.registry import method_of, quantization_config, with_quantization

@@ -15,7 +15,7 @@ from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter
 from shardload.errors import CheckpointError, listing
 from shardload.families.names import Kind
-from shardload.integrations.transformers.merging import open_merged
+from shardload.models.merging import open_merged
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access
 

@@ -12,7 +12,7 @@ from shardload.core.calls import logged
 from shardload.errors import LayoutError, masked_source
 from shardload.exporting.export import ExportOptions, export_among
 from shardload.exporting.presets import NAMES, preset_named
-from shardload.integrations.transformers.merging import open_merged
+from shardload.models.merging import open_merged
 
 _WORST_SHOWN = 5
 

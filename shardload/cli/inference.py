@@ -9,7 +9,7 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
-from shardload.integrations.transformers.building import folder_of
+from shardload.models.building import folder_of
 from shardload.ranks.communicator import Communicator
 from shardload.versions import require
 

@@ -81,8 +81,8 @@ class _Job:
             return self._load_shard(), {}
         # transformers takes seconds to import.
         from shardload.cli.inference import Inference
-        from shardload.integrations.transformers.keywords import Keywords, ModelOptions
-        from shardload.integrations.transformers.pretrained import load_model
+        from shardload.models.keywords import Keywords, ModelOptions
+        from shardload.training.pretrained import load_model
 
         args, checkpoint = self._args, self._checkpoint
         inference = Inference(args, checkpoint, self._comm)

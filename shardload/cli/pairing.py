@@ -8,9 +8,9 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError, LayoutError
-from shardload.families.blocks import is_projection
-from shardload.families.experts import experts_of, is_stacked
 from shardload.families.names import Kind, canonical, is_activation_scale, usual_name
+from shardload.sharding.blocks import is_projection
+from shardload.sharding.experts import experts_of, is_stacked
 from shardload.sharding.stacking import check_stackable, separate_stacks
 
 

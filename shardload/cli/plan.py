@@ -8,16 +8,16 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import open_among
-from shardload.cli import fitting
+from shardload.cli import layout_search as fitting
 from shardload.cli.display import console, expert_summary, id_ranges, say, say_replicated, show_json, show_table, size
 from shardload.cli.options import access_of, layout_of, options_of
-from shardload.cli.sizing import Sizer
 from shardload.core.memory import collector_paused
 from shardload.errors import LayoutError, ShardloadError
-from shardload.families.experts import Experts
 from shardload.ranks.communicator import Communicator
+from shardload.sharding.experts import Experts
 from shardload.sharding.layout import Layout
 from shardload.sharding.plan import LoadOptions, sharding_spec
+from shardload.sharding.sizing import Sizer
 from shardload.storage.header import dtype_name
 
 _BAR_WIDTH = 20
@@ -78,7 +78,7 @@ def _model_bytes(
     checkpoint: Checkpoint, layout: Layout, dtype: torch.dtype, packed: bool
 ) -> tuple[Sequence[int | None], str]:
     """Return what `from_pretrained` would hold on each rank, or why it would refuse."""
-    from shardload.integrations.transformers.footprint import bytes_by_rank
+    from shardload.training.footprint import bytes_by_rank
 
     try:
         return bytes_by_rank(checkpoint, layout, dtype, packed), ""

@@ -13,7 +13,7 @@ import torch
 from shardload.boxes import share
 from shardload.core.exchange import Transfers
 from shardload.core.quantized import bad_group_index
-from shardload.core.reading import Reader
+from shardload.core.reader import Reader
 from shardload.core.schedule import Batch, Program
 from shardload.core.staging import Staging
 from shardload.core.templates import memory_of

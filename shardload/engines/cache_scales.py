@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.deferred.sources import Source
-from shardload.engines.presenting import STORED, Presentation
+from shardload.engines.forms import STORED, Presentation
 from shardload.families.names import is_activation_scale, published_name
 
 # Each tool's name for them: the attention module, and whose scale it is. A `kv_scale` is both the keys' and values'.

@@ -21,12 +21,12 @@ from shardload.deferred.views import View, cut_of
 from shardload.engines.loading import read_kept_tensors
 from shardload.errors import LayoutError, listing
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_packed
-from shardload.integrations.accounting import Claims
+from shardload.models.accounting import Claims
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import StoredTensor
 from shardload.sync.destinations import Reloaded
+from shardload.sync.requests import Wants
 from shardload.sync.tiling import CALIBRATED_ROLES
-from shardload.sync.wants import Wants
 
 
 class Reload(Protocol):

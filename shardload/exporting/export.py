@@ -12,7 +12,9 @@ import torch
 
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.open import Source, open_among
+from shardload.checkpoint.sizes import check_sizes
 from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.loader import Loader
@@ -24,9 +26,7 @@ from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
 from shardload.exporting.side_files import files_to_copy, usual_files
 from shardload.exporting.write import write_files
-from shardload.families.completeness import check_complete
-from shardload.families.slices import check_sizes
-from shardload.integrations.transformers.merging import open_merged
+from shardload.models.merging import open_merged
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout

@@ -10,9 +10,9 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.families.config import is_mistral_native
-from shardload.families.experts import Experts, experts_of
 from shardload.formats.encoding import Encoding, stored_shapes
 from shardload.formats.method import Limits
+from shardload.sharding.experts import Experts, experts_of
 from shardload.sharding.stacking import arrange_stacks, fused_names, separate_stacks
 from shardload.storage.directories import Directory
 from shardload.storage.folder import CONFIG, CONSOLIDATED, NAMED_WEIGHTS, PARAMS

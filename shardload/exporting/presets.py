@@ -15,11 +15,11 @@ from shardload.exporting.plan import UNSTACKED, ExportPlan, Output, arranged, co
 from shardload.exporting.readers import Readers
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, canonical, is_activation_scale, published_name, role_of
-from shardload.families.rules import coverage
 from shardload.families.table import OUT_IN, SKIPPED, Family
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
+from shardload.sharding.rules import coverage
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import TensorInfo, dtype_name
 

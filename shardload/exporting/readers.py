@@ -36,7 +36,7 @@ class Readers:
         if is_doubtful and self._model.describes_model and method != "modelopt":
             try:
                 require("transformers", "That check")
-                from shardload.integrations.transformers.modules import Modules
+                from shardload.models.modules import Modules
 
                 self._modules = Modules.of(source)
             except ShardloadError as error:

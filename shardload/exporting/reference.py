@@ -12,10 +12,10 @@ from shardload.core.lazy import lazy
 from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, arranged, config_name, stacking_in, with_dtype
-from shardload.families.experts import experts_of
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import Role, densely_packed, unquantized
 from shardload.formats.registry import method_of, packed_settings, rounds_scales_up, with_quantization
+from shardload.sharding.experts import experts_of
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import dtype_name
 

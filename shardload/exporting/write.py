@@ -12,13 +12,13 @@ import torch
 
 from shardload.core.loader import Loader
 from shardload.errors import CheckpointError
-from shardload.exporting.calibration import for_rows, quantizer_for
 from shardload.exporting.plan import Output
-from shardload.exporting.shared_scales import SharedScales
-from shardload.exporting.tiles import Loaded, Tile, read_tiles, row_multiple
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE
-from shardload.kernels.quantize import Given, is_turned, quantize
-from shardload.kernels.scales import Quantizer
+from shardload.quantize.calibration import for_rows, quantizer_for
+from shardload.quantize.quantize import Given, is_turned, quantize
+from shardload.quantize.scales import Quantizer
+from shardload.quantize.shared_scales import SharedScales
+from shardload.quantize.tiles import Loaded, Tile, read_tiles, row_multiple
 from shardload.storage.header import dtype_name
 from shardload.storage.writer import TensorWriter
 

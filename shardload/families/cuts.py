@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shardload.checkpoint.weights import Weight
-    from shardload.families.attention import Attention
+    from shardload.sharding.attention import Attention
 
 
 @dataclass(frozen=True)

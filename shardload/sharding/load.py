@@ -8,7 +8,7 @@ import torch
 
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.comparing import same_values
+from shardload.checkpoint.equal_weights import same_values
 from shardload.checkpoint.open import Source, discover_files, open_discovered
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.destinations import Device, Write, check_apart, resolve_device, writable

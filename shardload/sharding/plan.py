@@ -16,9 +16,9 @@ from shardload.core.lazy import LazyTensor, lazy, pad
 from shardload.core.memory import collector_paused
 from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, LayoutError, as_flag, listing, warn
-from shardload.families.blocks import Block
-from shardload.families.experts import Experts
 from shardload.formats.encoding import Grids, unquantized
+from shardload.sharding.blocks import Block
+from shardload.sharding.experts import Experts
 from shardload.sharding.layout import Layout, Position
 from shardload.sharding.packed import PackedWeight, check_alike, packed_like, parts_like, stack_of
 from shardload.sharding.spec import ShardingSpec, cell_on

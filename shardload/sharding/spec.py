@@ -13,18 +13,18 @@ from shardload.boxes import Region, share
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.errors import LayoutError
-from shardload.families.attention import Attention
-from shardload.families.blocks import MLP, Block, Unknown, Vocabulary
-from shardload.families.experts import Experts, own_stacking
-from shardload.families.flat_experts import FlatExperts
 from shardload.families.names import Kind, WeightRole, roles_of
-from shardload.families.rules import Declared, apply_rules
 from shardload.families.table import FLAT
-from shardload.families.unsplit import check_split
 from shardload.formats.encoding import WHOLE, Encoding, Grids
 from shardload.formats.slicing import is_indivisible
+from shardload.sharding.attention import Attention
+from shardload.sharding.blocks import MLP, Block, Unknown, Vocabulary
+from shardload.sharding.experts import Experts, own_stacking
+from shardload.sharding.flat_experts import FlatExperts
 from shardload.sharding.layout import Layout, maps_by_layer
 from shardload.sharding.packed import check_sliceable
+from shardload.sharding.rules import Declared, apply_rules
+from shardload.sharding.unsplit import check_split
 
 _MOST_LAYERS = 1024
 

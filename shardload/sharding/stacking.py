@@ -6,9 +6,9 @@ from shardload.boxes import Region, Shape, joined, narrowed, runs_of, whole
 from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack, stack_weights
 from shardload.errors import LayoutError
-from shardload.families.blocks import is_projection
-from shardload.families.experts import Experts
 from shardload.families.table import FLAT, INTERLEAVED, OUT_IN, OUTPUTS_FIRST
+from shardload.sharding.blocks import is_projection
+from shardload.sharding.experts import Experts
 
 STACK_NAMES = tuple(f"{module}_proj{end}" for module in ("gate_up", "gate", "up", "down") for end in ("", "_bias"))
 

@@ -17,16 +17,16 @@ from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import is_activation_scale, role_of
 from shardload.families.table import OUT_IN
-from shardload.integrations.accounting import Claims
-from shardload.integrations.entries import PackedModule, entries_of
-from shardload.integrations.filling import Filling, check_dtype
-from shardload.integrations.targets import Target, Targets
-from shardload.integrations.transformers.building import is_transformers_model
+from shardload.models.accounting import Claims
+from shardload.models.building import is_transformers_model
+from shardload.models.entries import PackedModule, entries_of
+from shardload.models.filling import Filling, check_dtype
+from shardload.models.targets import Target, Targets
 from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.process import default_device
 from shardload.sharding.shard import Shard
 from shardload.sync.names import Names, check_same_model, is_stack
-from shardload.sync.wants import Wants
+from shardload.sync.requests import Wants
 
 
 class Destination:

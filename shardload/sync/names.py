@@ -9,9 +9,9 @@ from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError
 from shardload.families.config import ModelConfig
-from shardload.families.experts import Experts, experts_of
 from shardload.families.names import Kind, WeightRole, canonical, role_of
 from shardload.families.table import OUT_IN
+from shardload.sharding.experts import Experts, experts_of
 from shardload.sharding.stacking import arrange_stacks, separate_stacks
 
 # What must agree between two configs of one model, where both state it. Shapes do not show all of these.

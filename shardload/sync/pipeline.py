@@ -12,12 +12,12 @@ from shardload.core.run import Runner
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.links import Links, Message
 from shardload.sync.ranges import Ranges
-from shardload.sync.reading import Tiles
-from shardload.sync.receiving import Receiver, in_place
+from shardload.sync.receiver import Receiver, in_place
+from shardload.sync.requests import Output
 from shardload.sync.schedule import RELAY_STEPS, Schedule, Step, Transfer, scratch_bytes
-from shardload.sync.sending import Action, Sender
+from shardload.sync.sender import Action, Sender
 from shardload.sync.staging import Buffer, bytes_for
-from shardload.sync.wants import Output
+from shardload.sync.tile_reader import Tiles
 
 
 class _Stage(NamedTuple):

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 
 from shardload.boxes import Box, ceil_div, within
-from shardload.exporting.shared_scales import fused_name, shared_role
 from shardload.formats.encoding import COLUMNS, WHOLE, Role
-from shardload.kernels.quantize import Given, prepared
 from shardload.kernels.rounding import extremes
-from shardload.kernels.scales import new_global_scale, new_grids
+from shardload.quantize.quantize import Given, prepared
+from shardload.quantize.scales import new_global_scale, new_grids
+from shardload.quantize.shared_scales import fused_name, shared_role
 from shardload.ranks.links import Links, Message
-from shardload.sync.reading import Tile, Tiles
+from shardload.sync.requests import Output
+from shardload.sync.tile_reader import Tile, Tiles
 from shardload.sync.tiling import Tiling, volume
-from shardload.sync.wants import Output
 
 Edge = tuple[Output, Box]
 """Whole groups or blocks of one matrix, of which a rank holds some values."""

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from shardload.boxes import Box, share
-from shardload.kernels.quantize import is_turned
+from shardload.quantize.quantize import is_turned
+from shardload.sync.requests import Output, Sink
 from shardload.sync.tiling import Band, Fragment, Ranks, Span, Tiling
-from shardload.sync.wants import Output, Sink
 
 RELAY_STEPS = 2
 """A step is awaited only once the next has begun, so what it brought is passed on two steps later."""

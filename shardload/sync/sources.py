@@ -23,8 +23,8 @@ from shardload.formats.encoding import WHOLE
 from shardload.kernels.rounding import extremes, runs_in_c
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import local_region, local_tensor
+from shardload.ranks.gather_once import gather_once
 from shardload.sharding.shard import Shard
-from shardload.sync.announcing import gather_once
 from shardload.sync.tiling import Boxes, Placement
 
 AnySource = Source | nn.Module | Mapping[str, Any] | None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardload.allow import Allow, allowing
-from shardload.checkpoint.streaming import Selection
+from shardload.checkpoint.stream import Selection
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter, Progress
@@ -21,7 +21,7 @@ from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadE
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.ranks.links import Links
 from shardload.sharding.shard import Report
-from shardload.sync.building import build
+from shardload.sync.build import build
 from shardload.sync.pipeline import in_parallel
 from shardload.sync.schedule import MOST_LANES
 from shardload.sync.sources import AnySource, open_source

@@ -16,7 +16,7 @@ import torch
 from shardload.boxes import Box, Shape, ceil_div, within
 from shardload.formats.encoding import COLUMNS, GRID_ROLES, ROWS, WHOLE, Encoding, Field, Role
 from shardload.formats.method import Limits
-from shardload.kernels.quantize import upright
+from shardload.quantize.quantize import upright
 
 Axes = tuple[int | None, ...]
 """For each axis of a place, the axis of the source's box that runs along it, if any."""

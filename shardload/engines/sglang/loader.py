@@ -16,9 +16,9 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, Source
 from shardload.deferred.tensor import unread
+from shardload.engines.forms import STORED, present
 from shardload.engines.loading import Options, loading, open_checked
 from shardload.engines.locating import location_among
-from shardload.engines.presenting import STORED, present
 from shardload.engines.schemes import Cuts
 from shardload.engines.sglang.adapting import on_this_thread, usual_config
 from shardload.engines.sglang.hooks import NAME

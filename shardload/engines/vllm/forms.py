@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization import get_quantization_config
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weights import Weight
 from shardload.engines.cache_scales import with_cache_scales
-from shardload.engines.presenting import STORED, Presentation
+from shardload.engines.forms import STORED, Presentation
 from shardload.engines.schemes import Cuts
 from shardload.engines.vllm import KV_CACHE
 from shardload.engines.vllm.config import set_quantization

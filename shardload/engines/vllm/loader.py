@@ -19,10 +19,10 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known
 from shardload.deferred.tensor import unread
+from shardload.engines.forms import STORED, Presentation, described, present, presentations, with_prefix
 from shardload.engines.loading import Options, loading, open_checked
 from shardload.engines.locating import location_among
 from shardload.engines.misreadings import misreading
-from shardload.engines.presenting import STORED, Presentation, described, present, presentations, with_prefix
 from shardload.engines.schemes import Cuts
 from shardload.engines.unfilled import FillCheck, refuse_unfilled
 from shardload.engines.vllm import FORM, NAME

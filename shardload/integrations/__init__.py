@@ -1,1 +1,0 @@
-"""Ways into models: modules, state dicts, DTensors, transformers and torch.distributed.checkpoint."""

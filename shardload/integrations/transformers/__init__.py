@@ -1,1 +1,0 @@
-"""Building transformers models, and dividing them among ranks."""

@@ -1,0 +1,69 @@
+"""`load_into`: filling the caller's own tensors. Dense weights reach packed experts by one run of a sync."""
+
+import time
+
+from torch import nn
+
+from shardload.allow import Allow, allowing
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.open import Source, open_among
+from shardload.core.calls import logged
+from shardload.core.destinations import Device, resolve_device
+from shardload.core.exchange import Mode
+from shardload.core.loader import Loader
+from shardload.core.progress import Progress
+from shardload.errors import as_flag
+from shardload.models.entries import PackedModule
+from shardload.models.load import Destination, fill_among
+from shardload.ranks.communicator import Group, Timeout
+from shardload.sharding.load import outcome_of
+from shardload.sharding.shard import Report
+
+
+def load_into(
+    destination: Destination,
+    source: Source,
+    *,
+    group: Group = None,
+    strict: bool = True,
+    device: Device = None,
+    exchange: Mode = "auto",
+    timeout: Timeout = None,
+    progress: Progress = False,
+    allow: Allow = (),
+) -> Report:
+    """Fill a module, a state dict or `Target`s in place. All that metadata can show is checked before any write.
+
+    Args:
+        destination: Its tensors may be DTensors, of which this rank fills its part, or on the meta device.
+        source: Anything that `open_checkpoint` takes or returns.
+        group: If given, all of its ranks must call this. They fail together, and may hold different names.
+        strict: Refuse unless every name is filled and every stored weight is accounted for.
+        device: Where tensors on the meta device get their memory. By default the CPU, or their mesh's device.
+        exchange: As for `load_shard`.
+        timeout: How long, in seconds, a slow rank is waited for.
+        progress: As for `load_shard`.
+        allow: The names of refusals to lift. Each such refusal gives its own.
+    """
+    started = time.perf_counter()
+    with logged("load_into", source) as call:
+        with call.together(group, timeout) as comm, allowing(allow):
+            checkpoint = open_among(comm, source)
+            loader = Loader(comm, checkpoint.files, exchange, progress=progress)
+            if not any(comm.gather(_needs_quantizing(destination, checkpoint), bool)):
+                strict = as_flag("strict", strict)
+                report = fill_among(loader, destination, checkpoint, started, resolve_device(device), strict)
+                call.outcome = outcome_of(report)
+                return report
+        from shardload.sync.sync import WeightSync
+
+        sync = WeightSync(destination, checkpoint, group=group, strict=strict, timeout=timeout, allow=allow)
+        return sync.run(progress=progress)
+
+
+def _needs_quantizing(destination: Destination, source: Checkpoint) -> bool:
+    if not isinstance(destination, nn.Module) or not any(isinstance(x, PackedModule) for x in destination.modules()):
+        return False
+    return not any(
+        each.encoding.quantized and each.role.block in source.expert_counts for each in source.weights.values()
+    )

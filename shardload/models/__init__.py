@@ -1,0 +1,1 @@
+"""Filling modules, state dicts and DTensors, and building transformers models to fill."""

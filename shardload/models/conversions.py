@@ -1,0 +1,137 @@
+"""Running transformers' own weight conversions on lazy tensors, so that each rank reads only its part."""
+
+import copy
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardload.versions import require
+
+require("transformers", "Loading into a transformers model")
+
+# ruff: noqa: E402
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    ConversionOps,
+    Interleave,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from shardload.checkpoint.weights import Weight
+from shardload.core.lazy import LazyTensor, NotAView, cat, interleave, lazy
+from shardload.errors import CheckpointError, listing
+from shardload.models.matching import Computed, Value
+
+
+class _InterleaveAsView(ConversionOps):  # type: ignore[misc]
+    """Replaces transformers' `Interleave`, which reshapes, as a `LazyTensor` cannot."""
+
+    def __init__(self, original: Any) -> None:
+        self.dim, self.inverse = original.dim, original.inverse
+
+    def convert(self, input_dict: dict[str, Any], target_patterns: list[str], **_: Any) -> dict[str, LazyTensor]:
+        (value,) = input_dict.values()
+        whole: LazyTensor = value[0] if isinstance(value, list) else value
+        if whole.shape[self.dim] % 2:
+            raise ValueError(f"{whole} has no pairs to interleave along axis {self.dim}.")
+        if self.inverse:
+            return {target_patterns[0]: interleave(whole.chunk(2, self.dim), self.dim)}
+        halves = [whole.take(self.dim, range(first, whole.shape[self.dim], 2)) for first in (0, 1)]
+        return {target_patterns[0]: cat(halves, self.dim)}
+
+
+@dataclass
+class _Conversion:
+    """One converter with the stored weights that it takes, each under the pattern that it matched."""
+
+    model: Any
+    name: str
+    converter: Any
+    inputs: list[tuple[str, Weight]]
+
+    def run(self, value_of: Callable[[Weight], Any], operations: list[Any] | None = None) -> dict[str, Any]:
+        converter = copy.deepcopy(self.converter)
+        converter.operations = operations or converter.operations
+        for pattern, weight in self.inputs:
+            converter.add_tensor(self.name, weight.name, pattern, partial(value_of, weight))
+        results = converter.convert(self.name, model=self.model, config=self.model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+
+    def values(self) -> Mapping[str, Value]:
+        """Return each result as a lazy tensor, or as a `Computed` if it needs real values, as permuted heads do."""
+        weights = [weight for _, weight in self.inputs]
+        views = [_InterleaveAsView(each) if type(each) is Interleave else each for each in self.converter.operations]
+        try:
+            with suppress(NotAView):
+                results = self.run(lazy, views)
+                if all(isinstance(each, LazyTensor) for each in results.values()):
+                    return results
+            shapes = self.run(lambda weight: torch.empty(weight.shape, device="meta"))
+        except Exception as error:
+            names = listing((weight.name for weight in weights), 3)
+            raise CheckpointError(f"transformers cannot convert {names} into {self.name}: {error}") from error
+        return {
+            name: Computed(tuple(each.shape), weights, partial(self._compute, name)) for name, each in shapes.items()
+        }
+
+    def _compute(self, name: str, read: Callable[[Weight], torch.Tensor]) -> torch.Tensor:
+        return self.run(read)[name]  # type: ignore[no-any-return]
+
+
+class Conversions:
+    """Renames and rearranges stored weights as a transformers model does when it loads them."""
+
+    def __init__(self, model: Any, names: Iterable[str]) -> None:
+        self._model, self._names = model, dict.fromkeys(names, True)
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
+        self._ignored = [re.compile(each) for each in model._keys_to_ignore_on_load_unexpected or ()]
+
+    def renamed(self, stored: str) -> str:
+        return self._route(stored)[0]
+
+    def converts(self, stored: str) -> bool:
+        return self._route(stored)[1] is not None
+
+    def targets(self, stored: str) -> list[str]:
+        """Return the model's tensors that a stored weight fills, wholly or in part."""
+        name, pattern = self._route(stored)
+        patterns = [] if pattern is None else self._by_pattern[pattern].target_patterns
+        names = [name, *(name.replace(patterns[0], each) for each in patterns[1:])]
+        return [each for each in names if each in self._names]
+
+    def ignores(self, stored: str) -> bool:
+        return any(pattern.search(name) for name in (stored, self.renamed(stored)) for pattern in self._ignored)
+
+    def values(self, weights: Iterable[Weight]) -> Iterable[tuple[str, Value]]:
+        conversions: dict[str, _Conversion] = {}
+        for weight in sorted(weights, key=lambda weight: dot_natural_key(weight.name)):
+            name, pattern = self._route(weight.name)
+            if name in self._names and pattern is None:
+                yield name, lazy(weight)
+            elif name in self._names:
+                conversion = _Conversion(self._model, name, self._by_pattern[pattern], [])
+                conversions.setdefault(name, conversion).inputs.append((pattern, weight))
+        for conversion in conversions.values():
+            yield from conversion.values().items()
+
+    def guesses_axes(self, stored: str) -> bool:
+        """Return whether transformers transposes this weight only if the shapes differ, which misreads a square one."""
+        pattern = self._route(stored)[1]
+        operations = [] if pattern is None else self._by_pattern[pattern].operations
+        return any(getattr(each, "check_dims", False) for each in operations)
+
+    def _route(self, stored: str) -> tuple[str, Any]:
+        prefix = self._model.base_model_prefix
+        name, pattern = rename_source_key(stored, self._renamings, self._converters, prefix, self._names)
+        return (stored, None) if name not in self._names and stored in self._names else (name, pattern)

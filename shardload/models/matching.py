@@ -1,0 +1,176 @@
+"""Finding the stored weights that make up each entry of a destination."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from shardload.boxes import Region, Shape
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.weights import Weight
+from shardload.core.lazy import LazyTensor, lazy
+from shardload.errors import CheckpointError, LayoutError
+from shardload.families.names import Kind, role_of
+from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
+from shardload.models.building import build_on_meta, is_transformers_model
+from shardload.models.entries import StateEntry
+from shardload.ranks.dtensors import region_of_tensor
+from shardload.sharding.blocks import is_projection
+from shardload.sharding.experts import Experts, experts_of
+from shardload.sharding.stacking import STACK_NAMES, arrange_stacks, separate_stacks
+
+if TYPE_CHECKING:
+    from shardload.models.conversions import Conversions
+
+
+@dataclass
+class Computed:
+    """The result of a conversion that is more than a view. Its weights are decoded whole, one parameter at a time."""
+
+    shape: Shape
+    sources: list[Weight]
+    compute: Callable[[Callable[[Weight], torch.Tensor]], torch.Tensor]
+
+    def write(self, checkpoint: Checkpoint, local: torch.Tensor, region: Region) -> int:
+        """Write a region of the result into `local`, and return the bytes read."""
+        dtype = local.dtype if local.is_floating_point() else None
+        whole = self.compute(lambda weight: checkpoint.read(weight.name, dtype=dtype))
+        local.copy_(region_of_tensor(whole, region))
+        return sum(weight.stored_bytes for weight in self.sources)
+
+
+Value = LazyTensor | Computed
+
+
+class Matching:
+    """Finds each entry's value, by its stored name or through the conversions of a transformers `model`."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        entries: Mapping[str, StateEntry],
+        model: nn.Module | None,
+        rules: Mapping[str, str] | None,
+    ) -> None:
+        self._checkpoint, self._entries, self._model = checkpoint, entries, model
+        self.values: dict[str, Value] = {}
+        self.conversions: Conversions | None = None
+        if is_transformers_model(model):
+            from shardload.models import conversions
+
+            self.conversions = conversions.Conversions(model, (name for name in entries if entries[name].persistent))
+
+        weights = dict(checkpoint.weights)
+        for experts in experts_of(checkpoint, rules):
+            for name, stack in self._stacks(experts):
+                self._add(name, stack)
+                for weight in stack.sources:
+                    weights.pop(weight.name, None)
+        for name, value in self._by_name(weights.values()):
+            self._add(name, value)
+
+        self.ties = self._declared_ties()
+        """Names that the model or the config ties, each with the name that it follows."""
+        for follower, leader in self.ties.items():
+            for name, other in ((follower, leader), (leader, follower)):
+                if name in entries and name not in self.values and (found := self._value_for(other)):
+                    self.values[name] = found
+
+    def ignores(self, stored: str) -> bool:
+        return self.conversions is not None and self.conversions.ignores(stored)
+
+    def _add(self, name: str, value: Value) -> None:
+        if name in self.values:
+            first, second = (each.sources[0].name for each in (self.values[name], value))
+            raise CheckpointError(f"Both {first} and {second} are stored for {name}. Remove the stale one.")
+        if name in self._entries:
+            self.values[name] = value
+
+    def _renamed(self, stored: str) -> str:
+        return self.conversions.renamed(stored) if self.conversions else stored
+
+    def _by_name(self, weights: Iterable[Weight]) -> Iterable[tuple[str, Value]]:
+        if self.conversions:
+            return self.conversions.values(weights)
+        entries = self._entries
+        return ((each.name, lazy(each)) for each in weights if each.name in entries and entries[each.name].persistent)
+
+    def _stacks(self, experts: Experts) -> list[tuple[str, LazyTensor]]:
+        """Return the destination's stacks of experts, unless the stored names already lead to the right tensors."""
+        sample = [each for each in experts.weights if is_projection(each) and not each.role.expert]
+        if all(map(self._goes_by_name, sample)):
+            return []
+        names = {leaf: self._renamed(f"{experts.name}.{leaf}") for leaf in STACK_NAMES}
+        names = {leaf: name for leaf, name in names.items() if name in self._entries}
+        if not names:
+            return []
+        path = next(iter(names.values())).rpartition(".")[0]
+        module = dict(self._model.named_modules()).get(path) if self._model is not None else None
+        module = getattr(module, "get_base_layer", lambda: module)()  # inside peft's wrappers
+        wanted = {leaf: self._entries[name].shape for leaf, name in names.items()}
+        return [(names[leaf], each) for leaf, each in _fitting_stacks(experts, wanted, _stacking_of(module)).items()]
+
+    def _goes_by_name(self, weight: Weight) -> bool:
+        entry = self._entries.get(self._renamed(weight.name))
+        if self.conversions:
+            return entry is not None and not self.conversions.guesses_axes(weight.name)
+        return entry is not None and entry.shape == weight.shape
+
+    def _declared_ties(self) -> dict[str, str]:
+        if self.conversions:
+            return dict(getattr(self._model, "all_tied_weights_keys", None) or {})
+        model = self._checkpoint.model_config
+        if not model.ties_head:
+            return {}
+        stored = (each.name for each in self._checkpoint.weights.values() if each.role.kind is Kind.EMBEDDING)
+        weights = (name for name in self._entries if name.endswith("weight"))
+        heads = [name for name in weights if role_of(name, model.family).kind is Kind.HEAD]
+        return dict(zip(heads, stored, strict=False))
+
+    def _value_for(self, name: str) -> Value | None:
+        """Return a name's value, even if the destination lacks it: a last pipeline stage has no embedding."""
+        stored = self._checkpoint.weights.get(name)
+        return self.values.get(name) or (None if stored is None else lazy(stored))
+
+
+def best_matching(
+    checkpoint: Checkpoint, entries: Mapping[str, StateEntry], module: nn.Module | None, rules: Mapping[str, str] | None
+) -> Matching:
+    """Match the entries. A bare state dict may be a transformers model's, and then needs that model's conversions."""
+    plain = Matching(checkpoint, entries, module, rules)
+    # In an unfamiliar family, equal names are not enough: a conversion may reorder a weight and keep its name.
+    if module is not None or (len(plain.values) == len(entries) and checkpoint.model_config.known):
+        return plain
+    try:
+        model = build_on_meta(checkpoint, torch.float32)
+    except CheckpointError:
+        return plain
+    return Matching(checkpoint, entries, model, rules) if entries.keys() <= model.state_dict().keys() else plain
+
+
+def _stacking_of(module: Any) -> str | None:
+    """Return how an experts module holds its stacks, if it declares that as transformers' modules do."""
+    transposed = getattr(module, "is_transposed", None)
+    if transposed is None or not getattr(module, "is_concatenated", True):
+        return IN_OUT_INTERLEAVED if transposed else None
+    return IN_OUT if transposed else OUT_IN
+
+
+def _fitting_stacks(experts: Experts, wanted: Mapping[str, Shape], stacking: str | None) -> dict[str, LazyTensor]:
+    """Return the `wanted` parameters of an experts module. With no `stacking`, their shapes must show it."""
+    separate = separate_stacks(experts)
+    if stacking is not None:
+        return arrange_stacks(separate, wanted, stacking)
+    in_out = IN_OUT_INTERLEAVED if experts.model.family.stacking == IN_OUT_INTERLEAVED else IN_OUT
+    plain, transposed = (arrange_stacks(separate, wanted, each) for each in (OUT_IN, in_out))
+    fit_plain, fit_transposed = (
+        all(each.shape == wanted[name] for name, each in stacks.items()) for stacks in (plain, transposed)
+    )
+    if fit_plain and fit_transposed and any(len(each.shape) == 3 for each in plain.values()):
+        raise LayoutError(
+            f"The stacks for {experts.name} are square, {dict(wanted)}, so their shapes do not show whether they "
+            "are (experts, out, in). Set `is_transposed` on their module, or pass Targets."
+        )
+    return transposed if fit_transposed else plain

@@ -1,0 +1,311 @@
+"""Routed experts: how many a layer has, which of them a rank holds, and which part of each."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import groupby, product
+from typing import TYPE_CHECKING, cast
+
+from shardload.boxes import Region, narrowed, runs_of, share, whole
+from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.families.config import ModelConfig
+from shardload.families.cuts import Stack
+from shardload.families.names import Kind, is_activation_scale
+from shardload.families.table import FLAT, IN_OUT, OUT_IN, OUTPUTS_FIRST
+from shardload.sharding.blocks import MLP, Block, check_width, is_projection
+from shardload.sharding.rules import apply_rules
+
+if TYPE_CHECKING:
+    from shardload.checkpoint.checkpoint import Checkpoint
+    from shardload.checkpoint.weights import Weight
+    from shardload.errors import Problems
+    from shardload.sharding.layout import Layout, Position, Slots
+
+_signature = operator.attrgetter("signature")
+
+
+class Experts(Block):
+    """One layer's `<experts>` module, whether it stores each expert apart or stacks them."""
+
+    def __init__(
+        self,
+        name: str,
+        weights: list[Weight],
+        checkpoint: Checkpoint,
+        stacking: str | None,
+        expert_map: Slots | None = None,
+    ) -> None:
+        super().__init__(name, weights)
+        self.model, self.count = checkpoint.model_config, checkpoint.expert_counts[name]
+        self.declared_stacking, self.expert_map = stacking, expert_map
+
+    def check(self, layout: Layout) -> None:
+        if self.expert_map is not None:
+            self._check_map({expert for slots in self.expert_map for expert in slots})
+        elif layout.ep > self.count:
+            raise LayoutError(
+                f"ep={layout.ep} is more than the {self.count} experts of {self.name}. Lower ep, or place "
+                "experts on several ranks with expert_map."
+            )
+        if layout.etp > 1 and self.mlps:
+            check_width(self.name, min(self.widths), self._unit(layout), "etp", layout.etp)
+            for weight in (each for mlp in self.distinct_mlps for each in mlp.strangers):
+                raise LayoutError(
+                    f"etp={layout.etp} cuts each expert's width, and it is not known what that means for "
+                    f"{weight.name} {weight.shape}. Use etp=1, which keeps each expert whole."
+                )
+
+    def slots(self, layout: Layout, position: Position) -> tuple[int, ...]:
+        """Return the id of the expert in each of a rank's slots."""
+        if self.expert_map is not None:
+            return self.expert_map[position.ep]
+        return tuple(share(self.count, layout.ep, position.ep))
+
+    def cut(self, width: int, layout: Layout, position: Position) -> range:
+        """Return a rank's part of each expert's width."""
+        return share(width, layout.etp, position.etp, self._unit(layout))
+
+    def shares(self, layout: Layout, position: Position) -> Iterator[tuple[Weight, Region]]:
+        slots = self.slots(layout, position)
+        regions: dict[int | None, list[Region]] = {}
+        for expert in (None, *sorted(set(slots))):
+            mlp, weights = self.mlps.get(expert) if layout.etp > 1 else None, self.by_expert.get(expert, [])
+            if (key := self._first_alike.get(expert, expert)) not in regions:
+                cut = self.cut(mlp.width, layout, position) if mlp else range(0)
+                own = ((each, mlp.region_for(each, cut) if mlp else whole(each.shape)) for each in weights)
+                regions[key] = [
+                    narrowed(region, 0, runs_of(slots)) if is_stacked(each) else region for each, region in own
+                ]
+            yield from zip(weights, regions[key], strict=True)
+
+    def all_shares(self, layout: Layout) -> Iterator[tuple[Weight, Region]]:
+        kinds = {
+            (weight.encoding, weight.shape, weight.role.module): (mlp, weight)
+            for mlp in (reversed(self.distinct_mlps) if layout.etp > 1 else ())
+            for weight in mlp.weights
+        }
+        for rank, (mlp, weight) in product(range(layout.etp), kinds.values()):
+            yield weight, mlp.region_for(weight, self.cut(mlp.width, layout, layout.position(rank)))
+
+    def uncovered(self) -> list[Weight]:
+        return self._unknown
+
+    @property
+    def for_all(self) -> list[Weight]:
+        """The weights that every rank gets, since they are neither one expert's nor a known stack."""
+        return [each for each in self.by_expert.get(None, ()) if not is_stacked(each)]
+
+    @cached_property
+    def mlps(self) -> dict[int | None, MLP]:
+        """The experts that can be cut, by id. Like experts share the first one's. None has the stacked weights."""
+        mlps = {}
+        for expert in set(self._first_alike.values()):
+            weights = self.by_expert[expert]
+            members = list(filter(is_stacked, weights)) if expert is None else weights
+            if _is_mlp(members):
+                mlps[expert] = self._stacked(members) if expert is None else MLP(f"{self.name}.{expert}", members)
+        return {expert: mlps[first] for expert, first in self._first_alike.items() if first in mlps}
+
+    @cached_property
+    def distinct_mlps(self) -> list[MLP]:
+        return list(dict.fromkeys(self.mlps.values()))
+
+    @cached_property
+    def widths(self) -> set[int]:
+        return {mlp.width for mlp in self.distinct_mlps}
+
+    @cached_property
+    def projections(self) -> list[list[Weight]]:
+        """For each matrix and bias of an expert, that weight of every expert, or the one weight that stacks them."""
+        if None in self.mlps:
+            return [[each] for each in self.mlps[None].weights if is_projection(each)]
+        found: dict[tuple[str, str], list[Weight]] = {}
+        for mlp, experts in groupby(sorted(cast(dict[int, MLP], self.mlps)), self.mlps.__getitem__):
+            for first, alike in zip(
+                mlp.weights, zip(*map(self.by_expert.__getitem__, experts), strict=True), strict=True
+            ):
+                if is_projection(first):
+                    found.setdefault((first.role.module, first.role.leaf), []).extend(alike)
+        return list(found.values())
+
+    @cached_property
+    def projection_names(self) -> set[str]:
+        return {each.name for weights in self.projections for each in weights}
+
+    @cached_property
+    def by_expert(self) -> dict[int | None, list[Weight]]:
+        """The key None has what every rank needs. That includes input scales, because kernels take their maximum."""
+        found: defaultdict[int | None, list[Weight]] = defaultdict(list)
+        for weight in self.weights:
+            for_all = is_activation_scale(weight.name) and math.prod(weight.shape) == 1
+            found[None if for_all else weight.role.expert].append(weight)
+        return dict(found)
+
+    @cached_property
+    def _first_alike(self) -> dict[int | None, int | None]:
+        """For each expert, the first whose weights are like its own. Their cuts are worked out only once."""
+        firsts: dict[tuple[object, ...], int | None] = {}
+        return {
+            expert: firsts.setdefault((expert is None, *map(_signature, weights)), expert)
+            for expert, weights in self.by_expert.items()
+        }
+
+    @cached_property
+    def _unknown(self) -> list[Weight]:
+        return [
+            weight
+            for weight in (self.weights if any(map(_is_unknown, self._one_of_each)) else ())
+            if _is_unknown(weight)
+        ]
+
+    @property
+    def _one_of_each(self) -> Iterator[Weight]:
+        return (weight for expert in set(self._first_alike.values()) for weight in self.by_expert[expert])
+
+    @cached_property
+    def _group(self) -> int:
+        return math.lcm(*(mlp.group for mlp in self.distinct_mlps))
+
+    def _unit(self, layout: Layout) -> int:
+        return self._group if layout.align == "group" else layout.align
+
+    def _check_map(self, placed: set[int]) -> None:
+        if unknown := sorted(expert for expert in placed if expert >= self.count):
+            raise LayoutError(
+                f"expert_map names expert {listing(unknown)}, but {self.name} has only 0 to {self.count - 1}."
+            )
+        if omitted := sorted(set(range(self.count)) - placed):
+            raise LayoutError(
+                f"expert_map omits expert {listing(omitted)} of the {self.count} in {self.name}. "
+                "Every expert needs a slot on some rank."
+            )
+
+    def _stacked(self, members: list[Weight]) -> MLP:
+        return MLP(self.name, members, self._stacking(members))
+
+    def _stacking(self, members: list[Weight]) -> str:
+        """Return how the experts are stacked. What the caller's rule or the family says must fit the shapes."""
+        stacks = [each for each in members if each.role.leaf == "weight" and is_projection(each)]
+        fitting = [each for each in (OUT_IN, IN_OUT) if self._fits(stacks, each)]
+        stated = self.declared_stacking or next(filter(None, map(own_stacking, stacks)), self.model.family.stacking)
+        if stated is not None and (OUT_IN if stated in OUTPUTS_FIRST else IN_OUT) in fitting:
+            return stated
+        # Shapes cannot show interleaving, and gpt-oss, whose experts are (in, out) with biases, is interleaved.
+        biased = any(each.role.module == "gate_up" and each.role.leaf == "bias" for each in members)
+        if stated is None and len(fitting) == 1 and not (biased and fitting == [IN_OUT]):
+            return fitting[0]
+        shapes = " and ".join(f"{each.name} {each.shape}" for each in stacks)
+        if stated is not None or not fitting:
+            problem = f"do not fit {stated or 'either orientation'} with a hidden size of {self.model.hidden}"
+        else:
+            problem = f"do not show how the {self.model.type!r} family stores its experts"
+        raise LayoutError(
+            f"The shapes {shapes} {problem}. Declare their axes with Layout(rules={{'*.experts': STYLE}}), where "
+            "STYLE is 'out_in' for (experts, out, in), 'in_out' for (experts, in, out), or "
+            "either with '_interleaved' after it if gate and up alternate. An export takes the same `rules`."
+        )
+
+    def _fits(self, stacks: list[Weight], stacking: str) -> bool:
+        hidden = {self.model.hidden} if self.model.known and self.model.hidden else set()
+        widths = set()
+        for weight in stacks:
+            outputs, inputs = weight.shape[1:] if stacking == OUT_IN else weight.shape[:0:-1]
+            module = weight.role.module
+            hidden.add(outputs if module == "down" else inputs)
+            widths.add(inputs if module == "down" else outputs / 2 if module == "gate_up" else outputs)
+        return len(hidden) <= 1 and len(widths) <= 1
+
+
+def experts_of(checkpoint: Checkpoint, rules: Mapping[str, str] | None = None) -> list[Experts]:
+    """Return each `<experts>` module that may be given another form, without checking a layout."""
+    members: dict[str, list[Weight]] = {name: [] for name in checkpoint.expert_counts}
+    for weight in checkpoint.weights.values():
+        members.get(weight.role.block, []).append(weight)
+    _, stackings = apply_rules(rules or {}, checkpoint.weights.values())
+    portable = ((name, weights) for name, weights in members.items() if weights[0].role.is_portable)
+    return [Experts(name, weights, checkpoint, stackings.get(name)) for name, weights in portable]
+
+
+def is_stacked(weight: Weight) -> bool:
+    """Return whether a weight of an `<experts>` module holds all experts, along its first axis."""
+    role, axes = weight.role, len(weight.shape)
+    if isinstance(role.cut, Stack) and (role.cut.stacking == FLAT or not role.module):
+        return role.leaf == "weight" and axes == 2
+    return role.expert is None and axes == {"weight": 3, "bias": 2}.get(role.leaf)
+
+
+def own_stacking(weight: Weight) -> str | None:
+    """Return how experts are stacked under this weight's name, if the name alone says so."""
+    return cut.stacking if isinstance(cut := weight.role.cut, Stack) else None
+
+
+def _is_mlp(weights: list[Weight]) -> bool:
+    """An unknown matrix may stand in for a projection, so the usual ones must be there beside it."""
+    modules = {each.role.module for each in weights if is_projection(each)}
+    is_complete = "down" in modules and bool(modules & {"up", "gate_up"})
+    return is_complete or (bool(modules) and all(each.role.module or len(each.shape) < 2 for each in weights))
+
+
+def _is_unknown(weight: Weight) -> bool:
+    is_known = is_stacked(weight) or (is_projection(weight) and weight.role.expert is not None)
+    return not is_known and not is_activation_scale(weight.name)
+
+
+def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Problems | None = None) -> dict[str, int]:
+    """Return the number of experts in each `<experts>` module, and check that none is missing."""
+    modules: dict[str, list[Weight]] = {}
+    routed: dict[str, int] = {}
+    for weight in weights:
+        role = weight.role
+        if role.kind is Kind.EXPERTS and (role.expert is not None or is_stacked(weight)):
+            modules.setdefault(role.block, []).append(weight)
+        elif role.kind is Kind.ROUTER and role.leaf == "weight" and len(weight.shape) == 2:
+            routed[role.block.rstrip(".")] = weight.shape[0]
+    attempt = problems.attempt if problems else operator.call
+    return {
+        name: attempt(_count, name, members, routed.get(name.rpartition(".")[0]), model) or 0
+        for name, members in modules.items()
+    }
+
+
+def _count(module: str, members: list[Weight], routed: int | None, model: ModelConfig) -> int:
+    model = model.of_layer(members[0].role)
+    stacks = {weight.name: weight.shape[0] for weight in members if weight.role.expert is None}
+    if own_stacking(members[0]) == FLAT:
+        count = routed or model.experts
+        if not count or any(rows % count for rows in stacks.values()):
+            raise CheckpointError(
+                f"{members[0].name} is {members[0].shape}, but neither a router nor the config gives a number of "
+                "experts that divides its rows. Use the config.json that was saved with these weights."
+            )
+        return count
+    holders: defaultdict[str, set[int]] = defaultdict(set)
+    for weight in members:
+        if (expert := weight.role.expert) is not None and weight.role.leaf in ("weight", "bias"):
+            holders[weight.name[len(module) + 1 :].partition(".")[2]].add(expert)
+    stored = max([*stacks.values(), *(max(experts) + 1 for experts in holders.values())], default=0)
+    # A layer may have another count than the config's, if its router agrees.
+    stated = (routed or model.experts) if model.known else model.experts
+    count = stored if stored == routed else max(stored, stated or 0)
+    for name, size in stacks.items():
+        if size != count:
+            raise CheckpointError(
+                f"{name} stacks {size} experts, but {module} has {count} by its other weights or the config. "
+                "Export or download the checkpoint again."
+            )
+    absent = sorted(
+        (expert, suffix)
+        for suffix, experts in holders.items()
+        for expert in range(min(count, len(experts) + 64) if len(experts) < count else 0)
+        if expert not in experts
+    )
+    if absent:
+        raise CheckpointError(
+            f"{module} has {count} experts, but the checkpoint lacks "
+            f"{listing(f'{module}.{expert}.{suffix}' for expert, suffix in absent)}. Download it again, whole."
+        )
+    return count

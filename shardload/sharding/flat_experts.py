@@ -1,0 +1,42 @@
+"""Routed experts that follow each other down the rows of each matrix, as DBRX's do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from shardload.boxes import Region, joined, narrowed, whole
+from shardload.families.table import FLAT
+from shardload.sharding.blocks import MLP
+from shardload.sharding.experts import Experts, is_stacked
+
+if TYPE_CHECKING:
+    from shardload.checkpoint.weights import Weight
+    from shardload.sharding.layout import Layout, Position
+
+
+class FlatExperts(Experts):
+    """Each matrix is (experts x width, hidden), so down is stored transposed."""
+
+    def shares(self, layout: Layout, position: Position) -> Iterator[tuple[Weight, Region]]:
+        (width,) = self.widths
+        cut, starts = self.cut(width, layout, position), (slot * width for slot in self.slots(layout, position))
+        rows = joined(range(start + cut.start, start + cut.stop) for start in starts)
+        for weight in self.weights:
+            yield weight, narrowed(whole(weight.shape), 0, rows) if is_stacked(weight) else whole(weight.shape)
+
+    def all_shares(self, layout: Layout) -> Iterator[tuple[Weight, Region]]:
+        for rank in range(layout.ep * layout.etp):
+            yield from self.shares(layout, layout.position(rank))
+
+    def _stacked(self, members: list[Weight]) -> MLP:
+        return _FlatMLP(self.name, members, self.count)
+
+
+class _FlatMLP(MLP):
+    def __init__(self, name: str, weights: list[Weight], count: int) -> None:
+        super().__init__(name, weights, FLAT)
+        self.width //= count
+
+    def width_axis(self, weight: Weight) -> int | None:
+        return -2

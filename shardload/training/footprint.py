@@ -1,0 +1,79 @@
+"""The memory that `from_pretrained` would hold on each rank, found with no process group and no weights read."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from shardload.boxes import ceil_div, region_shape, share
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.families.names import role_of
+from shardload.models.building import build_on_meta
+from shardload.sharding.blocks import is_projection
+from shardload.sharding.layout import Layout, Position
+from shardload.training.expert_cuts import ExpertCuts
+from shardload.training.packed_experts import packed_bytes
+from shardload.training.parallelism import Parallelism
+
+_CUT_AXES = {"embedding_rowwise": 0, "embedding_colwise": 1, "colwise": -2, "rowwise": -1}
+"""The axis that each of transformers' styles cuts, by a part of the style's name."""
+
+
+def bytes_by_rank(checkpoint: Checkpoint, layout: Layout, dtype: torch.dtype, packed: bool) -> list[int]:
+    checkpoint = copy.copy(checkpoint)
+    checkpoint.directory = None  # or its side files would be downloaded
+    model = build_on_meta(checkpoint, dtype)
+    parallelism = Parallelism(model, checkpoint, layout, 0, packed)
+    dense = Counter[tuple[int, int]]()
+    for stage in range(layout.pp):
+        tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
+        own = {each: name for name, each in reversed(tensors) if stage in _stages_of(name, model, layout)}
+        for tensor, name in (
+            (x, name) for x, name in own.items() if name.rpartition(".")[0] not in parallelism.replaced
+        ):
+            dense.update({(stage, tp): _part(name, tensor, parallelism, layout, tp) for tp in range(layout.tp)})
+    totals = [dense[each.pp, each.tp] for each in map(layout.position, range(layout.world_size))]
+    known: dict[Hashable, int] = {}
+    for name, experts in parallelism.replaced.items():
+        cuts, stages = ExpertCuts(parallelism.modules[name], experts, layout), _stages_of(name, model, layout)
+        kind = known.setdefault(experts.signature, len(known))
+        for rank, position in enumerate(map(layout.position, range(layout.world_size))):
+            slots = cuts.placed[position.ep]
+            if (key := (kind, len(slots), len(set(slots)), position.etp)) not in known:
+                known[key] = _experts_bytes(name, cuts, parallelism, layout, position)
+            totals[rank] += known[key] * (position.pp in stages)
+    return totals
+
+
+def _stages_of(name: str, model: Any, layout: Layout) -> list[int]:
+    if layout.pp == 1 or "rotary_emb" in name:
+        return list(range(layout.pp))
+    if (layer := role_of(f"{name}.weight").layer) is not None:
+        return [each for each in range(layout.pp) if layer in share(model.config.num_hidden_layers, layout.pp, each)]
+    return [0] if "embed_tokens" in name else [layout.pp - 1]
+
+
+def _part(name: str, tensor: torch.Tensor, parallelism: Parallelism, layout: Layout, tp: int) -> int:
+    module, style = name.rpartition(".")[0], parallelism.tp_plan.get(name, "")
+    if parallelism.natively_parallel and module in parallelism.modules:
+        return tensor.nbytes // layout.ep
+    if heads := style.startswith("unit") and parallelism.repeated_heads.get(module.rpartition(".")[0]):
+        return tensor.nbytes // heads
+    axis = next((axis for part, axis in _CUT_AXES.items() if part in style), None)
+    if axis is None or (axis == -1 and name.endswith("bias")):
+        return tensor.nbytes
+    size = tensor.shape[max(axis, -tensor.ndim)]
+    return tensor.nbytes // size * len(range(size)[tp * ceil_div(size, layout.tp) :][: ceil_div(size, layout.tp)])
+
+
+def _experts_bytes(name: str, cuts: ExpertCuts, parallelism: Parallelism, layout: Layout, position: Position) -> int:
+    experts, stacks = parallelism.replaced[name], dict(parallelism.modules[name].named_parameters())
+    nbytes = 0
+    if experts.name in parallelism.packed:
+        stacks = {key: each for key, each in stacks.items() if key.endswith("bias")}
+        shares = experts.shares(layout, position)
+        nbytes = sum(packed_bytes(x, region) for x, region in shares if is_projection(x) and x.role.leaf == "weight")
+    return nbytes + sum(math.prod(region_shape(cuts.region(key, position))) * x.itemsize for key, x in stacks.items())

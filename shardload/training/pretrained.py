@@ -1,0 +1,176 @@
+"""`from_pretrained`: a transformers model that is ready to run or train, divided among the ranks of a group."""
+
+import dataclasses
+import inspect
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from shardload.allow import Allow, allowing
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.open import Source
+from shardload.core.calls import logged, phase
+from shardload.core.destinations import Device, resolve_device
+from shardload.core.loader import Loader
+from shardload.core.progress import Progress
+from shardload.errors import LayoutError, listing, masked_source, warn
+from shardload.families.names import is_activation_scale
+from shardload.formats.registry import quantizes_activations
+from shardload.models.building import build_on_meta
+from shardload.models.heads import Heads
+from shardload.models.keywords import Keywords, ModelOptions, sorted_out
+from shardload.models.load import fill_among
+from shardload.models.saved_adapter import open_adapted
+from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in
+from shardload.ranks.process import default_group, join_launched_job, rank_device
+from shardload.sharding.layout import Layout
+from shardload.sharding.load import outcome_of
+from shardload.sharding.plan import check_job_size, check_layout
+from shardload.sharding.shard import Report
+from shardload.training.loaded import equip
+from shardload.training.parallelism import Parallelism
+
+
+def from_pretrained(
+    source: Source,
+    layout: Layout | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: Device = None,
+    packed: bool = False,
+    trust_remote_code: bool = False,
+    timeout: Timeout = None,
+    group: Group = None,
+    model_class: Any = None,
+    progress: Progress = False,
+    allow: Allow = (),
+    **keywords: Any,
+) -> Any:
+    """Return a checkpoint's transformers model, decoded, in eval mode, with this rank's share of the weights.
+
+    All ranks of the group must call this. Each run of `tp` adjacent ranks must then pass the model the same batch.
+
+    Args:
+        source: Anything that `open_checkpoint` takes or returns, or a peft adapter's folder.
+        layout: By default every rank gets the whole model. One that cannot run is refused before any reading.
+        dtype: By default the model's. Modules that the model keeps in float32 stay so.
+        device: By default the accelerator that was set as current, else the rank's own, else the CPU.
+        packed: Keep quantized experts packed, and decode those that each batch is routed to. They train by LoRA.
+        trust_remote_code: Run the modelling code that comes with the checkpoint.
+        timeout: How long, in seconds, a slow rank is waited for.
+        group: By default the default group, which a layout of several ranks starts under torchrun if need be.
+        model_class: A model class or an Auto class. By default the one that the config names.
+        progress: As for `load_shard`.
+        allow: The names of refusals to lift. Each such refusal gives its own.
+        keywords: Those of transformers' `from_pretrained`, and settings of the config.
+    """
+    started, layout = time.perf_counter(), Layout() if layout is None else layout
+    if group is None:
+        alone = isinstance(layout, Layout) and layout.world_size == 1
+        group = default_group() if alone else join_launched_job(seconds_in(timeout))
+    with logged("from_pretrained", source) as call, call.together(group, timeout) as comm, allowing(allow):
+        layout, options = check_layout(layout), sorted_out(keywords, dtype, device, model_class, trust_remote_code)
+        options = dataclasses.replace(options, device=_select_device(options.device))
+        checkpoint, adapter = open_adapted(comm, source, options.access)
+        loader = Loader(comm, checkpoint.files, progress=progress)
+        model, report, _, heads = load_model(loader, checkpoint, layout, started, options, packed)
+        # peft records this as an adapter's base model.
+        name = source.source if isinstance(source, Checkpoint) else os.fsdecode(source)
+        model.name_or_path = model.config.name_or_path = masked_source((adapter and adapter.base_name) or name)
+        if adapter is not None:
+            adapter.attach(model)
+            model.eval()
+        call.outcome = f"{outcome_of(report)}, into a {type(model).__name__} under {layout}"
+    with suppress(ImportError):  # a script cannot use a Trainer that does not import, and can still run the model
+        from shardload.training.trainers import watch_trainers
+
+        watch_trainers()
+    if not options.output_loading_info:
+        return model
+    keys = {"missing_keys": heads.new, "unexpected_keys": heads.left_out, "mismatched_keys": heads.resized}
+    return model, keys | {"error_msgs": []}
+
+
+class Loaded(NamedTuple):
+    model: Any
+    report: Report
+    experts: dict[str, tuple[int, ...]]
+    """This rank's expert ids in each experts module."""
+    heads: Heads
+
+
+def load_model(
+    loader: Loader, checkpoint: Checkpoint, layout: Layout, started: float, options: Keywords, packed: bool
+) -> Loaded:
+    """Build, divide and fill the model."""
+    comm, dtype, device = loader.comm, checkpoint._resolve_dtype(options.dtype), resolve_device(options.device)
+    build, trusts = partial(build_on_meta, checkpoint, dtype, check=comm.check), options.model.trust_remote_code
+    with phase("building the model"):
+        model = build(options.model)
+    parallelism = Parallelism(model, checkpoint, layout, comm.rank, packed)
+    check_job_size(None, layout, comm.size)
+    _check_group(comm, layout)
+    facts = {"the layout": dataclasses.astuple(layout), "the dtype": dtype, "`packed`": packed}
+    if layout.world_size > 1:
+        facts["the model's class or settings"] = [type(model).__name__, dict(options.model.overrides)]
+    comm.agree(facts, LayoutError)
+    with phase("dividing the model"):
+        division = parallelism.division()
+        division.apply(model, comm, device)
+    heads = Heads(
+        comm,
+        checkpoint,
+        partial(build, options.model),
+        lambda model_class: build(ModelOptions(model_class, trust_remote_code=trusts)),
+        options.ignore_mismatched_sizes,
+    )
+    report = fill_among(loader, model, checkpoint, started, device, rules=layout.rules, heads=heads)
+    if division.packed:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in heads.new)
+    if trusts:
+        model.to(device)  # its buffers were built on the CPU
+    parameters = inspect.signature(type(model).__init__).parameters
+    arguments = {key: value for key, value in options.model.overrides.items() if key in parameters}
+    equip(model, comm, division, device, arguments)
+    if comm.rank == 0:
+        for note in _notes(checkpoint, report, heads, packed and not division.packed):
+            warn(f"{checkpoint.source} {note}", stacklevel=3)
+    return Loaded(model, report, parallelism.experts, heads)
+
+
+def _notes(checkpoint: Checkpoint, report: Report, heads: Heads, packs_nothing: bool) -> list[str]:
+    fresh = sorted(heads.new | {name for name, *_ in heads.resized})
+    notes = {
+        "has no quantized routed experts, so nothing stays packed.": packs_nothing,
+        f"has no values for {listing(fresh)}, which are newly initialised and need training.": fresh,
+        f"also has {listing(sorted(heads.left_out))}, which this model has no place for.": heads.left_out,
+        "also quantizes activations or the KV cache, and this model will not: it computes on decoded weights, so its "
+        "outputs differ slightly from those of an engine that does.": (
+            quantizes_activations(checkpoint.config) or any(map(is_activation_scale, report.skipped))
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _check_group(comm: Communicator, layout: Layout) -> None:
+    """torch's meshes count ranks as the default group does, and transformers' pipeline sends on that group."""
+    if layout.world_size == 1 or comm.group is default_group():
+        return
+    if default_group() is None or dist.get_process_group_ranks(comm.group)[comm.rank] != dist.get_rank():
+        raise LayoutError(f"{layout} needs a `group` within the default group. For separate jobs, use load_shard.")
+    if layout.pp > 1:
+        raise LayoutError(f"transformers runs the stages of {layout} only on the default group. Leave out `group`.")
+
+
+def _select_device(device: Device) -> torch.device:
+    """Return the model's device, and make it the current one, as NCCL and DTensors expect."""
+    where = resolve_device(rank_device(device))
+    if where.type != "cpu":
+        torch.accelerator.set_device_index(where)
+    return where

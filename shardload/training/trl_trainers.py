@@ -1,0 +1,122 @@
+"""What TRL's trainers must do differently for a model from `from_pretrained`. This does not import TRL."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import torch.distributed as dist
+from transformers import Trainer
+
+from shardload.errors import LayoutError
+from shardload.models.entries import base_model_of
+from shardload.models.swapping import swapped
+from shardload.storage.writer import bytes_of
+from shardload.training.lockstep import lockstep_of
+from shardload.training.packed_experts import PackedExperts
+from shardload.training.region_dtensor import RegionDTensor
+from shardload.training.subclasses import override, require_names
+from shardload.training.twins import frozen_twin
+
+_LOADER = "create_model_from_path"
+
+
+class _TrlTrainer(Trainer):  # type: ignore[misc]
+    """Corrects two values that TRL sets after `Trainer.__init__` has returned."""
+
+    _policy_name: str
+
+    @property
+    def _tp_size(self) -> int:
+        """TRL would take this from accelerate, which knows of no layout.
+
+        Trainers that generate seed their ranks and group their prompts by it. The others only divide the sums from
+        `gather_for_metrics` by it, and those already have each batch once.
+        """
+        return int(self.get_tp_size()) if hasattr(self.args, "max_completion_length") else 1
+
+    @_tp_size.setter
+    def _tp_size(self, size: int) -> None:
+        pass
+
+    @property
+    def _precompute_model_hash(self) -> str | None:
+        """TRL caches the reference's log-probabilities under a hash of its state dict, which lacks packed experts."""
+        return self._hash_with_experts
+
+    @_precompute_model_hash.setter
+    def _precompute_model_hash(self, digest: str | None) -> None:
+        self._hash_with_experts = digest and digest + _hash_of_packed_experts(self.ref_model or self.model)
+
+
+def adapt_trl_trainer(trainer: Any) -> None:
+    """Call this when `Trainer.__init__` has run. It does nothing to a trainer that is not TRL's."""
+    modules = [sys.modules[base.__module__] for base in type(trainer).__mro__ if base.__module__.startswith("trl.")]
+    if not modules:
+        return
+    require_names("trl", sys.modules.get("trl.trainer.utils", sys.modules["trl"]), [_LOADER])
+    _check_generation_batch(trainer.args)
+    if getattr(trainer.args, "cast_lm_head_to_fp32", False) and isinstance(trainer.model.lm_head.weight, RegionDTensor):
+        raise LayoutError(
+            "cast_lm_head_to_fp32 replaces the forward of a head that tp has cut. Leave it out, or use ep."
+        )
+    override(trainer, _TrlTrainer)
+    # A string of its own tells the policy's name from an equal path that the user gives, such as a teacher's.
+    config = trainer.model.config
+    trainer._policy_name = config._name_or_path = config._name_or_path.encode().decode()
+    if hasattr(trainer, "_precompute_ref_logps") and trainer.args.world_size > 1:
+        trainer._precompute_ref_logps = partial(_precompute_into_one_file, trainer._precompute_ref_logps)
+    for module in modules:
+        loader = getattr(module, _LOADER, None)
+        if loader is not None and not hasattr(loader, "copies_policies"):
+            setattr(module, _LOADER, _copying_policies(loader))
+
+
+def _copying_policies(loader: Callable[..., Any]) -> Callable[..., Any]:
+    """TRL loads a reference from the policy's path with transformers, and offers no hook or method to change that."""
+
+    @wraps(loader)
+    def create_model(model_id: str, *args: Any, **options: Any) -> Any:
+        trainer = sys._getframe(1).f_locals.get("self")
+        if isinstance(trainer, _TrlTrainer) and model_id is trainer._policy_name:
+            return frozen_twin(base_model_of(trainer.model))
+        return loader(model_id, *args, **options)
+
+    create_model.copies_policies = True  # type: ignore[attr-defined]
+    return create_model
+
+
+def _precompute_into_one_file(precompute: Callable[..., Any], dataset: Any, *args: Any, **options: Any) -> Any:
+    """The first rank writes a cache for all to read. For data in memory, each rank would make up its own name."""
+
+    def first_ranks_path(fingerprint: str) -> str:
+        paths = [type(dataset)._get_cache_file_path(dataset, fingerprint)]
+        dist.broadcast_object_list(paths, src=0)
+        return str(paths[0])
+
+    with swapped(vars(dataset), _get_cache_file_path=first_ranks_path):
+        return precompute(dataset, *args, **options)
+
+
+def _check_generation_batch(args: Any) -> None:
+    """The configs of the trainers that generate work this size out when they are made, from the number of processes."""
+    size, steps = getattr(args, "generation_batch_size", None), getattr(args, "steps_per_generation", None)
+    if size and steps and size != args.per_device_train_batch_size * steps * args.world_size:
+        raise LayoutError(
+            f"{type(args).__name__} has a generation_batch_size of {size}, which does not fit the job's "
+            f"{args.world_size} ranks, since it took each rank for the only process. Pass it use_cpu=True."
+        )
+
+
+def _hash_of_packed_experts(model: Any) -> str:
+    digest = hashlib.sha256()
+    for module in model.modules():
+        if isinstance(module, PackedExperts):
+            for tensor in module.contents():
+                digest.update(bytes_of(tensor))
+    digests = [digest.hexdigest()]
+    if (lockstep := lockstep_of(model)) is not None:
+        digests *= lockstep.group.size()
+        dist.all_gather_object(digests, digest.hexdigest(), lockstep.group)
+    return "".join(digests)
