@@ -85,10 +85,10 @@ MUTATIONS = [
         "cases -k gptq",
     ),
     ("AWQ's order forgotten", "formats/gptq_awq.py", "interleaved=awq", "interleaved=False", "references -k awq"),
-    ("an unchecked weight_shape", "checkpoint/weights.py", 'if source == "stored":', "if False:", "shapes"),
+    ("an unchecked weight_shape", "checkpoint/find_weights.py", 'if source == "stored":', "if False:", "shapes"),
     (
         "a shape checked for one role only",
-        "checkpoint/weights.py",
+        "checkpoint/find_weights.py",
         "source, role.kind, role.module, role.leaf, id(role.cut))",
         "source)",
         "shapes",

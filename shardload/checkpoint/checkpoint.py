@@ -13,10 +13,11 @@ from shardload.allow import allowed_now, allowing, refuse
 from shardload.boxes import as_box
 from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.copies import compare_copies
+from shardload.checkpoint.expert_counts import count_experts
 from shardload.checkpoint.precision import Float32
 from shardload.checkpoint.sizes import check_sizes, check_widths
 from shardload.checkpoint.stream import Selection, Stream, closed_at_exit, selected_tensors, stream_among
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.calls import Call
 from shardload.core.compile import Copy
 from shardload.core.destinations import Device, resolve_device
@@ -31,7 +32,6 @@ from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.names import is_activation_scale
 from shardload.ranks.communicator import Communicator, Group, Timeout
-from shardload.sharding.experts import count_experts
 from shardload.storage.directories import Directory
 from shardload.storage.files import File
 

@@ -9,15 +9,12 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING
 
+from shardload.checkpoint.weight import Weight
 from shardload.errors import CheckpointError, Problems, listing
 from shardload.families.config import ModelConfig
 from shardload.families.names import TOWER_WORDS, Kind, canonical, is_activation_scale
 from shardload.families.table import LOOPED
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
 
 _MERGE = "is one of peft's names, under which no loader finds the weights. Call merge_and_unload() on the model first."
 _UNWRAP = "has a training wrapper's name, under which no loader finds the weights. Save the model that it wraps."

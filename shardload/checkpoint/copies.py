@@ -12,7 +12,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.errors import CheckpointError
 from shardload.ranks.communicator import Communicator
 from shardload.storage.fetching import read_ranges

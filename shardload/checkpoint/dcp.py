@@ -4,8 +4,8 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.discovery import FileDiscovery
+from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.given_config import given_config
-from shardload.checkpoint.weights import find_weights
 from shardload.errors import CheckpointError
 from shardload.formats.registry import method_of
 from shardload.ranks.dtensors import unwrapped_name

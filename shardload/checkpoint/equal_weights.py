@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from shardload.boxes import Region, narrowed, region_shape, whole
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader, run_copies

@@ -6,16 +6,13 @@ import re
 from collections.abc import Collection
 from fnmatch import translate
 from itertools import combinations
-from typing import TYPE_CHECKING
 
+from shardload.checkpoint.weight import Weight
 from shardload.errors import listing
 from shardload.families.config import ModelConfig
 from shardload.families.names import TOWER_WORDS, Kind, canonical, usual_name
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.patterns import Patterns
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
 
 # Engines quantize these in every family. Whether they do so with any other matrix depends on the model's code.
 _PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj", "q_b_proj", "gate", "up", "gate_up", "down"}

@@ -13,11 +13,11 @@ from shardload.checkpoint.copies import compare_copies
 from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.extra_files import Headers, without_extra_files
+from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.folder import find_folder
 from shardload.checkpoint.given_config import given_config
 from shardload.checkpoint.side_settings import with_side_settings
 from shardload.checkpoint.tensors import LiveCheckpoint
-from shardload.checkpoint.weights import find_weights
 from shardload.core.calls import logged, phase
 from shardload.core.memory import collector_paused
 from shardload.errors import CheckpointError

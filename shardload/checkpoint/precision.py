@@ -5,15 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 
+from shardload.checkpoint.weight import Weight
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
 
 _GATE = r"gate\.weight"
 _HYPER_CONNECTIONS = r"(^|\.)hc_|_hc\."

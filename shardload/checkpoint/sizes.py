@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
 
 from shardload.boxes import Shape
+from shardload.checkpoint.expert_counts import own_stacking
+from shardload.checkpoint.weight import Weight
 from shardload.errors import CheckpointError, Problems
 from shardload.families.config import ModelConfig, axis_names
 from shardload.families.names import EMBEDDING_NAMES, Kind, WeightRole
 from shardload.families.table import FLAT, MISTRAL_NATIVE
-from shardload.sharding.experts import own_stacking
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
 
 _ADVICE = (
     "If it is one rank's slice, give the whole weights, or DTensors and their `group`. Otherwise use the config.json "

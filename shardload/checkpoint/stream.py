@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import torch
 
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.calls import Call
 from shardload.core.compile import Copy
 from shardload.core.lazy import lazy

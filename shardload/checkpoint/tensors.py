@@ -14,8 +14,8 @@ from shardload.boxes import Region, Shape, region_shape
 from shardload.checkpoint.adapters import base_name, check_plain_lora, without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import ComputedWeight
+from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.state_dicts import by_name_and_rank, config_as_dict, tensors_in
-from shardload.checkpoint.weights import find_weights
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of

@@ -5,19 +5,17 @@ Opening reads a sample, and corrects the config by it. All others are checked wh
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from shardload.checkpoint.authority import publish
+from shardload.checkpoint.weight import Weight
 from shardload.core.expectations import Middles, SymmetricZeros
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import Field, Role
 from shardload.formats.method import STATED_LAYOUT, QuantizationMethod, Section
 from shardload.ranks.communicator import Communicator
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
 
 _MOST_WEIGHTS, _SAMPLE_BYTES = 64, 96
 _MISLABELLED = (
@@ -25,7 +23,7 @@ _MISLABELLED = (
     "off the middle. shardload follows `sym`."
 )
 
-Symmetric = dict[int, tuple[Field, list["Weight"]]]
+Symmetric = dict[int, tuple[Field, list[Weight]]]
 """By signature, the zero points' field and the weights."""
 
 
@@ -34,7 +32,7 @@ class Correction(NamedTuple):
     reason: str
 
 
-def symmetric_weights(weights: Iterable["Weight"], method: QuantizationMethod) -> Symmetric:
+def symmetric_weights(weights: Iterable[Weight], method: QuantizationMethod) -> Symmetric:
     """Return the weights that store zero points, although the config calls them symmetric."""
     if method.asymmetric() is None:
         return {}

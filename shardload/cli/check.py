@@ -14,12 +14,14 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
+from shardload.checkpoint.expert_counts import count_experts
 from shardload.checkpoint.extra_files import Headers, without_extra_files
+from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.folder import config_files, configs_in, weight_files
 from shardload.checkpoint.given_config import given_config
 from shardload.checkpoint.side_settings import with_side_settings
 from shardload.checkpoint.sizes import check_sizes
-from shardload.checkpoint.weights import Weight, find_weights
+from shardload.checkpoint.weight import Weight
 from shardload.cli.display import say, show_json
 from shardload.cli.options import access_of
 from shardload.errors import CheckpointError, Problems
@@ -29,7 +31,6 @@ from shardload.formats.encoding import unquantized
 from shardload.formats.parts import gather_parts
 from shardload.formats.registry import method_of
 from shardload.ranks.communicator import Communicator
-from shardload.sharding.experts import count_experts
 from shardload.sharding.layout import Position
 from shardload.sharding.load import load_position
 from shardload.sharding.snapshot import Snapshot

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from shardload.boxes import ceil_div
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.cli.pairing import Entry, Pair
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor

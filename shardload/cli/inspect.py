@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import open_among
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.cli.display import pattern_of, say, show_json, show_table, size
 from shardload.cli.options import access_of
 from shardload.ranks.communicator import Communicator

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.expert_counts import is_stacked
+from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.names import Kind, canonical, is_activation_scale, usual_name
 from shardload.sharding.blocks import is_projection
-from shardload.sharding.experts import experts_of, is_stacked
+from shardload.sharding.experts import experts_of
 from shardload.sharding.stacking import check_stackable, separate_stacks
 
 

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.deferred.sources import Decoded, Known, Repacked, Source
 from shardload.engines.schemes import Cuts, Scheme, compressed_tensors_config, exact_schemes

@@ -8,7 +8,7 @@ import torch
 from shardload.boxes import share
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.misdescribed import misdescribed_weights, misdescription
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.expectations import SymmetricZeros
 from shardload.core.lazy import lazy

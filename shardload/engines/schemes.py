@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.families.config import ModelConfig, is_mistral_native
 from shardload.families.cuts import Row
 from shardload.families.names import Kind, WeightRole, role_of

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.loader import Loader

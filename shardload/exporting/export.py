@@ -21,12 +21,13 @@ from shardload.core.loader import Loader
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Progress
 from shardload.errors import CheckpointError, LayoutError, as_count, as_flag, listing, masked_source, warn
-from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, files_by_rank
+from shardload.exporting.plan import INCOMPLETE, ExportPlan, files_by_rank
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
 from shardload.exporting.side_files import files_to_copy, usual_files
 from shardload.exporting.write import write_files
 from shardload.models.merging import open_merged
+from shardload.quantize.output import Output
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
 from shardload.sharding.layout import Layout

@@ -1,22 +1,16 @@
 """What an export will write: each weight's name, values and encoding, and the file that it goes in."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.families.config import is_mistral_native
-from shardload.formats.encoding import Encoding, stored_shapes
-from shardload.formats.method import Limits
+from shardload.quantize.output import Output
 from shardload.sharding.experts import Experts, experts_of
 from shardload.sharding.stacking import arrange_stacks, fused_names, separate_stacks
 from shardload.storage.directories import Directory
 from shardload.storage.folder import CONFIG, CONSOLIDATED, NAMED_WEIGHTS, PARAMS
-from shardload.storage.header import TensorInfo
 
 UNSTACKED = "unstacked"
 """In place of a stacking: each expert is a module of its own."""
@@ -24,52 +18,6 @@ INCOMPLETE = (
     "Nothing is exported. Give the whole model: pass `group` if it is divided into stages. If its experts are packed, "
     "pass from_tensors the model itself, since they are not in its state dict."
 )
-
-
-class Output(NamedTuple):
-    """One weight of an export."""
-
-    name: str
-    source: LazyTensor
-    encoding: Encoding
-    powers_of_two: bool = False
-    """Round each scale up to a power of two."""
-    reference: Weight | None = None
-    """The quantized weight of the same shape to be like. Its scales are kept where they are no worse than new ones."""
-    limits: Limits = Limits()
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.source.shape)
-
-    @property
-    def source_dtype(self) -> torch.dtype:
-        """The 16-bit dtype in which all of its values are stored, or else float32."""
-        first, *others = {weight.encoding for piece in self.source.pieces for weight in piece.sources[:1]}
-        is_narrow = not others and not first.quantized and first.codes.dtype in (torch.bfloat16, torch.float16)
-        return first.codes.dtype if is_narrow else torch.float32
-
-    @property
-    def states_shape(self) -> bool:
-        reference = self.reference
-        if reference is None:
-            return self.encoding.padded
-        return "weight_shape" in reference.parts or (self.encoding.padded and len(reference.shape) == 2)
-
-    def stored_name(self, part: str) -> str:
-        if self.reference is not None and part in self.reference.parts:
-            return str(self.reference.parts[part].name)
-        if part == "weight":
-            return self.name
-        return self.name.removesuffix("weight") + part if self.name.endswith(".weight") else f"{self.name}_{part}"
-
-    def tensors(self) -> list[TensorInfo]:
-        encoding, shape = self.encoding, self.source.shape
-        shapes = stored_shapes(encoding, shape) if encoding.quantized else {"weight": shape}
-        tensors = [TensorInfo(self.stored_name(each.part), each.dtype, shapes[each.part]) for each in encoding.fields]
-        if self.states_shape:
-            tensors.append(TensorInfo(self.stored_name("weight_shape"), torch.int64, (len(shape),)))
-        return tensors
 
 
 class ExportPlan(NamedTuple):

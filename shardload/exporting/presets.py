@@ -11,7 +11,7 @@ import torch
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError, masked_source
-from shardload.exporting.plan import UNSTACKED, ExportPlan, Output, arranged, config_name, with_dtype
+from shardload.exporting.plan import UNSTACKED, ExportPlan, arranged, config_name, with_dtype
 from shardload.exporting.readers import Readers
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, canonical, is_activation_scale, published_name, role_of
@@ -19,6 +19,7 @@ from shardload.families.table import OUT_IN, SKIPPED, Family
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
+from shardload.quantize.output import Output
 from shardload.sharding.rules import coverage
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import TensorInfo, dtype_name

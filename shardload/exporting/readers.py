@@ -9,11 +9,11 @@ from typing import Any
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import ShardloadError, listing
-from shardload.exporting.plan import Output
 from shardload.families.config import ModelConfig, is_mistral_native
 from shardload.families.names import Kind, role_of
 from shardload.families.table import LINEARS, MERGED, SKIPPED
 from shardload.formats.encoding import Encoding, Role
+from shardload.quantize.output import Output
 from shardload.versions import require
 
 _INSTEAD = "shardload.from_pretrained loads it rightly."

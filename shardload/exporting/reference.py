@@ -7,14 +7,15 @@ from msgspec.structs import replace
 
 from shardload.boxes import Shape
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import lazy
 from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError, LayoutError, listing
-from shardload.exporting.plan import INCOMPLETE, ExportPlan, Output, arranged, config_name, stacking_in, with_dtype
+from shardload.exporting.plan import INCOMPLETE, ExportPlan, arranged, config_name, stacking_in, with_dtype
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import Role, densely_packed, unquantized
 from shardload.formats.registry import method_of, packed_settings, rounds_scales_up, with_quantization
+from shardload.quantize.output import Output
 from shardload.sharding.experts import experts_of
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import dtype_name

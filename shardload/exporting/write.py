@@ -12,9 +12,9 @@ import torch
 
 from shardload.core.loader import Loader
 from shardload.errors import CheckpointError
-from shardload.exporting.plan import Output
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE
 from shardload.quantize.calibration import for_rows, quantizer_for
+from shardload.quantize.output import Output
 from shardload.quantize.quantize import Given, is_turned, quantize
 from shardload.quantize.scales import Quantizer
 from shardload.quantize.shared_scales import SharedScales

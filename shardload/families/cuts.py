@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
+    from shardload.checkpoint.weight import Weight
     from shardload.sharding.attention import Attention
 
 

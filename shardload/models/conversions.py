@@ -25,10 +25,10 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, NotAView, cat, interleave, lazy
 from shardload.errors import CheckpointError, listing
-from shardload.models.matching import Computed, Value
+from shardload.models.values import Computed, Value
 
 
 class _InterleaveAsView(ConversionOps):  # type: ignore[misc]

@@ -24,7 +24,7 @@ from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.equal_weights import same_values
 from shardload.checkpoint.folder import find_folder
 from shardload.checkpoint.open import Source, read_checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.calls import logged, phase
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.destinations import Write, check_apart, writable

@@ -10,7 +10,7 @@ from torch import nn
 from shardload.allow import refuse
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.equal_weights import Pair, same_values
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import Write, check_apart, writable
 from shardload.core.lazy import LazyTensor
@@ -27,7 +27,8 @@ from shardload.models.entries import (
     fsdp_modules,
     materialise,
 )
-from shardload.models.matching import Computed, Value, best_matching
+from shardload.models.matching import best_matching
+from shardload.models.values import Computed, Value
 from shardload.sharding.shard import Unpickled
 from shardload.storage.header import dtype_name
 

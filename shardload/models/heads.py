@@ -14,7 +14,7 @@ from shardload.errors import CheckpointError
 from shardload.families.names import Kind, role_of
 from shardload.models.building import is_transformers_model
 from shardload.models.entries import StateEntry
-from shardload.models.matching import Computed, Value
+from shardload.models.values import Computed, Value
 from shardload.ranks.communicator import Communicator
 from shardload.storage.writer import bytes_of
 

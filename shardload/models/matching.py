@@ -1,47 +1,27 @@
 """Finding the stored weights that make up each entry of a destination."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from shardload.boxes import Region, Shape
+from shardload.boxes import Shape
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.names import Kind, role_of
 from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
 from shardload.models.building import build_on_meta, is_transformers_model
 from shardload.models.entries import StateEntry
-from shardload.ranks.dtensors import region_of_tensor
+from shardload.models.values import Value
 from shardload.sharding.blocks import is_projection
 from shardload.sharding.experts import Experts, experts_of
 from shardload.sharding.stacking import STACK_NAMES, arrange_stacks, separate_stacks
 
 if TYPE_CHECKING:
     from shardload.models.conversions import Conversions
-
-
-@dataclass
-class Computed:
-    """The result of a conversion that is more than a view. Its weights are decoded whole, one parameter at a time."""
-
-    shape: Shape
-    sources: list[Weight]
-    compute: Callable[[Callable[[Weight], torch.Tensor]], torch.Tensor]
-
-    def write(self, checkpoint: Checkpoint, local: torch.Tensor, region: Region) -> int:
-        """Write a region of the result into `local`, and return the bytes read."""
-        dtype = local.dtype if local.is_floating_point() else None
-        whole = self.compute(lambda weight: checkpoint.read(weight.name, dtype=dtype))
-        local.copy_(region_of_tensor(whole, region))
-        return sum(weight.stored_bytes for weight in self.sources)
-
-
-Value = LazyTensor | Computed
 
 
 class Matching:

@@ -16,7 +16,7 @@ from shardload.checkpoint.adapters import check_plain_lora, without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.open import Source
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy
 from shardload.core.loader import run_copies

@@ -8,7 +8,7 @@ import torch
 from shardload.boxes import Box, as_box
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.equal_weights import same_values
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import Write, check_apart, writable
 from shardload.core.lazy import lazy

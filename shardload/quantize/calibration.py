@@ -3,10 +3,10 @@
 import torch
 
 from shardload.errors import CheckpointError
-from shardload.exporting.plan import Output
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels.reference import stored_numbers
 from shardload.kernels.rounding import Grid
+from shardload.quantize.output import Output
 from shardload.quantize.quantize import Given, is_turned, upright
 from shardload.quantize.scales import Quantizer, next_power_of_two
 from shardload.quantize.tiles import Loaded

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 
 from shardload.core.loader import Loader
-from shardload.exporting.plan import Output
 from shardload.formats.encoding import WHOLE, Encoding, Role
 from shardload.kernels.rounding import Grid, extremes
 from shardload.quantize.calibration import given_for, quantizer_for
+from shardload.quantize.output import Output
 from shardload.quantize.quantize import Given, best_of, costs_of, prepared, trials
 from shardload.quantize.scales import Quantizer, new_global_scale
 from shardload.quantize.tiles import Loaded, Tile, read_tiles

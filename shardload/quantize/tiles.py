@@ -13,8 +13,8 @@ from shardload.core.loader import Loader
 from shardload.core.memory import huge_buffer
 from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError
-from shardload.exporting.plan import Output
 from shardload.formats.encoding import ROWS, WHOLE
+from shardload.quantize.output import Output
 from shardload.quantize.quantize import upright
 from shardload.storage.memory import ScatteredFile, TensorFile
 

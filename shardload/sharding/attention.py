@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from shardload.boxes import Region, joined, narrowed, share, whole
+from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError, listing
 from shardload.families.config import ModelConfig
 from shardload.families.cuts import Apart, BlockDiagonal, Column, PaddedColumn, Q, Row, Units, Whole
 from shardload.families.names import Kind
 from shardload.sharding.blocks import Block, check_width, is_bystander
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
-    from shardload.sharding.layout import Layout, Position
+from shardload.sharding.layout import Layout, Position
 
 _MOST_SUGGESTED = 1024
 

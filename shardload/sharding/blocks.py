@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from shardload.boxes import Region, Runs, Shape, ceil_div, joined, narrowed, share, whole
+from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
 from shardload.families.cuts import Apart, Partner, Stack
 from shardload.families.names import is_activation_scale
 from shardload.families.table import INTERLEAVED, OUT_IN, OUTPUTS_FIRST
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
-    from shardload.sharding.layout import Layout, Position
+from shardload.sharding.layout import Layout, Position
 
 
 class Block:

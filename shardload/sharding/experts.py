@@ -1,29 +1,25 @@
-"""Routed experts: how many a layer has, which of them a rank holds, and which part of each."""
+"""Routed experts: which of them a rank holds, and which part of each."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import groupby, product
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from shardload.boxes import Region, narrowed, runs_of, share, whole
-from shardload.errors import CheckpointError, LayoutError, listing
-from shardload.families.config import ModelConfig
-from shardload.families.cuts import Stack
-from shardload.families.names import Kind, is_activation_scale
-from shardload.families.table import FLAT, IN_OUT, OUT_IN, OUTPUTS_FIRST
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.expert_counts import is_stacked, own_stacking
+from shardload.checkpoint.weight import Weight
+from shardload.errors import LayoutError, listing
+from shardload.families.names import is_activation_scale
+from shardload.families.table import IN_OUT, OUT_IN, OUTPUTS_FIRST
 from shardload.sharding.blocks import MLP, Block, check_width, is_projection
+from shardload.sharding.layout import Layout, Position, Slots
 from shardload.sharding.rules import apply_rules
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.checkpoint import Checkpoint
-    from shardload.checkpoint.weights import Weight
-    from shardload.errors import Problems
-    from shardload.sharding.layout import Layout, Position, Slots
 
 _signature = operator.attrgetter("signature")
 
@@ -230,19 +226,6 @@ def experts_of(checkpoint: Checkpoint, rules: Mapping[str, str] | None = None) -
     return [Experts(name, weights, checkpoint, stackings.get(name)) for name, weights in portable]
 
 
-def is_stacked(weight: Weight) -> bool:
-    """Return whether a weight of an `<experts>` module holds all experts, along its first axis."""
-    role, axes = weight.role, len(weight.shape)
-    if isinstance(role.cut, Stack) and (role.cut.stacking == FLAT or not role.module):
-        return role.leaf == "weight" and axes == 2
-    return role.expert is None and axes == {"weight": 3, "bias": 2}.get(role.leaf)
-
-
-def own_stacking(weight: Weight) -> str | None:
-    """Return how experts are stacked under this weight's name, if the name alone says so."""
-    return cut.stacking if isinstance(cut := weight.role.cut, Stack) else None
-
-
 def _is_mlp(weights: list[Weight]) -> bool:
     """An unknown matrix may stand in for a projection, so the usual ones must be there beside it."""
     modules = {each.role.module for each in weights if is_projection(each)}
@@ -253,59 +236,3 @@ def _is_mlp(weights: list[Weight]) -> bool:
 def _is_unknown(weight: Weight) -> bool:
     is_known = is_stacked(weight) or (is_projection(weight) and weight.role.expert is not None)
     return not is_known and not is_activation_scale(weight.name)
-
-
-def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Problems | None = None) -> dict[str, int]:
-    """Return the number of experts in each `<experts>` module, and check that none is missing."""
-    modules: dict[str, list[Weight]] = {}
-    routed: dict[str, int] = {}
-    for weight in weights:
-        role = weight.role
-        if role.kind is Kind.EXPERTS and (role.expert is not None or is_stacked(weight)):
-            modules.setdefault(role.block, []).append(weight)
-        elif role.kind is Kind.ROUTER and role.leaf == "weight" and len(weight.shape) == 2:
-            routed[role.block.rstrip(".")] = weight.shape[0]
-    attempt = problems.attempt if problems else operator.call
-    return {
-        name: attempt(_count, name, members, routed.get(name.rpartition(".")[0]), model) or 0
-        for name, members in modules.items()
-    }
-
-
-def _count(module: str, members: list[Weight], routed: int | None, model: ModelConfig) -> int:
-    model = model.of_layer(members[0].role)
-    stacks = {weight.name: weight.shape[0] for weight in members if weight.role.expert is None}
-    if own_stacking(members[0]) == FLAT:
-        count = routed or model.experts
-        if not count or any(rows % count for rows in stacks.values()):
-            raise CheckpointError(
-                f"{members[0].name} is {members[0].shape}, but neither a router nor the config gives a number of "
-                "experts that divides its rows. Use the config.json that was saved with these weights."
-            )
-        return count
-    holders: defaultdict[str, set[int]] = defaultdict(set)
-    for weight in members:
-        if (expert := weight.role.expert) is not None and weight.role.leaf in ("weight", "bias"):
-            holders[weight.name[len(module) + 1 :].partition(".")[2]].add(expert)
-    stored = max([*stacks.values(), *(max(experts) + 1 for experts in holders.values())], default=0)
-    # A layer may have another count than the config's, if its router agrees.
-    stated = (routed or model.experts) if model.known else model.experts
-    count = stored if stored == routed else max(stored, stated or 0)
-    for name, size in stacks.items():
-        if size != count:
-            raise CheckpointError(
-                f"{name} stacks {size} experts, but {module} has {count} by its other weights or the config. "
-                "Export or download the checkpoint again."
-            )
-    absent = sorted(
-        (expert, suffix)
-        for suffix, experts in holders.items()
-        for expert in range(min(count, len(experts) + 64) if len(experts) < count else 0)
-        if expert not in experts
-    )
-    if absent:
-        raise CheckpointError(
-            f"{module} has {count} experts, but the checkpoint lacks "
-            f"{listing(f'{module}.{expert}.{suffix}' for expert, suffix in absent)}. Download it again, whole."
-        )
-    return count

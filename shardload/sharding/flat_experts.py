@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from shardload.boxes import Region, joined, narrowed, whole
+from shardload.checkpoint.expert_counts import is_stacked
+from shardload.checkpoint.weight import Weight
 from shardload.families.table import FLAT
 from shardload.sharding.blocks import MLP
-from shardload.sharding.experts import Experts, is_stacked
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
-    from shardload.sharding.layout import Layout, Position
+from shardload.sharding.experts import Experts
+from shardload.sharding.layout import Layout, Position
 
 
 class FlatExperts(Experts):

@@ -6,13 +6,17 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, cast
 
 from shardload.errors import LayoutError, as_count, as_flag, listing
-from shardload.sharding.rules import STYLES
+from shardload.families.table import STACKINGS
 
 Slots = tuple[tuple[int, ...], ...]
 """For each EP rank, the expert id in each of its slots."""
 ExpertMap = Slots | tuple[Slots, ...] | dict[int, Slots]
 """One map for all layers, or one for each."""
 
+COLWISE, ROWWISE = "colwise", "rowwise"
+CUTS = (COLWISE, ROWWISE, "replicate")
+STYLES = (*CUTS, *STACKINGS)
+"""What a rule may say of a module."""
 _LARGEST_VOCAB_MULTIPLE = 1 << 20
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shardload.boxes import Region, Shape, located, region_shape
 from shardload.checkpoint.authority import is_complete_copy
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.quantized import QuantizedTensor, bad_group_index, in_memory, slice_shapes
 from shardload.errors import LayoutError

@@ -10,7 +10,7 @@ import torch
 
 from shardload.boxes import Region, Shape, region_shape
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, lazy, pad
 from shardload.core.memory import collector_paused

@@ -5,21 +5,14 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from shardload.boxes import Region, narrowed, share, whole
+from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
 from shardload.families.names import Kind
 from shardload.families.table import STACKINGS
 from shardload.sharding.blocks import Block
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
-    from shardload.sharding.layout import Layout, Position
-
-COLWISE, ROWWISE = "colwise", "rowwise"
-CUTS = (COLWISE, ROWWISE, "replicate")
-STYLES = (*CUTS, *STACKINGS)
+from shardload.sharding.layout import COLWISE, ROWWISE, Layout, Position
 
 
 class Declared(Block):

@@ -11,7 +11,8 @@ import msgspec
 
 from shardload.boxes import Region, share
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.expert_counts import own_stacking
+from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
 from shardload.families.names import Kind, WeightRole, roles_of
 from shardload.families.table import FLAT
@@ -19,7 +20,7 @@ from shardload.formats.encoding import WHOLE, Encoding, Grids
 from shardload.formats.slicing import is_indivisible
 from shardload.sharding.attention import Attention
 from shardload.sharding.blocks import MLP, Block, Unknown, Vocabulary
-from shardload.sharding.experts import Experts, own_stacking
+from shardload.sharding.experts import Experts
 from shardload.sharding.flat_experts import FlatExperts
 from shardload.sharding.layout import Layout, maps_by_layer
 from shardload.sharding.packed import check_sliceable

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from shardload.boxes import Region, Shape, joined, narrowed, runs_of, whole
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack, stack_weights
 from shardload.errors import LayoutError
 from shardload.families.table import FLAT, INTERLEAVED, OUT_IN, OUTPUTS_FIRST

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
 
+from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import TOWER_WORDS, Kind, is_activation_scale
 from shardload.sharding.blocks import Block
 from shardload.sharding.experts import Experts
 from shardload.sharding.rules import Declared
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weights import Weight
 
 _NOT_ROUTED = re.compile(rf"shared?_|router|\.gate\.(w[a-z]+\.)?(weight|bias)$|{TOWER_WORDS}|talker")
 _EXPERT = re.compile(r"experts\.|experts?[._]?\d")

@@ -9,7 +9,7 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.stream import Selection, selected_tensors
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.schedule import DEFAULT_STAGING_BYTES
 from shardload.errors import LayoutError, warn
 from shardload.kernels.dispatch import default_kernel, kernel_on

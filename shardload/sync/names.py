@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError
 from shardload.families.config import ModelConfig

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from shardload.boxes import Box, as_slices
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy
 from shardload.core.quantized import QuantizedTensor

@@ -14,7 +14,7 @@ from shardload.boxes import Box, Region, Shape, as_slices, located, whole
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source, open_among
 from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import lazy
 from shardload.core.run import Runner

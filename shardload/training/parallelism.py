@@ -12,8 +12,7 @@ from shardload.families.names import role_of
 from shardload.sharding.attention import check_heads
 from shardload.sharding.blocks import MLP
 from shardload.sharding.experts import Experts
-from shardload.sharding.layout import Layout
-from shardload.sharding.rules import CUTS
+from shardload.sharding.layout import CUTS, Layout
 from shardload.sharding.spec import ShardingSpec
 from shardload.training import parallel_plans as plans
 from shardload.training.division import Division

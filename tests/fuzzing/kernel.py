@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from shardload import CheckpointError, LayoutError, ShardloadError, open_checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.core import staging
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import lazy, pad

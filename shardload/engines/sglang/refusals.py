@@ -6,7 +6,7 @@ import torch
 from sglang.srt.runtime_context import get_model, get_parallel
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.engines.loading import Options
 from shardload.engines.misreadings import misreading
 from shardload.engines.schemes import Cuts

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.weights import Weight
+from shardload.checkpoint.weight import Weight
 from shardload.engines.cache_scales import with_cache_scales
 from shardload.engines.forms import STORED, Presentation
 from shardload.engines.schemes import Cuts

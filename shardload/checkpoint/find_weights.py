@@ -2,19 +2,19 @@
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any
 
 from shardload.boxes import Shape
 from shardload.checkpoint.authority import is_complete_copy, publish, shape_in
 from shardload.checkpoint.misdescribed import misdescribed_weights, misdescription
 from shardload.checkpoint.packing import choose_packings
 from shardload.checkpoint.shapes import Extent, Siblings, check_shape, derive_shape, fitting_packings
+from shardload.checkpoint.weight import ShapeSource, Weight
 from shardload.checkpoint.zero_points import correction_of, expect_middles, symmetric_weights
-from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, Problems, listing, warn
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.families.names import WeightRole, roles_of
-from shardload.formats.encoding import COLUMNS, WHOLE, Encoding, header_shape
+from shardload.formats.encoding import COLUMNS, Encoding, header_shape
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.ngram_tables import TABLE
 from shardload.formats.parts import OTHER_LAYOUT, encoding_of, first_misfit, gather_parts, is_doubtful, is_weights_place
@@ -25,35 +25,7 @@ from shardload.formats.settings import refuse_setting, unknown_settings
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import MOST_READ_BYTES, OpaqueTensor, ReadTensor, StoredTensor
 
-ShapeSource = Literal["header", "stored", "derived"]
 _dtype_and_shape = attrgetter("dtype", "shape")
-
-
-class Weight(QuantizedTensor, frozen=True, gc=False):
-    """One weight of the model, however many tensors it is stored as."""
-
-    role: WeightRole
-    shape_source: ShapeSource = "header"
-    authority: int | None = None
-    """The rank that read the stored `weight_shape`, if a group opened the checkpoint."""
-    signature: int = 0
-    """Equal for a checkpoint's weights that differ only in their layer and expert, so that they are planned once."""
-
-    @property
-    def format(self) -> str:
-        return self.encoding.label
-
-    @property
-    def stored_bytes(self) -> int:
-        return sum(part.nbytes for part in self.parts.values())
-
-    def group_size(self, axis: int) -> int:
-        """Return how many elements along an axis share a scale. It is 1 unless there are groups or blocks."""
-        size = self.encoding.cell[axis % len(self.shape) - len(self.shape)] if self.encoding.quantized else WHOLE
-        return 1 if size == WHOLE else size
-
-    def __repr__(self) -> str:
-        return f"Weight({self.name!r}, shape={self.shape}, format={self.format!r})"
 
 
 def find_weights(

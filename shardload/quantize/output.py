@@ -1,0 +1,58 @@
+"""One weight as it will be written: its name, its values and its encoding."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from shardload.checkpoint.weight import Weight
+from shardload.core.lazy import LazyTensor
+from shardload.formats.encoding import Encoding, stored_shapes
+from shardload.formats.method import Limits
+from shardload.storage.header import TensorInfo
+
+
+class Output(NamedTuple):
+    """One weight of an export."""
+
+    name: str
+    source: LazyTensor
+    encoding: Encoding
+    powers_of_two: bool = False
+    """Round each scale up to a power of two."""
+    reference: Weight | None = None
+    """The quantized weight of the same shape to be like. Its scales are kept where they are no worse than new ones."""
+    limits: Limits = Limits()
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.source.shape)
+
+    @property
+    def source_dtype(self) -> torch.dtype:
+        """The 16-bit dtype in which all of its values are stored, or else float32."""
+        first, *others = {weight.encoding for piece in self.source.pieces for weight in piece.sources[:1]}
+        is_narrow = not others and not first.quantized and first.codes.dtype in (torch.bfloat16, torch.float16)
+        return first.codes.dtype if is_narrow else torch.float32
+
+    @property
+    def states_shape(self) -> bool:
+        reference = self.reference
+        if reference is None:
+            return self.encoding.padded
+        return "weight_shape" in reference.parts or (self.encoding.padded and len(reference.shape) == 2)
+
+    def stored_name(self, part: str) -> str:
+        if self.reference is not None and part in self.reference.parts:
+            return str(self.reference.parts[part].name)
+        if part == "weight":
+            return self.name
+        return self.name.removesuffix("weight") + part if self.name.endswith(".weight") else f"{self.name}_{part}"
+
+    def tensors(self) -> list[TensorInfo]:
+        encoding, shape = self.encoding, self.source.shape
+        shapes = stored_shapes(encoding, shape) if encoding.quantized else {"weight": shape}
+        tensors = [TensorInfo(self.stored_name(each.part), each.dtype, shapes[each.part]) for each in encoding.fields]
+        if self.states_shape:
+            tensors.append(TensorInfo(self.stored_name("weight_shape"), torch.int64, (len(shape),)))
+        return tensors
