@@ -7,7 +7,7 @@ from measuring import MIB, best_runs, table
 
 from shardload import Layout, open_checkpoint, plan_shard
 from shardload.core.compile import compile_copies
-from shardload.core.exchange import Exchange, _Access
+from shardload.core.exchange import Exchange, _Readable
 from shardload.ranks.communicator import Communicator
 
 RANKS = 1024
@@ -47,7 +47,7 @@ class Replaying(Communicator):
 def exchange_planning(folder: Path, layout: Layout) -> str:
     checkpoint, recorded = open_checkpoint(folder), []
     files = list(checkpoint.files.values())
-    access = _Access([each.version for each in files], {}, True)
+    access = _Readable([each.version for each in files], {}, True)
 
     def compiled(rank: int, comm: Communicator | None):
         exchange = comm and Exchange(comm, files, [access] * comm.size, read_once=True)

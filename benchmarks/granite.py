@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 import shardload
 from shardload.exporting.presets import _encoding, preset_named
-from shardload.quantize.quantize import Given, quantize
+from shardload.quantize.quantize import FixedScales, quantize
 from shardload.quantize.scales import Quantizer
 
 ROOT, PROMPT = Path(__file__).parents[1], "The capital of France is"
@@ -79,7 +79,7 @@ def quantizer_speed() -> str:
     def quantize_all(form: str) -> None:
         quantizer = Quantizer(_encoding(preset_named(form, 128, True), torch.bfloat16, 2), torch.bfloat16)
         for chunk in chunks:
-            quantize(chunk, quantizer, Given())
+            quantize(chunk, quantizer, FixedScales())
 
     torch.set_num_threads(1)
     runs = best_runs({form: partial(quantize_all, form) for form in ("w4a16", "fp8_dynamic", "fp8_block")}, rounds=7)

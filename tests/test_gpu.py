@@ -166,7 +166,7 @@ def test_launches_and_transfers_follow_the_bytes_and_not_the_number_of_weights(t
         source = write_moe(tmp_path / f"{experts}-{staging_bytes}", **shape)
         stage = staging._PinnedStage if DEVICE == "cuda" else staging.Stage
         with (
-            mock.patch.object(gpu._Launch, "__call__", return_value=None) as launch,
+            mock.patch.object(gpu._KernelLaunch, "__call__", return_value=None) as launch,
             mock.patch.object(stage, "_send", autospec=True, side_effect=stage._send) as transfer,
         ):
             for options in ({}, {"packed": True, "regrid": True}):

@@ -12,7 +12,7 @@ from shardload.deferred.queue import CopyQueue
 from shardload.engines.forms import DECODED, REPACKED, STORED, WIDENED, present, presentations
 from shardload.engines.loading import Options, open_checked
 from shardload.engines.misreadings import misreading
-from shardload.engines.schemes import Cuts
+from shardload.engines.schemes import EngineCuts
 from shardload.engines.unfilled import FillCheck
 from shardload.errors import LayoutError
 from shardload.formats.registry import with_quantization
@@ -68,12 +68,12 @@ def unpacked(tensors, name, shape):
 @pytest.mark.parametrize(("form", "tp"), [(REPACKED, 1), (WIDENED, 4)])
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_repacking_changes_no_value(name, form, tp, tmp_path):
-    check_exact(REFERENCES[name], form, Cuts(tp, tp), tmp_path)
+    check_exact(REFERENCES[name], form, EngineCuts(tp, tp), tmp_path)
 
 
 @pytest.mark.parametrize(("bits", "symmetric"), [(2, True), (3, False), (5, True), (7, False)])
 def test_every_kernel_widens_and_regrids(bits, symmetric, kernel, tmp_path):
-    shown = check_exact(write_moe(tmp_path / "in", bits, 32, symmetric), WIDENED, Cuts(2, 2), tmp_path / "out")
+    shown = check_exact(write_moe(tmp_path / "in", bits, 32, symmetric), WIDENED, EngineCuts(2, 2), tmp_path / "out")
     wide = f"int{4 if bits < 5 else 8}-g{{}}{'' if symmetric else '-asym'}"
     assert shown.formats == (wide.format(16), wide.format(32))  # half of an expert is 48 wide
 
@@ -88,7 +88,7 @@ def test_every_kernel_widens_and_regrids(bits, symmetric, kernel, tmp_path):
     ],
 )
 def test_exact_forms_come_before_decoding(name, forms):
-    first, *exact, last = presentations(open_checkpoint(REFERENCES[name]), torch.bfloat16, Cuts())
+    first, *exact, last = presentations(open_checkpoint(REFERENCES[name]), torch.bfloat16, EngineCuts())
     assert (first.form, last.form) == (STORED, DECODED)
     assert [(each.form, *each.formats) for each in exact] == list(forms.items())
 
@@ -98,7 +98,7 @@ def test_every_weight_shape_is_true_even_if_it_is_empty_or_absent(own_moe):
         tensors[f"{DOWN}_shape"] = torch.empty(0, dtype=torch.int64)
         del tensors[f"{EXPERT}.up_proj.weight_shape"]
     checkpoint = open_checkpoint(own_moe)
-    shown = tensors_of(checkpoint, present(checkpoint, STORED, torch.bfloat16, Cuts()))
+    shown = tensors_of(checkpoint, present(checkpoint, STORED, torch.bfloat16, EngineCuts()))
     assert [shown[f"{EXPERT}.{each}_proj.weight_shape"].tolist() for each in ("down", "up")] == [[128, 96], [96, 128]]
 
 
@@ -106,9 +106,9 @@ def test_what_engines_misread_is_known(moe):
     def reason(source, cuts):
         return misreading(open_checkpoint(source), cuts, lambda weight: False)
 
-    assert reason(moe, Cuts(2, 1)) is None
-    assert "every 48 columns, which is inside a packed word" in reason(moe, Cuts(2, 2))
-    assert "word-aligned" in reason(REFERENCES["ct-qwen3_moe-w3a16-g32-asym-aligned-old"], Cuts())
+    assert reason(moe, EngineCuts(2, 1)) is None
+    assert "every 48 columns, which is inside a packed word" in reason(moe, EngineCuts(2, 2))
+    assert "word-aligned" in reason(REFERENCES["ct-qwen3_moe-w3a16-g32-asym-aligned-old"], EngineCuts())
 
 
 def test_a_shuffle_that_the_config_hides_is_refused(tmp_path):
@@ -133,7 +133,7 @@ def test_parameters_and_experts_that_a_loader_never_wrote_are_found(moe):
     shapes = {"experts_weight": (4, *shape), "scaled_weight": shape, "same_weight": shape, "unread_weight": shape}
     for name, size in shapes.items():
         model.register_parameter(name, torch.nn.Parameter(torch.zeros(size), False))
-    fills, tensors = FillCheck(model, False), present(checkpoint, DECODED, torch.float32, Cuts()).tensors
+    fills, tensors = FillCheck(model, False), present(checkpoint, DECODED, torch.float32, EngineCuts()).tensors
     with (
         lazy_block(CopyQueue(Loader(Communicator(), checkpoint.files)), tensors) as pairs,
         ThreadPoolExecutor() as pool,

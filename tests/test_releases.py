@@ -22,7 +22,7 @@ from shardload import (
 )
 from shardload.cli.main import main
 from shardload.engines.misreadings import misreading
-from shardload.engines.schemes import Cuts
+from shardload.engines.schemes import EngineCuts
 from shardload.verify.oracle import Oracle
 from tests.checking import assert_same_weights, read_all, stored_tensors, take
 from tests.making import DOWN, MORE, REFERENCES, copy_of, edited_json, edited_tensors, named, write
@@ -102,7 +102,7 @@ def assert_reads(folder, expected):
 
 
 def reason_for(folder):
-    return misreading(open_checkpoint(folder), Cuts(), lambda weight: True)
+    return misreading(open_checkpoint(folder), EngineCuts(), lambda weight: True)
 
 
 def test_a_release_loads_dense_cut_and_packed(release, kernel):

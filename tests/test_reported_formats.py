@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from shardload import CheckpointError, Layout, export_checkpoint, load_shard, open_checkpoint, save_snapshot
 from shardload.cli.main import main
 from shardload.engines.misreadings import misreading
-from shardload.engines.schemes import Cuts
+from shardload.engines.schemes import EngineCuts
 from shardload.verify.oracle import Oracle
 from tests.checking import assert_same_weights, read_all, stored_tensors, take
 from tests.making import MORE, REFERENCES, copy_of, edited_json, edited_tensors, named, split_in_two, write, write_moe
@@ -83,7 +83,7 @@ def test_sym_fixes_the_zero_whatever_the_label(bits, less_one, settings, tmp_pat
         checkpoint = open_checkpoint(tmp_path)
     assert torch.equal(checkpoint.read("x.weight"), expected)
     assert torch.equal(Oracle(str(tmp_path)).decode("x.weight", (64, 32), torch.float32)[0], expected)
-    assert "mislabels" in misreading(checkpoint, Cuts(), lambda weight: True)
+    assert "mislabels" in misreading(checkpoint, EngineCuts(), lambda weight: True)
     shard = load_shard(checkpoint, Layout(), packed=True)
     decodes_to(write(tmp_path / "shard", dict(shard.tensors), **shard.config), {"x.weight": expected})
     save_snapshot([shard], snapshot := tmp_path.with_name(f"{tmp_path.name}-snapshot"))
@@ -119,7 +119,7 @@ def test_gptqmodels_fp8_scales_may_divide(method, semantics, cell, dtype, kernel
     divides = method is not None and semantics != "multiplier"
     expected = CODES.float() / scales if divides else CODES.float() * scales
     decodes_to(tmp_path, {"x.weight": expected.to(dtype)}, Layout(tp=4, rules={"x": "rowwise"}), regrid=True)
-    assert bool(misreading(open_checkpoint(tmp_path), Cuts(), lambda weight: True)) == divides
+    assert bool(misreading(open_checkpoint(tmp_path), EngineCuts(), lambda weight: True)) == divides
 
 
 def test_fp8_settings_may_differ_by_module_and_must_say_which_way_scales_go(tmp_path):

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from shardload.core.rounds import CHUNK, FileCopy, RoundPlanner
+from shardload.core.rounds import CHUNK, RoundPlanner, SharedFile
 from shardload.formats.encoding import MOST_FIELDS
 from shardload.storage.files import File
 
@@ -20,7 +20,7 @@ def some_ranks(random, size):
 def test_every_rank_is_sent_what_it_lacks_by_ranks_that_have_it(seed):
     random = np.random.default_rng(seed)
     size, read_once = int(random.integers(2, 14)), seed % 2 == 0
-    copies = [FileCopy(File(name, name, FILE_BYTES), some_ranks(random, size), {}) for name in "abc"]
+    copies = [SharedFile(File(name, name, FILE_BYTES), some_ranks(random, size), {}) for name in "abc"]
     planners = [RoundPlanner(copies, size, rank, read_once) for rank in range(size)]
     starts = {each.file: int(start) for each, start in zip(copies, planners[0].starts, strict=True)}
     owners = {each.file: each.owners for each in copies}

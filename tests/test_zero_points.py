@@ -19,7 +19,7 @@ from shardload import (
 from shardload.cli.main import main
 from shardload.core.loader import Loader
 from shardload.engines.misreadings import check_group_indexes, misreading
-from shardload.engines.schemes import Cuts
+from shardload.engines.schemes import EngineCuts
 from shardload.ranks.communicator import Communicator
 from tests.checking import assert_same_weights, read_all, stored_tensors
 from tests.making import MORE, REFERENCES, copy_of, edited_json, edited_tensors, write
@@ -33,7 +33,7 @@ UNSAMPLED = "model.layers.1.self_attn.v_proj"
 
 
 def reason_for(checkpoint):
-    return misreading(checkpoint, Cuts(), lambda weight: True)
+    return misreading(checkpoint, EngineCuts(), lambda weight: True)
 
 
 @pytest.fixture

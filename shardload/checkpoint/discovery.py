@@ -9,9 +9,9 @@ from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import (
     SNAPSHOT_MANIFEST,
     Access,
-    Address,
-    Entry,
+    ListedFile,
     RemoteDirectory,
+    SignedAddress,
 )
 from shardload.storage.files import File
 
@@ -60,7 +60,7 @@ class FileDiscovery:
         directory = self.directory
         if isinstance(directory, RemoteDirectory) and (unknown := [each for each in names if not directory.has(each)]):
             comm = self.comm
-            directory.listing |= comm.from_first(lambda: directory.look_up(unknown, comm.check), dict[str, Entry])
+            directory.listing |= comm.from_first(lambda: directory.look_up(unknown, comm.check), dict[str, ListedFile])
 
     def require(self, names: Sequence[str]) -> dict[str, File]:
         """Return the files. Raise if no rank sees one of them."""
@@ -106,7 +106,7 @@ class FileDiscovery:
     def _share_addresses(self) -> None:
         """Share the signed addresses among the ranks, so that the job asks the Hub only once for each file."""
         if isinstance(directory := self.directory, RemoteDirectory):
-            for addresses in self.comm.gather(directory.addresses, dict[str, Address]):
+            for addresses in self.comm.gather(directory.addresses, dict[str, SignedAddress]):
                 directory.addresses.update(addresses)
 
 

@@ -12,7 +12,7 @@ from shardload.core.lazy import lazy
 from shardload.core.loader import Loader, run_copies
 
 _COMPARED_BYTES = 16 << 20
-Pair = tuple[Weight, Weight]
+WeightPair = tuple[Weight, Weight]
 
 
 def same_values(first: Weight, second: Weight, run: Callable[[list[Copy]], object] = run_copies) -> bool:
@@ -28,7 +28,7 @@ def same_values(first: Weight, second: Weight, run: Callable[[list[Copy]], objec
 
 
 def compare_among(
-    loader: Loader, weights: Mapping[str, Weight], pairs: Iterable[Pair]
+    loader: Loader, weights: Mapping[str, Weight], pairs: Iterable[WeightPair]
 ) -> Callable[[Weight, Weight], bool]:
     """Return a `same_values` that also knows those of the pairs that only other ranks can read. All must call this."""
     if not loader.exchanges:

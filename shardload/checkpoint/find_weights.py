@@ -129,7 +129,7 @@ def _weights_of(
     return finder.with_packings({name: each for name, each in weights.items() if each}, comm)
 
 
-class _Storage:
+class _StoredForm:
     """What weights share whose parts have the same names, dtypes and shapes."""
 
     def __init__(self, name: str, parts: dict[str, StoredTensor], method: QuantizationMethod) -> None:
@@ -177,19 +177,19 @@ class _Finder:
 
     def __init__(self, method: QuantizationMethod, model: ModelConfig, problems: Problems) -> None:
         self._method, self.model, self._attempt = method, model, problems.attempt
-        self._storages: dict[Hashable, _Storage | None] = {}
+        self._storages: dict[Hashable, _StoredForm | None] = {}
         self._signatures: dict[Hashable, int] = {}
         self._packings: list[tuple[Encoding, ...]] = []
         """For each signature, the encodings that fit it."""
         self.doubtful: list[str] = []
-        self.unsettled: dict[str, tuple[dict[str, StoredTensor], WeightRole, _Storage]] = {}
+        self.unsettled: dict[str, tuple[dict[str, StoredTensor], WeightRole, _StoredForm]] = {}
 
-    def storage(self, name: str, parts: Any) -> _Storage | None:
+    def storage(self, name: str, parts: Any) -> _StoredForm | None:
         stored = list(map(_dtype_and_shape, parts.values()))
         is_plain = len(stored) == 1 and "weight" in parts and stored[0][0] in FLOAT_DTYPES.values()
         key = (is_plain or self._traits(name, parts), *parts, *stored)
         if (storage := self._storages.get(key)) is None:
-            storage = self._storages[key] = self._attempt(_Storage, name, parts, self._method)
+            storage = self._storages[key] = self._attempt(_StoredForm, name, parts, self._method)
         return storage
 
     def _traits(self, name: str, parts: Any) -> Hashable:
@@ -210,7 +210,7 @@ class _Finder:
         name: str,
         parts: Any,
         role: WeightRole,
-        storage: _Storage,
+        storage: _StoredForm,
         shape: Shape,
         source: ShapeSource,
         authority: int | None,
@@ -245,7 +245,7 @@ class _Finder:
         return {name: each for name, each in weights.items() if not each.encoding.padded}
 
     def _fitting(
-        self, name: str, role: WeightRole, storage: _Storage, shape: Shape, source: ShapeSource
+        self, name: str, role: WeightRole, storage: _StoredForm, shape: Shape, source: ShapeSource
     ) -> tuple[Encoding, ...]:
         if source == "stored":
             check_shape(name, role, shape, storage.encoding, storage.extents, self.model)

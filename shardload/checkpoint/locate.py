@@ -5,7 +5,7 @@ import re
 
 from shardload.errors import CheckpointError, masked_source
 from shardload.ranks.communicator import Communicator
-from shardload.storage.directories import Access, Directory, Entry, LocalDirectory
+from shardload.storage.directories import Access, Directory, ListedFile, LocalDirectory
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
 _HUB_ID = re.compile(r"(?:hf://)?(?P<repository>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\S+?))?/*")
@@ -68,5 +68,5 @@ def _at_address(comm: Communicator, url: str, access: Access) -> Directory | Non
     if access.cache:
         raise CheckpointError("Only a Hub id can be cached. Leave out `cache`.")
     directory = ObjectDirectory(f"{url.rstrip('/')}/{access.subfolder}" if access.subfolder else url, access)
-    directory.listing = comm.from_first(lambda: directory.look_up(None, comm.check), dict[str, Entry])
+    directory.listing = comm.from_first(lambda: directory.look_up(None, comm.check), dict[str, ListedFile])
     return directory if directory.listing else None

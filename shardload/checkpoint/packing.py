@@ -11,13 +11,13 @@ from shardload.formats.encoding import Encoding, Role
 from shardload.ranks.communicator import Communicator
 from shardload.storage.fetching import read_ranges
 
-Weight = TypeVar("Weight", bound=QuantizedTensor)
+AnyWeight = TypeVar("AnyWeight", bound=QuantizedTensor)
 _PROBE_BYTES = 1 << 16
 
 
 def choose_packings(
-    candidates: list[tuple[Weight, tuple[Encoding, ...]]], by_version: bool | None, comm: Communicator
-) -> list[Weight]:
+    candidates: list[tuple[AnyWeight, tuple[Encoding, ...]]], by_version: bool | None, comm: Communicator
+) -> list[AnyWeight]:
     """Return the weights, each with one of the packings that fit its stored shapes.
 
     Nearly always only one fits. A weight that fits both gets the packing of the checkpoint's other weights. Failing
@@ -35,14 +35,14 @@ def _has_spare_bits(encoding: Encoding) -> bool:
     return 32 % encoding.codes.bits != 0
 
 
-def _packings_differ(weight: Weight) -> bool:
+def _packings_differ(weight: AnyWeight) -> bool:
     """Return False if the values fit in one word, which both packings fill in the same way."""
     zero = weight.encoding.field(Role.ZERO)
     packed = weight.shape[-2:] if zero is not None and zero.packed_axis is not None else weight.shape[-1:]
     return max(packed) > 32 // weight.encoding.codes.bits
 
 
-def _is_aligned(doubtful: list[Weight], shown: set[bool], by_version: bool | None, comm: Communicator) -> bool:
+def _is_aligned(doubtful: list[AnyWeight], shown: set[bool], by_version: bool | None, comm: Communicator) -> bool:
     if len(shown) == 1:
         return next(iter(shown))
     if not shown and (by_version is False or any(comm.gather(any(map(_uses_spare_bits, doubtful[:8])), bool))):
@@ -59,7 +59,7 @@ def _is_aligned(doubtful: list[Weight], shown: set[bool], by_version: bool | Non
     )
 
 
-def _uses_spare_bits(weight: Weight) -> bool:
+def _uses_spare_bits(weight: AnyWeight) -> bool:
     """Return whether a sample has a set bit at the top of a word. Word-aligned packing leaves those bits zero."""
     codes, bits = weight.codes, weight.encoding.codes.bits
     if not codes.file.visible:

@@ -25,7 +25,7 @@ from shardload.storage.header import TensorInfo, dtype_name
 Item = TypeVar("Item")
 
 
-class _Held(msgspec.Struct, array_like=True):
+class _HeldPart(msgspec.Struct, array_like=True):
     """What one rank holds under one name."""
 
     dtype: str
@@ -49,7 +49,7 @@ def resolve_shapes(
         model, method = ModelConfig(config), method_of(config, {})
         comm.agree({"the config": [repr(model.named_sizes), quantization_config(config)]}, CheckpointError)
         own = {name: _describe(name, each) for name, each in tensors_in(state_dict).items()}
-        return _resolve(by_name_and_rank(comm.gather(own, dict[str, _Held])), model, method)
+        return _resolve(by_name_and_rank(comm.gather(own, dict[str, _HeldPart])), model, method)
 
 
 def by_name_and_rank(gathered: list[dict[str, Item]]) -> dict[str, dict[int, Item]]:
@@ -83,8 +83,8 @@ def config_as_dict(config: Any) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in ("_name_or_path", "distributed_config")}
 
 
-def _describe(name: str, tensor: torch.Tensor) -> _Held:
-    held = _Held(dtype_name(tensor.dtype), tuple(tensor.shape), is_dtensor(tensor))
+def _describe(name: str, tensor: torch.Tensor) -> _HeldPart:
+    held = _HeldPart(dtype_name(tensor.dtype), tuple(tensor.shape), is_dtensor(tensor))
     complete = any(is_complete_copy(tensor.dtype, held.shape, axes) for axes in (2, 3))
     if name.endswith("weight_shape") and complete and not tensor.is_meta and not is_partial(tensor):
         local, (runs,) = local_tensor(tensor), local_region(name, tensor)
@@ -92,7 +92,7 @@ def _describe(name: str, tensor: torch.Tensor) -> _Held:
     return held
 
 
-def _resolve(seen: dict[str, dict[int, _Held]], model: ModelConfig, method: QuantizationMethod) -> dict[str, Shape]:
+def _resolve(seen: dict[str, dict[int, _HeldPart]], model: ModelConfig, method: QuantizationMethod) -> dict[str, Shape]:
     fullest = {name: max(by_rank.values(), key=lambda each: each.shape) for name, by_rank in seen.items()}
     tensors = {name: TensorInfo(name, getattr(torch, each.dtype), each.shape) for name, each in fullest.items()}
     shapes: dict[str, Shape] = {}
@@ -124,7 +124,7 @@ def _resolve(seen: dict[str, dict[int, _Held]], model: ModelConfig, method: Quan
     return dict(sorted(shapes.items()))
 
 
-def _agreed_shape(name: str, copies: dict[int, _Held], axes: int) -> Shape | None:
+def _agreed_shape(name: str, copies: dict[int, _HeldPart], axes: int) -> Shape | None:
     """Return the shape that the complete copies, or a DTensor's pieces, agree on, if they give all of it."""
     copies = {rank: copy for rank, copy in copies.items() if copy.shape == (axes,)}
     first_holder: dict[int, int] = {}

@@ -30,7 +30,7 @@ from shardload.storage.writer import bytes_of
 _SAMPLED_ELEMENTS = 4096
 
 
-class _Held(msgspec.Struct, array_like=True):
+class _HeldTensor(msgspec.Struct, array_like=True):
     """What one rank holds under one name."""
 
     dtype: str
@@ -101,8 +101,8 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
     for name, weight in computed.items():
         files[name] = _placed(name, weight.shape, weight.dtype, weight.region, weight.file(name))
         sample = own[name].sample if name in own and not getattr(tensors[name], "irregular", None) else 0
-        own[name] = _Held(dtype_name(weight.dtype), weight.shape, sample if files[name].visible else None)
-    reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _Held], list[str]])
+        own[name] = _HeldTensor(dtype_name(weight.dtype), weight.shape, sample if files[name].visible else None)
+    reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _HeldTensor], list[str]])
     seen, tied = by_name_and_rank([held for held, _ in reports]), {name for _, heads in reports for name in heads}
     stored = {name: _stored(name, seen[name], files.get(name)) for name in sorted(seen.keys() - tied)}
     owners = {name: [rank for rank, each in seen[name].items() if each.sample is not None] for name in stored}
@@ -174,14 +174,14 @@ def _placed(name: str, shape: Shape, dtype: torch.dtype, region: Region, local: 
     return local if is_whole else ScatteredFile(name, shape, dtype, region, local)
 
 
-def _describe(tensor: torch.Tensor, whole: bool) -> _Held:
+def _describe(tensor: torch.Tensor, whole: bool) -> _HeldTensor:
     sample = None
     if whole:
         local = local_tensor(tensor)
         step = 1 + local.numel() // _SAMPLED_ELEMENTS
         picks = torch.arange(0, local.numel(), step, device=local.device)
         sample = zlib.crc32(bytes_of(local[torch.unravel_index(picks, local.shape)] if step > 1 else local))
-    return _Held(dtype_name(tensor.dtype), tuple(tensor.shape), sample)
+    return _HeldTensor(dtype_name(tensor.dtype), tuple(tensor.shape), sample)
 
 
 def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> list[str]:
@@ -195,7 +195,7 @@ def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> 
     return [name for name, kind in kinds.items() if kind is Kind.HEAD and storages[name] in embeddings]
 
 
-def _stored(name: str, copies: dict[int, _Held], own: File | None) -> StoredTensor:
+def _stored(name: str, copies: dict[int, _HeldTensor], own: File | None) -> StoredTensor:
     whole = {rank: each for rank, each in copies.items() if each.sample is not None}
     first, one = next(iter((whole or copies).items()))
     for rank, other in copies.items():

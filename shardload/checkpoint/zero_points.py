@@ -14,7 +14,7 @@ from shardload.checkpoint.weight import Weight
 from shardload.core.expectations import Middles, SymmetricZeros
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import Field, Role
-from shardload.formats.method import STATED_LAYOUT, QuantizationMethod, Section
+from shardload.formats.method import STATED_LAYOUT, ConfigSection, QuantizationMethod
 from shardload.ranks.communicator import Communicator
 
 _MOST_WEIGHTS, _SAMPLE_BYTES = 64, 96
@@ -28,7 +28,7 @@ Symmetric = dict[int, tuple[Field, list[Weight]]]
 
 
 class Correction(NamedTuple):
-    settings: Section
+    settings: ConfigSection
     reason: str
 
 

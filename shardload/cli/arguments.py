@@ -12,7 +12,7 @@ from shardload.errors import ShardloadError, without_secrets
 _MOST_RANKS = 16384
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # Raised and not printed, so that only one rank of many says it.
         raise ShardloadError(f"{without_secrets(message)}. See `{self.prog} --help`.")
@@ -49,7 +49,7 @@ class _Version(argparse.Action):
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="shardload", description="Give every rank exactly its slice of a quantized checkpoint.")
+    top = _ArgumentParser(prog="shardload", description="Give every rank exactly its slice of a quantized checkpoint.")
     top.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

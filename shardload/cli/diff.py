@@ -10,7 +10,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.cli.differences import Difference, measure
 from shardload.cli.display import console, pattern_of, say, show_json, show_table
 from shardload.cli.options import access_of, existing, rules_of
-from shardload.cli.pairing import Pair, pair_up
+from shardload.cli.pairing import ComparedPair, pair_up
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter
 from shardload.errors import CheckpointError, listing
@@ -23,8 +23,8 @@ DIFFERENT = 1
 _MOST_SHOWN = 10
 
 
-class _Result(NamedTuple):
-    pair: Pair
+class _WeightResult(NamedTuple):
+    pair: ComparedPair
     difference: Difference
 
     @property
@@ -52,7 +52,7 @@ def run(args: Namespace) -> int:
     shapes = {x.name: (x.values.shape, y.values.shape) for x, y in pairing.pairs if x.values.shape != y.values.shape}
     draws, total = not args.json and console(stderr=True).is_terminal, sum(math.prod(x.values.shape) for x, _ in pairs)
     with Meter(Communicator(), draws, draws).counting(total, "Comparing", in_bytes=False) as advance:
-        results = sorted(map(_Result, pairs, measure(pairs, advance)), key=lambda each: -each.difference.error)
+        results = sorted(map(_WeightResult, pairs, measure(pairs, advance)), key=lambda each: -each.difference.error)
     beyond = sum(each.difference.error > args.tolerance for each in results)
     layers = _summaries(results, args.tolerance, "layer", lambda each: each.layer)
     document = {
@@ -82,7 +82,7 @@ def _open(side: str, source: str, access: Access) -> Checkpoint:
         raise CheckpointError(f"In {side}: {error}") from None
 
 
-def _described(result: _Result) -> dict[str, Any]:
+def _described(result: _WeightResult) -> dict[str, Any]:
     difference = result.difference
     return {
         "name_in_b": result.pair[1].name,
@@ -94,10 +94,10 @@ def _described(result: _Result) -> dict[str, Any]:
 
 
 def _summaries(
-    results: Sequence[_Result], tolerance: float, title: str, key: Callable[[_Result], str]
+    results: Sequence[_WeightResult], tolerance: float, title: str, key: Callable[[_WeightResult], str]
 ) -> list[dict[str, Any]]:
     """`results` have the worst first, and so do the summaries."""
-    groups: dict[str, list[_Result]] = {}
+    groups: dict[str, list[_WeightResult]] = {}
     for result in results:
         groups.setdefault(key(result), []).append(result)
     summaries = []

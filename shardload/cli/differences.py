@@ -13,7 +13,7 @@ import torch
 
 from shardload.boxes import ceil_div
 from shardload.checkpoint.weight import Weight
-from shardload.cli.pairing import Entry, Pair
+from shardload.cli.pairing import ComparedPair, ComparedWeight
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor
 from shardload.core.loader import run_copies
@@ -57,7 +57,7 @@ class Difference:
         return self.largest and max(math.sqrt(self.squared_error / self.squared_norm), math.ulp(0.0))
 
 
-class _Tile(NamedTuple):
+class _ComparedRows(NamedTuple):
     pair: int
     sides: tuple[LazyTensor, ...]
     dtypes: tuple[torch.dtype, ...]
@@ -71,10 +71,10 @@ class _Tile(NamedTuple):
         return ceil_div(self.values * max(each.itemsize for each in self.dtypes), _ALIGNMENT) * _ALIGNMENT
 
 
-def measure(pairs: Sequence[Pair], advance: Advance) -> list[Difference]:
+def measure(pairs: Sequence[ComparedPair], advance: Advance) -> list[Difference]:
     """Return the difference of each pair, whose shapes must be equal. `advance` is told the values done."""
     differences, threads = [Difference() for _ in pairs], min(thread_share(), _MOST_THREADS)
-    pending, comparer = deque[tuple[list[_Tile], Future[list[Difference]]]](), _Comparer()
+    pending, comparer = deque[tuple[list[_ComparedRows], Future[list[Difference]]]](), _Comparer()
 
     def collect(most_pending: int) -> None:
         while len(pending) > most_pending:
@@ -100,14 +100,14 @@ def _place_of(weight: Weight) -> tuple[str, int]:
     return weight.codes.file.name, weight.codes.offset
 
 
-def _tiles(number: int, pair: Pair) -> Iterator[_Tile]:
+def _tiles(number: int, pair: ComparedPair) -> Iterator[_ComparedRows]:
     dtypes = _dtype_of(pair[0].stored, pair[1].stored), _dtype_of(pair[1].stored, pair[0].stored)
     sides = tuple(each.values for each in pair)
     # A cut along the stored columns would read all rows for every tile.
     if len(sides[0].shape) > 1 and _is_turned(max(pair, key=_stored_bytes_a_value)):
         sides = tuple(each.transpose(-2, -1) for each in sides)
     most = _BATCH_BYTES // max(each.itemsize for each in dtypes)
-    return (_Tile(number, each, dtypes) for each in _cut(sides, most) if all(each[0].shape))
+    return (_ComparedRows(number, each, dtypes) for each in _cut(sides, most) if all(each[0].shape))
 
 
 def _dtype_of(weight: Weight, other: Weight) -> torch.dtype:
@@ -118,11 +118,11 @@ def _dtype_of(weight: Weight, other: Weight) -> torch.dtype:
     return stored if not other.encoding.quantized and stored in FLOAT_DTYPES.values() else torch.float32
 
 
-def _stored_bytes_a_value(entry: Entry) -> float:
+def _stored_bytes_a_value(entry: ComparedWeight) -> float:
     return entry.stored.stored_bytes / max(1, math.prod(entry.stored.shape))
 
 
-def _is_turned(entry: Entry) -> bool:
+def _is_turned(entry: ComparedWeight) -> bool:
     swapped = any(piece.axes[-2] == len(entry.stored.shape) - 1 for piece in entry.values.pieces)
     return swapped != entry.stored.encoding.transposed
 
@@ -138,8 +138,8 @@ def _cut(sides: tuple[LazyTensor, ...], most: int, axis: int = 0) -> Iterator[tu
         yield from _cut(tuple(each.take(axis, indices[top : top + height]) for each in sides), most, axis + 1)
 
 
-def _batches(tiles: Iterable[_Tile]) -> Iterator[list[_Tile]]:
-    batch: list[_Tile] = []
+def _batches(tiles: Iterable[_ComparedRows]) -> Iterator[list[_ComparedRows]]:
+    batch: list[_ComparedRows] = []
     size = 0
     for tile in tiles:
         if size + tile.room > _BATCH_BYTES:
@@ -156,7 +156,7 @@ class _Comparer(threading.local):
     def __init__(self) -> None:
         self._buffers = [torch.frombuffer(huge_buffer(_BATCH_BYTES), dtype=torch.uint8) for _ in range(2)]
 
-    def compare(self, tiles: list[_Tile]) -> list[Difference]:
+    def compare(self, tiles: list[_ComparedRows]) -> list[Difference]:
         decoded, copies, start = [], [], 0
         for tile in tiles:
             spans = (each[start : start + tile.room] for each in self._buffers)

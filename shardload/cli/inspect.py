@@ -13,7 +13,7 @@ from shardload.cli.options import access_of
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import dtype_name
 
-Key = TypeVar("Key", bound=Hashable)
+GroupKey = TypeVar("GroupKey", bound=Hashable)
 
 
 def run(args: Namespace) -> int:
@@ -55,9 +55,9 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _grouped(checkpoint: Checkpoint, key: Callable[[Weight], Key]) -> dict[Key, tuple[int, int, int]]:
+def _grouped(checkpoint: Checkpoint, key: Callable[[Weight], GroupKey]) -> dict[GroupKey, tuple[int, int, int]]:
     """Return the count, elements and stored bytes of the weights with each key."""
-    totals: dict[Key, tuple[int, int, int]] = {}
+    totals: dict[GroupKey, tuple[int, int, int]] = {}
     for weight in checkpoint.weights.values():
         count, elements, nbytes = totals.get(group := key(weight), (0, 0, 0))
         totals[group] = (count + 1, elements + math.prod(weight.shape), nbytes + weight.stored_bytes)

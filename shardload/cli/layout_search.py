@@ -40,7 +40,7 @@ class _Fit(NamedTuple):
         return {**sizes, "flags": self.flags, **totals}
 
 
-class _Search:
+class _LayoutSearch:
     """`like` has every setting but the sizes. `fixed` has the sizes that the user gave."""
 
     def __init__(
@@ -92,7 +92,7 @@ def run(args: Namespace, checkpoint: Checkpoint) -> int:
     fixed = sizes_of(args)
     like, options = layout_of(Namespace(**vars(args) | dict.fromkeys(SIZES))), options_of(args)
     memory, dtype = args.memory or math.inf, dtype_name(checkpoint._resolve_dtype(options.dtype))
-    search = _Search(checkpoint, like, fixed, options, memory)
+    search = _LayoutSearch(checkpoint, like, fixed, options, memory)
     if args.ranks and not next(search.layouts(args.ranks), None):
         given = " ".join(f"--{axis} {size}" for axis, size in fixed.items())
         raise LayoutError(f"No layout of --ranks {args.ranks} has {given}. Leave out one of these.")
@@ -145,7 +145,7 @@ def _other_options(
     return [
         flag
         for flag, (layout, changed) in others.items()
-        if next(_Search(checkpoint, layout, fixed, changed, memory).fitting(ranks), None)
+        if next(_LayoutSearch(checkpoint, layout, fixed, changed, memory).fitting(ranks), None)
     ]
 
 

@@ -15,7 +15,7 @@ from shardload.sharding.experts import experts_of
 from shardload.sharding.stacking import check_stackable, separate_stacks
 
 
-class Entry(NamedTuple):
+class ComparedWeight(NamedTuple):
     """A weight, or one expert's matrix of a stored stack."""
 
     name: str
@@ -23,11 +23,11 @@ class Entry(NamedTuple):
     stored: Weight
 
 
-Pair = tuple[Entry, Entry]
+ComparedPair = tuple[ComparedWeight, ComparedWeight]
 
 
 class Pairing(NamedTuple):
-    pairs: list[Pair]
+    pairs: list[ComparedPair]
     only_in_a: list[str]
     only_in_b: list[str]
     left_out: list[str]
@@ -43,7 +43,7 @@ def pair_up(a: Checkpoint, b: Checkpoint, rules: Mapping[str, str] | None) -> Pa
         if rules or _stacks(a) != _stacks(b):
             raise LayoutError(f"{error} In `shardload diff`, that is --rule '*.experts=STYLE'.") from None
         first, second = _entries(a, {}), _entries(b, {})
-    pairs: list[Pair] = []
+    pairs: list[ComparedPair] = []
     for spell in (lambda name, _: name, _canonical_name):
         ours, theirs = _by_spelling(first, a, spell), _by_spelling(second, b, spell)
         pairs += [(first.pop(name), second.pop(theirs[key])) for key, name in ours.items() if key in theirs]
@@ -55,11 +55,11 @@ def pair_up(a: Checkpoint, b: Checkpoint, rules: Mapping[str, str] | None) -> Pa
     return Pairing(pairs, list(first), list(second), left_out)
 
 
-def _entries(checkpoint: Checkpoint, divided: Mapping[str, list[Entry]]) -> dict[str, Entry]:
+def _entries(checkpoint: Checkpoint, divided: Mapping[str, list[ComparedWeight]]) -> dict[str, ComparedWeight]:
     """Return the weights by name, with the `divided` ones in their parts."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, ComparedWeight] = {}
     for name, weight in checkpoint.weights.items():
-        for entry in divided.get(name) or [Entry(name, lazy(weight), weight)]:
+        for entry in divided.get(name) or [ComparedWeight(name, lazy(weight), weight)]:
             if (twin := entries.setdefault(entry.name, entry)) is not entry:
                 raise CheckpointError(
                     f"{checkpoint.source} has {entry.name} twice: in {twin.stored.name} and in {name}."
@@ -67,10 +67,10 @@ def _entries(checkpoint: Checkpoint, divided: Mapping[str, list[Entry]]) -> dict
     return entries
 
 
-def _unstacked(checkpoint: Checkpoint, rules: Mapping[str, str] | None) -> Iterator[tuple[str, list[Entry]]]:
+def _unstacked(checkpoint: Checkpoint, rules: Mapping[str, str] | None) -> Iterator[tuple[str, list[ComparedWeight]]]:
     """Yield the name of each stacked or fused weight of the experts, with its matrices, which are (out, in)."""
     for experts in experts_of(checkpoint, rules if _stacks(checkpoint) else None):
-        found: dict[str, list[Entry]] = {}
+        found: dict[str, list[ComparedWeight]] = {}
         fused = any(each.role.module == "gate_up" for each in experts.weights if each.role.expert is not None)
         if None not in experts.mlps and not fused:
             continue
@@ -80,7 +80,7 @@ def _unstacked(checkpoint: Checkpoint, rules: Mapping[str, str] | None) -> Itera
             for expert, values in enumerate(stack.unbind()):
                 (stored,) = values.sources
                 name = f"{experts.name}.{expert}.{module}.{leaf}"
-                found.setdefault(stored.name, []).append(Entry(name, values, stored))
+                found.setdefault(stored.name, []).append(ComparedWeight(name, values, stored))
         yield from found.items()
 
 
@@ -94,7 +94,7 @@ def _canonical_name(name: str, checkpoint: Checkpoint) -> str:
 
 
 def _by_spelling(
-    entries: Mapping[str, Entry], checkpoint: Checkpoint, spell: Callable[[str, Checkpoint], str]
+    entries: Mapping[str, ComparedWeight], checkpoint: Checkpoint, spell: Callable[[str, Checkpoint], str]
 ) -> dict[str, str]:
     """Return the names by their spelling. Those that would share one are left out, and so stay unpaired."""
     spellings = {name: spell(name, checkpoint) for name in entries}
@@ -102,7 +102,7 @@ def _by_spelling(
     return {spelling: name for name, spelling in spellings.items() if counts[spelling] == 1}
 
 
-def _tied_heads(unpaired: Mapping[str, Entry], other: Checkpoint) -> list[Pair]:
+def _tied_heads(unpaired: Mapping[str, ComparedWeight], other: Checkpoint) -> list[ComparedPair]:
     """Pair a stored head with the embedding that the other checkpoint uses as its head."""
 
     def find(kind: Kind) -> list[Weight]:
@@ -113,4 +113,4 @@ def _tied_heads(unpaired: Mapping[str, Entry], other: Checkpoint) -> list[Pair]:
     heads = [
         each for each in unpaired.values() if (each.stored.role.kind, each.stored.role.leaf) == (Kind.HEAD, "weight")
     ]
-    return [(head, Entry(head.name, lazy(each), each)) for head in heads for each in find(Kind.EMBEDDING)[:1]]
+    return [(head, ComparedWeight(head.name, lazy(each), each)) for head in heads for each in find(Kind.EMBEDDING)[:1]]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from shardload.boxes import Region, region_shape
-from shardload.core.rounds import CHUNK, FileCopy, Message, Round, RoundPlanner, Slice
+from shardload.core.rounds import CHUNK, RangesMessage, Round, RoundPlanner, SharedFile, Slice
 from shardload.errors import CheckpointError, LayoutError
 from shardload.kernels.jobs import STAGING_SLACK
 from shardload.ranks.communicator import Communicator
@@ -26,15 +26,15 @@ _MODES: dict[object, str] = {"auto": "auto", "always": "always", "never": "never
 # Two rounds' reads, and one round's outgoing, incoming and staged bytes.
 ROUND_BUFFERS, _BUFFERS_READ_AHEAD = 5, 2
 
-_Pairs = tuple[tuple[tuple[int, int], ...], ...]
+_RegionBounds = tuple[tuple[tuple[int, int], ...], ...]
 
 
-class _Access(NamedTuple):
+class _Readable(NamedTuple):
     """What one rank can read."""
 
     versions: list[str | None]
     """Each identifies its copy of one file, or is None if it has no copy."""
-    regions: dict[int, _Pairs]
+    regions: dict[int, _RegionBounds]
     """Its part of each tensor that is spread over ranks."""
     distant: bool
 
@@ -46,9 +46,9 @@ class Exchange:
     header may still hold different weights.
     """
 
-    def __init__(self, comm: Communicator, files: list[File], reports: list[_Access], read_once: bool) -> None:
+    def __init__(self, comm: Communicator, files: list[File], reports: list[_Readable], read_once: bool) -> None:
         self.files, self._comm = files, comm
-        self._copies: list[FileCopy] = []
+        self._copies: list[SharedFile] = []
         own = []
         for number, file in enumerate(files):
             copies = _copies(number, file, reports)
@@ -77,7 +77,7 @@ class Exchange:
             (f"rank {comm.rank}" if isinstance(file, TensorFile) else file.version) if file.visible else None
             for file in listed
         ]
-        reports = comm.gather(_Access(versions, regions, any(file.distant for file in listed)), _Access)
+        reports = comm.gather(_Readable(versions, regions, any(file.distant for file in listed)), _Readable)
         read_once = _MODES[mode] == "always" or any(each.distant for each in reports)
         if _MODES[mode] == "never" or not listed or not (read_once or any(None in each.versions for each in reports)):
             return None
@@ -118,7 +118,7 @@ class Exchange:
         return gpu if all(names) and len(set(names)) == len(names) else None
 
 
-def _copies(number: int, file: File, reports: list[_Access]) -> list[FileCopy]:
+def _copies(number: int, file: File, reports: list[_Readable]) -> list[SharedFile]:
     copies: dict[str, list[int]] = {}
     pieces: dict[Region, tuple[int, ...]] = {}
     for rank, (versions, regions, _) in enumerate(reports):
@@ -133,7 +133,7 @@ def _copies(number: int, file: File, reports: list[_Access]) -> list[FileCopy]:
             f"The ranks of this group do not have {file.path} between them, each part once. Use the group that the "
             "checkpoint was opened with."
         )
-    return [FileCopy(file, tuple(ranks), {}) for ranks in copies.values()] or [FileCopy(file, (), pieces)]
+    return [SharedFile(file, tuple(ranks), {}) for ranks in copies.values()] or [SharedFile(file, (), pieces)]
 
 
 class Transfers:
@@ -185,7 +185,7 @@ def _read_for(piece: Slice, buffer: memoryview) -> Read:
     return piece.file, piece.offset, buffer
 
 
-def _staged(message: Message, incoming: torch.Tensor) -> torch.Tensor:
+def _staged(message: RangesMessage, incoming: torch.Tensor) -> torch.Tensor:
     """Return a message's bytes in their staged order. Mostly they land so, and are decoded where they are."""
     if message.arrives_in_order:
         return incoming

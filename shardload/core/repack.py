@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shardload.boxes import Box, Shape, ceil_div, in_chunks, moved
 from shardload.core.lazy import Piece
 from shardload.core.quantized import QuantizedTensor
-from shardload.core.templates import Template, View, strides_of
+from shardload.core.templates import BoxAddress, Template, strides_of
 from shardload.errors import LayoutError
 from shardload.formats.encoding import COLUMNS, GRID_ROLES, ROWS, WHOLE, Encoding, Field, Role, unquantized
 from shardload.formats.quant_state import restated
@@ -27,7 +27,7 @@ def packed_template(template: Template, dst: QuantizedTensor, piece: Piece) -> N
     for number, (part, tensor) in enumerate(dst.parts.items()):
         if part in fields:
             for each in _by_chunk(piece):
-                _Part(template, dst, each, number, fields[part]).add_jobs()
+                _PackedField(template, dst, each, number, fields[part]).add_jobs()
         elif piece.sources and not any(each.start for each in piece.place[-len(piece.box) :]):
             _add_other_part(template, dst, piece, number, part, tensor)
 
@@ -57,17 +57,17 @@ def _add_other_part(
         state = restated(flat.state, dst.shape[stack:]).ljust(shape[0])
         shape = (sum(takewhile(bool, map(eq, flat.state, state))),)  # what the two have in common is copied
         written = state[shape[0] :]
-    view = View(number, tensor, (*piece.place[:stack], *map(range, shape)), strides, across)
+    view = BoxAddress(number, tensor, (*piece.place[:stack], *map(range, shape)), strides, across)
     del view.strides[:stack]
     if all(shape):
         template.add_elements(part, tensor.dtype, shape, tuple(map(range, shape)), view)
     for value, run in groupby(enumerate(written, start=sum(shape)), itemgetter(1)):
         places = [at for at, _ in run]
-        view = View(number, tensor, (*piece.place[:stack], range(places[0], places[-1] + 1)), strides, across)
+        view = BoxAddress(number, tensor, (*piece.place[:stack], range(places[0], places[-1] + 1)), strides, across)
         template.add_fill(value, (len(places),), view)
 
 
-class _Part:
+class _PackedField:
     """One field of the destination. Everything here has three axes, in stored order: stack, rows and columns."""
 
     def __init__(self, template: Template, dst: QuantizedTensor, piece: Piece, number: int, field: Field) -> None:
@@ -167,8 +167,8 @@ class _Part:
     def _values(self, axis: int) -> int:
         return ceil_div(self._shape[1 + axis], self._field.cell[axis])
 
-    def _view(self, place: list[range]) -> View:
-        return View(self._number, self._tensor, tuple(place), self._strides, self._strides[0])
+    def _view(self, place: list[range]) -> BoxAddress:
+        return BoxAddress(self._number, self._tensor, tuple(place), self._strides, self._strides[0])
 
 
 def _three_axes(encoding: Encoding, axes: tuple[Any, ...], first: Any) -> tuple[Any, ...]:

@@ -23,7 +23,7 @@ CHUNK = np.dtype(f"S{16 * MOST_FIELDS}")
 _LEAST_SLICE_BYTES = 256 << 10  # a smaller request takes about as long
 
 
-class FileCopy(NamedTuple):
+class SharedFile(NamedTuple):
     """One copy of a file, and the ranks that can read it."""
 
     file: File
@@ -44,7 +44,7 @@ class Slice(NamedTuple):
     region: Region | None = None
 
 
-class Message:
+class RangesMessage:
     """Byte ranges for some receivers. Each group of ranges is laid end to end, and its readers take equal shares."""
 
     def __init__(self, receivers: Ranks, groups: list[tuple[Ranks, list[Slice]]]) -> None:
@@ -79,7 +79,7 @@ class Round:
     """One round, as one rank sees it."""
 
     def __init__(self) -> None:
-        self.received: Message | None = None
+        self.received: RangesMessage | None = None
         self.served: list[tuple[Ranks, list[Slice]]] = []
         """This rank's slices of each message, with the message's receivers."""
 
@@ -91,7 +91,7 @@ class Round:
 class RoundPlanner:
     """Plans one rank's rounds. The copies lie end to end in one address space, each at its entry of `starts`."""
 
-    def __init__(self, copies: Sequence[FileCopy], size: int, rank: int, read_once: bool) -> None:
+    def __init__(self, copies: Sequence[SharedFile], size: int, rank: int, read_once: bool) -> None:
         """Without `read_once`, only ranks that cannot see a chunk's files are sent it."""
         self._copies, self._size, self._rank, self._read_once = copies, size, rank, read_once
         self.starts = np.array(list(accumulate((each.file.size + 1 for each in copies[:-1]), initial=0)), np.int64)
@@ -177,7 +177,7 @@ class RoundPlanner:
 
     def _message(
         self, receivers: Ranks, readers: dict[Ranks, Ranks], chunks: np.ndarray, round_bytes: int, turn: int
-    ) -> Message:
+    ) -> RangesMessage:
         """The ranges are merged and staged in the order of their addresses, as a batch's reads are."""
         spans = union([(start, start + size) for start, size in chunks.reshape(-1, 2).tolist() if size])
         numbers = self.starts.searchsorted([start for start, _ in spans], "right") - 1
@@ -197,7 +197,7 @@ class RoundPlanner:
             total = sum(each.length for each in ranges)
             wanted = max(total // _LEAST_SLICE_BYTES, ceil_div(total * len(receivers), round_bytes))
             groups.append((_in_turn(readers[owners], wanted, turn), ranges))
-        return Message(receivers, groups)
+        return RangesMessage(receivers, groups)
 
 
 def fill(sizes: np.ndarray, limit: int) -> list[int]:

@@ -21,7 +21,7 @@ from shardload.storage.header import StoredTensor, TensorInfo
 _META = torch.device("meta")
 
 
-class View:
+class BoxAddress:
     """Where in one of a copy's destination tensors a box goes. Offsets and strides are in bytes."""
 
     def __init__(self, number: int, tensor: Any, place: Box, strides: Sequence[int], across_sources: int = 0) -> None:
@@ -60,7 +60,7 @@ class Template:
     def add(
         self,
         operation: Operation,
-        view: View,
+        view: BoxAddress,
         box: Box,
         shape: Shape = (),
         parts: Sequence[str] = (),
@@ -89,7 +89,7 @@ class Template:
             bases = [matrix * each for each in matrix_bytes]
             self.rows.append((number, 0, view.number, offset, *rectangle, *bases, 0, view.across_sources, *numbers))
 
-    def add_elements(self, part: str, dtype: torch.dtype, shape: Shape, box: Box, view: View) -> None:
+    def add_elements(self, part: str, dtype: torch.dtype, shape: Shape, box: Box, view: BoxAddress) -> None:
         """Add the jobs for a box of a tensor that stores each element as itself."""
         while len(shape) < 2:
             shape, box, view.strides = (1, *shape), (range(1), *box), [0, *view.strides]
@@ -104,7 +104,7 @@ class Template:
         op, matrix = Op.COPY if dtype == view.dtype else Op.DECODE, (shape[-2], shape[-1])
         self.add(Operation(op, view.dtype, view.device, unquantized(dtype), matrix), view, box, shape, [part])
 
-    def add_fill(self, value: int, shape: Shape, view: View) -> None:
+    def add_fill(self, value: int, shape: Shape, view: BoxAddress) -> None:
         view.strides = [0, 0, *view.strides]
         self.add(
             Operation(Op.FILL, view.dtype, view.device, arguments=(value,)), view, tuple(map(range, (1, 1, *shape)))
@@ -154,7 +154,7 @@ def dense_template(template: Template, dst: Any, piece: Piece) -> None:
     strides = strides_of(dst)
     counting = (axis is None and len(place) > 1 for axis, place in zip(piece.axes, piece.place, strict=True))
     across = sum(map(mul, counting, map(mul, strides, (each.step for each in piece.place))))
-    view = View(0, dst, piece.place, strides, across)
+    view = BoxAddress(0, dst, piece.place, strides, across)
     along = dict(zip(piece.axes, view.strides, strict=True))
     view.strides = [along.get(axis, 0) for axis in range(len(piece.box))]
     if not piece.sources:
@@ -167,7 +167,7 @@ def dense_template(template: Template, dst: Any, piece: Piece) -> None:
     return _add_decoding(template, encoding, shape, encoding.oriented(piece.box), view)
 
 
-def _add_decoding(template: Template, encoding: Encoding, shape: Shape, box: Box, view: View) -> None:
+def _add_decoding(template: Template, encoding: Encoding, shape: Shape, box: Box, view: BoxAddress) -> None:
     """Add the jobs for a box, which is in stored order, of the matrices that the kernels see."""
     count, *matrix = encoding.matrices(*shape[-2:])
     source = stacked(encoding) if encoding.chunk_rows else encoding

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from shardload.core.progress import Advance
 from shardload.deferred.queue import CopyQueue, has_plain_memory, plain_torch
-from shardload.deferred.sources import Known, Source
+from shardload.deferred.sources import Known, TensorSource
 from shardload.deferred.tensor import METADATA, VIEWS, UnreadTensor, is_basic, may_write, unread
-from shardload.deferred.views import View, whole_view
+from shardload.deferred.views import StridedView, whole_view
 
 _TINY_BYTES = 64
 _HARMLESS = METADATA | VIEWS
@@ -25,7 +25,7 @@ _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 class Trace:
     """What an engine did while it had one pair."""
 
-    copies: list[tuple[Tensor, View]] = field(default_factory=list)
+    copies: list[tuple[Tensor, StridedView]] = field(default_factory=list)
     """The destination and the source's view of each copy that was queued from the pair's tensor."""
     did_more: bool = False
     """It also wrote to a tensor in another way, or needed some values."""
@@ -34,8 +34,8 @@ class Trace:
 class LazyTensors(Iterator[tuple[str, Tensor]]):
     """An iterator of (name, tensor) pairs, with the counts of what has been read for them."""
 
-    def __init__(self, queue: CopyQueue, sources: Sequence[Source | Known], advance: Advance | None) -> None:
-        self._watch, self._queue, self._advance = _Watch(queue), queue, advance
+    def __init__(self, queue: CopyQueue, sources: Sequence[TensorSource | Known], advance: Advance | None) -> None:
+        self._watch, self._queue, self._advance = _CallWatcher(queue), queue, advance
         self._remaining = zip(sources, _read_tiny(queue, sources), strict=True)
 
     def __next__(self) -> tuple[str, Tensor]:
@@ -73,7 +73,7 @@ class LazyTensors(Iterator[tuple[str, Tensor]]):
 
 @contextmanager
 def lazy_block(
-    queue: CopyQueue, sources: Sequence[Source | Known], advance: Advance | None = None
+    queue: CopyQueue, sources: Sequence[TensorSource | Known], advance: Advance | None = None
 ) -> Iterator[LazyTensors]:
     """Yield unread tensors. Every copy from them is complete when the block ends. `advance` hears of each one taken."""
     try:
@@ -85,7 +85,7 @@ def lazy_block(
         queue.close()
 
 
-class _Watch(TorchFunctionMode):
+class _CallWatcher(TorchFunctionMode):
     """Sees each torch call of the thread that opened the block. Other threads are not watched, and copy at once."""
 
     def __init__(self, queue: CopyQueue) -> None:
@@ -132,7 +132,7 @@ def _is_nested(argument: object) -> bool:
     return isinstance(argument, list | tuple | dict)
 
 
-def _read_tiny(queue: CopyQueue, sources: Sequence[Source | Known]) -> list[Tensor | None]:
+def _read_tiny(queue: CopyQueue, sources: Sequence[TensorSource | Known]) -> list[Tensor | None]:
     """Read shapes and single scales all at once, since engines look at their values one by one."""
     with plain_torch():
         tiny = [

@@ -11,12 +11,12 @@ import torch
 
 from shardload.core.loader import Loader
 from shardload.deferred.queue import CopyQueue, has_plain_memory, plain_torch
-from shardload.deferred.sources import Source
-from shardload.deferred.views import View, whole_view
+from shardload.deferred.sources import TensorSource
+from shardload.deferred.views import StridedView, whole_view
 from shardload.deferred.writes import Writes, addresses_of
 from shardload.errors import LayoutError
 
-Deliver = Callable[[Source, View, torch.Tensor], bool]
+Deliver = Callable[[TensorSource, StridedView, torch.Tensor], bool]
 """Arranges for a view's values to be put in a tensor. It returns False if that cannot be done."""
 
 
@@ -24,7 +24,7 @@ class Use(NamedTuple):
     """One time that the loader needed a view of a delivered source."""
 
     name: str
-    view: View
+    view: StridedView
     dst: torch.Tensor | None
     """The engine's memory that it was copied to, if any."""
     values: torch.Tensor | None
@@ -39,14 +39,14 @@ class Recording(CopyQueue):
         super().__init__(loader)
         self._names, self._deliver, self._device = names, deliver, own[0].device
         self._own, self._touched = {each.untyped_storage().data_ptr() for each in own}, Writes()
-        self._buffers: dict[tuple[str, View], torch.Tensor] = {}
+        self._buffers: dict[tuple[str, StridedView], torch.Tensor] = {}
         self.uses: list[Use] = []
 
     @property
     def is_busy(self) -> bool:
         return True  # so that `settle` is told of every tensor that is used
 
-    def add(self, dst: torch.Tensor, source: Source, view: View) -> bool:
+    def add(self, dst: torch.Tensor, source: TensorSource, view: StridedView) -> bool:
         with plain_torch():
             if source.name in self._names:
                 own = dst.detach() if self._is_own(dst) else None
@@ -65,12 +65,12 @@ class Recording(CopyQueue):
             self._touch(tensors)
         super().settle(tensors)
 
-    def read(self, source: Source, view: View) -> torch.Tensor:
+    def read(self, source: TensorSource, view: StridedView) -> torch.Tensor:
         if source.name in self._names:
             self.uses.append(Use(source.name, view, None, self._buffer(source, view)))
         return CopyQueue(None).read(source, view)
 
-    def _buffer(self, source: Source, view: View) -> torch.Tensor:
+    def _buffer(self, source: TensorSource, view: StridedView) -> torch.Tensor:
         """Have a view delivered to a buffer, or if it is no box, all of its source."""
         for each in (view, whole_view(source.dtype, source.shape)):
             if (buffer := self._buffers.get((source.name, each))) is None:
@@ -96,7 +96,7 @@ class Replay(CopyQueue):
         super().__init__(loader)
         self._names, self._uses = names, iter(uses)
 
-    def add(self, dst: torch.Tensor, source: Source, view: View) -> bool:
+    def add(self, dst: torch.Tensor, source: TensorSource, view: StridedView) -> bool:
         if source.name not in self._names:
             return super().add(dst, source, view)
         with plain_torch():
@@ -105,14 +105,14 @@ class Replay(CopyQueue):
                 dst.copy_(values)
         return True
 
-    def read(self, source: Source, view: View) -> torch.Tensor:
+    def read(self, source: TensorSource, view: StridedView) -> torch.Tensor:
         if source.name not in self._names:
             return super().read(source, view)
         values = self._next_use(source, view, None).values
         assert values is not None
         return values.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
-    def _next_use(self, source: Source, view: View, place: object) -> Use:
+    def _next_use(self, source: TensorSource, view: StridedView, place: object) -> Use:
         use = next(self._uses, None)
         has_moved = use is not None and use.values is None and use.dst is not None and _place_of(use.dst) != place
         if use is None or (use.name, use.view) != (source.name, view) or has_moved:

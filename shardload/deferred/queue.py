@@ -12,8 +12,8 @@ from shardload.core.destinations import writable
 from shardload.core.loader import Loader, run_copies
 from shardload.core.memory import advise_huge_pages
 from shardload.core.run import Runner
-from shardload.deferred.sources import Source, copy_of, locate, splits_words
-from shardload.deferred.views import Cut, View, whole_view
+from shardload.deferred.sources import TensorSource, copy_of, locate, splits_words
+from shardload.deferred.views import StridedView, ViewedBox, whole_view
 from shardload.deferred.writes import Writes, addresses_of
 from shardload.kernels.native import FLOAT_KINDS
 from shardload.storage.files import LocalFile
@@ -26,9 +26,9 @@ _READ_BYTES = 8 << 20  # a reader takes the GIL from the engine between reads, s
 _SMALL_READ_BYTES = 1 << 20  # up to here, one plain read takes less time than compiling a program
 
 
-class _Batch:
+class _QueuedCopies:
     def __init__(self) -> None:
-        self.groups: dict[Hashable, tuple[Source, Cut, list[Any], list[torch.Tensor]]] = {}
+        self.groups: dict[Hashable, tuple[TensorSource, ViewedBox, list[Any], list[torch.Tensor]]] = {}
         self.casts: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Destinations that torch fills afterwards, each from a tensor in the source's dtype."""
         self.writes, self.nbytes, self.cast_bytes = Writes(), 0, 0
@@ -44,7 +44,7 @@ class CopyQueue:
     def __init__(self, loader: Loader | None) -> None:
         """With no `loader`, and after `finish`, values can be read but no copy can be queued."""
         self._loader, self._lock = loader, threading.RLock()
-        self._next, self._running = _Batch(), _Batch()
+        self._next, self._running = _QueuedCopies(), _QueuedCopies()
         self._batch_bytes, self._storages = _FIRST_BATCH_BYTES, set[int]()
         self.bytes_read = self.bytes_read_whole = 0
         self.reads = 0
@@ -56,7 +56,7 @@ class CopyQueue:
     def is_busy(self) -> bool:
         return bool(self._next.groups or self._running.groups)
 
-    def add(self, dst: torch.Tensor, source: Source, view: View) -> bool:
+    def add(self, dst: torch.Tensor, source: TensorSource, view: StridedView) -> bool:
         """Queue `dst.copy_(view)`, where `dst` has the view's shape. Return False if the view is no box."""
         if self._loader is None or (found := _located(source, view)) is None:
             return False
@@ -99,7 +99,7 @@ class CopyQueue:
                     if not ends or self._next.writes.meets(tensor, *ends) or self._running.writes.meets(tensor, *ends):
                         return self.flush()
 
-    def read(self, source: Source, view: View) -> torch.Tensor:
+    def read(self, source: TensorSource, view: StridedView) -> torch.Tensor:
         """Return a view's values now, on the CPU."""
         self.reads += 1
         span = view.span * view.dtype.itemsize
@@ -145,7 +145,7 @@ class CopyQueue:
     def close(self) -> None:
         """Drop whatever is unfinished, and leave no thread behind."""
         with self._lock:
-            running, self._loader, self._next, self._running = self._running, None, _Batch(), _Batch()
+            running, self._loader, self._next, self._running = self._running, None, _QueuedCopies(), _QueuedCopies()
             if running.runner is not None:
                 running.runner.stop()
 
@@ -160,7 +160,7 @@ class CopyQueue:
                     return False
             runner = loader.compile(batch.copies(), _READ_BYTES)
             self._complete()
-            batch.runner, self._running, self._next = runner, batch, _Batch()
+            batch.runner, self._running, self._next = runner, batch, _QueuedCopies()
             runner.start(beside_python=True)
             if loader.exchanges:
                 self._complete()
@@ -174,7 +174,7 @@ class CopyQueue:
                 for dst, values in batch.casts:
                     dst.copy_(values)
             self._count(batch.runner.program.bytes_read)
-            self._running = _Batch()
+            self._running = _QueuedCopies()
 
     def _count(self, nbytes: int) -> None:
         with self._lock:
@@ -192,11 +192,11 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-def _located(source: Source, view: View) -> tuple[Hashable, Cut, Any] | None:
+def _located(source: TensorSource, view: StridedView) -> tuple[Hashable, ViewedBox, Any] | None:
     found = locate(source, view)
     return None if found is None or splits_words(source, found[1]) else found
 
 
-def _kernels_cast(source: Source, stored: torch.dtype, wanted: torch.dtype) -> bool:
+def _kernels_cast(source: TensorSource, stored: torch.dtype, wanted: torch.dtype) -> bool:
     """The kernels refuse a value that overflows float16, where `copy_` gives an infinity."""
     return isinstance(source, StoredTensor) and stored in FLOAT_KINDS and wanted in (torch.bfloat16, torch.float32)

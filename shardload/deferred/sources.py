@@ -8,7 +8,7 @@ import torch
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.quantized import QuantizedTensor, unchanged
-from shardload.deferred.views import Cut, View, cut_of, natural_shape
+from shardload.deferred.views import StridedView, ViewedBox, cut_of, natural_shape
 from shardload.formats.encoding import Encoding, Field
 from shardload.storage.header import StoredTensor, TensorInfo
 
@@ -33,10 +33,10 @@ class Repacked(TensorInfo, frozen=True, gc=False):
     field: Field
 
 
-Source = StoredTensor | Decoded | Repacked
+TensorSource = StoredTensor | Decoded | Repacked
 
 
-def locate(source: Source, view: View) -> tuple[Hashable, Cut, Any] | None:
+def locate(source: TensorSource, view: StridedView) -> tuple[Hashable, ViewedBox, Any] | None:
     """Return a key that is equal for views which are copied alike, the view's box, and what it is a box of.
 
     Return None if the view is no box.
@@ -46,7 +46,7 @@ def locate(source: Source, view: View) -> tuple[Hashable, Cut, Any] | None:
         shape, row = natural_shape(view.shape, view.strides)
         size, within = view.dtype.itemsize, view.offset % row
         start, nbytes = (view.offset - within) * size, shape[0] * row * size
-        cut = cut_of(View(view.dtype, within, view.shape, view.strides), shape)
+        cut = cut_of(StridedView(view.dtype, within, view.shape, view.strides), shape)
         if cut is None or start + nbytes > source.nbytes:
             return None
         rows = StoredTensor(source.name, view.dtype, shape, source.file, source.offset + start, nbytes)
@@ -61,7 +61,9 @@ def locate(source: Source, view: View) -> tuple[Hashable, Cut, Any] | None:
     return (source.weight.encoding, source.weight.shape, source.encoding, source.field), cut, source.weight
 
 
-def copy_of(source: Source, cut: Cut, weights: Sequence[Any], tensors: Sequence[torch.Tensor]) -> list[Copy]:
+def copy_of(
+    source: TensorSource, cut: ViewedBox, weights: Sequence[Any], tensors: Sequence[torch.Tensor]
+) -> list[Copy]:
     """Return the copies of one cut from like weights, which `locate` gave, into like tensors."""
     region = tuple((each,) for each in cut.box)
     if isinstance(weights[0], LazyTensor):
@@ -76,7 +78,7 @@ def copy_of(source: Source, cut: Cut, weights: Sequence[Any], tensors: Sequence[
     return [Copy(dst, lazy(weights[0], region), weights[1:], tensors[1:])]
 
 
-def splits_words(source: Source, cut: Cut) -> bool:
+def splits_words(source: TensorSource, cut: ViewedBox) -> bool:
     """Return whether a box of a repacked part begins or ends inside a value, as one of 3-bit codes may."""
     if not isinstance(source, Repacked) or (axis := source.field.packed_axis) is None:
         return False

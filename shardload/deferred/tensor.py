@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardload.deferred.queue import CopyQueue, plain_torch
-from shardload.deferred.sources import Source
-from shardload.deferred.views import View, through, whole_view
+from shardload.deferred.sources import TensorSource
+from shardload.deferred.views import StridedView, through, whole_view
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
@@ -39,28 +39,30 @@ _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "
 _WRITING = ("__setitem__", *(f"__i{each}__" for each in _OPERATORS))
 
 
-class _Storage:
+class _SharedValues:
     """What a tensor and its views share: a source, or a contiguous copy of `base`, which is a view of one."""
 
     __slots__ = ("base", "device", "queue", "source", "values")
 
-    def __init__(self, queue: CopyQueue, source: Source, base: View | None = None, device: torch.device = _CPU) -> None:
+    def __init__(
+        self, queue: CopyQueue, source: TensorSource, base: StridedView | None = None, device: torch.device = _CPU
+    ) -> None:
         self.queue, self.source, self.base, self.device = queue, source, base, device
         self.values: Tensor | None = None
         """All of its values, once something may have written to them."""
 
     @property
-    def whole(self) -> View:
+    def whole(self) -> StridedView:
         shaped = self.base or self.source
         return whole_view(shaped.dtype, shaped.shape)
 
-    def in_source(self, view: View) -> View | None:
+    def in_source(self, view: StridedView) -> StridedView | None:
         """Return the view as one of the source, or None if the source does not have its values in that form."""
         if self.values is not None:
             return None
         return view if self.base is None else through(view, self.base)
 
-    def read(self, view: View) -> Tensor:
+    def read(self, view: StridedView) -> Tensor:
         if self.values is not None:
             return view.of(self.values)
         if (in_source := self.in_source(view)) is None:
@@ -77,8 +79,8 @@ class UnreadTensor(Tensor):
     is_meta: Any = False
     is_cpu: Any = property(lambda self: self.device.type == "cpu")
     is_cuda: Any = property(lambda self: self.device.type == "cuda")
-    _shared: _Storage
-    _view: View
+    _shared: _SharedValues
+    _view: StridedView
 
     def dim(self) -> int:
         return len(self.shape)
@@ -97,19 +99,19 @@ class UnreadTensor(Tensor):
         if length == shape[dim]:
             return self
         narrowed = (*shape[:dim], length, *shape[dim + 1 :])
-        return _wrapped(self._shared, View(dtype, offset + start * strides[dim], narrowed, strides))
+        return _wrapped(self._shared, StridedView(dtype, offset + start * strides[dim], narrowed, strides))
 
     def unsqueeze(self, dim: int) -> Tensor:
         dtype, offset, shape, strides = self._view
         if dim != 0 or not shape:
             return Tensor.unsqueeze(self, dim)
-        return _wrapped(self._shared, View(dtype, offset, (1, *shape), (shape[0] * strides[0], *strides)))
+        return _wrapped(self._shared, StridedView(dtype, offset, (1, *shape), (shape[0] * strides[0], *strides)))
 
     def unbind(self, dim: Any = 0) -> tuple[Tensor, ...]:
         dtype, offset, shape, strides = self._view
         if dim != 0 or not shape:
             return Tensor.unbind(self, dim)
-        views = [View(dtype, offset + index * strides[0], shape[1:], strides[1:]) for index in range(shape[0])]
+        views = [StridedView(dtype, offset + index * strides[0], shape[1:], strides[1:]) for index in range(shape[0])]
         return tuple([_wrapped(self._shared, view) for view in views])
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
@@ -130,13 +132,13 @@ class UnreadTensor(Tensor):
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.unbind())
 
-    def queue_copy(self, dst: Tensor) -> View | None:
+    def queue_copy(self, dst: Tensor) -> StridedView | None:
         """Queue `dst.copy_(self)`, and return the source's view that is copied. Return None if it takes the values."""
         shared = self._shared
         view = shared.in_source(self._view)
         return view if view is not None and shared.queue.add(dst, shared.source, view) else None
 
-    def copy_box(self, view: View, parameter: Tensor, place: View) -> None:
+    def copy_box(self, view: StridedView, parameter: Tensor, place: StridedView) -> None:
         """Copy a view of this whole, unchanged tensor to a place of the same shape in a parameter's storage."""
         with torch._C.DisableTorchFunction():
             dst = parameter.as_strided(place.shape, place.strides, place.offset)
@@ -178,7 +180,7 @@ class UnreadTensor(Tensor):
         shared = self._shared
         if (base := shared.in_source(self._view)) is None:
             return Tensor.clone(self, memory_format=torch.contiguous_format).to(device)
-        return _wrapped(copy := _Storage(shared.queue, shared.source, base, device), copy.whole)
+        return _wrapped(copy := _SharedValues(shared.queue, shared.source, base, device), copy.whole)
 
     def _viewed(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Let torch work the view out on the meta device. Return None if the result is no view."""
@@ -206,8 +208,8 @@ class UnreadTensor(Tensor):
         return torch.stack([self[row] for row in index.tolist()])
 
 
-def unread(queue: CopyQueue, source: Source) -> Tensor:
-    return _wrapped(_Storage(queue, source), whole_view(source.dtype, source.shape))
+def unread(queue: CopyQueue, source: TensorSource) -> Tensor:
+    return _wrapped(_SharedValues(queue, source), whole_view(source.dtype, source.shape))
 
 
 def is_basic(index: object) -> bool:
@@ -224,7 +226,7 @@ def may_write(func: Any, kwargs: dict[str, Any]) -> bool:
     return in_place or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
 
 
-def _wrapped(shared: _Storage, view: View) -> UnreadTensor:
+def _wrapped(shared: _SharedValues, view: StridedView) -> UnreadTensor:
     dtype, offset, shape, strides = view
     # To C++ it is a meta tensor, so code that bypasses Python gets an error and not a null address.
     tensor: UnreadTensor = Tensor._make_wrapper_subclass(
@@ -236,8 +238,8 @@ def _wrapped(shared: _Storage, view: View) -> UnreadTensor:
     return tensor
 
 
-def _view_of(tensor: Tensor) -> View:
-    return View(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+def _view_of(tensor: Tensor) -> StridedView:
+    return StridedView(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
 
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

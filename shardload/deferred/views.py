@@ -9,7 +9,7 @@ import torch
 from shardload.boxes import Box, Shape
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """Some elements of a contiguous tensor, as `as_strided` describes them."""
 
     dtype: torch.dtype
@@ -31,7 +31,7 @@ class View(NamedTuple):
         return whole.view(-1).view(self.dtype).as_strided(self.shape, self.strides, self.offset)
 
 
-class Cut(NamedTuple):
+class ViewedBox(NamedTuple):
     box: Box
     dims: tuple[int | None, ...]
     """For each axis of the box, the view's axis that runs along it. None where the box has one index."""
@@ -43,12 +43,12 @@ class Cut(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def whole_view(dtype: torch.dtype, shape: Shape) -> View:
-    return View(dtype, 0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+def whole_view(dtype: torch.dtype, shape: Shape) -> StridedView:
+    return StridedView(dtype, 0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
 @lru_cache(maxsize=4096)
-def cut_of(view: View, whole: Shape) -> Cut | None:
+def cut_of(view: StridedView, whole: Shape) -> ViewedBox | None:
     """Return the box that a view takes from a tensor of the shape `whole`, or None if it is no box."""
     units = whole_view(view.dtype, whole).strides
     starts = [view.offset // unit % size for unit, size in zip(units, whole, strict=True)]
@@ -63,7 +63,7 @@ def cut_of(view: View, whole: Shape) -> Cut | None:
         box[axis], dims[axis] = range(starts[axis], starts[axis] + (size - 1) * step + 1, step), dim
         if box[axis].stop > whole[axis]:
             return None
-    return Cut(tuple(box), tuple(dims))
+    return ViewedBox(tuple(box), tuple(dims))
 
 
 @lru_cache(maxsize=4096)
@@ -77,11 +77,11 @@ def natural_shape(shape: Shape, strides: tuple[int, ...]) -> tuple[Shape, int]:
     return (rows, *sizes), math.prod(sizes)
 
 
-def through(view: View, base: View) -> View | None:
+def through(view: StridedView, base: StridedView) -> StridedView | None:
     """Given a view of a contiguous copy of `base`, return the same elements as a view of what `base` views."""
     if view.dtype != base.dtype or (cut := cut_of(view, base.shape)) is None:
         return None
     axes = list(zip(cut.box, cut.dims, base.strides, strict=True))
     strides = {dim: indices.step * stride for indices, dim, stride in axes}
     offset = base.offset + sum(indices.start * stride for indices, _, stride in axes)
-    return View(view.dtype, offset, view.shape, tuple(strides.get(dim, 1) for dim in range(len(view.shape))))
+    return StridedView(view.dtype, offset, view.shape, tuple(strides.get(dim, 1) for dim in range(len(view.shape))))

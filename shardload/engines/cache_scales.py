@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.deferred.sources import Source
+from shardload.deferred.sources import TensorSource
 from shardload.engines.forms import STORED, Presentation
 from shardload.families.names import is_activation_scale, published_name
 
@@ -21,7 +21,7 @@ def with_cache_scales(presentation: Presentation, checkpoint: Checkpoint, heads:
     """Add the scales as compressed-tensors has them. They hold in every form, since all have the same weights."""
     if presentation.form == STORED:
         return presentation
-    scales: dict[str, Source] = {}
+    scales: dict[str, TensorSource] = {}
     for name in filter(is_activation_scale, checkpoint.weights):
         published = published_name(name, checkpoint.model_config.family)
         if match := _NAMES[0].fullmatch(published) or _NAMES[1].fullmatch(published):

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
-from shardload.deferred.sources import Decoded, Known, Repacked, Source
-from shardload.engines.schemes import Cuts, Scheme, compressed_tensors_config, exact_schemes
+from shardload.deferred.sources import Decoded, Known, Repacked, TensorSource
+from shardload.engines.schemes import EngineCuts, EngineScheme, compressed_tensors_config, exact_schemes
 from shardload.exporting.plan import UNSTACKED, arranged
 from shardload.families.names import Kind, is_activation_scale, published_name
 from shardload.formats.encoding import Role, stored_shapes
@@ -21,7 +21,7 @@ _PART_NAMES = {Role.CODES: "weight_packed", Role.SCALE: "weight_scale", Role.ZER
 
 class Presentation(NamedTuple):
     form: str
-    tensors: list[Source | Known]
+    tensors: list[TensorSource | Known]
     """In the order of their names, in which engines' loaders do the least work."""
     settings: dict[str, Any] | None
     """The quantization_config, unless the form is the stored one or has no quantized weight."""
@@ -34,7 +34,7 @@ class Presentation(NamedTuple):
         return sum(each.nbytes for each in self.tensors)
 
 
-def presentations(checkpoint: Checkpoint, dtype: torch.dtype, cuts: Cuts) -> Iterator[Presentation]:
+def presentations(checkpoint: Checkpoint, dtype: torch.dtype, cuts: EngineCuts) -> Iterator[Presentation]:
     """Yield the forms that differ, the nearest first. Each is worked out only when the last has been turned down."""
     yield present(checkpoint, STORED, dtype, cuts)
     exact = [present(checkpoint, form, dtype, cuts) for form in (REPACKED, WIDENED)]
@@ -43,7 +43,7 @@ def presentations(checkpoint: Checkpoint, dtype: torch.dtype, cuts: Cuts) -> Ite
     yield present(checkpoint, DECODED, dtype, cuts)
 
 
-def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: Cuts) -> Presentation:
+def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: EngineCuts) -> Presentation:
     """Return one form. Weights that it decodes get `dtype`."""
     weights, shapes = checkpoint.weights, _Shapes()
     if form == STORED:
@@ -69,7 +69,7 @@ def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: Cuts) -
     return Presentation(form, _by_name(tensors), settings, tuple(sorted(formats)), decoded)
 
 
-def _stored_tensors(checkpoint: Checkpoint, shapes: "_Shapes") -> list[Source | Known]:
+def _stored_tensors(checkpoint: Checkpoint, shapes: "_Shapes") -> list[TensorSource | Known]:
     """Unquantized stacks of experts get the form and the names of the family's own releases, which engines read."""
     weights, model = checkpoint.weights, checkpoint.model_config
     stacks = [weight for weight in weights.values() if weight.role.kind is Kind.EXPERTS and weight.role.expert is None]
@@ -77,7 +77,7 @@ def _stored_tensors(checkpoint: Checkpoint, shapes: "_Shapes") -> list[Source | 
     blocks -= {weight.role.block for weight in stacks if weight.encoding.quantized}
     if not blocks or not model.is_listed or (model.family.published_stacking and not model.family.renames):
         return [tensor for weight in weights.values() for tensor in _as_stored(weight, shapes)]
-    tensors, stacking = list[Source | Known](), model.family.published_stacking or UNSTACKED
+    tensors, stacking = list[TensorSource | Known](), model.family.published_stacking or UNSTACKED
     for name, values in arranged(checkpoint, lambda block: stacking if block in blocks else None, None).items():
         if name in weights and weights[name].encoding.quantized:
             tensors += _as_stored(weights[name], shapes)
@@ -95,15 +95,15 @@ class _Shapes(dict[tuple[int, ...], torch.Tensor]):
         return Known(f"{prefix}weight_shape", torch.int64, (len(weight.shape),), self[weight.shape])
 
 
-def _as_stored(weight: Weight, shapes: _Shapes) -> list[Source | Known]:
+def _as_stored(weight: Weight, shapes: _Shapes) -> list[TensorSource | Known]:
     """A packed weight gets its true shape, even if its `weight_shape` is empty or absent."""
     if not weight.encoding.padded or not weight.codes.name.endswith("weight_packed"):
         return list(weight.parts.values())
-    tensors: list[Source | Known] = [tensor for part, tensor in weight.parts.items() if part != "weight_shape"]
+    tensors: list[TensorSource | Known] = [tensor for part, tensor in weight.parts.items() if part != "weight_shape"]
     return [*tensors, shapes.known(weight.codes.name.removesuffix(weight.encoding.codes.part), weight)]
 
 
-def _repacked(prefix: str, weight: Weight, scheme: Scheme, shapes: _Shapes) -> Iterator[Source | Known]:
+def _repacked(prefix: str, weight: Weight, scheme: EngineScheme, shapes: _Shapes) -> Iterator[TensorSource | Known]:
     encoding = scheme.encoding_for(weight.encoding)
     stored = stored_shapes(encoding, weight.shape)
     for field in encoding.fields:
@@ -116,7 +116,7 @@ def _repacked(prefix: str, weight: Weight, scheme: Scheme, shapes: _Shapes) -> I
         yield shapes.known(prefix, weight)
 
 
-def _unquantized(name: str, values: LazyTensor, dtype: torch.dtype) -> Source:
+def _unquantized(name: str, values: LazyTensor, dtype: torch.dtype) -> TensorSource:
     weight = values.sources[0]
     if values.pieces != lazy(weight).pieces:
         return Decoded(name, dtype, values.shape, values)
@@ -125,13 +125,13 @@ def _unquantized(name: str, values: LazyTensor, dtype: torch.dtype) -> Source:
     return replace(weight.codes, name=name)  # type: ignore[no-any-return]
 
 
-def _by_name(tensors: list[Source | Known]) -> list[Source | Known]:
+def _by_name(tensors: list[TensorSource | Known]) -> list[TensorSource | Known]:
     """A scale that several weights share is listed once."""
     named = {tensor.name: tensor for tensor in tensors}
     return [named[name] for name in sorted(named)]
 
 
-def with_prefix(tensors: list[Source | Known], prefix: str) -> list[Source | Known]:
+def with_prefix(tensors: list[TensorSource | Known], prefix: str) -> list[TensorSource | Known]:
     return [replace(each, name=prefix + each.name) for each in tensors] if prefix else tensors
 
 

@@ -14,7 +14,7 @@ from shardload.checkpoint.open import open_among
 from shardload.core.loader import Loader
 from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.deferred.queue import CopyQueue
-from shardload.deferred.sources import Known, Source
+from shardload.deferred.sources import Known, TensorSource
 from shardload.deferred.tensor import UnreadTensor
 from shardload.engines.masking import concealed, revealed
 from shardload.engines.misreadings import check_group_indexes
@@ -68,7 +68,7 @@ def open_checked(comm: Communicator, source: str, access: Access, options: Optio
 def loading(
     comm: Communicator,
     checkpoints: Sequence[Checkpoint],
-    tensors: Sequence[Source | Known],
+    tensors: Sequence[TensorSource | Known],
     model: torch.nn.Module,
     options: Options,
     log: Callable[[str], None],

@@ -14,7 +14,7 @@ from shardload.core.expectations import SymmetricZeros
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader
 from shardload.core.quantized import unchanged
-from shardload.engines.schemes import Cuts, is_output
+from shardload.engines.schemes import EngineCuts, is_output
 from shardload.errors import CheckpointError
 from shardload.families.config import is_mistral_native
 from shardload.formats.encoding import COLUMNS, RARE_FP8_DTYPES, Role
@@ -26,7 +26,7 @@ from shardload.storage.header import dtype_name
 _INDEXES_AT_ONCE = 1024
 
 
-def misreading(checkpoint: Checkpoint, cuts: Cuts, reorders_rightly: Callable[[Weight], bool]) -> str | None:
+def misreading(checkpoint: Checkpoint, cuts: EngineCuts, reorders_rightly: Callable[[Weight], bool]) -> str | None:
     """Return why the engine must not be shown the checkpoint as it is stored, or None.
 
     `reorders_rightly` says whether the engine, when it reorders a quantized weight's rows, moves all of its parts.

@@ -21,7 +21,7 @@ _LARGEST_GROUP, _SMALLEST_GROUP = 128, 8
 _PACKABLE = (Kind.ATTENTION, Kind.MIXER, Kind.MLP, Kind.SHARED_EXPERT, Kind.EXPERTS, Kind.UNKNOWN)
 
 
-class Cuts(NamedTuple):
+class EngineCuts(NamedTuple):
     """Into how many equal parts an engine cuts the dense layers, and each routed expert."""
 
     tp: int = 1
@@ -41,7 +41,7 @@ class Cuts(NamedTuple):
         return rows, columns
 
 
-class Scheme(NamedTuple):
+class EngineScheme(NamedTuple):
     type: str
     bits: int
     cell: tuple[int, int]
@@ -89,7 +89,7 @@ def is_output(role: WeightRole) -> bool:
     return role.module == "down" or isinstance(role.cut, Row)
 
 
-def exact_schemes(checkpoint: Checkpoint, cuts: Cuts, widen: bool) -> dict[str, Scheme]:
+def exact_schemes(checkpoint: Checkpoint, cuts: EngineCuts, widen: bool) -> dict[str, EngineScheme]:
     """Return the schemes of the weights that can stay quantized. Those that an engine fuses get one, or none.
 
     With `widen`, integers get 4 or 8 bits and groups of a power of two, for which there are the most kernels.
@@ -105,7 +105,7 @@ def exact_schemes(checkpoint: Checkpoint, cuts: Cuts, widen: bool) -> dict[str, 
             fused.setdefault((block, bool(role.module), is_output(role) and role.kind is not Kind.EXPERTS), []).append(
                 weight
             )
-    schemes: dict[str, Scheme] = {}
+    schemes: dict[str, EngineScheme] = {}
     for weights in fused.values():
         kinds = {each.signature: each for each in weights}.values()
         scheme = _joined([_own_scheme(each, cuts, widen, fp8) for each in kinds])
@@ -115,7 +115,7 @@ def exact_schemes(checkpoint: Checkpoint, cuts: Cuts, widen: bool) -> dict[str, 
     return schemes
 
 
-def _own_scheme(weight: Weight, cuts: Cuts, widen: bool, fp8: bool) -> Scheme | None:
+def _own_scheme(weight: Weight, cuts: EngineCuts, widen: bool, fp8: bool) -> EngineScheme | None:
     encoding, (rows, columns) = weight.encoding, cuts.of(weight)
     if not encoding.quantized or len(weight.shape) != 2 or not weight.name.endswith(".weight") or encoding.shuffled:
         return None
@@ -125,27 +125,27 @@ def _own_scheme(weight: Weight, cuts: Cuts, widen: bool, fp8: bool) -> Scheme | 
     if encoding.codes.kind == "e4m3" and fp8 and not roles:
         # Engines run FP8 weights only with FP8 activations, so the checkpoint must have been made for those.
         if width == WHOLE or height in (1, WHOLE):
-            return Scheme("float", 8, (1, WHOLE)) if width == WHOLE else None
+            return EngineScheme("float", 8, (1, WHOLE)) if width == WHOLE else None
         side = math.gcd(height, width, rows, columns)
-        return Scheme("float", 8, (side, side))
+        return EngineScheme("float", 8, (side, side))
     if encoding.codes.kind not in ("int", "uint") or roles - {Role.ZERO}:
         return None
     bits = encoding.codes.bits
     if widen:
-        return Scheme("int", 4 if bits <= 4 else 8, (1, math.gcd(width, columns, _LARGEST_GROUP)), not roles)
-    return Scheme("int", bits, (1, WHOLE if width == WHOLE else math.gcd(width, columns)), not roles)
+        return EngineScheme("int", 4 if bits <= 4 else 8, (1, math.gcd(width, columns, _LARGEST_GROUP)), not roles)
+    return EngineScheme("int", bits, (1, WHOLE if width == WHOLE else math.gcd(width, columns)), not roles)
 
 
-def _joined(found: list[Scheme | None]) -> Scheme | None:
+def _joined(found: list[EngineScheme | None]) -> EngineScheme | None:
     schemes = [each for each in found if each]
     if len(schemes) < len(found) or len({(each.type, each.cell[ROWS] == 1) for each in schemes}) > 1:
         return None
     rows, columns = (math.gcd(*sizes) for sizes in zip(*(each.cell for each in schemes), strict=True))
     bits, symmetric = max(each.bits for each in schemes), all(each.symmetric for each in schemes)
-    return Scheme(schemes[0].type, bits, (rows, columns), symmetric)
+    return EngineScheme(schemes[0].type, bits, (rows, columns), symmetric)
 
 
-def _fits(scheme: Scheme, rows: int, columns: int) -> bool:
+def _fits(scheme: EngineScheme, rows: int, columns: int) -> bool:
     """Engines cut words and not values, so each rank's codes and zero points must fill whole ones."""
     period = 32 // math.gcd(32, scheme.bits) if scheme.type == "int" else 1
     whole_groups = scheme.cell[COLUMNS] == WHOLE or columns % scheme.cell[COLUMNS] == 0
@@ -153,7 +153,9 @@ def _fits(scheme: Scheme, rows: int, columns: int) -> bool:
     return scheme.cell[COLUMNS] >= _SMALLEST_GROUP and whole_groups and whole_words
 
 
-def compressed_tensors_config(schemes: Mapping[str, Scheme], kept: Iterable[str], model: ModelConfig) -> dict[str, Any]:
+def compressed_tensors_config(
+    schemes: Mapping[str, EngineScheme], kept: Iterable[str], model: ModelConfig
+) -> dict[str, Any]:
     """Return the quantization_config for these weights' schemes, with the weights in `kept` unquantized."""
 
     def modules(names: Iterable[str]) -> list[str]:
@@ -167,7 +169,7 @@ def compressed_tensors_config(schemes: Mapping[str, Scheme], kept: Iterable[str]
                 found.append(name.removesuffix(".weight"))
         return list(dict.fromkeys(found))
 
-    targets: dict[Scheme, list[str]] = {}
+    targets: dict[EngineScheme, list[str]] = {}
     for name, scheme in schemes.items():
         targets.setdefault(scheme, []).append(name)
     groups = [

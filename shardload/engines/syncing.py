@@ -16,8 +16,17 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.deferred.block import lazy_block
 from shardload.deferred.delivered import Recording, Replay, Use
 from shardload.deferred.queue import CopyQueue
-from shardload.deferred.sources import Decoded, Known, Repacked, Source, copy_of, elements_of, locate, splits_words
-from shardload.deferred.views import View, cut_of
+from shardload.deferred.sources import (
+    Decoded,
+    Known,
+    Repacked,
+    TensorSource,
+    copy_of,
+    elements_of,
+    locate,
+    splits_words,
+)
+from shardload.deferred.views import StridedView, cut_of
 from shardload.engines.loading import read_kept_tensors
 from shardload.errors import LayoutError, listing
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_packed
@@ -25,7 +34,7 @@ from shardload.models.accounting import Claims
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import StoredTensor
 from shardload.sync.destinations import Reloaded
-from shardload.sync.requests import Wants
+from shardload.sync.requests import Requests
 from shardload.sync.tiling import CALIBRATED_ROLES
 
 
@@ -46,7 +55,7 @@ class EngineModel(Reloaded):
     """
 
     def __init__(
-        self, model: Any, shown: Callable[[], tuple[Checkpoint, Sequence[Source | Known]]], reload: Reload
+        self, model: Any, shown: Callable[[], tuple[Checkpoint, Sequence[TensorSource | Known]]], reload: Reload
     ) -> None:
         """`shown` gives the checkpoint and the tensors that the engine takes for it. Its errors reach every rank."""
         self._module, self._shown, self._reload = model, shown, reload
@@ -69,7 +78,7 @@ class EngineModel(Reloaded):
             if not self._model.reason_to_skip(name, weight.role) or self._names.find(name) is not None:
                 yield name, weight.shape, None
 
-    def want(self, wants: Wants) -> None:
+    def want(self, wants: Requests) -> None:
         self._delivered = {tensor.name for tensor in self._tensors if self._is_delivered(tensor, wants)}
         if self._recorded is None:
             self._recorded = self._record()
@@ -125,7 +134,7 @@ class EngineModel(Reloaded):
             self._module.load_weights(pairs)
         read_kept_tensors(self._module)
 
-    def _weights_of(self, source: Source | Known) -> Sequence[Any]:
+    def _weights_of(self, source: TensorSource | Known) -> Sequence[Any]:
         """Return the weights whose values a tensor depends on."""
         if isinstance(source, Decoded):
             return source.values.sources if isinstance(source.values, LazyTensor) else [source.values]
@@ -136,7 +145,7 @@ class EngineModel(Reloaded):
             return [] if field.role in CALIBRATED_ROLES else [weight]
         return []
 
-    def _is_delivered(self, source: Source | Known, wants: Wants) -> bool:
+    def _is_delivered(self, source: TensorSource | Known, wants: Requests) -> bool:
         values = [self.values_of(each.name) for each in self._weights_of(source)]
         selected = {each.name in wants.selected for found in filter(None, values) for each in found.sources}
         selected |= {False for each in values if each is None}
@@ -144,7 +153,7 @@ class EngineModel(Reloaded):
             raise LayoutError(f"The engine loads {source.name} as one, so the sync must bring all of it or none.")
         return selected == {True}
 
-    def _deliver(self, source: Source, view: View, dst: torch.Tensor) -> bool:
+    def _deliver(self, source: TensorSource, view: StridedView, dst: torch.Tensor) -> bool:
         copies = self._copies.setdefault(source.name, [])
         if isinstance(source, StoredTensor):
             copy = _from_part(*self._parts[_address(source)], view, dst)
@@ -173,7 +182,7 @@ def _storage_of(tensor: Any) -> int:
     return int(tensor.untyped_storage().data_ptr())
 
 
-def _from_part(weight: Weight, field: Field, view: View, dst: torch.Tensor) -> Copy | None:
+def _from_part(weight: Weight, field: Field, view: StridedView, dst: torch.Tensor) -> Copy | None:
     """Return the copy that puts a view of a stored part into `dst`, or None unless that is a box of the weight."""
     stored, encoding = weight.parts[field.part], weight.encoding
     if view.dtype.itemsize != stored.dtype.itemsize or (cut := cut_of(view, stored.shape)) is None:

@@ -15,15 +15,15 @@ from shardload.errors import CheckpointError
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE
 from shardload.quantize.calibration import for_rows, quantizer_for
 from shardload.quantize.output import Output
-from shardload.quantize.quantize import Given, is_turned, quantize
+from shardload.quantize.quantize import FixedScales, groups_run_down, quantize
 from shardload.quantize.scales import Quantizer
 from shardload.quantize.shared_scales import SharedScales
-from shardload.quantize.tiles import Loaded, Tile, read_tiles, row_multiple
+from shardload.quantize.tiles import LoadedTile, Tile, read_tiles, row_multiple
 from shardload.storage.header import dtype_name
 from shardload.storage.writer import TensorWriter
 
 _CHUNK_ELEMENTS = 1 << 21  # enough to hide Python's cost, and it still stays in cache
-Parts = dict[str, torch.Tensor]
+QuantizedParts = dict[str, torch.Tensor]
 
 
 def write_files(
@@ -58,12 +58,12 @@ class _TileWriter:
 
     def __init__(self, shared: SharedScales, pool: ThreadPoolExecutor, search: bool) -> None:
         self._shared, self._pool, self._search = shared, pool, search
-        self._held: list[Parts] = []
+        self._held: list[QuantizedParts] = []
         """The parts so far of a matrix that is stored transposed, which can only be written whole."""
         self.errors: dict[str, float] = {}
         self.sizes: dict[str, float] = {}
 
-    def write(self, loaded: Loaded, writer: TensorWriter) -> None:
+    def write(self, loaded: LoadedTile, writer: TensorWriter) -> None:
         tile, values, _ = loaded
         output = tile.output
         if not output.encoding.quantized:
@@ -81,7 +81,7 @@ class _TileWriter:
         for top, (parts, error, size) in zip(tops, each_chunk(work, values.split(height), tops), strict=True):
             self.errors[output.name] = self.errors.get(output.name, 0) + error
             self.sizes[output.name] = self.sizes.get(output.name, 0) + size
-            if is_turned(output.encoding):
+            if groups_run_down(output.encoding):
                 self._held.append(parts)
             else:
                 _write_parts(writer, tile, top, parts)
@@ -94,8 +94,8 @@ class _TileWriter:
 
 
 def _quantized(
-    tile: Tile, quantizer: Quantizer, given: Given, values: torch.Tensor, top: int
-) -> tuple[Parts, float, float]:
+    tile: Tile, quantizer: Quantizer, given: FixedScales, values: torch.Tensor, top: int
+) -> tuple[QuantizedParts, float, float]:
     parts, error, size = quantize(values, quantizer, for_rows(given, quantizer, top, len(values)))
     if math.isfinite(error + size):
         return parts, error, size
@@ -107,7 +107,7 @@ def _quantized(
     )
 
 
-def _write_parts(writer: TensorWriter, tile: Tile, top: int, parts: Parts) -> None:
+def _write_parts(writer: TensorWriter, tile: Tile, top: int, parts: QuantizedParts) -> None:
     """Write the parts of stored rows from `top` on. A part that serves other rows or matrices too is written once."""
     output = tile.output
     chunks, rows, columns = output.encoding.matrices(*output.encoding.oriented(output.source.shape)[-2:])

@@ -145,11 +145,11 @@ class Partner(Cut):
         return self.axis(weight, block) is not None
 
 
-class _Apart(Cut):
+class _ApartCut(Cut):
     is_named = False
 
 
-Apart = _Apart()
+Apart = _ApartCut()
 """A module that works apart from its block's heads, such as an indexer. It stays whole, and `replicated` lists it."""
 
 

@@ -29,7 +29,7 @@ _STACKS = {
     **{f"mlp.mlp1_{leaf}": Stack("gate_up", OUT_IN_INTERLEAVED, leaf) for leaf in ("weight", "bias")},
     **{f"mlp.mlp2_{leaf}": Stack("down", OUT_IN_INTERLEAVED, leaf) for leaf in ("weight", "bias")},
 }
-_Blocks = Mapping[str, Mapping[str, Cut]]
+_CutsByBlock = Mapping[str, Mapping[str, Cut]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +44,10 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)
     """For each of its own module names, the usual one, such as {"h": "layers", "mlp.c_proj": "mlp.down_proj"}.
     They apply in order, and both sides have the same number of dots. Shards keep the stored names."""
-    cuts: _Blocks = field(default_factory=lambda: {"self_attn": SELF_ATTN})
+    cuts: _CutsByBlock = field(default_factory=lambda: {"self_attn": SELF_ATTN})
     """For each block of a layer that is cut between heads, the cut of each module. "*.x" is any module's tensor x."""
     cut_all_aliases: Mapping[str, str] = field(default_factory=dict)
-    cut_all_cuts: _Blocks = field(default_factory=dict)
+    cut_all_cuts: _CutsByBlock = field(default_factory=dict)
     """These two apply only under `Layout(cut_all=True)`, on top of `aliases` and `cuts`."""
     doubles_sliding_kv: bool = False
     """Its sliding layers have twice as many KV heads, unless the config states their number."""

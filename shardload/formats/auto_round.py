@@ -14,9 +14,9 @@ from shardload.formats.gptq_awq import grouped_encoding
 from shardload.formats.hybrids import BLOCK_SETTING, hybrid_fp8, regrid_hybrid
 from shardload.formats.method import (
     STATED_LAYOUT,
+    ConfigSection,
     Limits,
     QuantizationMethod,
-    Section,
     keys_of,
     read_settings,
     unsupported,
@@ -34,7 +34,7 @@ _LAYOUTS = {
 _REGEX_SIGNS = re.compile(r"[*+?^$()\[\]{}|\\]")  # a dot is not one, since every name has some
 
 
-class _Scheme(msgspec.Struct, frozen=True, cache_hash=True):
+class _AutoRoundScheme(msgspec.Struct, frozen=True, cache_hash=True):
     bits: int
     group_size: int
     sym: bool = True
@@ -48,7 +48,7 @@ class _Scheme(msgspec.Struct, frozen=True, cache_hash=True):
             raise unsupported(f"AutoRound's packing_format {self.packing_format!r}{where}")
 
 
-def _packing_format(config: Section) -> object:
+def _packing_format(config: ConfigSection) -> object:
     """Old releases state only a `backend`. Theirs may have stored the plain zero, which today's take for one less."""
     if stated := config.get("packing_format"):
         return stated
@@ -64,20 +64,22 @@ def _packing_format(config: Section) -> object:
 class AutoRound(QuantizationMethod):
     names = ("auto-round", "intel/auto-round")
     code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros",), ("scales",)
-    known_settings = keys_of(_Scheme, "extra_config|regex_config", BLOCK_SETTING, STATED_LAYOUT)
+    known_settings = keys_of(_AutoRoundScheme, "extra_config|regex_config", BLOCK_SETTING, STATED_LAYOUT)
     can_regrid, names_dense_modules = True, False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
-        self._default = read_settings(config | {"packing_format": _packing_format(config)}, _Scheme)
+        self._default = read_settings(config | {"packing_format": _packing_format(config)}, _AutoRoundScheme)
         self._default.check()
-        self._extra = read_settings(config.get("extra_config") or {}, dict[str, Section], "extra_config")
+        self._extra = read_settings(config.get("extra_config") or {}, dict[str, ConfigSection], "extra_config")
         default = msgspec.structs.asdict(self._default)
-        self._own = {key: read_settings(default | each, _Scheme, "extra_config") for key, each in self._extra.items()}
+        self._own = {
+            key: read_settings(default | each, _AutoRoundScheme, "extra_config") for key, each in self._extra.items()
+        }
         self._regexes = [key for key in self._extra if _REGEX_SIGNS.search(key)]
         self._patterns = Patterns(f".*?(?:{each})" for each in self._regexes)
 
-    def scheme_for(self, name: str) -> _Scheme:
+    def scheme_for(self, name: str) -> _AutoRoundScheme:
         module = name.removesuffix(".weight")
         if module in self._own:
             return self._own[module]
@@ -101,12 +103,12 @@ class AutoRound(QuantizationMethod):
         yield from super().sections()
         yield from ((f"extra_config.{key}.", each, self.known_settings) for key, each in self._extra.items())
 
-    def relabelled(self, less_one: bool) -> Section | None:
+    def relabelled(self, less_one: bool) -> ConfigSection | None:
         stated = self._default.packing_format
         label = {"packing_format": "auto_round:auto_gptq" if less_one else "auto_round", STATED_LAYOUT: stated}
         return None if _LAYOUTS[stated] == "awq" else self.settings | label
 
-    def asymmetric(self) -> Section:
+    def asymmetric(self) -> ConfigSection:
         settings = copy.deepcopy(self.settings)
         for section in (settings, *(settings["extra_config"][key] for key in self._own)):
             section["sym"] = False
@@ -118,7 +120,7 @@ class AutoRound(QuantizationMethod):
     def dense_modules(self) -> list[str]:
         return [*super().dense_modules(), *(key for key, scheme in self._own.items() if scheme.bits >= 16)]
 
-    def update_shard_settings(self, settings: Section, grids: Grids) -> None:
+    def update_shard_settings(self, settings: ConfigSection, grids: Grids) -> None:
         regrid_hybrid(settings, grids)
         sections = [(settings["extra_config"][key], own) for key, own in self._own.items()]
         for section, own in (*sections, (settings, self._default)) if grids else ():

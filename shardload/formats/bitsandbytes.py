@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from shardload.boxes import ceil_div
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import COLUMNS, WHOLE, Encoding, Field, Flat, Grids, Parts, Role
-from shardload.formats.method import Configs, QuantizationMethod, Section, unsupported
+from shardload.formats.method import Configs, ConfigSection, QuantizationMethod, unsupported
 from shardload.formats.quant_state import read_state, without_offset
 from shardload.storage.header import ReadTensor, TensorInfo
 
@@ -49,7 +49,7 @@ class BitsAndBytes(QuantizationMethod):
             return parts
         return {**parts, "weight": TensorInfo(codes.name, torch.uint8, (codes.nbytes, 1))}
 
-    def update_shard_settings(self, settings: Section, grids: Grids) -> None:
+    def update_shard_settings(self, settings: ConfigSection, grids: Grids) -> None:
         if "bnb_4bit_quant_storage" in settings:
             settings["bnb_4bit_quant_storage"] = "uint8"
 

@@ -24,7 +24,15 @@ from shardload.formats.encoding import (
     scale_field,
     stored_shape,
 )
-from shardload.formats.method import Configs, Positive, QuantizationMethod, Section, keys_of, read_settings, unsupported
+from shardload.formats.method import (
+    Configs,
+    ConfigSection,
+    Positive,
+    QuantizationMethod,
+    keys_of,
+    read_settings,
+    unsupported,
+)
 from shardload.formats.modelopt import nvfp4_linear
 from shardload.formats.mxfp4 import FP4_CODES
 from shardload.formats.patterns import Overrides
@@ -41,7 +49,7 @@ _RARE_FORMATS = {
 FP8_CODES = Field(Role.CODES, "weight", FP8_DTYPES)
 
 
-class _Config(msgspec.Struct, frozen=True):
+class _BlockFp8Config(msgspec.Struct, frozen=True):
     weight_block_size: tuple[Positive, Positive] | None = None
     fmt: str = "e4m3"
     format: str = "e4m3"
@@ -75,7 +83,7 @@ class BlockFP8(QuantizationMethod):
     ambiguous_parts = ("scale", "qscale_weight")
     # AutoRound and GPTQModel write their integer formats' settings here too, and Model Optimizer those of its experts.
     known_settings = keys_of(
-        _Config,
+        _BlockFp8Config,
         "dynamic|scale_fmt|bits|group_size|sym|desc_act|data_type|pack_dtype|extra_config",
         "moe_quant_format|quant_algo|quantized_layers|config_groups",
     )
@@ -84,7 +92,7 @@ class BlockFP8(QuantizationMethod):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
-        self._overrides = Overrides(config, lambda settings: _checked(read_settings(settings, _Config)))
+        self._overrides = Overrides(config, lambda settings: _checked(read_settings(settings, _BlockFp8Config)))
 
     @classmethod
     def from_config(cls, name: str, configs: Configs) -> Self | None:
@@ -95,7 +103,7 @@ class BlockFP8(QuantizationMethod):
             method._qkv_chunks = read_settings(model.get("num_key_value_heads") or 1, Positive, "num_key_value_heads")
         return method
 
-    def scheme_for(self, name: str) -> tuple[_Config, int]:
+    def scheme_for(self, name: str) -> tuple[_BlockFp8Config, int]:
         return self._overrides.of(name), self._qkv_chunks if name.endswith(".qkv_proj.weight") else 1
 
     def dense_modules(self) -> list[str]:
@@ -105,7 +113,7 @@ class BlockFP8(QuantizationMethod):
         yield from super().sections()
         yield from ((where, each, self.known_settings) for where, each in self._overrides.sections())
 
-    def update_shard_settings(self, settings: Section, grids: Grids) -> None:
+    def update_shard_settings(self, settings: ConfigSection, grids: Grids) -> None:
         for section, own in self._overrides.within(settings):
             if own.block and own.block in grids:
                 section["weight_block_size"] = list(grids[own.block])
@@ -138,7 +146,7 @@ class MXFP8(BlockFP8):
         return replace(encoding, label=encoding.label.replace("fp8/fp8", "mxfp8/mxfp8").removesuffix("-e8m0"))
 
 
-def _checked(settings: _Config) -> _Config:
+def _checked(settings: _BlockFp8Config) -> _BlockFp8Config:
     for key, stated in settings.formats.items():
         if stated not in (*_E4M3, *_RARE_FORMATS):
             raise unsupported(f"FP8 weights of {key} {stated!r}")
@@ -156,7 +164,7 @@ def _checked(settings: _Config) -> _Config:
     )
 
 
-def _encoding(settings: _Config, parts: Parts) -> Encoding:
+def _encoding(settings: _BlockFp8Config, parts: Parts) -> Encoding:
     has_fp8_scales = "weight_scale" in parts and parts["weight_scale"].dtype == torch.float8_e4m3fn
     if settings.moe_quant_algo.lower() == "nvfp4" and (has_fp8_scales or "weight_scale_2" in parts):
         describe = nvfp4_packed if "weight_packed" in parts else nvfp4_linear

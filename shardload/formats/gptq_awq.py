@@ -25,9 +25,9 @@ from shardload.formats.encoding import (
 from shardload.formats.hybrids import BLOCK_SETTING, hybrid_fp8, regrid_hybrid
 from shardload.formats.method import (
     STATED_LAYOUT,
+    ConfigSection,
     Limits,
     QuantizationMethod,
-    Section,
     keys_of,
     read_settings,
     unsupported,
@@ -99,11 +99,11 @@ class GPTQ(QuantizationMethod):
         yield from super().sections()
         yield from ((where, each, self.known_settings) for where, each in self._overrides.sections())
 
-    def relabelled(self, less_one: bool) -> Section:
+    def relabelled(self, less_one: bool) -> ConfigSection:
         label = dict.fromkeys(("checkpoint_format", "format"), "gptq" if less_one else "gptq_v2")
         return self.settings | label | {STATED_LAYOUT: self._overrides.default.layout}
 
-    def asymmetric(self) -> Section:
+    def asymmetric(self) -> ConfigSection:
         settings = copy.deepcopy(self.settings)
         for section, _ in self._overrides.within(settings):
             section["sym"] = False
@@ -143,7 +143,7 @@ class AWQ(QuantizationMethod):
     def encoding(self, name: str, parts: Parts) -> Encoding:
         return hybrid_fp8(self.settings, parts) or grouped_encoding("awq", 4, self._config.group_size)
 
-    def asymmetric(self) -> Section:
+    def asymmetric(self) -> ConfigSection:
         return self.settings | {"zero_point": True} | ({"sym": False} if "sym" in self.settings else {})
 
     def limits(self, name: str) -> Limits:

@@ -5,7 +5,7 @@ import msgspec
 from shardload.boxes import ceil_div
 from shardload.formats.block_fp8 import FP8_CODES
 from shardload.formats.encoding import Encoding, Grids, Parts, grid_label, scale_field
-from shardload.formats.method import Positive, Section, read_settings
+from shardload.formats.method import ConfigSection, Positive, read_settings
 
 HYBRID = "hybrid/"
 """How the label of such a weight begins."""
@@ -15,23 +15,23 @@ _USUAL_BLOCK = (128, 128)
 _OTHER_SIDES = (16, 32, 64, 256)
 
 
-class _Blocks(msgspec.Struct):
+class _BlockSettings(msgspec.Struct):
     weight_block_size: tuple[Positive, Positive] | None = None
 
 
-def hybrid_fp8(settings: Section, parts: Parts) -> Encoding | None:
+def hybrid_fp8(settings: ConfigSection, parts: Parts) -> Encoding | None:
     """Return the encoding of a weight that is stored as block FP8, or None for any other."""
     if "qweight" in parts or _SCALE not in parts:
         return None
-    stated = read_settings(settings, _Blocks).weight_block_size
+    stated = read_settings(settings, _BlockSettings).weight_block_size
     block = stated or _block_that_fits(parts)
     scale = scale_field(parts, _SCALE, block)
     is_inferred = not stated and block != _USUAL_BLOCK
     return Encoding(f"{HYBRID}fp8-{grid_label(scale.cell)}", (FP8_CODES, scale), fixed_grid=is_inferred)
 
 
-def regrid_hybrid(settings: Section, grids: Grids) -> None:
-    block = read_settings(settings, _Blocks).weight_block_size or _USUAL_BLOCK
+def regrid_hybrid(settings: ConfigSection, grids: Grids) -> None:
+    block = read_settings(settings, _BlockSettings).weight_block_size or _USUAL_BLOCK
     if block in grids:
         settings[BLOCK_SETTING] = list(grids[block])
 

@@ -10,9 +10,9 @@ from shardload.errors import CheckpointError
 from shardload.formats.encoding import Encoding, Grids, Parts
 
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
-Settings = TypeVar("Settings")
+SettingsStruct = TypeVar("SettingsStruct")
 
-Section = dict[str, Any]
+ConfigSection = dict[str, Any]
 STATED_LAYOUT = "stated_layout"
 """The setting that marks a config which shardload has corrected. It keeps what config.json states."""
 _DENSE_LISTS = (
@@ -22,11 +22,11 @@ _DENSE_LISTS = (
 
 
 class Configs(NamedTuple):
-    settings: Section
+    settings: ConfigSection
     """The quantization_config."""
-    modelopt: Section
+    modelopt: ConfigSection
     """hf_quant_config.json, or empty."""
-    model: Section
+    model: ConfigSection
     """The language model's section of the config, over its top level."""
 
 
@@ -81,11 +81,11 @@ class QuantizationMethod(ABC):
         """Yield each section of the settings, between its path and the pattern of the keys that are known in it."""
         yield "", self.settings, self.known_settings
 
-    def relabelled(self, less_one: bool) -> Section | None:
+    def relabelled(self, less_one: bool) -> ConfigSection | None:
         """Return the settings that say whether zero points are stored `less_one`, if the format has such a label."""
         return None
 
-    def asymmetric(self) -> Section | None:
+    def asymmetric(self) -> ConfigSection | None:
         """Return the settings that let zero points have any value, if the format stores them though it is symmetric."""
         return None
 
@@ -113,7 +113,7 @@ class QuantizationMethod(ABC):
             raise NotImplementedError(f"{type(self).__name__} sets can_regrid, so it needs update_shard_settings.")
 
 
-def read_settings(raw: Any, kind: type[Settings], where: str = "quantization_config") -> Settings:
+def read_settings(raw: Any, kind: type[SettingsStruct], where: str = "quantization_config") -> SettingsStruct:
     """Convert a section of the config to `kind`. A null counts as absent, as it does for the quantizers."""
     try:
         return msgspec.convert(_without_nulls(raw), kind, strict=False)

@@ -40,17 +40,17 @@ class _Algorithm(msgspec.Struct, frozen=True):
     group_size: Positive | None = None
 
 
-class _Weights(msgspec.Struct):
+class _ModelOptWeights(msgspec.Struct):
     block_structure: list[int] = []
 
 
-class _Group(msgspec.Struct):
-    weights: _Weights | None = None
+class _ModelOptGroup(msgspec.Struct):
+    weights: _ModelOptWeights | None = None
 
 
-class _Config(_Algorithm, frozen=True):
+class _ModelOptConfig(_Algorithm, frozen=True):
     quantized_layers: dict[str, _Algorithm] = {}
-    config_groups: dict[str, _Group] = {}
+    config_groups: dict[str, _ModelOptGroup] = {}
     """Decoding ignores these. They are validated because `update_shard_settings` edits them."""
 
 
@@ -139,7 +139,7 @@ _RIGHT_FOR_BMM = (_fp8, _nvfp4, _mxfp4, _mxfp8)
 
 class ModelOptimizer(QuantizationMethod):
     other_parts, stacked_parts = ("weight_scale", "weight_scale_2", "pre_quant_scale"), ("pre_quant_scale",)
-    known_settings = keys_of(_Config, "pre_quant_scale")
+    known_settings = keys_of(_ModelOptConfig, "pre_quant_scale")
     can_regrid = True
 
     @classmethod
@@ -150,8 +150,8 @@ class ModelOptimizer(QuantizationMethod):
     def __init__(self, config: dict[str, Any], side_file: dict[str, Any]) -> None:
         """A setting may be in config.json, in hf_quant_config.json or in both."""
         super().__init__(config)
-        first = read_settings(config, _Config)
-        second = read_settings(side_file.get("quantization", {}), _Config, "hf_quant_config.json")
+        first = read_settings(config, _ModelOptConfig)
+        second = read_settings(side_file.get("quantization", {}), _ModelOptConfig, "hf_quant_config.json")
         self._default = _Algorithm(
             _agreed("quant_algo", first.quant_algo.upper(), second.quant_algo.upper()),
             _agreed("group_size", first.group_size, second.group_size),

@@ -7,14 +7,14 @@ import torch
 
 from shardload.formats.encoding import WHOLE, Encoding, Field, Parts, Role, scale_field
 
-Part = TypeVar("Part")
+AnyPart = TypeVar("AnyPart")
 TABLE = "ngram_embedding"
 _WEIGHT = re.compile(rf"(.*\b{TABLE})(\.shard_\d+)?\.weight")
 _SCALE = "weight_scale"
 _CODES = Field(Role.CODES, "weight", (torch.float8_e4m3fn,))
 
 
-def share_table_scales(weights: dict[str, dict[str, Part]]) -> None:
+def share_table_scales(weights: dict[str, dict[str, AnyPart]]) -> None:
     """Make a table's lone scale a part of each of its shards."""
     shared = set()
     for name in [name for name in weights if TABLE in name]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic
 
 from shardload.errors import CheckpointError
-from shardload.formats.method import Section, Settings, read_settings
+from shardload.formats.method import ConfigSection, SettingsStruct, read_settings
 
 MAX_PATTERN_CHARACTERS = 1_000_000
 MAX_REPEATS = 100_000
@@ -68,26 +68,26 @@ class Patterns:
         return None
 
 
-class Overrides(Generic[Settings]):
+class Overrides(Generic[SettingsStruct]):
     """GPTQModel's `dynamic`: the first pattern that matches a module changes some settings for it."""
 
-    def __init__(self, settings: Section, read: Callable[[Section], Settings]) -> None:
+    def __init__(self, settings: ConfigSection, read: Callable[[ConfigSection], SettingsStruct]) -> None:
         self.default = read(settings)
-        dynamic = read_settings(settings.get("dynamic") or {}, dict[str, Section], "dynamic")
+        dynamic = read_settings(settings.get("dynamic") or {}, dict[str, ConfigSection], "dynamic")
         # A "-:" pattern names unquantized modules, which the stored tensors show anyway.
         self.skipped = [f"re:{pattern[2:]}" for pattern in dynamic if pattern.startswith("-:")]
         self._changes = {pattern: each for pattern, each in dynamic.items() if not pattern.startswith("-:")}
         self._patterns = Patterns(pattern.removeprefix("+:") for pattern in self._changes)
         self._own = [read(settings | each) for each in self._changes.values()]
 
-    def of(self, name: str) -> Settings:
+    def of(self, name: str) -> SettingsStruct:
         number = self._patterns.first_match(name.removesuffix(".weight"))
         return self.default if number is None else self._own[number]
 
-    def sections(self) -> Iterator[tuple[str, Section]]:
+    def sections(self) -> Iterator[tuple[str, ConfigSection]]:
         return ((f"dynamic.{pattern}.", each) for pattern, each in self._changes.items())
 
-    def within(self, settings: Section) -> list[tuple[Section, Settings]]:
+    def within(self, settings: ConfigSection) -> list[tuple[ConfigSection, SettingsStruct]]:
         """Return each section of a copy of the settings, with what it says once the defaults are filled in."""
         return [
             *zip((settings["dynamic"][each] for each in self._changes), self._own, strict=True),

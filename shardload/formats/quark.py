@@ -25,7 +25,15 @@ from shardload.formats.encoding import (
     group_on,
     scale_field,
 )
-from shardload.formats.method import Limits, Positive, QuantizationMethod, Section, keys_of, read_settings, unsupported
+from shardload.formats.method import (
+    ConfigSection,
+    Limits,
+    Positive,
+    QuantizationMethod,
+    keys_of,
+    read_settings,
+    unsupported,
+)
 from shardload.formats.mxfp4 import FP4_CODES, MX_SCALES
 from shardload.formats.patterns import Patterns
 from shardload.formats.settings import AT_INFERENCE, is_folded
@@ -35,7 +43,7 @@ from shardload.formats.stacks import stackable
 _FOLDED_ALGORITHMS = ("awq", "gptq", "gptaq", "qronos", "autoround", "smooth", "smoothquant", "autosmoothquant")
 
 
-class _Scheme(msgspec.Struct, frozen=True, cache_hash=True):
+class _QuarkScheme(msgspec.Struct, frozen=True, cache_hash=True):
     dtype: str
     qscheme: str = ""
     ch_axis: int | None = None
@@ -46,7 +54,7 @@ class _Scheme(msgspec.Struct, frozen=True, cache_hash=True):
 
 
 class _Layer(msgspec.Struct):
-    weight: _Scheme | list[Any] | None = None
+    weight: _QuarkScheme | list[Any] | None = None
 
 
 class _Export(msgspec.Struct):
@@ -54,26 +62,26 @@ class _Export(msgspec.Struct):
     weight_format: str = "real_quantized"
 
 
-class _Config(msgspec.Struct):
+class _QuarkConfig(msgspec.Struct):
     global_quant_config: _Layer = msgspec.field(default_factory=_Layer)
     layer_quant_config: dict[str, _Layer] = {}
     layer_type_quant_config: dict[str, _Layer] = {}
     exclude: list[str] = []
     export: _Export = msgspec.field(default_factory=_Export)
-    algo_config: list[Section] | Section = []
+    algo_config: list[ConfigSection] | ConfigSection = []
 
 
-def _fp8(scheme: _Scheme, reorder: bool, parts: Parts) -> Encoding:
+def _fp8(scheme: _QuarkScheme, reorder: bool, parts: Parts) -> Encoding:
     scale = scale_field(parts, "weight_scale", scheme.block_size if scheme.qscheme == "per_block" else None)
     return Encoding(f"quark/fp8-{grid_label(scale.cell)}", (FP8_CODES, scale))
 
 
-def _mxfp4(scheme: _Scheme, reorder: bool, parts: Parts) -> Encoding:
+def _mxfp4(scheme: _QuarkScheme, reorder: bool, parts: Parts) -> Encoding:
     scale = replace(MX_SCALES, cell=(1, scheme.group_size or 32))
     return Encoding(f"quark/mxfp4-{grid_label(scale.cell)}", (FP4_CODES, scale), fixed_grid=True)
 
 
-def _integers(scheme: _Scheme, reorder: bool, parts: Parts) -> Encoding:
+def _integers(scheme: _QuarkScheme, reorder: bool, parts: Parts) -> Encoding:
     """Groups are stored as (in, out), and channels as (out, in). Zero points are packed along the outputs."""
     grouped, size = scheme.qscheme == "per_group", scheme.group_size or 0
     axes, cell = ("rc", (size if 0 < size < WHOLE else WHOLE, 1)) if grouped else ("r", (1, WHOLE))
@@ -89,7 +97,7 @@ def _integers(scheme: _Scheme, reorder: bool, parts: Parts) -> Encoding:
 
 
 # The keys are a scheme's dtype, qscheme and scale_format.
-_DESCRIBERS: dict[tuple[str, str, str], Callable[[_Scheme, bool, Parts], Encoding]] = {
+_DESCRIBERS: dict[tuple[str, str, str], Callable[[_QuarkScheme, bool, Parts], Encoding]] = {
     **{
         (dtype, f"per_{grid}", ""): _fp8
         for dtype in ("fp8_e4m3", "fp8_e5m2")
@@ -104,12 +112,12 @@ _AXES = {"per_channel": (0, -2), "per_group": (1, -1)}
 class Quark(QuantizationMethod):
     names = ("quark",)
     other_parts = ("weight_scale", "weight_zero_point")
-    known_settings = keys_of(_Config, "quant_mode|softmax_quant_spec|log_severity_level")
+    known_settings = keys_of(_QuarkConfig, "quant_mode|softmax_quant_spec|log_severity_level")
     can_regrid = True
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
-        self._config = stated = read_settings(config, _Config)
+        self._config = stated = read_settings(config, _QuarkConfig)
         if stated.export.weight_format != "real_quantized":
             raise unsupported(f"Quark's export.weight_format {stated.export.weight_format!r}")
         for each in stated.algo_config if isinstance(stated.algo_config, list) else [stated.algo_config]:
@@ -122,7 +130,7 @@ class Quark(QuantizationMethod):
         self._patterns = Patterns(map(translate, (*stated.exclude, *stated.layer_quant_config)))
         self._default = stated.layer_type_quant_config.get("Linear", stated.global_quant_config)
 
-    def scheme_for(self, name: str) -> _Scheme | int | None:
+    def scheme_for(self, name: str) -> _QuarkScheme | int | None:
         """A number counts the stages of a weight that has several."""
         number = self._patterns.first_match(name.removesuffix(".weight"))
         scheme = (self._default if number is None else self._layers[number]).weight
@@ -147,25 +155,25 @@ class Quark(QuantizationMethod):
         return self.scheme_for(name) is not None
 
     def limits(self, name: str) -> Limits:
-        return Limits(symmetric=isinstance(scheme := self.scheme_for(name), _Scheme) and scheme.symmetric)
+        return Limits(symmetric=isinstance(scheme := self.scheme_for(name), _QuarkScheme) and scheme.symmetric)
 
     def sections(self) -> Iterator[tuple[str, object, str]]:
         yield from super().sections()
         yield "export.", self.settings.get("export"), keys_of(_Export, "min_kv_scale|weight_merge_groups")
         calibration = r"observer_cls|round_method|scale_(calculation_mode|type)|enable_buffer_reuse|max_input_numel"
         for scheme in _schemes_in(self.settings):
-            yield "weight.", scheme, keys_of(_Scheme, calibration, "zero_point_type|is_dynamic|mx_element_dtype")
+            yield "weight.", scheme, keys_of(_QuarkScheme, calibration, "zero_point_type|is_dynamic|mx_element_dtype")
 
-    def update_shard_settings(self, settings: Section, grids: Grids) -> None:
+    def update_shard_settings(self, settings: ConfigSection, grids: Grids) -> None:
         for scheme in _schemes_in(settings) if grids else ():
-            stated = read_settings(scheme, _Scheme)
+            stated = read_settings(scheme, _QuarkScheme)
             if stated.qscheme == "per_block" and stated.block_size and stated.block_size in grids:
                 scheme["block_size"] = list(grids[stated.block_size])
             elif stated.group_size and stated.dtype != "fp4":
                 scheme["group_size"] = group_on(grids, stated.group_size)
 
 
-def _schemes_in(settings: Section) -> list[Section]:
+def _schemes_in(settings: ConfigSection) -> list[ConfigSection]:
     layers = [settings.get("global_quant_config")]
     for key in ("layer_quant_config", "layer_type_quant_config"):
         layers += (settings.get(key) or {}).values()

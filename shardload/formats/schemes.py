@@ -61,7 +61,7 @@ class Scheme(msgspec.Struct, frozen=True, cache_hash=True):
         return cell
 
 
-class _Group(msgspec.Struct):
+class _ConfigGroup(msgspec.Struct):
     targets: list[str]
     weights: Scheme | None = None
     format: str = ""
@@ -83,8 +83,8 @@ class _Sparsity(msgspec.Struct):
     format: str = "dense"
 
 
-class _Config(msgspec.Struct):
-    config_groups: dict[str, _Group | list[str]] = {}
+class _CompressedTensorsConfig(msgspec.Struct):
+    config_groups: dict[str, _ConfigGroup | list[str]] = {}
     format: str = ""
     ignore: list[str] = []
     quantization_status: str = "compressed"
@@ -109,7 +109,7 @@ _PRESETS = {
 
 class Schemes:
     def __init__(self, raw: dict[str, Any]) -> None:
-        config = read_settings(raw, _Config)
+        config = read_settings(raw, _CompressedTensorsConfig)
         _refuse_what_changes_the_model(config)
         self.version = config.version
         self.compressed = config.quantization_status.lower() == "compressed"
@@ -117,7 +117,7 @@ class Schemes:
         self._ignored_patterns = Patterns(target[3:] for target in config.ignore if target.startswith("re:"))
         self._by_target: dict[str, Scheme | None] = {}
         for name, entry in config.config_groups.items():
-            group = entry if isinstance(entry, _Group) else _Group(entry, _preset(name))
+            group = entry if isinstance(entry, _ConfigGroup) else _ConfigGroup(entry, _preset(name))
             stated = (group.format or config.format).lower()
             if stated and stated not in _FORMATS:
                 raise unsupported(f"compressed-tensors' format {stated!r}")
@@ -144,19 +144,19 @@ class Schemes:
 
 
 def sections_of_settings(settings: dict[str, Any]) -> Iterator[tuple[str, object, str]]:
-    yield "", settings, keys_of(_Config, "global_compression_ratio")
+    yield "", settings, keys_of(_CompressedTensorsConfig, "global_compression_ratio")
     for name, group in (settings.get("config_groups") or {}).items():
-        yield f"config_groups.{name}.", group, keys_of(_Group)
+        yield f"config_groups.{name}.", group, keys_of(_ConfigGroup)
         weights = group.get("weights") if isinstance(group, dict) else None
         yield f"config_groups.{name}.weights.", weights, keys_of(Scheme, "observer(_kwargs)?|dynamic|zp_dtype")
 
 
 def regrid_schemes(settings: dict[str, Any], grids: Grids) -> None:
-    for name, entry in read_settings(settings, _Config).config_groups.items() if grids else ():
-        scheme = entry.weights if isinstance(entry, _Group) else _preset(name)
+    for name, entry in read_settings(settings, _CompressedTensorsConfig).config_groups.items() if grids else ():
+        scheme = entry.weights if isinstance(entry, _ConfigGroup) else _preset(name)
         if scheme is None or scheme.fixed_grid or scheme.shuffled or scheme.cell not in grids:
             continue
-        if not isinstance(entry, _Group):
+        if not isinstance(entry, _ConfigGroup):
             # The library takes seconds to import, and only it knows a preset's activations.
             require("compressed-tensors", f"Writing out the config's preset {name} on a finer grid")
             from compressed_tensors.quantization import preset_name_to_scheme
@@ -168,7 +168,7 @@ def regrid_schemes(settings: dict[str, Any], grids: Grids) -> None:
         settings["config_groups"][name]["weights"].update(change)
 
 
-def _refuse_what_changes_the_model(config: _Config) -> None:
+def _refuse_what_changes_the_model(config: _CompressedTensorsConfig) -> None:
     if config.sparsity_config.format.lower() != "dense":
         raise unsupported(f"the sparse format {config.sparsity_config.format!r}")
     if config.moe_sparsity_config:

@@ -8,7 +8,7 @@ import torch
 from shardload.errors import CheckpointError
 from shardload.formats.block_fp8 import BlockFP8
 from shardload.formats.encoding import COLUMNS, SCALE_DTYPES, Encoding, Field, Grids, Parts, Role, grid_label, group_on
-from shardload.formats.method import Configs, Positive, Section, read_settings
+from shardload.formats.method import Configs, ConfigSection, Positive, read_settings
 from shardload.formats.stacks import stackable
 
 _CODES = Field(Role.CODES, "weight", (torch.int8,), code="int", packed_bits=4, packed_axis=COLUMNS)
@@ -27,7 +27,7 @@ class W4AFP8(BlockFP8):
     @classmethod
     def from_config(cls, name: str, configs: Configs) -> Self | None:
         """The first releases state only Model Optimizer's MIXED_PRECISION, and list no layers."""
-        side = read_settings(configs.modelopt.get("quantization", {}), Section, "hf_quant_config.json")
+        side = read_settings(configs.modelopt.get("quantization", {}), ConfigSection, "hf_quant_config.json")
         stated = side | configs.settings
         has_layers = side.get("quantized_layers") or configs.settings.get("quantized_layers")
         is_bare = str(stated.get("quant_algo")).upper() == "MIXED_PRECISION" and not has_layers
@@ -52,7 +52,7 @@ class W4AFP8(BlockFP8):
         scale = Field(Role.SCALE, _SCALE, SCALE_DTYPES, cell=(1, self._sizes.group_size))
         return stackable(lambda _: Encoding(f"w4afp8/int4-{grid_label(scale.cell)}", (_CODES, scale)), name, parts)
 
-    def update_shard_settings(self, settings: Section, grids: Grids) -> None:
+    def update_shard_settings(self, settings: ConfigSection, grids: Grids) -> None:
         """Also state what hf_quant_config.json and the defaults do, because a shard has only one config."""
         block = self._sizes.weight_block_size
         settings |= self.settings | {"quant_method": self.names[0]}

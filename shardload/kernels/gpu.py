@@ -27,7 +27,7 @@ def reaches(device: torch.device) -> bool:
     return device.type == ("cpu" if triton.knobs.runtime.interpret else "cuda")
 
 
-def prepare(operations: Sequence[Operation], jobs: np.ndarray, addresses: np.ndarray) -> list["_Launch"]:
+def prepare(operations: Sequence[Operation], jobs: np.ndarray, addresses: np.ndarray) -> list["_KernelLaunch"]:
     alike: dict[tuple[Op, tuple[tuple[str, Any], ...]], list[tuple[Operation, np.ndarray]]] = {}
     # A tile is tall where the destination is contiguous down its columns, and flat for a single row.
     heights = np.where(jobs["count"][:, ROWS] == 1, 1, np.where(np.less(*jobs["strides"].T), 64, 8))
@@ -40,7 +40,7 @@ def prepare(operations: Sequence[Operation], jobs: np.ndarray, addresses: np.nda
         table = np.concatenate([_table(*each, addresses) for each in members])
         for start in range(0, len(own), _MOST_JOBS):
             some = slice(start, start + _MOST_JOBS)
-            launches.append(_Launch(op, dict(compiled_for), own[some], table[some], members[0][0].device))
+            launches.append(_KernelLaunch(op, dict(compiled_for), own[some], table[some], members[0][0].device))
     return launches
 
 
@@ -96,7 +96,7 @@ def _table(operation: Operation, jobs: np.ndarray, addresses: np.ndarray) -> np.
     return table
 
 
-class _Launch:
+class _KernelLaunch:
     def __init__(
         self, op: Op, compiled_for: dict[str, Any], jobs: np.ndarray, table: np.ndarray, device: torch.device
     ) -> None:

@@ -22,7 +22,7 @@ def run(
 ) -> None:
     for job in jobs:
         operation, tensor = operations[job["operation"]], destinations[job["destination"]]
-        source = _Source(staged, operation, job)
+        source = _StagedRows(staged, operation, job)
         height = max(1, (_ELEMENTS_AT_ONCE if tensor.is_cpu else _ELEMENTS_AT_ONCE_OFF_CPU) // len(source.columns))
         top, left = job["place"].tolist()
         for start in range(0, len(source.rows), height):
@@ -55,7 +55,7 @@ def _add_codes(field: Field, codes: torch.Tensor, tensor: torch.Tensor, job: np.
             torch.accelerator.current_stream(tensor.device).synchronize()
 
 
-class _Source:
+class _StagedRows:
     """The staged rows of one job's matrix."""
 
     def __init__(self, staged: torch.Tensor, operation: Operation, job: np.void) -> None:

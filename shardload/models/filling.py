@@ -9,7 +9,7 @@ from torch import nn
 
 from shardload.allow import refuse
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.equal_weights import Pair, same_values
+from shardload.checkpoint.equal_weights import WeightPair, same_values
 from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import Write, check_apart, writable
@@ -33,7 +33,7 @@ from shardload.sharding.shard import Unpickled
 from shardload.storage.header import dtype_name
 
 if TYPE_CHECKING:
-    from shardload.models.heads import Heads
+    from shardload.models.heads import NewHeads
 
 
 def check_dtype(name: str, weight: Weight, dtype: torch.dtype) -> None:
@@ -57,8 +57,8 @@ class Filling:
         destination: nn.Module | Mapping[str, Any],
         checkpoint: Checkpoint,
         rules: Mapping[str, str] | None,
-        heads: "Heads | None" = None,
-        compare: Callable[[Iterable[Pair]], Callable[[Weight, Weight], bool]] = lambda pairs: same_values,
+        heads: "NewHeads | None" = None,
+        compare: Callable[[Iterable[WeightPair]], Callable[[Weight, Weight], bool]] = lambda pairs: same_values,
     ) -> None:
         self._checkpoint, self._rules = checkpoint, rules
         self._module = base_model_of(destination) if isinstance(destination, nn.Module) else None
@@ -202,7 +202,7 @@ class Filling:
         self._untied += (entry.name, leader.name)
 
 
-def _stored_copies(group: list[StateEntry], values: Mapping[str, Value]) -> Iterator[Pair]:
+def _stored_copies(group: list[StateEntry], values: Mapping[str, Value]) -> Iterator[WeightPair]:
     for first, second in combinations((values[each.name] for each in group if each.name in values), 2):
         yield from zip(first.sources, second.sources, strict=False)
 

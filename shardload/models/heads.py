@@ -19,7 +19,7 @@ from shardload.ranks.communicator import Communicator
 from shardload.storage.writer import bytes_of
 
 
-class Heads:
+class NewHeads:
     """Tells a head that was never stored from a weight that was lost. All ranks must create it.
 
     `wanted` builds the caller's model again, whole. `stored` builds one of a class, or of the checkpoint's own class,

@@ -61,7 +61,7 @@ class Keywords:
     output_loading_info: bool = False
 
 
-def sorted_out(given: Mapping[str, Any], dtype: Any, device: Device, model_class: Any, trusts: bool) -> Keywords:
+def parse_keywords(given: Mapping[str, Any], dtype: Any, device: Device, model_class: Any, trusts: bool) -> Keywords:
     rest = {key: value for key, value in given.items() if key not in _NO_EFFECT}
     for key, advice in _REFUSED.items():
         if rest.pop(key, None) not in (None, False, {}, ""):

@@ -22,7 +22,7 @@ from shardload.ranks.communicator import Group, together
 from shardload.sharding.shard import Report
 
 if TYPE_CHECKING:
-    from shardload.models.heads import Heads
+    from shardload.models.heads import NewHeads
 
 _PARTLY_WRITTEN = "The destination is now partly written: load a sound checkpoint into it before using it."
 
@@ -44,7 +44,7 @@ def fill_among(
     device: torch.device,
     strict: bool = True,
     rules: Mapping[str, str] | None = None,
-    heads: "Heads | None" = None,
+    heads: "NewHeads | None" = None,
 ) -> Report:
     """Do the work of `load_into` on ranks that are already connected. `started` is when the call began."""
     comm = loader.comm

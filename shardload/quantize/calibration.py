@@ -7,37 +7,37 @@ from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels.reference import stored_numbers
 from shardload.kernels.rounding import Grid
 from shardload.quantize.output import Output
-from shardload.quantize.quantize import Given, is_turned, upright
+from shardload.quantize.quantize import FixedScales, groups_run_down, with_row_groups
 from shardload.quantize.scales import Quantizer, next_power_of_two
-from shardload.quantize.tiles import Loaded
+from shardload.quantize.tiles import LoadedTile
 
 
 def quantizer_for(output: Output, search: bool) -> Quantizer:
     # compressed-tensors adds a zero point of 0 to the values, which turns -0 into 0.
     as_its_own_bytes = output.reference is None and output.encoding.fixed_grid
     options = (*output.limits, output.powers_of_two, search, not as_its_own_bytes)
-    return Quantizer(upright(output.encoding), output.source_dtype, *options)
+    return Quantizer(with_row_groups(output.encoding), output.source_dtype, *options)
 
 
-def given_for(loaded: Loaded) -> Given:
+def given_for(loaded: LoadedTile) -> FixedScales:
     """Return what is given for the tile's matrix. With no reference, groups are in order and nothing is smoothed."""
     tile, values, parts = loaded
-    encoding, reference, columns = upright(tile.output.encoding), tile.output.reference, values.shape[1]
+    encoding, reference, columns = with_row_groups(tile.output.encoding), tile.output.reference, values.shape[1]
     if reference is None:
         if len(encoding.fields) == 2:
-            return Given()
+            return FixedScales()
         counting = torch.arange(columns, device=values.device)[None]
         index = (counting // encoding.fields[1].cell[COLUMNS]).int() if encoding.field(Role.GROUP_INDEX) else None
         channel = torch.ones_like(counting).float() if encoding.field(Role.CHANNEL_SCALE) else None
-        return Given(group_index=index, channel_scale=channel)
-    turned = is_turned(reference.encoding)
+        return FixedScales(group_index=index, channel_scale=channel)
+    turned = groups_run_down(reference.encoding)
     shape = (columns, tile.rows) if turned else (tile.rows, columns)
     terms = {field.role: _numbers(field, parts[field.part], shape, turned) for field in reference.encoding.fields[1:]}
     if (index := terms.get(Role.GROUP_INDEX)) is not None:
         check_group_index(reference.name, index.flatten(), encoding.fields[1].cell[COLUMNS])
     scales = next_power_of_two(terms[Role.SCALE]) if tile.output.powers_of_two else terms[Role.SCALE]
     grid = Grid(scales, terms.get(Role.ZERO))
-    return Given(grid, None, terms.get(Role.GLOBAL_SCALE), index, terms.get(Role.CHANNEL_SCALE))
+    return FixedScales(grid, None, terms.get(Role.GLOBAL_SCALE), index, terms.get(Role.CHANNEL_SCALE))
 
 
 def check_group_index(name: str, index: torch.Tensor, size: int) -> None:
@@ -49,7 +49,7 @@ def check_group_index(name: str, index: torch.Tensor, size: int) -> None:
         )
 
 
-def for_rows(given: Given, quantizer: Quantizer, top: int, count: int) -> Given:
+def for_rows(given: FixedScales, quantizer: Quantizer, top: int, count: int) -> FixedScales:
     """Return what is given for some of a matrix's rows."""
     if given.reference is None or (height := quantizer.scale.cell[ROWS]) == WHOLE:
         return given

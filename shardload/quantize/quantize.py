@@ -18,7 +18,7 @@ _NEVER = torch.iinfo(torch.int64).max
 _BIAS_WEIGHT = 8
 
 
-class Given(NamedTuple):
+class FixedScales(NamedTuple):
     """What is settled before some rows are quantized. Grids hold the numbers that are stored, as float32."""
 
     reference: Grid | None = None
@@ -39,23 +39,25 @@ class Trial(NamedTuple):
     """It wins a cell by its bias too, but never with more squared error than the best plain trial."""
 
 
-def is_turned(encoding: Encoding) -> bool:
+def groups_run_down(encoding: Encoding) -> bool:
     """Return whether the groups run down the stored columns, so that the quantizer works on the transpose."""
     rows, columns = encoding.fields[1].cell
     return rows > columns
 
 
 @cache
-def upright(encoding: Encoding) -> Encoding:
+def with_row_groups(encoding: Encoding) -> Encoding:
     """Return the encoding of the matrix that the quantizer works on."""
-    if not is_turned(encoding):
+    if not groups_run_down(encoding):
         return encoding
     axes = {None: None, ROWS: COLUMNS, COLUMNS: ROWS}
     fields = (replace(each, cell=each.cell[::-1], packed_axis=axes[each.packed_axis]) for each in encoding.fields)
     return replace(encoding, fields=tuple(fields), transposed=not encoding.transposed)
 
 
-def quantize(values: torch.Tensor, quantizer: Quantizer, given: Given) -> tuple[dict[str, torch.Tensor], float, float]:
+def quantize(
+    values: torch.Tensor, quantizer: Quantizer, given: FixedScales
+) -> tuple[dict[str, torch.Tensor], float, float]:
     """Return each part of some rows as a matrix, and the sums of their squared errors and of their squared values.
 
     The rows must split no block, and no word that runs down a column.
@@ -82,7 +84,7 @@ def quantize(values: torch.Tensor, quantizer: Quantizer, given: Given) -> tuple[
     return {encoding.codes.part: codes} | others, error, size
 
 
-def prepared(values: torch.Tensor, given: Given) -> tuple[torch.Tensor, torch.Tensor | None]:
+def prepared(values: torch.Tensor, given: FixedScales) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Return the values that are rounded, with each group's columns together, and the order of those columns."""
     if (channel := given.channel_scale) is not None:
         values = (values / channel).masked_fill_(channel == 0, 0)
@@ -93,7 +95,7 @@ def prepared(values: torch.Tensor, given: Given) -> tuple[torch.Tensor, torch.Te
     return values.index_select(1, order), order
 
 
-def trials(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, given: Given) -> Iterator[Trial]:
+def trials(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, given: FixedScales) -> Iterator[Trial]:
     """Yield the grids to choose among. Of two that are equally good for a cell, the earlier wins."""
     if given.reference is not None:
         yield from (Trial(given.reference, _SLACK), Trial(given.reference))
@@ -102,7 +104,9 @@ def trials(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, given: G
     yield from (Trial(each, is_searched=True) for each in grids)
 
 
-def costs_of(trial: Trial, work: torch.Tensor, quantizer: Quantizer, given: Given, peaks: torch.Tensor) -> torch.Tensor:
+def costs_of(
+    trial: Trial, work: torch.Tensor, quantizer: Quantizer, given: FixedScales, peaks: torch.Tensor
+) -> torch.Tensor:
     """Return a trial's three sums of `cell_costs` for each cell. `peaks` are the cells' largest magnitudes."""
     units = peaks.reciprocal() * 2.0 ** (7 + (quantizer.bits or quantizer.numbers.bits))
     grid = _usable(quantizer, trial.grid, given)
@@ -126,7 +130,7 @@ def best_of(costed: Iterable[tuple[Trial, torch.Tensor]]) -> Grid:
     return best
 
 
-def _fitted(work: torch.Tensor, quantizer: Quantizer, given: Given) -> Grid:
+def _fitted(work: torch.Tensor, quantizer: Quantizer, given: FixedScales) -> Grid:
     low, high = extremes(work, quantizer.scale.cell)
     tried = trials(quantizer, low, high, given)
     if given.reference is None and not quantizer.search:
@@ -135,7 +139,7 @@ def _fitted(work: torch.Tensor, quantizer: Quantizer, given: Given) -> Grid:
     return best_of((each, costs_of(each, work, quantizer, given, peaks)) for each in tried)
 
 
-def _usable(quantizer: Quantizer, grid: Grid, given: Given) -> Grid:
+def _usable(quantizer: Quantizer, grid: Grid, given: FixedScales) -> Grid:
     """A reference may store a scale of zero. The least float rounds as that would, and gives no NaN."""
     scales, zeros = effective(quantizer, grid, given.global_scale)
     has_reference = given.reference is not None or given.fixed is not None

@@ -15,11 +15,11 @@ from shardload.formats.encoding import WHOLE, Encoding, Role
 from shardload.kernels.rounding import Grid, extremes
 from shardload.quantize.calibration import given_for, quantizer_for
 from shardload.quantize.output import Output
-from shardload.quantize.quantize import Given, best_of, costs_of, prepared, trials
+from shardload.quantize.quantize import FixedScales, best_of, costs_of, prepared, trials
 from shardload.quantize.scales import Quantizer, new_global_scale
-from shardload.quantize.tiles import Loaded, Tile, read_tiles
+from shardload.quantize.tiles import LoadedTile, Tile, read_tiles
 
-Key = tuple[str, int]
+ScaleKey = tuple[str, int]
 """An output's name, and the matrix of its stack that the scale is for, or 0 if it is for all."""
 # Engines fuse each of these sets of modules into one matrix, which has one global scale.
 _FUSED = (r"[qkv]_proj", r"gate_proj|up_proj|w1|w3", r"q_a_proj|kv_a_proj_with_mqa")
@@ -33,7 +33,7 @@ class _Range(NamedTuple):
     output: Output
     low: torch.Tensor
     high: torch.Tensor
-    given: Given
+    given: FixedScales
 
 
 class SharedScales:
@@ -41,11 +41,11 @@ class SharedScales:
 
     def __init__(self, loader: Loader, outputs: Sequence[Output], search: bool) -> None:
         self._search = search
-        self._fixed: dict[Key, Grid] = {}
-        self._globals: dict[Key, tuple[float, float | None]] = {}
+        self._fixed: dict[ScaleKey, Grid] = {}
+        self._globals: dict[ScaleKey, tuple[float, float | None]] = {}
         """Each global scale, and the factor that moves the reference's scales onto it, if they are of any use."""
         shared = [each for each in outputs if each.encoding.quantized and shared_role(each.encoding) is not None]
-        ranges: dict[Key, _Range] = {}
+        ranges: dict[ScaleKey, _Range] = {}
         for loaded, given, work in _prepared_tiles(loader, shared):
             key, (low, high) = _key(loaded.tile), extremes(work, (WHOLE, WHOLE))
             if not (high - low).isfinite() and not loaded.values.isfinite().all():
@@ -54,7 +54,7 @@ class SharedScales:
                 low, high = torch.minimum(low, before.low), torch.maximum(high, before.high)
             # Only a grid of one cell is kept, since all the reference's grids together would not fit.
             is_whole = shared_role(loaded.tile.output.encoding) is Role.SCALE
-            kept = given if is_whole else Given(global_scale=given.global_scale)
+            kept = given if is_whole else FixedScales(global_scale=given.global_scale)
             ranges[key] = _Range(loaded.tile.output, low, high, kept)
         self._share_globals(
             loader,
@@ -64,7 +64,7 @@ class SharedScales:
             loader, {key: each for key, each in ranges.items() if shared_role(each.output.encoding) is Role.SCALE}
         )
 
-    def given_for(self, loaded: Loaded) -> Given:
+    def given_for(self, loaded: LoadedTile) -> FixedScales:
         given, output = given_for(loaded), loaded.tile.output
         if (role := shared_role(output.encoding)) is None:
             return given
@@ -76,7 +76,7 @@ class SharedScales:
             grid = given.reference._replace(scales=moved)
         return given._replace(reference=grid, global_scale=loaded.values.new_full((1, 1), scale, dtype=torch.float32))
 
-    def _share_globals(self, loader: Loader, ranges: dict[Key, _Range]) -> None:
+    def _share_globals(self, loader: Loader, ranges: dict[ScaleKey, _Range]) -> None:
         """Modules share the largest magnitude if engines fuse them, unless the reference gave them different scales."""
         groups, tops = {}, dict[tuple[str, int, float | None], float]()
         for key, (output, low, high, given) in ranges.items():
@@ -92,12 +92,12 @@ class SharedScales:
             quantizer = quantizer_for(ranges[key].output, self._search)
             self._globals[key] = _global_scale(quantizer, tops[group], group[2])
 
-    def _fit(self, loader: Loader, ranges: dict[Key, _Range]) -> None:
+    def _fit(self, loader: Loader, ranges: dict[ScaleKey, _Range]) -> None:
         tried = {
             key: list(trials(quantizer_for(output, self._search), low, high, given))
             for key, (output, low, high, given) in ranges.items()
         }
-        costs: dict[Key, torch.Tensor] = {}
+        costs: dict[ScaleKey, torch.Tensor] = {}
         doubtful = {ranges[key].output.name: ranges[key].output for key, each in tried.items() if len(each) > 1}
         for loaded, given, work in _prepared_tiles(loader, list(doubtful.values())):
             output, low, high, _ = ranges[key := _key(loaded.tile)]
@@ -121,7 +121,9 @@ def _global_scale(quantizer: Quantizer, top: float, stored: float | None) -> tup
     return stored / growth if divides else stored * growth, 1 / growth
 
 
-def _prepared_tiles(loader: Loader, outputs: Sequence[Output]) -> Iterator[tuple[Loaded, Given, torch.Tensor]]:
+def _prepared_tiles(
+    loader: Loader, outputs: Sequence[Output]
+) -> Iterator[tuple[LoadedTile, FixedScales, torch.Tensor]]:
     for batch in read_tiles(loader, outputs):
         for loaded in batch:
             given = given_for(loaded)
@@ -135,7 +137,7 @@ def shared_role(encoding: Encoding) -> Role | None:
     return Role.SCALE if encoding.cell == (WHOLE, WHOLE) else None
 
 
-def _key(tile: Tile) -> Key:
+def _key(tile: Tile) -> ScaleKey:
     encoding = tile.output.encoding
     field = encoding.field(Role.GLOBAL_SCALE) or encoding.fields[1]
     return tile.output.name, tile.matrix if "e" in field.axes else 0

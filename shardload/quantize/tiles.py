@@ -15,7 +15,7 @@ from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import ROWS, WHOLE
 from shardload.quantize.output import Output
-from shardload.quantize.quantize import upright
+from shardload.quantize.quantize import with_row_groups
 from shardload.storage.memory import ScatteredFile, TensorFile
 
 TILE_ELEMENTS = 1 << 24
@@ -54,7 +54,7 @@ class Tile(NamedTuple):
         return CheckpointError(f"{self.name} has a NaN or an infinity, so nothing is exported. Mend the source.")
 
 
-class Loaded(NamedTuple):
+class LoadedTile(NamedTuple):
     tile: Tile
     values: torch.Tensor
     """They last until the next batch is read."""
@@ -62,7 +62,7 @@ class Loaded(NamedTuple):
     """The parts of the reference's matrix, other than its codes, as they are stored."""
 
 
-def read_tiles(loader: Loader, outputs: Iterable[Output]) -> Iterator[list[Loaded]]:
+def read_tiles(loader: Loader, outputs: Iterable[Output]) -> Iterator[list[LoadedTile]]:
     """Yield the outputs' tiles in order, several small ones at a time. Every rank must iterate to the end."""
     batches = list(_batches(tile for output in outputs for tile in _tiles(output)))
     most = max(loader.comm.gather(len(batches), int))
@@ -83,7 +83,7 @@ def read_tiles(loader: Loader, outputs: Iterable[Output]) -> Iterator[list[Loade
                 for part, each in parts.items()
             }
             copies += Copy(values, tile.source), *map(Copy, tensors.values(), parts.values())
-            loaded.append(Loaded(tile, values, tensors))
+            loaded.append(LoadedTile(tile, values, tensors))
             start += _tile_bytes(tile)
         loader.compile(copies).run()
         yield loaded
@@ -94,7 +94,7 @@ def read_tiles(loader: Loader, outputs: Iterable[Output]) -> Iterator[list[Loade
 
 def row_multiple(output: Output) -> int:
     """Return the fewest rows that split no block, and no word that runs down a column."""
-    fields = upright(output.encoding).fields if output.encoding.quantized else ()
+    fields = with_row_groups(output.encoding).fields if output.encoding.quantized else ()
     return math.lcm(*(each.cell[ROWS] * each.period(ROWS) for each in fields if each.cell[ROWS] != WHOLE))
 
 
@@ -103,7 +103,7 @@ def _tiles(output: Output) -> Iterator[Tile]:
     if not whole.shape:
         yield Tile(output, whole, 0, 0, 0)
         return
-    if encoding.quantized and upright(encoding).transposed:
+    if encoding.quantized and with_row_groups(encoding).transposed:
         whole = whole.transpose(-1, -2)
     stacked = len(whole.shape) == 3 and (encoding.quantized or math.prod(whole.shape[1:]) > _BATCH_ELEMENTS)
     matrices = whole.unbind() if stacked else [whole]

@@ -19,7 +19,7 @@ from shardload.errors import RankError, ShardloadError
 from shardload.ranks import wire
 from shardload.ranks.background import Background
 from shardload.ranks.coordinator import Coordinator
-from shardload.ranks.rendezvous import Connection, Search, join
+from shardload.ranks.rendezvous import Connection, FirstRankSearch, join
 from shardload.ranks.wire import GRACE_SECONDS, Arrive, Failed, Go, Issued, Tally, TimedOut
 
 _ISSUE_SECONDS = 10.0  # after a failure, for a collective that first has to connect its ranks
@@ -36,11 +36,11 @@ class Channel:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self._rank, self._size, self.timeout = group.rank(), group.size(), timeout
         self._store = group.get_group_store()
-        self._search = Search(self._store, self._rank)
+        self._search = FirstRankSearch(self._store, self._rank)
         self._coordinator: Coordinator | None = None
         self._loop = asyncio.SelectorEventLoop()
         self._thread = Background("channel", self._run)
-        self._outbox = asyncio.Queue[wire.Message]()
+        self._outbox = asyncio.Queue[wire.ControlMessage]()
         self._closing = asyncio.Event()
         self._wakeups = queue.SimpleQueue[None]()  # unlike an Event, it survives a KeyboardInterrupt at any point
         self._verdicts = deque[Go]()
@@ -144,7 +144,7 @@ class Channel:
         self._failure = self._failure or failure
         self._wakeups.put(None)
 
-    def _send(self, message: wire.Message) -> None:
+    def _send(self, message: wire.ControlMessage) -> None:
         self._in_loop(self._outbox.put_nowait, message)
 
     def _in_loop(self, function: Callable[..., object], *args: object) -> None:

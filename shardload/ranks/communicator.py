@@ -24,7 +24,7 @@ RELAYED_BYTES = 16 << 20
 """The most that rank 0 sends on for one gather. Messages that would cost it more take the group's network."""
 _ALWAYS_SMALL_BYTES = 64
 
-Message = TypeVar("Message")
+Payload = TypeVar("Payload")
 
 
 class Communicator:
@@ -39,7 +39,7 @@ class Communicator:
         self._collectives = collectives
         self._tally = 0
 
-    def gather(self, message: Message, kind: Any, step: str | None = None) -> list[Message]:
+    def gather(self, message: Payload, kind: Any, step: str | None = None) -> list[Payload]:
         """Return every rank's message, of type `kind`, in rank order. Ranks must give the same `kind` or `step`."""
         if self.channel is None or self._collectives is None:
             return [message]
@@ -57,7 +57,7 @@ class Communicator:
             offers = [data[start:stop] or each for each, (start, stop) in zip(offers, pairwise(ends), strict=True)]
         return list(map(msgspec.msgpack.Decoder(kind).decode, offers))
 
-    def from_first(self, make: Callable[[], Message], kind: Any) -> Message:
+    def from_first(self, make: Callable[[], Payload], kind: Any) -> Payload:
         """Return what `make` returns on the first rank, which alone calls it."""
         return self.gather([] if self.rank else [make()], list[kind])[0][0]
 

@@ -78,7 +78,7 @@ class Coordinator:
         self._fail(wire.lost(rank))
         self._note_if_deserted()
 
-    def _handle(self, rank: int, message: wire.Message) -> None:
+    def _handle(self, rank: int, message: wire.ControlMessage) -> None:
         match message:
             case Arrive():
                 self._arrivals[rank] = message

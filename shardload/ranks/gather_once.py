@@ -9,10 +9,10 @@ import torch
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import dtype_name
 
-Message = TypeVar("Message")
+Payload = TypeVar("Payload")
 
 
-def gather_once(comm: Communicator, message: Message, kind: Any) -> list[Message]:
+def gather_once(comm: Communicator, message: Payload, kind: Any) -> list[Payload]:
     """Do as `comm.gather` does. Messages may hold ranges and dtypes, and equal ones are one object in the result."""
     own = msgspec.msgpack.encode(message, enc_hook=_encode)
     digests = comm.gather(hashlib.sha256(own).digest(), bytes)

@@ -17,7 +17,7 @@ from shardload.ranks.joining import private_group
 from shardload.ranks.process import on_this_stream
 from shardload.ranks.wire import GRACE_SECONDS
 
-Message = tuple[torch.Tensor, int]
+PeerMessage = tuple[torch.Tensor, int]
 """Contiguous memory, and the rank that it goes to or comes from. Between two ranks, messages keep their order."""
 _UNUSED_TAG = 1
 
@@ -39,7 +39,7 @@ class Links:
             self._group = self._explained(partial(comm.channel.issue, "connecting", on_this_stream(device, connect)))
             self.maximum(torch.zeros(1, device=device))  # NCCL's first call must involve all ranks
 
-    def post(self, receives: Sequence[Message], sends: Sequence[Message]) -> None:
+    def post(self, receives: Sequence[PeerMessage], sends: Sequence[PeerMessage]) -> None:
         """Start a batch of messages."""
         self._posted.append(works := list[Any]())
         if receives or sends:
@@ -71,7 +71,7 @@ class Links:
                     group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
         self._posted.clear()
 
-    def _start(self, works: list[Any], receives: Sequence[Message], sends: Sequence[Message]) -> None:
+    def _start(self, works: list[Any], receives: Sequence[PeerMessage], sends: Sequence[PeerMessage]) -> None:
         group, is_batched = self._group, self._device.type != "cpu"
         if is_batched:
             group._start_coalescing(self._device)

@@ -26,7 +26,7 @@ _SIOCGIFADDR = 0x8915
 _CONNECT_SECONDS, _WATCH_SECONDS, _LONGEST_POLL_SECONDS = 5.0, 0.01, 0.05
 
 
-class Address(msgspec.Struct):
+class Listener(msgspec.Struct):
     """Where rank 0 listens. It opens a connection with `greeting`, and a rank answers with `password`."""
 
     hosts: list[str]
@@ -44,12 +44,12 @@ def listener_at(host: str, port: int, backlog: int) -> socket.socket:
     return socket.create_server((host, port), family=family, backlog=backlog, dualstack_ipv6=both)
 
 
-def listen_locally(backlog: int) -> tuple[socket.socket, Address]:
+def listen_locally(backlog: int) -> tuple[socket.socket, Listener]:
     listener = listener_at(LOOPBACK, 0, backlog)
-    return listener, Address([LOOPBACK], listener.getsockname()[1], is_local=True)
+    return listener, Listener([LOOPBACK], listener.getsockname()[1], is_local=True)
 
 
-def listen_widely(backlog: int, local: Address) -> tuple[socket.socket, Address]:
+def listen_widely(backlog: int, local: Listener) -> tuple[socket.socket, Listener]:
     """Listen on gloo's interface, if one is chosen. Otherwise listen on all, as a TCP store does, and name no host."""
     host = _gloo_host() or ""
     listener = listener_at(host, 0, backlog)
@@ -60,7 +60,7 @@ def listen_widely(backlog: int, local: Address) -> tuple[socket.socket, Address]
 class Advertisement:
     """Keeps rank 0's `address` in the store until it is withdrawn."""
 
-    def __init__(self, store: Store, address: Address) -> None:
+    def __init__(self, store: Store, address: Listener) -> None:
         self.address, self._is_out_of_reach = address, False
         self._withdrawn = threading.Event()
         self._thread = Background("store", lambda: self._keep(store))
@@ -97,7 +97,7 @@ class Advertisement:
         store.delete_key(_KEY)
 
 
-class Search:
+class FirstRankSearch:
     """A rank's search for rank 0. `obstacle` says what has held it up, for the message after a time-out."""
 
     def __init__(self, store: Store, rank: int) -> None:
@@ -120,7 +120,7 @@ class Search:
             await asyncio.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
 
-    async def _in_background(self, use_store: Callable[[], Address | None]) -> Address | None:
+    async def _in_background(self, use_store: Callable[[], Listener | None]) -> Listener | None:
         reading = Background("store", use_store)
         reading.start()
         try:
@@ -131,21 +131,21 @@ class Search:
             await reading.ended(GRACE_SECONDS)
         return reading.result()
 
-    def _ask_for_more(self, address: Address) -> None:
+    def _ask_for_more(self, address: Listener) -> None:
         self._store.compare_set(_KEY, _record_of(address, self._store), _OUT_OF_REACH)
 
-    def _read_address(self) -> Address | None:
+    def _read_address(self) -> Listener | None:
         record = _look_up(self._store)
         if record in (_ABSENT, _OUT_OF_REACH):
             return None
-        address = msgspec.json.decode(record, type=Address)
+        address = msgspec.json.decode(record, type=Listener)
         if address.is_local:
             return address
         # Rank 0 often hosts the store, and may know itself only by a loopback address.
         return msgspec.structs.replace(address, hosts=_resolved([*address.hosts, *_hosts_of(self._store)]))
 
 
-async def join(address: Address, rank: int) -> Connection | None:
+async def join(address: Listener, rank: int) -> Connection | None:
     """Connect to the first of rank 0's hosts that greets as it should. Return None if none admits this rank."""
     attempts = [asyncio.create_task(_greeted(host, address)) for host in address.hosts]
     connection = None
@@ -166,7 +166,7 @@ async def join(address: Address, rank: int) -> Connection | None:
     return connection
 
 
-async def _greeted(host: str, address: Address) -> Connection | None:
+async def _greeted(host: str, address: Listener) -> Connection | None:
     """Connect, and wait for rank 0's greeting. Nothing is sent first, since another server may have the port."""
     with suppress(EOFError, OSError):
         async with asyncio.timeout(_CONNECT_SECONDS):
@@ -181,7 +181,7 @@ async def _greeted(host: str, address: Address) -> Connection | None:
     return None
 
 
-def _record_of(address: Address, store: Store) -> str:
+def _record_of(address: Listener, store: Store) -> str:
     hosts = address.hosts or [*_routes_to(_hosts_of(store)), socket.gethostname()]
     return msgspec.json.encode(msgspec.structs.replace(address, hosts=hosts)).decode()
 

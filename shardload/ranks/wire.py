@@ -48,11 +48,11 @@ class Tally(msgspec.Struct, tag=5, array_like=True):
     amount: int
 
 
-Message = Arrive | Go | Issued | TimedOut | Failed | Tally
-_DECODER = msgspec.msgpack.Decoder(Message)
+ControlMessage = Arrive | Go | Issued | TimedOut | Failed | Tally
+_DECODER = msgspec.msgpack.Decoder(ControlMessage)
 
 
-def send(message: Message, *writers: asyncio.StreamWriter) -> None:
+def send(message: ControlMessage, *writers: asyncio.StreamWriter) -> None:
     data = msgspec.msgpack.encode(message)
     frame = len(data).to_bytes(4) + data
     for writer in writers:
@@ -60,10 +60,10 @@ def send(message: Message, *writers: asyncio.StreamWriter) -> None:
             writer.write(frame)
 
 
-async def receive(reader: asyncio.StreamReader) -> Message | None:
+async def receive(reader: asyncio.StreamReader) -> ControlMessage | None:
     """Return the next message, or None once the connection has ended."""
     try:
-        message: Message = _DECODER.decode(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
+        message: ControlMessage = _DECODER.decode(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
     except (EOFError, OSError):
         return None
     return message

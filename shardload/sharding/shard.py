@@ -22,7 +22,7 @@ from shardload.storage.fetching import RemoteFile
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile
 
-Value = TypeVar("Value")
+Referent = TypeVar("Referent")
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Unpickled(Generic[Value]):
+class Unpickled(Generic[Referent]):
     """A reference that a copy of its holder shares, and that a pickle leaves out."""
 
-    value: Value | None
+    value: Referent | None
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

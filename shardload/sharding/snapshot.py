@@ -25,7 +25,7 @@ from shardload.sharding.layout import Layout, Position
 from shardload.sharding.plan import LoadOptions, Plan
 from shardload.sharding.provenance import OneModel
 from shardload.sharding.shard import Origin, Shard
-from shardload.sharding.snapshot_v1 import VERSION, Manifest, RankEntry, Record, record_of, restore
+from shardload.sharding.snapshot_v1 import VERSION, Manifest, RankEntry, RankRecord, record_of, restore
 from shardload.storage.directories import SNAPSHOT_MANIFEST, Directory, is_inside, sha256_of
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File, LocalFile, local_paths
@@ -193,7 +193,7 @@ class Snapshot:
                 )
         method = method_of(self.config, self.modelopt_config) if self.options.packed else None
         try:
-            record = msgspec.json.decode(text, type=Record)
+            record = msgspec.json.decode(text, type=RankRecord)
             plan = Plan(
                 position, self.options, dict(self.manifest.grids), experts=record.experts, replicated=record.replicated
             )

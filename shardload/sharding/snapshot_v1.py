@@ -21,9 +21,9 @@ from shardload.storage.header import DTYPE_CODES, DTYPES, MOST_READ_BYTES, ReadT
 VERSION = 1
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
-_Step = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
-_Shape = tuple[_Size, ...]
-_Region = tuple[tuple[tuple[_Size, _Size], ...], ...]
+_PositiveSize = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
+_SavedShape = tuple[_Size, ...]
+_SavedRegion = tuple[tuple[tuple[_Size, _Size], ...], ...]
 
 
 class RankEntry(msgspec.Struct):
@@ -44,7 +44,7 @@ class Manifest(msgspec.Struct):
     stack_experts: bool
     packed: bool
     regrid: bool
-    grids: list[tuple[tuple[_Step, _Step], tuple[_Step, _Step]]]
+    grids: list[tuple[tuple[_PositiveSize, _PositiveSize], tuple[_PositiveSize, _PositiveSize]]]
     source_config: dict[str, Any]
     source_modelopt_config: dict[str, Any]
     ranks: list[RankEntry]
@@ -52,20 +52,20 @@ class Manifest(msgspec.Struct):
     """The checksum of all the other fields."""
 
 
-class _Part(msgspec.Struct, array_like=True):
+class _SavedPart(msgspec.Struct, array_like=True):
     tensor: str
     source_dtype: str
-    source_shape: _Shape
+    source_shape: _SavedShape
 
 
-class _Weight(msgspec.Struct):
+class _SavedWeight(msgspec.Struct):
     """A packed weight. Its encoding is not stored, since the source's config and parts give it again."""
 
-    source_shape: _Shape
-    region: _Region
-    shape: _Shape
-    cell: tuple[_Step, _Step] | None
-    parts: dict[str, _Part]
+    source_shape: _SavedShape
+    region: _SavedRegion
+    shape: _SavedShape
+    cell: tuple[_PositiveSize, _PositiveSize] | None
+    parts: dict[str, _SavedPart]
     slot: _Size | None
 
 
@@ -73,38 +73,40 @@ class _Move(msgspec.Struct, array_like=True):
     """A box of a weight, and its place in a dense tensor. It is the stored form of a `Piece`."""
 
     weight: str
-    box: tuple[tuple[_Size, _Size, _Step], ...]
+    box: tuple[tuple[_Size, _Size, _PositiveSize], ...]
     index: tuple[int | tuple[int | None, int | None], ...]  # msgspec 0.23 crashes on a bounded int in this union
     transposed: bool
 
 
 class _Decoding(msgspec.Struct):
-    shape: _Shape
+    shape: _SavedShape
     dtype: str
     moves: list[_Move]
 
 
-class Record(msgspec.Struct):
+class RankRecord(msgspec.Struct):
     """One rank's part of the manifest."""
 
     experts: dict[str, tuple[int, ...]]
     replicated: tuple[str, ...]
-    regions: dict[str, _Region]
-    weights: dict[str, _Weight] = {}
+    regions: dict[str, _SavedRegion]
+    weights: dict[str, _SavedWeight] = {}
     decodings: dict[str, _Decoding] = {}
 
 
-def record_of(plan: Plan) -> Record:
-    record = Record(dict(plan.experts), plan.replicated, {name: _pairs(each) for name, each in plan.regions.items()})
+def record_of(plan: Plan) -> RankRecord:
+    record = RankRecord(
+        dict(plan.experts), plan.replicated, {name: _pairs(each) for name, each in plan.regions.items()}
+    )
     for name, packed in plan._packed.items():
         stored, tensor = packed.source.parts, packed.like
         parts = {
-            part: _Part(each, DTYPE_CODES[stored[part].dtype], stored[part].shape)
+            part: _SavedPart(each, DTYPE_CODES[stored[part].dtype], stored[part].shape)
             for part, each in packed.names.items()
             if part in stored
         }
         cell = tensor.encoding.cell if tensor.encoding.quantized else None
-        record.weights[name] = _Weight(
+        record.weights[name] = _SavedWeight(
             packed.source.shape, _pairs(packed.region), tensor.shape, cell, parts, packed.slot
         )
     for name in plan.regions if plan._options.packed else ():
@@ -122,7 +124,7 @@ def _move_of(piece: Piece) -> _Move:
     return _Move(piece.sources[0].name, box, index, axes != sorted(axes))
 
 
-def restore(plan: Plan, record: Record, stored: dict[str, StoredTensor], method: QuantizationMethod | None) -> None:
+def restore(plan: Plan, record: RankRecord, stored: dict[str, StoredTensor], method: QuantizationMethod | None) -> None:
     """Fill an empty plan, so that it copies the `stored` tensors. `method` is None unless the shard is packed.
 
     The kernels trust a plan, so everything is checked against the tensors. A misfit raises one of Python's own errors.
@@ -145,7 +147,9 @@ def restore(plan: Plan, record: Record, stored: dict[str, StoredTensor], method:
             plan._decodings[name] = pad(LazyTensor(region_shape(region), pieces), shape), DTYPES[saved.dtype]
 
 
-def _packed(name: str, saved: _Weight, stored: dict[str, StoredTensor], method: QuantizationMethod) -> PackedWeight:
+def _packed(
+    name: str, saved: _SavedWeight, stored: dict[str, StoredTensor], method: QuantizationMethod
+) -> PackedWeight:
     region = _region(saved.region)
     parts = {
         part: TensorInfo(each.tensor, DTYPES[each.source_dtype], each.source_shape)
@@ -216,11 +220,11 @@ def _fits(region: Region, shape: tuple[int, ...]) -> bool:
     return len(held) == len(shape) and held[1:] == shape[1:] and held[:1] <= shape[:1]
 
 
-def _pairs(region: Region) -> _Region:
+def _pairs(region: Region) -> _SavedRegion:
     return tuple(tuple((run.start, run.stop) for run in runs) for runs in region)
 
 
-def _region(pairs: _Region) -> Region:
+def _region(pairs: _SavedRegion) -> Region:
     return tuple(tuple(range(*run) for run in runs) for runs in pairs)
 
 

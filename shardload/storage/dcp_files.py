@@ -94,7 +94,7 @@ class _Saved(File):
     @cached_property
     def _start(self) -> int | None:
         """Where its values start in the file, or None if they are not row-major."""
-        tensor, stream = self._load("meta"), _Stream(self._file, self._chunk)
+        tensor, stream = self._load("meta"), _ChunkStream(self._file, self._chunk)
         with zipfile.ZipFile(stream) as archive:
             (member,) = (each for each in archive.infolist() if "/data/" in each.filename)
         if (
@@ -111,7 +111,7 @@ class _Saved(File):
     def _load(self, device: str) -> torch.Tensor:
         problem = f"{self.path} has no {self._shape} tensor at byte {self._chunk.offset}, as its .metadata says"
         try:
-            tensor = torch.load(_Stream(self._file, self._chunk), device, weights_only=True)  # type: ignore[arg-type]
+            tensor = torch.load(_ChunkStream(self._file, self._chunk), device, weights_only=True)  # type: ignore[arg-type]
         except CheckpointError:
             raise
         except Exception as error:
@@ -121,7 +121,7 @@ class _Saved(File):
         return tensor
 
 
-class _Stream(io.RawIOBase):
+class _ChunkStream(io.RawIOBase):
     def __init__(self, file: File, chunk: Chunk) -> None:
         self._file, self._chunk, self._at = file, chunk, 0
 

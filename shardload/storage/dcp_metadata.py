@@ -41,7 +41,7 @@ class ChunkedTensor(NamedTuple):
     chunks: list[Chunk]
 
 
-class _Record:
+class _StandIn:
     """Stands in for each of DCP's classes, and only keeps what it is given."""
 
     def __init__(self, *args: object) -> None:
@@ -54,7 +54,7 @@ class _Record:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _RECORDS.get(module, ()):
-            return _Record
+            return _StandIn
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return tuple if name == "Size" else vars(torch)[name]
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is none of DCP's own classes")

@@ -65,14 +65,14 @@ class Access(NamedTuple):
             raise CheckpointError("The keys of `storage_options` must be strings.")
 
 
-class Address(NamedTuple):
+class SignedAddress(NamedTuple):
     """Where a server has said that a file's bytes are. The URL may be signed, so it belongs in no message."""
 
     url: str
     takes_token: bool
 
 
-class Entry(msgspec.Struct, array_like=True):
+class ListedFile(msgspec.Struct, array_like=True):
     """A remote file's line in a listing."""
 
     size: int
@@ -173,16 +173,16 @@ class RemoteDirectory(Directory):
 
     def __init__(self, location: str, chosen: str | None = None) -> None:
         self.location, self.chosen, self.is_models_own = location, chosen, chosen is None
-        self.listing: dict[str, Entry] = {}
-        self.addresses: dict[str, Address] = {}
+        self.listing: dict[str, ListedFile] = {}
+        self.addresses: dict[str, SignedAddress] = {}
         """The signed addresses that this rank knows, which serve the other ranks too."""
 
     @abstractmethod
-    def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, Entry]:
+    def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, ListedFile]:
         """Return those of `names` that exist, or with None all that can be found."""
 
     @abstractmethod
-    def _file(self, name: str, entry: Entry) -> File: ...
+    def _file(self, name: str, entry: ListedFile) -> File: ...
 
     def entries(self) -> list[str]:
         return sorted(name for name in self.listing if "/" not in name and not name.startswith("."))

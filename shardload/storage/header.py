@@ -83,14 +83,14 @@ class OpaqueTensor(StoredTensor, frozen=True, gc=False):
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
     shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_AXES)]
     data_offsets: tuple[_Count, _Count]
 
 
 _decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_entry = msgspec.json.Decoder(_Entry).decode
+_decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -172,7 +172,7 @@ def _end_of(file: File, tensors: Iterable[StoredTensor], end: int) -> int:
     return end
 
 
-def _entry(file: File, name: str, raw: msgspec.Raw) -> _Entry:
+def _entry(file: File, name: str, raw: msgspec.Raw) -> _HeaderEntry:
     try:
         return _decode_entry(raw)
     except (ValueError, RecursionError) as error:

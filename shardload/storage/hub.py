@@ -13,7 +13,7 @@ from huggingface_hub import constants, errors, utils
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from shardload.errors import CheckpointError, without_secrets
-from shardload.storage.directories import Address, Entry
+from shardload.storage.directories import ListedFile, SignedAddress
 from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 
 COMMIT_PATTERN = "[0-9a-f]{40}"
@@ -52,7 +52,7 @@ class HubClient:
 
     def __init__(self, repository: str, token: str | bool | None) -> None:
         self.repository, self._token = repository, token
-        self.addresses: dict[str, Address] = {}
+        self.addresses: dict[str, SignedAddress] = {}
         """For each /resolve/ URL, where its bytes are. The Hub limits how often it is asked, so these are kept."""
 
     def commit_of(self, revision: str, check: Callable[[], None], retry: bool) -> str:
@@ -65,12 +65,12 @@ class HubClient:
             raise CheckpointError(f"The Hub gave {commit!r:.80} as a commit of {self.repository}. Check HF_ENDPOINT.")
         return commit
 
-    def listing_of(self, commit: str, check: Callable[[], None], retry: bool) -> dict[str, Entry]:
+    def listing_of(self, commit: str, check: Callable[[], None], retry: bool) -> dict[str, ListedFile]:
         pages = self._ask(f"/tree/{commit}?recursive=true", list[_TreeItem], check, retry)
         files = (each for page in pages for each in page if each.type == "file")
         return {each.path: entry_of(each.size, each.oid, each.lfs.oid if each.lfs else None) for each in files}
 
-    async def address_of(self, connections: Connections, url: str, path: str) -> Address:
+    async def address_of(self, connections: Connections, url: str, path: str) -> SignedAddress:
         """Return where a file's bytes are. Requests that need the address at the same time share one question."""
         if url not in self.addresses:
             sign = partial(self._sign, connections, url, path)
@@ -79,7 +79,12 @@ class HubClient:
 
     @asynccontextmanager
     async def request(
-        self, connections: Connections, method: str, address: Address, span: str = "", seconds: float = _SILENCE_SECONDS
+        self,
+        connections: Connections,
+        method: str,
+        address: SignedAddress,
+        span: str = "",
+        seconds: float = _SILENCE_SECONDS,
     ) -> AsyncIterator[Any]:
         """Yield the reply. A GET follows redirects, and the client drops the token when one leaves the host."""
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span}"} if span else {})
@@ -133,7 +138,7 @@ class HubClient:
         seconds = _SILENCE_SECONDS if retry else constants.HF_HUB_ETAG_TIMEOUT
 
         async def page(connections: Connections, url: str) -> tuple[Body, str | None]:
-            address = Address(url, _http.URL(url).netloc == _http.URL(first).netloc)
+            address = SignedAddress(url, _http.URL(url).netloc == _http.URL(first).netloc)
             async with self.request(connections, "GET", address, seconds=seconds) as reply:
                 if reply.status_code != 200:
                     raise self.failure(reply, self.repository)
@@ -155,9 +160,9 @@ class HubClient:
         with Fetcher(check) as fetcher:
             return fetcher.result(fetcher.submit(pages))
 
-    async def _sign(self, connections: Connections, url: str, path: str) -> Address:
+    async def _sign(self, connections: Connections, url: str, path: str) -> SignedAddress:
         """Ask with no Range, since an address that is signed for one range serves no other."""
-        address = Address(url, takes_token=True)
+        address = SignedAddress(url, takes_token=True)
         for _ in range(_MOST_REDIRECTS):
             async with self.request(connections, "HEAD", address) as reply:
                 await reply.aread()  # so that the connection is kept
@@ -166,7 +171,7 @@ class HubClient:
                 if reply.status_code not in (200, 405, 501):
                     raise self.failure(reply, path)
                 break
-            address = Address(str(target.url), "Authorization" in target.headers)
+            address = SignedAddress(str(target.url), "Authorization" in target.headers)
             if target.url.netloc != reply.url.netloc and "/resolve/" not in target.url.path:
                 break
         self.addresses[url] = address
@@ -177,14 +182,16 @@ class HubClient:
 
 
 class HubFile(RemoteFile):
-    def __init__(self, client: HubClient, commit: str, name: str, path: str, entry: Entry) -> None:
+    def __init__(self, client: HubClient, commit: str, name: str, path: str, entry: ListedFile) -> None:
         super().__init__(name, path, entry.size, entry.version, entry.sha256)
         self._client, self._url = client, hub.hf_hub_url(client.repository, name, revision=commit)
 
     async def fetch(self, connections: Connections, offset: int, buffer: memoryview) -> None:
         client, span = self._client, f"{offset}-{offset + len(buffer) - 1}"
         whole = len(buffer) == self.size  # then one request is all that the file needs
-        address = Address(self._url, True) if whole else await client.address_of(connections, self._url, self.path)
+        address = (
+            SignedAddress(self._url, True) if whole else await client.address_of(connections, self._url, self.path)
+        )
         async with client.request(connections, "GET", address, "" if whole else span) as reply:
             status, stated = reply.status_code, reply.headers.get("Content-Range", "")
             if status == 206 and (size := stated.rpartition("/")[2]).isdecimal() and int(size) != self.size:
@@ -199,7 +206,7 @@ class HubFile(RemoteFile):
         if filled != len(buffer):
             raise Retry(f"a reply had {filled} bytes, not {len(buffer)}")
 
-    def _failure(self, reply: Any, address: Address) -> Retry | CheckpointError:
+    def _failure(self, reply: Any, address: SignedAddress) -> Retry | CheckpointError:
         client, status = self._client, reply.status_code
         signed = address.url != self._url or reply.history
         if signed and status in (400, 401, 403, 404, 410) and "X-Error-Code" not in reply.headers:
@@ -210,9 +217,9 @@ class HubFile(RemoteFile):
         return client.failure(reply, self.path)
 
 
-def entry_of(size: int, git_id: str, sha256: str | None) -> Entry:
+def entry_of(size: int, git_id: str, sha256: str | None) -> ListedFile:
     """Return a file's entry. Its version is the hash of its content, which also names it in the cache."""
-    return Entry(size, sha256 or git_id, sha256)
+    return ListedFile(size, sha256 or git_id, sha256)
 
 
 def _seconds_to_wait(headers: Any) -> int:

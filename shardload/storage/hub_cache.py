@@ -19,7 +19,7 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from shardload.errors import CheckpointError
-from shardload.storage.directories import SNAPSHOT_MANIFEST, Entry, LocalDirectory, is_inside
+from shardload.storage.directories import SNAPSHOT_MANIFEST, ListedFile, LocalDirectory, is_inside
 from shardload.storage.fetching import Fetcher, read_ranges
 from shardload.storage.files import File, LocalFile
 from shardload.storage.folder import (
@@ -54,7 +54,7 @@ class _Tree(msgspec.Struct):
     files: dict[str, _TreeFile]
 
 
-def _needed_configs(listing: Mapping[str, Entry]) -> set[str]:
+def _needed_configs(listing: Mapping[str, ListedFile]) -> set[str]:
     return {CONFIG if CONFIG in listing else PARAMS, MODELOPT_CONFIG, SNAPSHOT_MANIFEST} & listing.keys()
 
 
@@ -87,10 +87,10 @@ class CachedCommit(LocalDirectory):
                 file.version = blob
         return file
 
-    def holds(self, name: str, entry: Entry) -> bool:
+    def holds(self, name: str, entry: ListedFile) -> bool:
         return _has_size(self.root / name, entry.size)
 
-    def saved_listing(self) -> dict[str, Entry] | None:
+    def saved_listing(self) -> dict[str, ListedFile] | None:
         """Return the Hub's listing of the commit, if one was saved."""
         for path in self._trees:
             with suppress(OSError, msgspec.DecodeError):
@@ -98,12 +98,12 @@ class CachedCommit(LocalDirectory):
                 return {name: entry_of(each.size, each.blob_id, each.lfs_sha256) for name, each in files.items()}
         return None
 
-    def own_listing(self) -> dict[str, Entry]:
+    def own_listing(self) -> dict[str, ListedFile]:
         """Return a listing of just the files that are here."""
         files = (self.file(str(path.relative_to(self.root))) for path in self.root.rglob("*") if path.is_file())
-        return {each.name: Entry(each.size, each.version) for each in files}
+        return {each.name: ListedFile(each.size, each.version) for each in files}
 
-    def weight_files(self, listing: Mapping[str, Entry]) -> list[str]:
+    def weight_files(self, listing: Mapping[str, ListedFile]) -> list[str]:
         """Return the names of the files that a load reads tensors from. Any index must be cached."""
         names = [name for name in listing if "/" not in name and not name.startswith(".")]
         adapter = [ADAPTER_CONFIG, ADAPTER_FILE]
@@ -115,7 +115,7 @@ class CachedCommit(LocalDirectory):
         path = self.path_of(index)
         return indexed_files(read_index(path, parse_json_object(path, self._text_of(index))), names)
 
-    def is_full(self, listing: Mapping[str, Entry] | None = None) -> bool:
+    def is_full(self, listing: Mapping[str, ListedFile] | None = None) -> bool:
         """Return whether the configs and all the weights are here."""
         try:
             if not (listing := listing or self.saved_listing()):
@@ -138,7 +138,7 @@ class CachedCommit(LocalDirectory):
                     if not self._download_unless_locked(file, fetcher):
                         waiting.append(file)
 
-    def save_listing(self, listing: Mapping[str, Entry]) -> None:
+    def save_listing(self, listing: Mapping[str, ListedFile]) -> None:
         files = {name: _TreeFile(each.size, each.version, each.sha256) for name, each in listing.items()}
         _write_atomically(self._trees[0], msgspec.json.encode(_Tree(files)))
 

@@ -9,7 +9,14 @@ from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from shardload.errors import CheckpointError, warn, without_secrets
-from shardload.storage.directories import FOREIGN_SUFFIXES, Access, Directory, Entry, LocalDirectory, RemoteDirectory
+from shardload.storage.directories import (
+    FOREIGN_SUFFIXES,
+    Access,
+    Directory,
+    ListedFile,
+    LocalDirectory,
+    RemoteDirectory,
+)
 from shardload.storage.files import File
 from shardload.storage.hub import HubClient, HubFile, NoSuchRevision
 from shardload.storage.hub_cache import CachedCommit
@@ -19,7 +26,7 @@ class Pin(NamedTuple):
     """The commit that a revision names, and its files. One rank finds them out for all."""
 
     commit: str
-    listing: dict[str, Entry]
+    listing: dict[str, ListedFile]
     state: Literal["listed", "unlisted", "unreachable"]
     """Whether the Hub gave the listing, was not asked for it, or failed. In the last two, only the cache counts."""
 
@@ -92,7 +99,7 @@ class HubDirectory(RemoteDirectory):
         self._client, self._cached, self._listed = client, cached, pin.state == "listed"
         self.listing, self.addresses = pin.listing, client.addresses
 
-    def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, Entry]:
+    def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, ListedFile]:
         return {}  # the pin's listing has every file that a load needs
 
     def download(self, check: Callable[[], None]) -> None:
@@ -108,7 +115,7 @@ class HubDirectory(RemoteDirectory):
     def _uncached(self, names: Iterable[str]) -> list[File]:
         return [file for file in map(self.file, names) if isinstance(file, HubFile)]
 
-    def _file(self, name: str, entry: Entry) -> File:
+    def _file(self, name: str, entry: ListedFile) -> File:
         if not self._cached.holds(name, entry):
             return HubFile(self._client, self._cached.commit, name, self.path_of(name), entry)
         file = self._cached.file(name)

@@ -11,7 +11,14 @@ from urllib.parse import unquote, urlsplit, urlunsplit
 
 from shardload.errors import CheckpointError, masked_source, without_secrets
 from shardload.storage.aws_profiles import profile_options
-from shardload.storage.directories import FOLDER_FILES, SIDE_FOLDERS, SNAPSHOT_MANIFEST, Access, Entry, RemoteDirectory
+from shardload.storage.directories import (
+    FOLDER_FILES,
+    SIDE_FOLDERS,
+    SNAPSHOT_MANIFEST,
+    Access,
+    ListedFile,
+    RemoteDirectory,
+)
 from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 from shardload.storage.files import File
 from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, ALL_CONFIGS, CONSOLIDATED, INDEX, SINGLE_FILE
@@ -62,7 +69,7 @@ class ObjectDirectory(RemoteDirectory):
         super().__init__(masked_source(urlunsplit(parts)), chosen)
         self.is_models_own = not names_file
 
-    def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, Entry]:
+    def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, ListedFile]:
         with Fetcher(check) as fetcher:
             if names is None and not self._is_web:
                 return fetcher.result(fetcher.submit(lambda each: each.persistently(self.location, self._list)))
@@ -73,15 +80,15 @@ class ObjectDirectory(RemoteDirectory):
         self.listing |= self.look_up(_SIDE_FILES, check) if self._is_web else {}
         return super().side_files()
 
-    def _file(self, name: str, entry: Entry) -> File:
+    def _file(self, name: str, entry: ListedFile) -> File:
         return _ObjectFile(self, name, entry)
 
-    async def get(self, name: str, start: int, stop: int) -> tuple[Entry, memoryview]:
+    async def get(self, name: str, start: int, stop: int) -> tuple[ListedFile, memoryview]:
         with self._asking(self.path_of(name)):
             reply = await self._store.get_async(name, options={"range": (start, stop)})
             return self._entry(reply.meta), memoryview(await reply.bytes_async())
 
-    async def _list(self) -> dict[str, Entry]:
+    async def _list(self) -> dict[str, ListedFile]:
         """List the top level and the folders of side files."""
         with self._asking(self.location):
             top = await self._store.list_with_delimiter_async()
@@ -96,7 +103,7 @@ class ObjectDirectory(RemoteDirectory):
             if each["path"] not in markers
         }
 
-    async def _probe_all(self, names: list[str], connections: Connections) -> dict[str, Entry]:
+    async def _probe_all(self, names: list[str], connections: Connections) -> dict[str, ListedFile]:
         """Ask for one byte of each file, since a signed address allows no HEAD."""
         asked = (connections.persistently(self.path_of(name), partial(self.get, name, 0, 1)) for name in names)
         replies = dict(zip(names, await asyncio.gather(*asked, return_exceptions=True), strict=True))
@@ -132,10 +139,10 @@ class ObjectDirectory(RemoteDirectory):
                 raise CheckpointError(f"{path} cannot be read by byte range: {reason}.") from None
             raise Retry(f"{reason}.{self._note}".rstrip(".")) from None
 
-    def _entry(self, meta: Mapping[str, Any]) -> Entry:
+    def _entry(self, meta: Mapping[str, Any]) -> ListedFile:
         version = (meta["e_tag"] or str(meta["last_modified"])).strip('"')
         # A web server's ETag may be just a time and a size, which a file at another address can share.
-        return Entry(meta["size"], f"{self.location} {version}" if self._is_web else version)
+        return ListedFile(meta["size"], f"{self.location} {version}" if self._is_web else version)
 
     def _reason(self, error: Exception) -> str:
         # What follows the first paragraph is a dump, and an XML reply may quote the request.
@@ -144,7 +151,7 @@ class ObjectDirectory(RemoteDirectory):
 
 
 class _ObjectFile(RemoteFile):
-    def __init__(self, directory: ObjectDirectory, name: str, entry: Entry) -> None:
+    def __init__(self, directory: ObjectDirectory, name: str, entry: ListedFile) -> None:
         super().__init__(name, directory.path_of(name), entry.size, entry.version)
         self._directory = directory
 

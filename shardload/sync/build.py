@@ -20,12 +20,12 @@ from shardload.ranks.gather_once import gather_once
 from shardload.ranks.process import thread_share
 from shardload.sharding.shard import Report
 from shardload.sync.destinations import destination_for
-from shardload.sync.moved_tensors import Watch
+from shardload.sync.moved_tensors import TensorPlaces
 from shardload.sync.pipeline import Pipeline
-from shardload.sync.requests import Output, Wants
+from shardload.sync.requests import RequestedWeight, Requests
 from shardload.sync.schedule import MOST_LANES, Budget
-from shardload.sync.sources import Holdings
-from shardload.sync.tile_reader import Tiles
+from shardload.sync.sources import SourceLayout
+from shardload.sync.tile_reader import TileReader
 
 GPU_STAGING_BYTES = 512 << 20  # a GPU needs large tiles to hide its launches
 _CPU = torch.device("cpu")
@@ -33,9 +33,9 @@ _CPU = torch.device("cpu")
 
 class Built(NamedTuple):
     pipeline: Pipeline
-    holdings: Holdings
-    source: Watch
-    destination: Watch
+    holdings: SourceLayout
+    source: TensorPlaces
+    destination: TensorPlaces
     open_for_writing: Callable[[], None]
     quantized: list[Weight]
     """The source's weights that are quantized on the way."""
@@ -51,11 +51,11 @@ def build(
     if not any(comm.gather(given is not None, bool)):
         raise LayoutError("No rank has a destination. Pass a `group` that has the servers' ranks too.")
     select = list(select) if isinstance(select, Iterator) else select
-    destination, holdings = destination_for(given), Holdings(comm, source)
+    destination, holdings = destination_for(given), SourceLayout(comm, source)
     selected = _selected(comm, source, select, given is not None)
     claims = _narrowed(destination.match(source), select)
     accounts = account(source, claims, comm, strict, left_out=source.weights.keys() - selected)
-    destination.want(wants := Wants(holdings.numbers, selected))
+    destination.want(wants := Requests(holdings.numbers, selected))
     outputs, read, written = wants.share(comm, holdings), list(holdings.tensors.values()), wants.tensors
 
     wire, on_gpus = _wire(comm, {each.device for each in (*read, *written)})
@@ -64,17 +64,19 @@ def build(
     device = next((each.device for each in read if not each.is_cpu), _CPU)
     lanes = _lanes(comm, device, wire, sends=bool(read) or given is None)
     with torch.inference_mode():
-        pipeline = Pipeline(outputs, wants.paddings, Tiles(holdings, comm.rank, budget, device), comm.size, wire, lanes)
+        pipeline = Pipeline(
+            outputs, wants.paddings, TileReader(holdings, comm.rank, budget, device), comm.size, wire, lanes
+        )
 
     kernel = kernel_on(device, default_kernel())
     accounts |= pipeline.traffic
     report = Report(holdings.bytes_read, 0.0, kernel, **accounts)
-    watches = Watch("source", holdings.current, read), Watch("destination", destination.tensors, written)
+    watches = TensorPlaces("source", holdings.current, read), TensorPlaces("destination", destination.tensors, written)
     quantized = _quantized(outputs, source, warns=comm.rank == 0)
     return Built(pipeline, holdings, *watches, destination.open_for_writing, quantized, report)
 
 
-def _quantized(outputs: list[Output], source: Checkpoint, warns: bool) -> list[Weight]:
+def _quantized(outputs: list[RequestedWeight], source: Checkpoint, warns: bool) -> list[Weight]:
     weights = {x.name: x for each in outputs if each.wants and each.is_quantized_anew for x in each.sources}
     if warns and (again := sum(each.encoding.quantized for each in weights.values())):
         message = f"{again} weights of {source.source} are in another format, and requantizing adds a second error."

@@ -26,17 +26,17 @@ from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.process import default_device
 from shardload.sharding.shard import Shard
 from shardload.sync.names import Names, check_same_model, is_stack
-from shardload.sync.requests import Wants
+from shardload.sync.requests import Requests
 
 
-class Destination:
+class SyncDestination:
     """The destination of a rank that only sends. `match` and then `want` are called while the sync is built."""
 
     def match(self, source: Checkpoint) -> Claims:
         """Return what it takes of the source. Nothing in it changes."""
         return Claims()
 
-    def want(self, wants: Wants) -> None:
+    def want(self, wants: Requests) -> None:
         """Add its wants. Tensors on the meta device get their memory."""
 
     def open_for_writing(self) -> None:
@@ -47,11 +47,11 @@ class Destination:
         return {}
 
 
-def destination_for(given: Any) -> Destination:
-    if given is None or isinstance(given, Destination):
-        return given or Destination()
+def destination_for(given: Any) -> SyncDestination:
+    if given is None or isinstance(given, SyncDestination):
+        return given or SyncDestination()
     if isinstance(given, Shard):
-        return _Shard(given)
+        return _ShardDestination(given)
     if not isinstance(given, nn.Module):
         return _Filled(given if isinstance(given, Mapping | Target) or not isinstance(given, Iterable) else list(given))
     model = unwrapped(given)
@@ -59,7 +59,7 @@ def destination_for(given: Any) -> Destination:
     return _Filled(model) if packed is None else _PackedModel(model, packed)
 
 
-class _Filled(Destination):
+class _Filled(SyncDestination):
     """What `load_into` takes. It is matched with the source itself."""
 
     def __init__(self, given: Any) -> None:
@@ -71,7 +71,7 @@ class _Filled(Destination):
             check_same_model(source.config, self._given.config.to_dict())
         return self._work.claims
 
-    def want(self, wants: Wants) -> None:
+    def want(self, wants: Requests) -> None:
         copies = self._work.prepare(default_device())
         check_sources(self._source.files.values(), ((each.tensors, each.src) for each in copies))
         wants.quantize_as(self._source.config, self._source.modelopt_config)
@@ -91,7 +91,7 @@ class _Filled(Destination):
         }
 
 
-class Reloaded(Destination):
+class Reloaded(SyncDestination):
     """A destination that was loaded from a checkpoint of its own, `like`, whose names and formats it keeps."""
 
     def __init__(self, config: dict[str, Any], modelopt_config: dict[str, Any], like: Checkpoint | None, rules: Any):
@@ -116,7 +116,7 @@ class Reloaded(Destination):
         """Return the source's values for one of its weights, if there are any."""
         return self._values.get(name)
 
-    def add_copies(self, wants: Wants, copies: Iterable[Copy]) -> None:
+    def add_copies(self, wants: Requests, copies: Iterable[Copy]) -> None:
         """Want some copies from the weights of `like`."""
         wants.quantize_as(*self._configs)
         for dst, src, *_ in (each for copy in copies for each in copy.one_by_one()):
@@ -159,7 +159,7 @@ class Reloaded(Destination):
         return weight is not None and weight.shape == shape and shape[-1] != shape[-2]
 
 
-class _Shard(Reloaded):
+class _ShardDestination(Reloaded):
     def __init__(self, shard: Shard) -> None:
         origin = shard._origin
         super().__init__(origin.config, origin.modelopt_config, origin.checkpoint.value, origin.layout.rules)
@@ -175,7 +175,7 @@ class _Shard(Reloaded):
             own = self._like and self._like.find(name, stacking)
             yield name, own.shape if own else None, stacking
 
-    def want(self, wants: Wants) -> None:
+    def want(self, wants: Requests) -> None:
         view = cache(self._view)
         if self._plan._options.packed:
             return self.add_copies(wants, self._packed_copies(view))
@@ -224,7 +224,7 @@ class _PackedModel(Reloaded):
     def weights(self) -> Iterator[tuple[str, Any, str | None]]:
         return ((name, self._checkpoint.weights[name].shape, None) for name in sorted(self._work.claims.read))
 
-    def want(self, wants: Wants) -> None:
+    def want(self, wants: Requests) -> None:
         self.add_copies(wants, self._work.prepare(default_device()))
 
     def tensors(self) -> Mapping[str, Any]:

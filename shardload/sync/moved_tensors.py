@@ -11,7 +11,7 @@ from shardload.errors import LayoutError, listing
 from shardload.ranks.dtensors import is_dtensor
 
 
-class Watch:
+class TensorPlaces:
     """Watches those of the tensors that `current` returns by name whose storage one of `used` has."""
 
     def __init__(self, side: str, current: Callable[[], Mapping[str, Any]], used: Iterable[torch.Tensor]) -> None:

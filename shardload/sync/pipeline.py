@@ -10,21 +10,21 @@ from shardload.core.compile import Copy, compile_copies
 from shardload.core.progress import Advance, Meter
 from shardload.core.run import Runner
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.links import Links, Message
+from shardload.ranks.links import Links, PeerMessage
 from shardload.sync.ranges import Ranges
 from shardload.sync.receiver import Receiver, in_place
-from shardload.sync.requests import Output
+from shardload.sync.requests import RequestedWeight
 from shardload.sync.schedule import RELAY_STEPS, Schedule, Step, Transfer, scratch_bytes
 from shardload.sync.sender import Action, Sender
 from shardload.sync.staging import Buffer, bytes_for
-from shardload.sync.tile_reader import Tiles
+from shardload.sync.tile_reader import TileReader
 
 
-class _Stage(NamedTuple):
+class _BoundStep(NamedTuple):
     making: list[list[Action]]
     """For each thread."""
-    receives: list[Message]
-    sends: list[Message]
+    receives: list[PeerMessage]
+    sends: list[PeerMessage]
     writing: list[Action]
 
 
@@ -32,7 +32,13 @@ class Pipeline:
     """Creating it involves no other rank. Messages are on the device `wire`, and `lanes` threads make them."""
 
     def __init__(
-        self, outputs: Sequence[Output], paddings: list[Copy], tiles: Tiles, size: int, wire: torch.device, lanes: int
+        self,
+        outputs: Sequence[RequestedWeight],
+        paddings: list[Copy],
+        tiles: TileReader,
+        size: int,
+        wire: torch.device,
+        lanes: int,
     ) -> None:
         rank, self.wire, self.lanes = tiles.rank, wire, lanes
         self.schedule = schedule = Schedule(outputs, rank, size, tiles.budget)
@@ -57,7 +63,7 @@ class Pipeline:
                 tiles.lane = at % lanes
                 making[tiles.lane] += sender.actions(transfer)
             self._stages.append(
-                _Stage([*filter(None, making)], receives, sends[number], receiver.actions(step.arrivals, buffer))
+                _BoundStep([*filter(None, making)], receives, sends[number], receiver.actions(step.arrivals, buffer))
             )
         sent, received = self.ranges.traffic
         self.traffic = {
@@ -73,7 +79,7 @@ class Pipeline:
     def _run(self, comm: Communicator, links: Links, pool: Executor, advance: Advance) -> None:
         for action in self._first:
             action()
-        last: _Stage | None = None
+        last: _BoundStep | None = None
         for stage in (*self._stages, None):
             comm.check()
             if stage is not None:

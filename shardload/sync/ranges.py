@@ -10,15 +10,15 @@ import torch
 from shardload.boxes import Box, ceil_div, within
 from shardload.formats.encoding import COLUMNS, WHOLE, Role
 from shardload.kernels.rounding import extremes
-from shardload.quantize.quantize import Given, prepared
+from shardload.quantize.quantize import FixedScales, prepared
 from shardload.quantize.scales import new_global_scale, new_grids
 from shardload.quantize.shared_scales import fused_name, shared_role
-from shardload.ranks.links import Links, Message
-from shardload.sync.requests import Output
-from shardload.sync.tile_reader import Tile, Tiles
+from shardload.ranks.links import Links, PeerMessage
+from shardload.sync.requests import RequestedWeight
+from shardload.sync.tile_reader import HeldTile, TileReader
 from shardload.sync.tiling import Tiling, volume
 
-Edge = tuple[Output, Box]
+Edge = tuple[RequestedWeight, Box]
 """Whole groups or blocks of one matrix, of which a rank holds some values."""
 
 
@@ -31,10 +31,10 @@ class _Shared(NamedTuple):
 class Ranges:
     """Once each tile has its `giver`, `measure` must begin each run, on every rank."""
 
-    def __init__(self, outputs: Sequence[Output], tiles: Tiles, wire: torch.device) -> None:
+    def __init__(self, outputs: Sequence[RequestedWeight], tiles: TileReader, wire: torch.device) -> None:
         self._tiles, self._wire = tiles, wire
         self._measurements: list[Callable[[], None]] = []
-        self._shared: defaultdict[tuple[Output, Box], list[_Shared]] = defaultdict(list)
+        self._shared: defaultdict[tuple[RequestedWeight, Box], list[_Shared]] = defaultdict(list)
         self._own: dict[Edge, torch.Tensor] = {}
         self._rows: dict[object, int] = {}
         outputs = [each for each in outputs if each.is_quantized_anew]
@@ -48,7 +48,11 @@ class Ranges:
             for patch in (x for x in output.tiling.patches if x.replicas[number % len(x.replicas)] == tiles.rank):
                 for box in self._tiles_of(output.tiling, output.tiling.hull(patch.place)):
                     self._add_measurement(output, box, (WHOLE, WHOLE), self._wide_peaks(output, box))
-        self._receives, self._sends, self._copies = list[Message](), list[Message](), list[Callable[[], object]]()
+        self._receives, self._sends, self._copies = (
+            list[PeerMessage](),
+            list[PeerMessage](),
+            list[Callable[[], object]](),
+        )
         self._add_edges(
             [each for each in outputs if each.wants and shared_role(each.tiling.encoding) is not Role.SCALE]
         )
@@ -69,7 +73,7 @@ class Ranges:
         links.post(self._receives, self._sends)
         links.wait()
 
-    def giver(self, output: Output, hull: Box, tile: Tile) -> Callable[[torch.Tensor], Given]:
+    def giver(self, output: RequestedWeight, hull: Box, tile: HeldTile) -> Callable[[torch.Tensor], FixedScales]:
         """Return a function that gives the quantizer what it must know beyond the tile's own values."""
         tiling, role = output.tiling, shared_role(output.tiling.encoding)
         wide = self._wide_peaks(output, hull) if role else None
@@ -87,7 +91,7 @@ class Ranges:
         ]
         return partial(_given, output, tile.given, wide, role, merged)
 
-    def _add_edges(self, outputs: Sequence[Output]) -> None:
+    def _add_edges(self, outputs: Sequence[RequestedWeight]) -> None:
         incoming, outgoing = defaultdict[int, list[Edge]](list), defaultdict[int, list[Edge]](list)
         known: dict[Tiling, tuple[list[tuple[int, Box]], ...]] = {}
         for output in outputs:
@@ -108,7 +112,7 @@ class Ranges:
                     else:
                         self._copies.append(partial(peaks.copy_, self._own_peaks(output, box)))
 
-    def _own_peaks(self, output: Output, edge: Box) -> torch.Tensor:
+    def _own_peaks(self, output: RequestedWeight, edge: Box) -> torch.Tensor:
         if (output, edge) not in self._own:
             tiling, cells = output.tiling, _cells(output.tiling, edge)
             peaks = self._own[output, edge] = torch.empty(2, *map(len, cells), device=self._tiles.device)
@@ -116,33 +120,33 @@ class Ranges:
                 self._add_measurement(output, box, tiling.fields[1].cell, peaks[_at(_cells(tiling, box), cells)])
         return self._own[output, edge]
 
-    def _wide_peaks(self, output: Output, box: Box) -> torch.Tensor:
+    def _wide_peaks(self, output: RequestedWeight, box: Box) -> torch.Tensor:
         return self._wide[self._rows[_key(output, box[0].start if len(box) > 2 else 0)]]
 
     def _tiles_of(self, tiling: Tiling, hull: Box) -> Iterator[Box]:
         return tiling.tiles(hull, self._tiles.budget.tile_elements)
 
-    def _add_measurement(self, output: Output, box: Box, cell: tuple[int, int], peaks: torch.Tensor) -> None:
+    def _add_measurement(self, output: RequestedWeight, box: Box, cell: tuple[int, int], peaks: torch.Tensor) -> None:
         self._measurements.append(partial(_measure, self._tiles.tile(output, box), cell, peaks))
 
 
-def _measure(tile: Tile, cell: tuple[int, int], peaks: torch.Tensor) -> None:
+def _measure(tile: HeldTile, cell: tuple[int, int], peaks: torch.Tensor) -> None:
     torch.maximum(peaks, _peaks(tile.read(), tile.given, cell).to(peaks.device), out=peaks)
 
 
-def _peaks(values: torch.Tensor, given: Given, cell: tuple[int, int]) -> torch.Tensor:
+def _peaks(values: torch.Tensor, given: FixedScales, cell: tuple[int, int]) -> torch.Tensor:
     low, high = extremes(prepared(values, given)[0], cell)
     return torch.stack([high, low.abs()])
 
 
 def _given(
-    output: Output,
-    given: Given,
+    output: RequestedWeight,
+    given: FixedScales,
     wide: torch.Tensor | None,
     role: Role | None,
     shared: list[tuple[tuple[slice, ...], torch.Tensor]],
     values: torch.Tensor,
-) -> Given:
+) -> FixedScales:
     quantizer, peaks = output.quantizer, None
     if wide is not None and role is Role.GLOBAL_SCALE:
         scale = new_global_scale(quantizer, float(wide.max()))
@@ -173,7 +177,7 @@ def _edges(tiling: Tiling, rank: int) -> tuple[list[tuple[int, Box]], ...]:
     return tuple(sorted(each, key=lambda edge: [(x.start, x.stop) for x in edge[1]]) for each in (incoming, outgoing))
 
 
-def _key(output: Output, matrix: int) -> object:
+def _key(output: RequestedWeight, matrix: int) -> object:
     encoding = output.tiling.encoding
     field = encoding.field(Role.GLOBAL_SCALE)
     owner = fused_name(output.name) if field else output

@@ -14,23 +14,23 @@ from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy
 from shardload.core.quantized import QuantizedTensor
 from shardload.errors import LayoutError, listing
-from shardload.exporting import plan
 from shardload.formats.encoding import COLUMNS, Encoding, Role, densely_packed, unquantized
 from shardload.formats.registry import method_of, rounds_scales_up
 from shardload.quantize.calibration import check_group_index, quantizer_for
-from shardload.quantize.quantize import upright
+from shardload.quantize.output import Output
+from shardload.quantize.quantize import with_row_groups
 from shardload.quantize.scales import Quantizer
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.gather_once import gather_once
 from shardload.storage.fetching import read_ranges
 from shardload.storage.header import StoredTensor
-from shardload.sync.sources import Holdings
+from shardload.sync.sources import SourceLayout
 from shardload.sync.tiling import CALIBRATED_ROLES, Form, Tiling, bounds, with_source_axes
 
 Calibration = tuple[tuple[str, bytes], ...]
 """The stored bytes of a weight's group index and channel scales, by part."""
-_Key = tuple[str, int, tuple[int, ...], Calibration]
-_Announcement = tuple[list[Form], list[_Key], list[tuple[int, Box, tuple[str, ...]]]]
+_RequestKey = tuple[str, int, tuple[int, ...], Calibration]
+_Announcement = tuple[list[Form], list[_RequestKey], list[tuple[int, Box, tuple[str, ...]]]]
 
 
 class Sink(NamedTuple):
@@ -45,7 +45,7 @@ class Sink(NamedTuple):
 
 
 @dataclass(eq=False)
-class Output:
+class RequestedWeight:
     name: str
     tiling: Tiling
     sources: list[Weight]
@@ -75,9 +75,7 @@ class Output:
         form = self.tiling.form
         pieces = [Piece((source,), *each) for source, each in zip(self.sources, form.pieces, strict=True)]
         values = LazyTensor(form.shape, pieces)
-        return quantizer_for(
-            plan.Output(self.name, values, form.encoding, form.powers_of_two, None, form.limits), False
-        )
+        return quantizer_for(Output(self.name, values, form.encoding, form.powers_of_two, None, form.limits), False)
 
     def calibrated(self, matrix: int, device: torch.device) -> dict[Role, torch.Tensor]:
         """Return one matrix's group index and channel scales, each as a row."""
@@ -90,13 +88,13 @@ class Output:
         return {role: rows[matrix % len(rows)] for role, rows in held.items()}
 
 
-class Wants:
+class Requests:
     """Collects what one rank's destination needs of the `selected` source weights."""
 
     def __init__(self, numbers: Mapping[str, int], selected: Collection[str]) -> None:
         self._numbers, self.selected = numbers, selected
         self._forms: dict[Form, int] = {}
-        self._outputs: dict[_Key, int] = {}
+        self._outputs: dict[_RequestKey, int] = {}
         self._sinks: dict[tuple[int, Box], list[Sink]] = {}
         self._quantized: dict[str, int] = {}
         self.dense_copies: list[tuple[list[torch.Tensor], LazyTensor]] = []
@@ -154,7 +152,7 @@ class Wants:
             )
             self._quantized[weight.name] = self._output(weight.name, form, turned.sources, calibration)
         if not left_out and all(piece.box):
-            key = self._quantized[weight.name], upright(weight.encoding).oriented(bounds([piece.box]))
+            key = self._quantized[weight.name], with_row_groups(weight.encoding).oriented(bounds([piece.box]))
             self._sinks.setdefault(key, []).append(Sink(_changing(dst), piece))
         return not left_out
 
@@ -166,13 +164,13 @@ class Wants:
         wants = [(at, box, _parts_for(forms[keys[at][1]].encoding, each)) for (at, box), each in self._sinks.items()]
         return forms, keys, wants
 
-    def share(self, comm: Communicator, holdings: Holdings) -> list[Output]:
+    def share(self, comm: Communicator, holdings: SourceLayout) -> list[RequestedWeight]:
         """Return all ranks' outputs, in the same order on each. Every rank must call this."""
         gathered = gather_once(comm, self.announcement(), _Announcement)
         alike: dict[int, list[int]] = {}
         for rank, each in enumerate(gathered):
             alike.setdefault(id(each), []).append(rank)
-        outputs: dict[object, Output] = {}
+        outputs: dict[object, RequestedWeight] = {}
         tilings: dict[object, Tiling] = {}
         placements = {number: None for _, keys, _ in gathered for key in keys for number in key[2]}
         placed = {number: holdings.placement(number) for number in placements}
@@ -182,7 +180,9 @@ class Wants:
                 if (output := outputs.get(key := (name, forms[number], sources, calibration))) is None:
                     kind = forms[number], tuple(map(placed.__getitem__, sources))
                     tiling = tilings.get(kind) or tilings.setdefault(kind, Tiling(*kind))
-                    output = outputs[key] = Output(name, tiling, [holdings.weights[x] for x in sources], calibration)
+                    output = outputs[key] = RequestedWeight(
+                        name, tiling, [holdings.weights[x] for x in sources], calibration
+                    )
                 own.append(output)
             for number, box, parts in wants:
                 own[number].wants.setdefault((box, parts), []).extend(ranks)
@@ -198,7 +198,7 @@ class Wants:
 
 def calibration_of(weight: QuantizedTensor) -> Calibration:
     """Read a weight's calibrated parts. A group index that only counts the groups is left out."""
-    encoding, found = upright(weight.encoding), []
+    encoding, found = with_row_groups(weight.encoding), []
     for each in (each for each in encoding.fields if each.role in CALIBRATED_ROLES):
         if not isinstance(part := weight.parts[each.part], StoredTensor):
             raise LayoutError(
@@ -217,7 +217,7 @@ def calibration_of(weight: QuantizedTensor) -> Calibration:
 
 
 def _turned(values: LazyTensor, encoding: Encoding) -> LazyTensor:
-    return values.transpose(-1, -2) if upright(encoding).transposed else values
+    return values.transpose(-1, -2) if with_row_groups(encoding).transposed else values
 
 
 def _pieces_of(values: LazyTensor) -> tuple[Any, ...]:

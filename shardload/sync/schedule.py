@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from shardload.boxes import Box, share
-from shardload.quantize.quantize import is_turned
-from shardload.sync.requests import Output, Sink
-from shardload.sync.tiling import Band, Fragment, Ranks, Span, Tiling
+from shardload.quantize.quantize import groups_run_down
+from shardload.sync.requests import RequestedWeight, Sink
+from shardload.sync.tiling import Band, Fragment, RankSet, Span, Tiling
 
 RELAY_STEPS = 2
 """A step is awaited only once the next has begun, so what it brought is passed on two steps later."""
@@ -50,7 +50,7 @@ class Transfer:
     """A fragment that this rank sends or receives."""
 
     peer: int
-    output: Output
+    output: RequestedWeight
     band: Band
     fragment: Fragment
     slots: list[torch.Tensor] = field(default_factory=list)
@@ -74,16 +74,16 @@ class Step:
 
 
 class Schedule:
-    def __init__(self, outputs: Sequence[Output], rank: int, size: int, budget: Budget) -> None:
+    def __init__(self, outputs: Sequence[RequestedWeight], rank: int, size: int, budget: Budget) -> None:
         self._rank, self._size, self._capacity = rank, size, budget.step_bytes
         self._loads = np.zeros((64, 3 * size), np.int64)
         """For each step, each rank's bytes of each of the three kinds."""
         self._first_free = np.zeros(3 * size, np.int64)
-        self._turns = Counter[Ranks]()
+        self._turns = Counter[RankSet]()
         self.steps: defaultdict[int, Step] = defaultdict(Step)
         self.bytes_sent, self.bytes_received = [0] * size, [0] * size
         # Outputs that differ only in their layer are scheduled as one.
-        alike: dict[tuple[Tiling, Box, tuple[str, ...], Ranks], list[Output]] = {}
+        alike: dict[tuple[Tiling, Box, tuple[str, ...], RankSet], list[RequestedWeight]] = {}
         for output in outputs:
             for want, ranks in output.wants.items():
                 alike.setdefault((output.tiling, *want, tuple(ranks)), []).append(output)
@@ -92,7 +92,7 @@ class Schedule:
             for tile in tiling.tiles(box, budget.band_elements(tiling)):
                 self._add_band(tiling.band(tile, parts), box, receivers, members)
 
-    def _add_band(self, band: Band, box: Box, receivers: Ranks, outputs: list[Output]) -> None:
+    def _add_band(self, band: Band, box: Box, receivers: RankSet, outputs: list[RequestedWeight]) -> None:
         holders = set(receivers).intersection(*(each.replicas for each in band.fragments))
         others = tuple(rank for rank in receivers if rank not in holders)
         scratch = scratch_bytes(outputs[0].tiling, band)
@@ -154,8 +154,8 @@ class Schedule:
         band: Band,
         box: Box,
         senders: list[int],
-        tree: Ranks,
-        outputs: list[Output],
+        tree: RankSet,
+        outputs: list[RequestedWeight],
         steps: list[int],
     ) -> None:
         rank, sent = self._rank, list(zip(senders, band.fragments, strict=True))
@@ -186,7 +186,7 @@ def scratch_bytes(tiling: Tiling, band: Band) -> int:
     if not tiling.is_quantized:
         return 0
     spans = hull_spans(tiling, band)
-    is_as_stored = len(band.fragments) == 1 and band.whole.spans == spans and not is_turned(tiling.form.encoding)
+    is_as_stored = len(band.fragments) == 1 and band.whole.spans == spans and not groups_run_down(tiling.form.encoding)
     return 0 if is_as_stored else sum(each.nbytes for each in spans)
 
 

@@ -13,23 +13,23 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.formats.encoding import Role, stored_shapes
 from shardload.kernels.rounding import as_stored
-from shardload.quantize.quantize import Given, is_turned, quantize
+from shardload.quantize.quantize import FixedScales, groups_run_down, quantize
 from shardload.storage.header import dtype_name
 from shardload.sync.ranges import Ranges
-from shardload.sync.requests import Output, calibration_of
+from shardload.sync.requests import RequestedWeight, calibration_of
 from shardload.sync.schedule import Transfer
 from shardload.sync.sources import not_finite
 from shardload.sync.staging import INTEGERS
-from shardload.sync.tile_reader import Tile, Tiles
+from shardload.sync.tile_reader import HeldTile, TileReader
 from shardload.sync.tiling import Span
 
 Action = Callable[[], object]
 
 
 class Sender:
-    def __init__(self, tiles: Tiles, ranges: Ranges) -> None:
+    def __init__(self, tiles: TileReader, ranges: Ranges) -> None:
         self._tiles, self._ranges, self._holdings = tiles, ranges, tiles.holdings
-        self._compared: set[Output] = set()
+        self._compared: set[RequestedWeight] = set()
 
     def in_place(self, transfer: Transfer) -> torch.Tensor | None:
         """Return the source's own memory for an unquantized fragment, if it has the values."""
@@ -52,7 +52,9 @@ class Sender:
         masks = transfer.band.shares_words and not tile.is_whole
         return [partial(_quantize, output, tile, self._ranges.giver(output, hull, tile), masks, cuts)]
 
-    def _passing_on(self, output: Output, hull: Box, spans: Sequence[Span], slots: list[torch.Tensor]) -> list[Action]:
+    def _passing_on(
+        self, output: RequestedWeight, hull: Box, spans: Sequence[Span], slots: list[torch.Tensor]
+    ) -> list[Action]:
         (weight,), tiling = output.sources, output.tiling
         if output not in self._compared and calibration_of(weight) != output.calibration:
             raise LayoutError(
@@ -73,16 +75,16 @@ class Sender:
         return [self._holdings.copier(copy, self._tiles.budget.step_bytes), *actions]
 
 
-def upright_view(output: Output, stored: torch.Tensor, span: Span) -> torch.Tensor:
+def upright_view(output: RequestedWeight, stored: torch.Tensor, span: Span) -> torch.Tensor:
     """Return a part that lies in its stored order as the matrix that the quantizer gives."""
     rows, columns = map(len, span.box)
-    return stored.view(columns, rows).T if is_turned(output.tiling.form.encoding) else stored.view(rows, columns)
+    return stored.view(columns, rows).T if groups_run_down(output.tiling.form.encoding) else stored.view(rows, columns)
 
 
 def _quantize(
-    output: Output,
-    tile: Tile,
-    giver: Callable[[torch.Tensor], Given],
+    output: RequestedWeight,
+    tile: HeldTile,
+    giver: Callable[[torch.Tensor], FixedScales],
     masks: bool,
     cuts: list[tuple[str, tuple[slice, ...], torch.Tensor]],
 ) -> None:

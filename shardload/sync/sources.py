@@ -55,7 +55,7 @@ def open_source(comm: Communicator, source: AnySource) -> Checkpoint:
     return checkpoint
 
 
-class Holdings:
+class SourceLayout:
     """Every rank must create it."""
 
     def __init__(self, comm: Communicator, checkpoint: Checkpoint) -> None:

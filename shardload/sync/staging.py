@@ -7,7 +7,7 @@ import torch
 from shardload.boxes import ceil_div
 from shardload.core.memory import allocate
 from shardload.kernels.jobs import STAGING_SLACK
-from shardload.ranks.links import Message
+from shardload.ranks.links import PeerMessage
 from shardload.storage.memory import TensorFile
 from shardload.sync.schedule import Transfer
 from shardload.sync.tiling import Span
@@ -41,7 +41,7 @@ class Buffer:
 
     def lay_out(
         self, transfers: Sequence[Transfer], rank: int, in_place: Callable[[Transfer], torch.Tensor | None]
-    ) -> list[Message]:
+    ) -> list[PeerMessage]:
         """Give each transfer its slots, and return the messages. Small transfers to or from one rank are joined.
 
         `in_place` may give the memory of the source or the destination itself, for an unquantized transfer.

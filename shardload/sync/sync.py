@@ -69,7 +69,7 @@ class WeightSync:
             with waiting(comm):
                 self._links = Links(comm, self._built.pipeline.wire)
             call.outcome = f"connected {comm.size} rank(s) for the {len(checkpoint.weights):,} weights of its source"
-            self._connection = _Connection(stack.pop_all(), self._links)
+            self._connection = _OpenSync(stack.pop_all(), self._links)
         weakref.finalize(self, self._connection.end, RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank))
 
     def run(self, *, progress: Progress = False) -> Report:
@@ -136,7 +136,7 @@ class WeightSync:
         in_parallel(pool, [checks[lane::lanes] for lane in range(lanes)])
 
 
-class _Connection:
+class _OpenSync:
     def __init__(self, stack: ExitStack, links: Links) -> None:
         self._stack, self._links, self._process = stack, links, os.getpid()
         self.has_ended = False

@@ -16,11 +16,11 @@ import torch
 from shardload.boxes import Box, Shape, ceil_div, within
 from shardload.formats.encoding import COLUMNS, GRID_ROLES, ROWS, WHOLE, Encoding, Field, Role
 from shardload.formats.method import Limits
-from shardload.quantize.quantize import upright
+from shardload.quantize.quantize import with_row_groups
 
 Axes = tuple[int | None, ...]
 """For each axis of a place, the axis of the source's box that runs along it, if any."""
-Ranks = tuple[int, ...]
+RankSet = tuple[int, ...]
 CALIBRATED_ROLES = (Role.GROUP_INDEX, Role.CHANNEL_SCALE)
 """These fields come from the destination's checkpoint, and never change."""
 
@@ -51,14 +51,14 @@ class Boxes(list[Box]):
 class Placement:
     """Boxes that cover a source weight without overlap, and the ranks that hold each."""
 
-    def __init__(self, boxes: Boxes, replicas: list[Ranks]) -> None:
+    def __init__(self, boxes: Boxes, replicas: list[RankSet]) -> None:
         self.boxes, self.replicas = boxes, replicas
 
 
 class Patch(NamedTuple):
     """A box of one of an output's sources that each of some ranks holds, and its place in the output."""
 
-    replicas: Ranks
+    replicas: RankSet
     source: int
     box: Box
     place: Box
@@ -79,7 +79,7 @@ class Span(NamedTuple):
 class Fragment(NamedTuple):
     """What one message brings of a band. Its spans count from the corner of the band's hull."""
 
-    replicas: Ranks
+    replicas: RankSet
     box: Box
     spans: tuple[Span, ...]
 
@@ -104,7 +104,7 @@ class Tiling:
 
     def __init__(self, form: Form, placements: Sequence[Placement]) -> None:
         self.form, self.is_quantized = form, form.encoding.quantized
-        self.encoding = upright(form.encoding) if self.is_quantized else form.encoding
+        self.encoding = with_row_groups(form.encoding) if self.is_quantized else form.encoding
         self.fields = tuple(each for each in self.encoding.fields if each.role not in CALIBRATED_ROLES)
         self._units = [1] * len(form.shape)
         for axis in (ROWS, COLUMNS) if self.is_quantized else ():
@@ -144,7 +144,7 @@ class Tiling:
         return product(*single, rows, *([each] for each in box[axis + 1 :]))
 
     def band(self, box: Box, parts: Sequence[str]) -> Band:
-        hull, held = self.hull(box), dict[Ranks, list[Box]]()
+        hull, held = self.hull(box), dict[RankSet, list[Box]]()
         for patch in self.patches_in(box):
             held.setdefault(patch.replicas, []).append(patch.place)
         fragments, is_ragged = [], False

@@ -31,7 +31,7 @@ from shardload.ranks.dtensors import is_dtensor
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor
 from shardload.storage.memory import TensorFile
-from shardload.training.sharded_experts import ShardedExperts, Slots
+from shardload.training.sharded_experts import MatricesBySlot, ShardedExperts
 
 _UNPLACED = File("", "", 0)
 
@@ -185,7 +185,7 @@ class PackedExperts(ShardedExperts, PackedModule):
                 factors.add_to(matrix[None], (range(slot, slot + 1), *box[1:]))
         return values
 
-    def _product(self, by_slot: Slots, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
+    def _product(self, by_slot: MatricesBySlot, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
         multiply = partial(self._multiply, name, getattr(self, name), slot)
         return _Product.apply(inputs, multiply)  # type: ignore[no-any-return]
 

@@ -22,8 +22,8 @@ from shardload.errors import LayoutError, listing, masked_source, warn
 from shardload.families.names import is_activation_scale
 from shardload.formats.registry import quantizes_activations
 from shardload.models.building import build_on_meta
-from shardload.models.heads import Heads
-from shardload.models.keywords import Keywords, ModelOptions, sorted_out
+from shardload.models.heads import NewHeads
+from shardload.models.keywords import Keywords, ModelOptions, parse_keywords
 from shardload.models.load import fill_among
 from shardload.models.saved_adapter import open_adapted
 from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in
@@ -74,7 +74,7 @@ def from_pretrained(
         alone = isinstance(layout, Layout) and layout.world_size == 1
         group = default_group() if alone else join_launched_job(seconds_in(timeout))
     with logged("from_pretrained", source) as call, call.together(group, timeout) as comm, allowing(allow):
-        layout, options = check_layout(layout), sorted_out(keywords, dtype, device, model_class, trust_remote_code)
+        layout, options = check_layout(layout), parse_keywords(keywords, dtype, device, model_class, trust_remote_code)
         options = dataclasses.replace(options, device=_select_device(options.device))
         checkpoint, adapter = open_adapted(comm, source, options.access)
         loader = Loader(comm, checkpoint.files, progress=progress)
@@ -96,17 +96,17 @@ def from_pretrained(
     return model, keys | {"error_msgs": []}
 
 
-class Loaded(NamedTuple):
+class FilledModel(NamedTuple):
     model: Any
     report: Report
     experts: dict[str, tuple[int, ...]]
     """This rank's expert ids in each experts module."""
-    heads: Heads
+    heads: NewHeads
 
 
 def load_model(
     loader: Loader, checkpoint: Checkpoint, layout: Layout, started: float, options: Keywords, packed: bool
-) -> Loaded:
+) -> FilledModel:
     """Build, divide and fill the model."""
     comm, dtype, device = loader.comm, checkpoint._resolve_dtype(options.dtype), resolve_device(options.device)
     build, trusts = partial(build_on_meta, checkpoint, dtype, check=comm.check), options.model.trust_remote_code
@@ -122,7 +122,7 @@ def load_model(
     with phase("dividing the model"):
         division = parallelism.division()
         division.apply(model, comm, device)
-    heads = Heads(
+    heads = NewHeads(
         comm,
         checkpoint,
         partial(build, options.model),
@@ -141,10 +141,10 @@ def load_model(
     if comm.rank == 0:
         for note in _notes(checkpoint, report, heads, packed and not division.packed):
             warn(f"{checkpoint.source} {note}", stacklevel=3)
-    return Loaded(model, report, parallelism.experts, heads)
+    return FilledModel(model, report, parallelism.experts, heads)
 
 
-def _notes(checkpoint: Checkpoint, report: Report, heads: Heads, packs_nothing: bool) -> list[str]:
+def _notes(checkpoint: Checkpoint, report: Report, heads: NewHeads, packs_nothing: bool) -> list[str]:
     fresh = sorted(heads.new | {name for name, *_ in heads.resized})
     notes = {
         "has no quantized routed experts, so nothing stays packed.": packs_nothing,

@@ -21,7 +21,7 @@ from shardload.training.region_dtensor import Irregular, RegionDTensor
 from shardload.training.routing import ExpertRanks, Routing
 
 _EXPERTS_CLASSES = {family.experts_class for family in FAMILIES.values()}
-Slots = Mapping[str, Sequence[torch.Tensor]]
+MatricesBySlot = Mapping[str, Sequence[torch.Tensor]]
 """Each parameter's values, slot by slot."""
 
 
@@ -112,7 +112,7 @@ class ShardedExperts(nn.Module):
                 outputs.append(self._project(by_slot, "down_proj", slot, inner))
         return torch.cat(outputs)[order.argsort()]
 
-    def _project(self, by_slot: Slots, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
+    def _project(self, by_slot: MatricesBySlot, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
         product = self._product(by_slot, name, slot, inputs)
         for number, each in enumerate(self.adapters.get(name, ())):
             left, right = (by_slot[f"{name} {number} {side}"][slot] for side in (0, 1))
@@ -120,7 +120,7 @@ class ShardedExperts(nn.Module):
             product = product + (inputs.to(first.dtype) @ first @ second * each.scaling).to(product.dtype)
         return product + by_slot[f"{name}_bias"][slot].to(product.dtype) if f"{name}_bias" in by_slot else product
 
-    def _product(self, by_slot: Slots, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
+    def _product(self, by_slot: MatricesBySlot, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
         weight = by_slot[name][slot]
         return functional.linear(inputs, weight.T if self._is_in_out else weight)
 

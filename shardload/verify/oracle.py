@@ -53,7 +53,7 @@ class Oracle:
         return self._matrix(name, parts, shape, dtype)
 
     def _expert(
-        self, name: str, parts: plain.Parts, expert: int, shape: Sequence[int], dtype: torch.dtype
+        self, name: str, parts: plain.ReadParts, expert: int, shape: Sequence[int], dtype: torch.dtype
     ) -> tuple[torch.Tensor, str]:
         """Decode one matrix of a stack. A part of two values has one for its gate and one for its up."""
         own = {part: each[expert] if each.shape[:1] == (shape[0],) else each for part, each in parts.items()}
@@ -65,7 +65,7 @@ class Oracle:
         return torch.cat([gate, up]), decoder
 
     def _matrix(
-        self, name: str, parts: plain.Parts, shape: Sequence[int], dtype: torch.dtype
+        self, name: str, parts: plain.ReadParts, shape: Sequence[int], dtype: torch.dtype
     ) -> tuple[torch.Tensor, str]:
         if (decode := plain.BY_METHOD.get("mxfp4" if "blocks" in parts else self.method)) is not None:
             return decode(name, parts, self._settings).to(dtype), PLAIN

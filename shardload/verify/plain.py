@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-Parts = dict[str, torch.Tensor]
+ReadParts = dict[str, torch.Tensor]
 Settings = dict[str, Any]
 
 _FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -43,7 +43,7 @@ def _spread(grid: torch.Tensor, block: Sequence[int], shape: Sequence[int]) -> t
     return grid[..., rows, :][..., columns]
 
 
-def compressed_tensors(parts: Parts, args: Any, shape: list[int], aligned: bool) -> torch.Tensor:
+def compressed_tensors(parts: ReadParts, args: Any, shape: list[int], aligned: bool) -> torch.Tensor:
     bits, (rows, columns) = args.num_bits, shape[-2:]
     scale, zero = _scales(parts["weight_scale"]), parts.get("weight_zero_point")
     if "weight" in parts:
@@ -67,7 +67,7 @@ def compressed_tensors(parts: Parts, args: Any, shape: list[int], aligned: bool)
     return (values if zero is None else values - spread(zero.float())) * spread(scale)
 
 
-def _modelopt(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def _modelopt(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     layers = settings.get("quantized_layers") or {}
     own = max((key for key in layers if f"{name}.".startswith(f"{key}.")), key=len, default=None)
     algorithm = layers.get(own, settings)["quant_algo"].upper()
@@ -100,7 +100,7 @@ def _overridden(name: str, settings: Settings) -> Settings:
     return settings
 
 
-def _fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def _fp8(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     if "weight_scale_2" in parts:
         return _modelopt(name, parts, {"quant_algo": "NVFP4"})
     if "weight_global_scale" in parts:
@@ -129,14 +129,14 @@ def _fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
     return codes.float() / scale if divides else codes.float() * scale
 
 
-def _w4afp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def _w4afp8(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     if parts["weight"].is_floating_point():
         return _fp8(name, parts, settings | {"weight_block_size": settings.get("weight_block_size") or (128, 128)})
     values = ((_fields(parts["weight"], 4) + 8) % 16 - 8).float()
     return values * _spread(parts["weight_scale_inv"].float(), (1, settings.get("group_size") or 128), values.shape)
 
 
-def hybrid_fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def hybrid_fp8(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     """FP8 under another format's config, with one scale or with square blocks."""
     shape, grid = parts["weight"].shape, parts.get("weight_scale_inv", torch.ones(())).shape
     fitting = ((side, side) for side in (128, 16, 32, 64, 256) if grid == tuple(-(-size // side) for size in shape))
@@ -144,12 +144,12 @@ def hybrid_fp8(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
     return _fp8(name, parts, {"weight_block_size": block, "model": {}})
 
 
-def _mxfp4(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def _mxfp4(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     values = (_small_floats(parts["blocks"], 4) * _scales(parts["scales"])[..., None]).flatten(-2)
     return values if name.endswith("_weight") else values.mT
 
 
-def _gptq(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def _gptq(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     settings = _overridden(name, settings)
     bits, words, middle = settings["bits"], parts["qzeros"], 2 ** (settings["bits"] - 1)
     if (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower() == "gptq_v2":
@@ -168,12 +168,12 @@ def _nibbles(words: torch.Tensor, reordered: bool = True) -> torch.Tensor:
     return torch.unflatten(_fields(words, 4), -1, (-1, 8))[..., order].flatten(-2)
 
 
-def _awq(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def _awq(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     size = {"group_size": settings.get("group_size") or settings["q_group_size"]}
     return _grouped(_nibbles(parts["qweight"]), _nibbles(parts["qzeros"]), parts, size)
 
 
-def _auto_round(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def _auto_round(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     module, extra = name.removesuffix(".weight"), settings.get("extra_config") or {}
     matching = (key for key in extra if set(key) & set("*+?^$()[]{}|\\") and re.search(key, module))
     own = extra.get(module if module in extra else next(matching, None), {})
@@ -183,7 +183,7 @@ def _auto_round(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
     return (_awq if packing.endswith("awq") else _gptq)(name, parts, settings | label)
 
 
-def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: Parts, settings: Settings) -> torch.Tensor:
+def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: ReadParts, settings: Settings) -> torch.Tensor:
     size = settings["group_size"] if settings["group_size"] > 0 else len(codes)
     groups = parts.get("g_idx", (torch.arange(len(codes)) // size).clamp(max=len(zeros) - 1)).long()
     outputs = parts["scales"].shape[1]  # a last word may be only partly filled
@@ -191,7 +191,7 @@ def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: Parts, settings: S
     return (steps.float() * parts["scales"].float()[groups]).T
 
 
-def _quark(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def _quark(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     layers = (settings.get("layer_quant_config") or {}).items()
     default = (settings.get("layer_type_quant_config") or {}).get("Linear") or settings["global_quant_config"]
     scheme = next((each for glob, each in layers if fnmatchcase(name.removesuffix(".weight"), glob)), default)["weight"]
@@ -208,7 +208,7 @@ def _quark(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
     return _grouped(codes, zeros, {"scales": scales}, scheme)
 
 
-def _bitsandbytes(name: str, parts: Parts, settings: Settings) -> torch.Tensor:
+def _bitsandbytes(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     if "SCB" in parts:
         return parts["weight"].float() * parts["SCB"][:, None] * (1 / 127)
     (state,) = (json.loads(bytes(each.tolist())) for part, each in parts.items() if "quant_state" in part)
@@ -228,7 +228,7 @@ PARTS = (
     *(f"weight.{nested}{part}" for nested in ("", "nested_") for part in ("absmax", "quant_map")),
     *(f"weight.quant_state.bitsandbytes__{number}" for number in ("nf4", "fp4")),
 )
-BY_METHOD: dict[str, Callable[[str, Parts, Settings], torch.Tensor]] = {
+BY_METHOD: dict[str, Callable[[str, ReadParts, Settings], torch.Tensor]] = {
     "modelopt": _modelopt,
     "fp8": _fp8,
     "mxfp8": _fp8,

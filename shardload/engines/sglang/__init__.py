@@ -43,7 +43,7 @@ def _loader_for(load_format: object) -> object:
     if problem := problem_with(NEEDED):
         raise ShardloadError(problem)
     from shardload.engines.sglang.adapting import adapt_sglang
-    from shardload.engines.sglang.loader import ShardloadLoader
+    from shardload.engines.sglang.loader import SglangLoader
 
     adapt_sglang()
-    return ShardloadLoader
+    return SglangLoader

@@ -14,12 +14,12 @@ from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 from shardload.allow import allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.deferred.queue import CopyQueue
-from shardload.deferred.sources import Known, Source
+from shardload.deferred.sources import Known, TensorSource
 from shardload.deferred.tensor import unread
 from shardload.engines.forms import STORED, present
 from shardload.engines.loading import Options, loading, open_checked
 from shardload.engines.locating import location_among
-from shardload.engines.schemes import Cuts
+from shardload.engines.schemes import EngineCuts
 from shardload.engines.sglang.adapting import on_this_thread, usual_config
 from shardload.engines.sglang.hooks import NAME
 from shardload.engines.sglang.refusals import check_readable, check_settings
@@ -45,10 +45,10 @@ class _Opened(NamedTuple):
     source: Any
     checkpoints: list[Checkpoint]
     """It is empty if SGLang reads this source."""
-    tensors: list[Source | Known]
+    tensors: list[TensorSource | Known]
 
 
-class _Weights(Pairs):
+class _DeferredWeights(Pairs):
     """SGLang asks for an iterator before the block that loads from it begins. That block replaces `pairs`."""
 
     def __init__(self, sources: list[Any], pairs: Pairs) -> None:
@@ -58,7 +58,7 @@ class _Weights(Pairs):
         return next(self.pairs)
 
 
-class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
+class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
     """The ranks of a tensor-parallel group load together. Pipeline stages and data-parallel replicas do so apart."""
 
     format_name = NAME
@@ -66,7 +66,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         super().__init__(usual_config(load_config))
         self._start = _Start(Options.parse(load_config.model_loader_extra_config), None)
-        self._weights: _Weights | None = None
+        self._weights: _DeferredWeights | None = None
 
     def download_model(self, model_config: Any) -> None:
         if not self._start.options.source:
@@ -110,7 +110,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _ask(self, sources: list[Any]) -> Pairs:
         self._start = getattr(sources[0].model_config, _START, self._start)
-        self._weights = _Weights(sources, self._outside_a_load(sources))
+        self._weights = _DeferredWeights(sources, self._outside_a_load(sources))
         return self._weights
 
     def _outside_a_load(self, sources: list[Any]) -> Pairs:
@@ -154,7 +154,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         for checkpoint in checkpoints:
             check_readable(checkpoint, model, config)
             head = checkpoint.files.get(TRIE_OUTPUT_HEAD_FILENAME)  # beam search reads this file itself
-            stored = present(checkpoint, STORED, torch.get_default_dtype(), Cuts()).tensors
+            stored = present(checkpoint, STORED, torch.get_default_dtype(), EngineCuts()).tensors
             tensors += [each for each in stored if head is None or getattr(each, "file", None) is not head]
         return _Opened(source, checkpoints, tensors)
 

@@ -9,7 +9,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weight import Weight
 from shardload.engines.loading import Options
 from shardload.engines.misreadings import misreading
-from shardload.engines.schemes import Cuts
+from shardload.engines.schemes import EngineCuts
 from shardload.engines.sglang.hooks import NAME
 from shardload.errors import LayoutError
 from shardload.formats.encoding import ROWS, WHOLE
@@ -43,7 +43,7 @@ def check_readable(checkpoint: Checkpoint, model: torch.nn.Module | None, model_
         is_plain = codes.part == "weight" and codes.packed_axis is None and not weight.encoding.transposed
         return is_plain and all(each % model_config.head_dim == 0 for each in heights)
 
-    if reason := misreading(checkpoint, Cuts(parallel.tp_size, parallel.moe_tp_size), reorders_rightly):
+    if reason := misreading(checkpoint, EngineCuts(parallel.tp_size, parallel.moe_tp_size), reorders_rightly):
         raise LayoutError(
             f"SGLang cannot serve {checkpoint.source}: {reason}. Convert it with `shardload export`, and serve that."
         )

@@ -17,20 +17,20 @@ def register() -> None:
 
     from shardload.engines.vllm.adapting import adapt_vllm
 
-    class Loader(BaseModelLoader):  # type: ignore[misc]
+    class LazyLoader(BaseModelLoader):  # type: ignore[misc]
         def __new__(cls, load_config: Any) -> Any:
-            from shardload.engines.vllm.loader import ShardloadLoader
+            from shardload.engines.vllm.loader import VllmLoader
 
-            return ShardloadLoader(load_config)
+            return VllmLoader(load_config)
 
-    class Parser(ConfigParserBase):  # type: ignore[misc]
+    class LazyParser(ConfigParserBase):  # type: ignore[misc]
         def __new__(cls) -> Any:
             from shardload.engines.vllm.config import ShardloadParser
 
             return ShardloadParser()
 
     adapt_vllm()
-    register_model_loader(NAME)(Loader)
-    register_config_parser(NAME)(Parser)
+    register_model_loader(NAME)(LazyLoader)
+    register_config_parser(NAME)(LazyParser)
     with suppress(ValueError):  # it is registered already
         WeightTransferEngineFactory.register_engine(NAME, "shardload.engines.vllm.transfer", "ShardloadTransfer")

@@ -14,9 +14,9 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from shardload.deferred.block import LazyTensors, Trace
 from shardload.deferred.tensor import UnreadTensor
-from shardload.deferred.views import View
+from shardload.deferred.views import StridedView
 
-Pair = tuple[str, torch.Tensor]
+NamedTensor = tuple[str, torch.Tensor]
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..+)")
 _SHAPE = "weight_shape"
 _ELSEWHERE = -1
@@ -26,15 +26,15 @@ class _Rule(NamedTuple):
     """How one tensor of an expert is loaded."""
 
     layer: Any
-    view: View
+    view: StridedView
     """The box of the tensor."""
-    place: View
+    place: StridedView
     """Where in the parameter's storage it goes, for slot 0."""
     slot_stride: int
     parameter: torch.Tensor
 
 
-def with_experts_repeated(tensors: LazyTensors, model: torch.nn.Module) -> Iterator[Pair]:
+def with_experts_repeated(tensors: LazyTensors, model: torch.nn.Module) -> Iterator[NamedTensor]:
     """Yield the pairs that vLLM must see, and copy the others."""
     layers = [each for each in model.modules() if isinstance(each, RoutedExperts) and _treats_experts_alike(each)]
     owners = {
@@ -45,7 +45,7 @@ def with_experts_repeated(tensors: LazyTensors, model: torch.nn.Module) -> Itera
     }
     matched = ((_EXPERT.fullmatch(name) if layers else None, name, tensor) for name, tensor in tensors)
     for block, members in groupby(matched, lambda each: each[0] and each[0][1]):
-        experts: dict[int, dict[str, Pair]] = {}
+        experts: dict[int, dict[str, NamedTensor]] = {}
         for match, name, tensor in members:
             if match is None:
                 yield name, tensor
@@ -66,8 +66,8 @@ def _slots_of(layer: Any) -> list[int]:
 
 
 def _load_layer(
-    tensors: LazyTensors, experts: dict[int, dict[str, Pair]], slots: list[int], owners: dict[int, Any]
-) -> Generator[Pair, None, None]:
+    tensors: LazyTensors, experts: dict[int, dict[str, NamedTensor]], slots: list[int], owners: dict[int, Any]
+) -> Generator[NamedTensor, None, None]:
     """`slots` are those that each expert is expected to have. The layer that the traces lead to must agree."""
     held = [each for each in experts if each < len(slots) and slots[each] != _ELSEWHERE]
     others = [each for each in experts if each < len(slots) and slots[each] == _ELSEWHERE]
@@ -110,13 +110,13 @@ def _rule(traces: dict[int, Trace], slots: list[int], owners: dict[int, Any]) ->
             if parameter is None or dst.dtype != parameter.dtype:
                 return None
             offset = int(dst.storage_offset()) - slots[expert] * parameter.stride(0)
-            place = View(dst.dtype, offset, tuple(dst.shape), dst.stride())
+            place = StridedView(dst.dtype, offset, tuple(dst.shape), dst.stride())
             rules.append(_Rule(layer, view, place, parameter.stride(0), parameter))
     agree = len(rules) == 2 and rules[0][:-1] == rules[1][:-1] and rules[0].parameter is rules[1].parameter
     return rules[0] if agree else None
 
 
-def _is_like(pair: Pair, traced: Pair) -> bool:
+def _is_like(pair: NamedTensor, traced: NamedTensor) -> bool:
     (name, tensor), (_, first) = pair, traced
     if name.endswith(_SHAPE):
         return tensor is first  # equal shapes share one tensor

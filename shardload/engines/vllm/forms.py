@@ -12,17 +12,17 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weight import Weight
 from shardload.engines.cache_scales import with_cache_scales
 from shardload.engines.forms import STORED, Presentation
-from shardload.engines.schemes import Cuts
+from shardload.engines.schemes import EngineCuts
 from shardload.engines.vllm import KV_CACHE
 from shardload.engines.vllm.config import set_quantization
 from shardload.families.names import Kind
 from shardload.formats.encoding import ROWS, WHOLE, Role
 
 
-def cuts_of(parallel: Any, tp: int) -> Cuts:
+def cuts_of(parallel: Any, tp: int) -> EngineCuts:
     """Without expert parallelism, vLLM cuts each expert among the data- and context-parallel ranks too."""
     experts = tp * parallel.data_parallel_size * parallel.prefill_context_parallel_size
-    return Cuts(tp, 1 if parallel.enable_expert_parallel else experts)
+    return EngineCuts(tp, 1 if parallel.enable_expert_parallel else experts)
 
 
 def reorders_rightly(weight: Weight) -> bool:

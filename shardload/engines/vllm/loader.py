@@ -23,7 +23,7 @@ from shardload.engines.forms import STORED, Presentation, described, present, pr
 from shardload.engines.loading import Options, loading, open_checked
 from shardload.engines.locating import location_among
 from shardload.engines.misreadings import misreading
-from shardload.engines.schemes import Cuts
+from shardload.engines.schemes import EngineCuts
 from shardload.engines.unfilled import FillCheck, refuse_unfilled
 from shardload.engines.vllm import FORM, NAME
 from shardload.engines.vllm.adapting import check_adapted
@@ -42,7 +42,7 @@ _CODES = ("weight", "weight_packed", "qweight")
 _STACKS = tuple(f"{stack}_{codes}" for stack in ("w13", "w2") for codes in _CODES)
 
 
-class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
+class VllmLoader(BaseModelLoader):  # type: ignore[misc]
     """The ranks of a tensor-parallel group load together. Pipeline stages and data-parallel replicas do so apart."""
 
     def __init__(self, load_config: Any) -> None:
@@ -172,7 +172,9 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
                 others.append(source)
                 continue
             checkpoints.append(open_checked(comm, folder, Access(), self._options, is_whole=False))
-            tensors += with_prefix(present(checkpoints[-1], STORED, model_config.dtype, Cuts()).tensors, source.prefix)
+            tensors += with_prefix(
+                present(checkpoints[-1], STORED, model_config.dtype, EngineCuts()).tensors, source.prefix
+            )
         for source in others:
             logger.warning("shardload: %s is no safetensors checkpoint, so vLLM reads it.", source.model_or_path)
         read = (pair for source in others for pair in usual_loader(self.load_config)._get_weights_iterator(source))
@@ -196,7 +198,7 @@ class ShardloadLoader(BaseModelLoader):  # type: ignore[misc]
 
 def _as_chosen(checkpoint: Checkpoint, model_config: Any) -> Presentation:
     form, cuts = (getattr(model_config.hf_config, key, None) for key in (FORM, _CUTS))
-    presentation = present(checkpoint, form or STORED, model_config.dtype, Cuts(*cuts or ()))
+    presentation = present(checkpoint, form or STORED, model_config.dtype, EngineCuts(*cuts or ()))
     return for_kv_cache(presentation, checkpoint, model_config)
 
 

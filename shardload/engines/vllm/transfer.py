@@ -13,7 +13,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tensors import from_tensors
 from shardload.engines.syncing import EngineModel
 from shardload.engines.vllm import NAME
-from shardload.engines.vllm.loader import ShardloadLoader, logger
+from shardload.engines.vllm.loader import VllmLoader, logger
 from shardload.engines.vllm.reloading import DirectReload
 from shardload.errors import LayoutError, as_flag
 from shardload.ranks.communicator import Communicator
@@ -107,7 +107,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
             raise LayoutError(f"The {NAME} backend writes each expert to a fixed slot. Serve without --enable-eplb.")
         config = self.vllm_config.load_config
         options = config.model_loader_extra_config if config.load_format == NAME else {}
-        loader = ShardloadLoader(dataclasses.replace(config, load_format=NAME, model_loader_extra_config=options))
+        loader = VllmLoader(dataclasses.replace(config, load_format=NAME, model_loader_extra_config=options))
         checkpoints, tensors, _ = loader.gather(Communicator(), self.model, self.model_config)
         if not checkpoints:
             raise LayoutError(f"{self.model_config.model} has no safetensors files, which the {NAME} backend needs.")
