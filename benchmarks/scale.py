@@ -17,8 +17,8 @@ from shardload.core.compile import compile_copies
 from shardload.storage import fetching
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.making import write_moe
-from tests.servers import web_server
+from tests.support.making import write_moe
+from tests.support.servers import web_server
 
 LAYOUTS = [Layout(tp=8), Layout(tp=8, ep=8), Layout(tp=8, ep=64)]
 FORMS = {"dense": {}, "stacked": {"stack_experts": True}, "packed": {"packed": True, "regrid": True}}

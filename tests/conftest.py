@@ -7,7 +7,7 @@ import torch
 
 from shardload.kernels import _native
 from shardload.versions import release_of
-from tests.making import copy_of, write_moe
+from tests.support.making import copy_of, write_moe
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
 os.environ["HF_HUB_OFFLINE"] = "1"

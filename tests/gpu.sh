@@ -4,5 +4,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "This torch sees no GPU.")'
-python -m pytest --numprocesses auto --maxprocesses 8 tests/test_gpu.py "$@"
+python -m pytest --numprocesses auto --maxprocesses 8 tests/kernels/test_gpu.py "$@"
 python benchmarks/gpu.py

@@ -27,7 +27,7 @@ MUTATIONS = [
         "Attention(name, weights, model)",
         "family_cases",
     ),
-    ("sections that overlap", "sharding/attention.py", "start += count * size", "start += size", "family_rows"),
+    ("sections that overlap", "sharding/attention.py", "start += count * size", "start += size", "rows"),
     (
         "KV heads on the wrong ranks",
         "sharding/attention.py",
@@ -105,7 +105,7 @@ MUTATIONS = [
         "checkpoint/discovery.py",
         "[1] != gathered[first][name][1]",
         "[1] is None",
-        "clusters -k differ",
+        "exchange -k differ",
     ),
     (
         "slices read from the wrong place",
@@ -144,8 +144,8 @@ MUTATIONS = [
         "word_bits, stream[k] + (k == 0), k == 0 ||",
         "packed -k word",
     ),
-    ("a stack's experts in one slot", "core/templates.py", "* table[:, width]", "* 0", "core -k random"),
-    ("a shared chunk read into one place", "core/schedule.py", "(sharing == 1) & ", "", "core -k shared"),
+    ("a stack's experts in one slot", "core/templates.py", "* table[:, width]", "* 0", "programs -k random"),
+    ("a shared chunk read into one place", "core/schedule.py", "(sharing == 1) & ", "", "programs -k shared"),
     (
         "a regrid that the config lacks",
         "formats/compressed_tensors.py",
@@ -190,7 +190,7 @@ def first_failure(copy, file, old, new, tests):
         (built,) = copy.glob("shardload/kernels/_native*.so")
         subprocess.run(["gcc", *flags, *path.parent.glob("*.c"), "-o", built], check=True)
     topic, *options = tests.split()
-    command = [sys.executable, "-m", "pytest", "-xq", f"tests/test_{topic}.py", *options]
+    command = [sys.executable, "-m", "pytest", "-xq", *map(str, copy.glob(f"tests/*/test_{topic}.py")), *options]
     environment = os.environ | {"PYTHONPATH": str(copy), "COLUMNS": "200"}
     result = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
     assert result.returncode not in (2, 4, 5), f"pytest did not run the tests of {tests!r}"

@@ -12,8 +12,9 @@ install_packages() {
 environment oldest tests/oldest.sh tests/oldest.txt
 
 if (($# == 0)); then
-  set -- tests/test_{versions,loading,packed,export,remote,hub,into,pretrained,keywords,buffers,packed_models}.py \
-    tests/test_references.py::test_agrees_with_the_independent_decoders
+  set -- tests/test_versions.py tests/storage/test_{remote,hub}.py tests/sharding/test_{loading,packed}.py \
+    tests/exporting/test_export.py tests/models/test_{into,keywords,buffers}.py \
+    tests/training/test_{pretrained,packed_models}.py tests/formats/test_references.py::test_agrees_with_the_independent_decoders
 fi
 export PATH="$PWD/.venv/seaweedfs/bin:$PATH"
 exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal "$@"

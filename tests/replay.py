@@ -14,8 +14,8 @@ import torch
 
 from shardload import Layout, WeightSync, from_tensors, load_shard, open_checkpoint, plan_shard
 from shardload.core.compile import compile_copies
-from tests import recording
-from tests.making import MORE, REFERENCES
+from tests.support import recording
+from tests.support.making import MORE, REFERENCES
 
 EXPORTS = ("bf16", "fp8_pc_pt", "fp8_block", "w3a16")
 

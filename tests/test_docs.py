@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from shardload.cli.main import main
-from tests.making import ROOT
-from tests.running import TORCHRUN, output_of
+from tests.support.making import ROOT
+from tests.support.running import TORCHRUN, output_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)

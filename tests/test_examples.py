@@ -7,9 +7,9 @@ import socket
 
 import pytest
 
-from tests.making import ROOT, write_moe
-from tests.running import TORCHRUN, output_of
-from tests.servers import free_ports
+from tests.support.making import ROOT, write_moe
+from tests.support.running import TORCHRUN, output_of
+from tests.support.servers import free_ports
 
 TWO_RANKS = (*TORCHRUN, "--nproc-per-node=2")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.running import output_of
+from tests.support.running import output_of
 
 
 @pytest.mark.parametrize("target", ["header", "index", "config", "manifest", "kernel"])

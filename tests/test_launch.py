@@ -2,8 +2,8 @@
 
 import json
 
-from tests.running import output_of
-from tests.servers import free_ports
+from tests.support.running import output_of
+from tests.support.servers import free_ports
 
 # They do for two nodes on this machine what Slurm's would.
 SCONTROL = "#!/bin/sh\necho 127.0.0.1\necho 127.0.0.1\n"

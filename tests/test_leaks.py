@@ -18,9 +18,9 @@ from shardload import Layout, ShardloadError, export_checkpoint, from_pretrained
 from shardload.cli.main import main
 from shardload.engines.loading import Options
 from shardload.storage import fetching
-from tests.checking import read_all
-from tests.making import copy_of, edited_json, edited_tensors
-from tests.servers import free_ports, point_hub_at, web_server
+from tests.support.checking import read_all
+from tests.support.making import copy_of, edited_json, edited_tensors
+from tests.support.servers import free_ports, point_hub_at, web_server
 
 SECRET = "hunter2hunter2"
 PRIVATE = ("credentials.json", "customers.jsonl", "train.py", "README.md")

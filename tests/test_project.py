@@ -2,8 +2,8 @@
 
 import re
 
-from tests.making import ROOT
 from tests.mutations import MUTATIONS
+from tests.support.making import ROOT
 
 
 def test_each_folder_imports_only_from_those_above_it_in_the_architecture():

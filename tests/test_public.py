@@ -5,7 +5,7 @@ import re
 
 import shardload
 from shardload.cli.arguments import parser
-from tests.making import ROOT
+from tests.support.making import ROOT
 
 PINNED = ROOT / "tests" / "public.txt"
 

@@ -10,8 +10,8 @@ import torch
 
 import shardload
 from shardload import Layout, Position, RankError, Target
-from tests import recording
-from tests.recording import SAVED, SNAPSHOTS, SOURCES, shards_of, summary
+from tests.support import recording
+from tests.support.recording import SAVED, SNAPSHOTS, SOURCES, shards_of, summary
 
 RELEASED = json.loads(recording.RESULTS.read_text())
 NAMES = sorted(name for name in SOURCES if f"load {name}" in RELEASED)

@@ -14,11 +14,11 @@ import shardload
 from shardload import CheckpointError, Layout, LayoutError, ShardloadError, open_checkpoint
 from shardload.verify.oracle import PLAIN, Oracle
 from shardload.versions import OLDEST, has_version, release_of, require
-from tests.checking import assert_same_weights
-from tests.making import COMMITTED, ROOT, edited_json, named, packed_config, write, write_moe
-from tests.models import COMMON, STACKED, TOKENS, error_of, tiny_model
-from tests.ranks import on_ranks
-from tests.running import output_of
+from tests.support.checking import assert_same_weights
+from tests.support.making import COMMITTED, ROOT, edited_json, named, packed_config, write, write_moe
+from tests.support.models import COMMON, STACKED, TOKENS, error_of, tiny_model
+from tests.support.ranks import on_ranks
+from tests.support.running import output_of
 
 
 def by_name(lines):

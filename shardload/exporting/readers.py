@@ -1,6 +1,6 @@
 """Which exports transformers and the engines would misread. shardload itself reads them all.
 
-tests/test_export_readers.py holds each of these notes against what transformers does.
+tests/exporting/test_readers.py holds each of these notes against what transformers does.
 """
 
 import re

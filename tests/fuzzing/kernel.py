@@ -34,8 +34,8 @@ from shardload.sharding.packed import PackedWeight, from_packed, packed_like
 from shardload.sharding.spec import cell_on, cuts_inside_cells, finer_grids
 from shardload.storage.files import File
 from shardload.storage.header import ReadTensor, StoredTensor
-from tests.checking import same_bits
-from tests.making import MORE, QUANTIZED, REFERENCES
+from tests.support.checking import same_bits
+from tests.support.making import MORE, QUANTIZED, REFERENCES
 
 DEVICE = "cpu"
 KERNELS = [native.TORCH, native.PORTABLE, *[native.AVX2][: _native.HAS_AVX2]]

@@ -16,8 +16,8 @@ from shardload.cli.check import diagnose
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.snapshot import checksum
 from shardload.verify.oracle import Oracle, count_differences
-from tests.checking import assert_same_weights, stored_tensors
-from tests.making import QUANTIZED, REFERENCES, ROOT, split_in_two
+from tests.support.checking import assert_same_weights, stored_tensors
+from tests.support.making import QUANTIZED, REFERENCES, ROOT, split_in_two
 
 _NUMBERS = [0, 1, -1, 2, 3, 4, 7, 8, 16, 32, 64, 128, 2**31, 2**63, 10**30, 0.5, float("inf"), float("nan")]
 _WORDS = [

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from shardload import export_checkpoint
-from tests.making import edited_json, edited_tensors, write_moe
-from tests.models import tiny_model
+from tests.support.making import edited_json, edited_tensors, write_moe
+from tests.support.models import tiny_model
 
 # Two ranks can cut these between blocks of 128.
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 128}

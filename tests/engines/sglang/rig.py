@@ -19,7 +19,7 @@ import pytest
 import torch
 
 from tests.engines.sglang import stubs
-from tests.servers import free_ports
+from tests.support.servers import free_ports
 
 OURS = ("--load-format", "shardload")
 LAYOUTS = {"tp1": (), "tp2": ("--tp-size", "2"), "tp2-ep": ("--tp-size", "2", "--ep-size", "2")}

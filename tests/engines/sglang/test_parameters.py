@@ -20,9 +20,9 @@ from tests.engines.sglang.rig import (
     values,
     values_of,
 )
-from tests.making import REFERENCES, copy_of, edited_json, edited_tensors, write_moe
-from tests.models import tiny_model
-from tests.servers import free_ports
+from tests.support.making import REFERENCES, copy_of, edited_json, edited_tensors, write_moe
+from tests.support.models import tiny_model
+from tests.support.servers import free_ports
 
 MADE = ("qwen-bf16", "qwen-w4a16", "deepseek-bf16", "deepseek-fp8_block")
 LOADABLE = (

@@ -6,8 +6,8 @@ import pytest
 
 from shardload import export_checkpoint
 from tests.engines.sglang.rig import LAYOUTS, OURS, differing, outcomes, parameters, values
-from tests.making import DOWN, copy_of, edited_tensors
-from tests.models import COMMON, FAMILIES
+from tests.support.making import DOWN, copy_of, edited_tensors
+from tests.support.models import COMMON, FAMILIES
 
 
 def errors(source, *flags):

@@ -9,7 +9,7 @@ import pytest
 
 from shardload.engines.sglang.hooks import TESTED
 from tests.engines.sglang.rig import OURS, forked, outcomes, parameters, start, values_of
-from tests.servers import free_ports, web_server
+from tests.support.servers import free_ports, web_server
 
 CHANGES = {
     "version": ("sglang.__version__", "This is SGLang 1.1.0."),

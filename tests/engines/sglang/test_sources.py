@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from tests.engines.sglang.rig import LAYOUTS, OURS, differing, outcomes, parameters, reads, values, values_of
-from tests.making import DOWN, copy_of, edited_tensors
-from tests.servers import point_hub_at, web_server
+from tests.support.making import DOWN, copy_of, edited_tensors
+from tests.support.servers import point_hub_at, web_server
 
 EP = LAYOUTS["tp2-ep"]
 

@@ -5,9 +5,9 @@ from unittest import mock
 import torch
 
 from shardload import open_checkpoint
-from tests.checking import stored_tensors
 from tests.engines.sglang import rig  # noqa: F401 - it must come before SGLang
-from tests.releases import write_w4afp8
+from tests.support.checking import stored_tensors
+from tests.support.releases import write_w4afp8
 
 
 def test_w4afp8_decodes_as_sglang_unpacks_it(tmp_path):

@@ -5,8 +5,8 @@ import torch
 
 from shardload import from_pretrained
 from tests.engines.vllm.rig import BOTH, EngineError, agreement, forked, generated
-from tests.models import tiny_model
-from tests.test_export_readers import FORMS, warnings_of
+from tests.exporting.test_readers import FORMS, warnings_of
+from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*also quantizes activations")
 SIZES = dict.fromkeys(("hidden_size", "intermediate_size", "intermediate_size_mlp", "moe_intermediate_size"), 128)

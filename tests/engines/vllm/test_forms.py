@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from tests.engines.vllm import rig
 from tests.engines.vllm.rig import BOTH, LAYOUTS, OURS, EngineError, agreement, engine, forked, generated
-from tests.making import MORE, REFERENCES, copy_of, edited_json, edited_tensors, write_moe
-from tests.models import dense_model
+from tests.support.making import MORE, REFERENCES, copy_of, edited_json, edited_tensors, write_moe
+from tests.support.models import dense_model
 
 # The shim has no vision towers and no sparse attention.
 CANNOT_RUN = ("ct-llama4-fp8-dynamic", "ct-qwen3_vl_moe-w4a16-g32", "ct-glm_moe_dsa-w3a16-g32-asym")

@@ -28,9 +28,9 @@ from tests.engines.vllm.rig import (
     parameters,
     state_of,
 )
-from tests.making import DOWN, EXPERT, REFERENCES, copy_of, edited_json, edited_tensors, write, write_moe
-from tests.models import tiny_model
-from tests.servers import point_hub_at, web_server
+from tests.support.making import DOWN, EXPERT, REFERENCES, copy_of, edited_json, edited_tensors, write, write_moe
+from tests.support.models import tiny_model
+from tests.support.servers import point_hub_at, web_server
 
 LOADS_HERE = r"bf16-|awq-|fp8-|mxfp4-|gptq-.*-w4-g32-sym$|ct-mixtral-w4a16|ct-qwen3_moe-w4a16-g32-asym$"
 LLAMA4 = REFERENCES["bf16-llama4-modelopt-source"]

@@ -6,11 +6,11 @@ from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_in
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from shardload import open_checkpoint
-from tests.checking import stored_tensors
 from tests.engines.vllm.rig import BOTH, OURS, EngineError, agreement, forked, generated
-from tests.making import edited_json, edited_tensors
-from tests.models import dense_model
-from tests.releases import BLOCK_FP8, block_fp8, experts_and_attention, gptq, write_release, write_w4afp8
+from tests.support.checking import stored_tensors
+from tests.support.making import edited_json, edited_tensors
+from tests.support.models import dense_model
+from tests.support.releases import BLOCK_FP8, block_fp8, experts_and_attention, gptq, write_release, write_w4afp8
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 V_PROJ = "model.layers.1.self_attn.v_proj"

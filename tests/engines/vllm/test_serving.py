@@ -16,8 +16,8 @@ import pytest
 
 from shardload import WeightSync, export_checkpoint, from_tensors, join_group
 from tests.engines.vllm.rig import FORKING
-from tests.servers import free_ports, web_server
-from tests.syncing import exported, train, trainer
+from tests.support.servers import free_ports, web_server
+from tests.support.syncing import exported, train, trainer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ONLINE = {name: each for name, each in os.environ.items() if name not in (*FORKING, "HF_HUB_OFFLINE")}

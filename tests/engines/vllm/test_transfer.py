@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from shardload import ShardloadError, WeightSync, from_tensors, join_group, open_checkpoint
-from tests.checking import read_all
 from tests.engines.vllm.rig import (
     BOTH,
     LAYOUTS,
@@ -22,9 +21,10 @@ from tests.engines.vllm.rig import (
     generate,
     state_of,
 )
-from tests.making import REFERENCES
-from tests.servers import free_ports
-from tests.syncing import exported, train, trainer, with_new_scales
+from tests.support.checking import read_all
+from tests.support.making import REFERENCES
+from tests.support.servers import free_ports
+from tests.support.syncing import exported, train, trainer, with_new_scales
 
 TRANSFER = {"weight_transfer_config": {"backend": "shardload"}}
 SIZES = {"vocab_size": 256, "hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 256, "num_hidden_layers": 1}

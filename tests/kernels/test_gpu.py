@@ -1,0 +1,257 @@
+"""The Triton kernel gives the CPU's bits: on a GPU if there is one, and else in Triton's interpreter."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from shardload import (
+    CheckpointError,
+    Layout,
+    LayoutError,
+    WeightSync,
+    export_checkpoint,
+    from_pretrained,
+    from_tensors,
+    load_into,
+    load_shard,
+    open_checkpoint,
+)
+from shardload.core import staging
+from shardload.ranks.communicator import RELAYED_BYTES, connected
+from tests.fuzzing import kernel as kernel_fuzzer
+from tests.kernels.test_kernels import DTYPES, fp8_checkpoint, random_slice
+from tests.support.checking import assert_same_weights, own_threads, same_bits, stored_tensors
+from tests.support.making import (
+    COMMITTED,
+    DOWN,
+    MORE,
+    QUANTIZED,
+    REFERENCES,
+    copy_of,
+    edited_tensors,
+    named,
+    packed_config,
+    random_packed,
+    write,
+    write_moe,
+)
+from tests.support.models import TOKENS, error_of
+from tests.support.ranks import on_ranks
+from tests.support.running import output_of
+from tests.support.syncing import exported, train, trainer
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*quantizes activations")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+
+
+def read_with_triton(checkpoint, name, box=None, dtype=None):
+    from shardload.kernels import gpu
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDLOAD_KERNEL", "triton")
+        values = checkpoint.read(name, box, dtype=dtype, device=DEVICE)
+    assert gpu.reaches(values.device)
+    return values.cpu()
+
+
+@pytest.mark.parametrize("name", [*QUANTIZED, *(name for name in MORE if name.startswith(("bnb", "quark", "mxfp4")))])
+def test_every_encoding(name):
+    checkpoint, rng = open_checkpoint((REFERENCES | MORE)[name]), random.Random(name)
+    smallest_last = sorted(checkpoint.weights.values(), key=lambda each: -each.stored_bytes)
+    for weight in {
+        each.format if each.encoding.flat else each.encoding: each for each in smallest_last if "/" in each.format
+    }.values():
+        for dtype, box in ((None, None), (rng.choice(DTYPES), [random_slice(rng, size) for size in weight.shape])):
+            expected = checkpoint.read(weight.name, box, dtype=dtype)
+            assert same_bits(read_with_triton(checkpoint, weight.name, box, dtype), expected), (weight, box)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_random_weights_and_boxes_match_compressed_tensors(bits, tmp_path):
+    rng, generator = random.Random(bits), torch.Generator().manual_seed(bits)
+    for case, (strategy, group) in enumerate([("tensor", None), ("channel", None), ("group", 5), ("group", 128)]):
+        shape, dtype = (rng.randint(1, 70), rng.randint(1, 600)), rng.choice(DTYPES)
+        parts, settings, expected = random_packed(
+            generator, shape, bits, strategy, group, rng.random() < 0.5, rng.choice(DTYPES)
+        )
+        checkpoint = open_checkpoint(
+            write(tmp_path / str(case), named("x", parts), quantization_config=packed_config(**settings))
+        )
+        for box in ((slice(None),), tuple(random_slice(rng, size) for size in shape)):
+            assert same_bits(read_with_triton(checkpoint, "x.weight", box, dtype), expected[box].to(dtype)), (
+                settings,
+                box,
+            )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("scale", [0.37, 1e-7, 1e-40, torch.inf])
+def test_every_fp8_code_with_tiny_and_infinite_scales(scale, dtype, tmp_path):
+    codes = torch.arange(256, dtype=torch.uint8).view(8, 32)
+    expected = (codes.view(torch.float8_e4m3fn).float() * scale).to(dtype)
+    actual = read_with_triton(fp8_checkpoint(tmp_path, codes, scale), "x.weight", dtype=dtype)
+    assert same_bits(actual, expected.masked_fill(expected.isnan(), torch.nan))
+
+
+def test_an_overflow_is_an_error(tmp_path):
+    codes = torch.zeros(3, 70, dtype=torch.uint8)
+    codes[2, 69] = 0xFE
+    with pytest.raises(CheckpointError, match=r"x\.weight .* overflows float16"):
+        read_with_triton(fp8_checkpoint(tmp_path, codes, 200.0), "x.weight", dtype=torch.float16)
+
+
+@pytest.mark.parametrize("group", [-1, -2, 4, 1 << 30])
+def test_a_group_index_is_checked_before_it_is_followed(group, tmp_path):
+    folder, name = (
+        copy_of(COMMITTED / "ct-qwen3_moe-w4a16-g32-asym-gidx-old", tmp_path),
+        "model.layers.0.self_attn.q_proj.weight",
+    )
+    with edited_tensors(folder) as tensors:
+        tensors[f"{name}_g_idx"][5] = group
+    checkpoint = open_checkpoint(folder)
+    if group == -1:
+        assert same_bits(read_with_triton(checkpoint, name), checkpoint.read(name))
+    else:
+        with pytest.raises(CheckpointError, match="g_idx of"):
+            read_with_triton(checkpoint, name)
+
+
+def test_a_batch_of_many_pieces_goes_into_strided_places(monkeypatch):
+    options = {"layout": Layout(tp=2, ep=4), "rank": 1, "stack_experts": True}
+    expected = load_shard(COMMITTED / "mxfp4-gptoss", **options).tensors
+    monkeypatch.setenv("SHARDLOAD_KERNEL", "triton")
+    shard = load_shard(COMMITTED / "mxfp4-gptoss", device=DEVICE, **options)
+    assert shard.report.kernel == "triton"
+    assert_same_weights(on_cpu(shard.tensors), expected)
+
+
+@pytest.mark.parametrize("form", ["w3a16", "fp8_dynamic", "nvfp4"])
+def test_a_sync_on_the_device_gives_the_cpus_export(form, tmp_path, monkeypatch):
+    state, config = trainer("llama", num_hidden_layers=1)
+    settings, options = {"group_size": 32} if form == "w3a16" else {}, {"rank": 1, "packed": True, "regrid": True}
+    shard = load_shard(exported(state, config, tmp_path, form, **settings), Layout(tp=2), device=DEVICE, **options)
+    train(state, 0)
+    expected = load_shard(exported(state, config, tmp_path, form, **settings), Layout(tp=2), **options)
+    monkeypatch.setenv("SHARDLOAD_KERNEL", "triton")
+    report = WeightSync(shard, from_tensors({name: each.to(DEVICE) for name, each in state.items()}, config)).run()
+    assert_same_weights({name: each.cpu() for name, each in shard.tensors.items()}, expected.tensors)
+    assert report.kernel == "triton"
+
+
+def test_the_kernel_compiles_for_ampere_and_hopper():
+    printed = output_of("env", "-u", "TRITON_INTERPRET", "python", "-m", "tests.support.compiling")
+    assert printed.count("sm_80") == printed.count("sm_90") >= 5
+
+
+def test_triton_keeps_weights_packed_as_c_does(monkeypatch):
+    """Random encodings, cuts inside words, finer grids, padding and group indexes."""
+    monkeypatch.setattr(kernel_fuzzer, "DEVICE", DEVICE)
+    for seed in range(40):
+        kernel_fuzzer.repack_case(random.Random(seed), ["native-portable", "triton"], largest=40)
+
+
+def test_launches_and_transfers_follow_the_bytes_and_not_the_number_of_weights(tmp_path, monkeypatch):
+    from shardload.kernels import gpu
+
+    monkeypatch.setenv("SHARDLOAD_KERNEL", "triton")
+
+    def count(experts, width, staging_bytes=None):
+        shape = {"num_experts": experts, "moe_intermediate_size": width, "num_hidden_layers": 1}
+        source = write_moe(tmp_path / f"{experts}-{staging_bytes}", **shape)
+        stage = staging._PinnedStage if DEVICE == "cuda" else staging.Stage
+        with (
+            mock.patch.object(gpu._KernelLaunch, "__call__", return_value=None) as launch,
+            mock.patch.object(stage, "_send", autospec=True, side_effect=stage._send) as transfer,
+        ):
+            for options in ({}, {"packed": True, "regrid": True}):
+                load_shard(source, Layout(tp=2), rank=1, device=DEVICE, staging_bytes=staging_bytes, **options)
+        return launch.call_count, transfer.call_count
+
+    few, many, in_small_batches = count(4, 32), count(32, 32), count(32, 32, staging_bytes=1 << 16)
+    assert few == many
+    assert many[1] == 2  # one for each load
+    assert all(0 < one < other for one, other in zip(many, in_small_batches, strict=True))
+
+
+def on_cpu(tensors):
+    return {name: each.cpu() for name, each in tensors.items()}
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", REFERENCES)
+def test_dense_and_packed_shards_on_a_gpu(name):
+    layout = Layout(tp=2, align="group" if "fp4" in name or "mxfp" in name else 1)
+    for options in ({"stack_experts": True, "staging_bytes": 40_000}, {"packed": True, "regrid": True}):
+        try:
+            expected = load_shard(REFERENCES[name], layout, rank=1, **options)
+        except LayoutError:
+            continue
+        shard = load_shard(REFERENCES[name], layout, rank=1, device="cuda", **options)
+        assert all(each.is_cuda for each in shard.tensors.values())
+        assert_same_weights(on_cpu(shard.tensors), expected.tensors)
+        assert_same_weights(*({key: each.decode(key).cpu() for key in each.regions} for each in (shard, expected)))
+    assert not own_threads()
+
+
+@needs_gpu
+def test_without_triton_the_torch_path_runs_on_the_gpu(moe, monkeypatch):
+    expected = load_shard(moe, Layout()).tensors
+    monkeypatch.setattr("shardload.kernels.dispatch._has_triton", lambda: False)
+    shard = load_shard(moe, Layout(), device="cuda")
+    assert shard.report.kernel == "torch"
+    assert_same_weights(on_cpu(shard.tensors), expected)
+
+
+@needs_gpu
+def test_a_load_waits_for_the_callers_stream(moe):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        into = torch.empty(128, 96, dtype=torch.bfloat16, device="cuda")
+        torch.cuda._sleep(10**9)
+        into.fill_(torch.nan)
+        load_shard(moe, Layout(), out={DOWN: into}, device="cuda")
+    torch.cuda.synchronize()
+    assert same_bits(into.cpu(), open_checkpoint(moe).read(DOWN))
+
+
+@needs_gpu
+def test_models_streams_and_exports_on_a_gpu(moe, tmp_path):
+    expected = from_pretrained(moe, dtype=torch.float32, device="cpu")
+    dense, packed = (from_pretrained(moe, dtype=torch.float32, packed=each) for each in (False, True))
+    assert load_into(dense, moe).kernel == "triton"
+    for model in (dense, packed):
+        assert error_of(model(TOKENS.cuda()).logits.detach().cpu(), expected(TOKENS).logits.detach()) <= 1e-4
+    assert_same_weights(on_cpu(dict(open_checkpoint(moe).stream(device="cuda"))), stored_tensors(moe))
+    for name, model in (("gpu", dense), ("cpu", expected)):
+        export_checkpoint(from_tensors(model.state_dict(), model.config), tmp_path / name, "fp8_block")
+    assert_same_weights(stored_tensors(tmp_path / "gpu"), stored_tensors(tmp_path / "cpu"))
+
+
+def load_among_gpus(rank, source, backend):
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    group = dist.new_group(backend=backend)
+    if group.size() == 1:  # a load would not talk to itself, so its collectives are called here
+        with connected(group, 60) as comm:
+            data, large = torch.arange(5, dtype=torch.uint8), {"a": bytes(RELAYED_BYTES)}
+            assert comm.gather(large, dict) == [large]
+            assert torch.equal(comm.swap(data, [5], [5]), data)
+    return on_cpu(load_shard(source, Layout(tp=group.size()), group=group, device="cuda", exchange="always").tensors)
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_groups_with_gpus(backend, moe):
+    ranks = min(2, torch.cuda.device_count()) if backend == "nccl" else 2
+    for rank, tensors in enumerate(on_ranks(ranks, load_among_gpus, moe, backend)):
+        assert_same_weights(tensors, load_shard(moe, Layout(tp=ranks), rank=rank).tensors)
+
+
+def test_triton_rounds_as_plain_torch_does():
+    rng = random.Random(0)
+    for _ in range(30):
+        kernel_fuzzer.round_both_ways(rng, "triton", DEVICE)

@@ -1,0 +1,27 @@
+"""The safetensors writer."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from shardload.storage.header import TensorInfo
+from shardload.storage.writer import TensorWriter, save_tensors
+from tests.support.checking import assert_same_weights
+
+
+def test_safetensors_reads_what_is_saved(tmp_path):
+    values = torch.arange(24.0).view(2, 3, 4)
+    tensors = {"é": values.mT, "fp8": values.to(torch.float8_e4m3fn)[0, 0, :3], "scalar": torch.tensor(7)}
+    tensors |= {"empty": torch.ones(0, 3), "bf16": values.bfloat16()[:, 1], "flags": values > 3}
+    save_tensors(tmp_path / "file", tensors)
+    assert_same_weights(load_file(tmp_path / "file"), tensors)
+
+
+def test_pieces_go_in_any_order_and_none_may_be_left_out(tmp_path):
+    described, values = [TensorInfo("x", torch.int64, (2, 3))], torch.arange(6).view(2, 3)
+    with TensorWriter(tmp_path / "whole", described) as writer:
+        writer.write("x", values[1], 3)
+        writer.write("x", values[0])
+    assert torch.equal(load_file(tmp_path / "whole")["x"], values)
+    with pytest.raises(ValueError, match="x was not written"), TensorWriter(tmp_path / "half", described) as writer:
+        writer.write("x", values[1], 3)

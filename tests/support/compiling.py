@@ -1,0 +1,67 @@
+"""Compiles the Triton kernel for GPUs that need not be here. It must run outside Triton's interpreter."""
+
+import torch
+import triton
+from msgspec.structs import replace
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from shardload import Layout, open_checkpoint, plan_shard
+from shardload.core.compile import compile_copies
+from shardload.kernels import gpu
+from shardload.kernels.jobs import Op
+from shardload.kernels.rounding import Numbers
+from shardload.kernels.triton_round import round_block
+from tests.support.making import COMMITTED, MORE
+
+SAMPLES = {
+    "ct-glm_moe_dsa-w3a16-g32-asym": torch.bfloat16,
+    "gptq-qwen3_moe-w3-g32-asym-v1-gptqmodel": torch.float16,
+    "modelopt-gptoss-fp8_pc_pt": torch.float32,
+    "modelopt-llama4-nvfp4": torch.bfloat16,
+    "mxfp4-gptoss": torch.bfloat16,
+}
+
+
+def operations_of(name, **options):
+    plan = plan_shard(open_checkpoint(COMMITTED / name), Layout(etp=3), 1, dtype=SAMPLES[name], **options)
+    return compile_copies(plan._copies).operations
+
+
+decoding = [next(each for each in operations_of(name) if each.source and each.source.quantized) for name in SAMPLES]
+for name in ("bnb-qwen3_moe-nf4-double", "bnb-qwen3_moe-int8"):
+    operations = compile_copies(plan_shard(open_checkpoint(MORE[name]), Layout(), 0)._copies).operations
+    decoding.append(next(each for each in operations if each.source.quantized))
+decoding[-1] = replace(decoding[-1], source=replace(decoding[-1].source, divides=True))
+converting = next(each for each in operations_of("modelopt-gptoss-fp8_pc_pt") if not each.source.quantized)
+packing = [each for name in list(SAMPLES)[:2] for each in operations_of(name, packed=True, regrid=True)]
+kinds = {(each.op, each.dtype.itemsize, each.into and each.into.packed_axis): each for each in packing}
+assert {op for op, _, _ in kinds} >= {Op.FILL, Op.COPY, Op.REPACK, Op.REGROUP}
+
+kernels = [
+    (
+        each.op.name,
+        gpu._KERNELS[each.op],
+        {"staged": "*u8", "jobs": "*i64"},
+        gpu.constants(each, 64 if each.source and each.source.transposed else 8),
+    )
+    for each in (*decoding, converting, *kinds.values())
+]
+for values, has_zeros, numbers in (
+    ("*i16", True, Numbers(4, -8, 7, 8)),
+    ("*i32", False, Numbers(8, -448, 448, 0, 3, -6)),
+):
+    types = (values, "*fp32", "*fp32", "*u8", "*fp32", "i32", "i32", "i32", "i32")
+    names = iter(round_block.arg_names)
+    arguments = dict(zip([next(names) for _ in types], types, strict=True))
+    kernels.append(("ROUND", round_block, arguments, dict(zip(names, (has_zeros, *numbers, 1024), strict=True))))
+
+for name, kernel, arguments, constants in kernels:
+    for architecture in (80, 90):
+        source = ASTSource(kernel, arguments | dict.fromkeys(constants, "constexpr"), constants)
+        compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), {"enable_fp_fusion": False})
+        assert compiled.asm["cubin"]
+        # Either would change the bits.
+        assert "fma." not in compiled.asm["ptx"]
+        assert ".ftz" not in compiled.asm["ptx"]
+        print(f"{name}: sm_{architecture}")

@@ -1,0 +1,60 @@
+"""A trainer's weights for the tests of WeightSync, and what an export of them followed by a load gives."""
+
+import warnings
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+
+from shardload import export_checkpoint, from_tensors, load_shard
+from shardload.quantize.calibration import given_for, quantizer_for
+from tests.support.checking import assert_same_weights
+from tests.support.models import tiny_model
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "intermediate_size_mlp": 96, "moe_intermediate_size": 96}
+
+
+def trainer(family="qwen3_moe", dtype=torch.bfloat16, **changes):
+    """The state dict and the config of a tiny model. Its exports have bfloat16 scales, whatever `dtype` is."""
+    model = tiny_model(family, **SIZES | changes).to(dtype)
+    model.config.dtype, model.config.architectures = torch.bfloat16, [type(model).__name__]
+    return model.state_dict(), model.config
+
+
+def train(state, step):
+    """Change every value in place, in the same way on every rank."""
+    generator = torch.Generator().manual_seed(step)
+    for tensor in state.values():
+        if tensor.is_floating_point():
+            tensor.mul_(1.25).add_(torch.randn(tensor.shape, generator=generator) * 0.05)
+
+
+def exported(state, config, folder, form, **options):
+    with warnings.catch_warnings(action="ignore"):
+        export_checkpoint(from_tensors(state, config), folder, form, overwrite=True, **options)
+    return folder
+
+
+@contextmanager
+def with_new_scales():
+    """An export like a checkpoint then takes only its group order and smoothing, as a sync does."""
+
+    def given(loaded):
+        return given_for(loaded)._replace(reference=None, global_scale=None)
+
+    def quantizer(output, search):
+        return quantizer_for(output._replace(reference=None), search)
+
+    with (
+        patch("shardload.quantize.shared_scales.given_for", given),
+        patch("shardload.exporting.write.quantizer_for", quantizer),
+    ):
+        yield
+
+
+def addresses(tensors):
+    return {name: each.data_ptr() for name, each in tensors.items()}
+
+
+def assert_as_loaded(shard, folder, layout, **options):
+    assert_same_weights(shard.tensors, load_shard(folder, layout, **options).tensors)

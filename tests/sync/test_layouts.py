@@ -1,0 +1,159 @@
+"""Whatever the placements, layouts and formats, a sync gives the bits of an export followed by a load."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from shardload import Layout, LayoutError, WeightSync, from_tensors, load_shard, open_checkpoint
+from shardload.families.names import is_activation_scale
+from tests.support.checking import assert_same_weights, read_all
+from tests.support.making import QUANTIZED, REFERENCES
+from tests.support.ranks import on_ranks
+from tests.support.syncing import addresses, assert_as_loaded, exported, train, trainer, with_new_scales
+
+RANKS = 4
+MESHES = ([0], [0, 1], [1, 3, 2], [[0, 1], [2, 3]], [0, 1, 2, 3])
+FAMILIES = ("qwen3_moe", "mixtral", "gpt_oss", "llama4_text", "granitemoe", "llama")
+FORMATS = [
+    *((name, {}) for name in ("bf16", "fp8_dynamic", "fp8_pc_pt", "fp8_block", "nvfp4", "mxfp4", "mxfp8")),
+    *((f"w{bits}a16", {"group_size": 32, "symmetric": bits == 4}) for bits in (3, 4, 5, 8)),
+    ("w3a16", {"group_size": -1, "symmetric": False, "include": ["*lm_head"]}),
+]
+LAYOUTS = [
+    *(Layout(), Layout(tp=2), Layout(tp=2, ep=2), Layout(pp=2), Layout(tp=4, ep=2), Layout(tp=2, pp=2)),
+    *(Layout(etp=3), Layout(tp=2, vocab_multiple=20), Layout(ep=2, expert_map=[[3, 0, 3], [1, 2, 0]])),
+]
+
+
+def placements(draw, tensor, mesh):
+    if mesh.ndim == 2 and len(tensor) % 4 == 0 and draw.random() < 0.2:
+        return [_StridedShard(0, split_factor=2), Shard(0)]
+    return [draw.choice([Replicate(), *map(Shard, range(tensor.ndim))]) for _ in range(mesh.ndim)]
+
+
+def spread(state, draw, meshes):
+    """Return this rank's part of a state dict, and a function that brings it up to date."""
+    stages, placed = [draw.choice(meshes) for _ in range(2)], {}
+    for name, tensor in state.items():
+        mesh = stages[".layers.1." in name]
+        where, is_plain = placements(draw, tensor, mesh), draw.random() < 0.1
+        if mesh.get_coordinate() is not None:
+            placed[name] = None if is_plain else (mesh, where)
+
+    def parts():
+        own = {name: state[name].clone() for name in placed}
+        return own | {name: distribute_tensor(own[name], *x, src_data_rank=None) for name, x in placed.items() if x}
+
+    def update():
+        for name, each in parts().items():
+            held[name].copy_(each)
+
+    held = parts()
+    return held, update
+
+
+def destination(draw, folder, rank):
+    """Return this rank's shard, or None, and how it was loaded. Layouts that do not suit the model are redrawn."""
+    while True:
+        layout, packed = draw.choice(LAYOUTS), draw.random() < 0.85
+        options = {"packed": packed, "regrid": packed, "stack_experts": draw.random() < 0.5}
+        servers = draw.sample(range(RANKS), draw.randint(1, RANKS))
+        try:
+            shards = [load_shard(folder, layout, rank=each, **options) for each in range(layout.world_size)]
+        except LayoutError:
+            continue
+        position = servers.index(rank) % layout.world_size if rank in servers else None
+        return None if position is None else shards[position], layout, options | {"rank": position}
+
+
+def drawn_syncs(rank, root, seeds):
+    meshes = [DeviceMesh("cpu", each) for each in MESHES]
+    for seed in seeds:
+        draw, folder = random.Random(seed), root / f"{rank}-{seed}"
+        family, (form, settings) = draw.choice(FAMILIES), draw.choice(FORMATS)
+        state, config = trainer(
+            family, draw.choice([torch.bfloat16, torch.float32]), hidden_size=draw.choice([64, 160])
+        )
+        if draw.random() < 0.3:  # a module for each expert
+            state = read_all(open_checkpoint(exported(state, config, folder, "w8a16", group_size=32)))
+        shard, layout, options = destination(draw, exported(state, config, folder, form, **settings), rank)
+        held, update = spread(state, draw, meshes)
+        source = from_tensors(held, config, group=dist.group.WORLD)
+        sync = WeightSync(shard, source, group=dist.group.WORLD, staging_bytes=draw.choice([None, 100_000, 400_000]))
+        before = shard and addresses(shard.tensors)
+        for step in range(2):
+            train(state, step)
+            update()
+            sync.run()
+            if shard is not None:
+                how, how_exactly = (form, settings) if options["packed"] else ("bf16", {})
+                trained = exported(state, config, root / f"{rank}-{seed}-trained", how, **how_exactly)
+                check(shard, trained, layout, options, f"{seed=} {family} {form} {layout} {options}")
+                assert addresses(shard.tensors) == before
+    return True
+
+
+def check(shard, folder, layout, options, case):
+    try:
+        if options["packed"]:
+            return assert_as_loaded(shard, folder, layout, **options)
+        # An unquantized export may name and stack its experts otherwise.
+        like = folder.with_name(f"{folder.name}-dense")
+        checkpoint = shard._origin.checkpoint.value
+        names = read_all(checkpoint)
+        config = {key: each for key, each in checkpoint.config.items() if key != "quantization_config"}
+        source = open_checkpoint(folder)
+        exported(read_all(source), source.config, like, from_tensors(names, config))
+        return assert_as_loaded(shard, like, layout, **options)
+    except AssertionError as error:
+        raise AssertionError(f"{case}: {error}") from None
+
+
+@pytest.mark.parametrize("first", range(0, 48, 8))
+def test_drawn_placements_layouts_and_formats(first, tmp_path):
+    on_ranks(RANKS, drawn_syncs, tmp_path, range(first, first + 8))
+
+
+def synced_references(rank, root, names):
+    meshes = [DeviceMesh("cpu", each) for each in MESHES[1:]]
+    for name in names:
+        draw, checkpoint = random.Random(name), open_checkpoint(REFERENCES[name])
+        config = {key: each for key, each in checkpoint.config.items() if key != "quantization_config"}
+        state = {key: each for key, each in read_all(checkpoint).items() if not is_activation_scale(key)}
+        shard, layout, options = destination(draw, checkpoint, rank)
+        while not options["packed"]:
+            shard, layout, options = destination(draw, checkpoint, rank)
+        held, update = spread(state, draw, meshes)
+        source = from_tensors(held, config, group=dist.group.WORLD)
+        sync = WeightSync(shard, source, group=dist.group.WORLD, staging_bytes=300_000)
+        train(state, 0)
+        update()
+        sync.run()
+        if shard is not None:
+            with with_new_scales():
+                folder = exported(state, config, root / f"{rank}-{name}", checkpoint)
+            check(shard, folder, layout, options, f"{name} {layout} {options}")
+    return True
+
+
+@pytest.mark.parametrize("third", range(3))
+def test_the_format_of_every_reference(third, tmp_path):
+    on_ranks(RANKS, synced_references, tmp_path, QUANTIZED[third::3])
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_quantized_source_arrives_as_a_load_gives_it(name, packed):
+    options = {"rank": 1, "packed": packed}
+    shard, expected = (load_shard(REFERENCES[name], Layout(ep=2), **options) for _ in range(2))
+    for key, tensor in shard.tensors.items():
+        if key.endswith(("weight", "packed", "weight_scale", "scales", "qzeros", "_proj", "blocks")):
+            tensor.view(-1).view(torch.uint8).fill_(0x5A)
+    report = WeightSync(shard, REFERENCES[name]).run()
+    assert_same_weights(shard.tensors, expected.tensors)
+    assert report.bytes_read > 0 == report.bytes_sent

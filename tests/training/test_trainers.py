@@ -1,0 +1,185 @@
+"""transformers' Trainer and accelerate, unchanged, on a sharded model."""
+
+import pkgutil
+from importlib import import_module
+from inspect import isfunction
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from shardload import Layout, LayoutError, ShardloadError
+from shardload.versions import has_version
+from tests.support.making import ROOT
+from tests.support.models import error_of, tiny_model
+from tests.support.ranks import caught, on_ranks
+from tests.support.tuning import BATCHES, adam, as_torchrun_would, assert_close, by_transformers, load
+
+TEXTS = [{"input_ids": each, "labels": each} for each in torch.cat([BATCHES, BATCHES.flip(2)]).flatten(0, 1)]
+PACKAGE = ROOT / "shardload"
+LAYOUTS = {2: [Layout(tp=2), Layout(ep=2), Layout(tp=2, ep=2)], 4: [Layout(tp=2, ep=2)]}
+
+
+def trained(model, folder, batches, resume=None, lora=False, use_cpu=True):
+    """Return the losses, the gradients' norms, and what the evaluation saw."""
+    from transformers import Trainer, TrainingArguments
+
+    if lora:
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(0)
+        config = LoraConfig(r=2, target_modules=["q_proj", "o_proj"], target_parameters=["experts.down_proj"])
+        model = get_peft_model(model, config)
+    sizes = {"per_device_train_batch_size": 4 // batches, "gradient_accumulation_steps": 2, "max_steps": 4}
+    rates = {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "max_grad_norm": 0.5}
+    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": use_cpu, "dataloader_pin_memory": False}
+    arguments = TrainingArguments(folder, save_steps=2, logging_steps=1, **sizes, **rates, **quiet)
+    trainer = Trainer(model, arguments, train_dataset=TEXTS)
+    trainer.train(resume and str(resume))
+    trainer.save_model(str(folder / "final"))
+    logged = [[each["loss"], each["grad_norm"]] for each in trainer.state.log_history if "loss" in each]
+    return torch.tensor(logged), torch.tensor(trainer.predict(TEXTS[:11]).predictions)
+
+
+def trained_on_rank(rank, root, layouts, lora):
+    as_torchrun_would(rank)
+    found = []
+    for number, layout in enumerate(layouts):
+        batches, first = dist.get_world_size() // layout.tp, root / f"first{number}"
+        trained(load(root / "start", layout), first, batches, lora=lora)
+        found.append(trained(load(root / "start", layout), root / str(number), batches, first / "checkpoint-2", lora))
+    return found
+
+
+def alone(rank, function, root, *args):
+    """accelerate keeps global state, so this too has a process of its own."""
+    return function(by_transformers(root / "start"), root / "alone", 1, None, *args)
+
+
+@pytest.mark.parametrize(("ranks", "lora"), [(2, False), (4, False), (2, True)])
+def test_the_trainer_saves_resumes_and_evaluates_as_in_one_process(ranks, lora, tmp_path):
+    from safetensors.torch import load_file
+
+    tiny_model("qwen3_moe", use_cache=False).save_pretrained(tmp_path / "start")
+    ((logged, logits),) = on_ranks(1, alone, trained, tmp_path, lora)
+    name = f"final/{'adapter_' * lora}model.safetensors"
+    layouts = LAYOUTS[ranks]
+    if lora and not has_version("transformers", "5.17"):  # peft needs it under tp
+        layouts = [Layout(ep=2)]
+    for number, found in enumerate(on_ranks(ranks, trained_on_rank, tmp_path, layouts, lora)[-1]):
+        assert error_of(found[0], logged) <= 1e-3, number
+        assert error_of(found[1], logits) <= 1e-3, number
+        assert_close(load_file(tmp_path / str(number) / name), load_file(tmp_path / "alone" / name), number, 2e-3)
+
+
+def without_use_cpu(rank, root):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    as_torchrun_would(rank)
+    found = [trained(load(root / "start", x), root / str(x.tp), 2 // x.tp, use_cpu=False) for x in LAYOUTS[2][:2]]
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator()
+    _, loader = accelerator.prepare(load(root / "start", Layout(ep=2)), DataLoader(range(8), 2))
+    batches, is_main = [batch.tolist() for batch in loader], accelerator.is_main_process
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator()
+    accelerator.prepare(DataLoader(range(8), 2))
+    return found, batches, is_main, caught(accelerator.prepare, load(root / "start", Layout(ep=2)))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="accelerate finds the ranks of GPUs by itself")
+def test_ranks_on_cpus_divide_the_batches_without_being_told_to(tmp_path):
+    tiny_model("qwen3_moe", use_cache=False).save_pretrained(tmp_path / "start")
+    ((logged, logits),) = on_ranks(1, alone, trained, tmp_path)
+    for rank, (found, batches, is_main, too_late) in enumerate(on_ranks(2, without_use_cpu, tmp_path)):
+        for own_logged, own_logits in found:
+            assert error_of(own_logged, logged) <= 1e-3
+            assert error_of(own_logits, logits) <= 1e-3
+        assert batches == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]][rank]
+        assert is_main == (rank == 0)
+        assert isinstance(too_late, LayoutError)
+        assert "cpu=True" in str(too_late)
+
+
+def replaced_methods(rank, folder):
+    """Return what is replaced after importing every module, after a sharded load, and after a Trainer is built."""
+    import accelerate
+    import transformers
+
+    def replaced():
+        owners = (transformers.Trainer, transformers.PreTrainedModel, accelerate.Accelerator)
+        methods = {f"{x.__name__}.{name}": method for x in owners for name, method in vars(x).items()}
+        names = {
+            name for name, x in methods.items() if isfunction(x) and PACKAGE in Path(x.__code__.co_filename).parents
+        }
+        return names, len(torch.nn.modules.module._global_module_registration_hooks)
+
+    as_torchrun_would(rank)
+    for module in pkgutil.walk_packages([str(PACKAGE / "training")], "shardload.training."):
+        import_module(module.name)
+    found = [replaced()]
+    models = [load(folder, Layout(tp=2)) for _ in range(2)]
+    arguments = transformers.TrainingArguments(folder / "run", use_cpu=True, report_to=[])
+    trainers = [transformers.Trainer(model, arguments) for model in (models[0], by_transformers(folder))]
+    found.append(replaced())
+    assert type(trainers[1]) is transformers.Trainer
+    assert type(trainers[1].accelerator) is accelerate.Accelerator
+    with mock.patch.object(accelerate.Accelerator, "parallelism_config", accelerate.ParallelismConfig(tp_size=2)):
+        assert "Leave out `parallelism_config`" in str(caught(trainers[1].accelerator.prepare, models[1]))
+    del transformers.Trainer._load_optimizer_and_scheduler
+    return found, caught(transformers.Trainer, models[1], arguments), transformers.__version__
+
+
+def test_three_methods_are_replaced_and_a_missing_one_is_an_error(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    (imported, loaded), error, version = on_ranks(2, replaced_methods, tmp_path)[1]
+    assert imported == (set(), 0)
+    assert loaded == ({"Trainer.__init__", "Accelerator.prepare", "Accelerator.prepare_model"}, 1)
+    assert isinstance(error, ShardloadError)
+    assert f"transformers {version} has no Trainer._load_optimizer_and_scheduler" in str(error)
+
+
+def accelerated(model, folder, batches, resume):
+    from accelerate import Accelerator
+
+    accelerator, optimizer = Accelerator(cpu=True, gradient_accumulation_steps=2), adam(model)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda count: 1 / (1 + count / batches))
+    model, optimizer, loader, schedule = accelerator.prepare(
+        model, optimizer, DataLoader(TEXTS, 4 // batches), schedule
+    )
+    if resume:
+        accelerator.load_state(resume)
+    for number, batch in list(enumerate(loader))[4 if resume else 0 :]:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**batch).loss)
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+        if number == 3:
+            accelerator.save_state(folder / "state")
+    options = {"is_main_process": accelerator.is_main_process, "state_dict": accelerator.get_state_dict(model)}
+    accelerator.unwrap_model(model).save_pretrained(folder / "final", **options)
+    return True
+
+
+def accelerated_on_rank(rank, root, layouts):
+    as_torchrun_would(rank)
+    for number, layout in enumerate(layouts):
+        accelerated(load(root / "start", layout), root / f"first{number}", 2 // layout.tp, None)
+        accelerated(load(root / "start", layout), root / str(number), 2 // layout.tp, root / f"first{number}/state")
+    return True
+
+
+def test_so_does_accelerate(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path / "start")
+    on_ranks(1, alone, accelerated, tmp_path)
+    on_ranks(2, accelerated_on_rank, tmp_path, LAYOUTS[2])
+    expected = by_transformers(tmp_path / "alone/final").state_dict()
+    for number, layout in enumerate(LAYOUTS[2]):
+        assert_close(by_transformers(tmp_path / f"{number}/final").state_dict(), expected, layout, 1e-3)
