@@ -23,28 +23,13 @@ NEED_NEWER = [
     ("modules_that_a_model_keeps_in_float32", "5.24", "older ones do not keep this router in float32"),
 ]
 
-# Patterns for the ids of the tests that CI leaves out, to stay within its half hour. tests/run.sh runs them.
-SLOW = [
-    r"a_right_result_and_a_refusal\[(?!header)",
-    r"a_kill_before_each_step_leaves.*\[(?!one file to several|snapshot over snapshot)",
-    r"drawn_placements_layouts_and_formats\[(?!0)",
-    r"generation_and_gradients_match_one_process\[(?!qwen3_moe|gpt_oss|llama4_text|deepseek_v3)",
-    r"a_new_sync_makes_the_destination_whole\[(?!0-SIGKILL|2-SIGINT)",
-    r"a_stopped_rank_is_named.*targets[01]|a_failure_at_each_meeting.*never|200_loads|torch_compile_takes",
-    r"the_trainer_saves_resumes.*\[(?!2-True)|test_launch.py::test_(slurm|accelerate)",
-    r"test_examples.py::test_(the_served|make_tiny|finetune_accelerate|reload|resolve|lora_granite)",
-    r"under_torchrun_an_error_is_said_once.*bogus|each_rank_gets_its_own_logits.*qwen3_moe-4",
-    r"granite_answers|an_update_gives_the_trainers_new_outputs\[(w3a16|nvfp4)|other_formats_and_loaders\[awq",
-]
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in (each for each in items if re.search("|".join(SLOW), each.nodeid)):
-        item.add_marker(pytest.mark.slow)
+    installed = release_of(version("transformers"))
     for pattern, oldest, why in NEED_NEWER:
-        if release_of(version("transformers")) < release_of(oldest):
-            for item in (each for each in items if re.search(pattern, each.nodeid)):
+        for item in items:
+            if installed < release_of(oldest) and re.search(pattern, item.nodeid):
                 item.add_marker(pytest.mark.skip(reason=f"needs transformers {oldest}: {why}"))
 
 

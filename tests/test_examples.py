@@ -20,11 +20,13 @@ def assert_falls(printed):
     assert losses[-1] < losses[0] - 0.5
 
 
+@pytest.mark.slow
 def test_make_tiny_moe_and_serve(tmp_path):
     output_of("python", "examples/make_tiny_moe.py", tmp_path)
     assert re.search("^Hello.{16}", output_of(*TWO_RANKS, "examples/serve.py", tmp_path, "Hello"), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_resolve_shapes(demo_moe):
     printed = output_of(*TWO_RANKS, "examples/resolve_shapes.py", demo_moe)
     assert "rank 1: held weight_shape [] and (128, 12) words; whole (256, 128), local (128, 128)" in printed
@@ -34,6 +36,7 @@ def test_finetune_fsdp2(demo_moe):
     assert_falls(output_of(*TWO_RANKS, "examples/finetune_fsdp2.py", demo_moe))
 
 
+@pytest.mark.slow
 def test_finetune_accelerate(demo_moe):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -60,6 +63,7 @@ def test_the_fine_tuning_page_on_two_ranks(demo_moe, tmp_path):
     assert json.loads((saved / "trainer_state.json").read_text())["epoch"] == 6 * 2 / 16  # a batch for each rank
 
 
+@pytest.mark.slow
 def test_lora_granite(demo_moe, tmp_path):
     printed = output_of(*TWO_RANKS, "examples/lora_granite.py", demo_moe, tmp_path / "tuned", "--steps=5", "--lr=0.02")
     assert_falls(printed)
@@ -72,6 +76,7 @@ def test_custom_engine(demo_moe):
     )
 
 
+@pytest.mark.slow
 def test_reload_in_place(moe, tmp_path):
     printed = output_of("python", "examples/reload_in_place.py", moe, write_moe(tmp_path, bits=8))
     assert "Addresses kept: True; logits changed: True" in printed
@@ -83,6 +88,7 @@ def test_packed_engine(demo_moe):
     )
 
 
+@pytest.mark.slow
 def test_the_served_loss_follows_the_trainers(tmp_path):
     printed = output_of("launch/sync.sh", tmp_path, *free_ports(1))
     trained, served = ([float(x) for x in re.findall(rf"{each} loss ([\d.]+)", printed)] for each in ("'s", "served"))

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.running import output_of
 from tests.support.servers import free_ports
 
@@ -15,11 +17,13 @@ def assert_two_ranks_verified(printed):
     assert (report["verified"], [each["rank"] for each in report["ranks"]]) == (True, [0, 1])
 
 
+@pytest.mark.slow
 def test_accelerate(moe):
     port = f"PORT={free_ports(1)[0]}"
     assert_two_ranks_verified(output_of("env", port, "launch/accelerate.sh", 2, moe, "--tp=2", "--verify", "--json"))
 
 
+@pytest.mark.slow
 def test_slurm_with_stand_ins(moe, tmp_path):
     for name, script in (("scontrol", SCONTROL), ("srun", SRUN)):
         (tmp_path / name).write_text(script)

@@ -8,9 +8,9 @@ import torch
 
 import shardload
 from shardload import CheckpointError, Layout, export_checkpoint, from_tensors, load_shard, open_checkpoint
-from tests.cli.test_check import problems_of
-from tests.exporting.test_readers import built
 from tests.support.checking import read_all
+from tests.support.commands import problems_of
+from tests.support.exports import built
 from tests.support.making import write
 from tests.support.models import COMMON, FAMILIES, tiny_model
 

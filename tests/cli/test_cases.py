@@ -11,8 +11,8 @@ import torch
 from shardload import Layout, LayoutError, load_shard, open_checkpoint
 from shardload.cli.main import main
 from shardload.core import staging
-from tests.checkpoint.test_files import linked_like_a_hub_cache, saved_on_windows, spelled_otherwise, with_stale_files
 from tests.support.checking import assert_same_weights, same_bits
+from tests.support.folders import linked_like_a_hub_cache, saved_on_windows, spelled_otherwise, with_stale_files
 from tests.support.making import COMMITTED, DOWN, EXPERT, edited_json, edited_tensors, split_in_two, write, write_moe
 
 EXPERTS = EXPERT.removesuffix(".0")

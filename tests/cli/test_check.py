@@ -1,22 +1,15 @@
 """`shardload check`."""
 
-import json
 import os
 
 import pytest
 import torch
 
 from shardload.cli.main import main
+from tests.support.commands import problems_of
 from tests.support.making import DOWN, EXPERT, REFERENCES, edited_json, edited_tensors, split_in_two, write_moe
 
 LAYER = "model.layers.1"
-
-
-def problems_of(capsys, folder, *flags):
-    status = main(["check", str(folder), "--json", *flags])
-    problems = json.loads(capsys.readouterr().out)["problems"]
-    assert status == bool(problems)
-    return problems
 
 
 def assert_each_is_found_once(problems, *expected):

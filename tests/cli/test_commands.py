@@ -8,14 +8,10 @@ import pytest
 
 from shardload.cli.main import main
 from shardload.core.run import Runner
+from tests.support.commands import call
 from tests.support.making import COMMITTED, DOWN, ROOT, edited_tensors
 from tests.support.models import dense_model, tiny_model
 from tests.support.running import output_of, run
-
-
-def call(capsys, *argv):
-    status = main(list(map(str, argv)))
-    return status, *capsys.readouterr()
 
 
 def test_the_main_job(demo_moe):
@@ -63,6 +59,7 @@ def test_the_granite_example(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("flags", [["--tp", "3"], ["--bogus"]], ids=str)
+@pytest.mark.slow
 def test_under_torchrun_an_error_is_said_once_and_every_rank_exits_with_2(moe, flags):
     result = run("launch/one_node.sh", 3, moe, *flags)
     assert result.stderr.count("shardload: error:") == 1

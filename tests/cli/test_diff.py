@@ -11,7 +11,7 @@ from shardload import export_checkpoint, open_checkpoint
 from shardload.cli import differences
 from shardload.core.loader import run_copies
 from shardload.verify.oracle import Oracle
-from tests.cli.test_commands import call
+from tests.support.commands import call
 from tests.support.making import COMMITTED, DOWN, edited_json, edited_tensors, write
 
 EXPERTS, HIDDEN, WIDTH = 3, 8, 6

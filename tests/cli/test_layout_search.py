@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shardload import Layout, LayoutError, open_checkpoint, plan_shard
-from tests.cli.test_commands import call
+from tests.support.commands import call
 from tests.support.making import COMMITTED, DOWN, edited_tensors, write, write_moe
 
 

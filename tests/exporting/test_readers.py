@@ -5,18 +5,13 @@ import warnings
 import pytest
 import torch
 
-from shardload import export_checkpoint, from_pretrained, open_checkpoint
+from shardload import from_pretrained, open_checkpoint
+from tests.support.exports import FORMS, built, warnings_of
 from tests.support.models import COMMON, GQA, TOKENS, error_of, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*also quantizes activations")
 SIZES = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "intermediate_size_mlp": 128}
 SIZES |= {"moe_intermediate_size": 128, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
-FORMS = {
-    "w4a16": ("w4a16", {}),
-    "w3a16": ("w3a16", {"group_size": 32}),
-    "zero points": ("w8a16", {"group_size": 32, "symmetric": False}),
-    **{name: (name, {}) for name in ("fp8_dynamic", "fp8_block", "nvfp4", "mxfp4", "mxfp8")},
-}
 DENSE_EXPERTS = {f"{name} without experts": (name, {"ignore": ["*.experts"]}) for name in ("w4a16", "fp8_block")}
 # The table in docs/export.md: for each family, the exports that transformers does not load rightly.
 UNREAD = {
@@ -25,13 +20,6 @@ UNREAD = {
     "llama4_text": {"fp8_block", "fp8_block without experts"},
     **dict.fromkeys(("granitemoe", "gpt_oss"), frozenset(FORMS)),
 }
-
-
-def warnings_of(source, destination, form, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        export_checkpoint(source, destination, form, **options)
-    return " ".join(str(each.message) for each in caught)
 
 
 @torch.no_grad()
@@ -70,16 +58,6 @@ def outcome(model, tmp_path, form, inputs=None, **options):
 def test_the_table_of_what_transformers_reads(family, name, tmp_path):
     form, options = (FORMS | DENSE_EXPERTS)[name]
     assert outcome(tiny_model(family, **SIZES), tmp_path, form, **options) == (name not in UNREAD[family])
-
-
-def built(kind, auto="AutoModelForCausalLM", **config):
-    import transformers
-
-    torch.manual_seed(0)
-    model = getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(kind, **config)).eval()
-    for parameter in model.parameters():
-        parameter.data.normal_(0, 0.2)
-    return model
 
 
 @pytest.mark.parametrize("form", ["fp8_dynamic", "w4a16", "fp8_block"])

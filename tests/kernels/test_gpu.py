@@ -22,8 +22,8 @@ from shardload import (
 from shardload.core import staging
 from shardload.ranks.communicator import RELAYED_BYTES, connected
 from tests.fuzzing import kernel as kernel_fuzzer
-from tests.kernels.test_kernels import DTYPES, fp8_checkpoint, random_slice
 from tests.support.checking import assert_same_weights, own_threads, same_bits, stored_tensors
+from tests.support.decoding import DTYPES, fp8_checkpoint, random_slice
 from tests.support.making import (
     COMMITTED,
     DOWN,

@@ -9,14 +9,8 @@ import torch
 
 from shardload import CheckpointError, Layout, load_shard, open_checkpoint
 from tests.support.checking import same_bits
+from tests.support.decoding import DTYPES, fp8_checkpoint, random_slice
 from tests.support.making import COMMITTED, copy_of, edited_tensors, named, packed_config, random_packed, write
-
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
-
-def random_slice(rng, size):
-    start, stop = sorted(rng.randint(0, size) for _ in range(2))
-    return slice(start, stop, rng.choice([1, 1, 1, 2, 3]))
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -52,13 +46,6 @@ def test_floats_are_rounded_as_torch_rounds_them(source, target, kernel, tmp_pat
         values = patterns.short().view(source)
     values = values[values.isfinite() & values.to(target).isfinite() | values.isinf()]
     assert same_bits(open_checkpoint(write(tmp_path, {"x": values})).read("x", dtype=target), values.to(target))
-
-
-def fp8_checkpoint(folder, codes, scale):
-    tensors = {"x.weight": codes.view(torch.float8_e4m3fn), "x.weight_scale": torch.tensor(scale)}
-    return open_checkpoint(
-        write(folder, tensors, quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"})
-    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -92,6 +92,7 @@ def freeze(rank, source, victim, targets):
         (1, COLLECTIVES),
     ],
 )
+@pytest.mark.slow
 def test_a_stopped_rank_is_named_after_the_time_out_even_if_it_hosts_the_store(moe, victim, targets):
     errors = [error for (error,) in on_ranks(2, freeze, moe, victim, targets)]
     assert all(isinstance(error, RankError) for error in errors)

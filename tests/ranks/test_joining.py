@@ -269,6 +269,7 @@ def with_a_fault(rank, root, addresses, victim, fault):
     ("victim", "fault"),
     [(0, "SIGKILL"), (1, "SIGKILL"), (3, "SIGKILL"), (0, "between runs"), (0, "SIGINT"), (2, "SIGINT")],
 )
+@pytest.mark.slow
 def test_the_others_raise_and_a_new_sync_makes_the_destination_whole(victim, fault, tmp_path):
     results = outcomes(4, with_a_fault, tmp_path, free_addresses(2), victim, fault)
     for rank, result in enumerate(results):

@@ -80,6 +80,7 @@ def test_a_failure_at_each_collective_leaves_the_group_sound(moe, exchange):
 
 
 @pytest.mark.parametrize("exchange", ["never", "always"])
+@pytest.mark.slow
 def test_a_failure_at_each_meeting_leaves_the_group_sound(moe, exchange):
     assert len(on_ranks(2, fail_everywhere, moe, exchange, MEETINGS)[0]) > 10
 
@@ -156,6 +157,7 @@ def load_many_times(rank, source):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_200_loads_leave_keys_threads_files_and_memory_level(moe):
     for before, after in on_ranks(2, load_many_times, moe):
         assert after[0] == before[0]

@@ -150,6 +150,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_kill_before_each_step_leaves_the_old_checkpoint_or_the_new(change, models, tmp_path, monkeypatch):
     first, second = CHANGES[change]
 

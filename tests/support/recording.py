@@ -1,6 +1,6 @@
 """Record what the first release does, for test_released.py to compare with. It uses only public names.
 
-To add cases, run this file with that release installed: `python tests/support/recording.py`. It rewrites the results of the
+To add cases, run this file with that release installed. It rewrites the results of the
 checkpoints that it finds and keeps the others. It never writes a stored snapshot again.
 """
 

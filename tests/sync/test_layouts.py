@@ -115,6 +115,7 @@ def check(shard, folder, layout, options, case):
 
 
 @pytest.mark.parametrize("first", range(0, 48, 8))
+@pytest.mark.slow
 def test_drawn_placements_layouts_and_formats(first, tmp_path):
     on_ranks(RANKS, drawn_syncs, tmp_path, range(first, first + 8))
 

@@ -102,6 +102,7 @@ def run_on_rank(rank, source, layouts):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_generation_and_gradients_match_one_process(family, tmp_path):
     model = tiny_model(family, tie_word_embeddings=True, embedding_multiplier=3.0)
     model.save_pretrained(tmp_path)

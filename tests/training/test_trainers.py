@@ -60,6 +60,7 @@ def alone(rank, function, root, *args):
 
 
 @pytest.mark.parametrize(("ranks", "lora"), [(2, False), (4, False), (2, True)])
+@pytest.mark.slow
 def test_the_trainer_saves_resumes_and_evaluates_as_in_one_process(ranks, lora, tmp_path):
     from safetensors.torch import load_file
 

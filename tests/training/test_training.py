@@ -50,6 +50,7 @@ def accumulated_on_rank(rank, folder, layouts):
 @pytest.mark.parametrize(
     ("family", "ranks"), [("qwen3_moe", 2), ("qwen3_moe", 4), ("gpt_oss", 2), ("llama4_text", 2), ("deepseek_v3", 2)]
 )
+@pytest.mark.slow
 def test_each_rank_gets_its_own_logits_and_all_get_the_mean_gradient(family, ranks, tmp_path):
     logits, expected = accumulated(saved(family, tmp_path))
     layouts = ON_TWO if ranks == 2 else ON_FOUR
@@ -349,6 +350,7 @@ def compiled_on_rank(rank, folder):
     return accumulated(model, rank, 2, 2)[1]
 
 
+@pytest.mark.slow
 def test_torch_compile_takes_its_weights(tmp_path):
     expected = accumulated(saved("llama", tmp_path, num_hidden_layers=1))[1]
     assert_close(on_ranks(2, compiled_on_rank, tmp_path)[1], expected)

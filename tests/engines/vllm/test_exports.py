@@ -5,7 +5,7 @@ import torch
 
 from shardload import from_pretrained
 from tests.engines.vllm.rig import BOTH, EngineError, agreement, forked, generated
-from tests.exporting.test_readers import FORMS, warnings_of
+from tests.support.exports import FORMS, warnings_of
 from tests.support.models import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*also quantizes activations")

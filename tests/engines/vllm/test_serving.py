@@ -62,6 +62,7 @@ def served(model, log, *flags, **variables):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("bits", [16, 3])
+@pytest.mark.slow
 def test_granite_answers_and_each_rank_reads_about_half(bits, granite, tmp_path):
     model, flags, log = GRANITE, [], tmp_path / "log"
     if bits == 3:

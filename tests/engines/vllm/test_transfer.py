@@ -77,6 +77,7 @@ def assert_as_started_anew(outcome, folder, **options):
         ("nvfp4", "tp1", BOTH),
     ],
 )
+@pytest.mark.slow
 def test_an_update_gives_the_trainers_new_outputs(form, layout, flags, tmp_path):
     (state, config), options = trainer(**SIZES), LAYOUTS[layout] | flags
     settings = {"group_size": 32} if form.startswith("w") else {}
@@ -93,6 +94,7 @@ def test_an_update_gives_the_trainers_new_outputs(form, layout, flags, tmp_path)
 
 
 @pytest.mark.parametrize("name", [each for each in REFERENCES if re.match("awq-|mxfp4-|bf16-llama4_text", each)])
+@pytest.mark.slow
 def test_other_formats_and_loaders(name, tmp_path):
     """AWQ and MXFP4 are stored otherwise, and Llama 4's loader computes on the values of q_proj."""
     checkpoint = open_checkpoint(REFERENCES[name])
