@@ -25,7 +25,7 @@ def diff(*folders: Path) -> None:
 
 
 def load_both(*folders: Path) -> list:
-    return [load_shard(each, Layout()) for each in folders]
+    return [load_shard(folder, Layout()) for folder in folders]
 
 
 def one_huge_weight(folder: Path) -> Path:

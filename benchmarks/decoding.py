@@ -17,7 +17,9 @@ _BATCHES = 8
 def decoding_speed(folder: Path, stack_experts: bool) -> float:
     """Return bytes of bf16 a second."""
     plan = plan_shard(open_checkpoint(folder), Layout(), 0, stack_experts=stack_experts)
-    wanted = [each for copy in plan._copies for each in copy.one_by_one() if "layers.0.mlp.experts" in each.dst.name]
+    wanted = [
+        single for copy in plan._copies for single in copy.one_by_one() if "layers.0.mlp.experts" in single.dst.name
+    ]
     tensors = allocate([(copy.dst.shape, copy.dst.dtype) for copy in wanted], torch.device("cpu"))
     program = compile_copies(copy._replace(dst=tensor) for copy, tensor in zip(wanted, tensors, strict=True))
     kernels, prepared, nbytes = Kernels(program.operations, program.destinations), [], 0

@@ -23,7 +23,7 @@ LOADERS, ROUNDS = ("auto", "shardload"), 5
 
 
 def checksum(model: torch.nn.Module) -> list[int]:
-    return [zlib.crc32(each.data.view(torch.uint8).numpy()) for each in model.parameters()]
+    return [zlib.crc32(parameter.data.view(torch.uint8).numpy()) for parameter in model.parameters()]
 
 
 def seconds_to_load(config, load_format: str, is_cold: bool, sums: list[list[int]] | None) -> float:
@@ -34,7 +34,7 @@ def seconds_to_load(config, load_format: str, is_cold: bool, sums: list[list[int
     dist.barrier()
     if is_cold and dist.get_rank() == 0:
         evict(Path(config.model_config.model))
-    touch_free_memory(sum(each.nbytes for each in model.parameters()) * (5 if is_cold else 3) // 2)
+    touch_free_memory(sum(parameter.nbytes for parameter in model.parameters()) * (5 if is_cold else 3) // 2)
     dist.barrier()
     started = time.perf_counter()
     loader.load_weights(model, config.model_config)
@@ -68,7 +68,7 @@ if __name__ == "__main__":
         for layout, options in rig.LAYOUTS.items():
             (times, *_), _ = ranks.on_vllm_ranks(best_times, folder, **options)
             for is_cold in (False, True):
-                theirs, ours = (times[is_cold, each] for each in LOADERS)
+                theirs, ours = (times[is_cold, loader_name] for loader_name in LOADERS)
                 figures = f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.1f}x"
                 rows.append((name, layout, "cold" if is_cold else "warm", *figures))
                 print(*rows[-1], file=sys.stderr)

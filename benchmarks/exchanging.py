@@ -47,7 +47,7 @@ class Replaying(Communicator):
 def exchange_planning(folder: Path, layout: Layout) -> str:
     checkpoint, recorded = open_checkpoint(folder), []
     files = list(checkpoint.files.values())
-    access = _Readable([each.version for each in files], {}, True)
+    access = _Readable([file.version for file in files], {}, True)
 
     def compiled(rank: int, comm: Communicator | None):
         exchange = comm and Exchange(comm, files, [access] * comm.size, read_once=True)

@@ -47,7 +47,9 @@ TOKENS = torch.arange(1, 13).view(2, 6)
 def families() -> Iterator[str]:
     for family in sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         config = CONFIG_MAPPING[family]
-        if any(getattr(each, "base_model_ep_plan", None) for each in (config, config.sub_configs.get("text_config"))):
+        if any(
+            getattr(section, "base_model_ep_plan", None) for section in (config, config.sub_configs.get("text_config"))
+        ):
             yield family
 
 
@@ -105,7 +107,8 @@ def result_for(family: str, folder: str) -> str:
     except shardload.ShardloadError as error:
         return f"refused: {str(error).replace(folder, 'the checkpoint')}"
     ours = {
-        name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in model.state_dict().items()
+        name: tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        for name, tensor in model.state_dict().items()
     }
     theirs = expected.state_dict()
     if ours.keys() != theirs.keys() or not all(torch.equal(ours[name], theirs[name]) for name in ours):

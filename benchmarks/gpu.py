@@ -22,7 +22,7 @@ def on_gpu(folder: Path, kernel: str = "") -> dict[str, torch.Tensor]:
 
 
 def through_cpu(folder: Path) -> dict[str, torch.Tensor]:
-    return {name: each.cuda() for name, each in load_shard(folder, Layout()).tensors.items()}
+    return {name: tensor.cuda() for name, tensor in load_shard(folder, Layout()).tensors.items()}
 
 
 def undecoded(folder: Path) -> dict[str, torch.Tensor]:

@@ -58,7 +58,7 @@ def export_speed(root: Path) -> str:
             theirs.append(time.perf_counter() - started)
             shutil.rmtree(root / "theirs")
             shutil.rmtree(root / "ours")
-        best, peak = min(each["seconds"] for each in ours), max(max(each["peak_memory"]) for each in ours)
+        best, peak = min(report["seconds"] for report in ours), max(max(report["peak_memory"]) for report in ours)
         rows.append(
             (
                 f"`w{bits}a16`",
@@ -73,7 +73,7 @@ def export_speed(root: Path) -> str:
 
 def quantizer_speed() -> str:
     """On one core, from the experts' weights in memory, in the chunks that an export works on."""
-    experts = [each for name, each in per_expert_weights() if ".experts." in name and each.shape[1] == 1024]
+    experts = [weight for name, weight in per_expert_weights() if ".experts." in name and weight.shape[1] == 1024]
     chunks, threads = torch.cat(experts).split(2048), torch.get_num_threads()
 
     def quantize_all(form: str) -> None:
@@ -84,7 +84,7 @@ def quantizer_speed() -> str:
     torch.set_num_threads(1)
     runs = best_runs({form: partial(quantize_all, form) for form in ("w4a16", "fp8_dynamic", "fp8_block")}, rounds=7)
     torch.set_num_threads(threads)
-    nbytes = sum(each.nbytes for each in chunks)
+    nbytes = sum(chunk.nbytes for chunk in chunks)
     return table(
         ("Quantizing", "GB/s of bf16"), ((f"`{x}`", f"{nbytes / run.seconds / 1e9:.1f}") for x, run in runs.items())
     )
@@ -99,7 +99,8 @@ def packed_against_dense(folder: Path) -> str:
     prompt, count = AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt"), 32
     logits = {name: model(**prompt).logits for name, model in models.items()}
     sizes = {
-        name: sum(each.nbytes for each in chain(model.parameters(), model.buffers())) for name, model in models.items()
+        name: sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+        for name, model in models.items()
     }
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
     runs = best_runs({name: partial(model.generate, **prompt, **options) for name, model in models.items()}, rounds=3)

@@ -83,7 +83,7 @@ def peers_table(results: dict[str, Result]) -> str:
         figures += [f"{cold.seconds:.2f} s", f"{cold.disk_bytes / MIB:.0f} MiB"] if cold else ["", ""]
         return [*figures, f"{max(0, warm.peak_bytes - result.nbytes) / MIB:.0f} MiB"]
 
-    rows = [(name, who, *cells(each, who)) for name, each in results.items() if each.cold for who in each.warm]
+    rows = [(name, who, *cells(result, who)) for name, result in results.items() if result.cold for who in result.warm]
     return table(
         ("Format", "Loader", "Warm", "Against shardload", "Cold", "Read when cold", "Peak above the result"), rows
     )
@@ -93,13 +93,13 @@ def formats_table(results: dict[str, Result]) -> str:
     rows = [
         (
             name,
-            f"{(ours := each.warm[OURS].seconds):.2f} s",
-            f"{each.warm[FLOOR].seconds:.2f} s",
-            f"{ours / each.warm[FLOOR].seconds:.2f}x",
-            f"{each.nbytes / ours / CORES / 1e9:.1f}",
-            f"{each.kernel_speed / 1e9:.1f}" if each.kernel_speed else "",
+            f"{(ours := result.warm[OURS].seconds):.2f} s",
+            f"{result.warm[FLOOR].seconds:.2f} s",
+            f"{ours / result.warm[FLOOR].seconds:.2f}x",
+            f"{result.nbytes / ours / CORES / 1e9:.1f}",
+            f"{result.kernel_speed / 1e9:.1f}" if result.kernel_speed else "",
         )
-        for name, each in results.items()
+        for name, result in results.items()
     ]
     return table(("Format", "Warm", "Floor", "Ratio", "Whole load, GB/s a core", "Decoding alone, GB/s a core"), rows)
 
@@ -111,7 +111,9 @@ def start_up_table(rounds: int) -> str:
         "`from shardload import load_shard`": ["-c", "from shardload import load_shard"],
         "`shardload --help`": ["-m", "shardload", "--help"],
     }
-    work = {name: partial(subprocess.check_output, [sys.executable, *each]) for name, each in commands.items()}
+    work = {
+        name: partial(subprocess.check_output, [sys.executable, *arguments]) for name, arguments in commands.items()
+    }
     return table(
         ("A new process", "Time"), ((name, f"{run.seconds:.2f} s") for name, run in best_runs(work, rounds).items())
     )
@@ -133,8 +135,8 @@ def main() -> None:
         "packed": against_the_floor(four_bit, 3 * args.rounds),
         "mapped": read_against_mapped(four_bit, 3 * args.rounds),
         "peers": peers_table(results),
-        "formats": formats_table({name: each for name, each in results.items() if name not in MORE_FORMATS}),
-        "more formats": formats_table({name: each for name, each in results.items() if name in MORE_FORMATS}),
+        "formats": formats_table({name: result for name, result in results.items() if name not in MORE_FORMATS}),
+        "more formats": formats_table({name: result for name, result in results.items() if name in MORE_FORMATS}),
         "two ranks": two_ranks_against_one(four_bit, args.rounds),
         "start-up": start_up_table(args.rounds),
     }
@@ -145,9 +147,9 @@ def main() -> None:
             page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{text}\n", page)
         (DOCS / "benchmarks.md").write_text(page)
         bars = {
-            name: {who: run.seconds for who, run in each.warm.items() if who != MODEL}
-            for name, each in results.items()
-            if each.cold
+            name: {who: run.seconds for who, run in result.warm.items() if who != MODEL}
+            for name, result in results.items()
+            if result.cold
         }
         (DOCS / "load.svg").write_text(bar_chart("Seconds to load 1.3 billion weights to bf16, warm", bars, OURS))
 

@@ -240,7 +240,7 @@ MORE_FORMATS = {
     ),
     "AutoRound": Format(
         {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": False},
-        lambda out, width: {part: each for part, each in gptq().parts(out, width).items() if part != "g_idx"},
+        lambda out, width: {part: tensor for part, tensor in gptq().parts(out, width).items() if part != "g_idx"},
     ),
     "bitsandbytes NF4": bitsandbytes(nested=False),
     "bitsandbytes NF4, double": bitsandbytes(nested=True),
@@ -254,7 +254,7 @@ FORMATS |= MORE_FORMATS
 
 def tensors_of(form: Format, config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
     shapes = weight_shapes(config)
-    for module in [each for each in shapes if each.endswith("q_proj") and "attention_projection_layout" in config]:
+    for module in [path for path in shapes if path.endswith("q_proj") and "attention_projection_layout" in config]:
         for name in "qkv":
             del shapes[module.replace("q_proj", f"{name}_proj")]
         shapes[module.replace("q_proj", "qkv_proj")] = (MIMO_QKV, config["hidden_size"])
@@ -262,12 +262,12 @@ def tensors_of(form: Format, config: dict[str, Any]) -> Iterator[tuple[str, torc
         if not module.endswith("_proj") or (form.family != "qwen3_moe" and ".experts." not in module):
             yield f"{module}.weight", bf16(*shape)
         elif form.family == "qwen3_moe":
-            yield from ((f"{module}.{part}", each) for part, each in form.parts(*shape).items())
+            yield from ((f"{module}.{part}", tensor) for part, tensor in form.parts(*shape).items())
         elif ".experts.0." in module and not module.endswith("up_proj"):
             name = module.replace(".0.gate", ".gate_up").replace(".0.down", ".down")
             out = shape[0] * (2 if "gate" in module else 1)
-            for part, each in form.parts(config["num_experts"], shape[1], out).items():
-                yield name if part == "weight" else f"{name}_{part}", each
+            for part, tensor in form.parts(config["num_experts"], shape[1], out).items():
+                yield name if part == "weight" else f"{name}_{part}", tensor
 
 
 def checkpoint_of(name: str, root: Path, **changes: Any) -> Path:

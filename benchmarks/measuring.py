@@ -50,7 +50,7 @@ def best_runs(
                 before()
                 runs[name].append(measure(work))
     # Later runs may reuse memory that Python kept, so the peak is the worst of all.
-    return {name: min(each)._replace(peak_bytes=max(run.peak_bytes for run in each)) for name, each in runs.items()}
+    return {name: min(own)._replace(peak_bytes=max(run.peak_bytes for run in own)) for name, own in runs.items()}
 
 
 def touch_free_memory(nbytes: int) -> None:

@@ -55,9 +55,9 @@ def against_the_plain_loop(folder: Path, rounds: int) -> str:
         ours, theirs = with_shardload(folder, layout), plain_loop(folder, layout)
         if ours.keys() != theirs.keys() or not all(torch.equal(ours[name], theirs[name]) for name in ours):
             raise SystemExit(f"{layout}: the plain loop disagrees")
-        nbytes = sum(each.nbytes for each in ours.values())
+        nbytes = sum(tensor.nbytes for tensor in ours.values())
         del ours, theirs
-        contenders = {each: partial(each, folder, layout) for each in (with_shardload, plain_loop)}
+        contenders = {load: partial(load, folder, layout) for load in (with_shardload, plain_loop)}
         ours, theirs = best_runs(contenders, rounds).values()
         times = (f"{1000 * run.seconds:.0f} ms" for run in (ours, theirs))
         peak = max(0, ours.peak_bytes - nbytes)
@@ -93,7 +93,7 @@ def against_the_floor(folder: Path, rounds: int) -> str:
 def read_against_mapped(folder: Path, rounds: int) -> str:
     """Cut the columns of every expert's `down_proj` on one core, from a staging buffer and from a mapped file."""
     weights = open_checkpoint(folder).weights.values()
-    parts = [each.parts["weight_packed"] for each in weights if each.name.endswith("down_proj.weight")]
+    parts = [weight.parts["weight_packed"] for weight in weights if weight.name.endswith("down_proj.weight")]
     rows, row_bytes = parts[0].shape[0], parts[0].nbytes // parts[0].shape[0]
 
     def cut(tp: int, mapped: bool) -> np.ndarray:
@@ -110,5 +110,5 @@ def read_against_mapped(folder: Path, rounds: int) -> str:
         return held
 
     runs = {tp: best_runs({way: partial(cut, tp, way) for way in (False, True)}, rounds) for tp in (2, 8)}
-    times = ((f"`tp={tp}`", *(f"{1000 * run.seconds:.0f} ms" for run in each.values())) for tp, each in runs.items())
+    times = ((f"`tp={tp}`", *(f"{1000 * run.seconds:.0f} ms" for run in ways.values())) for tp, ways in runs.items())
     return table(("Column cuts", "Reading whole rows", "From a mapped file"), times)

@@ -32,7 +32,7 @@ def with_transformers(folder: Path) -> Tensors:
     options = {"quantization_config": kind(dequantize=True)} if kind else {}
     state = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **options).state_dict()
     # What it has not decoded is still a view of the file.
-    return {name: each if kind and "_proj" in name else each.clone() for name, each in state.items()}
+    return {name: tensor if kind and "_proj" in name else tensor.clone() for name, tensor in state.items()}
 
 
 def with_compressed_tensors(folder: Path) -> Tensors:
@@ -59,7 +59,7 @@ def with_torch(folder: Path) -> Tensors:
 
 
 def with_safetensors(folder: Path) -> Tensors:
-    return {name: each.clone() for name, each in load_file(folder / FILE).items()}
+    return {name: tensor.clone() for name, tensor in load_file(folder / FILE).items()}
 
 
 def with_fastsafetensors(folder: Path, device: str = "cpu") -> Tensors:
@@ -81,7 +81,7 @@ def with_runai(folder: Path) -> Tensors:
 
     with SafetensorsStreamer() as streamer:
         streamer.stream_file(str(folder / FILE))
-        return {name: each.clone() for name, each in streamer.get_tensors()}
+        return {name: tensor.clone() for name, tensor in streamer.get_tensors()}
 
 
 _LIBRARIES = {"transformers": with_transformers, "compressed-tensors": with_compressed_tensors}

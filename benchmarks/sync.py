@@ -45,19 +45,19 @@ def on_any_rank(figure: float) -> float:
 
 def one_to_one(rank: int, root: Path) -> str:
     model, group, syncs, held = trained_model(), dist.group.WORLD, {}, {}
-    state = {name: each.data for name, each in model.named_parameters()}
+    state = {name: parameter.data for name, parameter in model.named_parameters()}
     source = from_tensors({} if rank else state, model.config, group=group)
     for name, form in FORMATS.items():
         shard = load_shard(root / form if form else granite(), Layout(), rank=0, packed=True) if rank else None
-        held[name] = sum(each.nbytes for each in shard.tensors.values()) if rank else 1
+        held[name] = sum(tensor.nbytes for tensor in shard.tensors.values()) if rank else 1
         syncs[name] = WeightSync(shard, source, group=group)
-    peaks = {name: on_any_rank(measure(each.run).peak_bytes) for name, each in syncs.items()}
+    peaks = {name: on_any_rank(measure(sync.run).peak_bytes) for name, sync in syncs.items()}
 
     def bare() -> None:
-        for work in [(dist.irecv if rank else dist.isend)(each, 1 - rank) for each in state.values()]:
+        for work in [(dist.irecv if rank else dist.isend)(tensor, 1 - rank) for tensor in state.values()]:
             work.wait()
 
-    best = best_seconds({"bare": bare} | {name: each.run for name, each in syncs.items()}, ROUNDS)
+    best = best_seconds({"bare": bare} | {name: sync.run for name, sync in syncs.items()}, ROUNDS)
     rows = [("A bare send of the bf16 tensors", f"{best['bare']:.2f} s", "1.00x", "", "")]
     for name, sync in syncs.items():
         share = on_any_rank(sync.run().bytes_received / held[name])
@@ -93,11 +93,11 @@ def gathered_and_broadcast(state: Mapping[str, torch.Tensor], shapes: Mapping[st
         if whole.ndim == 3:
             roles = leaf.removesuffix("_proj").split("_")
             cuts = (
-                (e, *each)
+                (e, *pair)
                 for e in shard.experts[module]
-                for each in zip(roles, whole[e].chunk(len(roles)), strict=True)
+                for pair in zip(roles, whole[e].chunk(len(roles)), strict=True)
             )
-            matrices = {f"{module}.{expert}.{role}_proj.weight": each for expert, role, each in cuts}
+            matrices = {f"{module}.{expert}.{role}_proj.weight": matrix for expert, role, matrix in cuts}
         for key, matrix in matrices.items():
             own = matrix[tuple(slice(run.start, run.stop) for (run,) in shard.regions[key])]
             for part, values in ({"weight": own} if key in shard.tensors else quantize(own, scheme)).items():
@@ -106,7 +106,7 @@ def gathered_and_broadcast(state: Mapping[str, torch.Tensor], shapes: Mapping[st
 
 def two_to_two(rank: int, root: Path) -> str:
     mesh, shard, state, model = DeviceMesh("cpu", [0, 1]), None, {}, trained_model()
-    shapes, config = {name: each.shape for name, each in model.named_parameters()}, model.config
+    shapes, config = {name: parameter.shape for name, parameter in model.named_parameters()}, model.config
     if rank < 2:
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh)
@@ -117,7 +117,7 @@ def two_to_two(rank: int, root: Path) -> str:
     sync = WeightSync(shard, from_tensors(state, config, group=dist.group.WORLD), group=dist.group.WORLD)
     usual = "Gathering, broadcasting, and compressed-tensors"
     best = best_seconds({"`WeightSync`": sync.run, usual: partial(gathered_and_broadcast, state, shapes, shard)}, 3)
-    rows = ((name, f"{each:.2f} s", f"{each / min(best.values()):.1f}x") for name, each in best.items())
+    rows = ((name, f"{seconds:.2f} s", f"{seconds / min(best.values()):.1f}x") for name, seconds in best.items())
     return table(("Two FSDP2 ranks to `tp=2, ep=2`, at int4", "Time", "Ratio"), rows)
 
 
@@ -132,7 +132,7 @@ def _rank(rank: int, size: int, section: Callable[[int, Path], str], root: Path,
 
 if __name__ == "__main__":
     root = Path(sys.argv[1] if sys.argv[1:] else "build/benchmark/sync")
-    for form in (each for each in FORMATS.values() if each and not (root / each).exists()):
+    for form in (preset for preset in FORMATS.values() if preset and not (root / preset).exists()):
         with warnings.catch_warnings(action="ignore"):
             export_checkpoint(granite(), root / form, form)
     for size, section in ((2, one_to_one), (4, two_to_two)):

@@ -70,13 +70,15 @@ def trainers_source(checkpoint, rank: int):
             shape = (checkpoint.expert_counts[weight.role.block], rows * weight.shape[0], weight.shape[1])
             stack = empty(shape, dtype=torch.bfloat16, device_mesh=sparse, placements=[Cut(0), Cut(1)])
             state[f"{weight.role.block}.{leaf}_proj"] = stack
-    yield from_tensors(state, {key: each for key, each in checkpoint.config.items() if key != "quantization_config"})
+    yield from_tensors(
+        state, {key: setting for key, setting in checkpoint.config.items() if key != "quantization_config"}
+    )
     dist.destroy_process_group()
 
 
 def servers_shard(checkpoint, rank: int) -> Shard:
     plan = plan_shard(checkpoint, LAYOUT, rank, packed=True, stack_experts=True)
-    tensors = {name: torch.empty(each.shape, dtype=each.dtype) for name, each in plan.tensors.items()}
+    tensors = {name: torch.empty(info.shape, dtype=info.dtype) for name, info in plan.tensors.items()}
     origin = Origin(checkpoint.source, checkpoint.config, {}, LAYOUT, plan, (), {}, Unpickled(checkpoint))
     return Shard(tensors, plan.regions, plan.experts, checkpoint.config, None, origin)
 
@@ -102,7 +104,7 @@ if __name__ == "__main__":
     for name, rank in {"A trainer": 0, "A server": TRAINERS}.items():
         built, seconds = timed_build(checkpoint, nothing, rank, Replaying(rank, recorded))
         rows.append((name, f"{seconds:.1f} s", len(built.pipeline._stages)))
-    weights = sum(math.prod(each.shape) for each in checkpoint.weights.values())
+    weights = sum(math.prod(weight.shape) for weight in checkpoint.weights.values())
     print(table((f"Building a sync of {weights / 1e12:.2f} trillion weights", "Time", "Steps"), rows), end="\n\n")
     sent, received = built.pipeline.schedule.bytes_sent, built.pipeline.schedule.bytes_received
     links = {
@@ -110,5 +112,5 @@ if __name__ == "__main__":
         "A server receives": max(received[TRAINERS:]),
         "A server passes on": max(sent[TRAINERS:]),
     }
-    rows = [(name, f"{each / 1e9:.1f} GB", f"{each / LINK_BYTES_A_SECOND:.2f} s") for name, each in links.items()]
+    rows = [(name, f"{nbytes / 1e9:.1f} GB", f"{nbytes / LINK_BYTES_A_SECOND:.2f} s") for name, nbytes in links.items()]
     print(table(("The busiest link", "Bytes", "At 400 Gbit/s, projected"), rows))

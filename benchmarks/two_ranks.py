@@ -28,7 +28,7 @@ def _rank(rank: int, folder: Path, rounds: int, scratch: str) -> None:
         runs.setdefault(ranks, []).append(figures.tolist())
         del shard
     if rank == 0:
-        torch.save({ranks: min(each) for ranks, each in runs.items()}, f"{scratch}/best")
+        torch.save({ranks: min(times) for ranks, times in runs.items()}, f"{scratch}/best")
     dist.destroy_process_group()
 
 

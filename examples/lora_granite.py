@@ -42,7 +42,7 @@ model = get_peft_model(
 
 rank, world = dist.get_rank(), dist.group.WORLD
 batch = tokenizer("".join(FACTS[rank % 2]), return_tensors="pt").to(model.device)  # each rank has its own text
-optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=args.lr)
+optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=args.lr)
 for step in range(args.steps):
     loss = model(**batch, labels=batch.input_ids, use_cache=False).loss
     loss.backward()

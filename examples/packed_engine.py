@@ -40,5 +40,5 @@ experts = PackedExperts(checkpoint.config, range(2, 4))
 report = shardload.load_into(experts.targets(prefix), checkpoint, strict=False)
 
 ((_, stored),) = checkpoint.stream(f"{prefix}.3.up_proj.weight_packed")
-print(f"Read {report.bytes_read} bytes into {sum(each.nbytes for each in experts.buffers())}")
+print(f"Read {report.bytes_read} bytes into {sum(buffer.nbytes for buffer in experts.buffers())}")
 print(f"The second half of w13 is the stored up_proj: {torch.equal(experts.w13_packed[1].chunk(2)[1], stored)}")

@@ -37,7 +37,7 @@ def save_quantized(
     for name, weight in weights:
         module = name.removesuffix(".weight")
         if name.endswith("_proj.weight"):
-            tensors |= {f"{module}.{part}": each.contiguous() for part, each in quantize(weight, scheme).items()}
+            tensors |= {f"{module}.{part}": tensor.contiguous() for part, tensor in quantize(weight, scheme).items()}
         else:
             tensors[name] = weight.contiguous()
             if ".layers." in name and weight.ndim == 2:

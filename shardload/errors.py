@@ -24,7 +24,7 @@ class ShardloadError(Exception):
 
 
 class CheckpointError(ShardloadError):
-    """The checkpoint is missing, damaged, inconsistent, or in a format that cannot be read rightly."""
+    """The checkpoint is missing, damaged, inconsistent, or in a format that cannot be read correctly."""
 
 
 class LayoutError(ShardloadError):

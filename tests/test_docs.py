@@ -59,14 +59,14 @@ def test_python(name, after_the_demo):
     exec(BLOCKS[name][1], {})
 
 
-@pytest.mark.parametrize("name", [each for each in runnable("bash") if commands_of(each, "shardload")])
+@pytest.mark.parametrize("name", [name for name in runnable("bash") if commands_of(name, "shardload")])
 def test_commands(name, after_the_demo):
     for argv in commands_of(name, "shardload"):
         assert main(argv) == 0, argv
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [each for each in runnable("bash") if commands_of(each, "torchrun")])
+@pytest.mark.parametrize("name", [name for name in runnable("bash") if commands_of(name, "torchrun")])
 def test_commands_under_torchrun(name, after_the_demo, tmp_path):
     for flag, ranks, *argv in commands_of(name, "torchrun"):
         output_of(*TORCHRUN, flag, min(int(ranks), 2), *argv, cwd=tmp_path)

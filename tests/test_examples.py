@@ -91,7 +91,7 @@ def test_packed_engine(demo_moe):
 @pytest.mark.slow
 def test_the_served_loss_follows_the_trainers(tmp_path):
     printed = output_of("launch/sync.sh", tmp_path, *free_ports(1))
-    trained, served = ([float(x) for x in re.findall(rf"{each} loss ([\d.]+)", printed)] for each in ("'s", "served"))
+    trained, served = ([float(x) for x in re.findall(rf"{label} loss ([\d.]+)", printed)] for label in ("'s", "served"))
     assert len(trained) == 5
     assert trained[-1] < trained[0] - 0.5
     # Rounding to 4 bits costs less than one step gains.

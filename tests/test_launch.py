@@ -14,7 +14,7 @@ SRUN = '#!/bin/sh\nshift\nSLURM_NODEID=1 "$@" &\nSLURM_NODEID=0 "$@" && wait $!\
 
 def assert_two_ranks_verified(printed):
     report = json.loads(printed)
-    assert (report["verified"], [each["rank"] for each in report["ranks"]]) == (True, [0, 1])
+    assert (report["verified"], [own["rank"] for own in report["ranks"]]) == (True, [0, 1])
 
 
 @pytest.mark.slow

@@ -11,7 +11,9 @@ PINNED = ROOT / "tests" / "public.txt"
 
 
 def signature_of(function):
-    parameters = (each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values())
+    parameters = (
+        parameter.replace(annotation=parameter.empty) for parameter in inspect.signature(function).parameters.values()
+    )
     return str(inspect.Signature(list(parameters)))
 
 
@@ -22,7 +24,7 @@ def surface():
             yield f"{name}({value.__base__.__name__})"
         elif name in ("Checkpoint", "Plan", "Report", "Shard"):  # made by the library alone
             members = {*vars(value), *getattr(value, "__dataclass_fields__", ())}
-            for member in sorted(each for each in members if not each.startswith("_")):
+            for member in sorted(key for key in members if not key.startswith("_")):
                 method = vars(value).get(member)
                 yield f"{name}.{member}{signature_of(method) if inspect.isfunction(method) else ''}"
         else:

@@ -36,7 +36,7 @@ def differences(case, now, released):
 
 def assert_as_released(now, released):
     assert now.keys() == released.keys()
-    found = [each for case in released for each in differences(case, now[case], released[case])]
+    found = [difference for case in released for difference in differences(case, now[case], released[case])]
     assert not found, "\n".join(found)
 
 
@@ -57,7 +57,7 @@ def test_exports_write_what_the_release_wrote(name):
         del now["like itself"], released["like itself"]
     elif name.startswith("ct-"):
         released["like itself"] = {
-            aspect: each for aspect, each in released["like itself"].items() if aspect != "bytes"
+            aspect: digest for aspect, digest in released["like itself"].items() if aspect != "bytes"
         }
     assert_as_released(now, released)
 
@@ -122,10 +122,10 @@ def test_the_members_of_a_plan_and_a_shard(packed):
     assert members(plan.position, "pp tp ep etp") == (0, 0, 1, 1)
     assert plan.regions[DOWN] == shard.regions[DOWN] == ((range(128),), (range(32, 64),))
     assert plan.experts == shard.experts == {EXPERTS: (2, 3)}
-    assert plan.bytes_resident == sum(each.nbytes for each in shard.tensors.values())
+    assert plan.bytes_resident == sum(tensor.nbytes for tensor in shard.tensors.values())
     assert members(plan, "bytes_read replicated") == members(shard.report, "bytes_read replicated")
     assert (type(shard.tensors), type(shard.config)) == (dict, dict)
-    assert all(isinstance(each, Mapping) for each in members(plan, "tensors regions experts"))
+    assert all(isinstance(member, Mapping) for member in members(plan, "tensors regions experts"))
     assert tuple(map(type, members(shard.report, "bytes_read seconds kernel replicated"))) == (int, float, str, tuple)
 
 

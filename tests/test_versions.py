@@ -22,7 +22,7 @@ from tests.support.running import output_of
 
 
 def by_name(lines):
-    return {canonicalize_name(each.name): each for each in map(Requirement, lines)}
+    return {canonicalize_name(requirement.name): requirement for requirement in map(Requirement, lines)}
 
 
 REQUIRED = by_name(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
@@ -58,19 +58,23 @@ ENGINES = {
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_requirements_admit_an_engines_pins(engine):
     for name, versions in ENGINES[engine].items():
-        assert [each for each in versions.split() if each not in REQUIRED[name].specifier] == [], name
+        assert [number for number in versions.split() if number not in REQUIRED[name].specifier] == [], name
     assert not REQUIRED.keys() & {"httpx", "httpx2"}
 
 
 def test_the_floors_are_those_that_ci_installs_the_code_checks_and_the_manual_states():
-    floors = {name: each.version for name in REQUIRED for each in REQUIRED[name].specifier if each.operator == ">="}
+    floors = {
+        name: clause.version for name in REQUIRED for clause in REQUIRED[name].specifier if clause.operator == ">="
+    }
     assert OLDEST.items() <= floors.items()
     assert not any(REQUIRED[name].marker for name in OLDEST)
     manual = (ROOT / "docs/install.md").read_text().replace("_hub", "-hub")
     assert [name for name, floor in floors.items() if f"| {name} | {floor} |" not in manual] == []
     pins = by_name((ROOT / "tests/oldest.txt").read_text().splitlines()[1:])
     del floors["torch"], pins["numpy"]  # CI has one torch, and numpy has no floor
-    assert {name: str(each.specifier) for name, each in pins.items()} == {name: f"=={floors[name]}" for name in floors}
+    assert {name: str(requirement.specifier) for name, requirement in pins.items()} == {
+        name: f"=={floors[name]}" for name in floors
+    }
 
 
 def test_whatever_is_imported_at_the_top_of_a_module_is_required():
@@ -78,10 +82,10 @@ def test_whatever_is_imported_at_the_top_of_a_module_is_required():
     for path in ROOT.glob("shardload/**/*.py"):
         names = set()
         for node in ast.parse(path.read_text()).body:
-            names |= {each.name for each in node.names} if isinstance(node, ast.Import) else set()
+            names |= {alias.name for alias in node.names} if isinstance(node, ast.Import) else set()
             names |= {node.module} if isinstance(node, ast.ImportFrom) else set()
         engine = {path.parent.name} if path.parents[1].name == "engines" else set()  # only it imports its plugin
-        imported |= {each.partition(".")[0] for each in names} - engine
+        imported |= {module.partition(".")[0] for module in names} - engine
     libraries = imported - sys.stdlib_module_names - {"shardload", "triton"}
     assert set(map(canonicalize_name, libraries)) <= REQUIRED.keys()
 
@@ -96,14 +100,14 @@ from shardload.cli.main import main
 
 moe, preset, gptq, out = sys.argv[1:]
 layout = Layout(tp=2, align="group")
-dense, packed = (load_shard(moe, layout, rank=1, packed=each) for each in (False, True))
-assert all(torch.equal(packed.decode(name), each) for name, each in dense.tensors.items())
+dense, packed = (load_shard(moe, layout, rank=1, packed=is_packed) for is_packed in (False, True))
+assert all(torch.equal(packed.decode(name), tensor) for name, tensor in dense.tensors.items())
 load_shard(moe, Layout(tp=2), rank=1, packed=True, regrid=True)
 
 whole = load_shard(moe, Layout(), stack_experts=True).tensors
-state = {name: torch.zeros_like(each) for name, each in whole.items()}
+state = {name: torch.zeros_like(tensor) for name, tensor in whole.items()}
 load_into(state, moe)
-assert all(torch.equal(state[name], each) for name, each in whole.items())
+assert all(torch.equal(state[name], tensor) for name, tensor in whole.items())
 head = torch.nn.ModuleDict({"lm_head": torch.nn.Linear(128, 259, bias=False)})
 assert load_into(head, moe, strict=False).loaded == ("lm_head.weight",)
 for form in ("bf16", "w4a16", "fp8_dynamic", "fp8_block", "fp8_pc_pt"):

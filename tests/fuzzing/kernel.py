@@ -54,10 +54,13 @@ class _Bytes(File):
 @cache
 def _encodings():
     folders = [*map(REFERENCES.get, QUANTIZED), *MORE.values()]
-    found = [each.encoding for folder in folders for each in open_checkpoint(folder).weights.values()]
-    found = [*{each.label: each for each in found if each.flat}.values(), *(each for each in found if not each.flat)]
-    found += [replace(each, divides=True) for each in found if each.label.startswith("fp8/fp8")]
-    return [*dict.fromkeys(each for each in found if each.quantized), *map(unquantized, SCALE_DTYPES)]
+    found = [weight.encoding for folder in folders for weight in open_checkpoint(folder).weights.values()]
+    found = [
+        *{encoding.label: encoding for encoding in found if encoding.flat}.values(),
+        *(encoding for encoding in found if not encoding.flat),
+    ]
+    found += [replace(encoding, divides=True) for encoding in found if encoding.label.startswith("fp8/fp8")]
+    return [*dict.fromkeys(encoding for encoding in found if encoding.quantized), *map(unquantized, SCALE_DTYPES)]
 
 
 def _varied(rng, encoding):
@@ -66,7 +69,7 @@ def _varied(rng, encoding):
     fields = []
     for field in encoding.fields:
         if field.role in GRID_ROLES and not encoding.fixed_grid:
-            field = replace(field, cell=tuple(each if each in (1, WHOLE) else size for each in field.cell))
+            field = replace(field, cell=tuple(extent if extent in (1, WHOLE) else size for extent in field.cell))
         if bits and field.packed_bits:
             field = replace(field, packed_bits=bits, offset=field.offset and 1 << bits - 1, word_aligned=False)
         if field.role is Role.SCALE and field.dtype in SCALE_DTYPES:
@@ -97,7 +100,7 @@ def _flattened(rng, encoding, shape):
     state = json.dumps({"blocksize": 64, "shape": shape, "nested_offset": nested and rng.random()}).encode()
     entries = -(-math.prod(shape) // (64 * (nested or 1)))
     fields = tuple(
-        replace(each, entries=entries) if each.role is Role.NESTED_SCALE else each for each in encoding.fields
+        replace(field, entries=entries) if field.role is Role.NESTED_SCALE else field for field in encoding.fields
     )
     flat = replace(encoding.flat, shape=shape, state=without_offset(state), nested_blocks=nested)
     file = _Bytes("state", torch.tensor(list(state), dtype=torch.uint8))
@@ -142,7 +145,7 @@ def _run(kernel, copy, batch_bytes=None):
 
 
 def _decoded(kernel, weight, box, into, batch_bytes):
-    return _run(kernel, Copy(into, lazy(weight, tuple((each,) for each in box))), batch_bytes) or into
+    return _run(kernel, Copy(into, lazy(weight, tuple((run,) for run in box))), batch_bytes) or into
 
 
 def repack_case(rng, kernels=KERNELS, largest=None):
@@ -172,18 +175,22 @@ def repack_case(rng, kernels=KERNELS, largest=None):
     for kernel in kernels:
         device = DEVICE if kernel == "triton" else "cpu"
         parts = {
-            each.name: torch.full((each.nbytes,), len(results) + 1, dtype=torch.uint8, device=device)
-            .view(each.dtype)
-            .view(each.shape)
-            for each in planned.parts.values()
+            info.name: torch.full((info.nbytes,), len(results) + 1, dtype=torch.uint8, device=device)
+            .view(info.dtype)
+            .view(info.shape)
+            for info in planned.parts.values()
         }
         error = _run(kernel, Copy(planned, src).bound(parts), batch_bytes)
-        results.append(str(error) if error else {name: each.cpu() for name, each in parts.items()})
+        results.append(str(error) if error else {name: tensor.cpu() for name, tensor in parts.items()})
     expected, *others = results
     if isinstance(expected, str):
         assert set(others) == {expected}, (weight, region)
         return
-    assert all(same_bits(each[name], expected[name]) for each in others for name in expected), (weight, region, cell)
+    assert all(same_bits(result[name], expected[name]) for result in others for name in expected), (
+        weight,
+        region,
+        cell,
+    )
     values = [torch.zeros(src.shape), torch.zeros(src.shape)]
     if _run(native.PORTABLE, Copy(values[0], src)) is None:
         again = from_packed(src, {"x": PackedWeight(weight, region, planned, list(planned.parts.values()))}, expected)
@@ -206,15 +213,15 @@ def round_both_ways(rng, kernel=native.PORTABLE, device="cpu"):
     )
     cell = (rng.choice([1, 4, WHOLE]), rng.choice([1, 16, 20, 128, 520, WHOLE]))
     generator, numbers = torch.Generator().manual_seed(rng.getrandbits(32)), numbers_of(field)
-    cells = [-(-size // each) for size, each in zip(shape, cell, strict=True)]
-    values, noise = (torch.randn(each, generator=generator).bfloat16() for each in (shape, cells))
+    cells = [-(-size // extent) for size, extent in zip(shape, cell, strict=True)]
+    values, noise = (torch.randn(sizes, generator=generator).bfloat16() for sizes in (shape, cells))
     values = values.masked_fill(values.abs() < 0.01, -0.0).to(rng.choice([torch.bfloat16, torch.float32]))
     scales = (noise.float() + 2**-9).masked_fill(noise == -(2**-9), 1) * rng.choice([1, 1 / 64])
     zeros = (noise.float() * 2).round().clamp(numbers.least, numbers.most) * (not numbers.mantissa_bits)
     grid, slack = Grid(scales, rng.choice([None, zeros])), rng.choice([0, 2**-8])
 
     def results(name, device):
-        there = (values.to(device), cell, Grid(*(each if each is None else each.to(device) for each in grid)), numbers)
+        there = (values.to(device), cell, Grid(*(term if term is None else term.to(device) for term in grid)), numbers)
         with mock.patch.dict(os.environ, SHARDLOAD_KERNEL=name):
             costs = cell_costs(*there, there[2].scales.abs() * 1e4, slack)
             return encode(*there, field), costs.cpu(), torch.stack(extremes(there[0], cell)).cpu()
@@ -247,16 +254,16 @@ def case(rng, folder):
         return torch.zeros(*stack, rows, columns, 1 + (form == "g"), dtype=dtype)[..., -1]
 
     expected, *others = (_decoded(kernel, weight, box, destination(), batch_bytes) for kernel in KERNELS)
-    if any(each.step > 1 for each in box) and any(
-        "overflows" in str(each) for each in others if not torch.is_tensor(each)
+    if any(run.step > 1 for run in box) and any(
+        "overflows" in str(result) for result in others if not torch.is_tensor(result)
     ):
         # The C kernels also decode what a step skips, so they may find an overflow there.
-        unstepped = tuple(range(each.start, each.stop) for each in box)
+        unstepped = tuple(range(run.start, run.stop) for run in box)
         expected = _decoded(
             native.TORCH, weight, unstepped, torch.zeros(*map(len, unstepped), dtype=dtype), batch_bytes
         )
     if isinstance(expected, CheckpointError):
-        assert {str(each) for each in others} == {str(expected)}, (weight, box)
+        assert {str(result) for result in others} == {str(expected)}, (weight, box)
         raise expected
-    assert all(torch.is_tensor(each) and same_bits(each, expected) for each in others), (weight, box, dtype, form)
+    assert all(torch.is_tensor(result) and same_bits(result, expected) for result in others), (weight, box, dtype, form)
     return "right"

@@ -96,7 +96,9 @@ def _sample(name):
     )
     folder.chmod(0o755)
     tensors = {
-        key: each for key, each in stored_tensors(REFERENCES[name]).items() if "layers.0." in key and "vis" not in key
+        key: tensor
+        for key, tensor in stored_tensors(REFERENCES[name]).items()
+        if "layers.0." in key and "vis" not in key
     }
     save_file(tensors, folder / "model.safetensors")
     return folder
@@ -167,7 +169,7 @@ def manifest(rng, folder):
     path.write_bytes(text)
     diagnose(FileDiscovery(Communicator(), folder), deep=False)
     options = {"rank": 1, "stack_experts": True, "packed": True, "regrid": True}
-    shard, original = (load_shard(each, Layout(tp=2), **options) for each in (folder, _SNAPSHOT))
+    shard, original = (load_shard(source, Layout(tp=2), **options) for source in (folder, _SNAPSHOT))
     values = {name: shard.decode(name) for name in shard.regions}
     assert_same_weights(shard.tensors, original.tensors)
     if not forged:

@@ -22,6 +22,6 @@ def use_sanitized_kernel():
         built, include = f"{folder}/_native.so", sysconfig.get_paths()["include"]
         subprocess.run(["gcc", "-shared", "-fPIC", *_FLAGS, f"-I{include}", *_SOURCES, "-o", built], check=True)
         names = (f"-print-file-name={name}" for name in ("libasan.so", "libstdc++.so.6"))
-        libraries = " ".join(subprocess.check_output(["gcc", each], text=True).strip() for each in names)
+        libraries = " ".join(subprocess.check_output(["gcc", flag], text=True).strip() for flag in names)
         settings = {"SANITIZED_KERNEL": built, "LD_PRELOAD": libraries, "ASAN_OPTIONS": "detect_leaks=0"}
         sys.exit(subprocess.run([sys.executable, *sys.orig_argv[1:]], env=os.environ | settings).returncode)

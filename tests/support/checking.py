@@ -10,11 +10,11 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def same_bits(first, second):
     alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-    return alike and torch.equal(*(each.view(_INTEGERS[each.element_size()]) for each in (first, second)))
+    return alike and torch.equal(*(tensor.view(_INTEGERS[tensor.element_size()]) for tensor in (first, second)))
 
 
 def own_threads():
-    return [each for each in threading.enumerate() if each.name.startswith(("shardload", "asyncio"))]
+    return [thread for thread in threading.enumerate() if thread.name.startswith(("shardload", "asyncio"))]
 
 
 def indices(runs):
@@ -44,8 +44,8 @@ def stacked_by_hand(whole, module, interleaved=False, in_out=False):
         stacks = [whole[f"{granite}{side}put_linear.weight"] for side in ("in", "out")]
         return {f"{module}.gate_up_proj": stacks[0], f"{module}.down_proj": stacks[1]}
     if f"{module}.gate_up_proj" in whole:
-        stacks = {name: each for name, each in whole.items() if name.startswith(module) and "scale" not in name}
-        stacks = {name: each.mT if in_out and each.ndim == 3 else each for name, each in stacks.items()}
+        stacks = {name: stack for name, stack in whole.items() if name.startswith(module) and "scale" not in name}
+        stacks = {name: stack.mT if in_out and stack.ndim == 3 else stack for name, stack in stacks.items()}
         reorder = [name for name in stacks if interleaved and "gate_up" in name]
         return stacks | {name: torch.cat([stacks[name][:, 0::2], stacks[name][:, 1::2]], 1) for name in reorder}
     names = ("w1", "w3", "w2") if f"{module}.0.w1.weight" in whole else ("gate_proj", "up_proj", "down_proj")
@@ -55,4 +55,4 @@ def stacked_by_hand(whole, module, interleaved=False, in_out=False):
 
 
 def stored_tensors(folder):
-    return {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}

@@ -28,24 +28,32 @@ def operations_of(name, **options):
     return compile_copies(plan._copies).operations
 
 
-decoding = [next(each for each in operations_of(name) if each.source and each.source.quantized) for name in SAMPLES]
+decoding = [
+    next(operation for operation in operations_of(name) if operation.source and operation.source.quantized)
+    for name in SAMPLES
+]
 for name in ("bnb-qwen3_moe-nf4-double", "bnb-qwen3_moe-int8"):
     operations = compile_copies(plan_shard(open_checkpoint(MORE[name]), Layout(), 0)._copies).operations
-    decoding.append(next(each for each in operations if each.source.quantized))
+    decoding.append(next(operation for operation in operations if operation.source.quantized))
 decoding[-1] = replace(decoding[-1], source=replace(decoding[-1].source, divides=True))
-converting = next(each for each in operations_of("modelopt-gptoss-fp8_pc_pt") if not each.source.quantized)
-packing = [each for name in list(SAMPLES)[:2] for each in operations_of(name, packed=True, regrid=True)]
-kinds = {(each.op, each.dtype.itemsize, each.into and each.into.packed_axis): each for each in packing}
+converting = next(
+    operation for operation in operations_of("modelopt-gptoss-fp8_pc_pt") if not operation.source.quantized
+)
+packing = [operation for name in list(SAMPLES)[:2] for operation in operations_of(name, packed=True, regrid=True)]
+kinds = {
+    (operation.op, operation.dtype.itemsize, operation.into and operation.into.packed_axis): operation
+    for operation in packing
+}
 assert {op for op, _, _ in kinds} >= {Op.FILL, Op.COPY, Op.REPACK, Op.REGROUP}
 
 kernels = [
     (
-        each.op.name,
-        gpu._KERNELS[each.op],
+        operation.op.name,
+        gpu._KERNELS[operation.op],
         {"staged": "*u8", "jobs": "*i64"},
-        gpu.constants(each, 64 if each.source and each.source.transposed else 8),
+        gpu.constants(operation, 64 if operation.source and operation.source.transposed else 8),
     )
-    for each in (*decoding, converting, *kinds.values())
+    for operation in (*decoding, converting, *kinds.values())
 ]
 for values, has_zeros, numbers in (
     ("*i16", True, Numbers(4, -8, 7, 8)),

@@ -18,7 +18,7 @@ def warnings_of(source, destination, form, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         export_checkpoint(source, destination, form, **options)
-    return " ".join(str(each.message) for each in caught)
+    return " ".join(str(warning.message) for warning in caught)
 
 
 def built(kind, auto="AutoModelForCausalLM", **config):

@@ -67,8 +67,8 @@ def dense_model(source, folder):
         # transformers does not know llm-compressor's per-expert names for these.
         for module in {match[1] for name in names if (match := re.match(r"(.*\.experts)\.\d", name))}:
             stacks = stacked_by_hand(weights, module)
-            weights = {name: each for name, each in weights.items() if not name.startswith(module)}
-            weights |= {name: each.mT if "llama4" in config["model_type"] else each for name, each in stacks.items()}
+            weights = {name: weight for name, weight in weights.items() if not name.startswith(module)}
+            weights |= {name: stack.mT if "llama4" in config["model_type"] else stack for name, stack in stacks.items()}
     model_class = getattr(transformers, config["architectures"][0])
     model, info = model_class.from_pretrained(
         write(folder, weights, **config), dtype=torch.float32, output_loading_info=True, experts_implementation="eager"

@@ -26,7 +26,7 @@ from shardload import Layout, ShardloadError, export_checkpoint, load_shard, ope
 STORED = Path(__file__).parents[1] / "stored"
 RESULTS, SNAPSHOTS = STORED / "results-1.json", STORED / "snapshots-1"
 _FOLDERS = [STORED.with_name("checkpoints"), os.environ.get("SHARDLOAD_REFERENCE_CHECKPOINTS")]
-SOURCES = {each.name: each for folder in filter(None, _FOLDERS) for each in Path(folder).iterdir() if each.is_dir()}
+SOURCES = {path.name: path for folder in filter(None, _FOLDERS) for path in Path(folder).iterdir() if path.is_dir()}
 
 STACKED, PACKED, REGRID = {"stack_experts": True}, {"packed": True}, {"packed": True, "regrid": True}
 RULES = {"*.self_attn": "replicate", "lm_head": "rowwise"}
@@ -86,22 +86,22 @@ def _bits(tensor):
 
 
 def _specs(tensors):
-    return {name: (tuple(each.shape), each.dtype) for name, each in tensors.items()}
+    return {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
 
 def bits_of(tensors):
-    return [_specs(tensors), {name: _bits(each) for name, each in tensors.items()}]
+    return [_specs(tensors), {name: _bits(tensor) for name, tensor in tensors.items()}]
 
 
 def _regions(regions):
-    return [(name, [[(run.start, run.stop) for run in runs] for runs in each]) for name, each in regions.items()]
+    return [(name, [[(run.start, run.stop) for run in runs] for runs in region]) for name, region in regions.items()]
 
 
 def _shard_aspects(shard):
     return {
         "names": list(shard.tensors),
         "shapes": _specs(shard.tensors),
-        "bytes": {name: _bits(each) for name, each in shard.tensors.items()},
+        "bytes": {name: _bits(tensor) for name, tensor in shard.tensors.items()},
         "regions": _regions(shard.regions),
         "experts": dict(shard.experts),
         "replicated": shard.report.replicated,
@@ -170,7 +170,9 @@ def loads(name):
     weights, streamed = checkpoint.weights, dict(checkpoint.stream())
     opened = {
         "config": checkpoint.config,
-        "weights": [(key, each.shape, each.format, each.shape_source, each.authority) for key, each in weights.items()],
+        "weights": [
+            (key, weight.shape, weight.format, weight.shape_source, weight.authority) for key, weight in weights.items()
+        ],
         "read": bits_of({key: checkpoint.read(key) for key in weights}),
         "stream": [list(streamed), bits_of(streamed)],
     }
@@ -179,7 +181,7 @@ def loads(name):
 
 
 def _tensors_in(folder):
-    return {name: each for path in sorted(folder.glob("*.safetensors")) for name, each in load_file(path).items()}
+    return {name: tensor for path in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(path).items()}
 
 
 def export(source, format, options):
@@ -189,7 +191,7 @@ def export(source, format, options):
         tensors = _tensors_in(folder)
         aspects = {
             "shapes": _specs(tensors),
-            "bytes": {name: _bits(each) for name, each in tensors.items()},
+            "bytes": {name: _bits(tensor) for name, tensor in tensors.items()},
             "json": {path.name: json.loads(path.read_text()) for path in folder.glob("*.json")},
             "report": [report.source_bytes, report.bytes_written, report.files, sorted(report.errors)],
         }
@@ -213,8 +215,8 @@ def exports(name):
 
 def _types_in(value, path):
     if isinstance(value, dict | list):
-        for key, each in value.items() if isinstance(value, dict) else (("*", each) for each in value):
-            yield from _types_in(each, f"{path}.{key if key.isidentifier() else '*'}")
+        for key, member in value.items() if isinstance(value, dict) else (("*", member) for member in value):
+            yield from _types_in(member, f"{path}.{key if key.isidentifier() else '*'}")
     yield path, type(value).__name__
 
 
@@ -240,7 +242,7 @@ def _cut_down(source, folder, layers):
         text.update({key: 2 for key in ("num_experts", "num_local_experts") if key in text})
         rows["mlp.gate.weight"] = 2
     unwanted = re.compile(rf"vision|projector|layers\.[{layers}-9]|experts\.[2-9]")
-    kept = {name: each for name, each in tensors.items() if not unwanted.search(name)}
+    kept = {name: tensor for name, tensor in tensors.items() if not unwanted.search(name)}
     kept |= {name: kept[name][:count] for name in kept for end, count in rows.items() if name.endswith(end)}
     folder.mkdir()
     save_file(kept, folder / "model.safetensors")
@@ -272,7 +274,7 @@ def _record():
         results[f"load {name}"], results[f"export {name}"] = loads(name), exports(name)
     sections = []
     for section, cases in results.items():
-        lines = (f"{json.dumps(case)}:{json.dumps(each, separators=(',', ':'))}" for case, each in cases.items())
+        lines = (f"{json.dumps(case)}:{json.dumps(result, separators=(',', ':'))}" for case, result in cases.items())
         sections.append(f'"{section}":{{\n' + ",\n".join(lines) + "}")
     RESULTS.write_text("{" + ",\n".join(sections) + "}\n")
 

@@ -225,7 +225,7 @@ def _bucket_listing(server, prefix):
     objects = {key: (status.st_size, status.st_mtime_ns) for key, status in files.items()}
     objects |= dict.fromkeys(server.markers, (0, 0))
     items = {}
-    for key in sorted(each for each in objects if each.startswith(prefix)):
+    for key in sorted(name for name in objects if name.startswith(prefix)):
         folder, slash, _ = key.removeprefix(prefix).partition("/")
         items[folder + slash] = (
             f"<CommonPrefixes><Prefix>{prefix}{folder}/</Prefix></CommonPrefixes>"

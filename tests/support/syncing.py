@@ -53,7 +53,7 @@ def with_new_scales():
 
 
 def addresses(tensors):
-    return {name: each.data_ptr() for name, each in tensors.items()}
+    return {name: tensor.data_ptr() for name, tensor in tensors.items()}
 
 
 def assert_as_loaded(shard, folder, layout, **options):

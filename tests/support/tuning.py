@@ -39,23 +39,26 @@ def own_texts(batch, rank, ranks, tp):
 
 def whole(tensors):
     return {
-        name: (each.full_tensor() if isinstance(each, DTensor) else each).detach() for name, each in tensors.items()
+        name: (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+        for name, tensor in tensors.items()
     }
 
 
 def gradients(model):
-    return whole({name: each.grad for name, each in model.named_parameters() if each.requires_grad})
+    return whole({name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad})
 
 
 def assert_close(actual, expected, case="", tolerance=2e-4):
     assert actual.keys() == expected.keys(), case
-    for name, each in expected.items():
-        assert torch.equal(actual[name], each) or error_of(actual[name], each.detach()) <= tolerance, (case, name)
+    for name, tensor in expected.items():
+        assert torch.equal(actual[name], tensor) or error_of(actual[name], tensor.detach()) <= tolerance, (case, name)
 
 
 def adam(model):
     """A large epsilon keeps the rounding of tiny gradients out of the comparison."""
-    return torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-2, eps=1e-3)
+    return torch.optim.AdamW(
+        [parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-2, eps=1e-3
+    )
 
 
 def step(model, optimizer, texts):

@@ -13,7 +13,7 @@ import re
 from importlib.metadata import requires
 
 gpu = r"torch|pynvvideo|flashinfer|tilelang|nvidia-|nvtx|fastsafetensors|instanttensor|quack-|tokenspeed-|humming-|xgrammar"
-print(*(each for each in requires("vllm") if "extra ==" not in each and not re.match(gpu, each, re.I)), sep="\n")
+print(*(line for line in requires("vllm") if "extra ==" not in line and not re.match(gpu, line, re.I)), sep="\n")
 PY
   pip_install --requirement "$venv/requirements.txt" 'shardload[test]' --editable tests/engines/vllm/cpu_shim
 }
