@@ -20,9 +20,9 @@ def ceil_div(count: int, unit: int) -> int:
 
 def share(size: int, parts: int, index: int, unit: int = 1) -> range:
     """Return one of `parts` contiguous shares of `size`, cut on multiples of `unit`. The first may be a unit longer."""
-    each, extra = divmod(ceil_div(size, unit), parts)
-    start = index * each + min(index, extra)
-    stop = start + each + (index < extra)
+    units, extra = divmod(ceil_div(size, unit), parts)
+    start = index * units + min(index, extra)
+    stop = start + units + (index < extra)
     return range(min(start * unit, size), min(stop * unit, size))
 
 
@@ -65,7 +65,9 @@ def moved(indices: range, distance: int) -> range:
 
 def in_chunks(indices: range, size: int) -> Iterator[tuple[int, int, range]]:
     """Yield each chunk of `size` that has some of `indices`, how many come before it, and its own from its start."""
-    for chunk in range(indices[0] // size, indices[-1] // size + 1) if indices else ():
+    if not indices:
+        return
+    for chunk in range(indices[0] // size, indices[-1] // size + 1):
         start = chunk * size
         skipped, own = within(indices, start, start + size)
         if own:
@@ -74,6 +76,10 @@ def in_chunks(indices: range, size: int) -> Iterator[tuple[int, int, range]]:
 
 def whole(shape: Shape) -> Region:
     return tuple([(range(size),) for size in shape])
+
+
+def as_region(box: Box) -> Region:
+    return tuple([(indices,) for indices in box])
 
 
 def narrowed(region: Region, axis: int, runs: Runs) -> Region:
@@ -101,12 +107,14 @@ def located(box: Box, region: Region) -> Box:
 
 
 def as_slices(box: Box) -> tuple[slice, ...]:
-    return tuple([slice(each.start, each.stop, each.step) for each in box])
+    return tuple([slice(indices.start, indices.stop, indices.step) for indices in box])
 
 
 def as_box(name: str, shape: Shape, slices: Sequence[slice | range] | slice | None) -> Box:
     """Turn a caller's slices into a box, as indexing reads them. Axes that are left out are whole."""
-    given = () if slices is None else slices if isinstance(slices, tuple | list) else (slices,)
+    if slices is None:
+        return tuple(map(range, shape))
+    given = slices if isinstance(slices, tuple | list) else (slices,)
     if len(given) > len(shape):
         raise LayoutError(f"{name} has shape {shape}, but the box {slices} has {len(given)} axes.")
     box = [range(size) for size in shape]
