@@ -10,13 +10,13 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.cli.differences import Difference, measure
 from shardload.cli.display import console, pattern_of, say, show_json, show_table
 from shardload.cli.options import access_of, existing, rules_of
-from shardload.cli.pairing import ComparedPair, pair_up
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter
-from shardload.errors import CheckpointError, listing
+from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.names import Kind
 from shardload.models.merging import open_merged
 from shardload.ranks.communicator import Communicator
+from shardload.sharding.match import ComparedPair, pair_up
 from shardload.storage.directories import Access
 
 DIFFERENT = 1
@@ -34,7 +34,9 @@ class _WeightResult(NamedTuple):
     @property
     def layer(self) -> str:
         role = self.pair[0].stored.role
-        return "none" if role.layer is None else f"mtp {role.layer}" if role.mtp else str(role.layer)
+        if role.layer is None:
+            return "none"
+        return f"mtp {role.layer}" if role.mtp else str(role.layer)
 
     @property
     def kind(self) -> str:
@@ -46,15 +48,26 @@ def run(args: Namespace) -> int:
     access, rules = access_of(args), rules_of(args)
     a = _open("A", args.checkpoint, access)
     b = _open("B", args.other, access._replace(revision=args.revision_b, config=existing("--config-b", args.config_b)))
-    with collector_paused():
-        pairing = pair_up(a, b, rules)
-    pairs = [(x, y) for x, y in pairing.pairs if x.values.shape == y.values.shape]
-    shapes = {x.name: (x.values.shape, y.values.shape) for x, y in pairing.pairs if x.values.shape != y.values.shape}
-    draws, total = not args.json and console(stderr=True).is_terminal, sum(math.prod(x.values.shape) for x, _ in pairs)
+    try:
+        with collector_paused():
+            pairing = pair_up(a, b, rules)
+    except LayoutError as error:
+        raise LayoutError(f"{error} In `shardload diff`, that is --rule '*.experts=STYLE'.") from None
+    pairs, shapes = [], {}
+    for in_a, in_b in pairing.pairs:
+        if in_a.values.shape == in_b.values.shape:
+            pairs.append((in_a, in_b))
+        else:
+            shapes[in_a.name] = in_a.values.shape, in_b.values.shape
+    draws = not args.json and console(stderr=True).is_terminal
+    total = sum(math.prod(in_a.values.shape) for in_a, _ in pairs)
     with Meter(Communicator(), draws, draws).counting(total, "Comparing", in_bytes=False) as advance:
-        results = sorted(map(_WeightResult, pairs, measure(pairs, advance)), key=lambda each: -each.difference.error)
-    beyond = sum(each.difference.error > args.tolerance for each in results)
-    layers = _summaries(results, args.tolerance, "layer", lambda each: each.layer)
+        results = sorted(
+            map(_WeightResult, pairs, measure(pairs, advance)), key=lambda result: -result.difference.error
+        )
+    beyond = sum(result.difference.error > args.tolerance for result in results)
+    layers = _summaries(results, args.tolerance, "layer", lambda result: result.layer)
+    non_finite = {result.name: result.difference.shared_non_finite for result in results}
     document = {
         "a": a.source,
         "b": b.source,
@@ -66,10 +79,10 @@ def run(args: Namespace) -> int:
         "only_in_b": pairing.only_in_b,
         "shapes": shapes,
         "left_out": pairing.left_out,
-        "shared_non_finite": {x.name: count for x in results if (count := x.difference.shared_non_finite)},
-        "kinds": _summaries(results, args.tolerance, "kind", lambda each: each.kind),
-        "layers": sorted(layers, key=lambda each: (len(each["layer"]), each["layer"])),
-        "weights": {each.name: _described(each) for each in results if each.difference.error},
+        "shared_non_finite": {name: count for name, count in non_finite.items() if count},
+        "kinds": _summaries(results, args.tolerance, "kind", lambda result: result.kind),
+        "layers": sorted(layers, key=lambda summary: (len(summary["layer"]), summary["layer"])),
+        "weights": {result.name: _described(result) for result in results if result.difference.error},
     }
     (show_json if args.json else _show)(document)
     return 0 if document["agree"] else DIFFERENT
@@ -86,7 +99,7 @@ def _described(result: _WeightResult) -> dict[str, Any]:
     difference = result.difference
     return {
         "name_in_b": result.pair[1].name,
-        "formats": [each.stored.format for each in result.pair],
+        "formats": [side.stored.format for side in result.pair],
         "error": _finite(difference.error),
         "largest_difference": _finite(difference.largest),
         "non_finite": difference.non_finite,
@@ -103,9 +116,12 @@ def _summaries(
     summaries = []
     for name, members in groups.items():
         whole = Difference()
-        for each in members:
-            whole.add(each.difference)
-        counts = {"weights": len(members), "beyond_tolerance": sum(x.difference.error > tolerance for x in members)}
+        for member in members:
+            whole.add(member.difference)
+        counts = {
+            "weights": len(members),
+            "beyond_tolerance": sum(member.difference.error > tolerance for member in members),
+        }
         errors = {"error": _finite(whole.error), "worst_error": _finite(members[0].difference.error)}
         summaries.append({title: name, **counts, **errors})
     return summaries
@@ -120,31 +136,13 @@ def _show(found: dict[str, Any]) -> None:
     say(f"A is {found['a']}")
     say(f"B is {found['b']}")
     if found["weights"]:
-        for title in ("kind", "layer"):
-            show_table(
-                (title, ">weights", ">beyond the tolerance", ">relative error", ">worst weight's"),
-                (
-                    (x[title], x["weights"], x["beyond_tolerance"], _number(x["error"]), _number(x["worst_error"]))
-                    for x in found[f"{title}s"]
-                    if x["worst_error"] != 0
-                ),
-            )
-        show_table(
-            (f"worst of {len(found['weights'])} that differ", ">relative error", ">largest difference", "formats"),
-            (
-                (
-                    name,
-                    f"{each['non_finite']} NaN or infinite" if each["non_finite"] else _number(each["error"]),
-                    _number(each["largest_difference"]),
-                    " and ".join(dict.fromkeys(each["formats"])),
-                )
-                for name, each in list(found["weights"].items())[:_MOST_SHOWN]
-            ),
-        )
+        _show_summaries("kind", found["kinds"])
+        _show_summaries("layer", found["layers"])
+        _show_worst(found["weights"])
     lists = {
         "Only in A": found["only_in_a"],
         "Only in B": found["only_in_b"],
-        "Of different shapes": [f"{name} {x} and {y}" for name, (x, y) in found["shapes"].items()],
+        "Of different shapes": [f"{name} {in_a} and {in_b}" for name, (in_a, in_b) in found["shapes"].items()],
         "NaN or infinite in the same places of both": found["shared_non_finite"],
         "Left out, since only one has scales for activations": found["left_out"],
     }
@@ -157,13 +155,31 @@ def _show(found: dict[str, Any]) -> None:
     say(f"{verdict}: {close} of the {found['compared']} weights compared are {within}.")
 
 
+def _show_summaries(title: str, summaries: list[dict[str, Any]]) -> None:
+    rows = []
+    for summary in summaries:
+        if summary["worst_error"] != 0:
+            errors = _number(summary["error"]), _number(summary["worst_error"])
+            rows.append((summary[title], summary["weights"], summary["beyond_tolerance"], *errors))
+    show_table((title, ">weights", ">beyond the tolerance", ">relative error", ">worst weight's"), rows)
+
+
+def _show_worst(weights: dict[str, dict[str, Any]]) -> None:
+    rows = []
+    for name, weight in list(weights.items())[:_MOST_SHOWN]:
+        error = f"{weight['non_finite']} NaN or infinite" if weight["non_finite"] else _number(weight["error"])
+        formats = " and ".join(dict.fromkeys(weight["formats"]))
+        rows.append((name, error, _number(weight["largest_difference"]), formats))
+    show_table((f"worst of {len(weights)} that differ", ">relative error", ">largest difference", "formats"), rows)
+
+
 def _condensed(names: list[str]) -> str:
     """Name a few weights in full, and many by their patterns."""
     if len(names) <= _MOST_SHOWN:
         return listing(names, _MOST_SHOWN)
     counts = Counter(map(pattern_of, names))
     own = {pattern_of(name): name for name in names}
-    return listing((own[each] if count == 1 else f"{count} of {each}" for each, count in counts.items()))
+    return listing((own[pattern] if count == 1 else f"{count} of {pattern}" for pattern, count in counts.items()))
 
 
 def _number(number: float | None) -> str:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 import torch
 
-from shardload.boxes import ceil_div
+from shardload.boxes import as_region, ceil_div
 from shardload.checkpoint.weight import Weight
-from shardload.cli.pairing import ComparedPair, ComparedWeight
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor
 from shardload.core.loader import run_copies
 from shardload.core.memory import huge_buffer
 from shardload.core.progress import Advance
+from shardload.core.tiles import batches, bounded_tiles
 from shardload.families.config import FLOAT_DTYPES
 from shardload.kernels import native
 from shardload.ranks.process import thread_share
+from shardload.sharding.match import ComparedPair, ComparedWeight
 
 _BATCH_BYTES = 32 << 20  # of each checkpoint, for each thread; smaller batches cost more in compiling
 _CHUNK_VALUES = 1 << 17  # this bounds the temporaries of plain torch
@@ -68,20 +69,22 @@ class _ComparedRows(NamedTuple):
 
     @property
     def room(self) -> int:
-        return ceil_div(self.values * max(each.itemsize for each in self.dtypes), _ALIGNMENT) * _ALIGNMENT
+        return ceil_div(self.values * max(dtype.itemsize for dtype in self.dtypes), _ALIGNMENT) * _ALIGNMENT
 
 
 def measure(pairs: Sequence[ComparedPair], advance: Advance) -> list[Difference]:
     """Return the difference of each pair, whose shapes must be equal. `advance` is told the values done."""
-    differences, threads = [Difference() for _ in pairs], min(thread_share(), _MOST_THREADS)
-    pending, comparer = deque[tuple[list[_ComparedRows], Future[list[Difference]]]](), _Comparer()
+    differences = [Difference() for _ in pairs]
+    threads = min(thread_share(), _MOST_THREADS)
+    pending: deque[tuple[list[_ComparedRows], Future[list[Difference]]]] = deque()
+    comparer = _Comparer()
 
     def collect(most_pending: int) -> None:
         while len(pending) > most_pending:
             tiles, future = pending.popleft()
             for tile, difference in zip(tiles, future.result(), strict=True):
                 differences[tile.pair].add(difference)
-            advance(sum(each.values for each in tiles))
+            advance(sum(tile.values for tile in tiles))
 
     in_storage_order = sorted(range(len(pairs)), key=lambda number: _place_of(pairs[number][0].stored))
     with ExitStack() as stack:
@@ -89,7 +92,8 @@ def measure(pairs: Sequence[ComparedPair], advance: Advance) -> list[Difference]
         torch.set_num_threads(1)  # the pool fills the cores
         pool = ThreadPoolExecutor(threads, "shardload-comparer")
         stack.callback(pool.shutdown, cancel_futures=True)
-        for tiles in _batches(tile for number in in_storage_order for tile in _tiles(number, pairs[number])):
+        all_tiles = (tile for number in in_storage_order for tile in _tiles(number, pairs[number]))
+        for tiles in batches(all_tiles, lambda tile: tile.room, _BATCH_BYTES):
             pending.append((tiles, pool.submit(comparer.compare, tiles)))
             collect(2 * threads)
         collect(0)
@@ -102,12 +106,16 @@ def _place_of(weight: Weight) -> tuple[str, int]:
 
 def _tiles(number: int, pair: ComparedPair) -> Iterator[_ComparedRows]:
     dtypes = _dtype_of(pair[0].stored, pair[1].stored), _dtype_of(pair[1].stored, pair[0].stored)
-    sides = tuple(each.values for each in pair)
+    sides = tuple(side.values for side in pair)
     # A cut along the stored columns would read all rows for every tile.
-    if len(sides[0].shape) > 1 and _is_turned(max(pair, key=_stored_bytes_a_value)):
-        sides = tuple(each.transpose(-2, -1) for each in sides)
-    most = _BATCH_BYTES // max(each.itemsize for each in dtypes)
-    return (_ComparedRows(number, each, dtypes) for each in _cut(sides, most) if all(each[0].shape))
+    if len(sides[0].shape) > 1 and _has_swapped_axes(max(pair, key=_stored_bytes_a_value)):
+        sides = tuple(side.transpose(-2, -1) for side in sides)
+    most = _BATCH_BYTES // max(dtype.itemsize for dtype in dtypes)
+    if math.prod(sides[0].shape) > most:
+        for box in bounded_tiles(sides[0].shape, most):
+            yield _ComparedRows(number, tuple(side.region(as_region(box)) for side in sides), dtypes)
+    elif all(sides[0].shape):
+        yield _ComparedRows(number, sides, dtypes)
 
 
 def _dtype_of(weight: Weight, other: Weight) -> torch.dtype:
@@ -118,36 +126,14 @@ def _dtype_of(weight: Weight, other: Weight) -> torch.dtype:
     return stored if not other.encoding.quantized and stored in FLOAT_DTYPES.values() else torch.float32
 
 
-def _stored_bytes_a_value(entry: ComparedWeight) -> float:
-    return entry.stored.stored_bytes / max(1, math.prod(entry.stored.shape))
+def _stored_bytes_a_value(side: ComparedWeight) -> float:
+    return side.stored.stored_bytes / max(1, math.prod(side.stored.shape))
 
 
-def _is_turned(entry: ComparedWeight) -> bool:
-    swapped = any(piece.axes[-2] == len(entry.stored.shape) - 1 for piece in entry.values.pieces)
-    return swapped != entry.stored.encoding.transposed
-
-
-def _cut(sides: tuple[LazyTensor, ...], most: int, axis: int = 0) -> Iterator[tuple[LazyTensor, ...]]:
-    """Yield the same boxes of both sides, each of at most `most` values."""
-    shape = sides[0].shape
-    if math.prod(shape) <= most:
-        yield sides
-        return
-    indices, height = range(shape[axis]), max(1, most // math.prod(shape[axis + 1 :]))
-    for top in indices[::height]:
-        yield from _cut(tuple(each.take(axis, indices[top : top + height]) for each in sides), most, axis + 1)
-
-
-def _batches(tiles: Iterable[_ComparedRows]) -> Iterator[list[_ComparedRows]]:
-    batch: list[_ComparedRows] = []
-    size = 0
-    for tile in tiles:
-        if size + tile.room > _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-        batch.append(tile)
-        size += tile.room
-    yield batch
+def _has_swapped_axes(side: ComparedWeight) -> bool:
+    """Return whether the rows of the values are the columns in the file."""
+    swapped = any(piece.axes[-2] == len(side.stored.shape) - 1 for piece in side.values.pieces)
+    return swapped != side.stored.encoding.transposed
 
 
 class _Comparer(threading.local):
@@ -159,12 +145,12 @@ class _Comparer(threading.local):
     def compare(self, tiles: list[_ComparedRows]) -> list[Difference]:
         decoded, copies, start = [], [], 0
         for tile in tiles:
-            spans = (each[start : start + tile.room] for each in self._buffers)
+            spans = (buffer[start : start + tile.room] for buffer in self._buffers)
             decoded.append([span.view(dtype)[: tile.values] for span, dtype in zip(spans, tile.dtypes, strict=True)])
             copies += [Copy(flat.view(src.shape), src) for flat, src in zip(decoded[-1], tile.sides, strict=True)]
             start += tile.room
         run_copies(copies, threads=1)
-        return [_difference(*each) for each in decoded]
+        return [_difference(*sides) for sides in decoded]
 
 
 def _difference(a: torch.Tensor, b: torch.Tensor) -> Difference:
@@ -179,13 +165,13 @@ def _difference(a: torch.Tensor, b: torch.Tensor) -> Difference:
 
 
 def _carefully(a: torch.Tensor, b: torch.Tensor) -> Difference:
-    first, second = (
-        each.to(torch.complex128 if a.is_complex() or b.is_complex() else torch.float64) for each in (a, b)
-    )
+    wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+    first, second = a.to(wide), b.to(wide)
     finite = first.isfinite() & second.isfinite()
     shared = int((~finite & ((first == second) | (first.isnan() & second.isnan()))).sum())
     change = (second - first).abs().where(finite, 0)
     if not (a.is_floating_point() or a.is_complex()) and a.dtype == b.dtype:
         change = change.maximum((a != b).double())  # float64 may round two large integers alike
-    error, norm = (each.square().sum().item() for each in (change, first.abs().where(finite, 0)))
+    error = change.square().sum().item()
+    norm = first.abs().where(finite, 0).square().sum().item()
     return Difference(error, norm, change.max().item(), int((~finite).sum()) - shared, shared)

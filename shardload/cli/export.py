@@ -34,15 +34,16 @@ def run(args: Namespace) -> int:
         report = export_among(
             comm, checkpoint, args.destination, like or args.format, options, args.overwrite, progress=not args.json
         )
-        peaks, call.outcome = comm.gather(peak_memory(), int), f"the ranks wrote {report.bytes_written:,} bytes"
+        peak_bytes = comm.gather(peak_memory(), int)
+        call.outcome = f"the ranks wrote {report.bytes_written:,} bytes"
     if comm.rank != 0:
         return 0
     if args.json:
-        show_json({"destination": args.destination, **dataclasses.asdict(report), "peak_memory": peaks})
+        show_json({"destination": args.destination, **dataclasses.asdict(report), "peak_memory": peak_bytes})
         return 0
     say(
         f"Wrote {args.destination} in {report.seconds:.1f} s: {size(report.bytes_written)} in {len(report.files)} "
-        f"file(s), from {size(report.source_bytes)}. The largest rank peaked at {size(max(peaks))}."
+        f"file(s), from {size(report.source_bytes)}. The largest rank peaked at {size(max(peak_bytes))}."
     )
     if report.errors:
         rows = ((name, f"{error:.2%}") for name, error in islice(report.errors.items(), _WORST_SHOWN))

@@ -21,7 +21,7 @@ def run(args: Namespace) -> int:
     weights, dtype = checkpoint.weights.values(), checkpoint._resolve_dtype(None)
     files = {part.file for weight in weights for part in weight.parts.values()}
     stored = sum(weight.stored_bytes for weight in weights)
-    decoded = sum(math.prod(each.shape) * checkpoint._delivered_dtype(each, dtype).itemsize for each in weights)
+    decoded = sum(math.prod(weight.shape) * checkpoint._delivered_dtype(weight, dtype).itemsize for weight in weights)
     if args.json:
         fields = ("shape", "format", "shape_source", "stored_bytes")
         summary = {
@@ -47,7 +47,9 @@ def run(args: Namespace) -> int:
             for label, (count, elements, nbytes) in by_format.items()
         ),
     )
-    alike = _grouped(checkpoint, lambda each: (pattern_of(each.name), each.shape, each.shape_source, each.format))
+    alike = _grouped(
+        checkpoint, lambda weight: (pattern_of(weight.name), weight.shape, weight.shape_source, weight.format)
+    )
     show_table(
         ("weight", "true shape", "shape from", "format", ">count", ">stored"),
         ((*key, count, size(nbytes)) for key, (count, _, nbytes) in alike.items()),
@@ -59,6 +61,7 @@ def _grouped(checkpoint: Checkpoint, key: Callable[[Weight], GroupKey]) -> dict[
     """Return the count, elements and stored bytes of the weights with each key."""
     totals: dict[GroupKey, tuple[int, int, int]] = {}
     for weight in checkpoint.weights.values():
-        count, elements, nbytes = totals.get(group := key(weight), (0, 0, 0))
+        group = key(weight)
+        count, elements, nbytes = totals.get(group, (0, 0, 0))
         totals[group] = (count + 1, elements + math.prod(weight.shape), nbytes + weight.stored_bytes)
     return totals

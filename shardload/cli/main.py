@@ -23,7 +23,7 @@ _MESSAGE_SECONDS, _FIRST_RANK_SECONDS = 10, 3
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if "--help" in argv or "-h" in argv or not any(each in ("load", "export") for each in argv[:1]):
+    if "--help" in argv or "-h" in argv or not any(command in ("load", "export") for command in argv[:1]):
         return _run(argv, None)
     from shardload.ranks.process import launched_group
 
@@ -70,11 +70,11 @@ def _select_device(device: str | None) -> None:
     """Make the rank's accelerator the current one, so that no rank creates a context on another's."""
     import torch
 
+    from shardload import devices
     from shardload.ranks.process import rank_device
 
     with suppress(RuntimeError, ValueError):  # the load itself refuses a device that cannot be used, and on all ranks
-        if (own := torch.device(rank_device(device))).type != "cpu":
-            torch.accelerator.set_device_index(own)
+        devices.select(torch.device(rank_device(device)))
 
 
 def _wait_for_first_rank(group: "Group") -> None:

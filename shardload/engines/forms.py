@@ -11,9 +11,9 @@ from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.deferred.sources import Decoded, Known, Repacked, TensorSource
 from shardload.engines.schemes import EngineCuts, EngineScheme, compressed_tensors_config, exact_schemes
-from shardload.exporting.plan import UNSTACKED, arranged
 from shardload.families.names import Kind, is_activation_scale, published_name
 from shardload.formats.encoding import Role, stored_shapes
+from shardload.sharding.match import UNSTACKED, arranged
 
 STORED, REPACKED, WIDENED, DECODED = FORMS = ("stored", "repacked", "widened", "decoded")
 _PART_NAMES = {Role.CODES: "weight_packed", Role.SCALE: "weight_scale", Role.ZERO: "weight_zero_point"}
@@ -31,15 +31,16 @@ class Presentation(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in self.tensors)
+        return sum(tensor.nbytes for tensor in self.tensors)
 
 
 def presentations(checkpoint: Checkpoint, dtype: torch.dtype, cuts: EngineCuts) -> Iterator[Presentation]:
     """Yield the forms that differ, the nearest first. Each is worked out only when the last has been turned down."""
     yield present(checkpoint, STORED, dtype, cuts)
-    exact = [present(checkpoint, form, dtype, cuts) for form in (REPACKED, WIDENED)]
-    different = exact[: 1 if exact[0].settings == exact[1].settings else 2]
-    yield from sorted((each for each in different if each.settings), key=lambda each: each.nbytes)
+    repacked = present(checkpoint, REPACKED, dtype, cuts)
+    widened = present(checkpoint, WIDENED, dtype, cuts)
+    exact = [repacked] if repacked.settings == widened.settings else [repacked, widened]
+    yield from sorted((form for form in exact if form.settings), key=lambda form: form.nbytes)
     yield present(checkpoint, DECODED, dtype, cuts)
 
 
@@ -48,10 +49,11 @@ def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: EngineC
     weights, shapes = checkpoint.weights, _Shapes()
     if form == STORED:
         tensors = _stored_tensors(checkpoint, shapes)
-        formats = {each.format for each in weights.values() if each.encoding.quantized}
+        formats = {weight.format for weight in weights.values() if weight.encoding.quantized}
         return Presentation(form, _by_name(tensors), None, tuple(sorted(formats)))
     schemes = {} if form == DECODED else exact_schemes(checkpoint, cuts, widen=form == WIDENED)
-    model, packed_blocks = checkpoint.model_config, {weights[name].role.block for name in schemes}
+    model = checkpoint.model_config
+    packed_blocks = {weights[name].role.block for name in schemes}
     # Engines know unquantized experts in the form of the family's own releases.
     stacking = (model.family.published_stacking or UNSTACKED) if model.is_listed else None
     tensors, kept, named = [], [], {}
@@ -62,10 +64,11 @@ def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: EngineC
             named[shown] = schemes[name]
         elif not is_activation_scale(name):
             tensors.append(_unquantized(shown, values, checkpoint._delivered_dtype(values.sources[0], dtype)))
-            kept += [shown] if len(values.shape) > 1 else []
+            if len(values.shape) > 1:
+                kept.append(shown)
     settings = compressed_tensors_config(named, kept, model) if schemes else None
-    decoded = sum(each.encoding.quantized for each in weights.values()) - len(schemes)
-    formats = {each.label for each in schemes.values()}
+    decoded = sum(weight.encoding.quantized for weight in weights.values()) - len(schemes)
+    formats = {scheme.label for scheme in schemes.values()}
     return Presentation(form, _by_name(tensors), settings, tuple(sorted(formats)), decoded)
 
 
@@ -132,17 +135,18 @@ def _by_name(tensors: list[TensorSource | Known]) -> list[TensorSource | Known]:
 
 
 def with_prefix(tensors: list[TensorSource | Known], prefix: str) -> list[TensorSource | Known]:
-    return [replace(each, name=prefix + each.name) for each in tensors] if prefix else tensors
+    return [replace(tensor, name=prefix + tensor.name) for tensor in tensors] if prefix else tensors
 
 
 def described(presentation: Presentation, stored: Presentation, refusals: Mapping[str, str]) -> str:
     """Return the log line for a choice of form."""
-    sizes = [f"{each.nbytes / 2**20:,.1f} MiB" for each in (presentation, stored)]
+    sizes = [f"{form.nbytes / 2**20:,.1f} MiB" for form in (presentation, stored)]
     if presentation.form == STORED:
         return f"serving {', '.join(stored.formats)} as it is stored, in {sizes[0]}."
     reasons = " ".join(f"Not as {form}: {reason.rstrip('.')}." for form, reason in refusals.items())
     change = f"{presentation.form} to {', '.join(presentation.formats) or '16 bits'}"
-    change += f", with {presentation.decoded} weights decoded" if presentation.formats and presentation.decoded else ""
+    if presentation.formats and presentation.decoded:
+        change += f", with {presentation.decoded} weights decoded"
     unused = "activations" if "kv_cache_scheme" in (presentation.settings or {}) else "activations or the KV cache"
     return (
         f"serving {', '.join(stored.formats)} {change}. The whole model takes {sizes[0]} in place of {sizes[1]}. "

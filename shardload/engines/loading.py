@@ -22,6 +22,9 @@ from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access
 
+Pairs = Iterator[tuple[str, torch.Tensor]]
+"""What an engine's `load_weights` takes: each tensor with its name."""
+
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
     """The keys of an engine's `--model-loader-extra-config`."""
@@ -75,12 +78,17 @@ def loading(
     started: float,
 ) -> Iterator[LazyTensors]:
     """Yield the lazy tensors for a block that loads them into `model`. `started` is when the opening began."""
-    files = {f"{number} {name}": file for number, each in enumerate(checkpoints) for name, file in each.files.items()}
+    files = {
+        f"{number} {name}": file
+        for number, checkpoint in enumerate(checkpoints)
+        for name, file in checkpoint.files.items()
+    }
     queue = CopyQueue(Loader(comm, files, options.exchange))
     with allowing(options.allow), lazy_block(queue, tensors) as lazy_tensors:
         yield lazy_tensors
     read_kept_tensors(model)
-    read, stored = lazy_tensors.bytes_read, sum(each.size for each in files.values())
+    read = lazy_tensors.bytes_read
+    stored = sum(file.size for file in files.values())
     log(
         f"shardload: rank {comm.rank} read {read:,} bytes ({read / max(1, stored):.1%} of the checkpoint) in "
         f"{time.perf_counter() - started:.2f} seconds. {lazy_tensors.bytes_read_whole:,} bytes had to be read whole."
@@ -91,7 +99,7 @@ def read_kept_tensors(model: torch.nn.Module) -> None:
     """Some models keep a tensor that they were given, instead of copying it."""
     for module in model.modules():
         for members in (vars(module), module._parameters, module._buffers):
-            for name in [name for name, each in members.items() if type(each) is UnreadTensor]:
+            for name in [name for name, member in members.items() if type(member) is UnreadTensor]:
                 kept: Any = members[name]
                 values = kept.read()
                 members[name] = torch.nn.Parameter(values, False) if members is module._parameters else values

@@ -14,5 +14,7 @@ def holds_checkpoint(folder: Path) -> bool:
 
 def location_among(comm: Communicator, location: str | None) -> str | None:
     """Return this rank's location, or else another rank's, since a node may have none of the files."""
-    anywhere = next(filter(None, comm.gather(location, str | None)), None)
-    return location or anywhere
+    for candidate in (location, *comm.gather(location, str | None)):
+        if candidate:
+            return candidate
+    return None

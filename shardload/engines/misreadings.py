@@ -26,17 +26,19 @@ from shardload.storage.header import dtype_name
 _INDEXES_AT_ONCE = 1024
 
 
-def misreading(checkpoint: Checkpoint, cuts: EngineCuts, reorders_rightly: Callable[[Weight], bool]) -> str | None:
+def misreading(checkpoint: Checkpoint, cuts: EngineCuts, reorders_correctly: Callable[[Weight], bool]) -> str | None:
     """Return why the engine must not be shown the checkpoint as it is stored, or None.
 
-    `reorders_rightly` says whether the engine, when it reorders a quantized weight's rows, moves all of its parts.
+    `reorders_correctly` says whether the engine, when it reorders a quantized weight's rows, moves all of its parts.
     """
     reordered, is_native = checkpoint.model_config.family.reordered, is_mistral_native(checkpoint.config)
     if STATED_LAYOUT in quantization_config(checkpoint.config):
         return "its config.json mislabels its zero points or omits a setting, and engines would follow that file"
     if reason := _misdescription(checkpoint):
         return reason
-    for weight in {each.signature: each for each in checkpoint.weights.values() if each.encoding.quantized}.values():
+    for weight in {
+        weight.signature: weight for weight in checkpoint.weights.values() if weight.encoding.quantized
+    }.values():
         codes, (_, columns) = weight.encoding.codes, cuts.of(weight)
         if weight.format.startswith(HYBRID):
             return f"{weight.name} is FP8 under a config of integers, and engines would drop its scales"
@@ -51,7 +53,7 @@ def misreading(checkpoint: Checkpoint, cuts: EngineCuts, reorders_rightly: Calla
         is_cut = is_output(weight.role) and columns < weight.shape[-1]
         if weight.encoding.padded and is_cut and columns % codes.period(COLUMNS):
             return f"the ranks would cut {weight.name} every {columns} columns, which is inside a packed word"
-        if reordered and re.search(reordered, weight.name) and not reorders_rightly(weight):
+        if reordered and re.search(reordered, weight.name) and not reorders_correctly(weight):
             return f"the engine reorders the rows of {weight.name}, but not all of its {', '.join(weight.parts)}"
     return None
 
@@ -74,11 +76,11 @@ def check_group_indexes(checkpoint: Checkpoint, loader: Loader) -> None:
     Every rank must call this, and each reads its share of them.
     """
     _check_zero_points(checkpoint, loader)
-    weights = [
-        (weight, weight.parts[field.part])
-        for weight in checkpoint.weights.values()
-        if (field := weight.encoding.field(Role.GROUP_INDEX)) and not weight.encoding.shuffled
-    ]
+    weights = []
+    for weight in checkpoint.weights.values():
+        field = weight.encoding.field(Role.GROUP_INDEX)
+        if field and not weight.encoding.shuffled:
+            weights.append((weight, weight.parts[field.part]))
     for start in range(0, len(weights), _INDEXES_AT_ONCE):
         some = weights[start : start + _INDEXES_AT_ONCE]
         own = [some[number] for number in share(len(some), loader.comm.size, loader.comm.rank)]

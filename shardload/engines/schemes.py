@@ -107,11 +107,11 @@ def exact_schemes(checkpoint: Checkpoint, cuts: EngineCuts, widen: bool) -> dict
             )
     schemes: dict[str, EngineScheme] = {}
     for weights in fused.values():
-        kinds = {each.signature: each for each in weights}.values()
-        scheme = _joined([_own_scheme(each, cuts, widen, fp8) for each in kinds])
-        is_reordered = reordered and any(re.search(reordered, each.name) for each in weights)
-        if scheme and not is_reordered and all(_fits(scheme, *cuts.of(each)) for each in kinds):
-            schemes |= dict.fromkeys((each.name for each in weights), scheme)
+        kinds = {weight.signature: weight for weight in weights}.values()
+        scheme = _joined([_own_scheme(weight, cuts, widen, fp8) for weight in kinds])
+        is_reordered = reordered and any(re.search(reordered, weight.name) for weight in weights)
+        if scheme and not is_reordered and all(_fits(scheme, *cuts.of(weight)) for weight in kinds):
+            schemes |= dict.fromkeys((weight.name for weight in weights), scheme)
     return schemes
 
 
@@ -119,7 +119,8 @@ def _own_scheme(weight: Weight, cuts: EngineCuts, widen: bool, fp8: bool) -> Eng
     encoding, (rows, columns) = weight.encoding, cuts.of(weight)
     if not encoding.quantized or len(weight.shape) != 2 or not weight.name.endswith(".weight") or encoding.shuffled:
         return None
-    roles, (height, width) = {each.role for each in encoding.fields[2:]} - {Role.GROUP_INDEX}, encoding.cell
+    roles = {field.role for field in encoding.fields[2:]} - {Role.GROUP_INDEX}
+    height, width = encoding.cell
     if encoding.fields[1].dtype not in SCALE_DTYPES or not encoding.is_plain:
         return None
     if encoding.codes.kind == "e4m3" and fp8 and not roles:
@@ -137,11 +138,13 @@ def _own_scheme(weight: Weight, cuts: EngineCuts, widen: bool, fp8: bool) -> Eng
 
 
 def _joined(found: list[EngineScheme | None]) -> EngineScheme | None:
-    schemes = [each for each in found if each]
-    if len(schemes) < len(found) or len({(each.type, each.cell[ROWS] == 1) for each in schemes}) > 1:
+    schemes = [scheme for scheme in found if scheme]
+    if len(schemes) < len(found) or len({(scheme.type, scheme.cell[ROWS] == 1) for scheme in schemes}) > 1:
         return None
-    rows, columns = (math.gcd(*sizes) for sizes in zip(*(each.cell for each in schemes), strict=True))
-    bits, symmetric = max(each.bits for each in schemes), all(each.symmetric for each in schemes)
+    rows = math.gcd(*(scheme.cell[0] for scheme in schemes))
+    columns = math.gcd(*(scheme.cell[1] for scheme in schemes))
+    bits = max(scheme.bits for scheme in schemes)
+    symmetric = all(scheme.symmetric for scheme in schemes)
     return EngineScheme(schemes[0].type, bits, (rows, columns), symmetric)
 
 
@@ -164,7 +167,7 @@ def compressed_tensors_config(
         for name in names:
             role = role_of(name, model.family)
             if role.kind is Kind.EXPERTS and role.expert is None:
-                found += [role.block, *(f"{role.block}.0.{each}_proj" for each in ("gate", "up", "down"))]
+                found += [role.block, *(f"{role.block}.0.{module}_proj" for module in ("gate", "up", "down"))]
             elif not role.expert:
                 found.append(name.removesuffix(".weight"))
         return list(dict.fromkeys(found))
@@ -175,11 +178,11 @@ def compressed_tensors_config(
     groups = [
         scheme.config_group(modules(names) if len(targets) > 1 else ["Linear"]) for scheme, names in targets.items()
     ]
-    formats = {each["format"] for each in groups}
+    formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": {f"group_{number}": each for number, each in enumerate(groups)},
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": modules([*kept, "lm_head"]),
     }

@@ -140,7 +140,8 @@ def export_among(
     with phase("planning"), collector_paused():
         plan, like = _plan_export(comm, checkpoint, format, options)
         shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes, plan.stem)
-    own, files = shares[comm.rank], {name: outputs for share in shares for name, outputs in share.items()}
+    own = shares[comm.rank]
+    files = {name: outputs for share in shares for name, outputs in share.items()}
     inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
     comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)
     like_files = {f"like {name}": file for name, file in like.files.items()} if like and like is not checkpoint else {}
@@ -159,7 +160,9 @@ def export_among(
         if isinstance(checkpoint, LiveCheckpoint):
             _check_unchanged(stamps, checkpoint.stamps())
         with waiting(comm):
-            errors = {name: error for each in comm.gather(errors, dict[str, float]) for name, error in each.items()}
+            errors = {
+                name: error for of_rank in comm.gather(errors, dict[str, float]) for name, error in of_rank.items()
+            }
     worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
     source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
     return ExportReport(source_bytes, nbytes, tuple(files), time.perf_counter() - started, worst_first)
@@ -234,7 +237,9 @@ def _write_documents(
     # Without an index, a safetensors file of the user's would be taken for part of the export.
     staying = {path.name for path in atomic_write.destination.glob("*.safetensors*")} - atomic_write.check(files)
     if len(files) > 1 or staying:
-        index = {each.name: name for name, outputs in files.items() for output in outputs for each in output.tensors()}
+        index = {
+            tensor.name: name for name, outputs in files.items() for output in outputs for tensor in output.tensors()
+        }
         write_json(f"{plan.stem}.safetensors.index.json", {"metadata": {"total_size": nbytes}, "weight_map": index})
 
 

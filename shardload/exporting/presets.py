@@ -11,7 +11,7 @@ import torch
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError, masked_source
-from shardload.exporting.plan import UNSTACKED, ExportPlan, arranged, config_name, with_dtype
+from shardload.exporting.plan import ExportPlan, config_name, with_dtype
 from shardload.exporting.readers import Readers
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, canonical, is_activation_scale, published_name, role_of
@@ -20,6 +20,7 @@ from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
 from shardload.quantize.output import Output
+from shardload.sharding.match import UNSTACKED, arranged
 from shardload.sharding.rules import coverage
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import TensorInfo, dtype_name
@@ -134,7 +135,8 @@ def plan_preset(
     if family.transformers_experts == SKIPPED and preset.parts:
         busy = {canonical(role_of(name, family).block) for name in chosen}
         sources = _published(checkpoint, preset, rules, lambda module: canonical(module) not in busy)
-    encodings = {axes: _encoding(preset, dtype, axes) for axes in {len(sources[name].shape) for name in chosen}}
+    axis_counts = {len(sources[name].shape) for name in chosen}
+    encodings = {axes: _encoding(preset, dtype, axes) for axes in axis_counts}
     outputs, reader = [], method_of(with_quantization(checkpoint.config, preset.settings([])), {})
     for name in sorted(sources.keys() - set(dropped)):
         source = sources[name]
@@ -186,7 +188,7 @@ def _published(
         return (stacking if stacks or stays_dense(module) else None) or UNSTACKED
 
     found = arranged(checkpoint, stacking_for, rules)
-    return {published_name(name, model.family): each for name, each in found.items()}
+    return {published_name(name, model.family): values for name, values in found.items()}
 
 
 def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
@@ -205,14 +207,14 @@ def _weights_to_quantize(
 ) -> set[str]:
     """Return the names that the family quantizes by default, with `include` and without `ignore`."""
     roles = {name: role_of(name, model.family) for name in sources}
-    possible = [
-        name
-        for name, each in sources.items()
-        if (len(each.shape) == 2 and name.endswith(".weight"))
-        or (stacks and len(each.shape) == 3 and roles[name].module)
-        if all(each.shape)
-        and all(weight.encoding.quantized or weight.codes.dtype.is_floating_point for weight in each.sources)
-    ]
+    possible = []
+    for name, source in sources.items():
+        is_matrix = len(source.shape) == 2 and name.endswith(".weight")
+        is_stack = stacks and len(source.shape) == 3 and roles[name].module
+        if not (is_matrix or is_stack) or not all(source.shape):
+            continue
+        if all(weight.encoding.quantized or weight.codes.dtype.is_floating_point for weight in source.sources):
+            possible.append(name)
     usual = {name for name in possible if model.quantizes_by_default(name, roles[name])}
     chosen = (usual | _matching(include, possible)) - _matching(ignore, sources)
     if not chosen:
@@ -235,7 +237,7 @@ def _matching(patterns: Sequence[str], names: Iterable[str]) -> set[str]:
 def _check_groups(output: Output) -> None:
     rows, size = output.encoding.cell
     if rows == 1 and 1 < size < WHOLE and (width := output.source.shape[-1]) % size:
-        fitting = next(each for each in (128, 64, 32, 16, 8, 4, 2, 1) if width % each == 0)
+        fitting = next(size for size in (128, 64, 32, 16, 8, 4, 2, 1) if width % size == 0)
         advice = f"Use a group_size that does, such as {fitting}"
         if output.encoding.fixed_grid:
             advice = f"This format has no other group size. Export w4a16 or w8a16 in groups of {fitting}"
@@ -252,5 +254,5 @@ def _kept_modules(outputs: list[Output], family: Family) -> set[str]:
             kept.add(name.removesuffix(".weight"))
         elif not encoding.quantized and len(source.shape) == 3 and role_of(name, family).kind is Kind.EXPERTS:
             kept.add(role_of(name, family).block)
-    has_head = any(role_of(each.name, family).kind is Kind.HEAD for each in outputs)
+    has_head = any(role_of(output.name, family).kind is Kind.HEAD for output in outputs)
     return kept | (set() if has_head else {"lm_head"})

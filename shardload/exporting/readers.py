@@ -16,7 +16,7 @@ from shardload.formats.encoding import Encoding, Role
 from shardload.quantize.output import Output
 from shardload.versions import require
 
-_INSTEAD = "shardload.from_pretrained loads it rightly."
+_INSTEAD = "shardload.from_pretrained loads it correctly."
 
 
 class Readers:
@@ -28,10 +28,10 @@ class Readers:
     def __init__(self, source: Checkpoint, outputs: Sequence[Output], has_unusual: bool, method: str) -> None:
         self._method, self._is_native = method, is_mistral_native(source.config)
         self._model: ModelConfig = source.model_config
-        self._quantized = [each for each in outputs if each.encoding.quantized]
-        self._experts = [each for each in outputs if self._is_expert(each)]
+        self._quantized = [output for output in outputs if output.encoding.quantized]
+        self._experts = [output for output in outputs if self._is_expert(output)]
         self._modules, self._unasked = None, ""
-        is_multimodal = any(isinstance(each, dict) and "model_type" in each for each in source.config.values())
+        is_multimodal = any(isinstance(section, dict) and "model_type" in section for section in source.config.values())
         is_doubtful = has_unusual or is_multimodal or not self._model.is_listed
         if is_doubtful and self._model.describes_model and method != "modelopt":
             try:
@@ -46,8 +46,8 @@ class Readers:
         """Return transformers' own names for the linear modules that stay unquantized, which it may have renamed."""
         if self._modules is None:
             return set()
-        reached = {module for each in self._quantized for module in self._modules.filled_by(each.name)}
-        return self._modules.linears - reached - {each.name.removesuffix(".weight") for each in self._quantized}
+        reached = {module for output in self._quantized for module in self._modules.filled_by(output.name)}
+        return self._modules.linears - reached - {output.name.removesuffix(".weight") for output in self._quantized}
 
     def notes(self) -> Iterator[str]:
         yield from self._engine_notes()
@@ -56,7 +56,7 @@ class Readers:
         if self._unasked:
             yield f"It is unchecked whether transformers can load this export. {self._unasked}"
         for fault in filter(None, [self._other_modules(), self._expert_fault(), self._short_blocks()]):
-            yield f"transformers will not load this export rightly: {fault} {_INSTEAD}"
+            yield f"transformers will not load this export correctly: {fault} {_INSTEAD}"
 
     def _engine_notes(self) -> Iterator[str]:
         family = self._model.family
@@ -66,12 +66,14 @@ class Readers:
                 "of their scales. Serve it with vLLM's --load-format shardload --config-format shardload, or export "
                 "from the copy with a config.json."
             )
-        if family.reordered and (names := [x.name for x in self._quantized if re.search(family.reordered, x.name)]):
+        if family.reordered and (
+            names := [output.name for output in self._quantized if re.search(family.reordered, output.name)]
+        ):
             yield (
                 f"vLLM and SGLang reorder the rows of {listing(names, 2)} as they load, but not all of their scales "
                 "and zero points. They may then give wrong outputs without an error. Leave these out of `include`."
             )
-        if family.engines_need_stacks and any(len(each.source.shape) == 2 for each in self._experts):
+        if family.engines_need_stacks and any(len(output.source.shape) == 2 for output in self._experts):
             yield (
                 f"vLLM and SGLang will skip this export's experts, since they take those of {self._model.type} only "
                 "stacked. Export like its MXFP4 release, pass ignore=['*.experts'], or serve it with vLLM's "
@@ -85,16 +87,21 @@ class Readers:
     def _other_modules(self) -> str | None:
         if (modules := self._modules) is None:
             return None
-        experts = {each.name for each in self._experts}
-        parts = {x.name: [part.name for part in x.tensors()] for x in self._quantized if x.name not in experts}
+        experts = {output.name for output in self._experts}
+        parts = {}
+        for output in self._quantized:
+            if output.name not in experts:
+                parts[output.name] = [part.name for part in output.tensors()]
         # compressed-tensors also takes an untied embedding, if its codes are not packed.
         embeds = self._method == "compressed-tensors" and not self._model.ties_head
-        if names := [x for x, own in parts.items() if not modules.takes_quantized(x, own, embeds and x in own)]:
+        if names := [
+            name for name, own in parts.items() if not modules.takes_quantized(name, own, embeds and name in own)
+        ]:
             return f"it takes scales only for a Linear module that it loads as stored, and not for {listing(names, 3)}."
         return None
 
     def _expert_fault(self) -> str | None:
-        separate = [each for each in self._experts if len(each.source.shape) == 2]
+        separate = [output for output in self._experts if len(output.source.shape) == 2]
         if not separate:
             return None
         way = self._model.family.transformers_experts
@@ -105,7 +112,8 @@ class Readers:
         if way == SKIPPED or (way == LINEARS and self._method != "compressed-tensors"):
             return f"it takes the experts of {self._model.type} only stacked, and gives these random values."
         if way == MERGED and self._method == "compressed-tensors":
-            return next(filter(None, (_merging_fault(each.encoding) for each in separate)), None)
+            faults = (_merging_fault(output.encoding) for output in separate)
+            return next((fault for fault in faults if fault), None)
         return None
 
     def _short_blocks(self) -> str | None:

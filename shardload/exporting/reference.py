@@ -11,12 +11,12 @@ from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import lazy
 from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError, LayoutError, listing
-from shardload.exporting.plan import INCOMPLETE, ExportPlan, arranged, config_name, stacking_in, with_dtype
+from shardload.exporting.plan import INCOMPLETE, ExportPlan, config_name, with_dtype
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import Role, densely_packed, unquantized
 from shardload.formats.registry import method_of, packed_settings, rounds_scales_up, with_quantization
 from shardload.quantize.output import Output
-from shardload.sharding.experts import experts_of
+from shardload.sharding.match import match
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import dtype_name
 
@@ -29,16 +29,17 @@ _CALIBRATED: dict[str, Callable[[Weight], object]] = {
 
 
 def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str] | None) -> ExportPlan:
-    stackings = {canonical(each.name): stacking_in(each) for each in experts_of(like, rules) if each.mlps}
-    sources = arranged(checkpoint, lambda module: stackings.get(canonical(module)), rules)
-    aliases = {canonical(name): name for name in sources}
+    found, left_over = match(checkpoint, like, rules)
     settings = packed_settings(like.config, like.modelopt_config, {})
     powers_of_two = rounds_scales_up(like.config)
-    method, outputs, absent, calibrated = method_of(like.config, like.modelopt_config), [], [], set()
+    method = method_of(like.config, like.modelopt_config)
+    outputs: list[Output] = []
+    absent: list[str] = []
+    calibrated: set[str] = set()
     for weight in like.weights.values():
-        name = weight.name if weight.name in sources else aliases.get(canonical(weight.name), "")
-        if name in sources:
-            source, encoding = sources.pop(name), densely_packed(weight.encoding)
+        if weight.name in found:
+            source = found[weight.name]
+            encoding = densely_packed(weight.encoding)
             reference = weight if encoding.quantized and source.shape == weight.shape else None
             outputs.append(Output(weight.name, source, encoding, powers_of_two, reference, method.limits(weight.name)))
             _check_axes(weight, outputs[-1])
@@ -52,16 +53,16 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
         elif not (weight.role.kind is Kind.HEAD and checkpoint.model_config.ties_head):
             absent.append(weight.name)
     _check_absent([like.weights[name] for name in absent], checkpoint, like)
-    if not any(each.encoding.quantized for each in outputs) and settings:
+    if not any(output.encoding.quantized for output in outputs) and settings:
         raise LayoutError(
             f"{checkpoint.source} has none of the quantized weights of {like.source}. Is it the same model?"
         )
 
     dtype = like._resolve_dtype(None)
-    extra = {name: each for name, each in sources.items() if not is_activation_scale(name)}
+    extra = {name: values for name, values in left_over.items() if not is_activation_scale(name)}
     outputs += (
-        Output(name, each, unquantized(checkpoint._delivered_dtype(each.sources[0], dtype)))
-        for name, each in extra.items()
+        Output(name, values, unquantized(checkpoint._delivered_dtype(values.sources[0], dtype)))
+        for name, values in extra.items()
     )
     notes = []
     if calibrated:
@@ -74,8 +75,9 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
     if extra:
         notes.append(f"{like.source} has no {listing(extra, 3)}, so the export has them unquantized.")
     documents = {config_name(checkpoint): with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
-    documents |= {MODELOPT_CONFIG: like.modelopt_config} if like.modelopt_config else {}
-    outputs.sort(key=lambda each: each.name)
+    if like.modelopt_config:
+        documents[MODELOPT_CONFIG] = like.modelopt_config
+    outputs.sort(key=lambda output: output.name)
     return ExportPlan(outputs, documents, checkpoint.directory or like.directory, notes)
 
 
@@ -96,26 +98,31 @@ def _check_absent(absent: list[Weight], checkpoint: Checkpoint, like: Checkpoint
         return
     layers = set(map(_layer_of, checkpoint.weights)) - {None}
     has_fewer_experts = (model.experts or 0) < (like.model_config.experts or 0)
-    matrices = (each for each in absent if len(each.shape) > 1 and not (has_fewer_experts and each.role.expert))
-    if names := [x.name for x in matrices if _layer_of(x.name) in layers and not model.reason_to_skip(x.name, x.role)]:
+    names = []
+    for weight in absent:
+        if len(weight.shape) < 2 or (has_fewer_experts and weight.role.expert):
+            continue
+        if _layer_of(weight.name) in layers and not model.reason_to_skip(weight.name, weight.role):
+            names.append(weight.name)
+    if names:
         raise CheckpointError(f"{checkpoint.source} lacks {listing(names, 3)}, which {like.source} has. {INCOMPLETE}")
 
 
 def _layer_of(name: str) -> str | None:
-    match = re.match(r".*?\.\d+\.", canonical(name))
-    return match and match[0]
+    prefix = re.match(r".*?\.\d+\.", canonical(name))
+    return prefix and prefix[0]
 
 
 def _unused_parts(weight: Weight, output: Output) -> list[Output]:
     """Return the reference's parts that no value depends on, such as a scale for a matmul, to be copied."""
-    parts = [each for each in weight.encoding.unused if each in weight.parts and each != "weight_shape"]
-    if output.source.shape != weight.shape and any(weight.parts[each].nbytes > 8 for each in parts):
+    parts = [part for part in weight.encoding.unused if part in weight.parts and part != "weight_shape"]
+    if output.source.shape != weight.shape and any(weight.parts[part].nbytes > 8 for part in parts):
         raise LayoutError(
             f"{weight.name} is {output.source.shape} in the source, so it cannot take the {listing(parts)} of a "
             f"{weight.shape} weight. Is it the same model?"
         )
-    stored = [weight.parts[each] for each in parts]
-    return [Output(each.name, lazy(unchanged(each)), unquantized(each.dtype)) for each in stored]
+    stored = [weight.parts[part] for part in parts]
+    return [Output(tensor.name, lazy(unchanged(tensor)), unquantized(tensor.dtype)) for tensor in stored]
 
 
 def _check_axes(weight: Weight, output: Output) -> None:

@@ -30,8 +30,8 @@ def write_files(
     loader: Loader, folder: Path, files: Mapping[str, list[Output]], search: bool, advance: Callable[[int], None]
 ) -> dict[str, float]:
     """Write the files, and return each quantized weight's relative error. `advance` is told the elements done."""
-    outputs = [output for each in files.values() for output in each]
-    file_of = {output.name: name for name, each in files.items() for output in each}
+    outputs = [output for in_file in files.values() for output in in_file]
+    file_of = {output.name: name for name, in_file in files.items() for output in in_file}
     unwritten = dict(files)
     with ExitStack() as stack:
         pool = ThreadPoolExecutor(max(1, loader.threads // torch.get_num_threads()), "shardload-quantizer")
@@ -50,7 +50,7 @@ def write_files(
 
 
 def _writer(path: Path, outputs: list[Output]) -> TensorWriter:
-    return TensorWriter(path, [tensor for each in outputs for tensor in each.tensors()])
+    return TensorWriter(path, [tensor for output in outputs for tensor in output.tensors()])
 
 
 class _TileWriter:
@@ -67,7 +67,11 @@ class _TileWriter:
         tile, values, _ = loaded
         output = tile.output
         if not output.encoding.quantized:
-            if values.is_floating_point() and values.numel() and not all(each.isfinite() for each in values.aminmax()):
+            if (
+                values.is_floating_point()
+                and values.numel()
+                and not all(bound.isfinite() for bound in values.aminmax())
+            ):
                 raise tile.not_finite()
             return writer.write(output.name, values, (tile.matrix * tile.rows + tile.top) * math.prod(values.shape[1:]))
         if output.states_shape and (tile.matrix, tile.top) == (0, 0):
@@ -86,8 +90,12 @@ class _TileWriter:
             else:
                 _write_parts(writer, tile, top, parts)
         if self._held and tile.top + len(values) == tile.rows:
-            pieces = {each: self._held[: 1 if each.cell[ROWS] == WHOLE else None] for each in quantizer.encoding.fields}
-            whole = {each.part: torch.cat([parts[each.part] for parts in held]).T for each, held in pieces.items()}
+            pieces = {
+                field: self._held[: 1 if field.cell[ROWS] == WHOLE else None] for field in quantizer.encoding.fields
+            }
+            whole = {}
+            for field, held in pieces.items():
+                whole[field.part] = torch.cat([piece[field.part] for piece in held]).T
             self._held = []
             _write_parts(writer, tile, 0, whole)
         return None
@@ -103,7 +111,7 @@ def _quantized(
         raise tile.not_finite()
     raise CheckpointError(
         f"{tile.name} has a value of {values.abs().max():g}, which is too large to quantize with "
-        f"{dtype_name(quantizer.scale.dtype)} scales. Mend the source, or leave it out with `ignore`."
+        f"{dtype_name(quantizer.scale.dtype)} scales. Fix the source, or leave it out with `ignore`."
     )
 
 

@@ -53,7 +53,7 @@ def account(
     if strict:
         _refuse_gaps(checkpoint, {rank: names for rank, (_, names) in enumerate(gathered) if names}, unexpected, comm)
     names = {"loaded": loaded, "elsewhere": elsewhere, "unexpected": unexpected, "missing": claims.missing}
-    return {"skipped": skipped, **{key: tuple(each) for key, each in names.items()}}
+    return {"skipped": skipped, **{key: tuple(listed) for key, listed in names.items()}}
 
 
 def _refuse_gaps(

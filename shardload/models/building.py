@@ -1,4 +1,4 @@
-"""Building a checkpoint's transformers model on the meta device, and computing the buffers that are not stored."""
+"""Building a checkpoint's transformers model on the meta device."""
 
 import copy
 import difflib
@@ -15,6 +15,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.config import is_mistral_native
 from shardload.models.keywords import ModelOptions
+from shardload.models.private_names import MODEL_NAMES, require_names
 from shardload.storage.directories import copy_file, temporary_folder
 from shardload.storage.folder import CONFIG
 from shardload.versions import has_version, release_of, require
@@ -25,7 +26,7 @@ _AS_STORED = ModelOptions()
 
 def is_transformers_model(module: object) -> bool:
     """Return whether this is one of transformers' models, without importing transformers, which takes seconds."""
-    return any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__)
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
 
 
 def folder_of(checkpoint: Checkpoint, check: Callable[[], None] = lambda: None) -> Path:
@@ -37,8 +38,9 @@ def folder_of(checkpoint: Checkpoint, check: Callable[[], None] = lambda: None) 
     if directory is not None and directory.has(CONFIG) and checkpoint._has_own_config:
         return directory.side_folder(check)
     folder = temporary_folder(checkpoint)
-    for file in () if directory is None or checkpoint._has_own_config else directory.side_files(check):
-        copy_file(file, folder, check)
+    if directory is not None and not checkpoint._has_own_config:
+        for file in directory.side_files(check):
+            copy_file(file, folder, check)
     (folder / CONFIG).write_text(json.dumps(checkpoint.config, default=str))
     return folder
 
@@ -56,12 +58,14 @@ def build_on_meta(
     from accelerate import init_empty_weights
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+    require_names("transformers", transformers.PreTrainedModel, MODEL_NAMES)
     if is_mistral_native(checkpoint.config):
         raise CheckpointError(
             f"{checkpoint.source} is described by Mistral's params.json, from which transformers builds no model. Open "
             "the copy that has a config.json, pass such a `config`, or use load_shard."
         )
-    folder, stated, trusts = folder_of(checkpoint, check), checkpoint.config, options.trust_remote_code
+    folder = folder_of(checkpoint, check)
+    stated, trusts = checkpoint.config, options.trust_remote_code
     remote = [name for name in _AUTO_CLASSES if name in (stated.get("auto_map") or {})]
     if not (remote and trusts) and str(stated.get("model_type")) not in CONFIG_MAPPING:
         advice = "If you trust the code that comes with it, pass trust_remote_code=True" if remote else "Use load_into"
@@ -82,8 +86,9 @@ def build_on_meta(
             model.generation_config = copy.deepcopy(options.generation_config)
         elif model.can_generate() and (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        for key in vars(model.generation_config).keys() & options.overrides.keys() if model.can_generate() else ():
-            setattr(model.generation_config, key, options.overrides[key])
+        if model.can_generate():
+            for key in vars(model.generation_config).keys() & options.overrides.keys():
+                setattr(model.generation_config, key, options.overrides[key])
     except LayoutError:
         raise
     except Exception as error:
@@ -93,9 +98,9 @@ def build_on_meta(
             f"transformers {transformers.__version__} says: {error}"
         ) from error
     _keep_in_float32(model, dtype)
-    stacks = (each for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3)
+    stacks = (parameter for name, parameter in model.named_parameters() if ".experts." in name and parameter.ndim == 3)
     # The default, torch's grouped matmul, takes only rows of a multiple of 16 bytes.
-    unaligned = any(size * each.element_size() % 16 for each in stacks for size in each.shape[1:])
+    unaligned = any(size * stack.element_size() % 16 for stack in stacks for size in stack.shape[1:])
     if unaligned and not options.overrides.get("experts_implementation"):
         model.set_experts_implementation("eager")
     return model.eval()
@@ -138,7 +143,8 @@ def _construct(model_class: Any, config: Any, dtype: torch.dtype, arguments: dic
     if not isinstance(config, model_class.config_class):
         raise LayoutError(f"`model_class` is {model_class.__name__}, but the model's type is {config.model_type}.")
     known = inspect.signature(model_class.__init__).parameters.keys() - {"kwargs"}
-    for key in arguments.keys() - known:
+    if unknown := arguments.keys() - known:
+        key = min(unknown)
         near = difflib.get_close_matches(key, [*vars(config), "attn_implementation", "device_map", "dtype"], 1)
         raise LayoutError(
             f"`{key}` is neither a keyword of from_pretrained nor a setting of {type(config).__name__}. "

@@ -28,6 +28,7 @@ from transformers.core_model_loading import (
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, NotAView, cat, interleave, lazy
 from shardload.errors import CheckpointError, listing
+from shardload.models.private_names import MODEL_NAMES, require_names
 from shardload.models.values import Computed, Value
 
 
@@ -63,23 +64,27 @@ class _Conversion:
         for pattern, weight in self.inputs:
             converter.add_tensor(self.name, weight.name, pattern, partial(value_of, weight))
         results = converter.convert(self.name, model=self.model, config=self.model.config)
-        return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+        return {name: converted[0] if isinstance(converted, list) else converted for name, converted in results.items()}
 
     def values(self) -> Mapping[str, Value]:
         """Return each result as a lazy tensor, or as a `Computed` if it needs real values, as permuted heads do."""
         weights = [weight for _, weight in self.inputs]
-        views = [_InterleaveAsView(each) if type(each) is Interleave else each for each in self.converter.operations]
+        views = [
+            _InterleaveAsView(operation) if type(operation) is Interleave else operation
+            for operation in self.converter.operations
+        ]
         try:
             with suppress(NotAView):
                 results = self.run(lazy, views)
-                if all(isinstance(each, LazyTensor) for each in results.values()):
+                if all(isinstance(result, LazyTensor) for result in results.values()):
                     return results
             shapes = self.run(lambda weight: torch.empty(weight.shape, device="meta"))
         except Exception as error:
             names = listing((weight.name for weight in weights), 3)
             raise CheckpointError(f"transformers cannot convert {names} into {self.name}: {error}") from error
         return {
-            name: Computed(tuple(each.shape), weights, partial(self._compute, name)) for name, each in shapes.items()
+            name: Computed(tuple(tensor.shape), weights, partial(self._compute, name))
+            for name, tensor in shapes.items()
         }
 
     def _compute(self, name: str, read: Callable[[Weight], torch.Tensor]) -> torch.Tensor:
@@ -90,12 +95,16 @@ class Conversions:
     """Renames and rearranges stored weights as a transformers model does when it loads them."""
 
     def __init__(self, model: Any, names: Iterable[str]) -> None:
-        self._model, self._names = model, dict.fromkeys(names, True)
+        require_names("transformers", model, MODEL_NAMES)
+        self._model = model
+        self._names = dict.fromkeys(names, True)
         transforms = get_model_conversion_mapping(model)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
-        self._ignored = [re.compile(each) for each in model._keys_to_ignore_on_load_unexpected or ()]
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._by_pattern = {
+            pattern: converter for converter in self._converters for pattern in converter.source_patterns
+        }
+        self._ignored = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
 
     def renamed(self, stored: str) -> str:
         return self._route(stored)[0]
@@ -107,8 +116,8 @@ class Conversions:
         """Return the model's tensors that a stored weight fills, wholly or in part."""
         name, pattern = self._route(stored)
         patterns = [] if pattern is None else self._by_pattern[pattern].target_patterns
-        names = [name, *(name.replace(patterns[0], each) for each in patterns[1:])]
-        return [each for each in names if each in self._names]
+        names = [name, *(name.replace(patterns[0], other) for other in patterns[1:])]
+        return [target for target in names if target in self._names]
 
     def ignores(self, stored: str) -> bool:
         return any(pattern.search(name) for name in (stored, self.renamed(stored)) for pattern in self._ignored)
@@ -129,7 +138,7 @@ class Conversions:
         """Return whether transformers transposes this weight only if the shapes differ, which misreads a square one."""
         pattern = self._route(stored)[1]
         operations = [] if pattern is None else self._by_pattern[pattern].operations
-        return any(getattr(each, "check_dims", False) for each in operations)
+        return any(getattr(operation, "check_dims", False) for operation in operations)
 
     def _route(self, stored: str) -> tuple[str, Any]:
         prefix = self._model.base_model_prefix

@@ -123,7 +123,7 @@ class StorageReader(HuggingFaceStorageReader):
         with phase("compiling"):
             program = compile_copies(copies)
             rounded = (Copy(TensorInfo("", self.target_dtype, src.shape), src) for _, src in rounded_twice)
-            total = program.bytes_read + sum(compile_copies([each]).bytes_read for each in rounded)
+            total = program.bytes_read + sum(compile_copies([copy]).bytes_read for copy in rounded)
         with phase("reading and decoding"), self._meter.counting(total) as advance:
             Runner(program, self.thread_count).run(advance)
             for into, src in rounded_twice:

@@ -89,23 +89,29 @@ def base_model_of(module: nn.Module) -> nn.Module:
 
 def entries_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, StateEntry]:
     if isinstance(destination, Mapping):
-        tensors = [key for key, each in destination.items() if isinstance(each, torch.Tensor)]
+        tensors = [key for key, held in destination.items() if isinstance(held, torch.Tensor)]
         if strays := [key for key in tensors if not isinstance(key, str)]:
             raise LayoutError(f"The keys of `destination` must be the names of weights, not {strays[0]!r}.")
-        return {entry.name: entry for entry in (_entry(key, destination, key) for key in tensors)}
+        given = [_entry(key, destination, key) for key in tensors]
+        return {entry.name: entry for entry in given}
     # After a forward pass FSDP may show gathered copies, and writing those would be lost.
     for module in fsdp_modules(destination):
         module.reshard()
     entries, base = {}, without_adapters(destination, with_tuned_copies=False)
-    for name in (name for name, layers in base.layers.items() if any(each.merged for each in layers)):
-        raise LayoutError(f"An adapter is merged into {name}, and new values would drop it. Call unmerge_adapter().")
+    for name, layers in base.layers.items():
+        if any(layer.merged for layer in layers):
+            raise LayoutError(
+                f"An adapter is merged into {name}, and new values would drop it. Call unmerge_adapter()."
+            )
     for path, module in base.model.named_modules(remove_duplicate=False):
         placeholders = {}
         if isinstance(module, PackedModule):
             module.check_in_reach()
             placeholders = module.placeholders
         for holder in (module._parameters, module._buffers, placeholders):
-            for key in (key for key, each in holder.items() if each is not None):
+            for key, tensor in holder.items():
+                if tensor is None:
+                    continue
                 own = f"{path}.{key}".lstrip(".")
                 # No checkpoint fills peft's own tensors. Those on the meta device are reported as missing.
                 if (unadapted := base.name_of(own)) is None and not holder[key].is_meta:

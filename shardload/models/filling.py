@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,13 +27,11 @@ from shardload.models.entries import (
     fsdp_modules,
     materialise,
 )
+from shardload.models.heads import NewHeads
 from shardload.models.matching import best_matching
 from shardload.models.values import Computed, Value
 from shardload.sharding.shard import Unpickled
 from shardload.storage.header import dtype_name
-
-if TYPE_CHECKING:
-    from shardload.models.heads import NewHeads
 
 
 def check_dtype(name: str, weight: Weight, dtype: torch.dtype) -> None:
@@ -57,7 +55,7 @@ class Filling:
         destination: nn.Module | Mapping[str, Any],
         checkpoint: Checkpoint,
         rules: Mapping[str, str] | None,
-        heads: "NewHeads | None" = None,
+        heads: NewHeads | None = None,
         compare: Callable[[Iterable[WeightPair]], Callable[[Weight, Weight], bool]] = lambda pairs: same_values,
     ) -> None:
         self._checkpoint, self._rules = checkpoint, rules
@@ -152,12 +150,14 @@ class Filling:
                 self._claim([entry], values)
         self._work.append((group, first))
         self.claims.placed.update(weight.name for weight in first.sources)
-        if all(map(any, region := group[0].region)):
+        region = group[0].region
+        if all(map(any, region)):
             read = first.region(region) if isinstance(first, LazyTensor) else first
             self.claims.read.update(weight.name for weight in read.sources)
 
     def _note_unmatched(self, group: list[StateEntry]) -> None:
-        persistent, on_meta = any(entry.persistent for entry in group), group[0].local.is_meta
+        persistent = any(entry.persistent for entry in group)
+        on_meta = group[0].local.is_meta
         if not persistent and (not on_meta or is_transformers_model(self._module)):
             self._recomputed += group
         else:
@@ -203,13 +203,19 @@ class Filling:
 
 
 def _stored_copies(group: list[StateEntry], values: Mapping[str, Value]) -> Iterator[WeightPair]:
-    for first, second in combinations((values[each.name] for each in group if each.name in values), 2):
+    for first, second in combinations((values[member.name] for member in group if member.name in values), 2):
         yield from zip(first.sources, second.sources, strict=False)
 
 
 def _alike(first: StateEntry, second: StateEntry) -> bool:
     facts = [
-        (type(each.tensor), each.shape, each.region, each.local.dtype, getattr(each.tensor, "placements", None))
-        for each in (first, second)
+        (
+            type(member.tensor),
+            member.shape,
+            member.region,
+            member.local.dtype,
+            getattr(member.tensor, "placements", None),
+        )
+        for member in (first, second)
     ]
     return facts[0] == facts[1]

@@ -44,18 +44,22 @@ class NewHeads:
     def new_values(self, entries: Mapping[str, StateEntry], values: Mapping[str, Value]) -> dict[str, Value]:
         """Return values for the entries that the stored model never had, which are the same on every rank."""
         tied = {entries[name].identity for name in values}
-        absent = (name for name, x in entries.items() if x.persistent and name not in values and x.identity not in tied)
+        absent = (
+            name
+            for name, entry in entries.items()
+            if entry.persistent and name not in values and entry.identity not in tied
+        )
         self.new = {name for name in absent if self._is_new(name)}
-        for name, value in values.items() if self._resizes else ():
-            if value.shape != entries[name].shape:
+        for name, value in values.items():
+            if self._resizes and value.shape != entries[name].shape:
                 self.resized.add((name, value.shape, entries[name].shape))
-                self._replaced.update(each.name for each in value.sources)
+                self._replaced.update(weight.name for weight in value.sources)
         names = self.new | {name for name, *_ in self.resized}
         return {name: Computed(entries[name].shape, [], self._initialiser(name)) for name in names}
 
     def leaves_out(self, stored: str) -> bool:
         """Return whether some class of the family has a place for a weight that this model has none for."""
-        if stored not in self._replaced and any(each.targets(stored) for each in self._relatives):
+        if stored not in self._replaced and any(relative.targets(stored) for relative in self._relatives):
             self.left_out.add(stored)
         return stored in self.left_out or stored in self._replaced
 
@@ -71,7 +75,7 @@ class NewHeads:
 
         def initialised(read: object) -> torch.Tensor:
             parents = (self._whole.get_submodule(path.rsplit(".", up)[0]) for up in range(path.count(".") + 1))
-            owner = next(filter(is_transformers_model, parents), self._whole)
+            owner = next((parent for parent in parents if is_transformers_model(parent)), self._whole)
             module = self._whole.get_submodule(path).to_empty(device="cpu", recurse=False)
             with torch.random.fork_rng([]), torch.no_grad():
                 torch.default_generator.manual_seed(zlib.crc32(path.encode(), self._seed))
@@ -100,8 +104,12 @@ class NewHeads:
         from shardload.models.conversions import Conversions
 
         own, models = type(self._own), [self._own]
-        for each in vars(sys.modules[own.__module__]).values():
-            if isinstance(each, type) and each is not own and getattr(each, "config_class", None) is own.config_class:
+        for member in vars(sys.modules[own.__module__]).values():
+            if (
+                isinstance(member, type)
+                and member is not own
+                and getattr(member, "config_class", None) is own.config_class
+            ):
                 with suppress(CheckpointError):  # some heads need settings that this config lacks
-                    models.append(self._stored(each))
-        return [Conversions(each, each.state_dict()) for each in models]
+                    models.append(self._stored(member))
+        return [Conversions(model, model.state_dict()) for model in models]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardload import devices
 from shardload.core.destinations import Device
 from shardload.errors import LayoutError, as_flag
 from shardload.families.config import FLOAT_DTYPES
@@ -81,20 +82,18 @@ def parse_keywords(given: Mapping[str, Any], dtype: Any, device: Device, model_c
 
 
 def _dtype(given: Any) -> Any:
-    return (
-        None
-        if given == "auto"
-        else FLOAT_DTYPES.get(given.removeprefix("torch."), given)
-        if isinstance(given, str)
-        else given
-    )
+    if given == "auto":
+        return None
+    if isinstance(given, str):
+        return FLOAT_DTYPES.get(given.removeprefix("torch."), given)
+    return given
 
 
 def _device(device: Device, device_map: Any) -> Device:
     places = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
     if device_map is None:
         return device
-    if places <= {"auto", "balanced", "balanced_low_0", "sequential"} and torch.accelerator.device_count() <= 1:
+    if places <= {"auto", "balanced", "balanced_low_0", "sequential"} and devices.count() <= 1:
         return device
     if len(places) != 1 or places & {"auto", "balanced", "balanced_low_0", "sequential", "disk", "meta"}:
         raise LayoutError(f"from_pretrained cannot honour `device_map={device_map!r}`. {_ONE_DEVICE}.")

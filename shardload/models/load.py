@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,12 +17,10 @@ from shardload.core.loader import Loader
 from shardload.errors import LayoutError, with_note
 from shardload.models.accounting import account
 from shardload.models.filling import Filling
+from shardload.models.heads import NewHeads
 from shardload.models.targets import Target, Targets
 from shardload.ranks.communicator import Group, together
 from shardload.sharding.shard import Report
-
-if TYPE_CHECKING:
-    from shardload.models.heads import NewHeads
 
 _PARTLY_WRITTEN = "The destination is now partly written: load a sound checkpoint into it before using it."
 
@@ -44,7 +42,7 @@ def fill_among(
     device: torch.device,
     strict: bool = True,
     rules: Mapping[str, str] | None = None,
-    heads: "NewHeads | None" = None,
+    heads: NewHeads | None = None,
 ) -> Report:
     """Do the work of `load_into` on ranks that are already connected. `started` is when the call began."""
     comm = loader.comm

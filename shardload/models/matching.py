@@ -63,7 +63,7 @@ class Matching:
 
     def _add(self, name: str, value: Value) -> None:
         if name in self.values:
-            first, second = (each.sources[0].name for each in (self.values[name], value))
+            first, second = (rival.sources[0].name for rival in (self.values[name], value))
             raise CheckpointError(f"Both {first} and {second} are stored for {name}. Remove the stale one.")
         if name in self._entries:
             self.values[name] = value
@@ -75,11 +75,15 @@ class Matching:
         if self.conversions:
             return self.conversions.values(weights)
         entries = self._entries
-        return ((each.name, lazy(each)) for each in weights if each.name in entries and entries[each.name].persistent)
+        return (
+            (weight.name, lazy(weight))
+            for weight in weights
+            if weight.name in entries and entries[weight.name].persistent
+        )
 
     def _stacks(self, experts: Experts) -> list[tuple[str, LazyTensor]]:
         """Return the destination's stacks of experts, unless the stored names already lead to the right tensors."""
-        sample = [each for each in experts.weights if is_projection(each) and not each.role.expert]
+        sample = [weight for weight in experts.weights if is_projection(weight) and not weight.role.expert]
         if all(map(self._goes_by_name, sample)):
             return []
         names = {leaf: self._renamed(f"{experts.name}.{leaf}") for leaf in STACK_NAMES}
@@ -90,7 +94,7 @@ class Matching:
         module = dict(self._model.named_modules()).get(path) if self._model is not None else None
         module = getattr(module, "get_base_layer", lambda: module)()  # inside peft's wrappers
         wanted = {leaf: self._entries[name].shape for leaf, name in names.items()}
-        return [(names[leaf], each) for leaf, each in _fitting_stacks(experts, wanted, _stacking_of(module)).items()]
+        return [(names[leaf], stack) for leaf, stack in _fitting_stacks(experts, wanted, _stacking_of(module)).items()]
 
     def _goes_by_name(self, weight: Weight) -> bool:
         entry = self._entries.get(self._renamed(weight.name))
@@ -104,7 +108,7 @@ class Matching:
         model = self._checkpoint.model_config
         if not model.ties_head:
             return {}
-        stored = (each.name for each in self._checkpoint.weights.values() if each.role.kind is Kind.EMBEDDING)
+        stored = (weight.name for weight in self._checkpoint.weights.values() if weight.role.kind is Kind.EMBEDDING)
         weights = (name for name in self._entries if name.endswith("weight"))
         heads = [name for name in weights if role_of(name, model.family).kind is Kind.HEAD]
         return dict(zip(heads, stored, strict=False))
@@ -144,11 +148,11 @@ def _fitting_stacks(experts: Experts, wanted: Mapping[str, Shape], stacking: str
     if stacking is not None:
         return arrange_stacks(separate, wanted, stacking)
     in_out = IN_OUT_INTERLEAVED if experts.model.family.stacking == IN_OUT_INTERLEAVED else IN_OUT
-    plain, transposed = (arrange_stacks(separate, wanted, each) for each in (OUT_IN, in_out))
-    fit_plain, fit_transposed = (
-        all(each.shape == wanted[name] for name, each in stacks.items()) for stacks in (plain, transposed)
-    )
-    if fit_plain and fit_transposed and any(len(each.shape) == 3 for each in plain.values()):
+    plain = arrange_stacks(separate, wanted, OUT_IN)
+    transposed = arrange_stacks(separate, wanted, in_out)
+    fit_plain = all(stack.shape == wanted[name] for name, stack in plain.items())
+    fit_transposed = all(stack.shape == wanted[name] for name, stack in transposed.items())
+    if fit_plain and fit_transposed and any(len(stack.shape) == 3 for stack in plain.values()):
         raise LayoutError(
             f"The stacks for {experts.name} are square, {dict(wanted)}, so their shapes do not show whether they "
             "are (experts, out, in). Set `is_transposed` on their module, or pass Targets."

@@ -15,8 +15,8 @@ class Modules:
     def __init__(self, model: Any) -> None:
         self._prefix = f"{model.base_model_prefix}."
         self._conversions = Conversions(model, model.state_dict())
-        self.linears = {name for name, each in model.named_modules() if isinstance(each, nn.Linear)}
-        self._embeddings = {name for name, each in model.named_modules() if type(each) is nn.Embedding}
+        self.linears = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+        self._embeddings = {name for name, module in model.named_modules() if type(module) is nn.Embedding}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Modules | None":

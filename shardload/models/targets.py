@@ -38,7 +38,9 @@ class Targets:
         self._copies: list[Copy] = []
         self._writes: list[Write] = []
         names = set()
-        for target in [targets] if isinstance(targets, Target) or not isinstance(targets, Iterable) else targets:
+        if isinstance(targets, Target) or not isinstance(targets, Iterable):
+            targets = [targets]
+        for target in targets:
             if not isinstance(target, Target):
                 raise LayoutError(f"A destination is a module, a state dict or Targets, not a {type(target).__name__}.")
             weight = checkpoint._weight_named(target.name)
@@ -47,7 +49,8 @@ class Targets:
                 self._add_packed(weight, box, into)
             else:
                 self._add_dense(weight, box, into["weight"] if isinstance(into, Mapping) else into)
-            names |= {weight.name} if all(box) else set()
+            if all(box):
+                names.add(weight.name)
         self.claims = Claims(read=names, placed=names)
         check_apart(self._writes, same_values)
 
@@ -61,24 +64,26 @@ class Targets:
         into = writable(weight.name, tensor)
         if tuple(map(len, box)) != into.shape:
             raise LayoutError(
-                f"The box {tuple(slice(each.start, each.stop) for each in box)} of {weight.name} {weight.shape} is "
+                f"The box {tuple(slice(span.start, span.stop) for span in box)} of {weight.name} {weight.shape} is "
                 f"{tuple(map(len, box))}, but the tensor for it is {tuple(into.shape)}. Pass a view of that shape; "
                 "`.T` and `.view` copy nothing."
             )
         check_dtype(f"The tensor for {weight.name}", weight, into.dtype)
-        self._copies.append(Copy(into, lazy(weight, tuple((each,) for each in box))))
+        self._copies.append(Copy(into, lazy(weight, tuple((span,) for span in box))))
         self._writes.append(Write(weight.name, into, weight, box))
 
     def _add_packed(self, weight: Weight, box: Box, views: Mapping[str, torch.Tensor]) -> None:
-        if not weight.encoding.quantized or any(each.step > 1 for each in box):
+        if not weight.encoding.quantized or any(span.step > 1 for span in box):
             reason = "its box has a step" if weight.encoding.quantized else f"it is stored as {weight.format}"
             raise LayoutError(f"{weight.name} cannot be delivered packed: {reason}. Pass one tensor for it.")
-        region = tuple((each,) for each in box)
-        for split in cuts_inside_cells(weight, region):
+        region = tuple((span,) for span in box)
+        split = next(iter(cuts_inside_cells(weight, region)), None)
+        if split is not None:
             raise split_cell(
                 weight, split, ['a box of whole groups, as align="group" gives', "load_shard's regrid=True"]
             )
-        packed, needed = packed_like(weight, region), [field.part for field in weight.encoding.fields]
+        packed = packed_like(weight, region)
+        needed = [field.part for field in weight.encoding.fields]
         if not set(needed) <= views.keys() <= packed.parts.keys():
             raise LayoutError(
                 f"{weight.name} is {weight.format}, which needs views for {', '.join(needed)} and for no other part, "
@@ -103,9 +108,9 @@ class Targets:
 
 def _extent_of(weight: Weight, part: str, box: Box) -> object:
     """Return what is equal for two boxes of a weight that have the same values of a part."""
-    field = next((each for each in weight.encoding.fields if each.part == part), None)
+    field = next((field for field in weight.encoding.fields if field.part == part), None)
     if field is None:
         return tuple(map(len, box)) if part == "weight_shape" else None
     *stack, rows, columns = weight.encoding.oriented(box)
     sizes = zip((rows, columns), field.cell, strict=True)
-    return stack[: "e" in field.axes], [(each.start // size, (each.stop - 1) // size) for each, size in sizes]
+    return stack[: "e" in field.axes], [(span.start // size, (span.stop - 1) // size) for span, size in sizes]

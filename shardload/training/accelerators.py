@@ -13,11 +13,12 @@ from accelerate.utils import recursively_apply
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardload.errors import LayoutError
+from shardload.models.private_names import require_names
 from shardload.models.swapping import swapped
 from shardload.ranks.process import default_group
 from shardload.training import optimizers
 from shardload.training.lockstep import Lockstep, lockstep_of
-from shardload.training.subclasses import override, require_names
+from shardload.training.subclasses import override
 
 _MODEL_FOLDER = "sharded_model"
 

@@ -12,11 +12,11 @@ class FanOut(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, group: dist.ProcessGroup, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.group = group
-        return tuple(each.view_as(each) for each in inputs)
+        return tuple(tensor.view_as(tensor) for tensor in inputs)
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *(summed(each, context.group) for each in gradients)
+        return None, *(summed(gradient, context.group) for gradient in gradients)
 
 
 class FanIn(torch.autograd.Function):

@@ -17,7 +17,7 @@ from shardload.training.region_dtensor import Irregular
 class ExpertCuts:
     def __init__(self, original: Any, experts: Experts, layout: Layout) -> None:
         self.count, self.layout = experts.count, layout
-        self._shapes = {name: tuple(each.shape) for name, each in original.named_parameters()}
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in original.named_parameters()}
         self.is_in_out: bool = getattr(original, "is_transposed", True)
         self._is_interleaved = not getattr(original, "is_concatenated", True)
         self._width = self._shapes["down_proj"][1 if self.is_in_out else 2]
@@ -44,16 +44,18 @@ class ExpertCuts:
             across = Replicate()
         elif name.startswith("gate_up") and not self._is_interleaved:
             across = _StridedShard(axis, split_factor=2)
-        return [each for each, size in ((Shard(0), self.layout.ep), (across, self.layout.etp)) if size > 1]
+        return [placement for placement, size in ((Shard(0), self.layout.ep), (across, self.layout.etp)) if size > 1]
 
     def irregular(self, name: str, position: Position) -> Irregular | None:
         """Return None if the placements give every rank its region."""
         etp, shape, across = self.layout.etp, self._shapes[name], self.placements(name)[-1:]
         by_placement = (placed_region(shape, across, [etp], [index])[1:] for index in range(etp))
         if self.has_even_slots and (
-            etp == 1 or all(x == self.region(name, Position(etp=index))[1:] for index, x in enumerate(by_placement))
+            etp == 1
+            or all(region == self.region(name, Position(etp=index))[1:] for index, region in enumerate(by_placement))
         ):
             return None
-        slots, before = self.placed[position.ep], {expert for each in self.placed[: position.ep] for expert in each}
+        slots = self.placed[position.ep]
+        before = {expert for earlier in self.placed[: position.ep] for expert in earlier}
         owned = tuple(slots.index(expert) for expert in sorted(set(slots) - before))
         return Irregular(self.region(name, position), owned, sum(map(len, self.placed)) > self.count)

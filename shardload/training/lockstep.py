@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from importlib import import_module
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +11,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from shardload import devices
 from shardload.errors import LayoutError
+from shardload.models.private_names import require_names
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
 from shardload.training.batch_check import BatchCheck
@@ -42,6 +45,7 @@ class Lockstep:
             if head is not model.base_model and model is not model.base_model:
                 head.register_forward_hook(lambda module, inputs, outputs: self._watch(outputs))
         if model.can_generate():
+            require_names("transformers", import_module("transformers").GenerationMixin, ["_has_unfinished_sequences"])
             model.generate = self._generate(model.generate, sends_tokens)
             model._has_unfinished_sequences = self._any_unfinished
 
@@ -64,7 +68,8 @@ class Lockstep:
         @wraps(generate)
         def wrapped(*args: Any, **options: Any) -> Any:
             # A rank whose own texts have ended must still run its experts for the others.
-            options |= {"synced_gpus": True} if sends_tokens else {}
+            if sends_tokens:
+                options["synced_gpus"] = True
             with torch.no_grad(), self._enter((*args, *options.values()), is_random=True):
                 return generate(*args, **options)
 
@@ -73,8 +78,7 @@ class Lockstep:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, inputs: tuple[Any, ...], is_random: bool) -> ExitStack:
         stack = ExitStack()
-        is_captured = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if self._same_batch and not is_captured:
+        if self._same_batch and not devices.is_capturing(self._device):
             check = BatchCheck(inputs, self._same_batch, self._device)
             if is_random or self._checks_first:
                 check.finish()
@@ -108,11 +112,11 @@ class Lockstep:
             torch,
             *([] if self._device.type == "cpu" else [torch.get_device_module(self._device)]),
         ]
-        own = [each.get_rng_state() for each in generators]
+        own = [generator.get_rng_state() for generator in generators]
         joined = torch.cat(own).to(self._device)
         for group in self._same_batch:
             dist.broadcast(joined, group=group, group_src=0)
-        first = [each.clone() for each in joined.cpu().split(list(map(len, own)))]
+        first = [state.clone() for state in joined.cpu().split(list(map(len, own)))]
         with ExitStack() as stack:
             for generator, mine, theirs in zip(generators, own, first, strict=True):
                 if not torch.equal(mine, theirs):
@@ -132,4 +136,4 @@ class Lockstep:
 def lockstep_of(model: object) -> Lockstep | None:
     """Return that of the sharded model within any wrappers, if there is one."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    return next((vars(each)["_lockstep"] for each in modules if "_lockstep" in vars(each)), None)
+    return next((vars(module)["_lockstep"] for module in modules if "_lockstep" in vars(module)), None)

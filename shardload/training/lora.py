@@ -17,13 +17,13 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardload.checkpoint.adapters import Factors, factors_of
 from shardload.errors import CheckpointError, LayoutError
+from shardload.models.private_names import require_names
 from shardload.models.swapping import swapped
 from shardload.ranks.dtensors import is_dtensor, local_tensor
 from shardload.training.autograd import FanOut
 from shardload.training.packed_experts import PackedExperts
 from shardload.training.region_dtensor import RegionDTensor
 from shardload.training.sharded_experts import ShardedExperts
-from shardload.training.subclasses import require_names
 
 
 def take_over(wrapper: Any, experts: Any) -> None:
@@ -80,7 +80,7 @@ def _own_factors(wrapper: Any, names: Sequence[str]) -> list[Factors]:
         return ranks.averaged(factor) if ranks else factor  # type: ignore[no-any-return]
 
     found = factors_of(wrapper, names, own)
-    return [each.cut(experts.regions[wrapper.parameter_name]) for each in found] if is_whole else found
+    return [factors.cut(experts.regions[wrapper.parameter_name]) for factors in found] if is_whole else found
 
 
 @contextmanager
@@ -92,8 +92,10 @@ def _applied(wrapper: Any, names: Sequence[str]) -> Iterator[None]:
         return
     stack = wrapper.get_param().to_local()
     with torch.autocast(stack.device.type, enabled=False):
-        for each in factors:
-            stack = torch.baddbmm(stack, each.left.to(stack.dtype), each.right.to(stack.dtype), alpha=each.scaling)
+        for adapter in factors:
+            stack = torch.baddbmm(
+                stack, adapter.left.to(stack.dtype), adapter.right.to(stack.dtype), alpha=adapter.scaling
+            )
     with swapped(experts._parameters, **{key: stack}):
         yield
 
@@ -101,9 +103,10 @@ def _applied(wrapper: Any, names: Sequence[str]) -> Iterator[None]:
 def _merge(wrapper: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
     from peft.tuners.tuners_utils import check_adapters_to_merge
 
-    for name in (each for each in check_adapters_to_merge(wrapper, adapter_names) if each in wrapper.lora_A):
-        _fold(wrapper, name, 1, safe_merge)
-        wrapper.merged_adapters.append(name)
+    for name in check_adapters_to_merge(wrapper, adapter_names):
+        if name in wrapper.lora_A:
+            _fold(wrapper, name, 1, safe_merge)
+            wrapper.merged_adapters.append(name)
 
 
 def _unmerge(wrapper: Any) -> None:

@@ -43,7 +43,7 @@ def load_state(optimizers: Sequence[Any], models: Sequence[nn.Module], folder: s
         raise CheckpointError(
             f"{path} is missing, so a sharded model did not save this. Start a new run from its weights."
         )
-    parameters = {name: each for optimizer in optimizers for name, each in _named(optimizer, models).items()}
+    parameters = {name: parameter for optimizer in optimizers for name, parameter in _named(optimizer, models).items()}
     state: dict[str, Any] = {}
     for key, stored in dcp.FileSystemReader(path).read_metadata().state_dict_metadata.items():  # type: ignore[attr-defined]
         if (parameter := parameters.get(key.rpartition("/")[0])) is None:
@@ -53,7 +53,8 @@ def load_state(optimizers: Sequence[Any], models: Sequence[nn.Module], folder: s
     for optimizer in optimizers:
         numbers = {name: number for number, name in enumerate(_named(optimizer, models))}
         own: dict[int, dict[str, Any]] = {}
-        for (name, _, key), value in ((each.rpartition("/"), value) for each, value in state.items()):
+        for label, value in state.items():
+            name, _, key = label.rpartition("/")
             if name in numbers:
                 own.setdefault(numbers[name], {})[key] = value
         optimizer.load_state_dict(optimizer.state_dict() | {"state": own})
@@ -69,10 +70,12 @@ def _room_for(stored: Any, parameter: torch.Tensor) -> torch.Tensor | None:
 
 def _named(optimizer: Any, models: Sequence[nn.Module]) -> dict[str, torch.Tensor]:
     names = {
-        x: f"{at}/{unwrapped_name(name)}" for at, model in enumerate(models) for name, x in model.named_parameters()
+        parameter: f"{at}/{unwrapped_name(name)}"
+        for at, model in enumerate(models)
+        for name, parameter in model.named_parameters()
     }
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    return {names.get(each, str(number)): each for number, each in enumerate(parameters)}
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return {names.get(parameter, str(number)): parameter for number, parameter in enumerate(parameters)}
 
 
 def _inner(optimizer: Any) -> Any:

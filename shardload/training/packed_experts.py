@@ -102,10 +102,12 @@ class PackedExperts(ShardedExperts, PackedModule):
     def allocate_packed(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
         experts, kept, end = whole.region(((range(whole.shape[0]),), *self.regions[key][1:])).unbind(), {}, 0
         self._matrices[key], self.merged[key], self.whole_bytes[key] = [], [], self.bytes_for(whole)
-        for matrix in (experts[expert] for expert in self.slots):
+        for expert in self.slots:
+            matrix = experts[expert]
             pieces = []
             for piece in matrix.pieces:
-                (weight,), wider = piece.sources, _widened(piece.sources[0], piece.box)
+                (weight,) = piece.sources
+                wider = _widened(weight, piece.box)
                 if (weight.name, wider) not in kept:
                     local, end = _placed(weight, region_shape(wider), end)
                     kept[weight.name, wider] = local, lazy(weight, wider)
@@ -132,8 +134,9 @@ class PackedExperts(ShardedExperts, PackedModule):
     def contents(self) -> Iterator[torch.Tensor]:
         """Yield the tensors that decide this rank's values. The gaps between the parts hold anything."""
         for key, matrices in self._matrices.items():
-            for weight in (weight for matrix in matrices for weight in matrix.sources):
-                yield from _parts_in(getattr(self, key).data, weight).values()
+            for matrix in matrices:
+                for weight in matrix.sources:
+                    yield from _parts_in(getattr(self, key).data, weight).values()
             for factors in self.merged[key]:
                 yield from (factors.left * factors.scaling, factors.right)
 
@@ -158,12 +161,14 @@ class PackedExperts(ShardedExperts, PackedModule):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **options: Any) -> torch.Tensor:
         stacks = (self._parameters[name] for name in self.placeholders)
-        if self.ranks is not None and any(type(each) is not _PackedBytes or each._version for each in stacks):
+        if self.ranks is not None and any(type(stack) is not _PackedBytes or stack._version for stack in stacks):
             raise LayoutError(
                 "Each rank has its own packed experts, and FSDP or DDP has taken them for the same. Load the model "
                 "again, and leave out DDP, or pass the experts as FSDP's ignored_params."
             )
-        with swapped(vars(self), adapters={x: [*each, *self.adapters.get(x, ())] for x, each in self.merged.items()}):
+        with swapped(
+            vars(self), adapters={name: [*merged, *self.adapters.get(name, ())] for name, merged in self.merged.items()}
+        ):
             return super().forward(*args, **options)  # type: ignore[no-any-return]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -179,7 +184,7 @@ class PackedExperts(ShardedExperts, PackedModule):
         file = TensorFile(name, getattr(self, name).data)
         values = torch.empty(tuple(map(len, box)), dtype=self.placeholders[name].dtype, device=file.tensor.device)
         for matrix, slot in zip(values, map(slots.__getitem__, box[0]), strict=True):
-            src = _read_from(self._matrices[name][slot], file).region(tuple((each,) for each in box[1:]))
+            src = _read_from(self._matrices[name][slot], file).region(tuple((span,) for span in box[1:]))
             run_copies([Copy(matrix, src)], threads=1)
             for factors in self.merged[name]:
                 factors.add_to(matrix[None], (range(slot, slot + 1), *box[1:]))
@@ -214,7 +219,7 @@ class PackedExperts(ShardedExperts, PackedModule):
 def packed_bytes(weight: QuantizedTensor, region: Region) -> int:
     """Return the bytes that are kept for a region of a weight."""
     kept = {_widened(weight, box) for box in product(*region) if all(box)}
-    return sum(_placed(weight, region_shape(each), 0)[1] for each in kept)
+    return sum(_placed(weight, region_shape(region), 0)[1] for region in kept)
 
 
 def _widened(weight: QuantizedTensor, box: Box) -> Region:
@@ -229,8 +234,8 @@ def _widened(weight: QuantizedTensor, box: Box) -> Region:
         units[0] = encoding.chunk_rows
     steps = (1, *encoding.oriented(tuple(units)))[-len(box) :]
     return tuple(
-        (range(each[0] // step * step, min(ceil_div(each[-1] + 1, step) * step, size)),)
-        for each, step, size in zip(box, steps, weight.shape, strict=True)
+        (range(span[0] // step * step, min(ceil_div(span[-1] + 1, step) * step, size)),)
+        for span, step, size in zip(box, steps, weight.shape, strict=True)
     )
 
 
@@ -265,6 +270,6 @@ def _read_from(matrix: LazyTensor, file: File) -> LazyTensor:
     """Return the matrix with its sources in `file`. The buffer may have moved since they were placed."""
 
     def moved(source: QuantizedTensor) -> QuantizedTensor:
-        return replace(source, parts={part: replace(each, file=file) for part, each in source.parts.items()})
+        return replace(source, parts={part: replace(tensor, file=file) for part, tensor in source.parts.items()})
 
-    return LazyTensor(matrix.shape, [replace(each, sources=(moved(*each.sources),)) for each in matrix.pieces])
+    return LazyTensor(matrix.shape, [replace(piece, sources=(moved(*piece.sources),)) for piece in matrix.pieces])

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from shardload.errors import LayoutError
+from shardload.models.private_names import require_names
 from shardload.models.swapping import swapped
 from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor, region_of_tensor
 from shardload.training.autograd import FanOut
 from shardload.training.forwards import share_forward
 from shardload.training.region_dtensor import RegionDTensor
 from shardload.training.replicas import is_shared, share_again
-from shardload.training.subclasses import require_names
 
 _IGNORE_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal")
 """The values of `init_lora_weights` that neither read nor change the base weight."""
@@ -173,5 +173,9 @@ def _dora(
     if is_cut:
         factors = _own_outputs(base_layer, factors)
     if bias is not None:
-        base_result = base_result - (bias.to_local() if is_cut else bias.full_tensor() if is_dtensor(bias) else bias)
+        if is_cut:
+            bias = bias.to_local()
+        elif is_dtensor(bias):
+            bias = bias.full_tensor()
+        base_result = base_result - bias
     return (factors - 1) * base_result + factors * lora_B(lora_A(inputs)) * scaling  # type: ignore[no-any-return]

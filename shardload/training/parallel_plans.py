@@ -7,6 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardload.errors import LayoutError
+from shardload.models.private_names import require_names
 from shardload.models.swapping import swapped
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
@@ -36,6 +37,7 @@ def check_tensor_plan(config: Any) -> None:
 def expanded(model: Any, plan: dict[str, str]) -> dict[str, str]:
     """Return the style of each module and parameter, from a plan that has `*` for layer numbers."""
     if has_version("transformers", _EXPANDED_PLANS):
+        require_names("transformers", model, ["_expand_parallel_plan"])
         return dict(model._expand_parallel_plan(plan))
     styles = {name: plan.get(_wildcard(name)) for name, _ in model.named_modules()}
     for name, _ in model.named_parameters(remove_duplicate=False):
@@ -49,7 +51,7 @@ def without_uneven_gathers(model: Any, plan: dict[str, str], tp: int) -> dict[st
         return plan
     weights = {name: getattr(module, "weight", None) for name, module in model.named_modules()}
     gathered = (weights.get(name) for name, style in plan.items() if style in ("colwise_gather_output", "colwise_rep"))
-    uneven = {id(each) for each in gathered if each is not None and len(each) % tp}
+    uneven = {id(weight) for weight in gathered if weight is not None and len(weight) % tp}
     whole = {name for name, weight in weights.items() if id(weight) in uneven}
     return {name: style for name, style in plan.items() if not {name, name.rpartition(".")[0]} & whole}
 
@@ -77,8 +79,9 @@ def apply_tensor_plan(model: Any, mesh: DeviceMesh, plan: dict[str, str], repeat
 
     # transformers sums these gradients after adding them to the earlier ones, which is wrong when they accumulate.
     summed = {name for name, style in plan.items() if style == "replicated_with_grad_allreduce"}
-    for module in (each for name, each in model.named_modules() if name in summed):
-        module.forward = _with_summed_gradients(module, module.forward, mesh.get_group())
+    for name, module in model.named_modules():
+        if name in summed:
+            module.forward = _with_summed_gradients(module, module.forward, mesh.get_group())
     plan = {name: style for name, style in plan.items() if name not in summed}
     # transformers reads one head size from the config, but it may differ by layer, and between keys and values.
     for name in dict(model.named_parameters()):

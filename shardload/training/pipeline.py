@@ -18,7 +18,7 @@ def check_pipeline(model: Any, layout: Layout) -> None:
     pipelined = [name for name, family in FAMILIES.items() if family.pipelined]
     if config.model_type not in pipelined or not hasattr(model, "lm_head") or model.is_remote_code():
         raise LayoutError(
-            f"pp={layout.pp} needs a text-only model that transformers' pipeline is known to run rightly "
+            f"pp={layout.pp} needs a text-only model that transformers' pipeline is known to run correctly "
             f"({', '.join(pipelined)}), and {type(model).__name__} is not one. Use tp and ep instead."
         )
     stages = [share(config.num_hidden_layers, layout.pp, stage) for stage in range(layout.pp)]
@@ -36,7 +36,7 @@ def check_pipeline(model: Any, layout: Layout) -> None:
             f"transformers divides these layers as {counts}, not {layout.stage_layers}. Leave out stage_layers."
         )
     indexers = getattr(config, "indexer_types", None)
-    if indexers and (shared := [each.start for each in stages if indexers[each.start] != "full"]):
+    if indexers and (shared := [stage.start for stage in stages if indexers[stage.start] != "full"]):
         raise LayoutError(f"Layer {shared[0]} would start a stage, but uses the indexer of the one before. Change pp.")
 
 
@@ -66,7 +66,7 @@ def make_pipeline(model: Any, mesh: Any) -> None:
     apply_pipeline_parallelism(model, mesh)
     base, config, family = model.model, model.config, FAMILIES[model.config.model_type]
     types = list(getattr(config, "layer_types", None) or ["full_attention"])
-    firsts = {types.index(each) for each in types}
+    firsts = {types.index(layer_type) for layer_type in types}
     for index, layer in enumerate(base.layers):
         if isinstance(layer, PipelineIdentityLayer):
             base.layers[index] = _AbsentLayer(index if index in firsts else None, family.passes_indices)

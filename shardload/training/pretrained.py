@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from shardload import devices
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source
@@ -69,7 +70,9 @@ def from_pretrained(
         allow: The names of refusals to lift. Each such refusal gives its own.
         keywords: Those of transformers' `from_pretrained`, and settings of the config.
     """
-    started, layout = time.perf_counter(), Layout() if layout is None else layout
+    started = time.perf_counter()
+    if layout is None:
+        layout = Layout()
     if group is None:
         alone = isinstance(layout, Layout) and layout.world_size == 1
         group = default_group() if alone else join_launched_job(seconds_in(timeout))
@@ -171,6 +174,5 @@ def _check_group(comm: Communicator, layout: Layout) -> None:
 def _select_device(device: Device) -> torch.device:
     """Return the model's device, and make it the current one, as NCCL and DTensors expect."""
     where = resolve_device(rank_device(device))
-    if where.type != "cpu":
-        torch.accelerator.set_device_index(where)
+    devices.select(where)
     return where

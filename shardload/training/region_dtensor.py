@@ -96,7 +96,8 @@ class RegionDTensor(DTensor):
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> DTensor:
         """torch.compile rebuilds its inputs so, and checks their class."""
-        adopt(tensor := DTensor.__tensor_unflatten__(*args))
+        tensor = DTensor.__tensor_unflatten__(*args)
+        adopt(tensor)
         return tensor  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -110,9 +111,10 @@ class RegionDTensor(DTensor):
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
         data = partial(TensorWriteData, properties=TensorProperties(self.dtype), size=self.shape)
+        chunks = [_chunk(box) for box, _ in self._boxes(owned_only=True)]
         return [
             WriteItem(MetadataIndex(fqn, chunk.offsets), WriteItemType.SHARD, tensor_data=data(chunk))
-            for chunk in (_chunk(box) for box, _ in self._boxes(owned_only=True))
+            for chunk in chunks
         ]
 
     def __create_chunk_list__(self) -> list[Any]:
@@ -131,10 +133,10 @@ class RegionDTensor(DTensor):
         if func is aten.mean.dim and not first.requires_grad and args[1] and not kwargs:  # as Adafactor takes it
             return _mean(*args)
         if func is aten._foreach_norm.Scalar:
-            return [torch.linalg.vector_norm(each, *args[1:], **kwargs) for each in first]
+            return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in first]
         if name.startswith(("_foreach_", "_fused_")) and name not in _REDUCE_LISTS:
             results = func(*tree_map(_local, args), **tree_map(_local, kwargs))
-            return results and [_like(each, result) for each, result in zip(first, results, strict=True)]
+            return results and [_like(tensor, result) for tensor, result in zip(first, results, strict=True)]
         if func is aten.detach.default and torch.is_inference_mode_enabled() and not first.is_inference():
             with torch.inference_mode(False):  # it shares the version counter of `first`
                 return first.holding(first._local_tensor.detach())
@@ -142,22 +144,25 @@ class RegionDTensor(DTensor):
             return first.holding(func(first._local_tensor, first._local_tensor.shape, **kwargs))
         if func is aten.copy_.default and getattr(first, "irregular", None) and type(args[1]) is DTensor:
             args = (first, args[1].full_tensor())
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        own = next(each for each in tensors if isinstance(each, cls))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        own = next(tensor for tensor in tensors if isinstance(tensor, cls))
         if (torch.Tag.pointwise in func.tags or func.overloadpacket in _KEEP_THE_REGION) and "out" not in kwargs:
             in_place = name.endswith("_")
-            if (own is first or not in_place) and all(own._fits(each, in_place) for each in tensors):
+            if (own is first or not in_place) and all(own._fits(tensor, in_place) for tensor in tensors):
                 result = func(*tree_map(own._part_of, args), **tree_map(own._part_of, kwargs))
                 return first if in_place else tree_map(own.holding, result)
             if in_place and not isinstance(first, DTensor):  # every rank has all of it, and must get all of the result
                 return func(*tree_map(_whole, args), **tree_map(_whole, kwargs))
-        if any(getattr(each, "irregular", None) for each in tensors):
+        if any(getattr(tensor, "irregular", None) for tensor in tensors):
             raise LayoutError(
                 f"{name} cannot run on a {tuple(own.shape)} stack of experts that the ranks share unevenly or by an "
                 "expert_map. Use its to_local() or its full_tensor()."
             )
         if func is aten.mm.default:  # peft merges the product of a sharded parameter and a whole one
-            args = [_replicated(each, own.device_mesh) if type(each) is torch.nn.Parameter else each for each in args]
+            args = [
+                _replicated(argument, own.device_mesh) if type(argument) is torch.nn.Parameter else argument
+                for argument in args
+            ]
         return func(*tree_map(_as_dtensor, args), **tree_map(_as_dtensor, kwargs))
 
     def _fits(self, other: torch.Tensor, may_be_whole: bool) -> bool:
@@ -212,7 +217,7 @@ class _ToLocal(torch.autograd.Function):
 
 def adopt(tensor: Any) -> None:
     """Turn a DTensor into a RegionDTensor in place, so that whoever holds it sees that."""
-    if type(tensor) is DTensor and not any(each.is_partial() for each in tensor.placements):
+    if type(tensor) is DTensor and not any(placement.is_partial() for placement in tensor.placements):
         tensor.__class__ = RegionDTensor
 
 
@@ -248,7 +253,7 @@ def _whole(value: Any) -> Any:
 def _chunk(box: Box) -> Any:
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
-    return ChunkStorageMetadata(torch.Size(each.start for each in box), torch.Size(map(len, box)))
+    return ChunkStorageMetadata(torch.Size(span.start for span in box), torch.Size(map(len, box)))
 
 
 def _local(value: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardload.core.tiles import batches
 from shardload.models.entries import fsdp_modules
 from shardload.models.swapping import swapped
 from shardload.ranks.dtensors import is_dtensor, local_tensor
@@ -24,15 +25,19 @@ class Replicas:
     """Does DDP's work for a sharded model. Averaging twice changes nothing, so a script may also do it itself."""
 
     def __init__(
-        self, model: nn.Module, group: dist.ProcessGroup, batches: DeviceMesh, expert_copies: dist.ProcessGroup
+        self, model: nn.Module, group: dist.ProcessGroup, mesh: DeviceMesh, expert_copies: dist.ProcessGroup
     ) -> None:
-        """The axes of `batches` are "replica" and "tp"."""
+        """The axes of `mesh` are "replica" and "tp"."""
         self.root, self._group, self._expert_copies = model, group, expert_copies
-        self._same_slices = batches.get_group("replica")
+        self._same_slices = mesh.get_group("replica")
         self._is_queued, self._averages = False, True
         self._accumulators: list[tuple[Any, Any]] = []
         # A script may still wrap the model in DDP, which would take these for replicas.
-        sharded = [name for name, x in model.named_parameters() if is_dtensor(x) or not x.is_floating_point()]
+        sharded = [
+            name
+            for name, parameter in model.named_parameters()
+            if is_dtensor(parameter) or not parameter.is_floating_point()
+        ]
         nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sharded)
         for parameter in model.parameters():
             setattr(parameter, _SHARED, True)
@@ -81,7 +86,9 @@ class Replicas:
         self._is_queued = False
         with torch.no_grad():
             for group, parameters in self._trained().items():
-                for parameter in (each for each in parameters if is_dtensor(each.grad)):
+                for parameter in parameters:
+                    if not is_dtensor(parameter.grad):
+                        continue
                     if parameter.grad.placements != parameter.placements:
                         parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
                     adopt(parameter.grad)
@@ -99,9 +106,12 @@ class Replicas:
             if not parameter.is_floating_point() or not selects(parameter) or id(parameter) in managed:
                 continue
             axes = parameter.device_mesh.mesh_dim_names if is_dtensor(parameter) else None  # type: ignore[attr-defined]
-            group = (
-                self._group if axes is None else self._expert_copies if {"ep", "etp"} & {*axes} else self._same_slices
-            )
+            if axes is None:
+                group = self._group
+            elif "ep" in axes or "etp" in axes:
+                group = self._expert_copies
+            else:
+                group = self._same_slices
             found.setdefault(group, []).append(parameter)
         return found
 
@@ -117,33 +127,29 @@ def share_again(parameter: torch.Tensor) -> None:
 
 def _parameters_of_fsdp(module: Any) -> Iterator[Any]:
     state = module._get_fsdp_state()
-    for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
-        for each in group.fsdp_params:
-            yield getattr(each._module_info.module, each._module_info.param_name)
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    for group in filter(None, groups):
+        for managed in group.fsdp_params:
+            yield getattr(managed._module_info.module, managed._module_info.param_name)
 
 
 def _average(parameters: list[Any], group: dist.ProcessGroup) -> None:
     """A parameter that only some ranks have used, such as a vision tower's, counts as zero on the others."""
-    used = torch.tensor([each.grad is not None for each in parameters], device=parameters[0].device).int()
+    used = torch.tensor([parameter.grad is not None for parameter in parameters], device=parameters[0].device).int()
     dist.all_reduce(used, group=group)
     gradients = []
-    for parameter in (each for each, count in zip(parameters, used.tolist(), strict=True) if count):
-        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    for parameter, users in zip(parameters, used.tolist(), strict=True):
+        if not users:
+            continue
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
         gradients.append(local_tensor(parameter.grad))
-    for bucket in _buckets(gradients):
-        flat = torch.cat([each.flatten() for each in bucket]) if len(bucket) > 1 else bucket[0].contiguous().view(-1)
+    for bucket in batches(gradients, lambda gradient: gradient.nbytes, _BUCKET_BYTES, lambda gradient: gradient.dtype):
+        flat = (
+            torch.cat([gradient.flatten() for gradient in bucket])
+            if len(bucket) > 1
+            else bucket[0].contiguous().view(-1)
+        )
         dist.all_reduce(flat.div_(group.size()), group=group)
-        for gradient, mean in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+        for gradient, mean in zip(bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True):
             gradient.copy_(mean.view_as(gradient))
-
-
-def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    bucket: list[torch.Tensor] = []
-    nbytes = 0
-    for tensor in tensors:
-        if bucket and (tensor.dtype != bucket[0].dtype or nbytes + tensor.nbytes > _BUCKET_BYTES):
-            yield bucket
-            bucket, nbytes = [], 0
-        bucket.append(tensor)
-        nbytes += tensor.nbytes
-    yield from [bucket] if bucket else ()

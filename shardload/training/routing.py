@@ -42,7 +42,8 @@ class Routing:
     """`placed` has the expert in each slot of each EP rank. The copies of an expert take its tokens in turns."""
 
     def __init__(self, placed: Sequence[Sequence[int]], count: int, ep: int, ranks: ExpertRanks | None) -> None:
-        self._ranks, self._ep, self._etp = ranks, ep, ranks.group.size() // len(placed) if ranks else 1
+        self._ranks, self._ep = ranks, ep
+        self._etp = ranks.group.size() // len(placed) if ranks else 1
         self._stride = max(map(len, placed))
         places: list[list[int]] = [[] for _ in range(count)]
         for rank, experts in enumerate(placed):
@@ -50,7 +51,7 @@ class Routing:
                 places[expert].append(rank * self._stride + slot)
         places.append([-1])  # some routers give an id beyond the experts for a choice that is dropped
         most = max(map(len, places))
-        self._places = torch.tensor([[len(each), *(each * most)[:most]] for each in places], device="cpu")
+        self._places = torch.tensor([[len(holders), *(holders * most)[:most]] for holders in places], device="cpu")
 
     def __call__(
         self, tokens: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor, compute: Compute

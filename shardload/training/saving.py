@@ -22,7 +22,7 @@ def save_whole(
 ) -> Any:
     """Gather the weights on the group's first rank, which then saves them with transformers' own method, `save`."""
     has_adapters = getattr(model, "_hf_peft_config_loaded", False)
-    if not has_adapters and any(isinstance(each, PackedModule) for each in model.modules()):
+    if not has_adapters and any(isinstance(module, PackedModule) for module in model.modules()):
         raise LayoutError(
             "Packed experts are not in the state dict, so saving would lose them. Use "
             "export_checkpoint(from_tensors(model, model.config), ...)."
@@ -40,7 +40,7 @@ def save_whole(
         return _save_alone(model, save, args, options) if state and (group is None or group.rank() == 0) else None
     state = model.state_dict() if state is None else state
     if has_adapters:
-        state = {name: each for name, each in state.items() if model.peft_config.keys() & name.split(".")}
+        state = {name: tensor for name, tensor in state.items() if model.peft_config.keys() & name.split(".")}
     with together(group) as comm:
         whole = _gathered(comm, state, model.config)
         if comm.rank == 0:
@@ -59,7 +59,10 @@ def _save_alone(model: Any, save: Callable[..., Any], args: tuple[Any, ...], opt
 def _gathered(comm: Communicator, state: Mapping[str, Any], config: Any) -> dict[str, torch.Tensor]:
     source = tensors_among(comm, state, config)
     weights = source.weights if comm.rank == 0 else {}
-    whole = {x: torch.empty(each.shape, dtype=each.encoding.codes.dtype, device="cpu") for x, each in weights.items()}
+    whole = {
+        name: torch.empty(weight.shape, dtype=weight.encoding.codes.dtype, device="cpu")
+        for name, weight in weights.items()
+    }
     loader = Loader(comm, source.files)
-    loader.run(loader.compile(Copy(each, lazy(weights[name])) for name, each in whole.items() if each.numel()))
+    loader.run(loader.compile(Copy(tensor, lazy(weights[name])) for name, tensor in whole.items() if tensor.numel()))
     return whole

@@ -50,7 +50,7 @@ class ShardedExperts(nn.Module):
         """This rank's part of each stack's LoRA adapters, during a forward pass."""
         # peft and load_into read these, and must see what the original says.
         vars(self).update(
-            {x: getattr(original, x) for x in ("is_transposed", "is_concatenated") if hasattr(original, x)}
+            {flag: getattr(original, flag) for flag in ("is_transposed", "is_concatenated") if hasattr(original, flag)}
         )
         self._is_in_out, self._adds_bias, self._is_cut = cuts.is_in_out, position.etp == 0, cuts.layout.etp > 1
         self._inner = "gate_up_proj" if hasattr(original, "gate_up_proj") else "up_proj"
@@ -72,7 +72,7 @@ class ShardedExperts(nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor | None = None, top_k_weights: Any = None
     ) -> torch.Tensor:
-        compute = partial(self._compute, {name: self._own(name, each) for name, each in self._floats().items()})
+        compute = partial(self._compute, {name: self._own(name, stack) for name, stack in self._floats().items()})
         if top_k_index is not None:
             return self._route(hidden_states, top_k_index, top_k_weights, compute).to(hidden_states.dtype)
         # Llama 4 passes every token once for each expert, scaled by its score, which is mostly zero.
@@ -82,7 +82,9 @@ class ShardedExperts(nn.Module):
         return torch.zeros_like(hidden_states).index_copy(0, rows[:, 0], outputs.to(hidden_states.dtype))
 
     def _floats(self) -> dict[str, Any]:
-        return {name: each for name, each in self._parameters.items() if each is not None and each.is_floating_point()}
+        return {
+            name: stack for name, stack in self._parameters.items() if stack is not None and stack.is_floating_point()
+        }
 
     def _own(self, name: str, parameter: Any) -> torch.Tensor:
         if self.ranks is None:
@@ -98,13 +100,14 @@ class ShardedExperts(nn.Module):
         tensors = parameters | {
             f"{name} {number} {side}": factor
             for name, adapters in self.adapters.items()
-            for number, each in enumerate(adapters)
-            for side, factor in enumerate((each.left, each.right))
+            for number, adapter in enumerate(adapters)
+            for side, factor in enumerate((adapter.left, adapter.right))
         }
         if not len(rows):  # a rank with no tokens must still join the backward pass, and get gradients
             dtype = torch.get_autocast_dtype(rows.device.type) if torch.is_autocast_enabled(rows.device.type) else None
-            return (rows + sum(each[:0].sum() for each in tensors.values())).to(dtype or rows.dtype)
-        by_slot, order = {name: each.unbind() for name, each in tensors.items()}, slots.argsort(stable=True)
+            return (rows + sum(tensor[:0].sum() for tensor in tensors.values())).to(dtype or rows.dtype)
+        by_slot = {name: tensor.unbind() for name, tensor in tensors.items()}
+        order = slots.argsort(stable=True)
         outputs = []
         for slot, inputs in enumerate(rows[order].split(slots.bincount().tolist())):
             if len(inputs):
@@ -114,10 +117,10 @@ class ShardedExperts(nn.Module):
 
     def _project(self, by_slot: MatricesBySlot, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:
         product = self._product(by_slot, name, slot, inputs)
-        for number, each in enumerate(self.adapters.get(name, ())):
+        for number, adapter in enumerate(self.adapters.get(name, ())):
             left, right = (by_slot[f"{name} {number} {side}"][slot] for side in (0, 1))
             first, second = (left, right) if self._is_in_out else (right.T, left.T)
-            product = product + (inputs.to(first.dtype) @ first @ second * each.scaling).to(product.dtype)
+            product = product + (inputs.to(first.dtype) @ first @ second * adapter.scaling).to(product.dtype)
         return product + by_slot[f"{name}_bias"][slot].to(product.dtype) if f"{name}_bias" in by_slot else product
 
     def _product(self, by_slot: MatricesBySlot, name: str, slot: int, inputs: torch.Tensor) -> torch.Tensor:

@@ -15,12 +15,13 @@ from transformers import Trainer
 
 from shardload.models.entries import base_model_of
 from shardload.models.load import fill
+from shardload.models.private_names import require_names
 from shardload.models.swapping import swapped
 from shardload.training import optimizers
 from shardload.training.accelerators import adapt_accelerator
 from shardload.training.loaded import ARGUMENTS
 from shardload.training.lockstep import lockstep_of
-from shardload.training.subclasses import override, require_names
+from shardload.training.subclasses import override
 from shardload.training.trl_trainers import adapt_trl_trainer
 from shardload.versions import has_version
 

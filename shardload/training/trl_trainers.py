@@ -3,29 +3,37 @@
 import hashlib
 import sys
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from transformers import Trainer
 
 from shardload.errors import LayoutError
-from shardload.models.entries import base_model_of
+from shardload.models.private_names import require_names
 from shardload.models.swapping import swapped
 from shardload.storage.writer import bytes_of
 from shardload.training.lockstep import lockstep_of
 from shardload.training.packed_experts import PackedExperts
 from shardload.training.region_dtensor import RegionDTensor
-from shardload.training.subclasses import override, require_names
-from shardload.training.twins import frozen_twin
-
-_LOADER = "create_model_from_path"
+from shardload.training.subclasses import override
+from shardload.training.trl_references import start_supplying, stop_supplying
 
 
 class _TrlTrainer(Trainer):  # type: ignore[misc]
-    """Corrects two values that TRL sets after `Trainer.__init__` has returned."""
+    """Corrects two values that TRL sets after `Trainer.__init__` has returned, and notes when it is first run."""
 
-    _policy_name: str
+    def train(self, *args: Any, **options: Any) -> Any:
+        stop_supplying(self)
+        return super().train(*args, **options)
+
+    def evaluate(self, *args: Any, **options: Any) -> Any:
+        stop_supplying(self)
+        return super().evaluate(*args, **options)
+
+    def predict(self, *args: Any, **options: Any) -> Any:
+        stop_supplying(self)
+        return super().predict(*args, **options)
 
     @property
     def _tp_size(self) -> int:
@@ -55,36 +63,17 @@ def adapt_trl_trainer(trainer: Any) -> None:
     modules = [sys.modules[base.__module__] for base in type(trainer).__mro__ if base.__module__.startswith("trl.")]
     if not modules:
         return
-    require_names("trl", sys.modules.get("trl.trainer.utils", sys.modules["trl"]), [_LOADER])
     _check_generation_batch(trainer.args)
     if getattr(trainer.args, "cast_lm_head_to_fp32", False) and isinstance(trainer.model.lm_head.weight, RegionDTensor):
         raise LayoutError(
             "cast_lm_head_to_fp32 replaces the forward of a head that tp has cut. Leave it out, or use ep."
         )
     override(trainer, _TrlTrainer)
-    # A string of its own tells the policy's name from an equal path that the user gives, such as a teacher's.
-    config = trainer.model.config
-    trainer._policy_name = config._name_or_path = config._name_or_path.encode().decode()
+    start_supplying(trainer, modules)
+    if getattr(trainer.args, "precompute_ref_log_probs", False):
+        require_names("trl", trainer, ["_precompute_ref_logps"])
     if hasattr(trainer, "_precompute_ref_logps") and trainer.args.world_size > 1:
         trainer._precompute_ref_logps = partial(_precompute_into_one_file, trainer._precompute_ref_logps)
-    for module in modules:
-        loader = getattr(module, _LOADER, None)
-        if loader is not None and not hasattr(loader, "copies_policies"):
-            setattr(module, _LOADER, _copying_policies(loader))
-
-
-def _copying_policies(loader: Callable[..., Any]) -> Callable[..., Any]:
-    """TRL loads a reference from the policy's path with transformers, and offers no hook or method to change that."""
-
-    @wraps(loader)
-    def create_model(model_id: str, *args: Any, **options: Any) -> Any:
-        trainer = sys._getframe(1).f_locals.get("self")
-        if isinstance(trainer, _TrlTrainer) and model_id is trainer._policy_name:
-            return frozen_twin(base_model_of(trainer.model))
-        return loader(model_id, *args, **options)
-
-    create_model.copies_policies = True  # type: ignore[attr-defined]
-    return create_model
 
 
 def _precompute_into_one_file(precompute: Callable[..., Any], dataset: Any, *args: Any, **options: Any) -> Any:

@@ -26,7 +26,7 @@ class Library:
     def __init__(self, settings: dict[str, Any], packed_shapes: dict[str, dict[str, list[int]]]) -> None:
         groups = {name: _for_decoding(name, group) for name, group in settings["config_groups"].items()}
         config = QuantizationConfig.model_validate({"config_groups": groups})
-        self._schemes = {target: each for each in config.config_groups.values() for target in each.targets}
+        self._schemes = {target: scheme for scheme in config.config_groups.values() for target in scheme.targets}
         shown = {self._shows_aligned(module, shapes) for module, shapes in packed_shapes.items()} - {None}
         self._aligned = True in shown if shown else _is_before_dense_packing(settings.get("version"))
 
@@ -41,7 +41,7 @@ class Library:
         for part in ("weight_scale", "weight_zero_point"):
             if args.strategy == "channel" and part in parts and parts[part].ndim == 1:
                 parts[part] = parts[part][:, None]  # the library would spread it along the inputs
-        shapes = {part: list(each.shape) for part, each in parts.items()}
+        shapes = {part: list(tensor.shape) for part, tensor in parts.items()}
         shapes["weight"] = parts["weight_shape"].tolist()
         words = codes is not None and codes.dtype == torch.int32
         aligned = words and 32 % args.num_bits != 0 and self._shows_aligned(module, shapes)
@@ -84,7 +84,7 @@ class Library:
 def _for_decoding(name: str, group: dict[str, Any] | list[str]) -> dict[str, Any] | list[str]:
     """Return a config group without the settings that decoding ignores. A list is the targets of a preset."""
     if isinstance(group, dict):
-        weights = {key: each for key, each in (group.get("weights") or {}).items() if key in _DECODING_SETTINGS}
+        weights = {key: setting for key, setting in (group.get("weights") or {}).items() if key in _DECODING_SETTINGS}
         weights["zp_dtype"] = torch.int8  # before 0.20, inferring it fails for 6-bit floats
         return {"targets": group["targets"], "weights": weights if group.get("weights") is not None else None}
     if not is_preset_scheme(name):

@@ -48,7 +48,7 @@ class Oracle:
             return plain.hybrid_fp8(name, parts, self._settings).to(dtype), PLAIN
         codes = parts.get("weight_packed", weight)
         if codes is not None and codes.ndim == 3 and (name.endswith(".weight") or self.method != "modelopt"):
-            experts = [self._expert(name, parts, each, shape, dtype) for each in range(len(codes))]
+            experts = [self._expert(name, parts, expert, shape, dtype) for expert in range(len(codes))]
             return torch.stack([values for values, _ in experts]), experts[0][1]
         return self._matrix(name, parts, shape, dtype)
 
@@ -56,12 +56,12 @@ class Oracle:
         self, name: str, parts: plain.ReadParts, expert: int, shape: Sequence[int], dtype: torch.dtype
     ) -> tuple[torch.Tensor, str]:
         """Decode one matrix of a stack. A part of two values has one for its gate and one for its up."""
-        own = {part: each[expert] if each.shape[:1] == (shape[0],) else each for part, each in parts.items()}
+        own = {part: tensor[expert] if tensor.shape[:1] == (shape[0],) else tensor for part, tensor in parts.items()}
         own.pop("weight_shape", None)
-        if "gate_up" not in name or all(each.shape != (2,) for each in own.values()):
+        if "gate_up" not in name or all(tensor.shape != (2,) for tensor in own.values()):
             return self._matrix(name, own, shape[1:], dtype)
-        halves = ({part: each.chunk(2)[half] for part, each in own.items()} for half in range(2))
-        (gate, decoder), (up, _) = (self._matrix(name, each, (shape[1] // 2, shape[2]), dtype) for each in halves)
+        halves = ({part: tensor.chunk(2)[half] for part, tensor in own.items()} for half in range(2))
+        (gate, decoder), (up, _) = (self._matrix(name, half, (shape[1] // 2, shape[2]), dtype) for half in halves)
         return torch.cat([gate, up]), decoder
 
     def _matrix(
@@ -84,17 +84,22 @@ class Oracle:
             names = {part: stem + part.removeprefix("weight_") for part in plain.PARTS if part.startswith("weight_")}
         if names.get("weight_scale") not in self._files:  # the shards of a table share one
             names["weight_scale"] = re.sub(r"(?<=ngram_embedding)\.shard_\d+", "", stem) + "weight_scale"
-        return {part: self._files[each].get_tensor(each) for part, each in names.items() if each in self._files}
+        return {part: self._files[stored].get_tensor(stored) for part, stored in names.items() if stored in self._files}
 
     def _packed_shapes(self) -> dict[str, dict[str, list[int]]]:
         """Return the true shape and the packed parts' shapes of each module that has a `weight_shape`."""
-        found = {}
+        found: dict[str, dict[str, list[int]]] = {}
         for name in self._files:
-            if name.endswith(".weight_shape") and len(shape := self._files[name].get_tensor(name).tolist()) > 1:
+            if not name.endswith(".weight_shape"):
+                continue
+            shape = self._files[name].get_tensor(name).tolist()
+            if len(shape) > 1:
                 module = name.removesuffix(".weight_shape")
-                parts = {part: f"{module}.{part}" for part in ("weight_packed", "weight_zero_point")}
-                stored = {part: each for part, each in parts.items() if each in self._files}
-                found[module] = {part: self._files[each].get_slice(each).get_shape() for part, each in stored.items()}
+                found[module] = {}
+                for part in ("weight_packed", "weight_zero_point"):
+                    stored = f"{module}.{part}"
+                    if stored in self._files:
+                        found[module][part] = self._files[stored].get_slice(stored).get_shape()
                 found[module]["weight"] = shape
         return found
 
@@ -119,10 +124,14 @@ def _settings_in(folder: Path, is_native: bool) -> plain.Settings:
     sections = [params or _json(folder / "config.json")]
     for section in sections:
         sections += filter(None, map(section.get, ("thinker_config", "text_config", "llm_config", "language_config")))
-    stated = (x.get(key) for x in sections for key in ("quantization_config", "compression_config", "quantization"))
+    stated = (
+        section.get(key)
+        for section in sections
+        for key in ("quantization_config", "compression_config", "quantization")
+    )
     side = _json(folder / "hf_quant_config.json").get("quantization", {})
     settings: plain.Settings = side | next(
-        (each for each in chain(stated, _beside(folder)) if each and isinstance(each, dict)), {}
+        (found for found in chain(stated, _beside(folder)) if found and isinstance(found, dict)), {}
     )
     if settings.get("quant_method") in ("gptq", "awq", "auto-round"):
         settings = _filled_in(settings, folder)
@@ -135,7 +144,7 @@ def _beside(folder: Path) -> Iterator[dict[str, Any]]:
 
 def _filled_in(settings: plain.Settings, folder: Path) -> plain.Settings:
     """Add what only the quantizer's own file states."""
-    side = next(filter(None, _beside(folder)), {})
+    side = next((settings for settings in _beside(folder) if settings), {})
     if side.get("quant_method", settings["quant_method"]) != settings["quant_method"]:
         return settings
     if settings.get("format"):
@@ -146,22 +155,25 @@ def _filled_in(settings: plain.Settings, folder: Path) -> plain.Settings:
 def _files_by_tensor(path: Path) -> Mapping[str, Any]:
     folder = path if path.is_dir() else path.parent
     entries = (
-        [each for each in sorted(path.iterdir()) if each.name[0] != "." and each.exists()] if path.is_dir() else [path]
+        [child for child in sorted(path.iterdir()) if child.name[0] != "." and child.exists()]
+        if path.is_dir()
+        else [path]
     )
-    own = [each for each in entries if each.name.startswith("consolidated")]
+    own = [file for file in entries if file.name.startswith("consolidated")]
     usual = [
-        each for each in entries if each.name.startswith(("model", "pytorch_model")) and "safetensors" in each.name
+        file for file in entries if file.name.startswith(("model", "pytorch_model")) and "safetensors" in file.name
     ]
     if own and usual:
         entries = usual if (folder / "config.json").exists() or not (folder / "params.json").exists() else own
     named = _json(folder / "config.json").get("transformers_weights")
     entries = [entry for entry in entries if entry.name == named] or entries
-    indexes = [each for each in entries if each.name.endswith(".safetensors.index.json")]
+    indexes = [file for file in entries if file.name.endswith(".safetensors.index.json")]
     if not indexes:
         files = [entry for entry in entries if entry == path or _is_model_file(entry.name)]
         return _tensors_in(sorted(files, key=lambda file: file in usual))
-    index = _json(min(indexes, key=lambda each: each.name != "model.safetensors.index.json"))["weight_map"]
-    indexed, single = {folder / file for file in index.values()}, folder / "model.safetensors"
+    index = _json(min(indexes, key=lambda file: file.name != "model.safetensors.index.json"))["weight_map"]
+    indexed = {folder / file for file in index.values()}
+    single = folder / "model.safetensors"
     if single in entries and single not in indexed:  # transformers takes the index for stale
         return _tensors_in([single])
     # Every tensor of an indexed file counts. The index only settles repeated names.

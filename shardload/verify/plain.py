@@ -71,7 +71,8 @@ def _modelopt(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     layers = settings.get("quantized_layers") or {}
     own = max((key for key in layers if f"{name}.".startswith(f"{key}.")), key=len, default=None)
     algorithm = layers.get(own, settings)["quant_algo"].upper()
-    codes, scale = parts["weight"], _scales(parts["weight_scale" if "weight_scale" in parts else "weight_scale_inv"])
+    codes = parts["weight"]
+    scale = _scales(parts["weight_scale" if "weight_scale" in parts else "weight_scale_inv"])
     bmm, size = codes.ndim == 3, layers.get(own, settings).get("group_size") or 128
     if "NVFP4" in algorithm:
         axis = -2 if bmm else -1
@@ -87,9 +88,12 @@ def _modelopt(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     elif algorithm == "FP8_PB_WO":
         values, scale = codes.float(), _spread(scale.reshape(len(scale), -1), (size, size), codes.shape)
     elif bmm and scale.ndim == 2:
-        values, scale = codes.float(), scale.unsqueeze(1 if scale.shape[1] == codes.shape[2] else 2)
+        values = codes.float()
+        scale = scale.unsqueeze(1 if scale.shape[1] == codes.shape[2] else 2)
     else:
-        values, scale = codes.float(), scale if scale.ndim == 3 else scale.reshape(-1, *[1] * (codes.ndim - 1))
+        values = codes.float()
+        if scale.ndim != 3:
+            scale = scale.reshape(-1, *[1] * (codes.ndim - 1))
     return values * scale * parts.get("pre_quant_scale", torch.ones(())).float()
 
 
@@ -108,7 +112,7 @@ def _fp8(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
         scale = parts["weight_scale"].float() / parts["weight_global_scale"].float()
         return values * _spread(scale, (1, 16), values.shape)
     settings, codes = _overridden(name, settings), parts["weight"]
-    (scale,) = (_scales(each) for part, each in parts.items() if part != "weight")
+    (scale,) = (_scales(tensor) for part, tensor in parts.items() if part != "weight")
     if not codes.is_floating_point() or codes.dtype == torch.float4_e2m1fn_x2:
         values = _small_floats(codes, 4)
         return values * _spread(scale, (1, settings.get("mxfp4_block_size") or 32), values.shape)
@@ -194,7 +198,9 @@ def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: ReadParts, setting
 def _quark(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     layers = (settings.get("layer_quant_config") or {}).items()
     default = (settings.get("layer_type_quant_config") or {}).get("Linear") or settings["global_quant_config"]
-    scheme = next((each for glob, each in layers if fnmatchcase(name.removesuffix(".weight"), glob)), default)["weight"]
+    scheme = next((override for glob, override in layers if fnmatchcase(name.removesuffix(".weight"), glob)), default)[
+        "weight"
+    ]
     if "int" not in scheme["dtype"]:
         return _fp8(name, parts, {"model": {}, "mxfp4_block_size": scheme.get("group_size")} | scheme)
     reordered, sign = (settings.get("export") or {}).get("pack_method") != "order", 8 * (scheme["dtype"] == "int4")
@@ -211,7 +217,7 @@ def _quark(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
 def _bitsandbytes(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     if "SCB" in parts:
         return parts["weight"].float() * parts["SCB"][:, None] * (1 / 127)
-    (state,) = (json.loads(bytes(each.tolist())) for part, each in parts.items() if "quant_state" in part)
+    (state,) = (json.loads(bytes(tensor.tolist())) for part, tensor in parts.items() if "quant_state" in part)
     scales, count = parts["weight.absmax"], math.prod(state["shape"])
     if "weight.nested_absmax" in parts:
         nested = parts["weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(scales)]

@@ -27,18 +27,27 @@ def diff(capsys, *argv):
 
 
 def relative(first, second):
-    first, second = torch.cat([x.double().flatten() for x in first]), torch.cat([x.double().flatten() for x in second])
+    first, second = (
+        torch.cat([tensor.double().flatten() for tensor in first]),
+        torch.cat([tensor.double().flatten() for tensor in second]),
+    )
     return float((second - first).norm() / first.norm())
 
 
 def independent_values(folder, dtype):
     oracle = Oracle(str(folder))
-    return {name: oracle.decode(name, each.shape, dtype)[0] for name, each in open_checkpoint(folder).weights.items()}
+    return {
+        name: oracle.decode(name, weight.shape, dtype)[0] for name, weight in open_checkpoint(folder).weights.items()
+    }
 
 
 def each_apart(gate, up, down, block="mlp", names=("gate_proj", "up_proj", "down_proj")):
     stacks = dict(zip(names, (gate, up, down), strict=True))
-    return {f"{LAYER}.{block}.experts.{e}.{x}.weight": stacks[x][e].clone() for x in names for e in range(EXPERTS)}
+    return {
+        f"{LAYER}.{block}.experts.{e}.{module}.weight": stacks[module][e].clone()
+        for module in names
+        for e in range(EXPERTS)
+    }
 
 
 def stacks(block, gate_up, down):
@@ -47,7 +56,7 @@ def stacks(block, gate_up, down):
 
 def fused_apart(gate, up, down):
     tensors = each_apart(torch.cat([gate, up], 1), up, down, names=("gate_up_proj", "up_proj", "down_proj"))
-    return {name: each for name, each in tensors.items() if ".up_proj" not in name}
+    return {name: tensor for name, tensor in tensors.items() if ".up_proj" not in name}
 
 
 STORAGES = {
@@ -86,11 +95,15 @@ def test_experts_are_compared_one_by_one_however_they_are_stored(family, matrice
 
 
 def test_stacks_whose_axes_are_unknown_need_a_rule_unless_both_are_stored_alike(matrices, tmp_path, capsys):
-    gate, up, down = (each[:, :4, :4] for each in matrices)
+    gate, up, down = (stack[:, :4, :4] for stack in matrices)
     tensors = stacks("mlp", torch.cat([gate, up], 1).mT, down.mT) | {
         f"{LAYER}.mlp.experts.gate_up_proj_bias": torch.zeros(EXPERTS, 8)
     }
-    biases = {f"{LAYER}.mlp.experts.{e}.{x}_proj.bias": torch.zeros(4) for e in range(EXPERTS) for x in ("gate", "up")}
+    biases = {
+        f"{LAYER}.mlp.experts.{e}.{module}_proj.bias": torch.zeros(4)
+        for e in range(EXPERTS)
+        for module in ("gate", "up")
+    }
     stacked = write(tmp_path / "a", tensors, model_type="novel")
     apart = write(tmp_path / "b", each_apart(gate, up, down) | biases, model_type="novel")
     assert diff(capsys, stacked, stacked)["agree"]
@@ -106,26 +119,28 @@ def test_a_checkpoint_equals_what_the_independent_decoder_makes_of_it(name, tmp_
     config = json.loads((COMMITTED / name / "config.json").read_text())
     del config["quantization_config"]
     values = independent_values(COMMITTED / name, torch.bfloat16)
-    dense = write(tmp_path, {x: each for x, each in values.items() if not x.endswith("input_scale")}, **config)
+    dense = write(
+        tmp_path, {name: tensor for name, tensor in values.items() if not name.endswith("input_scale")}, **config
+    )
     assert diff(capsys, COMMITTED / name, dense)["agree"]
 
 
 def test_the_errors_of_weights_kinds_and_layers_and_the_tolerance(moe, tmp_path, capsys):
     with pytest.warns(UserWarning, match="already quantized"):
         export_checkpoint(moe, tmp_path, "fp8_dynamic")
-    ours, theirs = (independent_values(each, torch.float32) for each in (moe, tmp_path))
+    ours, theirs = (independent_values(folder, torch.float32) for folder in (moe, tmp_path))
 
     def expected(part):
         names = [name for name in ours if part in name]
-        return pytest.approx(relative([ours[x] for x in names], [theirs[x] for x in names]), rel=1e-4)
+        return pytest.approx(relative([ours[name] for name in names], [theirs[name] for name in names]), rel=1e-4)
 
     found = diff(capsys, moe, tmp_path)
-    errors = {name: each["error"] for name, each in found["weights"].items()}
+    errors = {name: weight["error"] for name, weight in found["weights"].items()}
     assert errors == {name: expected(name) for name in ours if not ours[name].equal(theirs[name])}
     worst, second, *_ = ranked = list(errors.values())
     assert ranked == sorted(ranked, reverse=True)
-    assert {x["kind"]: x["error"] for x in found["kinds"]}["experts"] == expected(".experts.")
-    assert {x["layer"]: x["error"] for x in found["layers"]}["1"] == expected(".layers.1.")
+    assert {summary["kind"]: summary["error"] for summary in found["kinds"]}["experts"] == expected(".experts.")
+    assert {summary["layer"]: summary["error"] for summary in found["layers"]}["1"] == expected(".layers.1.")
     assert diff(capsys, moe, tmp_path, f"--tolerance={worst}")["agree"]
     assert diff(capsys, moe, tmp_path, f"--tolerance={second}")["beyond_tolerance"] == 1
 
@@ -153,7 +168,10 @@ def test_a_tied_head_is_its_embedding(tmp_path, capsys):
 
 
 def test_scales_for_activations_count_only_if_both_have_some(tmp_path, capsys):
-    weight, scales = {"x.weight": torch.ones(2, 2)}, {f"{LAYER}.self_attn.{x}_scale": torch.ones(()) for x in "kv"}
+    weight, scales = (
+        {"x.weight": torch.ones(2, 2)},
+        {f"{LAYER}.self_attn.{letter}_scale": torch.ones(()) for letter in "kv"},
+    )
     both, neither = write(tmp_path / "a", weight | scales), write(tmp_path / "b", weight)
     found = diff(capsys, both, neither)
     assert (found["agree"], found["left_out"]) == (True, list(scales))
@@ -184,7 +202,10 @@ NAN, INF = float("nan"), float("inf")
     ids=str,
 )
 def test_unusual_values(first, second, dtype, error, tmp_path, capsys):
-    pair = (write(tmp_path / x, {"t": torch.tensor(each, dtype=dtype)}) for x, each in (("a", first), ("b", second)))
+    pair = (
+        write(tmp_path / side, {"t": torch.tensor(numbers, dtype=dtype)})
+        for side, numbers in (("a", first), ("b", second))
+    )
     found = diff(capsys, *pair, "--tolerance=0" if error is not None else "--tolerance=1e9")
     assert found["agree"] == (error == 0)
     assert found["weights"].get("t", {"error": 0})["error"] == (error and pytest.approx(error, rel=1e-6, abs=0))
@@ -198,7 +219,7 @@ def test_a_huge_weight_is_read_once_in_small_tiles(shape, tmp_path, capsys, monk
     first, second = torch.randn(2, *shape)
     found = diff(capsys, write(tmp_path / "a", {"t": first}), write(tmp_path / "b", {"t": second}))
     assert found["weights"]["t"]["error"] == pytest.approx(relative([first], [second]))
-    assert max(sum(each.nbytes for each in program.destinations) for program in programs) <= 2 * 1024
+    assert max(sum(tensor.nbytes for tensor in program.destinations) for program in programs) <= 2 * 1024
     assert sum(program.bytes_read for program in programs) == 2 * first.nbytes
 
 

@@ -25,7 +25,9 @@ from tests.support.making import DOWN, EXPERT, QUANTIZED, REFERENCES, copy_of, e
 
 def tensors_of(checkpoint, presentation, take=lambda tensor: tensor):
     with lazy_block(CopyQueue(Loader(Communicator(), checkpoint.files)), presentation.tensors) as tensors:
-        return {name: torch.empty((box := take(each)).shape, dtype=each.dtype).copy_(box) for name, each in tensors}
+        return {
+            name: torch.empty((box := take(tensor)).shape, dtype=tensor.dtype).copy_(box) for name, tensor in tensors
+        }
 
 
 def check_exact(source, form, cuts, folder):
@@ -34,7 +36,9 @@ def check_exact(source, form, cuts, folder):
     tensors = tensors_of(checkpoint, shown)
     write(folder, tensors, **with_quantization(checkpoint.config, shown.settings or {}))
     theirs, ours = Oracle(str(source)), Oracle(str(folder)) if len(shown.formats) == 1 else None
-    for name in (each for each in checkpoint.weights if f"{each}_scale" in tensors):
+    for name in checkpoint.weights:
+        if f"{name}_scale" not in tensors:
+            continue
         shape = checkpoint.weights[name].shape
         expected = theirs.decode(name, shape, torch.float32)[0]
         if ours is not None:
@@ -42,10 +46,10 @@ def check_exact(source, form, cuts, folder):
         else:  # the config names only each layer's first expert, which is all that engines look up
             assert torch.equal(unpacked(tensors, name, shape), expected), name
     # A rank's box of a part is that box of the whole part.
-    for take in (lambda each: each[len(each) // 2 :], lambda each: each[..., each.shape[-1] // 2 :]):
-        halves = tensors_of(checkpoint, shown, lambda each: take(each) if each.ndim else each)  # noqa: B023
+    for take in (lambda tensor: tensor[len(tensor) // 2 :], lambda tensor: tensor[..., tensor.shape[-1] // 2 :]):
+        halves = tensors_of(checkpoint, shown, lambda tensor: take(tensor) if tensor.ndim else tensor)  # noqa: B023
         assert_same_weights(
-            halves, {name: take(each).contiguous() if each.ndim else each for name, each in tensors.items()}
+            halves, {name: take(tensor).contiguous() if tensor.ndim else tensor for name, tensor in tensors.items()}
         )
     return shown
 
@@ -90,7 +94,7 @@ def test_every_kernel_widens_and_regrids(bits, symmetric, kernel, tmp_path):
 def test_exact_forms_come_before_decoding(name, forms):
     first, *exact, last = presentations(open_checkpoint(REFERENCES[name]), torch.bfloat16, EngineCuts())
     assert (first.form, last.form) == (STORED, DECODED)
-    assert [(each.form, *each.formats) for each in exact] == list(forms.items())
+    assert [(shown.form, *shown.formats) for shown in exact] == list(forms.items())
 
 
 def test_every_weight_shape_is_true_even_if_it_is_empty_or_absent(own_moe):
@@ -99,7 +103,10 @@ def test_every_weight_shape_is_true_even_if_it_is_empty_or_absent(own_moe):
         del tensors[f"{EXPERT}.up_proj.weight_shape"]
     checkpoint = open_checkpoint(own_moe)
     shown = tensors_of(checkpoint, present(checkpoint, STORED, torch.bfloat16, EngineCuts()))
-    assert [shown[f"{EXPERT}.{each}_proj.weight_shape"].tolist() for each in ("down", "up")] == [[128, 96], [96, 128]]
+    assert [shown[f"{EXPERT}.{module}_proj.weight_shape"].tolist() for module in ("down", "up")] == [
+        [128, 96],
+        [96, 128],
+    ]
 
 
 def test_what_engines_misread_is_known(moe):

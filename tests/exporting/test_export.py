@@ -35,8 +35,8 @@ def dense(moe, tmp_path_factory):
     generator, config = torch.Generator().manual_seed(0), open_checkpoint(moe).config
     config.pop("quantization_config")
     noisy = {
-        name: (each + 0.01 * torch.randn(each.shape, generator=generator)).bfloat16()
-        for name, each in read_all(open_checkpoint(moe)).items()
+        name: (tensor + 0.01 * torch.randn(tensor.shape, generator=generator)).bfloat16()
+        for name, tensor in read_all(open_checkpoint(moe)).items()
     }
     return write(tmp_path_factory.mktemp("dense"), noisy, **config)
 
@@ -50,7 +50,7 @@ def test_fp8_pc_pt_equals_model_optimizers_own(ranks, tmp_path):
     reports = on_ranks(ranks, export_on_rank, LLAMA4, tmp_path, "fp8_pc_pt", {"include": ["*.self_attn"]})
     assert_same_weights(stored_tensors(tmp_path), stored_tensors(FORCED))
     assert [len(report.files) for report in reports] == [ranks] * ranks
-    ours, theirs = (open_checkpoint(each) for each in (tmp_path, FORCED))
+    ours, theirs = (open_checkpoint(folder) for folder in (tmp_path, FORCED))
     assert ours.config["quantization_config"] == theirs.config["quantization_config"]
     assert ours.modelopt_config["quantization"] == theirs.modelopt_config["quantization"]
 
@@ -58,7 +58,9 @@ def test_fp8_pc_pt_equals_model_optimizers_own(ranks, tmp_path):
 @pytest.mark.parametrize("name", ["modelopt-llama4sq-fp8_pc_pt", "mxfp4-gptoss"])
 def test_bmm_experts_get_a_scale_for_each_output_channel(name, tmp_path):
     export_checkpoint(COMMITTED / name, tmp_path, "fp8_pc_pt")
-    source, exported = (read_all(open_checkpoint(each), dtype=torch.float32) for each in (COMMITTED / name, tmp_path))
+    source, exported = (
+        read_all(open_checkpoint(folder), dtype=torch.float32) for folder in (COMMITTED / name, tmp_path)
+    )
     stacks = [key for key in source if key.endswith("_proj")]
     assert stacks
     for key in stacks:
@@ -109,7 +111,8 @@ def test_fp8_blocks_equal_plain_torch_also_where_they_are_short(kernel, tmp_path
 
 @pytest.mark.parametrize(
     ("family", "form"),
-    [("qwen3_moe", each) for each in ("w4a16", "w3a16", "w8a16", "fp8_dynamic", "fp8_block")] + [("mixtral", "w4a16")],
+    [("qwen3_moe", preset) for preset in ("w4a16", "w3a16", "w8a16", "fp8_dynamic", "fp8_block")]
+    + [("mixtral", "w4a16")],
 )
 def test_transformers_loads_a_quantized_export_to_our_values(family, form, tmp_path):
     from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrainedFP8Config
@@ -137,9 +140,9 @@ def test_each_family_comes_back_in_the_names_that_it_is_published_in(family, tmp
     assert not info["missing_keys"] | info["unexpected_keys"]
     assert_same_weights(theirs.state_dict(), from_pretrained(tmp_path / "w8", device="cpu").state_dict())
     assert all(
-        error_of(each.float(), model.state_dict()[name].float()) < 0.02
-        for name, each in theirs.state_dict().items()
-        if each.any()
+        error_of(tensor.float(), model.state_dict()[name].float()) < 0.02
+        for name, tensor in theirs.state_dict().items()
+        if tensor.any()
     )
     if family != "qwen3_5_moe_text":  # published stacked, although transformers saves it otherwise
         assert stored_tensors(tmp_path / "back").keys() == stored_tensors(tmp_path / "in").keys()
@@ -148,7 +151,9 @@ def test_each_family_comes_back_in_the_names_that_it_is_published_in(family, tmp
 @pytest.mark.parametrize("name", REFERENCES)
 def test_any_checkpoint_exports_as_the_same_model(name, tmp_path):
     export_checkpoint(REFERENCES[name], tmp_path, "bf16")
-    before, after = (from_pretrained(each, dtype=torch.bfloat16, device="cpu") for each in (REFERENCES[name], tmp_path))
+    before, after = (
+        from_pretrained(folder, dtype=torch.bfloat16, device="cpu") for folder in (REFERENCES[name], tmp_path)
+    )
     assert_same_weights(after.state_dict(), before.state_dict())
     assert not any("/" in weight.format for weight in open_checkpoint(tmp_path).weights.values())
 
@@ -167,7 +172,7 @@ def test_the_tensors_depend_on_neither_tiles_nor_files_nor_ranks(source, form, d
     for other in ("ranks", "tiles"):
         assert_same_weights(stored_tensors(tmp_path / other), stored_tensors(tmp_path / "plain"))
     assert (
-        max(sum(each.nbytes for each in load_file(path).values()) for path in tmp_path.glob("ranks/*.safetensors"))
+        max(sum(tensor.nbytes for tensor in load_file(path).values()) for path in tmp_path.glob("ranks/*.safetensors"))
         <= 100_000
     )
 
@@ -177,7 +182,7 @@ def test_scales_that_must_be_powers_of_two_are(dense, tmp_path):
     with edited_json(tmp_path / "like" / "config.json") as config:
         config["quantization_config"]["scale_fmt"] = "ue8m0"
     export_checkpoint(dense, tmp_path / "out", tmp_path / "like")
-    exact, rounded = (stored_tensors(tmp_path / each)[f"{DOWN}_scale_inv"] for each in ("like", "out"))
+    exact, rounded = (stored_tensors(tmp_path / folder)[f"{DOWN}_scale_inv"] for folder in ("like", "out"))
     assert torch.equal(rounded, exact.log2().ceil().exp2())
 
 
@@ -263,7 +268,7 @@ def die_while_writing(rank, *args):
             # The ranks meet first, or a slower one would raise at the other's death and never reach its own.
             store = dist.group.WORLD.get_group_store()
             store.set(f"dying {rank}", "")
-            store.wait([f"dying {each}" for each in range(dist.get_world_size())])
+            store.wait([f"dying {peer}" for peer in range(dist.get_world_size())])
             os.kill(os.getpid(), signal.SIGKILL)
         write_piece(*piece)
 
@@ -301,7 +306,7 @@ def test_the_command(moe, tmp_path, capsys):
     )
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("requantizing adds a second error") == 1
-    assert all(each in result.stdout for each in ("KiB in 2 file(s)", "worst of 32 quantized weights", "%"))
+    assert all(phrase in result.stdout for phrase in ("KiB in 2 file(s)", "worst of 32 quantized weights", "%"))
     assert main(["export", str(moe), str(tmp_path / "like"), f"--like={tmp_path / 'out'}", "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["errors"]) == 32
     assert_same_weights(stored_tensors(tmp_path / "like"), stored_tensors(tmp_path / "out"))

@@ -1,4 +1,4 @@
-"""Each export either loads rightly in transformers, or comes with a warning that names it. Never both."""
+"""Each export either loads correctly in transformers, or comes with a warning that names it. Never both."""
 
 import warnings
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*also quantizes activations")
 SIZES = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "intermediate_size_mlp": 128}
 SIZES |= {"moe_intermediate_size": 128, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
 DENSE_EXPERTS = {f"{name} without experts": (name, {"ignore": ["*.experts"]}) for name in ("w4a16", "fp8_block")}
-# The table in docs/export.md: for each family, the exports that transformers does not load rightly.
+# The table in docs/export.md: for each family, the exports that transformers does not load correctly.
 UNREAD = {
     "llama": set(),
     **dict.fromkeys(("qwen3_moe", "mixtral"), frozenset(("zero points", "nvfp4", "mxfp8", "w4a16 without experts"))),
@@ -23,7 +23,7 @@ UNREAD = {
 
 
 @torch.no_grad()
-def loads_rightly(folder, model_class, is_plain_too, **inputs):
+def loads_correctly(folder, model_class, is_plain_too, **inputs):
     from transformers import CompressedTensorsConfig, FineGrainedFP8Config
 
     is_block = open_checkpoint(folder).config["quantization_config"]["quant_method"] == "fp8"
@@ -46,7 +46,7 @@ def loads_rightly(folder, model_class, is_plain_too, **inputs):
 def outcome(model, tmp_path, form, inputs=None, **options):
     model.bfloat16().save_pretrained(tmp_path / "in")
     said = warnings_of(tmp_path / "in", tmp_path / "out", form, **options)
-    is_read = loads_rightly(tmp_path / "out", type(model), form != "fp8_block", **inputs or {})
+    is_read = loads_correctly(tmp_path / "out", type(model), form != "fp8_block", **inputs or {})
     assert ("transformers" in said) != is_read, said
     return is_read
 
@@ -100,8 +100,8 @@ def test_llama_4s_reordered_projections_stay_unquantized_unless_asked_for(tmp_pa
     tiny_model("llama4_text", **SIZES).bfloat16().save_pretrained(tmp_path / "in")
     assert not warnings_of(tmp_path / "in", tmp_path / "usual", "w4a16")
     weights = open_checkpoint(tmp_path / "usual").weights
-    formats = [weights[f"model.layers.0.self_attn.{each}_proj.weight"].format for each in "qkvo"]
-    assert [each == "bfloat16" for each in formats] == [True, True, True, False]
+    formats = [weights[f"model.layers.0.self_attn.{letter}_proj.weight"].format for letter in "qkvo"]
+    assert [label == "bfloat16" for label in formats] == [True, True, True, False]
     assert "vLLM and SGLang reorder" in warnings_of(tmp_path / "in", tmp_path / "all", "w4a16", include=["*.self_attn"])
 
 

@@ -33,15 +33,16 @@ def fill_on_rank(rank, source, whole, use_reader):
     meshes = {shape: init_device_mesh("cpu", shape) for shape in ((4,), (2, 2))}
     for shape, placements in PLACEMENTS:
         expected = {
-            name: distribute_tensor(each, meshes[shape], placements, src_data_rank=None) for name, each in whole.items()
+            name: distribute_tensor(tensor, meshes[shape], placements, src_data_rank=None)
+            for name, tensor in whole.items()
         }
-        state = {name: torch.full_like(each, torch.nan) for name, each in expected.items()}
-        before = [each.to_local().data_ptr() for each in state.values()]
+        state = {name: torch.full_like(tensor, torch.nan) for name, tensor in expected.items()}
+        before = [tensor.to_local().data_ptr() for tensor in state.values()]
         if use_reader:
             dcp.load(state, storage_reader=StorageReader(source))
         else:
             load_into(state, source, group=dist.group.WORLD, strict=False)
-        assert before == [each.to_local().data_ptr() for each in state.values()]
+        assert before == [tensor.to_local().data_ptr() for tensor in state.values()]
         for name in whole:
             assert same_bits(state[name].to_local(), expected[name].to_local()), (name, placements)
     return True
@@ -67,17 +68,17 @@ def fsdp_on_rank(rank, source, mesh_shape):
         fully_shard(module, mesh=mesh)
     load_into(model, source, group=dist.group.WORLD)
     shards = list(model.parameters())
-    before = [each.to_local().data_ptr() for each in shards]
+    before = [shard.to_local().data_ptr() for shard in shards]
     with torch.no_grad():
         assert torch.equal(model(TOKENS).logits, whole(TOKENS).logits)
-        for each in shards:
-            each.to_local().fill_(torch.nan)
+        for shard in shards:
+            shard.to_local().fill_(torch.nan)
     report = load_into(model, source, group=dist.group.WORLD)  # the root is still gathered here
-    assert before == [each.to_local().data_ptr() for each in model.parameters()]
+    assert before == [parameter.to_local().data_ptr() for parameter in model.parameters()]
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert_same_weights({name: each.full_tensor() for name, each in model.state_dict().items()}, whole.state_dict())
+    assert_same_weights({name: tensor.full_tensor() for name, tensor in model.state_dict().items()}, whole.state_dict())
     model(TOKENS, labels=TOKENS).loss.backward()
-    assert all(isinstance(each.grad, DTensor) for each in model.parameters())
+    assert all(isinstance(parameter.grad, DTensor) for parameter in model.parameters())
     return report
 
 
@@ -134,7 +135,7 @@ def add_index(folder):
 @pytest.mark.parametrize("name", REFERENCES)
 def test_the_reader_reads_every_format(name):
     expected = read_all(open_checkpoint(REFERENCES[name]), dtype=torch.float32)
-    state = {key: torch.full_like(each, torch.nan) for key, each in expected.items()}
+    state = {key: torch.full_like(tensor, torch.nan) for key, tensor in expected.items()}
     dcp.load(state, storage_reader=StorageReader(REFERENCES[name]), no_dist=True)
     assert_same_weights(state, expected)
 

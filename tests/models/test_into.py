@@ -19,11 +19,11 @@ EXPERTS = "model.layers.0.mlp.experts"
 
 
 def nan_like(tensors):
-    return {name: torch.full_like(each, torch.nan) for name, each in tensors.items()}
+    return {name: torch.full_like(tensor, torch.nan) for name, tensor in tensors.items()}
 
 
 def addresses(model):
-    return [each.data_ptr() for each in model.parameters()]
+    return [parameter.data_ptr() for parameter in model.parameters()]
 
 
 @pytest.mark.parametrize("form", ["meta", "module", "state dict"])
@@ -42,7 +42,7 @@ def test_a_transformers_model_gets_back_what_it_saved(family, form, tmp_path):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_experts_are_fused_into_any_models_stacks(moe, transposed):
     stacks = stacked_by_hand(read_all(open_checkpoint(moe)), EXPERTS)
-    expected = {name: each.mT.contiguous() if transposed else each for name, each in stacks.items()}
+    expected = {name: stack.mT.contiguous() if transposed else stack for name, stack in stacks.items()}
     state = nan_like(expected)
     load_into(state, moe, strict=False)
     assert_same_weights(state, expected)
@@ -58,7 +58,9 @@ def test_square_experts_in_either_orientation_reach_qwen3_vl(tmp_path):
     state, config = saved.state_dict(), saved.config.to_dict() | {"architectures": [type(saved).__name__]}
     for turn in (lambda stack: stack, lambda stack: stack.mT):
         source = write(
-            tmp_path, {name: turn(each) if ".experts." in name else each for name, each in state.items()}, **config
+            tmp_path,
+            {name: turn(tensor) if ".experts." in name else tensor for name, tensor in state.items()},
+            **config,
         )
         assert_same_weights(from_pretrained(source, device="cpu").state_dict(), state)
 
@@ -120,7 +122,7 @@ def test_the_report_accounts_for_every_name(tmp_path):
         tensors |= {"model.layers.0.self_attn.k_scale": torch.ones(1), "stray": torch.ones(1)}
     weights = read_all(open_checkpoint(source))
     state = nan_like(
-        {name: each for name, each in weights.items() if name.endswith("weight") and "layers.1." not in name}
+        {name: tensor for name, tensor in weights.items() if name.endswith("weight") and "layers.1." not in name}
     )
     state["absent"] = torch.zeros(1)
     with pytest.raises(CheckpointError, match=r"nothing for 1 of the names: absent; and 1 of its weights .*: stray"):
@@ -173,7 +175,8 @@ def tied(tmp_path):
 def test_tied_weights_stay_tied(tied, head):
     with edited_tensors(tied) as tensors:
         del tensors["lm_head.weight"]
-        tensors |= {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()} if head == "equal" else {}
+        if head == "equal":
+            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     model = from_pretrained(tied, device="cpu")
     report = load_into(model, tied)
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -211,7 +214,7 @@ def test_a_plain_module_on_meta_keeps_its_attributes_and_reports_unstored_buffer
 
 def test_modules_that_a_model_keeps_in_float32():
     model = from_pretrained(COMMITTED / "ct-glm_moe_dsa-w3a16-g32-asym", device="cpu")
-    kept = {name for name, each in model.state_dict().items() if each.dtype == torch.float32}
+    kept = {name for name, tensor in model.state_dict().items() if tensor.dtype == torch.float32}
     assert kept == {"model.layers.1.mlp.gate.weight", "model.layers.1.mlp.gate.e_score_correction_bias"}
     assert model(TOKENS).logits.isfinite().all()
 
@@ -226,9 +229,9 @@ def tied_on_node(rank, root):
 @pytest.mark.parametrize("shift", [0, 1])
 def test_a_tied_head_is_compared_with_an_embedding_on_another_node(shift, tmp_path):
     model = tiny_model("llama", tie_word_embeddings=True)
-    body = {name: each.clone() for name, each in model.state_dict().items()}
+    body = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     files = [body, {"lm_head.weight": body.pop("lm_head.weight") + shift}]
-    index = {"weight_map": {name: f"{rank}.safetensors" for rank, each in enumerate(files) for name in each}}
+    index = {"weight_map": {name: f"{rank}.safetensors" for rank, file in enumerate(files) for name in file}}
     for rank, tensors in enumerate(files):
         model.config.save_pretrained(tmp_path / str(rank))
         save_file(tensors, tmp_path / f"{rank}/{rank}.safetensors")

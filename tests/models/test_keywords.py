@@ -32,7 +32,7 @@ def folder(tmp_path):
         {"dtype": "float32", "device_map": {"": "cpu"}, "quantization_config": None, "use_safetensors": True},
         {"use_cache": False, "output_router_logits": True, **OVERRIDES},
     ],
-    ids=lambda each: next(iter(each)),
+    ids=lambda keywords: next(iter(keywords)),
 )
 def test_keywords_mean_what_they_do_in_transformers(keywords, folder):
     model, expected = shardload.from_pretrained(folder, **keywords), by_transformers(folder, **keywords)
@@ -65,7 +65,7 @@ def test_a_config_a_generation_config_and_a_subfolder(folder):
         ({"model_class": transformers.BertModel}, "`model_class` is BertModel"),
         ({"attn_implementation": "bogus"}, "with `attn_implementation`"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
+    ids=lambda argument: argument if isinstance(argument, str) else "",
 )
 def test_a_keyword_that_cannot_apply_is_named(keywords, message, folder):
     with pytest.raises((LayoutError, CheckpointError), match=message):
@@ -103,7 +103,7 @@ def classifier_on_rank(rank, folder, layout):
     torch.manual_seed(rank)
     options = {"model_class": AutoModelForSequenceClassification, "num_labels": 3, "output_loading_info": True}
     model, info = load(folder, layout, pad_token_id=0, **options, **OVERRIDES)
-    before = {name: each.clone() for name, each in whole(model.state_dict()).items()}
+    before = {name: tensor.clone() for name, tensor in whole(model.state_dict()).items()}
     output, optimizer = model(TOKENS, labels=torch.tensor([0, 2])), adam(model)
     output.loss.backward()
     optimizer.step()
@@ -135,7 +135,8 @@ def test_bert_as_published_loads_with_any_head(head, tmp_path):
     )
     assert (type(model), info["missing_keys"]) == (type(expected), theirs["missing_keys"])
     stored = [
-        {x: each for x, each in m.state_dict().items() if x not in info["missing_keys"]} for m in (model, expected)
+        {name: tensor for name, tensor in m.state_dict().items() if name not in info["missing_keys"]}
+        for m in (model, expected)
     ]
     assert_close(*stored, tolerance=0)
     with edited_tensors(tmp_path) as tensors:

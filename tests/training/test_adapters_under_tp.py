@@ -65,7 +65,7 @@ def tuned_on_rank(rank, root):
         ("use_dora", "latent", LoraConfig(target_modules=["kv_a_proj_with_mqa"], use_dora=True)),
     ]
     return found, refusals + [
-        (word, caught(get_peft_model, load(root / name, LAYOUTS[0]), x)) for word, name, x in refused
+        (word, caught(get_peft_model, load(root / name, LAYOUTS[0]), config)) for word, name, config in refused
     ]
 
 
@@ -83,7 +83,9 @@ def test_they_train_save_and_merge_as_in_one_process(tmp_path):
     for found, refusals in on_ranks(2, tuned_on_rank, tmp_path):
         for (name, number), logits in found.items():
             assert error_of(logits, expected[name]) <= 2e-4, (name, LAYOUTS[number])
-            saved = (load_file(tmp_path / x / "adapter_model.safetensors") for x in (f"{name} {number}", name))
+            saved = (
+                load_file(tmp_path / folder / "adapter_model.safetensors") for folder in (f"{name} {number}", name)
+            )
             assert_close(*saved, (name, LAYOUTS[number]), 1e-3)
         for word, refusal in refusals:
             assert isinstance(refusal, LayoutError)

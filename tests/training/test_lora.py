@@ -30,7 +30,7 @@ def adapted(model, **options):
 
 
 def expert_bytes(model):
-    return sum(local_tensor(x).nbytes for name, x in model.named_parameters() if name.endswith("_proj"))
+    return sum(local_tensor(parameter).nbytes for name, parameter in model.named_parameters() if name.endswith("_proj"))
 
 
 def tuned_on_rank(rank, source, root, packed, layouts):
@@ -42,10 +42,13 @@ def tuned_on_rank(rank, source, root, packed, layouts):
         if number % 2 == 0:
             model.gradient_checkpointing_enable()
             model.train()
-        for module in () if layout else (*model.base_model.model.model.layers, model):
-            fully_shard(module)
+        if not layout:
+            for module in (*model.base_model.model.model.layers, model):
+                fully_shard(module)
         optimizer = adam(model)
-        figures = [step(model, optimizer, own_texts(each, rank, 2, layout.tp if layout else 1)) for each in BATCHES[:3]]
+        figures = [
+            step(model, optimizer, own_texts(batch, rank, 2, layout.tp if layout else 1)) for batch in BATCHES[:3]
+        ]
         model.save_pretrained(root / str(number), is_main_process=rank == 0)
         if layout is None and packed:
             assert "FSDP has sharded the packed experts" in str(caught(from_tensors, model, model.config))
@@ -74,7 +77,7 @@ def test_adapters_train_save_and_merge_as_on_the_decoded_model(name, packed, moe
     model = adapted(dense_model(source, tmp_path / "dense"), target_modules=r".*(?<!vision_)model\.layers.*[qo]_proj")
     model.save_pretrained(tmp_path / "start")
     optimizer = adam(model)
-    expected = torch.stack([step(model, optimizer, each) for each in BATCHES[:3]])
+    expected = torch.stack([step(model, optimizer, batch) for batch in BATCHES[:3]])
     adapter, logits = get_peft_model_state_dict(model), model(TOKENS).logits.detach()
     merged, nbytes = model.merge_and_unload().state_dict(), expert_bytes(load(source, packed=packed))
     results = zip(layouts, *on_ranks(2, tuned_on_rank, source, tmp_path, packed, layouts), strict=True)
@@ -100,24 +103,25 @@ def new_adapter_on_rank(rank, source):
             adapted(load(source, Layout(ep=2), packed=True), target_parameters=[])
         ),
     )
-    return get_peft_model_state_dict(model), [str(caught(each, TOKENS)) for each in wrapped]
+    return get_peft_model_state_dict(model), [str(caught(wrapper, TOKENS)) for wrapper in wrapped]
 
 
 def test_ranks_with_their_own_seeds_train_one_adapter_and_no_wrapper_mixes_their_experts(moe):
     (first, _), (second, refusals) = on_ranks(2, new_adapter_on_rank, moe)
     assert_same_weights(first, second)
-    assert all("FSDP or DDP has taken them for the same" in each for each in refusals)
+    assert all("FSDP or DDP has taken them for the same" in refusal for refusal in refusals)
 
 
 def mixed_on_rank(rank, source):
     losses = []
     for layout in (None, Layout(ep=2)):
         model = adapted(load(source, layout, packed=True))
-        for module in () if layout else (*model.base_model.model.model.layers, model):
-            fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        if not layout:
+            for module in (*model.base_model.model.model.layers, model):
+                fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
         optimizer = adam(model)
         with torch.autocast("cpu", enabled=layout is not None, cache_enabled=False):
-            losses += [step(model, optimizer, own_texts(each, rank, 2, 1)[:1, :2])[0].float() for each in BATCHES[:2]]
+            losses += [step(model, optimizer, own_texts(batch, rank, 2, 1)[:1, :2])[0].float() for batch in BATCHES[:2]]
     return torch.stack(losses).view(2, 2)
 
 
@@ -130,27 +134,29 @@ def test_mixed_precision_by_fsdp_or_by_autocast_leaves_the_packed_bytes_alone(mo
 
 def test_no_decoded_matrix_is_kept_for_the_backward_pass(moe):
     model, kept = adapted(load(moe, packed=True)), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(sorted(x.shape)) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: kept.append(sorted(saved.shape)) or saved, lambda saved: saved
+    ):
         loss = model(TOKENS, labels=TOKENS).loss
     loss.backward()
     assert kept
     assert [shape for shape in kept if shape[-2:] in ([128, 192], [96, 128])] == []
-    assert all(each.grad.any() for name, each in model.named_parameters() if "experts.lora_B" in name)
+    assert all(parameter.grad.any() for name, parameter in model.named_parameters() if "experts.lora_B" in name)
 
 
 def test_a_packed_model_exports_like_its_source_with_or_without_an_adapter(moe, tmp_path):
     model = load(moe, packed=True).requires_grad_(True)
     export_checkpoint(from_tensors(model, model.config), tmp_path / "same", moe)
     assert_same_weights(read_all(open_checkpoint(tmp_path / "same")), read_all(open_checkpoint(moe)))
-    model, dense = (adapted(each, init_lora_weights=False) for each in (model, dense_model(moe, tmp_path / "dense")))
+    model, dense = (adapted(base, init_lora_weights=False) for base in (model, dense_model(moe, tmp_path / "dense")))
     before = model(TOKENS).logits.detach()
     model.merge_adapter()
     with pytest.raises(LayoutError, match="unmerge_adapter"):
         load_into(model, moe)
     model.unmerge_adapter()
     assert error_of(copy.deepcopy(model)(TOKENS).logits.detach(), before) <= 1e-5
-    for name, each in (("ours", model.merge_and_unload()), ("theirs", dense.merge_and_unload())):
-        export_checkpoint(from_tensors(each, each.config), tmp_path / name, "bf16")
+    for name, merged in (("ours", model.merge_and_unload()), ("theirs", dense.merge_and_unload())):
+        export_checkpoint(from_tensors(merged, merged.config), tmp_path / name, "bf16")
     assert_close(load(tmp_path / "ours").state_dict(), load(tmp_path / "theirs").state_dict(), tolerance=1e-2)
 
 
@@ -158,8 +164,9 @@ def test_load_into_fills_the_base_weights_of_a_peft_model_and_leaves_its_adapter
     model = adapted(tiny_model("qwen3_moe"), init_lora_weights=False, modules_to_save=["norm"])
     expected, adapter = model(TOKENS).logits.detach(), copy.deepcopy(get_peft_model_state_dict(model))
     tiny_model("qwen3_moe").save_pretrained(tmp_path)
-    for each in (each for each in model.parameters() if not each.requires_grad):
-        each.data.zero_()
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data.zero_()
     report = load_into(model, tmp_path)
     assert set(report.loaded) == open_checkpoint(tmp_path).weights.keys()
     assert torch.equal(model(TOKENS).logits, expected)
@@ -169,14 +176,14 @@ def test_load_into_fills_the_base_weights_of_a_peft_model_and_leaves_its_adapter
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_load_into_quantizes_a_dense_source_for_packed_experts(has_adapter, moe, tmp_path):
     dense = dense_model(moe, tmp_path / "dense").bfloat16()
-    for each in dense.parameters():
-        each.data *= 1 + torch.rand_like(each)
+    for parameter in dense.parameters():
+        parameter.data *= 1 + torch.rand_like(parameter)
     dense.save_pretrained(tmp_path / "tuned")
     model = load(moe, packed=True)
     model = adapted(model) if has_adapter else model
-    addresses = [each.data_ptr() for each in model.parameters()]
+    addresses = [parameter.data_ptr() for parameter in model.parameters()]
     load_into(model, tmp_path / "tuned")
-    assert [each.data_ptr() for each in model.parameters()] == addresses
+    assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
     with warnings.catch_warnings(action="ignore"):
         export_checkpoint(tmp_path / "tuned", tmp_path / "int3", "w3a16", group_size=32, symmetric=False)
     expected = load(tmp_path / "int3").model.layers[0].mlp.experts

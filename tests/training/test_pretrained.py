@@ -52,7 +52,7 @@ def test_logits_match_one_process(share, ranks, tmp_path):
         config = open_checkpoint(REFERENCES[name]).config
         with torch.no_grad():
             expected = dense_model(REFERENCES[name], tmp_path / name)(TOKENS).logits
-        for layout, logits in (pair for each in results for pair in zip(LAYOUTS[ranks], each[name], strict=True)):
+        for layout, logits in (pair for of_rank in results for pair in zip(LAYOUTS[ranks], of_rank[name], strict=True)):
             if layout.pp > 1 and "text_config" in config:
                 assert "needs a text-only model" in logits
             elif layout.pp > config.get("num_hidden_layers", 2):
@@ -114,7 +114,7 @@ def test_generation_and_gradients_match_one_process(family, tmp_path):
             shardload.from_pretrained(tmp_path, layouts.pop())
     if family != "llama":
         maps = (UNEVEN_MAP, [[], [0, 1, 2, 3]])
-        layouts += [Layout(tp=2, ep=2), Layout(etp=2, align=12), *(Layout(ep=2, expert_map=each) for each in maps)]
+        layouts += [Layout(tp=2, ep=2), Layout(etp=2, align=12), *(Layout(ep=2, expert_map=slots) for slots in maps)]
     for results in on_ranks(2, run_on_rank, tmp_path, layouts):
         for layout, (generated, logits, gradient) in zip(layouts, results, strict=True):
             assert torch.equal(generated, tokens), layout
@@ -196,21 +196,21 @@ def test_remote_code_runs_only_on_request(tmp_path, monkeypatch):
 def test_packed_experts_give_the_dense_models_logits(name):
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         dense, packed = (
-            shardload.from_pretrained(REFERENCES[name], device="cpu", packed=each) for each in (False, True)
+            shardload.from_pretrained(REFERENCES[name], device="cpu", packed=is_packed) for is_packed in (False, True)
         )
         # transformers' eager experts round after each term of the sum.
         tolerance = 0.02 if "in100" in name else 0
         assert error_of(packed(TOKENS).logits, dense(TOKENS).logits) <= tolerance
     if open_checkpoint(REFERENCES[name]).expert_counts:
-        assert not [key for key, each in packed.named_parameters() if ".experts." in key and each.ndim == 3]
+        assert not [key for key, parameter in packed.named_parameters() if ".experts." in key and parameter.ndim == 3]
 
 
 def packed_logits_on_rank(rank, sources, layouts):
     with warnings.catch_warnings(action="ignore"):
         options = {"dtype": torch.float32, "device": "cpu", "packed": True}
         return [
-            [shardload.from_pretrained(each, layout, **options)(TOKENS).logits for layout in layouts]
-            for each in sources
+            [shardload.from_pretrained(source, layout, **options)(TOKENS).logits for layout in layouts]
+            for source in sources
         ]
 
 
@@ -227,14 +227,15 @@ def test_only_routed_experts_are_decoded_and_the_buffer_harms_no_gradient(moe, t
     from shardload.kernels import _native
 
     dense, packed = (
-        shardload.from_pretrained(moe, dtype=torch.float32, device="cpu", packed=each) for each in (False, True)
+        shardload.from_pretrained(moe, dtype=torch.float32, device="cpu", packed=is_packed)
+        for is_packed in (False, True)
     )
     with mock.patch.object(_native, "run", wraps=_native.run) as decode, torch.inference_mode():
         packed(TOKENS[:1, :1])
     assert decode.call_count == 2 * 2 * 2  # layers, experts a token, stacks
     inputs = torch.randn(1, 5, 128, requires_grad=True)
     gradients = [
-        torch.autograd.grad(each(inputs_embeds=inputs).logits.square().sum(), inputs)[0] for each in (packed, dense)
+        torch.autograd.grad(model(inputs_embeds=inputs).logits.square().sum(), inputs)[0] for model in (packed, dense)
     ]
     assert error_of(*gradients) <= 1e-4
 

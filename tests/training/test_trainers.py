@@ -1,9 +1,10 @@
 """transformers' Trainer and accelerate, unchanged, on a sharded model."""
 
 import pkgutil
+import sys
 from importlib import import_module
-from inspect import isfunction
 from pathlib import Path
+from types import FunctionType
 from unittest import mock
 
 import pytest
@@ -18,7 +19,8 @@ from tests.support.models import error_of, tiny_model
 from tests.support.ranks import caught, on_ranks
 from tests.support.tuning import BATCHES, adam, as_torchrun_would, assert_close, by_transformers, load
 
-TEXTS = [{"input_ids": each, "labels": each} for each in torch.cat([BATCHES, BATCHES.flip(2)]).flatten(0, 1)]
+LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "huggingface_hub", "safetensors")
+TEXTS = [{"input_ids": tokens, "labels": tokens} for tokens in torch.cat([BATCHES, BATCHES.flip(2)]).flatten(0, 1)]
 PACKAGE = ROOT / "shardload"
 LAYOUTS = {2: [Layout(tp=2), Layout(ep=2), Layout(tp=2, ep=2)], 4: [Layout(tp=2, ep=2)]}
 
@@ -40,7 +42,7 @@ def trained(model, folder, batches, resume=None, lora=False, use_cpu=True):
     trainer = Trainer(model, arguments, train_dataset=TEXTS)
     trainer.train(resume and str(resume))
     trainer.save_model(str(folder / "final"))
-    logged = [[each["loss"], each["grad_norm"]] for each in trainer.state.log_history if "loss" in each]
+    logged = [[record["loss"], record["grad_norm"]] for record in trainer.state.log_history if "loss" in record]
     return torch.tensor(logged), torch.tensor(trainer.predict(TEXTS[:11]).predictions)
 
 
@@ -81,7 +83,10 @@ def without_use_cpu(rank, root):
     from accelerate.state import AcceleratorState
 
     as_torchrun_would(rank)
-    found = [trained(load(root / "start", x), root / str(x.tp), 2 // x.tp, use_cpu=False) for x in LAYOUTS[2][:2]]
+    found = [
+        trained(load(root / "start", layout), root / str(layout.tp), 2 // layout.tp, use_cpu=False)
+        for layout in LAYOUTS[2][:2]
+    ]
     AcceleratorState._reset_state(reset_partial_state=True)
     accelerator = Accelerator()
     _, loader = accelerator.prepare(load(root / "start", Layout(ep=2)), DataLoader(range(8), 2))
@@ -106,27 +111,48 @@ def test_ranks_on_cpus_divide_the_batches_without_being_told_to(tmp_path):
         assert "cpu=True" in str(too_late)
 
 
+def replaced_in_libraries():
+    """Return the functions of this package that stand in for another library's, and the number of torch's hooks."""
+    owners = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in LIBRARIES and module is not None:
+            owners[name] = vars(module)
+            for member in list(vars(module).values()):
+                if issubclass(type(member), type) and vars(member).get("__module__") == name:
+                    owners[f"{name}:{member.__name__}"] = vars(member)
+    replaced = set()
+    for owner, members in owners.items():
+        for name, member in members.items():
+            function = member.__func__ if type(member) in (classmethod, staticmethod) else member
+            if type(function) is FunctionType and PACKAGE in Path(function.__code__.co_filename).parents:
+                replaced.add(f"{owner.rpartition(':')[2]}.{name}")
+    return replaced, len(torch.nn.modules.module._global_module_registration_hooks)
+
+
+def import_every_module():
+    """Only a module that needs a library which is not installed here, such as an engine, is left out."""
+    for module in pkgutil.walk_packages([str(PACKAGE)], "shardload."):
+        if module.name == "shardload.__main__":
+            continue
+        try:
+            import_module(module.name)
+        except ModuleNotFoundError as error:
+            if error.name.partition(".")[0] not in ("vllm", "sglang", "triton", "compressed_tensors"):
+                raise
+
+
 def replaced_methods(rank, folder):
-    """Return what is replaced after importing every module, after a sharded load, and after a Trainer is built."""
+    """Return what is replaced after importing every module, and after a sharded load and a Trainer."""
     import accelerate
     import transformers
 
-    def replaced():
-        owners = (transformers.Trainer, transformers.PreTrainedModel, accelerate.Accelerator)
-        methods = {f"{x.__name__}.{name}": method for x in owners for name, method in vars(x).items()}
-        names = {
-            name for name, x in methods.items() if isfunction(x) and PACKAGE in Path(x.__code__.co_filename).parents
-        }
-        return names, len(torch.nn.modules.module._global_module_registration_hooks)
-
     as_torchrun_would(rank)
-    for module in pkgutil.walk_packages([str(PACKAGE / "training")], "shardload.training."):
-        import_module(module.name)
-    found = [replaced()]
+    import_every_module()
+    found = [replaced_in_libraries()]
     models = [load(folder, Layout(tp=2)) for _ in range(2)]
     arguments = transformers.TrainingArguments(folder / "run", use_cpu=True, report_to=[])
     trainers = [transformers.Trainer(model, arguments) for model in (models[0], by_transformers(folder))]
-    found.append(replaced())
+    found.append(replaced_in_libraries())
     assert type(trainers[1]) is transformers.Trainer
     assert type(trainers[1].accelerator) is accelerate.Accelerator
     with mock.patch.object(accelerate.Accelerator, "parallelism_config", accelerate.ParallelismConfig(tp_size=2)):

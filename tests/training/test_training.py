@@ -44,7 +44,7 @@ def accumulated(model, rank=0, ranks=1, tp=1):
 
 
 def accumulated_on_rank(rank, folder, layouts):
-    return [accumulated(load(folder, each), rank, dist.get_world_size(), each.tp) for each in layouts]
+    return [accumulated(load(folder, layout), rank, dist.get_world_size(), layout.tp) for layout in layouts]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,9 @@ def resumed_on_rank(rank, root):
     for number, layout in enumerate(layouts):
         model = loaded_or_sharded_by_fsdp(root / "start", layout)
         optimizer = adam(model)
-        figures = [step(model, optimizer, own_texts(each, rank, 2, layout.tp if layout else 1)) for each in BATCHES[:2]]
+        figures = [
+            step(model, optimizer, own_texts(batch, rank, 2, layout.tp if layout else 1)) for batch in BATCHES[:2]
+        ]
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         dcp.save(state, checkpoint_id=root / f"dcp{number}")
         halfway = whole(model.state_dict())
@@ -78,7 +80,7 @@ def resumed_on_rank(rank, root):
         dcp.load(state, checkpoint_id=root / f"dcp{number}")
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
         figures += [
-            step(model, optimizer, own_texts(each, rank, 2, layout.tp if layout else 1)) for each in BATCHES[2:]
+            step(model, optimizer, own_texts(batch, rank, 2, layout.tp if layout else 1)) for batch in BATCHES[2:]
         ]
         model.save_pretrained(root / f"saved{number}")
         source = from_tensors(model.state_dict(), model.config, group=dist.group.WORLD)
@@ -89,15 +91,16 @@ def resumed_on_rank(rank, root):
 
 def loaded_or_sharded_by_fsdp(folder, layout):
     model = load(folder, layout).train()
-    for module in () if layout else (*model.model.layers, model):
-        fully_shard(module)
+    if not layout:
+        for module in (*model.model.layers, model):
+            fully_shard(module)
     return model
 
 
 def test_training_resumes_under_another_layout_and_saves_the_whole_model(tmp_path):
     model = saved("qwen3_moe", tmp_path / "start", tie_word_embeddings=True).train()
     optimizer = adam(model)
-    expected = torch.stack([step(model, optimizer, each) for each in BATCHES])
+    expected = torch.stack([step(model, optimizer, batch) for batch in BATCHES])
     for number, ((first, halfway), (second, _)) in enumerate(zip(*on_ranks(2, resumed_on_rank, tmp_path), strict=True)):
         assert torch.equal(first[:, 1], second[:, 1])
         assert error_of((first + second) / 2, expected) <= 1e-4, number
@@ -124,11 +127,11 @@ def restorers(model, root, number):
 def saved_on_rank(rank, root, layouts):
     for number, layout in enumerate(layouts):
         model = load(root / "start", layout)
-        expected = whole({name: each.clone() for name, each in model.state_dict().items()})
+        expected = whole({name: tensor.clone() for name, tensor in model.state_dict().items()})
         for restore in list(restorers(model, root, number))[: 4 if layout.pp > 1 else None]:
             model.to(torch.float64).to(torch.float32)
-            for each in model.state_dict().values():
-                each.zero_()
+            for tensor in model.state_dict().values():
+                tensor.zero_()
             restore()
             assert_close(whole(model.state_dict()), expected, layout, 0)
         model.save_pretrained(root / f"saved{number}")
@@ -309,9 +312,10 @@ def test_a_model_spans_its_group_while_the_first_rank_does_nothing(tmp_path):
     model = saved("qwen3_moe", tmp_path / "start")
     expected = accumulated(model)[1]
     _, *results = on_ranks(3, in_a_group_on_rank, tmp_path)
-    for number, found in (each for own in results for each in enumerate(own)):
-        assert_close(found, expected)
-        assert_close(by_transformers(tmp_path / f"saved{number}").state_dict(), model.state_dict(), number, 0)
+    for own in results:
+        for number, found in enumerate(own):
+            assert_close(found, expected)
+            assert_close(by_transformers(tmp_path / f"saved{number}").state_dict(), model.state_dict(), number, 0)
 
 
 def optimized(model):
@@ -322,7 +326,7 @@ def optimized(model):
 
 
 def optimized_on_rank(rank, folder):
-    return [optimized(DistributedDataParallel(load(folder, each))) for each in (Layout(tp=2), REPEATING)]
+    return [optimized(DistributedDataParallel(load(folder, layout))) for layout in (Layout(tp=2), REPEATING)]
 
 
 def test_fused_optimizers_and_a_needless_ddp(tmp_path):
@@ -340,7 +344,7 @@ def copied_on_rank(rank, root):
 
 def test_a_whole_model_is_copied_and_saved_by_one_rank_alone_and_a_sharded_one_is_not_copied(tmp_path):
     model = saved("llama", tmp_path / "start")
-    assert all("Load it a second time" in each for each in on_ranks(2, copied_on_rank, tmp_path))
+    assert all("Load it a second time" in refusal for refusal in on_ranks(2, copied_on_rank, tmp_path))
     assert_close(by_transformers(tmp_path / "alone").state_dict(), model.state_dict(), tolerance=0)
 
 

@@ -1,6 +1,7 @@
 """TRL's trainers, unchanged, on models from `from_pretrained`."""
 
 import math
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -25,7 +26,9 @@ PAIRS = [
 ROWS = {
     "SFT": [{"text": text} for text in TEXTS],
     "DPO": PAIRS,
-    "KTO": [{"prompt": x["prompt"], "completion": x["chosen"], "label": at % 2 == 0} for at, x in enumerate(PAIRS)],
+    "KTO": [
+        {"prompt": pair["prompt"], "completion": pair["chosen"], "label": at % 2 == 0} for at, pair in enumerate(PAIRS)
+    ],
     "GRPO": [{"prompt": pair["prompt"]} for pair in PAIRS],
     "RLOO": [{"prompt": pair["prompt"]} for pair in PAIRS],
 }
@@ -87,7 +90,7 @@ def tuned(name, make_model, folder, rows, resumes=True):
         trainer = trainer_of(kind, model := make_model(), folder / "again", rows, **settings)
         trainer.train(str(folder / "checkpoint-1"))
     if name == "DPO":
-        shapes = [[type(weight) for weight in each.parameters()] for each in (model, trainer.ref_model)]
+        shapes = [[type(weight) for weight in network.parameters()] for network in (model, trainer.ref_model)]
         assert shapes[0] == shapes[1]
     results = whole(model.state_dict() | {"logits": model.eval()(TOKENS).logits})
     return logged(trainer, "loss", "grad_norm"), logged(trainer, "num_tokens")[0], results
@@ -106,7 +109,8 @@ def tuned_on_rank(rank, root):
     as_torchrun_would(rank)
     found = {}
     for number, layout in enumerate(LAYOUTS):
-        for name in ("SFT", "DPO") if layout.world_size < layout.tp * layout.ep else RUNS:
+        names = ("SFT", "DPO") if layout.world_size < layout.tp * layout.ep else RUNS
+        for name in names:
             folder = root / f"{name} {number}"
             found[name, layout] = tuned(name, lambda: load(root / "start", layout), folder, 2 * layout.tp)  # noqa: B023
     return found
@@ -150,7 +154,7 @@ def sampled_under_tp(rank, root):
     assert isinstance(refusal, LayoutError)
     assert "cast_lm_head_to_fp32" in str(refusal)
     runs = [("GRPO", Layout(tp=2)), ("GRPO", Layout(tp=2, ep=4)), ("RLOO", Layout(tp=2, ep=2))]
-    return [(kind, sampled(kind, load(root / "start", x), root / f"{kind} {x.ep}")) for kind, x in runs]
+    return [(kind, sampled(kind, load(root / "start", layout), root / f"{kind} {layout.ep}")) for kind, layout in runs]
 
 
 def assert_same_run(found, expected, case):
@@ -179,8 +183,11 @@ def reference_of(kind, model, folder):
     """Return the first loss, and the reference's logits and size once the policy has moved."""
     trainer = trainer_of(kind, model, folder, 2, max_steps=1)
     trainer.train()
+    trl_modules = [sys.modules[f"trl.trainer.{name}"] for name in (f"{kind.lower()}_trainer", "utils")]
+    assert trl_modules[0].create_model_from_path is trl_modules[1].create_model_from_path
     sizes = [
-        sum(getattr(x, "to_local", x.detach)().nbytes for x in each.parameters()) for each in (model, trainer.ref_model)
+        sum(getattr(weight, "to_local", weight.detach)().nbytes for weight in network.parameters())
+        for network in (model, trainer.ref_model)
     ]
     assert sizes[0] == sizes[1]
     with torch.no_grad():
@@ -247,8 +254,9 @@ def twins_on_rank(rank, root):
     found = []
     for family, layout in TWINS:
         model = load(root / family, layout, dtype=torch.bfloat16)
-        for module in () if layout else (*model.model.layers, model):
-            fully_shard(module)
+        if not layout:
+            for module in (*model.model.layers, model):
+                fully_shard(module)
         twin = frozen_twin(model)
         with torch.no_grad():
             logits = model(TOKENS).logits

@@ -26,7 +26,7 @@ def register() -> None:
 
 
 def _is_asked_for(arguments: list[str]) -> bool:
-    words = (word for each in arguments for word in each.split("=", 1))
+    words = (word for argument in arguments for word in argument.split("=", 1))
     return any(flag.endswith("-load-format") and value == NAME for flag, value in pairwise(words))
 
 

@@ -35,12 +35,12 @@ NEEDED = (
     USES_THREADS,
     DRAFT_EMBEDDING,
     "sglang.srt.configs.load_config.LoadConfig._verify_load_format",
-    *(f"{_LOADER}.DefaultModelLoader.{each}" for each in _METHODS.split()),
-    *(f"{_LOADER}.{each}" for each in ("TRIE_OUTPUT_HEAD_FILENAME", "get_model_loader")),
-    *(f"sglang.srt.runtime_context.{each}" for each in ("get_exec", "get_model", "get_parallel")),
+    *(f"{_LOADER}.DefaultModelLoader.{method}" for method in _METHODS.split()),
+    *(f"{_LOADER}.{name}" for name in ("TRIE_OUTPUT_HEAD_FILENAME", "get_model_loader")),
+    *(f"sglang.srt.runtime_context.{name}" for name in ("get_exec", "get_model", "get_parallel")),
     *(
-        f"sglang.srt.model_loader.weight_utils.{each}"
-        for each in ("download_weights_from_hf", "maybe_add_mtp_safetensors")
+        f"sglang.srt.model_loader.weight_utils.{name}"
+        for name in ("download_weights_from_hf", "maybe_add_mtp_safetensors")
     ),
 )
 

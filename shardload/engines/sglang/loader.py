@@ -17,7 +17,7 @@ from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, TensorSource
 from shardload.deferred.tensor import unread
 from shardload.engines.forms import STORED, present
-from shardload.engines.loading import Options, loading, open_checked
+from shardload.engines.loading import Options, Pairs, loading, open_checked
 from shardload.engines.locating import location_among
 from shardload.engines.schemes import EngineCuts
 from shardload.engines.sglang.adapting import on_this_thread, usual_config
@@ -29,7 +29,6 @@ from shardload.ranks.communicator import Communicator, together
 from shardload.storage.directories import Access
 
 logger = logging.getLogger("sglang.shardload")
-Pairs = Iterator[tuple[str, torch.Tensor]]
 _START = "shardload_start"
 
 
@@ -90,9 +89,11 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
         is_complete = weights is asked
         with self._together(is_complete) as comm:
             opened = [self._open(comm, source, model) for source in asked.sources]
-            checkpoints = [checkpoint for each in opened for checkpoint in each.checkpoints]
-            tensors = [tensor for each in opened for tensor in each.tensors]
-            is_quantized = any(weight.encoding.quantized for each in checkpoints for weight in each.weights.values())
+            checkpoints = [checkpoint for source in opened for checkpoint in source.checkpoints]
+            tensors = [tensor for source in opened for tensor in source.tensors]
+            is_quantized = any(
+                weight.encoding.quantized for checkpoint in checkpoints for weight in checkpoint.weights.values()
+            )
             options, fills = self._start.options, FillCheck(model, is_quantized)
             with loading(comm, checkpoints, tensors, model, options, logger.info, started) as lazy, on_this_thread():
                 asked.pairs = self._named(opened, lazy)
@@ -115,9 +116,12 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _outside_a_load(self, sources: list[Any]) -> Pairs:
         """With no block, as when SGLang backs experts up, each tensor is read when it is used."""
-        opened, queue = [self._open(Communicator(), source, None) for source in sources], CopyQueue(None)
-        tensors = (tensor for each in opened for tensor in each.tensors)
-        pairs = ((each.name, each.values if isinstance(each, Known) else unread(queue, each)) for each in tensors)
+        opened = [self._open(Communicator(), source, None) for source in sources]
+        queue = CopyQueue(None)
+        tensors = (tensor for source in opened for tensor in source.tensors)
+        pairs = (
+            (tensor.name, tensor.values if isinstance(tensor, Known) else unread(queue, tensor)) for tensor in tensors
+        )
         yield from self._named(opened, pairs)
 
     def _named(self, opened: list[_Opened], pairs: Pairs) -> Pairs:
@@ -155,7 +159,7 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
             check_readable(checkpoint, model, config)
             head = checkpoint.files.get(TRIE_OUTPUT_HEAD_FILENAME)  # beam search reads this file itself
             stored = present(checkpoint, STORED, torch.get_default_dtype(), EngineCuts()).tensors
-            tensors += [each for each in stored if head is None or getattr(each, "file", None) is not head]
+            tensors += [tensor for tensor in stored if head is None or getattr(tensor, "file", None) is not head]
         return _Opened(source, checkpoints, tensors)
 
     def _location(self, source: Any) -> str | None:

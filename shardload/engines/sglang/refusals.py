@@ -34,16 +34,16 @@ def check_settings(model_config: Any, load_config: Any, options: Options) -> Non
 def check_readable(checkpoint: Checkpoint, model: torch.nn.Module | None, model_config: Any) -> None:
     parallel = get_parallel()
 
-    def reorders_rightly(weight: Weight) -> bool:
+    def reorders_correctly(weight: Weight) -> bool:
         """SGLang moves rows within each head, and only those of `weight`. So a head's rows must share their scales."""
         if not hasattr(model, "permute_qk_weight_for_rotary"):
             return True
         codes, *others = weight.encoding.fields
-        heights = {each.cell[ROWS] for each in others} - {WHOLE}
+        heights = {field.cell[ROWS] for field in others} - {WHOLE}
         is_plain = codes.part == "weight" and codes.packed_axis is None and not weight.encoding.transposed
-        return is_plain and all(each % model_config.head_dim == 0 for each in heights)
+        return is_plain and all(height % model_config.head_dim == 0 for height in heights)
 
-    if reason := misreading(checkpoint, EngineCuts(parallel.tp_size, parallel.moe_tp_size), reorders_rightly):
+    if reason := misreading(checkpoint, EngineCuts(parallel.tp_size, parallel.moe_tp_size), reorders_correctly):
         raise LayoutError(
             f"SGLang cannot serve {checkpoint.source}: {reason}. Convert it with `shardload export`, and serve that."
         )

@@ -36,4 +36,4 @@ def unindexed_draft_file(checkpoint: Checkpoint, folder: str, source: Any) -> st
         return None
     indexed = [os.path.join(folder, name) for name in checkpoint.files]
     files = maybe_add_mtp_safetensors(list(indexed), folder, _INDEX, source.model_config.hf_config)
-    return next((each for each in files if each not in indexed), None)
+    return next((file for file in files if file not in indexed), None)

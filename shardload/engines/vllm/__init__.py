@@ -3,10 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-NAME = "shardload"
-FORM, KV_CACHE = "shardload_form", "shardload_kv_cache_dtype"
-"""Attributes of the model's config, which reaches the workers. The form is "" until one of them has chosen. The dtype
-is the one that the user gave, and not one that vLLM took from the checkpoint."""
+from shardload.engines.vllm.hooks import NAME
 
 
 def register() -> None:

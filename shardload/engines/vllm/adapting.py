@@ -1,16 +1,33 @@
-"""The functions of vLLM that the plugin wraps, outside its workers. Each acts only for those who use shardload."""
+"""What the plugin changes in vLLM: two log filters and three methods. They act only for those who use shardload."""
 
+import json
+import logging
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from pkgutil import resolve_name
 from typing import Any
 
 from shardload.engines.masking import MASK, concealed
-from shardload.engines.vllm import FORM, KV_CACHE, NAME
-from shardload.errors import LayoutError, ShardloadError, listing
+from shardload.engines.vllm.hooks import (
+    CALL_WORKERS,
+    CREATE_CONFIG,
+    FORM,
+    FRONTEND_LOGGER,
+    KV_CACHE,
+    NAME,
+    NEEDED,
+    PARSER_ERROR,
+    STARTUP_LOGGER,
+    WORKER_ATTRIBUTES,
+    check_attributes,
+    exists,
+    refuse_absent,
+)
+from shardload.errors import LayoutError, ShardloadError
 
-_TESTED = "0.35.0"
-_EXTRA, _EXTRA_FLAG = "model_loader_extra_config", "--model-loader-extra-config"
+_EXTRA = "model_loader_extra_config"
+_EXTRA_FLAG = "--model-loader-extra-config"
+_FRONTEND_FLAG = " --args-json "
 _OWN_KEYS = ("source", "storage_options")
 _TRANSFER_CALLS = ("init_weight_transfer_engine", "start_weight_update", "update_weights", "finish_weight_update")
 _RESETS = "shardload_resets_prefix_cache"
@@ -18,7 +35,9 @@ _RESETS = "shardload_resets_prefix_cache"
 
 @cache
 def adapt_vllm() -> list[str]:
-    """Return the functions that this release of vLLM lacks. That must not stop those who do not use shardload."""
+    """Return the methods that this release of vLLM lacks. That must not stop those who do not use shardload."""
+    logging.getLogger(STARTUP_LOGGER).addFilter(_mask_startup_line)
+    logging.getLogger(FRONTEND_LOGGER).addFilter(_mask_frontend_line)
     absent = []
     for target, wrapper in _WRAPPERS.items():
         owner, _, name = target.rpartition(".")
@@ -30,10 +49,8 @@ def adapt_vllm() -> list[str]:
 
 
 def check_adapted() -> None:
-    if absent := adapt_vllm():
-        raise LayoutError(
-            f"shardload's plugin is for vLLM {_TESTED}. This vLLM lacks {listing(absent)}. Install that release."
-        )
+    """Raise if vLLM lacks a method that is replaced, or a private one that is called."""
+    refuse_absent([*adapt_vllm(), *(name for name in NEEDED if not exists(name))])
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -46,8 +63,23 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
-def _redact_arguments(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    return original(_printable(arguments))
+def _mask_startup_line(record: logging.LogRecord) -> bool:
+    """vLLM logs its arguments as one dict."""
+    if isinstance(record.args, Mapping):
+        record.args = _printable(record.args)
+    return True
+
+
+def _mask_frontend_line(record: logging.LogRecord) -> bool:
+    """vLLM logs the command that starts its Rust frontend, which ends with its arguments as JSON."""
+    if isinstance(record.args, tuple) and len(record.args) == 1 and _FRONTEND_FLAG in str(record.args[0]):
+        command, _, arguments = str(record.args[0]).partition(_FRONTEND_FLAG)
+        try:
+            shown = json.dumps(_printable(json.loads(arguments)), sort_keys=True)
+        except ValueError:
+            shown = MASK
+        record.args = (command + _FRONTEND_FLAG + shown,)
+    return True
 
 
 def _printable(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,7 +100,8 @@ def _report_bad_flag(original: Callable[..., Any], parser: Any, message: str) ->
 
 def _create_config(original: Callable[..., Any], arguments: Any, *args: Any, **options: Any) -> Any:
     if arguments.load_format == NAME:
-        if not isinstance(extra := getattr(arguments, _EXTRA), Mapping):
+        extra = getattr(arguments, _EXTRA)
+        if not isinstance(extra, Mapping):
             raise LayoutError(f"{_EXTRA} must be a dict, and is of type {type(extra).__name__}.")
         setattr(arguments, _EXTRA, concealed(extra))
     config = original(arguments, *args, **options)
@@ -106,6 +139,10 @@ def _call_workers(
 def _attempt(worker: Any, method: str, *args: Any, **options: Any) -> list[Exception]:
     """Return any error in a list. After a bare one, vLLM takes the other workers' replies for its next call's."""
     try:
+        check_attributes(worker, WORKER_ATTRIBUTES)
+    except LayoutError as error:
+        return [error]
+    try:
         getattr(worker, method)(*args, **options)
     except (ShardloadError, RuntimeError, ValueError) as error:
         if worker.weight_transfer_engine.is_whole and not worker._weight_update_active:
@@ -115,8 +152,7 @@ def _attempt(worker: Any, method: str, *args: Any, **options: Any) -> list[Excep
 
 
 _WRAPPERS: dict[str, Callable[..., Any]] = {
-    "vllm.entrypoints.common.startup.redact_sensitive_args": _redact_arguments,
-    "vllm.utils.argparse_utils.FlexibleArgumentParser.error": _report_bad_flag,
-    "vllm.engine.arg_utils.EngineArgs.create_engine_config": _create_config,
-    "vllm.v1.engine.core.EngineCore.collective_rpc": _call_workers,
+    PARSER_ERROR: _report_bad_flag,
+    CREATE_CONFIG: _create_config,
+    CALL_WORKERS: _call_workers,
 }

@@ -18,7 +18,7 @@ from vllm.transformers_utils.config import HFConfigParser, MistralConfigParser
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
-from shardload.engines.vllm import FORM, NAME
+from shardload.engines.vllm.hooks import FORM, NAME
 from shardload.errors import LayoutError
 from shardload.formats.registry import quantization_config
 from shardload.storage.folder import CONFIG, GPTQ_AWQ_CONFIGS, MODELOPT_CONFIG, PARAMS
@@ -88,15 +88,22 @@ def reason_of(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
+def _method_name(stated: dict[str, Any], config: Any) -> Any:
+    """Return the first of vLLM's methods that claims these settings, or else the one that they name."""
+    name = stated["quant_method"]
+    for method in map(get_quantization_config, QUANTIZATION_METHODS):
+        if override := method.override_quantization_method(stated, None, hf_config=config):
+            return override
+    return name
+
+
 def _refusal(settings: dict[str, Any], config: Any) -> str | None:
     """Return why vLLM would refuse these settings before it builds a model, or None."""
     config = copy.deepcopy(config)
     set_quantization(config, copy.deepcopy(settings))
     try:
         stated = ModelArchConfigConvertorBase(config, config.get_text_config()).get_quantization_config()
-        methods = map(get_quantization_config, QUANTIZATION_METHODS)
-        overrides = (each.override_quantization_method(stated, None, hf_config=config) for each in methods)
-        name = next(filter(None, overrides), stated["quant_method"])
+        name = _method_name(stated, config)
         current_platform.verify_quantization(name)
         least = get_quantization_config(name).from_config(stated).get_min_capability()
     except Exception as error:  # its methods refuse with errors of every kind

@@ -36,7 +36,9 @@ class _Rule(NamedTuple):
 
 def with_experts_repeated(tensors: LazyTensors, model: torch.nn.Module) -> Iterator[NamedTensor]:
     """Yield the pairs that vLLM must see, and copy the others."""
-    layers = [each for each in model.modules() if isinstance(each, RoutedExperts) and _treats_experts_alike(each)]
+    layers = [
+        module for module in model.modules() if isinstance(module, RoutedExperts) and _treats_experts_alike(module)
+    ]
     owners = {
         parameter.untyped_storage().data_ptr(): (layer, parameter.data)
         for layer in layers
@@ -44,7 +46,7 @@ def with_experts_repeated(tensors: LazyTensors, model: torch.nn.Module) -> Itera
         if getattr(getattr(parameter, "weight_loader", None), "__func__", None) is RoutedExperts.weight_loader
     }
     matched = ((_EXPERT.fullmatch(name) if layers else None, name, tensor) for name, tensor in tensors)
-    for block, members in groupby(matched, lambda each: each[0] and each[0][1]):
+    for block, members in groupby(matched, lambda member: member[0] and member[0][1]):
         experts: dict[int, dict[str, NamedTensor]] = {}
         for match, name, tensor in members:
             if match is None:
@@ -62,26 +64,29 @@ def _treats_experts_alike(layer: Any) -> bool:
 
 
 def _slots_of(layer: Any) -> list[int]:
-    return [layer._map_global_expert_id_to_local_expert_id(each) for each in range(layer.moe_config.num_experts)]
+    return [layer._map_global_expert_id_to_local_expert_id(expert) for expert in range(layer.moe_config.num_experts)]
 
 
 def _load_layer(
     tensors: LazyTensors, experts: dict[int, dict[str, NamedTensor]], slots: list[int], owners: dict[int, Any]
 ) -> Generator[NamedTensor, None, None]:
     """`slots` are those that each expert is expected to have. The layer that the traces lead to must agree."""
-    held = [each for each in experts if each < len(slots) and slots[each] != _ELSEWHERE]
-    others = [each for each in experts if each < len(slots) and slots[each] == _ELSEWHERE]
+    held = [expert for expert in experts if expert < len(slots) and slots[expert] != _ELSEWHERE]
+    others = [expert for expert in experts if expert < len(slots) and slots[expert] == _ELSEWHERE]
     traces: dict[str, dict[int, Trace]] = {}
     for expert in dict.fromkeys([*held[:1], *held[-1:], *others[:1]]):
         for suffix, pair in experts[expert].items():
             with tensors._tracing(pair[1]) as traces.setdefault(suffix, {})[expert]:
                 yield pair
     with torch._C.DisableTorchFunction():  # or looking at a destination would wait for its copy
-        rules = {suffix: rule for suffix, each in traces.items() if (rule := _rule(each, slots, owners))}
+        traced_rules = {suffix: _rule(by_expert, slots, owners) for suffix, by_expert in traces.items()}
+        rules = {suffix: rule for suffix, rule in traced_rules.items() if rule}
     layers = {rule.layer for rule in rules.values()}
-    if len(layers) != 1 or _slots_of(layer := layers.pop()) != slots:
+    layer = layers.pop() if len(layers) == 1 else None
+    if layer is None or _slots_of(layer) != slots:
         rules = {}
-    first, traced = experts[held[0]] if rules else {}, {expert for each in traces.values() for expert in each}
+    first = experts[held[0]] if rules else {}
+    traced = {expert for by_expert in traces.values() for expert in by_expert}
     for expert, pairs in experts.items():
         if expert in traced:
             continue
@@ -96,7 +101,7 @@ def _load_layer(
                 yield name, tensor
         traced.add(expert)
     if rules:
-        _repeat_shapes(layer, slots[held[0]], [slots[each] for each in held if each in traced])
+        _repeat_shapes(layer, slots[held[0]], [slots[expert] for expert in held if expert in traced])
 
 
 def _rule(traces: dict[int, Trace], slots: list[int], owners: dict[int, Any]) -> _Rule | None:

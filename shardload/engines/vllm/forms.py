@@ -13,8 +13,8 @@ from shardload.checkpoint.weight import Weight
 from shardload.engines.cache_scales import with_cache_scales
 from shardload.engines.forms import STORED, Presentation
 from shardload.engines.schemes import EngineCuts
-from shardload.engines.vllm import KV_CACHE
 from shardload.engines.vllm.config import set_quantization
+from shardload.engines.vllm.hooks import KV_CACHE
 from shardload.families.names import Kind
 from shardload.formats.encoding import ROWS, WHOLE, Role
 
@@ -25,7 +25,7 @@ def cuts_of(parallel: Any, tp: int) -> EngineCuts:
     return EngineCuts(tp, 1 if parallel.enable_expert_parallel else experts)
 
 
-def reorders_rightly(weight: Weight) -> bool:
+def reorders_correctly(weight: Weight) -> bool:
     """vLLM moves the rows of `weight`, `weight_packed` and `weight_scale`, as if each had one for each output."""
     encoding = weight.encoding
     has_rows = not encoding.transposed and encoding.codes.packed_axis != ROWS and encoding.cell[ROWS] in (1, WHOLE)
@@ -76,9 +76,9 @@ def tell_what_headers_say(checkpoint: Checkpoint, quant_config: Any, model_confi
     weights = checkpoint.weights.values()
     for setting, quantized in (("modules_in_block_to_quantize", True), ("modules_to_not_convert", False)):
         if getattr(quant_config, setting, None) == []:
-            names = (each.name for each in weights if each.encoding.quantized == quantized)
+            names = (weight.name for weight in weights if weight.encoding.quantized == quantized)
             setattr(quant_config, setting, [name.removesuffix(".weight") for name in names if name.endswith(".weight")])
     config = model_config.hf_config
-    if getattr(config, "tie_word_embeddings", False) and any(each.role.kind is Kind.HEAD for each in weights):
+    if getattr(config, "tie_word_embeddings", False) and any(weight.role.kind is Kind.HEAD for weight in weights):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         model_config.word_embeddings_untied_by_checkpoint = True

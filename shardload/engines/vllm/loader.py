@@ -20,23 +20,22 @@ from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known
 from shardload.deferred.tensor import unread
 from shardload.engines.forms import STORED, Presentation, described, present, presentations, with_prefix
-from shardload.engines.loading import Options, loading, open_checked
+from shardload.engines.loading import Options, Pairs, loading, open_checked
 from shardload.engines.locating import location_among
 from shardload.engines.misreadings import misreading
 from shardload.engines.schemes import EngineCuts
 from shardload.engines.unfilled import FillCheck, refuse_unfilled
-from shardload.engines.vllm import FORM, NAME
 from shardload.engines.vllm.adapting import check_adapted
 from shardload.engines.vllm.config import reason_of
 from shardload.engines.vllm.experts import with_experts_repeated
-from shardload.engines.vllm.forms import cuts_of, expecting, for_kv_cache, reorders_rightly, tell_what_headers_say
+from shardload.engines.vllm.forms import cuts_of, expecting, for_kv_cache, reorders_correctly, tell_what_headers_say
+from shardload.engines.vllm.hooks import FORM, NAME
 from shardload.engines.vllm.sources import folder_of, usual_loader
 from shardload.errors import CheckpointError, LayoutError
 from shardload.ranks.communicator import Communicator, together
 from shardload.storage.directories import Access
 
 logger = init_logger("vllm.shardload")
-Pairs = Iterator[tuple[str, torch.Tensor]]
 _CUTS = "shardload_cuts"
 _CODES = ("weight", "weight_packed", "qweight")
 _STACKS = tuple(f"{stack}_{codes}" for stack in ("w13", "w2") for codes in _CODES)
@@ -68,10 +67,10 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
         config, refusals = model_config.hf_config, {}
         if model_config.quantization == NAME:
             refusals[STORED] = config.quantization_config["refusal"]
-        elif reason := misreading(checkpoint, cuts, reorders_rightly):
+        elif reason := misreading(checkpoint, cuts, reorders_correctly):
             refusals[STORED] = reason
         candidates = presentations(checkpoint, model_config.dtype, cuts)
-        forms = (for_kv_cache(form, checkpoint, model_config) for form in candidates)
+        forms: Iterator[Presentation] = (for_kv_cache(form, checkpoint, model_config) for form in candidates)
         stored = next(forms)
         may_choose = hasattr(config, FORM) and bool(stored.formats or refusals)
         if refusals and not may_choose:
@@ -81,9 +80,12 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
             if not may_choose:
                 self._shown = checkpoint, stored, seconds
                 return super().load_model(vllm_config, model_config, prefix)  # type: ignore[no-any-return]
-            for form in forms if refusals else chain([stored], forms):
+            if not refusals:
+                forms = chain([stored], forms)
+            for form in forms:
                 self._shown = checkpoint, form, seconds
-                if not isinstance(outcome := self._attempt(form, vllm_config, model_config, prefix), str):
+                outcome = self._attempt(form, vllm_config, model_config, prefix)
+                if not isinstance(outcome, str):
                     vars(config).update({FORM: form.form, _CUTS: list(cuts)})
                     logger.info("shardload: %s", described(form, stored, refusals))
                     return outcome
@@ -121,7 +123,11 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
         _, tensors, others = self.gather(Communicator(), model, model_config)
         queue = CopyQueue(None)
         return chain(
-            ((each.name, each.values if isinstance(each, Known) else unread(queue, each)) for each in tensors), others
+            (
+                (tensor.name, tensor.values if isinstance(tensor, Known) else unread(queue, tensor))
+                for tensor in tensors
+            ),
+            others,
         )
 
     def _attempt(self, form: Presentation, vllm_config: Any, model_config: Any, prefix: str) -> torch.nn.Module | str:
@@ -130,7 +136,7 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
             with expecting(form, vllm_config, model_config), self._together():
                 return super().load_model(vllm_config, model_config, prefix)  # type: ignore[no-any-return]
         except Exception as error:
-            with self._together():  # so that a fault which no other form would mend stops every rank
+            with self._together():  # so that a fault which no other form would fix stops every rank
                 if isinstance(error, CheckpointError | torch.OutOfMemoryError | MemoryError):
                     raise
             logger.debug("shardload: vLLM does not run the checkpoint as %s.", form.form, exc_info=True)
@@ -205,7 +211,9 @@ def _as_chosen(checkpoint: Checkpoint, model_config: Any) -> Presentation:
 def _unreported(model: Any, model_config: Any, loaded: set[str]) -> list[str]:
     """Apply vLLM's own check. It skips quantized models, where only some parameters are sure to be stored."""
     if model_config.quantization is not None:
-        loaded |= {name for name, each in model.named_parameters() if each.ndim < 2 or not name.endswith(_CODES)}
+        loaded |= {
+            name for name, parameter in model.named_parameters() if parameter.ndim < 2 or not name.endswith(_CODES)
+        }
     try:
         DefaultModelLoader.track_weights_loading(None, model, loaded, quantized=True)
     except ValueError:

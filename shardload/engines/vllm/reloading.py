@@ -11,6 +11,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
+from shardload.engines.vllm.hooks import MODEL_ATTRIBUTES, check_attributes
 from shardload.errors import LayoutError, listing
 
 _SAMPLED_BYTES = 4096
@@ -49,6 +50,7 @@ class DirectReload:
             _bytes_of(data).copy_(contents)
         frozen = {_address_of(saved.data) for saved in self._saved}
         self._samples |= {address: sample for address, sample in self._sampled() if address not in frozen}
+        check_attributes(self._model, MODEL_ATTRIBUTES)
         layers = self._model._ckpt_modules
         self._model._ckpt_modules = [(name, layer) for name, layer in layers if layer not in self._frozen]
         try:

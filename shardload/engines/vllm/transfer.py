@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
+from shardload import devices
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tensors import from_tensors
 from shardload.engines.syncing import EngineModel
-from shardload.engines.vllm import NAME
+from shardload.engines.vllm.hooks import NAME
 from shardload.engines.vllm.loader import VllmLoader, logger
 from shardload.engines.vllm.reloading import DirectReload
 from shardload.errors import LayoutError, as_flag
@@ -56,11 +56,10 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, info: InitInfo) -> None:
         as_flag("reset_prefix_cache", info.reset_prefix_cache)
         self.shutdown()
-        if self._origin != (origin := (self.model_config.model, self.model_config.revision)):
-            self._origin, self._reload = (
-                origin,
-                DirectReload(self.model, self.vllm_config, self.model_config, self.device),
-            )
+        origin = self.model_config.model, self.model_config.revision
+        if self._origin != origin:
+            self._reload = DirectReload(self.model, self.vllm_config, self.model_config, self.device)
+            self._origin = origin
             self._destination = EngineModel(self.model, self._shown, self._reload)
         parallel = self.parallel_config
         rank = info.rank_offset + parallel.data_parallel_index * parallel.world_size + parallel.rank
@@ -79,8 +78,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))
-        if self.device.type != "cpu":  # vLLM's own method always does this, which raises on a CPU
-            torch.accelerator.synchronize()
+        devices.synchronize(self.device)  # vLLM's own method would raise on a CPU
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         assert self._sync is not None

@@ -43,7 +43,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     DO_NOT_TRACK="1",
     SGLANG_CPU_OMP_THREADS_BIND="0|0|0|0",
-    SGLANG_DISABLED_MODEL_ARCHS=",".join({each.name for each in pkgutil.iter_modules([_folder])} - _MODELS),
+    SGLANG_DISABLED_MODEL_ARCHS=",".join({module.name for module in pkgutil.iter_modules([_folder])} - _MODELS),
 )
 stubs.stub_packages()
 
@@ -68,7 +68,7 @@ class Rank(NamedTuple):
 
 def outcomes(function, model, *flags):
     """Start a runner on each rank that the flags ask for, and call `function(runner)` there."""
-    flags = [str(each) for each in flags]
+    flags = [str(flag) for flag in flags]
     size = 1
     for flag in {"--tp-size", "--pp-size"} & set(flags):
         size *= int(flags[flags.index(flag) + 1])
@@ -81,8 +81,8 @@ def values(function, model, *flags):
 
 
 def values_of(ranks):
-    assert not any(each.error for each in ranks), "\n".join(f"{each.error}\n{each.log}" for each in ranks)
-    return [each.value for each in ranks]
+    assert not any(rank.error for rank in ranks), "\n".join(f"{rank.error}\n{rank.log}" for rank in ranks)
+    return [rank.value for rank in ranks]
 
 
 def start(model, flags, rank, port):
@@ -103,16 +103,17 @@ def forked(function, size=1):
     with tempfile.TemporaryDirectory() as name:
         folders = [Path(tempfile.mkdtemp(dir=name)) for _ in range(size)]
         context, deadline = multiprocessing.get_context("fork"), time.monotonic() + _LIMIT_SECONDS
-        processes = [context.Process(target=_main, args=(function, *each)) for each in enumerate(folders)]
+        processes = [context.Process(target=_main, args=(function, *numbered)) for numbered in enumerate(folders)]
         for process in processes:
             process.start()
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
             process.kill()
-        logs = [(each / "log").read_text() for each in folders]
-        assert [each.exitcode for each in processes] == [0] * size, logs
+        logs = [(folder / "log").read_text() for folder in folders]
+        assert [process.exitcode for process in processes] == [0] * size, logs
         return [
-            Rank(*pickle.loads((each / "result").read_bytes()), log) for each, log in zip(folders, logs, strict=True)
+            Rank(*pickle.loads((folder / "result").read_bytes()), log)
+            for folder, log in zip(folders, logs, strict=True)
         ]
 
 
@@ -137,10 +138,14 @@ def described(model):
     """The dtype, shape and bytes of each parameter, and of each tensor that a module derives from its weights."""
     tensors = dict(model.named_parameters())
     for prefix, module in model.named_modules():
-        tensors |= {f"{prefix}.{name}": each for name, each in vars(module).items() if isinstance(each, torch.Tensor)}
+        tensors |= {
+            f"{prefix}.{name}": attribute
+            for name, attribute in vars(module).items()
+            if isinstance(attribute, torch.Tensor)
+        }
     return {
-        name: (each.dtype, tuple(each.shape), each.data.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
-        for name, each in tensors.items()
+        name: (tensor.dtype, tuple(tensor.shape), tensor.data.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+        for name, tensor in tensors.items()
     }
 
 

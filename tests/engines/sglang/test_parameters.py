@@ -39,7 +39,7 @@ def check_same(function, source, *flags):
     ranks = outcomes(function, source, *flags, *OURS)
     assert differing(values_of(ranks), values(function, source, *flags)) == []
     assert unloaded(values_of(ranks)) == []
-    return [each.log for each in ranks]
+    return [rank.log for rank in ranks]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -94,7 +94,11 @@ def test_a_draft_model_reads_only_its_layer(made):
             model = get_model(model_config=config, load_config=runner.load_config, device_config=DeviceConfig("cpu"))
         assert type(model).__name__ == "DeepseekV3ForCausalLMNextN"
         # It borrows these two from its target.
-        return {name: each for name, each in described(model).items() if "embed_" not in name and "lm_head" not in name}
+        return {
+            name: parameter
+            for name, parameter in described(model).items()
+            if "embed_" not in name and "lm_head" not in name
+        }
 
     (log,) = check_same(draft, made("deepseek-bf16"))
     (_, target, _), (_, own, _) = reads(log)
@@ -167,8 +171,8 @@ def test_files_beside_the_index_are_treated_as_sglang_treats_them(made, tmp_path
     def further_names(runner):
         config, loader = runner.model_config, runner.loader
         config.hf_config.update({"architectures": ["Glm4MoeForCausalLM"], "num_nextn_predict_layers": 1})
-        sources = [loader.Source(str(each), None, model_config=config) for each in (glm, beams)]
-        return [{name for name, _ in loader._get_weights_iterator(each)} - set(tensors) for each in sources]
+        sources = [loader.Source(str(folder), None, model_config=config) for folder in (glm, beams)]
+        return [{name for name, _ in loader._get_weights_iterator(source)} - set(tensors) for source in sources]
 
     for flags in ((), OURS):
         assert values(further_names, made("qwen-bf16"), *flags) == [[{"model.layers.2.enorm.weight"}, set()]]

@@ -12,7 +12,7 @@ from tests.support.models import COMMON, FAMILIES
 
 def errors(source, *flags):
     """The last line of each rank's traceback."""
-    return [(each.error or "It started.").strip().splitlines()[-1] for each in outcomes(parameters, source, *flags)]
+    return [(rank.error or "It started.").strip().splitlines()[-1] for rank in outcomes(parameters, source, *flags)]
 
 
 def test_an_experts_missing_scale_stops_every_rank(made, tmp_path):

@@ -34,10 +34,10 @@ def test_registering_imports_nothing_heavy(made):
     folder = made("qwen-bf16")
 
     def imported(rank):
-        for name in [each for each in sys.modules if each.partition(".")[0] == "shardload"]:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "shardload"]:
             del sys.modules[name]
         start(folder, [], rank, *free_ports(1))
-        return {each.removeprefix("shardload.") for each in sys.modules if each.startswith("shardload.")}
+        return {name.removeprefix("shardload.") for name in sys.modules if name.startswith("shardload.")}
 
     assert values_of(forked(imported)) == [{"engines", "engines.sglang", "engines.sglang.hooks", "errors", "versions"}]
 

@@ -34,7 +34,7 @@ def only_config(made, tmp_path):
 def trained(made, tmp_path):
     folder = copy_of(made("qwen-bf16"), tmp_path)
     with edited_tensors(folder) as tensors:
-        tensors |= {name: -each for name, each in tensors.items()}
+        tensors |= {name: -tensor for name, tensor in tensors.items()}
     return folder
 
 
@@ -61,7 +61,7 @@ def test_source_stands_for_the_first_path_even_after_updates(made, only_config, 
     assert differing(first, values(parameters, made("qwen-bf16"), *EP)) == []
     assert differing(second, values(parameters, trained, *EP)) == []
     assert differing(third, first) == []
-    assert [len(reads(each.log)) for each in ranks] == [3, 3]
+    assert [len(reads(rank.log)) for rank in ranks] == [3, 3]
 
 
 def test_a_damaged_update_fails_on_every_rank_and_is_rolled_back(made, trained):

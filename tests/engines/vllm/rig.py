@@ -84,7 +84,7 @@ def _main(log, result, function, args, options):
     gc.freeze()  # vLLM collects garbage many times as it starts
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    sys.stdout, sys.stderr = (open(each, "w", buffering=1, closefd=False) for each in (1, 2))  # noqa: SIM115
+    sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115
     try:
         outcome = None, function(*args, **options)
     except BaseException:
@@ -109,8 +109,12 @@ def state_of(worker):
 
 def described(model):
     return {
-        name: (str(each.dtype), tuple(each.shape), each.data.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
-        for name, each in model.named_parameters()
+        name: (
+            str(parameter.dtype),
+            tuple(parameter.shape),
+            parameter.data.contiguous().view(-1).view(torch.uint8).numpy().tobytes(),
+        )
+        for name, parameter in model.named_parameters()
     }
 
 
@@ -128,9 +132,12 @@ def assert_same_parameters(first, second):
 def generate(llm):
     """For each prompt: the new tokens, and at each step the log-probabilities of the likeliest 20."""
     sampling = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=20, detokenize=False)
-    results = llm.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling, use_tqdm=False)
+    results = llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], sampling, use_tqdm=False)
     return [
-        (list(output.token_ids), [{token: each.logprob for token, each in step.items()} for step in output.logprobs])
+        (
+            list(output.token_ids),
+            [{token: candidate.logprob for token, candidate in step.items()} for step in output.logprobs],
+        )
         for output in (result.outputs[0] for result in results)
     ]
 

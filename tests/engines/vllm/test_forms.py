@@ -55,7 +55,7 @@ def test_every_reference_agrees_with_transformers(name, tmp_path):
 # vLLM does not build the other tiny models here, under any loader.
 @pytest.mark.parametrize("name", [name for name in MORE if "qwen3_moe" in name])
 def test_the_formats_that_are_only_read_agree_too(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(rig, "PROMPTS", [[token % 64 for token in each] for each in rig.PROMPTS])
+    monkeypatch.setattr(rig, "PROMPTS", [[token % 64 for token in prompt] for prompt in rig.PROMPTS])
     assert (entry_for(name, FORMS) or "") in check_agreement(MORE[name], tmp_path)
 
 

@@ -44,7 +44,7 @@ def int4(tmp_path_factory):
 def figures_in(log):
     """For each rank's line: its bytes read, their share of the checkpoint, and the bytes read whole."""
     lines = re.findall(r"shardload: rank \d read ([\d,]+) bytes \(([\d.]+)% .* seconds. ([\d,]+) bytes had", log)
-    return [[float(each.replace(",", "")) for each in line] for line in lines]
+    return [[float(figure.replace(",", "")) for figure in line] for line in lines]
 
 
 def both_loaders(config):
@@ -73,7 +73,7 @@ def test_parameters_are_bit_equal(name, layout):
 def test_an_engines_ranks_read_only_their_share(options, int4):
     ours, log = forked(parameters, int4, **OURS, **options)
     for rank in (*ours, *(theirs := forked(parameters, int4, **options)[0])):
-        for name in [each for each in rank if each.endswith("weight_shape") and "experts" not in each]:
+        for name in [name for name in rank if name.endswith("weight_shape") and "experts" not in name]:
             assert rank.pop(name)
     assert_same_parameters(ours, theirs)
     assert [(share < 60, whole) for _, share, whole in figures_in(log)] == [(True, 0)] * 2
@@ -100,7 +100,7 @@ def test_scales_are_written_twice_and_compared_by_value(tmp_path):
         group = config["quantization_config"]["config_groups"]["group_0"]
         group["weights"]["strategy"] = "tensor"
         group["input_activations"] |= {"strategy": "tensor", "dynamic": False}
-        for name in [each for each in tensors if each.endswith("weight_scale")]:
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
             tensors[name] = tensors[name].amax(0)
             tensors[name.replace("weight_scale", "input_scale")] = torch.tensor([0.25])
     ranks, _ = on_vllm_ranks(loaded_both_ways, folder)
@@ -155,7 +155,7 @@ def test_byte_types_keep_their_bytes_and_others_are_cast(tmp_path):
 )
 def test_a_missing_tensor_stops_every_rank(absent, message, int4, tmp_path):
     with edited_tensors(folder := copy_of(int4, tmp_path)) as tensors:
-        for name in [each for each in tensors if each.startswith(absent)]:
+        for name in [name for name in tensors if name.startswith(absent)]:
             del tensors[name]
     with pytest.raises(EngineError, match=re.escape(message)) as caught:
         forked(parameters, folder, **OURS, **LAYOUTS["tp2"])
@@ -165,8 +165,8 @@ def test_a_missing_tensor_stops_every_rank(absent, message, int4, tmp_path):
 def test_repeating_experts_changes_no_parameter(tmp_path):
     source = write_moe(tmp_path, 4, moe_intermediate_size=64, num_experts=8)
     repeated, seen = (
-        forked(parameters, source, **OURS, model_loader_extra_config={"repeat_experts": each})[0]
-        for each in (True, False)
+        forked(parameters, source, **OURS, model_loader_extra_config={"repeat_experts": repeats})[0]
+        for repeats in (True, False)
     )
     assert_same_parameters(repeated, seen)
 
@@ -185,7 +185,7 @@ def test_a_truncated_file_stops_the_start_in_any_form(int4, tmp_path):
 
 def test_empty_weight_shapes_become_true_ones(int4, tmp_path):
     with edited_tensors(folder := copy_of(int4, tmp_path)) as tensors:
-        tensors.update({name: each[:0] for name, each in tensors.items() if name.endswith("weight_shape")})
+        tensors.update({name: tensor[:0] for name, tensor in tensors.items() if name.endswith("weight_shape")})
     ours, _ = on_vllm_ranks(lambda config: loaded(config, "shardload"), folder, **LAYOUTS["tp2-ep"])
     assert_same_parameters(ours, on_vllm_ranks(lambda config: loaded(config, "auto"), int4, **LAYOUTS["tp2-ep"])[0])
 
@@ -295,14 +295,14 @@ def test_the_plugin_imports_nothing_heavy():
     assert not {"torch", "numpy", "vllm"} & set(modules)
 
     def imported_by_a_default_engine(source):
-        for name in [each for each in sys.modules if each.startswith("shardload")]:
+        for name in [name for name in sys.modules if name.startswith("shardload")]:
             del sys.modules[name]
         with engine(source) as llm:
             assert llm.collective_rpc(state_of)
-        return sorted(each for each in sys.modules if each.startswith("shardload"))
+        return sorted(name for name in sys.modules if name.startswith("shardload"))
 
     found, _ = forked(imported_by_a_default_engine, LLAMA4)
-    light = ["engines", "engines.masking", "engines.vllm", "engines.vllm.adapting", "errors"]
+    light = ["engines", "engines.masking", "engines.vllm", "engines.vllm.adapting", "engines.vllm.hooks", "errors"]
     assert found == ["shardload", *(f"shardload.{name}" for name in light)]
 
 
@@ -366,5 +366,26 @@ def test_a_vllm_that_lacks_a_wrapped_function_stops_only_those_who_ask(int4):
         return parameters(int4, **options)
 
     assert forked(started)[0]
-    with pytest.raises(EngineError, match=r"This vLLM lacks vllm\.moved\.function"):
+    with pytest.raises(EngineError, match=r"[\d.]+ is installed\. This vLLM lacks vllm\.moved\.function"):
         forked(started, **OURS)
+
+
+def test_three_methods_are_replaced_and_both_lines_of_arguments_are_masked():
+    def logged():
+        from vllm.entrypoints.common import startup
+        from vllm.plugins import load_general_plugins
+        from vllm.v1 import utils
+
+        from shardload.engines.vllm import adapting
+
+        load_general_plugins()
+        adapting.check_adapted()
+        arguments = {"model_loader_extra_config": {"storage_options": {"token": "planted-secret"}}}
+        startup.logger.warning("non-default args: %s", arguments)
+        utils.logger.warning("Launching Rust frontend: %s", f"frontend --args-json {json.dumps(arguments)}")
+        return [".".join(name.split(".")[-2:]) for name in adapting._WRAPPERS]
+
+    replaced, log = forked(logged)
+    assert replaced == ["FlexibleArgumentParser.error", "EngineArgs.create_engine_config", "EngineCore.collective_rpc"]
+    assert log.count("storage_options") == 2
+    assert "planted-secret" not in log

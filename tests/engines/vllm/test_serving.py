@@ -20,7 +20,7 @@ from tests.support.servers import free_ports, web_server
 from tests.support.syncing import exported, train, trainer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ONLINE = {name: each for name, each in os.environ.items() if name not in (*FORKING, "HF_HUB_OFFLINE")}
+ONLINE = {name: setting for name, setting in os.environ.items() if name not in (*FORKING, "HF_HUB_OFFLINE")}
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_granite_answers_and_each_rank_reads_about_half(bits, granite, tmp_path)
     with served(model, log, "-tp", "2", "--enable-expert-parallel", *flags) as ask:
         answer = ask("/v1/completions", prompt="The capital of France is", max_tokens=2, temperature=0)
     assert "Paris" in answer["choices"][0]["text"]
-    shares = [float(each) for each in re.findall(r"shardload: rank \d read .* \(([\d.]+)%", log.read_text())]
+    shares = [float(share) for share in re.findall(r"shardload: rank \d read .* \(([\d.]+)%", log.read_text())]
     assert len(shares) == 2
     assert max(shares) <= 55
     assert ("widened to int4-g32-asym" in log.read_text()) == (bits == 3)

@@ -87,18 +87,18 @@ def test_an_update_gives_the_trainers_new_outputs(form, layout, flags, tmp_path)
     for step in range(STEPS):
         train(state, step)
     assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", form, **settings), **options)
-    received = [int(each.replace(",", "")) for each in re.findall(r"shardload: received ([\d,]+) bytes", log)]
+    received = [int(count.replace(",", "")) for count in re.findall(r"shardload: received ([\d,]+) bytes", log)]
     held = [sum(len(data) for _, _, data in worker.values()) for worker in outcome[1]]
     assert len(received) == STEPS * len(held)
     assert max(received) <= 1.1 * min(held)
 
 
-@pytest.mark.parametrize("name", [each for each in REFERENCES if re.match("awq-|mxfp4-|bf16-llama4_text", each)])
+@pytest.mark.parametrize("name", [name for name in REFERENCES if re.match("awq-|mxfp4-|bf16-llama4_text", name)])
 @pytest.mark.slow
 def test_other_formats_and_loaders(name, tmp_path):
     """AWQ and MXFP4 are stored otherwise, and Llama 4's loader computes on the values of q_proj."""
     checkpoint = open_checkpoint(REFERENCES[name])
-    config = {key: each for key, each in checkpoint.config.items() if key != "quantization_config"}
+    config = {key: setting for key, setting in checkpoint.config.items() if key != "quantization_config"}
     outcome, _ = forked(updated, REFERENCES[name], state := read_all(checkpoint), config, **LAYOUTS["tp2-ep"])
     for step in range(STEPS):
         train(state, step)
@@ -110,10 +110,10 @@ def test_weights_that_the_trainer_leaves_out_stay(tmp_path):
     state, config = trainer(**SIZES)
     old = exported(state, config, tmp_path / "old", "w4a16")
     outcome, _ = forked(updated, old, state, config, {"select": "*.experts.*"})
-    new = {name: each.clone() for name, each in state.items()}
+    new = {name: tensor.clone() for name, tensor in state.items()}
     for step in range(STEPS):
         train(new, step)
-    state |= {name: each for name, each in new.items() if ".experts." in name}
+    state |= {name: tensor for name, tensor in new.items() if ".experts." in name}
     assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", "w4a16"))
 
 

@@ -1,0 +1,60 @@
+"""The parts of vLLM that the plugin relies on, beyond its public registries. docs/libraries.md explains them."""
+
+from collections.abc import Iterable
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
+
+from shardload.errors import LayoutError, listing
+
+NAME = "shardload"
+TESTED = "0.35.0"
+
+FORM = "shardload_form"
+"""An attribute of the model's config, which reaches the workers. It is "" until one of them has chosen a form."""
+KV_CACHE = "shardload_kv_cache_dtype"
+"""Another such attribute: the dtype that the user gave, and not one that vLLM took from the checkpoint."""
+
+# The methods that are replaced. vLLM has no hook for any of them.
+PARSER_ERROR = "vllm.utils.argparse_utils.FlexibleArgumentParser.error"
+CREATE_CONFIG = "vllm.engine.arg_utils.EngineArgs.create_engine_config"
+CALL_WORKERS = "vllm.v1.engine.core.EngineCore.collective_rpc"
+
+# The loggers that print vLLM's arguments, and get a filter.
+STARTUP_LOGGER = "vllm.entrypoints.common.startup"
+FRONTEND_LOGGER = "vllm.v1.utils"
+
+_DEFAULT_LOADER = "vllm.model_executor.model_loader.default_loader.DefaultModelLoader"
+NEEDED = (
+    f"{STARTUP_LOGGER}.log_non_default_args",
+    f"{FRONTEND_LOGGER}.RustFrontendProcessManager",
+    f"{_DEFAULT_LOADER}._prepare_weights",
+    f"{_DEFAULT_LOADER}._get_weights_iterator",
+    "vllm.model_executor.layers.fused_moe.RoutedExperts._map_global_expert_id_to_local_expert_id",
+)
+"""The functions that write those log lines, and the private methods that are called. The loader checks for them."""
+
+# Private attributes of single objects. They exist only at run time, so `check_attributes` is called before their use.
+WORKER_ATTRIBUTES = ("_weight_update_active", "_incomplete_weight_updates")
+MODEL_ATTRIBUTES = ("_ckpt_modules",)
+
+
+def exists(name: str) -> bool:
+    try:
+        resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def check_attributes(owner: Any, names: Iterable[str]) -> None:
+    refuse_absent([f"{type(owner).__name__}.{name}" for name in names if not hasattr(owner, name)])
+
+
+def refuse_absent(absent: list[str]) -> None:
+    if absent:
+        installed = getattr(import_module("vllm"), "__version__", "an unknown version")
+        raise LayoutError(
+            f"shardload's plugin is for vLLM {TESTED}, and {installed} is installed. This vLLM lacks "
+            f"{listing(absent)}. Install vllm=={TESTED}, or upgrade shardload."
+        )
