@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-Stream = torch.cuda.Stream
-Event = torch.cuda.Event
-Result = TypeVar("Result")
+GpuStream = torch.cuda.Stream
+Returned = TypeVar("Returned")
 
 
 def has_cuda() -> bool:
@@ -86,12 +85,12 @@ def mark_stream(device: torch.device) -> Callable[[], None]:
     return event.synchronize
 
 
-def current_stream(gpu: torch.device) -> Stream:
+def current_stream(gpu: torch.device) -> GpuStream:
     return torch.cuda.current_stream(gpu)
 
 
 @contextmanager
-def side_stream(gpu: torch.device, after: Stream) -> Iterator[None]:
+def side_stream(gpu: torch.device, after: GpuStream) -> Iterator[None]:
     """Run a `with` block on a new stream, which starts when `after` has done its work. Leaving waits for the stream."""
     stream = torch.cuda.Stream(gpu)
     stream.wait_stream(after)
@@ -102,13 +101,13 @@ def side_stream(gpu: torch.device, after: Stream) -> Iterator[None]:
         stream.synchronize()
 
 
-def on_this_stream(device: torch.device, function: Callable[[], Result]) -> Callable[[], Result]:
+def on_this_stream(device: torch.device, function: Callable[[], Returned]) -> Callable[[], Returned]:
     """Wrap a function for another thread, which would otherwise start on the first GPU and its default stream."""
     if device.type == "cpu":
         return function
     stream = torch.accelerator.current_stream(device)
 
-    def wrapped() -> Result:
+    def wrapped() -> Returned:
         select(device)
         torch.accelerator.set_stream(stream)
         return function()
@@ -116,7 +115,7 @@ def on_this_stream(device: torch.device, function: Callable[[], Result]) -> Call
     return wrapped
 
 
-def new_event() -> Event:
+def new_event() -> torch.cuda.Event:
     """Return a CUDA event. Its `synchronize()` waits for the work before its latest `record()`."""
     return torch.cuda.Event()
 

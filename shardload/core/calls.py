@@ -22,10 +22,13 @@ class Call:
 
     def __init__(self, name: str, subject: object) -> None:
         """`subject` is a path, an address or an open checkpoint."""
-        self._name, self._subject = name, getattr(subject, "source", subject)
+        self._name = name
+        self._subject = getattr(subject, "source", subject)
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._phase, self._since = "the rest", time.perf_counter()
-        self.rank = 0 if (group := default_group()) is None else group.rank()
+        self._phase = "the rest"
+        self._since = time.perf_counter()
+        group = default_group()
+        self.rank = 0 if group is None else group.rank()
         self.outcome = ""
         """What the call did, such as the bytes that it read."""
 
@@ -57,12 +60,15 @@ class Call:
         """Run a block on every rank, and count its start and its end as waiting for the others."""
         outer = self._phase
         with self.phase(outer if group is None else _WAITING), together(group, timeout) as comm:
-            self.rank = self.rank if group is None else comm.rank
+            if group is not None:
+                self.rank = comm.rank
             with self.phase(outer):
                 yield comm
 
     def _switch(self, phase: str) -> str:
-        now, ended = time.perf_counter(), self._phase
+        """Start a phase, and return the one that has ended."""
+        now = time.perf_counter()
+        ended = self._phase
         self._seconds[ended] += now - self._since
         self._phase, self._since = phase, now
         return ended
@@ -87,7 +93,8 @@ def logged(name: str, subject: object = None) -> Iterator[Call]:
 
 def phase(name: str) -> AbstractContextManager[None]:
     """Count a block as a phase of the current call, if there is one."""
-    return nullcontext() if (call := _current.get()) is None else call.phase(name)
+    call = _current.get()
+    return nullcontext() if call is None else call.phase(name)
 
 
 def waiting(comm: Communicator) -> AbstractContextManager[None]:

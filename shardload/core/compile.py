@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from shardload.core.destinations import check_sources
 from shardload.core.exchange import Exchange
 from shardload.core.expectations import Expectations
-from shardload.core.lazy import LazyTensor
+from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.memory import collector_paused
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.repack import packed_template
@@ -20,6 +20,7 @@ from shardload.core.schedule import BATCH_BYTES, DEFAULT_STAGING_BYTES, Program,
 from shardload.core.templates import Template, dense_template, memory_of
 from shardload.errors import CheckpointError, LayoutError
 from shardload.kernels.jobs import JOB, Operation
+from shardload.storage.files import File
 from shardload.storage.header import TensorInfo
 
 
@@ -41,18 +42,18 @@ class Copy(NamedTuple):
 
     def bound(self, tensors: Mapping[str, torch.Tensor]) -> "Copy":
         """Return the copy with each TensorInfo replaced by the tensor of that name."""
-        more = [tensors[each.name] for each in self.more_tensors]
-        return self._into([tensors[each.name] for each in self.tensors])._replace(more_tensors=more)
+        own = [tensors[info.name] for info in self.tensors]
+        more = [tensors[info.name] for info in self.more_tensors]
+        return self._into(own)._replace(more_tensors=more)
 
     def one_by_one(self) -> Iterator["Copy"]:
         """Yield a copy for each weight, for destinations whose strides differ."""
         yield Copy(self.dst, self.src)
         count = len(self.tensors)
         for number, source in enumerate(self.more_sources):
-            pieces = [replace(each, sources=(source,) * len(each.sources)) for each in self.src.pieces]
-            yield Copy(self.dst, LazyTensor(self.src.shape, pieces))._into(
-                self.more_tensors[number * count : (number + 1) * count]
-            )
+            pieces = [replace(piece, sources=(source,) * len(piece.sources)) for piece in self.src.pieces]
+            tensors = self.more_tensors[number * count : (number + 1) * count]
+            yield Copy(self.dst, LazyTensor(self.src.shape, pieces))._into(tensors)
 
     def _into(self, tensors: Sequence[Any]) -> "Copy":
         if not isinstance(self.dst, QuantizedTensor):
@@ -74,20 +75,28 @@ def compile_copies(
     if not isinstance(budget, int) or budget < 1:
         raise LayoutError(f"staging_bytes must be a positive number of bytes, not {staging_bytes!r}.")
     with collector_paused():
-        copies, batch_bytes = list(copies), batch_bytes or BATCH_BYTES
-        templates, destinations = _match_templates(copies, min(batch_bytes, buffer_bytes(budget, exchange)))
-        used = dict.fromkeys([part.file for template in templates for part in template.stored_parts])
-        files = exchange.files if exchange else sorted(used, key=attrgetter("name"))
-        check_sources(files, ((each.tensors, each.src) for copy in copies for each in copy.one_by_one()))
-        # The files lie end to end in one address space, with gaps so that no read spans two.
-        starts = dict(zip(files, accumulate((file.size + 1 for file in files), initial=0), strict=False))
+        copies = list(copies)
+        batch_bytes = batch_bytes or BATCH_BYTES
+        chunk_bytes = min(batch_bytes, buffer_bytes(budget, exchange))
+        templates, destinations = _match_templates(copies, chunk_bytes)
+        used_files = dict.fromkeys([part.file for template in templates for part in template.stored_parts])
+        files = exchange.files if exchange else sorted(used_files, key=attrgetter("name"))
+        check_sources(files, ((single.tensors, single.src) for copy in copies for single in copy.one_by_one()))
+        starts = _file_addresses(files)
         operations: dict[Operation, int] = {}
         sources: list[QuantizedTensor] = []
-        jobs = np.concatenate([np.empty(0, JOB), *(each.jobs(operations, sources, starts) for each in templates)])
+        tables = [template.jobs(operations, sources, starts) for template in templates]
+        jobs = np.concatenate([np.empty(0, JOB), *tables])
         program = Program(list(operations), sources, destinations, files, budget, batch_bytes)
         schedule(program, jobs, np.array(list(starts.values()), np.int64), exchange)
-        program.expectations = Expectations.of(templates, program, starts)
+        program.expectations = Expectations.of(templates, [*program.received, *program.batches], starts)
         return program
+
+
+def _file_addresses(files: Sequence[File]) -> dict[File, int]:
+    """Lay the files end to end in one address space, with gaps so that no read spans two."""
+    starts = accumulate((file.size + 1 for file in files), initial=0)
+    return dict(zip(files, starts, strict=False))
 
 
 def _match_templates(copies: Sequence[Copy], chunk_bytes: int) -> tuple[list[Template], list[Any]]:
@@ -98,21 +107,27 @@ def _match_templates(copies: Sequence[Copy], chunk_bytes: int) -> tuple[list[Tem
         dst, src, tensors = copy.dst, copy.src, copy.tensors
         if dst.shape != src.shape:
             raise LayoutError(f"The destination of {src} has the shape {tuple(dst.shape)}. Pass one that fits.")
-        form = (dst.shape, dst.encoding, *dst.parts) if isinstance(dst, QuantizedTensor) else None
+        packed_form = (dst.shape, dst.encoding, *dst.parts) if isinstance(dst, QuantizedTensor) else None
         memory = tuple(map(memory_of, tensors))
         for piece in src.pieces:
-            like = (piece.sources[0].encoding, piece.sources[0].shape) if piece.sources else None
-            key = (like, piece.box, piece.place, piece.axes, memory, form)
-            if (template := templates.get(key)) is None:
-                if like and like[0].fault:
-                    raise CheckpointError(f"{piece.sources[0].name} {like[0].fault}")
-                template = templates[key] = Template(chunk_bytes)
-                if isinstance(dst, QuantizedTensor):
-                    packed_template(template, dst, piece)
-                else:
-                    dense_template(template, dst, piece)
+            source_form = (piece.sources[0].encoding, piece.sources[0].shape) if piece.sources else None
+            key = (source_form, piece.box, piece.place, piece.axes, memory, packed_form)
+            template = templates.get(key)
+            if template is None:
+                template = templates[key] = _new_template(dst, piece, chunk_bytes)
             template.use(piece.sources, len(destinations))
             if copy.more_sources:
                 template.use(copy.more_sources, len(destinations) + len(tensors), len(tensors))
         destinations += (*tensors, *copy.more_tensors)
-    return [each for each in templates.values() if each.rows], destinations
+    return [template for template in templates.values() if template.rows], destinations
+
+
+def _new_template(dst: torch.Tensor | TensorInfo | QuantizedTensor, piece: Piece, chunk_bytes: int) -> Template:
+    if piece.sources and piece.sources[0].encoding.fault:
+        raise CheckpointError(f"{piece.sources[0].name} {piece.sources[0].encoding.fault}")
+    template = Template(chunk_bytes)
+    if isinstance(dst, QuantizedTensor):
+        packed_template(template, dst, piece)
+    else:
+        dense_template(template, dst, piece)
+    return template

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -59,36 +60,52 @@ class Write(NamedTuple):
     tensor: torch.Tensor
     weight: QuantizedTensor | None = None
     extent: object = None
-    """Return a key that is equal for writes that take the same elements of their weights."""
+    """A key that is equal for writes that take the same elements of their weights."""
 
 
 def check_apart(writes: Sequence[Write], same_values: Callable[[Any, Any], bool] = operator.is_) -> None:
     """Raise if two tensors share memory, unless they are one view and get the same values, as tied weights do."""
-    for first, second in _overlapping([each.tensor for each in writes]):
-        one, other = writes[first], writes[second]
-        alike = _is_same_view(one.tensor, other.tensor) and one.extent == other.extent
-        if not (alike and one.weight and other.weight and same_values(one.weight, other.weight)):
+    for earlier, later in _overlapping([write.tensor for write in writes]):
+        first, second = writes[earlier], writes[later]
+        alike = _is_same_view(first.tensor, second.tensor) and first.extent == second.extent
+        if not (alike and first.weight and second.weight and same_values(first.weight, second.weight)):
             raise LayoutError(
-                f"The destinations of {one.name} and {other.name} share memory, so one would be written over the "
+                f"The destinations of {first.name} and {second.name} share memory, so one would be written over the "
                 "other. Give each its own tensor, or views that do not overlap."
             )
 
 
 def check_sources(files: Iterable[File], copies: Iterable[tuple[list[Any], LazyTensor]]) -> None:
     """Raise if a copy would write over a source tensor that is read, unless each element goes back where it was."""
-    held = [(file, file.local if isinstance(file, ScatteredFile) else file) for file in files]
-    read = [(file, local.tensor) for file, local in held if isinstance(local, TensorFile)]
-    written = [(each, src) for tensors, src in (copies if read else ()) for each in tensors if torch.is_tensor(each)]
-    for first, second in _overlapping([*(tensor for _, tensor in read), *(tensor for tensor, _ in written)]):
-        if first < len(read) <= second:
-            (file, source), (tensor, src) = read[first], written[second - len(read)]
-            own = [each for each in src.sources[:1] if any(part.file is file for part in each.parts.values())]
-            unchanged = own and src.pieces == lazy(own[0], getattr(file, "region", None)).pieces
-            if not (unchanged and _is_same_view(source, tensor)):
-                raise LayoutError(
-                    f"The destination of {listing((each.name for each in src.sources), 2)} shares memory with the "
-                    f"source's {file.name}, which would be overwritten before it is read. Clone one of them."
-                )
+    read = []
+    for file in files:
+        local = file.local if isinstance(file, ScatteredFile) else file
+        if isinstance(local, TensorFile):
+            read.append((file, local.tensor))
+    if not read:
+        return
+    written = [(tensor, src) for tensors, src in copies for tensor in tensors if torch.is_tensor(tensor)]
+    all_tensors = [tensor for _, tensor in read] + [tensor for tensor, _ in written]
+    for first, second in _overlapping(all_tensors):
+        if not first < len(read) <= second:
+            continue
+        file, source = read[first]
+        destination, src = written[second - len(read)]
+        if not (_is_all_of(src, file) and _is_same_view(source, destination)):
+            raise LayoutError(
+                f"The destination of {listing((weight.name for weight in src.sources), 2)} shares memory with the "
+                f"source's {file.name}, which would be overwritten before it is read. Clone one of them."
+            )
+
+
+def _is_all_of(src: LazyTensor, file: File) -> bool:
+    """Return whether `src` is just what this rank holds of the weight that `file` is a part of."""
+    if not src.sources:
+        return False
+    weight = src.sources[0]
+    if not any(part.file is file for part in weight.parts.values()):
+        return False
+    return src.pieces == lazy(weight, getattr(file, "region", None)).pieces
 
 
 def _overlapping(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, int]]:
@@ -98,18 +115,21 @@ def _overlapping(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[int, int]]:
         for position, tensor in enumerate(tensors)
         if tensor.numel() and not tensor.is_meta
     )
-    reaching: list[tuple[str, int, int]] = []
-    for device, start, stop, position in spans:
-        reaching = [each for each in reaching if each[0] == device and each[1] > start]
-        for _, _, earlier in reaching:
-            if share_memory(tensors[earlier], tensors[position]):
-                yield min(earlier, position), max(earlier, position)
-        reaching.append((device, stop, position))
+    for _, on_one_device in groupby(spans, operator.itemgetter(0)):
+        reaching: list[tuple[int, int]] = []  # the earlier tensors that end after this one starts
+        for _, start, stop, position in on_one_device:
+            reaching = [(end, earlier) for end, earlier in reaching if end > start]
+            for _, earlier in reaching:
+                if share_memory(tensors[earlier], tensors[position]):
+                    yield min(earlier, position), max(earlier, position)
+            reaching.append((stop, position))
 
 
 def _is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
-    views = [(each.data_ptr(), each.dtype, each.squeeze().shape, each.squeeze().stride()) for each in (first, second)]
-    return views[0] == views[1]
+    if (first.data_ptr(), first.dtype) != (second.data_ptr(), second.dtype):
+        return False
+    first, second = first.squeeze(), second.squeeze()
+    return first.shape == second.shape and first.stride() == second.stride()
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -6,14 +6,17 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
+from shardload import devices
 from shardload.boxes import Region, region_shape
-from shardload.core.rounds import CHUNK, RangesMessage, Round, RoundPlanner, SharedFile, Slice
+from shardload.core.rounds import RangesMessage, Round, RoundPlanner, SharedFile, Slice, chunk_keys
 from shardload.errors import CheckpointError, LayoutError
+from shardload.formats.encoding import MOST_FIELDS
 from shardload.kernels.jobs import STAGING_SLACK
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.process import default_device
@@ -24,7 +27,8 @@ from shardload.storage.memory import ScatteredFile, TensorFile
 Mode = Literal["auto", "always", "never"] | bool
 _MODES: dict[object, str] = {"auto": "auto", "always": "always", "never": "never", True: "always", False: "never"}
 # Two rounds' reads, and one round's outgoing, incoming and staged bytes.
-ROUND_BUFFERS, _BUFFERS_READ_AHEAD = 5, 2
+ROUND_BUFFERS = 5
+_BUFFERS_READ_AHEAD = 2
 
 _RegionBounds = tuple[tuple[tuple[int, int], ...], ...]
 
@@ -49,13 +53,15 @@ class Exchange:
     def __init__(self, comm: Communicator, files: list[File], reports: list[_Readable], read_once: bool) -> None:
         self.files, self._comm = files, comm
         self._copies: list[SharedFile] = []
-        own = []
+        own_copies = []
         for number, file in enumerate(files):
             copies = _copies(number, file, reports)
-            own.append(len(self._copies) + next((at for at, each in enumerate(copies) if comm.rank in each.owners), 0))
+            # A rank that has no copy is sent the bytes of the first.
+            own = next((index for index, copy in enumerate(copies) if comm.rank in copy.owners), 0)
+            own_copies.append(len(self._copies) + own)
             self._copies += copies
         self._planner = RoundPlanner(self._copies, comm.size, comm.rank, read_once)
-        self._own_starts = self._planner.starts[own]
+        self._own_starts = self._planner.starts[own_copies]
 
     @classmethod
     def among(cls, comm: Communicator, files: Mapping[str, File], mode: Mode = "auto") -> "Exchange | None":
@@ -64,49 +70,41 @@ class Exchange:
             raise LayoutError(f'exchange must be "auto", "always" or "never", not {mode!r}.')
         if comm.size == 1:
             return None
+        mode_name = _MODES[mode]
         listed = list(files.values())
-        headers = [(each.name, each.size, each.header_crc) for each in listed]
-        comm.agree({"`exchange`": _MODES[mode], "the checkpoint": headers}, LayoutError)
-        regions = {
-            number: tuple(tuple((run.start, run.stop) for run in runs) for runs in file.region)
-            for number, file in enumerate(listed)
-            if isinstance(file, ScatteredFile) and file.local.size
-        }
-        # Tensors in memory are never the same copy on two ranks.
-        versions = [
-            (f"rank {comm.rank}" if isinstance(file, TensorFile) else file.version) if file.visible else None
-            for file in listed
-        ]
-        reports = comm.gather(_Readable(versions, regions, any(file.distant for file in listed)), _Readable)
-        read_once = _MODES[mode] == "always" or any(each.distant for each in reports)
-        if _MODES[mode] == "never" or not listed or not (read_once or any(None in each.versions for each in reports)):
+        headers = [(file.name, file.size, file.header_crc) for file in listed]
+        comm.agree({"`exchange`": mode_name, "the checkpoint": headers}, LayoutError)
+        reports = comm.gather(_readable(listed, comm.rank), _Readable)
+        if mode_name == "never" or not listed:
             return None
-        return cls(comm, listed, reports, read_once)
+        read_once = mode_name == "always" or any(report.distant for report in reports)
+        some_lack_files = any(None in report.versions for report in reports)
+        return cls(comm, listed, reports, read_once) if read_once or some_lack_files else None
 
     def plan(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, limit: int) -> tuple[list[Round], Any]:
         """Plan the rounds for this rank's chunks, which have a byte range for each field. Every rank must call this.
 
         Return them, and for each chunk which of this rank's messages brings it, or -1 if the rank reads it itself.
         """
-        chunks = np.stack([np.where(sizes, self._own_starts[files] + offsets, 0), sizes], 2)
-        # Like weights lie at like distances, so the differences compress well. Equal needs are sent once.
-        own = zlib.compress(np.diff(chunks, axis=0, prepend=0).tobytes(), 1)
-        limits, digests = zip(*self._comm.gather((limit, hashlib.sha256(own).digest()), tuple[int, bytes]), strict=True)
-        alike: dict[bytes, list[int]] = {}
-        for rank, digest in enumerate(digests):
-            alike.setdefault(digest, []).append(rank)
-        sent = self._comm.gather(own if alike[digests[self._comm.rank]][0] == self._comm.rank else b"", bytes)
-        needs = (
-            (
-                tuple(ranks),
-                np.frombuffer(zlib.decompress(sent[ranks[0]]), np.int64).reshape(-1, *chunks.shape[1:]).cumsum(0),
-            )
-            for ranks in alike.values()
-        )
+        comm = self._comm
+        addresses = np.where(sizes, self._own_starts[files] + offsets, 0)
+        chunks = np.stack([addresses, sizes], 2)
+        packed = _pack_chunks(chunks)
+        digest = hashlib.sha256(packed).digest()
+        limits, digests = zip(*comm.gather((limit, digest), tuple[int, bytes]), strict=True)
+
+        # Of the ranks that need the same chunks, only the first sends its list.
+        ranks_by_digest: dict[bytes, list[int]] = {}
+        for rank, rank_digest in enumerate(digests):
+            ranks_by_digest.setdefault(rank_digest, []).append(rank)
+        is_first = ranks_by_digest[digest][0] == comm.rank
+        lists = comm.gather(packed if is_first else b"", bytes)
+        needs = ((tuple(ranks), _unpack_chunks(lists[ranks[0]])) for ranks in ranks_by_digest.values())
+
         rounds, arrivals = self._planner.plan(needs, min(limits))
-        messages = {number: message for message, number in enumerate(sorted(set(arrivals.values())))}
-        keys = chunks.ravel().view(CHUNK).tolist()
-        return rounds, np.array([messages[arrivals[key]] if key in arrivals else -1 for key in keys], np.int64)
+        message_in_round = {number: message for message, number in enumerate(sorted(set(arrivals.values())))}
+        messages = [message_in_round[arrivals[key]] if key in arrivals else -1 for key in chunk_keys(chunks)]
+        return rounds, np.array(messages, np.int64)
 
     def device_for(self, gpu: torch.device | None) -> torch.device | None:
         """Return `gpu` if bytes can go between GPUs, and else None. Every rank must call this.
@@ -114,18 +112,54 @@ class Exchange:
         That takes NCCL, and on every rank destinations on the GPU that it uses for NCCL and shares with no other.
         """
         usable = gpu is not None and self._comm.has_nccl and gpu == default_device()
-        names = self._comm.gather(str(torch.cuda.get_device_properties(gpu).uuid) if usable else "", str)
-        return gpu if all(names) and len(set(names)) == len(names) else None
+        uuids = self._comm.gather(devices.uuid(gpu) if gpu is not None and usable else "", str)
+        return gpu if all(uuids) and len(set(uuids)) == len(uuids) else None
+
+
+def _readable(files: list[File], rank: int) -> _Readable:
+    versions: list[str | None] = []
+    regions = {}
+    for number, file in enumerate(files):
+        if not file.visible:
+            versions.append(None)
+        elif isinstance(file, TensorFile):  # tensors in memory are never the same copy on two ranks
+            versions.append(f"rank {rank}")
+        else:
+            versions.append(file.version)
+        if isinstance(file, ScatteredFile) and file.local.size:
+            regions[number] = _bounds_of(file.region)
+    return _Readable(versions, regions, any(file.distant for file in files))
+
+
+def _bounds_of(region: Region) -> _RegionBounds:
+    """Return a region in a form that can be sent to other ranks."""
+    return tuple(tuple((run.start, run.stop) for run in runs) for runs in region)
+
+
+def _region_from(bounds: _RegionBounds) -> Region:
+    return tuple(tuple(starmap(range, runs)) for runs in bounds)
+
+
+def _pack_chunks(chunks: np.ndarray) -> bytes:
+    """Like weights lie at like distances, so the differences between chunks compress well."""
+    return zlib.compress(np.diff(chunks, axis=0, prepend=0).tobytes(), 1)
+
+
+def _unpack_chunks(packed: bytes) -> np.ndarray:
+    differences = np.frombuffer(zlib.decompress(packed), np.int64).reshape(-1, MOST_FIELDS, 2)
+    return differences.cumsum(0)
 
 
 def _copies(number: int, file: File, reports: list[_Readable]) -> list[SharedFile]:
+    """Return the distinct copies of one file that the ranks have between them."""
     copies: dict[str, list[int]] = {}
     pieces: dict[Region, tuple[int, ...]] = {}
-    for rank, (versions, regions, _) in enumerate(reports):
-        if (version := versions[number]) is not None:
+    for rank, report in enumerate(reports):
+        version = report.versions[number]
+        if version is not None:
             copies.setdefault(version, []).append(rank)
-        if number in regions:
-            region = tuple(tuple(range(*run) for run in runs) for runs in regions[number])
+        if number in report.regions:
+            region = _region_from(report.regions[number])
             pieces[region] = (*pieces.get(region, ()), rank)
     held = sum(math.prod(region_shape(region)) for region in pieces)
     if not copies and not (isinstance(file, ScatteredFile) and held == math.prod(file.shape)):
@@ -133,14 +167,17 @@ def _copies(number: int, file: File, reports: list[_Readable]) -> list[SharedFil
             f"The ranks of this group do not have {file.path} between them, each part once. Use the group that the "
             "checkpoint was opened with."
         )
-    return [SharedFile(file, tuple(ranks), {}) for ranks in copies.values()] or [SharedFile(file, (), pieces)]
+    if not copies:
+        return [SharedFile(file, (), pieces)]
+    return [SharedFile(file, tuple(ranks), {}) for ranks in copies.values()]
 
 
 class Transfers:
     """One run through a program's rounds. Every rank takes part, whether it needs anything or not."""
 
     def __init__(self, rounds: Sequence[Round], staging_bytes: int) -> None:
-        self._rounds, self._most_ahead = rounds, staging_bytes // ROUND_BUFFERS * _BUFFERS_READ_AHEAD
+        self._rounds = rounds
+        self._most_ahead = staging_bytes // ROUND_BUFFERS * _BUFFERS_READ_AHEAD
         self._unstarted = deque(rounds)
         self._started: deque[tuple[torch.Tensor, Future[Any]]] = deque()
 
@@ -148,35 +185,44 @@ class Transfers:
         """Start reading what this rank serves next. No other rank is involved."""
         while self._unstarted:
             nbytes = self._unstarted[0].served_bytes
-            if self._started and sum(len(each) for each, _ in self._started) + nbytes > self._most_ahead:
+            bytes_ahead = sum(len(started) for started, _ in self._started)
+            if self._started and bytes_ahead + nbytes > self._most_ahead:
                 return
-            buffer, reads, at = torch.empty(nbytes, dtype=torch.uint8, device="cpu"), [], 0
-            for each in (each for _, slices in self._unstarted.popleft().served for each in slices):
-                reads.append(_read_for(each, buffer.numpy().data[at : at + each.sent]))
-                at += each.sent
+            buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            reads = []
+            filled = 0
+            for _, slices in self._unstarted.popleft().served:
+                for piece in slices:
+                    reads.append(_read_for(piece, buffer.numpy().data[filled : filled + piece.sent]))
+                    filled += piece.sent
             self._started.append((buffer, fetcher.start(reads)))
 
     def run(
         self, comm: Communicator, fetcher: Fetcher, device: torch.device | None
     ) -> Iterator[tuple[int, torch.Tensor | None]]:
         """For each round, yield how many bytes this rank served, and the staged bytes that it received, if any."""
-        for each in self._rounds:
+        for round_ in self._rounds:
             self.read_ahead(fetcher)
             buffer, reading = self._started.popleft()
             fetcher.result(reading)
-            incoming = _swap(comm, each, buffer.to(device))
+            incoming = _swap(comm, round_, buffer.to(device))
             self.read_ahead(fetcher)
-            yield len(buffer), _staged(each.received, incoming) if each.received else None
+            yield len(buffer), _staged(round_.received, incoming) if round_.received else None
 
 
 def _swap(comm: Communicator, current: Round, buffer: torch.Tensor) -> torch.Tensor:
-    outgoing, sizes = [buffer[:0]] * comm.size, [sum(each.sent for each in slices) for _, slices in current.served]
-    for (receivers, _), data in zip(current.served, buffer.split(sizes) if sizes else (), strict=True):
+    """Send the bytes that this rank has read for a round, and return those that it receives, in rank order."""
+    outgoing = [buffer[:0]] * comm.size
+    start = 0
+    for receivers, slices in current.served:
+        stop = start + sum(piece.sent for piece in slices)
+        served = buffer[start:stop]
         for rank in receivers:
-            outgoing[rank] = data
+            outgoing[rank] = served
+        start = stop
     senders = current.received.sizes() if current.received else {}
-    received = [senders.get(rank, 0) for rank in range(comm.size)]
-    return comm.swap(torch.cat(outgoing), list(map(len, outgoing)), received, STAGING_SLACK)
+    received_sizes = [senders.get(rank, 0) for rank in range(comm.size)]
+    return comm.swap(torch.cat(outgoing), list(map(len, outgoing)), received_sizes, STAGING_SLACK)
 
 
 def _read_for(piece: Slice, buffer: memoryview) -> Read:
@@ -189,13 +235,18 @@ def _staged(message: RangesMessage, incoming: torch.Tensor) -> torch.Tensor:
     """Return a message's bytes in their staged order. Mostly they land so, and are decoded where they are."""
     if message.arrives_in_order:
         return incoming
-    slices = [each for reader in sorted(message.sizes()) for each in message.slices(reader)]
-    incoming = incoming.cpu() if any(each.sent < each.length for each in slices) else incoming
-    staged, start = incoming.new_empty(max(each.staged_at + each.length for each in slices) + STAGING_SLACK), 0
+    slices = [piece for reader in sorted(message.sizes()) for piece in message.slices(reader)]
+    if any(piece.sent < piece.length for piece in slices):  # only the host scatters
+        incoming = incoming.cpu()
+    staged_bytes = max(piece.staged_at + piece.length for piece in slices)
+    staged = incoming.new_empty(staged_bytes + STAGING_SLACK)
+    start = 0
     for file, offset, length, staged_at, sent, region in slices:
-        data, place, start = incoming[start : start + sent], staged[staged_at : staged_at + length], start + sent
+        arrived = incoming[start : start + sent]
+        place = staged[staged_at : staged_at + length]
+        start += sent
         if isinstance(file, ScatteredFile) and region is not None and sent < length:
-            file.scatter(region, data.numpy().data, offset, place.numpy().data)
+            file.scatter(region, arrived.numpy().data, offset, place.numpy().data)
         else:
-            place.copy_(data)
+            place.copy_(arrived)
     return staged

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from shardload.core.schedule import STAGED, Batch, Program
+from shardload.core.batch import STAGED, Batch
 from shardload.core.templates import Template, positions_within
 from shardload.errors import CheckpointError
 from shardload.kernels.jobs import Op
@@ -38,40 +38,47 @@ class Expectations:
     A read leaves the caches cold, so `check` keeps to the cheapest calls that Python has.
     """
 
-    def __init__(self, zeros: list[SymmetricZeros], decoded: int, program: Program, starts: Mapping[File, int]) -> None:
+    def __init__(
+        self, zeros: list[SymmetricZeros], decoded: int, batches: Sequence[Batch], starts: Mapping[File, int]
+    ) -> None:
         """The first `decoded` of the zero points are only decoded, and the others are passed on as they are."""
-        self._zeros, self._decoded = zeros, decoded
-        batches = [*program.received, *program.batches]
+        self._zeros = zeros
+        self._decoded = decoded
         tables = [batch.reads for batch in batches]
         files, offsets, lengths, destinations, targets = np.concatenate(tables).T
         read_starts = np.array(list(starts.values()))[files] + offsets
+        read_stops = read_starts + lengths
         zero_starts = np.array([starts[part.file] + part.offset for part in zeros])
         zero_stops = zero_starts + [part.nbytes for part in zeros]
-        order = zero_starts.argsort()
-        lowest = zero_stops[order].searchsorted(read_starts, "right")
-        counts = zero_starts[order].searchsorted(read_starts + lengths) - lowest
+
         # There is a span for each pair of a read and a tensor that overlap.
-        reads = np.arange(len(counts)).repeat(counts)
-        numbers = order[lowest.repeat(counts) + positions_within(counts)]
-        begins = np.maximum(zero_starts[numbers], read_starts[reads])
-        ends = np.minimum(zero_stops[numbers], (read_starts + lengths)[reads])
-        places = targets[reads] + begins - read_starts[reads]
-        columns = numbers, begins - zero_starts[numbers], destinations[reads], places, places + ends - begins
+        order = zero_starts.argsort()
+        first_overlap = zero_stops[order].searchsorted(read_starts, "right")
+        overlaps = zero_starts[order].searchsorted(read_stops) - first_overlap
+        read_of = np.arange(len(overlaps)).repeat(overlaps)
+        tensor_of = order[first_overlap.repeat(overlaps) + positions_within(overlaps)]
+        span_starts = np.maximum(zero_starts[tensor_of], read_starts[read_of])
+        span_lengths = np.minimum(zero_stops[tensor_of], read_stops[read_of]) - span_starts
+        in_tensor = span_starts - zero_starts[tensor_of]
+        in_destination = targets[read_of] + span_starts - read_starts[read_of]
+        columns = tensor_of, in_tensor, destinations[read_of], in_destination, in_destination + span_lengths
         spans = list(zip(*(column.tolist() for column in columns), strict=True))
-        bounds = reads.searchsorted(np.cumsum([0, *map(len, tables)])).tolist()
-        self._spans = {id(batch): spans[slice(*own)] for batch, own in zip(batches, pairwise(bounds), strict=True)}
+
+        bounds = pairwise(read_of.searchsorted(np.cumsum([0, *map(len, tables)])).tolist())
+        self._spans = {id(batch): spans[start:stop] for batch, (start, stop) in zip(batches, bounds, strict=True)}
         """For each batch: a tensor's number, its first byte that is read, the destination, and the bytes in that."""
 
     @classmethod
-    def of(cls, templates: Sequence[Template], program: Program, starts: Mapping[File, int]) -> Self | None:
+    def of(cls, templates: Sequence[Template], batches: Sequence[Batch], starts: Mapping[File, int]) -> Self | None:
+        """Return None if these batches hold no such zero points. `starts` has each file's address."""
         decoded: list[SymmetricZeros] = []
         copied: list[SymmetricZeros] = []
         for template in templates:
             zeros = decoded if template.has(Op.DECODE) else copied
             zeros += [part for part in template.stored_parts if type(part) is SymmetricZeros]
-        if not (decoded or copied) or not (program.batches or program.received):
+        if not (decoded or copied) or not batches:
             return None
-        return cls(decoded + copied, len(decoded), program, starts)
+        return cls(decoded + copied, len(decoded), batches, starts)
 
     def check(self, batch: Batch, staged: memoryview | None, addresses: np.ndarray) -> None:
         """Check a batch that has been read, or whose sources need no staging. `addresses` are the destinations'."""

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import accumulate, groupby, product
+from itertools import accumulate, groupby, pairwise, product
 from operator import attrgetter
 from typing import Any, NoReturn
 
 import msgspec
 import torch
 
-from shardload.boxes import Box, Region, Shape, ceil_div, moved, places_of, region_shape, within
+from shardload.boxes import Box, Region, Shape, ceil_div, moved, places_of, region_shape, whole, within
 from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, listing
 
@@ -62,7 +62,8 @@ class LazyTensor:
         """Return the outer product of some runs along each axis."""
         result = self
         for dim, runs in enumerate(region):
-            result = result.take(dim, runs[0]) if len(runs) == 1 else cat([result.take(dim, run) for run in runs], dim)
+            parts = [result.take(dim, run) for run in runs]
+            result = parts[0] if len(parts) == 1 else cat(parts, dim)
         return result
 
     def unbind(self) -> list["LazyTensor"]:
@@ -78,7 +79,7 @@ class LazyTensor:
         def swapped(items: tuple[Any, ...]) -> tuple[Any, ...]:
             return _with(_with(items, dim0, items[dim1]), dim1, items[dim0])
 
-        pieces = [Piece(each.sources, each.box, swapped(each.place), swapped(each.axes)) for each in self.pieces]
+        pieces = [Piece(piece.sources, piece.box, swapped(piece.place), swapped(piece.axes)) for piece in self.pieces]
         return LazyTensor(swapped(self.shape), pieces)
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple["LazyTensor", ...]:
@@ -86,7 +87,7 @@ class LazyTensor:
         stops = [*range(sizes, length, sizes), length] if isinstance(sizes, int) else list(accumulate(sizes))
         if stops[-1] != length:
             raise CheckpointError(f"{self} cannot be split into {sizes} along axis {dim}, as the model asks.")
-        return tuple(self.take(dim, range(start, stop)) for start, stop in zip([0, *stops], stops, strict=False))
+        return tuple(self.take(dim, range(start, stop)) for start, stop in pairwise([0, *stops]))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple["LazyTensor", ...]:
         return self.split(ceil_div(self.shape[dim], chunks), dim)
@@ -115,9 +116,10 @@ def lazy(source: QuantizedTensor, region: Region | None = None) -> LazyTensor:
 
 def cat(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     _check_alike(parts, lambda part: _with(part.shape, dim, 0))
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for part in parts:
-        pieces += [_placed(each, dim, moved(each.place[dim], start)) for each in part.pieces]
+        pieces += [_placed(piece, dim, moved(piece.place[dim], start)) for piece in part.pieces]
         start += part.shape[dim]
     return LazyTensor(_with(parts[0].shape, dim, start), pieces)
 
@@ -126,15 +128,17 @@ def stack(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     """Neighbours that are the same boxes of like weights share pieces, so that a thousand experts compile as one."""
     _check_alike(parts, lambda part: part.shape)
     dim %= len(parts[0].shape) + 1
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for _, neighbours in groupby(parts, _signature):
         alike = list(neighbours)
-        place, start = range(start, start + len(alike)), start + len(alike)
+        slots = range(start, start + len(alike))
+        start = slots.stop
         for same in zip(*[part.pieces for part in alike], strict=True):
-            sources, first = tuple([source for piece in same for source in piece.sources]), same[0]
-            pieces.append(
-                Piece(sources, first.box, _inserted(first.place, dim, place), _inserted(first.axes, dim, None))
-            )
+            sources = tuple([source for piece in same for source in piece.sources])
+            first = same[0]
+            place = _inserted(first.place, dim, slots)
+            pieces.append(Piece(sources, first.box, place, _inserted(first.axes, dim, None)))
     return LazyTensor(_inserted(parts[0].shape, dim, len(parts)), pieces)
 
 
@@ -142,7 +146,8 @@ def stack_weights(sources: Sequence[QuantizedTensor]) -> LazyTensor:
     """Return `stack` of whole weights, without describing each of them first."""
     parts = []
     for (_, shape), neighbours in groupby(sources, attrgetter("encoding", "shape")):
-        alike, box = tuple(neighbours), tuple(map(range, shape))
+        alike = tuple(neighbours)
+        box = tuple(map(range, shape))
         piece = Piece(alike, box, (range(len(alike)), *box), (None, *range(len(box))))
         parts.append(LazyTensor((len(alike), *shape), [piece]))
     return cat(parts)
@@ -150,11 +155,12 @@ def stack_weights(sources: Sequence[QuantizedTensor]) -> LazyTensor:
 
 def interleave(parts: Sequence[LazyTensor], dim: int) -> LazyTensor:
     _check_alike(parts, lambda part: part.shape)
-    count, pieces = len(parts), []
+    count = len(parts)
+    pieces = []
     for turn, part in enumerate(parts):
-        for each in part.pieces:
-            old = each.place[dim]
-            pieces.append(_placed(each, dim, range(old.start * count + turn, old.stop * count, old.step * count)))
+        for piece in part.pieces:
+            old = piece.place[dim]
+            pieces.append(_placed(piece, dim, range(old.start * count + turn, old.stop * count, old.step * count)))
     return LazyTensor(_with(parts[0].shape, dim, count * parts[0].shape[dim]), pieces)
 
 
@@ -179,40 +185,31 @@ _VIEWS: dict[Any, Callable[..., Any]] = {
 }
 # Python looks operators up on the class, so `__getattr__` does not see them.
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "lshift", "rshift")
-for _name in (
-    *_ARITHMETIC,
-    *(f"r{each}" for each in _ARITHMETIC),
-    "getitem",
-    "len",
-    "neg",
-    "abs",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-):
+_REFLECTED = tuple(f"r{name}" for name in _ARITHMETIC)
+for _name in (*_ARITHMETIC, *_REFLECTED, "getitem", "len", "neg", "abs", "lt", "le", "gt", "ge"):
     setattr(LazyTensor, f"__{_name}__", _needs_values)
 LazyTensor.__bool__ = lambda self: True  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=1024)
 def _boxes(shape: Shape, region: Region | None) -> tuple[Shape, list[tuple[Box, Box]], tuple[int, ...]]:
-    region = tuple((range(size),) for size in shape) if region is None else region
+    """Return a region's shape, its boxes with their places in it, and its axes."""
+    region = whole(shape) if region is None else region
     boxes = list(zip(product(*region), product(*map(places_of, region)), strict=True))
     return region_shape(region), boxes, tuple(range(len(shape)))
 
 
 def _taken(piece: Piece, dim: int, indices: range) -> Piece | None:
+    """Return what a slice of the lazy tensor keeps of a piece. `picks` are the positions in the piece that it keeps."""
     place, axis = piece.place[dim], piece.axes[dim]
     if indices.step == 1:
         first, kept = within(place, indices.start, indices.stop)
-        new_place, picks = moved(kept, -indices.start), slice(first, first + len(kept))
+        new_place = moved(kept, -indices.start)
+        picks = slice(first, first + len(kept))
     elif place.step == 1:
         first, kept = within(indices, place.start, place.stop)
-        new_place, picks = (
-            range(first, first + len(kept)),
-            slice(kept.start - place.start, kept.stop - place.start, kept.step),
-        )
+        new_place = range(first, first + len(kept))
+        picks = slice(kept.start - place.start, kept.stop - place.start, kept.step)
     else:
         raise NotAView("every nth of every mth index")
     if not kept:
@@ -223,12 +220,12 @@ def _taken(piece: Piece, dim: int, indices: range) -> Piece | None:
 
 
 def _signature(part: LazyTensor) -> object:
-    """Return what is equal for tensors whose pieces can be shared. A piece counts sources along one axis only."""
+    """Return a key that is equal for tensors that can share pieces. A piece counts sources along one axis only."""
     return [
-        (each.sources[0].encoding, each.sources[0].shape, each.box, each.place, each.axes)
-        if len(each.sources) == 1
+        (piece.sources[0].encoding, piece.sources[0].shape, piece.box, piece.place, piece.axes)
+        if len(piece.sources) == 1
         else object()
-        for each in part.pieces
+        for piece in part.pieces
     ]
 
 

@@ -25,11 +25,14 @@ class Loader:
         staging_bytes: int | None = None,
         progress: Progress = False,
     ) -> None:
-        self.comm, self._staging_bytes, host = comm, staging_bytes, socket.gethostname()
+        self.comm = comm
+        self._staging_bytes = staging_bytes
+        host = socket.gethostname()
         with waiting(comm):
             self._exchange = Exchange.among(comm, files, exchange)
-            hosts, draws = zip(*comm.gather((host, progress is True), tuple[str, bool]), strict=True)
-        self.threads, self.meter = thread_share(hosts.count(host)), Meter(comm, progress, draws[0])
+            hosts, wants_bar = zip(*comm.gather((host, progress is True), tuple[str, bool]), strict=True)
+        self.threads = thread_share(hosts.count(host))
+        self.meter = Meter(comm, progress, first_draws=wants_bar[0])
 
     @property
     def exchanges(self) -> bool:

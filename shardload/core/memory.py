@@ -25,7 +25,8 @@ def allocate(specs: Sequence[tuple[Shape, torch.dtype]], device: torch.device) -
     group: list[tuple[Shape, torch.dtype, int | None]] = []
     size = 0
     for spec in specs:
-        if size + (nbytes := sizes[spec]) > _SHARED_MAPPING:
+        nbytes = sizes[spec]
+        if size + nbytes > _SHARED_MAPPING:
             tensors += _carve(group, size, device)
             group, size = [], 0
         group.append((*spec, size if nbytes else None))
@@ -48,9 +49,9 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
     """Ask for huge pages under a caller's own tensor, which may not have been touched yet."""
     storage = tensor.untyped_storage()
     if tensor.is_cpu and storage.nbytes() >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        start, stop = ceil_div(storage.data_ptr(), _HUGE_PAGE), (storage.data_ptr() + storage.nbytes()) // _HUGE_PAGE
-        span = (ctypes.c_size_t(pages * _HUGE_PAGE) for pages in (start, stop - start))
-        _LIBC.madvise(*span, mmap.MADV_HUGEPAGE)
+        start = ceil_div(storage.data_ptr(), _HUGE_PAGE) * _HUGE_PAGE
+        stop = (storage.data_ptr() + storage.nbytes()) // _HUGE_PAGE * _HUGE_PAGE
+        _LIBC.madvise(ctypes.c_size_t(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)
 
 
 def _mapped_bytes(shape: Shape, dtype: torch.dtype) -> int:
@@ -59,14 +60,16 @@ def _mapped_bytes(shape: Shape, dtype: torch.dtype) -> int:
 
 
 def _carve(group: list[tuple[Shape, torch.dtype, int | None]], size: int, device: torch.device) -> list[torch.Tensor]:
+    """Return tensors at their offsets in one mapping of `size` bytes. One with no offset gets memory from torch."""
     memory = huge_buffer(size) if size >= _HUGE_PAGE else None
-    # Each is reshaped in place, since a view would keep a second tensor alive as its base.
-    return [
-        torch.empty(shape, dtype=dtype, device=device)
-        if memory is None or offset is None
-        else torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).resize_(shape)
-        for shape, dtype, offset in group
-    ]
+    tensors = []
+    for shape, dtype, offset in group:
+        if memory is None or offset is None:
+            tensors.append(torch.empty(shape, dtype=dtype, device=device))
+        else:
+            flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset)
+            tensors.append(flat.resize_(shape))  # a view would keep a second tensor alive as its base
+    return tensors
 
 
 @contextmanager

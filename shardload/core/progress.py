@@ -22,14 +22,16 @@ class Meter:
     def __init__(self, comm: Communicator, progress: Progress, first_draws: bool) -> None:
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise LayoutError(f"`progress` must be True, False or a function of (done, total), not {progress!r}.")
-        self._comm, self._callback = comm, progress if callable(progress) else None
+        self._comm = comm
+        self._callback = progress if callable(progress) else None
         # The ranks of a job that each load alone would all draw on one terminal.
         self._has_bar = first_draws and (comm.group is not None or not default_rank())
 
     @contextmanager
     def counting(self, total: int, label: str = "Loading", in_bytes: bool = True) -> Iterator[Advance]:
         """Yield a function that any thread calls with the work that it has just done. All ranks must enter this."""
-        lock, done = threading.Lock(), 0
+        lock = threading.Lock()
+        done = 0
 
         def advance(amount: int) -> None:
             nonlocal done
@@ -58,14 +60,17 @@ def _bar(comm: Communicator, own_total: int, label: str, in_bytes: bool) -> Iter
     amount = progress.DownloadColumn(binary_units=True) if in_bytes else progress.TaskProgressColumn()
     columns = (label, progress.BarColumn(), amount, progress.TimeElapsedColumn())
     bar = progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=comm.rank != 0)
-    task, unreported, due = bar.add_task("", total=total), 0, 0.0
+    task = bar.add_task("", total=total)
+    unreported = 0
+    due = 0.0
 
     def draw(amount: int) -> None:
         nonlocal unreported, due
         unreported += amount
         if time.monotonic() >= due:
             bar.update(task, completed=comm.tally(unreported) - earlier)
-            unreported, due = 0, time.monotonic() + _UPDATE_SECONDS
+            unreported = 0
+            due = time.monotonic() + _UPDATE_SECONDS
 
     with bar:
         yield draw

@@ -43,10 +43,10 @@ def unchanged(stored: StoredTensor) -> QuantizedTensor:
 
 def in_memory(name: str, shape: Shape, encoding: Encoding, parts: Mapping[str, torch.Tensor]) -> QuantizedTensor:
     """Return a source whose parts are tensors."""
-    stored = {
-        part: StoredTensor(part, each.dtype, tuple(each.shape), TensorFile(f"{name} {part}", each), 0, each.nbytes)
-        for part, each in parts.items()
-    }
+    stored = {}
+    for part, tensor in parts.items():
+        file = TensorFile(f"{name} {part}", tensor)
+        stored[part] = StoredTensor(part, tensor.dtype, tuple(tensor.shape), file, 0, tensor.nbytes)
     return QuantizedTensor(name, shape, encoding, stored)
 
 
@@ -61,8 +61,8 @@ def slice_shapes(encoding: Encoding, shape: Shape, whole: Shape) -> dict[str, Sh
     if encoding.shuffled and (axis := encoding.indexed_axis) is not None:
         grid[axis - 2] = encoding.oriented(whole)[axis - 2]
     return {
-        each.part: stored_shape(encoding, each, tuple(grid) if each.role in GRID_ROLES else sizes)
-        for each in encoding.fields
+        field.part: stored_shape(encoding, field, tuple(grid) if field.role in GRID_ROLES else sizes)
+        for field in encoding.fields
     }
 
 

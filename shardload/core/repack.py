@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import groupby, takewhile
-from operator import eq, itemgetter
+from operator import eq
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,21 +24,29 @@ def packed_template(template: Template, dst: QuantizedTensor, piece: Piece) -> N
     """Add the jobs for each part of `dst`. The piece must split none of its groups or blocks, nor be transposed."""
     copied_whole = is_indivisible(dst.encoding, dst.shape)
     fields = {field.part: field for field in dst.encoding.fields if not (copied_whole or field.entries)}
+    is_first_piece = not any(indices.start for indices in piece.place[-len(piece.box) :])
     for number, (part, tensor) in enumerate(dst.parts.items()):
         if part in fields:
-            for each in _by_chunk(piece):
-                _PackedField(template, dst, each, number, fields[part]).add_jobs()
-        elif piece.sources and not any(each.start for each in piece.place[-len(piece.box) :]):
+            for chunk in _by_chunk(piece):
+                _PackedField(template, dst, chunk, number, fields[part]).add_jobs()
+        elif piece.sources and is_first_piece:
             _add_other_part(template, dst, piece, number, part, tensor)
 
 
 def _by_chunk(piece: Piece) -> list[Piece]:
     """Split a piece where the source's scales restart."""
-    if not piece.sources or not (size := piece.sources[0].encoding.chunk_rows):
+    chunk_rows = piece.sources[0].encoding.chunk_rows if piece.sources else 0
+    if not chunk_rows:
         return [piece]
-    spans = (slice(skipped, skipped + len(own)) for _, skipped, own in in_chunks(piece.box[-2], size))
-    (*stack, rows, columns), (*slots, down, across) = piece.box, piece.place
-    return [replace(piece, box=(*stack, rows[each], columns), place=(*slots, down[each], across)) for each in spans]
+    *stack, rows, columns = piece.box
+    *stack_place, row_place, column_place = piece.place
+    pieces = []
+    for _, skipped, own in in_chunks(rows, chunk_rows):
+        span = slice(skipped, skipped + len(own))
+        box = (*stack, rows[span], columns)
+        place = (*stack_place, row_place[span], column_place)
+        pieces.append(replace(piece, box=box, place=place))
+    return pieces
 
 
 def _add_other_part(
@@ -46,25 +54,33 @@ def _add_other_part(
 ) -> None:
     """Add the slice's own `weight_shape`, or its own JSON, or a whole copy of a part."""
     stack = len(dst.shape) - len(piece.box)
-    strides, shape = strides_of(tensor), tuple(tensor.shape[stack:])
-    across = strides[0] if stack else 0
-    written: Sequence[int] = ()
+    strides = strides_of(tensor)
+    across_sources = strides[0] if stack else 0
+    shape = tuple(tensor.shape[stack:])
     if shape[1:] == (1,):
         shape, strides = shape[:1], strides[:-1]
+
+    # The first `shape` elements are copied from the source, and `written` follows them.
+    written: Sequence[int] = ()
+    flat = piece.sources[0].encoding.flat
     if part == "weight_shape":
         written, shape = dst.shape[stack:], (0,)
-    elif (flat := piece.sources[0].encoding.flat) and part == flat.state_part:
+    elif flat and part == flat.state_part:
         state = restated(flat.state, dst.shape[stack:]).ljust(shape[0])
-        shape = (sum(takewhile(bool, map(eq, flat.state, state))),)  # what the two have in common is copied
-        written = state[shape[0] :]
-    view = BoxAddress(number, tensor, (*piece.place[:stack], *map(range, shape)), strides, across)
-    del view.strides[:stack]
+        common_length = sum(takewhile(bool, map(eq, flat.state, state)))
+        written, shape = state[common_length:], (common_length,)
+
     if all(shape):
-        template.add_elements(part, tensor.dtype, shape, tuple(map(range, shape)), view)
-    for value, run in groupby(enumerate(written, start=sum(shape)), itemgetter(1)):
-        places = [at for at, _ in run]
-        view = BoxAddress(number, tensor, (*piece.place[:stack], range(places[0], places[-1] + 1)), strides, across)
-        template.add_fill(value, (len(places),), view)
+        box = tuple(map(range, shape))
+        view = BoxAddress(number, tensor, (*piece.place[:stack], *box), strides, across_sources)
+        del view.strides[:stack]
+        template.add_elements(part, tensor.dtype, shape, box, view)
+    start = sum(shape)
+    for value, run in groupby(written):
+        length = len(list(run))
+        place = (*piece.place[:stack], range(start, start + length))
+        template.add_fill(value, (length,), BoxAddress(number, tensor, place, strides, across_sources))
+        start += length
 
 
 class _PackedField:
@@ -72,26 +88,31 @@ class _PackedField:
 
     def __init__(self, template: Template, dst: QuantizedTensor, piece: Piece, number: int, field: Field) -> None:
         self._template, self._number, self._field, self._encoding = template, number, field, dst.encoding
-        self._tensor, self._source = dst.parts[field.part], piece.sources[0] if piece.sources else None
+        self._tensor = dst.parts[field.part]
+        self._source = piece.sources[0] if piece.sources else None
         self._shape = _three_axes(dst.encoding, dst.shape, 1)
         self._whole = _three_axes(dst.encoding, self._source.shape if self._source else dst.shape, 1)
-        self._place, self._box = (_three_axes(dst.encoding, each, range(1)) for each in (piece.place, piece.box))
+        self._place = _three_axes(dst.encoding, piece.place, range(1))
+        self._box = _three_axes(dst.encoding, piece.box, range(1))
         self._extents, self._strides = _stored_axes(dst, field)
         # Where scales restart, the rows count from the start of the piece's chunk.
-        self._chunk, self._source_chunk, self._source_chunks = 0, 0, 1
+        self._chunk = self._source_chunk = 0
+        self._source_chunks = 1
         if self._source and (size := self._source.encoding.chunk_rows):
             self._source_chunks = self._whole[1] // size
             self._chunk, self._shape, self._place = _in_chunk(self._shape, self._place, dst.encoding.chunk_rows)
             self._source_chunk, self._whole, self._box = _in_chunk(self._whole, self._box, size)
 
     def add_jobs(self) -> None:
-        field, indexed_axis = self._field, self._encoding.indexed_axis
+        field = self._field
+        indexed_axis = self._encoding.indexed_axis
         if "e" not in field.axes and self._place[0].start:
             return  # the whole stack shares this field, and its first piece brings it
         if field.role is Role.GROUP_INDEX and indexed_axis is not None:
             return self._add_group_index(1 + indexed_axis)
         # The piece brings each value whose first element it has. Both boxes count the destination's values.
-        place, box = [self._place[0], range(0), range(0)], [self._box[0], range(0), range(0)]
+        place = [self._place[0], range(0), range(0)]
+        box = [self._box[0], range(0), range(0)]
         for axis, cell in enumerate(field.cell, start=1):
             place[axis] = range(ceil_div(self._place[axis].start, cell), ceil_div(self._place[axis].stop, cell))
             first = (self._box[axis].start + place[axis].start * cell - self._place[axis].start) // cell
@@ -117,13 +138,16 @@ class _PackedField:
         box[1] = moved(box[1], self._source_chunk * sizes[1] * repeat[ROWS])
         sizes[1] *= self._source_chunks
         if (axis := new.packed_axis) is not None:
-            start, into = box[1 + axis].start, place[1 + axis]
+            start = box[1 + axis].start
+            into = place[1 + axis]
             at_both_ends = (box[1 + axis].stop, into.stop) == (sizes[1 + axis], self._values(axis))
             cuts = (start, into.start, 0 if at_both_ends else into.stop)
-            if repeat[axis] > 1 or _packing(old) != _packing(new) or any(each % new.period(axis) for each in cuts):
+            splits_words = any(cut % new.period(axis) for cut in cuts)
+            if splits_words or repeat[axis] > 1 or _packing(old) != _packing(new):
                 return self._add_codes(place, box, _alone(old, repeat), sizes)
             sizes[1 + axis] = new.words(sizes[1 + axis])
-            box[1 + axis], place[1 + axis] = (_words(new, each[1 + axis]) for each in (box, place))
+            box[1 + axis] = _words(new, box[1 + axis])
+            place[1 + axis] = _words(new, into)
         view = self._view(place)
         if repeat == (1, 1):
             return self._template.add_elements(new.part, new.dtype, tuple(sizes), tuple(box), view)
@@ -139,7 +163,9 @@ class _PackedField:
     def _add_codes(self, place: list[range], box: list[range], source: Encoding | None, sizes: list[int]) -> None:
         """Clear the words that the values fall in, and then add the codes, since other pieces may share a word."""
         field = self._field
-        words = [_words(field, each) if axis - 1 == field.packed_axis else each for axis, each in enumerate(place)]
+        assert field.packed_axis is not None
+        words = list(place)
+        words[1 + field.packed_axis] = _words(field, place[1 + field.packed_axis])
         self._template.add_fill(empty_word(field), (len(box[0]), *map(len, words[1:])), self._view(words))
         view = self._view([place[0], range(1), range(1)])
         matrix = _finer(sizes, source.codes.cell if source else (1, 1))
@@ -148,9 +174,11 @@ class _PackedField:
         self._template.add(operation, view, tuple(box), tuple(sizes), [field.part] if source else [], corner)
 
     def _add_group_index(self, axis: int) -> None:
-        if self._source is None or self._place[3 - axis].start:
+        other_axis = 3 - axis
+        if self._source is None or self._place[other_axis].start:
             return
-        length, size = self._whole[axis], self._source.encoding.fields[1].cell[axis - 1]
+        length = self._whole[axis]
+        size = self._source.encoding.fields[1].cell[axis - 1]
         new_size = self._encoding.fields[1].cell[axis - 1]
         mode = Regroup.SLICE if self._encoding.shuffled else Regroup.RENUMBER
         if (len(self._box[axis]), self._shape[axis], new_size) == (length, length, size):
@@ -165,6 +193,7 @@ class _PackedField:
         self._template.add(operation, view, (range(1), self._box[axis]), (), [self._field.part], corner)
 
     def _values(self, axis: int) -> int:
+        """Return how many values the destination's field has along ROWS or COLUMNS."""
         return ceil_div(self._shape[1 + axis], self._field.cell[axis])
 
     def _view(self, place: list[range]) -> BoxAddress:
@@ -172,10 +201,12 @@ class _PackedField:
 
 
 def _three_axes(encoding: Encoding, axes: tuple[Any, ...], first: Any) -> tuple[Any, ...]:
+    """Return a shape or a box in stored order. A single matrix gets `first` for its stack axis."""
     return (first, *encoding.oriented(axes))[-3:]
 
 
 def _in_chunk(shape: Shape, box: Box, size: int) -> tuple[int, Shape, Box]:
+    """Return the chunk of `size` rows that a box starts in, the chunk's shape, and the box within it."""
     chunk = box[1].start // size
     return chunk, (shape[0], size, shape[2]), (box[0], moved(box[1], -chunk * size), box[2])
 
@@ -184,27 +215,27 @@ def _stored_axes(dst: QuantizedTensor, field: Field) -> tuple[Shape, list[int]]:
     """Return a part's sizes and strides along the stack, the rows and the columns."""
     tensor = dst.parts[field.part]
     letters = field.axes.replace("b", "bc").replace("e", "e" * (len(dst.shape) - 2))
-    sizes, strides = (dict(zip(letters, each, strict=True)) for each in (tensor.shape, strides_of(tensor)))
+    sizes = dict(zip(letters, tensor.shape, strict=True))
+    strides = dict(zip(letters, strides_of(tensor), strict=True))
     if "f" in sizes:
         width = field.extent(COLUMNS, dst.shape[-1])
-        sizes, strides = (
-            sizes | {"r": dst.shape[-2], "c": width},
-            strides | {"r": width * strides["f"], "c": strides["f"]},
-        )
+        sizes |= {"r": dst.shape[-2], "c": width}
+        strides |= {"r": width * strides["f"], "c": strides["f"]}
     if sizes.get("b", 1) > 1 and strides["b"] != strides["c"] * sizes["c"] and math.prod(tensor.shape):
         raise LayoutError(
             f"The destination of the {field.part} of {dst.name} has strides {tuple(strides.values())}, and its last "
             "two axes must be contiguous."
         )
-    return tuple(sizes.get(each, 1) for each in "erc"), [strides.get(each, 0) for each in "erc"]
+    return tuple(sizes.get(letter, 1) for letter in "erc"), [strides.get(letter, 0) for letter in "erc"]
 
 
 def _packing(field: Field) -> object:
-    """Return what is equal for fields that hold the same values in the same words."""
+    """Return a key that is equal for fields that hold the same values in the same words."""
     return field.dtype, field.kind, field.bits, field.packed_axis, field.word_aligned, field.interleaved, field.less_one
 
 
 def _alone(field: Field, cell: tuple[int, int]) -> Encoding:
+    """Return an encoding whose codes are this field's values, each repeated over a `cell`."""
     return Encoding("part", (replace(field, role=Role.CODES, cell=cell),))
 
 

@@ -6,8 +6,8 @@ rounds, but spells out only the messages that it reads or receives, so its work 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -54,25 +54,88 @@ class RangesMessage:
         """Return how many bytes each reader sends to each receiver."""
         sizes = Counter[int]()
         for readers, ranges in self.groups:
-            each, extra = divmod(sum(one.sent for one in ranges), len(readers))
-            sizes.update({reader: each + (index < extra) for index, reader in enumerate(readers)})
+            least, extra = divmod(_sent_bytes(ranges), len(readers))
+            sizes.update({reader: least + (index < extra) for index, reader in enumerate(readers)})
         return sizes
 
     def slices(self, reader: int) -> Iterator[Slice]:
-        for readers, ranges in (group for group in self.groups if reader in group[0]):
+        """Yield what one rank reads of this message."""
+        for readers, ranges in self.groups:
+            if reader not in readers:
+                continue
             if len(readers) == 1:
                 yield from ranges
                 continue
-            own, before = share(sum(each.sent for each in ranges), len(readers), readers.index(reader)), 0
+            own = share(_sent_bytes(ranges), len(readers), readers.index(reader))
+            before = 0
             for file, offset, length, staged_at, _, _ in ranges:
-                start, stop, before = max(0, own.start - before), min(length, own.stop - before), before + length
+                start = max(0, own.start - before)
+                stop = min(length, own.stop - before)
+                before += length
                 if start < stop:
                     yield Slice(file, offset + start, stop - start, staged_at + start, stop - start)
 
     @property
     def arrives_in_order(self) -> bool:
         """Whether the readers' bytes, in rank order, are the staged bytes."""
-        return len(self.groups) == 1 and all(each.sent == each.length for each in self.groups[0][1])
+        if len(self.groups) != 1:
+            return False
+        _, ranges = self.groups[0]
+        return all(read.sent == read.length for read in ranges)
+
+
+class _MessageStream(NamedTuple):
+    """Chunks that the same ranks need from the same owners."""
+
+    receivers: Ranks
+    kinds: list[int]
+    """The kinds of copies that the chunks lie in."""
+    chunk_numbers: np.ndarray
+    bounds: list[int]
+    """Where in `chunk_numbers` the messages start and end."""
+    part: int = 0
+    """Each message of a scattered tensor is a stream of its own, and this is its number."""
+
+
+class _Needs(NamedTuple):
+    """Which ranks need which chunks."""
+
+    rank_sets: list[Ranks]
+    """The ranks of one set need just the same chunks."""
+    audiences: list[int]
+    """Each is a bit mask of `rank_sets`."""
+    chunks: np.ndarray
+    """For each chunk and field, an address and a length."""
+    audience_of: np.ndarray
+
+    def ranks_of(self, audience: int) -> Ranks:
+        return tuple(sorted(rank for bit in _bits(self.audiences[audience]) for rank in self.rank_sets[bit]))
+
+
+class _Timetable:
+    """How busy each rank is, after the streams that have their rounds so far."""
+
+    def __init__(self, size: int, round_bytes: int) -> None:
+        self._round_bytes = round_bytes
+        self._free_from = np.zeros(size, np.int64)
+        """Each rank's first round in which it receives nothing."""
+        self.sending = [(0, 0)] * size
+        """Each rank's last round, and the bytes that it sends in it."""
+
+    def book(self, receivers: Ranks, loads: dict[int, int], count: int) -> range:
+        """Take the first `count` rounds in which the receivers are free, and each reader has room for its load."""
+        members = list(receivers)
+        start = int(self._free_from[members].max())
+        for reader, load in loads.items():
+            last_round, sent = self.sending[reader]
+            is_full = sent > 0 and sent + load > self._round_bytes
+            start = max(start, last_round + 1 if is_full else last_round)
+        stop = start + count
+        self._free_from[members] = stop
+        for reader, load in loads.items():
+            last_round, sent = self.sending[reader]
+            self.sending[reader] = stop - 1, load + (sent if last_round == stop - 1 else 0)
+        return range(start, stop)
 
 
 class Round:
@@ -85,7 +148,7 @@ class Round:
 
     @property
     def served_bytes(self) -> int:
-        return sum(each.sent for _, slices in self.served for each in slices)
+        return sum(_sent_bytes(slices) for _, slices in self.served)
 
 
 class RoundPlanner:
@@ -94,13 +157,15 @@ class RoundPlanner:
     def __init__(self, copies: Sequence[SharedFile], size: int, rank: int, read_once: bool) -> None:
         """Without `read_once`, only ranks that cannot see a chunk's files are sent it."""
         self._copies, self._size, self._rank, self._read_once = copies, size, rank, read_once
-        self.starts = np.array(list(accumulate((each.file.size + 1 for each in copies[:-1]), initial=0)), np.int64)
-        kinds: dict[tuple[Ranks, ...], int] = {}
+        extents = [copy.file.size + 1 for copy in copies[:-1]]
+        self.starts = np.array(list(accumulate(extents, initial=0)), np.int64)
         # Copies are of one kind if the same ranks hold them, whole or in the same groups.
-        holders = [(each.owners, *each.regions.values()) for each in copies]
-        self._kind_of = np.array([kinds.setdefault(each, len(kinds)) for each in holders])
+        kinds: dict[tuple[Ranks, ...], int] = {}
+        kind_of = [kinds.setdefault((copy.owners, *copy.regions.values()), len(kinds)) for copy in copies]
+        self._kind_of = np.array(kind_of)
         self._holders = list(kinds)
-        self._owners = [frozenset(each[0]) for each in kinds]
+        """For each kind, the ranks that have such a copy whole, and then those of each region."""
+        self._owners = [frozenset(holders[0]) for holders in kinds]
 
     def plan(self, needs: Iterable[tuple[Ranks, np.ndarray]], round_bytes: int) -> tuple[list[Round], dict[bytes, int]]:
         """Return the rounds, and for each chunk that this rank is sent, the round that brings it.
@@ -109,71 +174,75 @@ class RoundPlanner:
         """
         rounds: list[Round] = []
         arrivals: dict[bytes, int] = {}
-        receiving = np.zeros(self._size, np.int64)  # each rank's first round in which it receives nothing
-        sending = [(0, 0)] * self._size  # each rank's last round, and the bytes that it sends in it
-        for receivers, kinds, chunks, bounds in self._streams(needs, round_bytes):
-            readers = {
-                ranks: self._readers(ranks, receivers, sending) for kind in kinds for ranks in self._holders[kind]
-            }
-            # A stream of several messages keeps its readers to itself. Single messages may share a round.
-            loads = dict.fromkeys((reader for each in readers.values() for reader in each), round_bytes)
-            if len(bounds) == 2:
-                sizes = self._message(receivers, readers, chunks, round_bytes, len(rounds)).sizes()
+        timetable = _Timetable(self._size, round_bytes)
+        all_needs = _who_needs_what(needs)
+        for stream in self._streams(all_needs, round_bytes):
+            receivers = stream.receivers
+            chunks = all_needs.chunks[stream.chunk_numbers]
+            first_turn = len(rounds)
+            readers = self._readers(stream, timetable)
+            message_count = len(stream.bounds) - 1
+            if message_count == 1:  # single messages may share a round
+                sizes = self._message(receivers, readers, chunks, round_bytes, first_turn).sizes()
                 loads = {reader: size * len(receivers) for reader, size in sizes.items()}
-            turn, members = len(rounds), list(receivers)
-            room = (sending[each][0] + (0 < sending[each][1] > round_bytes - load) for each, load in loads.items())
-            start = max(int(receiving[members].max()), *room, 0)
-            receiving[members] = stop = start + len(bounds) - 1
-            for reader, load in loads.items():
-                sending[reader] = stop - 1, load + (sending[reader][1] if sending[reader][0] == stop - 1 else 0)
-            rounds += (Round() for _ in range(len(rounds), stop))
+            else:  # a longer stream keeps its readers to itself
+                loads = dict.fromkeys(chain.from_iterable(readers.values()), round_bytes)
+            booked = timetable.book(receivers, loads, message_count)
+            while len(rounds) < booked.stop:
+                rounds.append(Round())
+
             receives = self._rank in receivers
-            for number, (first, last) in enumerate(pairwise(bounds), start) if receives or self._rank in loads else ():
-                message = self._message(receivers, readers, chunks[first:last], round_bytes, turn + number - start)
+            if not receives and self._rank not in loads:
+                continue
+            for index, (first, last) in enumerate(pairwise(stream.bounds)):
+                number = booked[index]
+                message = self._message(receivers, readers, chunks[first:last], round_bytes, first_turn + index)
                 if receives:
                     rounds[number].received = message
-                    arrivals.update(dict.fromkeys(chunks[first:last].ravel().view(CHUNK).tolist(), number))
+                    arrivals.update(dict.fromkeys(chunk_keys(chunks[first:last]), number))
                 if own := list(message.slices(self._rank)):
                     rounds[number].served.append((receivers, own))
         return rounds, arrivals
 
-    def _streams(
-        self, needs: Iterable[tuple[Ranks, np.ndarray]], round_bytes: int
-    ) -> Iterator[tuple[Ranks, list[int], np.ndarray, list[int]]]:
-        """Yield each stream's receivers, kinds of copies and chunks, and where in those its messages start and end."""
-        alike, audiences, chunks, audience_of = _who_needs_what(needs)
-        kinds = np.where(chunks[..., 1], self._kind_of[self.starts.searchsorted(chunks[..., 0], "right") - 1], -1)
-        # The codes come first, and every chunk has them.
-        kinds = np.where(kinds < 0, kinds[:, :1], kinds)
-        keys = np.stack([chunks[:, 0, 0], kinds.min(1), kinds.max(1), audience_of])
-        order = np.lexsort(keys)
-        edges = np.flatnonzero(np.diff(keys[1:, order], prepend=-1, append=-1).any(0)).tolist() if len(order) else []
-        streams, ranks_of = [], {}
-        for own in (order[first:last] for first, last in pairwise(edges)):
-            if (audience := audience_of[own[0]]) not in ranks_of:
-                ranks_of[audience] = tuple(sorted(rank for bit in _bits(audiences[audience]) for rank in alike[bit]))
-            receivers, used = ranks_of[audience], np.unique(kinds[own]).tolist()
+    def _streams(self, needs: _Needs, round_bytes: int) -> list[_MessageStream]:
+        """Return the streams, in the order in which they get their rounds."""
+        addresses, lengths = needs.chunks[..., 0], needs.chunks[..., 1]
+        field_kinds = self._kind_of[self.starts.searchsorted(addresses, "right") - 1]
+        # A field that a chunk lacks counts as its codes, which come first and which every chunk has.
+        field_kinds = np.where(lengths, field_kinds, field_kinds[:, :1])
+        audience_ranks: dict[int, Ranks] = {}
+        streams = []
+        for members in _alike_chunks(needs, field_kinds):
+            audience = needs.audience_of[members[0]]
+            if audience not in audience_ranks:
+                audience_ranks[audience] = needs.ranks_of(audience)
+            kinds = np.unique(field_kinds[members]).tolist()
+            owners = [self._owners[kind] for kind in kinds]
+            receivers = audience_ranks[audience]
             if not self._read_once or len(receivers) == 1:
-                able = frozenset.intersection(*(self._owners[kind] for kind in used))
-                receivers = tuple(rank for rank in receivers if rank not in able)
+                self_reading = frozenset.intersection(*owners)
+                receivers = tuple(rank for rank in receivers if rank not in self_reading)
             if not receivers:
                 continue
-            # Where few ranks can serve many, each of them sends several times what one receives.
-            fewest = min(len(able.intersection(receivers) or able) or 1 for able in map(self._owners.__getitem__, used))
-            bounds = fill(chunks[own, :, 1].sum(1), round_bytes * min(fewest, len(receivers)) // len(receivers))
-            if all(self._owners[kind] for kind in used):
-                streams.append((0, receivers, used, own, bounds))
+            bounds = batch_bounds(lengths[members].sum(1), _message_bytes(owners, receivers, round_bytes))
+            if all(owners):
+                streams.append(_MessageStream(receivers, kinds, members, bounds))
             else:  # each message of a scattered tensor has other readers
-                parts = enumerate(pairwise(bounds))
-                streams += [(at, receivers, used, own[first:last], [0, last - first]) for at, (first, last) in parts]
+                for part, (first, last) in enumerate(pairwise(bounds)):
+                    streams.append(_MessageStream(receivers, kinds, members[first:last], [0, last - first], part))
         # Large audiences go first, so that the smaller ones within them can then run side by side.
-        for _, receivers, used, own, bounds in sorted(streams, key=lambda each: (each[0], -len(each[1]))):
-            yield receivers, used, chunks[own], bounds
+        return sorted(streams, key=lambda stream: (stream.part, -len(stream.receivers)))
 
-    def _readers(self, owners: Ranks, receivers: Ranks, sending: list[tuple[int, int]]) -> Ranks:
-        """Return those of `owners` that read for a stream: its own receivers if they can, and else the least busy."""
-        members = tuple(sorted(set(owners).intersection(receivers)))
-        return members or tuple(sorted(sorted(owners, key=sending.__getitem__)[: len(receivers)]))
+    def _readers(self, stream: _MessageStream, timetable: _Timetable) -> dict[Ranks, Ranks]:
+        """Return who reads for each set of holders: the stream's own receivers if they can, and else the least busy."""
+        readers = {}
+        for kind in stream.kinds:
+            for holders in self._holders[kind]:
+                chosen: Collection[int] = set(holders).intersection(stream.receivers)
+                if not chosen:
+                    chosen = sorted(holders, key=timetable.sending.__getitem__)[: len(stream.receivers)]
+                readers[holders] = tuple(sorted(chosen))
+        return readers
 
     def _message(
         self, receivers: Ranks, readers: dict[Ranks, Ranks], chunks: np.ndarray, round_bytes: int, turn: int
@@ -182,7 +251,8 @@ class RoundPlanner:
         spans = union([(start, start + size) for start, size in chunks.reshape(-1, 2).tolist() if size])
         numbers = self.starts.searchsorted([start for start, _ in spans], "right") - 1
         whole: dict[Ranks, list[Slice]] = {}
-        groups, staged = [], 0
+        groups = []
+        staged = 0
         for (start, stop), number, base in zip(spans, numbers.tolist(), self.starts[numbers].tolist(), strict=True):
             file, owners, regions = self._copies[number]
             read = Slice(file, start - base, stop - start, staged, stop - start)
@@ -191,49 +261,83 @@ class RoundPlanner:
                 whole.setdefault(owners, []).append(read)
                 continue
             for region, ranks in regions.items():
-                if nbytes := file.bytes_before(region, stop - base) - file.bytes_before(region, start - base):
+                nbytes = file.bytes_before(region, stop - base) - file.bytes_before(region, start - base)
+                if nbytes:
                     groups.append((_in_turn(readers[ranks], 1, turn), [read._replace(sent=nbytes, region=region)]))
         for owners, ranges in whole.items():
-            total = sum(each.length for each in ranges)
-            wanted = max(total // _LEAST_SLICE_BYTES, ceil_div(total * len(receivers), round_bytes))
-            groups.append((_in_turn(readers[owners], wanted, turn), ranges))
+            total = _sent_bytes(ranges)
+            reader_count = max(total // _LEAST_SLICE_BYTES, ceil_div(total * len(receivers), round_bytes))
+            groups.append((_in_turn(readers[owners], reader_count, turn), ranges))
         return RangesMessage(receivers, groups)
 
 
-def fill(sizes: np.ndarray, limit: int) -> list[int]:
-    """Return the bounds of runs of `sizes`. A run takes as many as fit in `limit`, and at least one."""
+def batch_bounds(sizes: np.ndarray, limit: int) -> list[int]:
+    """Return the bounds of batches of `sizes`. A batch takes as many as fit in `limit`, and at least one."""
     totals = np.concatenate([[0], sizes.cumsum()])
-    fitting, bounds = (totals.searchsorted(totals + limit, "right") - 1).tolist(), [0]
+    stop_from = (totals.searchsorted(totals + limit, "right") - 1).tolist()
+    bounds = [0]
     while bounds[-1] < len(sizes):
-        bounds.append(max(fitting[bounds[-1]], bounds[-1] + 1))
+        start = bounds[-1]
+        bounds.append(max(stop_from[start], start + 1))
     return bounds
 
 
-def _who_needs_what(needs: Iterable[tuple[Ranks, np.ndarray]]) -> tuple[list[Ranks], list[int], np.ndarray, np.ndarray]:
-    """Return the sets of ranks, the distinct audiences as bit masks of those, the chunks, and each one's audience."""
-    alike: list[Ranks] = []
+def chunk_keys(chunks: np.ndarray) -> list[bytes]:
+    """Return a hashable key for each chunk."""
+    keys: list[bytes] = chunks.ravel().view(CHUNK).tolist()
+    return keys
+
+
+def _who_needs_what(needs: Iterable[tuple[Ranks, np.ndarray]]) -> _Needs:
+    rank_sets: list[Ranks] = []
     masks: dict[bytes, int] = {}
     for ranks, chunks in needs:
-        bit, shared = 1 << len(alike), dict[int, int]()
-        for key in chunks.ravel().view(CHUNK).tolist():
+        bit = 1 << len(rank_sets)
+        interned: dict[int, int] = {}  # with many ranks, a mask is a large number
+        for key in chunk_keys(chunks):
             mask = masks.get(key, 0) | bit
-            masks[key] = shared.setdefault(mask, mask)
-        alike.append(ranks)
+            masks[key] = interned.setdefault(mask, mask)
+        rank_sets.append(ranks)
     audiences: dict[int, int] = {}
     audience_of = np.array([audiences.setdefault(mask, len(audiences)) for mask in masks.values()], np.int64)
-    chunks = np.array(list(masks), CHUNK).view(np.int64).reshape(-1, MOST_FIELDS, 2)
-    return alike, list(audiences), chunks, audience_of
+    all_chunks = np.array(list(masks), CHUNK).view(np.int64).reshape(-1, MOST_FIELDS, 2)
+    return _Needs(rank_sets, list(audiences), all_chunks, audience_of)
+
+
+def _alike_chunks(needs: _Needs, field_kinds: np.ndarray) -> list[np.ndarray]:
+    """Group the chunks' numbers by their audience and their kinds of copies. Each group is in storage order."""
+    if not len(needs.chunks):
+        return []
+    group_keys = np.stack([field_kinds.min(1), field_kinds.max(1), needs.audience_of])
+    order = np.lexsort((needs.chunks[:, 0, 0], *group_keys))
+    is_edge = np.diff(group_keys[:, order], prepend=-1, append=-1).any(0)
+    return [order[first:last] for first, last in pairwise(np.flatnonzero(is_edge).tolist())]
+
+
+def _message_bytes(owners: list[frozenset[int]], receivers: Ranks, round_bytes: int) -> int:
+    """Return the most bytes of a message. Where few ranks serve many, each sends several times what one receives."""
+    fewest = len(receivers)
+    for ranks in owners:
+        readers = ranks.intersection(receivers) or ranks
+        fewest = min(fewest, max(1, len(readers)))
+    return round_bytes * fewest // len(receivers)
+
+
+def _sent_bytes(slices: Iterable[Slice]) -> int:
+    return sum(read.sent for read in slices)
 
 
 def _bits(mask: int) -> Iterator[int]:
     while mask:
-        yield (bit := mask.bit_length() - 1)
+        bit = mask.bit_length() - 1
+        yield bit
         mask ^= 1 << bit
 
 
 def _in_turn(ranks: Ranks, count: int, turn: int) -> Ranks:
     """Return `count` of the ranks, in rank order. Each turn takes the next ones."""
+    if count >= len(ranks):
+        return ranks
     first = turn * count % len(ranks)
-    return (
-        ranks if count >= len(ranks) else (*ranks[: max(0, first + count - len(ranks))], *ranks[first : first + count])
-    )
+    wrapped = max(0, first + count - len(ranks))
+    return (*ranks[:wrapped], *ranks[first : first + count])

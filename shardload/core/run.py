@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from shardload.boxes import share
+from shardload.core.batch import READ_LENGTH, Batch
 from shardload.core.exchange import Transfers
 from shardload.core.quantized import bad_group_index
 from shardload.core.reader import Reader
-from shardload.core.schedule import Batch, Program
+from shardload.core.schedule import Program
 from shardload.core.staging import Staging
 from shardload.core.templates import memory_of
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
@@ -40,7 +41,8 @@ class Runner:
         comm: Communicator | None = None,
         destinations: Sequence[torch.Tensor] | None = None,
     ) -> None:
-        self.program, self._comm = program, comm or Communicator()
+        self.program = program
+        self._comm = comm or Communicator()
         self._destinations = program.destinations if destinations is None else list(destinations)
         if destinations is not None and [*map(memory_of, destinations)] != [*map(memory_of, program.destinations)]:
             raise LayoutError("The program was compiled for destinations of other shapes, strides, dtypes or devices.")
@@ -49,12 +51,8 @@ class Runner:
         self._launches: dict[int, list[tuple[torch.device, Launch]]] = {}
         self._staging = Staging(program)
         self._buffer_bytes = max([1, *(batch.staged_bytes for batch in program.batches)])
-        # Threads that mostly wait for the network need no cores.
-        wanted = min(max(threads, REQUESTS_AT_ONCE) if program.remote else threads, len(program.batches))
-        self._threads = max(1, min(wanted, self._staging.most_threads(program.staging_bytes // self._buffer_bytes)))
-        # A GPU's few, large batches each get several readers.
-        in_c = native.can_read() and all(isinstance(each, LocalFile) for each in program.files)
-        self._c_threads = (max(1, threads // self._threads) if program.gpu else 1) if in_c else 0
+        self._threads = self._thread_count(threads)
+        self._c_threads = self._c_thread_count(threads)
         self._started = False
 
     def start(self, beside_python: bool = False) -> None:
@@ -107,6 +105,19 @@ class Runner:
         # The kernels write behind autograd's back.
         torch.autograd.graph.increment_version(self._destinations)
 
+    def _thread_count(self, cores: int) -> int:
+        # Threads that mostly wait for the network need no cores.
+        wanted = max(cores, REQUESTS_AT_ONCE) if self.program.remote else cores
+        within_budget = self._staging.most_threads(self.program.staging_bytes // self._buffer_bytes)
+        return max(1, min(wanted, len(self.program.batches), within_budget))
+
+    def _c_thread_count(self, cores: int) -> int:
+        """Return how many threads read one batch in C, or 0 if it must be read in Python."""
+        if not (native.can_read() and all(isinstance(file, LocalFile) for file in self.program.files)):
+            return 0
+        # A GPU's few, large batches each get several readers.
+        return max(1, cores // self._threads) if self.program.gpu else 1
+
     def _begin(self) -> None:
         self._errors: list[BaseException] = []
         # This is no bound method, since a cycle would keep the destinations alive.
@@ -116,11 +127,13 @@ class Runner:
         # Each thread has batches of its own that follow each other. Threads that took turns would fault on the same
         # huge pages at the same time, and the system would zero each page twice.
         batches = self.program.batches
-        parts = (share(len(batches), self._threads, index) for index in range(self._threads))
-        self._shares = [deque(batches[each.start : each.stop]) for each in parts]
+        spans = (share(len(batches), self._threads, index) for index in range(self._threads))
+        self._shares = [deque(batches[span.start : span.stop]) for span in spans]
         self._helpers: list[threading.Thread] = []
-        self._after_batch, self._check_values = None, True
-        self._started, self._shares_gil = True, self._threads > 1
+        self._after_batch = None
+        self._check_values = True
+        self._shares_gil = self._threads > 1
+        self._started = True
         self._staging.follow_current_stream()
         with torch.inference_mode():
             for device, launch in self._launches_for(self.program.prologue):
@@ -164,14 +177,14 @@ class Runner:
                     self.program.expectations.check(batch, stage.view, self._kernels.addresses)
                 stage.run(batch, self._launches_for(batch.jobs))
                 if self._after_batch:
-                    self._after_batch(int(batch.reads[:, 2].sum()))
+                    self._after_batch(int(batch.reads[:, READ_LENGTH].sum()))
 
     def _next_batch(self, own: deque[Batch]) -> Batch | None:
         """Return this thread's next batch, or when it has none left, the last of the thread with the most."""
         self._check()
         try:
             return own.popleft() if own else max(self._shares, key=len).pop()
-        except IndexError:
+        except IndexError:  # no batch is left, or another thread has just taken this one
             return self._next_batch(own) if any(self._shares) else None
 
     def _launches_for(self, jobs: np.ndarray) -> list[tuple[torch.device, Launch]]:
@@ -181,7 +194,8 @@ class Runner:
 
 
 def _explained(failure: JobFailed, program: Program) -> ShardloadError:
-    source, dtype = program.sources[failure.job["source"]], program.operations[failure.job["operation"]].dtype
+    source = program.sources[failure.job["source"]]
+    dtype = program.operations[failure.job["operation"]].dtype
     if failure.status is Status.OVERFLOW:
         advice = "Load it as bfloat16 or float32" if dtype == torch.float16 else "Its values or scales are corrupt"
         return CheckpointError(

@@ -6,8 +6,10 @@ from functools import partial
 
 import torch
 
+from shardload import devices
+from shardload.core.batch import STAGED, Batch
 from shardload.core.memory import huge_buffer
-from shardload.core.schedule import STAGED, THREAD_BUFFERS, Batch, Program
+from shardload.core.schedule import THREAD_BUFFERS, Program
 from shardload.kernels.dispatch import Check, Launch
 from shardload.kernels.jobs import STAGING_SLACK
 from shardload.storage.memory import TensorFile
@@ -17,49 +19,45 @@ class Staging:
     """How a program's bytes reach the devices of its destinations."""
 
     def __init__(self, program: Program) -> None:
-        devices = {each.device for each in program.operations}
-        tensors = [
-            each.tensor for each in program.files if isinstance(each, TensorFile) and each.tensor.is_contiguous()
-        ]
-        in_place = len(tensors) == len(program.files) and len(devices | {each.device for each in tensors}) == 1
-        self._resident = [_as_bytes(each) for each in tensors] if in_place and not program.rounds else []
+        targets = {operation.device for operation in program.operations}
+        self._resident = _resident_sources(program, targets)
         """The bytes of each source tensor, if all are on the destinations' device already."""
         self._gpu = None if self._resident else program.gpu
-        self._callers_stream: torch.cuda.Stream | None = None
+        self._callers_stream: devices.GpuStream | None = None
         # Any other device is written on its current stream, which belongs to the calling thread.
-        self.allows_threads = self._gpu is not None or all(each.type == "cpu" for each in devices)
+        self.allows_threads = self._gpu is not None or all(device.type == "cpu" for device in targets)
 
     def most_threads(self, buffers: int) -> int:
-        return buffers // (1 if self._gpu is None else THREAD_BUFFERS) if self.allows_threads else 1
+        """Return how many threads can work with this many buffers."""
+        if not self.allows_threads:
+            return 1
+        return buffers if self._gpu is None else buffers // THREAD_BUFFERS
 
     def follow_current_stream(self) -> None:
         """Make every stage wait for the work that the calling thread has queued by then."""
         if self._gpu is not None:
-            self._callers_stream = torch.cuda.current_stream(self._gpu)
+            self._callers_stream = devices.current_stream(self._gpu)
 
     def bind_thread(self) -> None:
         """Move a new thread to the destinations' GPU. It starts on GPU 0, where any CUDA call would make a context."""
         if self._gpu is not None:
-            torch.cuda.set_device(self._gpu)
+            devices.select(self._gpu)
 
     @contextmanager
     def stage(self, buffer_bytes: int, check_values: bool = True) -> Iterator["Stage"]:
         """Yield a stage for this thread. On leaving, all values are in place, or queued on the caller's stream."""
         nbytes = buffer_bytes + STAGING_SLACK
-        if self._callers_stream is None:
+        if self._gpu is None or self._callers_stream is None:
             stage = _ResidentStage(self._resident) if self._resident else Stage(nbytes)
             yield stage
         else:
-            stream = torch.cuda.Stream(self._gpu)
-            stream.wait_stream(self._callers_stream)
-            try:
-                with torch.cuda.device(self._gpu), torch.cuda.stream(stream):
-                    stage = _PinnedStage(nbytes)
-                    yield stage
-            finally:
-                stream.synchronize()
-        for check in filter(None, stage.checks) if check_values else ():
-            check()
+            with devices.side_stream(self._gpu, after=self._callers_stream):
+                stage = _PinnedStage(nbytes)
+                yield stage
+        if check_values:
+            for check in stage.checks:
+                if check is not None:
+                    check()
 
 
 class Stage:
@@ -97,8 +95,9 @@ class _PinnedStage(Stage):
     """One buffer is read into while the last crosses the bus."""
 
     def __init__(self, nbytes: int) -> None:
-        buffers = (torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(THREAD_BUFFERS))
-        self._ring, self.checks = [(buffer, torch.cuda.Event()) for buffer in buffers], []
+        self._ring = [(devices.pinned_bytes(nbytes), devices.new_event()) for _ in range(THREAD_BUFFERS)]
+        """The buffers, each with the event of its latest copy to the GPU. The first is in use."""
+        self.checks = []
 
     def buffer(self) -> torch.Tensor:
         self._ring.append(self._ring.pop(0))
@@ -109,7 +108,8 @@ class _PinnedStage(Stage):
 
     def _send(self, batch: Batch, device: torch.device) -> torch.Tensor:
         sent = self._staged[: batch.staged_bytes + STAGING_SLACK].to(device, non_blocking=True)
-        self._ring[0][1].record()
+        _, copied = self._ring[0]
+        copied.record()
         return sent
 
 
@@ -117,17 +117,32 @@ class _ResidentStage(Stage):
     """The bytes never leave their device. A single read is not even copied, if there is slack after it."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors, self.checks = tensors, []
+        self._tensors = tensors
+        self.checks = []
 
     def buffer(self) -> None:
         return None
 
     def _send(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        reads: list[tuple[torch.Tensor, int]]
-        reads = [(self._tensors[file][at:], size) for file, at, size, into, _ in batch.reads.tolist() if into == STAGED]
-        if len(reads) == 1 and len(reads[0][0]) >= batch.staged_bytes + STAGING_SLACK:
-            return reads[0][0]
-        return torch.cat([*(rest[:size] for rest, size in reads), reads[0][0].new_empty(STAGING_SLACK)])
+        tails, lengths = [], []  # a tail runs from a read's first byte to the end of its tensor
+        for file, offset, length, destination, _ in batch.reads.tolist():
+            if destination == STAGED:
+                tails.append(self._tensors[file][offset:])
+                lengths.append(length)
+        if len(tails) == 1 and len(tails[0]) >= batch.staged_bytes + STAGING_SLACK:
+            return tails[0]
+        pieces = [tail[:length] for tail, length in zip(tails, lengths, strict=True)]
+        return torch.cat([*pieces, tails[0].new_empty(STAGING_SLACK)])
+
+
+def _resident_sources(program: Program, targets: set[torch.device]) -> list[torch.Tensor]:
+    """Return the bytes of each file, if all are contiguous tensors on the one device in `targets`. Else return none."""
+    if program.rounds:
+        return []
+    tensors = [file.tensor for file in program.files if isinstance(file, TensorFile) and file.tensor.is_contiguous()]
+    if len(tensors) != len(program.files) or len(targets | {tensor.device for tensor in tensors}) != 1:
+        return []
+    return [_as_bytes(tensor) for tensor in tensors]
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import product
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,10 @@ from shardload.storage.files import File
 from shardload.storage.header import StoredTensor, TensorInfo
 
 _META = torch.device("meta")
+# A template's row is a job's numbers, then the stride from source to source, and then each field's part.
+_JOB_LENGTH = JOB.itemsize // 8
+_ACROSS_SOURCES = _JOB_LENGTH
+_FIRST_PART = _JOB_LENGTH + 1
 
 
 class BoxAddress:
@@ -28,8 +31,8 @@ class BoxAddress:
         """`strides` are in elements, for the axes of `place`. `across_sources` is the stride from source to source."""
         size = tensor.dtype.itemsize
         self.number, self.dtype, self.device = number, tensor.dtype, getattr(tensor, "device", _META)
-        self.offset = size * sum(each.start * stride for each, stride in zip(place, strides, strict=True))
-        self.strides = [size * each.step * stride for each, stride in zip(place, strides, strict=True)]
+        self.offset = size * sum(indices.start * stride for indices, stride in zip(place, strides, strict=True))
+        self.strides = [size * indices.step * stride for indices, stride in zip(place, strides, strict=True)]
         self.across_sources = size * across_sources
 
 
@@ -67,48 +70,55 @@ class Template:
         place: tuple[int, int] = (0, 0),
     ) -> None:
         """Add a job for each matrix of `box`, which is in a stack of this `shape`. `parts` name the source's fields."""
-        matrix_bytes, numbers = [0] * MOST_FIELDS, [-1] * MOST_FIELDS
-        for slot, (field, part) in enumerate(
-            zip(operation.source.fields if operation.source else (), parts, strict=True)
-        ):
-            numbers[slot] = self._parts.setdefault(part, len(self._parts))
+        fields = operation.source.fields if operation.source else ()
+        matrix_bytes = [0] * MOST_FIELDS
+        part_numbers = [-1] * MOST_FIELDS
+        for slot, (field, part) in enumerate(zip(fields, parts, strict=True)):
+            part_numbers[slot] = self._parts.setdefault(part, len(self._parts))
             if len(parts) == 1 or "e" in field.axes:
-                rows, columns = operation.matrix
-                matrix_bytes[slot] = field.extent(ROWS, rows) * field.row_bytes(columns)
+                height, width = operation.matrix
+                matrix_bytes[slot] = field.extent(ROWS, height) * field.row_bytes(width)
         number = self._operations.setdefault(operation, len(self._operations))
-        rows_and_columns = [(each.start, each.step if len(each) > 1 else 1, len(each)) for each in box[-2:]]
-        rectangle = (
-            *view.strides[-2:],
-            *place,
-            *(each for pair in zip(*rows_and_columns, strict=True) for each in pair),
-        )
-        for leading in product(*map(enumerate, box[:-2])) if all(box) else ():
-            offset, matrix = view.offset, 0
-            for (at, index), size, stride in zip(leading, shape, view.strides, strict=False):
-                offset, matrix = offset + at * stride, matrix * size + index
-            bases = [matrix * each for each in matrix_bytes]
-            self.rows.append((number, 0, view.number, offset, *rectangle, *bases, 0, view.across_sources, *numbers))
+        if not all(box):
+            return
+        *stack, rows, columns = box
+        first = (rows.start, columns.start)
+        step = (rows.step if len(rows) > 1 else 1, columns.step if len(columns) > 1 else 1)
+        rectangle = (*view.strides[-2:], *place, *first, *step, len(rows), len(columns))
+        for stack_indices in product(*map(enumerate, stack)):
+            offset = view.offset
+            matrix = 0
+            for (position, index), size, stride in zip(stack_indices, shape, view.strides, strict=False):
+                offset += position * stride
+                matrix = matrix * size + index
+            bases = [matrix * nbytes for nbytes in matrix_bytes]
+            job = (number, 0, view.number, offset, *rectangle, *bases, 0)  # `jobs` fills in the source and its offset
+            self.rows.append((*job, view.across_sources, *part_numbers))
 
     def add_elements(self, part: str, dtype: torch.dtype, shape: Shape, box: Box, view: BoxAddress) -> None:
         """Add the jobs for a box of a tensor that stores each element as itself."""
         while len(shape) < 2:
-            shape, box, view.strides = (1, *shape), (range(1), *box), [0, *view.strides]
+            shape = (1, *shape)
+            box = (range(1), *box)
+            view.strides = [0, *view.strides]
         # A convolution's kernel would otherwise be thousands of tiny matrices.
         while len(shape) > 2 and tuple(map(len, box[-2:])) == shape[-2:] and _adjacent(view.strides, shape):
-            shape, box = (*shape[:-2], shape[-2] * shape[-1]), (*box[:-2], range(shape[-2] * shape[-1]))
+            shape = (*shape[:-2], shape[-2] * shape[-1])
+            box = (*box[:-2], range(shape[-1]))
             del view.strides[-2]
         # A single row is read only where it is needed, and a long one is read in parts.
         if len(box[-2]) == 1 or shape[-1] * dtype.itemsize > self._chunk_bytes:
-            shape, box = (*shape[:-1], 1, shape[-1]), (*box[:-1], range(1), box[-1])
+            shape = (*shape[:-1], 1, shape[-1])
+            box = (*box[:-1], range(1), box[-1])
             view.strides.insert(-1, 0)
-        op, matrix = Op.COPY if dtype == view.dtype else Op.DECODE, (shape[-2], shape[-1])
-        self.add(Operation(op, view.dtype, view.device, unquantized(dtype), matrix), view, box, shape, [part])
+        op = Op.COPY if dtype == view.dtype else Op.DECODE
+        operation = Operation(op, view.dtype, view.device, unquantized(dtype), (shape[-2], shape[-1]))
+        self.add(operation, view, box, shape, [part])
 
     def add_fill(self, value: int, shape: Shape, view: BoxAddress) -> None:
         view.strides = [0, 0, *view.strides]
-        self.add(
-            Operation(Op.FILL, view.dtype, view.device, arguments=(value,)), view, tuple(map(range, (1, 1, *shape)))
-        )
+        operation = Operation(Op.FILL, view.dtype, view.device, arguments=(value,))
+        self.add(operation, view, tuple(map(range, (1, 1, *shape))))
 
     def use(self, sources: Sequence[QuantizedTensor], destination: int, step: int = 0) -> None:
         """Use the jobs for each source. `destination` is the position of the first tensor in the program's list.
@@ -127,24 +137,29 @@ class Template:
 
     def jobs(self, operations: dict[Operation, int], sources: list[Any], starts: Mapping[File, int]) -> np.ndarray:
         """Return the jobs of all uses. Their operations and sources are added to the program's."""
-        table, width = np.array(self.rows, np.int64), JOB.itemsize // 8
+        table = np.array(self.rows, np.int64)
         destinations, steps, counts = np.array(self._uses).T
-        total = counts.sum()
-        numbers = np.array([operations.setdefault(each, len(operations)) for each in self._operations])
-        table[:, 0] = numbers[table[:, 0]]
-        jobs = np.tile(table[:, :width], (total, 1)).view(JOB).reshape(total, -1)
-        jobs["source"] = len(sources) + np.arange(total)[:, None]
-        positions, steps = positions_within(counts), steps.repeat(counts)
+        source_count = counts.sum()
+        # `jobs` has a row for each source, and a column for each of the template's jobs.
+        jobs = np.tile(table[:, :_JOB_LENGTH], (source_count, 1)).view(JOB).reshape(source_count, -1)
+        numbers = np.array([operations.setdefault(operation, len(operations)) for operation in self._operations])
+        jobs["operation"] = numbers[table[:, 0]]
+        jobs["source"] = len(sources) + np.arange(source_count)[:, None]
+
+        positions = positions_within(counts)
+        steps = steps.repeat(counts)
         jobs["destination"] += (destinations.repeat(counts) + positions * steps)[:, None]
-        jobs["offset"] += np.where(steps, 0, positions)[:, None] * table[:, width]
+        jobs["offset"] += np.where(steps, 0, positions)[:, None] * table[:, _ACROSS_SOURCES]
+
         # A last column of zeros serves the jobs that have fewer fields.
-        addresses = np.zeros((total, len(self._parts) + 1), np.int64)
-        addresses[:, :-1] = np.reshape(
-            [starts[part.file] + part.offset for part in self.stored_parts], (total, len(self._parts))
-        )
-        jobs["bases"] += addresses[:, table[:, width + 1 :]]
-        if any(each.op is Op.DECODE and each.source and each.source.flat for each in self._operations):
-            jobs["scale_offset"] = np.array([each.scale_offset for each in self._sources])[:, None]
+        addresses = np.zeros((source_count, len(self._parts) + 1), np.int64)
+        part_addresses = [starts[part.file] + part.offset for part in self.stored_parts]
+        addresses[:, :-1] = np.reshape(part_addresses, (source_count, len(self._parts)))
+        jobs["bases"] += addresses[:, table[:, _FIRST_PART:]]
+
+        decoded = [operation.source for operation in self._operations if operation.op is Op.DECODE]
+        if any(encoding and encoding.flat for encoding in decoded):
+            jobs["scale_offset"] = np.array([source.scale_offset for source in self._sources])[:, None]
         sources += self._sources
         return jobs.ravel()
 
@@ -152,19 +167,22 @@ class Template:
 def dense_template(template: Template, dst: Any, piece: Piece) -> None:
     """Add the jobs that put a piece's values into a tensor."""
     strides = strides_of(dst)
-    counting = (axis is None and len(place) > 1 for axis, place in zip(piece.axes, piece.place, strict=True))
-    across = sum(map(mul, counting, map(mul, strides, (each.step for each in piece.place))))
-    view = BoxAddress(0, dst, piece.place, strides, across)
-    along = dict(zip(piece.axes, view.strides, strict=True))
-    view.strides = [along.get(axis, 0) for axis in range(len(piece.box))]
+    across_sources = 0
+    for source_axis, place, stride in zip(piece.axes, piece.place, strides, strict=True):
+        if source_axis is None and len(place) > 1:
+            across_sources += stride * place.step
+    view = BoxAddress(0, dst, piece.place, strides, across_sources)
+    # From here on, the strides are in the order of the source's axes.
+    stride_along = dict(zip(piece.axes, view.strides, strict=True))
+    view.strides = [stride_along.get(axis, 0) for axis in range(len(piece.box))]
     if not piece.sources:
         return template.add_fill(0, tuple(map(len, piece.box)), view)
     encoding: Encoding = piece.sources[0].encoding
     shape = piece.sources[0].shape
     if not encoding.quantized:
         return template.add_elements(encoding.codes.part, encoding.codes.dtype, shape, piece.box, view)
-    shape, view.strides = encoding.oriented(shape), list(encoding.oriented(tuple(view.strides)))
-    return _add_decoding(template, encoding, shape, encoding.oriented(piece.box), view)
+    view.strides = list(encoding.oriented(tuple(view.strides)))
+    return _add_decoding(template, encoding, encoding.oriented(shape), encoding.oriented(piece.box), view)
 
 
 def _add_decoding(template: Template, encoding: Encoding, shape: Shape, box: Box, view: BoxAddress) -> None:
@@ -172,7 +190,7 @@ def _add_decoding(template: Template, encoding: Encoding, shape: Shape, box: Box
     count, *matrix = encoding.matrices(*shape[-2:])
     source = stacked(encoding) if encoding.chunk_rows else encoding
     operation = Operation(Op.DECODE, view.dtype, view.device, source, (matrix[ROWS], matrix[COLUMNS]))
-    add = partial(template.add, operation, view, parts=[each.part for each in encoding.fields])
+    add = partial(template.add, operation, view, parts=[field.part for field in encoding.fields])
     *stack, rows, columns = box
     if encoding.chunk_rows:
         view.strides.insert(-2, 0)
@@ -181,10 +199,12 @@ def _add_decoding(template: Template, encoding: Encoding, shape: Shape, box: Box
     elif tuple(matrix) == shape[-2:] or not all(box):
         add(box, shape)
     elif rows.step == 1 and len(columns) == shape[-1] and _adjacent(view.strides, shape):
+        # The kernels see the matrix as one long row, of which this is one run.
         add((range(1), range(rows.start * shape[-1], rows.stop * shape[-1])))
     else:
-        for at, start in enumerate(row * shape[-1] for row in rows):
-            add((range(1), range(start + columns.start, start + columns.stop, columns.step)), place=(at, 0))
+        for position, row in enumerate(rows):
+            start = row * shape[-1]
+            add((range(1), range(start + columns.start, start + columns.stop, columns.step)), place=(position, 0))
 
 
 def positions_within(counts: np.ndarray) -> np.ndarray:
@@ -194,4 +214,5 @@ def positions_within(counts: np.ndarray) -> np.ndarray:
 
 
 def _adjacent(strides: Sequence[int], shape: Shape) -> bool:
+    """Return whether each row of a destination starts where the last one ends."""
     return strides[-2] == strides[-1] * shape[-1]

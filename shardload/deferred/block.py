@@ -35,7 +35,8 @@ class LazyTensors(Iterator[tuple[str, Tensor]]):
     """An iterator of (name, tensor) pairs, with the counts of what has been read for them."""
 
     def __init__(self, queue: CopyQueue, sources: Sequence[TensorSource | Known], advance: Advance | None) -> None:
-        self._watch, self._queue, self._advance = _CallWatcher(queue), queue, advance
+        self._queue, self._advance = queue, advance
+        self._watch = _CallWatcher(queue)
         self._remaining = zip(sources, _read_tiny(queue, sources), strict=True)
 
     def __next__(self) -> tuple[str, Tensor]:
@@ -62,7 +63,8 @@ class LazyTensors(Iterator[tuple[str, Tensor]]):
     @contextmanager
     def _tracing(self, tensor: Tensor) -> Iterator[Trace]:
         """Yield a record of what is done with a tensor during a block."""
-        trace, reads = Trace(), self._queue.reads
+        trace = Trace()
+        reads = self._queue.reads
         self._watch.traced = tensor, trace
         try:
             yield trace
@@ -111,7 +113,7 @@ class _CallWatcher(TorchFunctionMode):
             args = (args[0], args[1].lend())
         if self._queue.is_busy:
             leaves = tree_leaves((args, kwargs)) if kwargs or any(map(_is_nested, args)) else args
-            self._queue.settle([each for each in leaves if isinstance(each, Tensor) and type(each) is not UnreadTensor])
+            self._queue.settle([leaf for leaf in leaves if isinstance(leaf, Tensor) and type(leaf) is not UnreadTensor])
         return func(*args, **(kwargs or {}))
 
     def _queued(self, dst: Tensor, src: object) -> bool:
@@ -121,7 +123,8 @@ class _CallWatcher(TorchFunctionMode):
             return False
         if dst.shape != src.shape or (dst.requires_grad and torch.is_grad_enabled()):
             return False
-        if (view := src.queue_copy(dst)) is not None and self.traced is not None:
+        view = src.queue_copy(dst)
+        if view is not None and self.traced is not None:
             tensor, trace = self.traced
             trace.copies.append((dst, view))
             trace.did_more |= type(tensor) is not UnreadTensor or tensor._shared.source is not src._shared.source
@@ -134,15 +137,15 @@ def _is_nested(argument: object) -> bool:
 
 def _read_tiny(queue: CopyQueue, sources: Sequence[TensorSource | Known]) -> list[Tensor | None]:
     """Read shapes and single scales all at once, since engines look at their values one by one."""
+    tensors: list[Tensor | None] = []
     with plain_torch():
-        tiny = [
-            torch.empty(each.shape, dtype=each.dtype, device="cpu")
-            if each.nbytes <= _TINY_BYTES and not isinstance(each, Known)
-            else None
-            for each in sources
-        ]
-        for source, tensor in zip(sources, tiny, strict=True):
-            if tensor is not None and source.nbytes and not isinstance(source, Known):
+        for source in sources:
+            if source.nbytes > _TINY_BYTES or isinstance(source, Known):
+                tensors.append(None)
+                continue
+            tensor = torch.empty(source.shape, dtype=source.dtype, device="cpu")
+            tensors.append(tensor)
+            if source.nbytes:
                 queue.add(tensor, source, whole_view(source.dtype, source.shape))
         queue.flush()
-    return tiny
+    return tensors

@@ -37,8 +37,10 @@ class Recording(CopyQueue):
     def __init__(self, loader: Loader, names: Collection[str], own: list[torch.Tensor], deliver: Deliver) -> None:
         """`own` are the engine's lasting tensors."""
         super().__init__(loader)
-        self._names, self._deliver, self._device = names, deliver, own[0].device
-        self._own, self._touched = {each.untyped_storage().data_ptr() for each in own}, Writes()
+        self._names, self._deliver = names, deliver
+        self._device = own[0].device
+        self._own = {tensor.untyped_storage().data_ptr() for tensor in own}
+        self._touched = Writes()
         self._buffers: dict[tuple[str, StridedView], torch.Tensor] = {}
         self.uses: list[Use] = []
 
@@ -72,21 +74,31 @@ class Recording(CopyQueue):
 
     def _buffer(self, source: TensorSource, view: StridedView) -> torch.Tensor:
         """Have a view delivered to a buffer, or if it is no box, all of its source."""
-        for each in (view, whole_view(source.dtype, source.shape)):
-            if (buffer := self._buffers.get((source.name, each))) is None:
-                buffer = torch.empty(each.shape, dtype=each.dtype, device=self._device)
-                if not self._deliver(source, each, buffer):
-                    continue
-                self._buffers[source.name, each] = buffer
-            return buffer if each == view else view.of(buffer)
-        raise LayoutError(f"{source.name} cannot be delivered, even whole.")
+        buffer = self._delivered(source, view)
+        if buffer is not None:
+            return buffer
+        whole = self._delivered(source, whole_view(source.dtype, source.shape))
+        if whole is None:
+            raise LayoutError(f"{source.name} cannot be delivered, even whole.")
+        return view.of(whole)
+
+    def _delivered(self, source: TensorSource, view: StridedView) -> torch.Tensor | None:
+        """Return the buffer to which just this view is delivered, or None if it cannot be."""
+        key = source.name, view
+        if key not in self._buffers:
+            buffer = torch.empty(view.shape, dtype=view.dtype, device=self._device)
+            if not self._deliver(source, view, buffer):
+                return None
+            self._buffers[key] = buffer
+        return self._buffers[key]
 
     def _is_own(self, tensor: torch.Tensor) -> bool:
         return has_plain_memory(tensor) and tensor.untyped_storage().data_ptr() in self._own
 
     def _touch(self, tensors: list[torch.Tensor]) -> None:
-        for tensor in (each for each in tensors if each.numel() and not each.is_meta and self._is_own(each)):
-            self._touched.add(tensor, *addresses_of(tensor))
+        for tensor in tensors:
+            if tensor.numel() and not tensor.is_meta and self._is_own(tensor):
+                self._touched.add(tensor, *addresses_of(tensor))
 
 
 class Replay(CopyQueue):
@@ -100,7 +112,8 @@ class Replay(CopyQueue):
         if source.name not in self._names:
             return super().add(dst, source, view)
         with plain_torch():
-            if (values := self._next_use(source, view, _place_of(dst)).values) is not None:
+            values = self._next_use(source, view, _place_of(dst)).values
+            if values is not None:
                 self.settle([dst])
                 dst.copy_(values)
         return True

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,12 +26,22 @@ _READ_BYTES = 8 << 20  # a reader takes the GIL from the engine between reads, s
 _SMALL_READ_BYTES = 1 << 20  # up to here, one plain read takes less time than compiling a program
 
 
+class _LikeCopies(NamedTuple):
+    """Copies of one box from like weights into like tensors. They compile as one."""
+
+    source: TensorSource
+    cut: ViewedBox
+    weights: list[Any]
+    tensors: list[torch.Tensor]
+
+
 class _QueuedCopies:
     def __init__(self) -> None:
-        self.groups: dict[Hashable, tuple[TensorSource, ViewedBox, list[Any], list[torch.Tensor]]] = {}
+        self.groups: dict[Hashable, _LikeCopies] = {}
         self.casts: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Destinations that torch fills afterwards, each from a tensor in the source's dtype."""
-        self.writes, self.nbytes, self.cast_bytes = Writes(), 0, 0
+        self.writes = Writes()
+        self.nbytes = self.cast_bytes = 0
         self.runner: Runner | None = None
 
     def copies(self) -> list[Copy]:
@@ -43,9 +53,11 @@ class CopyQueue:
 
     def __init__(self, loader: Loader | None) -> None:
         """With no `loader`, and after `finish`, values can be read but no copy can be queued."""
-        self._loader, self._lock = loader, threading.RLock()
+        self._loader = loader
+        self._lock = threading.RLock()
         self._next, self._running = _QueuedCopies(), _QueuedCopies()
-        self._batch_bytes, self._storages = _FIRST_BATCH_BYTES, set[int]()
+        self._batch_bytes = _FIRST_BATCH_BYTES
+        self._storages: set[int] = set()
         self.bytes_read = self.bytes_read_whole = 0
         self.reads = 0
         """How often values were needed at once."""
@@ -70,16 +82,20 @@ class CopyQueue:
             if storage.data_ptr() not in self._storages:
                 self._storages.add(storage.data_ptr())
                 advise_huge_pages(dst)
-            (kind, cut, weight), batch, into = found, self._next, dst
+            kind, cut, weight = found
+            batch = self._next
+            into = dst
             if dst.dtype != view.dtype and not _kernels_cast(source, view.dtype, dst.dtype):
                 into = torch.empty(view.shape, dtype=view.dtype, device=dst.device)
                 batch.casts.append((dst, into))
                 batch.cast_bytes += into.nbytes
             key = (kind, cut, into.dtype, into.stride(), into.device)
-            if (group := batch.groups.get(key)) is None:
-                into, group = writable(source.name, into), batch.groups.setdefault(key, (source, cut, [], []))
-            group[2].append(weight)
-            group[3].append(into)
+            group = batch.groups.get(key)
+            if group is None:
+                into = writable(source.name, into)
+                group = batch.groups[key] = _LikeCopies(source, cut, [], [])
+            group.weights.append(weight)
+            group.tensors.append(into)
             batch.writes.add(dst, start, stop)
             self.written.append((start, stop))
             batch.nbytes += stop - start
@@ -93,11 +109,8 @@ class CopyQueue:
     def settle(self, tensors: Iterable[torch.Tensor]) -> None:
         """Complete the copies, if one of them writes to any of these tensors."""
         with self._lock, torch._C.DisableTorchFunction():
-            for tensor in tensors if self.is_busy else ():
-                if not tensor.is_meta and tensor.numel():
-                    ends = addresses_of(tensor) if has_plain_memory(tensor) else None
-                    if not ends or self._next.writes.meets(tensor, *ends) or self._running.writes.meets(tensor, *ends):
-                        return self.flush()
+            if self.is_busy and any(map(self._may_write_to, tensors)):
+                self.flush()
 
     def read(self, source: TensorSource, view: StridedView) -> torch.Tensor:
         """Return a view's values now, on the CPU."""
@@ -116,7 +129,9 @@ class CopyQueue:
             self.add(values, source, view)
             self.flush()
         else:
-            self._count(run_copies(copy_of(source, found[1], [found[2]], [values])).bytes_read)
+            _, cut, weight = found
+            program = run_copies(copy_of(source, cut, [weight], [values]))
+            self._count(program.bytes_read)
         return values
 
     def note_copy(self, dst: torch.Tensor) -> None:
@@ -145,9 +160,19 @@ class CopyQueue:
     def close(self) -> None:
         """Drop whatever is unfinished, and leave no thread behind."""
         with self._lock:
-            running, self._loader, self._next, self._running = self._running, None, _QueuedCopies(), _QueuedCopies()
+            running = self._running
+            self._loader = None
+            self._next, self._running = _QueuedCopies(), _QueuedCopies()
             if running.runner is not None:
                 running.runner.stop()
+
+    def _may_write_to(self, tensor: torch.Tensor) -> bool:
+        if tensor.is_meta or not tensor.numel():
+            return False
+        if not has_plain_memory(tensor):
+            return True
+        start, stop = addresses_of(tensor)
+        return self._next.writes.meets(tensor, start, stop) or self._running.writes.meets(tensor, start, stop)
 
     def _start_next(self) -> bool:
         """Return False if no rank had anything to copy."""
@@ -160,7 +185,8 @@ class CopyQueue:
                     return False
             runner = loader.compile(batch.copies(), _READ_BYTES)
             self._complete()
-            batch.runner, self._running, self._next = runner, batch, _QueuedCopies()
+            batch.runner = runner
+            self._running, self._next = batch, _QueuedCopies()
             runner.start(beside_python=True)
             if loader.exchanges:
                 self._complete()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardload.boxes import as_region, region_shape
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.quantized import QuantizedTensor, unchanged
@@ -44,8 +45,10 @@ def locate(source: TensorSource, view: StridedView) -> tuple[Hashable, ViewedBox
     if isinstance(source, StoredTensor):
         # The rows that the view reaches stand for a tensor of their own, so all experts of a stack compile as one.
         shape, row = natural_shape(view.shape, view.strides)
-        size, within = view.dtype.itemsize, view.offset % row
-        start, nbytes = (view.offset - within) * size, shape[0] * row * size
+        size = view.dtype.itemsize
+        within = view.offset % row
+        start = (view.offset - within) * size
+        nbytes = shape[0] * row * size
         cut = cut_of(StridedView(view.dtype, within, view.shape, view.strides), shape)
         if cut is None or start + nbytes > source.nbytes:
             return None
@@ -55,8 +58,9 @@ def locate(source: TensorSource, view: StridedView) -> tuple[Hashable, ViewedBox
         return None
     if isinstance(source, Decoded):
         values = source.values
-        return values if isinstance(values, LazyTensor) else (values.encoding, values.shape), cut, values
-    if any(each.step > 1 for each in cut.box):
+        kind = values if isinstance(values, LazyTensor) else (values.encoding, values.shape)
+        return kind, cut, values
+    if any(indices.step > 1 for indices in cut.box):
         return None
     return (source.weight.encoding, source.weight.shape, source.encoding, source.field), cut, source.weight
 
@@ -65,15 +69,16 @@ def copy_of(
     source: TensorSource, cut: ViewedBox, weights: Sequence[Any], tensors: Sequence[torch.Tensor]
 ) -> list[Copy]:
     """Return the copies of one cut from like weights, which `locate` gave, into like tensors."""
-    region = tuple((each,) for each in cut.box)
+    region = as_region(cut.box)
     if isinstance(weights[0], LazyTensor):
         return [Copy(cut.arranged(tensor), weights[0].region(region)) for tensor in tensors]
     dst: Any = cut.arranged(tensors[0])
     if isinstance(source, Repacked):
         encoding, field, weight = source.encoding, source.field, source.weight
-        stored = enumerate(zip(encoding.oriented(cut.box), encoding.oriented(weight.shape), strict=True))
-        region = encoding.oriented(tuple((elements_of(field, axis, *each),) for axis, each in stored))
-        shape = tuple(len(each) for (each,) in region)
+        stored_axes = enumerate(zip(encoding.oriented(cut.box), encoding.oriented(weight.shape), strict=True))
+        elements = tuple(elements_of(field, axis, stored, size) for axis, (stored, size) in stored_axes)
+        region = as_region(encoding.oriented(elements))
+        shape = region_shape(region)
         dst = QuantizedTensor(weight.name, shape, encoding, {field.part: dst.T if encoding.transposed else dst})
     return [Copy(dst, lazy(weights[0], region), weights[1:], tensors[1:])]
 
@@ -82,12 +87,16 @@ def splits_words(source: TensorSource, cut: ViewedBox) -> bool:
     """Return whether a box of a repacked part begins or ends inside a value, as one of 3-bit codes may."""
     if not isinstance(source, Repacked) or (axis := source.field.packed_axis) is None:
         return False
-    words, last = source.encoding.oriented(cut.box)[axis], source.encoding.oriented(source.shape)[axis]
+    words = source.encoding.oriented(cut.box)[axis]
+    last = source.encoding.oriented(source.shape)[axis]
     period = source.field.words(source.field.period(axis))
     return bool(words.start % period or (words.stop % period and words.stop < last))
 
 
 def elements_of(field: Field, axis: int, stored: range, size: int) -> range:
     """Return the weight's elements along an axis that some stored elements of a field serve."""
-    ends = [field.capacity(each) if axis == field.packed_axis else each for each in (stored.start, stored.stop)]
-    return range(*(min(size, each * field.cell[axis]) for each in ends))
+    start, stop = stored.start, stored.stop
+    if axis == field.packed_axis:
+        start, stop = field.capacity(start), field.capacity(stop)
+    cell = field.cell[axis]
+    return range(min(size, start * cell), min(size, stop * cell))

@@ -36,7 +36,7 @@ VIEWS = _functions(
 _USUALLY_VIEWS = _functions("", "reshape flatten __getitem__")
 _EXPOSING = ("data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__", "as_strided")
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
-_WRITING = ("__setitem__", *(f"__i{each}__" for each in _OPERATORS))
+_WRITING = ("__setitem__", *(f"__i{name}__" for name in _OPERATORS))
 
 
 class _SharedValues:
@@ -162,7 +162,8 @@ class UnreadTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
+        kwargs = kwargs or {}
+        first = args[0] if args else None
         sets_own = type(first) is cls and func.__name__ == "__set__"
         if func in METADATA or sets_own or (func is Tensor.copy_ and torch._C._len_torch_dispatch_stack()):
             with torch._C.DisableTorchFunctionSubclass():  # an engine's dispatch mode must see each copy
@@ -180,7 +181,8 @@ class UnreadTensor(Tensor):
         shared = self._shared
         if (base := shared.in_source(self._view)) is None:
             return Tensor.clone(self, memory_format=torch.contiguous_format).to(device)
-        return _wrapped(copy := _SharedValues(shared.queue, shared.source, base, device), copy.whole)
+        copy = _SharedValues(shared.queue, shared.source, base, device)
+        return _wrapped(copy, copy.whole)
 
     def _viewed(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Let torch work the view out on the meta device. Return None if the result is no view."""
@@ -190,7 +192,7 @@ class UnreadTensor(Tensor):
             whole = torch.empty(self._shared.whole.nbytes, dtype=torch.uint8, device="meta")
             result = func(self._view.of(whole), *args, **kwargs)
             views = tree_leaves(result)
-            if any(each.untyped_storage() is not whole.untyped_storage() for each in views):
+            if any(view.untyped_storage() is not whole.untyped_storage() for view in views):
                 return None
             return tree_map_only(Tensor, self._like, result)
 
@@ -244,24 +246,28 @@ def _view_of(tensor: Tensor) -> StridedView:
 
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function on the values of its unread tensors. One that it may write to keeps its values from then on."""
-    name, first = func.__name__, args[0] if args else None
+    name = func.__name__
+    first = args[0] if args else None
     is_copy = func in (Tensor.copy_, Tensor.__setitem__)
     if is_copy and type(first) is not UnreadTensor and first.is_meta:  # type: ignore[union-attr]
         return first
     writes = may_write(func, kwargs) and kwargs.get("out") is None
     targets = tree_leaves([kwargs.get("out"), first if writes or name in _EXPOSING else None])
-    leaves = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    ordinary = [tensor for tensor in tensors if type(tensor) is not UnreadTensor]
     values = {}
-    for tensor in (each for each in leaves if type(each) is UnreadTensor):
+    for tensor in tensors:
+        if type(tensor) is not UnreadTensor:
+            continue
         shared = tensor._shared
-        shared.queue.settle(each for each in leaves if type(each) is not UnreadTensor)
+        shared.queue.settle(ordinary)
         if func is Tensor.copy_ and type(first) is not UnreadTensor:  # it may be on a thread that is not watched
             shared.queue.note_copy(args[0])
-        is_target = any(each is tensor for each in targets)
+        is_target = any(target is tensor for target in targets)
         if not is_target and not is_copy and shared.values is None:
             shared.queue.count_whole(tensor._view.nbytes)
         values[id(tensor)] = tensor.lend() if is_target else tensor.read()
-    real_args, real_kwargs = tree_map_only(UnreadTensor, lambda each: values[id(each)], (args, kwargs))
+    real_args, real_kwargs = tree_map_only(UnreadTensor, lambda tensor: values[id(tensor)], (args, kwargs))
     result = func(*real_args, **real_kwargs)
     if writes and type(first) is UnreadTensor and result is values[id(first)]:
         if _view_of(result) != first._view:  # it was reshaped in place

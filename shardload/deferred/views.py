@@ -39,7 +39,7 @@ class ViewedBox(NamedTuple):
     def arranged(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a tensor of the view's shape with the box's axes."""
         strides = [1 if dim is None else tensor.stride(dim) for dim in self.dims]
-        return tensor.as_strided([len(each) for each in self.box], strides)
+        return tensor.as_strided([len(indices) for indices in self.box], strides)
 
 
 @lru_cache(maxsize=4096)
@@ -52,7 +52,8 @@ def cut_of(view: StridedView, whole: Shape) -> ViewedBox | None:
     """Return the box that a view takes from a tensor of the shape `whole`, or None if it is no box."""
     units = whole_view(view.dtype, whole).strides
     starts = [view.offset // unit % size for unit, size in zip(units, whole, strict=True)]
-    box, dims = [range(start, start + 1) for start in starts], list[int | None]([None] * len(whole))
+    box = [range(start, start + 1) for start in starts]
+    dims: list[int | None] = [None] * len(whole)
     for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
         if size == 1:
             continue
@@ -60,7 +61,8 @@ def cut_of(view: StridedView, whole: Shape) -> ViewedBox | None:
         if axis is None or dims[axis] is not None or stride % units[axis]:
             return None
         step = stride // units[axis]
-        box[axis], dims[axis] = range(starts[axis], starts[axis] + (size - 1) * step + 1, step), dim
+        box[axis] = range(starts[axis], starts[axis] + (size - 1) * step + 1, step)
+        dims[axis] = dim
         if box[axis].stop > whole[axis]:
             return None
     return ViewedBox(tuple(box), tuple(dims))
@@ -72,7 +74,8 @@ def natural_shape(shape: Shape, strides: tuple[int, ...]) -> tuple[Shape, int]:
     axes = sorted(((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1), reverse=True)
     if not axes or axes[-1][0] == 0:
         return (1,), 1
-    (row, rows), inner = axes[0], [stride for stride, _ in axes[1:-1]]
+    row, rows = axes[0]
+    inner = [stride for stride, _ in axes[1:-1]]
     sizes = [outer // unit for outer, unit in zip([row, *inner], [*inner, 1], strict=True)] if row > 1 else []
     return (rows, *sizes), math.prod(sizes)
 

@@ -20,13 +20,13 @@ class Writes:
         tensors = [tensor]
         if met.start < met.stop:
             start, stop = min(start, self._starts[met.start]), max(stop, self._stops[met.stop - 1])
-            tensors += (each for run in self._tensors[met] for each in run)
+            tensors += (written for run in self._tensors[met] for written in run)
         self._starts[met], self._stops[met], self._tensors[met] = [start], [stop], [tensors]
 
     def meets(self, tensor: torch.Tensor, start: int, stop: int) -> bool:
         """Return whether the tensor has a byte in common with one of these. Interleaved views have none."""
         runs = self._tensors[self._runs(start, stop)]
-        return bool(runs) and any(share_memory(tensor, each) for run in runs for each in run)
+        return bool(runs) and any(share_memory(tensor, written) for run in runs for written in run)
 
     def _runs(self, start: int, stop: int) -> slice:
         return slice(bisect_right(self._stops, start), bisect_left(self._starts, stop))

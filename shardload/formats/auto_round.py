@@ -74,10 +74,10 @@ class AutoRound(QuantizationMethod):
         self._extra = read_settings(config.get("extra_config") or {}, dict[str, ConfigSection], "extra_config")
         default = msgspec.structs.asdict(self._default)
         self._own = {
-            key: read_settings(default | each, _AutoRoundScheme, "extra_config") for key, each in self._extra.items()
+            key: read_settings(default | own, _AutoRoundScheme, "extra_config") for key, own in self._extra.items()
         }
         self._regexes = [key for key in self._extra if _REGEX_SIGNS.search(key)]
-        self._patterns = Patterns(f".*?(?:{each})" for each in self._regexes)
+        self._patterns = Patterns(f".*?(?:{regex})" for regex in self._regexes)
 
     def scheme_for(self, name: str) -> _AutoRoundScheme:
         module = name.removesuffix(".weight")
@@ -101,7 +101,8 @@ class AutoRound(QuantizationMethod):
 
     def sections(self) -> Iterator[tuple[str, object, str]]:
         yield from super().sections()
-        yield from ((f"extra_config.{key}.", each, self.known_settings) for key, each in self._extra.items())
+        for key, section in self._extra.items():
+            yield f"extra_config.{key}.", section, self.known_settings
 
     def relabelled(self, less_one: bool) -> ConfigSection | None:
         stated = self._default.packing_format
@@ -122,6 +123,8 @@ class AutoRound(QuantizationMethod):
 
     def update_shard_settings(self, settings: ConfigSection, grids: Grids) -> None:
         regrid_hybrid(settings, grids)
+        if not grids:
+            return
         sections = [(settings["extra_config"][key], own) for key, own in self._own.items()]
-        for section, own in (*sections, (settings, self._default)) if grids else ():
+        for section, own in (*sections, (settings, self._default)):
             section["group_size"] = group_on(grids, own.group_size)

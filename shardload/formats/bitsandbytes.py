@@ -54,8 +54,9 @@ class BitsAndBytes(QuantizationMethod):
             settings["bnb_4bit_quant_storage"] = "uint8"
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
-        if part := next((each for each in _STATES if each in parts), None):
-            return _four_bits(name, part, parts)
+        for part in _STATES:
+            if part in parts:
+                return _four_bits(name, part, parts)
         if "weight.absmax" in parts:
             raise CheckpointError(f"{name} lacks its quant_state, the only record of its shape. Save the model again.")
         if "weight" in parts and parts["weight"].dtype == torch.uint8:
@@ -79,7 +80,9 @@ def _four_bits(name: str, part: str, parts: Parts) -> Encoding:
     if nested:
         count = ceil_div(state.shape[0] * state.shape[1], size * nested)
         tables += (Role.SCALE_CODEBOOK, "nested_quant_map", 256), (Role.NESTED_SCALE, "nested_absmax", count)
-    fields = (Field(role, f"weight.{each}", _FLOAT32, "c", (WHOLE, WHOLE), entries=n) for role, each, n in tables)
+    fields = (
+        Field(role, f"weight.{leaf}", _FLOAT32, "c", (WHOLE, WHOLE), entries=length) for role, leaf, length in tables
+    )
     return Encoding(
         f"bitsandbytes/{_STATES[part]}-g{size}{'-double' if nested else ''}",
         (replace(_CODES, high_first=True), scale, *fields),

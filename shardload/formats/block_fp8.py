@@ -111,7 +111,8 @@ class BlockFP8(QuantizationMethod):
 
     def sections(self) -> Iterator[tuple[str, object, str]]:
         yield from super().sections()
-        yield from ((where, each, self.known_settings) for where, each in self._overrides.sections())
+        for where, section in self._overrides.sections():
+            yield where, section, self.known_settings
 
     def update_shard_settings(self, settings: ConfigSection, grids: Grids) -> None:
         for section, own in self._overrides.within(settings):
@@ -120,7 +121,7 @@ class BlockFP8(QuantizationMethod):
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
         encoding = stackable(partial(_encoding, self._overrides.of(name)), name, parts)
-        codes, scale = (parts.get(each.part) for each in encoding.fields[:2])
+        codes, scale = (parts.get(field.part) for field in encoding.fields[:2])
         if codes is None or scale is None or len(codes.shape) != 2 or encoding.field(Role.GLOBAL_SCALE):
             return encoding
         chunked = self.in_chunks(name, encoding, codes.shape[ROWS])
@@ -129,7 +130,9 @@ class BlockFP8(QuantizationMethod):
 
     def in_chunks(self, name: str, encoding: Encoding, rows: int) -> Encoding:
         """MiMo quantizes its fused QKV in a chunk for each KV head."""
-        (size, rest), height = divmod(rows, chunks := self.scheme_for(name)[1]), encoding.cell[ROWS]
+        chunks = self.scheme_for(name)[1]
+        size, rest = divmod(rows, chunks)
+        height = encoding.cell[ROWS]
         if chunks == 1 or rest or height == WHOLE or size % height == 0:
             return encoding
         return replace(encoding, label=f"{encoding.label}-chunked", chunk_rows=size)

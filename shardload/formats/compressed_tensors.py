@@ -30,7 +30,7 @@ from shardload.formats.schemes import Scheme, Schemes, regrid_schemes, sections_
 from shardload.formats.stacks import stackable
 
 _FAKE_QUANT_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
-_STACKS = tuple(f".experts.{each}_proj" for each in ("gate_up", "gate", "up", "down"))
+_STACKS = tuple(f".experts.{projection}_proj" for projection in ("gate_up", "gate", "up", "down"))
 _LAST_ALIGNED, _FIRST_DENSE = (0, 17, 1), (0, 18, 0)
 
 

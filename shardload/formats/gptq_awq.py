@@ -97,7 +97,8 @@ class GPTQ(QuantizationMethod):
 
     def sections(self) -> Iterator[tuple[str, object, str]]:
         yield from super().sections()
-        yield from ((where, each, self.known_settings) for where, each in self._overrides.sections())
+        for where, section in self._overrides.sections():
+            yield where, section, self.known_settings
 
     def relabelled(self, less_one: bool) -> ConfigSection:
         label = dict.fromkeys(("checkpoint_format", "format"), "gptq" if less_one else "gptq_v2")
@@ -111,7 +112,9 @@ class GPTQ(QuantizationMethod):
 
     def quantizes(self, name: str) -> bool:
         listed = read_settings(self.settings.get(_IN_BLOCK) or [], list[list[str] | str], _IN_BLOCK)
-        modules = [module for step in listed for module in ([step] if isinstance(step, str) else step)]
+        modules: list[str] = []
+        for step in listed:
+            modules += [step] if isinstance(step, str) else step
         return not modules or any(module in name for module in modules)
 
     def dense_modules(self) -> list[str]:
@@ -119,7 +122,9 @@ class GPTQ(QuantizationMethod):
 
     def update_shard_settings(self, settings: dict[str, Any], grids: Grids) -> None:
         regrid_hybrid(settings, grids)
-        for section, own in self._overrides.within(settings) if grids else ():
+        if not grids:
+            return
+        for section, own in self._overrides.within(settings):
             section["group_size"] = own.group_size if own.desc_act else group_on(grids, own.group_size)
 
 
@@ -164,10 +169,11 @@ def grouped_encoding(
     awq = layout == "awq"
     cell = (group_size if 0 < group_size < WHOLE else WHOLE, 1)
     words = Field(Role.CODES, "qweight", (torch.int32,), code="uint", packed_bits=bits, interleaved=awq)
-    fields = (
+    fields = [
         replace(words, packed_axis=COLUMNS if awq else ROWS),
         Field(Role.SCALE, "scales", SCALE_DTYPES, cell=cell),
         replace(words, role=Role.ZERO, part="qzeros", cell=cell, packed_axis=COLUMNS, less_one=layout == "gptq"),
-        *([_GROUP_INDEX] if indexed else []),
-    )
-    return Encoding(f"{layout}/int{bits}-{grid_label(cell)}", fields, transposed=True, shuffled=shuffled)
+    ]
+    if indexed:
+        fields.append(_GROUP_INDEX)
+    return Encoding(f"{layout}/int{bits}-{grid_label(cell)}", tuple(fields), transposed=True, shuffled=shuffled)

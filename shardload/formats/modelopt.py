@@ -158,9 +158,9 @@ class ModelOptimizer(QuantizationMethod):
         )
         self._side_settings: dict[str, Any] = side_file.get("quantization", {})
         self._layers = second.quantized_layers | first.quantized_layers
-        for each in (self._default, *self._layers.values()):
-            if each.quant_algo.upper() not in (*_DESCRIBERS, "MIXED_PRECISION", ""):
-                raise unsupported(f"Model Optimizer's quant_algo {each.quant_algo!r}")
+        for algorithm in (self._default, *self._layers.values()):
+            if algorithm.quant_algo.upper() not in (*_DESCRIBERS, "MIXED_PRECISION", ""):
+                raise unsupported(f"Model Optimizer's quant_algo {algorithm.quant_algo!r}")
 
     def sections(self) -> Iterator[tuple[str, object, str]]:
         for where, section in (("", self.settings), ("quantization.", self._side_settings)):
@@ -190,7 +190,7 @@ class ModelOptimizer(QuantizationMethod):
         encoding = describe(_Stored(parts, bmm, algorithm.group_size))
         fields = encoding.fields
         if bmm:
-            fields = tuple(replace(each, axes="erc") if each.axes == "rc" else each for each in fields)
+            fields = tuple(replace(field, axes="erc") if field.axes == "rc" else field for field in fields)
         elif "pre_quant_scale" in parts:
             fields = (*fields, _PRE_QUANT_SCALE)
         return replace(encoding, label=f"modelopt/{encoding.label}{'-bmm' if bmm else ''}", fields=fields)
@@ -201,8 +201,10 @@ class ModelOptimizer(QuantizationMethod):
         for key, value in self._side_settings.items():
             if value is not None:
                 settings.setdefault("ignore" if key == "exclude_modules" else key, value)
-        layers = {name: _regridded(each, grids) for name, each in self._layers.items()}
-        settings |= _regridded(self._default, grids) | ({"quantized_layers": layers} if layers else {})
+        layers = {name: _regridded(algorithm, grids) for name, algorithm in self._layers.items()}
+        settings |= _regridded(self._default, grids)
+        if layers:
+            settings["quantized_layers"] = layers
         for group in filter(None, (settings.get("config_groups") or {}).values()):
             weights = group.get("weights") or {}
             if finer := grids.get(tuple(weights.get("block_structure") or ())):

@@ -29,12 +29,12 @@ def gather_parts(tensors: Mapping[str, Info]) -> dict[str, dict[str, Info]]:
 
     All methods' part names count, so that a tensor which the config does not explain is an error, not a weight.
     """
-    codes = dict.fromkeys(part for each in METHODS for part in each.code_parts)
+    codes = dict.fromkeys(part for method in METHODS for part in method.code_parts)
     # These are found by their last word, since a part's name may have dots.
-    always = {part.rpartition(".")[2]: part for each in METHODS for part in (*each.code_parts, *each.other_parts)}
-    ambiguous = {part for each in METHODS for part in each.ambiguous_parts}
+    always = {part.rpartition(".")[2]: part for method in METHODS for part in (*method.code_parts, *method.other_parts)}
+    ambiguous = {part for method in METHODS for part in method.ambiguous_parts}
     # Stacked experts are bare parameters, so their parts join on with an underscore.
-    stacked = "|".join(part for each in METHODS for part in each.stacked_parts)
+    stacked = "|".join(part for method in METHODS for part in method.stacked_parts)
     joined_part = re.compile(rf"(.+_proj)_(?:(weight_\w+|{stacked})|(packed|scale|zero_point|shape|global_scale))")
 
     def beside_codes(prefix: str, leaf: str) -> bool:
@@ -93,9 +93,10 @@ def encoding_of(name: str, parts: Parts, method: QuantizationMethod) -> Encoding
     for field in encoding.fields:
         tensor = parts.get(field.part)
         if tensor is None:
+            present = ", ".join(stored.name for stored in parts.values())
             raise CheckpointError(
                 f"{name} lacks its {field.part}, which {encoding.label} needs; it has only "
-                f"{', '.join(each.name for each in parts.values())}. A tensor is missing, or it is in another format."
+                f"{present}. A tensor is missing, or it is in another format."
             )
         if tensor.dtype not in field.dtypes:
             raise CheckpointError(
@@ -103,24 +104,39 @@ def encoding_of(name: str, parts: Parts, method: QuantizationMethod) -> Encoding
                 f"stores {' or '.join(map(dtype_name, field.dtypes))}. The config does not match the weights."
             )
     if len(parts) > len(encoding.fields):
-        for part in parts.keys() - {field.part for field in encoding.fields} - set(encoding.unused):
-            raise CheckpointError(
-                f"{parts[part].name} is no part of {encoding.label}, and {name} may be wrong without it. "
-                "The config does not match the weights, or they are in a format that shardload does not read."
-            )
+        _refuse_unknown_parts(name, parts, encoding)
     codes = parts[encoding.codes.part]
     axes = len(encoding.codes.axes) + encoding.codes.axes.count("b")
     if encoding.quantized and (len(codes.shape) != axes or 0 in codes.shape):
         raise CheckpointError(
             f"{codes.name} is {codes.shape}, but {encoding.label} has {axes} non-empty axes. {OTHER_LAYOUT}"
         )
-    encoding = (encoding if method.can_regrid else replace(encoding, fixed_grid=True)).as_stored(parts)
-    for field in filter(_is_unreadable, encoding.fields if encoding.quantized else ()):
-        raise CheckpointError(
-            f"{parts[field.part].name} is {dtype_name(field.dtype)}, which the kernels cannot read as {encoding.label} "
-            "describes it. Integers have at most 8 bits, packed words have 8 or 32, and a packed field needs a `code`."
-        )
+    if not method.can_regrid:
+        encoding = replace(encoding, fixed_grid=True)
+    encoding = encoding.as_stored(parts)
+    if encoding.quantized:
+        _refuse_unreadable_fields(parts, encoding)
     return encoding
+
+
+def _refuse_unknown_parts(name: str, parts: Parts, encoding: Encoding) -> None:
+    known = {field.part for field in encoding.fields}.union(encoding.unused)
+    for part, tensor in parts.items():
+        if part not in known:
+            raise CheckpointError(
+                f"{tensor.name} is no part of {encoding.label}, and {name} may be wrong without it. "
+                "The config does not match the weights, or they are in a format that shardload does not read."
+            )
+
+
+def _refuse_unreadable_fields(parts: Parts, encoding: Encoding) -> None:
+    for field in encoding.fields:
+        if _is_unreadable(field):
+            raise CheckpointError(
+                f"{parts[field.part].name} is {dtype_name(field.dtype)}, which the kernels cannot read as "
+                f"{encoding.label} describes it. Integers have at most 8 bits, packed words have 8 or 32, and a packed "
+                "field needs a `code`."
+            )
 
 
 def _is_unreadable(field: Field) -> bool:

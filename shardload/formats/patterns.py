@@ -31,11 +31,7 @@ class Patterns:
         if (length := sum(map(len, self._sources))) > MAX_PATTERN_CHARACTERS:
             raise _too_costly(f"have {length:,} characters", f"{MAX_PATTERN_CHARACTERS:,}")
         # Compiling expands a counted repeat such as a{1000}, which takes memory.
-        counts = ([int(each[:9]) + 1 for each in re.findall(r"\{\s*(\d+)", source)] for source in self._sources)
-        if (
-            sum(math.prod(each[:64]) * len(source) for each, source in zip(counts, self._sources, strict=True) if each)
-            > MAX_REPEATS
-        ):
+        if sum(map(_expanded_length, self._sources)) > MAX_REPEATS:
             raise _too_costly("have large counted repeats", f"{MAX_REPEATS:,} characters when written out")
         for source in self._sources:
             try:
@@ -76,23 +72,27 @@ class Overrides(Generic[SettingsStruct]):
         dynamic = read_settings(settings.get("dynamic") or {}, dict[str, ConfigSection], "dynamic")
         # A "-:" pattern names unquantized modules, which the stored tensors show anyway.
         self.skipped = [f"re:{pattern[2:]}" for pattern in dynamic if pattern.startswith("-:")]
-        self._changes = {pattern: each for pattern, each in dynamic.items() if not pattern.startswith("-:")}
+        self._changes = {pattern: change for pattern, change in dynamic.items() if not pattern.startswith("-:")}
         self._patterns = Patterns(pattern.removeprefix("+:") for pattern in self._changes)
-        self._own = [read(settings | each) for each in self._changes.values()]
+        self._own = [read(settings | change) for change in self._changes.values()]
 
     def of(self, name: str) -> SettingsStruct:
         number = self._patterns.first_match(name.removesuffix(".weight"))
         return self.default if number is None else self._own[number]
 
     def sections(self) -> Iterator[tuple[str, ConfigSection]]:
-        return ((f"dynamic.{pattern}.", each) for pattern, each in self._changes.items())
+        return ((f"dynamic.{pattern}.", change) for pattern, change in self._changes.items())
 
     def within(self, settings: ConfigSection) -> list[tuple[ConfigSection, SettingsStruct]]:
         """Return each section of a copy of the settings, with what it says once the defaults are filled in."""
-        return [
-            *zip((settings["dynamic"][each] for each in self._changes), self._own, strict=True),
-            (settings, self.default),
-        ]
+        sections = [settings["dynamic"][pattern] for pattern in self._changes]
+        return [*zip(sections, self._own, strict=True), (settings, self.default)]
+
+
+def _expanded_length(pattern: str) -> int:
+    """Return a bound on a pattern's length with its counted repeats written out, or 0 if it has none."""
+    counts = [int(digits[:9]) + 1 for digits in re.findall(r"\{\s*(\d+)", pattern)]
+    return math.prod(counts[:64]) * len(pattern) if counts else 0
 
 
 def _too_costly(fault: str, limit: str) -> CheckpointError:

@@ -83,7 +83,8 @@ def _mxfp4(scheme: _QuarkScheme, reorder: bool, parts: Parts) -> Encoding:
 
 def _integers(scheme: _QuarkScheme, reorder: bool, parts: Parts) -> Encoding:
     """Groups are stored as (in, out), and channels as (out, in). Zero points are packed along the outputs."""
-    grouped, size = scheme.qscheme == "per_group", scheme.group_size or 0
+    grouped = scheme.qscheme == "per_group"
+    size = scheme.group_size or 0
     axes, cell = ("rc", (size if 0 < size < WHOLE else WHOLE, 1)) if grouped else ("r", (1, WHOLE))
     codes = Field(Role.CODES, "weight", (torch.int32,), code=scheme.dtype[:-1], packed_bits=4, interleaved=reorder)
     zero = replace(codes, role=Role.ZERO, part="weight_zero_point", axes=axes, cell=cell)
@@ -120,11 +121,12 @@ class Quark(QuantizationMethod):
         self._config = stated = read_settings(config, _QuarkConfig)
         if stated.export.weight_format != "real_quantized":
             raise unsupported(f"Quark's export.weight_format {stated.export.weight_format!r}")
-        for each in stated.algo_config if isinstance(stated.algo_config, list) else [stated.algo_config]:
-            name = str(each.get("name")).lower()
-            if name in ("rotation", "quarot") and not is_folded(each):
+        algorithms = stated.algo_config if isinstance(stated.algo_config, list) else [stated.algo_config]
+        for algorithm in algorithms:
+            name = str(algorithm.get("name")).lower()
+            if name in ("rotation", "quarot") and not is_folded(algorithm):
                 raise unsupported("an online rotation (algo_config)", AT_INFERENCE)
-            if each and name not in (*_FOLDED_ALGORITHMS, "rotation", "quarot"):
+            if algorithm and name not in (*_FOLDED_ALGORITHMS, "rotation", "quarot"):
                 raise unsupported(f"Quark's algorithm {name!r} (algo_config)")
         self._layers = [*[_Layer()] * len(stated.exclude), *stated.layer_quant_config.values()]
         self._patterns = Patterns(map(translate, (*stated.exclude, *stated.layer_quant_config)))
@@ -165,7 +167,9 @@ class Quark(QuantizationMethod):
             yield "weight.", scheme, keys_of(_QuarkScheme, calibration, "zero_point_type|is_dynamic|mx_element_dtype")
 
     def update_shard_settings(self, settings: ConfigSection, grids: Grids) -> None:
-        for scheme in _schemes_in(settings) if grids else ():
+        if not grids:
+            return
+        for scheme in _schemes_in(settings):
             stated = read_settings(scheme, _QuarkScheme)
             if stated.qscheme == "per_block" and stated.block_size and stated.block_size in grids:
                 scheme["block_size"] = list(grids[stated.block_size])
@@ -177,4 +181,4 @@ def _schemes_in(settings: ConfigSection) -> list[ConfigSection]:
     layers = [settings.get("global_quant_config")]
     for key in ("layer_quant_config", "layer_type_quant_config"):
         layers += (settings.get(key) or {}).values()
-    return [each["weight"] for each in layers if each and isinstance(each.get("weight"), dict)]
+    return [layer["weight"] for layer in layers if layer and isinstance(layer.get("weight"), dict)]

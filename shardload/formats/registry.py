@@ -58,9 +58,15 @@ def _as_stated(config: Mapping[str, Any]) -> Any:
     for section, key in product(reversed(sections_of(config)), _KEYS):
         if found := section.get(key):
             found = found.to_dict() if hasattr(found, "to_dict") else found
-            dtype = next(filter(None, (each.get(_EXPERT_DTYPE) for each in sections_of(config))), None)
-            beside = {_EXPERT_DTYPE: dtype} if dtype else {}
-            return beside | found if isinstance(found, dict) and found.get("quant_method") == "fp8" else found
+            is_fp8 = isinstance(found, dict) and found.get("quant_method") == "fp8"
+            return _expert_dtype_setting(config) | found if is_fp8 else found
+    return {}
+
+
+def _expert_dtype_setting(config: Mapping[str, Any]) -> dict[str, Any]:
+    for section in sections_of(config):
+        if dtype := section.get(_EXPERT_DTYPE):
+            return {_EXPERT_DTYPE: dtype}
     return {}
 
 
@@ -74,8 +80,8 @@ def method_of(config: Mapping[str, Any], modelopt_config: dict[str, Any]) -> Qua
     name = str(getattr(stated, "value", stated)).lower().replace("_", "-")
     refuse_rotations(settings)
     configs = Configs(settings, modelopt_config, dict(ChainMap(*map(dict, sections_of(config)))))
-    for each in METHODS:
-        if method := each.from_config(name, configs):
+    for method_type in METHODS:
+        if method := method_type.from_config(name, configs):
             return method
     if not name and _is_settings(config.get(_OWN_KEY)):
         raise unsupported("MLX's quantization", "shardload does not read, since its converter also alters norms")
@@ -100,12 +106,18 @@ def with_quantization(config: Mapping[str, Any], settings: dict[str, Any]) -> di
             section.pop(key, None)
     if _is_settings(changed.get(_OWN_KEY)):
         del changed[_OWN_KEY]
-    holders = [each for each in sections_of(changed) if isinstance(each, dict) and each.pop(_EXPERT_DTYPE, None)]
+    holders = []
+    for section in sections_of(changed):
+        if isinstance(section, dict) and section.pop(_EXPERT_DTYPE, None):
+            holders.append(section)
     if settings.get("quant_method") == "fp8" and (holders or _EXPERT_DTYPE not in quantization_config(config)):
         dtype = settings.pop(_EXPERT_DTYPE, "fp8" if holders else None)
-        for section in (holders or [changed]) if dtype else ():
-            section[_EXPERT_DTYPE] = dtype
-    return changed | ({_OWN_KEY if "qformat_weight" in settings else _KEYS[0]: settings} if settings else {})
+        if dtype:
+            for holder in holders or [changed]:
+                holder[_EXPERT_DTYPE] = dtype
+    if settings:
+        changed[_OWN_KEY if "qformat_weight" in settings else _KEYS[0]] = settings
+    return changed
 
 
 def packed_settings(config: Mapping[str, Any], modelopt_config: dict[str, Any], grids: Grids) -> dict[str, Any]:
@@ -136,8 +148,8 @@ def quantizes_activations(config: Mapping[str, Any]) -> bool:
     stated = read_settings(quantization_config(config), _Activations)
     if any(isinstance(group, dict) and group.get("input_activations") for group in stated.config_groups.values()):
         return True
-    algorithms = {each.quant_algo.upper() for each in (stated, *stated.quantized_layers.values())}
-    weight_only = all(each in ("NONE", "MIXED_PRECISION", "FP8_PB_WO") or "A16" in each for each in algorithms)
+    algorithms = {layer.quant_algo.upper() for layer in (stated, *stated.quantized_layers.values())}
+    weight_only = all(name in ("NONE", "MIXED_PRECISION", "FP8_PB_WO") or "A16" in name for name in algorithms)
     signs = stated.activation_scheme, stated.kv_cache_scheme, stated.qformat_weight
     return (
         not weight_only

@@ -43,7 +43,9 @@ class Scheme(msgspec.Struct, frozen=True, cache_hash=True):
     @property
     def cell(self) -> tuple[int, int]:
         size = self.group_size
-        implied = "tensor" if size is None else "group" if size > 0 else "channel"
+        implied = "tensor"
+        if size is not None:
+            implied = "group" if size > 0 else "channel"
         strategy = (self.strategy or implied).lower()
         block = self.block_structure
         if isinstance(block, str):
@@ -130,7 +132,7 @@ class Schemes:
     @property
     def has_spare_bits(self) -> bool:
         """Whether any scheme's values could straddle words."""
-        return any(each and each.type == "int" and 32 % each.num_bits for each in self._by_target.values())
+        return any(scheme and scheme.type == "int" and 32 % scheme.num_bits for scheme in self._by_target.values())
 
     def of(self, module: str) -> Scheme | None:
         if module in self._ignored or self._ignored_patterns.first_match(module) is not None:
@@ -152,7 +154,9 @@ def sections_of_settings(settings: dict[str, Any]) -> Iterator[tuple[str, object
 
 
 def regrid_schemes(settings: dict[str, Any], grids: Grids) -> None:
-    for name, entry in read_settings(settings, _CompressedTensorsConfig).config_groups.items() if grids else ():
+    if not grids:
+        return
+    for name, entry in read_settings(settings, _CompressedTensorsConfig).config_groups.items():
         scheme = entry.weights if isinstance(entry, _ConfigGroup) else _preset(name)
         if scheme is None or scheme.fixed_grid or scheme.shuffled or scheme.cell not in grids:
             continue

@@ -38,9 +38,15 @@ AT_INFERENCE = "must run at inference, so that the weights alone would give a wr
 def refuse_rotations(settings: Mapping[str, Any]) -> None:
     """Refuse a rotation, unless its own settings say that all of it is folded into the weights."""
     meta = settings.get("meta")
-    for key, value in (*settings.items(), *(meta.items() if isinstance(meta, dict) else ())):
-        for each in (value if isinstance(value, list) else [value]) if _ROTATION.search(key) else ():
-            if _is_set(each) and not (isinstance(each, dict) and "r1" in each and is_folded(each)):
+    stated = list(settings.items())
+    if isinstance(meta, dict):
+        stated += meta.items()
+    for key, value in stated:
+        if not _ROTATION.search(key):
+            continue
+        rotations = value if isinstance(value, list) else [value]
+        for rotation in rotations:
+            if _is_set(rotation) and not (isinstance(rotation, dict) and "r1" in rotation and is_folded(rotation)):
                 raise unsupported(f"the rotation that `{key}: {value!r:.80}` states", AT_INFERENCE)
 
 
@@ -59,9 +65,10 @@ def unknown_settings(method: QuantizationMethod) -> list[UnknownSetting]:
     found: dict[str, UnknownSetting] = {}
     for where, section, known in method.sections():
         quiet = _quiet_keys(known, is_top=not where)
-        keys = (key for key, value in section.items() if _is_set(value)) if isinstance(section, dict) else ()
-        for key in keys:
-            if not quiet.fullmatch(key):
+        if not isinstance(section, dict):
+            continue
+        for key, value in section.items():
+            if _is_set(value) and not quiet.fullmatch(key):
                 found[where + key] = UnknownSetting(where + key, suspicion_of(key, known))
     return list(found.values())
 

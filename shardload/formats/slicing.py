@@ -28,5 +28,7 @@ def sliced(encoding: Encoding, region: Region, cell: tuple[int, int] | None = No
 
 
 def _chunk_lengths(encoding: Encoding, region: Region) -> set[int]:
-    runs = joined(region[-2]) if encoding.chunk_rows else ()
+    if not encoding.chunk_rows:
+        return set()
+    runs = joined(region[-2])
     return {len(own) for run in runs for _, _, own in in_chunks(run, encoding.chunk_rows)}

@@ -14,17 +14,24 @@ def stackable(describe: Callable[[Parts], Encoding], name: str, parts: Parts) ->
     if codes is None or len(codes.shape) != 3:
         return describe(parts)
     count, rows, _ = codes.shape
-    own = {part: each.shape[1:] for part, each in parts.items() if each.shape[:1] == (count,)}
+    expert_shapes = {part: tensor.shape[1:] for part, tensor in parts.items() if tensor.shape[:1] == (count,)}
     # Gate and up were quantized apart, so each may have a scale for all of itself.
     is_fused = "gate_up" in name and rows > 2 and rows % 2 == 0
-    halved = {part for part, shape in own.items() if is_fused and shape == (2,)}
-    shapes = own | dict.fromkeys(halved, (1,))
-    one = describe({x: TensorInfo(each.name, each.dtype, shapes.get(x, each.shape)) for x, each in parts.items()})
-    halved &= {each.part for each in one.fields if each.cell == (WHOLE, WHOLE)}
-    if not all(each.part in own and each.packed_axis != ROWS for each in one.fields):
+    halved = {part for part, shape in expert_shapes.items() if is_fused and shape == (2,)}
+    shapes = expert_shapes | dict.fromkeys(halved, (1,))
+    expert_parts = {
+        part: TensorInfo(tensor.name, tensor.dtype, shapes.get(part, tensor.shape)) for part, tensor in parts.items()
+    }
+    expert = describe(expert_parts)
+    halved &= {field.part for field in expert.fields if field.cell == (WHOLE, WHOLE)}
+    if not all(field.part in expert_shapes and field.packed_axis != ROWS for field in expert.fields):
         halved = set()
-    fields = tuple(
-        replace(each, axes="er" if each.part in halved else f"e{each.axes}") if each.part in own else each
-        for each in one.fields
-    )
-    return replace(one, fields=fields, chunk_rows=rows // 2 if halved else 0)
+    fields = []
+    for field in expert.fields:
+        if field.part in halved:
+            fields.append(replace(field, axes="er"))
+        elif field.part in expert_shapes:
+            fields.append(replace(field, axes=f"e{field.axes}"))
+        else:
+            fields.append(field)
+    return replace(expert, fields=tuple(fields), chunk_rows=rows // 2 if halved else 0)

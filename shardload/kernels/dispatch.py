@@ -21,11 +21,11 @@ class Kernels:
 
     def __init__(self, operations: Sequence[Operation], destinations: Sequence[torch.Tensor]) -> None:
         self._operations, self._destinations = operations, destinations
-        self.addresses = np.array([each.data_ptr() for each in destinations], np.int64)
+        self.addresses = np.array([tensor.data_ptr() for tensor in destinations], np.int64)
         default = default_kernel()
-        chosen = [(_kernel_for(each, default), each.device) for each in operations]
+        chosen = [(_kernel_for(operation, default), operation.device) for operation in operations]
         self._kernels = list(dict.fromkeys(chosen))
-        self._kernel_of = np.array([self._kernels.index(each) for each in chosen])
+        self._kernel_of = np.array([self._kernels.index(kernel) for kernel in chosen])
         self._described = b"".join(map(native.describe, operations))
         names = {name for name, _ in self._kernels} or {default}
         self.name = max(names - {native.TORCH}, default=native.TORCH)
@@ -40,7 +40,7 @@ class Kernels:
             if name == TRITON:
                 from shardload.kernels import gpu
 
-                launches += ((device, each) for each in gpu.prepare(self._operations, own, self.addresses))
+                launches += ((device, launch) for launch in gpu.prepare(self._operations, own, self.addresses))
             elif name == native.TORCH:
                 launches.append((device, partial(reference.run, self._operations, own, self._destinations)))
             else:
@@ -49,7 +49,7 @@ class Kernels:
 
 
 def default_kernel() -> str:
-    return native.chosen_kernel(*([TRITON] if _has_triton() else []))
+    return native.chosen_kernel(TRITON) if _has_triton() else native.chosen_kernel()
 
 
 def kernel_on(device: torch.device, default: str) -> str:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 
+from shardload import devices
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels import native, triton_decode, triton_repack
 from shardload.kernels.jobs import JobFailed, Op, Operation, Status
@@ -32,15 +34,19 @@ def prepare(operations: Sequence[Operation], jobs: np.ndarray, addresses: np.nda
     # A tile is tall where the destination is contiguous down its columns, and flat for a single row.
     heights = np.where(jobs["count"][:, ROWS] == 1, 1, np.where(np.less(*jobs["strides"].T), 64, 8))
     for number, height in np.unique(np.stack([jobs["operation"], heights], 1), axis=0).tolist():
-        operation, own = operations[number], jobs[(jobs["operation"] == number) & (heights == height)]
-        alike.setdefault((operation.op, tuple(constants(operation, height).items())), []).append((operation, own))
+        operation = operations[number]
+        own = jobs[(jobs["operation"] == number) & (heights == height)]
+        compiled_for = tuple(constants(operation, height).items())
+        alike.setdefault((operation.op, compiled_for), []).append((operation, own))
     launches = []
-    for (op, compiled_for), members in sorted(alike.items(), key=lambda item: item[0][0]):
-        own = np.concatenate([each for _, each in members])
-        table = np.concatenate([_table(*each, addresses) for each in members])
+    for op, compiled_for in sorted(alike, key=itemgetter(0)):
+        members = alike[op, compiled_for]
+        device = members[0][0].device
+        own = np.concatenate([member_jobs for _, member_jobs in members])
+        table = np.concatenate([_table(operation, member_jobs, addresses) for operation, member_jobs in members])
         for start in range(0, len(own), _MOST_JOBS):
             some = slice(start, start + _MOST_JOBS)
-            launches.append(_KernelLaunch(op, dict(compiled_for), own[some], table[some], members[0][0].device))
+            launches.append(_KernelLaunch(op, dict(compiled_for), own[some], table[some], device))
     return launches
 
 
@@ -80,19 +86,29 @@ def _settings(field: Field | None) -> str | None:
 
 
 def _table(operation: Operation, jobs: np.ndarray, addresses: np.ndarray) -> np.ndarray:
-    """Return the jobs with their operation and addresses written out, as triton_decode.py describes."""
-    table, source = np.zeros((len(jobs), triton_decode.JOB_LENGTH.value), np.int64), operation.source
-    table[:, 1:7] = np.stack([jobs["first"], jobs["step"], jobs["count"]], 2).reshape(-1, 6)
+    """Return the jobs with their operation and addresses written out, in the columns that triton_decode.py names."""
+    table = np.zeros((len(jobs), triton_decode.JOB_LENGTH.value), np.int64)
+
+    def put(first_column: Any, *columns: Any) -> None:
+        for number, column in enumerate(columns, start=first_column.value):
+            table[:, number] = column
+
+    put(triton_decode.FIRST_ROW, jobs["first"][:, ROWS], jobs["step"][:, ROWS], jobs["count"][:, ROWS])
+    put(triton_decode.FIRST_COLUMN, jobs["first"][:, COLUMNS], jobs["step"][:, COLUMNS], jobs["count"][:, COLUMNS])
     corner = 0 if operation.op is Op.REPACK else (jobs["place"] * jobs["strides"]).sum(1)
-    table[:, 7] = addresses[jobs["destination"]] + jobs["offset"] + corner
-    table[:, 8:10] = jobs["strides"] // operation.dtype.itemsize
-    for slot, field in enumerate(source.fields if source else ()):
-        table[:, 10 + 2 * field.role] = jobs["bases"][:, slot]
-        table[:, 11 + 2 * field.role] = field.row_bytes(operation.matrix[COLUMNS])
-    table[:, 28] = operation.matrix[COLUMNS if source is None or source.indexed_axis is None else source.indexed_axis]
-    table[:, 30:32] = jobs["place"]
-    table[:, 32 : 32 + len(operation.arguments)] = operation.arguments
-    table[:, 35] = jobs["scale_offset"].astype(np.float32).view(np.int32)
+    put(triton_decode.ADDRESS, addresses[jobs["destination"]] + jobs["offset"] + corner)
+    put(triton_decode.ROW_STRIDE, *jobs["strides"].T // operation.dtype.itemsize)
+    put(triton_decode.PLACE_ROW, *jobs["place"].T)
+    put(triton_decode.ARGUMENTS, *operation.arguments)
+    put(triton_decode.SCALE_OFFSET, jobs["scale_offset"].astype(np.float32).view(np.int32))
+    source = operation.source
+    indexed_axis = None if source is None else source.indexed_axis
+    put(triton_decode.INDEX_LENGTH, operation.matrix[COLUMNS if indexed_axis is None else indexed_axis])
+    if source is not None:
+        for slot, field in enumerate(source.fields):
+            base_column = triton_decode.BASES.value + 2 * field.role
+            table[:, base_column] = jobs["bases"][:, slot]
+            table[:, base_column + 1] = field.row_bytes(operation.matrix[COLUMNS])
     return table
 
 
@@ -102,13 +118,13 @@ class _KernelLaunch:
     ) -> None:
         self._kernel, self._constants, self._jobs = _KERNELS[op], compiled_for, jobs
         tile = [compiled_for.get(side, WHOLE) for side in ("HEIGHT", "WIDTH")]
-        self._grid = (int((-(-jobs["count"] // tile)).prod(1).max()), len(jobs))
-        on_host = torch.from_numpy(table)
-        self._table = (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)
+        tile_counts = -(-jobs["count"] // tile)
+        self._grid = (int(tile_counts.prod(1).max()), len(jobs))
+        self._table = devices.upload(torch.from_numpy(table), device)
         self._finds_faults = op in (Op.DECODE, Op.REGROUP)
 
     def __call__(self, staged: torch.Tensor) -> Callable[[], None] | None:
-        with torch.cuda.device_of(staged):
+        with devices.on_device_of(staged):
             if self._constants.get("GROUP_INDEX"):
                 fields = {role: self._constants[role] for role in ("SCALE", "GROUP_INDEX")}
                 triton_decode.check_groups[self._grid[1:]](staged, self._table, **fields)
@@ -117,7 +133,9 @@ class _KernelLaunch:
 
     def _check(self) -> None:
         table = self._table.cpu().numpy()
-        statuses = np.where(table[:, 29] < 0, Status.BAD_GROUP_INDEX, table[:, 0])
-        if len(failed := np.flatnonzero(statuses)):
-            self._table[:, 0] = 0  # the next run may have sound values
+        has_bad_index = table[:, triton_decode.INDEX_VERDICT.value] < 0
+        statuses = np.where(has_bad_index, Status.BAD_GROUP_INDEX, table[:, triton_decode.STATUS.value])
+        failed = np.flatnonzero(statuses)
+        if len(failed):
+            self._table[:, triton_decode.STATUS.value] = 0  # the next run may have sound values
             raise JobFailed(statuses[failed[0]], self._jobs[failed[0]])

@@ -123,9 +123,9 @@ def _describe_field(field: Field, columns: int, slot: int) -> bytes:
 
 def compare(a: torch.Tensor, b: torch.Tensor) -> tuple[float, float, float] | None:
     """Return the sums of (b - a)² and of a², and the largest |b - a|, in float32. Return None if C cannot."""
-    if _MISSING or not all(each.dtype in FLOAT_KINDS and each.is_cpu and each.is_contiguous() for each in (a, b)):
+    if _MISSING or not all(side.dtype in FLOAT_KINDS and side.is_cpu and side.is_contiguous() for side in (a, b)):
         return None
-    first, second = ((each.data_ptr(), _KINDS.index(FLOAT_KINDS[each.dtype])) for each in (a, b))
+    first, second = ((side.data_ptr(), _KINDS.index(FLOAT_KINDS[side.dtype])) for side in (a, b))
     return _native.compare(*first, *second, min(a.numel(), b.numel()))
 
 
@@ -163,11 +163,12 @@ def _describe_grid(
     shape = _grid_shape(values, cell)
     sound = values.dtype in (torch.bfloat16, torch.float32) and values.is_contiguous()
     forms = [(shape, torch.float32)] * 3 + [((*shape, _COSTS), torch.int64)]
-    for each, form in zip(grids, forms, strict=True):
-        sound &= each is None or ((each.shape, each.dtype) == form and each.is_cpu and each.is_contiguous())
+    for grid, form in zip(grids, forms, strict=True):
+        if grid is not None:
+            sound &= (grid.shape, grid.dtype) == form and grid.is_cpu and grid.is_contiguous()
     if not sound:
         raise ValueError(f"The C kernel needs contiguous values, and contiguous float32 grids of {shape}.")
-    addresses = (0 if each is None else each.data_ptr() for each in (values, *grids))
+    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (values, *grids))
     return _GRID.pack(*addresses, *out, values.element_size(), *values.shape, *cell, *numbers, slack)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from shardload import devices
 from shardload.formats.encoding import COLUMNS, ROWS, Encoding, Field, Role
 from shardload.kernels.jobs import JobFailed, Op, Operation, Regroup, Status
 from shardload.kernels.repack import code_bits
@@ -51,8 +52,7 @@ def _add_codes(field: Field, codes: torch.Tensor, tensor: torch.Tensor, job: np.
     words = words.narrow(axis, unused, words.shape[axis] - unused)
     with _SHARED_WORDS:
         _view(tensor, job, corner, words.shape).add_(words)
-        if not tensor.is_cpu:
-            torch.accelerator.current_stream(tensor.device).synchronize()
+        devices.synchronize_stream(tensor.device)
 
 
 class _StagedRows:
@@ -95,8 +95,12 @@ class _StagedRows:
 
     def _decoded(self, encoding: Encoding, rows: range, at: list[torch.Tensor]) -> torch.Tensor:
         fields = [field for field in encoding.fields if field.role is not Role.GROUP_INDEX]
-        tables = {each.role: self._elements(each, range(1), range(each.entries))[0] for each in fields if each.entries}
-        terms = {each.role: _numbers(each, self._codes(each, rows, at)) for each in fields if not each.entries}
+        tables, terms = {}, {}
+        for field in fields:
+            if field.entries:
+                tables[field.role] = self._elements(field, range(1), range(field.entries))[0]
+            else:
+                terms[field.role] = _numbers(field, self._codes(field, rows, at))
         codes, scale = terms[Role.CODES], terms[Role.SCALE]
         if Role.CODEBOOK in tables:
             codes = tables[Role.CODEBOOK][codes.long()]
@@ -186,9 +190,10 @@ def _recentred(codes: torch.Tensor, old: Field, new: Field) -> torch.Tensor:
 
 
 def _unpack(field: Field, words: torch.Tensor, indices: torch.Tensor, first_word: int) -> torch.Tensor:
-    """Values `indices` of each row of `words`, whose first column is word `first_word` of the stream."""
+    """Return the values `indices` of each row of `words`, whose first column is word `first_word` of the stream."""
     bits, word_bits, mask = field.bits, field.word_bits, (1 << field.bits) - 1
-    word_mask, straddles = (1 << word_bits) - 1, word_bits % bits != 0 and not field.word_aligned
+    word_mask = (1 << word_bits) - 1
+    straddles = word_bits % bits != 0 and not field.word_aligned
     words = words.long() & word_mask
     if field.less_one and not straddles:
         words = (words + word_mask // mask) & word_mask

@@ -12,7 +12,8 @@ _LANES = (8, 16, 32)
 def pack(field: Field, codes: torch.Tensor) -> torch.Tensor:
     """Return the stored words for `codes`, to which any `offset` is already added, as a dense stream."""
     words = code_bits(field, codes)
-    return words + empty if (empty := empty_word(field)) else words
+    empty = empty_word(field)
+    return words + empty if empty else words
 
 
 def empty_word(field: Field) -> int:
@@ -23,17 +24,20 @@ def empty_word(field: Field) -> int:
 
 def code_bits(field: Field, codes: torch.Tensor, skipped: int = 0) -> torch.Tensor:
     """Return what `codes` add to empty words, if `skipped` other values come before them in the stream."""
-    down_columns, bits = field.packed_axis == ROWS, field.bits
+    down_columns = field.packed_axis == ROWS
+    bits = field.bits
     codes = codes.mT if down_columns else codes
     count = skipped + codes.shape[-1]
-    codes = codes.to(torch.uint8) - int(field.less_one and field.word_bits % bits != 0) & (1 << bits) - 1
+    subtracts_one = field.less_one and field.word_bits % bits != 0
+    codes = (codes.to(torch.uint8) - int(subtracts_one)) & ((1 << bits) - 1)
     codes = functional.pad(codes, (skipped, -count % 32))
     if field.interleaved:
         codes = codes.unflatten(-1, (-1, 4, 2)).mT.flatten(-3)
     stream = _viewed(codes, torch.int64)
-    for lane in _LANES if bits < 8 else ():
-        low = sum((1 << lane) - 1 << shift for shift in range(0, 64, 2 * lane))
-        stream = stream & low | (stream >> lane & low) << bits * lane // 8
+    if bits < 8:
+        for lane in _LANES:
+            low = sum(((1 << lane) - 1) << shift for shift in range(0, 64, 2 * lane))
+            stream = (stream & low) | (((stream >> lane) & low) << (bits * lane // 8))
     stream = _viewed(stream, torch.uint8).unflatten(-1, (-1, 8))[..., :bits].flatten(-2)
     words = _viewed(stream, field.dtype)[..., : field.words(count)]
     return (words.mT if down_columns else words).contiguous()

@@ -106,7 +106,7 @@ def cell_costs(
         (_capped(scaled * coarse) * (1 - 2 * (errors.signbit() ^ values.signbit()))).masked_fill(forgiven, 0),
         _capped(coarse * coarse).masked_fill(values == 0, 0),
     )
-    return torch.stack([_by_cell(each, cell).sum((1, 3)) for each in terms], -1)
+    return torch.stack([_by_cell(term, cell).sum((1, 3)) for term in terms], -1)
 
 
 def nearest(values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers) -> tuple[torch.Tensor, torch.Tensor]:
@@ -135,9 +135,8 @@ def _capped(terms: torch.Tensor) -> torch.Tensor:
 
 
 def _spread(grid: torch.Tensor, cell: Cell, like: torch.Tensor) -> torch.Tensor:
-    rows, columns = (
-        torch.arange(size, device=like.device) // each for size, each in zip(like.shape, cell, strict=True)
-    )
+    rows = torch.arange(like.shape[0], device=like.device) // cell[0]
+    columns = torch.arange(like.shape[1], device=like.device) // cell[1]
     return grid[rows][:, columns]
 
 

@@ -1,16 +1,5 @@
 """The decoder for GPUs. Like the others, it knows formats only by their fields.
 
-Each job is a row of int64s:
-
-    0        a status, which the kernel sets
-    1 to 6   the first, step and count of its rows, and of its columns
-    7 to 9   the destination's address, and its two strides in elements
-    10 to 27 for each role, where row 0 of that field would be in the staged bytes, and the length of a row
-    28, 29   the length of the group index, and from `check_groups`: 1 to follow it, 0 to ignore it, -1 if it is wrong
-    30, 31   the rectangle's place in the destination's matrix
-    32 to 34 the operation's arguments
-    35       the bits of the float32 that is added to nested scales
-
 Staged fields have no alignment, so all loads are of bytes. The bus sets the pace, and not these loads.
 """
 
@@ -19,7 +8,19 @@ from typing import Any
 import triton
 import triton.language as tl
 
-JOB_LENGTH, _BASES, GROUPS, PLACE, ARGUMENTS, _SCALE_OFFSET = map(tl.constexpr, (36, 10, 28, 30, 32, 35))
+# Each job is a row of int64s. These are its columns.
+STATUS = tl.constexpr(0)  # the kernel sets it
+FIRST_ROW, ROW_STEP, ROW_COUNT = map(tl.constexpr, (1, 2, 3))
+FIRST_COLUMN, COLUMN_STEP, COLUMN_COUNT = map(tl.constexpr, (4, 5, 6))
+ADDRESS = tl.constexpr(7)  # of the destination
+ROW_STRIDE, COLUMN_STRIDE = map(tl.constexpr, (8, 9))  # the destination's, in elements
+BASES = tl.constexpr(10)  # two for each role: where the field's row 0 would be in the staged bytes, and a row's length
+INDEX_LENGTH = tl.constexpr(28)  # of the group index
+INDEX_VERDICT = tl.constexpr(29)  # from `check_groups`: 1 to follow the index, 0 to ignore it, -1 if it is wrong
+PLACE_ROW, PLACE_COLUMN = map(tl.constexpr, (30, 31))  # the rectangle's place in the destination's matrix
+ARGUMENTS = tl.constexpr(32)  # the operation has up to three
+SCALE_OFFSET = tl.constexpr(35)  # the bits of the float32 that is added to nested scales
+JOB_LENGTH = tl.constexpr(36)
 
 
 @triton.constexpr_function
@@ -107,7 +108,7 @@ def stored_at(
     staged: tl.tensor, job: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROLE: tl.constexpr, FIELD: tl.constexpr
 ) -> tl.tensor:
     """Return the address of the word that serves these rows and columns, if it were not packed."""
-    first, row_bytes = staged + tl.load(job + _BASES + 2 * ROLE), tl.load(job + _BASES + 2 * ROLE + 1)
+    first, row_bytes = staged + tl.load(job + BASES + 2 * ROLE), tl.load(job + BASES + 2 * ROLE + 1)
     rows, columns = _cell_of(rows, setting(FIELD, "height")), _cell_of(columns, setting(FIELD, "width"))
     return first + rows * row_bytes + columns * (setting(FIELD, "word_bits") // 8)
 
@@ -126,7 +127,7 @@ def stored_code(
     AXIS: tl.constexpr = setting(FIELD, "axis")
     BYTES: tl.constexpr = setting(FIELD, "word_bits") // 8
     if AXIS == 0:
-        line, row_bytes = stored_at(staged, job, rows * 0, columns, ROLE, FIELD), tl.load(job + _BASES + 2 * ROLE + 1)
+        line, row_bytes = stored_at(staged, job, rows * 0, columns, ROLE, FIELD), tl.load(job + BASES + 2 * ROLE + 1)
         code = _packed_code(line, row_bytes, _cell_of(rows, setting(FIELD, "height")), mask, FIELD)
     elif AXIS == 1:
         line = stored_at(staged, job, rows, columns * 0, ROLE, FIELD)
@@ -152,7 +153,7 @@ def _term(
 @triton.jit
 def _entry(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
     """Look up a table of float32s."""
-    at = staged + tl.load(job + _BASES + 2 * ROLE) + 4 * index.to(tl.int64)
+    at = staged + tl.load(job + BASES + 2 * ROLE) + 4 * index.to(tl.int64)
     return little_endian(at, mask, 4).to(tl.float32, bitcast=True)
 
 
@@ -160,11 +161,12 @@ def _entry(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor,
 def tile_of(jobs: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Any:
     """Return this program's job; its tile, counted in the rectangle and then in the source; and the tile's mask."""
     job = jobs + tl.program_id(1) * JOB_LENGTH
-    row_count, column_count = tl.load(job + 3), tl.load(job + 6)
+    row_count, column_count = tl.load(job + ROW_COUNT), tl.load(job + COLUMN_COUNT)
     across = tl.cdiv(column_count, WIDTH)
     down = tl.program_id(0) // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     along = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    rows, columns = tl.load(job + 1) + down * tl.load(job + 2), tl.load(job + 4) + along * tl.load(job + 5)
+    rows = tl.load(job + FIRST_ROW) + down * tl.load(job + ROW_STEP)
+    columns = tl.load(job + FIRST_COLUMN) + along * tl.load(job + COLUMN_STEP)
     return job, down, along, rows, columns, (down < row_count) & (along < column_count)
 
 
@@ -194,13 +196,13 @@ def _store(address: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.t
 
 @triton.jit
 def _group_of(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return little_endian(staged + tl.load(job + _BASES + 6) + 4 * index, mask, 4).to(tl.int32, bitcast=True)
+    return little_endian(staged + tl.load(job + BASES + 6) + 4 * index, mask, 4).to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def _regrouped(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """For each index, one whose ordinary group is the group that it is in."""
-    followed = tl.where(mask, tl.load(job + GROUPS + 1), 0) == 1
+    followed = tl.where(mask, tl.load(job + INDEX_VERDICT), 0) == 1
     return tl.where(followed, _group_of(staged, job, index, followed).to(tl.int64) * SIZE, index)
 
 
@@ -209,14 +211,14 @@ def check_groups(staged: tl.tensor, jobs: tl.tensor, SCALE: tl.constexpr, GROUP_
     """Stored values choose which scale is read, so all of them are checked before any is used."""
     SIZE: tl.constexpr = setting(SCALE, "height" if setting(GROUP_INDEX, "height") == 1 else "width")
     job = jobs + tl.program_id(0) * JOB_LENGTH
-    length = tl.load(job + GROUPS)
+    length = tl.load(job + INDEX_LENGTH)
     least, most, start = tl.zeros([1024], tl.int32), tl.zeros([1024], tl.int32), length * 0
     while start < length:
         index = start + tl.arange(0, 1024)
         groups = _group_of(staged, job, index, index < length)
         least, most, start = tl.minimum(least, groups), tl.maximum(most, groups), start + 1024
     out_of_range = (tl.min(least) < -1) | (tl.max(most) > _cell_of(length - 1, SIZE))
-    tl.store(job + GROUPS + 1, tl.where(out_of_range, -1, tl.min(least) + 1))  # a -1 anywhere means ordinary groups
+    tl.store(job + INDEX_VERDICT, tl.where(out_of_range, -1, tl.min(least) + 1))  # a -1 anywhere means ordinary groups
 
 
 @triton.jit
@@ -245,16 +247,18 @@ def decode(
     grid_rows, grid_columns = rows, columns
     if GROUP_INDEX is not None:
         if setting(GROUP_INDEX, "height") == 1:
-            grid_rows = _regrouped(staged, job, rows, down < tl.load(job + 3), setting(SCALE, "height"))
+            grid_rows = _regrouped(staged, job, rows, down < tl.load(job + ROW_COUNT), setting(SCALE, "height"))
         else:
-            grid_columns = _regrouped(staged, job, columns, along < tl.load(job + 6), setting(SCALE, "width"))
+            grid_columns = _regrouped(
+                staged, job, columns, along < tl.load(job + COLUMN_COUNT), setting(SCALE, "width")
+            )
     finite = mask & (_size_bits(values) < 0x7F800000)
     if SCALE is not None:
         scale = _term(staged, job, grid_rows, grid_columns, mask, 1, SCALE)
         if NESTED_BLOCKS != 0:
-            block = rows * tl.load(job + _BASES + 3) + columns // setting(SCALE, "width")
+            block = rows * tl.load(job + BASES + 3) + columns // setting(SCALE, "width")
             scale = _entry(staged, job, scale, mask, 7) * _entry(staged, job, block // NESTED_BLOCKS, mask, 8)
-            scale += tl.load(job + _SCALE_OFFSET).to(tl.int32).to(tl.float32, bitcast=True)
+            scale += tl.load(job + SCALE_OFFSET).to(tl.int32).to(tl.float32, bitcast=True)
         if GLOBAL_SCALE is not None:
             second = _term(staged, job, rows, columns, mask, 4, GLOBAL_SCALE)
             scale = tl.math.div_rn(scale, second) if GLOBAL_DIVIDES else scale * second
@@ -268,6 +272,6 @@ def decode(
         channel = _term(staged, job, rows, columns, mask, 5, CHANNEL_SCALE)
         values, finite = values * channel, finite & (_size_bits(channel) < 0x7F800000)
 
-    offsets = down * tl.load(job + 8) + along * tl.load(job + 9)
-    overflowed = _store(tl.load(job + 7), offsets, values, mask, OUT) & finite
-    tl.store(job + offsets * 0, 1, mask=overflowed)
+    offsets = down * tl.load(job + ROW_STRIDE) + along * tl.load(job + COLUMN_STRIDE)
+    overflowed = _store(tl.load(job + ADDRESS), offsets, values, mask, OUT) & finite
+    tl.store(job + STATUS + offsets * 0, 1, mask=overflowed)

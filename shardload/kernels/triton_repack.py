@@ -4,10 +4,18 @@ import triton
 import triton.language as tl
 
 from shardload.kernels.triton_decode import (
+    ADDRESS,
     ARGUMENTS,
-    GROUPS,
+    BASES,
+    COLUMN_COUNT,
+    COLUMN_STRIDE,
+    FIRST_COLUMN,
+    INDEX_LENGTH,
     JOB_LENGTH,
-    PLACE,
+    PLACE_COLUMN,
+    PLACE_ROW,
+    ROW_STRIDE,
+    STATUS,
     little_endian,
     setting,
     stored_at,
@@ -27,7 +35,7 @@ def copy(
 ) -> None:
     """Run COPY jobs, or FILL jobs if CODES is None. Elements of eight bytes move as two halves."""
     job, down, along, rows, columns, mask = tile_of(jobs, HEIGHT, WIDTH)
-    out = tl.load(job + 7) + (down * tl.load(job + 8) + along * tl.load(job + 9)) * BYTES
+    out = tl.load(job + ADDRESS) + (down * tl.load(job + ROW_STRIDE) + along * tl.load(job + COLUMN_STRIDE)) * BYTES
     for half in tl.static_range((BYTES + 3) // 4):
         if CODES is None:
             bits = (out * 0 + (tl.load(job + ARGUMENTS) >> 32 * half)).to(tl.uint32)
@@ -75,13 +83,15 @@ def repack(
         code = (code - 1) & ((1 << BITS) - 1)
     AXIS: tl.constexpr = setting(INTO, "axis")
     if AXIS == 0:
-        index, line = down + tl.load(job + PLACE), along + tl.load(job + PLACE + 1)
+        index, line = down + tl.load(job + PLACE_ROW), along + tl.load(job + PLACE_COLUMN)
     else:
-        index, line = along + tl.load(job + PLACE + 1), down + tl.load(job + PLACE)
+        index, line = along + tl.load(job + PLACE_COLUMN), down + tl.load(job + PLACE_ROW)
     if setting(INTO, "interleaved"):
         index = index // 8 * 8 + index % 8 // 2 + index % 2 * 4
-    step = tl.load(job + 8 + AXIS) * (WORD // 8)
-    word = tl.load(job + 7) + line * tl.load(job + 9 - AXIS) * (WORD // 8) + index * BITS // WORD * step
+    step = tl.load(job + ROW_STRIDE + AXIS) * (WORD // 8)
+    word = (
+        tl.load(job + ADDRESS) + line * tl.load(job + COLUMN_STRIDE - AXIS) * (WORD // 8) + index * BITS // WORD * step
+    )
     code = code << index * BITS % WORD
     high = code >> WORD
     _add_to_word(word, code - (high << WORD), mask)
@@ -91,14 +101,14 @@ def repack(
 
 @triton.jit
 def _entries(staged: tl.tensor, job: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return little_endian(staged + tl.load(job + 10) + 4 * index, mask, 4).to(tl.int32, bitcast=True).to(tl.int64)
+    return little_endian(staged + tl.load(job + BASES) + 4 * index, mask, 4).to(tl.int32, bitcast=True).to(tl.int64)
 
 
 @triton.jit
 def regroup(staged: tl.tensor, jobs: tl.tensor) -> None:
     """One program checks a whole group index, and then writes its slice. jobs.py numbers the modes and faults."""
     job = jobs + tl.program_id(1) * JOB_LENGTH
-    length, size, mode = tl.load(job + GROUPS), tl.load(job + ARGUMENTS), tl.load(job + ARGUMENTS + 1)
+    length, size, mode = tl.load(job + INDEX_LENGTH), tl.load(job + ARGUMENTS), tl.load(job + ARGUMENTS + 1)
     least, most, moved = tl.zeros([1024], tl.int64), tl.zeros([1024], tl.int64), tl.zeros([1024], tl.int64)
     start = length * 0
     while start < length:
@@ -108,13 +118,13 @@ def regroup(staged: tl.tensor, jobs: tl.tensor) -> None:
         least, most, start = tl.minimum(least, groups), tl.maximum(most, groups), start + 1024
     shuffled = (tl.min(least) == 0) & (tl.max(moved) == 1)
     out_of_range = (tl.min(least) < -1) | (tl.max(most) > (length - 1) // size)
-    tl.store(job, tl.where(out_of_range, 2, tl.where(shuffled & (mode == 2), 3, 0)).to(tl.int64))
-    count, done = tl.load(job + 6), length * 0
+    tl.store(job + STATUS, tl.where(out_of_range, 2, tl.where(shuffled & (mode == 2), 3, 0)).to(tl.int64))
+    count, done = tl.load(job + COLUMN_COUNT), length * 0
     while done < count:
         along = done + tl.arange(0, 1024)
-        taken = tl.load(job + 4) + along
+        taken = tl.load(job + FIRST_COLUMN) + along
         kept = tl.where(shuffled | (mode == 0), _entries(staged, job, taken, along < count), taken // size)
-        kept = tl.where(mode == 2, (tl.load(job + PLACE + 1) + along) // tl.load(job + ARGUMENTS + 2), kept)
-        out = tl.load(job + 7).to(tl.pointer_type(tl.int32)) + along * tl.load(job + 9)
+        kept = tl.where(mode == 2, (tl.load(job + PLACE_COLUMN) + along) // tl.load(job + ARGUMENTS + 2), kept)
+        out = tl.load(job + ADDRESS).to(tl.pointer_type(tl.int32)) + along * tl.load(job + COLUMN_STRIDE)
         tl.store(out, kept.to(tl.int32), mask=along < count)
         done += 1024

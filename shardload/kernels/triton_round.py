@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from shardload import devices
+
 _BLOCK = 1024
 
 
@@ -68,6 +70,6 @@ def round_on_device(
     integers = values.view(torch.int16 if values.dtype == torch.bfloat16 else torch.int32)
     tensors = (integers, scales, scales if zeros is None else zeros, codes, sums)
     sizes = (values.numel(), values.shape[1], *map(min, cell, values.shape))
-    with torch.cuda.device_of(values):
+    with devices.on_device_of(values):
         round_block[(blocks,)](*tensors, *sizes, zeros is not None, *numbers, _BLOCK, enable_fp_fusion=False)
     return codes, *sums.sum(0)

@@ -166,7 +166,8 @@ def test_a_reader_thread_sets_its_gpu_before_any_other_cuda_call(moe, monkeypatc
         init(self, *args)
         self._gpu = gpu
 
-    for name in ("set_device", "device", "Stream", "stream", "current_stream"):
+    monkeypatch.setattr(torch.accelerator, "set_device_index", recorder("set_device"))
+    for name in ("device", "Stream", "stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, recorder(name))
     monkeypatch.setattr(staging.Staging, "__init__", as_if_on_a_gpu)
     monkeypatch.setattr(staging, "_PinnedStage", staging.Stage)
@@ -174,4 +175,4 @@ def test_a_reader_thread_sets_its_gpu_before_any_other_cuda_call(moe, monkeypatc
     monkeypatch.setenv("SHARDLOAD_THREADS", "3")
     load_shard(moe, Layout())
     assert "set_device" not in [name for name, *_ in calls.pop(threading.current_thread())]
-    assert [each[0] for each in calls.values()] == [("set_device", gpu)] * 2
+    assert [of_thread[0] for of_thread in calls.values()] == [("set_device", gpu)] * 2

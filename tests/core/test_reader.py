@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardload import CheckpointError, Layout, load_shard, open_checkpoint
-from shardload.core.schedule import STAGED
+from shardload.core.batch import STAGED
 from shardload.kernels import native
 from tests.support.checking import assert_same_weights
 from tests.support.making import write
@@ -42,7 +42,7 @@ def test_readers_share_ranges_at_any_byte(threads, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["direct", "staged"])
 def test_threads_load_what_was_saved(dtype, tensors, tmp_path):
     shard = load_shard(write(tmp_path, tensors), Layout(), dtype=dtype)
-    assert_same_weights(shard.tensors, {name: each.to(dtype) for name, each in tensors.items()})
+    assert_same_weights(shard.tensors, {name: tensor.to(dtype) for name, tensor in tensors.items()})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["direct", "staged"])
