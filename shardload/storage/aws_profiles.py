@@ -19,7 +19,8 @@ def profile_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """Return what the user's profile adds to an S3 store's options, and a note for errors if it is not read."""
     name = os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE")
     given = _settings_in(options)
-    has_files = any(os.path.isfile(os.path.expanduser(os.environ.get(*each))) for each in _FILES.items())
+    paths = [os.environ.get(variable, default) for variable, default in _FILES.items()]
+    has_files = any(os.path.isfile(os.path.expanduser(path)) for path in paths)
     if given & _KEYS or (not name and (given & _ROLES or not has_files)):
         return {}, " AWS_PROFILE is not read, since storage_options or AWS_* variables come first." if name else ""
     if find_spec("boto3") is None:
@@ -57,5 +58,6 @@ def _from_boto3(name: str | None, given: set[str]) -> dict[str, Any]:
         added["region"] = session.region_name
     if not given & {"endpoint", "endpoint_url", "endpoint_url_s3"}:
         endpoint = session.client("s3").meta.endpoint_url
-        added |= {} if endpoint.endswith(".amazonaws.com") else {"endpoint": endpoint}
+        if not endpoint.endswith(".amazonaws.com"):
+            added["endpoint"] = endpoint
     return added

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shardload.boxes import ceil_div
+from shardload.boxes import as_region, ceil_div
 from shardload.errors import CheckpointError
 from shardload.storage.dcp_metadata import Chunk, ChunkedTensor
 from shardload.storage.fetching import Fetcher
@@ -25,28 +25,24 @@ class ChunkedFile(File):
     visible = True
 
     def __init__(self, name: str, tensor: ChunkedTensor, files: Mapping[str, File]) -> None:
-        self._files = [files[each] for each in sorted({chunk.file for chunk in tensor.chunks})]
-        size, version = math.prod(tensor.shape) * tensor.dtype.itemsize, _digest(each.version for each in self._files)
+        file_names = sorted({chunk.file for chunk in tensor.chunks})
+        self._files = [files[file_name] for file_name in file_names]
+        size = math.prod(tensor.shape) * tensor.dtype.itemsize
+        version = _digest(file.version for file in self._files)
         super().__init__(name, self._files[0].path if self._files else name, size, version)
         self._itemsize = tensor.dtype.itemsize
         self._row_bytes = math.prod(tensor.shape[1:]) * self._itemsize
-        self._chunks = [
-            ScatteredFile(
-                name,
-                tensor.shape,
-                tensor.dtype,
-                tuple((x,) for x in each.box),
-                _Saved(files[each.file], each, tensor.dtype),
-            )
-            for each in tensor.chunks
-        ]
+        self._chunks = []
+        for chunk in tensor.chunks:
+            saved = _Saved(files[chunk.file], chunk, tensor.dtype)
+            self._chunks.append(ScatteredFile(name, tensor.shape, tensor.dtype, as_region(chunk.box), saved))
 
     @property
     def distant(self) -> bool:
-        return any(each.distant for each in self._files)
+        return any(file.distant for file in self._files)
 
     def stamp(self) -> str:
-        return _digest(each.stamp() for each in self._files)
+        return _digest(file.stamp() for file in self._files)
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
         for offset, buffer in requests:
@@ -66,8 +62,9 @@ class ChunkedFile(File):
             if len(part) and chunk.local.size == len(rows) * self._row_bytes:
                 chunk.local.read_into([(start - rows.start * self._row_bytes, part)])
             elif len(part):
-                first, stop = (self._bytes_before(chunk, each) for each in (start, start + len(part)))
-                chunk.local.read_into([(first, data := memoryview(bytearray(stop - first)))])
+                first, stop = self._bytes_before(chunk, start), self._bytes_before(chunk, start + len(part))
+                data = memoryview(bytearray(stop - first))
+                chunk.local.read_into([(first, data)])
                 chunk.scatter(chunk.region, data, start, part)
 
     def _bytes_before(self, chunk: ScatteredFile, offset: int) -> int:
@@ -96,7 +93,7 @@ class _Saved(File):
         """Where its values start in the file, or None if they are not row-major."""
         tensor, stream = self._load("meta"), _ChunkStream(self._file, self._chunk)
         with zipfile.ZipFile(stream) as archive:
-            (member,) = (each for each in archive.infolist() if "/data/" in each.filename)
+            (member,) = (member for member in archive.infolist() if "/data/" in member.filename)
         if (
             not tensor.is_contiguous()
             or tensor.storage_offset()

@@ -64,9 +64,13 @@ def model_tensors(path: str, data: bytes) -> dict[str, ChunkedTensor]:
     """Return the model's tensors, without any optimizer's, under the names that they have in its state dict."""
     try:
         metadata = _Unpickler(io.BytesIO(data)).load().state
-        stored = {key: each.state for key, each in metadata["state_dict_metadata"].items() if hasattr(each, "state")}
-        places = {(x.state["fqn"], x.state.get("offset")): each.state for x, each in metadata["storage_data"].items()}
-        keys = _model_keys(path, {key: (metadata.get("planner_data") or {}).get(key, (key,)) for key in stored})
+        records = metadata["state_dict_metadata"]
+        stored = {key: record.state for key, record in records.items() if hasattr(record, "state")}
+        places = {}
+        for index, place in metadata["storage_data"].items():
+            places[index.state["fqn"], index.state.get("offset")] = place.state
+        routes = metadata.get("planner_data") or {}
+        keys = _model_keys(path, {key: routes.get(key, (key,)) for key in stored})
         return {name: _tensor(path, key, stored[key], places) for name, key in keys.items()}
     except CheckpointError:
         raise
@@ -80,7 +84,7 @@ def _model_keys(path: str, routes: dict[str, tuple[Any, ...]]) -> dict[str, str]
     """`routes` has the keys that lead to each tensor in the nested dicts that were saved."""
     dicts: dict[str, dict[str, str]] = {}
     for key, (*outer, name) in routes.items():
-        if not any("optim" in str(each) for each in outer):
+        if not any("optim" in str(outer_key) for outer_key in outer):
             dicts.setdefault("/".join(map(str, outer)), {})[str(name)] = key
     models = [route for route, names in dicts.items() if any(name.endswith(".weight") for name in names)]
     named = [route for route in models if route.rpartition("/")[2] in _MODEL_KEYS] or models
@@ -93,35 +97,43 @@ def _model_keys(path: str, routes: dict[str, tuple[Any, ...]]) -> dict[str, str]
 
 
 def _tensor(path: str, key: str, stored: dict[str, Any], places: dict[Any, dict[str, Any]]) -> ChunkedTensor:
-    dtype, shape, chunks = stored["properties"].state[0], tuple(map(range, stored["size"])), []
-    for each in (chunk.state for chunk in stored["chunks"] if all(chunk.state["sizes"])):
-        box = tuple(range(start, start + size) for start, size in zip(each["offsets"], each["sizes"], strict=True))
-        place = places[key, each["offsets"]]
+    dtype = stored["properties"].state[0]
+    whole = tuple(map(range, stored["size"]))
+    chunks = []
+    for record in stored["chunks"]:
+        if not all(record.state["sizes"]):
+            continue
+        offsets, sizes = record.state["offsets"], record.state["sizes"]
+        box = tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True))
+        place = places[key, offsets]
         if place.get("transform_descriptors") or not is_inside(place["relative_path"]):
             raise CheckpointError(f"{path} says that {key} is compressed, or outside its folder. Save it plainly.")
         extent = range(place["offset"], place["offset"] + place["length"])
         chunks.append(Chunk(box, place["relative_path"], extent.start, len(extent)))
-    if not isinstance(dtype, torch.dtype) or not _tiles(sorted((each.box for each in chunks), key=_corner), shape):
+    boxes = sorted((chunk.box for chunk in chunks), key=_corner)
+    if not isinstance(dtype, torch.dtype) or not _cover_once(boxes, whole):
         raise CheckpointError(
             f"{path} has parts of {key} that overlap or leave gaps. torch saves a strided shard so: gather it, or "
             "redistribute it to plain shards, and save it again."
         )
-    return ChunkedTensor(dtype, tuple(map(len, shape)), chunks)
+    return ChunkedTensor(dtype, tuple(map(len, whole)), chunks)
 
 
 def _corner(box: Box) -> list[int]:
-    return [each.start for each in box]
+    return [run.start for run in box]
 
 
-def _tiles(boxes: list[Box], whole: Box) -> bool:
+def _cover_once(boxes: list[Box], whole: Box) -> bool:
     """Return whether boxes, which are sorted by their corners, cover each element once."""
     reaching: list[Box] = []
     for box in boxes:
-        reaching = [each for each in reaching if not box or each[0].stop > box[0].start]
-        overlaps = (
-            all(x.start < y.stop and y.start < x.stop for x, y in zip(each, box, strict=True)) for each in reaching
-        )
-        if any(overlaps) or not all(x[0] in y and x[-1] in y for x, y in zip(box, whole, strict=True)):
+        reaching = [earlier for earlier in reaching if not box or earlier[0].stop > box[0].start]
+        is_inside_whole = all(run[0] in axis and run[-1] in axis for run, axis in zip(box, whole, strict=True))
+        if not is_inside_whole or any(_overlap(earlier, box) for earlier in reaching):
             return False
         reaching.append(box)
-    return sum(math.prod(map(len, each)) for each in boxes) == math.prod(map(len, whole))
+    return sum(math.prod(map(len, box)) for box in boxes) == math.prod(map(len, whole))
+
+
+def _overlap(first: Box, second: Box) -> bool:
+    return all(run.start < other.stop and other.start < run.stop for run, other in zip(first, second, strict=True))

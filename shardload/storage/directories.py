@@ -57,8 +57,9 @@ class Access(NamedTuple):
             "subfolder": (str | None, "a string"),
         }
         for name, (kind, wanted) in kinds.items():
-            if not isinstance(value := getattr(self, name), kind):
-                raise CheckpointError(f"`{name}` must be {wanted}, not a {type(value).__name__}.")
+            given = getattr(self, name)
+            if not isinstance(given, kind):
+                raise CheckpointError(f"`{name}` must be {wanted}, not a {type(given).__name__}.")
         if self.revision and not (self.revision.isprintable() and is_inside(self.revision)):
             raise CheckpointError(f"`revision` must be a branch, tag or commit, and {self.revision!r} cannot be one.")
         if not all(isinstance(key, str) for key in self.storage_options or ()):

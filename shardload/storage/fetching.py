@@ -72,8 +72,9 @@ class Connections(AsyncExitStack):
             if not (retry and wait_seconds) or successes == self._successes:
                 failures += 1
             if failures == attempts:
+                tries = f" in {attempts} attempts" if attempts > 1 else ""
                 raise CheckpointError(
-                    f"{path} could not be fetched{f' in {attempts} attempts' if attempts > 1 else ''}: {reason}. "
+                    f"{path} could not be fetched{tries}: {reason}. "
                     "Check the address, the network and the server, and try again."
                 )
             successes = self._successes
@@ -137,7 +138,10 @@ class Fetcher:
                 if isinstance(file, RemoteFile)
                 for start in range(0, len(buffer), REQUEST_BYTES)
             )
-            await asyncio.gather(*remote, *([asyncio.to_thread(_read_locally, local)] if local else []))
+            work: list[Awaitable[None]] = list(remote)
+            if local:
+                work.append(asyncio.to_thread(_read_locally, local))
+            await asyncio.gather(*work)
 
         return self.submit(read_all)
 
@@ -151,7 +155,8 @@ class Fetcher:
                 yield buffer
                 continue
             ahead.append((self.start([(file, start, buffer)]), buffer))
-            while len(ahead) >= (REQUESTS_AT_ONCE if start + len(buffer) < file.size else 1):
+            is_last = start + len(buffer) == file.size
+            while ahead and (is_last or len(ahead) >= REQUESTS_AT_ONCE):
                 reading, chunk = ahead.popleft()
                 self.result(reading)
                 yield chunk

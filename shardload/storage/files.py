@@ -139,7 +139,10 @@ def _fill(descriptor: int, offset: int, buffer: memoryview) -> None:
 def file_system_of(device: int, mounts: Path = Path("/proc/self/mountinfo")) -> str:
     number = f"{os.major(device)}:{os.minor(device)}"
     lines = mounts.read_text(errors="replace").splitlines() if mounts.exists() else []
-    return next((line.partition(" - ")[2].split()[0] for line in lines if line.split()[2] == number), "")
+    for line in lines:
+        if line.split()[2] == number:
+            return line.partition(" - ")[2].split()[0]
+    return ""
 
 
 def local_paths(files: Iterable[File]) -> tuple[str, ...]:

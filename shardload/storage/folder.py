@@ -42,6 +42,10 @@ class Folder:
     index: dict[str, str] | None
     versions: Mapping[str, str | None] = field(default_factory=dict)
     """The version of each config and index that was read, or None for one that this rank did not find."""
+    config_problem: str | None = None
+    """Why the configs could not be read. Only an opening that collects problems gets this far without them."""
+    has_file_list: bool = True
+    """False if such an opening could not tell which files count. `names` then has all safetensors files."""
 
     def tensors(self, headers: Mapping[str, dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
         """Return all tensors by name, from each file's parsed header. Raise if the configs have changed meanwhile."""
@@ -107,7 +111,8 @@ def left_out(entries: list[str], names: list[str]) -> list[str]:
 
 
 def index_among(source: str, entries: list[str]) -> str | None:
-    if INDEX in (entries := one_copy(entries)):
+    entries = one_copy(entries)
+    if INDEX in entries:
         return INDEX
     indexes = [name for name in entries if name.endswith(INDEX_SUFFIX)]
     if len(indexes) > 1:

@@ -137,7 +137,7 @@ def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
     try:
         described = list(map(_decode_entry, entries.values()))
     except (ValueError, RecursionError):
-        described = [_entry(file, *each) for each in entries.items()]
+        described = [_entry(file, name, text) for name, text in entries.items()]
     # Tens of thousands of tensors have only a few dtypes and shapes between them.
     kinds: dict[tuple[str, Shape, int], tuple[torch.dtype, Shape, int]] = {}
     tensors, base, end = {}, _LENGTH_BYTES + len(header), 0

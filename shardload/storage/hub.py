@@ -51,7 +51,7 @@ class HubClient:
     """Asks the Hub about one model. With `retry=False`, a question fails at the first fault."""
 
     def __init__(self, repository: str, token: str | bool | None) -> None:
-        self.repository, self._token = repository, token
+        self.repository, self.token = repository, token
         self.addresses: dict[str, SignedAddress] = {}
         """For each /resolve/ URL, where its bytes are. The Hub limits how often it is asked, so these are kept."""
 
@@ -67,8 +67,12 @@ class HubClient:
 
     def listing_of(self, commit: str, check: Callable[[], None], retry: bool) -> dict[str, ListedFile]:
         pages = self._ask(f"/tree/{commit}?recursive=true", list[_TreeItem], check, retry)
-        files = (each for page in pages for each in page if each.type == "file")
-        return {each.path: entry_of(each.size, each.oid, each.lfs.oid if each.lfs else None) for each in files}
+        listing = {}
+        for page in pages:
+            for node in page:
+                if node.type == "file":
+                    listing[node.path] = entry_of(node.size, node.oid, node.lfs.oid if node.lfs else None)
+        return listing
 
     async def address_of(self, connections: Connections, url: str, path: str) -> SignedAddress:
         """Return where a file's bytes are. Requests that need the address at the same time share one question."""
@@ -102,15 +106,15 @@ class HubClient:
                 f"{without_secrets(address.url)} is not in the local cache, and HF_HUB_OFFLINE is set."
             ) from None
         except (_http.InvalidURL, _http.UnsupportedProtocol) as error:
-            raise CheckpointError(f"The Hub cannot be asked: {self._redacted(error)} Check HF_ENDPOINT.") from None
+            raise CheckpointError(f"The Hub cannot be asked: {self.redacted(error)} Check HF_ENDPOINT.") from None
         except (_http.HTTPError, OSError) as error:
-            raise Retry(self._redacted(f"{type(error).__name__}: {error}".strip(": "))) from None
+            raise Retry(self.redacted(f"{type(error).__name__}: {error}".strip(": "))) from None
 
     def failure(self, reply: Any, path: str) -> Retry | CheckpointError:
         """Return what to raise for an unwanted reply, with the Hub's own reason."""
         status, code = reply.status_code, reply.headers.get("X-Error-Code")
-        stated = (reply.headers.get(each) for each in ("X-Error-Code", "X-Error-Message", "Content-Range"))
-        reason = self._redacted(" ".join([f"the server answered {status}", *filter(None, stated)])).rstrip(".")
+        stated = (reply.headers.get(header) for header in ("X-Error-Code", "X-Error-Message", "Content-Range"))
+        reason = self.redacted(" ".join([f"the server answered {status}", *filter(None, stated)])).rstrip(".")
         if status == 429:
             return Retry(f"{reason}, which is its rate limit", _seconds_to_wait(reply.headers))
         if status in (206, 408) or status >= 500:
@@ -122,10 +126,14 @@ class HubClient:
         kind = NoSuchRevision if code == "RevisionNotFound" else CheckpointError
         return kind(f"{path} cannot be fetched from the Hub: {reason}. {advice}".strip())
 
+    def check_token(self) -> None:
+        """Refuse a token that cannot be sent. An HTTP library's error would show it."""
+        _ = self._headers
+
     @cached_property
     def _headers(self) -> dict[str, str]:
         try:
-            headers: dict[str, str] = build_hf_headers(token=self._token, library_name="shardload")
+            headers: dict[str, str] = build_hf_headers(token=self.token, library_name="shardload")
         except OSError as error:
             raise CheckpointError(f"`token` cannot be found: {error}") from None
         if not re.fullmatch(r"Bearer [!-~]+", headers.get("authorization", "Bearer none")):
@@ -146,7 +154,9 @@ class HubClient:
                     body = msgspec.json.decode(await reply.aread(), type=kind)
                 except msgspec.DecodeError as error:
                     raise Retry(f"the reply is not the Hub's ({error})") from None
-                return body, str(reply.url.join(reply.links["next"]["url"])) if "next" in reply.links else None
+                if "next" not in reply.links:
+                    return body, None
+                return body, str(reply.url.join(reply.links["next"]["url"]))
 
         async def pages(connections: Connections) -> list[Body]:
             found: dict[str, Body] = {}
@@ -177,7 +187,7 @@ class HubClient:
         self.addresses[url] = address
         return address
 
-    def _redacted(self, text: object) -> str:
+    def redacted(self, text: object) -> str:
         return without_secrets(str(text), [self._headers.get("authorization", "").removeprefix("Bearer ")])
 
 
@@ -189,18 +199,22 @@ class HubFile(RemoteFile):
     async def fetch(self, connections: Connections, offset: int, buffer: memoryview) -> None:
         client, span = self._client, f"{offset}-{offset + len(buffer) - 1}"
         whole = len(buffer) == self.size  # then one request is all that the file needs
-        address = (
-            SignedAddress(self._url, True) if whole else await client.address_of(connections, self._url, self.path)
-        )
+        if whole:
+            address = SignedAddress(self._url, takes_token=True)
+        else:
+            address = await client.address_of(connections, self._url, self.path)
         async with client.request(connections, "GET", address, "" if whole else span) as reply:
             status, stated = reply.status_code, reply.headers.get("Content-Range", "")
-            if status == 206 and (size := stated.rpartition("/")[2]).isdecimal() and int(size) != self.size:
+            size = stated.rpartition("/")[2]
+            if status == 206 and size.isdecimal() and int(size) != self.size:
                 raise self.changed(int(size))
-            if not (stated.startswith(f"bytes {span}/") if status == 206 else status == 200 and whole):
+            is_the_range = status == 206 and stated.startswith(f"bytes {span}/")
+            if not (is_the_range or (status == 200 and whole)):
                 raise self._failure(reply, address)
             filled = 0
             async for chunk in reply.aiter_bytes():
-                if (filled := filled + len(chunk)) > len(buffer):
+                filled += len(chunk)
+                if filled > len(buffer):
                     break
                 buffer[filled - len(chunk) : filled] = chunk
         if filled != len(buffer):

@@ -1,13 +1,15 @@
 """One commit of a model in huggingface_hub's cache, which other libraries read and write too.
 
 `blobs/HASH` holds a file's bytes, `snapshots/COMMIT/NAME` links to them, `refs/BRANCH` names a commit, and `trees/`
-has the listing of each commit.
+has the listing of each commit. huggingface_hub writes the blobs and the links. This file adds what it lacks:
+
+- It shows a file before anyone has checked its SHA-256. So a marker says that a blob is unchecked.
+- Its lock makes all processes wait for the same file. So a process first claims a file that no other has.
+- It moves a branch before the download. So files are asked for by commit, and the branch is moved afterwards.
 """
 
-import hashlib
 import os
 import re
-import socket
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -15,12 +17,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from shardload.errors import CheckpointError
-from shardload.storage.directories import SNAPSHOT_MANIFEST, ListedFile, LocalDirectory, is_inside
-from shardload.storage.fetching import Fetcher, read_ranges
+from shardload.storage.directories import SNAPSHOT_MANIFEST, ListedFile, LocalDirectory, is_inside, sha256_of
+from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File, LocalFile
 from shardload.storage.folder import (
     ADAPTER_CONFIG,
@@ -35,7 +37,8 @@ from shardload.storage.folder import (
     unindexed_files,
 )
 from shardload.storage.header import read_headers
-from shardload.storage.hub import COMMIT_PATTERN, entry_of
+from shardload.storage.hub import COMMIT_PATTERN, HubClient, entry_of
+from shardload.storage.hub_download import HubDownload
 from shardload.storage.jsonfile import json_range, parse_json_object
 from shardload.storage.writer import writing
 
@@ -64,6 +67,7 @@ class CachedCommit(LocalDirectory):
     def __init__(self, repository: str, commit: str, cache: CacheFolder = None) -> None:
         self.commit, self._model = commit, _folder_of(repository, cache)
         super().__init__(self._model / "snapshots" / commit)
+        self._locks = self._model.parent / ".locks" / self._model.name
         # Ours has another name, since huggingface_hub refuses offline a commit that lacks any file that its own
         # lists, even weights in another format.
         self._trees = [self._model / "trees" / f"{commit}{suffix}" for suffix in (".shardload.json", ".json")]
@@ -88,20 +92,21 @@ class CachedCommit(LocalDirectory):
         return file
 
     def holds(self, name: str, entry: ListedFile) -> bool:
-        return _has_size(self.root / name, entry.size)
+        """Return whether a file is here, and sound. One that an interrupted download left unchecked is checked now."""
+        return _has_size(self.root / name, entry.size) and self._wrong_sum(name, entry.sha256) is None
 
     def saved_listing(self) -> dict[str, ListedFile] | None:
         """Return the Hub's listing of the commit, if one was saved."""
         for path in self._trees:
             with suppress(OSError, msgspec.DecodeError):
                 files = msgspec.json.decode(path.read_bytes(), type=_Tree).files
-                return {name: entry_of(each.size, each.blob_id, each.lfs_sha256) for name, each in files.items()}
+                return {name: entry_of(file.size, file.blob_id, file.lfs_sha256) for name, file in files.items()}
         return None
 
     def own_listing(self) -> dict[str, ListedFile]:
         """Return a listing of just the files that are here."""
         files = (self.file(str(path.relative_to(self.root))) for path in self.root.rglob("*") if path.is_file())
-        return {each.name: ListedFile(each.size, each.version) for each in files}
+        return {file.name: ListedFile(file.size, file.version) for file in files}
 
     def weight_files(self, listing: Mapping[str, ListedFile]) -> list[str]:
         """Return the names of the files that a load reads tensors from. Any index must be cached."""
@@ -118,28 +123,33 @@ class CachedCommit(LocalDirectory):
     def is_full(self, listing: Mapping[str, ListedFile] | None = None) -> bool:
         """Return whether the configs and all the weights are here."""
         try:
-            if not (listing := listing or self.saved_listing()):
+            listing = listing or self.saved_listing()
+            if not listing:
                 return self._looks_full()
-            needed = [*self.weight_files(listing), *(_needed_configs(listing))]
+            needed = [*self.weight_files(listing), *_needed_configs(listing)]
         except CheckpointError:
             return False
         return all(name in listing and self.holds(name, listing[name]) for name in needed)
 
-    def download(self, files: Iterable[File], check: Callable[[], None]) -> None:
-        """Cache the files. Processes that share the cache share the work: each takes a file that none has locked."""
+    def download(self, client: HubClient, files: Iterable[File], check: Callable[[], None]) -> None:
+        """Cache the files. Processes that share the cache share the work: each takes a file that none has claimed."""
         waiting = deque(files)
-        with Fetcher(check) as fetcher:
-            while waiting:
-                check()
-                file = waiting.popleft()
-                if not (is_inside(file.name) and _HASH.fullmatch(file.version)):
-                    raise CheckpointError(f"The Hub lists {file.path} with a name or hash that cannot be cached.")
-                with writing(self.root / file.name):
-                    if not self._download_unless_locked(file, fetcher):
-                        waiting.append(file)
+        while waiting:
+            check()
+            file = waiting.popleft()
+            if not (is_inside(file.name) and _HASH.fullmatch(file.version)):
+                raise CheckpointError(f"The Hub lists {file.path} with a name or hash that cannot be cached.")
+            with writing(self.root / file.name), ExitStack() as stack:
+                self._locks.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(WeakFileLock(self._locks / f"{file.version}.claim", timeout=_LOCK_SECONDS))
+                except TimeoutError:
+                    waiting.append(file)
+                else:
+                    self._download_claimed(client, file, check)
 
     def save_listing(self, listing: Mapping[str, ListedFile]) -> None:
-        files = {name: _TreeFile(each.size, each.version, each.sha256) for name, each in listing.items()}
+        files = {name: _TreeFile(file.size, file.version, file.sha256) for name, file in listing.items()}
         _write_atomically(self._trees[0], msgspec.json.encode(_Tree(files)))
 
     def save_ref(self, revision: str) -> None:
@@ -163,33 +173,44 @@ class CachedCommit(LocalDirectory):
     def _text_of(self, name: str) -> bytes:
         return read_ranges([json_range(LocalFile(self.root / name))])[0]
 
-    def _download_unless_locked(self, file: File, fetcher: Fetcher) -> bool:
+    def _download_claimed(self, client: HubClient, file: File, check: Callable[[], None]) -> None:
         link, blob = self.root / file.name, self._model / "blobs" / file.version
-        lock = self._model.parent / ".locks" / self._model.name / f"{file.version}.lock"
-        if _has_size(link, file.size):
-            return True
-        for path in (link, blob, lock):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(WeakFileLock(lock, timeout=_LOCK_SECONDS))
-            except TimeoutError:
-                return False
-            if _has_size(link, file.size):
-                return True
-            # A later download on this host writes over what a killed one left.
-            partial = blob.with_name(f"{blob.name}.{socket.gethostname()}.incomplete")
-            stack.callback(partial.unlink, missing_ok=True)
-            partial.unlink(missing_ok=True)
-            if not file_download.are_symlinks_supported(self._model.parent):
-                _download(file, partial, fetcher)
-            else:
-                if not _has_size(blob, file.size):
-                    _download(file, partial, fetcher)
-                    partial.replace(blob)
-                partial.symlink_to(os.path.relpath(blob, link.parent))
-            partial.replace(link)
-        return True
+        if self.holds(file.name, ListedFile(file.size, file.version, file.sha256)):
+            return  # another process has downloaded it meanwhile
+        is_damaged = link.exists() or (blob.exists() and not _has_size(blob, file.size))
+        if file.sha256 and (is_damaged or not blob.exists()):
+            self._unchecked_marker(file.sha256).touch()
+        HubDownload(client, self.commit, file, self._model.parent, force=is_damaged).run(check)
+        if not _has_size(link, file.size):
+            fault = f"did not arrive with the {file.size:,} bytes that the Hub lists"
+        elif wrong_sum := self._wrong_sum(file.name, file.sha256, check):
+            fault = f"arrived with the SHA-256 {wrong_sum}, and the Hub lists {file.sha256}"
+        else:
+            return
+        self._discard(link, blob)
+        raise CheckpointError(f"{file.path} {fault}. It was not cached. Check any proxy or mirror, and try again.")
+
+    def _unchecked_marker(self, sha256: str) -> Path:
+        return self._locks / f"{sha256}.unchecked"
+
+    def _wrong_sum(self, name: str, expected: str | None, check: Callable[[], None] = lambda: None) -> str | None:
+        """Return a file's SHA-256 if it is wrong. Only an unchecked file is read, and a sound one loses its marker."""
+        if expected is None or not _HASH.fullmatch(expected) or not os.path.exists(self._unchecked_marker(expected)):
+            return None
+        actual = sha256_of(self.file(name), check)
+        if actual != expected:
+            return actual
+        with suppress(OSError):  # the cache may be read-only
+            self._unchecked_marker(expected).unlink()
+        return None
+
+    def _discard(self, link: Path, blob: Path) -> None:
+        """Remove a file. Its blob may be a link too, into the store that the cache's models share."""
+        content = link.resolve()
+        link.unlink(missing_ok=True)
+        blob.unlink(missing_ok=True)
+        if content.is_relative_to(self._model.parent.resolve()):
+            content.unlink(missing_ok=True)
 
 
 def _folder_of(repository: str, cache: CacheFolder) -> Path:
@@ -198,21 +219,6 @@ def _folder_of(repository: str, cache: CacheFolder) -> Path:
 
 def _has_size(path: Path, size: int) -> bool:
     return os.path.isfile(path) and os.path.getsize(path) == size
-
-
-def _download(file: File, path: Path, fetcher: Fetcher) -> None:
-    digest = hashlib.sha256()
-    with path.open("wb") as copy:
-        for chunk in fetcher.chunks(file):
-            digest.update(chunk)
-            copy.write(chunk)
-        copy.flush()
-        os.fsync(copy.fileno())
-    if file.sha256 not in (None, digest.hexdigest()):
-        raise CheckpointError(
-            f"{file.path} arrived with the SHA-256 {digest.hexdigest()}, and the Hub lists {file.sha256}. It was not "
-            "cached. Check any proxy or mirror, and try again."
-        )
 
 
 def _write_atomically(path: Path, data: bytes) -> None:

@@ -71,8 +71,8 @@ def open_pinned(repository: str, pin: Pin, access: Access, check: Callable[[], N
     directory = HubDirectory(HubClient(repository, access.token), cached, pin)
     revision = access.revision or constants.DEFAULT_REVISION
     if access.cache:
+        cached.save_listing(pin.listing)  # first, so that an interrupted download never looks full
         directory.download(check)
-        cached.save_listing(pin.listing)
         cached.save_ref(revision)
         return cached
     if pin.state == "listed" and cached.is_full(pin.listing) and not directory.uncached_side_files():
@@ -84,7 +84,7 @@ def open_pinned(repository: str, pin: Pin, access: Access, check: Callable[[], N
 def open_subfolder(repository: str, access: Access) -> Directory:
     """Return a model that is in a subfolder of its repository. It is always read from the cache."""
     options = {key: getattr(access, key) for key in ("revision", "token", "cache_dir", "local_files_only")}
-    others = [f"*{each}" for each in FOREIGN_SUFFIXES]
+    others = [f"*{suffix}" for suffix in FOREIGN_SUFFIXES]
     try:
         root = snapshot_download(repository, allow_patterns=f"{access.subfolder}/*", ignore_patterns=others, **options)
     except Exception as error:
@@ -106,8 +106,8 @@ class HubDirectory(RemoteDirectory):
         """Cache the side files and the weights that a load reads, but no weights in other formats."""
         cached = self._cached
         indexes = [name for name in self.entries() if name.endswith(".safetensors.index.json")]
-        cached.download(self._uncached([*indexes, *self.uncached_side_files()]), check)
-        cached.download(self._uncached(cached.weight_files(self.listing)), check)
+        cached.download(self._client, self._uncached([*indexes, *self.uncached_side_files()]), check)
+        cached.download(self._client, self._uncached(cached.weight_files(self.listing)), check)
 
     def uncached_side_files(self) -> list[str]:
         return [file.name for file in self._uncached(self._side_names())]
@@ -136,5 +136,7 @@ class HubDirectory(RemoteDirectory):
         return super().side_files()
 
     def _gather_side_files(self, check: Callable[[], None]) -> Path:
-        self._cached.download([file for file in self.side_files(check) if isinstance(file, HubFile)], check)
+        self._cached.download(
+            self._client, [file for file in self.side_files(check) if isinstance(file, HubFile)], check
+        )
         return self._cached.root

@@ -21,7 +21,10 @@ _STAND_INS = {
 def stand_in(start: bytes) -> str | None:
     """Return what a failed download left in a file's place, told from its first bytes, and the remedy."""
     text = start.lstrip().lower()
-    return next((what for prefix, what in _STAND_INS.items() if text.startswith(prefix)), None)
+    for prefix, what in _STAND_INS.items():
+        if text.startswith(prefix):
+            return what
+    return None
 
 
 def beyond_limit(path: str, what: str, limit: int) -> CheckpointError:
@@ -39,7 +42,10 @@ def json_range(file: File) -> tuple[File, int, int]:
 
 def check_value_count(path: str, data: bytes, limit: int = MAX_JSON_VALUES) -> None:
     """Refuse too many values before parsing, since a parsed value takes many times the memory of its text."""
-    if len(data) > limit and (count := sum(map(data.count, (b",", b"[", b"{")))) > limit:
+    if len(data) <= limit:
+        return
+    count = data.count(b",") + data.count(b"[") + data.count(b"{")
+    if count > limit:
         raise beyond_limit(path, f"{count:,} JSON values", limit)
 
 
@@ -50,7 +56,9 @@ def parse_json(path: str, data: bytes, error: type[ShardloadError] = CheckpointE
 
     def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
-        for key, value in pairs if len(found) < len(pairs) else ():
+        if len(found) == len(pairs):
+            return found
+        for key, value in pairs:
             if value != found[key]:
                 raise error(f"{path} gives {key!r} twice, as {value!r:.80} and {found[key]!r:.80}. Keep one.")
         return found
@@ -61,16 +69,22 @@ def parse_json(path: str, data: bytes, error: type[ShardloadError] = CheckpointE
         if b"\\" in data or not data.isascii():
             json.dumps(content, ensure_ascii=False).encode()  # half a surrogate pair could not be sent or shown
     except ValueError as problem:
-        raise error(f"{path} is not valid JSON: {problem}. Mend it, or download it again.") from None
+        raise error(f"{path} is not valid JSON: {problem}. Fix it, or download it again.") from None
     except RecursionError:
         raise beyond_limit(path, "too many levels of JSON nesting", MAX_JSON_DEPTH) from None
-    level = [content]
-    for _ in range(MAX_JSON_DEPTH + 1):
-        nested = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
-        level = [item for each in nested for item in each if type(item) is not str]
-    if nested:
+    if _is_too_deep(content):
         raise beyond_limit(path, "too many levels of JSON nesting", MAX_JSON_DEPTH)
     return content
+
+
+def _is_too_deep(content: Any) -> bool:
+    level = [content]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [node.values() if type(node) is dict else node for node in level if type(node) in (dict, list)]
+        if not containers:
+            return False
+        level = [child for children in containers for child in children if type(child) is not str]
+    return True
 
 
 def parse_json_object(path: str, data: bytes) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 
+from shardload import devices
 from shardload.boxes import Box, Region, Shape, ceil_div, region_shape
 from shardload.storage.files import File
 from shardload.storage.writer import bytes_of
@@ -27,11 +28,11 @@ class TensorFile(File):
         """`owner` is the DTensor that `tensor` is the local part of, if any."""
         super().__init__(name, f"the tensor {name}", tensor.nbytes)
         self.tensor = tensor
-        self._counters = [each for each in (tensor, owner) if each is not None and not each.is_inference()]
+        self._counters = [counted for counted in (tensor, owner) if counted is not None and not counted.is_inference()]
         self._tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
         # Other threads read it, and would not wait for this one's stream.
         if not tensor.is_cpu:
-            torch.accelerator.synchronize(tensor.device)
+            devices.synchronize(tensor.device)
 
     def stamp(self) -> str:
         """Digest the tensor's address and version counter, and a sample, since `.data` bypasses that counter."""
@@ -41,7 +42,7 @@ class TensorFile(File):
         step = 1 + int((tensor.numel() / _SAMPLED_ELEMENTS) ** (1 / tensor.ndim))
         sample = zlib.crc32(bytes_of(tensor[(slice(None, None, step | 1),) * tensor.ndim]))
         place = (socket.gethostname(), os.getpid(), tensor.device, tensor.data_ptr(), tensor.stride())
-        state = (*place, [each._version for each in self._counters], sample)
+        state = (*place, [counted._version for counted in self._counters], sample)
         return hashlib.blake2b(str(state).encode(), digest_size=12).hexdigest()
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
@@ -92,7 +93,9 @@ class ScatteredFile(File):
 
     def bytes_before(self, region: Region, offset: int) -> int:
         """Return how many of the region's bytes come before `offset` in the whole."""
-        element, count, held = offset // self._size, 0, region_shape(region)
+        element = offset // self._size
+        held = region_shape(region)
+        count = 0
         for axis, runs in enumerate(region):
             index, element = divmod(element, math.prod(self.shape[axis + 1 :]))
             count += sum(len(run[: max(0, index - run.start)]) for run in runs) * math.prod(held[axis + 1 :])
@@ -110,6 +113,8 @@ class ScatteredFile(File):
                 flags[run.start : run.stop] = True
         rows = np.arange(first // width, ceil_div(first + count, width))
         indices = np.unravel_index(rows, self.shape[:-1]) if len(self.shape) > 1 else ()
-        rows_held = np.logical_and.reduce([rows >= 0, *(held[axis][each] for axis, each in enumerate(indices))])
+        rows_held = np.ones(len(rows), dtype=bool)
+        for axis, along_axis in enumerate(indices):
+            rows_held &= held[axis][along_axis]
         mask = np.outer(rows_held, held[-1]).ravel()[first % width :][:count]
         np.frombuffer(buffer, dtype=f"u{self._size}")[mask] = np.frombuffer(data, dtype=f"u{self._size}")

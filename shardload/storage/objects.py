@@ -72,12 +72,15 @@ class ObjectDirectory(RemoteDirectory):
     def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, ListedFile]:
         with Fetcher(check) as fetcher:
             if names is None and not self._is_web:
-                return fetcher.result(fetcher.submit(lambda each: each.persistently(self.location, self._list)))
-            wanted = [*_CONFIGS, *([self.chosen] if self.chosen else _WEIGHTS)] if names is None else list(names)
-            return fetcher.result(fetcher.submit(partial(self._probe_all, wanted)))
+                listing = fetcher.submit(lambda connections: connections.persistently(self.location, self._list))
+                return fetcher.result(listing)
+            if names is None:
+                names = [*_CONFIGS, self.chosen] if self.chosen else [*_CONFIGS, *_WEIGHTS]
+            return fetcher.result(fetcher.submit(partial(self._probe_all, list(names))))
 
     def side_files(self, check: Callable[[], None] = lambda: None) -> list[File]:
-        self.listing |= self.look_up(_SIDE_FILES, check) if self._is_web else {}
+        if self._is_web:
+            self.listing |= self.look_up(_SIDE_FILES, check)
         return super().side_files()
 
     def _file(self, name: str, entry: ListedFile) -> File:
@@ -92,15 +95,15 @@ class ObjectDirectory(RemoteDirectory):
         """List the top level and the folders of side files."""
         with self._asking(self.location):
             top = await self._store.list_with_delimiter_async()
-            folders = [each for each in SIDE_FOLDERS if each in top["common_prefixes"]]
-            levels = [top, *[await self._store.list_with_delimiter_async(each) for each in folders]]
+            folders = [folder for folder in SIDE_FOLDERS if folder in top["common_prefixes"]]
+            levels = [top, *[await self._store.list_with_delimiter_async(folder) for folder in folders]]
         # A console's "Create folder" makes an empty object, which is listed under the folder's own name.
-        markers = {"", *(each for level in levels for each in level["common_prefixes"])}
+        markers = {"", *(folder for level in levels for folder in level["common_prefixes"])}
         return {
-            each["path"]: self._entry(each)
+            listed["path"]: self._entry(listed)
             for level in levels
-            for each in level["objects"]
-            if each["path"] not in markers
+            for listed in level["objects"]
+            if listed["path"] not in markers
         }
 
     async def _probe_all(self, names: list[str], connections: Connections) -> dict[str, ListedFile]:
@@ -180,7 +183,8 @@ def _check_credentials(url: str) -> None:
 def _open_store(url: str, is_web: bool, options: dict[str, Any]) -> Any:
     settings = {**os.environ, **options, **(options.get("config") or {})}
     addresses = [url, *(str(value) for key, value in settings.items() if re.match(r"(?i)(aws_)?endpoint", key))]
-    client = {"allow_http": options.pop("allow_http", any(each.startswith("http://") for each in addresses))}
+    has_plain_http = any(address.startswith("http://") for address in addresses)
+    client = {"allow_http": options.pop("allow_http", has_plain_http)}
     options["client_options"] = client | {"read_timeout": "30s", "timeout": "600s"} | options.get("client_options", {})
     options.setdefault("retry_config", {"max_retries": 0})  # the fetcher retries, also what obstore would not
     # from_url would take some web addresses for buckets, and go looking for their keys.

@@ -38,20 +38,19 @@ def superseded(folder: Path, new: Collection[str]) -> set[str]:
         refuse_model_in(folder)
         reserved = weights if owned else set()
     else:
-        is_native = any(name.startswith(CONSOLIDATED) for name in weights)
-        singles = [SINGLE_FILE, *[f"{CONSOLIDATED}.safetensors"] * is_native]
+        singles = [SINGLE_FILE]
+        if any(name.startswith(CONSOLIDATED) for name in weights):
+            singles.append(f"{CONSOLIDATED}.safetensors")
         tensors = {name for single in singles for name in _tensor_files(folder, single)}
-        owned |= (
-            {f"{each}.index.json" for each in singles}
-            | ({CONFIG} if tensors else set())
-            | tensors
-            | _quantization_configs(folder)
-        )
+        indexes = {f"{single}.index.json" for single in singles}
+        owned |= indexes | tensors | _quantization_configs(folder)
+        if tensors:
+            owned.add(CONFIG)
         # Loaders would take these for part of the new checkpoint, even if it has no such file.
         reserved = {SINGLE_FILE, MODELOPT_CONFIG, ADAPTER_CONFIG} | (weights if tensors else set())
-    if strangers := _existing(folder, reserved - owned):
+    if users_files := _existing(folder, reserved - owned):
         raise LayoutError(
-            f"{folder} holds {listing(sorted(strangers), 3)}, which is no part of a checkpoint there, and would be "
+            f"{folder} holds {listing(sorted(users_files), 3)}, which is no part of a checkpoint there, and would be "
             "replaced by the new one or loaded with it. Move it, or choose another destination."
         )
     return _existing(folder, {*owned, *new, SNAPSHOT_MANIFEST})

@@ -157,8 +157,11 @@ def _clear(work_folder: Path, destination: Path) -> None:
 def _check_apart(destination: Path, source: str) -> None:
     path = Path(source)
     # A file may be a link into the destination, or a link in the destination.
-    for each in (path.resolve(), *([] if path.is_dir() else [path.parent.resolve() / path.name])):
-        if os.path.lexists(each) and (each.is_relative_to(destination) or destination.is_relative_to(each)):
+    places = [path.resolve()]
+    if not path.is_dir():
+        places.append(path.parent.resolve() / path.name)
+    for place in places:
+        if os.path.lexists(place) and (place.is_relative_to(destination) or destination.is_relative_to(place)):
             raise LayoutError(
                 f"The destination {destination} overlaps {source}, which is being read and is never changed. "
                 "Choose a folder apart from it."

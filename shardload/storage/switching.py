@@ -69,8 +69,10 @@ class Switch:
             return
         side = self._new if self._current.is_symlink() and os.readlink(self._current) == "new" else self._old
         names = [name for name in self._names() if not obstacle(self._destination, name)]
-        for name in (name for name in names if is_switched(self._destination / name)):
+        for name in names:
             path, kept = self._destination / name, side / name
+            if not is_switched(path):
+                continue
             if kept.is_symlink():
                 draft = self._root / "restored"
                 draft.unlink(missing_ok=True)

@@ -18,9 +18,10 @@ def files_under(root: Path) -> list[str]:
 
 def obstacle(root: Path, name: str) -> Path | None:
     """Return what keeps `name` from being a file of `root`: a folder in its place, or a file or link above it."""
-    above = (root / parent for parent in reversed(Path(name).parents[:-1]))
-    blocking = (path for path in above if os.path.lexists(path) and not is_folder(path))
-    return next(blocking, root / name if is_folder(root / name) else None)
+    for parent in reversed(Path(name).parents[:-1]):
+        if os.path.lexists(root / parent) and not is_folder(root / parent):
+            return root / parent
+    return root / name if is_folder(root / name) else None
 
 
 def move(name: str, source: Path, target: Path) -> None:

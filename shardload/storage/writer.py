@@ -29,7 +29,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(
-            f"{path} cannot be written: {error.strerror or error}. Mend that, or choose another destination, "
+            f"{path} cannot be written: {error.strerror or error}. Fix that, or choose another destination, "
             "and run this again."
         ) from None
 
@@ -40,8 +40,8 @@ class TensorWriter:
     def __init__(self, path: Path, tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = None) -> None:
         self._path, self._lock, self._written = path, threading.Lock(), 0
         # Wide elements first, as the format's own writer has them, so that every tensor is aligned.
-        self._tensors = {each.name: each for each in sorted(tensors, key=lambda each: -each.dtype.itemsize)}
-        self._unwritten = {name: each.nbytes for name, each in self._tensors.items()}
+        self._tensors = {tensor.name: tensor for tensor in sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)}
+        self._unwritten = {name: tensor.nbytes for name, tensor in self._tensors.items()}
         self._starts: dict[str, int] = {}
         entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         end = 0
@@ -95,7 +95,7 @@ class TensorWriter:
 
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> None:
     """Save tensors of any strides and on any device. At most one is copied at a time."""
-    described = (TensorInfo(name, each.dtype, tuple(each.shape)) for name, each in tensors.items())
+    described = (TensorInfo(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items())
     with TensorWriter(path, described, metadata) as writer:
         for name, tensor in tensors.items():
             writer.write(name, tensor)

@@ -1,10 +1,13 @@
 """The Hub as it really behaves: signed addresses, rate limits, refusals, and its cache."""
 
+import logging
 import os
 import shutil
 import signal
 import threading
+import traceback
 from collections import Counter
+from hashlib import sha256
 from pathlib import Path
 
 import huggingface_hub
@@ -23,7 +26,7 @@ from shardload import (
     open_checkpoint,
 )
 from shardload.cli.main import main
-from shardload.storage import fetching
+from shardload.storage import fetching, hub_cache
 from tests.support.checking import assert_same_weights, own_threads
 from tests.support.making import ROOT, split_in_two
 from tests.support.ranks import on_ranks, outcomes
@@ -52,7 +55,7 @@ def go_offline(monkeypatch):
 
 
 def assert_loads(folder, **options):
-    stored = {name: each for path in folder.glob("model*.safetensors") for name, each in load_file(path).items()}
+    stored = {name: tensor for path in folder.glob("model*.safetensors") for name, tensor in load_file(path).items()}
     assert_same_weights(dict(open_checkpoint(MODEL, **options).stream()), stored)
 
 
@@ -153,15 +156,23 @@ def test_a_refusal_gives_the_hubs_reason(where, hub):
 
 @pytest.mark.parametrize(("where", "cache"), [("/api/models", False), (FIRST, False), (FIRST, True)])
 def test_ctrl_c_ends_the_wait_for_a_rate_limit(where, cache, hub):
+    once = threading.Lock()
+
     def bar(path):
         if where in path:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            return BARRED
+            if once.acquire(blocking=False):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return (429, {"RateLimit": '"api";r=0;t=3'}) if cache else BARRED
 
     hub.refusal, previous = bar, signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         open_checkpoint(MODEL, cache=cache)
     signal.signal(signal.SIGINT, previous)
+    if cache:  # huggingface_hub sleeps on, and then stops at the first bytes
+        (download,) = own_threads()
+        hub.refusal = lambda path: None
+        download.join()
+        assert not (hub.cache / "snapshots" / COMMIT / FIRST).exists()
     assert not list(hub.cache.glob("refs/*")) + list(hub.cache.glob("blobs/*.incomplete"))
 
 
@@ -193,9 +204,8 @@ def fill_cache(hub, how):
     elif how == "huggingface_hub":
         huggingface_hub.snapshot_download(MODEL)
     else:  # as transformers does, which saves no listing
-        for path in hub.folder.glob("*.json"), hub.folder.glob("*.safetensors"):
-            for each in path:
-                huggingface_hub.hf_hub_download(MODEL, each.name)
+        for path in (*hub.folder.glob("*.json"), *hub.folder.glob("*.safetensors")):
+            huggingface_hub.hf_hub_download(MODEL, path.name)
     hub.requests.clear(), hub.cdn.requests.clear()
 
 
@@ -300,11 +310,47 @@ def test_a_new_commit_downloads_only_what_changed_and_a_damaged_file_is_not_cach
     hub.cdn.folder = first
     with pytest.raises(CheckpointError, match="arrived with the SHA-256"):
         open_checkpoint(MODEL, cache=True)
+    assert not (hub.cache / "snapshots" / NEXT_COMMIT / SECOND).exists()
+    assert not (hub.cache / "blobs" / sha256((second / SECOND).read_bytes()).hexdigest()).exists()
     hub.cdn.folder = second
     assert_loads(second, cache=True)
-    assert set(signings(hub)) == {SECOND}
+    assert hub.cdn.asked(SECOND)
+    assert not hub.cdn.asked(FIRST)
     go_offline()
     assert_loads(second)
+
+
+@pytest.mark.parametrize("is_damaged", [True, False])
+def test_a_file_whose_check_was_interrupted_is_checked_before_it_is_used(is_damaged, hub, monkeypatch):
+    def interrupt(file, check):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(hub_cache, "sha256_of", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            open_checkpoint(MODEL, cache=True)
+    cached = hub.cache / "snapshots" / COMMIT / FIRST
+    if is_damaged:
+        data = cached.read_bytes()
+        cached.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    assert_loads(hub.folder)
+    hub.cdn.requests.clear()
+    assert_loads(hub.folder, cache=True)
+    assert bool(hub.cdn.asked(FIRST)) == is_damaged
+
+
+def test_a_download_retries_a_servers_error_and_shows_no_secret(hub, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    faults = iter([500, "cut", 503])
+    hub.token, hub.cdn.fault = "hf_secret", lambda name: 404 if name == SECOND else next(faults, None)
+    with pytest.raises(CheckpointError, match=f"{SECOND} cannot be fetched from the Hub.* 404") as caught:
+        open_checkpoint(MODEL, cache=True, token="hf_secret")
+    assert (hub.cache / "snapshots" / COMMIT / FIRST).exists()
+    assert "Error while downloading" in caplog.text
+    shown = "".join(traceback.format_exception(caught.value)).replace('token="hf_secret"', "") + caplog.text
+    assert "hf_secret" not in shown
+    assert hub.cdn.signature not in shown
+    assert {token for _, token in hub.cdn.requests} == {None}
 
 
 def test_a_cache_that_cannot_be_written_is_named(hub):

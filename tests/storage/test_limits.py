@@ -32,7 +32,7 @@ def config(change):
 
 
 def ignoring(*targets):
-    return config(lambda content: content["quantization_config"]["ignore"].extend(f"re:{each}" for each in targets))
+    return config(lambda content: content["quantization_config"]["ignore"].extend(f"re:{target}" for target in targets))
 
 
 def tensor_of(shape):

@@ -52,7 +52,9 @@ def models(tmp_path_factory):
     folders = {}
     for factor, name in enumerate("AB", start=1):
         tensors = {UP: factor * torch.arange(32.0).view(4, 8), NORM: factor * torch.ones(8)}
-        folder = write(tmp_path_factory.mktemp(name), {key: each.bfloat16() for key, each in tensors.items()}, tag=name)
+        folder = write(
+            tmp_path_factory.mktemp(name), {key: tensor.bfloat16() for key, tensor in tensors.items()}, tag=name
+        )
         folders[name] = filled(folder, {f"additional_chat_templates/{name}.jinja": b"", "vocab.txt": name.encode()})
     return folders
 
@@ -95,7 +97,7 @@ def loaded(folder):
         shards = [load_shard(folder, layout, rank=rank) for rank in range(layout.world_size)]
     except ShardloadError:
         return None
-    return [(each.config, {name: tensor.tolist() for name, tensor in each.tensors.items()}) for each in shards]
+    return [(shard.config, {name: tensor.tolist() for name, tensor in shard.tensors.items()}) for shard in shards]
 
 
 def visible(folder):
@@ -209,7 +211,7 @@ def test_transformers_loads_the_old_model_or_the_new_after_each_kill(tmp_path):
 
     def seen(folder):
         model = AutoModelForCausalLM.from_pretrained(folder)
-        return model.config.rms_norm_eps, {name: each.tolist() for name, each in model.state_dict().items()}
+        return model.config.rms_norm_eps, {name: tensor.tolist() for name, tensor in model.state_dict().items()}
 
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     for name, eps in (("A", 1e-5), ("B", 1e-6)):
@@ -338,7 +340,7 @@ def test_a_reader_never_mixes_two_checkpoints(models, tmp_path):
 
     export(models["A"], tmp_path / "A")
     export(models["B"], tmp_path / "B")
-    both = [loaded(each) for each in (models["A"], tmp_path / "A", tmp_path / "B")]
+    both = [loaded(folder) for folder in (models["A"], tmp_path / "A", tmp_path / "B")]
     for options in ({}, SPLIT):
         for step in count():
             out = shutil.copytree(models["A"], tmp_path / f"{len(options)}-{step}")

@@ -278,7 +278,7 @@ def test_files_that_differ_have_different_versions(server, tmp_path):
     os.utime(other / name, ns=(status.st_atime_ns, status.st_mtime_ns))
     with web_server(other) as second:
         sources = (other, f"{server.url}/files", f"{second.url}/files")
-        versions += [open_checkpoint(each).files[name].version for each in sources]
+        versions += [open_checkpoint(source).files[name].version for source in sources]
     assert len(set(versions)) == 4
 
 
@@ -366,11 +366,11 @@ def fork_between_loads(rank, url, cache):
         reads = [(next(iter(hub.files.values())), 0, memoryview(bytearray(9)))]
         fetcher.read(reads)
         refusals = [in_a_fork(lambda: fetcher.read(reads))]
-    refusals += [in_a_fork(partial(read, each)) for each in (web, checkpoint)]
-    return [before, *(in_a_fork(partial(read, each)) for each in ("org/model", hub)), read(web)], refusals
+    refusals += [in_a_fork(partial(read, source)) for source in (web, checkpoint)]
+    return [before, *(in_a_fork(partial(read, source)) for source in ("org/model", hub)), read(web)], refusals
 
 
 def test_a_forked_child_gets_the_right_values_or_an_error_that_names_the_fork(server, moe, tmp_path):
     ((values, refusals),) = on_ranks(1, fork_between_loads, server.url, tmp_path / "cache")
     assert values == [open_checkpoint(moe).read(DOWN).tolist()] * 4
-    assert all("a fork" in each for each in refusals)
+    assert all("a fork" in refusal for refusal in refusals)

@@ -18,7 +18,7 @@ KEYS = {"access_key_id": "given-key", "secret_access_key": "given-secret"}
 
 @pytest.fixture(autouse=True)
 def own_aws_files(tmp_path, monkeypatch):
-    for name in [each for each in os.environ if each.startswith("AWS_")]:
+    for name in [variable for variable in os.environ if variable.startswith("AWS_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
