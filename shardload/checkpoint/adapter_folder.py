@@ -29,7 +29,7 @@ class AdapterFolder(NamedTuple):
 
     def base(self) -> tuple[str, Access]:
         """Return the source of the model that the adapter names, and the way to reach it."""
-        source, access = self.settings.get("base_model_name_or_path"), self.discovery.access
+        source = self.settings.get("base_model_name_or_path")
         if not source or not isinstance(source, str):
             raise CheckpointError(
                 f"{self.location} is a peft adapter that does not name its model. Set base_model_name_or_path in its "
@@ -37,9 +37,15 @@ class AdapterFolder(NamedTuple):
             )
         # The keys for one server must not go to another that a file names.
         is_local = isinstance(self.discovery.directory, LocalDirectory)
-        keeps_keys = is_local or urlsplit(source)[:2] == urlsplit(self.location)[:2]
+        keeps_keys = is_local or _server_of(source) == _server_of(self.location)
+        access = self.discovery.access
         options = access.storage_options if keeps_keys else None
         return source, access._replace(revision=self.settings.get("revision"), subfolder=None, storage_options=options)
+
+
+def _server_of(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc
 
 
 def adapter_in(discovery: FileDiscovery) -> AdapterFolder | None:

@@ -25,7 +25,8 @@ class Factors(NamedTuple):
     def cut(self, region: Region) -> "Factors":
         """Return the factors of a region of the weight."""
         *stack, rows, columns = region
-        left, right = region_of_tensor(self.left, (*stack, rows)), region_of_tensor(self.right, (*stack, None, columns))
+        left = region_of_tensor(self.left, (*stack, rows))
+        right = region_of_tensor(self.right, (*stack, None, columns))
         return self._replace(left=left, right=right)
 
     def add_to(self, values: torch.Tensor, box: Box) -> None:
@@ -42,15 +43,20 @@ class Unadapted(NamedTuple):
     layers: dict[str, list[Any]]
     """peft's layers, by the weight that they adapt."""
     unused: tuple[str, ...]
-    """How the names start of the tensors that are no part of the base model."""
+    """The prefixes of the names of the tensors that are no part of the base model."""
 
     def name_of(self, name: str) -> str | None:
         """Return a tensor's name without peft, or None if it is peft's own."""
-        return None if unwrapped_name(name).startswith(self.unused) else base_name(name) if self.unused else name
+        if not self.unused:
+            return name
+        return None if unwrapped_name(name).startswith(self.unused) else base_name(name)
 
 
 def without_adapters(model: nn.Module, with_tuned_copies: bool = True) -> Unadapted:
-    """`with_tuned_copies` says whether the active copy of one of `modules_to_save` stands for it, or the original."""
+    """Return a model as it is without peft.
+
+    With `with_tuned_copies`, the active copy of one of `modules_to_save` stands for it. Otherwise the original does.
+    """
     if "peft" not in sys.modules:
         return Unadapted(model, {}, ())
     from peft import PeftModel
@@ -63,17 +69,26 @@ def without_adapters(model: nn.Module, with_tuned_copies: bool = True) -> Unadap
         model = model.get_base_model()
     layers: dict[str, list[Any]] = {}
     unused: list[str] = []
-    for path, module in ((unwrapped_name(f"{path}."), each) for path, each in model.named_modules()):
+    for path, module in model.named_modules():
+        prefix = unwrapped_name(f"{path}.")
         if isinstance(module, BaseTunerLayer):
-            layers.setdefault(base_name(path + getattr(module, "parameter_name", "weight")), []).append(module)
-            own = (*module._modules, *module._parameters, *module._buffers)
-            unused += (path + each for each in own if each != "base_layer")
+            weight_name = base_name(prefix + getattr(module, "parameter_name", "weight"))
+            layers.setdefault(weight_name, []).append(module)
+            children = (*module._modules, *module._parameters, *module._buffers)
+            unused += [prefix + child for child in children if child != "base_layer"]
         elif isinstance(module, ModulesToSaveWrapper):
-            copies = {name: f"modules_to_save.{name}" for name in module.modules_to_save}
-            active = module.active_adapters if with_tuned_copies and not module.disable_adapters else []
-            used = next((copies[name] for name in active if name in copies), "original_module")
-            unused += (f"{path}{each}." for each in (*copies.values(), "original_module") if each != used)
+            unused += [f"{prefix}{child}." for child in _unused_copies(module, with_tuned_copies)]
     return Unadapted(model, layers, tuple(unused))
+
+
+def _unused_copies(wrapper: Any, with_tuned_copies: bool) -> list[str]:
+    """Return the paths of all copies of a wrapped module, except the one that stands for it."""
+    paths = {name: f"modules_to_save.{name}" for name in wrapper.modules_to_save}
+    active = []
+    if with_tuned_copies and not wrapper.disable_adapters:
+        active = [paths[name] for name in wrapper.active_adapters if name in paths]
+    used = active[0] if active else "original_module"
+    return [path for path in (*paths.values(), "original_module") if path != used]
 
 
 def _whole(tensor: Any) -> torch.Tensor:
@@ -87,18 +102,22 @@ def factors_of(
     """Return a layer's adapters, by default those that it applies now. Ranks that share a DTensor must all call it."""
     if names is None:
         names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
-    found = []
-    for name in (each for each in names if each in layer.scaling):
-        is_embedding = name in layer.lora_embedding_A
-        pair = (layer.lora_embedding_B, layer.lora_embedding_A) if is_embedding else (layer.lora_B, layer.lora_A)
-        up, down = (values(each[name] if is_embedding else each[name].weight) for each in pair)
-        is_turned = is_embedding or layer.fan_in_fan_out
-        if getattr(layer, "num_experts", 1) > 1:
-            up, down = up.unflatten(1, (layer.r[name], -1)).permute(2, 0, 1), down.unflatten(0, (-1, layer.r[name]))
-            is_turned = not getattr(layer, "_did_swap_in_out_features", False)
-        left, right = (down.mT, up.mT) if is_turned else (up, down)
-        found.append(Factors(left, right, layer.scaling[name], is_embedding or hasattr(layer, "parameter_name")))
-    return found
+    return [_adapter_factors(layer, name, values) for name in names if name in layer.scaling]
+
+
+def _adapter_factors(layer: Any, name: str, values: Callable[[Any], torch.Tensor]) -> Factors:
+    is_embedding = name in layer.lora_embedding_A
+    if is_embedding:
+        up, down = values(layer.lora_embedding_B[name]), values(layer.lora_embedding_A[name])
+    else:
+        up, down = values(layer.lora_B[name].weight), values(layer.lora_A[name].weight)
+    is_transposed = is_embedding or layer.fan_in_fan_out
+    if getattr(layer, "num_experts", 1) > 1:
+        up = up.unflatten(1, (layer.r[name], -1)).permute(2, 0, 1)
+        down = down.unflatten(0, (-1, layer.r[name]))
+        is_transposed = not getattr(layer, "_did_swap_in_out_features", False)
+    left, right = (down.mT, up.mT) if is_transposed else (up, down)
+    return Factors(left, right, layer.scaling[name], rounds_first=is_embedding or hasattr(layer, "parameter_name"))
 
 
 def check_plain_lora(name: str, layer: Any) -> None:
@@ -113,4 +132,5 @@ def check_plain_lora(name: str, layer: Any) -> None:
 
 
 def base_name(name: str) -> str:
+    """Return a name without the modules that peft wraps around a layer."""
     return re.sub(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.", "", name)

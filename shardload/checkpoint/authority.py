@@ -35,10 +35,10 @@ def publish(
     for name, in_file in groupby(ordered, key=attrgetter("file.name")):
         by_owners.setdefault(tuple(owners[name]), []).extend(in_file)
     shares: list[list[StoredTensor]] = [[] for _ in range(comm.size)]
-    for ranks, seen in by_owners.items():  # a copy that no single rank has in full is left out
+    for ranks, tensors in by_owners.items():  # a copy that no single rank has in full is left out
         for index, rank in enumerate(ranks):
-            own = share(len(seen), len(ranks), index)
-            shares[rank] += seen[own.start : own.stop]
+            own = share(len(tensors), len(ranks), index)
+            shares[rank] += tensors[own.start : own.stop]
     published = comm.gather(_read(shares[comm.rank], comm), list[bytes])
     return {
         copy.name: (content, rank)
@@ -48,19 +48,28 @@ def publish(
 
 
 def _read(copies: list[StoredTensor], comm: Communicator) -> list[bytes]:
+    """Return the bytes of each tensor. Neighbours in a file are read together."""
     runs: list[list[StoredTensor]] = []
+    previous = None
     for copy in copies:
-        if not runs or copy.file is not runs[-1][0].file or copy.offset - runs[-1][-1].offset > _LARGEST_GAP_BYTES:
+        if previous is None or copy.file is not previous.file or copy.offset - previous.offset > _LARGEST_GAP_BYTES:
             runs.append([])
         runs[-1].append(copy)
-    ranges = [(run[0].file, run[0].offset, run[-1].offset + run[-1].nbytes - run[0].offset) for run in runs]
-    return [
-        data[copy.offset - run[0].offset : copy.offset - run[0].offset + copy.nbytes]
-        for run, data in zip(runs, read_ranges(ranges, comm.check), strict=True)
-        for copy in run
-    ]
+        previous = copy
+    ranges = []
+    for run in runs:
+        first, last = run[0], run[-1]
+        ranges.append((first.file, first.offset, last.offset + last.nbytes - first.offset))
+    contents = []
+    for run, data in zip(runs, read_ranges(ranges, comm.check), strict=True):
+        run_offset = run[0].offset
+        for copy in run:
+            start = copy.offset - run_offset
+            contents.append(data[start : start + copy.nbytes])
+    return contents
 
 
 @lru_cache(maxsize=1024)
 def shape_in(data: bytes, dtype: torch.dtype) -> Shape:
+    """Return the shape that the bytes of a `weight_shape` hold."""
     return struct.unpack(f"<{len(data) // dtype.itemsize}{_INTEGER_CODES[dtype]}", data)

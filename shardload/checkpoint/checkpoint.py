@@ -1,8 +1,8 @@
-"""An open checkpoint."""
+"""An open checkpoint, and the functions on one that are for shardload's own use."""
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
@@ -39,15 +39,6 @@ from shardload.storage.files import File
 class Checkpoint:
     """A checkpoint's `config` and `weights`. It holds no file open and keeps no process group."""
 
-    _has_own_config = True
-    """Whether `config` is what its directory's config.json says."""
-    _adapter_directory: Directory | None = None
-    """Where the adapter is that has been merged into it."""
-    _is_stored = False
-    """Whether its files are safetensors files."""
-    _is_whole = False
-    """Whether it must hold all of its model, and has yet to be checked. One file, or some tensors, may hold a part."""
-
     def __init__(
         self,
         source: str,
@@ -56,14 +47,36 @@ class Checkpoint:
         modelopt_config: dict[str, Any],
         files: dict[str, File],
         weights: dict[str, Weight],
+        *,
+        has_own_config: bool = True,
+        adapter_directory: Directory | None = None,
+        is_stored: bool = False,
+        must_be_whole: bool = False,
+        is_salvaged: bool = False,
     ) -> None:
-        """`directory` is None for tensors in memory."""
-        self.source, self.directory, self.config, self.modelopt_config = source, directory, config, modelopt_config
-        self.files, self._weights = files, weights
-        self.model_config = ModelConfig(self.config)
-        self.expert_counts = count_experts(self._weights.values(), self.model_config)
-        check_widths(self._weights.values(), self.model_config)
-        self._float32 = Float32(self.model_config, self._weights.values())
+        """Only shardload makes one: see `open_checkpoint` and `from_tensors`.
+
+        Args:
+            directory: Where its side files are. It is None for tensors in memory.
+            has_own_config: Whether `config` is what the directory's config.json says.
+            adapter_directory: Where the adapter is that has been merged into it.
+            is_stored: Whether its files are safetensors files.
+            must_be_whole: Whether it must hold all of its model. One file, or some tensors, may hold a part.
+            is_salvaged: Whether `weights` are only the sound ones, of a checkpoint whose problems have been listed.
+        """
+        self.source, self.directory, self.files = source, directory, files
+        self.config, self.modelopt_config = config, modelopt_config
+        self.model_config = ModelConfig(config)
+        self.expert_counts: dict[str, int] = {}
+        if not is_salvaged:
+            self.expert_counts = count_experts(weights.values(), self.model_config)
+            check_widths(weights.values(), self.model_config)
+        self._weights = weights
+        self._has_own_config = has_own_config
+        self._adapter_directory = adapter_directory
+        self._is_stored = is_stored
+        self._needs_whole_check = must_be_whole
+        self._float32 = Float32(self.model_config, weights.values())
         self._allowed = allowed_now()
 
     @property
@@ -79,12 +92,12 @@ class Checkpoint:
         device: Device = None,
     ) -> torch.Tensor:
         """Return one weight, or a box of it, decoded. A box equals that box of the whole, bit for bit."""
-        weight = self._weight_named(name)
-        src = lazy(weight, tuple((each,) for each in as_box(name, weight.shape, box)))
-        (tensor,) = allocate(
-            [(src.shape, self._delivered_dtype(weight, self._resolve_dtype(dtype)))], resolve_device(device)
-        )
-        run_copies([Copy(tensor, src)])
+        weight = weight_named(self, name)
+        region = tuple((run,) for run in as_box(name, weight.shape, box))
+        source = lazy(weight, region)
+        dtype = delivered_dtype(self, weight, resolve_dtype(self, dtype))
+        (tensor,) = allocate([(source.shape, dtype)], resolve_device(device))
+        run_copies([Copy(tensor, source)])
         return tensor
 
     def stream(
@@ -132,7 +145,7 @@ class Checkpoint:
             sources = selected_tensors(self.source, self._weights, select)
             loader = Loader(comm, self.files, exchange, progress=progress)
             with (
-                loader.meter.counting(sum(each.nbytes for each in sources)) as advance,
+                loader.meter.counting(sum(stored.nbytes for stored in sources)) as advance,
                 call.phase("reading before and after the block"),
                 lazy_block(CopyQueue(loader), sources, advance) as tensors,
                 call.phase("the caller's block"),
@@ -140,65 +153,98 @@ class Checkpoint:
                 yield tensors
             call.outcome = f"read {tensors.bytes_read:,} bytes, and {tensors.bytes_read_whole:,} had to be read whole"
 
-    def _check_whole(self, needs_head: bool = True) -> None:
-        """Refuse a folder that lacks weights, or whose weights are slices. Opening does not, so that it can be seen."""
-        if not self._is_whole:
-            return
-        # A layer's experts are alike, and opening has counted them.
-        weights = [weight for weight in self._weights.values() if not weight.role.expert]
-        try:
-            check_sizes(weights, self.model_config)
-            check_complete(weights, self.model_config, needs_head=needs_head)
-        except CheckpointError as error:
-            with allowing(self._allowed):
-                refuse("incomplete_model", CheckpointError(f"In {self.source}: {error}"))
-        else:
-            self._is_whole = not needs_head
-
     def _check_for_engine(self, comm: Communicator, select: Selection) -> None:
         """An engine would start with whatever it is not given. Only it knows whether it needs a head."""
-        self._compare_copies(comm)
+        check_same_on_all_ranks(self, comm)
         if select is None:
-            self._check_whole(needs_head=False)
+            check_whole(self, needs_head=False)
 
-    def _compare_copies(self, comm: Communicator) -> None:
-        """Refuse ranks that have each opened another model. All must call this."""
-        compare_copies(comm, self.files if self._is_stored else {}, self._weights.values())
+    def _check_whole(self, needs_head: bool = True) -> None:
+        check_whole(self, needs_head)
 
     def _weight_named(self, name: str) -> Weight:
-        if not isinstance(name, str):
-            raise CheckpointError(f"`name` must be the name of one weight, not the {type(name).__name__} {name!r:.80}.")
-        if name in self._weights:
-            return self._weights[name]
-        module = name.rpartition(".")[0]
-        near = [each for each in (f"{name}.weight", f"{module}.weight") if each in self._weights]
-        near = near or difflib.get_close_matches(name, self._weights, n=1)
-        hint = f"Did you mean {near[0]}?" if near else "`weights` lists them."
-        raise CheckpointError(f"{self.source} has no weight {name}. {hint}")
+        return weight_named(self, name)
 
     def _resolve_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
-        """The dtype that was asked for, else the config's, else that of most of the stored floats."""
-        if dtype is None:
-            return self.model_config.dtype or self._commonest_dtype()
-        if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES.values():
-            raise LayoutError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}.")
-        return dtype
+        return resolve_dtype(self, dtype)
 
     def _delivered_dtype(self, weight: Weight, dtype: torch.dtype) -> torch.dtype:
-        """What a weight becomes when `dtype` is asked for."""
-        stored = weight.encoding.codes.dtype
-        if weight.encoding.quantized or stored == dtype:
-            return dtype
-        kept = stored == torch.float32 and self._float32.keeps(weight)
-        return stored if kept or not stored.is_floating_point or is_activation_scale(weight.name) else dtype
-
-    def _commonest_dtype(self) -> torch.dtype:
-        sizes: Counter[torch.dtype] = Counter()
-        for weight in self._weights.values():
-            for part in weight.parts.values():
-                if part.dtype in FLOAT_DTYPES.values():
-                    sizes[part.dtype] += part.nbytes
-        return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)
+        return delivered_dtype(self, weight, dtype)
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.source!r}, {len(self._weights)} weights)"
+
+
+def has_own_config(checkpoint: Checkpoint) -> bool:
+    """Return whether a checkpoint's `config` is what its directory's config.json says."""
+    return checkpoint._has_own_config
+
+
+def adapter_directory_of(checkpoint: Checkpoint) -> Directory | None:
+    """Return where the adapter is that has been merged into a checkpoint, if one has."""
+    return checkpoint._adapter_directory
+
+
+def weight_named(checkpoint: Checkpoint, name: str) -> Weight:
+    """Return a weight, or raise with the name that was probably meant."""
+    weights = checkpoint._weights
+    if not isinstance(name, str):
+        raise CheckpointError(f"`name` must be the name of one weight, not the {type(name).__name__} {name!r:.80}.")
+    if name in weights:
+        return weights[name]
+    module = name.rpartition(".")[0]
+    near = [guess for guess in (f"{name}.weight", f"{module}.weight") if guess in weights]
+    near = near or difflib.get_close_matches(name, weights, n=1)
+    hint = f"Did you mean {near[0]}?" if near else "`weights` lists them."
+    raise CheckpointError(f"{checkpoint.source} has no weight {name}. {hint}")
+
+
+def check_whole(checkpoint: Checkpoint, needs_head: bool = True) -> None:
+    """Refuse a folder that lacks weights, or whose weights are slices. Opening does not, so that it can be seen."""
+    if not checkpoint._needs_whole_check:
+        return
+    # A layer's experts are alike, and opening has counted them.
+    weights = [weight for weight in checkpoint._weights.values() if not weight.role.expert]
+    try:
+        check_sizes(weights, checkpoint.model_config)
+        check_complete(weights, checkpoint.model_config, needs_head=needs_head)
+    except CheckpointError as error:
+        with allowing(checkpoint._allowed):
+            refuse("incomplete_model", CheckpointError(f"In {checkpoint.source}: {error}"))
+    else:
+        checkpoint._needs_whole_check = not needs_head  # a later caller may need the head
+
+
+def check_same_on_all_ranks(checkpoint: Checkpoint, comm: Communicator) -> None:
+    """Refuse ranks that have each opened another model. All must call this."""
+    files = checkpoint.files if checkpoint._is_stored else {}
+    compare_copies(comm, files, checkpoint._weights.values())
+
+
+def resolve_dtype(checkpoint: Checkpoint, dtype: torch.dtype | None) -> torch.dtype:
+    """Return the dtype that was asked for, else the config's, else that of most of the stored floats."""
+    if dtype is None:
+        return checkpoint.model_config.dtype or _commonest_dtype(checkpoint._weights.values())
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES.values():
+        raise LayoutError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}.")
+    return dtype
+
+
+def delivered_dtype(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype that a weight gets when `dtype` is asked for."""
+    stored = weight.encoding.codes.dtype
+    if weight.encoding.quantized or stored == dtype:
+        return dtype
+    stays_float32 = stored == torch.float32 and checkpoint._float32.keeps(weight)
+    if stays_float32 or not stored.is_floating_point or is_activation_scale(weight.name):
+        return stored
+    return dtype
+
+
+def _commonest_dtype(weights: Iterable[Weight]) -> torch.dtype:
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in weights:
+        for part in weight.parts.values():
+            if part.dtype in FLOAT_DTYPES.values():
+                sizes[part.dtype] += part.nbytes
+    return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)

@@ -28,7 +28,8 @@ class ComputedWeight:
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> "ComputedWeight":
         """Where a stack's slots repeat experts or are out of order, the result has each expert once, in order."""
-        local, irregular = local_tensor(tensor), getattr(tensor, "irregular", None)
+        local = local_tensor(tensor)
+        irregular = getattr(tensor, "irregular", None)
         region = irregular.owned_region if irregular else local_region(name, tensor)
 
         def base(box: Box) -> torch.Tensor:
@@ -40,7 +41,7 @@ class ComputedWeight:
 
     def gather_adapters(self) -> None:
         """Take the adapters' current values. The ranks that share an adapter must all call this."""
-        self.factors = [each.cut(self.region) for layer in self.layers for each in factors_of(layer)]
+        self.factors = [factors.cut(self.region) for layer in self.layers for factors in factors_of(layer)]
 
     def values(self, box: Box) -> torch.Tensor:
         values = self.base(box)

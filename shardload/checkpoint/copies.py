@@ -61,13 +61,13 @@ def _readers_of_copies(versions: Sequence[Mapping[str, str]]) -> dict[str, list[
 def _take_fingerprints(files: Sequence[File], weights: Iterable[Weight], comm: Communicator) -> None:
     if not files:
         return
-    kinds: dict[File, defaultdict[str, list[StoredTensor]]] = {file: defaultdict(list) for file in files}
+    tensors_by_kind: dict[File, defaultdict[str, list[StoredTensor]]] = {file: defaultdict(list) for file in files}
     for weight in weights:
         for part in weight.parts.values():
-            if part.file in kinds:
-                kinds[part.file][_EXPERT_NUMBER.sub("", part.name)].append(part)
+            if part.file in tensors_by_kind:
+                tensors_by_kind[part.file][_EXPERT_NUMBER.sub("", part.name)].append(part)
     for file in files:
-        spans = [span for tensors in kinds[file].values() for span in _sampled_spans(tensors)]
+        spans = [span for tensors in tensors_by_kind[file].values() for span in _sampled_spans(tensors)]
         file.expect_reads(spans)
         samples = read_ranges([(file, offset, count) for offset, count in spans], comm.check)
         file.fingerprint = hashlib.sha256(b"".join(samples)).digest()
@@ -80,7 +80,9 @@ def _sampled_spans(tensors: Sequence[StoredTensor]) -> Iterator[tuple[int, int]]
         yield from ((tensor.offset, tensor.nbytes) for tensor in tensors if tensor.nbytes)
         return
     places = np.linspace(0, ends[-1] - 1, _SAMPLES, dtype=np.int64)
-    for place, index in zip(places.tolist(), np.searchsorted(ends[:-1], places, "right").tolist(), strict=True):
+    indices = np.searchsorted(ends[:-1], places, "right")
+    for place, index in zip(places.tolist(), indices.tolist(), strict=True):
         tensor = tensors[index]
         count = min(_SAMPLE_BYTES, tensor.nbytes)
-        yield tensor.offset + tensor.nbytes - max(count, ends[index] - place), count
+        bytes_to_end = max(count, ends[index] - place)  # a sample stays within its tensor
+        yield tensor.offset + tensor.nbytes - bytes_to_end, count

@@ -3,10 +3,12 @@
 import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.given_config import given_config
-from shardload.errors import CheckpointError
+from shardload.checkpoint.sizes import check_sizes
+from shardload.errors import CheckpointError, Problems
 from shardload.formats.registry import method_of
 from shardload.ranks.dtensors import unwrapped_name
 from shardload.storage.dcp_files import ChunkedFile
@@ -17,42 +19,59 @@ from shardload.storage.folder import CONFIG
 from shardload.storage.header import StoredTensor
 from shardload.storage.jsonfile import beyond_limit, parse_json_object
 
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+
 
 def is_dcp_folder(discovery: FileDiscovery) -> bool:
     suffixes = {f".{name.rpartition('.')[2]}" for name in discovery.entries}
     return DATA_SUFFIX in suffixes and ".safetensors" not in suffixes and not discovery.chosen
 
 
-def open_dcp(discovery: FileDiscovery) -> Checkpoint:
-    """Every rank must call this, and must see all of the folder."""
-    directory, comm = discovery.directory, discovery.comm
-    described = discovery.require([METADATA]) | discovery.find([CONFIG])
-    for file in described.values():
-        if file.size > MAX_METADATA_BYTES:
-            raise beyond_limit(file.path, f"{file.size:,} bytes", MAX_METADATA_BYTES)
-    texts = discovery.broadcast(described, lambda files: read_ranges((x, 0, x.size) for x in files), str)
-    chunked = model_tensors(described[METADATA].path, texts[METADATA])
-    data = discovery.require(sorted({chunk.file for each in chunked.values() for chunk in each.chunks}))
-    for file in (each for each in data.values() if not each.visible):
-        raise CheckpointError(f"Rank {comm.rank} cannot see {file.path}. Put a DCP folder where all ranks see it.")
-    config, side_files = given_config(discovery, has_own=CONFIG in texts) or (None, directory)
-    if config is None and CONFIG not in texts:
+def open_dcp(discovery: FileDiscovery, problems: Problems | None = None) -> Checkpoint:
+    """Open a DCP folder. Every rank must call this, and must see all of the folder."""
+    location, comm = discovery.directory.location, discovery.comm
+    documents = discovery.require([METADATA]) | discovery.find([CONFIG])
+    for document in documents.values():
+        if document.size > MAX_METADATA_BYTES:
+            raise beyond_limit(document.path, f"{document.size:,} bytes", MAX_METADATA_BYTES)
+    texts = discovery.broadcast(documents, _read_whole, str)
+    chunked = model_tensors(documents[METADATA].path, texts[METADATA])
+    data_files = discovery.require(sorted({chunk.file for tensor in chunked.values() for chunk in tensor.chunks}))
+    for file in data_files.values():
+        if not file.visible:
+            raise CheckpointError(f"Rank {comm.rank} cannot see {file.path}. Put a DCP folder where all ranks see it.")
+
+    if given := given_config(discovery, has_own=CONFIG in texts):
+        config, side_directory = given
+    elif CONFIG in texts:
+        config, side_directory = parse_json_object(documents[CONFIG].path, texts[CONFIG]), discovery.directory
+    else:
         raise CheckpointError(
-            f"{directory.location} is a DCP folder, which has no config. Pass the model's, as a dict or a path: "
+            f"{location} is a DCP folder, which has no config. Pass the model's, as a dict or a path: "
             "`config`, or --config."
         )
-    config = parse_json_object(described[CONFIG].path, texts[CONFIG]) if config is None else config
-    if not any(each.dtype.itemsize == 1 or each.dtype == torch.int32 for each in chunked.values()):
+    has_codes = any(tensor.dtype.itemsize == 1 or tensor.dtype == torch.int32 for tensor in chunked.values())
+    if not has_codes:
         # The config is often that of the quantized release that training began with.
-        config = {key: each for key, each in config.items() if key not in ("quantization_config", "compression_config")}
-    files: dict[str, File] = {
-        unwrapped_name(x): ChunkedFile(unwrapped_name(x), each, data) for x, each in chunked.items()
-    }
-    tensors = {
-        name: StoredTensor(name, each.dtype, each.shape, file, 0, file.size)
-        for (name, file), each in zip(files.items(), chunked.values(), strict=True)
-    }
+        config = {key: setting for key, setting in config.items() if key not in _QUANTIZATION_KEYS}
+
+    files: dict[str, File] = {}
+    tensors = {}
+    for saved_name, tensor in chunked.items():
+        name = unwrapped_name(saved_name)
+        if name in files:
+            raise CheckpointError(f"{location} holds {name} twice, under the names of different training wrappers.")
+        files[name] = ChunkedFile(name, tensor, data_files)
+        tensors[name] = StoredTensor(name, tensor.dtype, tensor.shape, files[name], 0, files[name].size)
     weights = find_weights(tensors, config, method_of(config, {}), dict.fromkeys(files, range(comm.size)), comm)
-    checkpoint = Checkpoint(directory.location, side_files, config, {}, files, weights)
-    checkpoint._has_own_config, checkpoint._is_whole = False, True
+    checkpoint = Checkpoint(
+        location, side_directory, config, {}, files, weights, has_own_config=False, must_be_whole=True
+    )
+    if problems is not None:
+        check_sizes(weights.values(), checkpoint.model_config, problems)
+        check_complete(weights.values(), checkpoint.model_config, problems)
     return checkpoint
+
+
+def _read_whole(files: list[File]) -> list[bytes]:
+    return read_ranges((file, 0, file.size) for file in files)

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from shardload.checkpoint.weight import Weight
 from shardload.errors import CheckpointError, Problems, listing
@@ -22,7 +22,8 @@ def is_stacked(weight: Weight) -> bool:
 
 def own_stacking(weight: Weight) -> str | None:
     """Return how experts are stacked under this weight's name, if the name alone says so."""
-    return cut.stacking if isinstance(cut := weight.role.cut, Stack) else None
+    cut = weight.role.cut
+    return cut.stacking if isinstance(cut, Stack) else None
 
 
 def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Problems | None = None) -> dict[str, int]:
@@ -36,13 +37,15 @@ def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Probl
         elif role.kind is Kind.ROUTER and role.leaf == "weight" and len(weight.shape) == 2:
             routed[role.block.rstrip(".")] = weight.shape[0]
     attempt = problems.attempt if problems else operator.call
-    return {
-        name: attempt(_count, name, members, routed.get(name.rpartition(".")[0]), model) or 0
-        for name, members in modules.items()
-    }
+    counts = {}
+    for module, members in modules.items():
+        router_rows = routed.get(module.rpartition(".")[0])
+        counts[module] = attempt(_count, module, members, router_rows, model) or 0
+    return counts
 
 
 def _count(module: str, members: list[Weight], routed: int | None, model: ModelConfig) -> int:
+    """Return one module's number of experts. `routed` is the number that its router has, if it has one."""
     model = model.of_layer(members[0].role)
     stacks = {weight.name: weight.shape[0] for weight in members if weight.role.expert is None}
     if own_stacking(members[0]) == FLAT:
@@ -53,11 +56,14 @@ def _count(module: str, members: list[Weight], routed: int | None, model: ModelC
                 "experts that divides its rows. Use the config.json that was saved with these weights."
             )
         return count
-    holders: defaultdict[str, set[int]] = defaultdict(set)
+    experts_by_suffix: defaultdict[str, set[int]] = defaultdict(set)
     for weight in members:
-        if (expert := weight.role.expert) is not None and weight.role.leaf in ("weight", "bias"):
-            holders[weight.name[len(module) + 1 :].partition(".")[2]].add(expert)
-    stored = max([*stacks.values(), *(max(experts) + 1 for experts in holders.values())], default=0)
+        role = weight.role
+        if role.expert is not None and role.leaf in ("weight", "bias"):
+            suffix = weight.name[len(module) + 1 :].partition(".")[2]  # such as "up_proj.weight"
+            experts_by_suffix[suffix].add(role.expert)
+    numbered = [max(experts) + 1 for experts in experts_by_suffix.values()]
+    stored = max([*stacks.values(), *numbered], default=0)
     # A layer may have another count than the config's, if its router agrees.
     stated = (routed or model.experts) if model.known else model.experts
     count = stored if stored == routed else max(stored, stated or 0)
@@ -67,15 +73,17 @@ def _count(module: str, members: list[Weight], routed: int | None, model: ModelC
                 f"{name} stacks {size} experts, but {module} has {count} by its other weights or the config. "
                 "Export or download the checkpoint again."
             )
-    absent = sorted(
-        (expert, suffix)
-        for suffix, experts in holders.items()
-        for expert in range(min(count, len(experts) + 64) if len(experts) < count else 0)
-        if expert not in experts
-    )
-    if absent:
+    if absent := _absent_names(module, experts_by_suffix, count):
         raise CheckpointError(
-            f"{module} has {count} experts, but the checkpoint lacks "
-            f"{listing(f'{module}.{expert}.{suffix}' for expert, suffix in absent)}. Download it again, whole."
+            f"{module} has {count} experts, but the checkpoint lacks {listing(absent)}. Download it again, whole."
         )
     return count
+
+
+def _absent_names(module: str, experts_by_suffix: Mapping[str, set[int]], count: int) -> list[str]:
+    absent = []
+    for suffix, experts in experts_by_suffix.items():
+        if len(experts) < count:
+            searched = min(count, len(experts) + 64)  # a damaged config may give any count
+            absent += [(expert, suffix) for expert in range(searched) if expert not in experts]
+    return [f"{module}.{expert}.{suffix}" for expert, suffix in sorted(absent)]

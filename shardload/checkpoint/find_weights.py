@@ -26,6 +26,8 @@ from shardload.ranks.communicator import Communicator
 from shardload.storage.header import MOST_READ_BYTES, OpaqueTensor, ReadTensor, StoredTensor
 
 _dtype_and_shape = attrgetter("dtype", "shape")
+PartsByName = dict[str, StoredTensor]
+"""A weight's stored tensors, by the names of its parts."""
 
 
 def find_weights(
@@ -41,14 +43,16 @@ def find_weights(
     A setting of `config` that the zero points prove wrong is corrected in place.
     """
     is_thorough = problems is not None
-    problems, parts = problems or Problems(), gather_parts(tensors)
+    problems = problems or Problems()
+    parts = gather_parts(tensors)
     if method.read_parts:
         _read_small_parts(parts.values(), method.read_parts, owners, comm)
     finder = _Finder(method, ModelConfig(config), problems)
     weights = _weights_of(finder, parts, owners, comm)
     _report_unknown(method, weights.values(), finder.doubtful, problems)
     symmetric = symmetric_weights(weights.values(), method)
-    if correction := problems.attempt(correction_of, symmetric, method, owners, comm, is_thorough):
+    correction = problems.attempt(correction_of, symmetric, method, owners, comm, is_thorough)
+    if correction:
         warn(correction.reason, stacklevel=2)
         corrected = with_quantization(config, correction.settings)
         config.clear()
@@ -81,7 +85,7 @@ def _report_unknown(
 
 
 def _faults_that_open(weights: Collection[Weight], model: ModelConfig, method: QuantizationMethod) -> list[str]:
-    """Return what stops no opening, but a read of one weight, or a reader that believes the config."""
+    """Return the faults that opening lets pass. They stop a read of one weight, or mislead other readers."""
     faults = [f"{weight.name} {weight.encoding.fault}" for weight in weights if weight.encoding.fault]
     if dense := misdescribed_weights(weights, model, method):
         faults.append(f"Engines would misread this checkpoint: {misdescription(dense, weights)}.")
@@ -89,70 +93,98 @@ def _faults_that_open(weights: Collection[Weight], model: ModelConfig, method: Q
 
 
 def _read_small_parts(
-    weights: Iterable[dict[str, StoredTensor]],
+    weights: Iterable[PartsByName],
     names: Sequence[str],
     owners: Mapping[str, Sequence[int]],
     comm: Communicator,
 ) -> None:
+    """Read the parts with these names, which describe a weight, and put their contents in their places."""
     wanted = [(parts, name) for parts in weights for name in names if name in parts]
-    for stored in (parts[name] for parts, name in wanted if parts[name].nbytes > MOST_READ_BYTES):
-        raise CheckpointError(f"{stored.name} has {stored.nbytes:,} bytes, though it only describes a weight.")
-    read = publish((parts[name] for parts, name in wanted), owners, comm)
+    tensors = [parts[name] for parts, name in wanted]
+    for tensor in tensors:
+        if tensor.nbytes > MOST_READ_BYTES:
+            raise CheckpointError(f"{tensor.name} has {tensor.nbytes:,} bytes, though it only describes a weight.")
+    published = publish(tensors, owners, comm)
     for parts, name in wanted:
-        if found := read.get(parts[name].name):
-            parts[name] = ReadTensor.of(parts[name], found[0])
+        tensor = parts[name]
+        if tensor.name in published:
+            content, _ = published[tensor.name]
+            parts[name] = ReadTensor.of(tensor, content)
 
 
 def _weights_of(
     finder: "_Finder",
-    parts: Mapping[str, dict[str, StoredTensor]],
+    parts_by_weight: Mapping[str, PartsByName],
     owners: Mapping[str, Sequence[int]],
     comm: Communicator,
 ) -> dict[str, Weight]:
-    names = sorted(parts)
-    found = zip(names, map(parts.__getitem__, names), roles_of(names, finder.model.family), strict=True)
-    stored = [(name, own, role, storage) for name, own, role in found if (storage := finder.storage(name, own))]
-    copies = [own["weight_shape"] for _, own, _, storage in stored if storage.states_shape]
-    published, has_group = publish(copies, owners, comm), comm.group is not None
+    """Give each weight its shape: from its `weight_shape`, else from its header, else from the other weights."""
+    names = sorted(parts_by_weight)
+    described: list[_Described] = []
+    for name, role in zip(names, roles_of(names, finder.model.family), strict=True):
+        parts = parts_by_weight[name]
+        if form := finder.stored_form(name, parts):
+            described.append((name, parts, role, form))
+    copies = [parts["weight_shape"] for _, parts, _, form in described if form.states_shape]
+    published = publish(copies, owners, comm)
+    has_group = comm.group is not None
 
     weights: dict[str, Weight | None] = {}
-    for name, own, role, storage in stored:
-        if storage.states_shape and (stated := published.get(own["weight_shape"].name)):
-            shape = shape_in(stated[0], own["weight_shape"].dtype)
-            weights[name] = finder.weight(name, own, role, storage, shape, "stored", stated[1] if has_group else None)
-        elif storage.encoding.padded:
-            weights[name], finder.unsettled[name] = None, (own, role, storage)
+    unsettled: list[_Described] = []
+    for name, parts, role, form in described:
+        if form.states_shape and (stated := published.get(parts["weight_shape"].name)):
+            content, reader = stated
+            shape = shape_in(content, parts["weight_shape"].dtype)
+            weights[name] = finder.weight(name, parts, role, form, shape, "stored", reader if has_group else None)
+        elif form.encoding.padded:
+            weights[name] = None  # this keeps its place in the order
+            unsettled.append((name, parts, role, form))
         else:
-            weights[name] = finder.weight(name, own, role, storage, storage.shape, "header", None)
-    if finder.unsettled:
-        weights |= finder.derive_unsettled(stored, weights)
-    return finder.with_packings({name: each for name, each in weights.items() if each}, comm)
+            weights[name] = finder.weight(name, parts, role, form, form.shape, "header", None)
+    if unsettled:
+        weights |= finder.derive(unsettled, _siblings(described, weights))
+    return finder.with_packings({name: weight for name, weight in weights.items() if weight}, comm)
 
 
 class _StoredForm:
     """What weights share whose parts have the same names, dtypes and shapes."""
 
-    def __init__(self, name: str, parts: dict[str, StoredTensor], method: QuantizationMethod) -> None:
+    def __init__(self, name: str, parts: PartsByName, method: QuantizationMethod) -> None:
         describe = _describe_rare if any(map(is_rare, parts.values())) else _describe
-        encoding, self.shape = describe(name, parts, method)
-        """Where rows are padded, its width is only an upper bound."""
+        encoding, shape = describe(name, parts, method)
         self.encoding = encoding
-        self.extents = tuple(Extent(each.part, parts[each.part].shape) for each in encoding.fields)
+        self.shape = shape
+        """Where rows are padded, its width is only an upper bound."""
+        self.extents = tuple(Extent(field.part, parts[field.part].shape) for field in encoding.fields)
         copy = parts.get("weight_shape") if encoding.padded else None
-        self.states_shape = copy is not None and is_complete_copy(copy.dtype, copy.shape, len(self.shape))
+        self.states_shape = copy is not None and is_complete_copy(copy.dtype, copy.shape, len(shape))
 
 
-def _describe(name: str, parts: dict[str, StoredTensor], method: QuantizationMethod) -> tuple[Encoding, Shape]:
+_Described = tuple[str, PartsByName, WeightRole, _StoredForm]
+"""A weight's name, and what is known of it before its shape is."""
+
+
+def _siblings(described: Iterable[_Described], weights: Mapping[str, Weight | None]) -> Siblings:
+    """Collect the sizes that are known. A weight without a shape still has a known number of rows."""
+    shapes: list[tuple[WeightRole, tuple[int | None, ...]]] = []
+    for name, _, role, form in described:
+        weight = weights[name]
+        shapes.append((role, weight.shape if weight else (*form.shape[:-1], None)))
+    return Siblings(shapes)
+
+
+def _describe(name: str, parts: PartsByName, method: QuantizationMethod) -> tuple[Encoding, Shape]:
     encoding = encoding_of(name, parts, method)
     shape = parts[encoding.codes.part].shape
     if encoding.quantized:
         shape = _with_true_outputs(encoding, header_shape(encoding, shape), parts)
-        if not encoding.padded and (reason := first_misfit(encoding, shape, method.as_read(parts))):
+        reason = None if encoding.padded else first_misfit(encoding, shape, method.as_read(parts))
+        if reason:
             raise CheckpointError(f"{name} is {shape}, and {reason}. {OTHER_LAYOUT}")
     return encoding, shape
 
 
-def _describe_rare(name: str, parts: dict[str, StoredTensor], method: QuantizationMethod) -> tuple[Encoding, Shape]:
+def _describe_rare(name: str, parts: PartsByName, method: QuantizationMethod) -> tuple[Encoding, Shape]:
     """A weight of a rare dtype that no format explains is refused only when it is read."""
     if any(isinstance(part, OpaqueTensor) for part in parts.values()):
         return undecodable(parts)
@@ -168,7 +200,8 @@ def _with_true_outputs(encoding: Encoding, shape: Shape, parts: Mapping[str, Sto
     codes, scale = encoding.fields[:2]
     if not encoding.transposed or (codes.packed_axis, scale.axes, scale.cell[COLUMNS]) != (COLUMNS, "rc", 1):
         return shape
-    (outputs,) = parts[scale.part].shape[-1:] or (0,)
+    scale_shape = parts[scale.part].shape
+    outputs = scale_shape[-1] if scale_shape else 0
     return (outputs, shape[1]) if codes.words(outputs) == codes.words(shape[0]) else shape
 
 
@@ -177,76 +210,83 @@ class _Finder:
 
     def __init__(self, method: QuantizationMethod, model: ModelConfig, problems: Problems) -> None:
         self._method, self.model, self._attempt = method, model, problems.attempt
-        self._storages: dict[Hashable, _StoredForm | None] = {}
+        self._forms: dict[Hashable, _StoredForm | None] = {}
         self._signatures: dict[Hashable, int] = {}
         self._packings: list[tuple[Encoding, ...]] = []
         """For each signature, the encodings that fit it."""
         self.doubtful: list[str] = []
-        self.unsettled: dict[str, tuple[dict[str, StoredTensor], WeightRole, _StoredForm]] = {}
+        """The names of the integer tensors that no format explains."""
 
-    def storage(self, name: str, parts: Any) -> _StoredForm | None:
-        stored = list(map(_dtype_and_shape, parts.values()))
-        is_plain = len(stored) == 1 and "weight" in parts and stored[0][0] in FLOAT_DTYPES.values()
-        key = (is_plain or self._traits(name, parts), *parts, *stored)
-        if (storage := self._storages.get(key)) is None:
-            storage = self._storages[key] = self._attempt(_StoredForm, name, parts, self._method)
-        return storage
+    def stored_form(self, name: str, parts: Any) -> _StoredForm | None:
+        """Return None if the weight has a problem, and problems are collected."""
+        dtypes_and_shapes = list(map(_dtype_and_shape, parts.values()))
+        is_plain = len(parts) == 1 and "weight" in parts and parts["weight"].dtype in FLOAT_DTYPES.values()
+        key = (is_plain or self._traits(name, parts), *parts, *dtypes_and_shapes)
+        form = self._forms.get(key)
+        if form is None:
+            form = self._forms[key] = self._attempt(_StoredForm, name, parts, self._method)
+        return form
 
     def _traits(self, name: str, parts: Any) -> Hashable:
         """Return all that an encoding depends on, besides the parts' names, dtypes and shapes."""
-        scheme = self._method.scheme_for(name), name.endswith(".weight"), "gate_up" in name, TABLE in name and name
+        table_name = name if TABLE in name else None
+        by_name = self._method.scheme_for(name), name.endswith(".weight"), "gate_up" in name, table_name
         if OpaqueTensor in map(type, parts.values()):
             return name
-        if len(parts) == 1 and (lone := parts.get("weight")):
-            is_codes = is_weights_place(name, lone) and len(lone.shape) > 1
-            self.doubtful += [name] if is_doubtful(name, lone) and not is_codes else []
-            return scheme, is_codes
+        if len(parts) == 1 and "weight" in parts:
+            tensor = parts["weight"]
+            is_codes = is_weights_place(name, tensor) and len(tensor.shape) > 1
+            if is_doubtful(name, tensor) and not is_codes:
+                self.doubtful.append(name)
+            return by_name, is_codes
         if self._method.read_parts:
-            return scheme, *(without_offset(each.content) for each in parts.values() if isinstance(each, ReadTensor))
-        return scheme
+            contents = [without_offset(part.content) for part in parts.values() if isinstance(part, ReadTensor)]
+            return by_name, *contents
+        return by_name
 
     def weight(
         self,
         name: str,
         parts: Any,
         role: WeightRole,
-        storage: _StoredForm,
+        form: _StoredForm,
         shape: Shape,
         source: ShapeSource,
         authority: int | None,
     ) -> Weight | None:
-        key = (storage, shape, source, role.kind, role.module, role.leaf, id(role.cut))
-        if (signature := self._signatures.get(key)) is None:
-            if not (packings := self._attempt(self._fitting, name, role, storage, shape, source)):
+        key = (form, shape, source, role.kind, role.module, role.leaf, id(role.cut))
+        signature = self._signatures.get(key)
+        if signature is None:
+            packings = self._attempt(self._fitting, name, role, form, shape, source)
+            if not packings:
                 return None
             signature = self._signatures[key] = len(self._packings)
             self._packings.append(packings)
         return Weight(name, shape, self._packings[signature][0], parts, role, source, authority, signature)
 
-    def derive_unsettled(self, stored: Sequence[Any], weights: Mapping[str, Weight | None]) -> dict[str, Weight | None]:
+    def derive(self, unsettled: Iterable[_Described], siblings: Siblings) -> dict[str, Weight | None]:
         """Return the weights that have no usable `weight_shape`, with shapes from the others and the config."""
-        siblings = Siblings(
-            (role, known.shape if (known := weights[name]) else (*storage.shape[:-1], None))
-            for name, _, role, storage in stored
-        )
         derived = {}
-        for name, (parts, role, storage) in self.unsettled.items():
-            shape = self._attempt(derive_shape, name, role, storage.encoding, storage.extents, self.model, siblings)
-            derived[name] = self.weight(name, parts, role, storage, shape, "derived", None) if shape else None
+        for name, parts, role, form in unsettled:
+            shape = self._attempt(derive_shape, name, role, form.encoding, form.extents, self.model, siblings)
+            derived[name] = self.weight(name, parts, role, form, shape, "derived", None) if shape else None
         return derived
 
     def with_packings(self, weights: dict[str, Weight], comm: Communicator) -> dict[str, Weight]:
         """Settle the packing of weights that fit both the dense and the word-aligned one."""
-        if all(len(each) == 1 for each in self._packings):
+        if all(len(packings) == 1 for packings in self._packings):
             return weights
-        candidates = [(each, self._packings[each.signature]) for each in weights.values() if each.encoding.padded]
-        if chosen := self._attempt(choose_packings, candidates, self._method.writes_aligned_words, comm):
-            return weights | {each.name: each for each in chosen}
-        return {name: each for name, each in weights.items() if not each.encoding.padded}
+        candidates = [
+            (weight, self._packings[weight.signature]) for weight in weights.values() if weight.encoding.padded
+        ]
+        chosen = self._attempt(choose_packings, candidates, self._method.writes_aligned_words, comm)
+        if chosen:
+            return weights | {weight.name: weight for weight in chosen}
+        return {name: weight for name, weight in weights.items() if not weight.encoding.padded}
 
     def _fitting(
-        self, name: str, role: WeightRole, storage: _StoredForm, shape: Shape, source: ShapeSource
+        self, name: str, role: WeightRole, form: _StoredForm, shape: Shape, source: ShapeSource
     ) -> tuple[Encoding, ...]:
         if source == "stored":
-            check_shape(name, role, shape, storage.encoding, storage.extents, self.model)
-        return (storage.encoding,) if source == "header" else fitting_packings(storage.encoding, shape, storage.extents)
+            check_shape(name, role, shape, form.encoding, form.extents, self.model)
+        return (form.encoding,) if source == "header" else fitting_packings(form.encoding, shape, form.extents)

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.state_dicts import config_as_dict
@@ -15,25 +15,40 @@ from shardload.storage.folder import CONFIG, PARAMS, holds_model
 from shardload.storage.jsonfile import json_range, parse_json_object
 
 
-def given_config(discovery: FileDiscovery, has_own: bool) -> tuple[dict[str, Any], Directory | None] | None:
-    """Return it, if it applies, and the model's folder that it is from, if any. Every rank must call this."""
-    access, folder = discovery.access, None
-    given = (
-        access.spare_config if access.config is None and not (has_own or PARAMS in discovery.entries) else access.config
-    )
+class GivenConfig(NamedTuple):
+    config: dict[str, Any]
+    directory: Directory | None
+    """The folder of the config.json that it is from, if it is from one."""
+
+
+def given_config(discovery: FileDiscovery, has_own: bool) -> GivenConfig | None:
+    """Return the caller's config, if one applies. Every rank must call this."""
+    given = discovery.access.config
+    if given is None and not has_own and PARAMS not in discovery.entries:
+        given = discovery.access.spare_config
     if given is None:
         return None
+    directory = None
     if isinstance(given, str | os.PathLike):
-        if "://" in os.fspath(given):
-            raise CheckpointError(f"The config must be a local file, not {masked_source(str(given))}. Download it.")
-        path = Path(given).expanduser()
-        is_folder = os.path.isdir(path)
-        if not os.path.exists(path := path / CONFIG if is_folder else path):
-            raise CheckpointError(f"The config {path} does not exist. Give a {CONFIG}, or the folder that has it.")
-        if path.name == CONFIG:
-            folder = LocalDirectory(path)
-            folder.is_models_own = is_folder and holds_model(folder.entries())
-        given = parse_json_object(str(path), *read_ranges([json_range(LocalFile(path))]))
+        given, directory = _read_config(given)
     config = json.loads(json.dumps(config_as_dict(given), default=str))
     discovery.comm.agree({"`config`": config}, CheckpointError)
-    return config, folder
+    return GivenConfig(config, directory)
+
+
+def _read_config(location: str | os.PathLike[str]) -> GivenConfig:
+    """Read a config's file, or the config.json of a folder."""
+    if "://" in os.fspath(location):
+        raise CheckpointError(f"The config must be a local file, not {masked_source(str(location))}. Download it.")
+    path = Path(location).expanduser()
+    is_folder = os.path.isdir(path)
+    if is_folder:
+        path /= CONFIG
+    if not os.path.exists(path):
+        raise CheckpointError(f"The config {path} does not exist. Give a {CONFIG}, or the folder that has it.")
+    directory = None
+    if path.name == CONFIG:
+        directory = LocalDirectory(path)
+        directory.is_models_own = is_folder and holds_model(directory.entries())
+    (text,) = read_ranges([json_range(LocalFile(path))])
+    return GivenConfig(parse_json_object(str(path), text), directory)

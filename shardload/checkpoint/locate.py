@@ -22,7 +22,8 @@ def locate(comm: Communicator, source: object, access: Access) -> Directory:
     name = os.fsdecode(source).removeprefix("file://")
     if "\0" in name:
         raise CheckpointError(f"The source {masked_source(name)!r} has a NUL character, which no path or URL has.")
-    if any(comm.gather(os.path.lexists(os.path.expanduser(name)), bool)):
+    exists_here = os.path.lexists(os.path.expanduser(name))
+    if any(comm.gather(exists_here, bool)):
         if access.revision is not None:
             raise CheckpointError(f"{name} is a local path, which has no revisions. Leave out `revision`.")
         return LocalDirectory(os.path.join(name, access.subfolder) if access.subfolder else name)

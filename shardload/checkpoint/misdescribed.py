@@ -31,7 +31,8 @@ def misdescribed_weights(weights: Collection[Weight], model: ModelConfig, method
         if not method.names_dense_modules:  # its quantizers leave out whole kinds of block without a word
             dense = [weight for weight in dense if weight.role.kind in quantized_kinds]
     else:
-        dense = list(filter(_is_projection, dense)) or list(filter(_may_be_projection, dense))
+        projections = [weight for weight in dense if _is_projection(weight)]
+        dense = projections or [weight for weight in dense if _may_be_projection(weight)]
     dense = [weight for weight in dense if method.quantizes(weight.name)]
     if not dense:
         return []
@@ -70,11 +71,13 @@ def _may_be_projection(weight: Weight) -> bool:
 class _DenseModules:
     """A config's list of unquantized modules. Each quantizer has its own way to match, so any of them counts."""
 
-    def __init__(self, entries: list[str], model: ModelConfig) -> None:
+    def __init__(self, modules: list[str], model: ModelConfig) -> None:
         self._family = model.family
-        self._names = {canonical(f"{entry.strip('.')}.").removesuffix(".").removesuffix(".weight") for entry in entries}
-        regexes = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
-        globs = [f"(.*\\.)?{translate(canonical(entry) + '*')}" for entry in entries if "*" in entry]
+        self._names = {
+            canonical(f"{module.strip('.')}.").removesuffix(".").removesuffix(".weight") for module in modules
+        }
+        regexes = [module.removeprefix("re:") for module in modules if module.startswith("re:")]
+        globs = [f"(.*\\.)?{translate(canonical(module) + '*')}" for module in modules if "*" in module]
         self._patterns = Patterns([*regexes, *globs])
 
     def has(self, name: str) -> bool:

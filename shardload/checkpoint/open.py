@@ -1,4 +1,8 @@
-"""Opening a checkpoint: its configs, then the headers of its files, then its weights' shapes."""
+"""Opening a checkpoint: its configs, then the headers of its files, then its weights' shapes.
+
+A load stops at the first problem. `shardload check` passes a `Problems` that collects them, and gets a checkpoint of
+the sound weights. A problem that leaves nothing to go on with is raised in both cases.
+"""
 
 import dataclasses
 import os
@@ -8,7 +12,7 @@ from typing import Any
 
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.adapter_folder import refuse_adapter
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, check_same_on_all_ranks
 from shardload.checkpoint.copies import compare_copies
 from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
@@ -16,19 +20,17 @@ from shardload.checkpoint.extra_files import Headers, without_extra_files
 from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.folder import find_folder
 from shardload.checkpoint.given_config import given_config
+from shardload.checkpoint.salvage import Salvage
 from shardload.checkpoint.side_settings import with_side_settings
 from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.core.calls import logged, phase
 from shardload.core.memory import collector_paused
-from shardload.errors import CheckpointError
+from shardload.errors import CheckpointError, Problems
 from shardload.formats.registry import method_of
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.storage.directories import Access, RemoteDirectory
-from shardload.storage.folder import (
-    CONFIG,
-    INDEX_SUFFIX,
-    Folder,
-)
+from shardload.storage.files import File
+from shardload.storage.folder import CONFIG, INDEX_SUFFIX, Folder
 from shardload.storage.header import check_tensor_count, parse_header, read_headers
 
 Source = str | os.PathLike[str] | Checkpoint
@@ -67,13 +69,14 @@ def open_checkpoint(
 
 
 def discover_files(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint | FileDiscovery:
+    """Return the files of a source, or the source itself if it is open already. Every rank must call this."""
     is_open = isinstance(source, Checkpoint)
     comm.agree({"whether the source is a path or an open Checkpoint": is_open}, CheckpointError)
     if not isinstance(source, Checkpoint):
         return FileDiscovery(comm, source, access)
     if isinstance(source, LiveCheckpoint) and source.ranks in (1, comm.size):
         source = source.renewed(comm)
-    source._compare_copies(comm)
+    check_same_on_all_ranks(source, comm)
     if access is not None:
         access.check()
         if access.config is not None or access.subfolder:
@@ -83,52 +86,96 @@ def discover_files(comm: Communicator, source: Source, access: Access | None = N
     return source
 
 
-def open_discovered(found: Checkpoint | FileDiscovery) -> Checkpoint:
-    """Open a source as it is stored. One that has an adapter is refused."""
-    if isinstance(found, Checkpoint):
-        return found
-    refuse_adapter(found)
-    return open_model(found)
-
-
-def open_model(found: FileDiscovery) -> Checkpoint:
-    """Open the model in a source, whatever lies beside it."""
-    with collector_paused():
-        if is_dcp_folder(found):
-            return open_dcp(found)
-        if (given := given_config(found, has_own=CONFIG in found.entries or bool(found.chosen))) is None:
-            return read_checkpoint(find_folder(found), found)
-        checkpoint = read_checkpoint(
-            dataclasses.replace(find_folder(found, needs_config=False), config=given[0]), found
-        )
-        checkpoint._has_own_config = False
-        return checkpoint
-
-
 def open_among(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint:
+    """Do the work of `open_checkpoint` on ranks that are already connected."""
     with phase("opening"):
         return open_discovered(discover_files(comm, source, access))
 
 
-def read_checkpoint(folder: Folder, discovery: FileDiscovery) -> Checkpoint:
+def open_discovered(found: Checkpoint | FileDiscovery, problems: Problems | None = None) -> Checkpoint:
+    """Open a source as it is stored. One that has an adapter is refused."""
+    if isinstance(found, Checkpoint):
+        return found
+    refuse_adapter(found)
+    return open_model(found, problems)
+
+
+def open_model(discovery: FileDiscovery, problems: Problems | None = None) -> Checkpoint:
+    """Open the model in a source, whatever lies beside it."""
+    with collector_paused():
+        if is_dcp_folder(discovery):
+            return open_dcp(discovery, problems)
+        given = given_config(discovery, has_own=CONFIG in discovery.entries or bool(discovery.chosen))
+        folder = find_folder(discovery, needs_config=given is None, problems=problems)
+        if given is not None:
+            folder = dataclasses.replace(folder, config=given.config)
+        return read_checkpoint(folder, discovery, problems, has_own_config=given is None)
+
+
+def read_checkpoint(
+    folder: Folder, discovery: FileDiscovery, problems: Problems | None = None, has_own_config: bool = True
+) -> Checkpoint:
     """Read a folder's headers and shapes. Every rank must call this, and gets the same weights."""
-    comm, method = discovery.comm, method_of(folder.config, folder.modelopt_config)
-    files = discovery.require(folder.names)
-    headers = discovery.broadcast(
-        files, lambda own: read_headers(own, comm.check), lambda name: f"the header of {name}"
-    )
-    for name, header in headers.items():
-        files[name].header_crc = zlib.crc32(header)
-    check_tensor_count(folder.source, headers.values())
-    parsed: Headers = {name: parse_header(file, headers.pop(name)) for name, file in files.items()}
+    comm = discovery.comm
+    method = (problems or Problems()).attempt(method_of, folder.config, folder.modelopt_config)
+    if problems is None:
+        files, headers = _read_headers(discovery, folder.source, folder.names)
+    else:
+        files, headers = _read_sound_headers(discovery, folder.names, problems)
+    salvage = None if problems is None else Salvage(folder, headers, problems)
     if folder.index is None:
-        parsed = without_extra_files(folder.source, parsed)
-    files, tensors = {name: files[name] for name in parsed}, folder.tensors(parsed)
-    if (config := with_side_settings(discovery, folder.config, tensors)) is not folder.config:
+        headers = without_extra_files(folder.source, headers)
+    files = {name: files[name] for name in headers}
+    tensors = (salvage.folder if salvage else folder).tensors(headers)
+
+    if folder.config_problem:
+        raise CheckpointError(folder.config_problem)
+    config = with_side_settings(discovery, folder.config, tensors)
+    if method is None or config is not folder.config:
         method = method_of(config, folder.modelopt_config)
-    weights = find_weights(tensors, config, method, discovery.owners, comm)
+    if salvage:
+        tensors = salvage.intact(tensors)
+    weights = find_weights(tensors, config, method, discovery.owners, comm, problems)
     compare_copies(comm, files, weights.values())
-    checkpoint = Checkpoint(folder.source, folder.directory, config, folder.modelopt_config, files, weights)
-    checkpoint._is_stored = True
-    checkpoint._is_whole = discovery.chosen is None or discovery.chosen.endswith(INDEX_SUFFIX)
+    checkpoint = Checkpoint(
+        folder.source,
+        folder.directory,
+        config,
+        folder.modelopt_config,
+        files,
+        weights,
+        has_own_config=has_own_config,
+        is_stored=True,
+        must_be_whole=discovery.chosen is None or discovery.chosen.endswith(INDEX_SUFFIX),
+        is_salvaged=salvage is not None,
+    )
+    if salvage:
+        salvage.check_whole(weights, checkpoint.model_config)
     return checkpoint
+
+
+def _read_headers(discovery: FileDiscovery, source: str, names: list[str]) -> tuple[dict[str, File], Headers]:
+    """Return the files, and the tensors of each. One rank reads each header, and all parse it."""
+    files = discovery.require(names)
+    texts = discovery.broadcast(
+        files, lambda own: read_headers(own, discovery.comm.check), lambda name: f"the header of {name}"
+    )
+    check_tensor_count(source, texts.values())
+    headers = {}
+    for name, file in files.items():
+        text = texts.pop(name)  # so that it is freed once it is parsed
+        file.header_crc = zlib.crc32(text)
+        headers[name] = parse_header(file, text)
+    return files, headers
+
+
+def _read_sound_headers(
+    discovery: FileDiscovery, names: list[str], problems: Problems
+) -> tuple[dict[str, File], Headers]:
+    """Read the headers one at a time, and leave out the files that have a problem."""
+    files, headers = {}, {}
+    for name in names:
+        if read := problems.attempt(_read_headers, discovery, discovery.directory.path_of(name), [name]):
+            file_by_name, header_by_name = read
+            files[name], headers[name] = file_by_name[name], header_by_name[name]
+    return files, headers

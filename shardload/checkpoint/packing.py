@@ -12,7 +12,7 @@ from shardload.ranks.communicator import Communicator
 from shardload.storage.fetching import read_ranges
 
 AnyWeight = TypeVar("AnyWeight", bound=QuantizedTensor)
-_PROBE_BYTES = 1 << 16
+_PROBED_WEIGHTS, _PROBE_BYTES = 8, 1 << 16
 
 
 def choose_packings(
@@ -23,12 +23,15 @@ def choose_packings(
     Nearly always only one fits. A weight that fits both gets the packing of the checkpoint's other weights. Failing
     that, its bits decide, and then `by_version`: whether the version that wrote the checkpoint aligned its words.
     """
-    settled = {fits[0] for _, fits in candidates if len(fits) == 1}
-    shown = {each.codes.word_aligned for each in settled if _has_spare_bits(each)}
-    doubtful = [weight for weight, fits in candidates if len(fits) == 2 and _packings_differ(weight)]
-    aligned = bool(doubtful) and _is_aligned(doubtful, shown, by_version, comm)
-    chosen = ((weight, fits[-1] if aligned else fits[0]) for weight, fits in candidates)
-    return [each if encoding is each.encoding else replace(each, encoding=encoding) for each, encoding in chosen]
+    settled = {packings[0] for _, packings in candidates if len(packings) == 1}
+    by_others = {encoding.codes.word_aligned for encoding in settled if _has_spare_bits(encoding)}
+    doubtful = [weight for weight, packings in candidates if len(packings) == 2 and _packings_differ(weight)]
+    is_aligned = bool(doubtful) and _is_aligned(doubtful, by_others, by_version, comm)
+    chosen = []
+    for weight, packings in candidates:
+        encoding = packings[-1] if is_aligned else packings[0]
+        chosen.append(weight if encoding is weight.encoding else replace(weight, encoding=encoding))
+    return chosen
 
 
 def _has_spare_bits(encoding: Encoding) -> bool:
@@ -42,15 +45,20 @@ def _packings_differ(weight: AnyWeight) -> bool:
     return max(packed) > 32 // weight.encoding.codes.bits
 
 
-def _is_aligned(doubtful: list[AnyWeight], shown: set[bool], by_version: bool | None, comm: Communicator) -> bool:
-    if len(shown) == 1:
-        return next(iter(shown))
-    if not shown and (by_version is False or any(comm.gather(any(map(_uses_spare_bits, doubtful[:8])), bool))):
-        return False
-    if not shown and by_version:
-        return True
+def _is_aligned(doubtful: list[AnyWeight], by_others: set[bool], by_version: bool | None, comm: Communicator) -> bool:
+    """`by_others` says, for the weights that fit only one packing, whether that is the word-aligned one."""
+    if len(by_others) == 1:
+        return True in by_others
+    if not by_others:
+        if by_version is False:
+            return False
+        sees_spare_bits = any(_uses_spare_bits(weight) for weight in doubtful[:_PROBED_WEIGHTS])
+        if any(comm.gather(sees_spare_bits, bool)):
+            return False
+        if by_version:
+            return True
     weight = doubtful[0]
-    cause = "the checkpoint's other weights use both" if shown else "neither other weights nor the config tell"
+    cause = "the checkpoint's other weights use both" if by_others else "neither other weights nor the config tell"
     raise CheckpointError(
         f"{weight.name} is {weight.shape} at {weight.encoding.codes.bits} bits, which takes "
         f"{weight.codes.shape[-1]} words a row in both the dense and the word-aligned packing, and {cause}. "

@@ -55,7 +55,7 @@ class Siblings:
 @lru_cache(maxsize=4096)
 def fitting_packings(encoding: Encoding, shape: Shape, extents: Extents) -> tuple[Encoding, ...]:
     """Return the packings (dense, word-aligned) that match the stored shapes."""
-    return tuple(each for each in _packings(encoding) if not _misfits(each, shape, extents))
+    return tuple(packing for packing in _packings(encoding) if not _misfits(packing, shape, extents))
 
 
 def check_shape(
@@ -74,7 +74,8 @@ def check_shape(
 def check_against_config(what: str, role: WeightRole, shape: Shape, model: ModelConfig) -> None:
     if model.known and len(shape) == 2:
         rows, columns = model.expected_shape(role)
-        if (expected := (rows or shape[0], columns or shape[1])) != shape:
+        expected = (rows or shape[0], columns or shape[1])
+        if expected != shape:
             raise CheckpointError(
                 f"{what} is {shape}, but the config makes it {expected}. "
                 "Use the config.json that was saved with these weights."
@@ -85,11 +86,13 @@ def derive_shape(
     name: str, role: WeightRole, encoding: Encoding, extents: Extents, model: ModelConfig, siblings: Siblings
 ) -> Shape:
     """Return the only shape that fits the config, the sibling weights and the parts. Raise if none or several do."""
-    codes = next((each.shape for each in extents if each.part == encoding.codes.part and each.exact), None)
-    stated = model.expected_shape(role)
-    heights, widths = (set(filter(None, [stated[axis]])) | siblings.sizes(role, axis) for axis in (0, 1))
-    leads = {codes[:-1]} if codes else {(height,) for height in heights}
-    proposed = [(*lead, width) for lead in sorted(leads) for width in sorted(widths or _widths_of(encoding, codes))]
+    codes = whole_codes_shape(encoding, extents)
+    stated_height, stated_width = model.expected_shape(role)
+    heights = siblings.sizes(role, 0) | ({stated_height} if stated_height else set())
+    widths = siblings.sizes(role, 1) | ({stated_width} if stated_width else set())
+    leading_axes = [codes[:-1]] if codes else [(height,) for height in sorted(heights)]
+    tried_widths = sorted(widths or _widths_of(encoding, codes))
+    proposed = [(*leading, width) for leading in leading_axes for width in tried_widths]
     fitting = [shape for shape in proposed if fitting_packings(encoding, shape, extents)]
     if len(fitting) == 1:
         check_shape(name, role, fitting[0], encoding, extents, model)
@@ -102,16 +105,30 @@ def derive_shape(
     elif widths:
         reason = f"the config and its siblings disagree, giving {listing(fitting)}"
     else:
-        spans = {
-            each: [shape[-1] for shape in fitting if each in fitting_packings(encoding, shape, extents)]
-            for each in _packings(encoding)
-        }
-        held = " or ".join(f"{span[0]} to {span[-1]} values as {each.label}" for each, span in spans.items() if span)
+        held = _possible_widths(encoding, fitting, extents)
         reason = f"its rows hold {held}, and neither the config nor a sibling says how many"
     raise CheckpointError(
         f"No rank has a complete weight_shape for {name}, and it cannot be derived: {reason}. "
         "Restore its weight_shape, or give the model's full config."
     )
+
+
+def whole_codes_shape(encoding: Encoding, extents: Extents) -> Shape | None:
+    """Return the stored shape of a weight's codes, unless only slices of them are known."""
+    for extent in extents:
+        if extent.part == encoding.codes.part and extent.exact:
+            return extent.shape
+    return None
+
+
+def _possible_widths(encoding: Encoding, shapes: list[Shape], extents: Extents) -> str:
+    """Say which widths each packing allows, for an error."""
+    clauses = []
+    for packing in _packings(encoding):
+        widths = [shape[-1] for shape in shapes if packing in fitting_packings(encoding, shape, extents)]
+        if widths:
+            clauses.append(f"{widths[0]} to {widths[-1]} values as {packing.label}")
+    return " or ".join(clauses)
 
 
 def _packings(encoding: Encoding) -> tuple[Encoding, ...]:
@@ -127,8 +144,12 @@ def _widths_of(encoding: Encoding, codes: Shape | None) -> range:
 
 
 def _misfits(encoding: Encoding, shape: Shape, extents: Extents) -> list[str]:
-    return list(filter(None, (misfit(encoding, shape, *extent) for extent in extents)))
+    reasons = [misfit(encoding, shape, *extent) for extent in extents]
+    return [reason for reason in reasons if reason]
 
 
 def _closest_misfit(encoding: Encoding, shape: Shape, extents: Extents) -> str:
-    return "; ".join(min((_misfits(each, shape, extents) for each in _packings(encoding)), key=len)[:2])
+    """Return why a shape does not fit the packing that it comes closest to."""
+    reasons_by_packing = [_misfits(packing, shape, extents) for packing in _packings(encoding)]
+    fewest = min(reasons_by_packing, key=len)
+    return "; ".join(fewest[:2])

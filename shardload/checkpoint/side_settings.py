@@ -16,9 +16,16 @@ _METHODS = ("gptq", "awq", "auto-round")
 _LABELS, _AWQ_LABEL = ("checkpoint_format", "format"), "gemm"
 # What a config means by leaving out each setting that bears on the values.
 _DEFAULTS = {
-    **{"sym": True, "zero_point": True, "desc_act": False, "is_marlin_format": False},
-    **{"checkpoint_format": "gptq", "format": "gptq", "packing_format": "auto_round:auto_gptq"},
-    **{"pack_dtype": "int32", "dynamic": {}, "extra_config": {}},
+    "sym": True,
+    "zero_point": True,
+    "desc_act": False,
+    "is_marlin_format": False,
+    "checkpoint_format": "gptq",
+    "format": "gptq",
+    "packing_format": "auto_round:auto_gptq",
+    "pack_dtype": "int32",
+    "dynamic": {},
+    "extra_config": {},
 }
 
 
@@ -30,23 +37,26 @@ def with_side_settings(discovery: FileDiscovery, config: dict[str, Any], tensors
     if not any(name.endswith(".qweight") for name in tensors):
         return config  # a model that was decoded may still have the file
     discovery.look_up(GPTQ_AWQ_CONFIGS)
-    files = dict(list(discovery.find(GPTQ_AWQ_CONFIGS).items())[:1])
-    for name, text in read_documents(discovery, files).items():
-        side = parse_json_object(files[name].path, text)
-        refuse_rotations(side)
-        if not own:
-            return config | {"quantization_config": _usual(name, side)}
-        if side.get("quant_method", own.get("quant_method")) != own.get("quant_method"):
-            return config  # it is left from before a conversion
-        is_symmetric = own.get("sym", True) and side.get("sym", True)
-        are_labelled = any(map(own.get, _LABELS)) and any(map(side.get, _LABELS))
-        if not is_symmetric and are_labelled and _label(own) != _label(side):
-            raise CheckpointError(
-                f"config.json makes the weights {_label(own)}, and {files[name].path} says {_label(side)}. The "
-                "two differ by one in every zero point. Give both the checkpoint_format that the quantizer wrote."
-            )
-        if missing := _missing(own, side, method_of(config, {}).known_settings):
-            return with_quantization(config, own | missing | {STATED_LAYOUT: f"without {', '.join(missing)}"})
+    files = list(discovery.find(GPTQ_AWQ_CONFIGS).values())
+    if not files:
+        return config
+    file = files[0]
+    (text,) = read_documents(discovery, {file.name: file}).values()
+    side = parse_json_object(file.path, text)
+    refuse_rotations(side)
+    if not own:
+        return config | {"quantization_config": _as_quantization_config(file.name, side)}
+    if side.get("quant_method", own.get("quant_method")) != own.get("quant_method"):
+        return config  # it is left from before a conversion
+    is_symmetric = own.get("sym", True) and side.get("sym", True)
+    are_labelled = any(map(own.get, _LABELS)) and any(map(side.get, _LABELS))
+    if not is_symmetric and are_labelled and _label(own) != _label(side):
+        raise CheckpointError(
+            f"config.json makes the weights {_label(own)}, and {file.path} says {_label(side)}. The "
+            "two differ by one in every zero point. Give both the checkpoint_format that the quantizer wrote."
+        )
+    if missing := _missing(own, side, method_of(config, {}).known_settings):
+        return with_quantization(config, own | missing | {STATED_LAYOUT: f"without {', '.join(missing)}"})
     return config
 
 
@@ -54,7 +64,8 @@ def _missing(own: dict[str, Any], side: dict[str, Any], known: str) -> dict[str,
     """Return the settings that bear on the values, and that only the side file states."""
     missing = {}
     for key, value in side.items():
-        is_stated = any(own.get(name) is not None for name in (_LABELS if key in _LABELS else [key]))
+        spellings = _LABELS if key in _LABELS else [key]
+        is_stated = any(own.get(spelling) is not None for spelling in spellings)
         if is_stated or value is None:
             continue
         if key in _DEFAULTS:
@@ -66,9 +77,13 @@ def _missing(own: dict[str, Any], side: dict[str, Any], known: str) -> dict[str,
     return missing
 
 
-def _usual(name: str, side: dict[str, Any]) -> dict[str, Any]:
-    usual: dict[str, Any] = {"quant_method": "awq" if name == "quant_config.json" or "zero_point" in side else "gptq"}
-    return usual | ({"bits": side["w_bit"], "group_size": side.get("q_group_size")} if "w_bit" in side else {}) | side
+def _as_quantization_config(file_name: str, side: dict[str, Any]) -> dict[str, Any]:
+    """Return a side file's settings under the names that config.json would give them."""
+    is_awq = file_name == "quant_config.json" or "zero_point" in side
+    settings: dict[str, Any] = {"quant_method": "awq" if is_awq else "gptq"}
+    if "w_bit" in side:
+        settings |= {"bits": side["w_bit"], "group_size": side.get("q_group_size")}
+    return settings | side
 
 
 def _label(settings: dict[str, Any]) -> str:

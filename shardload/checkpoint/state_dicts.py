@@ -10,7 +10,7 @@ import torch
 
 from shardload.boxes import Shape
 from shardload.checkpoint.authority import is_complete_copy
-from shardload.checkpoint.shapes import Extent, Siblings, check_shape, derive_shape
+from shardload.checkpoint.shapes import Extent, Extents, Siblings, check_shape, derive_shape, whole_codes_shape
 from shardload.errors import CheckpointError
 from shardload.families.config import ModelConfig
 from shardload.families.names import role_of
@@ -22,7 +22,7 @@ from shardload.ranks.communicator import Group, Timeout, together
 from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor
 from shardload.storage.header import TensorInfo, dtype_name
 
-Item = TypeVar("Item")
+Report = TypeVar("Report")
 
 
 class _HeldPart(msgspec.Struct, array_like=True):
@@ -48,16 +48,16 @@ def resolve_shapes(
         config = config_as_dict(config)
         model, method = ModelConfig(config), method_of(config, {})
         comm.agree({"the config": [repr(model.named_sizes), quantization_config(config)]}, CheckpointError)
-        own = {name: _describe(name, each) for name, each in tensors_in(state_dict).items()}
+        own = {name: _describe(name, tensor) for name, tensor in tensors_in(state_dict).items()}
         return _resolve(by_name_and_rank(comm.gather(own, dict[str, _HeldPart])), model, method)
 
 
-def by_name_and_rank(gathered: list[dict[str, Item]]) -> dict[str, dict[int, Item]]:
-    """Turn what each rank has under each name into each name's items by rank."""
-    found: dict[str, dict[int, Item]] = {}
-    for rank, items in enumerate(gathered):
-        for name, item in items.items():
-            found.setdefault(name, {})[rank] = item
+def by_name_and_rank(gathered: list[dict[str, Report]]) -> dict[str, dict[int, Report]]:
+    """Turn what each rank has under each name into each name's reports by rank."""
+    found: dict[str, dict[int, Report]] = {}
+    for rank, reports in enumerate(gathered):
+        for name, report in reports.items():
+            found.setdefault(name, {})[rank] = report
     return found
 
 
@@ -67,9 +67,9 @@ def tensors_in(state_dict: object) -> dict[str, torch.Tensor]:
         raise CheckpointError(
             f"`state_dict` must be a state dict, such as model.state_dict(), not a {type(state_dict).__name__}."
         )
-    tensors = {name: each for name, each in state_dict.items() if isinstance(each, torch.Tensor)}
-    if strays := [name for name in tensors if not isinstance(name, str)]:
-        raise CheckpointError(f"The keys of `state_dict` must be the names of weights, not {strays[0]!r}.")
+    tensors = {name: tensor for name, tensor in state_dict.items() if isinstance(tensor, torch.Tensor)}
+    if odd_keys := [name for name in tensors if not isinstance(name, str)]:
+        raise CheckpointError(f"The keys of `state_dict` must be the names of weights, not {odd_keys[0]!r}.")
     return tensors
 
 
@@ -87,14 +87,15 @@ def _describe(name: str, tensor: torch.Tensor) -> _HeldPart:
     held = _HeldPart(dtype_name(tensor.dtype), tuple(tensor.shape), is_dtensor(tensor))
     complete = any(is_complete_copy(tensor.dtype, held.shape, axes) for axes in (2, 3))
     if name.endswith("weight_shape") and complete and not tensor.is_meta and not is_partial(tensor):
-        local, (runs,) = local_tensor(tensor), local_region(name, tensor)
-        held.values = dict(zip(chain(*runs), local.flatten().tolist(), strict=True))
+        (runs,) = local_region(name, tensor)
+        sizes = local_tensor(tensor).flatten().tolist()
+        held.values = dict(zip(chain(*runs), sizes, strict=True))
     return held
 
 
 def _resolve(seen: dict[str, dict[int, _HeldPart]], model: ModelConfig, method: QuantizationMethod) -> dict[str, Shape]:
-    fullest = {name: max(by_rank.values(), key=lambda each: each.shape) for name, by_rank in seen.items()}
-    tensors = {name: TensorInfo(name, getattr(torch, each.dtype), each.shape) for name, each in fullest.items()}
+    fullest = {name: max(by_rank.values(), key=lambda held: held.shape) for name, by_rank in seen.items()}
+    tensors = {name: TensorInfo(name, getattr(torch, held.dtype), held.shape) for name, held in fullest.items()}
     shapes: dict[str, Shape] = {}
     known: dict[str, tuple[int | None, ...]] = {}
     unsettled = []
@@ -104,13 +105,10 @@ def _resolve(seen: dict[str, dict[int, _HeldPart]], model: ModelConfig, method: 
                 known[name] = parts["weight"].shape
             continue
         encoding = method.encoding(name, parts)
-        extents = tuple(
-            sorted({Extent(part, each.shape, each.whole) for part in parts for each in seen[parts[part].name].values()})
-        )
-        axes = len(encoding.codes.axes)
-        codes = next((each.shape for each in extents if each.part == encoding.codes.part and each.exact), None)
+        extents = _extents(parts, seen)
+        codes = whole_codes_shape(encoding, extents)
         copies = seen[parts["weight_shape"].name] if "weight_shape" in parts else {}
-        if shape := _agreed_shape(name, copies, axes):
+        if shape := _agreed_shape(name, copies, axes=len(encoding.codes.axes)):
             check_shape(name, role_of(name, model.family), shape, encoding, extents, model)
             known[name] = shapes[name] = shape
         elif codes and not encoding.padded:
@@ -122,6 +120,15 @@ def _resolve(seen: dict[str, dict[int, _HeldPart]], model: ModelConfig, method: 
     for name, encoding, extents in unsettled:
         shapes[name] = derive_shape(name, role_of(name, model.family), encoding, extents, model, siblings)
     return dict(sorted(shapes.items()))
+
+
+def _extents(parts: Mapping[str, TensorInfo], seen: dict[str, dict[int, _HeldPart]]) -> Extents:
+    """Return every shape in which any rank holds one of a weight's parts."""
+    extents = set()
+    for part, tensor in parts.items():
+        for held in seen[tensor.name].values():
+            extents.add(Extent(part, held.shape, held.whole))
+    return tuple(sorted(extents))
 
 
 def _agreed_shape(name: str, copies: dict[int, _HeldPart], axes: int) -> Shape | None:
@@ -137,4 +144,6 @@ def _agreed_shape(name: str, copies: dict[int, _HeldPart], axes: int) -> Shape |
                     f"{tuple(copy.values.values())} on rank {rank}. Each complete copy must hold the whole "
                     "weight's shape: drop the stale or local ones."
                 )
-    return tuple(copies[first_holder[axis]].values[axis] for axis in range(axes)) if len(first_holder) == axes else None
+    if len(first_holder) != axes:
+        return None
+    return tuple(copies[first_holder[axis]].values[axis] for axis in range(axes))

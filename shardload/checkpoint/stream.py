@@ -4,6 +4,7 @@ import atexit
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from weakref import WeakSet
 
 import torch
@@ -15,6 +16,7 @@ from shardload.core.lazy import lazy
 from shardload.core.loader import Loader
 from shardload.core.memory import allocate
 from shardload.core.quantized import unchanged
+from shardload.core.tiles import batches
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.storage.header import StoredTensor
 
@@ -40,11 +42,12 @@ def _close_streams() -> None:
 def stream_among(
     call: Call, loader: Loader, source: str, weights: Mapping[str, Weight], select: Selection, device: torch.device
 ) -> Stream:
-    """Yield the tensors of one chunk while the next is read. Only the calling thread talks to other ranks."""
+    """Yield the tensors of one batch while the next is read. Only the calling thread talks to other ranks."""
     stored = _in_storage_order(weights)
     own = _selected(source, stored, select)
     flags = loader.comm.gather(bytes(name in own for name in stored), bytes)
-    anywhere = [tensor for tensor, *wanted in zip(stored.values(), *flags, strict=True) if any(wanted)]
+    # All ranks cut the same batches, from the tensors that any of them selects.
+    anywhere = [tensor for tensor, *by_rank in zip(stored.values(), *flags, strict=True) if any(by_rank)]
     ready: list[tuple[str, torch.Tensor]] = []
     total = sum(stored[name].nbytes for name in own)
     call.outcome = f"gave {len(own):,} tensors of {total:,} bytes"
@@ -56,11 +59,12 @@ def stream_among(
                 yield ready.pop(0)
 
     with loader.meter.counting(total) as advance:
-        for chunk in _chunks(anywhere):
-            wanted = [each for each in chunk if each.name in own]
+        for batch in batches(anywhere, attrgetter("nbytes"), PREFETCH_BYTES):
+            wanted = [part for part in batch if part.name in own]
             with call.phase("allocating and compiling"):
-                tensors = allocate([(each.shape, each.dtype) for each in wanted], device)
-                runner = loader.compile(map(Copy, tensors, map(lazy, map(unchanged, wanted))))
+                tensors = allocate([(part.shape, part.dtype) for part in wanted], device)
+                sources = [lazy(unchanged(part)) for part in wanted]
+                runner = loader.compile(map(Copy, tensors, sources))
             try:
                 runner.start()
                 yield from hand_over()
@@ -68,7 +72,7 @@ def stream_among(
                     runner.run()
             finally:
                 runner.stop()
-            ready += [(each.name, tensor) for each, tensor in zip(wanted, tensors, strict=True)]
+            ready += [(part.name, tensor) for part, tensor in zip(wanted, tensors, strict=True)]
             del runner, tensors  # each tensor is freed as soon as the caller drops it
         yield from hand_over()
 
@@ -81,37 +85,31 @@ def selected_tensors(source: str, weights: Mapping[str, Weight], select: Selecti
 
 def _in_storage_order(weights: Mapping[str, Weight]) -> dict[str, StoredTensor]:
     parts = (part for weight in weights.values() for part in weight.parts.values())
-    return {each.name: each for each in sorted(parts, key=lambda each: (each.file.name, each.offset))}
+    return {part.name: part for part in sorted(parts, key=attrgetter("file.name", "offset"))}
 
 
 def _selected(source: str, stored: Mapping[str, StoredTensor], select: Selection) -> set[str]:
-    if select is None or callable(select):
-        return {name for name in stored if select is None or select(name)}
-    wanted = [select] if isinstance(select, str) or not isinstance(select, Iterable) else list(select)
-    if strays := [each for each in wanted if not isinstance(each, str)]:
-        raise LayoutError(
-            f"`select` must be a glob, a list of names or globs, or a function of the name, not {strays[0]!r}. "
-            "For a regular expression, pass its `.search`."
-        )
-    matches = {
-        each: [each] if each in stored else [name for name in stored if fnmatchcase(name, each)] for each in wanted
-    }
-    if unmatched := [each for each, names in matches.items() if not names]:
+    if select is None:
+        return set(stored)
+    if callable(select):
+        return {name for name in stored if select(name)}
+    globs = [select] if isinstance(select, str) or not isinstance(select, Iterable) else list(select)
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise LayoutError(
+                f"`select` must be a glob, a list of names or globs, or a function of the name, not {glob!r}. "
+                "For a regular expression, pass its `.search`."
+            )
+    selected: set[str] = set()
+    unmatched = []
+    for glob in dict.fromkeys(globs):
+        names = [glob] if glob in stored else [name for name in stored if fnmatchcase(name, glob)]
+        selected.update(names)
+        if not names:
+            unmatched.append(glob)
+    if unmatched:
         raise CheckpointError(
             f"{source} stores no tensor that matches {listing(unmatched)}. Select stored names, such as "
             "X.weight_packed, or globs of them."
         )
-    return {name for names in matches.values() for name in names}
-
-
-def _chunks(tensors: list[StoredTensor]) -> Iterator[list[StoredTensor]]:
-    chunk: list[StoredTensor] = []
-    total = 0
-    for tensor in tensors:
-        if chunk and total + tensor.nbytes > PREFETCH_BYTES:
-            yield chunk
-            chunk, total = [], 0
-        chunk.append(tensor)
-        total += tensor.nbytes
-    if chunk:
-        yield chunk
+    return selected

@@ -16,6 +16,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.state_dicts import by_name_and_rank, config_as_dict, tensors_in
+from shardload.checkpoint.weight import Weight
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
@@ -45,11 +46,21 @@ State = Mapping[str, Any] | nn.Module
 class LiveCheckpoint(Checkpoint):
     """A checkpoint of tensors in memory, which `ranks` ranks made together."""
 
-    state: State
-    ranks: int
-    computed: dict[str, ComputedWeight]
-    places: object
-    """Where the state's tensors were when it was made."""
+    def __init__(
+        self,
+        config: dict[str, Any],
+        files: dict[str, File],
+        weights: dict[str, Weight],
+        *,
+        state: State,
+        ranks: int,
+        computed: dict[str, ComputedWeight],
+        places: object,
+    ) -> None:
+        super().__init__("the state dict", None, config, {}, files, weights)
+        self.state, self.ranks, self.computed = state, ranks, computed
+        self.places = places
+        """Where the state's tensors were when it was made."""
 
     def current(self) -> dict[str, torch.Tensor]:
         """Return the tensors that this rank's state has now."""
@@ -58,7 +69,8 @@ class LiveCheckpoint(Checkpoint):
     def renewed(self, comm: Communicator) -> "LiveCheckpoint":
         """Return a checkpoint of the state as it is now, even if its tensors have moved. All ranks must call this."""
         comm = comm if self.ranks > 1 else Communicator()
-        if any(comm.gather(_places_of(self.state, self.current()) != self.places, bool)):
+        has_moved = _places_of(self.state, self.current()) != self.places
+        if any(comm.gather(has_moved, bool)):
             with allowing(self._allowed):
                 return tensors_among(comm, self.state, self.config)
         self.gather_adapters()
@@ -95,47 +107,69 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
     """Do the work of `from_tensors` on ranks that are already connected."""
     config = _shared_config(comm, config)
     tensors = _tensors_of(state)
-    files = {name: _file_of(name, each) for name, each in tensors.items()}
-    own = {name: _describe(each, files[name].visible) for name, each in tensors.items()}
+    files = {name: _file_of(name, tensor) for name, tensor in tensors.items()}
+    own = {name: _describe(tensor, files[name].visible) for name, tensor in tensors.items()}
     computed = _computed_weights(state, tensors)
     for name, weight in computed.items():
         files[name] = _placed(name, weight.shape, weight.dtype, weight.region, weight.file(name))
-        sample = own[name].sample if name in own and not getattr(tensors[name], "irregular", None) else 0
-        own[name] = _HeldTensor(dtype_name(weight.dtype), weight.shape, sample if files[name].visible else None)
+        if not files[name].visible:
+            sample = None
+        elif name in tensors and not _is_irregular(tensors[name]):
+            sample = own[name].sample
+        else:
+            sample = 0  # no tensor has these values, so the ranks cannot compare them
+        own[name] = _HeldTensor(dtype_name(weight.dtype), weight.shape, sample)
+
     reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _HeldTensor], list[str]])
-    seen, tied = by_name_and_rank([held for held, _ in reports]), {name for _, heads in reports for name in heads}
-    stored = {name: _stored(name, seen[name], files.get(name)) for name in sorted(seen.keys() - tied)}
-    owners = {name: [rank for rank, each in seen[name].items() if each.sample is not None] for name in stored}
+    seen = by_name_and_rank([held for held, _ in reports])
+    tied = {name for _, heads in reports for name in heads}
+    stored, owners = {}, {}
+    for name in sorted(seen.keys() - tied):
+        stored[name] = _stored(name, seen[name], files.get(name))
+        owners[name] = [rank for rank, held in seen[name].items() if held.sample is not None]
     if not stored:
         raise CheckpointError("The state dict has no tensors on any rank.")
     if tied and any(role_of(name).kind in (Kind.HEAD, Kind.EMBEDDING) for name in computed):
         raise LayoutError("The head is tied to the embedding, so an adapter cannot be merged into either. Untie them.")
+
     weights = find_weights(stored, config, method_of(config, {}), owners, comm)
-    files = {name: each.file for name, each in stored.items()}
-    checkpoint = LiveCheckpoint("the state dict", None, config, {}, files, weights)
-    checkpoint.state, checkpoint.ranks, checkpoint.computed = state, comm.size, computed
-    checkpoint.places = _places_of(state, tensors)
+    files = {name: tensor.file for name, tensor in stored.items()}
+    places = _places_of(state, tensors)
+    checkpoint = LiveCheckpoint(config, files, weights, state=state, ranks=comm.size, computed=computed, places=places)
     checkpoint.gather_adapters()
     return checkpoint
 
 
 def _shared_config(comm: Communicator, given: Any) -> dict[str, Any]:
+    """Return the config that all ranks agree on. A rank that was given none takes that of the first that was."""
     has_one = comm.gather(given is not None, bool)
-    config = config_as_dict(given) if given is not None or not any(has_one) else {}
+    borrows = given is None and any(has_one)
+    config = {} if borrows else config_as_dict(given)
     if not all(has_one):
         first = has_one.index(True)
-        text = comm.gather(json.dumps(config, default=str) if comm.rank == first else "", str)[first]
-        config = json.loads(text) if given is None else config
+        texts = comm.gather(json.dumps(config, default=str) if comm.rank == first else "", str)
+        if borrows:
+            config = json.loads(texts[first])
     comm.agree({"the config": json.loads(json.dumps(config, default=str))}, CheckpointError)
     return config
 
 
 def _tensors_of(state: State) -> dict[str, torch.Tensor]:
+    """Return the tensors, under the names that they have without peft and without training wrappers."""
     if isinstance(state, nn.Module):
         base = without_adapters(unwrapped(state))
-        named = ((base.name_of(name), each) for name, each in base.model.state_dict(keep_vars=True).items())
-        state = {name: each for name, each in named if name is not None}
-    return {unwrapped_name(name): each for name, each in tensors_in(state).items()}
+        state_dict = {}
+        for name, tensor in base.model.state_dict(keep_vars=True).items():
+            plain_name = base.name_of(name)
+            if plain_name is not None:
+                state_dict[plain_name] = tensor
+        state = state_dict
+    return {unwrapped_name(name): tensor for name, tensor in tensors_in(state).items()}
+
+
+def _is_irregular(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is a stack whose slots repeat experts or are out of order."""
+    return bool(getattr(tensor, "irregular", None))
 
 
 def _places_of(state: State, tensors: Mapping[str, torch.Tensor]) -> object:
@@ -145,14 +179,14 @@ def _places_of(state: State, tensors: Mapping[str, torch.Tensor]) -> object:
 
 
 def _computed_weights(state: State, tensors: Mapping[str, torch.Tensor]) -> dict[str, ComputedWeight]:
-    found = {name: ComputedWeight.of(name, x) for name, x in tensors.items() if getattr(x, "irregular", None)}
+    found = {name: ComputedWeight.of(name, tensor) for name, tensor in tensors.items() if _is_irregular(tensor)}
     if not isinstance(state, nn.Module):
         return found
     base = without_adapters(unwrapped(state))
     for path, module in base.model.named_modules():
         if hasattr(type(module), "decoded_stacks"):
-            stacks = module.decoded_stacks().items()
-            found |= {base_name(unwrapped_name(f"{path}.{key}")): each for key, each in stacks}
+            for key, stack in module.decoded_stacks().items():
+                found[base_name(unwrapped_name(f"{path}.{key}"))] = stack
     for name, layers in base.layers.items():
         for layer in layers:
             check_plain_lora(name, layer)
@@ -190,24 +224,27 @@ def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> 
     if not model.ties_head:
         return []
     kinds = {name: role_of(name, model.family).kind for name in tensors}
-    storages = {name: local_tensor(each).untyped_storage()._cdata for name, each in tensors.items()}
+    storages = {name: local_tensor(tensor).untyped_storage()._cdata for name, tensor in tensors.items()}
     embeddings = {storages[name] for name, kind in kinds.items() if kind is Kind.EMBEDDING}
     return [name for name, kind in kinds.items() if kind is Kind.HEAD and storages[name] in embeddings]
 
 
 def _stored(name: str, copies: dict[int, _HeldTensor], own: File | None) -> StoredTensor:
-    whole = {rank: each for rank, each in copies.items() if each.sample is not None}
-    first, one = next(iter((whole or copies).items()))
+    whole = {rank: held for rank, held in copies.items() if held.sample is not None}
+    first = min(whole or copies)
+    expected = copies[first]
     for rank, other in copies.items():
-        if (other.dtype, other.shape) != (one.dtype, one.shape) or other.sample not in (None, one.sample):
+        if (other.dtype, other.shape) != (expected.dtype, expected.shape) or other.sample not in (
+            None,
+            expected.sample,
+        ):
             raise CheckpointError(
-                f"{name} differs between rank {first} ({one.dtype} {one.shape}) and rank {rank} ({other.dtype} "
-                f"{other.shape}). A plain tensor counts as a whole weight: pass slices as DTensors."
+                f"{name} differs between rank {first} ({expected.dtype} {expected.shape}) and rank {rank} "
+                f"({other.dtype} {other.shape}). A plain tensor counts as a whole weight: pass slices as DTensors."
             )
-    dtype = getattr(torch, one.dtype)
+    dtype = getattr(torch, expected.dtype)
     if own is None:
-        nothing = tuple((range(0),) for _ in one.shape)
-        own = ScatteredFile(
-            name, one.shape, dtype, nothing, TensorFile(name, torch.empty(0, dtype=dtype, device="cpu"))
-        )
-    return StoredTensor(name, dtype, one.shape, own, 0, own.size)
+        nothing = tuple((range(0),) for _ in expected.shape)
+        empty = TensorFile(name, torch.empty(0, dtype=dtype, device="cpu"))
+        own = ScatteredFile(name, expected.shape, dtype, nothing, empty)
+    return StoredTensor(name, dtype, expected.shape, own, 0, own.size)

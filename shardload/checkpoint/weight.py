@@ -29,7 +29,10 @@ class Weight(QuantizedTensor, frozen=True, gc=False):
 
     def group_size(self, axis: int) -> int:
         """Return how many elements along an axis share a scale. It is 1 unless there are groups or blocks."""
-        size = self.encoding.cell[axis % len(self.shape) - len(self.shape)] if self.encoding.quantized else WHOLE
+        if not self.encoding.quantized:
+            return 1
+        axis_from_end = axis % len(self.shape) - len(self.shape)
+        size = self.encoding.cell[axis_from_end]
         return 1 if size == WHOLE else size
 
     def __repr__(self) -> str:

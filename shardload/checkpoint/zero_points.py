@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from shardload.boxes import ceil_div
 from shardload.checkpoint.authority import publish
 from shardload.checkpoint.weight import Weight
 from shardload.core.expectations import Middles, SymmetricZeros
@@ -16,6 +17,7 @@ from shardload.errors import CheckpointError
 from shardload.formats.encoding import Field, Role
 from shardload.formats.method import STATED_LAYOUT, ConfigSection, QuantizationMethod
 from shardload.ranks.communicator import Communicator
+from shardload.storage.header import StoredTensor
 
 _MOST_WEIGHTS, _SAMPLE_BYTES = 64, 96
 _MISLABELLED = (
@@ -60,24 +62,18 @@ def correction_of(
     """
     if not symmetric:
         return None
-    step = -(-sum(len(members) for _, members in symmetric.values()) // _MOST_WEIGHTS)
-    samples = []
-    for field, members in symmetric.values():
-        outputs = members[0].shape[0]
-        # A last word that is partly filled has no known value, so no later read checks such a weight.
-        is_ragged = outputs % field.period(1) != 0
-        count = outputs * field.bits // 8 if is_ragged else members[0].parts[field.part].nbytes
-        for weight in members[:: 1 if reads_all or is_ragged else step]:
-            samples.append((replace(weight.parts[field.part], nbytes=min(count, _SAMPLE_BYTES)), field))
+    samples = _samples(symmetric, reads_all)
     read = publish((part for part, _ in samples if part.nbytes), owners, comm)
     # The key says whether they are stored less one. It is None for zero points that are not symmetric after all.
     found: dict[bool | None, str] = {}
     mislabelled = None
     for part, field in samples:
         if part.name in read:
-            less_one = _label_of(read[part.name][0], field.bits)
+            content, _ = read[part.name]
+            less_one = _label_of(content, field.bits)
             found[less_one] = part.name
-            mislabelled = part.name if less_one == (not field.less_one) else mislabelled
+            if less_one is not None and less_one != field.less_one:
+                mislabelled = part.name
     if mislabelled and True in found and False in found:
         raise CheckpointError(
             f"The config says `sym`, but {found[True]} holds GPTQ v1's zero points and {found[False]} holds v2's, so "
@@ -97,12 +93,29 @@ def correction_of(
     return None
 
 
+def _samples(symmetric: Symmetric, reads_all: bool) -> list[tuple[StoredTensor, Field]]:
+    """Return the zero points to read, each cut down to its first bytes."""
+    weight_count = sum(len(members) for _, members in symmetric.values())
+    step = ceil_div(weight_count, _MOST_WEIGHTS)
+    samples = []
+    for field, members in symmetric.values():
+        outputs = members[0].shape[0]
+        # A last word that is partly filled has no known value, so no later read checks such a weight.
+        is_ragged = outputs % field.period(1) != 0
+        known_bytes = outputs * field.bits // 8 if is_ragged else members[0].parts[field.part].nbytes
+        sampled = members if reads_all or is_ragged else members[::step]
+        for weight in sampled:
+            samples.append((replace(weight.parts[field.part], nbytes=min(known_bytes, _SAMPLE_BYTES)), field))
+    return samples
+
+
 def expect_middles(symmetric: Symmetric) -> None:
     """Mark the weights' zero points, so that whatever reads them checks them."""
     for field, members in symmetric.values():
         if members[0].shape[0] % field.period(1):
             continue
-        name, count = field.part, members[0].parts[field.part].nbytes
+        name = field.part
+        count = members[0].parts[name].nbytes
         middles = Middles(_middles(field.bits, field.less_one, count), _middles(field.bits, not field.less_one, count))
         for weight in members:
             part = weight.parts[name]
@@ -121,6 +134,7 @@ def _label_of(sample: bytes, bits: int) -> bool | None:
 
 @lru_cache(maxsize=64)
 def _middles(bits: int, less_one: bool, nbytes: int) -> bytes:
-    code = (1 << bits - 1) - less_one
-    eight_codes = sum(code << at * bits for at in range(8)).to_bytes(bits, "little")
+    """Return at least `nbytes` of packed zero points that are all in the middle of their range."""
+    code = 2 ** (bits - 1) - less_one
+    eight_codes = sum(code << (position * bits) for position in range(8)).to_bytes(bits, "little")
     return eight_codes * (nbytes // bits + 1)

@@ -27,9 +27,9 @@ def save_on_rank(rank, root):
         DeviceMesh("cpu", [[0, 1], [2, 3]]),
         tiny_model("gpt_oss", vocab_size=61).state_dict(),
     )
-    for name, each in state.items():
-        placements = [draw.choice([Replicate(), *map(Shard, range(each.ndim))]) for _ in range(2)]
-        state[name] = distribute_tensor(each, mesh, placements, src_data_rank=None)
+    for name, tensor in state.items():
+        placements = [draw.choice([Replicate(), *map(Shard, range(tensor.ndim))]) for _ in range(2)]
+        state[name] = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
     dcp.save({"app": {"model": state, "optimizer": {"state": state}}, "step": 20}, checkpoint_id=root / "cut")
     strided = distribute_tensor(
         torch.ones(8, 2), mesh, [_StridedShard(0, split_factor=2), Replicate()], src_data_rank=None
@@ -48,7 +48,9 @@ def test_any_cuts_are_read_in_one_process(tmp_path):
     assert_same_weights(read_all(checkpoint, dtype=torch.float32), model.state_dict())
     for rank in range(2):
         sources = (checkpoint, from_tensors(model.state_dict(), model.config))
-        assert_same_weights(*(load_shard(x, Layout(tp=2), rank=rank, dtype=torch.float32).tensors for x in sources))
+        assert_same_weights(
+            *(load_shard(source, Layout(tp=2), rank=rank, dtype=torch.float32).tensors for source in sources)
+        )
     file, expected = checkpoint.files["lm_head.weight"], model.lm_head.weight.detach().numpy().tobytes()
     file.read_into([(3, buffer := memoryview(bytearray(len(expected) - 5)))])
     assert buffer == expected[3:-2]
@@ -61,7 +63,7 @@ def test_any_cuts_are_read_in_one_process(tmp_path):
 def trained(moe, tmp_path):
     state = dense_model(moe, tmp_path / "dense").state_dict()
     state["lm_head.weight"] = state["lm_head.weight"].T.contiguous().T
-    dcp.save({f"module._orig_mod.{name}": each for name, each in state.items()}, checkpoint_id=tmp_path / "dcp")
+    dcp.save({f"module._orig_mod.{name}": tensor for name, tensor in state.items()}, checkpoint_id=tmp_path / "dcp")
     return tmp_path / "dcp"
 
 

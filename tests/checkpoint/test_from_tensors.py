@@ -36,7 +36,7 @@ def train_and_export(rank, release, folder):
 
     live = from_tensors(model.state_dict(), model.config, group=dist.group.WORLD)
     export_checkpoint(live, folder / "ranks", release, group=dist.group.WORLD)
-    gathered = {name: each.full_tensor() for name, each in model.state_dict().items()}
+    gathered = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
     if rank == 0:
         export_checkpoint(from_tensors(gathered, model.config), folder / "alone", release)
     return True
@@ -49,11 +49,11 @@ def test_block_fp8_is_trained_under_fsdp2_and_exported_like_the_original(tmp_pat
     on_ranks(3, train_and_export, release, tmp_path)
     ranks, original = stored_tensors(tmp_path / "ranks"), stored_tensors(release)
     assert_same_weights(ranks, stored_tensors(tmp_path / "alone"))
-    assert {name: (each.shape, each.dtype) for name, each in ranks.items()} == {
-        name: (each.shape, each.dtype) for name, each in original.items()
+    assert {name: (tensor.shape, tensor.dtype) for name, tensor in ranks.items()} == {
+        name: (tensor.shape, tensor.dtype) for name, tensor in original.items()
     }
     assert not torch.equal(ranks[DOWN].float(), original[DOWN].float())
-    exported, released = (open_checkpoint(each).config for each in (tmp_path / "ranks", release))
+    exported, released = (open_checkpoint(folder).config for folder in (tmp_path / "ranks", release))
     assert exported["quantization_config"] == released["quantization_config"]
     assert (tmp_path / "ranks" / "generation_config.json").exists()
 
@@ -92,11 +92,13 @@ def test_any_placements_and_stages_give_what_one_process_gives(family, tmp_path)
         )
 
 
-@pytest.mark.parametrize("family", [each for each in FAMILIES if each != "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "qwen3_5_moe_text"])
 def test_a_state_dict_is_written_as_transformers_saves_it(family, tmp_path):
     model = tiny_model(family, tie_word_embeddings=True).bfloat16()
     model.save_pretrained(tmp_path / "theirs")
-    strided = {name: each.mT.contiguous().mT if each.ndim == 3 else each for name, each in model.state_dict().items()}
+    strided = {
+        name: tensor.mT.contiguous().mT if tensor.ndim == 3 else tensor for name, tensor in model.state_dict().items()
+    }
     export_checkpoint(from_tensors(strided, model.config), tmp_path / "ours", "bf16")
     assert_same_weights(stored_tensors(tmp_path / "ours"), stored_tensors(tmp_path / "theirs"))
 

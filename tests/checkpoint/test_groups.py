@@ -43,7 +43,7 @@ def wide(tmp_path_factory):
 
 
 def multiply_on_rank(rank, source, tensors, config, tokens):
-    held = {name: each[:0] if name.endswith("shape") and rank != 2 else each for name, each in tensors.items()}
+    held = {name: tensor[:0] if name.endswith("shape") and rank != 2 else tensor for name, tensor in tensors.items()}
     resolved = resolve_shapes(held, config, group=dist.group.WORLD)
     checkpoint = open_checkpoint(source, group=dist.group.WORLD)
     shard = load_shard(checkpoint, Layout(tp=4, ep=2), group=dist.group.WORLD, stack_experts=True)
@@ -54,7 +54,7 @@ def multiply_on_rank(rank, source, tensors, config, tokens):
     partial = torch._grouped_mm(own, shard.tensors[f"{EXPERTS}.down_proj"].mT, offs=offsets)
     product[list(shard.experts[EXPERTS])] = partial.unflatten(0, (2, 8)).float()
     dist.all_reduce(product)
-    return resolved, {name: (each.shape, each.authority) for name, each in checkpoint.weights.items()}, product
+    return resolved, {name: (weight.shape, weight.authority) for name, weight in checkpoint.weights.items()}, product
 
 
 def test_a_shape_that_one_rank_holds_reaches_all_and_gives_the_right_product(wide):
@@ -75,7 +75,7 @@ def resolve_on_rank(rank, states, config):
 
 def test_resolve_shapes_returns_the_union_of_all_ranks_weights(wide):
     _, tensors, config, _ = wide
-    states = [{name: each for name, each in tensors.items() if f".{rank}.down" in name} for rank in range(2)] + [{}]
+    states = [{name: tensor for name, tensor in tensors.items() if f".{rank}.down" in name} for rank in range(2)] + [{}]
     expected = {f"{EXPERTS}.{expert}.down_proj.weight": (2048, 512) for expert in range(2)}
     assert on_ranks(3, resolve_on_rank, states, config) == [expected] * 3
 
@@ -100,7 +100,9 @@ def resolve_dtensors_on_rank(rank, tensors, config):
     results = []
     for mesh_shape, placements in (((4,), [Shard(0)]), ((2, 2), [Replicate(), Shard(0)]), ((2, 2), [Shard(0)] * 2)):
         mesh = init_device_mesh("cpu", mesh_shape)
-        state = {name: distribute_tensor(each, mesh, placements) for name, each in tensors.items() if EXPERT in name}
+        state = {
+            name: distribute_tensor(tensor, mesh, placements) for name, tensor in tensors.items() if EXPERT in name
+        }
         results.append(resolve_shapes(state, config, group=dist.group.WORLD))
     # A DTensor's shape is exact, so a sibling can settle the width.
     del state[f"{DOWN}_shape"]
@@ -119,7 +121,9 @@ def open_on_rank(rank, source):
         mock.patch.object(os, "preadv", wraps=os.preadv) as read,
     ):
         checkpoint = open_checkpoint(source, group=dist.group.WORLD)
-    authorities = {name: each.authority for name, each in checkpoint.weights.items() if each.shape_source == "stored"}
+    authorities = {
+        name: weight.authority for name, weight in checkpoint.weights.items() if weight.shape_source == "stored"
+    }
     return authorities, gather.call_count, read.call_count
 
 
@@ -156,7 +160,7 @@ def test_ranks_that_disagree_all_find_out(moe, own_moe):
     with edited_json(own_moe / "config.json") as config:
         config["dtype"] = "float16"
     assert all(
-        "disagree on the config" in str(each) for each in outcomes(2, load_on_rank, [moe, own_moe], [Layout()] * 2)
+        "disagree on the config" in str(error) for error in outcomes(2, load_on_rank, [moe, own_moe], [Layout()] * 2)
     )
 
 
@@ -174,7 +178,7 @@ def misbehave_on_rank_one(rank, source, fault, timeout=None):
             outcome = load_shard(source, Layout(ep=3), group=dist.group.WORLD, timeout=timeout).experts
         except (RankError, ZeroDivisionError) as error:
             outcome = error
-    assert not [each for each in threading.enumerate() if each.name.startswith("shardload")]
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("shardload")]
     if fault != "die":
         assert load_shard(source, Layout(ep=3), group=dist.group.WORLD).tensors
     return [outcome]

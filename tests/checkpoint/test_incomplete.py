@@ -22,14 +22,16 @@ def assert_refused(tensors, config, message, tmp_path, capsys, like=None):
         with pytest.raises(CheckpointError, match=message):
             export_checkpoint(from_tensors(tensors, config), tmp_path / "out", form)
     assert not os.listdir(tmp_path)
-    folder = write(tmp_path / "part", {name: each.clone() for name, each in tensors.items()}, **config)
+    folder = write(tmp_path / "part", {name: tensor.clone() for name, tensor in tensors.items()}, **config)
     assert re.search(message, " ".join(problems_of(capsys, folder)))
 
 
 @pytest.fixture
 def whole(moe):
     checkpoint = open_checkpoint(moe)
-    return read_all(checkpoint), {key: each for key, each in checkpoint.config.items() if key != "quantization_config"}
+    return read_all(checkpoint), {
+        key: setting for key, setting in checkpoint.config.items() if key != "quantization_config"
+    }
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,7 @@ def whole(moe):
 )
 def test_a_model_that_lacks_a_weight(absent, message, whole, moe, tmp_path, capsys):
     tensors, config = whole
-    kept = {name: each for name, each in tensors.items() if not re.search(absent, name)}
+    kept = {name: tensor for name, tensor in tensors.items() if not re.search(absent, name)}
     assert_refused(kept, config, message, tmp_path, capsys, like=moe)
 
 
@@ -74,7 +76,7 @@ def test_a_packed_models_state_dict(whole, moe, tmp_path, capsys):
     ],
 )
 def test_the_names_of_a_wrapper(rename, message, whole, tmp_path, capsys):
-    assert_refused({rename(name): each for name, each in whole[0].items()}, whole[1], message, tmp_path, capsys)
+    assert_refused({rename(name): tensor for name, tensor in whole[0].items()}, whole[1], message, tmp_path, capsys)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -82,9 +84,11 @@ def test_each_family_needs_each_of_its_matrices(family, tmp_path):
     model = tiny_model(family)
     tensors = model.state_dict()
     export_checkpoint(from_tensors(tensors, model.config), tmp_path / "whole", "bf16")
-    matrices = [name for name, each in tensors.items() if each.ndim > 1 and not re.search("linear_attn|indexer", name)]
+    matrices = [
+        name for name, tensor in tensors.items() if tensor.ndim > 1 and not re.search("linear_attn|indexer", name)
+    ]
     for absent in matrices:
-        kept = {name: each for name, each in tensors.items() if name != absent}
+        kept = {name: tensor for name, tensor in tensors.items() if name != absent}
         with pytest.raises(CheckpointError):
             export_checkpoint(from_tensors(kept, model.config), tmp_path / "part", "bf16")
 
@@ -92,7 +96,7 @@ def test_each_family_needs_each_of_its_matrices(family, tmp_path):
 def test_an_unfamiliar_family_needs_the_matrices_of_its_reference(tmp_path):
     model = built("gpt_neox", **COMMON, intermediate_size=32)
     export_checkpoint(from_tensors(model.state_dict(), model.config), tmp_path / "like", "mxfp4", include=["*.dense*"])
-    kept = {name: each for name, each in model.state_dict().items() if "dense_4h_to_h" not in name}
+    kept = {name: tensor for name, tensor in model.state_dict().items() if "dense_4h_to_h" not in name}
     with pytest.raises(CheckpointError, match=r"lacks .*dense_4h_to_h"):
         export_checkpoint(from_tensors(kept, model.config), tmp_path / "out", tmp_path / "like")
 

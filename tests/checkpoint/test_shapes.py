@@ -23,7 +23,8 @@ def test_shapes_are_derived_where_no_copy_is_complete(moe, own_moe, spoil):
     derived, stored = open_checkpoint(own_moe), open_checkpoint(moe)
     assert_same_weights(read_all(derived), read_all(stored))
     sources = [
-        each.shape_source for each in (derived.weights[DOWN], stored.weights[DOWN], stored.weights["lm_head.weight"])
+        weight.shape_source
+        for weight in (derived.weights[DOWN], stored.weights[DOWN], stored.weights["lm_head.weight"])
     ]
     assert sources == ["derived", "stored", "header"]
     assert stored.weights[DOWN].authority is None
@@ -75,8 +76,10 @@ def test_a_shape_is_never_guessed(evidence, message, tmp_path):
 @pytest.mark.parametrize("spoil", [lambda copy: copy[:0], lambda copy: copy[:1], lambda copy: copy.to("meta")])
 def test_resolve_shapes_derives_a_whole_mla_model_from_slices(spoil):
     source = COMMITTED / "ct-glm_moe_dsa-w3a16-g32-asym"
-    state = {name: each for path in source.glob("*.safetensors") for name, each in load_file(path).items()}
-    state = {name: spoil(each) if name.endswith("shape") else each[: len(each) // 2] for name, each in state.items()}
+    state = {name: tensor for path in source.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    state = {
+        name: spoil(tensor) if name.endswith("shape") else tensor[: len(tensor) // 2] for name, tensor in state.items()
+    }
     expected = json.loads(source.with_name(f"{source.name}.expected.json").read_text())
     shapes = resolve_shapes(state, json.loads((source / "config.json").read_text()))
     assert shapes == {name: tuple(facts["shape"]) for name, facts in expected.items()}

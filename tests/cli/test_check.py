@@ -13,7 +13,7 @@ LAYER = "model.layers.1"
 
 
 def assert_each_is_found_once(problems, *expected):
-    assert [sum(each in problem for problem in problems) for each in expected] == [1] * len(expected), problems
+    assert [sum(phrase in problem for problem in problems) for phrase in expected] == [1] * len(expected), problems
     assert len(problems) == len(expected), problems
 
 
