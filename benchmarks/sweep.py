@@ -2,7 +2,7 @@
 
 python benchmarks/sweep.py [MODEL_TYPE ...]
 
-Each is planned with `cut_all` at tp=4, and at ep=4 if it has experts, under the names that transformers saves and
+Each is planned at tp=4, and at ep=4 if it has experts, under the names that transformers saves and
 under those that it has in memory. The figure is what the fullest rank holds, over a quarter of the model.
 """
 
@@ -63,8 +63,8 @@ def namings(model: Any) -> list[dict[str, torch.Tensor]]:
     """Return the tensors as saved and as in memory. Only those that transformers keeps in float32 are float32."""
     kept = re.compile("|".join(model._keep_in_fp32_modules_strict or ["^$"]))
     tensors = {
-        name: each.to(torch.float32 if kept.search(name) else torch.bfloat16)
-        for name, each in model.state_dict().items()
+        name: tensor.to(torch.float32 if kept.search(name) else torch.bfloat16)
+        for name, tensor in model.state_dict().items()
         if name not in model.all_tied_weights_keys
     }
     saved = revert_weight_conversion(model, dict(tensors))
@@ -94,17 +94,17 @@ def planned(folder: Path, tensors: dict[str, torch.Tensor]) -> Result:
     has_experts = any("expert" in name for name in tensors) or bool(checkpoint.expert_counts)
     try:
         # The first rank is the fullest, since the first ranks take what does not divide.
-        plan = shardload.plan_shard(checkpoint, shardload.Layout(tp=4, ep=4 if has_experts else 1, cut_all=True), 0)
+        plan = shardload.plan_shard(checkpoint, shardload.Layout(tp=4, ep=4 if has_experts else 1), 0)
     except shardload.LayoutError as error:
         if not str(error).startswith("tp=4 does not suit"):
             raise
         return Result(has_experts, None, str(error).partition(":")[0])
-    if rounded := [name for name, each in plan.tensors.items() if each.dtype != tensors[name].dtype]:
+    if rounded := [name for name, info in plan.tensors.items() if info.dtype != tensors[name].dtype]:
         raise ValueError(f"{rounded[0]} would be rounded")
-    total, whole = sum(each.nbytes for each in tensors.values()), Counter[str]()
-    for name, each in plan.tensors.items():
-        if each.shape == tensors[name].shape and checkpoint.weights[name].role.expert is None:
-            whole[re.sub(r"\.\d+\.", ".*.", name).removesuffix(".weight")] += each.nbytes
+    total, whole = sum(tensor.nbytes for tensor in tensors.values()), Counter[str]()
+    for name, info in plan.tensors.items():
+        if info.shape == tensors[name].shape and checkpoint.weights[name].role.expert is None:
+            whole[re.sub(r"\.\d+\.", ".*.", name).removesuffix(".weight")] += info.nbytes
     largest = (name for name, nbytes in whole.most_common(3) if nbytes > total / 400)
     return Result(has_experts, 4 * plan.bytes_resident / total, ", ".join(largest))
 
@@ -115,7 +115,7 @@ def sweep(model: Any) -> Result:
     for tensors in namings(model):
         with tempfile.TemporaryDirectory() as folder:
             results.append(planned(write_headers(Path(folder), tensors, config), tensors))
-    return max(results, key=lambda each: each.ratio or math.inf)
+    return max(results, key=lambda result: result.ratio or math.inf)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ def check_sizes(weights: Collection[Weight], model: ModelConfig, problems: Probl
     """Refuse weights whose shapes contradict the config. An unfamiliar family's are refused only if clearly cut."""
     if not model.describes_model:
         return
-    for weight, expected in _misfits(weights, model) if model.is_usual else _cuts(weights, model):
+    find_faults = _misfits if model.is_usual else _slices
+    for weight, expected in find_faults(weights, model):
         (problems or Problems()).attempt(_refuse, f"{weight.name} is {weight.shape}, but {expected}. {_ADVICE}")
 
 
@@ -31,18 +32,31 @@ def check_widths(weights: Collection[Weight], model: ModelConfig) -> None:
     """Refuse MLPs and experts of another width than the config's. Unlike `check_sizes`, this runs at every open."""
     if not model.describes_model:
         return
-    blocks: dict[str, dict[int, Weight]] = {}
-    for weight in [each for each in weights if each.role.module == "down"]:
-        blocks.setdefault(weight.role.block, {}).setdefault(weight.signature, weight)
-    downs = [[x for x in kinds.values() if x.role.leaf == "weight" and not x.role.mtp] for kinds in blocks.values()]
-    has_dense = any(each.role.kind is Kind.MLP for alike in downs for each in alike)
-    for alike in downs:
-        widths = [(each, _stored_widths(each, model), _stated_widths(each, model, has_dense)) for each in alike]
-        misfits = [(each, own, stated) for each, own, stated in widths if own and stated and not {*own} & {*stated}]
+    blocks = _down_projections(weights)
+    has_dense = any(down.role.kind is Kind.MLP for downs in blocks for down in downs)
+    for downs in blocks:
+        misfits = []
+        for down in downs:
+            stored = _stored_widths(down, model)
+            stated = _stated_widths(down, model, has_dense)
+            if stored and stated and set(stored).isdisjoint(stated):
+                misfits.append((down, stored, stated))
         # An unlisted family may use the config's keys in its own way, so only what looks like a slice is refused.
-        are_slices = len(misfits) == len(alike) and all(1.5 * max(own) <= min(stated) for _, own, stated in misfits)
-        for weight, own, stated in misfits if model.is_listed or are_slices else ():
-            _refuse(f"{weight.name} {weight.shape} is {own[0]} wide, but the config makes it {stated[0]}. {_ADVICE}")
+        are_narrow = all(1.5 * max(stored) <= min(stated) for _, stored, stated in misfits)
+        are_slices = are_narrow and len(misfits) == len(downs)
+        if misfits and (model.is_listed or are_slices):
+            down, stored, stated = misfits[0]
+            _refuse(f"{down.name} {down.shape} is {stored[0]} wide, but the config makes it {stated[0]}. {_ADVICE}")
+
+
+def _down_projections(weights: Collection[Weight]) -> list[list[Weight]]:
+    """Return, for each block outside the MTP layers, one down matrix of each kind."""
+    blocks: dict[str, dict[int, Weight]] = {}
+    for weight in weights:
+        role = weight.role
+        if role.module == "down" and role.leaf == "weight" and not role.mtp:
+            blocks.setdefault(role.block, {}).setdefault(weight.signature, weight)
+    return [list(kinds.values()) for kinds in blocks.values()]
 
 
 def _stored_widths(down: Weight, model: ModelConfig) -> list[int]:
@@ -54,13 +68,20 @@ def _stored_widths(down: Weight, model: ModelConfig) -> list[int]:
 
 
 def _stated_widths(down: Weight, model: ModelConfig, has_dense: bool) -> list[int]:
-    model, is_expert = model.of_layer(down.role), down.role.kind is Kind.EXPERTS
-    widths = [model.expected_shape(down.role)[1]] if is_expert or model.is_usual or model.type == MISTRAL_NATIVE else []
+    """Return the widths that the config allows a down projection."""
+    model = model.of_layer(down.role)
+    is_expert = down.role.kind is Kind.EXPERTS
+    widths = []
+    if is_expert or model.is_usual or model.type == MISTRAL_NATIVE:
+        widths.append(model.expected_shape(down.role)[1])
     if is_expert:
-        widths += (each for each in model.stated("moe_intermediate_size")[:1] if type(each) is int)
+        stated = model.stated("moe_intermediate_size")
+        if stated and type(stated[0]) is int:
+            widths.append(stated[0])
         # A model like Llama with no dense MLP has no other use for this key.
-        widths += [model.size("intermediate_size")] if model.is_usual and not has_dense and not any(widths) else []
-    return list(filter(None, widths))
+        if model.is_usual and not has_dense and not any(widths):
+            widths.append(model.size("intermediate_size"))
+    return [width for width in widths if width]
 
 
 def _refuse(fault: str) -> None:
@@ -86,8 +107,8 @@ def _expected(weight: Weight, model: ModelConfig) -> Shape:
         return shape
     if role.kind is Kind.EXPERTS and role.expert is None and sizes:
         # `count_experts` checks the first axis, and either of the others may come first.
-        stacks = [_filled((None, *each), shape) for each in (sizes, sizes[::-1])]
-        return min(stacks, key=lambda each: sum(map(int.__ne__, each, shape)))
+        stacks = [_filled((None, *order), shape) for order in (sizes, sizes[::-1])]
+        return min(stacks, key=lambda stack: sum(map(int.__ne__, stack, shape)))
     return _filled(sizes, shape) if any(sizes) else shape
 
 
@@ -96,7 +117,9 @@ def _filled(sizes: tuple[int | None, ...], shape: Shape) -> Shape:
 
 
 def _sizes(name: str, role: WeightRole, model: ModelConfig) -> tuple[int | None, ...]:
-    if role.leaf in ("weight", "bias") and axis_names(matrix := WeightRole(role.kind, "", role.module, "weight")):
+    """Return the sizes that the config gives a weight's axes, with None for each that it does not."""
+    matrix = WeightRole(role.kind, "", role.module, "weight")
+    if role.leaf in ("weight", "bias") and axis_names(matrix):
         rows, columns = model.expected_shape(matrix)
         return (rows, columns) if role.leaf == "weight" else (rows,)
     if role.kind is Kind.ROUTER and role.leaf == "weight":
@@ -114,14 +137,16 @@ def _sizes(name: str, role: WeightRole, model: ModelConfig) -> tuple[int | None,
     return model.expected_shape(role) if axis_names(role) else ()
 
 
-def _cuts(weights: Collection[Weight], model: ModelConfig) -> Iterator[tuple[Weight, str]]:
+def _slices(weights: Collection[Weight], model: ModelConfig) -> Iterator[tuple[Weight, str]]:
     """Find what no whole model has: an empty weight, a short vocabulary, or a layer whose every block is too small."""
-    vocabulary = min((each for each in model.stated("vocab_size") if type(each) is int), default=0)
-    tables = [each for each in weights if each.name.endswith(_TABLES) and len(each.shape) == 2]
-    heads = [each for each in tables if each.name.endswith("lm_head.weight")]
-    for alike in (heads, [each for each in tables if each not in heads]):
-        if alike and all(each.shape[0] < vocabulary * 0.75 for each in alike):
+    vocabulary = min((size for size in model.stated("vocab_size") if type(size) is int), default=0)
+    tables = [weight for weight in weights if weight.name.endswith(_TABLES) and len(weight.shape) == 2]
+    heads = [table for table in tables if table.name.endswith("lm_head.weight")]
+    embeddings = [table for table in tables if table not in heads]
+    for alike in (heads, embeddings):
+        if alike and all(table.shape[0] < vocabulary * 0.75 for table in alike):
             yield alike[0], f"the config's vocab_size is {vocabulary}"
+    # For each layer, a weight that is too small in its MLP (True), and one in its attention (False).
     small: dict[int, dict[bool, Weight]] = {}
     for weight in weights:
         role, shape = weight.role, weight.shape
@@ -131,5 +156,8 @@ def _cuts(weights: Collection[Weight], model: ModelConfig) -> Iterator[tuple[Wei
             sizes = zip(shape, _expected(weight, model), strict=False)
             if len(shape) > 1 and any(2 * own - 1 <= whole != own for own, whole in sizes):
                 small.setdefault(role.layer, {}).setdefault(role.module == "down", weight)
-    for both in [each for each in small.values() if len(each) == 2][:1]:
-        yield from ((each, f"the config makes it {_expected(each, model)}") for each in both.values())
+    for in_layer in small.values():
+        if len(in_layer) == 2:
+            for weight in in_layer.values():
+                yield weight, f"the config makes it {_expected(weight, model)}"
+            return

@@ -165,7 +165,12 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
     add("--vocab-multiple", type=_positive, metavar="N", help="pad the vocabulary to a multiple of this")
     add("--stage-layers", type=_counts, metavar="N,N,...", help="the number of layers in each stage")
     add("--rule", type=_rule, action="append", metavar="GLOB=STYLE", help="a cut rule of your own; repeatable")
-    add("--cut-all", action="store_true", help="also cut fused QKV, linear attention and Mamba mixers")
+    add(
+        "--cut-all",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="cut the blocks that have fused weights, such as a fused QKV or a Mamba mixer (default: yes)",
+    )
     command.add_argument("--dtype", help="bfloat16, float16 or float32 (default: the model's)")
     command.add_argument("--stack-experts", action="store_true", help="deliver each layer's experts as stacks")
     command.add_argument("--packed", action="store_true", help="keep quantized weights packed")
@@ -199,7 +204,7 @@ def _group_size(text: str) -> int:
 
 
 def _counts(text: str) -> list[int]:
-    return [_count(each.strip()) for each in text.split(",")]
+    return [_count(number.strip()) for number in text.split(",")]
 
 
 def _bytes(text: str) -> int:

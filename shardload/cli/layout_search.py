@@ -62,14 +62,16 @@ class _LayoutSearch:
         for layout in self.fitting(ranks):
             reads = list(self.sizer.read(layout, range(ranks)))
             found.append(_Fit(layout, max(self.sizer.held(layout, range(ranks))), max(reads), sum(reads)))
-        return sorted(found, key=lambda each: (each.largest, each.most_read, each.total_read, each.layout.pp))
+        return sorted(found, key=lambda fit: (fit.largest, fit.most_read, fit.total_read, fit.layout.pp))
 
     def fitting(self, ranks: int) -> Iterator[Layout]:
-        for layout in self.layouts(ranks) if self.whole <= ranks * self._memory else ():
+        if self.whole > ranks * self._memory:
+            return
+        for layout in self.layouts(ranks):
             try:
                 # The first rank of each stage rules most layouts out.
                 tried = range(0, ranks, ranks // layout.pp), range(ranks)
-                if all(nbytes <= self._memory for each in tried for nbytes in self.sizer.held(layout, each)):
+                if all(nbytes <= self._memory for sample in tried for nbytes in self.sizer.held(layout, sample)):
                     yield layout
             except LayoutError as error:
                 self.refusals[layout] = error
@@ -98,20 +100,18 @@ def run(args: Namespace, checkpoint: Checkpoint) -> int:
         raise LayoutError(f"No layout of --ranks {args.ranks} has {given}. Leave out one of these.")
     ranks = args.ranks or search.fewest_ranks()
     fits = search.fits(ranks) if ranks else []
-    refusals = [search.refusals.get(each) for each in search.layouts(ranks or 1)]
+    refusals = [search.refusals.get(layout) for layout in search.layouts(ranks or 1)]
     needed = None if fits or not args.ranks else search.fewest_ranks()
     ways_out = [] if fits or not ranks else _other_options(checkpoint, like, fixed, options, memory, ranks)
     replicated = search.sizer.replicated()
-    if fits:
-        search.sizer.warn_of_cut_all(fits[0].layout)
     if args.json:
         asked = {"source": checkpoint.source, "dtype": dtype, "ranks": ranks, "memory": args.memory}
         advice = {"ranks_needed": needed, "fits_with": ways_out, "replicated": replicated}
-        show_json({**asked, "layouts": [each.described() for each in fits], **advice})
+        show_json({**asked, "layouts": [fit.described() for fit in fits], **advice})
         return 0 if fits else NONE_FITS
 
     within = f" within {size(args.memory)} a rank" if args.memory else ""
-    say(f"{checkpoint.source} is {size(search.whole)} {'packed, with the rest ' * options.packed}as {dtype}.")
+    say(f"{checkpoint.source} is {size(search.whole)} {'packed, with the rest ' if options.packed else ''}as {dtype}.")
     if fits:
         say(f"Layouts of {ranks} rank(s){within}, the smallest first. These are the weights alone.")
         _show(fits)
@@ -137,7 +137,7 @@ def _other_options(
     others = {}
     if not like.cut_all:
         others["--cut-all"] = dataclasses.replace(like, cut_all=True), options
-    if not options.regrid and any(each.encoding.quantized for each in checkpoint.weights.values()):
+    if not options.regrid and any(weight.encoding.quantized for weight in checkpoint.weights.values()):
         others["--regrid" if options.packed else "--packed"] = (
             like,
             options._replace(packed=True, regrid=options.packed),
@@ -152,11 +152,11 @@ def _other_options(
 def _show(fits: list[_Fit]) -> None:
     show_table(
         ("layout", ">largest rank holds", ">a rank reads at most", ">all ranks read"),
-        ((each.flags, size(each.largest), size(each.most_read), size(each.total_read)) for each in fits[:_MOST_SHOWN]),
+        ((fit.flags, size(fit.largest), size(fit.most_read), size(fit.total_read)) for fit in fits[:_MOST_SHOWN]),
     )
     if len(fits) > _MOST_SHOWN:
         say(f"{len(fits) - _MOST_SHOWN} more fit, and --json lists them all.")
 
 
 def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -24,7 +24,7 @@ from shardload.ranks.process import rank_device
 from shardload.sharding.load import load_position, open_for_shards
 from shardload.sharding.plan import check_job_size, sharding_spec
 from shardload.sharding.provenance import OneModel
-from shardload.sharding.shard import Report, Shard
+from shardload.sharding.shard import Report, Shard, origin_of
 from shardload.sharding.snapshot import save_among
 from shardload.storage.directories import LocalDirectory
 from shardload.storage.files import local_paths
@@ -103,7 +103,7 @@ class _Job:
         own = self._describe(shard.report, shard.experts, shard.tensors.values())
         if self._oracle and self._checkpoint is not None:
             # Each rank checks against its own node's copy, so those must be equal to the last byte.
-            OneModel(comm).add(shard._origin.provenance)
+            OneModel(comm).add(origin_of(shard).provenance)
             own.verify = _verify(self._oracle, self._checkpoint, shard, comm)
         if args.save is not None and not any(comm.gather(bool(own.verify and own.verify.differences), bool)):
             save_among(comm, shard, args.save, args.overwrite)
@@ -119,7 +119,7 @@ class _Job:
             )
         if args.verify and checkpoint is not None:
             if not isinstance(checkpoint.directory, LocalDirectory) or not all(
-                each.visible for each in checkpoint.files.values()
+                file.visible for file in checkpoint.files.values()
             ):
                 raise LayoutError("--verify reads whole files again, so every rank needs them all in a local folder.")
             if not checkpoint._has_own_config:
@@ -157,7 +157,7 @@ class _Job:
                 raise LayoutError("--rank loads one shard, without torchrun and without running it. Leave it out.")
             return int(self._args.rank)
         if ranks % layout.world_size and self._checkpoint is not None:
-            sharding_spec(self._checkpoint, layout)  # a layout that can never work is the thing to mend first
+            sharding_spec(self._checkpoint, layout)  # a layout that can never work is the thing to fix first
         try:
             check_job_size(self._checkpoint, layout, ranks)
         except LayoutError as error:

@@ -91,9 +91,10 @@ def _expert_map(text: str) -> Any:
         except (ValueError, RecursionError) as error:
             raise LayoutError(f"--expert-map is not valid JSON: {error}.") from None
     path = Path(text).expanduser()
-    found = (
-        parse_json(text, read_ranges([json_range(LocalFile(path))])[0], LayoutError) if os.path.exists(path) else None
-    )
+    found = None
+    if os.path.exists(path):
+        (content,) = read_ranges([json_range(LocalFile(path))])
+        found = parse_json(text, content, LayoutError)
     if found is None:
         raise LayoutError(f"--expert-map takes JSON such as '[[0,2],[1,3]]', or a file of it. {text} is neither.")
     return found

@@ -8,7 +8,7 @@ import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import open_among
-from shardload.cli import layout_search as fitting
+from shardload.cli import layout_search
 from shardload.cli.display import console, expert_summary, id_ranges, say, say_replicated, show_json, show_table, size
 from shardload.cli.options import access_of, layout_of, options_of
 from shardload.core.memory import collector_paused
@@ -32,23 +32,24 @@ def run(args: Namespace) -> int:
     # Importing transformers would set the collector walking all weights many times.
     with collector_paused():
         checkpoint = open_among(Communicator(), args.checkpoint, access_of(args))
-        return fitting.run(args, checkpoint) if searches else _show_ranks(args, checkpoint, layout, options)
+        return layout_search.run(args, checkpoint) if searches else _show_ranks(args, checkpoint, layout, options)
 
 
 def _show_ranks(args: Namespace, checkpoint: Checkpoint, layout: Layout, options: LoadOptions) -> int:
-    dtype, sizer = checkpoint._resolve_dtype(options.dtype), Sizer(sharding_spec(checkpoint, layout), options)
-    ranks, replicated = list(_describe_ranks(sizer)), sizer.replicated()
-    sizer.warn_of_cut_all(layout)
+    dtype = checkpoint._resolve_dtype(options.dtype)
+    sizer = Sizer(sharding_spec(checkpoint, layout), options)
+    ranks = list(_describe_ranks(sizer))
+    replicated = sizer.replicated()
     unknown = [None] * layout.world_size, ""
     model_bytes, refusal = unknown if args.shards_only else _model_bytes(checkpoint, layout, dtype, options.packed)
-    for each, nbytes in zip(ranks, model_bytes, strict=True):
-        each["bytes_from_pretrained"] = nbytes
+    for rank, nbytes in zip(ranks, model_bytes, strict=True):
+        rank["bytes_from_pretrained"] = nbytes
     if args.json:
         summary = {"source": checkpoint.source, "world_size": layout.world_size, "dtype": dtype_name(dtype)}
         show_json({**summary, "ranks": ranks, "replicated": replicated})
         return 0
 
-    most = max(1, *(each["bytes_resident"] for each in ranks))
+    most = max(1, *(rank["bytes_resident"] for rank in ranks))
     block = "█" if console().encoding.startswith("utf") else "#"
     delivered = f"{'packed, the rest ' if options.packed else ''}as {dtype_name(dtype)}"
     say(f"{checkpoint.source} {delivered} under {layout}: {layout.world_size} rank(s)")
@@ -56,16 +57,16 @@ def _show_ranks(args: Namespace, checkpoint: Checkpoint, layout: Layout, options
         (">rank", "pp/tp/ep/etp", "layers", "experts", ">reads", ">holds", ">as a model", "memory"),
         (
             (
-                each["rank"],
-                "/".join(map(str, each["position"].values())),
-                id_ranges(each["layers"]),
-                expert_summary(each["experts"]),
-                size(each["bytes_read"]),
-                size(each["bytes_resident"]),
-                "" if each["bytes_from_pretrained"] is None else size(each["bytes_from_pretrained"]),
-                block * round(_BAR_WIDTH * each["bytes_resident"] / most),
+                rank["rank"],
+                "/".join(map(str, rank["position"].values())),
+                id_ranges(rank["layers"]),
+                expert_summary(rank["experts"]),
+                size(rank["bytes_read"]),
+                size(rank["bytes_resident"]),
+                "" if rank["bytes_from_pretrained"] is None else size(rank["bytes_from_pretrained"]),
+                block * round(_BAR_WIDTH * rank["bytes_resident"] / most),
             )
-            for each in ranks
+            for rank in ranks
         ),
     )
     say_replicated(replicated)
@@ -98,7 +99,7 @@ def _describe_ranks(sizer: Sizer) -> Iterator[dict[str, Any]]:
             "rank": rank,
             "position": position._asdict(),
             "layers": sorted({role.layer for role in roles if role.layer is not None and not role.mtp}),
-            "experts": {each.name: each.slots(layout, position) for each in blocks if isinstance(each, Experts)},
+            "experts": {block.name: block.slots(layout, position) for block in blocks if isinstance(block, Experts)},
             "bytes_read": read,
             "bytes_resident": held,
         }

@@ -43,26 +43,26 @@ def peak_memory() -> int:
 
 
 def show_reports(source: str, layout: Layout, reports: list[RankReport]) -> None:
-    say(f"{source} under {layout}, kernel {listing(sorted({each.kernel for each in reports}))}")
+    say(f"{source} under {layout}, kernel {listing(sorted({report.kernel for report in reports}))}")
     show_table(
         (">rank", "pp/tp/ep/etp", "experts", ">read", ">held", ">time", ">peak memory", ">shapes vouched"),
         (
             (
-                each.rank,
-                "/".join(map(str, each.position.values())),
-                expert_summary(each.experts),
-                size(each.bytes_read),
-                size(each.bytes_resident),
-                f"{each.seconds:.2f} s",
-                size(each.peak_memory),
-                each.shapes_vouched,
+                report.rank,
+                "/".join(map(str, report.position.values())),
+                expert_summary(report.experts),
+                size(report.bytes_read),
+                size(report.bytes_resident),
+                f"{report.seconds:.2f} s",
+                size(report.peak_memory),
+                report.shapes_vouched,
             )
-            for each in reports
+            for report in reports
         ),
     )
-    say_replicated(name for each in reports for name in each.replicated)
-    verified = {each.rank: each.verify for each in reports if each.verify}
-    decoders = sum((Counter(each.decoders) for each in verified.values()), Counter[str]())
+    say_replicated(name for report in reports for name in report.replicated)
+    verified = {report.rank: report.verify for report in reports if report.verify}
+    decoders = sum((Counter(result.decoders) for result in verified.values()), Counter[str]())
     against = ", ".join(f"{count} against {decoder}" for decoder, count in decoders.most_common())
     wrong = [
         f"{name} on rank {rank} ({count} elements)"

@@ -10,7 +10,7 @@ import torch
 from shardload.errors import CheckpointError
 from shardload.families.layers import sizes_of_layer
 from shardload.families.names import Kind, WeightRole, is_activation_scale
-from shardload.families.table import DEFAULT, FAMILIES, GPT_OSS_NATIVE, LLAMA_LIKE, MISTRAL_NATIVE
+from shardload.families.table import DEFAULT, FAMILIES, GPT_OSS_NATIVE, MISTRAL_NATIVE, Family
 
 FLOAT_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -63,7 +63,11 @@ def sections_of(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Return the language model's section of a config, and each one around it, out to the top level."""
     sections = [config]
     for _ in range(_MOST_NESTED):
-        sections[:0] = [each for key in _NESTINGS if isinstance(each := sections[0].get(key), Mapping)][:1]
+        nested = (sections[0].get(key) for key in _NESTINGS)
+        inner = next((section for section in nested if isinstance(section, Mapping)), None)
+        if inner is None:
+            break
+        sections.insert(0, inner)
     return sections
 
 
@@ -74,24 +78,33 @@ def _native_types(config: Mapping[str, Any]) -> list[str]:
     return [GPT_OSS_NATIVE] if "experts_per_token" in config and "swiglu_limit" in config else []
 
 
+def _row_of(model_type: str) -> Family | None:
+    return FAMILIES.get(model_type) or FAMILIES.get(model_type.removesuffix("_text"))
+
+
 class ModelConfig:
     def __init__(self, config: Mapping[str, Any], layer_sizes: Mapping[str, Any] | None = None) -> None:
-        self._config, self._sections = config, [*filter(None, [layer_sizes]), *sections_of(config)]
+        self._config = config
+        self._sections = sections_of(config)
+        if layer_sizes:
+            self._sections.insert(0, layer_sizes)
         self._file = "params.json" if is_mistral_native(config) else "config.json"
         self._is_layers = bool(layer_sizes)
         self._by_layer: dict[int, ModelConfig] = {}
         self._by_sizes: dict[str, ModelConfig] = {}
-        types = [str(each["model_type"]).lower() for each in self._sections if each.get("model_type")]
+        types = [str(section["model_type"]).lower() for section in self._sections if section.get("model_type")]
         self.types = types = types or _native_types(config)
-        rows = (FAMILIES.get(each) or FAMILIES.get(each.removesuffix("_text")) for each in types)
-        family = next(filter(None, rows), None)
         self.type = types[-1] if types else "unnamed"
-        self.family, self.is_listed = family or DEFAULT, family is not None and family.complete
+        self.rows = [row for row in map(_row_of, types) if row is not None]
+        """The rows of the language model and of each model around it, as far as they have one."""
+        self.family = self.rows[0] if self.rows else DEFAULT
+        self.is_listed = bool(self.rows) and self.family.complete
         self.known = self.is_listed or not types
         """Whether the config's sizes can be trusted enough to refuse a checkpoint that contradicts them."""
         names = config.get("architectures")
         self.architecture = str(names[0]) if isinstance(names, list) and names else ""
-        is_usual = self.is_listed or (bool(types) and types[0].removesuffix("_text") in LLAMA_LIKE)
+        own_row = _row_of(types[0]) if types else None
+        is_usual = self.is_listed or (own_row is not None and own_row.llama_like)
         self.is_usual = is_usual and (not self.architecture or bool(_STANDARD_CLASS.fullmatch(self.architecture)))
         """Whether it is known which modules a layer needs."""
         self.hidden = self.size("hidden_size")
@@ -130,14 +143,17 @@ class ModelConfig:
     def spelling(self, usual: str) -> str:
         """Return what this family's configs call a key."""
         own = self.family.keys.get(usual, usual)
-        return own if isinstance(own, str) else own[0] if isinstance(own, tuple) else usual
+        if callable(own):
+            return usual
+        return own if isinstance(own, str) else own[0]
 
     def _values(self, section: Mapping[str, Any], usual: str) -> Iterator[tuple[str, Any]]:
         own = self.family.keys.get(usual, usual)
         if callable(own):
             yield usual, None if self._is_layers and section is self._sections[0] else own(section)
             return
-        for key in [own] if isinstance(own, str) else own:
+        keys = [own] if isinstance(own, str) else own
+        for key in keys:
             outer, _, inner = key.rpartition(".")
             within = section.get(outer) if outer else section
             yield key, within.get(inner) if isinstance(within, Mapping) else None
@@ -224,7 +240,7 @@ class ModelConfig:
         expert = size("moe_intermediate_size")
         shared = size("shared_width") if "shared_width" in family.keys else _times(expert, size("n_shared_experts"))
         widths = {Kind.MLP: size("intermediate_size"), Kind.EXPERTS: expert, Kind.SHARED_EXPERT: shared}
-        mlps = {kind: common | {"width": each, "fused_width": _times(each, 2)} for kind, each in widths.items()}
+        mlps = {kind: common | {"width": width, "fused_width": _times(width, 2)} for kind, width in widths.items()}
         return {Kind.ATTENTION: common | attention, **mlps}
 
 

@@ -1,17 +1,10 @@
-"""The terms in which a family's row says how tensor parallelism cuts a module.
+"""The terms in which a family's row says how tensor parallelism cuts a module. sharding/attention.py applies them.
 
 A cut lists the sections of one axis. Each section is made of equal units, such as heads. A rank gets its share of
 every section, joined in the stored order, so `Column(Q, KV, KV)` describes a fused QKV projection.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from shardload.checkpoint.weight import Weight
-    from shardload.sharding.attention import Attention
 
 
 @dataclass(frozen=True)
@@ -21,7 +14,7 @@ class Units:
     count: str | None
     """The config key that says how many there are. None stands for channels, which are cut as an MLP's width is."""
     size: str | int | None = 1
-    """The size of each, or its config key. The tensor gives it if this is None, or if the cut has no other section."""
+    """The size of one, or its config key. The tensor gives it if this is None, or if the cut has no other section."""
     repeat: bool = False
     """If there are fewer units than ranks, adjacent ranks hold the same one. Otherwise such a layout is refused."""
     uneven: bool = False
@@ -44,15 +37,10 @@ class Cut:
 
     def __init__(self, *sections: Units, by: Units | None = None) -> None:
         """With `by`, the axis has a chunk for each of those units, and each chunk has its part of every section."""
-        self.sections, self.by = sections, by
-
-    def axis(self, weight: Weight, block: Attention) -> int | None:
-        """Return the axis of one of the module's weights that holds the sections, or None to keep it whole."""
-        return None
-
-    def covers(self, weight: Weight, block: Attention) -> bool:
-        """Return whether this cut is known to be right for one of the module's weights."""
-        return True
+        self.sections = sections
+        self.by = by
+        self.is_fused = len(sections) > 1
+        """Whether the module joins several projections. `Layout(cut_all=False)` keeps its block whole."""
 
 
 Whole = Cut()
@@ -63,16 +51,15 @@ class Column(Cut):
 
     def __init__(self, *sections: Units, by: Units | None = None, axis: int = 0) -> None:
         super().__init__(*sections, by=by)
-        self._axis = axis
+        self.axis = axis
 
-    def axis(self, weight: Weight, block: Attention) -> int | None:
-        # The axes of a projection that is not a matrix are unknown.
-        known = len(weight.shape) == 2 or not weight.role.module.endswith("_proj")
-        is_cut = weight.role.leaf == "bias" or (weight.role.leaf == "weight" and known)
-        return self._axis % len(weight.shape) if is_cut else None
 
-    def covers(self, weight: Weight, block: Attention) -> bool:
-        return self.axis(weight, block) is not None
+class FusedColumn(Column):
+    """Cuts a fused projection between units that each hold their own queries, keys and values."""
+
+    def __init__(self, units: Units) -> None:
+        super().__init__(units)
+        self.is_fused = True
 
 
 class PaddedColumn(Column):
@@ -88,13 +75,7 @@ class Row(Cut):
 
     def __init__(self, *sections: Units, axis: int = 1) -> None:
         super().__init__(*sections)
-        self._axis = axis
-
-    def axis(self, weight: Weight, block: Attention) -> int | None:
-        return self._axis if weight.role.leaf == "weight" and len(weight.shape) == max(2, self._axis + 1) else None
-
-    def covers(self, weight: Weight, block: Attention) -> bool:
-        return weight.role.leaf == "bias" or self.axis(weight, block) is not None
+        self.axis = axis
 
 
 class Norm(Cut):
@@ -105,27 +86,15 @@ class Norm(Cut):
 
     def __init__(self, heads: Units, after: str) -> None:
         super().__init__(heads)
-        self._after = after
-
-    def axis(self, weight: Weight, block: Attention) -> int | None:
-        length, projection, heads = weight.shape[0], block.matrices.get(self._after), self.sections[0]
-        full_width = length == (projection.shape[0] if projection else block.fused_width(heads))
-        per_head = len(weight.shape) == 2 and length == block.stated_count(heads)
-        return 0 if full_width or per_head else None
+        self.after = after
 
 
 class Convolution(Norm):
     """Cuts a convolution that has a channel for each output of the projection that it comes `after`."""
 
-    def covers(self, weight: Weight, block: Attention) -> bool:
-        return self.axis(weight, block) is not None
-
 
 class Scale(Cut):
     """Cuts a scale or zero point that has an entry for each head. One for the whole tensor stays whole."""
-
-    def axis(self, weight: Weight, block: Attention) -> int | None:
-        return 0 if 1 < weight.shape[0] == block.stated_count(self.sections[0]) else None
 
 
 class Partner(Cut):
@@ -135,14 +104,6 @@ class Partner(Cut):
     """
 
     is_named = False
-
-    def axis(self, weight: Weight, block: Attention) -> int | None:
-        outputs = (each.shape[1] for each in block.matrices.values() if isinstance(each.role.cut, Row))
-        fits = weight.shape[0] in (block.stated_count(self.sections[0]), *outputs)
-        return 0 if fits and weight.role.leaf in ("weight", "bias") else None
-
-    def covers(self, weight: Weight, block: Attention) -> bool:
-        return self.axis(weight, block) is not None
 
 
 class _ApartCut(Cut):
@@ -159,4 +120,7 @@ class Stack(Cut):
     def __init__(self, module: str, stacking: str | None, leaf: str = "weight", portable: bool = False) -> None:
         """`module` is empty if it is no projection. Only `portable` stacks are rearranged for exports and engines."""
         super().__init__()
-        self.module, self.stacking, self.leaf, self.portable = module, stacking, leaf, portable
+        self.module = module
+        self.stacking = stacking
+        self.leaf = leaf
+        self.portable = portable

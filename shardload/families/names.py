@@ -8,8 +8,10 @@ from functools import lru_cache
 import msgspec
 
 from shardload.families.cuts import Cut, Stack, Whole
-from shardload.families.mixers import BESIDE_MLP
+from shardload.families.mixers import BESIDE_MLP, SELF_ATTN
 from shardload.families.table import DEFAULT, Family
+
+_USUAL_MODULES = {"gate", "up", "gate_up", "down", *(module for module, cut in SELF_ATTN.items() if cut.is_named)}
 
 
 class Kind(enum.IntEnum):
@@ -45,6 +47,11 @@ class WeightRole(msgspec.Struct, frozen=True, gc=False):
     layer: int | None = None
 
     @property
+    def is_usual(self) -> bool:
+        """Whether it is a module of the usual attention or of an MLP, and not one that only its family's row names."""
+        return self.module in _USUAL_MODULES and self.kind is not Kind.MIXER
+
+    @property
     def is_portable(self) -> bool:
         """False for stacked experts that their family's readers know only in the stored form."""
         return not isinstance(self.cut, Stack) or self.cut.portable
@@ -67,8 +74,10 @@ _OTHER_LAYERS = re.compile(rf"{_TEXT_PREFIX}((transformer|backbone|language)\.)*
 """Lists of layers in which only routed experts and their routers are recognised, unless a row has aliases for them."""
 _OUTER = re.compile(rf"({_TEXT_PREFIX}(embed_tokens|layer_embedding|lm_head|norm|mtp))\.(.+)")
 _OUTER_KINDS = {
-    **{"embed_tokens": Kind.EMBEDDING, "layer_embedding": Kind.LAYER_EMBEDDING},
-    **{"lm_head": Kind.HEAD, "norm": Kind.FINAL_NORM},
+    "embed_tokens": Kind.EMBEDDING,
+    "layer_embedding": Kind.LAYER_EMBEDDING,
+    "lm_head": Kind.HEAD,
+    "norm": Kind.FINAL_NORM,
 }
 _EXPERTS = r"(?P<block>(\w+\.)*(local_|mlp_|routed_)?experts)"
 # These are tried in order on what follows `layers.N.`.
@@ -158,19 +167,22 @@ def _in_layer(family: Family, layers: str, rest: str) -> WeightRole | None:
 
 
 def _within_layer(family: Family, rest: str) -> WeightRole:
-    usual, fallback = usual_name(rest, family), WeightRole(Kind.UNKNOWN)
+    usual = usual_name(rest, family)
+    fallback = WeightRole(Kind.UNKNOWN)
     name, leaf = _longest(usual, family.stacks)
     if name:
         stack, parent = family.stacks[name], rest.split(".")[: name.count(".")]
         block = ".".join(parent[: parent.index("experts") + 1] if "experts" in parent else [*parent[:1], "experts"])
         return WeightRole(Kind.EXPERTS, block, stack.module, leaf or stack.leaf, cut=stack)
-    block, inner = _longest(usual, family.cuts)
+    block, inner = _longest(usual, family.cuts_by_block)
     if block and inner:
-        cuts, kind = family.cuts[block], Kind.ATTENTION if block == "self_attn" else Kind.MIXER
+        cuts = family.cuts_by_block[block]
+        kind = Kind.ATTENTION if block == "self_attn" else Kind.MIXER
         module, leaf = _longest(inner, cuts)
         cut = cuts.get(module, Whole)
         if not module or not cut.is_named:
-            module, leaf = "", leaf if cut.sections else inner.partition(".")[2]
+            module = ""
+            leaf = leaf if cut.sections else inner.partition(".")[2]
         fallback = WeightRole(kind, _as_stored(block, rest), module, leaf or "weight", None, cuts.get(f"*.{leaf}", cut))
         # Some families give a mixer's name to their MoE blocks too.
         if module or cut is not Whole or kind is Kind.ATTENTION:
@@ -178,8 +190,10 @@ def _within_layer(family: Family, rest: str) -> WeightRole:
     for kind, pattern in _IN_LAYER:
         if match := pattern.fullmatch(usual):
             found = match.groupdict()
-            module, expert = found.get("module", ""), int(found["expert"]) if "expert" in found else None
-            block, leaf = _as_stored(found.get("block", ""), rest), found.get("leaf") or "weight"
+            module = found.get("module", "")
+            expert = int(found["expert"]) if "expert" in found else None
+            block = _as_stored(found.get("block", ""), rest)
+            leaf = found.get("leaf") or "weight"
             if kind is Kind.MLP and fallback.kind is Kind.MIXER and module not in _MLP_MODULES:
                 break
             return WeightRole(kind, block, _MLP_MODULES.get(module, ""), leaf, expert, BESIDE_MLP.get(module, Whole))

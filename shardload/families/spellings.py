@@ -49,9 +49,14 @@ UP_DOWN = {
 }
 
 MISTRAL_KEYS = {
-    **{"hidden_size": "dim", "num_hidden_layers": "n_layers", "intermediate_size": "hidden_dim"},
-    **{"num_attention_heads": "n_heads", "num_key_value_heads": "n_kv_heads", "tie_word_embeddings": "tied_embeddings"},
-    **{"num_experts": "moe.num_experts", "moe_intermediate_size": "moe.expert_hidden_dim"},
+    "hidden_size": "dim",
+    "num_hidden_layers": "n_layers",
+    "intermediate_size": "hidden_dim",
+    "num_attention_heads": "n_heads",
+    "num_key_value_heads": "n_kv_heads",
+    "tie_word_embeddings": "tied_embeddings",
+    "num_experts": "moe.num_experts",
+    "moe_intermediate_size": "moe.expert_hidden_dim",
     "n_shared_experts": "moe.num_shared_experts",
 }
 GPT_KEYS = _keys(

@@ -9,12 +9,14 @@ from shardload.families import mixers, spellings
 from shardload.families.cuts import KV, Column, Cut, Q, Row, Stack
 from shardload.families.mixers import FUSED, SELF_ATTN
 
-OUT_IN, IN_OUT, IN_OUT_INTERLEAVED, OUT_IN_INTERLEAVED = STACKINGS = (
-    *("out_in", "in_out"),
-    *("in_out_interleaved", "out_in_interleaved"),
-)
+OUT_IN = "out_in"
+IN_OUT = "in_out"
+IN_OUT_INTERLEAVED = "in_out_interleaved"
+OUT_IN_INTERLEAVED = "out_in_interleaved"
+STACKINGS = (OUT_IN, IN_OUT, IN_OUT_INTERLEAVED, OUT_IN_INTERLEAVED)
 """How stacked experts are stored: their last two axes, and whether gate and up alternate."""
-OUTPUTS_FIRST, INTERLEAVED = (OUT_IN, OUT_IN_INTERLEAVED), (IN_OUT_INTERLEAVED, OUT_IN_INTERLEAVED)
+OUTPUTS_FIRST = (OUT_IN, OUT_IN_INTERLEAVED)
+INTERLEAVED = (IN_OUT_INTERLEAVED, OUT_IN_INTERLEAVED)
 FLAT = "flat"
 """Each projection is one matrix of (experts x width, hidden)."""
 MERGED, LINEARS, SKIPPED = "merged", "linears", "skipped"
@@ -38,17 +40,23 @@ class Family:
 
     complete: bool = True
     """The row also says how large each module is, and which ones a layer needs. Otherwise it only says how to cut."""
+    llama_like: bool = False
+    """The row is not complete, but all layers are built as Llama's are, so a weight that they lack can be told."""
+    uniform_layers: bool = True
+    """In a complete row: every layer has attention or a mixer, an MLP or experts, and norms."""
+    looped: bool = False
+    """It runs its layers several times, and its config counts each run as a layer."""
+    original_names: str | None = None
+    """A pattern of the names in a release whose layers are built in another way than a complete row describes."""
     keys: Mapping[str, str | tuple[str, ...] | Callable[[Mapping[str, Any]], Any]] = field(default_factory=dict)
     """For each usual config key that this family spells differently: its own, several to try, or a function of the
     config. "shared_width" is the shared expert's width, by default the routed experts' times `n_shared_experts`."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """For each of its own module names, the usual one, such as {"h": "layers", "mlp.c_proj": "mlp.down_proj"}.
     They apply in order, and both sides have the same number of dots. Shards keep the stored names."""
-    cuts: _CutsByBlock = field(default_factory=lambda: {"self_attn": SELF_ATTN})
-    """For each block of a layer that is cut between heads, the cut of each module. "*.x" is any module's tensor x."""
-    cut_all_aliases: Mapping[str, str] = field(default_factory=dict)
-    cut_all_cuts: _CutsByBlock = field(default_factory=dict)
-    """These two apply only under `Layout(cut_all=True)`, on top of `aliases` and `cuts`."""
+    cuts: _CutsByBlock = field(default_factory=dict)
+    """For each block of a layer that is cut between heads, the cut of each module. "*.x" is any module's tensor x.
+    The usual modules of "self_attn" need no entry."""
     doubles_sliding_kv: bool = False
     """Its sliding layers have twice as many KV heads, unless the config states their number."""
     gated_queries: bool = False
@@ -58,8 +66,9 @@ class Family:
     stacks: Mapping[str, Stack] = field(default_factory=lambda: _STACKS)
     """The stacked experts that have other names within a layer than `experts.<module>_proj`."""
 
-    float32: str = r"\.(e_score_correction_bias|expert_bias|router_bias|A_log|dt_bias)$"
-    """A pattern of the weights that stay float32 if they are stored so."""
+    float32: tuple[str, ...] = ()
+    """Patterns of the weights that its own code keeps in float32, under their stored names and under transformers'.
+    Routers' biases, `A_log` and `dt_bias` need none."""
     float32_router: bool = False
     """The router's matrix stays float32 too."""
     computed: tuple[str, ...] = ("rotary_emb.inv_freq", ".position_ids")
@@ -80,7 +89,7 @@ class Family:
     """Patterns and their replacements, which give an export the names of the family's releases."""
 
     pipelined: bool = False
-    """transformers' pipeline runs it rightly, and a test shows that. It cannot run linear attention."""
+    """transformers' pipeline runs it correctly, and a test shows that. It cannot run linear attention."""
     passes_indices: bool = False
     """Its layers return the sparse attention's indices along with the hidden states."""
     experts_class: str | None = None
@@ -92,61 +101,53 @@ class Family:
         if uneven := [own for own, usual in self.aliases.items() if own.count(".") != usual.count(".")]:
             raise ValueError(f"The aliases of {uneven} must have as many dots as the names that they replace.")
 
-    def extend(self, block: str, /, **cuts: Cut) -> "Family":
-        """Return this row with more cuts for one block, which may be a new one."""
-        return replace(self, cuts={**self.cuts, block: {**self.cuts.get(block, {}), **cuts}})
-
-    def under_cut_all(self, aliases: Mapping[str, str] | None = None, /, **blocks: Mapping[str, Cut]) -> "Family":
-        """Return this row with the aliases, and the cuts of each block, that `cut_all` adds."""
-        return replace(self, cut_all_aliases=aliases or {}, cut_all_cuts=blocks)
-
-    @property
-    def has_more_cuts(self) -> bool:
-        """Whether `cut_all` can change anything."""
-        return bool(self.cut_all_aliases or self.cut_all_cuts)
-
     @cached_property
-    def with_all_cuts(self) -> "Family":
-        """The row as `cut_all` reads it."""
-        cuts = {block: {**self.cuts.get(block, {}), **own} for block, own in self.cut_all_cuts.items()}
-        return replace(self, aliases={**self.aliases, **self.cut_all_aliases}, cuts={**self.cuts, **cuts})
+    def cuts_by_block(self) -> _CutsByBlock:
+        """The row's `cuts`, with those of the usual attention."""
+        return {**self.cuts, "self_attn": {**SELF_ATTN, **self.cuts.get("self_attn", {})}}
 
 
 DEFAULT = Family()
+
+
+def _unquantized(pattern: str) -> str:
+    """Return the pattern of what no export quantizes by default, with a family's own additions."""
+    return f"{DEFAULT.unquantized}|{pattern}"
+
+
+# What the complete rows share.
+
 _ONE_WIDTH = {"moe_intermediate_size": "intermediate_size"}
 _NORMS = {r"self_attn\.|linear_attn\.": "input_layernorm", r"mlp\.": "post_attention_layernorm"}
 _ROUTER = r"mlp\.(gate|router)\.weight"
+
 _LLAMA = Family(keys=_ONE_WIDTH, needs=_NORMS)
-_QWEN = Family(keys={"shared_width": "shared_expert_intermediate_size"}, needs=_NORMS)
-_QWEN2 = replace(_QWEN, needs=_NORMS | {r"mlp\.shared_expert\.": "mlp.shared_expert_gate"})
-_QWEN3 = replace(_QWEN, needs={**_QWEN2.needs} | {r"self_attn\.": "self_attn.q_norm"})
-_GATED_QWEN = replace(_QWEN3, gated_queries=True).under_cut_all(linear_attn=mixers.GATED_DELTA)
-_DEEPSEEK2 = Family(float32_router=True, needs=_NORMS)
-_DEEPSEEK = replace(_DEEPSEEK2, needs=_NORMS | {_ROUTER: "mlp.gate.e_score_correction_bias"})
-_GPT_OSS = Family(
-    keys=_ONE_WIDTH,
-    stacking=IN_OUT_INTERLEAVED,
-    needs=_NORMS
-    | {r"self_attn\.": "self_attn.sinks", _ROUTER: "mlp.router.bias"}
-    | {rf"mlp\.experts\.{each}$": f"mlp.experts.{each}_bias" for each in ("gate_up_proj", "down_proj")},
-    published_stacking=IN_OUT_INTERLEAVED,
-    transformers_experts=SKIPPED,
-    engines_need_stacks=True,
-    pipelined=True,
-).under_cut_all(spellings.GPT_OSS, self_attn=mixers.GPT_OSS)
+_QWEN2 = Family(
+    keys={"shared_width": "shared_expert_intermediate_size"},
+    needs=_NORMS | {r"mlp\.shared_expert\.": "mlp.shared_expert_gate"},
+)
+_QWEN3 = replace(_QWEN2, needs={**_QWEN2.needs, r"self_attn\.": "self_attn.q_norm"})
+_QWEN3_NEXT = replace(_QWEN3, gated_queries=True, cuts={"linear_attn": mixers.GATED_DELTA})
+_DEEPSEEK3 = Family(float32_router=True, needs=_NORMS | {_ROUTER: "mlp.gate.e_score_correction_bias"})
+_GPT_OSS_NATIVE = Family(
+    complete=False,
+    aliases=spellings.GPT_OSS,
+    cuts={"self_attn": mixers.GPT_OSS},
+    unquantized=_unquantized(r"attn\.(qkv|out)\."),
+)
 _LLAMA4 = Family(
     keys=_ONE_WIDTH | {"intermediate_size": "intermediate_size_mlp", "shared_width": "intermediate_size"},
     stacking=IN_OUT,
     needs=_NORMS | {_ROUTER: "mlp.shared_expert"},
     reordered=r"layers\.\d+\.self_attn\.[qk]_proj\.weight$",
     # Engines fuse v_proj with those two, and need all three in one format.
-    unquantized=rf"{DEFAULT.unquantized}|self_attn\.[qkv]_proj",
+    unquantized=_unquantized(r"self_attn\.[qkv]_proj"),
     published_stacking=IN_OUT,
     transformers_experts=LINEARS,
     experts_class="Llama4TextExperts",
     in_place_moe_class="Llama4TextMoe",
 )
-_GRANITE = Family(
+_GRANITE_MOE = Family(
     keys=_ONE_WIDTH | {"shared_width": "shared_intermediate_size"},
     stacking=OUT_IN,
     needs=_NORMS,
@@ -158,116 +159,299 @@ _GRANITE = Family(
         r"\.experts\.down_proj$": ".output_linear.weight",
     },
 )
-_MIXTRAL_NAMES = {
-    r"\.mlp\.": ".block_sparse_moe.",
-    r"(?<=\d)\.gate_proj\.": ".w1.",
-    r"(?<=\d)\.up_proj\.": ".w3.",
-    r"(?<=\d)\.down_proj\.": ".w2.",
-}
 
-# The rows below only say how to cut.
-_CUT = Family(complete=False)
-_GPT = replace(_CUT, keys=spellings.GPT_KEYS)
-_FUSED = _CUT.under_cut_all(self_attn={"qkv_proj": FUSED})
-_BAILING = _CUT.under_cut_all(spellings.BAILING, self_attn={"query_key_value": FUSED, **mixers.KIMI_DELTA})
-_MISTRAL = replace(_CUT, aliases=spellings.MISTRAL)
-_STEP = replace(_CUT, keys=spellings.STEP_KEYS).under_cut_all({"share_expert": "shared_expert"})
-_DEEPSEEK4 = replace(_CUT, aliases=spellings.DEEPSEEK_V4).extend("self_attn", **mixers.DEEPSEEK_V4)
-_MIMO = replace(_CUT, keys=spellings.MIMO_KEYS).under_cut_all(self_attn=mixers.MIMO)
-_MAMBA2 = replace(_CUT, keys=spellings.MAMBA2_KEYS, stacking=OUT_IN)
-_W13 = {"mlp.experts.w13_weight": "gate_up", "mlp.experts.w2_weight": "down"}
-_INKLING = replace(_CUT, stacks={name: Stack(module, OUT_IN_INTERLEAVED) for name, module in _W13.items()})
-_INKLING_MLPS = {"mlp": mixers.INKLING_MLP, "mlp.shared_experts": mixers.INKLING_SHARED}
-_ERGO_STACKS = {
-    **{f"feed_forward.{module}_proj": Stack(module, IN_OUT) for module in ("up", "down")},
-    **dict.fromkeys(("feed_forward.expert_output_norm.scale", "mlp.experts.post_expert_norm"), Stack("", None)),
-}
-_DBRX_STACKS = {f"ffn.experts.mlp.{a}": Stack(b, FLAT) for a, b in (("w1", "gate"), ("v1", "up"), ("w2", "down"))}
-_ARIA_STACKS = {"mlp.experts.fc1": Stack("gate_up", IN_OUT), "mlp.experts.fc2": Stack("down", IN_OUT)}
-_CUT_ONLY = {
-    (MISTRAL_NATIVE,): replace(_MISTRAL, keys=spellings.MISTRAL_KEYS),
-    ("mistral_large4",): _MISTRAL,
-    (GPT_OSS_NATIVE,): _CUT.under_cut_all(spellings.GPT_OSS, self_attn=mixers.GPT_OSS),
-    ("deepseek_v4", "deepseek_v41"): _DEEPSEEK4.under_cut_all(self_attn=mixers.DEEPSEEK_V4_RENAMED),
-    ("mimo_v2",): _MIMO,
-    ("mimo_v2_flash",): replace(_MIMO, doubles_sliding_kv=True),
-    ("step3p5", "step3p7", "step5"): _STEP,
-    ("aria",): replace(_CUT, stacks=_ARIA_STACKS),
-    ("jetmoe",): replace(_CUT, aliases={"mlp": "block_sparse_moe"}),
-    ("hy_v4", "hy_v4_vl"): replace(_CUT, aliases={"linear_gate": "gate_proj"}),
-    ("inkling", "inkling_mm_model", "inkling2", "inkling2_loop"): _INKLING.under_cut_all(
-        spellings.INKLING, self_attn=mixers.INKLING, **_INKLING_MLPS
-    ),
-    ("ergo",): replace(_CUT, aliases=spellings.ERGO, stacking=IN_OUT, stacks=_ERGO_STACKS).under_cut_all(
-        spellings.MISTRAL, self_attn=mixers.each("wqkv qkv_proj", FUSED), feed_forward=mixers.ERGO_MLP
-    ),
-    ("dbrx",): replace(_GPT, stacks=_DBRX_STACKS).under_cut_all(
-        spellings.GPT, **{"norm_attn_norm.self_attn": mixers.MPT}
-    ),
-    ("longcat_flash",): _CUT.under_cut_all(
-        **dict.fromkeys(("self_attn.0", "self_attn.1"), SELF_ATTN),
-        **dict.fromkeys(("mlps.0", "mlps.1"), mixers.PLAIN_MLP),
-    ),
-    ("axk2", "minicpm5_moe"): _CUT.under_cut_all(self_attn={"q_gate_proj": Column(Q)}),
-    ("gemma3n", "gemma4", "gemma4_unified"): _CUT.under_cut_all({"embed_tokens_per_layer": "layer_embedding"}),
-    # Fused QKV, and the names of older models.
-    ("phi3", "phi3_v", "phi4_multimodal", "phi4mm"): _FUSED,
-    ("bailing_hybrid", "bailing_moe", "param2moe", "sarvam_moe"): _BAILING,
-    ("internlm2",): _CUT.under_cut_all(spellings.MISTRAL, self_attn={"wqkv": Column(Q, KV, KV, by=KV)}),
-    ("gpt2", "gpt-sw3", "openai-gpt"): _GPT.under_cut_all(
-        spellings.GPT, self_attn=mixers.CONV1D_ATTN, mlp=mixers.CONV1D_MLP
-    ),
-    ("bloom", "gpt_neox", "gpt_neox_japanese", "persimmon", "phi", "starcoder2"): _GPT.under_cut_all(
-        spellings.GPT | spellings.UP_DOWN, self_attn=mixers.NEOX
-    ),
-    ("falcon", "gpt_bigcode"): replace(_CUT, keys=spellings.FALCON_KEYS).under_cut_all(
-        spellings.GPT | spellings.UP_DOWN, self_attn=mixers.MULTI_QUERY
-    ),
-    ("gptj", "mpt"): _GPT.under_cut_all(spellings.GPT | spellings.UP_DOWN, self_attn=mixers.GPT_J | mixers.MPT),
-    ("exaone", "gpt_neo"): _GPT.under_cut_all(
-        spellings.GPT | spellings.UP_DOWN, **{"self_attn.self_attn": SELF_ATTN | mixers.GPT_J}
-    ),
-    # Linear attention, convolutions and Mamba.
-    ("lara_mini", "olmo_hybrid", "qwen4", "qwen4_exp", "qwen4_moe"): _CUT.under_cut_all(linear_attn=mixers.GATED_DELTA),
-    ("glm5_next", "kimi_linear"): _CUT.under_cut_all({"block_sparse_moe": "mlp"}, self_attn=mixers.KIMI_DELTA),
-    ("minimax", "minimax_m1", "minimax_text_01"): _CUT.under_cut_all(self_attn=mixers.LIGHTNING),
-    ("lfm2", "lfm2_moe", "lfm3"): _CUT.under_cut_all(self_attn={"out_proj": Row(Q)}, conv=mixers.SHORT_CONV),
-    ("jamba",): _CUT.under_cut_all(mamba=mixers.MAMBA),
-    ("falcon_mamba", "mamba"): _CUT.under_cut_all(spellings.BACKBONE, mixer=mixers.MAMBA),
-    ("bamba", "falcon_h1", "granitemoehybrid"): _CUT.under_cut_all(mamba=mixers.MAMBA2),
-    ("mamba2", "nemotron_h"): _MAMBA2.under_cut_all(
-        spellings.BACKBONE, mixer=SELF_ATTN | mixers.PLAIN_MLP | mixers.MAMBA2
-    ),
-}
+# What the other rows share.
+
+_GATE = r"gate\.weight"
+_SINKS = "sink|softmax_offset"
+_HYPER_CONNECTIONS = r"(^|\.)hc_|_hc\."
+
+_PLAIN = Family(complete=False)
+_LLAMA_LIKE = Family(complete=False, llama_like=True)
+_FLOAT32_GATE = Family(complete=False, float32=(_GATE,))
+_PHI3 = Family(complete=False, cuts={"self_attn": {"qkv_proj": FUSED}})
+_PER_LAYER_EMBEDDINGS = Family(complete=False, aliases={"embed_tokens_per_layer": "layer_embedding"})
+_GATED_QUERIES = replace(_FLOAT32_GATE, cuts={"self_attn": {"q_gate_proj": Column(Q)}})
+_STEP = Family(complete=False, keys=spellings.STEP_KEYS, aliases={"share_expert": "shared_expert"})
+_MIMO = replace(_FLOAT32_GATE, keys=spellings.MIMO_KEYS, cuts={"self_attn": mixers.MIMO})
+_BAILING = Family(
+    complete=False,
+    aliases=spellings.BAILING,
+    cuts={"self_attn": {"query_key_value": FUSED, **mixers.KIMI_DELTA}},
+    unquantized=_unquantized(r"query_key_value|\.dense\."),
+)
+_DEEPSEEK4 = Family(
+    complete=False,
+    aliases=spellings.DEEPSEEK_V4,
+    cuts={"self_attn": mixers.DEEPSEEK_V4},
+    float32=(_SINKS, _HYPER_CONNECTIONS, r"norm|position_bias|\.ape$"),
+)
+_HY4 = Family(
+    complete=False,
+    aliases={"linear_gate": "gate_proj"},
+    float32=(_GATE, _SINKS, _HYPER_CONNECTIONS, "fn|scale|base|weights_proj|k_norm|lm_head"),
+)
+_INKLING = Family(
+    complete=False,
+    aliases=spellings.INKLING,
+    cuts={"self_attn": mixers.INKLING, "mlp": mixers.INKLING_MLP, "mlp.shared_experts": mixers.INKLING_SHARED},
+    stacks={
+        "mlp.experts.w13_weight": Stack("gate_up", OUT_IN_INTERLEAVED),
+        "mlp.experts.w2_weight": Stack("down", OUT_IN_INTERLEAVED),
+    },
+    float32=("_sconv|global_scale",),
+    unquantized=_unquantized(r"\.w\w+_(du|dv|ud|dn|md)\.|_bias\.(linear|proj)\.|gate_attn"),
+)
+_INKLING2 = replace(
+    _INKLING, float32=(_GATE, r"sconv\.(conv1d|weight$)|_convolution|(attention|mlp|final|message)_input|attn_res\.")
+)
+
+_GPT = Family(
+    complete=False,
+    keys=spellings.GPT_KEYS,
+    aliases=spellings.GPT | spellings.UP_DOWN,
+    unquantized=_unquantized(r"(^|\.)(h|blocks)\.\d|query_key_value|\.(dense\w*|c_fc|fc[12])\."),
+)
+_GPT2 = replace(_GPT, aliases=spellings.GPT, cuts={"self_attn": mixers.CONV1D_ATTN, "mlp": mixers.CONV1D_MLP})
+_GPT_NEO = replace(_GPT, cuts={"self_attn.self_attn": SELF_ATTN | mixers.GPT_J})
+_GPT_J = replace(_GPT, cuts={"self_attn": mixers.GPT_J | mixers.MPT})
+_NEOX = replace(_GPT, cuts={"self_attn": mixers.NEOX})
+_FALCON = replace(_GPT, keys=spellings.FALCON_KEYS, cuts={"self_attn": mixers.MULTI_QUERY})
+
+_GATED_DELTA = Family(complete=False, cuts={"linear_attn": mixers.GATED_DELTA})
+_KIMI_DELTA = replace(_FLOAT32_GATE, aliases={"block_sparse_moe": "mlp"}, cuts={"self_attn": mixers.KIMI_DELTA})
+_LIGHTNING = Family(complete=False, cuts={"self_attn": mixers.LIGHTNING}, unquantized=_unquantized("output_gate"))
+_LFM = Family(complete=False, cuts={"self_attn": {"out_proj": Row(Q)}, "conv": mixers.SHORT_CONV})
+_MAMBA = Family(
+    complete=False,
+    aliases=spellings.BACKBONE,
+    cuts={"mixer": mixers.MAMBA},
+    unquantized=_unquantized(r"backbone\.(?!.*\.experts\.)"),
+)
+_MAMBA2 = replace(
+    _MAMBA, keys=spellings.MAMBA2_KEYS, cuts={"mixer": SELF_ATTN | mixers.PLAIN_MLP | mixers.MAMBA2}, stacking=OUT_IN
+)
+_MAMBA2_HYBRID = Family(complete=False, cuts={"mamba": mixers.MAMBA2})
 
 FAMILIES = {
-    **{name: row for names, row in _CUT_ONLY.items() for name in names},
+    # Complete rows.
+    "deepseek_v2": replace(_DEEPSEEK3, needs=_NORMS),
+    "deepseek_v3": replace(_DEEPSEEK3, pipelined=True),
+    "deepseek_v32": _DEEPSEEK3,
+    "glm4_moe": replace(_DEEPSEEK3, pipelined=True),
+    "glm4_moe_lite": _DEEPSEEK3,
+    "glm4v_moe": _DEEPSEEK3,
+    "glm_moe_dsa": replace(_DEEPSEEK3, pipelined=True, passes_indices=True),
+    "gpt_oss": replace(
+        _GPT_OSS_NATIVE,
+        complete=True,
+        original_names=r"(^|\.)(block|(un)?embedding)\.",
+        keys=_ONE_WIDTH,
+        stacking=IN_OUT_INTERLEAVED,
+        needs={
+            **_NORMS,
+            r"self_attn\.": "self_attn.sinks",
+            _ROUTER: "mlp.router.bias",
+            r"mlp\.experts\.gate_up_proj$": "mlp.experts.gate_up_proj_bias",
+            r"mlp\.experts\.down_proj$": "mlp.experts.down_proj_bias",
+        },
+        published_stacking=IN_OUT_INTERLEAVED,
+        transformers_experts=SKIPPED,
+        engines_need_stacks=True,
+        pipelined=True,
+    ),
+    "granitemoe": replace(_GRANITE_MOE, pipelined=True),
+    "granitemoeshared": _GRANITE_MOE,
+    "kimi_k2": _DEEPSEEK3,
+    "kimi_k25": _DEEPSEEK3,
     "llama": replace(_LLAMA, pipelined=True),
+    "llama4": _LLAMA4,
+    "llama4_text": replace(_LLAMA4, pipelined=True),
     "mistral": _LLAMA,
-    "mixtral": replace(_LLAMA, renames=_MIXTRAL_NAMES, pipelined=True),
+    "mixtral": replace(
+        _LLAMA,
+        renames={
+            r"\.mlp\.": ".block_sparse_moe.",
+            r"(?<=\d)\.gate_proj\.": ".w1.",
+            r"(?<=\d)\.up_proj\.": ".w3.",
+            r"(?<=\d)\.down_proj\.": ".w2.",
+        },
+        pipelined=True,
+    ),
     "qwen2": _QWEN2,
     "qwen2_moe": replace(_QWEN2, pipelined=True),
     "qwen3": _QWEN3,
+    "qwen3_5": _QWEN3_NEXT,
+    "qwen3_5_moe": replace(_QWEN3_NEXT, published_stacking=OUT_IN),
     "qwen3_moe": replace(_QWEN3, pipelined=True),
+    "qwen3_next": _QWEN3_NEXT,
     "qwen3_vl_moe": replace(_QWEN3, published_stacking=OUT_IN, transformers_experts=SKIPPED),
-    **dict.fromkeys(("qwen3_next", "qwen3_5"), _GATED_QWEN),
-    "qwen3_5_moe": replace(_GATED_QWEN, published_stacking=OUT_IN),
-    "deepseek_v2": _DEEPSEEK2,
-    **dict.fromkeys(("deepseek_v32", "kimi_k2", "kimi_k25", "glm4_moe_lite", "glm4v_moe"), _DEEPSEEK),
-    **dict.fromkeys(("deepseek_v3", "glm4_moe"), replace(_DEEPSEEK, pipelined=True)),
-    "glm_moe_dsa": replace(_DEEPSEEK, pipelined=True, passes_indices=True),
-    "llama4": _LLAMA4,
-    "llama4_text": replace(_LLAMA4, pipelined=True),
-    "gpt_oss": _GPT_OSS,
-    "granitemoe": replace(_GRANITE, pipelined=True),
-    "granitemoeshared": _GRANITE,
+    # Configs that have no `model_type`.
+    GPT_OSS_NATIVE: _GPT_OSS_NATIVE,
+    MISTRAL_NATIVE: replace(_PLAIN, keys=spellings.MISTRAL_KEYS, aliases=spellings.MISTRAL),
+    # Rows that are not complete.
+    "apertus1p5": replace(_PLAIN, float32=("vision_tokenizer|audio_tokenizer",)),
+    "aria": replace(
+        _PLAIN, stacks={"mlp.experts.fc1": Stack("gate_up", IN_OUT), "mlp.experts.fc2": Stack("down", IN_OUT)}
+    ),
+    "axk1": _FLOAT32_GATE,
+    "axk2": _GATED_QUERIES,
+    "bailing_hybrid": replace(_BAILING, float32=(_GATE, "conv1d")),
+    "bailing_moe": _BAILING,
+    "bamba": _MAMBA2_HYBRID,
+    "beam": _FLOAT32_GATE,
+    "bloom": _NEOX,
+    "cohere2": _LLAMA_LIKE,
+    "cohere_asr_v2": replace(_PLAIN, float32=("alignment_head",)),
+    "dbrx": replace(
+        _GPT,
+        aliases=spellings.GPT,
+        cuts={"norm_attn_norm.self_attn": mixers.MPT},
+        stacks={
+            "ffn.experts.mlp.w1": Stack("gate", FLAT),
+            "ffn.experts.mlp.v1": Stack("up", FLAT),
+            "ffn.experts.mlp.w2": Stack("down", FLAT),
+        },
+    ),
+    "deepseek_ocr2": _FLOAT32_GATE,
+    "deepseek_v4": _DEEPSEEK4,
+    "deepseek_v41": _DEEPSEEK4,
+    "dory": replace(_PLAIN, looped=True),
+    "dots1": replace(_LLAMA_LIKE, float32=(_GATE,)),
+    "dots3_note": _FLOAT32_GATE,
+    "ergo": replace(
+        _PLAIN,
+        aliases=spellings.ERGO | spellings.MISTRAL,
+        cuts={"self_attn": {"wqkv": FUSED, "qkv_proj": FUSED}, "feed_forward": mixers.ERGO_MLP},
+        stacking=IN_OUT,
+        stacks={
+            "feed_forward.up_proj": Stack("up", IN_OUT),
+            "feed_forward.down_proj": Stack("down", IN_OUT),
+            "feed_forward.expert_output_norm.scale": Stack("", None),
+            "mlp.experts.post_expert_norm": Stack("", None),
+        },
+        float32=(_GATE, r"norm|embed_tokens|tok_embeddings|residual|gate\.linear\.weight|gate_kernel"),
+        unquantized=_unquantized(r"\.(wqkv|w[qkvo]|up|down|gate_kernel)\."),
+    ),
+    "ernie4_5": _LLAMA_LIKE,
+    "ernie4_5_moe": replace(_LLAMA_LIKE, float32=(_GATE,)),
+    "ernie4_5_vl_moe": _FLOAT32_GATE,
+    "esmfold2": replace(
+        _PLAIN, float32=(r"fourier|norm\.(weight|bias)|norm_(mix|start|single)|boundaries|distogram_head",)
+    ),
+    "exaone": _GPT_NEO,
+    "exaone4": _LLAMA_LIKE,
+    "exaone_moe": _FLOAT32_GATE,
+    "falcon": _FALCON,
+    "falcon_h1": _MAMBA2_HYBRID,
+    "falcon_mamba": _MAMBA,
+    "flex_olmo": _LLAMA_LIKE,
+    "flint": replace(_PLAIN, float32=(_GATE, _SINKS)),
+    "gemma": _LLAMA_LIKE,
+    "gemma2": _LLAMA_LIKE,
+    "gemma3": _LLAMA_LIKE,
+    "gemma3n": _PER_LAYER_EMBEDDINGS,
+    "gemma4": _PER_LAYER_EMBEDDINGS,
+    "gemma4_unified": _PER_LAYER_EMBEDDINGS,
+    "glm": _LLAMA_LIKE,
+    "glm4": _LLAMA_LIKE,
+    "glm4v": _LLAMA_LIKE,
+    "glm5_next": replace(_KIMI_DELTA, float32=(_GATE, _HYPER_CONNECTIONS, "conv1d")),
+    "gpt-sw3": _GPT2,
+    "gpt2": _GPT2,
+    "gpt_bigcode": _FALCON,
+    "gpt_neo": _GPT_NEO,
+    "gpt_neox": _NEOX,
+    "gpt_neox_japanese": _NEOX,
+    "gptj": _GPT_J,
+    "gradium_phonon_tts": replace(_PLAIN, float32=("latent_mean|latent_std|freqs",)),
+    "granite": _LLAMA_LIKE,
+    "granite_speech5": replace(_PLAIN, float32=(r"conv\.norm",)),
+    "granite_speech5_ctc": replace(_PLAIN, float32=(r"conv\.norm",)),
+    "granite_speech5_encoder": replace(_PLAIN, float32=(r"conv\.norm",)),
+    "granitemoehybrid": _MAMBA2_HYBRID,
+    "helium": _LLAMA_LIKE,
+    "hrm_text": replace(_PLAIN, looped=True),
+    "hunyuan_v1_dense": _LLAMA_LIKE,
+    "hy_v3": _FLOAT32_GATE,
+    "hy_v4": _HY4,
+    "hy_v4_vl": _HY4,
+    "inkling": _INKLING,
+    "inkling2": _INKLING2,
+    "inkling2_loop": replace(
+        _INKLING2, float32=(*_INKLING2.float32, "(message|forget)_gate_proj|(gain|forget)_weight|cross_pass")
+    ),
+    "inkling_mm_model": _INKLING,
+    "internlm2": replace(
+        _PLAIN,
+        aliases=spellings.MISTRAL,
+        cuts={"self_attn": {"wqkv": Column(Q, KV, KV, by=KV)}},
+        unquantized=_unquantized(r"\.(wqkv|wo)\."),
+    ),
+    "jamba": replace(_PLAIN, cuts={"mamba": mixers.MAMBA}),
+    "jetmoe": replace(_PLAIN, aliases={"mlp": "block_sparse_moe"}),
+    "kimi_linear": _KIMI_DELTA,
+    "kyutai_speech_to_text": replace(_PLAIN, float32=("codec_model",)),
+    "lara_mini": _GATED_DELTA,
+    "lfm2": _LFM,
+    "lfm2_moe": _LFM,
+    "lfm3": _LFM,
+    "longcat_flash": replace(
+        _PLAIN,
+        cuts={
+            "self_attn.0": SELF_ATTN,
+            "self_attn.1": SELF_ATTN,
+            "mlps.0": mixers.PLAIN_MLP,
+            "mlps.1": mixers.PLAIN_MLP,
+        },
+    ),
+    "mamba": _MAMBA,
+    "mamba2": _MAMBA2,
+    "mimo_v2": _MIMO,
+    "mimo_v2_flash": replace(_MIMO, doubles_sliding_kv=True),
+    "minicpm5_moe": _GATED_QUERIES,
+    "minimax": _LIGHTNING,
+    "minimax_m1": _LIGHTNING,
+    "minimax_m2": replace(_LLAMA_LIKE, float32=(_GATE,)),
+    "minimax_text_01": _LIGHTNING,
+    "ministral": _LLAMA_LIKE,
+    "ministral3": _LLAMA_LIKE,
+    "mistral_large4": replace(_PLAIN, aliases=spellings.MISTRAL, float32=(_GATE, "rotary_emb|lerope")),
+    "mpt": _GPT_J,
+    "muse_spark": replace(_PLAIN, float32=(_GATE, "residual_gate")),
+    "nemotron3_5_transcribe": replace(_PLAIN, float32=("audio_tower|multi_modal_projector",)),
+    "nemotron_h": replace(_MAMBA2, float32=(_GATE,)),
+    "olmo2": _LLAMA_LIKE,
+    "olmo3": _LLAMA_LIKE,
+    "olmo_hybrid": _GATED_DELTA,
+    "olmoe": _LLAMA_LIKE,
+    "openai-gpt": _GPT2,
+    "openai_privacy_filter": replace(_PLAIN, float32=(_SINKS,)),
+    "param2moe": _BAILING,
+    "persimmon": _NEOX,
+    "phi": _NEOX,
+    "phi3": replace(_PHI3, llama_like=True),
+    "phi3_v": _PHI3,
+    "phi4_multimodal": _PHI3,
+    "phi4mm": _PHI3,
+    "phimoe": _LLAMA_LIKE,
+    "pocket_tts": replace(_PLAIN, float32=("latent_mean|latent_std|freqs",)),
+    "qwen2_5_vl": _LLAMA_LIKE,
+    "qwen2_vl": _LLAMA_LIKE,
+    "qwen3_vl": _LLAMA_LIKE,
+    "qwen4": _GATED_DELTA,
+    "qwen4_exp": _GATED_DELTA,
+    "qwen4_moe": _GATED_DELTA,
+    "sarvam_moe": _BAILING,
+    "seed_oss": _LLAMA_LIKE,
+    "slanext": replace(_PLAIN, float32=("structure_attention_cell|structure_generator",)),
+    "smollm3": _LLAMA_LIKE,
+    "solar_open": _FLOAT32_GATE,
+    "starcoder2": _NEOX,
+    "step3p5": _STEP,
+    "step3p7": _STEP,
+    "step5": _STEP,
+    "unlimited_ocr": _FLOAT32_GATE,
+    "vaultgemma": _LLAMA_LIKE,
+    "voxtral": replace(_PLAIN, float32=("embed_positions",)),
 }
-
-LLAMA_LIKE = frozenset(
-    """cohere2 dots1 ernie4_5 ernie4_5_moe exaone4 flex_olmo gemma gemma2 gemma3 glm glm4 glm4v granite helium
-    hunyuan_v1_dense ministral ministral3 minimax_m2 olmo2 olmo3 olmoe phi3 phimoe qwen2_5_vl qwen2_vl qwen3_vl seed_oss
-    smollm3 vaultgemma""".split()  # noqa: SIM905
-)
-"""Families with no complete row, whose layers are all built as Llama's are. A weight that they lack can be told."""
-LOOPED = frozenset(("dory", "hrm_text"))
-"""Families that run their layers several times, and whose configs count each run as a layer."""

@@ -19,7 +19,8 @@ class Block:
     """Weights that are whole on every rank of their stage, such as a norm's or a router's."""
 
     def __init__(self, name: str, weights: list[Weight]) -> None:
-        self.name, self.weights = name, weights
+        self.name = name
+        self.weights = weights
 
     @cached_property
     def signature(self) -> tuple[object, ...]:
@@ -27,7 +28,7 @@ class Block:
         settings = (
             getattr(self, name, None) for name in ("style", "model", "count", "declared_stacking", "expert_map")
         )
-        return type(self), *settings, *(each.signature for each in self.weights)
+        return type(self), *settings, *(weight.signature for weight in self.weights)
 
     @property
     def is_understood(self) -> bool:
@@ -68,7 +69,8 @@ class Vocabulary(Block):
     """The embedding or the head, which is cut by rows."""
 
     def region(self, weight: Weight, layout: Layout, position: Position) -> Region:
-        if (rows := self._padded_rows(weight, layout, position)) is None:
+        rows = self._padded_rows(weight, layout, position)
+        if rows is None:
             return whole(weight.shape)
         real = weight.shape[0]
         return narrowed(whole(weight.shape), 0, (range(min(rows.start, real), min(rows.stop, real)),))
@@ -92,24 +94,26 @@ class MLP(Block):
 
     def __init__(self, name: str, weights: list[Weight], stacking: str = OUT_IN) -> None:
         super().__init__(name, weights)
-        self.stacking, self._interleaved = stacking, stacking in INTERLEAVED
+        self.stacking = stacking
+        self._interleaved = stacking in INTERLEAVED
 
     @property
     def is_understood(self) -> bool:
-        return not self.strangers
+        return not self.unknown_weights
 
     @cached_property
-    def strangers(self) -> list[Weight]:
+    def unknown_weights(self) -> list[Weight]:
         """The weights that may depend on the width, in a way that is not known."""
         projections = list(filter(is_projection, self.weights))
         widths = {weight.shape[axis] for weight in projections if (axis := self.width_axis(weight)) is not None}
         sizes = {size for weight in projections for size in weight.shape}
-        return [
-            weight
-            for weight in self.weights
-            if not is_projection(weight) and weight.role.cut is not Apart and not isinstance(weight.role.cut, Stack)
-            if self.width_axis(weight) is None and not is_bystander(weight, widths, sizes)
-        ]
+        unknown = []
+        for weight in self.weights:
+            cut = weight.role.cut
+            is_known = is_projection(weight) or cut is Apart or isinstance(cut, Stack)
+            if not is_known and self.width_axis(weight) is None and not is_independent_of_cut(weight, widths, sizes):
+                unknown.append(weight)
+        return unknown
 
     def check(self, layout: Layout) -> None:
         if layout.tp > 1 and any(map(is_projection, self.weights)):
@@ -141,11 +145,9 @@ class MLP(Block):
 
     def width_axis(self, weight: Weight) -> int | None:
         """Return the axis that runs along the width, counted from the end. The bias of down has none."""
-        down = weight.role.module == "down"
         if not is_projection(weight):
-            is_partner = isinstance(weight.role.cut, Partner)
-            downs = (each for each in self.weights if each.role.module == "down" and len(each.shape) == 2)
-            return -1 if is_partner and any(each.shape[1:] == weight.shape for each in downs) else None
+            return -1 if self._spans_width(weight) else None
+        down = weight.role.module == "down"
         if down and weight.role.leaf == "bias":
             return None
         if len(weight.shape) == 1 or weight.role.leaf == "bias":
@@ -155,18 +157,19 @@ class MLP(Block):
 
     @cached_property
     def width(self) -> int:
-        widths = {
-            weight.shape[axis] / (2 if weight.role.module == "gate_up" else 1): weight
-            for weight in self.weights
-            if (axis := self.width_axis(weight)) is not None
-        }
-        if len(widths) != 1 or not next(iter(widths)).is_integer():
+        widths: dict[float, Weight] = {}
+        for weight in self.weights:
+            axis = self.width_axis(weight)
+            if axis is not None:
+                projections = 2 if weight.role.module == "gate_up" else 1
+                widths[weight.shape[axis] / projections] = weight
+        if len(widths) != 1 or not min(widths).is_integer():
             shapes = " and ".join(f"{weight.name} is {weight.shape}" for weight in widths.values())
             raise LayoutError(
                 f"{self.name} cannot be cut or stacked, because its projections have no common width: "
                 f"{shapes}. Check the checkpoint, or load it with a layout that leaves them whole."
             )
-        return int(next(iter(widths)))
+        return int(min(widths))
 
     @cached_property
     def group(self) -> int:
@@ -179,6 +182,13 @@ class MLP(Block):
                 step = math.lcm(step, unit // math.gcd(unit, 2) if pairs else unit)
         return step
 
+    def _spans_width(self, weight: Weight) -> bool:
+        """Return whether a weight is a known vector, such as a norm, with an entry for each input of down."""
+        if not isinstance(weight.role.cut, Partner):
+            return False
+        downs = [other for other in self.weights if other.role.module == "down" and len(other.shape) == 2]
+        return any(down.shape[1:] == weight.shape for down in downs)
+
     def _unit(self, layout: Layout) -> int:
         return self.group if layout.align == "group" else layout.align
 
@@ -188,7 +198,7 @@ def is_projection(weight: Weight) -> bool:
     return bool(weight.role.module) and weight.role.leaf in ("weight", "bias") and bool(weight.shape)
 
 
-def is_bystander(weight: Weight, cut_sizes: Collection[int], sizes: Collection[int]) -> bool:
+def is_independent_of_cut(weight: Weight, cut_sizes: Collection[int], sizes: Collection[int]) -> bool:
     """Return whether an unknown weight's shape shows that its block's cut does not concern it.
 
     `sizes` are those of all axes of the block's projections, and `cut_sizes` those of what is cut.
@@ -196,7 +206,7 @@ def is_bystander(weight: Weight, cut_sizes: Collection[int], sizes: Collection[i
     if math.prod(weight.shape) <= 1 or weight.name.endswith("._extra_state"):
         return True
     is_elementwise = len(weight.shape) == 1 and weight.shape[0] in sizes
-    return (is_elementwise or is_activation_scale(weight.name)) and not any(each in cut_sizes for each in weight.shape)
+    return (is_elementwise or is_activation_scale(weight.name)) and not any(size in cut_sizes for size in weight.shape)
 
 
 def check_width(name: str, width: int, unit: int, option: str, parts: int) -> None:

@@ -36,8 +36,10 @@ class Experts(Block):
         expert_map: Slots | None = None,
     ) -> None:
         super().__init__(name, weights)
-        self.model, self.count = checkpoint.model_config, checkpoint.expert_counts[name]
-        self.declared_stacking, self.expert_map = stacking, expert_map
+        self.model = checkpoint.model_config
+        self.count = checkpoint.expert_counts[name]
+        self.declared_stacking = stacking
+        self.expert_map = expert_map
 
     def check(self, layout: Layout) -> None:
         if self.expert_map is not None:
@@ -49,10 +51,11 @@ class Experts(Block):
             )
         if layout.etp > 1 and self.mlps:
             check_width(self.name, min(self.widths), self._unit(layout), "etp", layout.etp)
-            for weight in (each for mlp in self.distinct_mlps for each in mlp.strangers):
+            unknown = [weight for mlp in self.distinct_mlps for weight in mlp.unknown_weights]
+            if unknown:
                 raise LayoutError(
                     f"etp={layout.etp} cuts each expert's width, and it is not known what that means for "
-                    f"{weight.name} {weight.shape}. Use etp=1, which keeps each expert whole."
+                    f"{unknown[0].name} {unknown[0].shape}. Use etp=1, which keeps each expert whole."
                 )
 
     def slots(self, layout: Layout, position: Position) -> tuple[int, ...]:
@@ -69,21 +72,32 @@ class Experts(Block):
         slots = self.slots(layout, position)
         regions: dict[int | None, list[Region]] = {}
         for expert in (None, *sorted(set(slots))):
-            mlp, weights = self.mlps.get(expert) if layout.etp > 1 else None, self.by_expert.get(expert, [])
-            if (key := self._first_alike.get(expert, expert)) not in regions:
-                cut = self.cut(mlp.width, layout, position) if mlp else range(0)
-                own = ((each, mlp.region_for(each, cut) if mlp else whole(each.shape)) for each in weights)
-                regions[key] = [
-                    narrowed(region, 0, runs_of(slots)) if is_stacked(each) else region for each, region in own
-                ]
-            yield from zip(weights, regions[key], strict=True)
+            first = self._first_alike.get(expert, expert)
+            if first not in regions:
+                regions[first] = self._regions_of(expert, slots, layout, position)
+            yield from zip(self.by_expert.get(expert, []), regions[first], strict=True)
+
+    def _regions_of(
+        self, expert: int | None, slots: tuple[int, ...], layout: Layout, position: Position
+    ) -> list[Region]:
+        """Return a rank's region of each weight in `by_expert[expert]`."""
+        mlp = self.mlps.get(expert) if layout.etp > 1 else None
+        cut = self.cut(mlp.width, layout, position) if mlp else range(0)
+        regions = []
+        for weight in self.by_expert.get(expert, []):
+            region = mlp.region_for(weight, cut) if mlp else whole(weight.shape)
+            if is_stacked(weight):
+                region = narrowed(region, 0, runs_of(slots))
+            regions.append(region)
+        return regions
 
     def all_shares(self, layout: Layout) -> Iterator[tuple[Weight, Region]]:
-        kinds = {
-            (weight.encoding, weight.shape, weight.role.module): (mlp, weight)
-            for mlp in (reversed(self.distinct_mlps) if layout.etp > 1 else ())
-            for weight in mlp.weights
-        }
+        if layout.etp == 1:
+            return
+        kinds = {}
+        for mlp in reversed(self.distinct_mlps):  # so that each kind ends with its first weight, which errors name
+            for weight in mlp.weights:
+                kinds[weight.encoding, weight.shape, weight.role.module] = mlp, weight
         for rank, (mlp, weight) in product(range(layout.etp), kinds.values()):
             yield weight, mlp.region_for(weight, self.cut(mlp.width, layout, layout.position(rank)))
 
@@ -93,7 +107,7 @@ class Experts(Block):
     @property
     def for_all(self) -> list[Weight]:
         """The weights that every rank gets, since they are neither one expert's nor a known stack."""
-        return [each for each in self.by_expert.get(None, ()) if not is_stacked(each)]
+        return [weight for weight in self.by_expert.get(None, ()) if not is_stacked(weight)]
 
     @cached_property
     def mlps(self) -> dict[int | None, MLP]:
@@ -118,19 +132,20 @@ class Experts(Block):
     def projections(self) -> list[list[Weight]]:
         """For each matrix and bias of an expert, that weight of every expert, or the one weight that stacks them."""
         if None in self.mlps:
-            return [[each] for each in self.mlps[None].weights if is_projection(each)]
+            return [[weight] for weight in self.mlps[None].weights if is_projection(weight)]
         found: dict[tuple[str, str], list[Weight]] = {}
-        for mlp, experts in groupby(sorted(cast(dict[int, MLP], self.mlps)), self.mlps.__getitem__):
-            for first, alike in zip(
-                mlp.weights, zip(*map(self.by_expert.__getitem__, experts), strict=True), strict=True
-            ):
+        numbered = sorted(cast(dict[int, MLP], self.mlps))
+        for mlp, experts in groupby(numbered, self.mlps.__getitem__):
+            # Like experts list their weights in the same order, so a column holds one weight of each.
+            columns = zip(*(self.by_expert[expert] for expert in experts), strict=True)
+            for first, alike in zip(mlp.weights, columns, strict=True):
                 if is_projection(first):
                     found.setdefault((first.role.module, first.role.leaf), []).extend(alike)
         return list(found.values())
 
     @cached_property
     def projection_names(self) -> set[str]:
-        return {each.name for weights in self.projections for each in weights}
+        return {weight.name for weights in self.projections for weight in weights}
 
     @cached_property
     def by_expert(self) -> dict[int | None, list[Weight]]:
@@ -152,15 +167,11 @@ class Experts(Block):
 
     @cached_property
     def _unknown(self) -> list[Weight]:
-        return [
-            weight
-            for weight in (self.weights if any(map(_is_unknown, self._one_of_each)) else ())
-            if _is_unknown(weight)
-        ]
-
-    @property
-    def _one_of_each(self) -> Iterator[Weight]:
-        return (weight for expert in set(self._first_alike.values()) for weight in self.by_expert[expert])
+        # One expert of each kind shows whether all need to be searched.
+        samples = (weight for expert in set(self._first_alike.values()) for weight in self.by_expert[expert])
+        if not any(map(_is_unknown, samples)):
+            return []
+        return list(filter(_is_unknown, self.weights))
 
     @cached_property
     def _group(self) -> int:
@@ -185,16 +196,17 @@ class Experts(Block):
 
     def _stacking(self, members: list[Weight]) -> str:
         """Return how the experts are stacked. What the caller's rule or the family says must fit the shapes."""
-        stacks = [each for each in members if each.role.leaf == "weight" and is_projection(each)]
-        fitting = [each for each in (OUT_IN, IN_OUT) if self._fits(stacks, each)]
-        stated = self.declared_stacking or next(filter(None, map(own_stacking, stacks)), self.model.family.stacking)
+        stacks = [weight for weight in members if weight.role.leaf == "weight" and is_projection(weight)]
+        fitting = [stacking for stacking in (OUT_IN, IN_OUT) if self._fits(stacks, stacking)]
+        candidates = (self.declared_stacking, *map(own_stacking, stacks), self.model.family.stacking)
+        stated = next((stacking for stacking in candidates if stacking), None)
         if stated is not None and (OUT_IN if stated in OUTPUTS_FIRST else IN_OUT) in fitting:
             return stated
         # Shapes cannot show interleaving, and gpt-oss, whose experts are (in, out) with biases, is interleaved.
-        biased = any(each.role.module == "gate_up" and each.role.leaf == "bias" for each in members)
+        biased = any(weight.role.module == "gate_up" and weight.role.leaf == "bias" for weight in members)
         if stated is None and len(fitting) == 1 and not (biased and fitting == [IN_OUT]):
             return fitting[0]
-        shapes = " and ".join(f"{each.name} {each.shape}" for each in stacks)
+        shapes = " and ".join(f"{weight.name} {weight.shape}" for weight in stacks)
         if stated is not None or not fitting:
             problem = f"do not fit {stated or 'either orientation'} with a hidden size of {self.model.hidden}"
         else:
@@ -207,12 +219,15 @@ class Experts(Block):
 
     def _fits(self, stacks: list[Weight], stacking: str) -> bool:
         hidden = {self.model.hidden} if self.model.known and self.model.hidden else set()
-        widths = set()
+        widths: set[float] = set()
         for weight in stacks:
             outputs, inputs = weight.shape[1:] if stacking == OUT_IN else weight.shape[:0:-1]
-            module = weight.role.module
-            hidden.add(outputs if module == "down" else inputs)
-            widths.add(inputs if module == "down" else outputs / 2 if module == "gate_up" else outputs)
+            if weight.role.module == "down":
+                hidden.add(outputs)
+                widths.add(inputs)
+            else:
+                hidden.add(inputs)
+                widths.add(outputs / 2 if weight.role.module == "gate_up" else outputs)
         return len(hidden) <= 1 and len(widths) <= 1
 
 
@@ -220,7 +235,8 @@ def experts_of(checkpoint: Checkpoint, rules: Mapping[str, str] | None = None) -
     """Return each `<experts>` module that may be given another form, without checking a layout."""
     members: dict[str, list[Weight]] = {name: [] for name in checkpoint.expert_counts}
     for weight in checkpoint.weights.values():
-        members.get(weight.role.block, []).append(weight)
+        if weight.role.block in members:
+            members[weight.role.block].append(weight)
     _, stackings = apply_rules(rules or {}, checkpoint.weights.values())
     portable = ((name, weights) for name, weights in members.items() if weights[0].role.is_portable)
     return [Experts(name, weights, checkpoint, stackings.get(name)) for name, weights in portable]
@@ -228,9 +244,9 @@ def experts_of(checkpoint: Checkpoint, rules: Mapping[str, str] | None = None) -
 
 def _is_mlp(weights: list[Weight]) -> bool:
     """An unknown matrix may stand in for a projection, so the usual ones must be there beside it."""
-    modules = {each.role.module for each in weights if is_projection(each)}
+    modules = {weight.role.module for weight in weights if is_projection(weight)}
     is_complete = "down" in modules and bool(modules & {"up", "gate_up"})
-    return is_complete or (bool(modules) and all(each.role.module or len(each.shape) < 2 for each in weights))
+    return is_complete or (bool(modules) and all(weight.role.module or len(weight.shape) < 2 for weight in weights))
 
 
 def _is_unknown(weight: Weight) -> bool:

@@ -18,7 +18,8 @@ class FlatExperts(Experts):
 
     def shares(self, layout: Layout, position: Position) -> Iterator[tuple[Weight, Region]]:
         (width,) = self.widths
-        cut, starts = self.cut(width, layout, position), (slot * width for slot in self.slots(layout, position))
+        cut = self.cut(width, layout, position)
+        starts = [slot * width for slot in self.slots(layout, position)]
         rows = joined(range(start + cut.start, start + cut.stop) for start in starts)
         for weight in self.weights:
             yield weight, narrowed(whole(weight.shape), 0, rows) if is_stacked(weight) else whole(weight.shape)

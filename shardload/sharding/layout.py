@@ -44,7 +44,7 @@ class Layout:
         stage_layers: The number of layers in each stage.
         rules: Glob patterns of modules, each mapped to "colwise", "rowwise" or "replicate", or, for stacked
             experts, to how they are stored: "out_in", "in_out", "in_out_interleaved" or "out_in_interleaved".
-        cut_all: Also cut what otherwise arrives whole: fused QKV, linear attention, Mamba mixers and the like.
+        cut_all: False keeps whole the blocks that have a fused weight, such as a fused QKV or a Mamba mixer's.
     """
 
     tp: int
@@ -56,7 +56,7 @@ class Layout:
     vocab_multiple: int | None
     stage_layers: tuple[int, ...] | None
     rules: dict[str, str] | None
-    cut_all: bool = False
+    cut_all: bool = True
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Layout:
         vocab_multiple: int | None = None,
         stage_layers: Sequence[int] | None = None,
         rules: Mapping[str, str] | None = None,
-        cut_all: bool = False,
+        cut_all: bool = True,
     ) -> None:
         tp, ep, pp = as_count("tp", tp), as_count("ep", ep), as_count("pp", pp)
         by_group = isinstance(align, str) and align == "group"
@@ -106,7 +106,7 @@ class Layout:
         return hash((self.tp, self.ep, self.pp, self.etp, self.align))
 
     def __repr__(self) -> str:
-        usual = {"tp": 1, "ep": 1, "pp": 1, "etp": _default_etp(self.tp, self.ep), "align": 1, "cut_all": False}
+        usual = {"tp": 1, "ep": 1, "pp": 1, "etp": _default_etp(self.tp, self.ep), "align": 1, "cut_all": True}
         settings = ((field.name, getattr(self, field.name)) for field in fields(self))
         return f"Layout({', '.join(f'{key}={value!r}' for key, value in settings if value != usual.get(key))})"
 
@@ -126,18 +126,22 @@ def _listed(what: str, value: Any) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple | range):
         raise LayoutError(f"{what} must be a list, not {value!r}.")
-    return [each.tolist() if hasattr(each, "tolist") else each for each in value]
+    return [entry.tolist() if hasattr(entry, "tolist") else entry for entry in value]
 
 
 def _expert_map(given: Any, ep: int) -> ExpertMap:
     if isinstance(given, Mapping):
-        # JSON turns a layer's number into a string.
-        layers = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in given]
-        maps = [_slots(each, ep) for each in given.values()]
-        return {as_count("A layer in expert_map", key, 0): each for key, each in zip(layers, maps, strict=True)}
-    entries = [_listed("Each entry of expert_map", each) for each in _listed("expert_map", given)]
-    if any(isinstance(each, list | tuple | range) for entry in entries for each in entry):
-        return tuple(_slots(entry, ep) for entry in entries)
+        maps = {}
+        for key, layer_map in given.items():
+            slots = _slots(layer_map, ep)
+            # JSON turns a layer's number into a string.
+            layer = int(key) if isinstance(key, str) and key.isdecimal() else key
+            maps[as_count("A layer in expert_map", layer, 0)] = slots
+        return maps
+    entries = [_listed("Each entry of expert_map", entry) for entry in _listed("expert_map", given)]
+    is_by_layer = any(isinstance(member, list | tuple | range) for entry in entries for member in entry)
+    if is_by_layer:
+        return tuple(_slots(layer_map, ep) for layer_map in entries)
     return _slots(entries, ep)
 
 
@@ -149,7 +153,7 @@ def _slots(given: Any, ep: int) -> Slots:
 
 
 def _stage_layers(given: Any, pp: int) -> tuple[int, ...]:
-    counts = tuple(as_count("A count in stage_layers", each, 0) for each in _listed("stage_layers", given))
+    counts = tuple(as_count("A count in stage_layers", count, 0) for count in _listed("stage_layers", given))
     if len(counts) != pp:
         raise LayoutError(f"stage_layers has {len(counts)} counts, but pp is {pp}. Give one for each stage.")
     return counts
@@ -165,13 +169,13 @@ def maps_by_layer(given: ExpertMap, moe_layers: list[int], layer_count: int) -> 
     """Return the map of each layer. Those from `layer_count` on are MTP layers, for which a map is optional."""
     if not moe_layers:
         raise LayoutError("expert_map needs routed experts, and this checkpoint has none. Leave it out.")
-    if isinstance(given, tuple) and not any(isinstance(each, tuple) for entry in given for each in entry):
+    if isinstance(given, tuple) and not any(isinstance(member, tuple) for entry in given for member in entry):
         return dict.fromkeys(moe_layers, cast(Slots, given))
     required = [layer for layer in moe_layers if layer < layer_count]
     every_layer = range(max(layer_count, moe_layers[-1] + 1))
     if isinstance(given, tuple):
         numberings = (range(layer_count), required, every_layer, moe_layers)
-        numbering = next((each for each in numberings if len(each) == len(given)), None)
+        numbering = next((layers for layers in numberings if len(layers) == len(given)), None)
         if numbering is None:
             raise LayoutError(
                 f"expert_map has {len(given)} layers, but the model has {layer_count}, of which "

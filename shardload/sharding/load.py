@@ -24,7 +24,7 @@ from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.process import default_rank
 from shardload.sharding.layout import Layout, Position
 from shardload.sharding.plan import LoadOptions, Plan, check_layout, plan_position, sharding_spec
-from shardload.sharding.shard import Origin, Report, Shard, Unpickled, provenance_of
+from shardload.sharding.shard import Origin, Provenance, Report, Shard, Unpickled, provenance_of
 from shardload.sharding.snapshot import Snapshot
 from shardload.storage.directories import Access
 
@@ -74,8 +74,9 @@ def load_shard(
         options = LoadOptions(dtype, stack_experts, packed, regrid).checked()
         opened = open_for_shards(comm, source)
         position = check_layout(layout).position(_own_rank(layout, rank, comm))
-        request = (opened, layout, position, options, started)
-        shard = load_position(comm, *request, device, out, exchange, staging_bytes, progress)
+        shard = load_position(
+            comm, opened, layout, position, options, started, device, out, exchange, staging_bytes, progress
+        )
         call.outcome = f"{outcome_of(shard.report)}, for {position} of {layout}"
         return shard
 
@@ -123,12 +124,15 @@ def load_position(
     progress: Progress = False,
 ) -> Shard:
     """No rank writes anything until all have passed their checks."""
-    out, device = out or {}, resolve_device(device)
+    out = out or {}
+    device = resolve_device(device)
     with phase("planning"), collector_paused():
         if isinstance(opened, Snapshot):
-            plan, shared_files = opened.plan(layout, position, options), {}
+            plan = opened.plan(layout, position, options)
+            shared_files = {}
         else:
-            plan, shared_files = plan_position(sharding_spec(opened, layout), position, options), opened.files
+            plan = plan_position(sharding_spec(opened, layout), position, options)
+            shared_files = opened.files
         views = _checked_views(plan, out)
         _check_apart(opened, plan, views)
         fresh = [name for name in plan.tensors if name not in out]
@@ -137,7 +141,7 @@ def load_position(
             views.update(zip(fresh, allocate(specs, device), strict=True))
         copies = [copy.bound(views) for copy in plan._copies]
         if not all(views[name].is_contiguous() and views[name].device == device for name in out):
-            copies = [each for copy in copies for each in copy.one_by_one()]
+            copies = [single for copy in copies for single in copy.one_by_one()]
     with waiting(comm):
         comm.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
     loader = Loader(comm, shared_files, exchange, staging_bytes, progress)
@@ -150,11 +154,18 @@ def load_position(
     else:
         config = with_quantization(opened.config, {})
     report = Report(runner.program.bytes_read, time.perf_counter() - started, runner.kernel, plan.replicated)
-    provenance = provenance_of(comm, opened.files)
-    checkpoint = Unpickled(opened if isinstance(opened, Checkpoint) else None)
-    files = (*opened.files.values(), *(opened.read_files if isinstance(opened, Snapshot) else ()))
-    origin = Origin(opened.source, opened.config, opened.modelopt_config, layout, plan, provenance, checkpoint, files)
+    origin = _origin(opened, layout, plan, provenance_of(comm, opened.files))
     return Shard(tensors, plan.regions, plan.experts, config, report, origin)
+
+
+def _origin(opened: Checkpoint | Snapshot, layout: Layout, plan: Plan, provenance: Provenance) -> Origin:
+    described = (opened.source, opened.config, opened.modelopt_config)
+    files = tuple(opened.files.values())
+    if isinstance(opened, Checkpoint):
+        return Origin(*described, layout, plan, provenance, Unpickled(opened), files)
+    # The shard holds what was saved, so that is what another snapshot of it must record.
+    files += tuple(opened.read_files)
+    return Origin(*described, opened.layout, plan, provenance, Unpickled(None), files, opened.states_cut_all)
 
 
 def _checked_views(plan: Plan, out: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -173,7 +184,7 @@ def _checked_views(plan: Plan, out: Mapping[str, torch.Tensor]) -> dict[str, tor
 
 def _check_apart(opened: Checkpoint | Snapshot, plan: Plan, views: Mapping[str, torch.Tensor]) -> None:
     if isinstance(opened, Snapshot):
-        return check_apart([Write(*each) for each in views.items()])
+        return check_apart([Write(name, view) for name, view in views.items()])
     writes = [Write(name, view, opened.weights.get(name), plan.regions.get(name)) for name, view in views.items()]
     check_apart(writes, same_values)
 

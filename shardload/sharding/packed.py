@@ -33,7 +33,7 @@ class PackedWeight(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def names(self) -> dict[str, str]:
-        return {part: each.name for part, each in zip(self.like.parts, self.tensors, strict=True)}
+        return {part: tensor.name for part, tensor in zip(self.like.parts, self.tensors, strict=True)}
 
 
 def packed_like(
@@ -41,7 +41,8 @@ def packed_like(
 ) -> QuantizedTensor:
     """Describe the stored tensors for a region that splits no cell. `cell` may be finer, and `shape` may add rows."""
     check_sliceable(weight, region)
-    encoding, shape = sliced(weight.encoding, region, cell), shape or region_shape(region)
+    encoding = sliced(weight.encoding, region, cell)
+    shape = shape or region_shape(region)
     shares_zeros = encoding.field(Role.ZERO) and encoding.cell[ROWS] != 1
     if (shares_zeros or not encoding.is_plain) and shape != region_shape(region):
         reason = "shares zero points between rows" if shares_zeros else f"is {weight.format}"
@@ -50,11 +51,14 @@ def packed_like(
         )
     stored = weight.parts
     shapes = slice_shapes(encoding, shape, weight.shape)
-    parts = {x.part: TensorInfo(stored[x.part].name, x.dtype, shapes[x.part]) for x in encoding.fields}
+    parts = {
+        field.part: TensorInfo(stored[field.part].name, field.dtype, shapes[field.part]) for field in encoding.fields
+    }
     if flat := encoding.flat:
         length = len(restated(flat.state, shape))
         parts[flat.state_part] = TensorInfo(stored[flat.state_part].name, torch.uint8, (length,))
-    if (copy := stored.get("weight_shape")) or encoding.padded:
+    copy = stored.get("weight_shape")
+    if copy or encoding.padded:
         name = copy.name if copy else _shape_name(weight)
         dtype = copy.dtype if copy and is_complete_copy(copy.dtype, copy.shape, len(shape)) else torch.int64
         parts["weight_shape"] = TensorInfo(name, dtype, (len(shape),))
@@ -76,8 +80,8 @@ def parts_like(like: QuantizedTensor, weight: Weight) -> list[TensorInfo]:
     """Return the parts of `like`, under the names that they have in another such weight."""
     stored = weight.parts
     return [
-        TensorInfo(stored[part].name if part in stored else _shape_name(weight), each.dtype, each.shape)
-        for part, each in like.parts.items()
+        TensorInfo(stored[part].name if part in stored else _shape_name(weight), info.dtype, info.shape)
+        for part, info in like.parts.items()
     ]
 
 
@@ -90,8 +94,8 @@ def _shape_name(weight: Weight) -> str:
 def stack_of(like: QuantizedTensor, count: int, module: str, leaf: str) -> QuantizedTensor:
     """Describe a stack of `count` such slices, as the parts of `module`'s weight or bias."""
     parts = {
-        part: TensorInfo(f"{module}.{leaf if part == 'weight' else part}", each.dtype, (count, *each.shape))
-        for part, each in like.parts.items()
+        part: TensorInfo(f"{module}.{leaf if part == 'weight' else part}", info.dtype, (count, *info.shape))
+        for part, info in like.parts.items()
     }
     if flat := like.encoding.flat:  # the experts' JSON differs in length, so spaces pad it
         parts[flat.state_part] = replace(parts[flat.state_part], shape=(count, len(flat.state) + _SPARE_STATE_BYTES))
@@ -101,9 +105,11 @@ def stack_of(like: QuantizedTensor, count: int, module: str, leaf: str) -> Quant
 def check_alike(module: str, weights: Sequence[Weight]) -> None:
     """Refuse one projection's weights unless all experts store it the same way. Every rank checks every expert."""
     first = _storage(weights[0])
-    for other in {each.signature: each for each in reversed(weights)}.values():
+    for other in {weight.signature: weight for weight in reversed(weights)}.values():
         if _storage(other) != first:
-            described = (f"{each.name} is {each.format} ({', '.join(each.parts)})" for each in (weights[0], other))
+            described = (
+                f"{weight.name} is {weight.format} ({', '.join(weight.parts)})" for weight in (weights[0], other)
+            )
             raise LayoutError(
                 f"The experts of {module} cannot be stacked and stay packed: {', but '.join(described)}. Leave out "
                 "stack_experts, or packed."
@@ -114,10 +120,10 @@ def _storage(weight: Weight) -> object:
     encoding, parts = weight.encoding, weight.parts
     if not encoding.quantized:
         return weight.shape
-    unused = [(part, parts[part].shape, parts[part].dtype) for part in encoding.unused if part in parts]
     if flat := encoding.flat:
         return replace(encoding, flat=replace(flat, state=b""))
-    return densely_packed(encoding), [each for each in unused if each[0] != "weight_shape"]
+    unused = [part for part in encoding.unused if part in parts and part != "weight_shape"]
+    return densely_packed(encoding), [(part, parts[part].shape, parts[part].dtype) for part in unused]
 
 
 def from_packed(
@@ -126,20 +132,28 @@ def from_packed(
     """Return the same values as `dense`, read from a packed shard's `tensors` and not from the checkpoint."""
     pieces = [piece for piece in dense.pieces if not piece.sources]
     sources: dict[str, QuantizedTensor] = {}
-    for piece in (each for shared in dense.pieces for each in shared.one_by_one() if all(each.box)):
-        weight = packed[piece.sources[0].name]
-        source = sources.get(weight.source.name) or sources.setdefault(weight.source.name, _source(weight, tensors))
-        pieces.append(Piece((source,), located(piece.box, weight.region), piece.place, piece.axes))
+    for shared in dense.pieces:
+        for piece in shared.one_by_one():
+            if not all(piece.box):
+                continue
+            name = piece.sources[0].name
+            weight = packed[name]
+            if name not in sources:
+                sources[name] = _source(weight, tensors)
+            pieces.append(Piece((sources[name],), located(piece.box, weight.region), piece.place, piece.axes))
     return LazyTensor(dense.shape, pieces)
 
 
 def _source(weight: PackedWeight, tensors: Mapping[str, torch.Tensor]) -> QuantizedTensor:
     name, shape, encoding = weight.source.name, weight.like.shape, weight.like.encoding
-    parts, names = {}, weight.names
+    names = weight.names
+    parts = {}
     for field in encoding.fields:
         planned = weight.like.parts[field.part]
         part = tensors[names[field.part]].detach()
-        parts[field.part] = part = part if weight.slot is None else part[weight.slot]
+        if weight.slot is not None:
+            part = part[weight.slot]
+        parts[field.part] = part
         if (part.shape, part.dtype) != (planned.shape, planned.dtype):
             raise LayoutError(
                 f"{names[field.part]} is {tuple(part.shape)} {part.dtype}, but {name} needs {planned.shape} "

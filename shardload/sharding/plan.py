@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, product
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, lazy, pad
 from shardload.core.memory import collector_paused
 from shardload.core.quantized import QuantizedTensor
-from shardload.errors import CheckpointError, LayoutError, as_flag, listing, warn
+from shardload.errors import CheckpointError, LayoutError, as_flag, listing
 from shardload.formats.encoding import Grids, unquantized
 from shardload.sharding.blocks import Block
 from shardload.sharding.experts import Experts
@@ -26,8 +26,6 @@ from shardload.sharding.stacking import check_stackable, shard_stacks, stack_as_
 from shardload.storage.header import TensorInfo
 
 _MOST_SUGGESTIONS = 6
-_MOST_REPLICATED = 0.05
-"""The part of a rank's bytes that may be replicated before a plan mentions `cut_all`."""
 
 
 class LoadOptions(NamedTuple):
@@ -42,7 +40,12 @@ class LoadOptions(NamedTuple):
         """Return the same options as plain values. Raise for one of the wrong type."""
         if self.dtype is not None and not isinstance(self.dtype, torch.dtype):
             raise LayoutError(f"`dtype` must be a torch dtype, such as torch.bfloat16, not {self.dtype!r}.")
-        return LoadOptions(self.dtype, *map(as_flag, self._fields[1:], self[1:]))
+        return LoadOptions(
+            self.dtype,
+            as_flag("stack_experts", self.stack_experts),
+            as_flag("packed", self.packed),
+            as_flag("regrid", self.regrid),
+        )
 
 
 @dataclass(frozen=True)
@@ -79,14 +82,29 @@ class Plan:
         """Return the values and the dtype that a dense shard has under one of a packed shard's `regions`."""
         if name in self._decodings:
             return self._decodings[name]
-        source, region, like = (weight := self._packed[name]).source, weight.region, weight.like
+        weight = self._packed[name]
+        like = weight.like
         assert self._options.dtype is not None
         dtype = self._options.dtype if like.encoding.quantized else like.encoding.codes.dtype
-        return pad(lazy(source, region), like.shape), dtype
+        return pad(lazy(weight.source, weight.region), like.shape), dtype
 
     def _add(self, copy: Copy) -> None:
         self._copies.append(copy)
-        self.tensors.update((each.name, each) for each in copy.tensors)
+        self.tensors.update((tensor.name, tensor) for tensor in copy.tensors)
+
+
+class PlanContents(NamedTuple):
+    """What the rest of the package needs of a plan, beyond its public members."""
+
+    options: LoadOptions
+    copies: list[Copy]
+    """What a load runs."""
+    packed: dict[str, PackedWeight]
+    """For each weight of a packed shard, the tensors that hold it."""
+
+
+def contents_of(plan: Plan) -> PlanContents:
+    return PlanContents(plan._options, plan._copies, plan._packed)
 
 
 def plan_shard(
@@ -142,17 +160,19 @@ def suggest_layouts(checkpoint: Checkpoint, like: Layout, ranks: int) -> str:
             ShardingSpec(checkpoint, layout)
         except LayoutError:
             continue
-        working.append(" ".join(f"{axis}={size}" for axis in ("tp", "ep", "pp") if (size := getattr(layout, axis)) > 1))
+        sizes = {"tp": layout.tp, "ep": layout.ep, "pp": layout.pp}
+        working.append(" ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1))
         if len(working) == _MOST_SUGGESTIONS:
             break
-    quoted = listing(f"[{each}]" for each in working)
+    quoted = listing(f"[{suggestion}]" for suggestion in working)
     return f"Layouts of {ranks} ranks that work: {quoted}." if working and ranks > 1 else ""
 
 
 def _layouts_of(like: Layout, ranks: int, has_experts: bool) -> Iterator[Layout]:
     divisors = [size for size in range(1, min(ranks, 4096) + 1) if ranks % size == 0]
     for pp, tp in product(divisors, reversed(divisors)):
-        for ep in dict.fromkeys((ranks // pp, 1) if has_experts else (1,)):
+        largest_ep = ranks // pp if has_experts else 1
+        for ep in dict.fromkeys((largest_ep, 1)):
             layout = Layout(tp=tp, ep=ep, pp=pp, align=like.align, rules=like.rules, cut_all=like.cut_all)
             if layout.world_size == ranks:
                 yield layout
@@ -168,45 +188,35 @@ def plan_position(
         )
     checkpoint, layout = spec.checkpoint, spec.layout
     options = options._replace(dtype=checkpoint._resolve_dtype(options.dtype))
-    planner = _Planner(
-        checkpoint, layout, Plan(position, options, spec.grids(options.regrid) if options.packed else {})
-    )
+    grids = spec.grids(options.regrid) if options.packed else {}
+    plan = Plan(position, options, grids)
+    planner = _Planner(checkpoint, layout, plan)
+    if blocks is None:
+        blocks = spec.stages[position.pp]
     replicated: list[str] = []
-    for block in spec.stages[position.pp] if blocks is None else blocks:
+    for block in blocks:
         planner.add(block)
-        replicated += [weight.name for weight in block.uncovered() if weight.name in planner.plan.regions]
-    plan = replace(planner.plan, replicated=tuple(replicated))
-    if blocks is None and (advice := cut_all_advice(spec, plan)):
-        warn(advice, stacklevel=3)
-    return plan
+        replicated += [weight.name for weight in block.uncovered() if weight.name in plan.regions]
+    return replace(plan, replicated=tuple(replicated))
 
 
-def cut_all_advice(spec: ShardingSpec, plan: Plan) -> str:
-    """Return a sentence if much of a rank's shard is replicated and `cut_all` would cut some of that, or nothing."""
-    layout, packed, family = spec.layout, plan._packed, spec.checkpoint.model_config.family
-    if layout.cut_all or layout.tp == 1 or not plan.replicated or not family.has_more_cuts:
-        return ""
-    held = (packed[name].tensors if name in packed else [plan.tensors[name]] for name in plan.replicated)
-    part = sum(each.nbytes for each in chain(*held)) / max(plan.bytes_resident, 1)
-    if part <= _MOST_REPLICATED:
-        return ""
-    stages = ShardingSpec(spec.checkpoint, Layout(rules=layout.rules, cut_all=True)).stages
-    still_whole = (block.weights if type(block) is Block else block.uncovered() for block in stages[0])
-    if {each.name for each in chain(*still_whole)}.issuperset(plan.replicated):
-        return ""
-    return (
-        f"{part:.0%} of this rank's bytes are weights that every rank holds whole. Layout(cut_all=True) (--cut-all) "
-        "would help: it also cuts fused QKV, linear attention and the like."
-    )
+class _SharedCopy(NamedTuple):
+    """The copy of one weight, and the lists through which like weights join it."""
+
+    like: QuantizedTensor
+    more_sources: list[Weight]
+    more_tensors: list[TensorInfo]
 
 
 class _Planner:
     """Fills a plan, block by block. Like weights with the same region share one copy."""
 
     def __init__(self, checkpoint: Checkpoint, layout: Layout, plan: Plan) -> None:
-        self._checkpoint, self._layout, self.plan = checkpoint, layout, plan
+        self._checkpoint = checkpoint
+        self._layout = layout
+        self.plan = plan
         self._dtype = checkpoint._resolve_dtype(plan._options.dtype)
-        self._shared: dict[Hashable, tuple[QuantizedTensor, list[Weight], list[TensorInfo]]] = {}
+        self._shared: dict[Hashable, _SharedCopy] = {}
 
     def add(self, block: Block) -> None:
         plan, packed = self.plan, self.plan._options.packed
@@ -224,12 +234,17 @@ class _Planner:
                 self._add_weight(weight, region, block.padded_shape(weight, self._layout, plan.position))
 
     def _add_weight(self, weight: Weight, region: Region, padded: Shape | None) -> None:
-        plan, dtype = self.plan, self._checkpoint._delivered_dtype(weight, self._dtype)
+        plan = self.plan
+        dtype = self._checkpoint._delivered_dtype(weight, self._dtype)
         stays_packed = plan._options.packed and weight.encoding.quantized
-        if (shared := self._shared.get(key := (weight.signature, region, dtype, padded))) is None:
+        key = (weight.signature, region, dtype, padded)
+        shared = self._shared.get(key)
+        if shared is None:
             src = pad(lazy(weight, region), padded)
-            like, more_sources, more_tensors = self._shared[key] = self._slice(weight, region, src.shape, dtype), [], []
-            plan._add(Copy(like if stays_packed else like.parts["weight"], src, more_sources, more_tensors))
+            like = self._slice(weight, region, src.shape, dtype)
+            shared = self._shared[key] = _SharedCopy(like, [], [])
+            dst = like if stays_packed else like.parts["weight"]
+            plan._add(Copy(dst, src, shared.more_sources, shared.more_tensors))
             tensors = list(like.parts.values())
         else:
             like, more_sources, more_tensors = shared
@@ -243,7 +258,8 @@ class _Planner:
 
     def _add_stacks(self, experts: Experts) -> None:
         check_stackable(experts)
-        plan, cut = self.plan, experts.cut(min(experts.widths), self._layout, self.plan.position)
+        plan = self.plan
+        cut = experts.cut(min(experts.widths), self._layout, plan.position)
         slots = plan.experts[experts.name]
         for name, (src, region) in shard_stacks(experts, slots, cut).items():
             plan.regions[name] = region
@@ -251,20 +267,26 @@ class _Planner:
                 plan._decodings[name] = src, self._dtype
             else:
                 plan._add(Copy(TensorInfo(name, self._dtype, src.shape), src))
-        for weights in experts.projections if plan._options.packed and None not in experts.mlps else ():
-            check_alike(experts.name, weights)
-            first = weights[0]
-            region, dtype = (
-                experts.mlps[0].region_for(first, cut),
-                self._checkpoint._delivered_dtype(first, self._dtype),
-            )
-            like = self._slice(first, region, region_shape(region), dtype)
-            stack = stack_of(like, len(slots), f"{experts.name}.{first.role.module}_proj", first.role.leaf)
-            src = stack_as_stored(weights, slots).region(((range(len(slots)),), *region))
-            plan._add(Copy(stack if first.encoding.quantized else stack.parts["weight"], src))
-            tensors = list(stack.parts.values())
-            for slot, expert in enumerate(slots):
-                plan._packed[weights[expert].name] = PackedWeight(weights[expert], region, like, tensors, slot)
+        if plan._options.packed and None not in experts.mlps:
+            for weights in experts.projections:
+                self._add_packed_stack(experts, weights, cut)
+
+    def _add_packed_stack(self, experts: Experts, weights: list[Weight], cut: range) -> None:
+        """Stack the stored parts of one projection. `weights` has that projection of every expert."""
+        check_alike(experts.name, weights)
+        plan = self.plan
+        slots = plan.experts[experts.name]
+        first = weights[0]
+        region = experts.mlps[0].region_for(first, cut)
+        dtype = self._checkpoint._delivered_dtype(first, self._dtype)
+        like = self._slice(first, region, region_shape(region), dtype)
+        stack = stack_of(like, len(slots), f"{experts.name}.{first.role.module}_proj", first.role.leaf)
+        every_slot = (range(len(slots)),)
+        src = stack_as_stored(weights, slots).region((every_slot, *region))
+        plan._add(Copy(stack if first.encoding.quantized else stack.parts["weight"], src))
+        tensors = list(stack.parts.values())
+        for slot, expert in enumerate(slots):
+            plan._packed[weights[expert].name] = PackedWeight(weights[expert], region, like, tensors, slot)
 
     def _slice(self, weight: Weight, region: Region, shape: Shape, dtype: torch.dtype) -> QuantizedTensor:
         """Describe the tensors that hold a region of a weight."""

@@ -30,17 +30,20 @@ class OneModel:
 
     def add(self, provenance: Provenance) -> None:
         """Compare each rank's next shard with all the others so far. A rank that has no more passes an empty one."""
-        comm, copies = self._comm, sorted(provenance)
+        comm = self._comm
+        copies = sorted(provenance)
         self._own |= {copy: file for copy, file in provenance.items() if file is not None}
         keys = comm.gather(hashlib.sha256(msgspec.msgpack.encode(copies)).digest(), bytes)
-        sends = keys[comm.rank] not in self._sources and keys.index(keys[comm.rank]) == comm.rank
+        own_key = keys[comm.rank]
+        # The first rank that has a new source describes it to the others.
+        sends = own_key not in self._sources and keys.index(own_key) == comm.rank
         self._sources.update(keys)
         for source in filter(None, comm.gather(copies if sends else [], list[FileCopy])):
             self._check_sizes({(copy.name, copy.region, copy.size) for copy in source})
             for copy in source:
                 self._copies[copy.name, copy.region].add(copy)
-        doubtful = [sorted(each) for each in self._copies.values() if len(each) > 1]
-        self._hash([copy for each in doubtful for copy in each if copy not in self._sums])
+        doubtful = [sorted(alike) for alike in self._copies.values() if len(alike) > 1]
+        self._hash([copy for alike in doubtful for copy in alike if copy not in self._sums])
         for first, *others in doubtful:
             path, expected = self._sums[first]
             for other_path, found in map(self._sums.__getitem__, others):
@@ -62,22 +65,26 @@ class OneModel:
             return
         comm = self._comm
         readable = comm.gather({number for number, copy in enumerate(copies) if copy in self._own}, set[int])
-        work, share = Counter[int](), []
+        work = Counter[int]()
+        share = []
         for number, copy in enumerate(copies):
-            if not (readers := [rank for rank, numbers in enumerate(readable) if number in numbers]):
+            readers = [rank for rank, numbers in enumerate(readable) if number in numbers]
+            if not readers:
                 raise LayoutError(
                     f"The shards come from different copies of {copy.name}, and no rank can read one of them to "
                     f"compare the two. {_ADVICE}"
                 )
             reader = min(readers, key=work.__getitem__)
             work[reader] += copy.size
-            share += [copy] if reader == comm.rank else []
+            if reader == comm.rank:
+                share.append(copy)
         for sums in comm.gather([(copy, *self._sum(copy)) for copy in share], list[tuple[FileCopy, str, str]]):
             self._sums |= {copy: (path, found) for copy, path, found in sums}
 
     def _sum(self, copy: FileCopy) -> tuple[str, str]:
         """Return where a copy is, for messages, and its SHA-256."""
-        file, digest = self._own[copy], ""
+        file = self._own[copy]
+        digest = ""
         place = f"{file.path} (rank {self._comm.rank})" if self._comm.size > 1 else file.path
         if file.sha256 is not None:
             return place, file.sha256

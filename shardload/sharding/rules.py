@@ -23,11 +23,11 @@ class Declared(Block):
         self.style = style
 
     def region(self, weight: Weight, layout: Layout, position: Position) -> Region:
-        region, matrix = whole(weight.shape), len(weight.shape) > 1
-        axis = {COLWISE: 0, ROWWISE: 1 if matrix else None}.get(self.style)
-        if axis is None or not weight.shape or weight.shape == (1,):
+        region = whole(weight.shape)
+        axis = {COLWISE: 0, ROWWISE: 1}.get(self.style)
+        if axis is None or axis >= len(weight.shape) or weight.shape == (1,):
             return region
-        unit = max(each.group_size(axis) for each in self.weights) if layout.align == "group" else layout.align
+        unit = max(member.group_size(axis) for member in self.weights) if layout.align == "group" else layout.align
         return narrowed(region, axis, (share(weight.shape[axis], layout.tp, position.tp, unit),))
 
 
@@ -37,17 +37,17 @@ def coverage(pattern: str) -> Callable[[str], object]:
 
 
 def apply_rules(rules: Mapping[str, str], weights: Iterable[Weight]) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the cut of each weight and the stacking of each `<experts>` module, by the first rule that matches."""
+    """Return the cut of weight weight and the stacking of weight `<experts>` module, by the first rule that matches."""
     cuts: dict[str, str] = {}
     stackings: dict[str, str] = {}
     for pattern, style in rules.items():
         covers = coverage(pattern)
         if style in STACKINGS:
-            experts = (each for each in weights if each.role.kind is Kind.EXPERTS)
-            matched = [each.role.block for each in experts if covers(each.name) or covers(each.role.block)]
+            experts = (weight for weight in weights if weight.role.kind is Kind.EXPERTS)
+            matched = [weight.role.block for weight in experts if covers(weight.name) or covers(weight.role.block)]
             stackings = dict.fromkeys(matched, style) | stackings
         else:
-            matched = [_cuttable(pattern, each).name for each in weights if covers(each.name)]
+            matched = [_cuttable(pattern, weight).name for weight in weights if covers(weight.name)]
             cuts = dict.fromkeys(matched, style) | cuts
         if not matched:
             raise LayoutError(

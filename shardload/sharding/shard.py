@@ -107,6 +107,8 @@ class Origin(NamedTuple):
     """It has no value for a snapshot."""
     files: tuple[File, ...]
     """The source's files, to which the plan and the provenance refer."""
+    states_cut_all: bool = True
+    """False for a shard from a snapshot whose manifest has no `cut_all`."""
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -142,7 +144,13 @@ class Shard:
         if not plan._options.packed:
             return self.tensors[name]
         dense, dtype = plan._dense(name)
-        parts = (part.name for source in dense.sources for part in plan._packed[source.name].tensors)
-        (result,) = allocate([(dense.shape, dtype)], self.tensors[next(parts, next(iter(self.tensors)))].device)
+        parts = [part.name for source in dense.sources for part in plan._packed[source.name].tensors]
+        # A tensor that is all padding has no parts, so any of the shard's tensors gives the device.
+        beside = parts[0] if parts else next(iter(self.tensors))
+        (result,) = allocate([(dense.shape, dtype)], self.tensors[beside].device)
         run_copies([Copy(result, from_packed(dense, plan._packed, self.tensors))])
         return result
+
+
+def origin_of(shard: Shard) -> Origin:
+    return shard._origin

@@ -64,20 +64,27 @@ def save_among(
     remaining = map(_checked, shards if several else [shards])  # type: ignore[arg-type]
     if (shard := next(remaining, None)) is None:
         raise LayoutError("`shards` is empty. Pass what load_shard returns, for each of the layout's ranks.")
-    layout, manifest = shard._origin.layout, _manifest(shard._origin)
+    layout = shard._origin.layout
+    manifest = _manifest(shard._origin)
     comm.agree({"the layout or the options": _settings(manifest)}, LayoutError)
     atomic_write = AtomicWrite(destination, overwrite, local_paths(shard._origin.files))
     with shared_folder(comm, atomic_write) as folder:
         refuse_model_in(atomic_write.destination)
-        own, saved, one_model = [], set[tuple[int, ...]](), OneModel(comm)
-        while any(positions := comm.gather(tuple(shard._origin.plan.position) if shard else (), tuple[int, ...])):
+        own_entries = []
+        saved = set[tuple[int, ...]]()
+        one_model = OneModel(comm)
+        while True:
+            # In each round, every rank offers its next shard. An empty position says that it has no more.
+            positions = comm.gather(tuple(shard._origin.plan.position) if shard else (), tuple[int, ...])
+            if not any(positions):
+                break
             position = positions[comm.rank]
             if shard is not None and _settings(_manifest(shard._origin)) != _settings(manifest):
                 raise LayoutError("A snapshot's shards must have one source, one layout and the same options.")
             one_model.add(shard._origin.provenance if shard else {})
             if shard is not None and position not in saved and positions.index(position) == comm.rank:
                 with phase("writing and hashing"):
-                    own.append(_save(shard, folder))
+                    own_entries.append(_save(shard, folder))
             saved.update(filter(None, positions))
             shard = None  # before the next is loaded
             shard = next(remaining, None)
@@ -86,7 +93,7 @@ def save_among(
                 f"{layout} has {layout.world_size} different shards, and a snapshot needs them all, but it was given "
                 f"{len(saved)}. Pass `group`, with a shard on each rank, or a list of them."
             )
-        manifest.ranks = sorted(chain(*comm.gather(own, list[RankEntry])), key=lambda entry: entry.position)
+        manifest.ranks = sorted(chain(*comm.gather(own_entries, list[RankEntry])), key=lambda entry: entry.position)
         if comm.rank == 0:
             content = json.loads(json.dumps(msgspec.to_builtins(manifest)))
             with writing(folder):
@@ -100,9 +107,9 @@ def checksum(content: dict[str, Any]) -> str:
 def _checked(shard: object) -> Shard:
     if not isinstance(shard, Shard):
         raise LayoutError(f"`shards` must be what load_shard returns, or a list of those, not {type(shard).__name__}.")
-    planned = {name: (each.shape, each.dtype) for name, each in shard._origin.plan.tensors.items()}
-    tensors = ((name, each) for name, each in shard.tensors.items() if isinstance(each, torch.Tensor))
-    actual = {name: (tuple(each.shape), each.dtype) for name, each in tensors if not each.is_meta}
+    planned = {name: (info.shape, info.dtype) for name, info in shard._origin.plan.tensors.items()}
+    tensors = ((name, tensor) for name, tensor in shard.tensors.items() if isinstance(tensor, torch.Tensor))
+    actual = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors if not tensor.is_meta}
     if changed := sorted({name for name, _ in planned.items() ^ actual.items()}):
         raise LayoutError(f"{listing(changed, 3)} changed in shape or dtype, or came or went. Save a shard as loaded.")
     return shard
@@ -111,11 +118,13 @@ def _checked(shard: object) -> Shard:
 def _manifest(origin: Origin) -> Manifest:
     options = origin.plan._options
     assert options.dtype is not None
+    layout = dataclasses.asdict(origin.layout)
+    if not origin.states_cut_all:
+        del layout["cut_all"]
     return Manifest(
         version=VERSION,
         source=origin.source,
-        # The first release has no `cut_all`. It reads a snapshot without that key, and refuses one with it.
-        layout={key: value for key, value in dataclasses.asdict(origin.layout).items() if value is not False},
+        layout=layout,
         dtype=dtype_name(options.dtype),
         stack_experts=bool(options.stack_experts),
         packed=bool(options.packed),
@@ -141,15 +150,18 @@ def _save(shard: Shard, folder: Path) -> RankEntry:
     with writing(folder):
         (folder / f"{stem}.json").write_bytes(record)
     file = LocalFile(folder / f"{stem}.safetensors")
-    header, record_digest = (hashlib.sha256(each).hexdigest() for each in (*read_headers([file]), record))
-    return RankEntry(position, file.name, file.size, sha256_of(file), header, f"{stem}.json", record_digest)
+    (header,) = read_headers([file])
+    header_digest = hashlib.sha256(header).hexdigest()
+    record_digest = hashlib.sha256(record).hexdigest()
+    return RankEntry(position, file.name, file.size, sha256_of(file), header_digest, f"{stem}.json", record_digest)
 
 
 class Snapshot:
     """An open snapshot. All ranks read its manifest together, and each then reads its own record and tensors."""
 
     def __init__(self, discovery: FileDiscovery) -> None:
-        self._directory, self.files = discovery.directory, discovery.require([SNAPSHOT_MANIFEST])
+        self._directory = discovery.directory
+        self.files = discovery.require([SNAPSHOT_MANIFEST])
         self.read_files: list[File] = []
         """The files that this rank's plans read."""
         _check_newest(discovery.directory)
@@ -166,31 +178,35 @@ class Snapshot:
             raise CheckpointError(f"{path} has changed since it was saved. Copy or save the snapshot again.")
         try:
             self.manifest = manifest = msgspec.convert(content, Manifest)
-            self.layout, dtype = Layout(**manifest.layout), FLOAT_DTYPES[manifest.dtype]
+            settings: dict[str, Any] = {"cut_all": False, **manifest.layout}
+            self.layout = Layout(**settings)
+            dtype = FLOAT_DTYPES[manifest.dtype]
         except (ValueError, TypeError, KeyError, LayoutError) as error:
             raise _damaged(path, error) from None
+        self.states_cut_all = "cut_all" in manifest.layout
+        """A manifest without that key was saved while False was the default, so it opens under either value."""
         self.options = LoadOptions(dtype, manifest.stack_experts, manifest.packed, manifest.regrid)
-        self.source, self.config = self._directory.location, manifest.source_config
+        self.source = self._directory.location
+        self.config = manifest.source_config
         self.modelopt_config = manifest.source_modelopt_config
         discovery.look_up([name for entry in manifest.ranks for name in (entry.file, entry.record) if is_inside(name)])
 
     def plan(self, layout: Layout, position: Position, options: LoadOptions) -> Plan:
         """Return the plan that copies one rank's saved tensors. Refuse a request for anything else."""
         self._check_request(layout, options)
-        entry = next((each for each in self.manifest.ranks if each.position == position), None)
+        entry = next((rank for rank in self.manifest.ranks if rank.position == position), None)
         if entry is None:
-            saved = listing(Position(*each.position) for each in self.manifest.ranks)
+            saved = listing(Position(*rank.position) for rank in self.manifest.ranks)
             raise LayoutError(f"{self.source} has no shard for {position}, only for {saved}.")
-        file, described = self.file(entry.file), self.file(entry.record)
+        file = self.file(entry.file)
+        record_file = self.file(entry.record)
         self.read_files.append(file)
-        (header,), (text,) = read_headers([file]), read_ranges([json_range(described)])
+        (header,) = read_headers([file])
+        (text,) = read_ranges([json_range(record_file)])
         check_tensor_count(file.path, [header])
         stored = parse_header(file, header)
-        for each, data, digest in ((file, header, entry.header_sha256), (described, text, entry.record_sha256)):
-            if hashlib.sha256(data).hexdigest() != digest:
-                raise CheckpointError(
-                    f"{each.path} is not the file that the manifest describes. Copy or save it again."
-                )
+        _check_digest(file, header, entry.header_sha256)
+        _check_digest(record_file, text, entry.record_sha256)
         method = method_of(self.config, self.modelopt_config) if self.options.packed else None
         try:
             record = msgspec.json.decode(text, type=RankRecord)
@@ -199,7 +215,7 @@ class Snapshot:
             )
             restore(plan, record, stored, method)
         except _MISFITS as error:
-            raise _damaged(described.path, error) from None
+            raise _damaged(record_file.path, error) from None
         return plan
 
     def file(self, name: str) -> File:
@@ -208,7 +224,9 @@ class Snapshot:
         return self._directory.file(name)
 
     def _check_request(self, layout: Layout, options: LoadOptions) -> None:
-        if layout != self.layout or list(layout.rules or ()) != list(self.layout.rules or ()):
+        wanted = layout if self.states_cut_all else dataclasses.replace(layout, cut_all=False)
+        # The first rule that matches counts, so their order matters too.
+        if wanted != self.layout or list(layout.rules or ()) != list(self.layout.rules or ()):
             raise LayoutError(
                 f"{self.source} is a snapshot that was saved for {self.layout}, not {layout}. Use that layout, or "
                 f"load from its source, {self.manifest.source}."
@@ -221,6 +239,11 @@ class Snapshot:
                 f"{self.source} is a snapshot that was saved with {saved}, and it is read as it is. Ask for the "
                 f"same, or load from its source, {self.manifest.source}."
             )
+
+
+def _check_digest(file: File, content: bytes, digest: str) -> None:
+    if hashlib.sha256(content).hexdigest() != digest:
+        raise CheckpointError(f"{file.path} is not the file that the manifest describes. Copy or save it again.")
 
 
 def _check_newest(directory: Directory) -> None:

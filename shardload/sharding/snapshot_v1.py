@@ -95,32 +95,33 @@ class RankRecord(msgspec.Struct):
 
 
 def record_of(plan: Plan) -> RankRecord:
-    record = RankRecord(
-        dict(plan.experts), plan.replicated, {name: _pairs(each) for name, each in plan.regions.items()}
-    )
+    regions = {name: _pairs(region) for name, region in plan.regions.items()}
+    record = RankRecord(dict(plan.experts), plan.replicated, regions)
+    if not plan._options.packed:
+        return record
     for name, packed in plan._packed.items():
         stored, tensor = packed.source.parts, packed.like
         parts = {
-            part: _SavedPart(each, DTYPE_CODES[stored[part].dtype], stored[part].shape)
-            for part, each in packed.names.items()
+            part: _SavedPart(tensor_name, DTYPE_CODES[stored[part].dtype], stored[part].shape)
+            for part, tensor_name in packed.names.items()
             if part in stored
         }
         cell = tensor.encoding.cell if tensor.encoding.quantized else None
         record.weights[name] = _SavedWeight(
             packed.source.shape, _pairs(packed.region), tensor.shape, cell, parts, packed.slot
         )
-    for name in plan.regions if plan._options.packed else ():
+    for name in plan.regions:
         dense, dtype = plan._dense(name)
-        moves = [_move_of(each) for piece in dense.pieces for each in piece.one_by_one()]
+        moves = [_move_of(single) for piece in dense.pieces for single in piece.one_by_one()]
         record.decodings[name] = _Decoding(dense.shape, DTYPE_CODES[dtype], moves)
     return record
 
 
 def _move_of(piece: Piece) -> _Move:
     places = zip(piece.place, piece.axes, strict=True)
-    index = tuple(each.start if axis is None else (each.start, each.stop) for each, axis in places)
-    box = tuple((each.start, each.stop, each.step) for each in piece.box)
-    axes = [each for each in piece.axes if each is not None]
+    index = tuple(run.start if axis is None else (run.start, run.stop) for run, axis in places)
+    box = tuple((run.start, run.stop, run.step) for run in piece.box)
+    axes = [axis for axis in piece.axes if axis is not None]
     return _Move(piece.sources[0].name, box, index, axes != sorted(axes))
 
 
@@ -129,19 +130,19 @@ def restore(plan: Plan, record: RankRecord, stored: dict[str, StoredTensor], met
 
     The kernels trust a plan, so everything is checked against the tensors. A misfit raises one of Python's own errors.
     """
-    for each in stored.values():
-        plan._add(Copy(TensorInfo(each.name, each.dtype, each.shape), lazy(unchanged(each))))
-    plan.regions.update((name, _region(each)) for name, each in record.regions.items())
+    for tensor in stored.values():
+        plan._add(Copy(TensorInfo(tensor.name, tensor.dtype, tensor.shape), lazy(unchanged(tensor))))
+    plan.regions.update((name, _region(pairs)) for name, pairs in record.regions.items())
     if method is None:
         _require(plan.regions.keys() == stored.keys(), "its regions name other tensors")
     else:
-        plan._packed.update((name, _packed(name, each, stored, method)) for name, each in record.weights.items())
+        plan._packed.update((name, _packed(name, weight, stored, method)) for name, weight in record.weights.items())
     for name, region in plan.regions.items():
         shape = (stored if method is None else record.decodings)[name].shape
         _require(_fits(region, shape), f"the region of {name} is not its tensor's")
         if method is not None:
             saved = record.decodings[name]
-            pieces = [_piece(each, saved, region_shape(region), plan._packed[each.weight]) for each in saved.moves]
+            pieces = [_piece(move, saved, region_shape(region), plan._packed[move.weight]) for move in saved.moves]
             filled = sum(math.prod(map(len, piece.box)) for piece in pieces)
             _require(filled == math.prod(region_shape(region)), "its boxes do not fill their tensor")
             plan._decodings[name] = pad(LazyTensor(region_shape(region), pieces), shape), DTYPES[saved.dtype]
@@ -152,8 +153,8 @@ def _packed(
 ) -> PackedWeight:
     region = _region(saved.region)
     parts = {
-        part: TensorInfo(each.tensor, DTYPES[each.source_dtype], each.source_shape)
-        for part, each in saved.parts.items()
+        part: TensorInfo(saved_part.tensor, DTYPES[saved_part.source_dtype], saved_part.source_shape)
+        for part, saved_part in saved.parts.items()
     }
     for part in parts.keys() & method.read_parts:
         parts[part] = _read(stored[parts[part].name], saved.slot)
@@ -168,18 +169,21 @@ def _packed(
         encoding = sliced(encoding, region, saved.cell)
         _require(encoding.is_plain or saved.shape == region_shape(region), f"{name} is padded")
         _require(not encoding.flat or encoding.flat.shape == saved.shape, f"the quant_state of {name} is another's")
-        shapes, sizes = slice_shapes(encoding, saved.shape, source.shape), encoding.oriented(saved.shape)
+        shapes = slice_shapes(encoding, saved.shape, source.shape)
+        sizes = encoding.oriented(saved.shape)
         count, rows, columns = encoding.matrices(*sizes[-2:])
         for field in encoding.fields:
             # A part may leave out an axis only if it has one value along it.
-            matrices = count * math.prod(sizes[:-2][: "e" in field.axes])
+            experts = sizes[0] if "e" in field.axes and len(sizes) > 2 else 1
+            matrices = count * experts
             needed = matrices * field.extent(0, rows) * field.extent(COLUMNS, columns)
             _require(math.prod(shapes[field.part]) >= needed, f"{name} splits a block")
     tensors = {}
-    for part, each in parts.items():
-        tensor = stored[each.name]
+    for part, info in parts.items():
+        tensor = stored[info.name]
         _require(saved.slot is None or saved.slot < tensor.shape[0], f"{tensor.name} has no slot {saved.slot}")
-        tensors[part] = TensorInfo(tensor.name, tensor.dtype, tensor.shape[saved.slot is not None :])
+        shape = tensor.shape if saved.slot is None else tensor.shape[1:]
+        tensors[part] = TensorInfo(tensor.name, tensor.dtype, shape)
     for field in encoding.fields:
         held = tensors[field.part]
         _require((held.shape, held.dtype) == (shapes[field.part], field.dtype), f"{held.name} does not fit {name}")
@@ -198,19 +202,21 @@ def _piece(move: _Move, saved: _Decoding, shape: Shape, weight: PackedWeight) ->
     box = tuple(range(*axis) for axis in move.box)
     index = (*move.index, *[(None, None)] * (len(shape) - len(move.index)))
     place = tuple(
-        range(size)[each : each + 1] if isinstance(each, int) else range(size)[slice(*each)]
-        for size, each in zip(shape, index, strict=True)
+        range(size)[at : at + 1] if isinstance(at, int) else range(size)[slice(*at)]
+        for size, at in zip(shape, index, strict=True)
     )
     order = list(range(len(box)))
-    order[-2:] = order[-2:][:: -1 if move.transposed else 1]
-    axes = tuple(None if isinstance(each, int) else order.pop(0) for each in index)
+    if move.transposed:
+        order[-2:] = reversed(order[-2:])
+    axes = tuple(None if isinstance(at, int) else order.pop(0) for at in index)
     lengths = [1 if axis is None else len(box[axis]) for axis in axes]
     _require(not order and lengths == list(map(len, place)), f"a box of {move.weight} does not fit its place")
-    dtype, encoding = DTYPES[saved.dtype], weight.like.encoding
+    dtype = DTYPES[saved.dtype]
+    encoding = weight.like.encoding
     kept = not encoding.quantized and encoding.codes.dtype == dtype
     _require(kept or (dtype.is_floating_point and dtype.itemsize > 1), f"{move.weight} cannot become {saved.dtype}")
     if all(box):
-        located(box, weight.region)
+        located(box, weight.region)  # raises unless the box lies in the region
     return Piece((weight.source,), box, place, axes)
 
 

@@ -3,18 +3,16 @@
 import copy
 import math
 from bisect import bisect_right
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from itertools import accumulate, chain
-
-import msgspec
 
 from shardload.boxes import Region, share
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.expert_counts import own_stacking
 from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
-from shardload.families.names import Kind, WeightRole, roles_of
+from shardload.families.names import Kind, WeightRole
 from shardload.families.table import FLAT
 from shardload.formats.encoding import WHOLE, Encoding, Grids
 from shardload.formats.slicing import is_indivisible
@@ -34,8 +32,9 @@ class ShardingSpec:
     """Creating one raises a LayoutError unless every rank of the layout can have its share."""
 
     def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
-        self.checkpoint, self.layout = checkpoint, layout
-        weights = _with_all_roles(checkpoint) if layout.cut_all else checkpoint.weights.values()
+        self.checkpoint = checkpoint
+        self.layout = layout
+        weights = checkpoint.weights.values()
         cuts, self._stackings = apply_rules(layout.rules, weights) if layout.rules else ({}, {})
         groups: dict[tuple[Kind, str, str | None], list[Weight]] = {}
         for weight in weights:
@@ -75,30 +74,40 @@ class ShardingSpec:
             if not regrid or weight.encoding.fixed_grid:
                 alignable = isinstance(block, MLP | Experts | Declared) and self.layout.align != "group"
                 ways_out = ['align="group" (--align group)' if alignable else "a layout that cuts between them"]
-                ways_out += [] if weight.encoding.fixed_grid else ["regrid=True (--regrid)"]
+                if not weight.encoding.fixed_grid:
+                    ways_out.append("regrid=True (--regrid)")
+                if isinstance(block, Attention) and block.is_fused:
+                    ways_out.append("cut_all=False (--no-cut-all)")
                 raise split_cell(weight, cut, ways_out)
         return finer_grids((weight, cut) for _, weight, cut in self._split_cells)
 
     @cached_property
     def _split_cells(self) -> list[tuple[Block, Weight, tuple[int, int]]]:
-        firsts: dict[Hashable, Block] = {}
-        return [
-            (block, weight, cut)
-            for block in chain(*self.stages)
-            if firsts.setdefault(block.signature, block) is block
-            for weight, region in block.all_shares(self.layout)
-            for cut in cuts_inside_cells(weight, region)
-        ]
+        """Each cut of any rank that splits a group or a block of values, with its block and its weight."""
+        kinds: dict[Hashable, Block] = {}
+        for block in chain(*self.stages):
+            kinds.setdefault(block.signature, block)
+        splits = []
+        for block in kinds.values():
+            for weight, region in block.all_shares(self.layout):
+                splits += [(block, weight, cut) for cut in cuts_inside_cells(weight, region)]
+        return splits
 
     def _block(self, name: str, weights: list[Weight]) -> Block:
         role = weights[0].role
         match role.kind:
             case Kind.EMBEDDING | Kind.LAYER_EMBEDDING | Kind.HEAD:
                 return Vocabulary(name, weights)
-            case Kind.ATTENTION | Kind.MIXER if (attention := self._attention(name, weights)).is_understood:
-                return attention
-            case Kind.MLP | Kind.SHARED_EXPERT if (mlp := MLP(name, weights)).is_understood:
-                return mlp
+            case Kind.ATTENTION | Kind.MIXER:
+                stays_whole = not self.layout.cut_all and any(weight.role.cut.is_fused for weight in weights)
+                if not stays_whole:
+                    attention = self._attention(name, weights)
+                    if attention.is_understood:
+                        return attention
+            case Kind.MLP | Kind.SHARED_EXPERT:
+                mlp = MLP(name, weights)
+                if mlp.is_understood:
+                    return mlp
             case Kind.EXPERTS if name in self.checkpoint.expert_counts:
                 expert_map = self._expert_maps.get(self._layer_of(role))
                 block = FlatExperts if own_stacking(weights[0]) == FLAT else Experts
@@ -108,14 +117,15 @@ class ShardingSpec:
         return Unknown(name, weights)
 
     def _attention(self, name: str, weights: list[Weight]) -> Attention:
-        model, role = self.checkpoint.model_config, weights[0].role
+        model = self.checkpoint.model_config
+        role = weights[0].role
         own = Attention(name, weights, model.of_layer(role))
         if self.layout.tp == 1 or self._layer_of(role) < self._layers or not model.heads:
             return own
         # No config says which of the model's layers an MTP layer is like, so its shapes decide.
         layers = (WeightRole(role.kind, layer=layer) for layer in range(min(self._layers, _MOST_LAYERS)))
-        others = (Attention(name, weights, each) for each in dict.fromkeys(map(model.of_layer, layers)))
-        return next((each for each in chain([own], others) if each.is_understood and each.fits_config), own)
+        others = (Attention(name, weights, sizes) for sizes in dict.fromkeys(map(model.of_layer, layers)))
+        return next((block for block in chain([own], others) if block.is_understood and block.fits_config), own)
 
     def _layer_of(self, role: WeightRole) -> int:
         return (role.layer or 0) + (self._layers if role.mtp else 0)
@@ -138,34 +148,20 @@ class ShardingSpec:
         return list(given or (len(share(self._layers, pp, stage)) for stage in range(pp)))
 
 
-def _with_all_roles(checkpoint: Checkpoint) -> Collection[Weight]:
-    """Return the weights with the roles that they have under `cut_all`. It changes nothing for routed experts."""
-    weights, family = dict(checkpoint.weights), checkpoint.model_config.family
-    if family.has_more_cuts:
-        others = [each for each in weights.values() if each.role.kind is not Kind.EXPERTS]
-        signatures: dict[Hashable, int] = {}
-        for weight, role in zip(others, roles_of((each.name for each in others), family.with_all_cuts), strict=True):
-            number = signatures.setdefault(
-                (weight.signature, role.kind, role.module, role.leaf, role.cut), len(signatures)
-            )
-            weights[weight.name] = msgspec.structs.replace(weight, role=role, signature=~number)
-    return weights.values()
-
-
 def cuts_inside_cells(weight: Weight, region: Region) -> list[tuple[int, int]]:
-    """Yield each cut that splits a group or a block, as its axis (-2 or -1) and its index. Raise if no grid helps."""
+    """Return each cut that splits a group or a block, as its axis (-2 or -1) and its index. Raise if no grid helps."""
     encoding = weight.encoding
     check_sliceable(weight, region)
     # Shuffled groups are scattered along their axis, so every rank gets all of them.
     if not encoding.quantized or encoding.shuffled or is_indivisible(encoding, weight.shape):
         return []
-    return [
-        (axis, index)
-        for axis, cell in zip((-2, -1), (1 if encoding.chunk_rows else encoding.cell[0], encoding.cell[1]), strict=True)
-        for run in region[axis]
-        for index in (run.start, run.stop)
-        if run and cell != WHOLE and index % cell and index != weight.shape[axis]
-    ]
+    rows, columns = encoding.cell
+    cells = {-2: 1 if encoding.chunk_rows else rows, -1: columns}
+    cuts = []
+    for axis, cell in cells.items():
+        ends = [index for run in region[axis] if run for index in (run.start, run.stop)]
+        cuts += [(axis, index) for index in ends if cell != WHOLE and index % cell and index != weight.shape[axis]]
+    return cuts
 
 
 def split_cell(weight: Weight, cut: tuple[int, int], ways_out: Iterable[str]) -> LayoutError:

@@ -14,7 +14,7 @@ STACK_NAMES = tuple(f"{module}_proj{end}" for module in ("gate_up", "gate", "up"
 
 
 def stack_as_stored(weights: Sequence[Weight], slots: Sequence[int] | None = None) -> LazyTensor:
-    """Return one of the experts' `projections` with an expert in each slot. By default it has all experts."""
+    """Return one of the experts' `projections` with an expert in weight slot. By default it has all experts."""
     first = weights[0]
     if first.role.expert is None:
         return lazy(first, None if slots is None else (runs_of(slots), *whole(first.shape[1:])))
@@ -26,19 +26,23 @@ def separate_stacks(experts: Experts, slots: Sequence[int] | None = None) -> dic
     """Return gate, up and down as (slots, out, in), and their biases, under the names of STACK_NAMES."""
     stacks: dict[str, LazyTensor] = {}
     for weights in experts.projections:
-        role, mlp = weights[0].role, experts.mlps[weights[0].role.expert]
+        role = weights[0].role
+        mlp = experts.mlps[role.expert]
         end = "_bias" if role.leaf == "bias" else ""
         if mlp.stacking == FLAT:
-            each = _unflattened(weights[0], mlp.width, range(experts.count) if slots is None else slots)
+            values = _unflattened(weights[0], mlp.width, range(experts.count) if slots is None else slots)
             is_transposed = role.module == "down"
         else:
-            each, is_transposed = stack_as_stored(weights, slots), not end and mlp.stacking not in OUTPUTS_FIRST
-        each = each.transpose(1, 2) if is_transposed else each
+            values = stack_as_stored(weights, slots)
+            is_transposed = not end and mlp.stacking not in OUTPUTS_FIRST
+        if is_transposed:
+            values = values.transpose(1, 2)
         if role.module == "gate_up":
-            halves = (each.take(1, half) for half in mlp.halves(range(mlp.width)))
-            stacks.update(zip((f"gate_proj{end}", f"up_proj{end}"), halves, strict=True))
+            gate_rows, up_rows = mlp.halves(range(mlp.width))
+            stacks[f"gate_proj{end}"] = values.take(1, gate_rows)
+            stacks[f"up_proj{end}"] = values.take(1, up_rows)
         else:
-            stacks[f"{role.module}_proj{end}"] = each
+            stacks[f"{role.module}_proj{end}"] = values
     return stacks
 
 
@@ -61,23 +65,22 @@ def arrange_stacks(separate: Mapping[str, LazyTensor], wanted: Iterable[str], st
 
 def fused_names(separate: Mapping[str, LazyTensor]) -> list[str]:
     """Return the names of the stacks, in their order, once gate and up are one."""
-    gated = "gate_proj" in separate
-    leaves = (name.partition("_")[2] for name in separate)
-    fused = (
-        f"gate_up_{leaf}" if gated and "down" not in name else name for name, leaf in zip(separate, leaves, strict=True)
-    )
+    if "gate_proj" not in separate:
+        return list(separate)
+    fused = [name if "down" in name else f"gate_up_{name.partition('_')[2]}" for name in separate]
     return list(dict.fromkeys(fused))
 
 
 def shard_stacks(experts: Experts, slots: Sequence[int], cut: range) -> dict[str, tuple[LazyTensor, Region]]:
-    """Return what `stack_experts` delivers for these slots and this cut of the width, each with its region."""
+    """Return what `stack_experts` delivers for these slots and this cut of the width, weight with its region."""
     separate = separate_stacks(experts, slots)
     (width,) = experts.widths
-    for name, each in separate.items():
-        separate[name] = each if name == "down_proj_bias" else each.take(2 if name == "down_proj" else 1, cut)
+    for name, values in separate.items():
+        if name != "down_proj_bias":
+            separate[name] = values.take(2 if name == "down_proj" else 1, cut)
     return {
-        f"{experts.name}.{name}": (each, stack_region(name, each.shape, slots, width, cut))
-        for name, each in arrange_stacks(separate, fused_names(separate), OUT_IN).items()
+        f"{experts.name}.{name}": (values, stack_region(name, values.shape, slots, width, cut))
+        for name, values in arrange_stacks(separate, fused_names(separate), OUT_IN).items()
     }
 
 
@@ -90,8 +93,9 @@ def stack_region(
     transposed: bool = False,
     interleaved: bool = False,
 ) -> Region:
-    """Return the region of one of STACK_NAMES that has these slots, and `cut` of each expert's `width`."""
-    region, down = narrowed(whole(shape), 0, runs_of(slots)), name.startswith("down")
+    """Return the region of one of STACK_NAMES that has these slots, and `cut` of weight expert's `width`."""
+    region = narrowed(whole(shape), 0, runs_of(slots))
+    down = name.startswith("down")
     runs = [cut]
     if name.startswith("gate_up"):
         up = range(width + cut.start, width + cut.stop)
@@ -112,13 +116,12 @@ def check_stackable(experts: Experts) -> None:
     sizes = set()
     for mlp in experts.distinct_mlps:
         members = list(filter(is_projection, mlp.weights))
-        gated = any(each.role.module in ("gate", "gate_up") for each in members)
+        gated = any(weight.role.module in ("gate", "gate_up") for weight in members)
         for leaf in ("weight", "bias"):
-            modules = sorted(each.role.module for each in members if each.role.leaf == leaf)
+            modules = sorted(weight.role.module for weight in members if weight.role.leaf == leaf)
             inner = [module for module in modules if module != "down"]
-            if modules.count("down") > 1 or (
-                inner and inner not in ([["gate", "up"], ["gate_up"]] if gated else [["up"]])
-            ):
+            complete_sets = [["gate", "up"], ["gate_up"]] if gated else [["up"]]
+            if modules.count("down") > 1 or (inner and inner not in complete_sets):
                 raise _unstackable(experts, f"{mlp.name} has a {leaf} for {' and '.join(inner or modules)} alone")
         for weight in members:
             axis = mlp.width_axis(weight)

@@ -21,7 +21,8 @@ _NUMBERED = re.compile(r"\.\d+\..*(\D\d+\.|expert)")
 
 def check_split(blocks: Collection[Block], model: ModelConfig) -> None:
     """Refuse to share out experts if some would stay whole on every rank."""
-    for weight in _left_whole(blocks, model):
+    weight = next(_left_whole(blocks, model), None)
+    if weight is not None:
         raise LayoutError(
             f"{weight.name} {weight.shape} seems to belong to routed experts, but it is not known how the "
             f"{model.type!r} family stores those, so every rank would get all of it. Use ep=1. If it should be "
@@ -30,13 +31,17 @@ def check_split(blocks: Collection[Block], model: ModelConfig) -> None:
 
 
 def _left_whole(blocks: Collection[Block], model: ModelConfig) -> Iterator[Weight]:
-    experts = [each for each in blocks if isinstance(each, Experts)]
-    others = [weight for each in blocks if not isinstance(each, Experts | Declared) for weight in each.weights]
-    routers = {x.role.block: x for x in others if x.role.kind is Kind.ROUTER and len(x.shape) == 2}
-    counts = {model.experts, *(each.count for each in experts), *(each.shape[0] for each in routers.values())} - {1}
-    served = {(each.weights[0].role.layer, each.weights[0].role.mtp) for each in experts}
-    unserved = tuple(name for name, each in routers.items() if (each.role.layer, each.role.mtp) not in served)
-    for weight in (*others, *(each for block in experts for each in block.for_all)):
+    experts = [block for block in blocks if isinstance(block, Experts)]
+    others = [weight for block in blocks if not isinstance(block, Experts | Declared) for weight in block.weights]
+    routers = {
+        weight.role.block: weight for weight in others if weight.role.kind is Kind.ROUTER and len(weight.shape) == 2
+    }
+    counts = {model.experts, *(block.count for block in experts), *(router.shape[0] for router in routers.values())}
+    counts.discard(1)
+    served = {(block.weights[0].role.layer, block.weights[0].role.mtp) for block in experts}
+    unserved = tuple(name for name, router in routers.items() if (router.role.layer, router.role.mtp) not in served)
+    beside_experts = [weight for block in experts for weight in block.for_all]
+    for weight in others + beside_experts:
         name, shape = weight.name, weight.shape
         if len(shape) < 2 or weight.role.kind is Kind.ROUTER or _NOT_ROUTED.search(name) or is_activation_scale(name):
             continue

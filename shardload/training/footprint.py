@@ -30,21 +30,23 @@ def bytes_by_rank(checkpoint: Checkpoint, layout: Layout, dtype: torch.dtype, pa
     dense = Counter[tuple[int, int]]()
     for stage in range(layout.pp):
         tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
-        own = {each: name for name, each in reversed(tensors) if stage in _stages_of(name, model, layout)}
-        for tensor, name in (
-            (x, name) for x, name in own.items() if name.rpartition(".")[0] not in parallelism.replaced
-        ):
-            dense.update({(stage, tp): _part(name, tensor, parallelism, layout, tp) for tp in range(layout.tp)})
-    totals = [dense[each.pp, each.tp] for each in map(layout.position, range(layout.world_size))]
+        own = {tensor: name for name, tensor in reversed(tensors) if stage in _stages_of(name, model, layout)}
+        for tensor, name in own.items():
+            if name.rpartition(".")[0] not in parallelism.replaced:
+                for tp in range(layout.tp):
+                    dense[stage, tp] += _part(name, tensor, parallelism, layout, tp)
+    totals = [dense[position.pp, position.tp] for position in map(layout.position, range(layout.world_size))]
     known: dict[Hashable, int] = {}
     for name, experts in parallelism.replaced.items():
         cuts, stages = ExpertCuts(parallelism.modules[name], experts, layout), _stages_of(name, model, layout)
         kind = known.setdefault(experts.signature, len(known))
         for rank, position in enumerate(map(layout.position, range(layout.world_size))):
             slots = cuts.placed[position.ep]
-            if (key := (kind, len(slots), len(set(slots)), position.etp)) not in known:
+            key = (kind, len(slots), len(set(slots)), position.etp)
+            if key not in known:
                 known[key] = _experts_bytes(name, cuts, parallelism, layout, position)
-            totals[rank] += known[key] * (position.pp in stages)
+            if position.pp in stages:
+                totals[rank] += known[key]
     return totals
 
 
@@ -52,7 +54,7 @@ def _stages_of(name: str, model: Any, layout: Layout) -> list[int]:
     if layout.pp == 1 or "rotary_emb" in name:
         return list(range(layout.pp))
     if (layer := role_of(f"{name}.weight").layer) is not None:
-        return [each for each in range(layout.pp) if layer in share(model.config.num_hidden_layers, layout.pp, each)]
+        return [stage for stage in range(layout.pp) if layer in share(model.config.num_hidden_layers, layout.pp, stage)]
     return [0] if "embed_tokens" in name else [layout.pp - 1]
 
 
@@ -66,14 +68,22 @@ def _part(name: str, tensor: torch.Tensor, parallelism: Parallelism, layout: Lay
     if axis is None or (axis == -1 and name.endswith("bias")):
         return tensor.nbytes
     size = tensor.shape[max(axis, -tensor.ndim)]
-    return tensor.nbytes // size * len(range(size)[tp * ceil_div(size, layout.tp) :][: ceil_div(size, layout.tp)])
+    chunk = ceil_div(size, layout.tp)
+    own = range(size)[tp * chunk : (tp + 1) * chunk]
+    return tensor.nbytes // size * len(own)
 
 
 def _experts_bytes(name: str, cuts: ExpertCuts, parallelism: Parallelism, layout: Layout, position: Position) -> int:
     experts, stacks = parallelism.replaced[name], dict(parallelism.modules[name].named_parameters())
     nbytes = 0
     if experts.name in parallelism.packed:
-        stacks = {key: each for key, each in stacks.items() if key.endswith("bias")}
+        stacks = {key: stack for key, stack in stacks.items() if key.endswith("bias")}
         shares = experts.shares(layout, position)
-        nbytes = sum(packed_bytes(x, region) for x, region in shares if is_projection(x) and x.role.leaf == "weight")
-    return nbytes + sum(math.prod(region_shape(cuts.region(key, position))) * x.itemsize for key, x in stacks.items())
+        nbytes = sum(
+            packed_bytes(weight, region)
+            for weight, region in shares
+            if is_projection(weight) and weight.role.leaf == "weight"
+        )
+    return nbytes + sum(
+        math.prod(region_shape(cuts.region(key, position))) * stack.itemsize for key, stack in stacks.items()
+    )

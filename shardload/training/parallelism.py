@@ -26,12 +26,14 @@ class Parallelism:
     """Creating it refuses a layout that the model cannot run, and involves no other rank."""
 
     def __init__(self, model: Any, checkpoint: Checkpoint, layout: Layout, rank: int, packed: bool) -> None:
-        self._model, self._layout, self._position = model, layout, layout.position(rank)
+        self._model = model
+        self._layout = layout
+        self._position = layout.position(rank)
         _refuse_other_cuts(checkpoint, layout)
         if layout.pp > 1:
             check_pipeline(model, layout)
-        self.modules = {name: each for name, each in model.named_modules() if is_experts_module(each)}
-        quantized = {each.role.block for each in checkpoint.weights.values() if each.encoding.quantized}
+        self.modules = {name: module for name, module in model.named_modules() if is_experts_module(module)}
+        quantized = {weight.role.block for weight in checkpoint.weights.values() if weight.encoding.quantized}
         has_ep_plan = layout.ep > 1 and has_version("transformers", plans.EXPERT_PARALLELISM)
         self._ep_plan = plans.expanded(model, model.ep_plan) if has_ep_plan else {}
         self.packed = quantized & checkpoint.expert_counts.keys() if packed else set()
@@ -41,7 +43,7 @@ class Parallelism:
             and (layout.pp, layout.etp, layout.expert_map) == (1, 1, None)
             and bool(self.modules)
             and self.modules.keys() <= self._ep_plan.keys()
-            and all(each.down_proj.shape[0] % layout.ep == 0 for each in self.modules.values())
+            and all(module.down_proj.shape[0] % layout.ep == 0 for module in self.modules.values())
         )
         has_experts = bool(self.modules or checkpoint.expert_counts)
         shared_out = layout.expert_map is not None or (has_experts and layout.ep * layout.etp > 1)
@@ -49,18 +51,20 @@ class Parallelism:
         self.replaced = self._stored_experts(checkpoint) if ours else {}
         # Even with an expert_map, which is now known to be sound, one rank alone has every expert.
         if layout.world_size == 1 or not shared_out:
-            self.replaced = {name: each for name, each in self.replaced.items() if each.name in self.packed}
+            self.replaced = {name: experts for name, experts in self.replaced.items() if experts.name in self.packed}
         self.repeated_heads: dict[str, int] = {}
         self.tp_plan = self._tensor_plan() if layout.tp > 1 else {}
 
     @property
     def experts(self) -> dict[str, tuple[int, ...]]:
         """The expert ids that this rank holds, for each experts module that it has."""
-        held = {name: each for name, each in self._model.named_modules() if name in self.modules}
+        held = {name: module for name, module in self._model.named_modules() if name in self.modules}
         parts = self._layout.ep
         return {
-            name: each.slots if name in self.replaced else tuple(share(len(each.down_proj), parts, self._position.ep))
-            for name, each in held.items()
+            name: module.slots
+            if name in self.replaced
+            else tuple(share(len(module.down_proj), parts, self._position.ep))
+            for name, module in held.items()
         }
 
     def division(self) -> Division:
@@ -72,8 +76,8 @@ class Parallelism:
     def _stored_experts(self, checkpoint: Checkpoint) -> dict[str, Experts]:
         """Return the checkpoint's experts for each of the model's experts modules, matched by layer."""
         (blocks,) = ShardingSpec(checkpoint, dataclasses.replace(self._layout, tp=1, pp=1, stage_layers=None)).stages
-        roles = ((each, each.weights[0].role) for each in blocks if isinstance(each, Experts))
-        by_layer = {role.layer: each for each, role in roles if not role.mtp}
+        roles = ((block, block.weights[0].role) for block in blocks if isinstance(block, Experts))
+        by_layer = {role.layer: block for block, role in roles if not role.mtp}
         family = checkpoint.model_config.family
         layers = {name: role_of(f"{name}.down_proj", family).layer for name in self.modules}
         if not layers or len(set(layers.values())) < len(layers) or not set(layers.values()) <= by_layer.keys():
@@ -151,15 +155,11 @@ def _refuse_other_cuts(checkpoint: Checkpoint, layout: Layout) -> None:
             "from_pretrained follows transformers' tensor-parallel plan, which takes neither vocab_multiple nor "
             "cut rules. Leave them out, or use load_shard."
         )
-    if layout.cut_all and layout.tp > 1 and checkpoint.model_config.family.has_more_cuts:
-        raise LayoutError(
-            "from_pretrained follows transformers' tensor-parallel plan, which cut_all cannot extend: the model's own "
-            "code would have to run the other cuts. Leave out cut_all, or use load_shard."
-        )
     if layout.align == 1 or layout.tp == 1:
         return
     (blocks,) = ShardingSpec(checkpoint, Layout(rules=layout.rules)).stages
-    for mlp in (each for each in blocks if isinstance(each, MLP)):
+    mlps = [block for block in blocks if isinstance(block, MLP)]
+    for mlp in mlps:
         if ceil_div(mlp.width, layout.tp) % (mlp.group if layout.align == "group" else layout.align):
             raise LayoutError(
                 f"transformers cuts the {mlp.width}-wide {mlp.name} into {layout.tp} equal parts, which breaks "

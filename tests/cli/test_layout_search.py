@@ -20,7 +20,7 @@ def search(capsys, *argv):
     return found
 
 
-def every_layout(source, ranks, cut_all=False, **options):
+def every_layout(source, ranks, cut_all=True, **options):
     """For each (tp, ep, etp, pp) that works: the most that a rank holds, the most that one reads, and all reading."""
     checkpoint, found = open_checkpoint(source), {}
     for tp, ep, etp, pp in product(range(1, ranks + 1), repeat=4):
@@ -28,15 +28,19 @@ def every_layout(source, ranks, cut_all=False, **options):
         if layout.world_size == ep * etp * pp == ranks and tp % etp == 0:
             with suppress(LayoutError):
                 plans = [plan_shard(checkpoint, layout, rank, **options) for rank in range(ranks)]
-                reads = [each.bytes_read for each in plans]
-                found[tp, ep, etp, pp] = max(each.bytes_resident for each in plans), max(reads), sum(reads)
+                reads = [plan.bytes_read for plan in plans]
+                found[tp, ep, etp, pp] = max(plan.bytes_resident for plan in plans), max(reads), sum(reads)
     return found
 
 
 def listed(found):
     return {
-        (x["tp"], x["ep"], x["etp"], x["pp"]): (x["bytes_resident"], x["bytes_read"], x["total_bytes_read"])
-        for x in found["layouts"]
+        (fit["tp"], fit["ep"], fit["etp"], fit["pp"]): (
+            fit["bytes_resident"],
+            fit["bytes_read"],
+            fit["total_bytes_read"],
+        )
+        for fit in found["layouts"]
     }
 
 
@@ -50,12 +54,12 @@ def listed(found):
     ids=str,
 )
 def test_it_lists_exactly_the_layouts_that_fit_and_the_best_first(name, ranks, options, capsys):
-    argv = [COMMITTED / name, f"--ranks={ranks}", *(f"--{each.replace('_', '-')}" for each in options)]
+    argv = [COMMITTED / name, f"--ranks={ranks}", *(f"--{option.replace('_', '-')}" for option in options)]
     expected = every_layout(COMMITTED / name, ranks, **dict.fromkeys(options, True))
     assert listed(search(capsys, *argv)) == expected
     limit = sorted({held for held, _, _ in expected.values()})[-2]
     found = listed(search(capsys, *argv, f"--memory={limit}B"))
-    assert found == {sizes: each for sizes, each in expected.items() if each[0] <= limit}
+    assert found == {sizes: totals for sizes, totals in expected.items() if totals[0] <= limit}
     assert list(found.values()) == sorted(found.values())
 
 
@@ -94,10 +98,10 @@ def test_a_number_of_ranks_that_no_layout_suits(moe, capsys):
 
 def test_the_flags_that_it_prints_give_that_layout_and_given_sizes_stay(moe, capsys):
     found = search(capsys, moe, "--ranks=8", "--tp=2", "--pp=1")["layouts"]
-    assert {(each["tp"], each["pp"]) for each in found} == {(2, 1)}
-    for each in found:
-        ranks = json.loads(call(capsys, "plan", moe, *each["flags"].split(), "--shards-only", "--json")[1])["ranks"]
-        assert (len(ranks), max(rank["bytes_resident"] for rank in ranks)) == (8, each["bytes_resident"])
+    assert {(fit["tp"], fit["pp"]) for fit in found} == {(2, 1)}
+    for fit in found:
+        ranks = json.loads(call(capsys, "plan", moe, *fit["flags"].split(), "--shards-only", "--json")[1])["ranks"]
+        assert (len(ranks), max(rank["bytes_resident"] for rank in ranks)) == (8, fit["bytes_resident"])
     assert found[0]["flags"] in call(capsys, "plan", moe, "--ranks=8", "--tp=2", "--pp=1")[1]
 
 
@@ -108,13 +112,12 @@ def test_units(text, nbytes, moe, capsys):
 
 def test_cut_all_is_advised_where_it_would_help(tmp_path, capsys):
     attention = {"qkv_proj": torch.ones(96, 32), "o_proj": torch.ones(32, 32)}
-    tensors = {f"model.layers.0.self_attn.{name}.weight": each for name, each in attention.items()}
+    tensors = {f"model.layers.0.self_attn.{name}.weight": tensor for name, tensor in attention.items()}
     write(tmp_path, tensors, model_type="phi3", hidden_size=32, num_attention_heads=4, num_hidden_layers=1)
-    half = sum(each.nbytes for each in tensors.values()) // 2
-    assert search(capsys, tmp_path, "--ranks=2", f"--memory={half}B")["fits_with"] == ["--cut-all"]
-    assert list(listed(search(capsys, tmp_path, "--ranks=2", f"--memory={half}B", "--cut-all"))) == [(2, 1, 2, 1)]
-    for flag in ("--tp=2", "--ranks=2"):
-        assert "(--cut-all) would help" in call(capsys, "plan", tmp_path, flag, "--shards-only")[2]
+    half = sum(tensor.nbytes for tensor in tensors.values()) // 2
+    asked = (capsys, tmp_path, "--ranks=2", f"--memory={half}B")
+    assert search(*asked, "--no-cut-all")["fits_with"] == ["--cut-all"]
+    assert list(listed(search(*asked))) == list(listed(search(*asked, "--cut-all"))) == [(2, 1, 2, 1)]
 
 
 def test_a_damaged_checkpoint_is_an_error(own_moe, capsys):

@@ -4,28 +4,30 @@ import pytest
 import torch
 
 from shardload import Layout, LayoutError, export_checkpoint, load_shard, open_checkpoint, plan_shard
-from shardload.families.cuts import Column, Row, Units, Whole
-from shardload.families.table import FAMILIES, KV, Family, Q
+from shardload.families.cuts import KV, Column, Q, Row, Units, Whole
+from shardload.families.table import FAMILIES, Family
 from tests.support.making import edited_json, named, packed_config, random_packed, write
 
 X, G = Units("ssm_heads", "ssm_head_dim"), Units("ssm_groups", "ssm_state", repeat=True)
-TOY = (
-    Family(
-        keys={
-            "hidden_size": "d_model",
-            "num_hidden_layers": "depth",
-            "num_attention_heads": "n_q",
-            "num_key_value_heads": "n_kv",
-            "num_experts": "n_pool",
-        },
-        aliases={
-            **{"trunk": "model", "h": "layers", "tokens": "embed_tokens", "last": "norm", "logits": "lm_head"},
-            **{"attn": "self_attn", "pre": "norm", "sparse": "mlp", "pool": "experts", "pick": "gate"},
-            **{"fc_in": "gate_up_proj", "fc_out": "down_proj"},
-        },
-    )
-    .extend("self_attn", qkv=Column(Q, KV, KV), out=Row(Q), temperature=Whole)
-    .extend("ssm", enter=Column(X, G, Units("ssm_heads")), conv1d=Column(X, G), A_log=Column(X), leave=Row(X))
+TOY = Family(
+    uniform_layers=False,
+    keys={
+        "hidden_size": "d_model",
+        "num_hidden_layers": "depth",
+        "num_attention_heads": "n_q",
+        "num_key_value_heads": "n_kv",
+        "num_experts": "n_pool",
+    },
+    aliases={
+        **{"trunk": "model", "h": "layers", "tokens": "embed_tokens", "last": "norm", "logits": "lm_head"},
+        **{"attn": "self_attn", "pre": "norm", "sparse": "mlp", "pool": "experts", "pick": "gate"},
+        **{"fc_in": "gate_up_proj", "fc_out": "down_proj"},
+    },
+    cuts={
+        "self_attn": {"qkv": Column(Q, KV, KV), "out": Row(Q), "temperature": Whole},
+        "ssm": {"enter": Column(X, G, Units("ssm_heads")), "conv1d": Column(X, G), "A_log": Column(X), "leave": Row(X)},
+    },
+    float32=(r"\.temperature$",),
 )
 CONFIG = {"model_type": "toy", "d_model": 32, "depth": 2, "n_q": 4, "n_kv": 2, "n_pool": 4}
 CONFIG |= {"ssm_heads": 8, "ssm_head_dim": 2, "ssm_groups": 2, "ssm_state": 3}
@@ -56,17 +58,17 @@ def qkv_by_hand(fused, rank):
 
 def by_hand(rank):
     """Return the shard of one of `LAYOUT`'s ranks."""
-    shard = {name: each for name, each in STORED.items() if not name.startswith(POOL)}
+    shard = {name: tensor for name, tensor in STORED.items() if not name.startswith(POOL)}
     for name in ("trunk.tokens.weight", "logits.weight", f"{SSM}.A_log"):
         shard[name] = STORED[name].chunk(4)[rank]
     for name in (f"{ATTN}.out.weight", f"{SSM}.leave.weight"):
         shard[name] = STORED[name].chunk(4, 1)[rank]
     for name in (f"{ATTN}.qkv.weight", f"{ATTN}.qkv.bias"):
         shard[name] = qkv_by_hand(STORED[name], rank)
-    x, groups, dt = STORED[f"{SSM}.enter.weight"].split([16, 6, 8])
-    shard[f"{SSM}.enter.weight"] = torch.cat([x.chunk(4)[rank], groups.chunk(2)[rank // 2], dt.chunk(4)[rank]])
-    x, groups = STORED[f"{SSM}.conv1d.weight"].split([16, 6])
-    shard[f"{SSM}.conv1d.weight"] = torch.cat([x.chunk(4)[rank], groups.chunk(2)[rank // 2]])
+    heads, groups, dt = STORED[f"{SSM}.enter.weight"].split([16, 6, 8])
+    shard[f"{SSM}.enter.weight"] = torch.cat([heads.chunk(4)[rank], groups.chunk(2)[rank // 2], dt.chunk(4)[rank]])
+    heads, groups = STORED[f"{SSM}.conv1d.weight"].split([16, 6])
+    shard[f"{SSM}.conv1d.weight"] = torch.cat([heads.chunk(4)[rank], groups.chunk(2)[rank // 2]])
     for expert in ((0, 1), (2, 3))[rank // 2]:
         fc_in, fc_out = f"{POOL}.{expert}.fc_in.weight", f"{POOL}.{expert}.fc_out.weight"
         shard[fc_in] = torch.cat([half.chunk(2)[rank % 2] for half in STORED[fc_in].chunk(2)])
@@ -85,6 +87,21 @@ def test_a_toy_family_loads_under_tp_and_ep(toy, rank):
         assert torch.equal(stacked.tensors[f"{POOL}.{stack}"], torch.stack(experts))
 
 
+def test_the_rows_cuts_tell_which_blocks_are_fused(toy):
+    plan = plan_shard(open_checkpoint(toy), Layout(tp=2, cut_all=False), 1)
+    assert set(plan.replicated) == {name for name in STORED if name.startswith((ATTN, SSM))}
+    assert all(plan.tensors[name].shape == SHAPES[name] for name in plan.replicated)
+
+
+def test_its_float32_weights_stay_so_on_load_and_on_export(toy, tmp_path_factory):
+    exported = tmp_path_factory.mktemp("toy") / "bf16"
+    export_checkpoint(toy, exported, "bf16")
+    for source in (toy, exported):
+        tensors = load_shard(source, LAYOUT, rank=0, dtype=torch.bfloat16).tensors
+        kept = {name for name, tensor in tensors.items() if tensor.dtype == torch.float32}
+        assert kept == {f"{ATTN}.temperature", f"{SSM}.A_log"}
+
+
 def test_its_own_names_decide_the_stages(toy):
     first, last = (set(plan_shard(open_checkpoint(toy), Layout(pp=2), rank).tensors) for rank in range(2))
     assert first == {name for name in STORED if name.startswith(("trunk.tokens", "trunk.h.0"))}
@@ -93,7 +110,7 @@ def test_its_own_names_decide_the_stages(toy):
 
 def test_its_fused_qkv_stays_packed(toy):
     parts, settings, values = random_packed(torch.Generator().manual_seed(0), (64, 32), 4, "group", 16, symmetric=False)
-    others = {name: each for name, each in STORED.items() if name != f"{ATTN}.qkv.weight"}
+    others = {name: tensor for name, tensor in STORED.items() if name != f"{ATTN}.qkv.weight"}
     kept = {"ignore": ["re:(?!.*qkv)"]}
     write(toy, others | named(f"{ATTN}.qkv", parts), **CONFIG, quantization_config=packed_config(**settings) | kept)
     for rank in range(4):
@@ -106,8 +123,8 @@ def test_an_export_keeps_its_names_and_quantizes_its_projections(toy, tmp_path_f
     exported = tmp_path_factory.mktemp("toy") / "w8a16"
     export_checkpoint(toy, exported, "w8a16", group_size=-1)
     weights = open_checkpoint(exported).weights
-    assert {name: each.shape for name, each in weights.items()} == SHAPES
-    quantized = {name.split(".")[-2] for name, each in weights.items() if "weight_packed" in each.parts}
+    assert {name: weight.shape for name, weight in weights.items()} == SHAPES
+    quantized = {name.split(".")[-2] for name, weight in weights.items() if "weight_packed" in weight.parts}
     assert quantized == {"qkv", "out", "enter", "leave", "fc_in", "fc_out"}
 
 

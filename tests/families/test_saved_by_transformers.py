@@ -40,7 +40,7 @@ def test_partial_results_of_stacked_experts_sum_to_transformers(family, tmp_path
         shard = load_shard(tmp_path, layout, rank=rank, stack_experts=True)
         module, slots = max(shard.experts.items())
         for slot, expert in enumerate(slots):
-            own = {name[len(module) + 1 :]: each[slot] for name, each in shard.tensors.items() if module in name}
+            own = {name[len(module) + 1 :]: stack[slot] for name, stack in shard.tensors.items() if module in name}
             gate, up = F.linear(tokens[expert], own["gate_up_proj"], own.get("gate_up_proj_bias")).chunk(2)
             inner = (up + 1) * gate * torch.sigmoid(1.702 * gate) if family == "gpt_oss" else F.silu(gate) * up
             bias = own.get("down_proj_bias") if layout.position(rank).etp == 0 else None

@@ -1,4 +1,4 @@
-"""Every causal-LM family of transformers, as headers: none is blamed, and `cut_all` leaves a rank about its share."""
+"""Every causal-LM family of transformers, as headers: none is blamed, and a rank holds about its share."""
 
 import ast
 import re
@@ -17,10 +17,12 @@ pytestmark = pytest.mark.skipif(not has_version("transformers", "5.27"), reason=
 
 MUST_FIT = ("phi3", "gpt2", "gpt_neox", "falcon", "gemma4", "gemma4_text")
 QUICK = (*MUST_FIT, "nemotron_h", "dbrx", "jamba", "granitemoehybrid", "inkling2_loop_text", "flex_olmo", "mamba2")
-DOCS = (ROOT / "docs" / "families.md").read_text().partition("\n## Sizes under")[2].partition("\n## ")[0]
+DOCS = (ROOT / "docs" / "families.md").read_text().partition("\n## What a rank holds")[2].partition("\n## ")[0]
 
 
-@pytest.mark.parametrize("family", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in FAMILIES])
+@pytest.mark.parametrize(
+    "family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+)
 def test_a_rank_holds_its_quarter_or_the_docs_say_why_not(family):
     try:
         model = on_meta(family)
@@ -40,7 +42,7 @@ def kept_by_transformers():
     """Each model's folder with its `_keep_in_fp32_modules_strict`, read from the source, since imports are slow."""
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
         for found in re.findall(r"_keep_in_fp32_modules_strict = (\[.*?\])", path.read_text(), re.DOTALL):
-            yield from ((path.parent.name, each) for each in ast.literal_eval(found))
+            yield from ((path.parent.name, module) for module in ast.literal_eval(found))
 
 
 def test_what_transformers_keeps_in_float32_is_kept():

@@ -16,11 +16,11 @@ def boxes(source, layout, name, allow=(), **options):
     """Each rank's region as (start, stop) pairs, or None where it lacks the weight."""
     checkpoint = open_checkpoint(source, allow=allow)
     regions = [plan_shard(checkpoint, layout, rank, **options).regions.get(name) for rank in range(layout.world_size)]
-    return [each and [[(run.start, run.stop) for run in runs] for runs in each] for each in regions]
+    return [region and [[(run.start, run.stop) for run in runs] for runs in region] for region in regions]
 
 
 def along(axis, *args, **options):
-    return [each and each[axis] for each in boxes(*args, **options)]
+    return [box and box[axis] for box in boxes(*args, **options)]
 
 
 def zeros(folder, shapes, **config):
@@ -45,8 +45,8 @@ def test_positions(layout, positions):
 
 def test_attention_is_cut_between_heads_and_kv_heads_repeat_on_adjacent_ranks(moe):
     quarters = [[(0, 32)], [(32, 64)], [(64, 96)], [(96, 128)]]
-    assert boxes(moe, Layout(tp=4), f"{LAYER}.self_attn.q_proj.weight") == [[each, [(0, 128)]] for each in quarters]
-    assert boxes(moe, Layout(tp=4), f"{LAYER}.self_attn.o_proj.weight") == [[[(0, 128)], each] for each in quarters]
+    assert boxes(moe, Layout(tp=4), f"{LAYER}.self_attn.q_proj.weight") == [[runs, [(0, 128)]] for runs in quarters]
+    assert boxes(moe, Layout(tp=4), f"{LAYER}.self_attn.o_proj.weight") == [[[(0, 128)], runs] for runs in quarters]
     for name in ("k_proj", "v_proj"):
         assert along(0, moe, Layout(tp=4), f"{LAYER}.self_attn.{name}.weight") == [[(0, 32)]] * 2 + [[(32, 64)]] * 2
     assert along(0, moe, Layout(tp=4), f"{LAYER}.self_attn.k_norm.weight") == [[(0, 32)]] * 4
@@ -77,7 +77,7 @@ def test_mla_cuts_what_has_heads_and_replicates_the_rest():
         "mlp.experts.2.down_proj": (range(128), range(64)),
     }
     for module, box in expected.items():
-        assert plan.regions[f"model.layers.1.{module}.weight"] == tuple((each,) for each in box), module
+        assert plan.regions[f"model.layers.1.{module}.weight"] == tuple((run,) for run in box), module
     assert plan.experts == {"model.layers.1.mlp.experts": (2, 3)}
     assert {name.split(".")[4] for name in plan.replicated} == {"indexer"}
 
@@ -123,23 +123,23 @@ def test_granite_experts(tmp_path):
 def test_gated_queries_towers_and_linear_attention(prefix, tmp_path):
     attention = {"q_proj": (64, 16), "k_proj": (16, 16), "v_proj": (16, 16), "o_proj": (16, 32)}
     shapes = {f"{prefix}.layers.1.self_attn.{name}.weight": shape for name, shape in attention.items()}
-    strangers = [
-        f"{prefix}.layers.0.linear_attn.out_proj.weight",
+    unknown = [
+        f"{prefix}.layers.0.linear_attn.novel_proj.weight",
         "vision_model.model.layers.0.self_attn.q_proj.weight",
     ]
     text = {"model_type": "qwen3_5_moe_text", "num_attention_heads": 4, "num_key_value_heads": 2}
-    source = zeros(tmp_path, shapes | dict.fromkeys(strangers, (7, 5)), model_type="qwen3_5_moe", text_config=text)
+    source = zeros(tmp_path, shapes | dict.fromkeys(unknown, (7, 5)), model_type="qwen3_5_moe", text_config=text)
     assert along(0, source, Layout(tp=2), f"{prefix}.layers.1.self_attn.q_proj.weight") == [[(0, 32)], [(32, 64)]]
-    assert sorted(load_shard(source, Layout(tp=4), rank=3).report.replicated) == strangers
-    ruled = Layout(tp=2, rules={"*.linear_attn.out_proj": "rowwise", "vision_model": "colwise"})
-    assert boxes(source, ruled, strangers[0]) == [[[(0, 7)], [(0, 3)]], [[(0, 7)], [(3, 5)]]]
-    assert along(0, source, ruled, strangers[1]) == [[(0, 4)], [(4, 7)]]
+    assert sorted(load_shard(source, Layout(tp=4), rank=3).report.replicated) == unknown
+    ruled = Layout(tp=2, rules={"*.linear_attn.novel_proj": "rowwise", "vision_model": "colwise"})
+    assert boxes(source, ruled, unknown[0]) == [[[(0, 7)], [(0, 3)]], [[(0, 7)], [(3, 5)]]]
+    assert along(0, source, ruled, unknown[1]) == [[(0, 4)], [(4, 7)]]
 
 
 def test_half_familiar_attention_stays_whole(tmp_path):
     shapes = {f"{LAYER}.self_attn.qkv_proj.weight": (48, 16), f"{LAYER}.self_attn.o_proj.weight": (16, 16)}
     plan = plan_shard(open_checkpoint(zeros(tmp_path, shapes, num_attention_heads=4)), Layout(tp=3), 0)
-    assert {name: each.shape for name, each in plan.tensors.items()} == shapes
+    assert {name: info.shape for name, info in plan.tensors.items()} == shapes
     assert set(plan.replicated) == shapes.keys()
 
 
@@ -155,11 +155,11 @@ def test_the_first_ranks_take_one_more(tmp_path):
     shapes = {f"{EXPERTS}.{expert}.{name}_proj.weight": (10, 10) for expert in range(30) for name in ("up", "down")}
     checkpoint = open_checkpoint(zeros(tmp_path, shapes, num_experts=30))
     slots = [plan_shard(checkpoint, Layout(ep=8), rank).experts[EXPERTS] for rank in range(8)]
-    assert [len(each) for each in slots] == [4, 4, 4, 4, 4, 4, 3, 3]
-    assert [expert for each in slots for expert in each] == list(range(30))
+    assert [len(ids) for ids in slots] == [4, 4, 4, 4, 4, 4, 3, 3]
+    assert [expert for ids in slots for expert in ids] == list(range(30))
     assert along(1, checkpoint, Layout(etp=4), DOWN) == [[(0, 3)], [(3, 6)], [(6, 8)], [(8, 10)]]
     ungated = plan_shard(checkpoint, Layout(ep=8), 7, stack_experts=True)
-    assert {name: each.shape for name, each in ungated.tensors.items()} == {
+    assert {name: info.shape for name, info in ungated.tensors.items()} == {
         f"{EXPERTS}.up_proj": (3, 10, 10),
         f"{EXPERTS}.down_proj": (3, 10, 10),
     }
@@ -202,7 +202,7 @@ def test_an_expert_map_fills_every_slot_and_reads_each_expert_once(moe):
 
 
 @pytest.mark.parametrize(
-    "form", [list, lambda maps: {str(layer): each for layer, each in enumerate(maps)}, torch.tensor]
+    "form", [list, lambda maps: {str(layer): slots for layer, slots in enumerate(maps)}, torch.tensor]
 )
 def test_an_expert_map_for_each_layer(moe, form):
     layout = Layout(ep=2, expert_map=form([[[0, 1], [2, 3]], [[3, 1], [2, 0]]]))

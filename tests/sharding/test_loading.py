@@ -64,18 +64,19 @@ def test_tensors_own_their_memory(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"")
     kept = shard.tensors.pop("t2")
     assert all(
-        each.is_contiguous() and each.untyped_storage().nbytes() == each.nbytes for each in shard.tensors.values()
+        tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        for tensor in shard.tensors.values()
     )
-    for each in shard.tensors.values():
-        each.fill_(-1)
+    for tensor in shard.tensors.values():
+        tensor.fill_(-1)
     del shard
     assert same_bits(kept, tensors["t2"])
 
 
 def test_a_shard_is_freed_as_soon_as_it_is_dropped(moe):
     with collector_paused():
-        tensors = [weakref.ref(each.untyped_storage()) for each in load_shard(moe, Layout()).tensors.values()]
-        assert not any(each() is not None for each in tensors)
+        tensors = [weakref.ref(tensor.untyped_storage()) for tensor in load_shard(moe, Layout()).tensors.values()]
+        assert not any(reference() is not None for reference in tensors)
 
 
 def test_threads_give_the_same_result_and_none_is_left(moe, monkeypatch):
@@ -108,7 +109,7 @@ def test_dtype_converts_weights_but_not_integers_scales_or_float32_routers(tmp_p
     converted = {"model.norm.weight": torch.full((4,), 1.0001), "empty": torch.zeros(0, 3), "one": torch.tensor(2.5)}
     source = write(tmp_path, kept | converted, model_type="deepseek_v3", torch_dtype="float16")
     for dtype, expected in ((None, torch.float16), (torch.bfloat16, torch.bfloat16), (torch.float64, torch.float64)):
-        wanted = kept | {name: each.to(expected) for name, each in converted.items()}
+        wanted = kept | {name: tensor.to(expected) for name, tensor in converted.items()}
         assert_same_weights(load_shard(source, Layout(), dtype=dtype).tensors, wanted)
     with pytest.raises(LayoutError, match="dtype must be"):
         load_shard(source, Layout(), dtype=torch.int8)

@@ -37,12 +37,12 @@ def shards_of(checkpoint, layout, **options):
         try:
             plan = plan_shard(checkpoint, layout, rank, packed=True, regrid=True, **options)
         except LayoutError as error:
-            if not any(each in str(error) for each in ("fp4", "fp6", "mxfp8", "too few", "expert_map")):
+            if not any(reason in str(error) for reason in ("fp4", "fp6", "mxfp8", "too few", "expert_map")):
                 raise
             return
         packed = load_shard(checkpoint, layout, rank=rank, packed=True, regrid=True, **options)
-        assert {name: (each.shape, each.dtype) for name, each in packed.tensors.items()} == {
-            name: (each.shape, each.dtype) for name, each in plan.tensors.items()
+        assert {name: (tensor.shape, tensor.dtype) for name, tensor in packed.tensors.items()} == {
+            name: (info.shape, info.dtype) for name, info in plan.tensors.items()
         }
         assert packed.report.bytes_read == plan.bytes_read
         yield packed, load_shard(checkpoint, layout, rank=rank, **options)
@@ -75,7 +75,7 @@ def test_packed_shards_hold_the_dense_shards_values(name, tmp_path):
     assert tried >= 3
     too_new = ("block-ragged" in name or "mxfp6" in name) and not has_version("compressed-tensors", "0.20")
     if name.startswith("ct-") and "gidx" not in name and not too_new:
-        assert any(each.startswith("compressed-tensors") for each in decoders)
+        assert any(decoder.startswith("compressed-tensors") for decoder in decoders)
 
 
 @pytest.mark.parametrize("name", [name for name in REFERENCES if "mixed-w2" not in name])  # its experts differ
@@ -122,7 +122,9 @@ def test_a_cut_inside_a_word_is_repacked_as_compressed_tensors_packs(bits, symme
 @pytest.mark.parametrize("name", [name for name in QUANTIZED if name.startswith(("gptq", "awq")) or "old" in name])
 def test_a_tiny_staging_budget_changes_no_packed_bit(name):
     options = {"rank": 1, "packed": True, "regrid": True}
-    small, usual = (load_shard(REFERENCES[name], Layout(etp=3), staging_bytes=each, **options) for each in (600, None))
+    small, usual = (
+        load_shard(REFERENCES[name], Layout(etp=3), staging_bytes=budget, **options) for budget in (600, None)
+    )
     assert_same_weights(small.tensors, usual.tensors)
 
 
@@ -133,7 +135,7 @@ def test_a_cut_inside_a_group_names_the_ways_out(moe):
         ):
             load_shard(moe, Layout(tp=2), rank=rank, packed=True)
     aligned = [load_shard(moe, Layout(tp=2, align="group"), rank=rank, packed=True) for rank in range(2)]
-    assert [each.tensors[f"{DOWN}_shape"].tolist() for each in aligned] == [[128, 64], [128, 32]]
+    assert [shard.tensors[f"{DOWN}_shape"].tolist() for shard in aligned] == [[128, 64], [128, 32]]
     assert aligned[0].config == json.loads((moe / "config.json").read_text())
     finer = load_shard(moe, Layout(tp=2), rank=1, packed=True, regrid=True)
     assert finer.config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] == 16
@@ -148,7 +150,7 @@ def test_a_fixed_grid_is_not_regridded():
         load_shard(COMMITTED / "mxfp4-gptoss", Layout(tp=2), rank=0, packed=True, regrid=True)
     layout = Layout(tp=2, align="group")
     shards = [load_shard(COMMITTED / "mxfp4-gptoss", layout, rank=rank, packed=True) for rank in range(2)]
-    assert [each.tensors[f"{EXPERTS}.down_proj_blocks"].shape[2] for each in shards] == [3, 2]
+    assert [shard.tensors[f"{EXPERTS}.down_proj_blocks"].shape[2] for shard in shards] == [3, 2]
 
 
 def test_a_preset_is_written_out_when_it_is_regridded(tmp_path):
@@ -222,7 +224,7 @@ def test_targets_take_packed_parts(moe):
     ):
         with pytest.raises(LayoutError, match=message):
             load_into([Target(DOWN, box, views), bad], moe, strict=False)
-    assert not any(each.any() for each in views.values())
+    assert not any(view.any() for view in views.values())
     assert load_into([Target(DOWN, box, views)], moe, strict=False).loaded == (DOWN,)
     assert all(same_bits(view, expected[f"{EXPERT}.down_proj.{part}"]) for part, view in views.items())
 

@@ -47,7 +47,7 @@ CASES = {
     "qwen3_next": DELTA,
     "qwen3_5_moe_text": DELTA,
     "lara_mini": DELTA,
-    "olmo_hybrid": {key: each for key, each in DELTA.items() if "expert" not in key}
+    "olmo_hybrid": {key: size for key, size in DELTA.items() if "expert" not in key}
     | {"linear_num_key_heads": 8, "linear_key_head_dim": 6},
     "kimi_linear": KDA,
     "bailing_hybrid": KDA | {"mlp_layer_types": ["dense", "sparse"]},
@@ -122,10 +122,10 @@ def reloaded(model, tensors):
 
 def spread(shard, stored):
     """The checkpoint with zeros wherever the rank holds nothing."""
-    tensors = {name: torch.zeros_like(each) for name, each in stored.items()}
+    tensors = {name: torch.zeros_like(tensor) for name, tensor in stored.items()}
     for name, region in shard.regions.items():
         indices = [torch.tensor([index for run in runs for index in run]) for runs in region]
-        assert all(each.diff().gt(0).all() for each in indices), f"{name} is not in its stored order"
+        assert all(index.diff().gt(0).all() for index in indices), f"{name} is not in its stored order"
         tensors[name][torch.meshgrid(*indices, indexing="ij") if indices else ()] = shard.tensors[name]
     return tensors
 
@@ -135,7 +135,9 @@ def first(output):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("case", [x if x.startswith(QUICK) else pytest.param(x, marks=pytest.mark.slow) for x in CASES])
+@pytest.mark.parametrize(
+    "case", [case if case.startswith(QUICK) else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_the_ranks_outputs_add_up(case, tmp_path):
     original, calls = built(case), {}
     original.save_pretrained(tmp_path)
@@ -163,9 +165,10 @@ def test_the_ranks_outputs_add_up(case, tmp_path):
         return reduce
 
     for rank in range(4):
-        shard = load_shard(tmp_path, Layout(tp=4, ep=2, cut_all=True), rank=rank)
+        shard = load_shard(tmp_path, Layout(tp=4, ep=2), rank=rank)
         own = reloaded(original, spread(shard, stored))
-        for name in (each for each in calls if each.endswith("x_proj")):  # Mamba reduces once more, in its middle
+        reduced_again = [name for name in calls if name.endswith("x_proj")]  # Mamba reduces once more, in its middle
+        for name in reduced_again:
             own.get_submodule(name).register_forward_hook(reducer(name))
         for name, (args, options, _) in calls.items():
             if not name.endswith("x_proj"):

@@ -101,14 +101,14 @@ def test_shards_of_state_dicts(sources, tmp_path):
     assert_refused(halves(from_tensors(a, CONFIG), from_tensors(b, CONFIG)), tmp_path / "out", f"{UP} differ")
     assert_saved(halves(from_tensors(a, CONFIG), from_tensors(weights(), CONFIG)), tmp_path / "out")
     with torch.inference_mode():
-        frozen = from_tensors({name: each.mT.contiguous().mT for name, each in weights().items()}, CONFIG)
+        frozen = from_tensors({name: tensor.mT.contiguous().mT for name, tensor in weights().items()}, CONFIG)
     assert_saved(halves(frozen, frozen), tmp_path / "out")
     shards = halves(from_tensors(a, CONFIG), from_tensors(a, CONFIG))
     a[UP] += 1  # Training may go on once all shards are loaded.
     assert_saved(shards, tmp_path / "out")
 
 
-@pytest.mark.parametrize("train", [lambda each: each[201, 33].zero_(), lambda each: each.data.add_(0.25)])
+@pytest.mark.parametrize("train", [lambda tensor: tensor[201, 33].zero_(), lambda tensor: tensor.data.add_(0.25)])
 def test_a_state_dict_that_was_trained_between_the_loads_is_refused(train, tmp_path):
     live = from_tensors(tensors := weights(), CONFIG)
     first = load_shard(live, LAYOUT, rank=0)
@@ -141,7 +141,7 @@ def save_each_way(rank, folder):
     save("parts of two models", parts[rank])
     mesh = init_device_mesh("cpu", (2,))
     placements = {UP: [Shard(1)], DOWN: [Replicate()]}
-    tensors = {name: distribute_tensor(each, mesh, placements[name]) for name, each in weights().items()}
+    tensors = {name: distribute_tensor(tensor, mesh, placements[name]) for name, tensor in weights().items()}
     live = from_tensors(tensors, CONFIG, group=group)
     before = load(live)
     save("dtensors", (before, load(live))[rank])

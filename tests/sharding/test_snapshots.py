@@ -27,7 +27,7 @@ def snapshot_of(source, folder, layout=LAYOUT, **options):
 def assert_same_shard(first, second):
     assert_same_weights(first.tensors, second.tensors)
     assert (first.regions, first.experts, first.config) == (second.regions, second.experts, second.config)
-    assert_same_weights(*({name: each.decode(name) for name in each.regions} for each in (first, second)))
+    assert_same_weights(*({name: shard.decode(name) for name in shard.regions} for shard in (first, second)))
 
 
 @pytest.mark.parametrize("options", FORMS, ids=str)
@@ -39,7 +39,7 @@ def test_a_snapshot_gives_back_the_shard(name, options, tmp_path):
     (tmp_path / "shard-pp0-tp0-ep0-etp0.safetensors").unlink()
     restored = load_shard(tmp_path, layout, rank=1, **options)
     assert_same_shard(restored, load_shard(COMMITTED / name, layout, rank=1, **options))
-    assert restored.report.bytes_read == sum(each.nbytes for each in restored.tensors.values())
+    assert restored.report.bytes_read == sum(tensor.nbytes for tensor in restored.tensors.values())
 
 
 def save_and_load(rank, source, folder):
@@ -137,5 +137,5 @@ def test_a_snapshot_of_version_1_still_opens():
     folder, options = ROOT / "tests" / "stored", {"stack_experts": True, "packed": True, "regrid": True}
     for rank in range(2):
         assert_same_shard(
-            *(load_shard(folder / each, Layout(tp=2), rank=rank, **options) for each in ("snapshot-1", "export-1"))
+            *(load_shard(folder / saved, Layout(tp=2), rank=rank, **options) for saved in ("snapshot-1", "export-1"))
         )

@@ -23,7 +23,7 @@ LAYOUTS = [
 
 def held_on_rank(rank, cases):
     models = (load(source, Layout(**sizes), packed=packed, dtype=None) for source, sizes, packed in cases)
-    return [sum(local_tensor(x).nbytes for x in (*each.parameters(), *each.buffers())) for each in models]
+    return [sum(local_tensor(tensor).nbytes for tensor in (*model.parameters(), *model.buffers())) for model in models]
 
 
 def test_the_plan_is_within_a_hundredth(moe, tmp_path, capsys):
@@ -34,7 +34,7 @@ def test_the_plan_is_within_a_hundredth(moe, tmp_path, capsys):
     for (source, sizes, packed), *held in zip(cases, *on_ranks(4, held_on_rank, cases), strict=True):
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in sizes.items()]
         assert main(["plan", str(source), "--json", *flags, *["--packed", "--regrid"] * packed]) == 0
-        planned = [each["bytes_from_pretrained"] for each in json.loads(capsys.readouterr().out)["ranks"]]
+        planned = [rank["bytes_from_pretrained"] for rank in json.loads(capsys.readouterr().out)["ranks"]]
         assert planned == pytest.approx(held, rel=0.01), (source, sizes, packed)
 
 
