@@ -12,7 +12,7 @@ from shardload.core.destinations import Device, resolve_device
 from shardload.core.exchange import Mode
 from shardload.core.loader import Loader
 from shardload.core.progress import Progress
-from shardload.errors import as_flag
+from shardload.errors import LayoutError, as_flag
 from shardload.models.entries import PackedModule
 from shardload.models.load import Destination, fill_among
 from shardload.ranks.communicator import Group, Timeout
@@ -40,7 +40,7 @@ def load_into(
         group: If given, all of its ranks must call this. They fail together, and may hold different names.
         strict: Refuse unless every name is filled and every stored weight is accounted for.
         device: Where tensors on the meta device get their memory. By default the CPU, or their mesh's device.
-        exchange: As for `load_shard`.
+        exchange: As for `load_shard`. "always" is refused where dense weights are quantized for packed experts.
         timeout: How long, in seconds, a slow rank is waited for.
         progress: As for `load_shard`.
         allow: The names of refusals to lift. Each such refusal gives its own.
@@ -50,20 +50,42 @@ def load_into(
         with call.together(group, timeout) as comm, allowing(allow):
             checkpoint = open_among(comm, source)
             loader = Loader(comm, checkpoint.files, exchange, progress=progress)
+            strict = as_flag("strict", strict)
+            resolved_device = resolve_device(device)
             if not any(comm.gather(_needs_quantizing(destination, checkpoint), bool)):
-                strict = as_flag("strict", strict)
-                report = fill_among(loader, destination, checkpoint, started, resolve_device(device), strict)
+                report = fill_among(loader, destination, checkpoint, started, resolved_device, strict)
                 call.outcome = outcome_of(report)
                 return report
-        from shardload.sync.sync import WeightSync
+            # Only this path needs the sync, which takes a while to import.
+            from shardload.sync.destinations import destination_for
+            from shardload.sync.sync import WeightSync
 
-        sync = WeightSync(destination, checkpoint, group=group, strict=strict, timeout=timeout, allow=allow)
+            if comm.size > 1:
+                _check_sync_can_honour(exchange, checkpoint)
+            into = destination_for(destination, resolved_device)
+        sync = WeightSync(into, checkpoint, group=group, strict=strict, timeout=timeout, allow=allow)
         return sync.run(progress=progress)
 
 
 def _needs_quantizing(destination: Destination, source: Checkpoint) -> bool:
-    if not isinstance(destination, nn.Module) or not any(isinstance(x, PackedModule) for x in destination.modules()):
+    """Return whether the destination has packed experts, and the source's experts are dense."""
+    if not isinstance(destination, nn.Module):
         return False
-    return not any(
-        each.encoding.quantized and each.role.block in source.expert_counts for each in source.weights.values()
-    )
+    if not any(isinstance(module, PackedModule) for module in destination.modules()):
+        return False
+    weights = source.weights.values()
+    return not any(weight.encoding.quantized and weight.role.block in source.expert_counts for weight in weights)
+
+
+def _check_sync_can_honour(exchange: Mode, source: Checkpoint) -> None:
+    """In a sync a rank reads all that it can see for itself, and is sent the rest."""
+    if exchange in ("always", True):
+        raise LayoutError(
+            f"exchange={exchange!r} cannot be used where dense weights are quantized for packed experts, since each "
+            'rank then reads all that it can see for itself. Pass exchange="auto".'
+        )
+    if exchange in ("never", False) and not all(file.visible for file in source.files.values()):
+        raise LayoutError(
+            f"exchange={exchange!r} needs every rank to see all of {source.source}, and this one does not. Pass "
+            'exchange="auto".'
+        )

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from shardload.boxes import as_region, region_shape
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
@@ -33,9 +34,11 @@ from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_pack
 from shardload.models.accounting import Claims
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import StoredTensor
-from shardload.sync.destinations import Reloaded
+from shardload.sync.destinations import HeldWeight, LoadedDestination
+from shardload.sync.geometry import CALIBRATED_ROLES
 from shardload.sync.requests import Requests
-from shardload.sync.tiling import CALIBRATED_ROLES
+
+_BLOCK_BYTES = 16  # a part's axis `b` counts blocks of this many bytes, and `x` the bytes in one
 
 
 class Reload(Protocol):
@@ -48,7 +51,7 @@ class Reload(Protocol):
     def freeze_repacked(self, kept: Collection[int], written: Collection[int]) -> set[int]: ...
 
 
-class EngineModel(Reloaded):
+class EngineModel(LoadedDestination):
     """It serves one sync after another. The first loads the model from its checkpoint once more, to record its loader.
 
     A weight that a sync leaves out is loaded from the checkpoint, or kept if an earlier sync has written it.
@@ -67,24 +70,26 @@ class EngineModel(Reloaded):
     def match(self, source: Checkpoint) -> Claims:
         if self._recorded is None:
             self._checkpoint, self._tensors = self._shown()
-        like = self._checkpoint
-        super().__init__(like.config, like.modelopt_config, like, None)
-        weights = like.weights.values()
-        self._parts = {_address(x.parts[each.part]): (x, each) for x in weights for each in x.encoding.fields}
+        origin = self._checkpoint
+        super().__init__(origin.config, origin.modelopt_config, origin, None)
+        self._parts: dict[object, tuple[Weight, Field]] = {}
+        for weight in origin.weights.values():
+            for field in weight.encoding.fields:
+                self._parts[_address(weight.parts[field.part])] = weight, field
         return super().match(source)
 
-    def weights(self) -> Iterator[tuple[str, Any, str | None]]:
+    def held_weights(self) -> Iterator[HeldWeight]:
         for name, weight in self._checkpoint.weights.items():
-            if not self._model.reason_to_skip(name, weight.role) or self._names.find(name) is not None:
-                yield name, weight.shape, None
+            if not self._model_config.reason_to_skip(name, weight.role) or self._source_names.find(name) is not None:
+                yield HeldWeight(name, weight.shape)
 
-    def want(self, wants: Requests) -> None:
-        self._delivered = {tensor.name for tensor in self._tensors if self._is_delivered(tensor, wants)}
+    def add_requests(self, requests: Requests) -> None:
+        self._delivered = {tensor.name for tensor in self._tensors if self._is_delivered(tensor, requests)}
         if self._recorded is None:
             self._recorded = self._record()
         self._uses = self._keeping(self._recorded, self._synced - self._delivered)
         delivered = [copies for name, copies in self._copies.items() if name in self._delivered]
-        self.add_copies(wants, chain.from_iterable(delivered))
+        self.request_copies(requests, chain.from_iterable(delivered))
 
     def open_for_writing(self) -> None:
         self._reload.start()
@@ -106,7 +111,8 @@ class EngineModel(Reloaded):
         self._reload.freeze_repacked((), ())
         self._reload.start()
         own = [*self._module.parameters(), *self._module.buffers()]
-        self._load(recording := Recording(self._loader(), names, own, self._deliver))
+        recording = Recording(self._loader(), names, own, self._deliver)
+        self._load(recording)
         self._reload.finish()
         return recording.uses
 
@@ -117,7 +123,8 @@ class EngineModel(Reloaded):
                 f"The last update failed halfway, so {listing(sorted(kept), 3)} cannot be kept. Send those too."
             )
         in_place = {_storage_of(use.dst) for use in recorded if use.name in kept and use.values is None}
-        frozen = self._reload.freeze_repacked(in_place, _storages_for(self._delivered, recorded) if kept else ())
+        written = _storages_for(self._delivered, recorded) if kept else set()
+        frozen = self._reload.freeze_repacked(in_place, written)
         uses = []
         for use in recorded:
             if use.name in kept and use.values is None and use.dst is not None and _storage_of(use.dst) not in frozen:
@@ -145,10 +152,15 @@ class EngineModel(Reloaded):
             return [] if field.role in CALIBRATED_ROLES else [weight]
         return []
 
-    def _is_delivered(self, source: TensorSource | Known, wants: Requests) -> bool:
-        values = [self.values_of(each.name) for each in self._weights_of(source)]
-        selected = {each.name in wants.selected for found in filter(None, values) for each in found.sources}
-        selected |= {False for each in values if each is None}
+    def _is_delivered(self, source: TensorSource | Known, requests: Requests) -> bool:
+        """Return whether this sync brings the values of one of the engine's tensors."""
+        selected: set[bool] = set()
+        for weight in self._weights_of(source):
+            values = self.source_values(weight.name)
+            if values is None:
+                selected.add(False)
+            else:
+                selected.update(source_weight.name in requests.selected for source_weight in values.sources)
         if len(selected) > 1:
             raise LayoutError(f"The engine loads {source.name} as one, so the sync must bring all of it or none.")
         return selected == {True}
@@ -157,7 +169,8 @@ class EngineModel(Reloaded):
         copies = self._copies.setdefault(source.name, [])
         if isinstance(source, StoredTensor):
             copy = _from_part(*self._parts[_address(source)], view, dst)
-            copies += [copy] if copy else []
+            if copy is not None:
+                copies.append(copy)
             return copy is not None
         found = locate(source, view)
         if found is None or dst.dtype != view.dtype or splits_words(source, found[1]):
@@ -173,9 +186,16 @@ def _storages_for(names: Collection[str], uses: list[Use]) -> set[int]:
         module = use.name.rpartition(".")[0]
         if use.dst is not None:
             by_module[module].add(_storage_of(use.dst))
-            by_module[module.rpartition(".")[0] + ".*"].add(_storage_of(use.dst))
+            by_module[_siblings_of(module)].add(_storage_of(use.dst))
     modules = {use.name.rpartition(".")[0] for use in uses if use.name in names}
-    return set().union(*(by_module[module] or by_module[module.rpartition(".")[0] + ".*"] for module in modules))
+    storages: set[int] = set()
+    for module in modules:
+        storages |= by_module[module] or by_module[_siblings_of(module)]
+    return storages
+
+
+def _siblings_of(module: str) -> str:
+    return module.rpartition(".")[0] + ".*"
 
 
 def _storage_of(tensor: Any) -> int:
@@ -192,16 +212,15 @@ def _from_part(weight: Weight, field: Field, view: StridedView, dst: torch.Tenso
         return None
     dst = cut.arranged(dst.view(stored.dtype) if dst.dtype == view.dtype else dst)
     if not encoding.quantized:
-        return Copy(dst, lazy(weight, tuple((each,) for each in cut.box)))
+        return Copy(dst, lazy(weight, as_region(cut.box)))
     is_whole = cut.box == tuple(map(range, stored.shape))
     along = dict(zip(field.axes.replace("b", "bx"), cut.box, strict=True))
-    if (
-        any(each.step > 1 for each in cut.box)
-        or len(along.get("x", range(16))) < 16
-        or (encoding.shuffled and not is_whole)
-    ):
+    has_steps = any(indices.step > 1 for indices in cut.box)
+    splits_blocks = "x" in along and len(along["x"]) < _BLOCK_BYTES
+    if has_steps or splits_blocks or (encoding.shuffled and not is_whole):
         return None
-    along |= {"c": range(along["b"].start * 16, along["b"].stop * 16)} if "b" in along else {}
+    if "b" in along:
+        along["c"] = range(along["b"].start * _BLOCK_BYTES, along["b"].stop * _BLOCK_BYTES)
     sizes, box = encoding.oriented(weight.shape), [along.get("e", range(1))]
     for axis, letter in ((ROWS, "r"), (COLUMNS, "c")):
         # A scale for a whole axis needs no more than one element of it.
@@ -209,8 +228,8 @@ def _from_part(weight: Weight, field: Field, view: StridedView, dst: torch.Tenso
         box.append(range(1) if spans_axis else elements_of(field, axis, along[letter], sizes[axis - 2]))
         if axis == field.packed_axis and not _is_whole_words(field, axis, along[letter], sizes[axis - 2]):
             return None
-    region = encoding.oriented(tuple((each,) for each in box[-len(sizes) :]))
-    shape = tuple(len(each) for (each,) in region)
+    region = encoding.oriented(as_region(tuple(box[-len(sizes) :])))
+    shape = region_shape(region)
     return Copy(QuantizedTensor(weight.name, shape, densely_packed(encoding), {field.part: dst}), lazy(weight, region))
 
 
@@ -220,5 +239,5 @@ def _is_whole_words(field: Field, axis: int, words: range, size: int) -> bool:
 
 
 def _address(stored: StoredTensor) -> object:
-    """Return what is the same for a stored tensor under any name."""
+    """Return a key for a stored tensor that does not depend on its name."""
     return stored.file, stored.offset, stored.nbytes

@@ -1,13 +1,14 @@
-"""Turning each kind of destination into wants. Each is first described as a load would fill it."""
+"""The kinds of destination. Each works out the copies that a load would make into it, and requests their boxes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 from torch import nn
 
+from shardload.boxes import Region, Shape
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
 from shardload.core.destinations import check_sources, writable
@@ -24,188 +25,240 @@ from shardload.models.filling import Filling, check_dtype
 from shardload.models.targets import Target, Targets
 from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.process import default_device
+from shardload.sharding.match import Matcher, is_stack
 from shardload.sharding.shard import Shard
-from shardload.sync.names import Names, check_same_model, is_stack
+from shardload.sync.requested_weight import single_pieces
 from shardload.sync.requests import Requests
+from shardload.sync.same_model import check_same_model
 
 
 class SyncDestination:
-    """The destination of a rank that only sends. `match` and then `want` are called while the sync is built."""
+    """What a sync needs of a destination. This base class has no tensors, and serves a rank that only sends.
+
+    Building a sync calls `match` and then `add_requests`. Each run calls `tensors` and then `open_for_writing`.
+    """
 
     def match(self, source: Checkpoint) -> Claims:
-        """Return what it takes of the source. Nothing in it changes."""
+        """Return which of the source's weights it takes. Nothing in the destination changes."""
         return Claims()
 
-    def want(self, wants: Requests) -> None:
-        """Add its wants. Tensors on the meta device get their memory."""
-
-    def open_for_writing(self) -> None:
-        """Get ready for a run's first write. Every check has passed."""
+    def add_requests(self, requests: Requests) -> None:
+        """Request the boxes that it holds. Tensors on the meta device get their memory."""
 
     def tensors(self) -> Mapping[str, Any]:
         """Return its tensors as they are now."""
         return {}
 
-
-def destination_for(given: Any) -> SyncDestination:
-    if given is None or isinstance(given, SyncDestination):
-        return given or SyncDestination()
-    if isinstance(given, Shard):
-        return _ShardDestination(given)
-    if not isinstance(given, nn.Module):
-        return _Filled(given if isinstance(given, Mapping | Target) or not isinstance(given, Iterable) else list(given))
-    model = unwrapped(given)
-    packed = next((each for each in model.modules() if isinstance(each, PackedModule)), None)
-    return _Filled(model) if packed is None else _PackedModel(model, packed)
+    def open_for_writing(self) -> None:
+        """Get ready for a run's first write. Every check has passed."""
 
 
-class _Filled(SyncDestination):
-    """What `load_into` takes. It is matched with the source itself."""
+def destination_for(destination: Any, device: torch.device | None = None) -> SyncDestination:
+    """Wrap what a caller has passed. Meta tensors get their memory on `device`, by default this rank's own."""
+    if destination is None:
+        return SyncDestination()
+    if isinstance(destination, SyncDestination):
+        return destination
+    if isinstance(destination, Shard):
+        return _ShardDestination(destination)
+    if isinstance(destination, nn.Module):
+        model = unwrapped(destination)
+        for module in model.modules():
+            if isinstance(module, PackedModule):
+                return _PackedModel(model, module, device)
+        return _TensorDestination(model, device)
+    if isinstance(destination, Iterable) and not isinstance(destination, Mapping | Target):
+        destination = list(destination)  # a generator of Targets could be read only once
+    return _TensorDestination(destination, device)
 
-    def __init__(self, given: Any) -> None:
-        self._given = given
+
+class _TensorDestination(SyncDestination):
+    """A module, a state dict or `Target`s. It is matched with the source just as `load_into` would match it."""
+
+    def __init__(self, destination: Any, device: torch.device | None) -> None:
+        self._destination = destination
+        self._device = device
 
     def match(self, source: Checkpoint) -> Claims:
-        self._source, self._work = source, _filling(self._given, source, None)
-        if is_transformers_model(self._given):
-            check_same_model(source.config, self._given.config.to_dict())
-        return self._work.claims
+        self._source = source
+        self._filling = _filling_for(self._destination, source, None)
+        if is_transformers_model(self._destination):
+            check_same_model(source.config, self._destination.config.to_dict())
+        return self._filling.claims
 
-    def want(self, wants: Requests) -> None:
-        copies = self._work.prepare(default_device())
-        check_sources(self._source.files.values(), ((each.tensors, each.src) for each in copies))
-        wants.quantize_as(self._source.config, self._source.modelopt_config)
-        for dst, src, *_ in copies:
-            if isinstance(dst, QuantizedTensor):
-                wants.add_quantized(dst, src.pieces[0], lazy(src.sources[0]))
+    def add_requests(self, requests: Requests) -> None:
+        copies = self._filling.prepare(self._device or default_device())
+        check_sources(self._source.files.values(), ((copy.tensors, copy.src) for copy in copies))
+        requests.quantize_as(self._source.config, self._source.modelopt_config)
+        for copy in copies:
+            if isinstance(copy.dst, QuantizedTensor):
+                requests.add_quantized(copy.dst, copy.src.pieces[0], lazy(copy.src.sources[0]))
             else:
-                wants.add_dense(dst, src)
+                requests.add_dense(copy.dst, copy.src)
 
     def tensors(self) -> Mapping[str, Any]:
-        if isinstance(self._given, nn.Module | Mapping):
-            return {name: each.tensor for name, each in entries_of(self._given).items()}
-        targets = [self._given] if isinstance(self._given, Target) else self._given
-        views = ((x.name, x.into.values() if isinstance(x.into, Mapping) else [x.into]) for x in targets)
-        return {
-            f"{name} (Target {at}.{part})": x for at, (name, each) in enumerate(views) for part, x in enumerate(each)
-        }
+        if isinstance(self._destination, nn.Module | Mapping):
+            return _tensors_of(self._destination)
+        targets = [self._destination] if isinstance(self._destination, Target) else self._destination
+        tensors = {}
+        for target_index, target in enumerate(targets):
+            parts = target.into.values() if isinstance(target.into, Mapping) else [target.into]
+            for part_index, tensor in enumerate(parts):
+                tensors[f"{target.name} (Target {target_index}.{part_index})"] = tensor
+        return tensors
 
 
-class Reloaded(SyncDestination):
-    """A destination that was loaded from a checkpoint of its own, `like`, whose names and formats it keeps."""
+class HeldWeight(NamedTuple):
+    """A weight of which a destination holds some part."""
 
-    def __init__(self, config: dict[str, Any], modelopt_config: dict[str, Any], like: Checkpoint | None, rules: Any):
-        self._configs, self._model, self._rules = (config, modelopt_config), ModelConfig(config), rules
-        self._like = None if like is None else Names(like, rules)
-        self._values: dict[str, LazyTensor] = {}
+    name: str
+    shape: Shape | None
+    """The whole weight's, if it is known."""
+    stacking: str | None = None
+    """How it stacks experts, if that is not as its checkpoint stores them."""
 
-    def match(self, source: Checkpoint) -> Claims:
-        check_same_model(source.config, self._configs[0])
-        self._source, self._names, self._claims = source, Names(source, self._rules), Claims()
-        for name, shape, stacking in self.weights():
-            self._match(name, shape, stacking)
-        # The other ranks of its layout need not be in the group.
-        self._claims.placed = {name for name, each in source.weights.items() if self._has_place_for(each)}
-        return self._claims
 
-    def weights(self) -> Iterable[tuple[str, Any, str | None]]:
-        """Yield the name of each weight that it holds, its whole shape, and its stacking if that is not as stored."""
+class LoadedDestination(SyncDestination):
+    """A destination that was loaded from a checkpoint of its own, `origin`, whose names and formats it keeps.
+
+    `origin` is None if only a snapshot is left of it.
+    """
+
+    def __init__(self, config: dict[str, Any], modelopt_config: dict[str, Any], origin: Checkpoint | None, rules: Any):
+        self._config = config
+        self._modelopt_config = modelopt_config
+        self._model_config = ModelConfig(config)
+        self._rules = rules
+        self._origin_names = None if origin is None else Matcher(origin, rules)
+        self._source_values: dict[str, LazyTensor] = {}
+
+    def held_weights(self) -> Iterable[HeldWeight]:
         return ()
 
-    def values_of(self, name: str) -> LazyTensor | None:
-        """Return the source's values for one of its weights, if there are any."""
-        return self._values.get(name)
+    def match(self, source: Checkpoint) -> Claims:
+        check_same_model(source.config, self._config)
+        self._source = source
+        self._source_names = Matcher(source, self._rules)
+        claims = Claims()
+        for held in self.held_weights():
+            values = self._find_in_source(held)
+            if values is not None:
+                self._source_values[held.name] = values
+                claims.read.update([weight.name for weight in values.sources])
+            elif not is_activation_scale(held.name) and not held.name.endswith(self._model_config.family.computed):
+                claims.missing.append(held.name)
+        # A weight has a place if any rank of the destination's layout holds it, even one that is not in the group.
+        origin = self._origin_names
+        claims.placed = {name for name, weight in source.weights.items() if not origin or origin.has_place_for(weight)}
+        return claims
 
-    def add_copies(self, wants: Requests, copies: Iterable[Copy]) -> None:
-        """Want some copies from the weights of `like`."""
-        wants.quantize_as(*self._configs)
-        for dst, src, *_ in (each for copy in copies for each in copy.one_by_one()):
-            is_wanted = False
-            for piece in (each for shared in src.pieces for each in shared.one_by_one() if all(each.box)):
-                if (values := self._values.get((weight := piece.sources[0]).name)) is None:
-                    continue
-                if weight.encoding.quantized:
-                    is_wanted = wants.add_quantized(dst, piece, values)
-                else:
-                    wants.add_dense_piece(dst, piece, values, weight.encoding.codes.dtype)
-            for piece in (each for each in src.pieces if is_wanted and not each.sources):
-                wants.add_padding(dst, piece)
-        check_sources(self._source.files.values(), wants.dense_copies)
+    def source_values(self, name: str) -> LazyTensor | None:
+        """Return the source's values for one of the destination's weights, if there are any."""
+        return self._source_values.get(name)
 
-    def _has_place_for(self, weight: Any) -> bool:
-        return self._like is None or self._like.has_place_for(weight)
+    def request_copies(self, requests: Requests, copies: Iterable[Copy]) -> None:
+        """Request what `copies` took from the weights of `origin`, but with the source's values."""
+        requests.quantize_as(self._config, self._modelopt_config)
+        for shared in copies:
+            for copy in shared.one_by_one():
+                self._request_copy(requests, copy.dst, copy.src)
+        check_sources(self._source.files.values(), requests.dense_copies)
 
-    def _match(self, name: str, shape: Any, stacking: str | None) -> None:
-        role = role_of(name, self._model.family)
-        if stacking is None and is_stack(role) and not self._is_plainly_same(name, shape):
-            stacking = self._like.stacking(role) if self._like else self._model.family.stacking
-            if stacking is None and self._like is None:
-                raise LayoutError(f"A snapshot does not say how {name} stacks its experts. Load the checkpoint itself.")
-        if (values := self._names.find(name, stacking)) is None:
-            is_kept = is_activation_scale(name) or name.endswith(self._model.family.computed)
-            self._claims.missing += [] if is_kept else [name]
-            return
-        if shape is not None and values.shape != shape:
+    def _request_copy(self, requests: Requests, dst: Any, src: LazyTensor) -> None:
+        writes_codes = False
+        for piece in single_pieces(src):
+            if not all(piece.box):
+                continue
+            weight = piece.sources[0]
+            values = self._source_values.get(weight.name)
+            if values is None:
+                continue
+            if weight.encoding.quantized:
+                writes_codes = requests.add_quantized(dst, piece, values)
+            else:
+                requests.add_dense_piece(dst, piece, values, weight.encoding.codes.dtype)
+        if writes_codes:
+            for piece in src.pieces:
+                if not piece.sources:
+                    requests.add_padding(dst, piece)
+
+    def _find_in_source(self, held: HeldWeight) -> LazyTensor | None:
+        values = self._source_names.find(held.name, held.stacking or self._stored_stacking(held))
+        if values is not None and held.shape is not None and values.shape != held.shape:
             raise CheckpointError(
-                f"{name} is {shape} in the destination's checkpoint, but the source makes it {values.shape}, from "
-                f"{values.sources[0].name}. Start the server from the model that is trained."
+                f"{held.name} is {held.shape} in the destination's checkpoint, but the source makes it {values.shape}, "
+                f"from {values.sources[0].name}. Start the server from the model that is trained."
             )
-        self._values[name] = values
-        self._claims.read.update(each.name for each in values.sources)
+        return values
 
-    def _is_plainly_same(self, name: str, shape: Any) -> bool:
-        """Return whether the source has this stack under its name, in a shape that leaves no doubt of its axes."""
-        weight = self._source.weights.get(name)
-        return weight is not None and weight.shape == shape and shape[-1] != shape[-2]
+    def _stored_stacking(self, held: HeldWeight) -> str | None:
+        """Return how `origin` stacks a weight's experts, or None if the source's weight needs no restacking."""
+        role = role_of(held.name, self._model_config.family)
+        if not is_stack(role):
+            return None
+        namesake = self._source.weights.get(held.name)
+        if namesake is not None and namesake.shape == held.shape and namesake.shape[-1] != namesake.shape[-2]:
+            return None  # the shape leaves no doubt of the axes
+        if self._origin_names is not None:
+            return self._origin_names.stacking(role)
+        stacking = self._model_config.family.stacking
+        if stacking is None:
+            raise LayoutError(
+                f"A snapshot does not say how {held.name} stacks its experts. Load the checkpoint itself."
+            )
+        return stacking
 
 
-class _ShardDestination(Reloaded):
+class _ShardDestination(LoadedDestination):
     def __init__(self, shard: Shard) -> None:
         origin = shard._origin
         super().__init__(origin.config, origin.modelopt_config, origin.checkpoint.value, origin.layout.rules)
-        self._shard, self._plan = shard, origin.plan
+        self._shard = shard
+        self._plan = origin.plan
 
-    def weights(self) -> Iterator[tuple[str, Any, str | None]]:
+    def held_weights(self) -> Iterator[HeldWeight]:
         if self._plan._options.packed:
-            yield from ((name, each.source.shape, None) for name, each in self._plan._packed.items())
+            for name, packed in self._plan._packed.items():
+                yield HeldWeight(name, packed.source.shape)
             return
         for name in self._plan.regions:
-            is_restacked = self._plan._options.stack_experts and is_stack(role_of(name, self._model.family))
+            is_restacked = self._plan._options.stack_experts and is_stack(role_of(name, self._model_config.family))
             stacking = OUT_IN if is_restacked else None
-            own = self._like and self._like.find(name, stacking)
-            yield name, own.shape if own else None, stacking
+            stored = self._origin_names.find(name, stacking) if self._origin_names else None
+            yield HeldWeight(name, stored.shape if stored else None, stacking)
 
-    def want(self, wants: Requests) -> None:
-        view = cache(self._view)
+    def add_requests(self, requests: Requests) -> None:
+        view = cache(self._checked_view)
         if self._plan._options.packed:
-            return self.add_copies(wants, self._packed_copies(view))
-        for name, values in self._values.items():
+            self.request_copies(requests, self._packed_copies(view))
+            return
+        for name, values in self._source_values.items():
             region = self._plan.regions[name]
-            if len(region) != len(values.shape) or any(
-                x[-1].stop > n for x, n in zip(region, values.shape, strict=True)
-            ):
+            if not _is_within(region, values.shape):
                 raise CheckpointError(f"The destination's {name} is no part of the source's, which is {values.shape}.")
             check_dtype(name, values.sources[0], view(name).dtype)
-            wants.add_dense(view(name), values.region(region))
-        return check_sources(self._source.files.values(), wants.dense_copies)
+            requests.add_dense(view(name), values.region(region))
+        check_sources(self._source.files.values(), requests.dense_copies)
 
     def tensors(self) -> Mapping[str, Any]:
         return self._shard.tensors
 
     def _packed_copies(self, view: Callable[[str], torch.Tensor]) -> Iterator[Copy]:
+        """Yield the copies that loaded a packed shard."""
         for name, packed in self._plan._packed.items():
-            slots: list[Any] = [...]
-            if packed.slot is not None:  # an expert may be in several
-                experts = self._plan.experts[role_of(name, self._model.family).block]
-                slots = [slot for slot, each in enumerate(experts) if each == experts[packed.slot]]
+            slots: list[Any] = [...]  # the whole tensor
+            if packed.slot is not None:  # an expert may be in several slots of a stack
+                experts = self._plan.experts[role_of(name, self._model_config.family).block]
+                slots = [slot for slot, expert in enumerate(experts) if expert == experts[packed.slot]]
             for slot in slots:
-                parts = {part: view(each)[slot] for part, each in packed.names.items()}
+                parts = {part: view(tensor_name)[slot] for part, tensor_name in packed.names.items()}
                 dst = replace(packed.like, parts=parts) if packed.like.encoding.quantized else parts["weight"]
                 yield Copy(dst, pad(lazy(packed.source, packed.region), packed.like.shape))
 
-    def _view(self, name: str) -> torch.Tensor:
-        view, planned = writable(name, self._shard.tensors.get(name)), self._plan.tensors[name]
-        if (view.shape, view.dtype) != (planned.shape, planned.dtype):
+    def _checked_view(self, name: str) -> torch.Tensor:
+        view = writable(name, self._shard.tensors.get(name))
+        planned = self._plan.tensors[name]
+        if view.shape != planned.shape or view.dtype != planned.dtype:
             raise LayoutError(
                 f"{name} is {tuple(view.shape)} {view.dtype}, but it was loaded as {planned.shape} {planned.dtype}. "
                 "Pass a shard whose tensors are as they were loaded."
@@ -213,30 +266,43 @@ class _ShardDestination(Reloaded):
         return view
 
 
-class _PackedModel(Reloaded):
-    def __init__(self, model: nn.Module, packed: PackedModule) -> None:
+class _PackedModel(LoadedDestination):
+    def __init__(self, model: nn.Module, packed: PackedModule, device: torch.device | None) -> None:
         if packed.origin.value is None:
             raise LayoutError("A packed model that was pickled has lost its format. Load it with from_pretrained.")
-        like, rules = packed.origin.value
-        super().__init__(like.config, like.modelopt_config, like, rules)
-        self._module, self._checkpoint, self._work = model, like, _filling(model, like, rules)
+        origin, rules = packed.origin.value
+        super().__init__(origin.config, origin.modelopt_config, origin, rules)
+        self._model = model
+        self._origin = origin
+        self._device = device
+        self._filling = _filling_for(model, origin, rules)
 
-    def weights(self) -> Iterator[tuple[str, Any, str | None]]:
-        return ((name, self._checkpoint.weights[name].shape, None) for name in sorted(self._work.claims.read))
+    def held_weights(self) -> Iterator[HeldWeight]:
+        for name in sorted(self._filling.claims.read):
+            yield HeldWeight(name, self._origin.weights[name].shape)
 
-    def want(self, wants: Requests) -> None:
-        self.add_copies(wants, self._work.prepare(default_device()))
+    def add_requests(self, requests: Requests) -> None:
+        self.request_copies(requests, self._filling.prepare(self._device or default_device()))
 
     def tensors(self) -> Mapping[str, Any]:
-        return {name: each.tensor for name, each in entries_of(self._module).items()}
+        return _tensors_of(self._model)
 
 
-def _filling(given: Any, checkpoint: Checkpoint, rules: Mapping[str, str] | None) -> Filling | Targets:
-    if not isinstance(given, nn.Module | Mapping):
-        return Targets(given, checkpoint)
-    work = Filling(given, checkpoint, rules)
-    for name in work.computed:
+def _filling_for(destination: Any, checkpoint: Checkpoint, rules: Mapping[str, str] | None) -> Filling | Targets:
+    if not isinstance(destination, nn.Module | Mapping):
+        return Targets(destination, checkpoint)
+    filling = Filling(destination, checkpoint, rules)
+    if filling.computed:
+        name = next(iter(filling.computed))
         raise LayoutError(
             f"The model computes {name} from whole stored weights, which a sync never gathers. Use load_into."
         )
-    return work
+    return filling
+
+
+def _tensors_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, Any]:
+    return {name: entry.tensor for name, entry in entries_of(destination).items()}
+
+
+def _is_within(region: Region, shape: Shape) -> bool:
+    return len(region) == len(shape) and all(runs[-1].stop <= size for runs, size in zip(region, shape, strict=True))

@@ -1,116 +1,109 @@
-"""One rank's part of a schedule, bound to its memory. While one step travels, the last is written and the next made."""
+"""One rank's steps, bound to its memory. While one step travels, the one before is written and the next is filled."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
 
 import torch
 
 from shardload.core.compile import Copy, compile_copies
-from shardload.core.progress import Advance, Meter
+from shardload.core.progress import Meter
 from shardload.core.run import Runner
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.links import Links, PeerMessage
-from shardload.sync.ranges import Ranges
-from shardload.sync.receiver import Receiver, in_place
-from shardload.sync.requests import RequestedWeight
-from shardload.sync.schedule import RELAY_STEPS, Schedule, Step, Transfer, scratch_bytes
-from shardload.sync.sender import Action, Sender
-from shardload.sync.staging import Buffer, bytes_for
+from shardload.sync.actions import Action, run_in_parallel
+from shardload.sync.receiver import Receiver, destination_views
+from shardload.sync.requested_weight import RequestedWeight
+from shardload.sync.schedule import RELAY_STEPS, Schedule, Step
+from shardload.sync.sender import Sender
+from shardload.sync.split_scales import SplitScales
+from shardload.sync.step_buffer import StepBuffer, buffer_bytes
 from shardload.sync.tile_reader import TileReader
 
 
 class _BoundStep(NamedTuple):
-    making: list[list[Action]]
-    """For each thread."""
+    fill_actions: list[list[Action]]
+    """There is a list for each thread."""
     receives: list[PeerMessage]
     sends: list[PeerMessage]
-    writing: list[Action]
+    write_actions: list[Action]
 
 
 class Pipeline:
-    """Creating it involves no other rank. Messages are on the device `wire`, and `lanes` threads make them."""
+    """Creating it involves no other rank. `threads` threads fill its messages."""
 
     def __init__(
         self,
-        outputs: Sequence[RequestedWeight],
+        schedule: Schedule,
+        weights: Sequence[RequestedWeight],
         paddings: list[Copy],
         tiles: TileReader,
-        size: int,
-        wire: torch.device,
-        lanes: int,
+        message_device: torch.device,
+        threads: int,
     ) -> None:
-        rank, self.wire, self.lanes = tiles.rank, wire, lanes
-        self.schedule = schedule = Schedule(outputs, rank, size, tiles.budget)
-        self.ranges = Ranges(outputs, tiles, wire)
-        sender, receiver = Sender(tiles, self.ranges), Receiver(tiles.budget.step_bytes)
-        steps = [schedule.steps.pop(number, Step()) for number in range(max(schedule.steps, default=-1) + 1)]
-        outgoing, incoming = (
-            [Buffer(max(map(measure, steps), default=0), wire) for _ in range(RELAY_STEPS)]
-            for measure in (lambda step: bytes_for(step.sent), _incoming_bytes)
-        )
-        sends = []
-        for number, step in enumerate(steps):
-            (buffer := outgoing[number % RELAY_STEPS]).restart()
-            views = {each: sender.in_place(each) for each in step.made if not each.output.tiling.is_quantized}
-            sends.append(buffer.lay_out(step.sent, rank, views.get))
-        self._stages = []
-        for number, step in enumerate(steps):
-            (buffer := incoming[number % RELAY_STEPS]).restart()
-            receives = buffer.lay_out(_incoming(step), rank, in_place(step.arrivals))
-            making: list[list[Action]] = [[] for _ in range(min(lanes, len(step.made)))]
-            for at, transfer in enumerate(step.made):
-                tiles.lane = at % lanes
-                making[tiles.lane] += sender.actions(transfer)
-            self._stages.append(
-                _BoundStep([*filter(None, making)], receives, sends[number], receiver.actions(step.arrivals, buffer))
-            )
-        sent, received = self.ranges.traffic
-        self.traffic = {
-            "bytes_sent": schedule.bytes_sent[rank] + sent,
-            "bytes_received": schedule.bytes_received[rank] + received,
-        }
-        self._first = [*receiver.clearing, *([Runner(compile_copies(paddings)).run] if paddings else [])]
+        self.schedule = schedule
+        self.message_device = message_device
+        self.threads = threads
+        self.split_scales = SplitScales(weights, tiles, message_device)
+        sender = Sender(tiles, self.split_scales)
+        receiver = Receiver(tiles.budget.step_bytes)
+        self._stages = self._bind(schedule.take_steps(), tiles.rank, sender, receiver)
+        self._first_actions = list(receiver.clear_actions)
+        if paddings:
+            self._first_actions.append(Runner(compile_copies(paddings)).run)
+        self.bytes_sent = schedule.bytes_sent[tiles.rank] + self.split_scales.bytes_sent
+        self.bytes_received = schedule.bytes_received[tiles.rank] + self.split_scales.bytes_received
 
     def run(self, comm: Communicator, links: Links, pool: Executor, meter: Meter) -> None:
         with meter.counting(len(self._stages), "Syncing", in_bytes=False) as advance:
-            self._run(comm, links, pool, advance)
+            for action in self._first_actions:
+                action()
+            in_flight: _BoundStep | None = None
+            for step in (*self._stages, None):
+                comm.check()
+                if step is not None:
+                    run_in_parallel(pool, step.fill_actions)
+                    links.post(step.receives, step.sends)
+                if in_flight is not None:
+                    links.wait()
+                    for action in in_flight.write_actions:
+                        action()
+                    advance(1)
+                in_flight = step
 
-    def _run(self, comm: Communicator, links: Links, pool: Executor, advance: Advance) -> None:
-        for action in self._first:
-            action()
-        last: _BoundStep | None = None
-        for stage in (*self._stages, None):
-            comm.check()
-            if stage is not None:
-                in_parallel(pool, stage.making)
-                links.post(stage.receives, stage.sends)
-            if last is not None:
-                links.wait()
-                for action in last.writing:
-                    action()
-                advance(1)
-            last = stage
+    def _bind(self, steps: list[Step], rank: int, sender: Sender, receiver: Receiver) -> list[_BoundStep]:
+        send_buffers = self._new_buffers(buffer_bytes(step.sent) for step in steps)
+        receive_buffers = self._new_buffers(_received_bytes(step) for step in steps)
+        # All sends get their slots first, because an arrival writes into those of a later step's relays.
+        sends_by_step = []
+        for number, step in enumerate(steps):
+            source_views = {}
+            for transfer in step.from_source:
+                if not transfer.weight.geometry.is_quantized:
+                    source_views[transfer] = sender.source_view(transfer)
+            sends_by_step.append(send_buffers[number % RELAY_STEPS].lay_out(step.sent, rank, source_views.get))
+        bound = []
+        for number, step in enumerate(steps):
+            buffer = receive_buffers[number % RELAY_STEPS]
+            receives = buffer.lay_out(step.received(), rank, destination_views(step.arrivals))
+            fill_actions = self._fill_actions(step, sender)
+            write_actions = receiver.actions(step.arrivals, buffer)
+            bound.append(_BoundStep(fill_actions, receives, sends_by_step[number], write_actions))
+        return bound
+
+    def _new_buffers(self, bytes_by_step: Iterable[int]) -> list[StepBuffer]:
+        nbytes = max(bytes_by_step, default=0)
+        return [StepBuffer(nbytes, self.message_device) for _ in range(RELAY_STEPS)]
+
+    def _fill_actions(self, step: Step, sender: Sender) -> list[list[Action]]:
+        """Deal a step's transfers out to the threads in turn."""
+        actions_by_thread: list[list[Action]] = [[] for _ in range(self.threads)]
+        for index, transfer in enumerate(step.from_source):
+            thread = index % self.threads
+            actions_by_thread[thread] += sender.actions(transfer, thread)
+        return [actions for actions in actions_by_thread if actions]
 
 
-def in_parallel(pool: Executor, lanes: Sequence[Sequence[Action]]) -> None:
-    """Run the first lane on this thread, and the others on the pool's."""
-    others = [pool.submit(_in_turn, each) for each in lanes[1:]]
-    _in_turn(lanes[0] if lanes else ())
-    for each in others:
-        each.result()
-
-
-@torch.inference_mode()
-def _in_turn(actions: Sequence[Action]) -> None:
-    for action in actions:
-        action()
-
-
-def _incoming(step: Step) -> list[Transfer]:
-    return [transfer for arrival in step.arrivals for transfer in arrival.transfers]
-
-
-def _incoming_bytes(step: Step) -> int:
-    firsts = (arrival.transfers[0] for arrival in step.arrivals)
-    return bytes_for(_incoming(step)) + sum(scratch_bytes(each.output.tiling, each.band) for each in firsts)
+def _received_bytes(step: Step) -> int:
+    assembly_bytes = sum([arrival.weight.geometry.assembly_bytes(arrival.slab) for arrival in step.arrivals])
+    return buffer_bytes(step.received()) + assembly_bytes

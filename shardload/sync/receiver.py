@@ -1,4 +1,4 @@
-"""Writing the bands that arrive into the destination, and into the slots that pass them on."""
+"""The actions that write the slabs that arrive into the destination, and into the slots that relay them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -13,93 +13,122 @@ from shardload.core.quantized import QuantizedTensor, in_memory
 from shardload.core.run import Runner
 from shardload.formats.encoding import Role, stored_shapes
 from shardload.storage.header import StoredTensor
-from shardload.sync.schedule import Arrival, Transfer, hull_spans, scratch_bytes
-from shardload.sync.sender import Action, upright_view
-from shardload.sync.sources import cast_into
-from shardload.sync.staging import Buffer
-from shardload.sync.tiling import cut_by_box, relative
+from shardload.sync.actions import Action
+from shardload.sync.box_math import clip_with_place, relative, shape_of
+from shardload.sync.schedule import Arrival, Transfer
+from shardload.sync.source_reader import cast_into
+from shardload.sync.step_buffer import StepBuffer
 
 
 class Receiver:
     def __init__(self, staging_bytes: int) -> None:
         self._staging_bytes = staging_bytes
-        self.clearing: list[Action] = []
+        self.clear_actions: list[Action] = []
         """These must begin a run. They clear the words into which codes from several steps are added."""
 
-    def actions(self, arrivals: Sequence[Arrival], buffer: Buffer) -> list[Action]:
+    def actions(self, arrivals: Sequence[Arrival], buffer: StepBuffer) -> list[Action]:
+        """Return the actions that write one step's arrivals, whose slots are laid out in `buffer`."""
         actions: list[Action] = []
         copies: list[Copy] = []
         for arrival in arrivals:
-            if arrival.transfers[0].output.tiling.is_quantized:
-                copies += _copies(arrival, _assembled(arrival, buffer, actions), buffer)
+            if arrival.weight.geometry.is_quantized:
+                parts, assembly = _assemble(arrival, buffer)
+                actions += assembly
+                copies += _sink_copies(arrival, _as_stored_weight(arrival, parts, buffer))
             else:
                 actions += _dense_actions(arrival)
-        if not copies:
-            return actions
+        if copies:
+            actions.append(self._compile(copies))
+        return actions
+
+    def _compile(self, copies: list[Copy]) -> Action:
+        """A program first clears the words that it adds to. That moves to the run's start, to spare earlier steps."""
         program = compile_copies(copies, self._staging_bytes)
         if len(program.prologue):
-            prologue, clearing = program.prologue, dataclasses.replace(program, batches=[])
-            program.prologue, clearing.prologue = prologue[:0], prologue
-            self.clearing.append(Runner(clearing).run)
-        return [*actions, Runner(program).run]
+            only_prologue = dataclasses.replace(program, batches=[])
+            only_prologue.prologue = program.prologue
+            program.prologue = program.prologue[:0]
+            self.clear_actions.append(Runner(only_prologue).run)
+        return Runner(program).run
 
 
-def _copies(arrival: Arrival, staged: dict[str, torch.Tensor], buffer: Buffer) -> list[Copy]:
-    """Return the copies from a band, which stands for a small weight of its own."""
-    output, band = arrival.transfers[0].output, arrival.transfers[0].band
-    encoding, oriented = output.tiling.form.encoding, output.tiling.encoding.oriented
-    hull, shape = oriented(band.hull), oriented(tuple(map(len, band.hull)))
-    shapes, parts = stored_shapes(encoding, shape), {}
-    for field in encoding.fields:
-        if (slot := staged.get(field.part)) is not None:
-            offset = int(slot.storage_offset()) * slot.element_size()
-            parts[field.part] = StoredTensor(
-                field.part, field.dtype, shapes[field.part], buffer.file, offset, slot.nbytes
-            )
-    if output.calibration and any(torch.is_tensor(each.dst) for each in arrival.sinks):
-        rows = output.calibrated(hull[0].start, buffer.device)
-        own = {each.part: rows[each.role] for each in encoding.fields if each.role in rows}
-        parts |= in_memory(output.name, shape, encoding, own).parts
-    weight, copies = QuantizedTensor(output.name, shape, encoding, parts), []
-    for dst, piece in arrival.sinks:
-        if found := cut_by_box(piece.box, piece.place, piece.axes, oriented(band.whole.box)):
-            inner = Piece((weight,), relative(found[0], hull), found[1], piece.axes)
-            copies.append(Copy(dst, LazyTensor(tuple(dst.shape), [inner])))
-    return copies
-
-
-def in_place(arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor]:
+def destination_views(arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor]:
     """Return a function that gives the destination's own memory for an unquantized fragment."""
-    sinks = {transfer: arrival.sinks[0] for arrival in arrivals for transfer in arrival.transfers}
-    return lambda transfer: sinks[transfer].dst[as_slices(transfer.fragment.box)]
+    first_sinks = {transfer: arrival.sinks[0] for arrival in arrivals for transfer in arrival.transfers}
+    return lambda transfer: first_sinks[transfer].dst[as_slices(transfer.fragment.box)]
 
 
 def _dense_actions(arrival: Arrival) -> list[Action]:
     actions: list[Action] = []
     for transfer in arrival.transfers:
-        (slot,), (span,) = transfer.slots, transfer.fragment.spans
+        (slot,) = transfer.slots
+        (part_slice,) = transfer.fragment.slices
         views = [sink.dst[as_slices(transfer.fragment.box)] for sink in arrival.sinks]
-        views += (relay.slots[0][as_slices(span.box)] for relay in arrival.relays)
-        others = (each for each in views if each.device != slot.device or not each.is_set_to(slot))
-        actions += (partial(cast_into, each, slot, transfer.output.name) for each in others)
+        views += [relay.slots[0][as_slices(part_slice.box)] for relay in arrival.relays]
+        for view in views:
+            arrives_in_place = view.device == slot.device and view.is_set_to(slot)
+            if not arrives_in_place:
+                actions.append(partial(cast_into, view, slot, transfer.weight.name))
     return actions
 
 
-def _assembled(arrival: Arrival, buffer: Buffer, actions: list[Action]) -> dict[str, torch.Tensor]:
-    """Return the parts of a band's hull, as they are stored. Add the actions that fill them and pass them on."""
-    first = arrival.transfers[0]
-    spans = hull_spans(first.output.tiling, first.band)
-    stored = parts = first.slots
-    if scratch_bytes(first.output.tiling, first.band):
-        stored = buffer.take(spans)
-        parts = [upright_view(first.output, *each) for each in zip(stored, spans, strict=True)]
-        joins = first.band.shares_words and len(arrival.transfers) > 1 and spans[0].field.role is Role.CODES
-        actions += [parts[0].zero_] * joins
+def _assemble(arrival: Arrival, buffer: StepBuffer) -> tuple[dict[str, torch.Tensor], list[Action]]:
+    """Return the stored parts of a quantized slab's aligned box, and the actions that fill them and relay them."""
+    weight, slab = arrival.weight, arrival.slab
+    slices = weight.geometry.aligned_slices(slab)
+    actions: list[Action] = []
+    if weight.geometry.assembly_bytes(slab):
+        stored = buffer.take(slices, is_quantized=True)
+        matrices = list(map(weight.quantizer_view, stored, slices))
+        merges_codes = slab.shares_words and len(arrival.transfers) > 1 and slices[0].field.role is Role.CODES
+        if merges_codes:
+            actions.append(matrices[0].zero_)
         for transfer in arrival.transfers:
-            for part, (field, box), slot in zip(parts, transfer.fragment.spans, transfer.slots, strict=True):
-                view = part[as_slices(box)]
-                actions.append(partial(view.bitwise_or_ if joins and field.role is Role.CODES else view.copy_, slot))
+            for matrix, (field, box), slot in zip(matrices, transfer.fragment.slices, transfer.slots, strict=True):
+                view = matrix[as_slices(box)]
+                write = view.bitwise_or_ if merges_codes and field.role is Role.CODES else view.copy_
+                actions.append(partial(write, slot))
+    else:
+        stored = matrices = arrival.transfers[0].slots
     for relay in arrival.relays:
-        for part, span, slot in zip(parts, relay.fragment.spans, relay.slots, strict=True):
-            actions.append(partial(slot.copy_, part[as_slices(span.box)]))
-    return {span.field.part: each for span, each in zip(spans, stored, strict=True)}
+        for matrix, (_, box), slot in zip(matrices, relay.fragment.slices, relay.slots, strict=True):
+            actions.append(partial(slot.copy_, matrix[as_slices(box)]))
+    parts = {field.part: tensor for (field, _), tensor in zip(slices, stored, strict=True)}
+    return parts, actions
+
+
+def _as_stored_weight(arrival: Arrival, assembled: dict[str, torch.Tensor], buffer: StepBuffer) -> QuantizedTensor:
+    """Describe an assembled slab as a small weight that is stored in the buffer, where a load's copies can read it."""
+    weight = arrival.weight
+    encoding = weight.geometry.spec.encoding
+    box = weight.geometry.encoding.oriented(arrival.slab.aligned_box)
+    shape = shape_of(box)
+    shapes = stored_shapes(encoding, shape)
+    parts = {}
+    for field in encoding.fields:
+        if field.part in assembled:
+            slot = assembled[field.part]
+            offset = int(slot.storage_offset()) * slot.element_size()
+            parts[field.part] = StoredTensor(
+                field.part, field.dtype, shapes[field.part], buffer.file, offset, slot.nbytes
+            )
+    # A dense sink decodes the slab, and for that needs the calibrated parts too.
+    if weight.calibration and any(torch.is_tensor(sink.dst) for sink in arrival.sinks):
+        rows = weight.calibration_rows(box[0].start, buffer.device)
+        calibrated = {field.part: rows[field.role] for field in encoding.fields if field.role in rows}
+        parts |= in_memory(weight.name, shape, encoding, calibrated).parts
+    return QuantizedTensor(weight.name, shape, encoding, parts)
+
+
+def _sink_copies(arrival: Arrival, stored_slab: QuantizedTensor) -> list[Copy]:
+    """Return the destination's own copies, clipped to a slab and reading from it."""
+    oriented = arrival.weight.geometry.encoding.oriented
+    aligned = oriented(arrival.slab.aligned_box)
+    arrived = oriented(arrival.slab.whole.box)
+    copies = []
+    for dst, piece in arrival.sinks:
+        if clipped := clip_with_place(piece.box, piece.place, piece.axes, arrived):
+            box, place = clipped
+            from_slab = Piece((stored_slab,), relative(box, aligned), place, piece.axes)
+            copies.append(Copy(dst, LazyTensor(tuple(dst.shape), [from_slab])))
+    return copies

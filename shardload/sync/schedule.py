@@ -1,7 +1,7 @@
 """Fixing who sends what to whom, and in which step. Every rank works out the same schedule, and keeps its own part.
 
-A step is no barrier: it only bounds the bytes that a rank buffers. A band goes to one of the ranks that want it, and
-from there down a binary tree to the others.
+A step is no barrier: it only bounds the bytes that a rank buffers. A slab goes to one of the ranks that request it,
+and is relayed from there down a binary tree to the others.
 """
 
 from collections import Counter, defaultdict
@@ -9,186 +9,183 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from shardload.boxes import Box, share
-from shardload.quantize.quantize import groups_run_down
-from shardload.sync.requests import RequestedWeight, Sink
-from shardload.sync.tiling import Band, Fragment, RankSet, Span, Tiling
+from shardload.sync.budget import RECEIVED, RELAYED, SENT, Budget, StepLedger, Usage
+from shardload.sync.geometry import Fragment, Geometry, Slab
+from shardload.sync.requested_weight import RequestedWeight, Sink
+from shardload.sync.source_layout import RankSet
 
 RELAY_STEPS = 2
-"""A step is awaited only once the next has begun, so what it brought is passed on two steps later."""
-MOST_LANES = 2
-"""Threads that quantize. Each needs memory, and more would mostly wait for the GIL."""
-_MOST_TURNS = 8
-_SENT, _RECEIVED, _RELAYED = range(3)
-
-
-class Budget(NamedTuple):
-    """How `staging_bytes` is divided. Two steps are under way at once, and each sends, receives and passes on."""
-
-    total: int
-
-    @property
-    def step_bytes(self) -> int:
-        return max(1, self.total // 10)
-
-    @property
-    def tile_elements(self) -> int:
-        """Each lane needs up to 12 bytes for each."""
-        return max(1, self.total // 64)
-
-    def band_elements(self, tiling: Tiling) -> int:
-        if tiling.is_quantized:
-            return self.tile_elements
-        return max(1, self.step_bytes // 2 // tiling.encoding.codes.dtype.itemsize)
+"""A step is awaited only once the next has begun, so what it brought is relayed two steps later."""
+_MAX_ROUTES = 8  # for one slab of like weights; more would spread the load little better, and take longer to plan
 
 
 @dataclass(eq=False, slots=True)
 class Transfer:
-    """A fragment that this rank sends or receives."""
+    """A fragment that this rank sends to `peer` or receives from it. The peer may be this rank itself."""
 
     peer: int
-    output: RequestedWeight
-    band: Band
+    weight: RequestedWeight
+    slab: Slab
     fragment: Fragment
     slots: list[torch.Tensor] = field(default_factory=list)
-    """The memory for each of its spans."""
+    """The memory for each of the fragment's slices. `StepBuffer.lay_out` assigns it."""
 
 
 class Arrival(NamedTuple):
-    """The fragments of a band that this rank wants, and its transfers that pass the band on."""
+    """A slab that reaches this rank: the transfers that bring it, where it is written, and the ones that relay it."""
 
     transfers: list[Transfer]
     sinks: list[Sink]
     relays: list[Transfer]
 
+    @property
+    def weight(self) -> RequestedWeight:
+        return self.transfers[0].weight
+
+    @property
+    def slab(self) -> Slab:
+        return self.transfers[0].slab
+
 
 @dataclass
 class Step:
-    made: list[Transfer] = field(default_factory=list)
-    """What this rank takes from its source. One for the rank itself is in an arrival too."""
+    """What this rank does in one step."""
+
+    from_source: list[Transfer] = field(default_factory=list)
+    """The transfers that it fills from its source. Each is also in `sent`, or in one of its own arrivals."""
     sent: list[Transfer] = field(default_factory=list)
     arrivals: list[Arrival] = field(default_factory=list)
 
+    def received(self) -> list[Transfer]:
+        return [transfer for arrival in self.arrivals for transfer in arrival.transfers]
+
+
+class _Route(NamedTuple):
+    """How a slab reaches its receivers."""
+
+    senders: list[int]
+    """The rank that sends each fragment to the root of the tree."""
+    tree: RankSet
+    """The receivers, in the order of a binary heap."""
+
 
 class Schedule:
-    def __init__(self, outputs: Sequence[RequestedWeight], rank: int, size: int, budget: Budget) -> None:
-        self._rank, self._size, self._capacity = rank, size, budget.step_bytes
-        self._loads = np.zeros((64, 3 * size), np.int64)
-        """For each step, each rank's bytes of each of the three kinds."""
-        self._first_free = np.zeros(3 * size, np.int64)
-        self._turns = Counter[RankSet]()
-        self.steps: defaultdict[int, Step] = defaultdict(Step)
-        self.bytes_sent, self.bytes_received = [0] * size, [0] * size
-        # Outputs that differ only in their layer are scheduled as one.
-        alike: dict[tuple[Tiling, Box, tuple[str, ...], RankSet], list[RequestedWeight]] = {}
-        for output in outputs:
-            for want, ranks in output.wants.items():
-                alike.setdefault((output.tiling, *want, tuple(ranks)), []).append(output)
-        # Those with the most receivers go first, since passing them on takes the most steps.
-        for (tiling, box, parts, receivers), members in sorted(alike.items(), key=lambda each: -len(each[0][3])):
-            for tile in tiling.tiles(box, budget.band_elements(tiling)):
-                self._add_band(tiling.band(tile, parts), box, receivers, members)
+    def __init__(self, weights: Sequence[RequestedWeight], rank: int, world_size: int, budget: Budget) -> None:
+        self._rank = rank
+        self._ledger = StepLedger(world_size, budget.step_bytes)
+        self._rotations = Counter[RankSet]()
+        """How many routes each set of receivers has had. Each new one has the next of them as its root."""
+        self._steps: defaultdict[int, Step] = defaultdict(Step)
+        self.bytes_sent = [0] * world_size
+        self.bytes_received = [0] * world_size
+        # Like weights, which differ only in their layer, are split into slabs once and scheduled together.
+        like_weights: dict[tuple[Geometry, Box, tuple[str, ...], RankSet], list[RequestedWeight]] = {}
+        for weight in weights:
+            for (box, parts), ranks in weight.receivers.items():
+                like_weights.setdefault((weight.geometry, box, parts, tuple(ranks)), []).append(weight)
+        # Those with the most receivers go first, since relaying them takes the most steps.
+        for request in sorted(like_weights, key=lambda request: -len(request[-1])):
+            geometry, box, parts, receivers = request
+            members = like_weights[request]
+            for slab_box in geometry.split(box, budget.slab_elements(geometry)):
+                self._add_slab(geometry.slab(slab_box, parts), box, receivers, members)
 
-    def _add_band(self, band: Band, box: Box, receivers: RankSet, outputs: list[RequestedWeight]) -> None:
-        holders = set(receivers).intersection(*(each.replicas for each in band.fragments))
-        others = tuple(rank for rank in receivers if rank not in holders)
-        scratch = scratch_bytes(outputs[0].tiling, band)
-        if holders:
-            nbytes = scratch + sum(each.nbytes for each in band.fragments)
-            steps = self._fit({(_RECEIVED, rank, 0): nbytes for rank in holders}, len(outputs))
-            if self._rank in holders:
-                self._record(band, box, [self._rank] * len(band.fragments), (self._rank,), outputs, steps)
-        choices = max(len(others), *(len(each.replicas) for each in band.fragments))
-        turns = min(len(outputs), choices, _MOST_TURNS) if others else 0
-        for turn in range(turns):
-            members = [outputs[at] for at in share(len(outputs), turns, turn)]
-            self._turns[others] += 1
-            first = self._turns[others] % len(others)
-            tree, loads, senders = others[first:] + others[:first], Counter[tuple[int, int, int]](), []
-            for fragment in band.fragments:
-                replicas, nbytes = fragment.replicas, fragment.nbytes
-                senders.append(tree[0] if tree[0] in replicas else min(replicas, key=self.bytes_sent.__getitem__))
-                loads[_RECEIVED, tree[0], 0] += nbytes
-                if senders[-1] != tree[0]:
-                    loads[_SENT, senders[-1], 0] += nbytes
-                    self._count(senders[-1], tree[0], nbytes * len(members))
-            loads[_RECEIVED, tree[0], 0] += scratch
-            nbytes = band.whole.nbytes
-            for at in range(1, len(tree)):
-                loads[_RELAYED, tree[(at - 1) // 2], _delay(at)] += nbytes
-                loads[_RECEIVED, tree[at], _delay(at)] += nbytes + scratch
-                self._count(tree[(at - 1) // 2], tree[at], nbytes * len(members))
-            steps = self._fit(loads, len(members))
-            if self._rank in senders or self._rank in tree:
-                self._record(band, box, senders, tree, members, steps)
+    def take_steps(self) -> list[Step]:
+        """Return this rank's steps, up to the last in which it has work, and forget them."""
+        count = max(self._steps, default=-1) + 1
+        return [self._steps.pop(number, Step()) for number in range(count)]
 
-    def _count(self, sender: int, receiver: int, nbytes: int) -> None:
+    def _add_slab(self, slab: Slab, requested_box: Box, receivers: RankSet, weights: list[RequestedWeight]) -> None:
+        """Schedule the same slab of each of some like weights."""
+        assembly_bytes = weights[0].geometry.assembly_bytes(slab)
+        # A receiver that holds every fragment takes the slab from its own source.
+        local = set(receivers).intersection(*[fragment.holders for fragment in slab.fragments])
+        if local:
+            nbytes = assembly_bytes + sum([fragment.nbytes for fragment in slab.fragments])
+            steps = self._ledger.reserve({(RECEIVED, rank, 0): nbytes for rank in local}, len(weights))
+            if self._rank in local:
+                route = _Route([self._rank] * len(slab.fragments), (self._rank,))
+                self._record(slab, requested_box, route, weights, steps)
+        remote = tuple([rank for rank in receivers if rank not in local])
+        if not remote:
+            return
+        # The weights are divided among several routes, so that replicas on both sides share the work.
+        most_holders = max([len(fragment.holders) for fragment in slab.fragments])
+        route_count = min(len(weights), max(len(remote), most_holders), _MAX_ROUTES)
+        for route_index in range(route_count):
+            indices = share(len(weights), route_count, route_index)
+            routed = weights[indices.start : indices.stop]
+            route, usage = self._add_route(slab, remote, assembly_bytes, len(routed))
+            steps = self._ledger.reserve(usage, len(routed))
+            if self._rank in route.senders or self._rank in route.tree:
+                self._record(slab, requested_box, route, routed, steps)
+
+    def _add_route(self, slab: Slab, receivers: RankSet, assembly_bytes: int, count: int) -> tuple[_Route, Usage]:
+        """Choose a route for `count` like slabs, and count their traffic. Return it with the usage of one slab."""
+        self._rotations[receivers] += 1
+        first = self._rotations[receivers] % len(receivers)
+        tree = receivers[first:] + receivers[:first]
+        root = tree[0]
+        usage: Usage = defaultdict(int)
+        senders = []
+        for fragment in slab.fragments:
+            nbytes = fragment.nbytes
+            usage[RECEIVED, root, 0] += nbytes
+            if root in fragment.holders:
+                sender = root
+            else:
+                sender = min(fragment.holders, key=self.bytes_sent.__getitem__)
+                usage[SENT, sender, 0] += nbytes
+                self._count_traffic(sender, root, nbytes * count)
+            senders.append(sender)
+        usage[RECEIVED, root, 0] += assembly_bytes
+        nbytes = slab.whole.nbytes
+        for position in range(1, len(tree)):
+            parent, child, delay = _parent(tree, position), tree[position], _delay(position)
+            usage[RELAYED, parent, delay] += nbytes
+            usage[RECEIVED, child, delay] += nbytes + assembly_bytes
+            self._count_traffic(parent, child, nbytes * count)
+        return _Route(senders, tree), usage
+
+    def _count_traffic(self, sender: int, receiver: int, nbytes: int) -> None:
         self.bytes_sent[sender] += nbytes
         self.bytes_received[receiver] += nbytes
 
-    def _fit(self, loads: dict[tuple[int, int, int], int], count: int) -> list[int]:
-        """Return the earliest steps with room for `count` bands. `loads` has one's bytes by kind, rank and delay."""
-        kinds, ranks, delays = np.array(list(loads)).T
-        columns, sizes = kinds * self._size + ranks, np.array(list(loads.values())).clip(1, self._capacity)
-        start, steps, window = max(0, (self._first_free[columns] - delays).max()), list[int](), count + 4
-        while len(steps) < count:
-            tried = np.arange(start, start + window)
-            while tried[-1] + delays.max() >= len(self._loads):
-                self._loads = np.concatenate([self._loads, np.zeros_like(self._loads)])
-            cells = tried[:, None] + delays, columns
-            room = ((self._capacity - self._loads[cells]) // sizes).min(1)
-            taken = np.diff(room.cumsum().clip(max=count - len(steps)), prepend=0)
-            self._loads[cells] += taken[:, None] * sizes
-            steps += tried.repeat(taken).tolist()
-            start, window = start + window, 2 * window
-        # Only the busiest buffers were filled up to here. The others may still take other bands earlier.
-        busiest = sizes == sizes.max()
-        self._first_free[columns[busiest]] = steps[-1] + delays[busiest]
-        return steps
-
     def _record(
-        self,
-        band: Band,
-        box: Box,
-        senders: list[int],
-        tree: RankSet,
-        outputs: list[RequestedWeight],
-        steps: list[int],
+        self, slab: Slab, requested_box: Box, route: _Route, weights: list[RequestedWeight], steps: list[int]
     ) -> None:
-        rank, sent = self._rank, list(zip(senders, band.fragments, strict=True))
-        own = [fragment for sender, fragment in sent if sender == rank]
-        at = tree.index(rank) if rank in tree else None
-        for output, number in zip(outputs, steps, strict=True):
-            if at != 0 and own:
-                transfers = [Transfer(tree[0], output, band, each) for each in own]
-                self.steps[number].made += transfers
-                self.steps[number].sent += transfers
-            if at is not None:
-                incoming = [(tree[(at - 1) // 2], band.whole)] if at else sent
-                transfers = [Transfer(peer, output, band, each) for peer, each in incoming]
-                relays = [Transfer(child, output, band, band.whole) for child in tree[2 * at + 1 : 2 * at + 3]]
-                step = self.steps[number + _delay(at)]
-                step.made += (each for each in transfers if each.peer == rank)
-                step.arrivals.append(Arrival(transfers, output.sinks[box], relays))
+        """Add this rank's part in a route to its steps. `steps` has the first step of each weight's slab."""
+        rank, tree = self._rank, route.tree
+        to_root = list(zip(route.senders, slab.fragments, strict=True))
+        if rank != tree[0] and rank in route.senders:
+            own_fragments = [fragment for sender, fragment in to_root if sender == rank]
+            for weight, number in zip(weights, steps, strict=True):
+                transfers = [Transfer(tree[0], weight, slab, fragment) for fragment in own_fragments]
+                self._steps[number].from_source += transfers
+                self._steps[number].sent += transfers
+        if rank in tree:
+            position = tree.index(rank)
+            incoming = to_root if position == 0 else [(_parent(tree, position), slab.whole)]
+            children = tree[2 * position + 1 : 2 * position + 3]
+            delay = _delay(position)
+            for weight, number in zip(weights, steps, strict=True):
+                transfers = [Transfer(peer, weight, slab, fragment) for peer, fragment in incoming]
+                relays = [Transfer(child, weight, slab, slab.whole) for child in children]
+                step = self._steps[number + delay]
+                step.from_source += [transfer for transfer in transfers if transfer.peer == rank]
+                step.arrivals.append(Arrival(transfers, weight.sinks[requested_box], relays))
                 if relays:
-                    self.steps[number + _delay(at) + RELAY_STEPS].sent += relays
+                    self._steps[number + delay + RELAY_STEPS].sent += relays
 
 
-def hull_spans(tiling: Tiling, band: Band) -> tuple[Span, ...]:
-    return tiling.spans(band.hull, band.hull, [each.field.part for each in band.whole.spans])
-
-
-def scratch_bytes(tiling: Tiling, band: Band) -> int:
-    """Return the bytes in which a quantized band is put together, or 0 if it arrives just as it is stored."""
-    if not tiling.is_quantized:
-        return 0
-    spans = hull_spans(tiling, band)
-    is_as_stored = len(band.fragments) == 1 and band.whole.spans == spans and not groups_run_down(tiling.form.encoding)
-    return 0 if is_as_stored else sum(each.nbytes for each in spans)
+def _parent(tree: RankSet, position: int) -> int:
+    return tree[(position - 1) // 2]
 
 
 def _delay(position: int) -> int:
-    return RELAY_STEPS * ((position + 1).bit_length() - 1)
+    """Return how many steps later than the root a position in the tree receives a slab."""
+    depth = (position + 1).bit_length() - 1
+    return RELAY_STEPS * depth

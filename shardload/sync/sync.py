@@ -21,10 +21,9 @@ from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadE
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.ranks.links import Links
 from shardload.sharding.shard import Report
+from shardload.sync.actions import MAX_THREADS, run_in_parallel
 from shardload.sync.build import build
-from shardload.sync.pipeline import in_parallel
-from shardload.sync.schedule import MOST_LANES
-from shardload.sync.sources import AnySource, open_source
+from shardload.sync.open_source import AnySource, open_source
 
 _UNTOUCHED = "This run wrote nothing."
 _PARTLY_WRITTEN = "The destination may be partly written: build a new WeightSync and run it to make it whole."
@@ -62,15 +61,17 @@ class WeightSync:
             # The ranks stay connected between runs, so that one which dies meanwhile is noticed at once.
             self._comm = comm = stack.enter_context(together(group, timeout))
             call.rank = comm.rank
-            budget = None if staging_bytes is None else as_count("`staging_bytes`", staging_bytes)
+            if staging_bytes is not None:
+                staging_bytes = as_count("`staging_bytes`", staging_bytes)
             with phase("building the schedule"), collector_paused(), allowing(allow):
                 checkpoint = open_source(comm, source)
-                self._built = build(comm, destination, checkpoint, select, as_flag("strict", strict), budget)
+                self._built = build(comm, destination, checkpoint, select, as_flag("strict", strict), staging_bytes)
             with waiting(comm):
-                self._links = Links(comm, self._built.pipeline.wire)
+                self._links = Links(comm, self._built.pipeline.message_device)
             call.outcome = f"connected {comm.size} rank(s) for the {len(checkpoint.weights):,} weights of its source"
-            self._connection = _OpenSync(stack.pop_all(), self._links)
-        weakref.finalize(self, self._connection.end, RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank))
+            self._connections = _Connections(stack.pop_all(), self._links)
+        dropped = RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank)
+        weakref.finalize(self, self._connections.end, dropped)
 
     def run(self, *, progress: Progress = False) -> Report:
         """Read the source's current values, and write them in place. It returns once every rank has its values.
@@ -84,61 +85,77 @@ class WeightSync:
         return report
 
     def _run(self, progress: Progress) -> Report:
-        started, outcome = time.perf_counter(), _UNTOUCHED
-        if self._connection.has_ended:
+        started = time.perf_counter()
+        if self._connections.has_ended:
             raise RankError(f"An earlier run of this sync failed. Build a new one. {_UNTOUCHED}")
+        self._error_note = _UNTOUCHED
         try:
             with waiting(self._comm):
-                meter = Meter(self._comm, progress, self._comm.gather(progress is True, bool, "the start of a run")[0])
-            with ThreadPoolExecutor(MOST_LANES - 1, "shardload-quantizer") as pool:
+                first_rank_draws = self._comm.gather(progress is True, bool, "the start of a run")[0]
+                meter = Meter(self._comm, progress, first_rank_draws)
+            with ThreadPoolExecutor(MAX_THREADS - 1, "shardload-quantizer") as pool:
                 with phase("checking the tensors"):
                     refusal = self._refusal(self._check_places) or self._refusal(partial(self._check_values, pool))
                 if refusal is None:
-                    with torch.inference_mode(), phase("quantizing, sending and writing"):
-                        with phase("measuring shared scales"):
-                            self._built.pipeline.ranges.measure(self._links)
-                        outcome = _PARTLY_WRITTEN
-                        with torch.inference_mode(False):
-                            self._built.open_for_writing()
-                        self._built.pipeline.run(self._comm, self._links, pool, meter)
-                    torch.autograd.graph.increment_version(self._built.destination.tensors)
-                    with waiting(self._comm):
-                        self._comm.gather(None, None, "the end of a run")
+                    self._transfer(pool, meter)
         except BaseException as error:
-            self._connection.end(error)
-            with_note(error, outcome)
+            self._connections.end(error)
+            with_note(error, self._error_note)
             raise
+        # A refusal comes before any message, so it leaves the connections open.
         if refusal is not None:
-            raise with_note(refusal, outcome)
+            raise with_note(refusal, _UNTOUCHED)
         return dataclasses.replace(self._built.report, seconds=time.perf_counter() - started)
 
+    def _transfer(self, pool: Executor, meter: Meter) -> None:
+        pipeline = self._built.pipeline
+        with torch.inference_mode(), phase("quantizing, sending and writing"):
+            with phase("measuring shared scales"):
+                pipeline.split_scales.exchange(self._links)
+            self._error_note = _PARTLY_WRITTEN
+            with torch.inference_mode(False):
+                self._built.destination.open_for_writing()
+            pipeline.run(self._comm, self._links, pool, meter)
+        torch.autograd.graph.increment_version(self._built.destination_places.tensors)
+        with waiting(self._comm):
+            self._comm.gather(None, None, "the end of a run")
+
     def _refusal(self, check: Callable[[], None]) -> ShardloadError | None:
-        """Return the error to raise if a check fails on any rank. The sync stays usable."""
-        error = None
+        """Run a check on every rank. Return the error to raise if it fails on any."""
+        own_error = None
         try:
             with torch.inference_mode(False):  # DTensors and FSDP need this
                 check()
-        except (LayoutError, CheckpointError) as found:
-            error = found
+        except (LayoutError, CheckpointError) as error:
+            own_error = error
         with waiting(self._comm):
-            faults = self._comm.gather(str(error or ""), str, "the start of a run")
-        others = (RankError(f"Rank {rank} failed: {each}", rank) for rank, each in enumerate(faults) if each)
-        return error or next(others, None)
+            messages = self._comm.gather(str(own_error or ""), str, "the start of a run")
+        if own_error is not None:
+            return own_error
+        for rank, message in enumerate(messages):
+            if message:
+                return RankError(f"Rank {rank} failed: {message}", rank)
+        return None
 
     def _check_places(self) -> None:
-        self._built.source.check()
-        self._built.destination.check()
+        self._built.source_places.check()
+        self._built.destination_places.check()
 
     def _check_values(self, pool: Executor) -> None:
-        holdings, lanes = self._built.holdings, self._built.pipeline.lanes
-        holdings.gather_adapters()
-        checks = [partial(holdings.check_finite, each) for each in self._built.quantized]
-        in_parallel(pool, [checks[lane::lanes] for lane in range(lanes)])
+        source = self._built.source
+        source.gather_adapters()
+        checks = [partial(source.check_finite, weight) for weight in self._built.weights_to_quantize]
+        threads = self._built.pipeline.threads
+        run_in_parallel(pool, [checks[thread::threads] for thread in range(threads)])
 
 
-class _OpenSync:
+class _Connections:
+    """A sync's control channel, which `stack` closes, and its links. A forked child leaves them alone."""
+
     def __init__(self, stack: ExitStack, links: Links) -> None:
-        self._stack, self._links, self._process = stack, links, os.getpid()
+        self._stack = stack
+        self._links = links
+        self._process = os.getpid()
         self.has_ended = False
 
     def end(self, reason: BaseException) -> None:

@@ -1,6 +1,5 @@
-"""Reading the values that this rank holds of a box of a quantized output, as the quantizer takes them."""
+"""Reading a tile: an aligned box of one matrix, as the quantizer takes it, with the values that this rank holds."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,65 +7,81 @@ import torch
 from shardload.boxes import Box, as_slices
 from shardload.formats.encoding import Role
 from shardload.quantize.quantize import FixedScales
-from shardload.sync.requests import RequestedWeight
-from shardload.sync.schedule import MOST_LANES, Budget
-from shardload.sync.sources import SourceLayout
-from shardload.sync.tiling import relative, volume, with_source_axes
+from shardload.sync.actions import MAX_THREADS, Action
+from shardload.sync.box_math import relative, shape_of, volume, with_source_axes
+from shardload.sync.budget import Budget
+from shardload.sync.geometry import SourceShard
+from shardload.sync.requested_weight import RequestedWeight
+from shardload.sync.source_reader import SourceReader
 
 
 class HeldTile(NamedTuple):
-    """Some rows and columns of one matrix. What other ranks hold of them reads as zero, which widens no range."""
+    """Some rows and columns of one matrix. What only other ranks hold reads as zero, which changes no scale."""
 
     values: torch.Tensor
     """It is a view of the source, or of a buffer that other tiles share."""
-    fills: list[Callable[[], object]]
-    places: list[Box]
-    """What this rank holds."""
+    read_actions: list[Action]
+    held_places: list[Box]
     is_whole: bool
-    given: FixedScales
+    """This rank holds all of it."""
+    calibration: FixedScales
 
     def read(self) -> torch.Tensor:
-        for fill in self.fills:
-            fill()
+        for action in self.read_actions:
+            action()
         return self.values
 
 
 class TileReader:
-    def __init__(self, holdings: SourceLayout, rank: int, budget: Budget, device: torch.device) -> None:
-        self.holdings, self.budget, self.device, self.rank = holdings, budget, device, rank
-        self._buffers = [torch.empty(0, dtype=torch.uint8, device=device)] * MOST_LANES
-        self.lane = 0
-        """The thread that will read the next tiles. Each has a buffer of its own."""
+    def __init__(self, source: SourceReader, rank: int, budget: Budget, device: torch.device) -> None:
+        self.source = source
+        self.rank = rank
+        self.budget = budget
+        self.device = device
+        self._buffers = [torch.empty(0, dtype=torch.uint8, device=device)] * MAX_THREADS
 
-    def tile(self, output: RequestedWeight, hull: Box) -> HeldTile:
-        patches = [each for each in output.tiling.patches_in(hull) if self.rank in each.replicas]
-        places, shape = [relative(each.place, hull) for each in patches], tuple(map(len, hull))
-        dtype = torch.bfloat16 if output.quantizer.dtype == torch.bfloat16 else torch.float32
-        is_whole, given = sum(map(volume, places)) == volume(hull), self._given(output, hull)
-        if is_whole and len(patches) == 1:
-            view = self.holdings.view(output.sources[patches[0].source], patches[0].box)
-            if view is not None and (view.dtype, view.device) == (dtype, self.device):
-                strides = [1 if axis is None else view.stride(axis) for axis in patches[0].axes[-2:]]
-                if (matrix := view.as_strided(shape[-2:], strides)).is_contiguous():
-                    return HeldTile(matrix, [], places, True, given)
-        values = self.buffer(volume(hull) * dtype.itemsize).view(dtype).view(shape)
-        fills: list[Callable[[], object]] = [] if is_whole else [values.zero_]
-        for patch, place in zip(patches, places, strict=True):
-            dst = with_source_axes(values[as_slices(place)], patch.box, patch.axes)
-            fills.append(self.holdings.filler(dst, output.sources[patch.source], patch.box, self.budget.step_bytes))
-        return HeldTile(values.view(shape[-2:]), fills, places, is_whole, given)
+    def tile(self, weight: RequestedWeight, aligned: Box, thread: int) -> HeldTile:
+        """Return the tile of an aligned box. `thread` is the one that will read it."""
+        shards = [shard for shard in weight.geometry.shards_in(aligned) if self.rank in shard.holders]
+        places = [relative(shard.place, aligned) for shard in shards]
+        shape = shape_of(aligned)
+        dtype = torch.bfloat16 if weight.quantizer.dtype == torch.bfloat16 else torch.float32
+        is_whole = sum(map(volume, places)) == volume(aligned)
+        calibration = self._calibration(weight, aligned)
+        if is_whole and len(shards) == 1:
+            matrix = self._source_matrix(weight, shards[0], shape[-2:], dtype)
+            if matrix is not None:
+                return HeldTile(matrix, [], places, is_whole, calibration)
+        values = self.buffer(volume(aligned) * dtype.itemsize, thread).view(dtype).view(shape)
+        actions: list[Action] = [] if is_whole else [values.zero_]
+        for shard, place in zip(shards, places, strict=True):
+            dst = with_source_axes(values[as_slices(place)], shard.box, shard.axes)
+            source_weight = weight.sources[shard.source_index]
+            actions.append(self.source.read_action(dst, source_weight, shard.box, self.budget.step_bytes))
+        return HeldTile(values.view(shape[-2:]), actions, places, is_whole, calibration)
 
-    def buffer(self, nbytes: int) -> torch.Tensor:
-        if nbytes > (held := len(self._buffers[self.lane])):
-            size = max(nbytes, 4 * self.budget.tile_elements, 2 * held)
-            self._buffers[self.lane] = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return self._buffers[self.lane][:nbytes]
+    def buffer(self, nbytes: int, thread: int) -> torch.Tensor:
+        """Return bytes that all tiles of one thread share."""
+        capacity = len(self._buffers[thread])
+        if nbytes > capacity:
+            size = max(nbytes, 4 * self.budget.tile_elements, 2 * capacity)
+            self._buffers[thread] = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return self._buffers[thread][:nbytes]
 
-    def _given(self, output: RequestedWeight, hull: Box) -> FixedScales:
-        if not output.calibration:
+    def _source_matrix(
+        self, weight: RequestedWeight, shard: SourceShard, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor | None:
+        """Return the source's own memory for a shard, if the quantizer can read it as it is."""
+        view = self.source.view(weight.sources[shard.source_index], shard.box)
+        if view is None or view.dtype != dtype or view.device != self.device:
+            return None
+        strides = [1 if axis is None else view.stride(axis) for axis in shard.axes[-2:]]
+        matrix = view.as_strided(shape, strides)
+        return matrix if matrix.is_contiguous() else None
+
+    def _calibration(self, weight: RequestedWeight, aligned: Box) -> FixedScales:
+        if not weight.calibration:
             return FixedScales()
-        rows = output.calibrated(hull[0].start, self.device)
-        channel = rows.get(Role.CHANNEL_SCALE)
-        return FixedScales(
-            group_index=rows.get(Role.GROUP_INDEX), channel_scale=None if channel is None else channel.float()
-        )
+        rows = weight.calibration_rows(aligned[0].start, self.device)
+        channel_scale = rows[Role.CHANNEL_SCALE].float() if Role.CHANNEL_SCALE in rows else None
+        return FixedScales(group_index=rows.get(Role.GROUP_INDEX), channel_scale=channel_scale)

@@ -47,11 +47,14 @@ def spread(state, draw, meshes):
 
     def parts():
         own = {name: state[name].clone() for name in placed}
-        return own | {name: distribute_tensor(own[name], *x, src_data_rank=None) for name, x in placed.items() if x}
+        for name, placement in placed.items():
+            if placement:
+                own[name] = distribute_tensor(own[name], *placement, src_data_rank=None)
+        return own
 
     def update():
-        for name, each in parts().items():
-            held[name].copy_(each)
+        for name, tensor in parts().items():
+            held[name].copy_(tensor)
 
     held = parts()
     return held, update
@@ -64,7 +67,7 @@ def destination(draw, folder, rank):
         options = {"packed": packed, "regrid": packed, "stack_experts": draw.random() < 0.5}
         servers = draw.sample(range(RANKS), draw.randint(1, RANKS))
         try:
-            shards = [load_shard(folder, layout, rank=each, **options) for each in range(layout.world_size)]
+            shards = [load_shard(folder, layout, rank=index, **options) for index in range(layout.world_size)]
         except LayoutError:
             continue
         position = servers.index(rank) % layout.world_size if rank in servers else None
@@ -72,7 +75,7 @@ def destination(draw, folder, rank):
 
 
 def drawn_syncs(rank, root, seeds):
-    meshes = [DeviceMesh("cpu", each) for each in MESHES]
+    meshes = [DeviceMesh("cpu", ranks) for ranks in MESHES]
     for seed in seeds:
         draw, folder = random.Random(seed), root / f"{rank}-{seed}"
         family, (form, settings) = draw.choice(FAMILIES), draw.choice(FORMATS)
@@ -106,7 +109,7 @@ def check(shard, folder, layout, options, case):
         like = folder.with_name(f"{folder.name}-dense")
         checkpoint = shard._origin.checkpoint.value
         names = read_all(checkpoint)
-        config = {key: each for key, each in checkpoint.config.items() if key != "quantization_config"}
+        config = {key: setting for key, setting in checkpoint.config.items() if key != "quantization_config"}
         source = open_checkpoint(folder)
         exported(read_all(source), source.config, like, from_tensors(names, config))
         return assert_as_loaded(shard, like, layout, **options)
@@ -121,11 +124,11 @@ def test_drawn_placements_layouts_and_formats(first, tmp_path):
 
 
 def synced_references(rank, root, names):
-    meshes = [DeviceMesh("cpu", each) for each in MESHES[1:]]
+    meshes = [DeviceMesh("cpu", ranks) for ranks in MESHES[1:]]
     for name in names:
         draw, checkpoint = random.Random(name), open_checkpoint(REFERENCES[name])
-        config = {key: each for key, each in checkpoint.config.items() if key != "quantization_config"}
-        state = {key: each for key, each in read_all(checkpoint).items() if not is_activation_scale(key)}
+        config = {key: setting for key, setting in checkpoint.config.items() if key != "quantization_config"}
+        state = {key: tensor for key, tensor in read_all(checkpoint).items() if not is_activation_scale(key)}
         shard, layout, options = destination(draw, checkpoint, rank)
         while not options["packed"]:
             shard, layout, options = destination(draw, checkpoint, rank)

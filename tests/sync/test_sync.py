@@ -46,7 +46,7 @@ def pair(tmp_path):
 
 
 def cloned(tensors):
-    return {name: each.clone() for name, each in tensors.items()}
+    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -72,14 +72,14 @@ def test_a_state_dict_and_targets():
     state, config = trainer(dtype=torch.float32)
     source, into = (
         from_tensors(state, config),
-        {name: torch.empty_like(each).bfloat16() for name, each in state.items()},
+        {name: torch.empty_like(tensor).bfloat16() for name, tensor in state.items()},
     )
     fused = torch.zeros(64, 48, dtype=torch.float16)
-    targets = (Target(Q, (slice(at, 48, 2),), fused[:, 24 * at :][:, :24].T) for at in range(2))
+    targets = (Target(Q, (slice(half, 48, 2),), fused[:, 24 * half :][:, :24].T) for half in range(2))
     syncs = WeightSync(into, source), WeightSync(targets, source, strict=False)
     train(state, 0)
-    whole, partial = (each.run() for each in syncs)
-    assert_same_weights(into, {name: each.bfloat16() for name, each in state.items()})
+    whole, partial = (sync.run() for sync in syncs)
+    assert_same_weights(into, {name: tensor.bfloat16() for name, tensor in state.items()})
     assert same_bits(fused, torch.cat([state[Q][0:48:2], state[Q][1:48:2]]).T.half())
     assert (set(whole.loaded), partial.loaded, len(partial.unexpected)) == (set(state), (Q,), len(state) - 1)
 
@@ -122,7 +122,7 @@ def test_weights_that_are_not_selected_are_not_touched(select, pair, tmp_path):
 
 def test_a_source_may_lack_what_is_not_selected(pair):
     state, config, shard = pair
-    source = from_tensors({name: each for name, each in state.items() if ".self_attn." in name}, config)
+    source = from_tensors({name: tensor for name, tensor in state.items() if ".self_attn." in name}, config)
     assert Q in WeightSync(shard, source, select="*.self_attn.*").run().loaded
     with pytest.raises(CheckpointError, match=r"nothing for \d+ of the names"):
         WeightSync(shard, source)
@@ -170,7 +170,7 @@ def test_a_destination_may_not_overlap_its_source():
 def test_another_group_order_is_refused(tmp_path):
     folder = REFERENCES["ct-qwen3_moe-w4a16-g32-asym-gidx-old"]
     tensors = dict(open_checkpoint(folder).stream())
-    tensors |= {name: each.flip(0) for name, each in tensors.items() if name.endswith("g_idx")}
+    tensors |= {name: tensor.flip(0) for name, tensor in tensors.items() if name.endswith("g_idx")}
     with pytest.raises(LayoutError, match="another group order"):
         WeightSync(load_shard(folder, Layout(), **PACKED), from_tensors(tensors, open_checkpoint(folder).config))
 
@@ -191,7 +191,7 @@ def test_a_value_that_is_not_finite_is_named_and_nothing_is_written(value, pair,
 
 def test_a_value_that_overflows_float16():
     state, config = trainer()
-    sync = WeightSync({name: each.half() for name, each in state.items()}, from_tensors(state, config))
+    sync = WeightSync({name: tensor.half() for name, tensor in state.items()}, from_tensors(state, config))
     state[Q][0, 0] = 1e6
     with pytest.raises(CheckpointError, match=f"{Q} has a finite value that overflows float16.*partly written"):
         sync.run()
@@ -211,8 +211,8 @@ MOVES = {
 @pytest.mark.parametrize("side", ["source", "destination"])
 @pytest.mark.parametrize("move", MOVES)
 def test_tensors_that_have_moved_are_refused(side, move):
-    models = {each: tiny_model("qwen3_moe", **SIZES) for each in ("source", "destination")}
-    states = {each: model.state_dict() for each, model in models.items()}
+    models = {role: tiny_model("qwen3_moe", **SIZES) for role in ("source", "destination")}
+    states = {role: model.state_dict() for role, model in models.items()}
     sync = WeightSync(states["destination"], from_tensors(states["source"], models["source"].config))
     sync.run()
     MOVES[move](models[side], states[side])
@@ -224,7 +224,7 @@ def adapted(family="qwen3_moe", **options):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny_model(family, **SIZES).bfloat16(), peft.LoraConfig(r=4, lora_alpha=12, **options))
     model.config.dtype = torch.bfloat16
-    train({name: each.data for name, each in model.named_parameters() if each.requires_grad}, 0)
+    train({name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}, 0)
     return model
 
 
@@ -246,7 +246,7 @@ def test_adapters_are_merged_as_peft_merges_them(family, options, tmp_path):
     model = adapted(family, **options)
     shard = load_shard(merged_export(model, tmp_path / "old"), Layout(tp=2, align="group"), **PACKED)
     sync = WeightSync(shard, model)
-    train({name: each.data for name, each in model.named_parameters() if each.requires_grad}, 1)
+    train({name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}, 1)
     sync.run()
     assert_as_loaded(shard, merged_export(model, tmp_path / "new"), Layout(tp=2, align="group"), **PACKED)
 
@@ -257,6 +257,12 @@ def test_adapters_are_never_dropped(pair, tmp_path):
         WeightSync(pair[2], from_tensors(model.state_dict(), model.config))
     with pytest.raises(LayoutError, match="DoRA"):
         WeightSync(pair[2], adapted(target_modules=["q_proj"], use_dora=True))
+
+
+def scale_trainable(model):
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.mul_(1.5)
 
 
 def from_fsdp(rank, root, has_adapters):
@@ -270,8 +276,9 @@ def from_fsdp(rank, root, has_adapters):
         return merged_export(whole, folder) if has_adapters else int4(whole.state_dict(), whole.config, folder)
 
     if rank < 2:
-        for layer in (each for each in model.modules() if type(each).__name__.endswith("DecoderLayer")):
-            fully_shard(layer, mesh=mesh)
+        for module in model.modules():
+            if type(module).__name__.endswith("DecoderLayer"):
+                fully_shard(module, mesh=mesh)
         fully_shard(model, mesh=mesh)
         source = model if has_adapters else from_tensors(model.state_dict(), model.config, group=trainers)
     else:
@@ -281,11 +288,9 @@ def from_fsdp(rank, root, has_adapters):
         if rank < 2:
             model(TOKENS, labels=TOKENS).loss.backward()
             model(TOKENS)  # FSDP now shows gathered copies of the outer parameters
-        for each in (model, whole)[rank >= 2 :]:
-            if each is model:
-                each.reshard()
-            for parameter in (x for x in each.parameters() if x.requires_grad):
-                parameter.data.mul_(1.5)
+            model.reshard()
+            scale_trainable(model)
+        scale_trainable(whole)
         sync.run()
         if shard is not None:
             assert_as_loaded(shard, export(), layout, rank=rank - 2, packed=True)
@@ -320,7 +325,7 @@ def into_a_divided_model(rank, root, layout, packed):
     ("layout", "packed"), [(Layout(tp=2, ep=2), False), (Layout(pp=2), False), (Layout(tp=2), True)]
 )
 def test_a_divided_model_takes_what_its_own_rank_holds(layout, packed, tmp_path):
-    assert [each for each, _ in on_ranks(2, into_a_divided_model, tmp_path, layout, packed)] == [0, 0]
+    assert [received for received, _ in on_ranks(2, into_a_divided_model, tmp_path, layout, packed)] == [0, 0]
 
 
 def traffic(rank, root, senders, axis, form, layout):
@@ -334,12 +339,17 @@ def traffic(rank, root, senders, axis, form, layout):
         held = state
     else:
         held = {
-            x: distribute_tensor(each, mesh, [Shard(axis % each.ndim)], src_data_rank=None) for x, each in state.items()
+            name: distribute_tensor(tensor, mesh, [Shard(axis % tensor.ndim)], src_data_rank=None)
+            for name, tensor in state.items()
         }
     source = from_tensors(held, config if held else None, group=dist.group.WORLD)
     report = WeightSync(shard, source, group=dist.group.WORLD, staging_bytes=1 << 20).run()
     assert not own_threads()
-    return sum(each.nbytes for each in shard.tensors.values()) if shard else 0, report.bytes_sent, report.bytes_received
+    return (
+        sum(tensor.nbytes for tensor in shard.tensors.values()) if shard else 0,
+        report.bytes_sent,
+        report.bytes_received,
+    )
 
 
 @pytest.mark.parametrize(("form", "axis"), [("w4a16", -1), ("fp8_dynamic", -1), ("fp8_block", -2), ("bf16", 0)])
@@ -347,7 +357,7 @@ def test_senders_share_only_ranges_and_receivers_get_what_they_hold(form, axis, 
     held, sent, received = zip(*on_ranks(5, traffic, tmp_path, 3, axis, form, Layout(tp=2)), strict=True)
     assert sum(sent) == sum(received)
     assert all(0.98 * own <= got <= 1.1 * own for own, got in zip(held[3:], received[3:], strict=True))
-    scales = sum(each.numel() for name, each in stored_tensors(tmp_path / "3").items() if "scale" in name)
+    scales = sum(tensor.numel() for name, tensor in stored_tensors(tmp_path / "3").items() if "scale" in name)
     assert max(received[:3]) <= 2 * 8 * scales  # two floats from each other sender
 
 
@@ -362,7 +372,7 @@ def refusals(rank, root):
     state, config = trainer()
     shard = load_shard(int4(state, config, root / str(rank)), Layout(), **PACKED) if rank else None
     group, keys = dist.group.WORLD, dist.group.WORLD.get_group_store().num_keys
-    lacking = {name: each for name, each in state.items() if name != Q}
+    lacking = {name: tensor for name, tensor in state.items() if name != Q}
     errors = [caught(WeightSync, shard, from_tensors({} if rank else lacking, config, group=group), group=group)]
     sync = WeightSync(shard, from_tensors({} if rank else state, config, group=group), group=group)
     state[Q][0, 0] = torch.nan
@@ -371,7 +381,7 @@ def refusals(rank, root):
     before = keys()
     sync.run()
     assert keys() == before
-    return [f"{type(each).__name__}: {each}" for each in errors]
+    return [f"{type(error).__name__}: {error}" for error in errors]
 
 
 def test_refusals_reach_every_rank_and_the_sync_goes_on(tmp_path):

@@ -1,0 +1,92 @@
+"""Laying a step's transfers out in a buffer, as messages. The two ends of a message lay it out alike."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from shardload.boxes import ceil_div
+from shardload.core.memory import allocate
+from shardload.kernels.jobs import STAGING_SLACK
+from shardload.ranks.links import PeerMessage
+from shardload.storage.memory import TensorFile
+from shardload.sync.box_math import shape_of
+from shardload.sync.geometry import PartSlice
+from shardload.sync.schedule import Transfer
+
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+"""Quantized parts travel as integers of their size, which every operation takes."""
+_ALIGNMENT = 16
+_OWN_MESSAGE_BYTES = 256 << 10  # for less, a message of its own costs more than a copy
+
+
+class StepBuffer:
+    """The memory that one step sends from or receives into. Every second step uses the same buffer."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        size = _round_up(nbytes + STAGING_SLACK, _ALIGNMENT)
+        (self._bytes,) = allocate([((size,), torch.uint8)], device)
+        self._used = 0
+        self.device = device
+        self.file = TensorFile("the staging buffer", self._bytes)
+        """The buffer as a file, from which a compiled copy can read."""
+
+    def lay_out(
+        self, transfers: Sequence[Transfer], rank: int, direct_view: Callable[[Transfer], torch.Tensor | None]
+    ) -> list[PeerMessage]:
+        """Begin a new step, give each transfer its slots, and return the messages.
+
+        A large unquantized transfer is a message of its own, and the others are joined into one for each peer.
+        `direct_view` may give an unquantized transfer the memory of the source or the destination itself.
+        """
+        self._used = 0
+        joined_by_peer: dict[int, list[Transfer]] = {}
+        messages = []
+        for transfer in transfers:
+            is_local = transfer.peer == rank
+            if transfer.weight.geometry.is_quantized or (not is_local and _is_small(transfer)):
+                joined_by_peer.setdefault(transfer.peer, []).append(transfer)
+                continue
+            view = direct_view(transfer)
+            if view is not None and self._can_be_slot(view, transfer, is_local):
+                transfer.slots = [view]
+            else:
+                transfer.slots = self.take(transfer.fragment.slices, is_quantized=False)
+            if not is_local:
+                messages.append((transfer.slots[0].view(-1).view(torch.uint8), transfer.peer))
+        for peer, joined in joined_by_peer.items():
+            start = self._used = _round_up(self._used, _ALIGNMENT)
+            for transfer in joined:
+                transfer.slots = self.take(transfer.fragment.slices, transfer.weight.geometry.is_quantized)
+            if peer != rank:
+                messages.append((self._bytes[start : self._used], peer))
+        return messages
+
+    def take(self, slices: Iterable[PartSlice], is_quantized: bool) -> list[torch.Tensor]:
+        """Return a slot for each slice, from the bytes that this step has not used yet."""
+        slots = []
+        for part_slice in slices:
+            dtype = part_slice.field.dtype
+            start = _round_up(self._used, dtype.itemsize)
+            self._used = start + part_slice.nbytes
+            if is_quantized:
+                dtype = INTEGER_OF_SIZE[dtype.itemsize]
+            slots.append(self._bytes[start : self._used].view(dtype).view(shape_of(part_slice.box)))
+        return slots
+
+    def _can_be_slot(self, view: torch.Tensor, transfer: Transfer, is_local: bool) -> bool:
+        if view.dtype != transfer.fragment.slices[0].field.dtype:
+            return False
+        return is_local or (view.is_contiguous() and view.device == self.device)
+
+
+def buffer_bytes(transfers: Iterable[Transfer]) -> int:
+    """Return the most bytes that some transfers take in a buffer, with the padding of one more slab for each."""
+    return sum([transfer.fragment.nbytes + 3 * _ALIGNMENT for transfer in transfers])
+
+
+def _is_small(transfer: Transfer) -> bool:
+    return transfer.fragment.slices[0].nbytes < _OWN_MESSAGE_BYTES
+
+
+def _round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
