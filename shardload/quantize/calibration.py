@@ -2,6 +2,7 @@
 
 import torch
 
+from shardload.boxes import ceil_div
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels.reference import stored_numbers
@@ -22,7 +23,9 @@ def quantizer_for(output: Output, search: bool) -> Quantizer:
 def given_for(loaded: LoadedTile) -> FixedScales:
     """Return what is given for the tile's matrix. With no reference, groups are in order and nothing is smoothed."""
     tile, values, parts = loaded
-    encoding, reference, columns = with_row_groups(tile.output.encoding), tile.output.reference, values.shape[1]
+    encoding = with_row_groups(tile.output.encoding)
+    reference = tile.output.reference
+    columns = values.shape[1]
     if reference is None:
         if len(encoding.fields) == 2:
             return FixedScales()
@@ -30,9 +33,11 @@ def given_for(loaded: LoadedTile) -> FixedScales:
         index = (counting // encoding.fields[1].cell[COLUMNS]).int() if encoding.field(Role.GROUP_INDEX) else None
         channel = torch.ones_like(counting).float() if encoding.field(Role.CHANNEL_SCALE) else None
         return FixedScales(group_index=index, channel_scale=channel)
-    turned = groups_run_down(reference.encoding)
-    shape = (columns, tile.rows) if turned else (tile.rows, columns)
-    terms = {field.role: _numbers(field, parts[field.part], shape, turned) for field in reference.encoding.fields[1:]}
+    is_transposed = groups_run_down(reference.encoding)
+    shape = (columns, tile.rows) if is_transposed else (tile.rows, columns)
+    terms = {
+        field.role: _numbers(field, parts[field.part], shape, is_transposed) for field in reference.encoding.fields[1:]
+    }
     if (index := terms.get(Role.GROUP_INDEX)) is not None:
         check_group_index(reference.name, index.flatten(), encoding.fields[1].cell[COLUMNS])
     scales = next_power_of_two(terms[Role.SCALE]) if tile.output.powers_of_two else terms[Role.SCALE]
@@ -53,10 +58,13 @@ def for_rows(given: FixedScales, quantizer: Quantizer, top: int, count: int) -> 
     """Return what is given for some of a matrix's rows."""
     if given.reference is None or (height := quantizer.scale.cell[ROWS]) == WHOLE:
         return given
-    rows, (scales, zeros) = slice(top // height, -(-(top + count) // height)), given.reference
+    rows = slice(top // height, ceil_div(top + count, height))
+    scales, zeros = given.reference
     return given._replace(reference=Grid(scales[rows], None if zeros is None else zeros[rows]))
 
 
-def _numbers(field: Field, stored: torch.Tensor, shape: tuple[int, int], turned: bool) -> torch.Tensor:
-    numbers = stored.view(1, -1) if field.role is Role.GROUP_INDEX else stored_numbers(field, stored, shape)
-    return (numbers.T if turned and field.role is not Role.GROUP_INDEX else numbers).contiguous()
+def _numbers(field: Field, stored: torch.Tensor, shape: tuple[int, int], is_transposed: bool) -> torch.Tensor:
+    if field.role is Role.GROUP_INDEX:
+        return stored.view(1, -1).contiguous()
+    numbers = stored_numbers(field, stored, shape)
+    return (numbers.T if is_transposed else numbers).contiguous()

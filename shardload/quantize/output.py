@@ -52,7 +52,9 @@ class Output(NamedTuple):
     def tensors(self) -> list[TensorInfo]:
         encoding, shape = self.encoding, self.source.shape
         shapes = stored_shapes(encoding, shape) if encoding.quantized else {"weight": shape}
-        tensors = [TensorInfo(self.stored_name(each.part), each.dtype, shapes[each.part]) for each in encoding.fields]
+        tensors = [
+            TensorInfo(self.stored_name(field.part), field.dtype, shapes[field.part]) for field in encoding.fields
+        ]
         if self.states_shape:
             tensors.append(TensorInfo(self.stored_name("weight_shape"), torch.int64, (len(shape),)))
         return tensors

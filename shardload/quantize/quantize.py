@@ -51,7 +51,7 @@ def with_row_groups(encoding: Encoding) -> Encoding:
     if not groups_run_down(encoding):
         return encoding
     axes = {None: None, ROWS: COLUMNS, COLUMNS: ROWS}
-    fields = (replace(each, cell=each.cell[::-1], packed_axis=axes[each.packed_axis]) for each in encoding.fields)
+    fields = (replace(field, cell=field.cell[::-1], packed_axis=axes[field.packed_axis]) for field in encoding.fields)
     return replace(encoding, fields=tuple(fields), transposed=not encoding.transposed)
 
 
@@ -62,12 +62,13 @@ def quantize(
 
     The rows must split no block, and no word that runs down a column.
     """
-    encoding, cell, numbers = quantizer.encoding, quantizer.scale.cell, quantizer.numbers
+    encoding = quantizer.encoding
+    cell = quantizer.scale.cell
+    numbers = quantizer.numbers
     work, order = prepared(values, given)
     grid = given.fixed or _fitted(work, quantizer, given)
     on_grid = _usable(quantizer, grid, given)
-    rounded = encode(work, cell, on_grid, numbers, encoding.codes if order is None else None)
-    codes, error, size = rounded
+    codes, error, size = encode(work, cell, on_grid, numbers, encoding.codes if order is None else None)
     if order is not None:
         codes = as_stored(encoding.codes, codes[:, order.argsort()])
     if given.channel_scale is not None:
@@ -80,7 +81,7 @@ def quantize(
         Role.GLOBAL_SCALE: given.global_scale,
         Role.CHANNEL_SCALE: given.channel_scale,
     }
-    others = {each.part: _stored(each, terms[each.role]) for each in encoding.fields[1:]}
+    others = {field.part: _stored(field, terms[field.role]) for field in encoding.fields[1:]}
     return {encoding.codes.part: codes} | others, error, size
 
 
@@ -101,14 +102,14 @@ def trials(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, given: F
         yield from (Trial(given.reference, _SLACK), Trial(given.reference))
     grids = new_grids(quantizer, low, high, given.global_scale)
     yield Trial(next(grids))
-    yield from (Trial(each, is_searched=True) for each in grids)
+    yield from (Trial(grid, is_searched=True) for grid in grids)
 
 
 def costs_of(
-    trial: Trial, work: torch.Tensor, quantizer: Quantizer, given: FixedScales, peaks: torch.Tensor
+    trial: Trial, work: torch.Tensor, quantizer: Quantizer, given: FixedScales, magnitudes: torch.Tensor
 ) -> torch.Tensor:
-    """Return a trial's three sums of `cell_costs` for each cell. `peaks` are the cells' largest magnitudes."""
-    units = peaks.reciprocal() * 2.0 ** (7 + (quantizer.bits or quantizer.numbers.bits))
+    """Return a trial's three sums of `cell_costs` for each cell. `magnitudes` has each cell's largest."""
+    units = magnitudes.reciprocal() * 2.0 ** (7 + (quantizer.bits or quantizer.numbers.bits))
     grid = _usable(quantizer, trial.grid, given)
     return cell_costs(work, quantizer.scale.cell, grid, quantizer.numbers, units, trial.slack)
 
@@ -118,13 +119,19 @@ def best_of(costed: Iterable[tuple[Trial, torch.Tensor]]) -> Grid:
     best, least_error, least_score = None, torch.empty(0), torch.empty(0)
     for (grid, slack, is_searched), costs in costed:
         error, along, size = costs.unbind(-1)
-        error = error.masked_fill(error > 0, _NEVER) if slack else error
+        if slack:
+            error = error.masked_fill(error > 0, _NEVER)
         score = error + along.double().square() / size.clamp(min=1) * _BIAS_WEIGHT
         if best is not None:
-            wins = (score < least_score) & (error <= least_error) if is_searched else error < least_error
+            if is_searched:
+                wins = (score < least_score) & (error <= least_error)
+                error = least_error
+            else:
+                wins = error < least_error
+                error = error.minimum(least_error)
             zeros = None if grid.zeros is None or best.zeros is None else torch.where(wins, grid.zeros, best.zeros)
-            grid, score = Grid(torch.where(wins, grid.scales, best.scales), zeros), score.where(wins, least_score)
-            error = least_error if is_searched else error.minimum(least_error)
+            grid = Grid(torch.where(wins, grid.scales, best.scales), zeros)
+            score = score.where(wins, least_score)
         best, least_error, least_score = grid, error, score
     assert best is not None
     return best
@@ -135,8 +142,8 @@ def _fitted(work: torch.Tensor, quantizer: Quantizer, given: FixedScales) -> Gri
     tried = trials(quantizer, low, high, given)
     if given.reference is None and not quantizer.search:
         return next(tried).grid
-    peaks = torch.maximum(high, -low)
-    return best_of((each, costs_of(each, work, quantizer, given, peaks)) for each in tried)
+    magnitudes = torch.maximum(high, -low)
+    return best_of((trial, costs_of(trial, work, quantizer, given, magnitudes)) for trial in tried)
 
 
 def _usable(quantizer: Quantizer, grid: Grid, given: FixedScales) -> Grid:

@@ -51,7 +51,8 @@ def new_grids(
     numbers = quantizer.numbers
     if numbers.mantissa_bits:
         powers = quantizer.powers_of_two or quantizer.scale.kind == "e8m0"
-        for factor in (0.5, 2.0) if powers else _spaced(0.8, 1.7):
+        factors = (0.5, 2.0) if powers else _spaced(0.8, 1.7)
+        for factor in factors:
             yield _covering(quantizer, low * factor, high * factor, global_scale)
         return
     bits = quantizer.bits or numbers.bits
@@ -60,14 +61,17 @@ def new_grids(
         for factor in _spaced(least, 1.1):
             scales = _covering(quantizer, low * factor, high * factor, None).scales
             centred = (numbers.least + numbers.most) / 2 - (low + high) / (2 * scales)
-            yield from (Grid(scales, _zero_points(quantizer, each)) for each in (centred.floor(), centred.ceil()))
+            yield Grid(scales, _zero_points(quantizer, centred.floor()))
+            yield Grid(scales, _zero_points(quantizer, centred.ceil()))
         return
     # There is one more code below zero than above. A negative scale gives it to the side with the largest value.
     has_sign = quantizer.scale.kind != "e8m0" and not quantizer.powers_of_two
     signs = torch.where(high > -low, -1.0, 1.0) if has_sign else torch.ones_like(high)
     for factor in _spaced(least, 1.1):
         grid = _covering(quantizer, low * factor, high * factor, None)
-        yield from (grid._replace(scales=grid.scales * each) for each in (signs, -signs)[: 1 + has_sign])
+        yield grid._replace(scales=grid.scales * signs)
+        if has_sign:
+            yield grid._replace(scales=grid.scales * -signs)
 
 
 def new_global_scale(quantizer: Quantizer, top: float) -> float:

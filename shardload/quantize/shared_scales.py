@@ -21,6 +21,8 @@ from shardload.quantize.tiles import LoadedTile, Tile, read_tiles
 
 ScaleKey = tuple[str, int]
 """An output's name, and the matrix of its stack that the scale is for, or 0 if it is for all."""
+_FusedGroup = tuple[str, int, float | None]
+"""What the modules that share a global scale have in common: a fused name, a matrix, and the reference's scale."""
 # Engines fuse each of these sets of modules into one matrix, which has one global scale.
 _FUSED = (r"[qkv]_proj", r"gate_proj|up_proj|w1|w3", r"q_a_proj|kv_a_proj_with_mqa")
 _OVERSHOOT = 1.03  # rounding may leave a reference's own values this far above its range
@@ -44,10 +46,13 @@ class SharedScales:
         self._fixed: dict[ScaleKey, Grid] = {}
         self._globals: dict[ScaleKey, tuple[float, float | None]] = {}
         """Each global scale, and the factor that moves the reference's scales onto it, if they are of any use."""
-        shared = [each for each in outputs if each.encoding.quantized and shared_role(each.encoding) is not None]
+        shared = [
+            output for output in outputs if output.encoding.quantized and shared_role(output.encoding) is not None
+        ]
         ranges: dict[ScaleKey, _Range] = {}
         for loaded, given, work in _prepared_tiles(loader, shared):
-            key, (low, high) = _key(loaded.tile), extremes(work, (WHOLE, WHOLE))
+            key = _key(loaded.tile)
+            low, high = extremes(work, (WHOLE, WHOLE))
             if not (high - low).isfinite() and not loaded.values.isfinite().all():
                 raise loaded.tile.not_finite()
             if before := ranges.get(key):
@@ -56,13 +61,8 @@ class SharedScales:
             is_whole = shared_role(loaded.tile.output.encoding) is Role.SCALE
             kept = given if is_whole else FixedScales(global_scale=given.global_scale)
             ranges[key] = _Range(loaded.tile.output, low, high, kept)
-        self._share_globals(
-            loader,
-            {key: each for key, each in ranges.items() if shared_role(each.output.encoding) is Role.GLOBAL_SCALE},
-        )
-        self._fit(
-            loader, {key: each for key, each in ranges.items() if shared_role(each.output.encoding) is Role.SCALE}
-        )
+        self._share_globals(loader, _with_role(ranges, Role.GLOBAL_SCALE))
+        self._fit(loader, _with_role(ranges, Role.SCALE))
 
     def given_for(self, loaded: LoadedTile) -> FixedScales:
         given, output = given_for(loaded), loaded.tile.output
@@ -70,7 +70,8 @@ class SharedScales:
             return given
         if role is Role.SCALE:
             return given._replace(fixed=self._fixed[_key(loaded.tile)])
-        (scale, factor), grid = self._globals[_key(loaded.tile)], None
+        scale, factor = self._globals[_key(loaded.tile)]
+        grid = None
         if given.reference is not None and factor is not None:
             moved = (given.reference.scales * factor).to(output.encoding.fields[1].dtype).float()
             grid = given.reference._replace(scales=moved)
@@ -78,16 +79,17 @@ class SharedScales:
 
     def _share_globals(self, loader: Loader, ranges: dict[ScaleKey, _Range]) -> None:
         """Modules share the largest magnitude if engines fuse them, unless the reference gave them different scales."""
-        groups, tops = {}, dict[tuple[str, int, float | None], float]()
+        groups: dict[ScaleKey, _FusedGroup] = {}
+        tops: dict[_FusedGroup, float] = {}
         for key, (output, low, high, given) in ranges.items():
-            groups[key] = group = (
-                fused_name(output.name),
-                key[1],
-                None if given.global_scale is None else float(given.global_scale),
-            )
+            stored_scale = None if given.global_scale is None else float(given.global_scale)
+            group = fused_name(output.name), key[1], stored_scale
+            groups[key] = group
             tops[group] = max(tops.get(group, 0), float(high), -float(low))
-        for others in loader.comm.gather(list(tops.items()), list[tuple[tuple[str, int, float | None], float]]):
-            tops |= {group: max(top, tops[group]) for group, top in others if group in tops}
+        for rank_tops in loader.comm.gather(list(tops.items()), list[tuple[_FusedGroup, float]]):
+            for group, top in rank_tops:
+                if group in tops:
+                    tops[group] = max(top, tops[group])
         for key, group in groups.items():
             quantizer = quantizer_for(ranges[key].output, self._search)
             self._globals[key] = _global_scale(quantizer, tops[group], group[2])
@@ -98,14 +100,19 @@ class SharedScales:
             for key, (output, low, high, given) in ranges.items()
         }
         costs: dict[ScaleKey, torch.Tensor] = {}
-        doubtful = {ranges[key].output.name: ranges[key].output for key, each in tried.items() if len(each) > 1}
-        for loaded, given, work in _prepared_tiles(loader, list(doubtful.values())):
-            output, low, high, _ = ranges[key := _key(loaded.tile)]
-            quantizer, peaks = quantizer_for(output, self._search), torch.maximum(high, -low)
-            found = torch.stack([costs_of(trial, work, quantizer, given, peaks) for trial in tried[key]])
-            costs[key] = found + costs.get(key, 0)
-        for key, each in tried.items():
-            self._fixed[key] = best_of(zip(each, costs[key], strict=True)) if len(each) > 1 else each[0].grid
+        undecided = {ranges[key].output.name: ranges[key].output for key in tried if len(tried[key]) > 1}
+        for loaded, given, work in _prepared_tiles(loader, list(undecided.values())):
+            key = _key(loaded.tile)
+            output, low, high, _ = ranges[key]
+            quantizer = quantizer_for(output, self._search)
+            magnitudes = torch.maximum(high, -low)
+            tile_costs = torch.stack([costs_of(trial, work, quantizer, given, magnitudes) for trial in tried[key]])
+            costs[key] = tile_costs + costs.get(key, 0)
+        for key, candidates in tried.items():
+            if len(candidates) > 1:
+                self._fixed[key] = best_of(zip(candidates, costs[key], strict=True))
+            else:
+                self._fixed[key] = candidates[0].grid
 
 
 def _global_scale(quantizer: Quantizer, top: float, stored: float | None) -> tuple[float, float | None]:
@@ -114,11 +121,17 @@ def _global_scale(quantizer: Quantizer, top: float, stored: float | None) -> tup
     if stored is None or not 0 < stored < math.inf:
         return new, None
     divides = quantizer.encoding.global_divides
-    used = (stored / new if divides else new / stored) if top else 1
+    used = 1.0  # the share of the stored scale's range that the values take
+    if top:
+        used = stored / new if divides else new / stored
     if used < 1 / _MOST_UNUSED:
         return new, None
     growth = 2.0 ** max(0, math.ceil(math.log2(used / _OVERSHOOT)))
     return stored / growth if divides else stored * growth, 1 / growth
+
+
+def _with_role(ranges: dict[ScaleKey, _Range], role: Role) -> dict[ScaleKey, _Range]:
+    return {key: extent for key, extent in ranges.items() if shared_role(extent.output.encoding) is role}
 
 
 def _prepared_tiles(
@@ -144,5 +157,9 @@ def _key(tile: Tile) -> ScaleKey:
 
 
 def fused_name(name: str) -> str:
+    """Return a name that is the same for all modules that engines fuse with this one."""
     parent, _, module = name.removesuffix(".weight").rpartition(".")
-    return next((f"{parent}.{each}" for each in _FUSED if re.fullmatch(each, module)), name)
+    for pattern in _FUSED:
+        if re.fullmatch(pattern, module):
+            return f"{parent}.{pattern}"
+    return name

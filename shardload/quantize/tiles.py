@@ -12,6 +12,7 @@ from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.loader import Loader
 from shardload.core.memory import huge_buffer
 from shardload.core.quantized import unchanged
+from shardload.core.tiles import batches, row_ranges
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import ROWS, WHOLE
 from shardload.quantize.output import Output
@@ -51,7 +52,7 @@ class Tile(NamedTuple):
         return stored if stored == self.output.name else f"{stored}, for {self.output.name},"
 
     def not_finite(self) -> CheckpointError:
-        return CheckpointError(f"{self.name} has a NaN or an infinity, so nothing is exported. Mend the source.")
+        return CheckpointError(f"{self.name} has a NaN or an infinity, so nothing is exported. Fix the source.")
 
 
 class LoadedTile(NamedTuple):
@@ -64,42 +65,44 @@ class LoadedTile(NamedTuple):
 
 def read_tiles(loader: Loader, outputs: Iterable[Output]) -> Iterator[list[LoadedTile]]:
     """Yield the outputs' tiles in order, several small ones at a time. Every rank must iterate to the end."""
-    batches = list(_batches(tile for output in outputs for tile in _tiles(output)))
-    most = max(loader.comm.gather(len(batches), int))
-    nbytes = max((sum(map(_tile_bytes, batch)) for batch in batches), default=0) + _ALIGNMENT
-    if (device := _device_of(batches)).type == "cpu":
+    tiles = (tile for output in outputs for tile in _tiles(output))
+    own_batches = list(batches(tiles, lambda tile: tile.elements, _BATCH_ELEMENTS))
+    most_batches = max(loader.comm.gather(len(own_batches), int))
+    nbytes = max((sum(map(_tile_bytes, batch)) for batch in own_batches), default=0) + _ALIGNMENT
+    device = _device_of(own_batches[0] if own_batches else [])
+    if device.type == "cpu":
         buffer = torch.frombuffer(huge_buffer(nbytes), dtype=torch.uint8)
     else:
         buffer = torch.empty(nbytes, dtype=torch.uint8, device=device)
-    for batch in batches:
-        loaded, copies, start = [], list[Copy](), 0
+    for batch in own_batches:
+        loaded, copies = [], []
+        start = 0
         for tile in batch:
-            values = (
-                buffer[start : start + tile.elements * tile.dtype.itemsize].view(tile.dtype).view(tile.source.shape)
-            )
-            parts = _reference_parts(tile)
-            tensors = {
-                part: torch.empty(each.shape, dtype=each.sources[0].codes.dtype, device=device)
-                for part, each in parts.items()
-            }
-            copies += Copy(values, tile.source), *map(Copy, tensors.values(), parts.values())
-            loaded.append(LoadedTile(tile, values, tensors))
+            memory = buffer[start : start + tile.elements * tile.dtype.itemsize]
             start += _tile_bytes(tile)
+            values = memory.view(tile.dtype).view(tile.source.shape)
+            copies.append(Copy(values, tile.source))
+            reference = {}
+            for part, stored in _reference_parts(tile).items():
+                reference[part] = torch.empty(stored.shape, dtype=stored.sources[0].codes.dtype, device=device)
+                copies.append(Copy(reference[part], stored))
+            loaded.append(LoadedTile(tile, values, reference))
         loader.compile(copies).run()
         yield loaded
     # The others may still need what only this rank holds.
-    for _ in range(len(batches), most):
+    for _ in range(len(own_batches), most_batches):
         loader.compile([]).run()
 
 
 def row_multiple(output: Output) -> int:
     """Return the fewest rows that split no block, and no word that runs down a column."""
     fields = with_row_groups(output.encoding).fields if output.encoding.quantized else ()
-    return math.lcm(*(each.cell[ROWS] * each.period(ROWS) for each in fields if each.cell[ROWS] != WHOLE))
+    return math.lcm(*(field.cell[ROWS] * field.period(ROWS) for field in fields if field.cell[ROWS] != WHOLE))
 
 
 def _tiles(output: Output) -> Iterator[Tile]:
-    whole, multiple, encoding = output.source, row_multiple(output), output.encoding
+    whole, encoding = output.source, output.encoding
+    multiple = row_multiple(output)
     if not whole.shape:
         yield Tile(output, whole, 0, 0, 0)
         return
@@ -110,23 +113,8 @@ def _tiles(output: Output) -> Iterator[Tile]:
     if encoding.chunk_rows:
         matrices = [chunk for matrix in matrices for chunk in matrix.split(encoding.chunk_rows)]
     for index, matrix in enumerate(matrices):
-        rows, row_elements = matrix.shape[0], max(1, math.prod(matrix.shape[1:]))
-        height = max(1, TILE_ELEMENTS // row_elements // multiple) * multiple
-        for top in range(0, rows, height):
-            yield Tile(output, matrix.take(0, range(rows)[top : top + height]), index, top, rows)
-
-
-def _batches(tiles: Iterable[Tile]) -> Iterator[list[Tile]]:
-    batch: list[Tile] = []
-    elements = 0
-    for tile in tiles:
-        batch.append(tile)
-        elements += tile.elements
-        if elements >= _BATCH_ELEMENTS:
-            yield batch
-            batch, elements = [], 0
-    if batch:
-        yield batch
+        for rows in row_ranges(matrix.shape, TILE_ELEMENTS, multiple):
+            yield Tile(output, matrix.take(0, rows), index, rows.start, matrix.shape[0])
 
 
 def _tile_bytes(tile: Tile) -> int:
@@ -136,20 +124,24 @@ def _tile_bytes(tile: Tile) -> int:
 def _reference_parts(tile: Tile) -> dict[str, LazyTensor]:
     if (weight := tile.output.reference) is None:
         return {}
-    parts, (chunks, _, _) = {}, weight.encoding.matrices(*weight.shape[-2:])
+    parts = {}
+    chunks, _, _ = weight.encoding.matrices(*weight.shape[-2:])
     expert, chunk = divmod(tile.matrix, chunks)
     for field in weight.encoding.fields[1:]:
         part = lazy(unchanged(weight.parts[field.part]))
-        part = part.take(0, range(expert, expert + 1)) if "e" in field.axes else part
-        parts[field.part] = part.chunk(chunks, field.axes.index("r"))[chunk] if chunks > 1 else part
+        if "e" in field.axes:
+            part = part.take(0, range(expert, expert + 1))
+        if chunks > 1:
+            part = part.chunk(chunks, field.axes.index("r"))[chunk]
+        parts[field.part] = part
     return parts
 
 
-def _device_of(batches: Sequence[Sequence[Tile]]) -> torch.device:
+def _device_of(tiles: Sequence[Tile]) -> torch.device:
     """Return the GPU that holds this rank's source tensors, if one does. They are then quantized where they are."""
-    files = (tile.source.sources[0].codes.file for batch in batches[:1] for tile in batch)
-    held = (each.local if isinstance(each, ScatteredFile) else each for each in files)
-    return next(
-        (each.tensor.device for each in held if isinstance(each, TensorFile) and each.tensor.is_cuda),
-        torch.device("cpu"),
-    )
+    for tile in tiles:
+        file = tile.source.sources[0].codes.file
+        held = file.local if isinstance(file, ScatteredFile) else file
+        if isinstance(held, TensorFile) and held.tensor.is_cuda:
+            return held.tensor.device
+    return torch.device("cpu")

@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Generic
 
-Result = TypeVar("Result")
+from shardload.errors import Result
 
 
 class Background(Generic[Result]):

@@ -11,11 +11,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
-from shardload.errors import RankError, ShardloadError
+from shardload.errors import RankError, Result, ShardloadError
 from shardload.ranks import wire
 from shardload.ranks.background import Background
 from shardload.ranks.coordinator import Coordinator
@@ -26,8 +26,6 @@ _ISSUE_SECONDS = 10.0  # after a failure, for a collective that first has to con
 _FINISH_SECONDS = 0.5  # after a failure, for a collective that is under way
 _CLOSE_SECONDS = 5 * GRACE_SECONDS  # more than the channel's own waits add up to
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _SIGNAL_SECONDS = 5e-5, 5e-3, 0.1
-
-Result = TypeVar("Result")
 
 
 class Channel:

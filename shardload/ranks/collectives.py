@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardload import devices
 from shardload.errors import RankError
 from shardload.ranks.channel import Channel
-from shardload.ranks.process import default_device, on_this_stream
+from shardload.ranks.process import default_device
 from shardload.ranks.wire import GRACE_SECONDS
 
 
@@ -72,7 +73,7 @@ class Collectives:
                     self._work = reissue(backend)
                 raise
 
-        self._channel.issue(step, on_this_stream(device, issue_once))
+        self._channel.issue(step, devices.on_this_stream(device, issue_once))
         try:
             self._channel.wait_until(self._work.is_completed)
             self._work.wait()
@@ -88,7 +89,7 @@ class Collectives:
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     """Return the backend for each type of device. It asks the group, since torch forgets all with the default one."""
-    return {each.type: group._get_backend(each).name() for each in group._device_types}
+    return {device.type: group._get_backend(device).name() for device in group._device_types}
 
 
 def _count_issued(backend: Any) -> int | None:

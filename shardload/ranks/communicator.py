@@ -46,15 +46,18 @@ class Communicator:
         own = msgspec.msgpack.encode(message)
         is_small = len(own) <= max(_ALWAYS_SMALL_BYTES, RELAYED_BYTES // self.size**2)
         offer = msgspec.msgpack.encode(own if is_small else len(own))
-        offers = [msgspec.msgpack.decode(each) for each in self.channel.meet(step or f"a gather of {kind}", offer)]
-        ends = [0, *accumulate(each if isinstance(each, int) else 0 for each in offers)]
+        replies = self.channel.meet(step or f"a gather of {kind}", offer)
+        # A rank offers a small message itself, and of a large one only the length.
+        offers = [msgspec.msgpack.decode(reply) for reply in replies]
+        large_sizes = [offered if isinstance(offered, int) else 0 for offered in offers]
+        ends = [0, *accumulate(large_sizes)]
         if ends[-1]:
             # Each rank adds its message to zeros. An all-gather would pad every message to the longest.
             joined = torch.zeros(ends[-1], dtype=torch.uint8, device="cpu")
             if not is_small:
                 joined.numpy().data[ends[self.rank] : ends[self.rank + 1]] = own
             data = self._collectives.all_reduce(joined).numpy().data
-            offers = [data[start:stop] or each for each, (start, stop) in zip(offers, pairwise(ends), strict=True)]
+            offers = [data[start:stop] or small for small, (start, stop) in zip(offers, pairwise(ends), strict=True)]
         return list(map(msgspec.msgpack.Decoder(kind).decode, offers))
 
     def from_first(self, make: Callable[[], Payload], kind: Any) -> Payload:
@@ -162,10 +165,14 @@ def _with_order(fact: object) -> object:
     """Turn each mapping of patterns within a tuple into a list, whose order survives the sorting of keys."""
     if not isinstance(fact, list | tuple):
         return fact
-    return [
-        list(each.items()) if isinstance(fact, tuple) and _maps_strings(each) else _with_order(each) for each in fact
-    ]
+    ordered: list[object] = []
+    for member in fact:
+        if isinstance(fact, tuple) and _maps_strings(member):
+            ordered.append(list(member.items()))
+        else:
+            ordered.append(_with_order(member))
+    return ordered
 
 
 def _maps_strings(value: object) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(each, str) for pair in value.items() for each in pair)
+    return isinstance(value, Mapping) and all(isinstance(text, str) for pair in value.items() for text in pair)

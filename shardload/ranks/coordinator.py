@@ -108,7 +108,7 @@ class Coordinator:
                     )
                 )
         if not self._failure:
-            wire.send(Go([each.payload for each in arrivals]), *self._connected.values())
+            wire.send(Go([arrival.payload for arrival in arrivals]), *self._connected.values())
 
     def _blame(self, waiting: int, seconds: float) -> Failed:
         """Name the late ranks. The one that waits is at a meeting, or in the collective that followed the last."""

@@ -1,25 +1,24 @@
 """Telling all ranks what each holds or wants. Replicas say the same, so only the first of them speaks."""
 
 import hashlib
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import torch
 
-from shardload.ranks.communicator import Communicator
+from shardload.ranks.communicator import Communicator, Payload
 from shardload.storage.header import dtype_name
-
-Payload = TypeVar("Payload")
 
 
 def gather_once(comm: Communicator, message: Payload, kind: Any) -> list[Payload]:
     """Do as `comm.gather` does. Messages may hold ranges and dtypes, and equal ones are one object in the result."""
     own = msgspec.msgpack.encode(message, enc_hook=_encode)
     digests = comm.gather(hashlib.sha256(own).digest(), bytes)
-    texts = comm.gather(own if digests.index(digests[comm.rank]) == comm.rank else b"", bytes)
+    is_first_replica = digests.index(digests[comm.rank]) == comm.rank
+    texts = comm.gather(own if is_first_replica else b"", bytes)
     decoder = msgspec.msgpack.Decoder(kind, dec_hook=_decode)
     messages = {digest: decoder.decode(text) for digest, text in zip(digests, texts, strict=True) if text}
-    return [messages[each] for each in digests]
+    return [messages[digest] for digest in digests]
 
 
 def _encode(value: Any) -> object:

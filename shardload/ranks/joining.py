@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
+from shardload import devices
 from shardload.allow import Allow, allowing, refuse
 from shardload.errors import LayoutError, RankError, as_count, listing
 from shardload.ranks.admission import KEY_VARIABLE, Candidate, admit_ranks, claim_rank
@@ -226,4 +227,4 @@ def _is_number(host: str) -> bool:
 
 
 def _has_gpu() -> bool:
-    return torch.cuda.is_available() and dist.is_nccl_available()
+    return devices.has_cuda() and dist.is_nccl_available()

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardload import devices
 from shardload.errors import RankError
 from shardload.ranks.background import Background
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.joining import private_group
-from shardload.ranks.process import on_this_stream
 from shardload.ranks.wire import GRACE_SECONDS
 
 PeerMessage = tuple[torch.Tensor, int]
@@ -33,15 +33,18 @@ class Links:
         if comm.group is not None and comm.channel is not None:
             proposal = f"shardload {uuid.uuid4().hex}", comm.channel.is_local
             name, is_local = comm.from_first(lambda: proposal, tuple[str, bool])
-            backend, seconds = "gloo" if device.type == "cpu" else "nccl", 2 * comm.channel.timeout + GRACE_SECONDS
+            backend = "gloo" if device.type == "cpu" else "nccl"
+            seconds = 2 * comm.channel.timeout + GRACE_SECONDS
             store = comm.group.get_group_store()
             connect = partial(private_group, store, name, comm.rank, comm.size, backend, seconds, is_local)
-            self._group = self._explained(partial(comm.channel.issue, "connecting", on_this_stream(device, connect)))
+            connect_on_stream = devices.on_this_stream(device, connect)
+            self._group = self._explained(partial(comm.channel.issue, "connecting", connect_on_stream))
             self.maximum(torch.zeros(1, device=device))  # NCCL's first call must involve all ranks
 
     def post(self, receives: Sequence[PeerMessage], sends: Sequence[PeerMessage]) -> None:
         """Start a batch of messages."""
-        self._posted.append(works := list[Any]())
+        works: list[Any] = []
+        self._posted.append(works)
         if receives or sends:
             self._explained(partial(self._start, works, receives, sends))
 
@@ -88,7 +91,7 @@ class Links:
             works[0].wait()
             return
         # Gloo reports the end of a message only to a thread that blocks on it.
-        waiting = Background("messages", lambda: [each.wait() for each in works])
+        waiting = Background("messages", lambda: [work.wait() for work in works])
         waiting.start()
         channel.wait_until(lambda: not waiting.running, waiting.wait)
         waiting.result()

@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
+from shardload import devices
+from shardload.devices import on_this_stream as on_this_stream
 from shardload.errors import LayoutError, RankError
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
@@ -22,8 +24,6 @@ _LAUNCHERS = (
     ("MPI_LOCALRANKID", "PMI_RANK"),
     ("SLURM_LOCALID", "SLURM_PROCID"),
 )
-
-Result = TypeVar("Result")
 
 
 def default_group() -> "dist.ProcessGroup | None":
@@ -37,12 +37,14 @@ def default_rank() -> int | None:
 
 def default_device() -> torch.device:
     """Return the accelerator that the user has chosen, else this rank's own, else the CPU."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = devices.accelerator()
     if accelerator is None:
         return torch.device("cpu")
-    count = torch.accelerator.device_count()
-    chosen = _chosen_index(accelerator) if count > 1 else 0
-    return torch.device(accelerator.type, _local_rank() % count if chosen is None else chosen)
+    count = devices.count()
+    index = _chosen_index(accelerator) if count > 1 else 0
+    if index is None:
+        index = _local_rank() % count
+    return torch.device(accelerator.type, index)
 
 
 def rank_device(device: torch.device | str | int | None) -> torch.device | str | int:
@@ -51,25 +53,11 @@ def rank_device(device: torch.device | str | int | None) -> torch.device | str |
     return default if device is None or str(device) == default.type else device
 
 
-def on_this_stream(device: torch.device, function: Callable[[], Result]) -> Callable[[], Result]:
-    """Wrap a function for another thread, which would otherwise start on the first GPU and its default stream."""
-    if device.type == "cpu":
-        return function
-    stream = torch.accelerator.current_stream(device)
-
-    def wrapped() -> Result:
-        torch.accelerator.set_device_index(device)
-        torch.accelerator.set_stream(stream)
-        return function()
-
-    return wrapped
-
-
 def thread_share(ranks_on_node: int = 1) -> int:
     """Return this rank's fair share of the node's cores. `ranks_on_node` is a count known from elsewhere."""
     if chosen := _count_in("SHARDLOAD_THREADS"):
         return chosen
-    ranks = max(ranks_on_node, next(filter(None, map(_count_in, _LOCAL_SIZE_VARIABLES)), 1))
+    ranks = max(ranks_on_node, _local_size())
     own = _cores_of(0)
     # A rank pinned to cores of its own has its share already: divide what its launcher may use.
     node = min(len(own | _cores_of(os.getppid())), _core_quota())
@@ -95,7 +83,7 @@ def join_launched_job(seconds: float | None) -> "dist.ProcessGroup | None":
     usual = dist.constants.default_pg_timeout
     limit = timedelta(seconds=min(seconds or math.inf, usual.total_seconds()))
     try:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=limit)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if devices.has_cuda() else "gloo", timeout=limit)
     except RuntimeError as error:
         dist.distributed_c10d._world.group_count = 0  # or a retry would give the group another name than other ranks do
         raise RankError(
@@ -109,22 +97,27 @@ def join_launched_job(seconds: float | None) -> "dist.ProcessGroup | None":
 
 def _chosen_index(accelerator: torch.device) -> int | None:
     """Return the device that the user gave to `set_device` or `init_process_group`, if any."""
-    module = torch.get_device_module(accelerator)
-    if module.is_initialized():
-        index = torch.accelerator.current_device_index()
-        # A mere query, as many imports make, initializes CUDA too. Unlike `set_device(0)`, it creates no context.
-        has_context = getattr(torch._C, f"_{accelerator.type}_hasPrimaryContext", lambda index: True)
-        if index or has_context(index):
-            return index
+    index = devices.chosen_index(accelerator)
+    if index is not None:
+        return index
     group = default_group()
     return None if group is None or group.bound_device_id is None else group.bound_device_id.index
+
+
+def _local_size() -> int:
+    """Return the number of ranks on this node, as the launcher states it, or else 1."""
+    for variable in _LOCAL_SIZE_VARIABLES:
+        if size := _count_in(variable):
+            return size
+    return 1
 
 
 def _local_rank() -> int:
     """Return this process's rank on its node, or else its rank in the job."""
     rank = default_rank()
     for local_variable, job_variable in _LAUNCHERS:
-        local, launched_as = _count_in(local_variable), job_variable and _count_in(job_variable)
+        local = _count_in(local_variable)
+        launched_as = _count_in(job_variable) if job_variable else None
         # The children of mp.spawn inherit the variables of the one task that started them all.
         if local is not None and (rank is None or launched_as in (None, rank)):
             return local

@@ -209,7 +209,8 @@ def _resolved(hosts: list[str]) -> list[str]:
     found: list[str] = []
     for host in hosts:
         with suppress(OSError):
-            found += (str(each[4][0]) for each in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+            for *_, address in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM):
+                found.append(str(address[0]))
     return list(dict.fromkeys(found))
 
 

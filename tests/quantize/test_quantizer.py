@@ -30,7 +30,7 @@ def small_tiles(monkeypatch):
 def decoded(folder):
     """Every weight in float32, from the independent decoders."""
     oracle, weights = Oracle(str(folder)), open_checkpoint(folder).weights
-    return {name: oracle.decode(name, each.shape, torch.float32)[0] for name, each in weights.items()}
+    return {name: oracle.decode(name, weight.shape, torch.float32)[0] for name, weight in weights.items()}
 
 
 def assert_same_values(folder, reference):
@@ -38,7 +38,8 @@ def assert_same_values(folder, reference):
     assert ours.keys() == theirs.keys()
     assert [name for name in ours if not same_bits(ours[name], theirs[name])] == []
     described = [
-        {name: (each.dtype, each.shape) for name, each in stored_tensors(path).items()} for path in (folder, reference)
+        {name: (tensor.dtype, tensor.shape) for name, tensor in stored_tensors(path).items()}
+        for path in (folder, reference)
     ]
     assert described[0] == described[1] or "aligned" in reference.name
 
@@ -46,10 +47,10 @@ def assert_same_values(folder, reference):
 def decoded_export(name, folder):
     """float16 models are kept as tensors in memory, since "bf16" would round their unquantized weights."""
     like = open_checkpoint(REFERENCES[name])
-    if not any(each.format == "float16" for each in like.weights.values()):
+    if not any(weight.format == "float16" for weight in like.weights.values()):
         export_checkpoint(like, folder, "bf16")
         return folder
-    config = {key: each for key, each in like.config.items() if key != "quantization_config"}
+    config = {key: setting for key, setting in like.config.items() if key != "quantization_config"}
     return from_tensors(read_all(like, dtype=torch.float16), config)
 
 
@@ -89,7 +90,7 @@ def changed(name, folder):
         values[..., 0, :] *= 3
         weights[key] = values.to(weights[key].dtype)
     return from_tensors(
-        weights, {key: each for key, each in like.config.items() if key != "quantization_config"}
+        weights, {key: setting for key, setting in like.config.items() if key != "quantization_config"}
     ), trained
 
 
@@ -165,14 +166,14 @@ def by_compressed_tensors(weights, scheme):
 
     args, parts = scheme.weights, {}
     if args.strategy == "tensor_group":
-        top = torch.stack([each.abs().max() for each in weights.values()]).max()
+        top = torch.stack([weight.abs().max() for weight in weights.values()]).max()
         parts["weight_global_scale"] = generate_gparam(-top, top)
     for name, weight in weights.items():
         groups = weight.unflatten(1, (-1, args.group_size))
         scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), args, parts.get("weight_global_scale"))
         state = parts | {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
         compressed = BaseCompressor.get_value_from_registry(scheme.format).compress(state, scheme)
-        yield from ((name.removesuffix("weight") + part, each) for part, each in compressed.items())
+        yield from ((name.removesuffix("weight") + part, tensor) for part, tensor in compressed.items())
 
 
 def export_on_rank(rank, source, destination, form):
@@ -194,11 +195,13 @@ def test_the_float_formats_have_the_bytes_of_compressed_tensors(form, dtype, tmp
     ours, config = stored_tensors(tmp_path / "out"), json.loads((tmp_path / "out" / "config.json").read_text())
     scheme = QuantizationScheme(**config["quantization_config"]["config_groups"]["group_0"])
     fused = {}
-    for name in (each for each in dense if each.endswith("_proj.weight")):
+    for name in dense:
+        if not name.endswith("_proj.weight"):
+            continue
         key = name.replace("k_proj", "q_proj").replace("v_proj", "q_proj").replace("up_proj", "gate_proj")
         fused.setdefault(key, {})[name] = dense[name]
-    expected = {name: each for weights in fused.values() for name, each in by_compressed_tensors(weights, scheme)}
-    assert_same_weights({name: each for name, each in ours.items() if "_proj" in name}, expected)
+    expected = {name: tensor for weights in fused.values() for name, tensor in by_compressed_tensors(weights, scheme)}
+    assert_same_weights({name: tensor for name, tensor in ours.items() if "_proj" in name}, expected)
     if (form, dtype) == ("nvfp4", torch.bfloat16):  # seven ranks part some modules that are fused
         on_ranks(7, export_on_rank, source, tmp_path / "ranks", form)
         assert_same_weights(stored_tensors(tmp_path / "ranks"), ours)
@@ -235,7 +238,7 @@ def test_a_search_hardly_shrinks_the_weights_and_leaves_no_group_worse(tmp_path)
         names = sorted(export_checkpoint(source, tmp_path / name, "w3a16", **options).errors)
     dense, plain, searched = (
         torch.cat([weights[name].double().view(-1, 32) for name in names])
-        for weights in (decoded(tmp_path / each) for each in ("in", "plain", "searched"))
+        for weights in (decoded(tmp_path / folder) for folder in ("in", "plain", "searched"))
     )
     assert (searched * dense).sum() / dense.square().sum() > 0.99
     assert ((searched - dense).square().sum(1) <= (plain - dense).square().sum(1) * 1.001).all()

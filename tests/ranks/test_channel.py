@@ -141,7 +141,7 @@ def test_ranks_that_differ_in_rules_or_calls_or_give_a_bad_timeout_all_raise(moe
 def gather_any_size(rank):
     for sizes in ((0, 1, 2), (10, 3_000_000, 0), (RELAYED_BYTES // 9, RELAYED_BYTES // 9 - 5, 4094)):
         with together(dist.group.WORLD) as comm:
-            expected = [bytes([each + 1]) * size for each, size in enumerate(sizes)]
+            expected = [bytes([sender + 1]) * size for sender, size in enumerate(sizes)]
             assert comm.gather(expected[rank], bytes) == expected
     with together(dist.group.WORLD) as comm:
         comm.tally(10**rank)

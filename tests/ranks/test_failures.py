@@ -62,7 +62,7 @@ def raise_in_each_phase(rank, source, folder):
 
 def test_a_rank_that_raises_is_named_in_every_phase(moe, tmp_path):
     first, second, third = outcomes(3, raise_in_each_phase, moe, tmp_path)
-    assert [type(each) for each in second] == [ZeroDivisionError] * len(PHASES)
+    assert [type(error) for error in second] == [ZeroDivisionError] * len(PHASES)
     for error in (*first, *third):
         assert (error.rank, str(error)) == (1, "Rank 1 failed: ZeroDivisionError: division by zero")
     assert not os.listdir(tmp_path)

@@ -207,7 +207,7 @@ def test_rank_0_listens_further_for_a_rank_that_needs_it():
 def joined_at_another_server(rank):
     with socket.create_server(("127.0.0.1", 0)) as other:
         address = f"tcp://127.0.0.1:{other.getsockname()[1]}"
-        return [caught(join_group, address, each, 2, timeout=1) for each in range(2)]
+        return [caught(join_group, address, claimed, 2, timeout=1) for claimed in range(2)]
 
 
 def test_a_port_that_another_server_has():
