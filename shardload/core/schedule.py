@@ -154,7 +154,8 @@ def schedule(program: Program, jobs: np.ndarray, file_starts: np.ndarray, exchan
 def _sorted_by_op(jobs: np.ndarray, operations: list[Operation]) -> np.ndarray:
     """Return the jobs in the order of `Op`, so that words are cleared before codes are added to them."""
     ops = np.array([operation.op for operation in operations], np.int64)
-    return jobs.take(ops[jobs["operation"]].argsort(kind="stable"))
+    order: np.ndarray = ops[jobs["operation"]].argsort(kind="stable")
+    return jobs[order]
 
 
 def _assign_batches(

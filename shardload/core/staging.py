@@ -124,7 +124,8 @@ class _ResidentStage(Stage):
         return None
 
     def _send(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        tails, lengths = [], []  # a tail runs from a read's first byte to the end of its tensor
+        tails: list[torch.Tensor] = []  # each runs from a read's first byte to the end of its tensor
+        lengths: list[int] = []
         for file, offset, length, destination, _ in batch.reads.tolist():
             if destination == STAGED:
                 tails.append(self._tensors[file][offset:])

@@ -28,12 +28,12 @@ def take_lazily(checkpoint, _, **options):
 
 
 def read_by_dcp(checkpoint, _, **options):
-    state = {name: torch.empty(each.shape) for name, each in checkpoint.weights.items()}
+    state = {name: torch.empty(weight.shape) for name, weight in checkpoint.weights.items()}
     dcp.load(state, storage_reader=shardload.StorageReader(checkpoint, **options), no_dist=True)
 
 
 def fill(checkpoint, _, **options):
-    state = {name: torch.empty(each.shape) for name, each in checkpoint.weights.items()}
+    state = {name: torch.empty(weight.shape) for name, weight in checkpoint.weights.items()}
     shardload.load_into(state, checkpoint, **options)
 
 
@@ -54,12 +54,15 @@ def checkpoint(moe):
 
 
 def lines(caplog, level):
-    return [each.getMessage() for each in caplog.records if (each.name, each.levelno) == ("shardload", level)]
+    return [record.getMessage() for record in caplog.records if (record.name, record.levelno) == ("shardload", level)]
 
 
 def phases(caplog):
     return {
-        x: float(y) for x, y in (re.search(r": (.*) took (\S+) s$", z).groups() for z in lines(caplog, logging.DEBUG))
+        phase: float(seconds)
+        for phase, seconds in (
+            re.search(r": (.*) took (\S+) s$", line).groups() for line in lines(caplog, logging.DEBUG)
+        )
     }
 
 
@@ -87,14 +90,14 @@ def test_calls_in_the_loop_of_a_stream_are_the_users_own(checkpoint, moe, caplog
     with caplog.at_level(logging.INFO, "shardload"):
         for _ in checkpoint.stream("lm_head.weight"):
             open_checkpoint(moe)
-    assert [each.partition("(")[0] for each in lines(caplog, logging.INFO)] == ["open_checkpoint", "stream"]
+    assert [line.partition("(")[0] for line in lines(caplog, logging.INFO)] == ["open_checkpoint", "stream"]
 
 
 def test_a_sync_logs_its_building_and_each_run(checkpoint, caplog):
     with caplog.at_level(logging.INFO, "shardload"):
         sync = shardload.WeightSync({DOWN: torch.empty(128, 96)}, checkpoint, strict=False)
         sync.run()
-    assert [each.partition("(")[0] for each in lines(caplog, logging.INFO)] == ["WeightSync", "WeightSync.run"]
+    assert [line.partition("(")[0] for line in lines(caplog, logging.INFO)] == ["WeightSync", "WeightSync.run"]
 
 
 def test_a_load_that_runs_a_sync_is_one_call_with_its_progress(checkpoint, tmp_path, caplog):
@@ -102,7 +105,7 @@ def test_a_load_that_runs_a_sync_is_one_call_with_its_progress(checkpoint, tmp_p
     model, heard = shardload.from_pretrained(checkpoint, packed=True, device="cpu"), []
     with caplog.at_level(logging.DEBUG, "shardload"):
         shardload.load_into(model, tmp_path, progress=lambda *counts: heard.append(counts))
-    assert [each.partition("(")[0] for each in lines(caplog, logging.INFO)] == ["load_into"]
+    assert [line.partition("(")[0] for line in lines(caplog, logging.INFO)] == ["load_into"]
     assert "quantizing, sending and writing" in phases(caplog)
     assert heard == [(step, len(heard) - 1) for step in range(max(2, len(heard)))]
 
@@ -110,7 +113,7 @@ def test_a_load_that_runs_a_sync_is_one_call_with_its_progress(checkpoint, tmp_p
 def test_saving_a_snapshot_is_one_call(checkpoint, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "shardload"):
         shardload.save_snapshot((load_shard(checkpoint, Layout(tp=2), rank=rank) for rank in range(2)), tmp_path)
-    assert [each.partition("(")[0] for each in lines(caplog, logging.INFO)] == ["save_snapshot"]
+    assert [line.partition("(")[0] for line in lines(caplog, logging.INFO)] == ["save_snapshot"]
 
 
 def test_a_failed_call_is_logged_without_its_secrets(caplog):
@@ -124,7 +127,7 @@ def test_a_failed_call_is_logged_without_its_secrets(caplog):
 def test_a_callback_counts_from_nothing_to_the_total(name, checkpoint, tmp_path, capsys):
     heard = []
     CALLS[name](checkpoint, tmp_path, progress=lambda *counts: heard.append(counts))
-    done, (total,) = [each for each, _ in heard], {total for _, total in heard}
+    done, (total,) = [count for count, _ in heard], {total for _, total in heard}
     assert (done[0], done[-1]) == (0, total)
     assert done == sorted(set(done))
     if name not in (

@@ -51,7 +51,9 @@ def two_nodes(folder, tmp_path):
 
 def load_cases(rank, sources, exchange, cases):
     source = sources[rank * len(sources) // dist.get_world_size()]
-    shards = [load_shard(source, layout, group=dist.group.WORLD, exchange=exchange, **each) for layout, each in cases]
+    shards = [
+        load_shard(source, layout, group=dist.group.WORLD, exchange=exchange, **options) for layout, options in cases
+    ]
     assert not own_threads()
     return [(shard.tensors, shard.report.bytes_read) for shard in shards]
 
@@ -70,12 +72,12 @@ def test_exchange_gives_the_same_shards_for_one_reading(name):
     source, cases = COMMITTED / name, CASES[:3] if "mxfp4" in name else CASES[:3] + CASES[4:]
     stored = sum(weight.stored_bytes for weight in open_checkpoint(source).weights.values())
     shared, alone = (
-        bytes_read_in_each_case(on_ranks(4, load_cases, [source], each, cases), source, cases)
-        for each in ("always", "auto")
+        bytes_read_in_each_case(on_ranks(4, load_cases, [source], mode, cases), source, cases)
+        for mode in ("always", "auto")
     )
     # A g_idx may name any group, so each rank with some rows of a GPTQ weight reads all of its scales.
     weights = open_checkpoint(source).weights.values()
-    factors = sum(each.stored_bytes - each.codes.nbytes for each in weights if "g_idx" in each.parts)
+    factors = sum(weight.stored_bytes - weight.codes.nbytes for weight in weights if "g_idx" in weight.parts)
     assert max(shared) <= 1.05 * stored + factors
     assert min(alone) >= 1.2 * stored
 
@@ -83,8 +85,8 @@ def test_exchange_gives_the_same_shards_for_one_reading(name):
 def load_from_nfs(rank, source):
     with mock.patch.object(files, "file_system_of", return_value="nfs4"):
         return [
-            load_shard(source, Layout(), group=dist.group.WORLD, exchange=each).report.bytes_read
-            for each in ("auto", False)
+            load_shard(source, Layout(), group=dist.group.WORLD, exchange=mode).report.bytes_read
+            for mode in ("auto", False)
         ]
 
 
@@ -110,9 +112,9 @@ def open_and_fill(rank, sources):
     with pytest.raises(CheckpointError, match="Pass `group`"):
         read_all(checkpoint)
     return {
-        each.parts["weight_shape"].file.name: each.authority
-        for each in checkpoint.weights.values()
-        if each.authority is not None
+        weight.parts["weight_shape"].file.name: weight.authority
+        for weight in checkpoint.weights.values()
+        if weight.authority is not None
     }, into
 
 
@@ -178,7 +180,9 @@ def test_two_torchrun_agents_with_half_of_the_files_each(moe, own_moe, tmp_path)
     assert [agent.returncode for agent in agents] == [0, 0]
     assert len(json.loads(printed[0])["ranks"]) == 2
     for rank in range(2):
-        assert_same_weights(*(load_shard(each, Layout(tp=2), rank=rank).tensors for each in (tmp_path / "out", moe)))
+        assert_same_weights(
+            *(load_shard(folder, Layout(tp=2), rank=rank).tensors for folder in (tmp_path / "out", moe))
+        )
 
 
 @pytest.mark.parametrize("name", ["modelopt-llama4-nvfp4", "mxfp4-gptoss"])
@@ -186,7 +190,7 @@ def test_stream_gives_the_stored_tensors(name, monkeypatch):
     monkeypatch.setattr(streaming, "PREFETCH_BYTES", 20_000)
     checkpoint, stored = open_checkpoint(COMMITTED / name), load_file(COMMITTED / name / "model.safetensors")
     assert_same_weights(dict(checkpoint.stream()), stored)
-    routed = {key: each for key, each in stored.items() if ".experts." in key}
+    routed = {key: tensor for key, tensor in stored.items() if ".experts." in key}
     for select in ("*.experts.*", list(routed), lambda key: key in routed):
         assert_same_weights(dict(checkpoint.stream(select)), routed)
     with pytest.raises(CheckpointError, match="no tensor that matches ghost"):
@@ -217,7 +221,7 @@ def test_ranks_stream_their_own_selections_from_each_others_files(moe, tmp_path)
     stored = load_file(moe / "model.safetensors")
     first, second = on_ranks(2, stream_on_rank, two_nodes(copy_of(moe, tmp_path), tmp_path))
     assert_same_weights(first, stored)
-    assert_same_weights(second, {name: each for name, each in stored.items() if "layers.1." in name})
+    assert_same_weights(second, {name: tensor for name, tensor in stored.items() if "layers.1." in name})
 
 
 def load_own_copies(rank, copies):
@@ -238,7 +242,7 @@ def test_ranks_exchange_bytes_only_within_one_copy_of_a_file(own_moe, tmp_path):
     )
     for name in (FIRST, SECOND):
         save_file(
-            {key: each * 2 if "scale" in key else each for key, each in load_file(original / name).items()},
+            {key: tensor * 2 if "scale" in key else tensor for key, tensor in load_file(original / name).items()},
             retrained / name,
         )
     swap_two_names(swapped)

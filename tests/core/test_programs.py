@@ -48,7 +48,7 @@ def random_view(rng, leaves, depth):
     start, stop, step = rng.random() * 0.6, 1 - rng.random() * 0.3, rng.choice([1, 1, 2, 3])
 
     def build(source, shift):
-        parts = [inner(source, shift + each) for each in range(count if kind < 3 else 1)]
+        parts = [inner(source, shift + offset) for offset in range(count if kind < 3 else 1)]
         first, real = parts[0], isinstance(parts[0], torch.Tensor)
         axis, size = dim % len(first.shape), first.shape[dim % len(first.shape)]
         if kind == 0:
@@ -74,7 +74,7 @@ def test_random_views_give_what_torch_gives(kernel, tmp_path):
     weights, compared = open_checkpoint(write(tmp_path, values)).weights, 0
     for _ in range(300):
         build = random_view(rng, rng.randrange(4), rng.randint(1, 4))
-        expected = build([each.float() for each in values.values()], 0)
+        expected = build([tensor.float() for tensor in values.values()], 0)
         try:
             src = build([lazy(weights[name]) for name in values], 0)
         except NotAView:
@@ -90,12 +90,12 @@ def test_random_views_give_what_torch_gives(kernel, tmp_path):
 @pytest.mark.parametrize(
     "operation",
     [
-        lambda x: x.view(-1),
-        lambda x: x * 2,
-        lambda x: x[0],
-        lambda x: x**2,
+        lambda tensor: tensor.view(-1),
+        lambda tensor: tensor * 2,
+        lambda tensor: tensor[0],
+        lambda tensor: tensor**2,
         torch.abs,
-        lambda x: torch.cat([x, torch.ones(128, 96)]),
+        lambda tensor: torch.cat([tensor, torch.ones(128, 96)]),
     ],
 )
 def test_what_needs_values_says_so(operation, moe):
@@ -105,13 +105,13 @@ def test_what_needs_values_says_so(operation, moe):
 
 def test_like_weights_in_a_stack_are_one_piece(moe):
     weights = open_checkpoint(moe).weights
-    experts = stack([lazy(weights[DOWN.replace("experts.0", f"experts.{each}")]) for each in range(4)])
+    experts = stack([lazy(weights[DOWN.replace("experts.0", f"experts.{expert}")]) for expert in range(4)])
     assert [len(piece.sources) for piece in cat([experts.take(0, range(1, 4)), experts]).pieces] == [3, 4]
 
 
 def test_rows_that_two_copies_share_are_read_once(moe):
     weight = open_checkpoint(moe).weights[DOWN]
-    halves = [Copy(torch.empty(128, 48), each) for each in lazy(weight).chunk(2, 1)]
+    halves = [Copy(torch.empty(128, 48), half) for half in lazy(weight).chunk(2, 1)]
     assert compile_copies(halves).bytes_read == compile_copies(halves[:1]).bytes_read == weight.stored_bytes - 16
 
 
@@ -128,7 +128,7 @@ def test_a_shared_chunk_reaches_every_destination(tmp_path):
 def test_a_program_runs_again_and_plans_nothing(options, moe):
     layout = Layout(etp=3, vocab_multiple=64)
     plan, expected = plan_shard(open_checkpoint(moe), layout, 1, **options), load_shard(moe, layout, rank=1, **options)
-    tensors = {name: torch.empty(each.shape, dtype=each.dtype) for name, each in plan.tensors.items()}
+    tensors = {name: torch.empty(info.shape, dtype=info.dtype) for name, info in plan.tensors.items()}
     runner = Runner(compile_copies(copy.bound(tensors) for copy in plan._copies))
     for _ in range(3):
         for tensor in tensors.values():
@@ -167,7 +167,7 @@ def test_compiling_and_running_stacks_makes_no_call_for_each_expert(packed, by_e
     counts = set()
     for source in [by_experts[16], *by_experts.values()]:
         plan = plan_shard(open_checkpoint(source), Layout(tp=2), 1, stack_experts=True, packed=packed, regrid=packed)
-        tensors = {name: torch.empty(each.shape, dtype=each.dtype) for name, each in plan.tensors.items()}
+        tensors = {name: torch.empty(info.shape, dtype=info.dtype) for name, info in plan.tensors.items()}
         run_copies([copy.bound(tensors) for copy in plan._copies], threads=1)  # this fills the caches
         with counted_calls() as calls:
             run_copies([copy.bound(tensors) for copy in plan._copies], threads=1)

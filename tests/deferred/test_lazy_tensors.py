@@ -37,7 +37,7 @@ def both_ways(folder, load):
     expected = load(load_file(folder / "model.safetensors"))
     with open_checkpoint(folder).lazy_tensors() as tensors:
         found = load(dict(tensors))
-    found, expected = ([each] if isinstance(each, torch.Tensor) else each for each in (found, expected))
+    found, expected = ([result] if isinstance(result, torch.Tensor) else result for result in (found, expected))
     for ours, theirs in zip(found, expected, strict=True):
         assert same_bits(ours.contiguous(), theirs.contiguous()) if torch.is_tensor(theirs) else ours == theirs
     assert not own_threads()
@@ -174,7 +174,7 @@ USES = {
     "assigned": assigned,
     "compared": lambda t: [bool(copied(t["matrix"])[0, 0] == t["matrix"][0, 0]), t["scalar"].reshape(()).item()],
     "listed": lambda t: [copied(t["vector"]).tolist(), t["vector"].tolist(), repr(t["vector"][:3] + 0)],
-    "through numpy": lambda t: [torch.from_numpy(each.numpy().copy()) for each in (copied(t["other"]), t["other"])],
+    "through numpy": lambda t: [torch.from_numpy(tensor.numpy().copy()) for tensor in (copied(t["other"]), t["other"])],
     "joined": lambda t: torch.cat(tensors=[copied(t["matrix"]), t["other"]]),
     "picked by an index": lambda t: copied(t["stack"][torch.tensor([4, 1])]),
     "rows permuted": lambda t: copied(t["matrix"].view(4, 8, 2, 96).transpose(1, 2).reshape(64, 96)[:16]),
@@ -182,7 +182,7 @@ USES = {
     "cast to infinity": lambda t: copied(t["vector"], torch.float16),
     "cast to integers": lambda t: [copied(t["matrix"], torch.int32), t["stack"].to(torch.float32)[1]],
     "deep copy": lambda t: copy.deepcopy(t["matrix"]),
-    "described": lambda t: [(each := t["stack"].mT).stride(), each.shape, each.device, each.is_cpu, len(each)],
+    "described": lambda t: [(view := t["stack"].mT).stride(), view.shape, view.device, view.is_cpu, len(view)],
 }
 
 
@@ -292,7 +292,9 @@ def test_ranks_exchange_their_copies(apart, own_moe, tmp_path):
                 os.link(path, node / path.name)
     results = on_ranks(2, load_halves, folders, "auto" if apart else "always")
     for rank, (found, _) in enumerate(results):
-        assert_same_weights(found, {k: each if "scale" in k else each.chunk(2)[rank] for k, each in expected.items()})
+        assert_same_weights(
+            found, {k: tensor if "scale" in k else tensor.chunk(2)[rank] for k, tensor in expected.items()}
+        )
 
 
 def fail_in_the_block(rank, source):

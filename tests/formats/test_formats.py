@@ -1,4 +1,4 @@
-"""Telling formats and packings apart, and refusing what cannot be decoded rightly."""
+"""Telling formats and packings apart, and refusing what cannot be decoded correctly."""
 
 import pytest
 import torch
@@ -210,7 +210,7 @@ def test_a_null_entry_counts_as_absent_in_a_packed_shard_too(name, setting, tmp_
     with edited_json(folder / "config.json") as config:
         config["quantization_config"][setting] = {"unused": None}
     layout = Layout(tp=4 if "gptq" in name else 1)
-    shard, original = (load_shard(each, layout, **options) for each in (folder, COMMITTED / name))
+    shard, original = (load_shard(source, layout, **options) for source in (folder, COMMITTED / name))
     assert_same_weights(shard.tensors, original.tensors)
 
 

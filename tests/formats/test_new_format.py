@@ -35,7 +35,7 @@ HALVES, THIRDS = (Layout(tp=tp, rules={"x": "rowwise"}) for tp in (2, 3))
 @pytest.fixture
 def toy(tmp_path):
     parts = {"crumbs": torch.tensor(CRUMBS, dtype=torch.uint8), "steps": torch.tensor(STEPS)}
-    tensors = named("x", parts) | named("y", {part: each.clone() for part, each in parts.items()})
+    tensors = named("x", parts) | named("y", {part: tensor.clone() for part, tensor in parts.items()})
     METHODS.append(Toy)
     yield write(tmp_path / "toy", tensors, dtype="float32", quantization_config=SETTINGS)
     METHODS.remove(Toy)
@@ -43,7 +43,10 @@ def toy(tmp_path):
 
 def test_it_loads_dense_with_each_modules_own_settings(toy, kernel):
     tensors = load_shard(toy, Layout()).tensors
-    assert {name: each.tolist() for name, each in tensors.items()} == {"x.weight": X.tolist(), "y.weight": Y.tolist()}
+    assert {name: tensor.tolist() for name, tensor in tensors.items()} == {
+        "x.weight": X.tolist(),
+        "y.weight": Y.tolist(),
+    }
 
 
 def test_it_can_be_cut_inside_a_group(toy, kernel):

@@ -24,7 +24,7 @@ LAYOUTS = [
 def test_decodes_to_the_producers_values(name, kernel):
     checkpoint = open_checkpoint(ALL[name])
     expected = json.loads(ALL[name].with_name(f"{name}.expected.json").read_text())
-    assert {each.name for each in checkpoint.weights.values() if "/" in each.format} == expected.keys()
+    assert {weight.name for weight in checkpoint.weights.values() if "/" in weight.format} == expected.keys()
     dtype = torch.float16 if name.startswith(("gptq", "awq", "autoround")) else torch.bfloat16
     for weight, facts in expected.items():
         values = checkpoint.read(weight, dtype=dtype).bfloat16() + 0.0
@@ -81,7 +81,7 @@ def check_layouts(checkpoint, whole, layouts, **options):
 def test_shards_are_boxes_of_the_whole_and_tile_it(name):
     checkpoint = open_checkpoint(REFERENCES[name])
     layers = checkpoint.config.get("text_config", checkpoint.config)["num_hidden_layers"]
-    check_layouts(checkpoint, read_all(checkpoint), [each for each in LAYOUTS if each.pp <= layers])
+    check_layouts(checkpoint, read_all(checkpoint), [layout for layout in LAYOUTS if layout.pp <= layers])
 
 
 @pytest.mark.parametrize("name", REFERENCES)
@@ -90,13 +90,13 @@ def test_stacked_experts_are_boxes_of_the_stacked_layer(name):
     stored, family = read_all(checkpoint), checkpoint.config["model_type"]
     routed = (".experts.", "put_linear.")
     whole = {
-        key: each
-        for key, each in stored.items()
+        key: tensor
+        for key, tensor in stored.items()
         if "input_scale" in key or "input_global" in key or not any(map(key.count, routed))
     }
     for module in plan_shard(checkpoint, Layout(), 0).experts:
         whole |= stacked_by_hand(stored, module, family == "gpt_oss", family.startswith(("gpt_oss", "llama4")))
-    check_layouts(checkpoint, whole, [each for each in LAYOUTS if each.tp == each.pp == 1], stack_experts=True)
+    check_layouts(checkpoint, whole, [layout for layout in LAYOUTS if layout.tp == layout.pp == 1], stack_experts=True)
 
 
 @pytest.mark.parametrize("name", [*QUANTIZED, *MORE])

@@ -21,8 +21,21 @@ from shardload.core.loader import Loader
 from shardload.engines.misreadings import check_group_indexes, misreading
 from shardload.engines.schemes import EngineCuts
 from shardload.ranks.communicator import Communicator
+from shardload.verify.oracle import Oracle
+from tests.formats.helpers import (
+    decodes_to,
+    refused,
+)
 from tests.support.checking import assert_same_weights, read_all, stored_tensors
-from tests.support.making import MORE, REFERENCES, copy_of, edited_json, edited_tensors, write
+from tests.support.making import (
+    MORE,
+    REFERENCES,
+    copy_of,
+    edited_json,
+    edited_tensors,
+    named,
+    write,
+)
 from tests.support.ranks import outcomes
 from tests.support.releases import gptq, write_release
 
@@ -190,3 +203,50 @@ def test_one_asymmetric_zero_point_is_decoded_but_not_passed_on_as_symmetric(tmp
     assert torch.equal(load_shard(tmp_path, Layout(), dtype=torch.float32).tensors[name], expected[name])
     with pytest.raises(CheckpointError, match=f"{UNSAMPLED}.qzeros are not symmetric"):
         load_shard(tmp_path, Layout(), packed=True)
+
+
+def symmetric_gptq(folder, bits, stored_zeros, **settings):
+    """Modules whose codes count from 0 down each column. Returns their true values."""
+
+    def words(values):
+        stream = sum(value << bits * at for at, value in enumerate(values)).to_bytes(len(values) * bits // 8, "little")
+        return torch.frombuffer(bytearray(stream), dtype=torch.int32)
+
+    codes, tensors = [at % (1 << bits) for at in range(32)], {}
+    for module, zero in stored_zeros.items():
+        parts = {"qweight": words(codes)[:, None].repeat(1, 64), "qzeros": words([zero] * 64)[None]}
+        tensors |= named(module, parts | {"scales": torch.full((1, 64), 0.5, dtype=torch.float16)})
+    config = {"quant_method": "gptq", "bits": bits, "group_size": 32, "sym": True} | settings
+    write(folder, tensors, dtype="float32", quantization_config=config)
+    return ((torch.tensor(codes) - (1 << bits - 1)) * 0.5).expand(64, 32)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize(
+    ("less_one", "settings"),
+    [
+        (False, {"checkpoint_format": "gptq"}),
+        (False, {}),
+        (True, {"checkpoint_format": "gptq_v2"}),
+        (False, {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}),
+        (True, {"quant_method": "auto-round", "packing_format": "auto_round"}),
+    ],
+)
+def test_sym_fixes_the_zero_whatever_the_label(bits, less_one, settings, tmp_path):
+    expected = symmetric_gptq(tmp_path, bits, dict.fromkeys("xy", (1 << bits - 1) - less_one), **settings)
+    with pytest.warns(UserWarning, match="follows `sym`"):
+        checkpoint = open_checkpoint(tmp_path)
+    assert torch.equal(checkpoint.read("x.weight"), expected)
+    assert torch.equal(Oracle(str(tmp_path)).decode("x.weight", (64, 32), torch.float32)[0], expected)
+    assert "mislabels" in misreading(checkpoint, EngineCuts(), lambda weight: True)
+    shard = load_shard(checkpoint, Layout(), packed=True)
+    decodes_to(write(tmp_path / "shard", dict(shard.tensors), **shard.config), {"x.weight": expected})
+    save_snapshot([shard], snapshot := tmp_path.with_name(f"{tmp_path.name}-snapshot"))
+    assert torch.equal(load_shard(snapshot, Layout(), packed=True).decode("x.weight"), expected)
+
+
+def test_zero_points_under_both_labels_are_refused_and_asymmetric_ones_are_believed(tmp_path):
+    expected = symmetric_gptq(tmp_path, 4, {"x": 7, "y": 8})
+    refused(tmp_path, r"x\.qzeros holds GPTQ v1's zero points and y\.qzeros holds v2's")
+    symmetric_gptq(tmp_path, 4, {"x": 7, "y": 8}, sym=False)
+    decodes_to(tmp_path, {"x.weight": expected, "y.weight": expected - 0.5})

@@ -63,9 +63,11 @@ def read_with_triton(checkpoint, name, box=None, dtype=None):
 @pytest.mark.parametrize("name", [*QUANTIZED, *(name for name in MORE if name.startswith(("bnb", "quark", "mxfp4")))])
 def test_every_encoding(name):
     checkpoint, rng = open_checkpoint((REFERENCES | MORE)[name]), random.Random(name)
-    smallest_last = sorted(checkpoint.weights.values(), key=lambda each: -each.stored_bytes)
+    smallest_last = sorted(checkpoint.weights.values(), key=lambda weight: -weight.stored_bytes)
     for weight in {
-        each.format if each.encoding.flat else each.encoding: each for each in smallest_last if "/" in each.format
+        weight.format if weight.encoding.flat else weight.encoding: weight
+        for weight in smallest_last
+        if "/" in weight.format
     }.values():
         for dtype, box in ((None, None), (rng.choice(DTYPES), [random_slice(rng, size) for size in weight.shape])):
             expected = checkpoint.read(weight.name, box, dtype=dtype)
@@ -139,8 +141,8 @@ def test_a_sync_on_the_device_gives_the_cpus_export(form, tmp_path, monkeypatch)
     train(state, 0)
     expected = load_shard(exported(state, config, tmp_path, form, **settings), Layout(tp=2), **options)
     monkeypatch.setenv("SHARDLOAD_KERNEL", "triton")
-    report = WeightSync(shard, from_tensors({name: each.to(DEVICE) for name, each in state.items()}, config)).run()
-    assert_same_weights({name: each.cpu() for name, each in shard.tensors.items()}, expected.tensors)
+    report = WeightSync(shard, from_tensors({name: tensor.to(DEVICE) for name, tensor in state.items()}, config)).run()
+    assert_same_weights({name: tensor.cpu() for name, tensor in shard.tensors.items()}, expected.tensors)
     assert report.kernel == "triton"
 
 
@@ -180,7 +182,7 @@ def test_launches_and_transfers_follow_the_bytes_and_not_the_number_of_weights(t
 
 
 def on_cpu(tensors):
-    return {name: each.cpu() for name, each in tensors.items()}
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
 @needs_gpu
@@ -193,9 +195,11 @@ def test_dense_and_packed_shards_on_a_gpu(name):
         except LayoutError:
             continue
         shard = load_shard(REFERENCES[name], layout, rank=1, device="cuda", **options)
-        assert all(each.is_cuda for each in shard.tensors.values())
+        assert all(tensor.is_cuda for tensor in shard.tensors.values())
         assert_same_weights(on_cpu(shard.tensors), expected.tensors)
-        assert_same_weights(*({key: each.decode(key).cpu() for key in each.regions} for each in (shard, expected)))
+        assert_same_weights(
+            *({key: loaded.decode(key).cpu() for key in loaded.regions} for loaded in (shard, expected))
+        )
     assert not own_threads()
 
 
@@ -222,7 +226,7 @@ def test_a_load_waits_for_the_callers_stream(moe):
 @needs_gpu
 def test_models_streams_and_exports_on_a_gpu(moe, tmp_path):
     expected = from_pretrained(moe, dtype=torch.float32, device="cpu")
-    dense, packed = (from_pretrained(moe, dtype=torch.float32, packed=each) for each in (False, True))
+    dense, packed = (from_pretrained(moe, dtype=torch.float32, packed=packed) for packed in (False, True))
     assert load_into(dense, moe).kernel == "triton"
     for model in (dense, packed):
         assert error_of(model(TOKENS.cuda()).logits.detach().cpu(), expected(TOKENS).logits.detach()) <= 1e-4
