@@ -71,5 +71,8 @@ def _code(files: Mapping[str, File], modules: list[str], check: Callable[[], Non
             found[name] = file = files[name]
             (text,) = read_ranges([json_range(file)], check)
             for module, members in _RELATIVE_IMPORT.findall(text.decode(errors="replace")):
-                modules += [module] if module else re.findall(r"\w+", members)
+                if module:
+                    modules.append(module)
+                else:
+                    modules += re.findall(r"\w+", members)
     return list(found.values())

@@ -1,6 +1,7 @@
 """`--load-format shardload` gives the parameters that vLLM's default loader does."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -380,6 +381,7 @@ def test_three_methods_are_replaced_and_both_lines_of_arguments_are_masked():
 
         load_general_plugins()
         adapting.check_adapted()
+        logging.getLogger("vllm").handlers = [logging.StreamHandler(sys.stdout)]
         arguments = {"model_loader_extra_config": {"storage_options": {"token": "planted-secret"}}}
         startup.logger.warning("non-default args: %s", arguments)
         utils.logger.warning("Launching Rust frontend: %s", f"frontend --args-json {json.dumps(arguments)}")
