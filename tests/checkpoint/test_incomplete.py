@@ -95,10 +95,11 @@ def test_each_family_needs_each_of_its_matrices(family, tmp_path):
 
 def test_an_unfamiliar_family_needs_the_matrices_of_its_reference(tmp_path):
     model = built("gpt_neox", **COMMON, intermediate_size=32)
-    export_checkpoint(from_tensors(model.state_dict(), model.config), tmp_path / "like", "mxfp4", include=["*.dense*"])
+    config = model.config.to_dict() | {"model_type": "unfamiliar"}
+    export_checkpoint(from_tensors(model.state_dict(), config), tmp_path / "like", "mxfp4", include=["*.dense*"])
     kept = {name: tensor for name, tensor in model.state_dict().items() if "dense_4h_to_h" not in name}
     with pytest.raises(CheckpointError, match=r"lacks .*dense_4h_to_h"):
-        export_checkpoint(from_tensors(kept, model.config), tmp_path / "out", tmp_path / "like")
+        export_checkpoint(from_tensors(kept, config), tmp_path / "out", tmp_path / "like")
 
 
 @pytest.mark.parametrize("auto", ["AutoModel", "AutoModelForSequenceClassification", "AutoModelForCausalLM"])

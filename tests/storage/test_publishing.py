@@ -68,14 +68,13 @@ def filled(folder, files):
 
 def tree(folder):
     """Every entry: a file's bytes, a link's target, or None for a folder."""
-    return {
-        str(path.relative_to(folder)): os.readlink(path)
-        if path.is_symlink()
-        else None
-        if path.is_dir()
-        else path.read_bytes()
-        for path in folder.rglob("*")
-    }
+
+    def content(path):
+        if path.is_symlink():
+            return os.readlink(path)
+        return None if path.is_dir() else path.read_bytes()
+
+    return {str(path.relative_to(folder)): content(path) for path in folder.rglob("*")}
 
 
 def export(source, destination, form="bf16", overwrite=True, **options):
