@@ -241,7 +241,7 @@ def _in_layer(layer: int, weights: list[Weight], model: ModelConfig, is_uniform:
     for present, needed, what in _LAYER_PARTS:
         if is_uniform and kinds & present and not kinds & needed:
             faults.append(f"Layer {layer} has no {what}.")
-    faults += _in_blocks(weights, is_uniform)
+    faults += _in_blocks(weights, model, is_uniform)
     if faults:
         yield from faults
     elif is_uniform and model.is_saved:
@@ -252,7 +252,7 @@ def _may_be_expert(weight: Weight) -> bool:
     return weight.role.kind not in (Kind.ROUTER, Kind.SHARED_EXPERT, Kind.NORM)
 
 
-def _in_blocks(weights: list[Weight], is_uniform: bool) -> Iterator[str]:
+def _in_blocks(weights: list[Weight], model: ModelConfig, is_uniform: bool) -> Iterator[str]:
     blocks: defaultdict[str, set[str]] = defaultdict(set)
     for weight in weights:
         role = weight.role
@@ -266,8 +266,15 @@ def _in_blocks(weights: list[Weight], is_uniform: bool) -> Iterator[str]:
         if not is_uniform and any(name.startswith(f"{block}.") and not _ROUTER.search(name) for name in unfamiliar):
             continue
         if absent := _absent_modules(modules, _PROJECTIONS if is_uniform else _ANY_PROJECTIONS):
-            names = (f"{module}_proj" if module in _GATED[0] else module for module in sorted(absent))
-            yield f"{block} lacks its {listing(names)}."
+            names = [f"{module}_proj" if module in _GATED[0] else module for module in sorted(absent)]
+            yield f"{block} lacks its {listing(names)}.{_other_names(names, model)}"
+
+
+def _other_names(modules: list[str], model: ModelConfig) -> str:
+    """Return a sentence with the family's own names for these modules, or nothing if it has none."""
+    aliases = model.family.aliases.items()
+    names = [own.rpartition(".")[2] for own, usual in aliases if usual.rpartition(".")[2] in modules]
+    return f" This family's own names for that are {listing(names)}." if names else ""
 
 
 def _absent_modules(modules: set[str], rules: _Rules) -> set[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.cli.display import say, say_replicated, show_json, show_table, size
 from shardload.cli.options import SIZES, layout_of, options_of, sizes_of
 from shardload.errors import LayoutError
@@ -93,7 +93,7 @@ class _LayoutSearch:
 def run(args: Namespace, checkpoint: Checkpoint) -> int:
     fixed = sizes_of(args)
     like, options = layout_of(Namespace(**vars(args) | dict.fromkeys(SIZES))), options_of(args)
-    memory, dtype = args.memory or math.inf, dtype_name(checkpoint._resolve_dtype(options.dtype))
+    memory, dtype = args.memory or math.inf, dtype_name(resolve_dtype(checkpoint, options.dtype))
     search = _LayoutSearch(checkpoint, like, fixed, options, memory)
     if args.ranks and not next(search.layouts(args.ranks), None):
         given = " ".join(f"--{axis} {size}" for axis, size in fixed.items())

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import torch
 
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, has_own_config
 from shardload.cli.display import complain, say, show_json
 from shardload.cli.options import access_of, blaming, existing, layout_of, options_of
 from shardload.cli.reports import RankReport, Verification, peak_memory, show_reports
@@ -122,7 +122,7 @@ class _Job:
                 file.visible for file in checkpoint.files.values()
             ):
                 raise LayoutError("--verify reads whole files again, so every rank needs them all in a local folder.")
-            if not checkpoint._has_own_config:
+            if not has_own_config(checkpoint):
                 raise LayoutError("--verify reads safetensors files by their own config.json. Export them first.")
             if args.stack_experts:
                 raise LayoutError("--verify goes by the stored names. Leave out --stack-experts.")

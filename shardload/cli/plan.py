@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.checkpoint.open import open_among
 from shardload.cli import layout_search
 from shardload.cli.display import console, expert_summary, id_ranges, say, say_replicated, show_json, show_table, size
@@ -36,7 +36,7 @@ def run(args: Namespace) -> int:
 
 
 def _show_ranks(args: Namespace, checkpoint: Checkpoint, layout: Layout, options: LoadOptions) -> int:
-    dtype = checkpoint._resolve_dtype(options.dtype)
+    dtype = resolve_dtype(checkpoint, options.dtype)
     sizer = Sizer(sharding_spec(checkpoint, layout), options)
     ranks = list(_describe_ranks(sizer))
     replicated = sizer.replicated()

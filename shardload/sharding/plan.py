@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from shardload.boxes import Region, Shape, region_shape
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, check_whole, delivered_dtype, resolve_dtype
 from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, lazy, pad
@@ -143,7 +143,7 @@ def sharding_spec(checkpoint: Checkpoint, layout: Layout) -> ShardingSpec:
     if not isinstance(checkpoint, Checkpoint):
         raise CheckpointError(f"Planning needs an open Checkpoint: pass open_checkpoint({checkpoint!r}).")
     check_layout(layout)
-    checkpoint._check_whole()
+    check_whole(checkpoint)
     try:
         return ShardingSpec(checkpoint, layout)
     except LayoutError as error:
@@ -187,7 +187,7 @@ def plan_position(
             "regrid is for packed shards, and dense ones can be cut anywhere. Add packed, or leave it out."
         )
     checkpoint, layout = spec.checkpoint, spec.layout
-    options = options._replace(dtype=checkpoint._resolve_dtype(options.dtype))
+    options = options._replace(dtype=resolve_dtype(checkpoint, options.dtype))
     grids = spec.grids(options.regrid) if options.packed else {}
     plan = Plan(position, options, grids)
     planner = _Planner(checkpoint, layout, plan)
@@ -215,7 +215,7 @@ class _Planner:
         self._checkpoint = checkpoint
         self._layout = layout
         self.plan = plan
-        self._dtype = checkpoint._resolve_dtype(plan._options.dtype)
+        self._dtype = resolve_dtype(checkpoint, plan._options.dtype)
         self._shared: dict[Hashable, _SharedCopy] = {}
 
     def add(self, block: Block) -> None:
@@ -235,7 +235,7 @@ class _Planner:
 
     def _add_weight(self, weight: Weight, region: Region, padded: Shape | None) -> None:
         plan = self.plan
-        dtype = self._checkpoint._delivered_dtype(weight, self._dtype)
+        dtype = delivered_dtype(self._checkpoint, weight, self._dtype)
         stays_packed = plan._options.packed and weight.encoding.quantized
         key = (weight.signature, region, dtype, padded)
         shared = self._shared.get(key)
@@ -278,7 +278,7 @@ class _Planner:
         slots = plan.experts[experts.name]
         first = weights[0]
         region = experts.mlps[0].region_for(first, cut)
-        dtype = self._checkpoint._delivered_dtype(first, self._dtype)
+        dtype = delivered_dtype(self._checkpoint, first, self._dtype)
         like = self._slice(first, region, region_shape(region), dtype)
         stack = stack_of(like, len(slots), f"{experts.name}.{first.role.module}_proj", first.role.leaf)
         every_slot = (range(len(slots)),)

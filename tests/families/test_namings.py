@@ -12,7 +12,8 @@ from shardload import (
     plan_shard,
 )
 from shardload.checkpoint.completeness import check_complete
-from shardload.families.config import is_mistral_native
+from shardload.families.config import ModelConfig, is_mistral_native
+from shardload.families.names import role_of
 from tests.families.shapes import (
     DENSE,
     KEEP_FUSED,
@@ -100,3 +101,19 @@ def test_a_family_with_a_mixer_is_held_to_its_modules(absent, tmp_path):
     checkpoint = made(tmp_path / "lacking", shapes, **config)
     with pytest.raises(CheckpointError, match=absent.partition(".")[2]):
         check_complete(checkpoint.weights.values(), checkpoint.model_config)
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "is_quantized"),
+    [
+        ("gpt2", "transformer.h.0.attn.c_attn", False),
+        ("gpt_neox", "gpt_neox.layers.0.mlp.dense_h_to_4h", False),
+        ("internlm2", "model.layers.0.attention.wqkv", False),
+        ("nemotron_h", "backbone.layers.0.mixer.in_proj", False),
+        ("nemotron_h", "backbone.layers.1.mixer.experts.0.up_proj", True),
+        ("phi3", "model.layers.0.self_attn.qkv_proj", True),
+    ],
+)
+def test_what_an_export_quantizes_by_default(family, module, is_quantized):
+    model, name = ModelConfig({"model_type": family}), f"{module}.weight"
+    assert model.quantizes_by_default(name, role_of(name, model.family)) == is_quantized

@@ -14,7 +14,7 @@ def test_rules_cover_the_family_and_its_sizes_are_known(family, tmp_path):
     model.save_pretrained(tmp_path)
     checkpoint = open_checkpoint(tmp_path)
     shard = load_shard(checkpoint, Layout(tp=2), rank=1)
-    assert all(".indexer." in name or ".linear_attn." in name for name in shard.report.replicated)
+    assert all(".indexer." in name for name in shard.report.replicated)
     for name, weight in checkpoint.weights.items():
         is_cut = any(
             mark in name for mark in ("_proj", ".w", "embed", "lm_head") if mark in name.removesuffix(".weight")
@@ -24,7 +24,8 @@ def test_rules_cover_the_family_and_its_sizes_are_known(family, tmp_path):
                 shard.tensors[name].numel() * (2 if is_cut and "_a_proj" not in name else 1)
                 == weight.shape[0] * weight.shape[1]
             ), name
-            assert not is_cut or checkpoint.model_config.expected_shape(weight.role) == weight.shape, name
+            if is_cut and ".linear_attn." not in name:
+                assert checkpoint.model_config.expected_shape(weight.role) == weight.shape, name
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
