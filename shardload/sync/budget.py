@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardload.sync.geometry import Geometry
+from shardload.sync.geometry import WeightGeometry
 
 SENT, RECEIVED, RELAYED = range(3)
 """A rank has `step_bytes` for each of these directions in each step."""
@@ -26,7 +26,7 @@ class Budget(NamedTuple):
         """The most values that are quantized at once. Each thread needs up to 12 bytes for each."""
         return max(1, self.total // 64)
 
-    def slab_elements(self, geometry: Geometry) -> int:
+    def slab_elements(self, geometry: WeightGeometry) -> int:
         if geometry.is_quantized:
             return self.tile_elements
         return max(1, self.step_bytes // 2 // geometry.encoding.codes.dtype.itemsize)

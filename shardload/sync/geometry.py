@@ -94,7 +94,7 @@ class Slab(NamedTuple):
     """Fragments have codes in the same words. Each leaves the others' bits zero, and the receiver ORs them."""
 
 
-class Geometry:
+class WeightGeometry:
     """It serves all requested weights that have one spec, and whose sources are sharded alike."""
 
     def __init__(self, spec: WeightSpec, shard_maps: Sequence[ShardMap]) -> None:

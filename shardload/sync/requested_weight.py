@@ -19,7 +19,7 @@ from shardload.quantize.scales import Quantizer
 from shardload.storage.fetching import read_ranges
 from shardload.storage.header import StoredTensor
 from shardload.sync.box_math import Axes
-from shardload.sync.geometry import CALIBRATED_ROLES, Geometry, PartSlice
+from shardload.sync.geometry import CALIBRATED_ROLES, PartSlice, WeightGeometry
 
 Calibration = tuple[tuple[str, bytes], ...]
 """The stored bytes of a weight's group index and channel scales, by part."""
@@ -41,7 +41,7 @@ class RequestedWeight:
     """A whole quantized weight of a destination, or the box of an unquantized one that one source weight fills."""
 
     name: str
-    geometry: Geometry
+    geometry: WeightGeometry
     sources: list[Weight]
     calibration: Calibration
     receivers: dict[tuple[Box, tuple[str, ...]], list[int]] = field(default_factory=dict)

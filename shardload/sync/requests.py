@@ -17,7 +17,7 @@ from shardload.quantize.quantize import with_row_groups
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.gather_once import gather_once
 from shardload.sync.box_math import bounding_box, shape_of, with_source_axes
-from shardload.sync.geometry import CALIBRATED_ROLES, Geometry, WeightSpec
+from shardload.sync.geometry import CALIBRATED_ROLES, WeightGeometry, WeightSpec
 from shardload.sync.requested_weight import (
     Calibration,
     RequestedWeight,
@@ -172,7 +172,7 @@ class _MergedWeights:
         self._layout = layout
         self.weights: dict[object, RequestedWeight] = {}
         self._shard_maps: dict[int, ShardMap] = {}
-        self._geometries: dict[object, Geometry] = {}
+        self._geometries: dict[object, WeightGeometry] = {}
 
     def add(self, specs: list[WeightSpec], weight_keys: list[_WeightKey]) -> list[RequestedWeight]:
         """Add the weights of one announcement, and return them in its order."""
@@ -188,7 +188,7 @@ class _MergedWeights:
             weights.append(weight)
         return weights
 
-    def _geometry(self, spec: WeightSpec, source_ids: tuple[int, ...]) -> Geometry:
+    def _geometry(self, spec: WeightSpec, source_ids: tuple[int, ...]) -> WeightGeometry:
         shard_maps = []
         for source_id in source_ids:
             if source_id not in self._shard_maps:
@@ -197,7 +197,7 @@ class _MergedWeights:
         key = spec, tuple(shard_maps)
         geometry = self._geometries.get(key)
         if geometry is None:
-            geometry = self._geometries[key] = Geometry(spec, shard_maps)
+            geometry = self._geometries[key] = WeightGeometry(spec, shard_maps)
         return geometry
 
 

@@ -13,7 +13,7 @@ import torch
 
 from shardload.boxes import Box, share
 from shardload.sync.budget import RECEIVED, RELAYED, SENT, Budget, StepLedger, Usage
-from shardload.sync.geometry import Fragment, Geometry, Slab
+from shardload.sync.geometry import Fragment, Slab, WeightGeometry
 from shardload.sync.requested_weight import RequestedWeight, Sink
 from shardload.sync.source_layout import RankSet
 
@@ -82,7 +82,7 @@ class Schedule:
         self.bytes_sent = [0] * world_size
         self.bytes_received = [0] * world_size
         # Like weights, which differ only in their layer, are split into slabs once and scheduled together.
-        like_weights: dict[tuple[Geometry, Box, tuple[str, ...], RankSet], list[RequestedWeight]] = {}
+        like_weights: dict[tuple[WeightGeometry, Box, tuple[str, ...], RankSet], list[RequestedWeight]] = {}
         for weight in weights:
             for (box, parts), ranks in weight.receivers.items():
                 like_weights.setdefault((weight.geometry, box, parts, tuple(ranks)), []).append(weight)

@@ -20,7 +20,7 @@ from shardload.quantize.shared_scales import fused_name, shared_role
 from shardload.ranks.links import Links, PeerMessage
 from shardload.sync.actions import Action
 from shardload.sync.box_math import intersection, relative, shape_of, volume
-from shardload.sync.geometry import Geometry
+from shardload.sync.geometry import WeightGeometry
 from shardload.sync.requested_weight import RequestedWeight
 from shardload.sync.tile_reader import HeldTile, TileReader
 
@@ -130,7 +130,7 @@ class SplitScales:
         """One message to each peer has the ranges of all cells that the two share."""
         incoming: defaultdict[int, list[_WeightBox]] = defaultdict(list)
         outgoing: defaultdict[int, list[_WeightBox]] = defaultdict(list)
-        shared_by_geometry: dict[Geometry, tuple[list[_PeerBox], list[_PeerBox]]] = {}
+        shared_by_geometry: dict[WeightGeometry, tuple[list[_PeerBox], list[_PeerBox]]] = {}
         for weight in weights:
             if weight.geometry not in shared_by_geometry:
                 shared_by_geometry[weight.geometry] = _shared_boxes(weight.geometry, self._tiles.rank)
@@ -213,7 +213,7 @@ def _fixed_scales(
     return scales._replace(fixed=next(new_grids(quantizer, low, high, scales.global_scale)))
 
 
-def _shared_boxes(geometry: Geometry, rank: int) -> tuple[list[_PeerBox], list[_PeerBox]]:
+def _shared_boxes(geometry: WeightGeometry, rank: int) -> tuple[list[_PeerBox], list[_PeerBox]]:
     """Return the boxes whose ranges a rank receives, and those whose ranges it sends, in an order that peers share."""
     received: set[_PeerBox] = set()
     sent: set[_PeerBox] = set()
@@ -252,20 +252,20 @@ def _tensor_scale_key(weight: RequestedWeight, matrix: int) -> object:
     return owner, matrix if is_per_expert else 0
 
 
-def _scale_reach(geometry: Geometry, aligned: Box) -> Box:
+def _scale_reach(geometry: WeightGeometry, aligned: Box) -> Box:
     """Return the values that the scales of an aligned box depend on."""
     return _whole_rows(geometry, aligned) if _splits_row_scales(geometry, aligned) else aligned
 
 
-def _splits_row_scales(geometry: Geometry, aligned: Box) -> bool:
+def _splits_row_scales(geometry: WeightGeometry, aligned: Box) -> bool:
     return geometry.scale_cell[COLUMNS] == WHOLE and len(aligned[-1]) < geometry.spec.shape[-1]
 
 
-def _whole_rows(geometry: Geometry, box: Box) -> Box:
+def _whole_rows(geometry: WeightGeometry, box: Box) -> Box:
     return *box[:-1], range(geometry.spec.shape[-1])
 
 
-def _cells(geometry: Geometry, aligned: Box) -> Box:
+def _cells(geometry: WeightGeometry, aligned: Box) -> Box:
     """Return the rows and columns of the scales that an aligned box has."""
     axes = zip(aligned[-2:], geometry.scale_cell, strict=True)
     return tuple([range(indices.start // size, ceil_div(indices.stop, size)) for indices, size in axes])

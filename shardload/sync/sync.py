@@ -69,7 +69,7 @@ class WeightSync:
             with waiting(comm):
                 self._links = Links(comm, self._built.pipeline.message_device)
             call.outcome = f"connected {comm.size} rank(s) for the {len(checkpoint.weights):,} weights of its source"
-            self._connections = _Connections(stack.pop_all(), self._links)
+            self._connections = _SyncConnections(stack.pop_all(), self._links)
         dropped = RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank)
         weakref.finalize(self, self._connections.end, dropped)
 
@@ -149,7 +149,7 @@ class WeightSync:
         run_in_parallel(pool, [checks[thread::threads] for thread in range(threads)])
 
 
-class _Connections:
+class _SyncConnections:
     """A sync's control channel, which `stack` closes, and its links. A forked child leaves them alone."""
 
     def __init__(self, stack: ExitStack, links: Links) -> None:
