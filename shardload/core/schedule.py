@@ -98,7 +98,7 @@ class _FieldRows(NamedTuple):
     row_bytes: int
 
 
-class _Geometry(NamedTuple):
+class _Chunking(NamedTuple):
     """How the jobs of one operation are cut into chunks."""
 
     axis: int
@@ -154,8 +154,8 @@ def schedule(program: Program, jobs: np.ndarray, file_starts: np.ndarray, exchan
 def _sorted_by_op(jobs: np.ndarray, operations: list[Operation]) -> np.ndarray:
     """Return the jobs in the order of `Op`, so that words are cleared before codes are added to them."""
     ops = np.array([operation.op for operation in operations], np.int64)
-    order: np.ndarray = ops[jobs["operation"]].argsort(kind="stable")
-    return jobs[order]
+    ordered: np.ndarray = jobs[ops[jobs["operation"]].argsort(kind="stable")]
+    return ordered
 
 
 def _assign_batches(
@@ -187,22 +187,22 @@ def _cut_into_chunks(
     jobs: np.ndarray, operations: list[Operation], chunk_bytes: int
 ) -> tuple[np.ndarray, np.ndarray, _Chunks]:
     """Cut the jobs where their chunks end. Return the new jobs, each one's chunk, and the chunks."""
-    geometries: dict[_Geometry, int] = {}
+    chunkings: dict[_Chunking, int] = {}
     numbers = [
-        geometries.setdefault(_geometry(operation.source, operation.matrix, chunk_bytes), len(geometries))
+        chunkings.setdefault(_chunking(operation.source, operation.matrix, chunk_bytes), len(chunkings))
         for operation in operations
     ]
-    geometry_of = np.array(numbers, np.int64)[jobs["operation"]]
-    axis = np.array([geometry.axis for geometry in geometries], np.int64)[geometry_of]
-    height = np.array([geometry.height for geometry in geometries], np.int64)[geometry_of]
-    field_rows = np.array([geometry.fields for geometry in geometries], np.int64)
+    chunking_of = np.array(numbers, np.int64)[jobs["operation"]]
+    axis = np.array([chunking.axis for chunking in chunkings], np.int64)[chunking_of]
+    height = np.array([chunking.height for chunking in chunkings], np.int64)[chunking_of]
+    field_rows = np.array([chunking.fields for chunking in chunkings], np.int64)
     field_rows = field_rows.reshape(-1, MOST_FIELDS, len(_FieldRows._fields))
 
     # A span is a run of one matrix's rows that jobs need without a gap. Its chunks count from its first row.
     along_axis = (np.arange(len(jobs)), axis)
     first, step, count = jobs["first"][along_axis], jobs["step"][along_axis], jobs["count"][along_axis]
     last = first + (count - 1) * step
-    span_of, span_leaders, span_stops = _merge(first, last + 1, geometry_of, jobs["bases"][:, 0])
+    span_of, span_leaders, span_stops = _merge(first, last + 1, chunking_of, jobs["bases"][:, 0])
     span_start = first[span_leaders][span_of]
 
     # Each job is repeated for each chunk of its span that it reaches. `parent` is the job that a repeat comes from.
@@ -225,7 +225,7 @@ def _cut_into_chunks(
 
     # Spans are in the order of their matrices' addresses, so this is storage order.
     chunk_of, leaders, _ = _merge(top, top, span_of[parent])
-    cell, stored_rows, values, row_bytes = field_rows[geometry_of[parent[leaders]]].transpose(2, 0, 1)
+    cell, stored_rows, values, row_bytes = field_rows[chunking_of[parent[leaders]]].transpose(2, 0, 1)
     first_row = top[leaders, None] // cell * stored_rows // values
     stop_row = -(-bottom[leaders, None] // cell * stored_rows // values)
     bases = jobs["bases"][leaders]
@@ -233,15 +233,15 @@ def _cut_into_chunks(
 
 
 @lru_cache(maxsize=1024)
-def _geometry(encoding: Encoding | None, matrix: tuple[int, int], chunk_bytes: int) -> _Geometry:
+def _chunking(encoding: Encoding | None, matrix: tuple[int, int], chunk_bytes: int) -> _Chunking:
     fields = [_FieldRows(WHOLE, 1, 1, 0)] * MOST_FIELDS
     if encoding is None:
-        return _Geometry(ROWS, WHOLE, tuple(fields))
+        return _Chunking(ROWS, WHOLE, tuple(fields))
     if matrix[ROWS] == 1 and encoding == unquantized(encoding.codes.dtype):
         # A single row is cut along its columns, as if each element were a row.
         itemsize = encoding.codes.dtype.itemsize
         fields[0] = _FieldRows(1, 1, 1, itemsize)
-        return _Geometry(COLUMNS, max(1, chunk_bytes // itemsize), tuple(fields))
+        return _Chunking(COLUMNS, max(1, chunk_bytes // itemsize), tuple(fields))
 
     fixed_bytes = 0
     bytes_per_row = 0.0
@@ -267,7 +267,7 @@ def _geometry(encoding: Encoding | None, matrix: tuple[int, int], chunk_bytes: i
         height = max(1, math.floor(room / bytes_per_row))
     if _ROW_MULTIPLE <= height < matrix[ROWS]:
         height -= height % _ROW_MULTIPLE
-    return _Geometry(ROWS, height, tuple(fields))
+    return _Chunking(ROWS, height, tuple(fields))
 
 
 def _can_read_directly(jobs: np.ndarray, operations: list[Operation], sizes: np.ndarray, sharing: np.ndarray) -> Any:
