@@ -17,7 +17,7 @@ _LEAST_KEPT = {1: 0.3, 2: 0.4, 3: 0.6, 4: 0.75, 5: 0.85}
 
 
 class Quantizer(msgspec.Struct, frozen=True, cache_hash=True):
-    """How to quantize one kind of weight. The encoding is turned so that its groups run along rows."""
+    """How to quantize one kind of weight. The encoding is the one from `with_row_groups`."""
 
     encoding: Encoding
     dtype: torch.dtype = torch.float32

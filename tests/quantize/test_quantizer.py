@@ -152,6 +152,11 @@ def test_symmetric_gptq_keeps_its_zero_points_in_the_middle(tmp_path):
     with edited_json((like := copy_of(REFERENCES[name], tmp_path)) / "config.json") as config:
         config["quantization_config"]["sym"] = True
     with edited_tensors(like) as tensors:
+        # Opening corrects a `sym` that the zero points contradict, so they must all be in the middle.
+        middles = sum(3 << bit for bit in range(0, 96, 3)).to_bytes(12, "little")
+        for key, tensor in tensors.items():
+            if key.endswith("qzeros"):
+                tensor.view(-1, 3)[:] = torch.frombuffer(bytearray(middles), dtype=torch.int32)
         tensors[f"{EXPERT}.down_proj.scales"].zero_()  # so that none of its own zero points is kept
     export_checkpoint(changed(name, tmp_path)[0], tmp_path / "out", like)
     words = stored_tensors(tmp_path / "out")[f"{EXPERT}.down_proj.qzeros"]
