@@ -10,6 +10,7 @@ from shardload.core.compile import compile_copies
 from shardload.core.memory import allocate
 from shardload.kernels.dispatch import Kernels
 from shardload.kernels.jobs import STAGING_SLACK
+from shardload.sharding.plan import contents_of
 
 _BATCHES = 8
 
@@ -18,7 +19,10 @@ def decoding_speed(folder: Path, stack_experts: bool) -> float:
     """Return bytes of bf16 a second."""
     plan = plan_shard(open_checkpoint(folder), Layout(), 0, stack_experts=stack_experts)
     wanted = [
-        single for copy in plan._copies for single in copy.one_by_one() if "layers.0.mlp.experts" in single.dst.name
+        single
+        for copy in contents_of(plan).copies
+        for single in copy.one_by_one()
+        if "layers.0.mlp.experts" in single.dst.name
     ]
     tensors = allocate([(copy.dst.shape, copy.dst.dtype) for copy in wanted], torch.device("cpu"))
     program = compile_copies(copy._replace(dst=tensor) for copy, tensor in zip(wanted, tensors, strict=True))

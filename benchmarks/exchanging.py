@@ -9,6 +9,7 @@ from shardload import Layout, open_checkpoint, plan_shard
 from shardload.core.compile import compile_copies
 from shardload.core.exchange import Exchange, _Readable
 from shardload.ranks.communicator import Communicator
+from shardload.sharding.plan import contents_of
 
 RANKS = 1024
 
@@ -51,7 +52,7 @@ def exchange_planning(folder: Path, layout: Layout) -> str:
 
     def compiled(rank: int, comm: Communicator | None):
         exchange = comm and Exchange(comm, files, [access] * comm.size, read_once=True)
-        return compile_copies(plan_shard(checkpoint, layout, rank)._copies, exchange=exchange)
+        return compile_copies(contents_of(plan_shard(checkpoint, layout, rank)).copies, exchange=exchange)
 
     for rank in range(layout.world_size):
         with suppress(Enough):

@@ -14,6 +14,7 @@ from sparse import write_sparse
 
 from shardload import Layout, load_shard, open_checkpoint, plan_shard
 from shardload.core.compile import compile_copies
+from shardload.sharding.plan import contents_of
 from shardload.storage import fetching
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -68,7 +69,7 @@ def projection(full: Path) -> str:
         nbytes = requests = 0
         for stage in range(layout.pp):
             plan = plan_shard(checkpoint, layout, stage * layout.world_size // layout.pp)
-            program = compile_copies(plan._copies, batch_bytes=fetching.REQUEST_BYTES)
+            program = compile_copies(contents_of(plan).copies, batch_bytes=fetching.REQUEST_BYTES)
             nbytes += program.bytes_read / layout.pp
             requests += sum(len(batch.reads) for batch in program.batches) / layout.pp
         rows.append(

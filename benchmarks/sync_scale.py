@@ -25,7 +25,7 @@ from shardload import Layout, Shard, from_tensors, open_checkpoint, plan_shard
 from shardload.core.memory import collector_paused
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.shard import Origin, Unpickled
-from shardload.sync.build import GPU_STAGING_BYTES, Built, build
+from shardload.sync.build import GPU_STAGING_BYTES, BuiltSync, build
 
 TRAINERS, LAYOUT, LINK_BYTES_A_SECOND = 256, Layout(tp=8, ep=128), 400e9 / 8
 RANKS, MESSAGES = TRAINERS + LAYOUT.world_size, 6
@@ -79,11 +79,11 @@ def trainers_source(checkpoint, rank: int):
 def servers_shard(checkpoint, rank: int) -> Shard:
     plan = plan_shard(checkpoint, LAYOUT, rank, packed=True, stack_experts=True)
     tensors = {name: torch.empty(info.shape, dtype=info.dtype) for name, info in plan.tensors.items()}
-    origin = Origin(checkpoint.source, checkpoint.config, {}, LAYOUT, plan, (), {}, Unpickled(checkpoint))
+    origin = Origin(checkpoint.source, checkpoint.config, {}, LAYOUT, plan, {}, Unpickled(checkpoint), ())
     return Shard(tensors, plan.regions, plan.experts, checkpoint.config, None, origin)
 
 
-def timed_build(checkpoint, nothing, rank: int, comm: Communicator) -> tuple[Built, float] | None:
+def timed_build(checkpoint, nothing, rank: int, comm: Communicator) -> tuple[BuiltSync, float] | None:
     """`nothing` is a source with no tensors of its own."""
     with trainers_source(checkpoint, rank) if rank < TRAINERS else nullcontext(nothing) as source, suppress(Enough):
         shard = None if rank < TRAINERS else servers_shard(checkpoint, rank - TRAINERS)
@@ -103,7 +103,7 @@ if __name__ == "__main__":
         recorded.append(comm.sent)
     for name, rank in {"A trainer": 0, "A server": TRAINERS}.items():
         built, seconds = timed_build(checkpoint, nothing, rank, Replaying(rank, recorded))
-        rows.append((name, f"{seconds:.1f} s", len(built.pipeline._stages)))
+        rows.append((name, f"{seconds:.1f} s", len(built.pipeline.steps)))
     weights = sum(math.prod(weight.shape) for weight in checkpoint.weights.values())
     print(table((f"Building a sync of {weights / 1e12:.2f} trillion weights", "Time", "Steps"), rows), end="\n\n")
     sent, received = built.pipeline.schedule.bytes_sent, built.pipeline.schedule.bytes_received

@@ -6,12 +6,13 @@ A parameter named `gpu` is a CUDA device. One named `device` may be any device, 
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
+from shardload.errors import Result
+
 GpuStream = torch.cuda.Stream
-Returned = TypeVar("Returned")
 
 
 def has_cuda() -> bool:
@@ -101,13 +102,13 @@ def side_stream(gpu: torch.device, after: GpuStream) -> Iterator[None]:
         stream.synchronize()
 
 
-def on_this_stream(device: torch.device, function: Callable[[], Returned]) -> Callable[[], Returned]:
+def on_this_stream(device: torch.device, function: Callable[[], Result]) -> Callable[[], Result]:
     """Wrap a function for another thread, which would otherwise start on the first GPU and its default stream."""
     if device.type == "cpu":
         return function
     stream = torch.accelerator.current_stream(device)
 
-    def wrapped() -> Returned:
+    def wrapped() -> Result:
         select(device)
         torch.accelerator.set_stream(stream)
         return function()

@@ -25,7 +25,7 @@ MUTATIONS = [
         "sharding/spec.py",
         "Attention(name, weights, model.of_layer(role))",
         "Attention(name, weights, model)",
-        "family_cases",
+        "config_sizes",
     ),
     ("sections that overlap", "sharding/attention.py", "start += count * size", "start += size", "rows"),
     (
@@ -53,8 +53,8 @@ MUTATIONS = [
     ),
     ("the low nibble first", "formats/bitsandbytes.py", "high_first=True", "high_first=False", "references -k bnb"),
     ("no nested offset", "kernels/csrc/factors.c", "* scale + offset", "* scale", "references -k bnb"),
-    ("inverse scales that multiply", "formats/block_fp8.py", "divides=divides", "divides=False", "reported_formats"),
-    ("one chunk's scales for all", "core/repack.py", "self._source_chunk * sizes[1]", "0", "reported_formats"),
+    ("inverse scales that multiply", "formats/block_fp8.py", "divides=divides", "divides=False", "fp8"),
+    ("one chunk's scales for all", "core/repack.py", "self._source_chunk * sizes[1]", "0", "fp8"),
     ("ties rounded up", "kernels/csrc/avx2.c", "low | (high & one)", "low | one", "kernels"),
     (
         "an unchecked group index",
@@ -82,7 +82,7 @@ MUTATIONS = [
         "formats/gptq_awq.py",
         'less_one=layout == "gptq"',
         "less_one=False",
-        "cases -k gptq",
+        "mixed_formats -k gptq",
     ),
     ("AWQ's order forgotten", "formats/gptq_awq.py", "interleaved=awq", "interleaved=False", "references -k awq"),
     ("an unchecked weight_shape", "checkpoint/find_weights.py", 'if source == "stored":', "if False:", "shapes"),
@@ -96,15 +96,15 @@ MUTATIONS = [
     (
         "a skipped broadcast",
         "checkpoint/state_dicts.py",
-        "comm.gather(own, dict[str, _Held])",
+        "comm.gather(own, dict[str, _HeldPart])",
         "[own]",
         "groups -k union",
     ),
     (
         "headers of copies not compared",
         "checkpoint/discovery.py",
-        "[1] != gathered[first][name][1]",
-        "[1] is None",
+        "digests[rank][name] != digests[first][name]",
+        "False",
         "exchange -k differ",
     ),
     (
@@ -144,7 +144,7 @@ MUTATIONS = [
         "word_bits, stream[k] + (k == 0), k == 0 ||",
         "packed -k word",
     ),
-    ("a stack's experts in one slot", "core/templates.py", "* table[:, width]", "* 0", "programs -k random"),
+    ("a stack's experts in one slot", "core/templates.py", "* table[:, _ACROSS_SOURCES]", "* 0", "programs -k random"),
     ("a shared chunk read into one place", "core/schedule.py", "(sharing == 1) & ", "", "programs -k shared"),
     (
         "a regrid that the config lacks",

@@ -14,6 +14,7 @@ import torch
 
 from shardload import Layout, WeightSync, from_tensors, load_shard, open_checkpoint, plan_shard
 from shardload.core.compile import compile_copies
+from shardload.sharding.plan import contents_of
 from tests.support import recording
 from tests.support.making import MORE, REFERENCES
 
@@ -22,7 +23,7 @@ EXPORTS = ("bf16", "fp8_pc_pt", "fp8_block", "w3a16")
 
 def program_of(checkpoint, layout, options):
     plan = plan_shard(checkpoint, layout, layout.world_size - 1, **options)
-    program = compile_copies(plan._copies)
+    program = compile_copies(contents_of(plan).copies)
     tables = [program.prologue, *(table for batch in program.batches for table in (batch.reads, batch.jobs))]
     return recording.digest([list(plan.tensors), plan.replicated, [table.tolist() for table in tables]])
 

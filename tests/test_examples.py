@@ -54,13 +54,16 @@ def test_finetune_accelerate(demo_moe):
 
 
 def test_the_fine_tuning_page_on_two_ranks(demo_moe, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/finetuning.md").read_text(), re.DOTALL)
+    code, trl_code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/finetuning.md").read_text(), re.DOTALL)
     (tmp_path / "page.py").write_text(code)
     shutil.copytree(demo_moe, tmp_path / "build/tiny-w3a16")
     output_of(*TWO_RANKS, "page.py", cwd=tmp_path)
     saved = tmp_path / "build/run/checkpoint-6"
     assert (saved / "adapter_model.safetensors").exists()
     assert json.loads((saved / "trainer_state.json").read_text())["epoch"] == 6 * 2 / 16  # a batch for each rank
+    (tmp_path / "page.py").write_text(trl_code)
+    output_of(*TWO_RANKS, "page.py", cwd=tmp_path)
+    assert (tmp_path / "build/tiny-dpo/model.safetensors").exists()
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ def test_no_variable_is_called_each():
 
 
 def test_only_devices_py_speaks_to_devices():
-    calls = re.compile(r"torch\.(cuda|accelerator)\b|pin_memory")
+    calls = re.compile(r"torch\.(cuda|accelerator|Event|Stream|get_device_module)\b|pin_memory")
     assert [module for module, path in PATHS.items() if calls.search(path.read_text())] == ["devices"]
 
 

@@ -159,18 +159,6 @@ class Checkpoint:
         if select is None:
             check_whole(self, needs_head=False)
 
-    def _check_whole(self, needs_head: bool = True) -> None:
-        check_whole(self, needs_head)
-
-    def _weight_named(self, name: str) -> Weight:
-        return weight_named(self, name)
-
-    def _resolve_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
-        return resolve_dtype(self, dtype)
-
-    def _delivered_dtype(self, weight: Weight, dtype: torch.dtype) -> torch.dtype:
-        return delivered_dtype(self, weight, dtype)
-
     def __repr__(self) -> str:
         return f"Checkpoint({self.source!r}, {len(self._weights)} weights)"
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
 from shardload.checkpoint.open import open_among
 from shardload.checkpoint.weight import Weight
 from shardload.cli.display import pattern_of, say, show_json, show_table, size
@@ -18,10 +18,10 @@ GroupKey = TypeVar("GroupKey", bound=Hashable)
 
 def run(args: Namespace) -> int:
     checkpoint = open_among(Communicator(), args.checkpoint, access_of(args))
-    weights, dtype = checkpoint.weights.values(), checkpoint._resolve_dtype(None)
+    weights, dtype = checkpoint.weights.values(), resolve_dtype(checkpoint, None)
     files = {part.file for weight in weights for part in weight.parts.values()}
     stored = sum(weight.stored_bytes for weight in weights)
-    decoded = sum(math.prod(weight.shape) * checkpoint._delivered_dtype(weight, dtype).itemsize for weight in weights)
+    decoded = sum(math.prod(weight.shape) * delivered_dtype(checkpoint, weight, dtype).itemsize for weight in weights)
     if args.json:
         fields = ("shape", "format", "shape_source", "stored_bytes")
         summary = {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.deferred.sources import Decoded, Known, Repacked, TensorSource
@@ -63,7 +63,7 @@ def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: EngineC
             tensors += _repacked(shown.removesuffix("weight"), weights[name], schemes[name], shapes)
             named[shown] = schemes[name]
         elif not is_activation_scale(name):
-            tensors.append(_unquantized(shown, values, checkpoint._delivered_dtype(values.sources[0], dtype)))
+            tensors.append(_unquantized(shown, values, delivered_dtype(checkpoint, values.sources[0], dtype)))
             if len(values.shape) > 1:
                 kept.append(shown)
     settings = compressed_tensors_config(named, kept, model) if schemes else None

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from shardload.allow import allowing
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, check_whole
 from shardload.checkpoint.open import open_among
 from shardload.core.loader import Loader
 from shardload.deferred.block import LazyTensors, lazy_block
@@ -62,7 +62,7 @@ def open_checked(comm: Communicator, source: str, access: Access, options: Optio
     with allowing(options.allow):
         checkpoint = open_among(comm, source, access)
         if is_whole:
-            checkpoint._check_whole(needs_head=False)  # a pooling model has none, and the engine knows which it is
+            check_whole(checkpoint, needs_head=False)  # a pooling model has none, and the engine knows which it is
         check_group_indexes(checkpoint, Loader(comm, checkpoint.files, options.exchange))
     return checkpoint
 

@@ -13,6 +13,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weight import Weight
 from shardload.families.config import ModelConfig, is_mistral_native
 from shardload.families.cuts import Row
+from shardload.families.mixers import DEEPSEEK_V4
 from shardload.families.names import Kind, WeightRole, role_of
 from shardload.formats.encoding import COLUMNS, ROWS, SCALE_DTYPES, WHOLE, Encoding, Field, Role, grid_label
 from shardload.formats.registry import quantizes_activations
@@ -101,10 +102,7 @@ def exact_schemes(checkpoint: Checkpoint, cuts: EngineCuts, widen: bool) -> dict
     for weight in checkpoint.weights.values():
         role = weight.role
         if role.kind in _PACKABLE and role.leaf != "bias" and len(weight.shape) > 1:
-            block = role.block if role.module else weight.name.rsplit(".", 2)[0]
-            fused.setdefault((block, bool(role.module), is_output(role) and role.kind is not Kind.EXPERTS), []).append(
-                weight
-            )
+            fused.setdefault(_fusion_key(weight), []).append(weight)
     schemes: dict[str, EngineScheme] = {}
     for weights in fused.values():
         kinds = {weight.signature: weight for weight in weights}.values()
@@ -113,6 +111,14 @@ def exact_schemes(checkpoint: Checkpoint, cuts: EngineCuts, widen: bool) -> dict
         if scheme and not is_reordered and all(_fits(scheme, *cuts.of(weight)) for weight in kinds):
             schemes |= dict.fromkeys((weight.name for weight in weights), scheme)
     return schemes
+
+
+def _fusion_key(weight: Weight) -> tuple[str, bool, bool]:
+    """Return what is equal for the weights that an engine may fuse. Of an unusual module, only its parent is known."""
+    role = weight.role
+    if not (role.is_usual or role.module in DEEPSEEK_V4):
+        return weight.name.rsplit(".", 2)[0], False, False
+    return role.block, True, is_output(role) and role.kind is not Kind.EXPERTS
 
 
 def _own_scheme(weight: Weight, cuts: EngineCuts, widen: bool, fp8: bool) -> EngineScheme | None:

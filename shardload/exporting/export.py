@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from shardload.allow import Allow, allowing
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, adapter_directory_of
 from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.open import Source, open_among
 from shardload.checkpoint.sizes import check_sizes
@@ -215,7 +215,7 @@ def _warn(checkpoint: Checkpoint, plan: ExportPlan) -> None:
 
 def _copy_side_files(comm: Communicator, folder: Path, checkpoint: Checkpoint, plan: ExportPlan) -> None:
     """An adapter's own tokenizer and chat template replace those of its model."""
-    config, adapter = plan.documents.get(CONFIG, {}), checkpoint._adapter_directory
+    config, adapter = plan.documents.get(CONFIG, {}), adapter_directory_of(checkpoint)
     files = files_to_copy(plan.side_files, config, comm.check) if plan.side_files else []
     if adapter is not None:
         files += usual_files(adapter, config, comm.check)

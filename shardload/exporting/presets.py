@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError, masked_source
 from shardload.exporting.plan import ExportPlan, config_name, with_dtype
@@ -127,7 +127,7 @@ def plan_preset(
     ignore: Sequence[str],
     rules: Mapping[str, str] | None,
 ) -> ExportPlan:
-    dtype = checkpoint._resolve_dtype(None if preset.parts else torch.bfloat16)
+    dtype = resolve_dtype(checkpoint, None if preset.parts else torch.bfloat16)
     model, family = checkpoint.model_config, checkpoint.model_config.family
     sources = _published(checkpoint, preset, rules)
     dropped = [name for name in sources if is_activation_scale(name)]
@@ -142,7 +142,7 @@ def plan_preset(
         source = sources[name]
         encoding = reader.in_chunks(name, encodings[len(source.shape)], source.shape[-2]) if name in chosen else None
         outputs.append(
-            Output(name, source, encoding or unquantized(checkpoint._delivered_dtype(source.sources[0], dtype)))
+            Output(name, source, encoding or unquantized(delivered_dtype(checkpoint, source.sources[0], dtype)))
         )
         _check_groups(outputs[-1])
     kept = _kept_modules(outputs, family)
@@ -254,5 +254,6 @@ def _kept_modules(outputs: list[Output], family: Family) -> set[str]:
             kept.add(name.removesuffix(".weight"))
         elif not encoding.quantized and len(source.shape) == 3 and role_of(name, family).kind is Kind.EXPERTS:
             kept.add(role_of(name, family).block)
-    has_head = any(role_of(output.name, family).kind is Kind.HEAD for output in outputs)
+    # transformers calls a head lm_head, even if it is tied or stored under another name.
+    has_head = any(role_of(output.name).kind is Kind.HEAD for output in outputs)
     return kept | (set() if has_head else {"lm_head"})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from shardload.boxes import Shape
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import lazy
 from shardload.core.quantized import unchanged
@@ -58,10 +58,10 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
             f"{checkpoint.source} has none of the quantized weights of {like.source}. Is it the same model?"
         )
 
-    dtype = like._resolve_dtype(None)
+    dtype = resolve_dtype(like, None)
     extra = {name: values for name, values in left_over.items() if not is_activation_scale(name)}
     outputs += (
-        Output(name, values, unquantized(checkpoint._delivered_dtype(values.sources[0], dtype)))
+        Output(name, values, unquantized(delivered_dtype(checkpoint, values.sources[0], dtype)))
         for name, values in extra.items()
     )
     notes = []

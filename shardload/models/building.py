@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, has_own_config
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.config import is_mistral_native
 from shardload.models.keywords import ModelOptions
@@ -35,10 +35,10 @@ def folder_of(checkpoint: Checkpoint, check: Callable[[], None] = lambda: None) 
     `check` may end a download by raising, as it does when another rank has failed.
     """
     directory = checkpoint.directory
-    if directory is not None and directory.has(CONFIG) and checkpoint._has_own_config:
+    if directory is not None and directory.has(CONFIG) and has_own_config(checkpoint):
         return directory.side_folder(check)
     folder = temporary_folder(checkpoint)
-    if directory is not None and not checkpoint._has_own_config:
+    if directory is not None and not has_own_config(checkpoint):
         for file in directory.side_files(check):
             copy_file(file, folder, check)
     (folder / CONFIG).write_text(json.dumps(checkpoint.config, default=str))

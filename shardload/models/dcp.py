@@ -19,7 +19,7 @@ from torch.futures import Future
 from shardload.allow import Allow, allowing
 from shardload.boxes import Region
 from shardload.checkpoint.adapter_folder import refuse_adapter
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.equal_weights import same_values
 from shardload.checkpoint.folder import find_folder
@@ -77,7 +77,7 @@ class StorageReader(HuggingFaceStorageReader):
             self._checkpoint.source if os.path.exists(self._checkpoint.source) else os.curdir,
             thread_count or thread_share(),
         )
-        self.target_dtype = self._checkpoint._resolve_dtype(target_dtype)
+        self.target_dtype = resolve_dtype(self._checkpoint, target_dtype)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         super().reset()

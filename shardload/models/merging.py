@@ -13,7 +13,7 @@ import torch
 
 from shardload.boxes import Box, Shape, as_slices, whole
 from shardload.checkpoint.adapters import check_plain_lora, without_adapters
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.open import Source
 from shardload.checkpoint.weight import Weight
@@ -47,7 +47,7 @@ def _merged(base: Checkpoint, adapter: SavedAdapter, comm: Communicator) -> Chec
     location, initialisation = adapter.directory.location, adapter.settings.get("init_lora_weights", True)
     if initialisation not in _PLAIN_INITIALISATIONS or adapter.settings.get("layer_replication"):
         raise CheckpointError(f"The adapter in {location} changes its model's own weights or layers. {_BY_HAND}")
-    model = build_on_meta(base, base._resolve_dtype(None), check=comm.check)
+    model = build_on_meta(base, resolve_dtype(base, None), check=comm.check)
     entries = entries_of(model)
     matching = Matching(base, entries, model, None)
     dtypes = {name: entry.tensor.dtype for name, entry in entries.items()}
@@ -77,8 +77,15 @@ def _merged(base: Checkpoint, adapter: SavedAdapter, comm: Communicator) -> Chec
 
     files = {part.file.name: part.file for weight in weights.values() for part in weight.parts.values()}
     files |= base.files | {adapter.file.name: adapter.file}
-    merged = Checkpoint(location, base.directory, config, base.modelopt_config, files, dict(sorted(weights.items())))
-    merged._adapter_directory = adapter.directory
+    merged = Checkpoint(
+        location,
+        base.directory,
+        config,
+        base.modelopt_config,
+        files,
+        dict(sorted(weights.items())),
+        adapter_directory=adapter.directory,
+    )
     return merged
 
 

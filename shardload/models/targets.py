@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from shardload.boxes import Box, as_box
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, weight_named
 from shardload.checkpoint.equal_weights import same_values
 from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
@@ -43,7 +43,7 @@ class Targets:
         for target in targets:
             if not isinstance(target, Target):
                 raise LayoutError(f"A destination is a module, a state dict or Targets, not a {type(target).__name__}.")
-            weight = checkpoint._weight_named(target.name)
+            weight = weight_named(checkpoint, target.name)
             box, into = as_box(target.name, weight.shape, target.box), target.into
             if isinstance(into, Mapping) and (weight.encoding.quantized or set(into) != {"weight"}):
                 self._add_packed(weight, box, into)

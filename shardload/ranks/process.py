@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from shardload import devices
-from shardload.devices import on_this_stream as on_this_stream
 from shardload.errors import LayoutError, RankError
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")

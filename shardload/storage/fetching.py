@@ -13,9 +13,9 @@ from contextlib import AsyncExitStack, suppress
 from itertools import groupby
 from queue import Empty, SimpleQueue
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from shardload.errors import CheckpointError
+from shardload.errors import CheckpointError, Result
 from shardload.storage.files import File
 
 REQUESTS_AT_ONCE = 32
@@ -26,7 +26,6 @@ _CHECK_SECONDS = 0.1
 _EXIT_SECONDS = 2
 _GIVEN_UP = "The read was given up."
 
-Result = TypeVar("Result")
 Read = tuple[File, int, memoryview]
 
 

@@ -36,7 +36,7 @@ GPU_STAGING_BYTES = 512 << 20  # a GPU needs large tiles to hide its launches
 _CPU = torch.device("cpu")
 
 
-class Built(NamedTuple):
+class BuiltSync(NamedTuple):
     """All that one rank needs for a run."""
 
     pipeline: Pipeline
@@ -52,7 +52,7 @@ class Built(NamedTuple):
 
 def build(
     comm: Communicator, into: Any, source: Checkpoint, select: Selection, strict: bool, staging_bytes: int | None
-) -> Built:
+) -> BuiltSync:
     """Plan a sync of `source`. `into` is this rank's destination, or None."""
     comm.agree({"`strict`": strict}, LayoutError)
     is_receiver = into is not None
@@ -90,7 +90,7 @@ def build(
         pipeline = Pipeline(schedule, weights, requests.paddings, tiles, message_device, threads)
 
     accounts |= {"bytes_sent": pipeline.bytes_sent, "bytes_received": pipeline.bytes_received}
-    return Built(
+    return BuiltSync(
         pipeline,
         reader,
         destination,

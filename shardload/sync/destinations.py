@@ -26,7 +26,8 @@ from shardload.models.targets import Target, Targets
 from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.process import default_device
 from shardload.sharding.match import Matcher, is_stack
-from shardload.sharding.shard import Shard
+from shardload.sharding.plan import contents_of
+from shardload.sharding.shard import Shard, origin_of
 from shardload.sync.requested_weight import single_pieces
 from shardload.sync.requests import Requests
 from shardload.sync.same_model import check_same_model
@@ -211,25 +212,27 @@ class LoadedDestination(SyncDestination):
 
 class _ShardDestination(LoadedDestination):
     def __init__(self, shard: Shard) -> None:
-        origin = shard._origin
+        origin = origin_of(shard)
         super().__init__(origin.config, origin.modelopt_config, origin.checkpoint.value, origin.layout.rules)
         self._shard = shard
         self._plan = origin.plan
 
     def held_weights(self) -> Iterator[HeldWeight]:
-        if self._plan._options.packed:
-            for name, packed in self._plan._packed.items():
+        if contents_of(self._plan).options.packed:
+            for name, packed in contents_of(self._plan).packed.items():
                 yield HeldWeight(name, packed.source.shape)
             return
         for name in self._plan.regions:
-            is_restacked = self._plan._options.stack_experts and is_stack(role_of(name, self._model_config.family))
+            is_restacked = contents_of(self._plan).options.stack_experts and is_stack(
+                role_of(name, self._model_config.family)
+            )
             stacking = OUT_IN if is_restacked else None
             stored = self._origin_names.find(name, stacking) if self._origin_names else None
             yield HeldWeight(name, stored.shape if stored else None, stacking)
 
     def add_requests(self, requests: Requests) -> None:
         view = cache(self._checked_view)
-        if self._plan._options.packed:
+        if contents_of(self._plan).options.packed:
             self.request_copies(requests, self._packed_copies(view))
             return
         for name, values in self._source_values.items():
@@ -245,7 +248,7 @@ class _ShardDestination(LoadedDestination):
 
     def _packed_copies(self, view: Callable[[str], torch.Tensor]) -> Iterator[Copy]:
         """Yield the copies that loaded a packed shard."""
-        for name, packed in self._plan._packed.items():
+        for name, packed in contents_of(self._plan).packed.items():
             slots: list[Any] = [...]  # the whole tensor
             if packed.slot is not None:  # an expert may be in several slots of a stack
                 experts = self._plan.experts[role_of(name, self._model_config.family).block]

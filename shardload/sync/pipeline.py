@@ -47,7 +47,7 @@ class Pipeline:
         self.split_scales = SplitScales(weights, tiles, message_device)
         sender = Sender(tiles, self.split_scales)
         receiver = Receiver(tiles.budget.step_bytes)
-        self._stages = self._bind(schedule.take_steps(), tiles.rank, sender, receiver)
+        self.steps = self._bind(schedule.take_steps(), tiles.rank, sender, receiver)
         self._first_actions = list(receiver.clear_actions)
         if paddings:
             self._first_actions.append(Runner(compile_copies(paddings)).run)
@@ -55,11 +55,11 @@ class Pipeline:
         self.bytes_received = schedule.bytes_received[tiles.rank] + self.split_scales.bytes_received
 
     def run(self, comm: Communicator, links: Links, pool: Executor, meter: Meter) -> None:
-        with meter.counting(len(self._stages), "Syncing", in_bytes=False) as advance:
+        with meter.counting(len(self.steps), "Syncing", in_bytes=False) as advance:
             for action in self._first_actions:
                 action()
             in_flight: _BoundStep | None = None
-            for step in (*self._stages, None):
+            for step in (*self.steps, None):
                 comm.check()
                 if step is not None:
                     run_in_parallel(pool, step.fill_actions)

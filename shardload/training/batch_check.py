@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardload import devices
 from shardload.errors import LayoutError
 
 _SAMPLED_BYTES = 1 << 16
@@ -31,9 +32,7 @@ class BatchCheck:
         if device.type != "cpu":
             work.wait()  # only the stream waits
             self._ends = self._ends.to("cpu", non_blocking=True)
-            arrival = torch.Event(device=device)
-            arrival.record()
-            self._wait = arrival.synchronize
+            self._wait = devices.mark_stream(device)
 
     def finish(self) -> None:
         """Raise, on all of those ranks, if their batches differ."""

@@ -108,10 +108,7 @@ class Lockstep:
     @contextmanager
     def _first_ranks_randomness(self) -> Iterator[None]:
         """Ranks that share a batch use the first one's state. Afterwards, one that had another goes on where it was."""
-        generators: list[Any] = [
-            torch,
-            *([] if self._device.type == "cpu" else [torch.get_device_module(self._device)]),
-        ]
+        generators = devices.random_generators(self._device)
         own = [generator.get_rng_state() for generator in generators]
         joined = torch.cat(own).to(self._device)
         for group in self._same_batch:

@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardload import devices
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.joining import subgroup
-from shardload.ranks.process import default_group, on_this_stream
+from shardload.ranks.process import default_group
 
 
 def mesh_of(comm: Communicator, device: torch.device, **sizes: int) -> DeviceMesh:
@@ -55,7 +56,7 @@ def _own_subgroup(comm: Communicator, partition: list[list[int]], device: torch.
     if not is_default:  # torch would need the ranks outside the group too
         name = f"{description} {comm.from_first(lambda: uuid.uuid4().hex, str)}"
         make = partial(subgroup, parent, own, name, description, timeout)
-    group = comm.channel.issue("the making of process groups", on_this_stream(device, make))
+    group = comm.channel.issue("the making of process groups", devices.on_this_stream(device, make))
     comm.channel.meet("the use of new process groups")
     return group
 

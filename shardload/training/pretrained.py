@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from shardload import devices
 from shardload.allow import Allow, allowing
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.checkpoint.open import Source
 from shardload.core.calls import logged, phase
 from shardload.core.destinations import Device, resolve_device
@@ -111,7 +111,7 @@ def load_model(
     loader: Loader, checkpoint: Checkpoint, layout: Layout, started: float, options: Keywords, packed: bool
 ) -> FilledModel:
     """Build, divide and fill the model."""
-    comm, dtype, device = loader.comm, checkpoint._resolve_dtype(options.dtype), resolve_device(options.device)
+    comm, dtype, device = loader.comm, resolve_dtype(checkpoint, options.dtype), resolve_device(options.device)
     build, trusts = partial(build_on_meta, checkpoint, dtype, check=comm.check), options.model.trust_remote_code
     with phase("building the model"):
         model = build(options.model)

@@ -15,6 +15,7 @@ from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import NotAView, cat, interleave, lazy, stack
 from shardload.core.loader import run_copies
 from shardload.core.run import Runner
+from shardload.sharding.plan import contents_of
 from tests.support.checking import assert_same_weights
 from tests.support.making import DOWN, write, write_moe
 
@@ -129,7 +130,7 @@ def test_a_program_runs_again_and_plans_nothing(options, moe):
     layout = Layout(etp=3, vocab_multiple=64)
     plan, expected = plan_shard(open_checkpoint(moe), layout, 1, **options), load_shard(moe, layout, rank=1, **options)
     tensors = {name: torch.empty(info.shape, dtype=info.dtype) for name, info in plan.tensors.items()}
-    runner = Runner(compile_copies(copy.bound(tensors) for copy in plan._copies))
+    runner = Runner(compile_copies(copy.bound(tensors) for copy in contents_of(plan).copies))
     for _ in range(3):
         for tensor in tensors.values():
             tensor.fill_(7)
@@ -168,9 +169,9 @@ def test_compiling_and_running_stacks_makes_no_call_for_each_expert(packed, by_e
     for source in [by_experts[16], *by_experts.values()]:
         plan = plan_shard(open_checkpoint(source), Layout(tp=2), 1, stack_experts=True, packed=packed, regrid=packed)
         tensors = {name: torch.empty(info.shape, dtype=info.dtype) for name, info in plan.tensors.items()}
-        run_copies([copy.bound(tensors) for copy in plan._copies], threads=1)  # this fills the caches
+        run_copies([copy.bound(tensors) for copy in contents_of(plan).copies], threads=1)  # this fills the caches
         with counted_calls() as calls:
-            run_copies([copy.bound(tensors) for copy in plan._copies], threads=1)
+            run_copies([copy.bound(tensors) for copy in contents_of(plan).copies], threads=1)
         counts.add(calls.total())
     assert len(counts) == 1
 

@@ -12,6 +12,7 @@ from shardload.kernels import gpu
 from shardload.kernels.jobs import Op
 from shardload.kernels.rounding import Numbers
 from shardload.kernels.triton_round import round_block
+from shardload.sharding.plan import contents_of
 from tests.support.making import COMMITTED, MORE
 
 SAMPLES = {
@@ -25,7 +26,7 @@ SAMPLES = {
 
 def operations_of(name, **options):
     plan = plan_shard(open_checkpoint(COMMITTED / name), Layout(etp=3), 1, dtype=SAMPLES[name], **options)
-    return compile_copies(plan._copies).operations
+    return compile_copies(contents_of(plan).copies).operations
 
 
 decoding = [
@@ -33,7 +34,7 @@ decoding = [
     for name in SAMPLES
 ]
 for name in ("bnb-qwen3_moe-nf4-double", "bnb-qwen3_moe-int8"):
-    operations = compile_copies(plan_shard(open_checkpoint(MORE[name]), Layout(), 0)._copies).operations
+    operations = compile_copies(contents_of(plan_shard(open_checkpoint(MORE[name]), Layout(), 0)).copies).operations
     decoding.append(next(operation for operation in operations if operation.source.quantized))
 decoding[-1] = replace(decoding[-1], source=replace(decoding[-1].source, divides=True))
 converting = next(

@@ -11,6 +11,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardload import Layout, LayoutError, WeightSync, from_tensors, load_shard, open_checkpoint
 from shardload.families.names import is_activation_scale
+from shardload.sharding.shard import origin_of
 from tests.support.checking import assert_same_weights, read_all
 from tests.support.making import QUANTIZED, REFERENCES
 from tests.support.ranks import on_ranks
@@ -107,7 +108,7 @@ def check(shard, folder, layout, options, case):
             return assert_as_loaded(shard, folder, layout, **options)
         # An unquantized export may name and stack its experts otherwise.
         like = folder.with_name(f"{folder.name}-dense")
-        checkpoint = shard._origin.checkpoint.value
+        checkpoint = origin_of(shard).checkpoint.value
         names = read_all(checkpoint)
         config = {key: setting for key, setting in checkpoint.config.items() if key != "quantization_config"}
         source = open_checkpoint(folder)
