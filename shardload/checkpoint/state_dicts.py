@@ -22,7 +22,7 @@ from shardload.ranks.communicator import Group, Timeout, together
 from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor
 from shardload.storage.header import TensorInfo, dtype_name
 
-Report = TypeVar("Report")
+Reported = TypeVar("Reported")
 
 
 class _HeldPart(msgspec.Struct, array_like=True):
@@ -52,9 +52,9 @@ def resolve_shapes(
         return _resolve(by_name_and_rank(comm.gather(own, dict[str, _HeldPart])), model, method)
 
 
-def by_name_and_rank(gathered: list[dict[str, Report]]) -> dict[str, dict[int, Report]]:
+def by_name_and_rank(gathered: list[dict[str, Reported]]) -> dict[str, dict[int, Reported]]:
     """Turn what each rank has under each name into each name's reports by rank."""
-    found: dict[str, dict[int, Report]] = {}
+    found: dict[str, dict[int, Reported]] = {}
     for rank, reports in enumerate(gathered):
         for name, report in reports.items():
             found.setdefault(name, {})[rank] = report

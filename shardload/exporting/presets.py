@@ -254,6 +254,5 @@ def _kept_modules(outputs: list[Output], family: Family) -> set[str]:
             kept.add(name.removesuffix(".weight"))
         elif not encoding.quantized and len(source.shape) == 3 and role_of(name, family).kind is Kind.EXPERTS:
             kept.add(role_of(name, family).block)
-    # transformers calls a head lm_head, even if it is tied or stored under another name.
-    has_head = any(role_of(output.name).kind is Kind.HEAD for output in outputs)
+    has_head = any(role_of(output.name, family).kind is Kind.HEAD for output in outputs)
     return kept | (set() if has_head else {"lm_head"})
