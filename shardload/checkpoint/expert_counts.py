@@ -8,8 +8,8 @@ from shardload.checkpoint.weight import Weight
 from shardload.errors import CheckpointError, Problems, listing
 from shardload.families.config import ModelConfig
 from shardload.families.cuts import Stack
+from shardload.families.family import FLAT
 from shardload.families.names import Kind
-from shardload.families.table import FLAT
 
 
 def is_stacked(weight: Weight) -> bool:

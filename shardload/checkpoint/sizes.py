@@ -9,8 +9,9 @@ from shardload.checkpoint.expert_counts import own_stacking
 from shardload.checkpoint.weight import Weight
 from shardload.errors import CheckpointError, Problems
 from shardload.families.config import ModelConfig, axis_names
+from shardload.families.family import FLAT
 from shardload.families.names import EMBEDDING_NAMES, Kind, WeightRole
-from shardload.families.table import FLAT, MISTRAL_NATIVE
+from shardload.families.table import MISTRAL_NATIVE
 
 _ADVICE = (
     "If it is one rank's slice, give the whole weights, or DTensors and their `group`. Otherwise use the config.json "

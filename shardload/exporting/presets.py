@@ -14,8 +14,8 @@ from shardload.errors import LayoutError, masked_source
 from shardload.exporting.plan import ExportPlan, config_name, with_dtype
 from shardload.exporting.readers import Readers
 from shardload.families.config import ModelConfig
+from shardload.families.family import OUT_IN, SKIPPED, Family
 from shardload.families.names import Kind, canonical, is_activation_scale, published_name, role_of
-from shardload.families.table import OUT_IN, SKIPPED, Family
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization

@@ -10,8 +10,8 @@ from typing import Any
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import ShardloadError, listing
 from shardload.families.config import ModelConfig, is_mistral_native
+from shardload.families.family import LINEARS, MERGED, SKIPPED
 from shardload.families.names import Kind, role_of
-from shardload.families.table import LINEARS, MERGED, SKIPPED
 from shardload.formats.encoding import Encoding, Role
 from shardload.quantize.output import Output
 from shardload.versions import require

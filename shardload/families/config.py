@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from shardload.errors import CheckpointError
+from shardload.families.family import DEFAULT, Family
 from shardload.families.layers import sizes_of_layer
 from shardload.families.names import Kind, WeightRole, is_activation_scale
-from shardload.families.table import DEFAULT, FAMILIES, GPT_OSS_NATIVE, MISTRAL_NATIVE, Family
+from shardload.families.table import FAMILIES, GPT_OSS_NATIVE, MISTRAL_NATIVE
 
 FLOAT_DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),

@@ -8,8 +8,8 @@ from functools import lru_cache
 import msgspec
 
 from shardload.families.cuts import Cut, Stack, Whole
+from shardload.families.family import DEFAULT, Family
 from shardload.families.mixers import BESIDE_MLP, SELF_ATTN
-from shardload.families.table import DEFAULT, Family
 
 _USUAL_MODULES = {"gate", "up", "gate_up", "down", *(module for module, cut in SELF_ATTN.items() if cut.is_named)}
 

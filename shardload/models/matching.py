@@ -11,8 +11,8 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError, LayoutError
+from shardload.families.family import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
 from shardload.families.names import Kind, role_of
-from shardload.families.table import IN_OUT, IN_OUT_INTERLEAVED, OUT_IN
 from shardload.models.building import build_on_meta, is_transformers_model
 from shardload.models.entries import StateEntry
 from shardload.models.values import Value

@@ -10,8 +10,8 @@ from shardload.boxes import Region, Runs, Shape, ceil_div, joined, narrowed, sha
 from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
 from shardload.families.cuts import Apart, Partner, Stack
+from shardload.families.family import INTERLEAVED, OUT_IN, OUTPUTS_FIRST
 from shardload.families.names import is_activation_scale
-from shardload.families.table import INTERLEAVED, OUT_IN, OUTPUTS_FIRST
 from shardload.sharding.layout import Layout, Position
 
 

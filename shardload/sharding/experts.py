@@ -15,8 +15,8 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.expert_counts import is_stacked, own_stacking
 from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError, listing
+from shardload.families.family import IN_OUT, OUT_IN, OUTPUTS_FIRST
 from shardload.families.names import is_activation_scale
-from shardload.families.table import IN_OUT, OUT_IN, OUTPUTS_FIRST
 from shardload.sharding.blocks import MLP, Block, check_width, is_projection
 from shardload.sharding.layout import Layout, Position, Slots
 from shardload.sharding.rules import apply_rules

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from shardload.boxes import Region, joined, narrowed, whole
 from shardload.checkpoint.expert_counts import is_stacked
 from shardload.checkpoint.weight import Weight
-from shardload.families.table import FLAT
+from shardload.families.family import FLAT
 from shardload.sharding.blocks import MLP
 from shardload.sharding.experts import Experts
 from shardload.sharding.layout import Layout, Position

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, cast
 
 from shardload.errors import LayoutError, as_count, as_flag, listing
-from shardload.families.table import STACKINGS
+from shardload.families.family import STACKINGS
 
 Slots = tuple[tuple[int, ...], ...]
 """For each EP rank, the expert id in each of its slots."""

@@ -15,8 +15,8 @@ from shardload.checkpoint.expert_counts import is_stacked
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError, LayoutError
+from shardload.families.family import OUT_IN
 from shardload.families.names import Kind, WeightRole, canonical, is_activation_scale, role_of, usual_name
-from shardload.families.table import OUT_IN
 from shardload.sharding.blocks import is_projection
 from shardload.sharding.experts import Experts, experts_of
 from shardload.sharding.stacking import arrange_stacks, check_stackable, fused_names, separate_stacks

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from shardload.boxes import Region, narrowed, share, whole
 from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
+from shardload.families.family import STACKINGS
 from shardload.families.names import Kind
-from shardload.families.table import STACKINGS
 from shardload.sharding.blocks import Block
 from shardload.sharding.layout import COLWISE, ROWWISE, Layout, Position
 

@@ -12,8 +12,8 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.expert_counts import own_stacking
 from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
+from shardload.families.family import FLAT
 from shardload.families.names import Kind, WeightRole
-from shardload.families.table import FLAT
 from shardload.formats.encoding import WHOLE, Encoding, Grids
 from shardload.formats.slicing import is_indivisible
 from shardload.sharding.attention import Attention

@@ -6,7 +6,7 @@ from shardload.boxes import Region, Shape, joined, narrowed, runs_of, whole
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack, stack_weights
 from shardload.errors import LayoutError
-from shardload.families.table import FLAT, INTERLEAVED, OUT_IN, OUTPUTS_FIRST
+from shardload.families.family import FLAT, INTERLEAVED, OUT_IN, OUTPUTS_FIRST
 from shardload.sharding.blocks import is_projection
 from shardload.sharding.experts import Experts
 

@@ -16,8 +16,8 @@ from shardload.core.lazy import LazyTensor, lazy, pad
 from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
+from shardload.families.family import OUT_IN
 from shardload.families.names import is_activation_scale, role_of
-from shardload.families.table import OUT_IN
 from shardload.models.accounting import Claims
 from shardload.models.building import is_transformers_model
 from shardload.models.entries import PackedModule, entries_of

@@ -68,3 +68,30 @@ def test_verify_sees_one_value_that_differs_between_nodes(tmp_path):
     for result in outcomes(2, verify_own_copy, folders):
         assert isinstance(result, ShardloadError)
         assert "different models" in str(result)
+
+
+def open_own_copies(rank, first, others):
+    return [
+        caught(lambda other=other: repr(open_checkpoint((first, other)[rank], group=dist.group.WORLD)))
+        for other in others
+    ]
+
+
+def test_the_samples_reach_both_ends_of_a_large_tensor_and_of_many_experts(tmp_path):
+    table, last_expert = "model.embed_tokens.weight", "layers.0.experts.9.scores"  # the last by name
+    tensors = {table: torch.zeros(4096, 64)} | {
+        f"layers.0.experts.{number}.scores": torch.zeros(512) for number in range(40)
+    }
+    changes = {
+        "first rows": (table, slice(2)),
+        "new tokens": (table, slice(-2, None)),
+        "expert": (last_expert, slice(None)),
+    }
+    others = [write(tmp_path / "equal", tensors)]
+    for title, (name, rows) in changes.items():
+        tuned = tensors[name].clone()
+        tuned[rows] = 1
+        others.append(write(tmp_path / title, tensors | {name: tuned}))
+    for equal, *different in on_ranks(2, open_own_copies, write(tmp_path / "first", tensors), others):
+        assert "41 weights" in equal
+        assert ["have different weights" in str(result) for result in different] == [True] * 3

@@ -5,7 +5,8 @@ import torch
 
 from shardload import Layout, LayoutError, export_checkpoint, load_shard, open_checkpoint, plan_shard
 from shardload.families.cuts import KV, Column, Q, Row, Units, Whole
-from shardload.families.table import FAMILIES, Family
+from shardload.families.family import Family
+from shardload.families.table import FAMILIES
 from tests.support.making import edited_json, named, packed_config, random_packed, write
 
 X, G = Units("ssm_heads", "ssm_head_dim"), Units("ssm_groups", "ssm_state", repeat=True)

@@ -19,6 +19,7 @@ from shardload import (
     open_checkpoint,
 )
 from shardload.cli.main import main
+from shardload.training.twins import frozen_twin
 from tests.support.checking import assert_same_weights, read_all, stored_tensors
 from tests.support.making import edited_json
 from tests.support.models import TOKENS, dense_model, error_of, tiny_model
@@ -199,3 +200,9 @@ def test_an_export_is_not_written_beside_an_adapter_that_loaders_would_apply_to_
     save_both(tmp_path)
     with pytest.raises(LayoutError, match=r"holds adapter_config\.json"):
         export_checkpoint(tmp_path / "base", tmp_path / "adapter", "bf16", overwrite=True)
+
+
+def test_a_reference_model_that_would_lack_the_adapter_is_refused(tmp_path):
+    save_both(tmp_path)
+    with pytest.raises(LayoutError, match=r"adapter of its own.*`ref_model`"):
+        frozen_twin(from_pretrained(tmp_path / "adapter", device="cpu"))
