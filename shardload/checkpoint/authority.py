@@ -18,20 +18,20 @@ _INTEGER_CODES = {torch.int64: "q", torch.int32: "i"}
 _LARGEST_GAP_BYTES = 4096
 
 
-def is_complete_copy(dtype: torch.dtype, shape: Shape, axes: int) -> bool:
+def is_complete_shape(dtype: torch.dtype, shape: Shape, axes: int) -> bool:
     """Return whether a `weight_shape` has an integer for every axis. A float may have been rounded."""
     return dtype in _INTEGER_CODES and shape == (axes,)
 
 
-def publish(
-    copies: Iterable[StoredTensor], owners: Mapping[str, Sequence[int]], comm: Communicator
+def read_for_all_ranks(
+    tensors: Iterable[StoredTensor], owners: Mapping[str, Sequence[int]], comm: Communicator
 ) -> dict[str, tuple[bytes, int]]:
     """Return the bytes of each small tensor, and the rank that read them.
 
     Ranks that have the same files divide their tensors in storage order, so that each needs only a few reads.
     """
     by_owners: dict[tuple[int, ...], list[StoredTensor]] = {}
-    ordered = sorted(copies, key=attrgetter("file.name", "offset"))
+    ordered = sorted(tensors, key=attrgetter("file.name", "offset"))
     for name, in_file in groupby(ordered, key=attrgetter("file.name")):
         by_owners.setdefault(tuple(owners[name]), []).extend(in_file)
     shares: list[list[StoredTensor]] = [[] for _ in range(comm.size)]
@@ -39,23 +39,23 @@ def publish(
         for index, rank in enumerate(ranks):
             own = share(len(tensors), len(ranks), index)
             shares[rank] += tensors[own.start : own.stop]
-    published = comm.gather(_read(shares[comm.rank], comm), list[bytes])
+    contents_by_rank = comm.gather(_read(shares[comm.rank], comm), list[bytes])
     return {
-        copy.name: (content, rank)
-        for rank, contents in enumerate(published)
-        for copy, content in zip(shares[rank], contents, strict=True)
+        tensor.name: (content, rank)
+        for rank, contents in enumerate(contents_by_rank)
+        for tensor, content in zip(shares[rank], contents, strict=True)
     }
 
 
-def _read(copies: list[StoredTensor], comm: Communicator) -> list[bytes]:
+def _read(tensors: list[StoredTensor], comm: Communicator) -> list[bytes]:
     """Return the bytes of each tensor. Neighbours in a file are read together."""
     runs: list[list[StoredTensor]] = []
     previous = None
-    for copy in copies:
-        if previous is None or copy.file is not previous.file or copy.offset - previous.offset > _LARGEST_GAP_BYTES:
+    for tensor in tensors:
+        if previous is None or tensor.file is not previous.file or tensor.offset - previous.offset > _LARGEST_GAP_BYTES:
             runs.append([])
-        runs[-1].append(copy)
-        previous = copy
+        runs[-1].append(tensor)
+        previous = tensor
     ranges = []
     for run in runs:
         first, last = run[0], run[-1]
@@ -63,9 +63,9 @@ def _read(copies: list[StoredTensor], comm: Communicator) -> list[bytes]:
     contents = []
     for run, data in zip(runs, read_ranges(ranges, comm.check), strict=True):
         run_offset = run[0].offset
-        for copy in run:
-            start = copy.offset - run_offset
-            contents.append(data[start : start + copy.nbytes])
+        for tensor in run:
+            start = tensor.offset - run_offset
+            contents.append(data[start : start + tensor.nbytes])
     return contents
 
 

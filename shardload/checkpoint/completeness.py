@@ -80,7 +80,7 @@ def check_complete(
 
 
 def _stacks_of(weights: Collection[Weight]) -> dict[str, dict[int, list[Weight]]]:
-    """Return weight numbered list of layers, whatever the family calls it, with the weights of weight layer."""
+    """Return each numbered list of layers, whatever the family calls it, with the weights of each layer."""
     stacks: defaultdict[str, dict[int, list[Weight]]] = defaultdict(dict)
     for weight in weights:
         if weight.role.expert in (None, 0) and (match := _STACK.fullmatch(weight.name)):

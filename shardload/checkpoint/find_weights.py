@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from shardload.boxes import Shape
-from shardload.checkpoint.authority import is_complete_copy, publish, shape_in
+from shardload.checkpoint.authority import is_complete_shape, read_for_all_ranks, shape_in
 from shardload.checkpoint.misdescribed import misdescribed_weights, misdescription
 from shardload.checkpoint.packing import choose_packings
 from shardload.checkpoint.shapes import Extent, Siblings, check_shape, derive_shape, fitting_packings
@@ -104,11 +104,11 @@ def _read_small_parts(
     for tensor in tensors:
         if tensor.nbytes > MOST_READ_BYTES:
             raise CheckpointError(f"{tensor.name} has {tensor.nbytes:,} bytes, though it only describes a weight.")
-    published = publish(tensors, owners, comm)
+    stated_shapes = read_for_all_ranks(tensors, owners, comm)
     for parts, name in wanted:
         tensor = parts[name]
-        if tensor.name in published:
-            content, _ = published[tensor.name]
+        if tensor.name in stated_shapes:
+            content, _ = stated_shapes[tensor.name]
             parts[name] = ReadTensor.of(tensor, content)
 
 
@@ -125,14 +125,14 @@ def _weights_of(
         parts = parts_by_weight[name]
         if form := finder.stored_form(name, parts):
             described.append((name, parts, role, form))
-    copies = [parts["weight_shape"] for _, parts, _, form in described if form.states_shape]
-    published = publish(copies, owners, comm)
+    shape_tensors = [parts["weight_shape"] for _, parts, _, form in described if form.states_shape]
+    stated_shapes = read_for_all_ranks(shape_tensors, owners, comm)
     has_group = comm.group is not None
 
     weights: dict[str, Weight | None] = {}
     unsettled: list[_Described] = []
     for name, parts, role, form in described:
-        if form.states_shape and (stated := published.get(parts["weight_shape"].name)):
+        if form.states_shape and (stated := stated_shapes.get(parts["weight_shape"].name)):
             content, reader = stated
             shape = shape_in(content, parts["weight_shape"].dtype)
             weights[name] = finder.weight(name, parts, role, form, shape, "stored", reader if has_group else None)
@@ -157,7 +157,7 @@ class _StoredForm:
         """Where rows are padded, its width is only an upper bound."""
         self.extents = tuple(Extent(field.part, parts[field.part].shape) for field in encoding.fields)
         copy = parts.get("weight_shape") if encoding.padded else None
-        self.states_shape = copy is not None and is_complete_copy(copy.dtype, copy.shape, len(shape))
+        self.states_shape = copy is not None and is_complete_shape(copy.dtype, copy.shape, len(shape))
 
 
 _Described = tuple[str, PartsByName, WeightRole, _StoredForm]

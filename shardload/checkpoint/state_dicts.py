@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from shardload.boxes import Shape
-from shardload.checkpoint.authority import is_complete_copy
+from shardload.checkpoint.authority import is_complete_shape
 from shardload.checkpoint.shapes import Extent, Extents, Siblings, check_shape, derive_shape, whole_codes_shape
 from shardload.errors import CheckpointError
 from shardload.families.config import ModelConfig
@@ -85,7 +85,7 @@ def config_as_dict(config: Any) -> dict[str, Any]:
 
 def _describe(name: str, tensor: torch.Tensor) -> _HeldPart:
     held = _HeldPart(dtype_name(tensor.dtype), tuple(tensor.shape), is_dtensor(tensor))
-    complete = any(is_complete_copy(tensor.dtype, held.shape, axes) for axes in (2, 3))
+    complete = any(is_complete_shape(tensor.dtype, held.shape, axes) for axes in (2, 3))
     if name.endswith("weight_shape") and complete and not tensor.is_meta and not is_partial(tensor):
         (runs,) = local_region(name, tensor)
         sizes = local_tensor(tensor).flatten().tolist()

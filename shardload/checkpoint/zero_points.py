@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardload.boxes import ceil_div
-from shardload.checkpoint.authority import publish
+from shardload.checkpoint.authority import read_for_all_ranks
 from shardload.checkpoint.weight import Weight
 from shardload.core.expectations import Middles, SymmetricZeros
 from shardload.errors import CheckpointError
@@ -63,7 +63,7 @@ def correction_of(
     if not symmetric:
         return None
     samples = _samples(symmetric, reads_all)
-    read = publish((part for part, _ in samples if part.nbytes), owners, comm)
+    read = read_for_all_ranks((part for part, _ in samples if part.nbytes), owners, comm)
     # The key says whether they are stored less one. It is None for zero points that are not symmetric after all.
     found: dict[bool | None, str] = {}
     mislabelled = None

@@ -1,7 +1,8 @@
 """From jobs to byte ranges, for every format, in NumPy.
 
 Jobs on one matrix whose rows meet share a *chunk* of whole stored rows, so that nothing is read twice. Chunks are
-gathered, in storage order, into *batches* that fit one staging buffer and take few reads.
+gathered, in storage order, into *batches* that fit one staging buffer and take few reads. An *address* here is an
+offset into all files laid end to end, and never into memory.
 """
 
 import math
@@ -213,8 +214,8 @@ def _cut_into_chunks(
     bottom = np.minimum(top + height[parent], span_stops[span_of[parent]])
 
     # A repeat keeps its parent's rows from `begin` to `end`. A job with a long step has none in some chunks.
-    begin = np.clip(-((first[parent] - top) // step[parent]), 0, count[parent])
-    end = np.clip(-((first[parent] - bottom) // step[parent]), 0, count[parent])
+    begin = np.clip(_divided_up(top - first[parent], step[parent]), 0, count[parent])
+    end = np.clip(_divided_up(bottom - first[parent], step[parent]), 0, count[parent])
     has_rows = begin < end
     parent, top, bottom, begin, end = (column[has_rows] for column in (parent, top, bottom, begin, end))
     jobs = jobs.take(parent)
@@ -227,9 +228,14 @@ def _cut_into_chunks(
     chunk_of, leaders, _ = _merge(top, top, span_of[parent])
     cell, stored_rows, values, row_bytes = field_rows[chunking_of[parent[leaders]]].transpose(2, 0, 1)
     first_row = top[leaders, None] // cell * stored_rows // values
-    stop_row = -(-bottom[leaders, None] // cell * stored_rows // values)
+    stop_row = _divided_up(_divided_up(bottom[leaders, None], cell) * stored_rows, values)
     bases = jobs["bases"][leaders]
     return jobs, chunk_of, _Chunks(bases, bases + first_row * row_bytes, (stop_row - first_row) * row_bytes)
+
+
+def _divided_up(counts: np.ndarray, units: np.ndarray) -> np.ndarray:
+    quotients: np.ndarray = -(-counts // units)
+    return quotients
 
 
 @lru_cache(maxsize=1024)
@@ -245,17 +251,17 @@ def _chunking(encoding: Encoding | None, matrix: tuple[int, int], chunk_bytes: i
 
     fixed_bytes = 0
     bytes_per_row = 0.0
-    for slot, stored in enumerate(encoding.fields):
+    for field_index, stored in enumerate(encoding.fields):
         rows = stored.extent(ROWS, matrix[ROWS])
         row_bytes = stored.row_bytes(matrix[COLUMNS])
         cell = stored.cell[ROWS]
         is_needed_whole = cell == WHOLE or (encoding.indexed_axis == ROWS and stored.role is not Role.CODES)
         if is_needed_whole:
-            fields[slot] = _FieldRows(WHOLE, 1, 1, rows * row_bytes)
+            fields[field_index] = _FieldRows(WHOLE, 1, 1, rows * row_bytes)
             fixed_bytes += rows * row_bytes
             continue
         period = stored.period(ROWS)
-        fields[slot] = _FieldRows(cell, stored.extent(ROWS, period * cell), period, row_bytes)
+        fields[field_index] = _FieldRows(cell, stored.extent(ROWS, period * cell), period, row_bytes)
         bytes_per_row += rows * row_bytes / matrix[ROWS]
         if rows != matrix[ROWS]:  # a chunk may start and end inside a cell
             fixed_bytes += 2 * row_bytes

@@ -87,8 +87,8 @@ def describe(operation: Operation) -> bytes:
     """Return the operation as the C kernel's struct."""
     source, dtype = operation.source, operation.dtype
     fields, columns = [bytes(_FIELD.size)] * (len(Role) + 1), operation.matrix[COLUMNS]
-    for slot, field in enumerate(source.fields if source else ()):
-        fields[field.role] = _describe_field(field, columns, slot)
+    for field_index, field in enumerate(source.fields if source else ()):
+        fields[field.role] = _describe_field(field, columns, field_index)
     if operation.into:
         fields[-1] = _describe_field(operation.into, columns, 0)
     return _OPERATION.pack(
@@ -105,7 +105,7 @@ def describe(operation: Operation) -> bytes:
     )
 
 
-def _describe_field(field: Field, columns: int, slot: int) -> bytes:
+def _describe_field(field: Field, columns: int, field_index: int) -> bytes:
     return _FIELD.pack(
         _KINDS.index(field.kind),
         field.bits,
@@ -117,7 +117,7 @@ def _describe_field(field: Field, columns: int, slot: int) -> bytes:
         field.offset,
         *field.cell,
         field.row_bytes(columns),
-        slot,
+        field_index,
     )
 
 

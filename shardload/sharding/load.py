@@ -123,7 +123,7 @@ def load_position(
     staging_bytes: int | None = None,
     progress: Progress = False,
 ) -> Shard:
-    """No rank writes anything until all have passed their checks."""
+    """Plan, allocate, compile and run one position's shard. No rank writes until all have passed their checks."""
     out = out or {}
     device = resolve_device(device)
     with phase("planning"), collector_paused():

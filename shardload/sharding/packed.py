@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from shardload.boxes import Region, Shape, located, region_shape
-from shardload.checkpoint.authority import is_complete_copy
+from shardload.checkpoint.authority import is_complete_shape
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.quantized import QuantizedTensor, bad_group_index, in_memory, slice_shapes
@@ -60,7 +60,7 @@ def packed_like(
     copy = stored.get("weight_shape")
     if copy or encoding.padded:
         name = copy.name if copy else _shape_name(weight)
-        dtype = copy.dtype if copy and is_complete_copy(copy.dtype, copy.shape, len(shape)) else torch.int64
+        dtype = copy.dtype if copy and is_complete_shape(copy.dtype, copy.shape, len(shape)) else torch.int64
         parts["weight_shape"] = TensorInfo(name, dtype, (len(shape),))
     for part in encoding.unused:
         if part in stored and part not in parts:

@@ -37,7 +37,7 @@ def coverage(pattern: str) -> Callable[[str], object]:
 
 
 def apply_rules(rules: Mapping[str, str], weights: Iterable[Weight]) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the cut of weight weight and the stacking of weight `<experts>` module, by the first rule that matches."""
+    """Return the cut of each weight and the stacking of each `<experts>` module, by the first rule that matches."""
     cuts: dict[str, str] = {}
     stackings: dict[str, str] = {}
     for pattern, style in rules.items():

@@ -83,7 +83,7 @@ class ShardingSpec:
 
     @cached_property
     def _split_cells(self) -> list[tuple[Block, Weight, tuple[int, int]]]:
-        """Each cut of any rank that splits a group or a block of values, with its block and its weight."""
+        """Each cut of any rank that falls inside a cell, with its `Block` and its weight."""
         kinds: dict[Hashable, Block] = {}
         for block in chain(*self.stages):
             kinds.setdefault(block.signature, block)

@@ -14,7 +14,7 @@ STACK_NAMES = tuple(f"{module}_proj{end}" for module in ("gate_up", "gate", "up"
 
 
 def stack_as_stored(weights: Sequence[Weight], slots: Sequence[int] | None = None) -> LazyTensor:
-    """Return one of the experts' `projections` with an expert in weight slot. By default it has all experts."""
+    """Return one of the experts' `projections` with an expert in each slot. By default it has all experts."""
     first = weights[0]
     if first.role.expert is None:
         return lazy(first, None if slots is None else (runs_of(slots), *whole(first.shape[1:])))
@@ -72,7 +72,7 @@ def fused_names(separate: Mapping[str, LazyTensor]) -> list[str]:
 
 
 def shard_stacks(experts: Experts, slots: Sequence[int], cut: range) -> dict[str, tuple[LazyTensor, Region]]:
-    """Return what `stack_experts` delivers for these slots and this cut of the width, weight with its region."""
+    """Return what `stack_experts` delivers for these slots and this cut of the width, each with its region."""
     separate = separate_stacks(experts, slots)
     (width,) = experts.widths
     for name, values in separate.items():
@@ -93,7 +93,7 @@ def stack_region(
     transposed: bool = False,
     interleaved: bool = False,
 ) -> Region:
-    """Return the region of one of STACK_NAMES that has these slots, and `cut` of weight expert's `width`."""
+    """Return the region of one of STACK_NAMES that has these slots, and `cut` of each expert's `width`."""
     region = narrowed(whole(shape), 0, runs_of(slots))
     down = name.startswith("down")
     runs = [cut]

@@ -13,7 +13,11 @@ Usage = dict[tuple[int, int, int], int]
 
 
 class Budget(NamedTuple):
-    """How `staging_bytes` is divided. Two steps are under way at once, and each sends, receives and relays."""
+    """How `staging_bytes` is divided.
+
+    Two steps are under way at once, and each may send, receive and relay a tenth of it. The rest is for the tiles of
+    the threads that quantize.
+    """
 
     total: int
 

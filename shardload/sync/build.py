@@ -23,7 +23,7 @@ from shardload.sharding.shard import Report
 from shardload.sync.actions import MAX_THREADS
 from shardload.sync.budget import Budget
 from shardload.sync.destinations import SyncDestination, destination_for
-from shardload.sync.moved_tensors import TensorPlaces
+from shardload.sync.moved_tensors import MoveDetector
 from shardload.sync.pipeline import Pipeline
 from shardload.sync.requested_weight import RequestedWeight
 from shardload.sync.requests import Requests
@@ -42,8 +42,8 @@ class BuiltSync(NamedTuple):
     pipeline: Pipeline
     source: SourceReader
     destination: SyncDestination
-    source_places: TensorPlaces
-    destination_places: TensorPlaces
+    source_places: MoveDetector
+    destination_places: MoveDetector
     weights_to_quantize: list[Weight]
     """The source's weights that are quantized on the way."""
     report: Report
@@ -94,8 +94,8 @@ def build(
         pipeline,
         reader,
         destination,
-        TensorPlaces("source", reader.current_tensors, source_tensors),
-        TensorPlaces("destination", destination.tensors, written_tensors),
+        MoveDetector("source", reader.current_tensors, source_tensors),
+        MoveDetector("destination", destination.tensors, written_tensors),
         _weights_to_quantize(weights, source, warns=comm.rank == 0),
         Report(reader.bytes_read, 0.0, kernel_on(source_device, default_kernel()), **accounts),
     )

@@ -11,7 +11,7 @@ from shardload.errors import LayoutError, listing
 from shardload.ranks.dtensors import is_dtensor
 
 
-class TensorPlaces:
+class MoveDetector:
     """Remembers where the tensors of one side of a sync are.
 
     `current` returns that side's tensors by name. Only those that share a storage with one of `used` are watched.

@@ -20,6 +20,9 @@ from shardload.sync.split_scales import SplitScales
 from shardload.sync.step_buffer import StepBuffer, buffer_bytes
 from shardload.sync.tile_reader import TileReader
 
+_BUFFERS = RELAY_STEPS
+"""A relay is filled that many steps before it is sent, so the steps take turns with as many buffers."""
+
 
 class _BoundStep(NamedTuple):
     fill_actions: list[list[Action]]
@@ -81,10 +84,10 @@ class Pipeline:
             for transfer in step.from_source:
                 if not transfer.weight.geometry.is_quantized:
                     source_views[transfer] = sender.source_view(transfer)
-            sends_by_step.append(send_buffers[number % RELAY_STEPS].lay_out(step.sent, rank, source_views.get))
+            sends_by_step.append(send_buffers[number % _BUFFERS].lay_out(step.sent, rank, source_views.get))
         bound = []
         for number, step in enumerate(steps):
-            buffer = receive_buffers[number % RELAY_STEPS]
+            buffer = receive_buffers[number % _BUFFERS]
             receives = buffer.lay_out(step.received(), rank, destination_views(step.arrivals))
             fill_actions = self._fill_actions(step, sender)
             write_actions = receiver.actions(step.arrivals, buffer)
@@ -93,7 +96,7 @@ class Pipeline:
 
     def _new_buffers(self, bytes_by_step: Iterable[int]) -> list[StepBuffer]:
         nbytes = max(bytes_by_step, default=0)
-        return [StepBuffer(nbytes, self.message_device) for _ in range(RELAY_STEPS)]
+        return [StepBuffer(nbytes, self.message_device) for _ in range(_BUFFERS)]
 
     def _fill_actions(self, step: Step, sender: Sender) -> list[list[Action]]:
         """Deal a step's transfers out to the threads in turn."""

@@ -42,7 +42,11 @@ class Receiver:
         return actions
 
     def _compile(self, copies: list[Copy]) -> Action:
-        """A program first clears the words that it adds to. That moves to the run's start, to spare earlier steps."""
+        """Compile one step's copies.
+
+        A program begins by zeroing the words that it adds codes to, which would erase an earlier step's codes. So the
+        zeroing moves to `clear_actions`, at the start of the run.
+        """
         program = compile_copies(copies, self._staging_bytes)
         if len(program.prologue):
             only_prologue = dataclasses.replace(program, batches=[])

@@ -47,12 +47,12 @@ class Sender:
         weight, fragment = transfer.weight, transfer.fragment
         if not weight.geometry.is_quantized:
             return self._dense_actions(transfer)
-        aligned = weight.geometry.aligned(fragment.box)
-        slices = weight.geometry.slices(aligned, fragment.box, fragment.parts)
+        tile_box = weight.geometry.aligned(fragment.box)
+        slices = weight.geometry.slices(tile_box, fragment.box, fragment.parts)
         if weight.is_passed_through:
-            return self._pass_through_actions(transfer, aligned, slices, thread)
-        tile = self._tiles.tile(weight, aligned, thread)
-        scales_for = self._split_scales.for_tile(weight, aligned, tile, thread)
+            return self._pass_through_actions(transfer, tile_box, slices, thread)
+        tile = self._tiles.tile(weight, tile_box, thread)
+        scales_for = self._split_scales.for_tile(weight, tile_box, tile, thread)
         masks_codes = transfer.slab.shares_words and not tile.is_whole
         copies = []
         for (field, box), slot in zip(slices, transfer.slots, strict=True):

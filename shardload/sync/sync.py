@@ -95,7 +95,7 @@ class WeightSync:
                 meter = Meter(self._comm, progress, first_rank_draws)
             with ThreadPoolExecutor(MAX_THREADS - 1, "shardload-quantizer") as pool:
                 with phase("checking the tensors"):
-                    refusal = self._refusal(self._check_places) or self._refusal(partial(self._check_values, pool))
+                    refusal = self._refusal(self._check_not_moved) or self._refusal(partial(self._check_values, pool))
                 if refusal is None:
                     self._transfer(pool, meter)
         except BaseException as error:
@@ -137,7 +137,7 @@ class WeightSync:
                 return RankError(f"Rank {rank} failed: {message}", rank)
         return None
 
-    def _check_places(self) -> None:
+    def _check_not_moved(self) -> None:
         self._built.source_places.check()
         self._built.destination_places.check()
 
