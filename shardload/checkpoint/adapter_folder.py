@@ -8,7 +8,7 @@ from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.folder import read_documents
 from shardload.errors import CheckpointError
 from shardload.storage.directories import Access, LocalDirectory
-from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, holds_model
+from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, holds_model, model_files
 from shardload.storage.jsonfile import parse_json_object
 
 _PICKLED_ADAPTER = "adapter_model.bin"
@@ -26,6 +26,15 @@ class AdapterFolder(NamedTuple):
     @property
     def holds_model(self) -> bool:
         return holds_model(self.discovery.entries)
+
+    def refuse_merged_model(self) -> None:
+        """Refuse a model that was saved after the adapter beside it, since it may have that adapter in it already."""
+        if self.discovery.directory.is_older([ADAPTER_FILE], model_files(self.discovery.entries)):
+            error = CheckpointError(
+                f"The model in {self.location} is newer than the adapter beside it, which may be merged into it "
+                "already. To apply the adapter, move it to a folder of its own."
+            )
+            refuse("ignored_adapter", error)
 
     def base(self) -> tuple[str, Access]:
         """Return the source of the model that the adapter names, and the way to reach it."""

@@ -12,6 +12,8 @@ from shardload.boxes import Box, Region, as_slices
 from shardload.errors import LayoutError
 from shardload.ranks.dtensors import is_dtensor, region_of_tensor, unwrapped_name
 
+_MERGE_FIRST = "Call merge_and_unload(), and pass the model that it returns."
+
 
 class Factors(NamedTuple):
     """One adapter of a weight. `left @ right * scaling` has the weight's shape."""
@@ -120,14 +122,14 @@ def _adapter_factors(layer: Any, name: str, values: Callable[[Any], torch.Tensor
     return Factors(left, right, layer.scaling[name], rounds_first=is_embedding or hasattr(layer, "parameter_name"))
 
 
-def check_plain_lora(name: str, layer: Any) -> None:
+def check_plain_lora(name: str, layer: Any, advice: str = _MERGE_FIRST) -> None:
     from peft.tuners.lora import layer as lora
 
     is_known = type(layer) in (lora.Linear, lora.Embedding, lora.ParamWrapper)
     if not is_known or layer.lora_variant or any(layer.lora_bias.values()):
         raise LayoutError(
             f"{name} has an adapter that is not plain LoRA on a matrix, such as DoRA or one with a bias, so it "
-            "cannot be merged on the way. Call merge_and_unload(), and pass the model that it returns."
+            f"cannot be merged on the way. {advice}"
         )
 
 

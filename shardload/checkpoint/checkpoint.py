@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardload.allow import allowed_now, allowing, refuse
+from shardload.allow import Allow, allowed_now, allowing, refuse
 from shardload.boxes import as_box
 from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.copies import compare_copies
@@ -109,16 +109,17 @@ class Checkpoint:
         exchange: Mode = "auto",
         timeout: Timeout = None,
         progress: Progress = False,
+        allow: Allow = (),
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield each selected tensor under its stored name, unchanged, in storage order, while the next are being read.
 
         `select` is a function of the stored name, a glob, or several names or globs. With a `group`, every rank of
-        it must iterate to the end, and each may select its own. `progress` is as for `load_shard`.
+        it must iterate to the end, and each may select its own. `progress` and `allow` are as for `load_shard`.
         """
 
         def pairs() -> Stream:
             with Call("stream", self) as call, call.together(group, timeout) as comm:
-                self._check_for_engine(comm, select)
+                self._check_for_engine(comm, select, allow)
                 loader = Loader(comm, self.files, exchange, progress=progress)
                 yield from stream_among(call, loader, self.source, self._weights, select, resolve_device(device))
 
@@ -133,6 +134,7 @@ class Checkpoint:
         exchange: Mode = "auto",
         timeout: Timeout = None,
         progress: Progress = False,
+        allow: Allow = (),
     ) -> Iterator[LazyTensors]:
         """Give a block the pairs that `stream` yields, as tensors that hold no data, for an engine's `load_weights`.
 
@@ -141,7 +143,7 @@ class Checkpoint:
         rank of it must enter the block, and they fail together. `progress` counts the tensors that the block has taken.
         """
         with Call("lazy_tensors", self) as call, call.together(group, timeout) as comm:
-            self._check_for_engine(comm, select)
+            self._check_for_engine(comm, select, allow)
             sources = selected_tensors(self.source, self._weights, select)
             loader = Loader(comm, self.files, exchange, progress=progress)
             with (
@@ -153,11 +155,12 @@ class Checkpoint:
                 yield tensors
             call.outcome = f"read {tensors.bytes_read:,} bytes, and {tensors.bytes_read_whole:,} had to be read whole"
 
-    def _check_for_engine(self, comm: Communicator, select: Selection) -> None:
+    def _check_for_engine(self, comm: Communicator, select: Selection, allow: Allow) -> None:
         """An engine would start with whatever it is not given. Only it knows whether it needs a head."""
         check_same_on_all_ranks(self, comm)
-        if select is None:
-            check_whole(self, needs_head=False)
+        with allowing(allow):
+            if select is None:
+                check_whole(self, needs_head=False)
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.source!r}, {len(self._weights)} weights)"

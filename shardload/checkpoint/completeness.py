@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from shardload.checkpoint.sizes import is_draft
 from shardload.checkpoint.weight import Weight
 from shardload.errors import CheckpointError, Problems, listing
 from shardload.families.config import ModelConfig
@@ -23,12 +24,11 @@ _WRAPPERS = (
 _STACK = re.compile(r"((?:[^.]+\.)*?(?:layers?|h|blocks?))\.(\d{1,9})\.(.+)")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers")
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-_OTHER_HEAD = re.compile(r"(^|\.)(score|classifier|qa_outputs|\w+_heads?)\.")
+_OTHER_HEAD = re.compile(r"(^|\.)(score|classifier|qa_outputs|output_projection|\w+_heads?)\.")
 _EMBEDDING = re.compile(r"embed(?!_out)|\.w[tp]e\.")
 _ROUTER = re.compile(r"\.(router|gate)\.")
 _ROUTED = re.compile(r"(?<!shared_)experts?[._]|\.\d+\..*\.\d+\.")
 _ROUTED_KINDS = (Kind.EXPERTS, Kind.ROUTER)
-_DRAFT = ("fc.weight", "model.fc.weight")
 
 # A block that has a module on the left needs all of one of the sets on the right.
 _Rules = tuple[tuple[set[str], tuple[set[str], ...]], ...]
@@ -107,8 +107,7 @@ def _wrapped_name(weights: Collection[Weight], model: ModelConfig) -> str | None
 def _absences(weights: Collection[Weight], model: ModelConfig, needs_head: bool) -> Iterator[str]:
     layers = _layers_of(weights)
     yield from _absent_layers(layers.keys(), weights, model)
-    # A draft model for speculative decoding borrows what it lacks from the model that it serves.
-    if not model.describes_model or any(weight.name in _DRAFT for weight in weights):
+    if not model.describes_model or is_draft(weights):
         return
     outer = [weight for weight in weights if weight.role.layer is None and not weight.role.mtp]
     is_usual = model.is_usual and _has_usual_names(weights, model)

@@ -8,7 +8,7 @@ from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access, Directory, ListedFile, LocalDirectory
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
-_HUB_ID = re.compile(r"(?:hf://)?(?P<repository>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\S+?))?/*")
+HUB_ID = re.compile(r"(?:hf://)?(?P<repository>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\S+?))?/*")
 _FILE_SUFFIXES = (".safetensors", ".json")
 
 
@@ -28,7 +28,7 @@ def locate(comm: Communicator, source: object, access: Access) -> Directory:
             raise CheckpointError(f"{name} is a local path, which has no revisions. Leave out `revision`.")
         return LocalDirectory(os.path.join(name, access.subfolder) if access.subfolder else name)
     comm.agree({"the source": [masked_source(name), access.revision], "`cache`": access.cache}, CheckpointError)
-    hub_id = _HUB_ID.fullmatch(name) if isinstance(source, str) else None
+    hub_id = HUB_ID.fullmatch(name) if isinstance(source, str) else None
     if hub_id and not hub_id["repository"].endswith(_FILE_SUFFIXES):
         return _on_the_hub(comm, hub_id["repository"], _with_revision(access, hub_id["revision"], name))
     if _URL.match(name) and (directory := _at_address(comm, name, access)):

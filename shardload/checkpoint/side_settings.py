@@ -1,5 +1,6 @@
 """The file beside config.json in which GPTQ's and AWQ's quantizers state their settings, some of them only there."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,8 +10,11 @@ from shardload.errors import CheckpointError
 from shardload.formats.method import STATED_LAYOUT
 from shardload.formats.registry import method_of, quantization_config, with_quantization
 from shardload.formats.settings import is_unknown, refuse_rotations, suspicion_of
+from shardload.storage.directories import LocalDirectory
+from shardload.storage.fetching import read_ranges
+from shardload.storage.files import File
 from shardload.storage.folder import GPTQ_AWQ_CONFIGS
-from shardload.storage.jsonfile import parse_json_object
+from shardload.storage.jsonfile import json_range, parse_json_object
 
 _METHODS = ("gptq", "awq", "auto-round")
 _LABELS, _AWQ_LABEL = ("checkpoint_format", "format"), "gemm"
@@ -32,17 +36,14 @@ _DEFAULTS = {
 def with_side_settings(discovery: FileDiscovery, config: dict[str, Any], tensors: Iterable[str]) -> dict[str, Any]:
     """Return the config with that file's settings, where it has none of its own. Every rank must call this."""
     own = quantization_config(config)
-    if discovery.access.config is not None or own.get("quant_method", "gptq") not in _METHODS:
+    if own.get("quant_method", "gptq") not in _METHODS:
         return config
     if not any(name.endswith(".qweight") for name in tensors):
         return config  # a model that was decoded may still have the file
-    discovery.look_up(GPTQ_AWQ_CONFIGS)
-    files = list(discovery.find(GPTQ_AWQ_CONFIGS).values())
-    if not files:
+    found = _beside_given_config(discovery) or _beside_weights(discovery)
+    if found is None:
         return config
-    file = files[0]
-    (text,) = read_documents(discovery, {file.name: file}).values()
-    side = parse_json_object(file.path, text)
+    file, side = found
     refuse_rotations(side)
     if not own:
         return config | {"quantization_config": _as_quantization_config(file.name, side)}
@@ -50,7 +51,8 @@ def with_side_settings(discovery: FileDiscovery, config: dict[str, Any], tensors
         return config  # it is left from before a conversion
     is_symmetric = own.get("sym", True) and side.get("sym", True)
     are_labelled = any(map(own.get, _LABELS)) and any(map(side.get, _LABELS))
-    if not is_symmetric and are_labelled and _label(own) != _label(side):
+    is_given = discovery.access.config is not None  # the caller's own label counts
+    if not is_symmetric and are_labelled and not is_given and _label(own) != _label(side):
         raise CheckpointError(
             f"config.json makes the weights {_label(own)}, and {file.path} says {_label(side)}. The "
             "two differ by one in every zero point. Give both the checkpoint_format that the quantizer wrote."
@@ -58,6 +60,27 @@ def with_side_settings(discovery: FileDiscovery, config: dict[str, Any], tensors
     if missing := _missing(own, side, method_of(config, {}).known_settings):
         return with_quantization(config, own | missing | {STATED_LAYOUT: f"without {', '.join(missing)}"})
     return config
+
+
+def _beside_given_config(discovery: FileDiscovery) -> tuple[File, dict[str, Any]] | None:
+    given, found = discovery.access.config, None
+    if isinstance(given, str | os.PathLike):
+        directory = LocalDirectory(given)
+        if names := list(filter(directory.has, GPTQ_AWQ_CONFIGS)):
+            file = directory.file(names[0])
+            found = file, parse_json_object(file.path, *read_ranges([json_range(file)]))
+    if given is not None:
+        discovery.comm.agree({"the settings beside `config`": found and found[1]}, CheckpointError)
+    return found
+
+
+def _beside_weights(discovery: FileDiscovery) -> tuple[File, dict[str, Any]] | None:
+    discovery.look_up(GPTQ_AWQ_CONFIGS)
+    files = list(discovery.find(GPTQ_AWQ_CONFIGS).values())
+    if not files:
+        return None
+    (text,) = read_documents(discovery, {files[0].name: files[0]}).values()
+    return files[0], parse_json_object(files[0].path, text)
 
 
 def _missing(own: dict[str, Any], side: dict[str, Any], known: str) -> dict[str, Any]:

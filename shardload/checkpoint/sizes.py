@@ -20,9 +20,14 @@ _ADVICE = (
 _TABLES = tuple(f"{name}.weight" for name in (*EMBEDDING_NAMES[:3], "embed_in", "tok_embeddings", "lm_head"))
 
 
+def is_draft(weights: Collection[Weight]) -> bool:
+    """A draft model for speculative decoding has its own sizes, and borrows modules from the model that it serves."""
+    return any(weight.name in ("fc.weight", "model.fc.weight") for weight in weights)
+
+
 def check_sizes(weights: Collection[Weight], model: ModelConfig, problems: Problems | None = None) -> None:
     """Refuse weights whose shapes contradict the config. An unfamiliar family's are refused only if clearly cut."""
-    if not model.describes_model:
+    if not model.describes_model or is_draft(weights):
         return
     find_faults = _misfits if model.is_usual else _slices
     for weight, expected in find_faults(weights, model):

@@ -26,6 +26,7 @@ from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
 from shardload.exporting.side_files import files_to_copy, usual_files
 from shardload.exporting.write import write_files
+from shardload.families.cuts import Column
 from shardload.models.merging import open_merged
 from shardload.quantize.output import Output
 from shardload.ranks.communicator import Communicator, Group, Timeout
@@ -180,6 +181,7 @@ def _plan_export(
     weights, model = checkpoint.weights.values(), checkpoint.model_config
     check_complete(weights, model, advice=INCOMPLETE)
     check_sizes(weights, model)
+    _refuse_turned_conv1d(checkpoint)
     if preset is not None:
         return plan_preset(checkpoint, preset, options.include, options.ignore, options.rules), None
     if isinstance(format, str) and "/" not in format and not any(comm.gather(os.path.lexists(format), bool)):
@@ -190,6 +192,18 @@ def _plan_export(
     except CheckpointError as error:
         raise type(error)(f"The format is none of {NAMES}, nor a checkpoint to be like: {error}") from None
     return plan_like(checkpoint, like, options.rules), like
+
+
+def _refuse_turned_conv1d(checkpoint: Checkpoint) -> None:
+    """Quantizers make Linear layers of GPT-2's Conv1D modules, and an export would not turn their weights back."""
+    for weight in checkpoint.weights.values():
+        cut, shape = weight.role.cut, weight.shape
+        is_conv1d = isinstance(cut, Column) and cut.axis == 1 and len(cut.sections) > 1 and len(shape) == 2
+        if is_conv1d and weight.encoding.quantized and shape[0] > shape[1]:
+            raise CheckpointError(
+                f"{weight.name} is {shape}, as its quantizer turned it, but the model holds it as {shape[::-1]}. "
+                "Export from the unquantized model."
+            )
 
 
 def _check_unchanged(before: Mapping[str, str], after: Mapping[str, str]) -> None:

@@ -139,6 +139,8 @@ class ModelConfig:
                     )
                 if isinstance(value, int | float) and value > 0:
                     return int(value)
+            if keys == ("head_dim",) and "hidden_size" in section and "num_attention_heads" in section:
+                break  # a head_dim further out is that of a tower
         return None
 
     def spelling(self, usual: str) -> str:

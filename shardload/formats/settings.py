@@ -68,8 +68,10 @@ def unknown_settings(method: QuantizationMethod) -> list[UnknownSetting]:
         if not isinstance(section, dict):
             continue
         for key, value in section.items():
-            if _is_set(value) and not quiet.fullmatch(key):
-                found[where + key] = UnknownSetting(where + key, suspicion_of(key, known))
+            is_label = value == "gptq_v2" and not re.fullmatch(known, key)
+            if is_label or (_is_set(value) and not quiet.fullmatch(key)):
+                suspicion = "Its value is one of GPTQ's labels" if is_label else suspicion_of(key, known)
+                found[where + key] = UnknownSetting(where + key, suspicion)
     return list(found.values())
 
 

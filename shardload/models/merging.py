@@ -26,7 +26,7 @@ from shardload.formats.encoding import unquantized
 from shardload.models.building import build_on_meta
 from shardload.models.entries import entries_of
 from shardload.models.matching import Matching
-from shardload.models.saved_adapter import SavedAdapter, open_adapted
+from shardload.models.saved_adapter import BY_HAND, SavedAdapter, open_adapted
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access
 from shardload.storage.header import StoredTensor
@@ -34,7 +34,6 @@ from shardload.storage.memory import ComputedFile
 
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 """The others, such as PiSSA, take the adapter out of the base model's weights, and so change those."""
-_BY_HAND = "Load it with from_pretrained, merge it with peft, and export from_tensors(model, model.config)."
 
 
 def open_merged(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint:
@@ -46,7 +45,7 @@ def open_merged(comm: Communicator, source: Source, access: Access | None = None
 def _merged(base: Checkpoint, adapter: SavedAdapter, comm: Communicator) -> Checkpoint:
     location, initialisation = adapter.directory.location, adapter.settings.get("init_lora_weights", True)
     if initialisation not in _PLAIN_INITIALISATIONS or adapter.settings.get("layer_replication"):
-        raise CheckpointError(f"The adapter in {location} changes its model's own weights or layers. {_BY_HAND}")
+        raise CheckpointError(f"The adapter in {location} changes its model's own weights or layers. {BY_HAND}")
     model = build_on_meta(base, resolve_dtype(base, None), check=comm.check)
     entries = entries_of(model)
     matching = Matching(base, entries, model, None)
@@ -58,7 +57,7 @@ def _merged(base: Checkpoint, adapter: SavedAdapter, comm: Communicator) -> Chec
     def parameter(name: str) -> Weight:
         value = matching.values.get(name)
         if not isinstance(value, LazyTensor):
-            raise CheckpointError(f"The adapter in {location} tunes {name}, which is not stored as it is. {_BY_HAND}")
+            raise CheckpointError(f"The adapter in {location} tunes {name}, which is not stored as it is. {BY_HAND}")
         return _tuned(name, value, dtypes[name], saved.get(name), layers.get(name, []))
 
     weights, config, tuned_names = dict(base.weights), base.config, saved.keys() | layers.keys()
@@ -77,7 +76,7 @@ def _merged(base: Checkpoint, adapter: SavedAdapter, comm: Communicator) -> Chec
 
     files = {part.file.name: part.file for weight in weights.values() for part in weight.parts.values()}
     files |= base.files | {adapter.file.name: adapter.file}
-    merged = Checkpoint(
+    return Checkpoint(
         location,
         base.directory,
         config,
@@ -86,7 +85,6 @@ def _merged(base: Checkpoint, adapter: SavedAdapter, comm: Communicator) -> Chec
         dict(sorted(weights.items())),
         adapter_directory=adapter.directory,
     )
-    return merged
 
 
 def _give_memory(model: Any, loaded: Mapping[str, torch.Tensor], *_: object) -> None:
@@ -124,7 +122,7 @@ def _tuned(name: str, stored: LazyTensor, dtype: torch.dtype, saved: torch.Tenso
         return _read(stored, dtype, box) if saved is None else saved[as_slices(box)].to(dtype, copy=True)
 
     for layer in layers:
-        check_plain_lora(name, layer)
+        check_plain_lora(name, layer, BY_HAND)
     computed = ComputedWeight(stored.shape, dtype, whole(stored.shape), untuned, layers)
     computed.gather_adapters()
     return _weight(name, stored.shape, dtype, role_of(name), computed.values)

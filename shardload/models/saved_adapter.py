@@ -18,9 +18,13 @@ from shardload.errors import CheckpointError, ShardloadError, listing
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access, Directory
 from shardload.storage.files import File
-from shardload.storage.folder import ADAPTER_FILE, Folder
+from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, Folder
 from shardload.versions import require
 
+BY_HAND = (
+    "Load the model as it was trained, with its `model_class` and its vocabulary, and call "
+    "PeftModel.from_pretrained(model, folder). To export that, pass its merge_and_unload() to from_tensors."
+)
 _NAME = "default"
 _PREFIX = "base_model.model."
 
@@ -47,17 +51,16 @@ class SavedAdapter(NamedTuple):
             raise
         except Exception as error:
             reason = " ".join(str(error).split())
+            advice = BY_HAND if "size mismatch" in reason else f"Check its {ADAPTER_CONFIG}."
             raise CheckpointError(
-                f"peft cannot put the adapter in {location} on a {type(model).__name__}: {reason:.400}. Load the model "
-                "that it was trained on, with any resized vocabulary, and pass that to PeftModel.from_pretrained."
+                f"peft cannot put the adapter in {location} on a {type(model).__name__}: {reason:.400}. {advice}"
             ) from error
         absent = _absent(model, keys.missing_keys)
         if keys.unexpected_keys or absent:
             fault = "has no place for" if keys.unexpected_keys else "gets no values for"
             raise CheckpointError(
                 f"With the adapter in {location}, a {type(model).__name__} {fault} "
-                f"{listing(keys.unexpected_keys or absent, 3)}. Pass from_pretrained the `model_class` that it was "
-                "trained on, or save the adapter again."
+                f"{listing(keys.unexpected_keys or absent, 3)}. {BY_HAND}"
             )
 
 
@@ -76,11 +79,14 @@ def open_adapted(
         found = discover_files(comm, source, access)
         if isinstance(found, Checkpoint):
             return found, None
+        if found.chosen == ADAPTER_FILE:
+            raise CheckpointError(f"{ADAPTER_FILE} is only a part of an adapter. Give {found.directory.location}.")
         folder = adapter_in(found)
         if folder is None:
             return open_model(found), None
         require("peft", f"The adapter in {folder.location}", "0.22")
         if folder.holds_model:
+            folder.refuse_merged_model()
             return open_model(found), _read(folder, None)
         base_name, base_access = folder.base()
         try:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardload.allow import Allow, allowing
 from shardload.boxes import Region, Shape, region_shape
 from shardload.checkpoint.checkpoint import Checkpoint, check_whole, delivered_dtype, resolve_dtype
 from shardload.checkpoint.weight import Weight
@@ -116,9 +117,10 @@ def plan_shard(
     stack_experts: bool = False,
     packed: bool = False,
     regrid: bool = False,
+    allow: Allow = (),
 ) -> Plan:
     """Plan any rank's shard of an open checkpoint, with no I/O and no process group."""
-    with collector_paused():
+    with collector_paused(), allowing(allow):
         options = LoadOptions(dtype, stack_experts, packed, regrid).checked()
         return plan_position(sharding_spec(ckpt, layout), layout.position(rank), options)
 

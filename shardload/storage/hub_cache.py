@@ -31,6 +31,7 @@ from shardload.storage.folder import (
     MODELOPT_CONFIG,
     PARAMS,
     SINGLE_FILE,
+    holds_model,
     index_among,
     indexed_files,
     read_index,
@@ -94,6 +95,9 @@ class CachedCommit(LocalDirectory):
     def holds(self, name: str, entry: ListedFile) -> bool:
         """Return whether a file is here, and sound. One that an interrupted download left unchecked is checked now."""
         return _has_size(self.root / name, entry.size) and self._wrong_sum(name, entry.sha256) is None
+
+    def is_older(self, names: Iterable[str], others: Iterable[str]) -> bool:
+        return False  # the times are those of the downloads
 
     def saved_listing(self) -> dict[str, ListedFile] | None:
         """Return the Hub's listing of the commit, if one was saved."""
@@ -160,7 +164,10 @@ class CachedCommit(LocalDirectory):
     def _looks_full(self) -> bool:
         """Judge without a listing. Then only an index or the usual names can show that no weight is missing."""
         listing = self.own_listing()
-        names = self.weight_files(listing)
+        adapter = {ADAPTER_CONFIG, ADAPTER_FILE}
+        if CONFIG not in listing and not holds_model(list(listing)):
+            return listing.keys() >= adapter
+        names = [name for name in self.weight_files(listing) if name not in adapter]
         indexed = index_among(self.location, self.entries()) is not None
         usual = names == [SINGLE_FILE] or all("-of-" in name for name in names)
         if not (indexed or usual) or not listing.keys() >= {CONFIG, *names}:

@@ -1,4 +1,4 @@
-"""Finding peft's wrappers around modules that are sharded or packed, as they are made."""
+"""Finding peft's wrappers around modules that are sharded or packed, or of a known revision, as they are made."""
 
 from functools import cache
 from typing import Any
@@ -7,6 +7,8 @@ from torch import nn
 
 from shardload.training import lora, parallel_lora
 
+_REVISION = "_shardload_revision"
+
 
 @cache
 def watch_peft() -> None:
@@ -14,9 +16,18 @@ def watch_peft() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
 
 
+def record_revision(model: Any, revision: str) -> None:
+    """Make the model's adapters name this revision of it. peft would leave it out, and so name the newest."""
+    setattr(model, _REVISION, revision)
+    watch_peft()
+
+
 def _on_new_child(wrapper: Any, name: str, wrapped: Any) -> None:
     """A wrapper of peft's is given the module that it wraps before it makes its adapter."""
-    if name not in ("base_layer", "original_module") or not type(wrapper).__module__.startswith("peft."):
+    if name not in ("base_layer", "original_module", "base_model") or not type(wrapper).__module__.startswith("peft."):
+        return
+    if name == "base_model":
+        _name_revision(wrapped)
         return
     base = wrapped.get_base_layer() if hasattr(wrapped, "get_base_layer") else wrapped
     if name == "original_module":
@@ -25,3 +36,11 @@ def _on_new_child(wrapper: Any, name: str, wrapped: Any) -> None:
         lora.take_over(wrapper, base)
     else:
         parallel_lora.take_over(wrapper, base)
+
+
+def _name_revision(tuner: Any) -> None:
+    """A PeftModel is given its tuner, which has the model and the adapters' configs."""
+    revision = getattr(getattr(tuner, "model", None), _REVISION, None)
+    if revision is not None:
+        for config in tuner.peft_config.values():
+            config.revision = config.revision or revision

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from shardload import devices
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
+from shardload.checkpoint.locate import HUB_ID
 from shardload.checkpoint.open import Source
 from shardload.core.calls import logged, phase
 from shardload.core.destinations import Device, resolve_device
@@ -26,15 +27,17 @@ from shardload.models.building import build_on_meta
 from shardload.models.heads import NewHeads
 from shardload.models.keywords import Keywords, ModelOptions, parse_keywords
 from shardload.models.load import fill_among
-from shardload.models.saved_adapter import open_adapted
+from shardload.models.saved_adapter import SavedAdapter, open_adapted
 from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in
 from shardload.ranks.process import default_group, join_launched_job, rank_device
 from shardload.sharding.layout import Layout
 from shardload.sharding.load import outcome_of
 from shardload.sharding.plan import check_job_size, check_layout
 from shardload.sharding.shard import Report
+from shardload.storage.directories import FOLDER_FILES, Access
 from shardload.training.loaded import equip
 from shardload.training.parallelism import Parallelism
+from shardload.training.peft_hook import record_revision
 
 
 def from_pretrained(
@@ -82,9 +85,7 @@ def from_pretrained(
         checkpoint, adapter = open_adapted(comm, source, options.access)
         loader = Loader(comm, checkpoint.files, progress=progress)
         model, report, _, heads = load_model(loader, checkpoint, layout, started, options, packed)
-        # peft records this as an adapter's base model.
-        name = source.source if isinstance(source, Checkpoint) else os.fsdecode(source)
-        model.name_or_path = model.config.name_or_path = masked_source((adapter and adapter.base_name) or name)
+        _name_model(model, source, checkpoint, adapter, options.access)
         if adapter is not None:
             adapter.attach(model)
             model.eval()
@@ -97,6 +98,25 @@ def from_pretrained(
         return model
     keys = {"missing_keys": heads.new, "unexpected_keys": heads.left_out, "mismatched_keys": heads.resized}
     return model, keys | {"error_msgs": []}
+
+
+def _name_model(
+    model: Any, source: Source, checkpoint: Checkpoint, adapter: SavedAdapter | None, access: Access
+) -> None:
+    """peft records the model's name and revision as an adapter's base, so they must lead back to these very weights."""
+    revision = access.revision
+    if adapter is not None and adapter.base_name is not None:
+        name, revision = adapter.base_name, adapter.settings.get("revision")
+    elif isinstance(source, Checkpoint) or access.subfolder or os.path.basename(source) in FOLDER_FILES:
+        name, revision = checkpoint.source, None
+    else:
+        name = os.fsdecode(source)
+    name = masked_source(name)
+    if not os.path.exists(name) and (hub_id := HUB_ID.fullmatch(name)):
+        name, revision = hub_id["repository"], hub_id["revision"] or revision
+    model.name_or_path = model.config.name_or_path = name
+    if revision is not None:
+        record_revision(model, revision)
 
 
 class FilledModel(NamedTuple):

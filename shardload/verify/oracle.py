@@ -170,7 +170,7 @@ def _files_by_tensor(path: Path) -> Mapping[str, Any]:
     indexes = [file for file in entries if file.name.endswith(".safetensors.index.json")]
     if not indexes:
         files = [entry for entry in entries if entry == path or _is_model_file(entry.name)]
-        return _tensors_in(sorted(files, key=lambda file: file in usual))
+        return _tensors_in(sorted(files, key=lambda file: (file in usual, file.name.count(".") == 1)))
     index = _json(min(indexes, key=lambda file: file.name != "model.safetensors.index.json"))["weight_map"]
     indexed = {folder / file for file in index.values()}
     single = folder / "model.safetensors"

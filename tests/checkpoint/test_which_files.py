@@ -87,6 +87,11 @@ def test_a_part_that_the_index_omits_is_read(tmp_path):
         ("adam.safetensors", "{}.m"),
         ("moments.safetensors", "exp_avg_sq.{}"),
         ("average.safetensors", "ema.{}"),
+        ("model.optimizer.safetensors", "{}.exp_avg"),
+        ("model.fp16.safetensors", "{}"),
+        ("cache.safetensors", "image_embeddings"),
+        ("calibration.safetensors", "model.layers.0.mlp.inputs"),
+        ("adapters.safetensors", "model.layers.0.self_attn.q_proj.lora_a"),
     ],
 )
 def test_a_file_that_is_no_part_of_the_model_is_left_out(steps, file, name_of, tmp_path):

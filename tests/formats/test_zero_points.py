@@ -80,7 +80,7 @@ def assert_right_everywhere(folder, expected, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "key", ["checkpoint_fromat", "checkpointFormat", "chekpoint_frmt", "qzeros_mode", "weight_layout"]
+    "key", ["checkpoint_fromat", "checkpointFormat", "chekpoint_frmt", "qzeros_mode", "weight_layout", "gptq_version"]
 )
 def test_a_setting_that_may_change_the_values_is_refused(key, v2, tmp_path, capsys):
     folder, _ = v2
@@ -250,3 +250,18 @@ def test_zero_points_under_both_labels_are_refused_and_asymmetric_ones_are_belie
     refused(tmp_path, r"x\.qzeros holds GPTQ v1's zero points and y\.qzeros holds v2's")
     symmetric_gptq(tmp_path, 4, {"x": 7, "y": 8}, sym=False)
     decodes_to(tmp_path, {"x.weight": expected, "y.weight": expected - 0.5})
+
+
+@pytest.mark.parametrize("side_file_is_beside", ["the weights", "the config"])
+def test_a_given_config_is_completed_by_the_side_file_too(side_file_is_beside, v2, tmp_path):
+    folder, expected = v2
+    config = json.loads((folder / "config.json").read_text())
+    settings = config["quantization_config"]
+    config["quantization_config"] = {key: settings[key] for key in ("quant_method", "bits", "group_size")}
+    (given := tmp_path / "given").mkdir()
+    (given / "config.json").write_text(json.dumps(config))
+    (folder if side_file_is_beside == "the weights" else given).joinpath("quantize_config.json").write_text(
+        json.dumps(settings)
+    )
+    for location in (given, given / "config.json"):
+        assert_same_weights(read_all(open_checkpoint(folder, config=location), dtype=torch.float32), expected)

@@ -1,11 +1,12 @@
 """Folders that peft saved. peft itself, in one process, is the oracle."""
 
+import os
 import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -24,7 +25,7 @@ from tests.support.checking import assert_same_weights, read_all, stored_tensors
 from tests.support.making import edited_json
 from tests.support.models import TOKENS, dense_model, error_of, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.servers import point_hub_at, web_server
+from tests.support.servers import COMMIT, point_hub_at, web_server
 
 ATTENTION = {"target_modules": ["q_proj", "o_proj"]}
 EXPERTS = ATTENTION | {"target_parameters": ["gate_up_proj", "down_proj"]}
@@ -206,3 +207,50 @@ def test_a_reference_model_that_would_lack_the_adapter_is_refused(tmp_path):
     save_both(tmp_path)
     with pytest.raises(LayoutError, match=r"adapter of its own.*`ref_model`"):
         frozen_twin(from_pretrained(tmp_path / "adapter", device="cpu"))
+
+
+def test_a_merged_model_that_was_saved_beside_its_adapter_does_not_get_it_twice(tmp_path):
+    expected, folder = save_both(tmp_path, settings=ATTENTION), tmp_path / "adapter"
+    os.utime(folder / "adapter_model.safetensors", (1, 1))
+    PeftModel.from_pretrained(from_pretrained(tmp_path / "base"), folder).merge_and_unload().save_pretrained(folder)
+    for load in (from_pretrained, lambda source: export_checkpoint(source, tmp_path / "out", "bf16")):
+        with pytest.raises(CheckpointError, match=r"newer than the adapter.*ignored_adapter"):
+            load(folder)
+    assert error_of(from_pretrained(folder, allow="ignored_adapter")(TOKENS).logits, expected) < 1e-5
+
+
+@pytest.mark.parametrize("named_by", ["revision", "name", "subfolder"])
+def test_an_adapter_returns_to_the_very_weights_that_it_was_trained_on(named_by, tmp_path, monkeypatch):
+    tiny_model("llama").save_pretrained(tmp_path / "old")
+    for folder in (tmp_path / "new", tmp_path / "old" / "tuned"):
+        tiny_model("llama", rms_norm_eps=1.0).save_pretrained(folder)
+    sources = {
+        "revision": ("org/model", {"revision": COMMIT}),
+        "name": (f"org/model@{COMMIT}", {}),
+        "subfolder": (tmp_path / "old", {"subfolder": "tuned"}),
+    }
+    with web_server(tmp_path / "old") as server:
+        point_hub_at(server.url, tmp_path / "cache", monkeypatch.setattr)
+        server.push(tmp_path / "new", "b" * 40)
+        source, options = sources[named_by]
+        model = from_pretrained(source, device="cpu", **options)
+        assert "@" not in model.name_or_path
+        expected = save_adapter(model, tmp_path / "adapter", **ATTENTION)
+        assert error_of(from_pretrained(tmp_path / "adapter", device="cpu")(TOKENS).logits, expected) < 1e-5
+
+
+@pytest.mark.parametrize("beside_its_model", [False, True])
+def test_an_adapter_that_another_library_cached_loads_offline(beside_its_model, tmp_path, monkeypatch):
+    expected = save_both(tmp_path)
+    snapshot = tmp_path / "cache/models--org--model/snapshots" / COMMIT
+    shutil.copytree(tmp_path / "adapter", snapshot)
+    if beside_its_model:
+        shutil.copytree(tmp_path / "base", snapshot, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    options = {"revision": COMMIT, "cache_dir": tmp_path / "cache", "local_files_only": True}
+    assert error_of(from_pretrained("org/model", device="cpu", **options)(TOKENS).logits, expected) < 1e-5
+
+
+def test_the_adapters_own_file_is_not_exported_as_a_model(tmp_path):
+    save_both(tmp_path)
+    with pytest.raises(CheckpointError, match="only a part of an adapter"):
+        export_checkpoint(tmp_path / "adapter" / "adapter_model.safetensors", tmp_path / "out", "bf16")
