@@ -46,9 +46,7 @@ def test_no_setting_is_unknown_and_every_command_takes_it(name, capsys):
     assert main(["load", str(MORE[name]), "--verify", "--device=cpu"]) == 0
 
 
-@pytest.mark.parametrize(
-    "layout", [Layout(tp=2), Layout(ep=2), Layout(tp=2, ep=2, cut_all=True), Layout(etp=3)], ids=str
-)
+@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(ep=2), Layout(tp=2, ep=2), Layout(etp=3)], ids=str)
 @pytest.mark.parametrize("name", MORE)
 def test_dense_shards_are_boxes_of_the_whole(name, layout):
     whole, rank = read_all(checkpoint := open_checkpoint(MORE[name])), layout.world_size - 1
@@ -60,7 +58,7 @@ def test_dense_shards_are_boxes_of_the_whole(name, layout):
     )
     assert held <= total / 2
     attention = [key for key in whole if key.endswith(("o_proj.weight", "wo.weight", "wo_b.weight"))]
-    assert not layout.cut_all or all(shard.tensors[key].numel() < whole[key].numel() for key in attention)
+    assert layout.tp == 1 or all(shard.tensors[key].numel() < whole[key].numel() for key in attention)
 
 
 @pytest.mark.parametrize("name", MORE)

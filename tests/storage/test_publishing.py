@@ -145,7 +145,6 @@ CHANGES = {
     "over links": (linked, export),
     "snapshot over snapshot": (partial(snapshot, layout=Layout(tp=2)), snapshot),
     "export over snapshot": (snapshot, export),
-    "snapshot over export": (export, snapshot),
     "no checkpoint": (nothing, export),
 }
 

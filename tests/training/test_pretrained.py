@@ -110,7 +110,7 @@ def test_generation_and_gradients_match_one_process(family, tmp_path):
     model(TOKENS, labels=TOKENS).loss.backward()
     layouts = [Layout(tp=2), Layout(pp=2)]
     if family == "qwen3_5_moe_text":
-        with pytest.raises(LayoutError, match="known to run rightly"):
+        with pytest.raises(LayoutError, match="known to run correctly"):
             shardload.from_pretrained(tmp_path, layouts.pop())
     if family != "llama":
         maps = (UNEVEN_MAP, [[], [0, 1, 2, 3]])
