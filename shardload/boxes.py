@@ -12,6 +12,8 @@ Runs = tuple[range, ...]
 """Step-1 ranges along one axis, laid end to end."""
 Region = tuple[Runs, ...]
 """Runs per axis; the tensor is their outer product."""
+RegionBounds = tuple[tuple[tuple[int, int], ...], ...]
+"""A region with each run as its start and stop. Ranks send this form, and snapshots store it."""
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -126,3 +128,11 @@ def as_box(name: str, shape: Shape, slices: Sequence[slice | range] | slice | No
         if box[axis].step < 1:
             raise LayoutError(f"{name}: a box is a tuple of slices with positive steps, not {slices!r}.")
     return tuple(box)
+
+
+def bounds_of(region: Region) -> RegionBounds:
+    return tuple(tuple((run.start, run.stop) for run in runs) for runs in region)
+
+
+def region_from(bounds: RegionBounds) -> Region:
+    return tuple(tuple(range(*run) for run in runs) for runs in bounds)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardload.allow import Allow, allowed_now, allowing, refuse
-from shardload.boxes import as_box
+from shardload.boxes import as_box, as_region
 from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.copies import compare_copies
 from shardload.checkpoint.expert_counts import count_experts
@@ -93,7 +93,7 @@ class Checkpoint:
     ) -> torch.Tensor:
         """Return one weight, or a box of it, decoded. A box equals that box of the whole, bit for bit."""
         weight = weight_named(self, name)
-        region = tuple((run,) for run in as_box(name, weight.shape, box))
+        region = as_region(as_box(name, weight.shape, box))
         source = lazy(weight, region)
         dtype = delivered_dtype(self, weight, resolve_dtype(self, dtype))
         (tensor,) = allocate([(source.shape, dtype)], resolve_device(device))

@@ -131,7 +131,7 @@ def _absences(weights: Collection[Weight], model: ModelConfig, needs_head: bool)
 
 
 def _layers_of(weights: Collection[Weight]) -> dict[int, list[Weight]]:
-    """Return the weights of weight of the model's own layers. The first expert stands for all."""
+    """Return the weights of each of the model's own layers. The first expert stands for all."""
     layers: dict[int, list[Weight]] = {}
     for weight in weights:
         role = weight.role

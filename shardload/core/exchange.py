@@ -6,14 +6,13 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from shardload import devices
-from shardload.boxes import Region, region_shape
+from shardload.boxes import Region, RegionBounds, bounds_of, region_from, region_shape
 from shardload.core.rounds import RangesMessage, Round, RoundPlanner, SharedFile, Slice, chunk_keys
 from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import MOST_FIELDS
@@ -30,15 +29,13 @@ _MODES: dict[object, str] = {"auto": "auto", "always": "always", "never": "never
 ROUND_BUFFERS = 5
 _BUFFERS_READ_AHEAD = 2
 
-_RegionBounds = tuple[tuple[tuple[int, int], ...], ...]
-
 
 class _Readable(NamedTuple):
     """What one rank can read."""
 
     versions: list[str | None]
     """Each identifies its copy of one file, or is None if it has no copy."""
-    regions: dict[int, _RegionBounds]
+    regions: dict[int, RegionBounds]
     """Its part of each tensor that is spread over ranks."""
     distant: bool
 
@@ -127,17 +124,8 @@ def _readable(files: list[File], rank: int) -> _Readable:
         else:
             versions.append(file.version)
         if isinstance(file, ScatteredFile) and file.local.size:
-            regions[number] = _bounds_of(file.region)
+            regions[number] = bounds_of(file.region)
     return _Readable(versions, regions, any(file.distant for file in files))
-
-
-def _bounds_of(region: Region) -> _RegionBounds:
-    """Return a region in a form that can be sent to other ranks."""
-    return tuple(tuple((run.start, run.stop) for run in runs) for runs in region)
-
-
-def _region_from(bounds: _RegionBounds) -> Region:
-    return tuple(tuple(starmap(range, runs)) for runs in bounds)
 
 
 def _pack_chunks(chunks: np.ndarray) -> bytes:
@@ -159,7 +147,7 @@ def _copies(number: int, file: File, reports: list[_Readable]) -> list[SharedFil
         if version is not None:
             copies.setdefault(version, []).append(rank)
         if number in report.regions:
-            region = _region_from(report.regions[number])
+            region = region_from(report.regions[number])
             pieces[region] = (*pieces.get(region, ()), rank)
     held = sum(math.prod(region_shape(region)) for region in pieces)
     if not copies and not (isinstance(file, ScatteredFile) and held == math.prod(file.shape)):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shardload.boxes import Box, Shape, as_slices, whole
+from shardload.boxes import Box, Shape, as_region, as_slices, whole
 from shardload.checkpoint.adapters import check_plain_lora, without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.checkpoint.computed import ComputedWeight
@@ -145,14 +145,14 @@ def _overlaid(stored: Weight, pieces: list[Piece]) -> Weight:
 
     def values(box: Box) -> torch.Tensor:
         result = _read(lazy(stored), dtype, box)
-        run_copies([Copy(result, tuned.region(tuple((run,) for run in box)))], threads=1)
+        run_copies([Copy(result, tuned.region(as_region(box)))], threads=1)
         return result
 
     return _weight(stored.name, stored.shape, dtype, stored.role, values, stored.signature)
 
 
 def _read(source: LazyTensor, dtype: torch.dtype, box: Box) -> torch.Tensor:
-    part = source.region(tuple((run,) for run in box))
+    part = source.region(as_region(box))
     values = torch.empty(part.shape, dtype=dtype, device="cpu")
     run_copies([Copy(values, part)], threads=1)
     return values

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardload.boxes import Box, as_box
+from shardload.boxes import Box, as_box, as_region
 from shardload.checkpoint.checkpoint import Checkpoint, weight_named
 from shardload.checkpoint.equal_weights import same_values
 from shardload.checkpoint.weight import Weight
@@ -69,14 +69,14 @@ class Targets:
                 "`.T` and `.view` copy nothing."
             )
         check_dtype(f"The tensor for {weight.name}", weight, into.dtype)
-        self._copies.append(Copy(into, lazy(weight, tuple((span,) for span in box))))
+        self._copies.append(Copy(into, lazy(weight, as_region(box))))
         self._writes.append(Write(weight.name, into, weight, box))
 
     def _add_packed(self, weight: Weight, box: Box, views: Mapping[str, torch.Tensor]) -> None:
         if not weight.encoding.quantized or any(span.step > 1 for span in box):
             reason = "its box has a step" if weight.encoding.quantized else f"it is stored as {weight.format}"
             raise LayoutError(f"{weight.name} cannot be delivered packed: {reason}. Pass one tensor for it.")
-        region = tuple((span,) for span in box)
+        region = as_region(box)
         split = next(iter(cuts_inside_cells(weight, region)), None)
         if split is not None:
             raise split_cell(

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from shardload.boxes import Region, Shape, located, region_shape
+from shardload.boxes import Region, Shape, bounds_of, located, region_from, region_shape
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy, pad
 from shardload.core.quantized import QuantizedTensor, slice_shapes, unchanged
@@ -95,7 +95,7 @@ class RankRecord(msgspec.Struct):
 
 
 def record_of(plan: Plan) -> RankRecord:
-    regions = {name: _pairs(region) for name, region in plan.regions.items()}
+    regions = {name: bounds_of(region) for name, region in plan.regions.items()}
     record = RankRecord(dict(plan.experts), plan.replicated, regions)
     if not plan._options.packed:
         return record
@@ -108,7 +108,7 @@ def record_of(plan: Plan) -> RankRecord:
         }
         cell = tensor.encoding.cell if tensor.encoding.quantized else None
         record.weights[name] = _SavedWeight(
-            packed.source.shape, _pairs(packed.region), tensor.shape, cell, parts, packed.slot
+            packed.source.shape, bounds_of(packed.region), tensor.shape, cell, parts, packed.slot
         )
     for name in plan.regions:
         dense, dtype = plan._dense(name)
@@ -132,7 +132,7 @@ def restore(plan: Plan, record: RankRecord, stored: dict[str, StoredTensor], met
     """
     for tensor in stored.values():
         plan._add(Copy(TensorInfo(tensor.name, tensor.dtype, tensor.shape), lazy(unchanged(tensor))))
-    plan.regions.update((name, _region(pairs)) for name, pairs in record.regions.items())
+    plan.regions.update((name, region_from(pairs)) for name, pairs in record.regions.items())
     if method is None:
         _require(plan.regions.keys() == stored.keys(), "its regions name other tensors")
     else:
@@ -151,7 +151,7 @@ def restore(plan: Plan, record: RankRecord, stored: dict[str, StoredTensor], met
 def _packed(
     name: str, saved: _SavedWeight, stored: dict[str, StoredTensor], method: QuantizationMethod
 ) -> PackedWeight:
-    region = _region(saved.region)
+    region = region_from(saved.region)
     parts = {
         part: TensorInfo(saved_part.tensor, DTYPES[saved_part.source_dtype], saved_part.source_shape)
         for part, saved_part in saved.parts.items()
@@ -224,14 +224,6 @@ def _fits(region: Region, shape: tuple[int, ...]) -> bool:
     """Return whether a tensor of `shape` holds the region. Only the first axis may be padded."""
     held = region_shape(region)
     return len(held) == len(shape) and held[1:] == shape[1:] and held[:1] <= shape[:1]
-
-
-def _pairs(region: Region) -> _SavedRegion:
-    return tuple(tuple((run.start, run.stop) for run in runs) for runs in region)
-
-
-def _region(pairs: _SavedRegion) -> Region:
-    return tuple(tuple(range(*run) for run in runs) for runs in pairs)
 
 
 def _require(condition: bool, fault: str) -> None:

@@ -5,6 +5,7 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
+from shardload.engines import exists
 from shardload.errors import listing
 from shardload.versions import release_of
 
@@ -49,7 +50,7 @@ def problem_with(names: Iterable[str]) -> str | None:
     """Return why the plugin cannot run on the installed SGLang, or None."""
     found = str(getattr(import_module("sglang"), "__version__", "of an unknown version"))
     is_tested = release_of(found) == release_of(TESTED)
-    moved = [name for name in names if not _exists(name)] if is_tested else []
+    moved = [name for name in names if not exists(name)] if is_tested else []
     if is_tested and not moved:
         return None
     lacks = f", which lacks {listing(moved, 3)}" if moved else ""
@@ -64,11 +65,3 @@ def hook(target: str, kind: str, function: Callable[..., Any]) -> None:
     resolve_name(target)
     registry = import_module(_REGISTRY)
     registry.HookRegistry.register(target, function, getattr(registry.HookType, kind))
-
-
-def _exists(name: str) -> bool:
-    try:
-        resolve_name(name)
-    except (ImportError, AttributeError):
-        return False
-    return True

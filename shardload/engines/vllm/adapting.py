@@ -7,6 +7,7 @@ from functools import cache, wraps
 from pkgutil import resolve_name
 from typing import Any
 
+from shardload.engines import exists
 from shardload.engines.masking import MASK, concealed
 from shardload.engines.vllm.hooks import (
     CALL_WORKERS,
@@ -20,7 +21,6 @@ from shardload.engines.vllm.hooks import (
     STARTUP_LOGGER,
     WORKER_ATTRIBUTES,
     check_attributes,
-    exists,
     refuse_absent,
 )
 from shardload.errors import LayoutError, ShardloadError

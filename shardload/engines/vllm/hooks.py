@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from importlib import import_module
-from pkgutil import resolve_name
 from typing import Any
 
 from shardload.errors import LayoutError, listing
@@ -37,14 +36,6 @@ NEEDED = (
 # Private attributes of single objects. They exist only at run time, so `check_attributes` is called before their use.
 WORKER_ATTRIBUTES = ("_weight_update_active", "_incomplete_weight_updates")
 MODEL_ATTRIBUTES = ("_ckpt_modules",)
-
-
-def exists(name: str) -> bool:
-    try:
-        resolve_name(name)
-    except (ImportError, AttributeError):
-        return False
-    return True
 
 
 def check_attributes(owner: Any, names: Iterable[str]) -> None:
