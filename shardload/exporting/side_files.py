@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from shardload.errors import CheckpointError, listing
 from shardload.storage.directories import SIDE_FOLDERS, SNAPSHOT_MANIFEST, Directory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
@@ -12,14 +13,15 @@ from shardload.storage.jsonfile import json_range, parse_json_object
 
 # These describe the source's own files, and would mislead beside the export's.
 _NOT_COPIED = (CONFIG, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS, ADAPTER_CONFIG, "recipe.yaml", SNAPSHOT_MANIFEST)
-_USUAL = re.compile(
+_NEEDED = re.compile(
     r"(generation|tokenizer|\w*processor)_config\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
     r"|(vocab|merges)\.txt|chat_template\.jinja"
     r"|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model(\.v\w+)?|[\w-]+\.(tiktoken|spm)"
-    r"|(LICEN[CS]E|NOTICE)[\w.-]*"
     rf"|({'|'.join(SIDE_FOLDERS)})/[^/]+\.jinja"
 )
+"""The files that decide how a model reads and writes text."""
+_USUAL = re.compile(rf"{_NEEDED.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
 _CREDENTIALS = re.compile(
     r"(?i)credential|secret|passw(or)?d|service[-_]?account|(api|access|private)[-_]?key|netrc"
     r"|(^|[-_.])token(\.|$)|^stored_tokens$|^id_(rsa|dsa|ecdsa|ed25519)|\.(pem|key|p12|pfx|env)$"
@@ -46,7 +48,14 @@ def usual_files(directory: Directory, config: Mapping[str, Any], check: Callable
 
 
 def _candidates(directory: Directory, check: Callable[[], None]) -> dict[str, File]:
-    return {file.name: file for file in directory.side_files(check) if not _is_left_out(file.name)}
+    files = {file.name: file for file in directory.side_files(check) if not _is_left_out(file.name)}
+    needed = [name for name in directory.listed_names() if _NEEDED.fullmatch(name) and not _is_left_out(name)]
+    if absent := [name for name in needed if name not in files]:
+        raise CheckpointError(
+            f"The Hub lists {listing(absent)} for {directory.location}, but that is not in the cache, and cannot be "
+            "fetched now. Export when the Hub can be reached. To go without, give the path of the cached folder."
+        )
+    return files
 
 
 def _is_left_out(name: str) -> bool:

@@ -108,6 +108,10 @@ class Directory(ABC):
         """Return whether some files are known to have been written before all of the others."""
         return False
 
+    def listed_names(self) -> Iterable[str]:
+        """Return the files that the Hub lists for this model, if that is known. A cache may lack some of them."""
+        return ()
+
     def side_files(self, check: Callable[[], None] = lambda: None) -> list[File]:
         """Return the configs, the tokenizer, any code, and all else that is no weight. `check` may end a wait."""
         return list(map(self.file, self._side_names()))

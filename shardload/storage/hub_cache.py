@@ -107,6 +107,9 @@ class CachedCommit(LocalDirectory):
                 return {name: entry_of(file.size, file.blob_id, file.lfs_sha256) for name, file in files.items()}
         return None
 
+    def listed_names(self) -> Iterable[str]:
+        return self.saved_listing() or ()
+
     def own_listing(self) -> dict[str, ListedFile]:
         """Return a listing of just the files that are here."""
         files = (self.file(str(path.relative_to(self.root))) for path in self.root.rglob("*") if path.is_file())

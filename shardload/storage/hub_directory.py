@@ -109,6 +109,9 @@ class HubDirectory(RemoteDirectory):
         cached.download(self._client, self._uncached([*indexes, *self.uncached_side_files()]), check)
         cached.download(self._client, self._uncached(cached.weight_files(self.listing)), check)
 
+    def listed_names(self) -> Iterable[str]:
+        return self.listing
+
     def uncached_side_files(self) -> list[str]:
         return [file.name for file in self._uncached(self._side_names())]
 

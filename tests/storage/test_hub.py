@@ -236,6 +236,25 @@ def test_side_files_that_the_cache_lacks_are_fetched_if_the_hub_answers(hub, tmp
     assert (tmp_path / "out" / "vocab.txt").read_text() == "a side file"
 
 
+@pytest.mark.filterwarnings("ignore:Using (only )?the cached")
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_an_export_is_refused_if_a_listed_side_file_cannot_be_had(revision, hub, tmp_path):
+    (hub.folder / "README.md").write_text("no model needs this")
+    fill_cache(hub, "shardload")
+    cached = hub.cache / "snapshots" / COMMIT
+    hub.refusal = lambda path: BARRED
+    (cached / "README.md").unlink()
+    export_checkpoint(open_checkpoint(MODEL, revision=revision), tmp_path / "sound", "bf16")
+    assert (tmp_path / "sound" / "vocab.txt").read_text() == "a side file"
+
+    (cached / "vocab.txt").unlink()
+    with pytest.raises(CheckpointError, match=r"vocab\.txt.*not in the cache"):
+        export_checkpoint(open_checkpoint(MODEL, revision=revision), tmp_path / "out", "bf16")
+    assert not (tmp_path / "out").exists()
+    export_checkpoint(cached, tmp_path / "out", "bf16")
+    assert (tmp_path / "out" / "config.json").exists()
+
+
 @pytest.mark.parametrize("listed", [True, False])
 @pytest.mark.parametrize("lacking", ["config.json", SECOND, "hf_quant_config.json", "b.safetensors"])
 def test_a_partial_cache_is_not_mistaken_for_the_model(lacking, listed, hub, tmp_path, go_offline):
