@@ -87,6 +87,7 @@ def test_a_failure_at_each_meeting_leaves_the_group_sound(moe, exchange):
 
 def interrupt_while_waiting(rank, source):
     """Rank 1 gets Ctrl-C at a meeting that rank 0 comes to late, so that the verdict and the signal cross."""
+    as_among_many_ranks()  # so that there is a second collective, at which rank 1 waits for a late signal
     options = {"group": dist.group.WORLD, "exchange": "always", "timeout": 60}
     keys, issue = keys_in_store(), "shardload.ranks.channel.Channel.issue"
     for delay in range(12):
