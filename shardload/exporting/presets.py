@@ -12,15 +12,15 @@ from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError, masked_source
 from shardload.exporting.plan import ExportPlan, config_name, with_dtype
+from shardload.exporting.published import published
 from shardload.exporting.readers import Readers
 from shardload.families.config import ModelConfig
-from shardload.families.family import OUT_IN, SKIPPED, Family
-from shardload.families.names import Kind, canonical, is_activation_scale, published_name, role_of
+from shardload.families.family import SKIPPED, Family
+from shardload.families.names import Kind, canonical, is_activation_scale, role_of
 from shardload.formats.encoding import WHOLE, Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
 from shardload.quantize.output import Output
-from shardload.sharding.match import UNSTACKED, arranged
 from shardload.sharding.rules import coverage
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import TensorInfo, dtype_name
@@ -129,12 +129,12 @@ def plan_preset(
 ) -> ExportPlan:
     dtype = resolve_dtype(checkpoint, None if preset.parts else torch.bfloat16)
     model, family = checkpoint.model_config, checkpoint.model_config.family
-    sources = _published(checkpoint, preset, rules)
+    sources = published(checkpoint, bool(preset.parts), preset.keeps_bmm, rules)
     dropped = [name for name in sources if is_activation_scale(name)]
     chosen = _weights_to_quantize(model, sources, include, ignore, preset.keeps_bmm) if preset.parts else set()
     if family.transformers_experts == SKIPPED and preset.parts:
         busy = {canonical(role_of(name, family).block) for name in chosen}
-        sources = _published(checkpoint, preset, rules, lambda module: canonical(module) not in busy)
+        sources = published(checkpoint, True, preset.keeps_bmm, rules, lambda module: canonical(module) not in busy)
     axis_counts = {len(sources[name].shape) for name in chosen}
     encodings = {axes: _encoding(preset, dtype, axes) for axes in axis_counts}
     outputs, reader = [], method_of(with_quantization(checkpoint.config, preset.settings([])), {})
@@ -168,27 +168,6 @@ def plan_preset(
             "quantization": section,
         }
     return ExportPlan(outputs, documents, checkpoint.directory, notes)
-
-
-def _published(
-    checkpoint: Checkpoint,
-    preset: Preset,
-    rules: Mapping[str, str] | None,
-    stays_dense: Callable[[str], bool] = lambda module: False,
-) -> dict[str, LazyTensor]:
-    """Return the weights under their family's published names. Quantized experts are mostly modules of their own."""
-    model = checkpoint.model_config
-    stacking = model.family.published_stacking
-    stacks = not preset.parts or (preset.keeps_bmm and stacking != OUT_IN)
-
-    def stacking_for(module: str) -> str | None:
-        # Nothing says how an unlisted family is published, so its unquantized weights keep their form.
-        if not preset.parts and not model.is_listed:
-            return None
-        return (stacking if stacks or stays_dense(module) else None) or UNSTACKED
-
-    found = arranged(checkpoint, stacking_for, rules)
-    return {published_name(name, model.family): values for name, values in found.items()}
 
 
 def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
