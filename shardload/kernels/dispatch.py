@@ -60,6 +60,14 @@ def kernel_on(device: torch.device, default: str) -> str:
     return default if device.type == "cpu" else native.TORCH
 
 
+def runs_in_c(values: torch.Tensor) -> bool:
+    return values.is_cpu and default_kernel() in (native.AVX2, native.PORTABLE)
+
+
+def runs_in_triton(values: torch.Tensor) -> bool:
+    return kernel_on(values.device, default_kernel()) == TRITON
+
+
 def _kernel_for(operation: Operation, default: str) -> str:
     return kernel_on(operation.device, default) if native.has_dtypes(operation) else native.TORCH
 

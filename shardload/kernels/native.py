@@ -19,14 +19,12 @@ FLOAT_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32
 # These mirror csrc/kernel.h.
 _KINDS = ("uint", "int", "e2m1", "e2m3", "e4m3", "e8m0", "book", "bf16", "f16", "f32", None)
 _FIELD, _OPERATION = struct.Struct("12q"), struct.Struct(f"{96 * (len(Role) + 1)}s11qd")
-_GRID = struct.Struct("14q2d3qd")
-_COSTS = 3  # the sums for each cell, as in csrc/encode.c
 
 try:
     from shardload.kernels import _native
 
     _MISSING = None
-    if not hasattr(_native, "compare") or (JOB.itemsize, _OPERATION.size) != (
+    if not hasattr(_native, "run_trials") or (JOB.itemsize, _OPERATION.size) != (
         _native.JOB_BYTES,
         _native.OPERATION_BYTES,
     ):
@@ -127,50 +125,3 @@ def compare(a: torch.Tensor, b: torch.Tensor) -> tuple[float, float, float] | No
         return None
     first, second = ((side.data_ptr(), _KINDS.index(FLOAT_KINDS[side.dtype])) for side in (a, b))
     return _native.compare(*first, *second, min(a.numel(), b.numel()))
-
-
-def extremes(values: torch.Tensor, cell: tuple[int, int]) -> tuple[torch.Tensor, torch.Tensor]:
-    low, high = torch.zeros(2, *_grid_shape(values, cell), dtype=torch.float32, device="cpu")
-    _native.extremes(_describe_grid(values, cell), low.data_ptr(), high.data_ptr())
-    return low, high
-
-
-def encode(
-    values: torch.Tensor, cell: tuple[int, int], grid: Any, numbers: Any, into: torch.Tensor, packs: bool
-) -> tuple[float, float]:
-    """Write the values' codes, packed along the rows or a byte each. Return their squared error and squared size."""
-    out = (into.data_ptr(), into.stride(0) * into.element_size(), packs)
-    return _native.encode(_describe_grid(values, cell, (*grid, None, None), numbers, out))
-
-
-def cell_costs(
-    values: torch.Tensor, cell: tuple[int, int], grid: Any, numbers: Any, units: torch.Tensor, slack: float
-) -> torch.Tensor:
-    costs = torch.zeros(*units.shape, _COSTS, dtype=torch.int64, device="cpu")
-    _native.encode(_describe_grid(values, cell, (*grid, units, costs), numbers, slack=slack))
-    return costs
-
-
-def _describe_grid(
-    values: torch.Tensor,
-    cell: tuple[int, int],
-    grids: Sequence[torch.Tensor | None] = (None,) * 4,
-    numbers: Sequence[float] = (0,) * 6,
-    out: tuple[int, int, bool] = (0, 0, False),
-    slack: float = 0,
-) -> bytes:
-    """Return the C kernel's struct. `grids` are the scales, zero points, units and costs."""
-    shape = _grid_shape(values, cell)
-    sound = values.dtype in (torch.bfloat16, torch.float32) and values.is_contiguous()
-    forms = [(shape, torch.float32)] * 3 + [((*shape, _COSTS), torch.int64)]
-    for grid, form in zip(grids, forms, strict=True):
-        if grid is not None:
-            sound &= (grid.shape, grid.dtype) == form and grid.is_cpu and grid.is_contiguous()
-    if not sound:
-        raise ValueError(f"The C kernel needs contiguous values, and contiguous float32 grids of {shape}.")
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (values, *grids))
-    return _GRID.pack(*addresses, *out, values.element_size(), *values.shape, *cell, *numbers, slack)
-
-
-def _grid_shape(values: torch.Tensor, cell: tuple[int, int]) -> tuple[int, int]:
-    return ceil_div(values.shape[0], cell[0]), ceil_div(values.shape[1], cell[1])

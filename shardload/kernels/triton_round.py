@@ -1,4 +1,4 @@
-"""Rounding to codes on a GPU, in one pass. rounding.py defines the bits."""
+"""Rounding to codes on a GPU, in one pass. grids.py, dithering.py and rounding.py define the bits."""
 
 from typing import Any
 
@@ -7,22 +7,101 @@ import triton
 import triton.language as tl
 
 from shardload import devices
+from shardload.kernels.grids import Cell, Dither, Grid, Numbers
 
 _BLOCK = 1024
 
 
 @triton.jit
+def as_bits(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_values(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The values come as integers. Those of 16 bits are the upper halves of floats."""
+    bits = tl.load(pointers, mask=mask, other=0)
+    return as_float(bits.to(tl.int32) << 32 - bits.dtype.primitive_bitwidth)
+
+
+@triton.jit
+def with_sign(size: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return as_float(as_bits(size) | as_bits(values) >> 31 << 31)
+
+
+@triton.jit
+def clamped(values: tl.tensor, LEAST: tl.constexpr, MOST: tl.constexpr) -> tl.tensor:
+    return tl.where(values < LEAST, LEAST, tl.where(values > MOST, MOST, values))
+
+
+@triton.jit
+def binade_of(values: tl.tensor, LEAST_EXPONENT: tl.constexpr) -> tl.tensor:
+    return tl.maximum(as_bits(values) & 0x7F800000, 127 + LEAST_EXPONENT << 23)
+
+
+@triton.jit
+def gap_at(steps: tl.tensor, MANTISSA_BITS: tl.constexpr, LEAST_EXPONENT: tl.constexpr) -> tl.tensor:
+    gap = tl.full(steps.shape, 1, tl.float32)
+    if MANTISSA_BITS:
+        gap = as_float(binade_of(steps, LEAST_EXPONENT) - (MANTISSA_BITS << 23))
+    return gap
+
+
+@triton.jit
+def in_gaps(size: tl.tensor, gap: tl.tensor) -> tl.tensor:
+    return size * as_float((254 << 23) - as_bits(gap))
+
+
+@triton.jit
+def nearest_steps(exact: tl.tensor, MANTISSA_BITS: tl.constexpr, LEAST_EXPONENT: tl.constexpr) -> tl.tensor:
+    """Adding a power of two whose last place is the gap makes the hardware round."""
+    lever = gap_at(exact, MANTISSA_BITS, LEAST_EXPONENT) * 8388608.0
+    return with_sign(tl.abs(exact) + lever - lever, exact)
+
+
+@triton.jit
+def as_bfloat16(values: tl.tensor) -> tl.tensor:
+    bits = as_bits(values)
+    return as_float(bits + 0x7FFF + (bits >> 16 & 1) >> 16 << 16)
+
+
+@triton.jit
+def is_copy(value: tl.tensor, exact: tl.tensor) -> tl.tensor:
+    half = nearest_steps(exact, 10, -14)
+    return (value == exact) | (value == as_bfloat16(exact)) | (value == half) | (value == as_bfloat16(half))
+
+
+@triton.jit
+def mixed(keys: tl.tensor) -> tl.tensor:
+    keys = keys & 0xFFFFFFFF
+    keys = (keys ^ keys >> 16) * 0x7FEB352D & 0xFFFFFFFF
+    return (keys ^ keys >> 15) * -0x7B935975 & 0xFFFFFFFF
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "cell_rows", "cell_columns", "first_key", "left"])
 def round_block(
     values: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    flags: tl.tensor,
+    release: tl.tensor,
     codes: tl.tensor,
     sums: tl.tensor,
-    count: int,
+    rows: int,
     columns: int,
     cell_rows: int,
     cell_columns: int,
+    first_key: int,
+    left: int,
     HAS_ZEROS: tl.constexpr,
+    DITHERS: tl.constexpr,
+    FROM_BFLOAT16: tl.constexpr,
+    HAS_RELEASE: tl.constexpr,
     BITS: tl.constexpr,
     LEAST: tl.constexpr,
     MOST: tl.constexpr,
@@ -31,45 +110,76 @@ def round_block(
     LEAST_EXPONENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = index < count
-    cell = index // columns // cell_rows * tl.cdiv(columns, cell_columns) + index % columns // cell_columns
-    # The values come as integers. Those of 16 bits are the upper halves of floats.
-    bits = tl.load(values + index, mask=mask, other=0)
-    value = (bits.to(tl.int32) << 32 - bits.dtype.primitive_bitwidth).to(tl.float32, bitcast=True)
+    """A program rounds up to BLOCK values of one row."""
+    blocks_across = tl.cdiv(columns, BLOCK)
+    row = tl.program_id(0) // blocks_across
+    column = tl.program_id(0) % blocks_across * BLOCK + tl.arange(0, BLOCK)
+    mask = column < columns
+    index = row.to(tl.int64) * columns + column
+    across = tl.cdiv(columns, cell_columns)
+    cell = (row // cell_rows).to(tl.int64) * across + column // cell_columns
+    value = load_values(values + index, mask)
     scale, zero = tl.load(scales + cell, mask=mask, other=1), tl.zeros([BLOCK], tl.float32)
     exact = tl.div_rn(value, scale)
     if HAS_ZEROS:
         zero = tl.load(zeros + cell, mask=mask, other=0)
         exact += zero
-    negative = exact.to(tl.int32, bitcast=True) < 0
-    size = tl.minimum(tl.abs(exact), tl.where(negative, -LEAST, MOST).to(tl.float32))
-    # Adding a power of two whose last place is the step makes the hardware round, and count the steps.
-    binade = tl.zeros([BLOCK], tl.int32) + 127
+    steps = nearest_steps(clamped(exact, LEAST, MOST), MANTISSA_BITS, LEAST_EXPONENT)
+    if DITHERS:
+        point = (steps - zero) * scale
+        start = as_bfloat16(point) if FROM_BFLOAT16 else point
+        place = clamped(steps + tl.div_rn(value - start, scale), LEAST, MOST)
+        gap = gap_at(place, MANTISSA_BITS, LEAST_EXPONENT)
+        count = in_gaps(tl.abs(place), gap)
+        below = count.to(tl.int32).to(tl.float32)
+        keys = mixed(row.to(tl.int64) + first_key) + column + left
+        threshold = (mixed(keys) >> 8).to(tl.float32) * 2.0**-24
+        size = (below + (count - below > threshold).to(tl.float32)) * gap
+        is_flagged = tl.load(flags + row.to(tl.int64) * across + column // cell_columns, mask=mask, other=0) != 0
+        moved = tl.where(size == 0, size, with_sign(size, place))
+        steps = tl.where(is_flagged & ~is_copy(value, point), moved, steps)
     if MANTISSA_BITS:
-        binade = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 + LEAST_EXPONENT)
-    lever = (binade + 23 - MANTISSA_BITS) << 23
-    total = size + lever.to(tl.float32, bitcast=True)
-    code, step = total.to(tl.int32, bitcast=True) - lever, total - lever.to(tl.float32, bitcast=True)
-    if MANTISSA_BITS:
-        code = code + ((binade - 127 - LEAST_EXPONENT) << MANTISSA_BITS) | negative.to(tl.int32) << BITS - 1
+        above = binade_of(steps, LEAST_EXPONENT) - (127 + LEAST_EXPONENT << 23) >> 23 - MANTISSA_BITS
+        code = in_gaps(tl.abs(steps), gap_at(steps, MANTISSA_BITS, LEAST_EXPONENT)).to(tl.int32) + above
+        code |= as_bits(steps) >> 31 & 1 << BITS - 1
     else:
-        code = tl.where(negative, -code, code) + OFFSET & (1 << BITS) - 1
-    error = value - (tl.where(negative, -step, step) - zero) * scale
+        code = steps.to(tl.int32) + OFFSET & (1 << BITS) - 1
     tl.store(codes + index, code.to(tl.uint8), mask=mask)
-    tl.store(sums + 2 * tl.program_id(0), tl.sum(error * error))
-    tl.store(sums + 2 * tl.program_id(0) + 1, tl.sum(value * value))
+    result = (steps - zero) * scale
+    own_sums = sums + 4 * tl.program_id(0).to(tl.int64)
+    tl.store(own_sums, tl.sum((value - result) * (value - result)))
+    tl.store(own_sums + 1, tl.sum(value * value))
+    if HAS_RELEASE:
+        released = tl.load(release + index, mask=mask, other=0)
+        change = tl.where(is_copy(value, released) | (value == 0), 0.0, value - released)
+        tl.store(own_sums + 2, tl.sum((result - released) * change))
+        tl.store(own_sums + 3, tl.sum(change * change))
 
 
 def round_on_device(
-    values: torch.Tensor, cell: tuple[int, int], scales: torch.Tensor, zeros: torch.Tensor | None, numbers: Any
-) -> tuple[torch.Tensor, ...]:
-    """Return a byte for each code, the squared error, and the values' squared size."""
-    blocks = triton.cdiv(values.numel(), _BLOCK)
-    codes, sums = values.new_empty(values.shape, dtype=torch.uint8), scales.new_empty(blocks, 2)
-    integers = values.view(torch.int16 if values.dtype == torch.bfloat16 else torch.int32)
-    tensors = (integers, scales, scales if zeros is None else zeros, codes, sums)
-    sizes = (values.numel(), values.shape[1], *map(min, cell, values.shape))
+    values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers, dither: Dither | None, release: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a byte for each code, and the sums of `ErrorSums`."""
+    blocks = len(values) * triton.cdiv(values.shape[1], _BLOCK)
+    codes, sums = values.new_empty(values.shape, dtype=torch.uint8), grid.scales.new_zeros(blocks, 4)
+    flags, first_key, left, from_bfloat16 = dither or (codes, 0, 0, False)
+    tensors = (*grid_arguments(values, grid), flags.view(torch.uint8), sums if release is None else release, codes, sums)
+    switches = (grid.zeros is not None, dither is not None, from_bfloat16, release is not None)
+    sizes = (*size_arguments(values, cell), first_key, left)
     with devices.on_device_of(values):
-        round_block[(blocks,)](*tensors, *sizes, zeros is not None, *numbers, _BLOCK, enable_fp_fusion=False)
-    return codes, *sums.sum(0)
+        round_block[(blocks,)](*tensors, *sizes, *switches, *constants(numbers), _BLOCK, enable_fp_fusion=False)
+    return codes, sums.sum(0)
+
+
+def grid_arguments(values: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, ...]:
+    """Return the values as integers, the scales, and the zero points or a stand-in for them."""
+    integers = values.view(torch.int16 if values.dtype == torch.bfloat16 else torch.int32)
+    return integers, grid.scales, grid.scales if grid.zeros is None else grid.zeros
+
+
+def size_arguments(values: torch.Tensor, cell: Cell) -> tuple[int, ...]:
+    return *values.shape, *map(min, cell, values.shape)
+
+
+def constants(numbers: Numbers) -> tuple[Any, ...]:
+    return numbers._replace(least=float(numbers.least), most=float(numbers.most))

@@ -8,6 +8,7 @@ from itertools import pairwise
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_map_only
 from msgspec.structs import replace
 
 from shardload import CheckpointError, LayoutError, ShardloadError, open_checkpoint
@@ -29,7 +30,10 @@ from shardload.formats.encoding import (
 )
 from shardload.formats.quant_state import without_offset
 from shardload.kernels import _native, native
-from shardload.kernels.rounding import Grid, cell_costs, encode, extremes, numbers_of
+from shardload.kernels.dithering import survey
+from shardload.kernels.grids import Dither, Grid, Trials, numbers_of, on_grid
+from shardload.kernels.rounding import encode, extremes
+from shardload.kernels.trials import costs, winners
 from shardload.sharding.packed import PackedWeight, from_packed, packed_like
 from shardload.sharding.spec import cell_on, cuts_inside_cells, finer_grids
 from shardload.storage.files import File
@@ -218,18 +222,33 @@ def round_both_ways(rng, kernel=native.PORTABLE, device="cpu"):
     values = values.masked_fill(values.abs() < 0.01, -0.0).to(rng.choice([torch.bfloat16, torch.float32]))
     scales = (noise.float() + 2**-9).masked_fill(noise == -(2**-9), 1) * rng.choice([1, 1 / 64])
     zeros = (noise.float() * 2).round().clamp(numbers.least, numbers.most) * (not numbers.mantissa_bits)
-    grid, slack = Grid(scales, rng.choice([None, zeros])), rng.choice([0, 2**-8])
+    grid, count = Grid(scales, rng.choice([None, zeros])), rng.randint(1, 5)
+    release = on_grid(values, cell, grid, numbers).decoded()
+    copies = [values, release, release.half(), release.half().bfloat16(), release + values / 50]
+    picks = torch.randint(rng.choice([1, len(copies)]), (1, *shape), generator=generator)
+    values = torch.stack([copy.to(values.dtype) for copy in rng.sample(copies, len(copies))]).gather(0, picks)[0]
+    flags = torch.rand(shape[0], cells[1], generator=generator) < 0.8
+    dither = rng.choice([None, Dither(flags, rng.getrandbits(33), rng.randrange(5000), rng.random() < 0.5)])
+    factors = torch.tensor([1, *rng.choices([1, -1, 0.9, 1.1, 2], k=count - 1)]).view(-1, 1, 1)
+    grids = Grid(scales * factors, grid.zeros if grid.zeros is None else zeros.repeat(count, 1, 1))
+    settled = rng.choice([None, torch.rand(cells, generator=generator) < 0.3])
+    trials = Trials(grids, rng.randint(1, count), rng.random() < 0.5, 256 / scales.abs(), settled)
+    measures_change = rng.random() < 0.5
 
     def results(name, device):
-        there = (values.to(device), cell, Grid(*(term if term is None else term.to(device) for term in grid)), numbers)
+        there, on, tried, dithering, released = tree_map_only(
+            torch.Tensor, lambda tensor: tensor.to(device), (values, grid, trials, dither, release)
+        )
         with mock.patch.dict(os.environ, SHARDLOAD_KERNEL=name):
-            costs = cell_costs(*there, there[2].scales.abs() * 1e4, slack)
-            return encode(*there, field), costs.cpu(), torch.stack(extremes(there[0], cell)).cpu()
+            codes, sums = encode(there, cell, on, numbers, field, dithering, released if measures_change else None)
+            measured = [function(there, cell, numbers, tried) for function in (costs, winners)]
+            measured += codes, survey(there, cell, on, numbers), torch.stack(extremes(there, cell)) + 0.0
+        return sums, [tensor.cpu() for tensor in measured]
 
-    (expected, *others), (actual, *ours) = results(native.TORCH, "cpu"), results(kernel, device)
-    assert same_bits(actual.stored.cpu(), expected.stored), (field, shape, cell)
-    assert math.isclose(actual.squared_error, expected.squared_error, rel_tol=1e-4)
-    assert all(map(torch.equal, ours, others)), (field, shape, cell)
+    (expected_sums, expected), (sums, actual) = results(native.TORCH, "cpu"), results(kernel, device)
+    assert list(map(same_bits, actual, expected)) == [True] * len(expected), (field, shape, cell)
+    for ours, theirs in zip(sums, expected_sums, strict=True):
+        assert math.isclose(ours, theirs, rel_tol=1e-4, abs_tol=1e-5 * expected_sums.squared_change)
 
 
 def case(rng, folder):

@@ -1,47 +1,34 @@
-/* The way back, for exports: values to the nearest codes on a given grid. rounding.py defines the bits. */
-#include "kernel.h"
+/* The way back, for exports and syncs: values to codes on a given grid. rounding.py defines the bits. */
+#include "lanes.h"
 
-/* Every function that passes a vector is inlined, so their calling convention does not matter. */
-#define INLINED static inline __attribute__((always_inline))
-
-enum { COSTS = 3, STRETCH = 512, LANES = 8, AHEAD_BYTES = 4096, SIZE_MASK = 0x7FFFFFFF };
-typedef float Floats __attribute__((vector_size(4 * LANES)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-
-INLINED Floats each(float value) { return (Floats){value, value, value, value, value, value, value, value}; }
-INLINED Ints choose(Ints mask, Ints yes, Ints no) { return (mask & yes) | (~mask & no); }
-
-INLINED Ints least_of(Ints first, Ints second) {
-    Ints least;
-    for (int k = 0; k < LANES; k++) least[k] = first[k] < second[k] ? first[k] : second[k];
-    return least;
+INLINED Ints codes_of(const Grid *grid, int is_float, Floats steps) {
+    if (!is_float) return (truncated(steps) + (int32_t)grid->offset) & ((1 << grid->bits) - 1);
+    const Ints binade = binade_of(steps, (int32_t)grid->least_exponent);
+    const Ints count = truncated(size_of(steps) * inverse_of_gap(gap_at(grid, 1, steps)));
+    const Ints above = (binade - ((127 + (int32_t)grid->least_exponent) << 23)) >> (23 - (int32_t)grid->mantissa_bits);
+    return (count + above) | (((Ints)steps >> 31) & (1 << (grid->bits - 1)));
 }
 
-INLINED Floats load(const uint8_t *values, int size) {
-    Floats floats;
-    Ints wide;
-    if (size == 4) return memcpy(&floats, values, sizeof floats), floats;
-    for (int k = 0; k < LANES; k++) wide[k] = (int32_t)((uint32_t)((const uint16_t *)values)[k] << 16);
-    return (Floats)wide;
+/* These four are as in dithering.py. */
+INLINED Floats as_bfloat16(Floats x) { return (Floats)(((Words)x + 0x7FFF + ((Words)x >> 16 & 1)) & 0xFFFF0000); }
+
+INLINED Ints is_copy(Floats value, Floats exact) {
+    const Floats half = shortened(exact, 10, -14);
+    return (value == exact) | (value == as_bfloat16(exact)) | (value == half) | (value == as_bfloat16(half));
 }
 
-/* Returns the nearest steps, and their codes. Sizes are compared on their bits. */
-INLINED Floats nearest(const Grid *grid, int is_float, Floats x, Ints *codes) {
-    const Ints sign = (Ints)x & ~SIZE_MASK, most = (Ints)each((float)grid->most);
-    const Ints limit = is_float ? most : choose((Ints)x >> 31, (Ints)each(0.0f - (float)grid->least), most);
-    const Ints size = least_of((Ints)x & SIZE_MASK, limit);
-    if (!is_float) {
-        /* Adding so large a number leaves no bits for a fraction. */
-        const Floats sum = (Floats)(size | sign) + 0x1.8p23f;
-        *codes = ((Ints)sum + (int32_t)grid->offset) & ((1 << grid->bits) - 1);
-        return sum - 0x1.8p23f;
-    }
-    /* Adding a power of two whose last place is the step at this size makes the hardware round, and count the steps. */
-    const int32_t first = 127 + (int32_t)grid->least_exponent, mantissa = (int32_t)grid->mantissa_bits;
-    const Ints binade = -least_of(-(size >> 23), (Ints){0} - first), lever = (binade + (23 - mantissa)) << 23;
-    const Floats sum = (Floats)size + (Floats)lever;
-    *codes = ((Ints)sum - lever + ((binade - first) << mantissa)) | ((sign >> 31) & (1 << (grid->bits - 1)));
-    return (Floats)((Ints)(sum - (Floats)lever) | sign);
+INLINED Words mixed(Words key) {
+    key = (key ^ key >> 16) * 0x7FEB352Du;
+    return (key ^ key >> 15) * 0x846CA68Bu;
+}
+
+INLINED Floats dithered(const Grid *grid, int is_float, Floats value, Floats scale, Floats zero, Floats steps, Words keys) {
+    const Floats point = (steps - zero) * scale, start = grid->from_bfloat16 ? as_bfloat16(point) : point;
+    const Floats place = within_range(grid, steps + (value - start) / scale), gap = gap_at(grid, is_float, place);
+    const Floats count = size_of(place) * inverse_of_gap(gap), below = __builtin_convertvector(truncated(count), Floats);
+    const Floats threshold = __builtin_convertvector((Ints)(mixed(keys) >> 8), Floats) * 0x1p-24f;
+    const Floats size = (below + (Floats)((count - below > threshold) & (Ints)each(1))) * gap;
+    return choose(is_copy(value, point), steps, with_sign(size, place) + 0.0f);
 }
 
 /* It writes up to eight bytes past the codes. */
@@ -55,120 +42,72 @@ void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream)
     }
 }
 
-/* A grid's entries for eight columns, which may lie in different cells. */
-INLINED Floats gathered(const Grid *grid, const float *row, int64_t column) {
-    Floats found;
-    for (int k = 0; k < LANES; k++) found[k] = row[min64(column + k, grid->columns - 1) / grid->cell_columns];
-    return found;
-}
-
-/* Returns whole sizes of at most 2^24, so that a stretch's sum fits in a lane. A NaN gives the most. */
-INLINED Ints capped(Floats x) {
-    return __builtin_convertvector((Floats)least_of((Ints)x & SIZE_MASK, (Ints)each(0x1p24f)), Ints);
-}
-
-/* Rounds `count` values from `column` on. They lie in one cell, unless cells are `uneven` multiples of the lanes. */
-INLINED void round_run(const Grid *grid, const uint8_t *values, int64_t at, int64_t column, int64_t count, int size,
-                       int is_float, int measures, int uneven, int32_t *codes, Floats sums[2]) {
-    Floats scale = each(grid->scales[at]), zero = each(grid->zeros ? grid->zeros[at] : -0.0f);
-    Floats unit = each(measures ? grid->units[at] : 0);
-    Ints totals[COSTS] = {{0}}, code;
-    for (int64_t i = 0; i < count; i += LANES) {
-        if (uneven) {
-            scale = gathered(grid, grid->scales + at, column + i);
-            if (grid->zeros) zero = gathered(grid, grid->zeros + at, column + i);
-            if (measures) unit = gathered(grid, grid->units + at, column + i);
-        }
-        const Floats value = load(values + i * size, size);
-        const Floats result = (nearest(grid, is_float, value / scale + zero, &code) - zero) * scale;
-        if (!measures) {
-            memcpy(codes + i, &code, sizeof code);
-            sums[0] += (value - result) * (value - result), sums[1] += value * value;
-            continue;
-        }
-        const Floats error = (Floats)((Ints)(value - result) & SIZE_MASK), scaled = error * unit;
-        const Ints forgiven = error <= (Floats)((Ints)result & SIZE_MASK) * (float)grid->slack;
-        const Floats coarse = value * unit * 0x1p-4f;
-        const Ints against = ((Ints)(value - result) ^ (Ints)value) >> 31;
-        const Ints costs[COSTS] = {(capped(scaled * scaled) + 1) & ~forgiven,
-                                   ((capped(scaled * coarse) ^ against) - against) & ~forgiven,
-                                   capped(coarse * coarse) & (value != 0)};
-        for (int c = 0; c < COSTS; c++) {
-            totals[c] += costs[c];
-            for (int k = 0; uneven && k < min64(LANES, grid->columns - column - i); k++)
-                grid->errors[COSTS * (at + (column + i + k) / grid->cell_columns) + c] += costs[c][k];
-        }
+/* Rounds the values [first, first + count) of a row, which lie in one cell. */
+INLINED void round_run(const Grid *grid, int64_t row, int64_t first, int64_t count, int64_t at, int is_float, int dithers,
+                       uint32_t row_key, int32_t *codes, Floats sums[SUMS]) {
+    const Floats scale = each(grid->scales[at]), zero = each(grid->zeros ? grid->zeros[at] : -0.0f);
+    Words keys = (Words){0, 1, 2, 3, 4, 5, 6, 7} + (row_key + (uint32_t)(grid->left + first));
+    Floats run[STRETCH / LANES], results[STRETCH / LANES], release[STRETCH / LANES];
+    const int vectors = load_run(grid, row * grid->columns + first, count, run);
+    for (int i = 0; i < vectors; i++, keys += LANES) {
+        Floats steps = nearest_steps(grid, is_float, within_range(grid, run[i] / scale + zero));
+        if (dithers) steps = dithered(grid, is_float, run[i], scale, zero, steps, keys);
+        const Ints code = codes_of(grid, is_float, steps);
+        memcpy(codes + i * LANES, &code, sizeof code);
+        results[i] = (steps - zero) * scale;
     }
-    for (int c = 0; measures && !uneven && c < COSTS; c++)
-        for (int k = 0; k < LANES; k++) grid->errors[COSTS * at + c] += totals[c][k];
+    for (int k = (int)(count % LANES); k && k < LANES; k++) results[vectors - 1][k] = 0;
+    for (int i = 0; i < vectors; i++) {
+        const Floats error = run[i] - results[i];
+        sums[0] += error * error, sums[1] += run[i] * run[i];
+    }
+    if (!grid->release) return;
+    Grid released = {.values = (const uint8_t *)grid->release, .value_bytes = 4};
+    load_run(&released, row * grid->columns + first, count, release);
+    for (int i = 0; i < vectors; i++) {
+        const Floats change = choose(is_copy(run[i], release[i]) | (run[i] == 0), each(0), run[i] - release[i]);
+        sums[2] += (results[i] - release[i]) * change, sums[3] += change * change;
+    }
 }
 
-INLINED void round_rows(const Grid *shared, int size, int is_float, int measures, int uneven, double sums[2]) {
+/* Stores the codes of the columns from `first` on. A row's last stretch also clears the rest of its words. */
+INLINED void store_stretch(const Grid *grid, int64_t row, int64_t first, int64_t count, const int32_t *wide) {
+    const int64_t bits = grid->packs ? grid->bits : 8, used = (count * bits + 7) / 8;
+    uint8_t codes[STRETCH + LANES], stream[STRETCH + 8], *out = grid->out + row * grid->out_row_bytes + first / 8 * bits;
+    for (int64_t i = 0; i < count; i++) (bits < 8 ? codes : out)[i] = (uint8_t)wide[i];
+    memset(codes + count, 0, LANES);
+    if (bits == 4) for (int64_t i = 0; i < used; i++) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+    else if (bits < 8) pack_stream(codes, count, (int)bits, stream), memcpy(out, stream, used);
+    if (count < STRETCH) memset(out + used, 0, grid->out_row_bytes - first / 8 * bits - used);
+}
+
+INLINED void round_rows(const Grid *shared, int is_float, double sums[SUMS]) {
     const Grid own = *shared, *grid = &own; /* so that no store can change it */
-    const int64_t across = (grid->columns - 1) / grid->cell_columns + 1, bits = grid->packs ? grid->bits : 8;
-    int32_t wide[STRETCH];
-    uint8_t codes[STRETCH], stream[STRETCH + 8], padded[4 * STRETCH];
+    const int64_t across = (grid->columns - 1) / grid->cell_columns + 1;
+    int32_t wide[STRETCH + LANES];
     for (int64_t row = 0; row < grid->rows; row++) {
         const int64_t at = row / grid->cell_rows * across;
-        Floats lanes[2] = {{0}, {0}};
+        const uint32_t row_key = mixed((Words){0} + (uint32_t)(grid->first_key + row))[0];
+        Floats lanes[SUMS] = {{0}};
         for (int64_t first = 0, cell = 0; first < grid->columns; first += STRETCH) {
-            const int64_t count = min64(STRETCH, grid->columns - first), filled = (count + LANES - 1) / LANES * LANES;
-            const uint8_t *values = grid->values + (row * grid->columns + first) * size;
-            if (filled > count) values = memcpy(memset(padded, 0, filled * size), values, count * size);
+            const int64_t count = min64(STRETCH, grid->columns - first);
             for (int64_t i = 0, run; i < count; i += run) {
-                cell += !uneven && first + i == (cell + 1) * grid->cell_columns;
-                run = uneven ? count : min64(count, (cell + 1) * grid->cell_columns - first) - i;
-                round_run(grid, values + i * size, at + cell, first + i, run, size, is_float, measures, uneven,
-                          wide + i, lanes);
+                cell += first + i == (cell + 1) * grid->cell_columns;
+                run = min64(count, (cell + 1) * grid->cell_columns - first) - i;
+                EITHER_WAY(DITHERS, grid->dithers && grid->dithers[row * across + cell],
+                    round_run(grid, row, first + i, run, at + cell, is_float, DITHERS, row_key, wide + i, lanes))
             }
-            if (measures) continue;
-            uint8_t *out = grid->out + row * grid->out_row_bytes + first / 8 * bits;
-            const int64_t used = (count * bits + 7) / 8;
-            for (int64_t i = 0; i < count; i++) (bits < 8 ? codes : out)[i] = (uint8_t)wide[i];
-            memset(codes + count, 0, filled - count);
-            if (bits == 4) for (int64_t i = 0; i < used; i++) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
-            else if (bits < 8) pack_stream(codes, count, (int)bits, stream), memcpy(out, stream, used);
-            if (count < STRETCH) memset(out + used, 0, grid->out_row_bytes - first / 8 * bits - used);
+            store_stretch(grid, row, first, count, wide);
         }
-        for (int k = 0; k < LANES; k++) sums[0] += lanes[0][k], sums[1] += lanes[1][k];
+        for (int sum = 0; sum < SUMS; sum++)
+            for (int k = 0; k < LANES; k++) sums[sum] += lanes[sum][k];
     }
 }
 
-VECTORISED void encode_rows(const Grid *grid, double sums[2]) {
+VECTORISED void encode_rows(const Grid *grid, double sums[SUMS]) {
 #ifdef HAS_AVX2_KERNEL
     if (__builtin_cpu_supports("avx512f") && encode_avx512(grid, sums)) return;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && encode_avx2(grid, sums)) return;
 #endif
-    if (grid->cell_columns % LANES) {
-        round_rows(grid, (int)grid->value_bytes, grid->mantissa_bits > 0, grid->errors != NULL, 1, sums);
-        return;
-    }
-    EITHER_WAY(WIDE, grid->value_bytes == 4, EITHER_WAY(FLOAT, grid->mantissa_bits, EITHER_WAY(MEASURES, grid->errors,
-        round_rows(grid, WIDE ? 4 : 2, FLOAT, MEASURES, 0, sums))))
-}
-
-/* As integers, positive floats are in order, and so are negative ones without their sign. A NaN beats any number. */
-#define WIDEN_EXTREMES(Signed, Unsigned, shift)                                         \
-    {                                                                                   \
-        const Signed *run = (const Signed *)grid->values + row * grid->columns + first; \
-        Signed high = 0;                                                                \
-        Unsigned low = 0;                                                               \
-        for (int64_t i = 0; i < count; i++)                                             \
-            high = run[i] > high ? run[i] : high, low = (Unsigned)run[i] > low ? (Unsigned)run[i] : low; \
-        highest = (uint32_t)high << shift, lowest = (uint32_t)low << shift;             \
-    }
-
-VECTORISED void find_extremes(const Grid *grid, uint32_t *lows, uint32_t *highs) {
-    const int64_t across = (grid->columns - 1) / grid->cell_columns + 1;
-    for (int64_t row = 0; row < grid->rows; row++)
-        for (int64_t first = 0, at = row / grid->cell_rows * across; first < grid->columns; first += grid->cell_columns, at++) {
-            const int64_t count = min64(grid->cell_columns, grid->columns - first);
-            uint32_t highest, lowest;
-            /* The hardware's own prefetching stops at each page. */
-            const uint8_t *ahead = grid->values + (row * grid->columns + first) * grid->value_bytes + AHEAD_BYTES;
-            for (int64_t i = 0; i < min64(count * grid->value_bytes, AHEAD_BYTES); i += 64) __builtin_prefetch(ahead + i);
-            if (grid->value_bytes == 2) WIDEN_EXTREMES(int16_t, uint16_t, 16) else WIDEN_EXTREMES(int32_t, uint32_t, 0)
-            if (highest > highs[at]) highs[at] = highest;
-            if (lowest > 0x80000000 && lowest > lows[at]) lows[at] = lowest;
-        }
+    EITHER_WAY(FLOAT, grid->mantissa_bits, round_rows(grid, FLOAT, sums))
 }

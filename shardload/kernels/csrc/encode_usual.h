@@ -3,7 +3,7 @@
 typedef int32_t Ints __attribute__((vector_size(sizeof(Words))));
 enum { LANES = sizeof(Words) / 4 };
 
-/* These two return the codes of some quotients, as `nearest` in encode.c does, and leave the nearest steps in their place. */
+/* These two return the codes of some quotients, as encode.c does, and leave the nearest steps in their place. */
 INLINE Ints integer_codes(const Grid *grid, Floats *steps) {
     const Floats least = VECTOR(set1_ps)((float)grid->least), most = VECTOR(set1_ps)((float)grid->most);
     const Floats sum = VECTOR(min_ps)(VECTOR(max_ps)(*steps, least), most) + 0x1.8p23f;
@@ -56,7 +56,7 @@ INLINE void round_rows(const Grid *shared, int is_float, int has_zeros, int bits
 
 INLINE int encode_usual(const Grid *grid, double sums[2]) {
     const int64_t bits = grid->packs ? grid->bits : 8;
-    if (grid->errors || grid->value_bytes != 2 || (grid->columns | grid->cell_columns) % 32) return 0;
+    if (grid->dithers || grid->release || grid->value_bytes != 2 || (grid->columns | grid->cell_columns) % 32) return 0;
     if (bits != 4 && bits != 8) return 0;
     EITHER_WAY(FLOAT, grid->mantissa_bits, EITHER_WAY(ZEROS, grid->zeros, EITHER_WAY(BYTES, bits == 8,
         round_rows(grid, FLOAT, ZEROS, BYTES ? 8 : 4, sums))))

@@ -134,23 +134,43 @@ void transpose(const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_s
 void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,
              uint8_t *out, int use_avx2);
 
-/* encode.c. `bits` is 0 for E4M3, and `zeros` may be NULL. The squares of the errors and values are added to `sums`. */
+/* A matrix of values, the grid to round them on, and where their codes go. native_rounding.py fills it. */
 typedef struct {
     const uint8_t *values;
-    const float *scales, *zeros, *units; /* one for each cell; the last two may be NULL */
-    int64_t *errors;                     /* if not NULL, each cell's three costs are added here, and no code is written */
-    uint8_t *out;
-    int64_t out_row_bytes, packs, value_bytes, rows, columns, cell_rows, cell_columns, bits;
+    const float *scales, *zeros; /* one for each cell; `zeros` may be NULL */
+    int64_t value_bytes, rows, columns, cell_rows, cell_columns, bits;
     double least, most;
     int64_t offset, mantissa_bits, least_exponent;
-    double slack;
+    /* Only encode.c reads the rest. */
+    uint8_t *out;
+    int64_t out_row_bytes, packs;
+    const float *release;   /* NULL, or the values that the tuning began from */
+    const uint8_t *dithers; /* NULL, or a flag for each row of each cell */
+    int64_t first_key, left, from_bfloat16;
 } Grid;
+
+/* encode.c adds the sums of `Rounded` in rounding.py to `sums`. */
+enum { SUMS = 4 };
 void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream);
-void encode_rows(const Grid *grid, double sums[2]);
+void encode_rows(const Grid *grid, double sums[SUMS]);
 /* These two return 0 for a case that they leave to encode_rows. */
 int encode_avx2(const Grid *grid, double sums[2]);
 int encode_avx512(const Grid *grid, double sums[2]);
+
+/* measure.c */
 void find_extremes(const Grid *grid, uint32_t *lows, uint32_t *highs);
+void survey_grid(const Grid *grid, int64_t *sums);
+
+/* trials.c. The grid has `count` scales and zero points for each cell, one trial after another. */
+enum { MOST_TRIALS = 64 };
+typedef struct {
+    const float *units;
+    const uint8_t *settled; /* NULL, or a flag for each cell that needs no trial */
+    int64_t *costs;         /* if it is NULL, each cell's best trial is written to `winners` */
+    uint8_t *winners;
+    int64_t count, plain, has_reference;
+} Trials;
+void try_grids(const Grid *grid, const Trials *trials);
 
 /* compare.c. Each side is BF16, F16 or F32. The norm is that of the first. */
 typedef struct {

@@ -89,12 +89,12 @@ static int as_grid(PyObject *bytes, void *grid) {
 static PyObject *encode(PyObject *module, PyObject *args) {
     (void)module;
     Grid grid;
-    double sums[2] = {0, 0};
+    double sums[SUMS] = {0};
     if (!PyArg_ParseTuple(args, "O&", as_grid, &grid)) return NULL;
     Py_BEGIN_ALLOW_THREADS
     encode_rows(&grid, sums);
     Py_END_ALLOW_THREADS
-    return Py_BuildValue("dd", sums[0], sums[1]);
+    return Py_BuildValue("dddd", sums[0], sums[1], sums[2], sums[3]);
 }
 
 static PyObject *extremes(PyObject *module, PyObject *args) {
@@ -104,6 +104,34 @@ static PyObject *extremes(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&LL", as_grid, &grid, &lows, &highs)) return NULL;
     Py_BEGIN_ALLOW_THREADS
     find_extremes(&grid, (uint32_t *)(intptr_t)lows, (uint32_t *)(intptr_t)highs);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *survey(PyObject *module, PyObject *args) {
+    (void)module;
+    Grid grid;
+    long long sums;
+    if (!PyArg_ParseTuple(args, "O&L", as_grid, &grid, &sums)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    survey_grid(&grid, (int64_t *)(intptr_t)sums);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static int as_trials(PyObject *bytes, void *trials) {
+    if (PyBytes_Size(bytes) != sizeof(Trials)) return PyErr_SetString(PyExc_ValueError, "no Trials"), 0;
+    memcpy(trials, PyBytes_AsString(bytes), sizeof(Trials));
+    return ((Trials *)trials)->count <= MOST_TRIALS || (PyErr_SetString(PyExc_ValueError, "too many trials"), 0);
+}
+
+static PyObject *run_trials(PyObject *module, PyObject *args) {
+    (void)module;
+    Grid grid;
+    Trials trials;
+    if (!PyArg_ParseTuple(args, "O&O&", as_grid, &grid, as_trials, &trials)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    try_grids(&grid, &trials);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -123,10 +151,12 @@ static PyObject *compare(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"compare", compare, METH_VARARGS, "compare(a, kind, b, kind, count) -> (squared error, squared norm, largest)"},
-    {"encode", encode, METH_VARARGS, "encode(grid) -> (squared error, squared size)"},
+    {"encode", encode, METH_VARARGS, "encode(grid) -> (squared error, squared size, kept, squared change)"},
     {"extremes", extremes, METH_VARARGS, "extremes(grid, lows, highs)"},
     {"read", read_file, METH_VARARGS, "read(descriptor, reads, staging, addresses, readers)"},
     {"run", run, METH_VARARGS, "run(staging, operations, jobs, addresses, use_avx2) -> (status, jobs done)"},
+    {"run_trials", run_trials, METH_VARARGS, "run_trials(grid, trials)"},
+    {"survey", survey, METH_VARARGS, "survey(grid, sums)"},
     {NULL, NULL, 0, NULL},
 };
 
