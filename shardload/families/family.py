@@ -28,6 +28,18 @@ _STACKS = {
     **{f"mlp.mlp1_{leaf}": Stack("gate_up", OUT_IN_INTERLEAVED, leaf) for leaf in ("weight", "bias")},
     **{f"mlp.mlp2_{leaf}": Stack("down", OUT_IN_INTERLEAVED, leaf) for leaf in ("weight", "bias")},
 }
+_FUSED = (
+    "([qkv]|index_[qk])_proj",
+    "(gate|up)_proj|w[13]",
+    "q_a_proj|kv_a_proj_with_mqa",
+    "in_proj_(qkv|z)",
+    "in_proj_[ab]",
+    r"indexer\.(wk|weights_proj)",
+    r"indexer\.key_(gate|value)_projection",
+    "query|key|value",
+    "w[qkv]",
+    "fc[13]",
+)
 _CutsByBlock = Mapping[str, Mapping[str, Cut]]
 
 
@@ -75,6 +87,9 @@ class Family:
 
     unquantized: str = r"indexer|router|\.gate\.|eh_proj|embed|vis(ion|ual)|audio"
     """A pattern of the weights that an export quantizes only if asked to."""
+    fused: tuple[str, ...] = _FUSED
+    """For each set of modules that engines fuse into one matrix, a pattern of how their usual names end.
+    A module belongs to the first set that it matches."""
     reordered: str | None = None
     """A pattern of the weights whose rows vLLM and SGLang reorder as they load them, but not all of whose parts."""
     published_stacking: str | None = None

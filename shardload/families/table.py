@@ -26,6 +26,11 @@ def _unquantized(pattern: str) -> str:
     return f"{DEFAULT.unquantized}|{pattern}"
 
 
+def _fused(*patterns: str) -> tuple[str, ...]:
+    """Return the sets of modules that engines fuse, with a family's own before the usual ones."""
+    return *patterns, *DEFAULT.fused
+
+
 # What the complete rows share.
 
 _ONE_WIDTH = {"moe_intermediate_size": "intermediate_size"}
@@ -75,6 +80,7 @@ _GRANITE_MOE = Family(
 
 _GATE = r"gate\.weight"
 _SINKS = "sink|softmax_offset"
+_DELTA_INPUTS = r"([qkvb]|(forget_gate\.)?f_a)_proj"
 _HYPER_CONNECTIONS = r"(^|\.)hc_|_hc\."
 
 _PLAIN = Family(complete=False)
@@ -83,6 +89,7 @@ _FLOAT32_GATE = Family(complete=False, float32=(_GATE,))
 _PHI3 = Family(complete=False, cuts={"self_attn": {"qkv_proj": FUSED}})
 _PER_LAYER_EMBEDDINGS = Family(complete=False, aliases={"embed_tokens_per_layer": "layer_embedding"})
 _GATED_QUERIES = replace(_FLOAT32_GATE, cuts={"self_attn": {"q_gate_proj": Column(Q)}})
+_GATE_BESIDE_QKV = _fused(r"self_attn\.([qkv]|gate|o_gate|output_gate)_proj")
 _STEP = Family(complete=False, keys=spellings.STEP_KEYS, aliases={"share_expert": "shared_expert"})
 _MIMO = replace(_FLOAT32_GATE, keys=spellings.MIMO_KEYS, cuts={"self_attn": mixers.MIMO})
 _BAILING = Family(
@@ -90,12 +97,14 @@ _BAILING = Family(
     aliases=spellings.BAILING,
     cuts={"self_attn": {"query_key_value": FUSED, **mixers.KIMI_DELTA}},
     unquantized=_unquantized(r"query_key_value|\.dense\."),
+    fused=_fused("[qkvb]_proj"),
 )
 _DEEPSEEK4 = Family(
     complete=False,
     aliases=spellings.DEEPSEEK_V4,
     cuts={"self_attn": mixers.DEEPSEEK_V4},
     float32=(_SINKS, _HYPER_CONNECTIONS, r"norm|position_bias|\.ape$"),
+    fused=_fused(r"self_attn\.(q_a_proj|wkv|kv_proj)", r"(compressor|indexer)\.(wkv|wgate|kv_proj|gate_proj)"),
 )
 _HY4 = Family(
     complete=False,
@@ -112,6 +121,7 @@ _INKLING = Family(
     },
     float32=("_sconv|global_scale",),
     unquantized=_unquantized(r"\.w\w+_(du|dv|ud|dn|md)\.|_bias\.(linear|proj)\.|gate_attn"),
+    fused=_fused("[qkvr]_proj"),
 )
 _INKLING2 = replace(
     _INKLING, float32=(_GATE, r"sconv\.(conv1d|weight$)|_convolution|(attention|mlp|final|message)_input|attn_res\.")
@@ -201,6 +211,7 @@ FAMILIES = {
     GPT_OSS_NATIVE: _GPT_OSS_NATIVE,
     MISTRAL_NATIVE: replace(_PLAIN, keys=spellings.MISTRAL_KEYS, aliases=spellings.MISTRAL),
     # Rows that are not complete.
+    "alice_ai": replace(_PLAIN, fused=_fused(_DELTA_INPUTS)),
     "apertus1p5": replace(_PLAIN, float32=("vision_tokenizer|audio_tokenizer",)),
     "aria": replace(
         _PLAIN, stacks={"mlp.experts.fc1": Stack("gate_up", IN_OUT), "mlp.experts.fc2": Stack("down", IN_OUT)}
@@ -210,7 +221,7 @@ FAMILIES = {
     "bailing_hybrid": replace(_BAILING, float32=(_GATE, "conv1d")),
     "bailing_moe": _BAILING,
     "bamba": _MAMBA2_HYBRID,
-    "beam": _FLOAT32_GATE,
+    "beam": replace(_FLOAT32_GATE, fused=_GATE_BESIDE_QKV),
     "bloom": _NEOX,
     "cohere2": _LLAMA_LIKE,
     "cohere_asr_v2": replace(_PLAIN, float32=("alignment_head",)),
@@ -267,7 +278,9 @@ FAMILIES = {
     "glm": _LLAMA_LIKE,
     "glm4": _LLAMA_LIKE,
     "glm4v": _LLAMA_LIKE,
-    "glm5_next": replace(_KIMI_DELTA, float32=(_GATE, _HYPER_CONNECTIONS, "conv1d")),
+    "glm5_next": replace(
+        _KIMI_DELTA, float32=(_GATE, _HYPER_CONNECTIONS, "conv1d"), fused=_fused(f"{_DELTA_INPUTS}|g_a_proj")
+    ),
     "gpt-sw3": _GPT2,
     "gpt2": _GPT2,
     "gpt_bigcode": _FALCON,
@@ -301,7 +314,8 @@ FAMILIES = {
     ),
     "jamba": replace(_PLAIN, cuts={"mamba": mixers.MAMBA}),
     "jetmoe": replace(_PLAIN, aliases={"mlp": "block_sparse_moe"}),
-    "kimi_linear": _KIMI_DELTA,
+    # g_proj joins the inputs of whichever attention its layer has.
+    "kimi_linear": replace(_KIMI_DELTA, fused=_fused(f"{_DELTA_INPUTS}|g_proj|q_a_proj|kv_a_proj_with_mqa")),
     "kyutai_speech_to_text": replace(_PLAIN, float32=("codec_model",)),
     "lara_mini": _GATED_DELTA,
     "lfm2": _LFM,
@@ -329,12 +343,12 @@ FAMILIES = {
     "ministral3": _LLAMA_LIKE,
     "mistral_large4": replace(_PLAIN, aliases=spellings.MISTRAL, float32=(_GATE, "rotary_emb|lerope")),
     "mpt": _GPT_J,
-    "muse_spark": replace(_PLAIN, float32=(_GATE, "residual_gate")),
+    "muse_spark": replace(_PLAIN, float32=(_GATE, "residual_gate"), fused=_GATE_BESIDE_QKV),
     "nemotron3_5_transcribe": replace(_PLAIN, float32=("audio_tower|multi_modal_projector",)),
     "nemotron_h": replace(_MAMBA2, float32=(_GATE,)),
     "olmo2": _LLAMA_LIKE,
     "olmo3": _LLAMA_LIKE,
-    "olmo_hybrid": _GATED_DELTA,
+    "olmo_hybrid": replace(_GATED_DELTA, fused=_fused(r"linear_attn\.[qkvg]_proj")),
     "olmoe": _LLAMA_LIKE,
     "openai-gpt": _GPT2,
     "openai_privacy_filter": replace(_PLAIN, float32=(_SINKS,)),
@@ -351,8 +365,9 @@ FAMILIES = {
     "qwen2_vl": _LLAMA_LIKE,
     "qwen3_vl": _LLAMA_LIKE,
     "qwen4": _GATED_DELTA,
-    "qwen4_exp": _GATED_DELTA,
+    "qwen4_exp": replace(_GATED_DELTA, fused=_fused("(key|value)_proj", "block_inject_weight|input_mix_weight_down")),
     "qwen4_moe": _GATED_DELTA,
+    "ricursive": replace(_PLAIN, fused=_fused("[qkg]_proj")),
     "sarvam_moe": _BAILING,
     "seed_oss": _LLAMA_LIKE,
     "slanext": replace(_PLAIN, float32=("structure_attention_cell|structure_generator",)),
