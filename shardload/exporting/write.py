@@ -1,7 +1,7 @@
 """Writing one rank's files of an export."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -36,7 +36,8 @@ def write_files(
     with ExitStack() as stack:
         pool = ThreadPoolExecutor(max(1, loader.threads // torch.get_num_threads()), "shardload-quantizer")
         stack.callback(pool.shutdown, cancel_futures=True)
-        work = _TileWriter(SharedScales(loader, outputs, search), pool, search)
+        rounded = [output for output in outputs if not output.is_carried]
+        work = _TileWriter(SharedScales(loader, rounded, search), pool, search)
         tiles = (loaded for batch in read_tiles(loader, outputs) for loaded in batch)
         for name, members in groupby(tiles, lambda loaded: file_of[loaded.tile.output.name]):
             with _writer(folder / name, unwritten.pop(name)) as writer:
@@ -64,7 +65,7 @@ class _TileWriter:
         self.sizes: dict[str, float] = {}
 
     def write(self, loaded: LoadedTile, writer: TensorWriter) -> None:
-        tile, values, _ = loaded
+        tile, values, _, carry = loaded
         output = tile.output
         if not output.encoding.quantized:
             if (
@@ -79,10 +80,14 @@ class _TileWriter:
         quantizer, multiple = quantizer_for(output, self._search), row_multiple(output)
         height = max(1, _CHUNK_ELEMENTS // values.shape[1] // multiple) * multiple
         tops = range(tile.top, tile.top + len(values), height)
-        work = partial(_quantized, tile, quantizer, self._shared.given_for(loaded))
-        # A GPU works on the caller's stream.
-        each_chunk = self._pool.map if len(tops) > 1 and values.is_cpu else map
-        for top, (parts, error, size) in zip(tops, each_chunk(work, values.split(height), tops), strict=True):
+        if carry:
+            chunks: Iterable[tuple[int, tuple[QuantizedParts, float, float]]] = [(tile.top, (carry.parts(), 0, 0))]
+        else:
+            work = partial(_quantized, tile, quantizer, self._shared.given_for(loaded))
+            # A GPU works on the caller's stream.
+            each_chunk = self._pool.map if len(tops) > 1 and values.is_cpu else map
+            chunks = zip(tops, each_chunk(work, values.split(height), tops), strict=True)
+        for top, (parts, error, size) in chunks:
             self.errors[output.name] = self.errors.get(output.name, 0) + error
             self.sizes[output.name] = self.sizes.get(output.name, 0) + size
             if groups_run_down(output.encoding):

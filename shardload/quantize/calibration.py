@@ -22,7 +22,7 @@ def quantizer_for(output: Output, search: bool) -> Quantizer:
 
 def given_for(loaded: LoadedTile) -> FixedScales:
     """Return what is given for the tile's matrix. With no reference, groups are in order and nothing is smoothed."""
-    tile, values, parts = loaded
+    tile, values, parts, _ = loaded
     encoding = with_row_groups(tile.output.encoding)
     reference = tile.output.reference
     columns = values.shape[1]

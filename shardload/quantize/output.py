@@ -23,6 +23,8 @@ class Output(NamedTuple):
     reference: Weight | None = None
     """The quantized weight of the same shape to be like. Its scales are kept where they are no worse than new ones."""
     limits: Limits = Limits()
+    is_carried: bool = False
+    """The encoding holds the source's codes and scales, which a `Carry` copies."""
 
     @property
     def elements(self) -> int:

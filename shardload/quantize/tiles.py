@@ -15,6 +15,7 @@ from shardload.core.quantized import unchanged
 from shardload.core.tiles import batches, row_ranges
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import ROWS, WHOLE
+from shardload.quantize.carrying import Carry
 from shardload.quantize.output import Output
 from shardload.quantize.quantize import with_row_groups
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -61,6 +62,8 @@ class LoadedTile(NamedTuple):
     """They last until the next batch is read."""
     reference: dict[str, torch.Tensor]
     """The parts of the reference's matrix, other than its codes, as they are stored."""
+    carry: Carry | None = None
+    """It takes the place of the values, which are then not read."""
 
 
 def read_tiles(loader: Loader, outputs: Iterable[Output]) -> Iterator[list[LoadedTile]]:
@@ -81,12 +84,13 @@ def read_tiles(loader: Loader, outputs: Iterable[Output]) -> Iterator[list[Loade
             memory = buffer[start : start + tile.elements * tile.dtype.itemsize]
             start += _tile_bytes(tile)
             values = memory.view(tile.dtype).view(tile.source.shape)
-            copies.append(Copy(values, tile.source))
+            carry = Carry(tile.source, tile.output.encoding, device) if tile.output.is_carried else None
+            copies += carry.copies if carry else [Copy(values, tile.source)]
             reference = {}
             for part, stored in _reference_parts(tile).items():
                 reference[part] = torch.empty(stored.shape, dtype=stored.sources[0].codes.dtype, device=device)
                 copies.append(Copy(reference[part], stored))
-            loaded.append(LoadedTile(tile, values, reference))
+            loaded.append(LoadedTile(tile, values, reference, carry))
         loader.compile(copies).run()
         yield loaded
     # The others may still need what only this rank holds.
