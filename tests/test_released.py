@@ -50,8 +50,12 @@ def test_loads_give_what_the_release_gave(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_exports_write_what_the_release_wrote(name):
-    """The release refused most references, and changed the values of integer ones. test_quantizer.py has those."""
+def test_exports_write_what_the_release_wrote(name, monkeypatch):
+    """The release refused most references, and changed the values of integer ones. test_quantizer.py has those.
+
+    It also rounded the weights that are now copied, which test_lossless.py has. Here they are rounded too.
+    """
+    monkeypatch.setattr("shardload.exporting.lossless.can_carry", lambda *_: False)
     now, released = recording.exports(name), dict(RELEASED[f"export {name}"])
     if "error" in released["like itself"]:
         del now["like itself"], released["like itself"]

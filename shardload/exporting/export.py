@@ -151,7 +151,8 @@ def export_among(
     with phase("writing the configs and publishing"), shared_folder(comm, atomic_write) as folder:
         nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
         if comm.rank == 0:
-            _warn(checkpoint, plan)
+            for note in plan.notes:
+                warn(note, stacklevel=3)
             _copy_side_files(comm, atomic_write.folder, checkpoint, plan)
             _write_documents(atomic_write, plan, files, nbytes)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
@@ -164,6 +165,8 @@ def export_among(
             errors = {
                 name: error for of_rank in comm.gather(errors, dict[str, float]) for name, error in of_rank.items()
             }
+        if comm.rank == 0:
+            _warn_of_second_rounding(checkpoint, plan, errors)
     worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
     source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
     return ExportReport(source_bytes, nbytes, tuple(files), time.perf_counter() - started, worst_first)
@@ -214,17 +217,16 @@ def _check_unchanged(before: Mapping[str, str], after: Mapping[str, str]) -> Non
         )
 
 
-def _warn(checkpoint: Checkpoint, plan: ExportPlan) -> None:
-    quantized = (output for output in plan.outputs if output.encoding.quantized and output.reference is None)
-    again = sum(any(weight.encoding.quantized for weight in output.source.sources) for output in quantized)
+def _warn_of_second_rounding(checkpoint: Checkpoint, plan: ExportPlan, errors: Mapping[str, float]) -> None:
+    changed = (output for output in plan.outputs if errors.get(output.name) and output.reference is None)
+    again = sum(any(weight.encoding.quantized for weight in output.source.sources) for output in changed)
     if again:
         warn(
             f"{again} weights of {checkpoint.source} are already quantized, and requantizing adds a second error to "
-            "the first. Export from the unquantized model if you have it.",
+            "the first. Export from the unquantized model if you have it, or to a format that holds their codes: one "
+            "with as many bits, no larger `group_size`, and zero points if they have them.",
             stacklevel=4,
         )
-    for note in plan.notes:
-        warn(note, stacklevel=4)
 
 
 def _copy_side_files(comm: Communicator, folder: Path, checkpoint: Checkpoint, plan: ExportPlan) -> None:

@@ -11,6 +11,7 @@ import torch
 from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError, masked_source
+from shardload.exporting.lossless import carried_where_possible
 from shardload.exporting.plan import ExportPlan, config_name, with_dtype
 from shardload.exporting.published import published
 from shardload.exporting.readers import Readers
@@ -40,6 +41,10 @@ class Preset:
     """Each stored part's dtype, or None for the model's, and its number of axes."""
     keeps_bmm: bool = False
     """Experts that are published as (experts, in, out) stay stacked."""
+
+    @property
+    def scales_in_models_dtype(self) -> bool:
+        return any(dtype is None for dtype, _ in self.parts.values())
 
 
 def _compressed_tensors(form: str, weights: dict[str, Any], inputs: Any, kept: list[str]) -> dict[str, Any]:
@@ -145,6 +150,7 @@ def plan_preset(
             Output(name, source, encoding or unquantized(delivered_dtype(checkpoint, source.sources[0], dtype)))
         )
         _check_groups(outputs[-1])
+    outputs = carried_where_possible(outputs, checkpoint, preset.scales_in_models_dtype)
     kept = _kept_modules(outputs, family)
     notes = [f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none."]
     notes = notes if dropped else []
