@@ -31,11 +31,12 @@ class Factors(NamedTuple):
         right = region_of_tensor(self.right, (*stack, None, columns))
         return self._replace(left=left, right=right)
 
-    def add_to(self, values: torch.Tensor, box: Box) -> None:
+    def add_to(self, values: torch.Tensor, box: Box, weight_dtype: torch.dtype | None = None) -> None:
+        """`weight_dtype` is the weight's own, where `values` are wider."""
         *stack, rows, columns = as_slices(box)
         product = self.left[(*stack, rows)].float() @ self.right[(*stack, slice(None), columns)].float()
         product = product.mul_(self.scaling).to(self.left.dtype)
-        values += product.to(values.dtype) if self.rounds_first else product
+        values += product.to(weight_dtype or values.dtype) if self.rounds_first else product
 
 
 class Unadapted(NamedTuple):

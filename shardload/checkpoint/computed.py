@@ -43,10 +43,11 @@ class ComputedWeight:
         """Take the adapters' current values. The ranks that share an adapter must all call this."""
         self.factors = [factors.cut(self.region) for layer in self.layers for factors in factors_of(layer)]
 
-    def values(self, box: Box) -> torch.Tensor:
-        values = self.base(box)
+    def values(self, box: Box, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Return a box with its adapters, as peft merges them. In a wider `dtype`, the sums are not rounded."""
+        values = self.base(box).to(dtype or self.dtype)
         for factors in self.factors:
-            factors.add_to(values, box)
+            factors.add_to(values, box, self.dtype)
         return values
 
     def file(self, name: str) -> ComputedFile:

@@ -32,10 +32,10 @@ from shardload.engines.loading import read_kept_tensors
 from shardload.errors import LayoutError, listing
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_packed
 from shardload.models.accounting import Claims
+from shardload.quantize.calibration import CALIBRATED_ROLES
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import StoredTensor
 from shardload.sync.destinations import HeldWeight, LoadedDestination
-from shardload.sync.geometry import CALIBRATED_ROLES
 from shardload.sync.requests import Requests
 
 _BLOCK_BYTES = 16  # a part's axis `b` counts blocks of this many bytes, and `x` the bytes in one

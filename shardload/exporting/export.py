@@ -8,26 +8,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint, adapter_directory_of
 from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.open import Source, open_among
 from shardload.checkpoint.sizes import check_sizes
 from shardload.checkpoint.tensors import LiveCheckpoint
-from shardload.core.calls import logged, phase, waiting
-from shardload.core.loader import Loader
+from shardload.core.calls import logged, phase
 from shardload.core.memory import collector_paused
-from shardload.core.progress import Progress
+from shardload.core.progress import Meter, Progress
 from shardload.errors import CheckpointError, LayoutError, as_count, as_flag, listing, masked_source, warn
-from shardload.exporting.plan import INCOMPLETE, ExportPlan, files_by_rank
+from shardload.exporting.plan import INCOMPLETE, ExportPlan
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
 from shardload.exporting.side_files import files_to_copy, usual_files
-from shardload.exporting.write import write_files
+from shardload.exporting.write import ExportWriter
 from shardload.families.cuts import Column
 from shardload.models.merging import open_merged
+from shardload.quantize.encoder import Rounding, as_rounding
 from shardload.quantize.output import Output
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
@@ -48,7 +46,8 @@ class ExportOptions(NamedTuple):
     ignore: Sequence[str]
     rules: Mapping[str, str] | None
     max_file_bytes: int
-    search_scales: bool = False
+    search_scales: bool | None = None
+    rounding: Rounding = "dithered"
 
     def checked(self) -> "ExportOptions":
         """Return the same options as plain Python values. Raise for one of the wrong type."""
@@ -61,7 +60,8 @@ class ExportOptions(NamedTuple):
             _globs("ignore", self.ignore),
             None if isinstance(self.rules, Sequence) and not self.rules else Layout(rules=self.rules).rules,
             as_count("max_file_bytes", self.max_file_bytes),
-            as_flag("search_scales", self.search_scales),
+            None if self.search_scales is None else as_flag("search_scales", self.search_scales),
+            as_rounding(self.rounding),
         )
 
 
@@ -75,6 +75,8 @@ class ExportReport:
     seconds: float
     errors: Mapping[str, float] = field(repr=False)
     """For each quantized weight, the norm of its change over its own norm. The worst come first."""
+    kept: float | None = None
+    """The share of the source's change from the reference that the export has. It is None if there is no change."""
 
 
 def export_checkpoint(
@@ -91,7 +93,8 @@ def export_checkpoint(
     max_file_bytes: int = FILE_BYTES,
     overwrite: bool = False,
     timeout: Timeout = None,
-    search_scales: bool = False,
+    search_scales: bool | None = None,
+    rounding: Rounding = "dithered",
     progress: Progress = False,
     allow: Allow = (),
 ) -> ExportReport:
@@ -111,12 +114,14 @@ def export_checkpoint(
         max_file_bytes: The most tensor bytes in one file, unless a single weight has more.
         overwrite: Replace the checkpoint in a destination that is not empty. Its other files stay.
         timeout: How long, in seconds, a slow rank is waited for.
-        search_scales: Try many scales for each group, and keep the one with the least error. It needs no data.
+        search_scales: Try many scales for each group, and keep the one with the least error. It needs no data. By
+            default "w2a16" to "w4a16" do.
+        rounding: Like a checkpoint, "dithered" keeps a tuning that "nearest" would round away.
         progress: As for `load_shard`. It counts values, not bytes.
         allow: The names of refusals to lift. Each such refusal gives its own.
     """
     with logged("export_checkpoint", source) as call, call.together(group, timeout) as comm, allowing(allow):
-        options = ExportOptions(group_size, symmetric, include, ignore, rules, max_file_bytes, search_scales)
+        options = ExportOptions(group_size, symmetric, include, ignore, rules, max_file_bytes, search_scales, rounding)
         report = export_among(comm, source, destination, format, options, overwrite, progress)
         call.outcome = f"the ranks wrote {report.bytes_written:,} bytes to {destination}"
         return report
@@ -140,13 +145,13 @@ def export_among(
     stamps = checkpoint.stamps() if isinstance(checkpoint, LiveCheckpoint) else {}
     with phase("planning"), collector_paused():
         plan, like = _plan_export(comm, checkpoint, format, options)
-        shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes, plan.stem)
-    own = shares[comm.rank]
-    files = {name: outputs for share in shares for name, outputs in share.items()}
+        comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)
+        family = (like or checkpoint).model_config.family
+        writing_options = options.max_file_bytes, options.rounding, options.search_scales
+        writer = ExportWriter(comm, checkpoint, plan, family, *writing_options)
+    files = writer.files
     inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
-    comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)
-    like_files = {f"like {name}": file for name, file in like.files.items()} if like and like is not checkpoint else {}
-    loader = Loader(comm, checkpoint.files | like_files, progress=progress)
+    meter = Meter(comm, progress, first_draws=comm.gather(progress is True, bool)[0])
     atomic_write = AtomicWrite(destination, overwrite, inputs)
     with phase("writing the configs and publishing"), shared_folder(comm, atomic_write) as folder:
         nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
@@ -155,21 +160,15 @@ def export_among(
                 warn(note, stacklevel=3)
             _copy_side_files(comm, atomic_write.folder, checkpoint, plan)
             _write_documents(atomic_write, plan, files, nbytes)
-        elements = sum(output.elements for outputs in own.values() for output in outputs)
-        counting = loader.meter.counting(elements, "Exporting", in_bytes=False)
-        with phase("reading, quantizing and writing"), counting as advance, torch.inference_mode():
-            errors = write_files(loader, folder, own, options.search_scales, advance)
+        with phase("reading, quantizing and writing"):
+            errors, kept = writer.write(folder, meter)
         if isinstance(checkpoint, LiveCheckpoint):
             _check_unchanged(stamps, checkpoint.stamps())
-        with waiting(comm):
-            errors = {
-                name: error for of_rank in comm.gather(errors, dict[str, float]) for name, error in of_rank.items()
-            }
         if comm.rank == 0:
             _warn_of_second_rounding(checkpoint, plan, errors)
     worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
     source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
-    return ExportReport(source_bytes, nbytes, tuple(files), time.perf_counter() - started, worst_first)
+    return ExportReport(source_bytes, nbytes, tuple(files), time.perf_counter() - started, worst_first, kept)
 
 
 def _plan_export(

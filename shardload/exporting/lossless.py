@@ -6,12 +6,12 @@ import torch
 from msgspec.structs import replace
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.families.fusing import fused_name
 from shardload.formats.encoding import SCALE_DTYPES, Encoding, Role
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.registry import method_of
 from shardload.quantize.carrying import can_carry
 from shardload.quantize.output import Output
-from shardload.quantize.shared_scales import fused_name
 
 
 def carried_where_possible(outputs: list[Output], checkpoint: Checkpoint, any_scale_dtype: bool) -> list[Output]:
@@ -20,11 +20,12 @@ def carried_where_possible(outputs: list[Output], checkpoint: Checkpoint, any_sc
     With `any_scale_dtype`, the format lets scales keep the source's dtype where the model's would round them.
     """
     method = method_of(checkpoint.config, checkpoint.modelopt_config)
+    family = checkpoint.model_config.family
     marked = [_carried(output, method, any_scale_dtype) for output in outputs]
     # Modules that engines fuse share a global scale, so all of them keep their own or none does.
     with_global_scale = [output for output in marked if output.encoding.field(Role.GLOBAL_SCALE)]
-    rounded = {fused_name(output.name) for output in with_global_scale if not output.is_carried}
-    held_back = {output.name for output in with_global_scale if fused_name(output.name) in rounded}
+    rounded = {fused_name(output.name, family) for output in with_global_scale if not output.is_carried}
+    held_back = {output.name for output in with_global_scale if fused_name(output.name, family) in rounded}
     return [output._replace(is_carried=False) if output.name in held_back else output for output in marked]
 
 

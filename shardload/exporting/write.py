@@ -1,130 +1,218 @@
-"""Writing one rank's files of an export."""
+"""Writing an export's weights. It is a sync whose destination is files, so values are quantized where they are.
+
+Each output has one rank that writes it. If that rank holds all of its values, no other takes part.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
-from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from shardload.core.loader import Loader
-from shardload.errors import CheckpointError
-from shardload.formats.encoding import COLUMNS, ROWS, WHOLE
-from shardload.quantize.calibration import for_rows, quantizer_for
+from shardload.boxes import Box, as_slices
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.core.calls import waiting
+from shardload.core.progress import Meter
+from shardload.exporting.files import ExportFiles
+from shardload.exporting.plan import ExportPlan, files_by_rank
+from shardload.exporting.weights import weights_of
+from shardload.families.family import Family
+from shardload.kernels.rounding import ErrorSums
+from shardload.quantize.actions import Action, run_in_parallel
+from shardload.quantize.box_math import shape_of
+from shardload.quantize.encoder import Encoder, EncoderSettings, Matrices, Rounding
+from shardload.quantize.geometry import WeightGeometry
 from shardload.quantize.output import Output
-from shardload.quantize.quantize import FixedScales, groups_run_down, quantize
-from shardload.quantize.scales import Quantizer
-from shardload.quantize.shared_scales import SharedScales
-from shardload.quantize.tiles import LoadedTile, Tile, read_tiles, row_multiple
-from shardload.storage.header import dtype_name
-from shardload.storage.writer import TensorWriter
+from shardload.quantize.output_weight import OutputWeight
+from shardload.quantize.references import lacks_reference
+from shardload.quantize.source_reader import SourceReader, is_finite, not_finite
+from shardload.ranks.communicator import Communicator
+from shardload.ranks.links import Links, Peers
+from shardload.sync.budget import GPU_STAGING_BYTES, Budget
+from shardload.sync.pipeline import Pipeline
+from shardload.sync.receiver import assemble
+from shardload.sync.requested_weight import RequestedWeight
+from shardload.sync.schedule import Arrival, Schedule, Transfer
+from shardload.sync.step_buffer import StepBuffer
+from shardload.sync.wiring import CPU, choose_message_device, thread_count
 
-_CHUNK_ELEMENTS = 1 << 21  # enough to hide Python's cost, and it still stays in cache
-QuantizedParts = dict[str, torch.Tensor]
-
-
-def write_files(
-    loader: Loader, folder: Path, files: Mapping[str, list[Output]], search: bool, advance: Callable[[int], None]
-) -> dict[str, float]:
-    """Write the files, and return each quantized weight's relative error. `advance` is told the elements done."""
-    outputs = [output for in_file in files.values() for output in in_file]
-    file_of = {output.name: name for name, in_file in files.items() for output in in_file}
-    unwritten = dict(files)
-    with ExitStack() as stack:
-        pool = ThreadPoolExecutor(max(1, loader.threads // torch.get_num_threads()), "shardload-quantizer")
-        stack.callback(pool.shutdown, cancel_futures=True)
-        rounded = [output for output in outputs if not output.is_carried]
-        work = _TileWriter(SharedScales(loader, rounded, search), pool, search)
-        tiles = (loaded for batch in read_tiles(loader, outputs) for loaded in batch)
-        for name, members in groupby(tiles, lambda loaded: file_of[loaded.tile.output.name]):
-            with _writer(folder / name, unwritten.pop(name)) as writer:
-                for loaded in members:
-                    work.write(loaded, writer)
-                    advance(loaded.tile.elements)
-    for name, empty in unwritten.items():  # their tensors have no elements
-        with _writer(folder / name, empty):
-            pass
-    return {name: math.sqrt(work.errors[name] / size) if size else 0.0 for name, size in work.sizes.items()}
+STAGING_BYTES = 128 << 20
+_MOST_THREADS = 8  # each needs memory, and more would mostly wait for the GIL
+_TALLER_IF_TRANSPOSED = 4  # each tile of a transposed source reads all of its matrix
+_Write = Callable[[OutputWeight, Box, Matrices], None]
 
 
-def _writer(path: Path, outputs: list[Output]) -> TensorWriter:
-    return TensorWriter(path, [tensor for output in outputs for tensor in output.tensors()])
+class Losses(NamedTuple):
+    errors: dict[str, float]
+    """Each quantized weight's relative error."""
+    kept: float | None
+    """The share that the export has of the source's change from the reference, if there is any."""
 
 
-class _TileWriter:
-    """Quantizes a tile's rows on a pool of threads, and writes them."""
+class ExportWriter:
+    """Every rank must create it, and call `write`. Creating it plans who quantizes, sends and writes what."""
 
-    def __init__(self, shared: SharedScales, pool: ThreadPoolExecutor, search: bool) -> None:
-        self._shared, self._pool, self._search = shared, pool, search
-        self._held: list[QuantizedParts] = []
-        """The parts so far of a matrix that is stored transposed, which can only be written whole."""
-        self.errors: dict[str, float] = {}
-        self.sizes: dict[str, float] = {}
+    def __init__(
+        self,
+        comm: Communicator,
+        checkpoint: Checkpoint,
+        plan: ExportPlan,
+        family: Family,
+        file_bytes: int,
+        rounding: Rounding,
+        search: bool | None,
+    ) -> None:
+        self._comm, reader = comm, SourceReader(checkpoint, once=True)
+        outputs = [output for output in plan.outputs if output.elements]
+        self._weights, references = weights_of(comm, outputs, checkpoint, reader, family)
+        by_name = {weight.name: weight for weight in self._weights}
+        shares = files_by_rank(_in_writing_order(plan.outputs, by_name, comm.size), comm.size, file_bytes, plan.stem)
+        self.files = {name: in_file for share in shares for name, in_file in share.items()}
+        self._own_files = shares[comm.rank]
+        self._local: list[OutputWeight] = []
+        travelling = []
+        for rank, share in enumerate(shares):
+            for weight in [by_name[output.name] for in_file in share.values() for output in in_file if output.elements]:
+                if rank not in weight.geometry.whole_holders:
+                    travelling.append(_requested_whole(weight, rank))
+                elif rank == comm.rank:
+                    self._local.append(weight)
 
-    def write(self, loaded: LoadedTile, writer: TensorWriter) -> None:
-        tile, values, _, carry = loaded
-        output = tile.output
-        if not output.encoding.quantized:
-            if (
-                values.is_floating_point()
-                and values.numel()
-                and not all(bound.isfinite() for bound in values.aminmax())
-            ):
-                raise tile.not_finite()
-            return writer.write(output.name, values, (tile.matrix * tile.rows + tile.top) * math.prod(values.shape[1:]))
-        if output.states_shape and (tile.matrix, tile.top) == (0, 0):
-            writer.write(output.stored_name("weight_shape"), torch.tensor(output.source.shape, device="cpu"))
-        quantizer, multiple = quantizer_for(output, self._search), row_multiple(output)
-        height = max(1, _CHUNK_ELEMENTS // values.shape[1] // multiple) * multiple
-        tops = range(tile.top, tile.top + len(values), height)
-        if carry:
-            chunks: Iterable[tuple[int, tuple[QuantizedParts, float, float]]] = [(tile.top, (carry.parts(), 0, 0))]
-        else:
-            work = partial(_quantized, tile, quantizer, self._shared.given_for(loaded))
-            # A GPU works on the caller's stream.
-            each_chunk = self._pool.map if len(tops) > 1 and values.is_cpu else map
-            chunks = zip(tops, each_chunk(work, values.split(height), tops), strict=True)
-        for top, (parts, error, size) in chunks:
-            self.errors[output.name] = self.errors.get(output.name, 0) + error
-            self.sizes[output.name] = self.sizes.get(output.name, 0) + size
-            if groups_run_down(output.encoding):
-                self._held.append(parts)
+        # If nothing travels, the ranks need no connections of their own.
+        self._has_links = bool(travelling) or any(map(_swaps_measures, self._weights))
+        self._has_links |= any(lacks_reference(weight, reference) for weight, reference in references.items())
+        self._device, any_gpu = CPU, reader.device != CPU
+        if self._has_links:
+            self._device, any_gpu = choose_message_device(comm, {reader.device})
+        budget = Budget(GPU_STAGING_BYTES if any_gpu else STAGING_BYTES)
+        threads = thread_count(comm, {reader.device, self._device}, is_sender=True, most=_MOST_THREADS)
+        settings = EncoderSettings(comm.rank, self._device, threads, budget.tile_elements, rounding, search)
+        self._receiver = _FileReceiver()
+        with torch.inference_mode():
+            self._encoder = Encoder(self._weights, references, reader, settings)
+            schedule = Schedule(travelling, comm.rank, comm.size, budget)
+            self.pipeline = Pipeline(schedule, self._encoder, self._receiver, self._device)
+
+    def write(self, folder: Path, meter: Meter) -> Losses:
+        comm, encoder = self._comm, self._encoder
+        elements = sum(output.elements for outputs in self._own_files.values() for output in outputs)
+        with waiting(comm):
+            peers = (Links if self._has_links else Peers)(comm, self._device)
+        with (
+            closing(peers),
+            meter.counting(elements, "Exporting", in_bytes=False) as advance,
+            ExportFiles(folder, self._own_files, advance) as files,
+            ThreadPoolExecutor(max(1, encoder.threads - 1), "shardload-quantizer") as pool,
+            torch.inference_mode(),
+        ):
+            encoder.share(peers)
+            encoder.settle(peers, pool)
+            self._receiver.write = files.write
+            self.pipeline.run(comm, peers, pool, lambda _: None)
+            self._write_local(files, pool)
+            with waiting(comm):
+                return self._losses()
+
+    def _write_local(self, files: ExportFiles, pool: Executor) -> None:
+        """Each thread takes the next tile, and reads, quantizes and writes it."""
+        tiles = ((weight, box) for weight in self._local for box in self._tiles_of(weight))
+        lock = threading.Lock()
+
+        def next_tile() -> tuple[OutputWeight, Box] | None:
+            with lock:
+                return next(tiles, None)
+
+        def work(thread: int) -> None:
+            try:
+                for weight, box in iter(next_tile, None):
+                    self._comm.check()
+                    files.write(weight, box, self._encoder.bind(weight, box, thread)())
+            finally:
+                with lock:
+                    tiles.close()  # after a failure, the other threads stop too
+
+        run_in_parallel(pool, [[partial(work, thread)] for thread in range(self._encoder.threads)])
+
+    def _tiles_of(self, weight: OutputWeight) -> Iterator[Box]:
+        geometry, elements = weight.geometry, self._encoder.tile_elements
+        source, (box, _, axes) = weight.sources[0], geometry.spec.pieces[0]
+        is_transposed = len(box) > 1 and (axes[-1] == len(box) - 1) == source.encoding.transposed
+        if is_transposed and not self._encoder.source.is_in_memory(source):
+            elements *= _TALLER_IF_TRANSPOSED
+        if geometry.is_quantized:  # a tile with whole bands needs no measure of another
+            elements = max(elements, geometry.band_height * geometry.spec.shape[-1])
+        return geometry.split(geometry.whole, elements)
+
+    def _losses(self) -> Losses:
+        """Add up what all ranks have rounded."""
+        indices: dict[OutputWeight, int] = {weight: index for index, weight in enumerate(self._weights)}
+        own = np.array([(indices[weight], *sums) for weight, sums in self._encoder.sums.items()], np.float64)
+        rows = np.frombuffer(b"".join(self._comm.gather(own.tobytes(), bytes))).reshape(-1, 1 + len(ErrorSums._fields))
+        totals = np.zeros((len(self._weights), len(ErrorSums._fields)))
+        np.add.at(totals, rows[:, 0].astype(int), rows[:, 1:])
+        errors = {}
+        for weight, sums in zip(self._weights, map(ErrorSums._make, totals.tolist()), strict=True):
+            if weight.geometry.is_quantized:
+                errors[weight.name] = math.sqrt(sums.squared_error / sums.squared_size) if sums.squared_size else 0.0
+        overall = ErrorSums._make(totals.sum(0).tolist())
+        return Losses(errors, overall.kept / overall.squared_change if overall.squared_change else None)
+
+
+class _FileReceiver:
+    """It writes the slabs that other ranks send. `write` is set once the files have a folder."""
+
+    first_actions: Sequence[Action] = ()
+    write: _Write
+
+    def direct_views(self, arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor | None]:
+        return lambda _: None
+
+    def actions(self, arrivals: Sequence[Arrival], buffer: StepBuffer) -> list[Action]:
+        actions: list[Action] = []
+        for arrival in arrivals:
+            if arrival.weight.geometry.is_quantized:
+                assembled = assemble(arrival, buffer)
+                actions += *assembled.actions, partial(self._write, arrival, assembled.matrices)
             else:
-                _write_parts(writer, tile, top, parts)
-        if self._held and tile.top + len(values) == tile.rows:
-            pieces = {
-                field: self._held[: 1 if field.cell[ROWS] == WHOLE else None] for field in quantizer.encoding.fields
-            }
-            whole = {}
-            for field, held in pieces.items():
-                whole[field.part] = torch.cat([piece[field.part] for piece in held]).T
-            self._held = []
-            _write_parts(writer, tile, 0, whole)
-        return None
+                actions.append(partial(self._write_dense, arrival))
+        return actions
+
+    def _write(self, arrival: Arrival, parts: Matrices) -> None:
+        self.write(arrival.weight, arrival.slab.aligned_box, parts)
+
+    def _write_dense(self, arrival: Arrival) -> None:
+        values = arrival.transfers[0].slots[0].new_empty(shape_of(arrival.slab.aligned_box))
+        for transfer in arrival.transfers:
+            values[as_slices(transfer.fragment.slices[0].box)] = transfer.slots[0]
+        if not is_finite(values):
+            raise not_finite(arrival.weight.source_names)
+        self._write(arrival, {arrival.weight.geometry.encoding.codes.part: values})
 
 
-def _quantized(
-    tile: Tile, quantizer: Quantizer, given: FixedScales, values: torch.Tensor, top: int
-) -> tuple[QuantizedParts, float, float]:
-    parts, error, size = quantize(values, quantizer, for_rows(given, quantizer, top, len(values)))
-    if math.isfinite(error + size):
-        return parts, error, size
-    if not values.isfinite().all():
-        raise tile.not_finite()
-    raise CheckpointError(
-        f"{tile.name} has a value of {values.abs().max():g}, which is too large to quantize with "
-        f"{dtype_name(quantizer.scale.dtype)} scales. Fix the source, or leave it out with `ignore`."
-    )
+def _requested_whole(weight: RequestedWeight, rank: int) -> RequestedWeight:
+    geometry = weight.geometry
+    weight.receivers[geometry.whole, tuple([field.part for field in geometry.sent_fields])] = [rank]
+    weight.sinks[geometry.whole] = []
+    return weight
 
 
-def _write_parts(writer: TensorWriter, tile: Tile, top: int, parts: QuantizedParts) -> None:
-    """Write the parts of stored rows from `top` on. A part that serves other rows or matrices too is written once."""
-    output = tile.output
-    chunks, rows, columns = output.encoding.matrices(*output.encoding.oriented(output.source.shape)[-2:])
-    for field in output.encoding.fields:
-        if (top == 0 or field.cell[ROWS] != WHOLE) and (tile.matrix < chunks or "e" in field.axes):
-            first = tile.matrix * field.extent(ROWS, rows) + field.extent(ROWS, top)
-            writer.write(output.stored_name(field.part), parts[field.part], first * field.extent(COLUMNS, columns))
+def _swaps_measures(weight: OutputWeight) -> bool:
+    """Return whether a rank holds only a part of a weight that is rounded, and so may ask for the rest's measures."""
+    return weight.is_rounded and len(weight.geometry.holder_sets) > 1
+
+
+def _in_writing_order(outputs: list[Output], weights: dict[str, RequestedWeight], ranks: int) -> list[Output]:
+    """Ranks write runs of this order. It puts an output near its holders, and like ones, planned as one, together."""
+    if all(len(weight.geometry.whole_holders) == ranks for weight in weights.values()):
+        return outputs
+    places: dict[WeightGeometry, tuple[int, int]] = {}
+    for weight in weights.values():
+        if weight.geometry not in places:
+            places[weight.geometry] = min(weight.geometry.holder_sets)[0], len(places)
+    return sorted(outputs, key=lambda output: places[weights[output.name].geometry] if output.elements else (0, 0))

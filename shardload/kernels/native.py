@@ -2,14 +2,11 @@
 
 import os
 import struct
-from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 import torch
 
-from shardload.boxes import ceil_div
 from shardload.errors import LayoutError, warn
 from shardload.formats.encoding import COLUMNS, RARE_FP8_DTYPES, Field, Role
 from shardload.kernels.jobs import JOB, JobFailed, Op, Operation

@@ -169,6 +169,13 @@ def _launch(
     rows, columns, _, cell_columns = sizes = size_arguments(values, cell)
     width = min(_WIDEST, triton.next_power_of_2(cell_columns))
     segments = rows * triton.cdiv(columns, cell_columns) * triton.cdiv(cell_columns, width)
-    arguments = (*grid_arguments(values, grid), *tensors, *sizes, *settings, grid.zeros is not None, *constants(numbers))
+    arguments = (
+        *grid_arguments(values, grid),
+        *tensors,
+        *sizes,
+        *settings,
+        grid.zeros is not None,
+        *constants(numbers),
+    )
     with devices.on_device_of(values):
         kernel[(triton.cdiv(segments, _BLOCK // width),)](*arguments, _BLOCK // width, width, enable_fp_fusion=False)

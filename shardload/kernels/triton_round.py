@@ -163,7 +163,13 @@ def round_on_device(
     blocks = len(values) * triton.cdiv(values.shape[1], _BLOCK)
     codes, sums = values.new_empty(values.shape, dtype=torch.uint8), grid.scales.new_zeros(blocks, 4)
     flags, first_key, left, from_bfloat16 = dither or (codes, 0, 0, False)
-    tensors = (*grid_arguments(values, grid), flags.view(torch.uint8), sums if release is None else release, codes, sums)
+    tensors = (
+        *grid_arguments(values, grid),
+        flags.view(torch.uint8),
+        sums if release is None else release,
+        codes,
+        sums,
+    )
     switches = (grid.zeros is not None, dither is not None, from_bfloat16, release is not None)
     sizes = (*size_arguments(values, cell), first_key, left)
     with devices.on_device_of(values):

@@ -1,1 +1,4 @@
-"""From values to the parts of an encoding: choosing scales, and rounding to codes. Exports and syncs share it."""
+"""The way back: from a source's values to the stored parts of any encoding, on the ranks that hold those values.
+
+Exports, syncs and `load_into` all go through `encoder.py`. `fitting.py` has the rule that decides the bits.
+"""

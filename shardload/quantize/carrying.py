@@ -16,7 +16,8 @@ from shardload.errors import CheckpointError
 from shardload.formats.encoding import COLUMNS, GRID_ROLES, ROWS, Encoding, Field, Role
 from shardload.formats.method import Limits
 from shardload.kernels.repack import pack
-from shardload.quantize.quantize import with_row_groups
+from shardload.quantize.axes import with_row_groups
+from shardload.quantize.source_reader import not_finite
 
 _MIDDLE = 128
 _BYTES = Field(Role.CODES, "", (torch.uint8,), code="uint", packed_bits=8, packed_axis=COLUMNS, offset=_MIDDLE)
@@ -55,12 +56,12 @@ class Carry:
         self._staged = [self._stage(piece) for piece in rows.pieces]
 
     def parts(self) -> dict[str, torch.Tensor]:
-        """Return each part as a matrix, as `quantize` does. Raise if what was read is not as its config says."""
+        """Return each part as a matrix, as the quantizer does. Raise if what was read is not as its config says."""
         new, old = self._new, self._old
         self._check_group_order()
         matrices = self._joined()
         if old.codes.kind == "e4m3" and (matrices[Role.CODES].view(torch.uint8) & _FP8_NAN).max() == _FP8_NAN:
-            raise self._not_finite()
+            raise not_finite(self._name)
         if old.codes.kind in ("int", "uint"):
             matrices |= self._integers(matrices)
         if Role.GLOBAL_SCALE in matrices and old.global_divides != new.global_divides:
@@ -145,7 +146,7 @@ class Carry:
         is_exponent = field.role is Role.SCALE and self._old.fields[1].kind == "e8m0"
         numbers = (stored.view(torch.float8_e8m0fnu) if is_exponent else stored).float()
         if not numbers.isfinite().all():
-            raise self._not_finite()
+            raise not_finite(self._name)
         return stored.view(field.dtype) if field.kind == "e8m0" else numbers.to(field.dtype)
 
     def _check_group_order(self) -> None:
@@ -156,9 +157,6 @@ class Carry:
                     f"The g_idx of {self._name} shuffles its groups, but the config does not say so. In config.json, "
                     'set `desc_act` to true, or `actorder` to "group".'
                 )
-
-    def _not_finite(self) -> CheckpointError:
-        return CheckpointError(f"{self._name} has a NaN or an infinity, so nothing is exported. Fix the source.")
 
 
 def _holds_codes(new: Encoding, old: Encoding, limits: Limits) -> bool:

@@ -1,27 +1,25 @@
-"""One weight as it will be written: its name, its values and its encoding."""
+"""One weight as an export or a sync will write it: its name, its values and its encoding."""
 
 import math
 from typing import NamedTuple
 
 import torch
 
-from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor
+from shardload.core.quantized import QuantizedTensor
 from shardload.formats.encoding import Encoding, stored_shapes
 from shardload.formats.method import Limits
 from shardload.storage.header import TensorInfo
 
 
 class Output(NamedTuple):
-    """One weight of an export."""
-
     name: str
     source: LazyTensor
     encoding: Encoding
     powers_of_two: bool = False
     """Round each scale up to a power of two."""
-    reference: Weight | None = None
-    """The quantized weight of the same shape to be like. Its scales are kept where they are no worse than new ones."""
+    reference: QuantizedTensor | None = None
+    """The quantized weight of the same shape to be like. `fitting.py` says where its scales are kept."""
     limits: Limits = Limits()
     is_carried: bool = False
     """The encoding holds the source's codes and scales, which a `Carry` copies."""

@@ -1,17 +1,18 @@
 """Choosing the scale and zero point of each cell, from its least and greatest values. It is the same on any device."""
 
-from collections.abc import Iterator
 from functools import cache
 
 import msgspec
 import torch
 
 from shardload.formats.encoding import COLUMNS, Encoding, Field, Role
-from shardload.kernels.rounding import Grid, Numbers, numbers_of
+from shardload.kernels.grids import Grid, Numbers, numbers_of
 
 _FP8_LARGEST = 448.0
 _TINY = torch.finfo(torch.float32).tiny
-_SEARCH_STEPS = 16
+_SEARCH_STEPS = 8
+_MOST_SEARCHED_BITS = 4
+_ROUND_UP_FROM_ROOT_TWO = 0x4AFB0D  # added to a float's bits, it carries into the exponent from there on
 # By the number of bits, the least share of a group's range that is worth keeping. Long rows have more outliers.
 _LEAST_KEPT = {1: 0.3, 2: 0.4, 3: 0.6, 4: 0.75, 5: 0.85}
 
@@ -21,16 +22,25 @@ class Quantizer(msgspec.Struct, frozen=True, cache_hash=True):
 
     encoding: Encoding
     dtype: torch.dtype = torch.float32
-    """The source's, in which compressed-tensors computes NVFP4's scales."""
+    """The source's, if that has 16 bits. compressed-tensors computes NVFP4's scales in it."""
     symmetric: bool = False
     bits: int | None = None
     powers_of_two: bool = False
     search: bool = False
-    keeps_negative_zero: bool = True
+    has_reference: bool = False
+    dithers: bool = False
+    is_merged: bool = False
+    """The values have adapters added to them."""
 
     @property
     def scale(self) -> Field:
         return self.encoding.fields[1]
+
+    @property
+    def tile_dtype(self) -> torch.dtype:
+        """What the values are read as. Dithering needs the bits of an adapter that bfloat16 would round away."""
+        is_exact = self.dtype == torch.bfloat16 and not (self.dithers and self.is_merged)
+        return torch.bfloat16 if is_exact else torch.float32
 
     @property
     def numbers(self) -> Numbers:
@@ -41,37 +51,40 @@ class Quantizer(msgspec.Struct, frozen=True, cache_hash=True):
         return self.encoding.field(Role.ZERO) is not None and not self.symmetric and not self.numbers.mantissa_bits
 
 
-def new_grids(
-    quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, global_scale: torch.Tensor | None
-) -> Iterator[Grid]:
-    """Yield the grid that just covers each cell's range. With `search`, others to try follow it."""
-    yield _covering(quantizer, low, high, global_scale)
+def searches_by_default(encoding: Encoding) -> bool:
+    numbers = numbers_of(encoding.codes)
+    return not numbers.mantissa_bits and numbers.bits <= _MOST_SEARCHED_BITS
+
+
+def trial_counts(quantizer: Quantizer) -> tuple[int, int]:
+    """Return how many grids `candidates` gives, and how many of them are not searched."""
+    plain = 1 + quantizer.has_reference + _tries_doubled_reference(quantizer)
     if not quantizer.search:
-        return
-    numbers = quantizer.numbers
-    if numbers.mantissa_bits:
-        powers = quantizer.powers_of_two or quantizer.scale.kind == "e8m0"
-        factors = (0.5, 2.0) if powers else _spaced(0.8, 1.7)
-        for factor in factors:
-            yield _covering(quantizer, low * factor, high * factor, global_scale)
-        return
-    bits = quantizer.bits or numbers.bits
-    least = _LEAST_KEPT.get(bits, 0.92) * (0.6 if quantizer.scale.cell[COLUMNS] > 512 else 1)
-    if quantizer.is_asymmetric:
-        for factor in _spaced(least, 1.1):
-            scales = _covering(quantizer, low * factor, high * factor, None).scales
-            centred = (numbers.least + numbers.most) / 2 - (low + high) / (2 * scales)
-            yield Grid(scales, _zero_points(quantizer, centred.floor()))
-            yield Grid(scales, _zero_points(quantizer, centred.ceil()))
-        return
-    # There is one more code below zero than above. A negative scale gives it to the side with the largest value.
-    has_sign = quantizer.scale.kind != "e8m0" and not quantizer.powers_of_two
-    signs = torch.where(high > -low, -1.0, 1.0) if has_sign else torch.ones_like(high)
-    for factor in _spaced(least, 1.1):
-        grid = _covering(quantizer, low * factor, high * factor, None)
-        yield grid._replace(scales=grid.scales * signs)
-        if has_sign:
-            yield grid._replace(scales=grid.scales * -signs)
+        return plain, plain
+    return plain + len(_search_factors(quantizer)) * _grids_for_each_factor(quantizer), plain
+
+
+def candidates(
+    quantizer: Quantizer,
+    low: torch.Tensor,
+    high: torch.Tensor,
+    reference: Grid | None,
+    global_scale: torch.Tensor | None,
+) -> Grid:
+    """Return the grids to try, along a first axis: the reference's, one that just covers the range, and a search's."""
+    covering = _covering(quantizer, low[None], high[None], global_scale)
+    grids = [covering]
+    if reference is not None:
+        scales, zeros = reference
+        grids.insert(0, Grid(scales[None], None if zeros is None else zeros[None]))
+        if _tries_doubled_reference(quantizer):
+            grids.insert(1, _doubled(quantizer, grids[0], covering))
+    if quantizer.search:
+        grids += _searched(quantizer, low, high, global_scale)
+    if len(grids) == 1:
+        return covering
+    all_zeros = [grid.zeros for grid in grids if grid.zeros is not None]
+    return Grid(torch.cat([grid.scales for grid in grids]), torch.cat(all_zeros) if all_zeros else None)
 
 
 def new_global_scale(quantizer: Quantizer, top: float) -> float:
@@ -86,7 +99,8 @@ def effective(quantizer: Quantizer, grid: Grid, global_scale: torch.Tensor | Non
     scales, zeros = grid
     if global_scale is not None:
         scales = scales / global_scale if quantizer.encoding.global_divides else scales * global_scale
-    if zeros is None and not quantizer.keeps_negative_zero:
+    # compressed-tensors adds a zero point of 0 to the values, which turns -0 into 0.
+    if zeros is None and quantizer.encoding.fixed_grid and not quantizer.has_reference:
         zeros = torch.zeros_like(scales)
     return Grid(scales, zeros)
 
@@ -101,11 +115,61 @@ def stored_scales(field: Field, scales: torch.Tensor) -> torch.Tensor:
     return scales.to(field.dtype)
 
 
+def _tries_doubled_reference(quantizer: Quantizer) -> bool:
+    """A searched or calibrated grid is better than a new one for values that have only doubled or halved."""
+    return quantizer.has_reference and not quantizer.numbers.mantissa_bits
+
+
+def _doubled(quantizer: Quantizer, reference: Grid, covering: Grid) -> Grid:
+    """Return the reference's grid times the power of two that brings it nearest to the covering one."""
+    ratios = (covering.scales / reference.scales).abs_().nan_to_num_(1, 1).clamp_(2.0**-64, 2.0**64)
+    powers = (ratios.view(torch.int32) + _ROUND_UP_FROM_ROOT_TWO & 0x7F800000).view(torch.float32)
+    scales = reference.scales * powers
+    if quantizer.scale.kind != "e8m0":
+        largest = torch.finfo(quantizer.scale.dtype).max
+        scales = scales.clamp_(-largest, largest).to(quantizer.scale.dtype).float()
+    return reference._replace(scales=scales)
+
+
+@cache
+def _search_factors(quantizer: Quantizer) -> tuple[float, ...]:
+    """Return the shares of a cell's range that the searched grids cover."""
+    numbers = quantizer.numbers
+    if numbers.mantissa_bits:
+        return (0.5, 2.0) if _has_powers_of_two(quantizer) else _spaced(0.8, 1.7)
+    least = _LEAST_KEPT.get(quantizer.bits or numbers.bits, 0.92)
+    return _spaced(least * (0.6 if quantizer.scale.cell[COLUMNS] > 512 else 1), 1.05)
+
+
+def _grids_for_each_factor(quantizer: Quantizer) -> int:
+    has_two = quantizer.is_asymmetric or not (quantizer.numbers.mantissa_bits or _has_powers_of_two(quantizer))
+    return 2 if has_two else 1
+
+
+def _searched(
+    quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, global_scale: torch.Tensor | None
+) -> list[Grid]:
+    factors = _constant(_search_factors(quantizer), low.device)[:, None]
+    grid = _covering(quantizer, low * factors, high * factors, global_scale)
+    if quantizer.is_asymmetric:
+        numbers = quantizer.numbers
+        centred = (numbers.least + numbers.most) / 2 - (low + high) / (2 * grid.scales)
+        return [Grid(grid.scales, _zero_points(quantizer, zeros)) for zeros in (centred.floor(), centred.ceil())]
+    if _grids_for_each_factor(quantizer) == 1:
+        return [grid]
+    # There is one more code below zero than above. A negative scale gives it to the positive values.
+    return [grid, grid._replace(scales=-grid.scales)]
+
+
+def _has_powers_of_two(quantizer: Quantizer) -> bool:
+    return quantizer.powers_of_two or quantizer.scale.kind == "e8m0"
+
+
 def _covering(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, global_scale: torch.Tensor | None) -> Grid:
     numbers, field, encoding = quantizer.numbers, quantizer.scale, quantizer.encoding
     half_span = high / 2 - low / 2 if quantizer.is_asymmetric else torch.maximum(high, -low)
     # On a GPU, dividing by a Python number multiplies by its inverse, which gives other bits.
-    exact = half_span / _constant((numbers.most - numbers.least) / 2, half_span.device)
+    exact = half_span / _constant(((numbers.most - numbers.least) / 2,), half_span.device)
     if global_scale is not None:
         exact = exact.to(quantizer.dtype).float()
         exact = exact * global_scale if encoding.global_divides else exact / global_scale
@@ -114,7 +178,7 @@ def _covering(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, globa
     elif field.kind == "e8m0" and encoding.fixed_grid:
         scales = _microscales(half_span, numbers)
     else:
-        scales = _representable(exact, field, quantizer.powers_of_two or field.kind == "e8m0")
+        scales = _representable(exact, field, _has_powers_of_two(quantizer))
     if encoding.field(Role.ZERO) is None:
         return Grid(scales)
     if quantizer.is_asymmetric:
@@ -149,9 +213,10 @@ def _representable(scales: torch.Tensor, field: Field, powers_of_two: bool) -> t
 
 
 @cache
-def _constant(value: float, device: torch.device) -> torch.Tensor:
-    return torch.full((1, 1), value, dtype=torch.float32, device=device)
+def _constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """Return the values as a column."""
+    return torch.tensor(values, dtype=torch.float32, device=device)[:, None]
 
 
-def _spaced(first: float, last: float) -> list[float]:
-    return [first + (last - first) * step / (_SEARCH_STEPS - 1) for step in range(_SEARCH_STEPS)]
+def _spaced(first: float, last: float) -> tuple[float, ...]:
+    return tuple(first + (last - first) * step / (_SEARCH_STEPS - 1) for step in range(_SEARCH_STEPS))

@@ -25,13 +25,13 @@ class Collectives:
         self._group, self._channel = group, channel
         self._work: Any = None
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.to(self._device())
+    def all_reduce(self, tensor: torch.Tensor, adds_up: bool = True) -> torch.Tensor:
+        tensor, options = tensor.to(self._device()), reduce_options(adds_up)
         self._complete(
             "an all-reduce",
             tensor.device,
-            lambda: dist.all_reduce(tensor, group=self._group, async_op=True),
-            lambda backend: backend.allreduce([tensor]),
+            lambda: dist.all_reduce(tensor, options.reduceOp, group=self._group, async_op=True),
+            lambda backend: backend.allreduce([tensor], options),
         )
         return tensor.cpu()
 
@@ -85,6 +85,13 @@ class Collectives:
     def _device(self) -> torch.device:
         """Return the device for the tensors of a collective. An NCCL-only group takes none on the CPU."""
         return torch.device("cpu") if "cpu" in backends_of(self._group) else default_device()
+
+
+def reduce_options(adds_up: bool) -> Any:
+    """Return the options of an all-reduce that takes sums, or else the largest values."""
+    options: Any = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.SUM if adds_up else dist.ReduceOp.MAX
+    return options
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:

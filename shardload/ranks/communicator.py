@@ -78,6 +78,10 @@ class Communicator:
                 if first.get(what) != other.get(what):
                     raise error(f"Ranks 0 and {rank} disagree on {what}. Give every rank the same.")
 
+    def all_reduce(self, tensor: torch.Tensor, adds_up: bool = True) -> torch.Tensor:
+        """Return each element's sum over all ranks, or else its largest value. It may overwrite `tensor`."""
+        return tensor if self._collectives is None else self._collectives.all_reduce(tensor, adds_up)
+
     def swap(
         self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int], spare: int = 0
     ) -> torch.Tensor:

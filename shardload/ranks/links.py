@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from shardload import devices
 from shardload.errors import RankError
 from shardload.ranks.background import Background
+from shardload.ranks.collectives import reduce_options
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.joining import private_group
 from shardload.ranks.wire import GRACE_SECONDS
@@ -22,11 +22,33 @@ PeerMessage = tuple[torch.Tensor, int]
 _UNUSED_TAG = 1
 
 
-class Links:
+class Peers:
+    """The other ranks, where all that they share is an all-reduce. That goes over the group of `comm` itself."""
+
+    def __init__(self, comm: Communicator, device: torch.device) -> None:
+        self._comm, self.device = comm, device
+
+    def post(self, receives: Sequence[PeerMessage], sends: Sequence[PeerMessage]) -> None:
+        """Start a batch of messages."""
+        assert not receives
+        assert not sends
+
+    def wait(self) -> None:
+        """Wait for the oldest batch. Raise if a rank fails meanwhile."""
+
+    def all_reduce(self, tensor: torch.Tensor, adds_up: bool) -> None:
+        """Replace each element by its sum over all ranks, or else by its largest value. Nothing may be pending."""
+        tensor.copy_(self._comm.all_reduce(tensor, adds_up))
+
+    def close(self) -> None:
+        """End the connections. No message is written to this rank's memory afterwards."""
+
+
+class Links(Peers):
     """Every rank of `comm` must create it. Messages are on `device`, and go over NCCL if that is a GPU."""
 
     def __init__(self, comm: Communicator, device: torch.device) -> None:
-        self._comm, self._device = comm, device
+        super().__init__(comm, device)
         self._group: Any = None
         self._posted: list[list[Any]] = []
         """The unfinished batches, the oldest first. Gloo needs them to stay alive."""
@@ -39,33 +61,28 @@ class Links:
             connect = partial(private_group, store, name, comm.rank, comm.size, backend, seconds, is_local)
             connect_on_stream = devices.on_this_stream(device, connect)
             self._group = self._explained(partial(comm.channel.issue, "connecting", connect_on_stream))
-            self.maximum(torch.zeros(1, device=device))  # NCCL's first call must involve all ranks
+            self.all_reduce(torch.zeros(1, device=device), True)  # NCCL's first call must involve all ranks
 
     def post(self, receives: Sequence[PeerMessage], sends: Sequence[PeerMessage]) -> None:
-        """Start a batch of messages."""
         works: list[Any] = []
         self._posted.append(works)
         if receives or sends:
             self._explained(partial(self._start, works, receives, sends))
 
     def wait(self) -> None:
-        """Wait for the oldest batch. Raise if a rank fails meanwhile."""
         if works := self._posted[0]:
             self._explained(partial(self._finish, works))
         del self._posted[0]
 
-    def maximum(self, tensor: torch.Tensor) -> None:
-        """Replace each element by its largest value on any rank. Nothing else may be pending."""
+    def all_reduce(self, tensor: torch.Tensor, adds_up: bool) -> None:
         if self._group is not None:
-            options = dist.AllreduceOptions()
-            options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+            options = reduce_options(adds_up)
             self._posted.append([self._explained(partial(self._group.allreduce, [tensor], options))])
             self.wait()
 
     def close(self) -> None:
-        """End the connections. No message is written to this rank's memory afterwards."""
         group, self._group = self._group, None
-        if group is not None and self._device.type != "cpu":
+        if group is not None and self.device.type != "cpu":
             group.abort()
         elif group is not None and self._posted:
             # Gloo cannot be aborted, but it closes all of its connections when one wait times out.
@@ -75,18 +92,18 @@ class Links:
         self._posted.clear()
 
     def _start(self, works: list[Any], receives: Sequence[PeerMessage], sends: Sequence[PeerMessage]) -> None:
-        group, is_batched = self._group, self._device.type != "cpu"
+        group, is_batched = self._group, self.device.type != "cpu"
         if is_batched:
-            group._start_coalescing(self._device)
+            group._start_coalescing(self.device)
         for start, messages in ((group.recv, receives), (group.send, sends)):
             works += (start([tensor], peer, 0) for tensor, peer in messages)
         if is_batched:
-            works[:] = [group._end_coalescing(self._device)]
+            works[:] = [group._end_coalescing(self.device)]
 
     def _finish(self, works: list[Any]) -> None:
         channel = self._comm.channel
         assert channel is not None
-        if self._device.type != "cpu":
+        if self.device.type != "cpu":
             channel.wait_until(works[0].is_completed)
             works[0].wait()
             return

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardload.sync.geometry import WeightGeometry
+from shardload.quantize.geometry import WeightGeometry
 
+GPU_STAGING_BYTES = 512 << 20  # a GPU needs large tiles to hide its launches
 SENT, RECEIVED, RELAYED = range(3)
 """A rank has `step_bytes` for each of these directions in each step."""
 Usage = dict[tuple[int, int, int], int]

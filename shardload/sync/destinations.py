@@ -23,12 +23,12 @@ from shardload.models.building import is_transformers_model
 from shardload.models.entries import PackedModule, entries_of
 from shardload.models.filling import Filling, check_dtype
 from shardload.models.targets import Target, Targets
+from shardload.quantize.output_weight import single_pieces
 from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.process import default_device
 from shardload.sharding.match import Matcher, is_stack
 from shardload.sharding.plan import contents_of
 from shardload.sharding.shard import Shard, origin_of
-from shardload.sync.requested_weight import single_pieces
 from shardload.sync.requests import Requests
 from shardload.sync.same_model import check_same_model
 

@@ -1,24 +1,20 @@
 """One rank's steps, bound to its memory. While one step travels, the one before is written and the next is filled."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-from shardload.core.compile import Copy, compile_copies
-from shardload.core.progress import Meter
-from shardload.core.run import Runner
+from shardload.core.progress import Advance
+from shardload.quantize.actions import Action, run_in_parallel
+from shardload.quantize.encoder import Encoder
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.links import Links, PeerMessage
-from shardload.sync.actions import Action, run_in_parallel
-from shardload.sync.receiver import Receiver, destination_views
-from shardload.sync.requested_weight import RequestedWeight
-from shardload.sync.schedule import RELAY_STEPS, Schedule, Step
+from shardload.ranks.links import PeerMessage, Peers
+from shardload.sync.schedule import RELAY_STEPS, Arrival, Schedule, Step, Transfer
 from shardload.sync.sender import Sender
-from shardload.sync.split_scales import SplitScales
+from shardload.sync.slabs import assembly_bytes_of
 from shardload.sync.step_buffer import StepBuffer, buffer_bytes
-from shardload.sync.tile_reader import TileReader
 
 _BUFFERS = RELAY_STEPS
 """A relay is filled that many steps before it is sent, so the steps take turns with as many buffers."""
@@ -32,49 +28,50 @@ class _BoundStep(NamedTuple):
     write_actions: list[Action]
 
 
-class Pipeline:
-    """Creating it involves no other rank. `threads` threads fill its messages."""
+class SlabWriter(Protocol):
+    """Where the slabs that arrive go: into a destination's tensors, or into an export's files."""
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        weights: Sequence[RequestedWeight],
-        paddings: list[Copy],
-        tiles: TileReader,
-        message_device: torch.device,
-        threads: int,
-    ) -> None:
+    @property
+    def first_actions(self) -> Sequence[Action]:
+        """These begin each run."""
+
+    def direct_views(self, arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor | None]:
+        """Return a function that gives an unquantized fragment's final memory, if there is any."""
+
+    def actions(self, arrivals: Sequence[Arrival], buffer: StepBuffer) -> list[Action]:
+        """Return the actions that write one step's arrivals, whose slots are laid out in `buffer`."""
+
+
+class Pipeline:
+    """Creating it involves no other rank. The encoder must have settled before each run."""
+
+    def __init__(self, schedule: Schedule, encoder: Encoder, writer: SlabWriter, message_device: torch.device) -> None:
         self.schedule = schedule
         self.message_device = message_device
-        self.threads = threads
-        self.split_scales = SplitScales(weights, tiles, message_device)
-        sender = Sender(tiles, self.split_scales)
-        receiver = Receiver(tiles.budget.step_bytes)
-        self.steps = self._bind(schedule.take_steps(), tiles.rank, sender, receiver)
-        self._first_actions = list(receiver.clear_actions)
-        if paddings:
-            self._first_actions.append(Runner(compile_copies(paddings)).run)
-        self.bytes_sent = schedule.bytes_sent[tiles.rank] + self.split_scales.bytes_sent
-        self.bytes_received = schedule.bytes_received[tiles.rank] + self.split_scales.bytes_received
+        self._threads = encoder.threads
+        self.steps = self._bind(schedule.take_steps(), encoder.rank, Sender(encoder), writer)
+        self._first_actions = writer.first_actions
+        self.bytes_sent = schedule.bytes_sent[encoder.rank] + encoder.bytes_sent
+        self.bytes_received = schedule.bytes_received[encoder.rank] + encoder.bytes_received
 
-    def run(self, comm: Communicator, links: Links, pool: Executor, meter: Meter) -> None:
-        with meter.counting(len(self.steps), "Syncing", in_bytes=False) as advance:
-            for action in self._first_actions:
-                action()
-            in_flight: _BoundStep | None = None
-            for step in (*self.steps, None):
-                comm.check()
-                if step is not None:
-                    run_in_parallel(pool, step.fill_actions)
-                    links.post(step.receives, step.sends)
-                if in_flight is not None:
-                    links.wait()
-                    for action in in_flight.write_actions:
-                        action()
-                    advance(1)
-                in_flight = step
+    def run(self, comm: Communicator, peers: Peers, pool: Executor, advance: Advance) -> None:
+        """`advance` counts the steps."""
+        for action in self._first_actions:
+            action()
+        in_flight: _BoundStep | None = None
+        for step in (*self.steps, None):
+            comm.check()
+            if step is not None:
+                run_in_parallel(pool, step.fill_actions)
+                peers.post(step.receives, step.sends)
+            if in_flight is not None:
+                peers.wait()
+                for action in in_flight.write_actions:
+                    action()
+                advance(1)
+            in_flight = step
 
-    def _bind(self, steps: list[Step], rank: int, sender: Sender, receiver: Receiver) -> list[_BoundStep]:
+    def _bind(self, steps: list[Step], rank: int, sender: Sender, writer: SlabWriter) -> list[_BoundStep]:
         send_buffers = self._new_buffers(buffer_bytes(step.sent) for step in steps)
         receive_buffers = self._new_buffers(_received_bytes(step) for step in steps)
         # All sends get their slots first, because an arrival writes into those of a later step's relays.
@@ -88,9 +85,9 @@ class Pipeline:
         bound = []
         for number, step in enumerate(steps):
             buffer = receive_buffers[number % _BUFFERS]
-            receives = buffer.lay_out(step.received(), rank, destination_views(step.arrivals))
+            receives = buffer.lay_out(step.received(), rank, writer.direct_views(step.arrivals))
             fill_actions = self._fill_actions(step, sender)
-            write_actions = receiver.actions(step.arrivals, buffer)
+            write_actions = writer.actions(step.arrivals, buffer)
             bound.append(_BoundStep(fill_actions, receives, sends_by_step[number], write_actions))
         return bound
 
@@ -100,13 +97,13 @@ class Pipeline:
 
     def _fill_actions(self, step: Step, sender: Sender) -> list[list[Action]]:
         """Deal a step's transfers out to the threads in turn."""
-        actions_by_thread: list[list[Action]] = [[] for _ in range(self.threads)]
+        actions_by_thread: list[list[Action]] = [[] for _ in range(self._threads)]
         for index, transfer in enumerate(step.from_source):
-            thread = index % self.threads
+            thread = index % self._threads
             actions_by_thread[thread] += sender.actions(transfer, thread)
         return [actions for actions in actions_by_thread if actions]
 
 
 def _received_bytes(step: Step) -> int:
-    assembly_bytes = sum([arrival.weight.geometry.assembly_bytes(arrival.slab) for arrival in step.arrivals])
+    assembly_bytes = sum([assembly_bytes_of(arrival.weight.geometry, arrival.slab) for arrival in step.arrivals])
     return buffer_bytes(step.received()) + assembly_bytes

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -12,29 +13,41 @@ from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.quantized import QuantizedTensor, in_memory
 from shardload.core.run import Runner
 from shardload.formats.encoding import Role, stored_shapes
+from shardload.quantize.actions import Action
+from shardload.quantize.axes import groups_run_down
+from shardload.quantize.box_math import clip_with_place, relative, shape_of
+from shardload.quantize.source_reader import cast_into
 from shardload.storage.header import StoredTensor
-from shardload.sync.actions import Action
-from shardload.sync.box_math import clip_with_place, relative, shape_of
 from shardload.sync.schedule import Arrival, Transfer
-from shardload.sync.source_reader import cast_into
+from shardload.sync.slabs import aligned_slices, assembly_bytes_of
 from shardload.sync.step_buffer import StepBuffer
 
 
 class Receiver:
-    def __init__(self, staging_bytes: int) -> None:
+    """It writes into a destination's sinks."""
+
+    def __init__(self, staging_bytes: int, paddings: list[Copy]) -> None:
         self._staging_bytes = staging_bytes
-        self.clear_actions: list[Action] = []
-        """These must begin a run. They clear the words into which codes from several steps are added."""
+        self._clear_actions: list[Action] = []
+        """They clear the words into which codes from several steps are added."""
+        self._padding_actions = [Runner(compile_copies(paddings)).run] if paddings else []
+
+    @property
+    def first_actions(self) -> Sequence[Action]:
+        return *self._clear_actions, *self._padding_actions
+
+    def direct_views(self, arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor | None]:
+        first_sinks = {transfer: arrival.sinks[0] for arrival in arrivals for transfer in arrival.transfers}
+        return lambda transfer: first_sinks[transfer].dst[as_slices(transfer.fragment.box)]
 
     def actions(self, arrivals: Sequence[Arrival], buffer: StepBuffer) -> list[Action]:
-        """Return the actions that write one step's arrivals, whose slots are laid out in `buffer`."""
         actions: list[Action] = []
         copies: list[Copy] = []
         for arrival in arrivals:
             if arrival.weight.geometry.is_quantized:
-                parts, assembly = _assemble(arrival, buffer)
-                actions += assembly
-                copies += _sink_copies(arrival, _as_stored_weight(arrival, parts, buffer))
+                assembled = assemble(arrival, buffer)
+                actions += assembled.actions
+                copies += _sink_copies(arrival, _as_stored_weight(arrival, assembled.stored, buffer))
             else:
                 actions += _dense_actions(arrival)
         if copies:
@@ -45,21 +58,15 @@ class Receiver:
         """Compile one step's copies.
 
         A program begins by zeroing the words that it adds codes to, which would erase an earlier step's codes. So the
-        zeroing moves to `clear_actions`, at the start of the run.
+        zeroing moves to `first_actions`, at the start of the run.
         """
         program = compile_copies(copies, self._staging_bytes)
         if len(program.prologue):
             only_prologue = dataclasses.replace(program, batches=[])
             only_prologue.prologue = program.prologue
             program.prologue = program.prologue[:0]
-            self.clear_actions.append(Runner(only_prologue).run)
+            self._clear_actions.append(Runner(only_prologue).run)
         return Runner(program).run
-
-
-def destination_views(arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor]:
-    """Return a function that gives the destination's own memory for an unquantized fragment."""
-    first_sinks = {transfer: arrival.sinks[0] for arrival in arrivals for transfer in arrival.transfers}
-    return lambda transfer: first_sinks[transfer].dst[as_slices(transfer.fragment.box)]
 
 
 def _dense_actions(arrival: Arrival) -> list[Action]:
@@ -76,14 +83,24 @@ def _dense_actions(arrival: Arrival) -> list[Action]:
     return actions
 
 
-def _assemble(arrival: Arrival, buffer: StepBuffer) -> tuple[dict[str, torch.Tensor], list[Action]]:
-    """Return the stored parts of a quantized slab's aligned box, and the actions that fill them and relay them."""
+class Assembled(NamedTuple):
+    """The parts of a quantized slab's aligned box, and the actions that fill them and relay them."""
+
+    stored: dict[str, torch.Tensor]
+    matrices: dict[str, torch.Tensor]
+    """The same memory, on the quantizer's axes."""
+    actions: list[Action]
+
+
+def assemble(arrival: Arrival, buffer: StepBuffer) -> Assembled:
     weight, slab = arrival.weight, arrival.slab
-    slices = weight.geometry.aligned_slices(slab)
+    slices = aligned_slices(weight.geometry, slab)
     actions: list[Action] = []
-    if weight.geometry.assembly_bytes(slab):
+    if assembly_bytes_of(weight.geometry, slab):
         stored = buffer.take(slices, is_quantized=True)
-        matrices = list(map(weight.quantizer_view, stored, slices))
+        matrices = stored
+        if groups_run_down(weight.geometry.spec.encoding):
+            matrices = [slot.view(slot.shape[::-1]).T for slot in stored]
         merges_codes = slab.shares_words and len(arrival.transfers) > 1 and slices[0].field.role is Role.CODES
         if merges_codes:
             actions.append(matrices[0].zero_)
@@ -97,8 +114,8 @@ def _assemble(arrival: Arrival, buffer: StepBuffer) -> tuple[dict[str, torch.Ten
     for relay in arrival.relays:
         for matrix, (_, box), slot in zip(matrices, relay.fragment.slices, relay.slots, strict=True):
             actions.append(partial(slot.copy_, matrix[as_slices(box)]))
-    parts = {field.part: tensor for (field, _), tensor in zip(slices, stored, strict=True)}
-    return parts, actions
+    parts = slab.whole.parts
+    return Assembled(dict(zip(parts, stored, strict=True)), dict(zip(parts, matrices, strict=True)), actions)
 
 
 def _as_stored_weight(arrival: Arrival, assembled: dict[str, torch.Tensor], buffer: StepBuffer) -> QuantizedTensor:

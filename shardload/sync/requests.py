@@ -1,5 +1,6 @@
-"""Collecting the boxes that this rank's destination requests, and merging the requests of all ranks."""
+"""Collecting the boxes that this rank's destination requests."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -7,45 +8,40 @@ import torch
 from msgspec.structs import replace
 
 from shardload.boxes import Box, as_region, as_slices
+from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.quantized import QuantizedTensor
 from shardload.errors import LayoutError, listing
-from shardload.formats.encoding import Encoding, densely_packed, unquantized
+from shardload.families.config import ModelConfig
+from shardload.families.fusing import fused_name
+from shardload.formats.encoding import Encoding, Role, densely_packed, unquantized
 from shardload.formats.registry import method_of, rounds_scales_up
-from shardload.quantize.quantize import with_row_groups
+from shardload.quantize.axes import with_row_groups
+from shardload.quantize.box_math import bounding_box, shape_of, with_source_axes
+from shardload.quantize.calibration import CALIBRATED_ROLES, Calibration, read_calibrations
+from shardload.quantize.geometry import Treatment, WeightSpec
+from shardload.quantize.output import Output
+from shardload.quantize.output_weight import Specs, single_pieces
+from shardload.quantize.references import ReferenceGrids, StoredGrids
+from shardload.quantize.source_layout import SourceLayout
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.gather_once import gather_once
-from shardload.sync.box_math import bounding_box, shape_of, with_source_axes
-from shardload.sync.geometry import CALIBRATED_ROLES, WeightGeometry, WeightSpec
-from shardload.sync.requested_weight import (
-    Calibration,
-    RequestedWeight,
-    Sink,
-    on_quantizer_axes,
-    piece_boxes,
-    read_calibration,
-    single_pieces,
-)
-from shardload.sync.source_layout import ShardMap, SourceLayout
-
-_WeightKey = tuple[str, int, tuple[int, ...], Calibration]
-"""A requested weight's name, the index of its spec, the ids of its source weights, and its calibration."""
-_Request = tuple[int, Box, tuple[str, ...]]
-"""The index of a requested weight, a box of it, and the parts that are needed."""
-_Announcement = tuple[list[WeightSpec], list[_WeightKey], list[_Request]]
-"""What a rank tells the others. Its indices point into its own lists."""
+from shardload.sync.announcements import Announcement, Requested, WeightKey, merge_announcements
+from shardload.sync.destination_grids import HeldGrids, access_to
+from shardload.sync.requested_weight import Sink
 
 
 class Requests:
     """What one rank's destination needs of the `selected` source weights."""
 
-    def __init__(self, layout: SourceLayout, selected: Collection[str]) -> None:
-        self._layout = layout
+    def __init__(self, source: Checkpoint, layout: SourceLayout, selected: Collection[str]) -> None:
+        self._specs, self._layout = Specs(source), layout
         self.selected = selected
         self._spec_indices: dict[WeightSpec, int] = {}
-        self._weight_indices: dict[_WeightKey, int] = {}
+        self._weight_indices: dict[WeightKey, int] = {}
         self._quantized_indices: dict[str, int] = {}
+        self._references: dict[int, QuantizedTensor] = {}
+        """The destination's own weight for each one that is rounded."""
         self._sinks: dict[tuple[int, Box], list[Sink]] = {}
         """Where each box goes, by the index of its requested weight."""
         self.dense_copies: list[tuple[list[torch.Tensor], LazyTensor]] = []
@@ -63,6 +59,7 @@ class Requests:
         """Call this before `add_quantized`, with the configs of the destination's checkpoint."""
         self._method = method_of(config, modelopt_config)
         self._powers_of_two = rounds_scales_up(config)
+        self._family = ModelConfig(config).family
 
     def add_dense(self, dst: Any, values: LazyTensor, stored_dtype: torch.dtype | None = None) -> None:
         """Request `dst[...] = values`. They are first rounded to `stored_dtype`, if an export would store them so."""
@@ -117,88 +114,42 @@ class Requests:
     def add_padding(self, dst: Any, piece: Piece) -> None:
         self.paddings.append(Copy(_without_calibrated_parts(dst), LazyTensor(dst.shape, [piece])))
 
-    def gather(self, comm: Communicator) -> list[RequestedWeight]:
-        """Return the weights that any rank requests, in the same order on all ranks. Every rank must call this."""
-        announcements = gather_once(comm, self._announcement(), _Announcement)
-        # Replicas announce the same, and `gather_once` gives them one object.
-        replica_sets: dict[int, list[int]] = {}
-        for rank, announcement in enumerate(announcements):
-            replica_sets.setdefault(id(announcement), []).append(rank)
-        merged = _MergedWeights(self._layout)
-        for ranks in replica_sets.values():
-            specs, weight_keys, requests = announcements[ranks[0]]
-            weights = merged.add(specs, weight_keys)
-            for index, box, parts in requests:
-                weights[index].receivers.setdefault((box, parts), []).extend(ranks)
-            if comm.rank in ranks:
-                for (index, box), sinks in self._sinks.items():
-                    weights[index].sinks[box] = sinks
-        return list(merged.weights.values())
-
-    def _announcement(self) -> _Announcement:
-        specs = list(self._spec_indices)
-        weight_keys = list(self._weight_indices)
+    def gather(self, comm: Communicator) -> Requested:
+        """Return the weights that any rank requests. Every rank must call this."""
+        specs, weight_keys = list(self._spec_indices), list(self._weight_indices)
         requests = []
+        sinks_by_weight: defaultdict[int, list[Sink]] = defaultdict(list)
         for (index, box), sinks in self._sinks.items():
-            _, spec_index, _, _ = weight_keys[index]
-            requests.append((index, box, _needed_parts(specs[spec_index].encoding, sinks)))
-        return specs, weight_keys, requests
+            requests.append((index, box, _needed_parts(specs[weight_keys[index].spec_index].encoding, sinks)))
+            sinks_by_weight[index] += sinks
+        access = access_to(self._references, sinks_by_weight)
+        grids: dict[int, ReferenceGrids] = {}
+        for index, weight in self._references.items():
+            is_stored = access[index].checksum is not None
+            grids[index] = StoredGrids(weight) if is_stored else HeldGrids(weight, sinks_by_weight[index])
+        announcement = Announcement(specs, weight_keys, requests, access)
+        return merge_announcements(comm, self._layout, announcement, self._sinks, grids)
 
     def _add_quantized_weight(self, weight: QuantizedTensor, values: LazyTensor) -> int:
-        calibration = read_calibration(weight)
-        calibrated_parts = dict(calibration)
-        encoding = densely_packed(weight.encoding)
-        values = on_quantizer_axes(values, encoding)
-        fields = [
-            field for field in encoding.fields if field.role not in CALIBRATED_ROLES or field.part in calibrated_parts
-        ]
-        encoding = replace(encoding, fields=tuple(fields))
-        limits = self._method.limits(weight.name)
-        spec = WeightSpec(values.shape, encoding, piece_boxes(values), limits, self._powers_of_two)
-        return self._add_weight(weight.name, spec, values.sources, calibration)
+        """It is an output of an export like the destination's checkpoint."""
+        encoding, limits = densely_packed(weight.encoding), self._method.limits(weight.name)
+        (calibration,) = read_calibrations([weight])
+        output = Output(weight.name, values, encoding, self._powers_of_two, weight, limits)
+        spec = self._specs.spec_of(output, calibration)
+        fused = fused_name(weight.name, self._family) if encoding.field(Role.GLOBAL_SCALE) else ""
+        index = self._add_weight(weight.name, spec, values.sources, calibration, fused)
+        if spec.treatment is Treatment.ROUNDED:
+            self._references[index] = weight
+        return index
 
-    def _add_weight(self, name: str, spec: WeightSpec, sources: Iterable[Any], calibration: Calibration = ()) -> int:
+    def _add_weight(
+        self, name: str, spec: WeightSpec, sources: Iterable[Any], calibration: Calibration = (), fused: str = ""
+    ) -> int:
         """Return the index of a requested weight, and add it if it is new."""
         spec_index = self._spec_indices.setdefault(spec, len(self._spec_indices))
         source_ids = tuple([self._layout.weight_ids[source.name] for source in sources])
-        key = name, spec_index, source_ids, calibration
+        key = WeightKey(name, spec_index, source_ids, calibration, fused)
         return self._weight_indices.setdefault(key, len(self._weight_indices))
-
-
-class _MergedWeights:
-    """The weights of all announcements. A weight that several ranks announce is one object."""
-
-    def __init__(self, layout: SourceLayout) -> None:
-        self._layout = layout
-        self.weights: dict[object, RequestedWeight] = {}
-        self._shard_maps: dict[int, ShardMap] = {}
-        self._geometries: dict[object, WeightGeometry] = {}
-
-    def add(self, specs: list[WeightSpec], weight_keys: list[_WeightKey]) -> list[RequestedWeight]:
-        """Add the weights of one announcement, and return them in its order."""
-        weights = []
-        for name, spec_index, source_ids, calibration in weight_keys:
-            spec = specs[spec_index]
-            key = name, spec, source_ids, calibration
-            weight = self.weights.get(key)
-            if weight is None:
-                sources = [self._layout.weights[source_id] for source_id in source_ids]
-                weight = RequestedWeight(name, self._geometry(spec, source_ids), sources, calibration)
-                self.weights[key] = weight
-            weights.append(weight)
-        return weights
-
-    def _geometry(self, spec: WeightSpec, source_ids: tuple[int, ...]) -> WeightGeometry:
-        shard_maps = []
-        for source_id in source_ids:
-            if source_id not in self._shard_maps:
-                self._shard_maps[source_id] = self._layout.shard_map(source_id)
-            shard_maps.append(self._shard_maps[source_id])
-        key = spec, tuple(shard_maps)
-        geometry = self._geometries.get(key)
-        if geometry is None:
-            geometry = self._geometries[key] = WeightGeometry(spec, shard_maps)
-        return geometry
 
 
 def _sent_dtype(source: Encoding, rounded_dtype: torch.dtype) -> torch.dtype:

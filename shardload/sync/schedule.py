@@ -12,10 +12,11 @@ from typing import NamedTuple
 import torch
 
 from shardload.boxes import Box, share
+from shardload.quantize.geometry import WeightGeometry
+from shardload.quantize.source_layout import RankSet
 from shardload.sync.budget import RECEIVED, RELAYED, SENT, Budget, StepLedger, Usage
-from shardload.sync.geometry import Fragment, Slab, WeightGeometry
 from shardload.sync.requested_weight import RequestedWeight, Sink
-from shardload.sync.source_layout import RankSet
+from shardload.sync.slabs import Fragment, Slab, assembly_bytes_of, slab_of
 
 RELAY_STEPS = 2
 """A step is awaited only once the next has begun, so what it brought is relayed two steps later."""
@@ -91,7 +92,7 @@ class Schedule:
             geometry, box, parts, receivers = request
             members = like_weights[request]
             for slab_box in geometry.split(box, budget.slab_elements(geometry)):
-                self._add_slab(geometry.slab(slab_box, parts), box, receivers, members)
+                self._add_slab(slab_of(geometry, slab_box, parts), box, receivers, members)
 
     def take_steps(self) -> list[Step]:
         """Return this rank's steps, up to the last in which it has work, and forget them."""
@@ -100,7 +101,7 @@ class Schedule:
 
     def _add_slab(self, slab: Slab, requested_box: Box, receivers: RankSet, weights: list[RequestedWeight]) -> None:
         """Schedule the same slab of each of some like weights."""
-        assembly_bytes = weights[0].geometry.assembly_bytes(slab)
+        assembly_bytes = assembly_bytes_of(weights[0].geometry, slab)
         # A receiver that holds every fragment takes the slab from its own source.
         local = set(receivers).intersection(*[fragment.holders for fragment in slab.fragments])
         if local:

@@ -7,14 +7,13 @@ import torch
 from shardload.boxes import ceil_div
 from shardload.core.memory import allocate
 from shardload.kernels.jobs import STAGING_SLACK
+from shardload.quantize.box_math import shape_of
+from shardload.quantize.encoder import INTEGER_OF_SIZE
 from shardload.ranks.links import PeerMessage
 from shardload.storage.memory import TensorFile
-from shardload.sync.box_math import shape_of
-from shardload.sync.geometry import PartSlice
 from shardload.sync.schedule import Transfer
+from shardload.sync.slabs import PartSlice
 
-INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-"""Quantized parts travel as integers of their size, which every operation takes."""
 _ALIGNMENT = 16
 _OWN_MESSAGE_BYTES = 256 << 10  # for less, a message of its own costs more than a copy
 
@@ -69,7 +68,7 @@ class StepBuffer:
             start = _round_up(self._used, dtype.itemsize)
             self._used = start + part_slice.nbytes
             if is_quantized:
-                dtype = INTEGER_OF_SIZE[dtype.itemsize]
+                dtype = INTEGER_OF_SIZE[dtype.itemsize]  # every operation takes these
             slots.append(self._bytes[start : self._used].view(dtype).view(shape_of(part_slice.box)))
         return slots
 

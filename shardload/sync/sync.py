@@ -18,11 +18,12 @@ from shardload.core.calls import logged, phase, waiting
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter, Progress
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError, as_count, as_flag, with_note
+from shardload.quantize.actions import run_in_parallel
+from shardload.quantize.encoder import Rounding, as_rounding
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.ranks.links import Links
 from shardload.sharding.shard import Report
-from shardload.sync.actions import MAX_THREADS, run_in_parallel
-from shardload.sync.build import build
+from shardload.sync.build import MOST_THREADS, build
 from shardload.sync.open_source import AnySource, open_source
 
 _UNTOUCHED = "This run wrote nothing."
@@ -41,6 +42,7 @@ class WeightSync:
         select: As for `stream`, on the source's names. The weights that it leaves out are neither sent nor touched.
         strict: Refuse unless every name is filled and every selected weight has a place.
         staging_bytes: The most extra memory for a run. By default 64 MiB, or 512 MiB with GPUs.
+        rounding: "dithered" keeps a small change to a quantized weight on average. Any rank may ask for "nearest".
         timeout: How long, in seconds, a slow rank is waited for.
         allow: The names of refusals to lift. Each such refusal gives its own.
     """
@@ -54,6 +56,7 @@ class WeightSync:
         select: Selection = None,
         strict: bool = True,
         staging_bytes: int | None = None,
+        rounding: Rounding = "dithered",
         timeout: Timeout = None,
         allow: Allow = (),
     ) -> None:
@@ -65,9 +68,11 @@ class WeightSync:
                 staging_bytes = as_count("`staging_bytes`", staging_bytes)
             with phase("building the schedule"), collector_paused(), allowing(allow):
                 checkpoint = open_source(comm, source)
-                self._built = build(comm, destination, checkpoint, select, as_flag("strict", strict), staging_bytes)
+                options = select, as_flag("strict", strict), staging_bytes, as_rounding(rounding)
+                self._built = build(comm, destination, checkpoint, *options)
             with waiting(comm):
                 self._links = Links(comm, self._built.pipeline.message_device)
+            self._share_references()
             call.outcome = f"connected {comm.size} rank(s) for the {len(checkpoint.weights):,} weights of its source"
             self._connections = _SyncConnections(stack.pop_all(), self._links)
         dropped = RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank)
@@ -84,6 +89,14 @@ class WeightSync:
             call.outcome = f"sent {report.bytes_sent:,} bytes and received {report.bytes_received:,}"
         return report
 
+    def _share_references(self) -> None:
+        try:
+            with phase("reading the destination's scales"), torch.inference_mode():
+                self._built.encoder.share(self._links)
+        except BaseException:
+            self._links.close()
+            raise
+
     def _run(self, progress: Progress) -> Report:
         started = time.perf_counter()
         if self._connections.has_ended:
@@ -93,7 +106,7 @@ class WeightSync:
             with waiting(self._comm):
                 first_rank_draws = self._comm.gather(progress is True, bool, "the start of a run")[0]
                 meter = Meter(self._comm, progress, first_rank_draws)
-            with ThreadPoolExecutor(MAX_THREADS - 1, "shardload-quantizer") as pool:
+            with ThreadPoolExecutor(MOST_THREADS - 1, "shardload-quantizer") as pool:
                 with phase("checking the tensors"):
                     refusal = self._refusal(self._check_not_moved) or self._refusal(partial(self._check_values, pool))
                 if refusal is None:
@@ -111,11 +124,12 @@ class WeightSync:
         pipeline = self._built.pipeline
         with torch.inference_mode(), phase("quantizing, sending and writing"):
             with phase("measuring shared scales"):
-                pipeline.split_scales.exchange(self._links)
+                self._built.encoder.settle(self._links, pool)
             self._error_note = _PARTLY_WRITTEN
             with torch.inference_mode(False):
                 self._built.destination.open_for_writing()
-            pipeline.run(self._comm, self._links, pool, meter)
+            with meter.counting(len(pipeline.steps), "Syncing", in_bytes=False) as advance:
+                pipeline.run(self._comm, self._links, pool, advance)
         torch.autograd.graph.increment_version(self._built.destination_places.tensors)
         with waiting(self._comm):
             self._comm.gather(None, None, "the end of a run")
@@ -144,8 +158,8 @@ class WeightSync:
     def _check_values(self, pool: Executor) -> None:
         source = self._built.source
         source.gather_adapters()
-        checks = [partial(source.check_finite, weight) for weight in self._built.weights_to_quantize]
-        threads = self._built.pipeline.threads
+        checks = [partial(source.check_finite, weight) for weight in self._built.weights_to_check]
+        threads = self._built.encoder.threads
         run_in_parallel(pool, [checks[thread::threads] for thread in range(threads)])
 
 

@@ -77,7 +77,7 @@ def test_integers_equal_compressed_tensors_own_rounding(bits, symmetric, kernel,
     source = copy_of(dense, tmp_path)
     with edited_json(source / "config.json") as config:
         config["dtype"] = "float32"  # the library computes in the scales' dtype
-    report = export_checkpoint(source, tmp_path / "out", f"w{bits}a16", group_size=32, symmetric=symmetric)
+    report = export_checkpoint(source, tmp_path / "out", f"w{bits}a16", group_size=32, symmetric=symmetric, search_scales=False)
     weight, ours = load_file(dense / "model.safetensors")[DOWN].float(), stored_tensors(tmp_path / "out")
     theirs = quantize(weight, weight_only_scheme(bits, 32, symmetric))
     assert_same_weights({part: ours[DOWN.replace("weight", part)] for part in theirs}, theirs)
@@ -165,9 +165,7 @@ def test_the_tensors_depend_on_neither_tiles_nor_files_nor_ranks(source, form, d
     source, options = source or dense, {"group_size": 16, "symmetric": False} if form == "w3a16" else {}
     export_checkpoint(source, tmp_path / "plain", form, **options)
     on_ranks(3, export_on_rank, source, tmp_path / "ranks", form, options | {"max_file_bytes": 100_000})
-    monkeypatch.setattr("shardload.quantize.tiles.TILE_ELEMENTS", 5000)
-    monkeypatch.setattr("shardload.quantize.tiles._BATCH_ELEMENTS", 3000)
-    monkeypatch.setattr("shardload.exporting.write._CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr("shardload.exporting.write.STAGING_BYTES", 64_000)
     export_checkpoint(source, tmp_path / "tiles", form, **options)
     for other in ("ranks", "tiles"):
         assert_same_weights(stored_tensors(tmp_path / other), stored_tensors(tmp_path / "plain"))

@@ -127,7 +127,7 @@ def export_on_rank(rank, source, destination):
 def test_the_copy_depends_on_neither_tiles_nor_ranks(tmp_path, monkeypatch):
     (report, _) = on_ranks(2, export_on_rank, SOURCES[GPTQ], tmp_path / "ranks")
     assert set(report.errors.values()) == {0}
-    monkeypatch.setattr("shardload.quantize.tiles.TILE_ELEMENTS", 2000)
+    monkeypatch.setattr("shardload.exporting.write.STAGING_BYTES", 64_000)
     export_checkpoint(SOURCES[GPTQ], tmp_path / "tiles", "w5a16", group_size=16, **ZEROS)
     assert_same_weights(stored_tensors(tmp_path / "tiles"), stored_tensors(tmp_path / "ranks"))
     assert_equal_values(decoded(SOURCES[GPTQ]), decoded(tmp_path / "tiles"))

@@ -8,8 +8,8 @@ from itertools import pairwise
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_map_only
 from msgspec.structs import replace
+from torch.utils._pytree import tree_map_only
 
 from shardload import CheckpointError, LayoutError, ShardloadError, open_checkpoint
 from shardload.checkpoint.weight import Weight

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shardload.quantize.references import References
 from shardload import export_checkpoint, from_pretrained, from_tensors, open_checkpoint
 from shardload.verify.oracle import Oracle
 from tests.fuzzing.kernel import round_both_ways
@@ -22,9 +23,7 @@ SIZES = {"hidden_size": 128, "moe_intermediate_size": 64, "head_dim": 32}
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr("shardload.quantize.tiles.TILE_ELEMENTS", 5000)
-    monkeypatch.setattr("shardload.quantize.tiles._BATCH_ELEMENTS", 3000)
-    monkeypatch.setattr("shardload.exporting.write._CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr("shardload.exporting.write.STAGING_BYTES", 64_000)
 
 
 def decoded(folder):
@@ -97,14 +96,15 @@ def changed(name, folder):
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_frozen_weights_survive_and_trained_ones_are_no_worse_than_with_new_scales(name, tmp_path, monkeypatch):
     source, trained = changed(name, tmp_path)
-    errors = export_checkpoint(source, tmp_path / "like", REFERENCES[name]).errors
+    errors = export_checkpoint(source, tmp_path / "like", REFERENCES[name], rounding="nearest").errors
     ours, old = decoded(tmp_path / "like"), decoded(REFERENCES[name])
     assert [key for key in ours if key not in trained and not torch.equal(ours[key], old[key])] == []
     for key in trained:
         values = source.read(key, dtype=torch.float32)
         assert errors[key] == pytest.approx(float((ours[key] - values).norm() / values.norm()), rel=1e-3)
     with monkeypatch.context() as patch:
-        patch.setattr("shardload.exporting.write.for_rows", lambda given, *_: given._replace(reference=None))
+        as_grid = References._as_grid
+        patch.setattr(References, "_as_grid", lambda self, weight, grid: as_grid(self, weight, grid * 0))
         new = export_checkpoint(source, tmp_path / "new", REFERENCES[name]).errors
     assert all(errors[key] <= new[key] * 1.001 for key in trained)
     assert max(errors.values()) < (0.5 if "w2" in name else 0.4 if "w3" in name else 0.22)

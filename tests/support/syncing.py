@@ -1,13 +1,10 @@
 """A trainer's weights for the tests of WeightSync, and what an export of them followed by a load gives."""
 
 import warnings
-from contextlib import contextmanager
-from unittest.mock import patch
 
 import torch
 
 from shardload import export_checkpoint, from_tensors, load_shard
-from shardload.quantize.calibration import given_for, quantizer_for
 from tests.support.checking import assert_same_weights
 from tests.support.models import tiny_model
 
@@ -33,23 +30,6 @@ def exported(state, config, folder, form, **options):
     with warnings.catch_warnings(action="ignore"):
         export_checkpoint(from_tensors(state, config), folder, form, overwrite=True, **options)
     return folder
-
-
-@contextmanager
-def with_new_scales():
-    """An export like a checkpoint then takes only its group order and smoothing, as a sync does."""
-
-    def given(loaded):
-        return given_for(loaded)._replace(reference=None, global_scale=None)
-
-    def quantizer(output, search):
-        return quantizer_for(output._replace(reference=None), search)
-
-    with (
-        patch("shardload.quantize.shared_scales.given_for", given),
-        patch("shardload.exporting.write.quantizer_for", quantizer),
-    ):
-        yield
 
 
 def addresses(tensors):

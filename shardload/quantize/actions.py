@@ -1,4 +1,4 @@
-"""An action is a call whose arguments were bound when the sync was built. A run only calls lists of them."""
+"""An action is a call whose arguments were bound beforehand. A sync's run only calls lists of them."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -6,8 +6,6 @@ from concurrent.futures import Executor
 import torch
 
 Action = Callable[[], object]
-MAX_THREADS = 2
-"""The most threads that quantize. Each needs memory, and more would mostly wait for the GIL."""
 
 
 def run_in_parallel(pool: Executor, actions_by_thread: Sequence[Sequence[Action]]) -> None:

@@ -1,4 +1,4 @@
-"""Arithmetic on the boxes of a sync. A box has one range for each axis, and a range may have a step."""
+"""Arithmetic on the boxes of the way back. A box has one range for each axis, and a range may have a step."""
 
 import math
 from collections.abc import Sequence

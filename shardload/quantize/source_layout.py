@@ -1,18 +1,18 @@
 """Which ranks hold which boxes of each source weight."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from itertools import pairwise, product
 
 import numpy as np
 
 from shardload.boxes import Region, Runs, Shape
-from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
+from shardload.quantize.box_math import BoxIndex
+from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.gather_once import gather_once
-from shardload.sync.box_math import BoxIndex
-from shardload.sync.source_reader import SourceReader
 
 RankSet = tuple[int, ...]
 
@@ -28,8 +28,8 @@ class ShardMap:
 class SourceLayout:
     """Every rank must create it. Each tells the others which region of each weight it holds."""
 
-    def __init__(self, comm: Communicator, checkpoint: Checkpoint, reader: SourceReader) -> None:
-        self.weights = list(checkpoint.weights.values())
+    def __init__(self, comm: Communicator, weights: Iterable[Weight], reader: SourceReader) -> None:
+        self.weights = list(weights)
         self.weight_ids = {weight.name: weight_id for weight_id, weight in enumerate(self.weights)}
         """Messages name a source weight by its position in `weights`."""
         # Many weights have the same region, so a rank sends its distinct regions and an index for each weight.
@@ -41,16 +41,19 @@ class SourceLayout:
         self._region_ids = np.stack([np.frombuffer(ids, np.int32) for _, ids in messages], 1)
         """It has a row for each weight, and a column for each rank."""
         self._shard_maps: dict[tuple[Shape, bytes], ShardMap] = {}
+        self._shard_maps_by_id: dict[int, ShardMap] = {}
 
     def shard_map(self, weight_id: int) -> ShardMap:
         """Return who holds what of a weight. Weights that are held alike share the result."""
+        if weight_id in self._shard_maps_by_id:
+            return self._shard_maps_by_id[weight_id]
         weight = self.weights[weight_id]
         region_ids = self._region_ids[weight_id]
         key = weight.shape, region_ids.tobytes()
         if key not in self._shard_maps:
             ranks = zip(self._regions_by_rank, region_ids.tolist(), strict=True)
             self._shard_maps[key] = _shard_map(weight, [regions[region_id] for regions, region_id in ranks])
-        return self._shard_maps[key]
+        return self._shard_maps_by_id.setdefault(weight_id, self._shard_maps[key])
 
 
 def _shard_map(weight: Weight, region_by_rank: list[Region | None]) -> ShardMap:

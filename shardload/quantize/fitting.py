@@ -1,0 +1,247 @@
+"""The rule that gives a tile its scales and its codes. No bit depends on how a weight was cut, or on the device.
+
+1. A row that began on the reference's grid is tuned. Its cells keep their scales, unless the values outgrow them.
+2. Any other cell takes the trial with the least error: the reference's grid, or a new one.
+3. A tuned row is dithered where it stays on the reference's grid. All other values are rounded to nearest.
+"""
+
+import enum
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+
+from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
+from shardload.kernels.dithering import is_copy, survey
+from shardload.kernels.grids import Dither, Grid, Trials, in_cells, numbers_of, on_grid, spread
+from shardload.kernels.rounding import ErrorSums, as_stored, encode, extremes
+from shardload.kernels.trials import best_of, cost_count, costs, winners
+from shardload.quantize.scales import Quantizer, candidates, effective, stored_scales, trial_counts
+from shardload.quantize.tuning import tuned_rows
+
+_LEAST_FLOAT = 2.0**-149
+_LEAST_MAGNITUDE = 2.0**-100  # its inverse leaves room for the units
+
+
+class Given(NamedTuple):
+    """What a tile's values do not tell. Scales are the numbers that are stored, as float32."""
+
+    reference: Grid | None = None
+    global_scale: torch.Tensor | None = None
+    group_index: torch.Tensor | None = None
+    """Each column's group. Groups must have their ordinary sizes."""
+    channel_scale: torch.Tensor | None = None
+    seed: int = 0
+    """It differs for each matrix of each weight."""
+    corner: tuple[int, int] = (0, 0)
+    """The tile's first row and column in its matrix."""
+    band: int = 1
+    """How many rows are surveyed together."""
+    rows_above: int = 0
+    """How many rows before the tile's first the total of its survey has. That total begins with a band."""
+
+
+class Measure(enum.Enum):
+    """What is measured of values, in this order. Each is a tensor of (cells down, cells across, planes)."""
+
+    PEAK = enum.auto()
+    """The largest magnitude of a whole tensor, for its global scale."""
+    SURVEY = enum.auto()
+    """How near each row is to the reference's grid."""
+    RANGES = enum.auto()
+    """Each cell's greatest value, the magnitude of its least, and whether it has a tuned row."""
+    COSTS = enum.auto()
+    """What each trial costs in each cell."""
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether the measures of two parts are integers to add. Otherwise they are floats, and the larger counts."""
+        return self in (Measure.SURVEY, Measure.COSTS)
+
+
+Total = Callable[[Callable[[], torch.Tensor]], torch.Tensor]
+"""Given a way to measure the tile, it returns the measure of all values in the tile's cells, wherever they are."""
+
+
+def planes_of(quantizer: Quantizer) -> dict[Measure, int]:
+    """Return the measures that a quantizer takes, and the length of each one's last axis."""
+    planes = {Measure.RANGES: 2 + quantizer.dithers}
+    if quantizer.encoding.field(Role.GLOBAL_SCALE):
+        planes[Measure.PEAK] = 1
+    if quantizer.dithers:
+        planes[Measure.SURVEY] = 2
+    count, plain = trial_counts(quantizer)
+    if count > 1:
+        planes[Measure.COSTS] = cost_count(count, plain)
+    return planes
+
+
+class Fitting:
+    """One tile's values. It splits no word, and `totals` has each measure for which it has only a part of some cell."""
+
+    def __init__(
+        self, values: torch.Tensor, quantizer: Quantizer, given: Given, totals: Mapping[Measure, Total]
+    ) -> None:
+        self._quantizer, self._given, self._totals = quantizer, given, totals
+        self._cell, self._numbers = quantizer.scale.cell, quantizer.numbers
+        self._order = _group_order(given.group_index)
+        self._values = self._ordered(values)
+
+    def measure(self, measure: Measure) -> torch.Tensor:
+        """Return a measure of this tile's own values."""
+        if measure is Measure.PEAK:
+            low, high = extremes(self._unsmoothed(self._values), (WHOLE, WHOLE))
+            return torch.maximum(high, low.abs())[..., None]
+        if measure is Measure.SURVEY:
+            return survey(self._unsmoothed(self._values), self._cell, self._reference, self._numbers)[:, None]
+        if measure is Measure.COSTS:
+            return costs(self._work, self._cell, self._numbers, self._trials)
+        low, high = extremes(self._work, self._cell)
+        planes = [high, low.abs()]
+        if self._tuned is not None:
+            has_tuned_row = in_cells(self._tuned[:, None].float(), (self._cell[ROWS], 1)).amax((1, 3))
+            planes.append(has_tuned_row.expand_as(high))
+        return torch.stack(planes, -1)
+
+    def quantize(self, release: torch.Tensor | None = None) -> tuple[dict[str, torch.Tensor], ErrorSums]:
+        """Return each part as a matrix. `release` has the reference's own values, if the change is to be measured."""
+        encoding, given = self._quantizer.encoding, self._given
+        grid, best = self._choose()
+        if release is not None:
+            release = self._unsmoothed(self._ordered(release))
+        usable, field = self._usable(grid), encoding.codes if self._order is None else None
+        codes, sums = encode(self._work, self._cell, usable, self._numbers, field, self._dither(best), release)
+        if self._order is not None:
+            codes = as_stored(encoding.codes, codes[:, self._order.argsort()])
+        if given.channel_scale is not None:
+            sums = self._with_smoothed_error(sums, usable)
+        terms = {
+            Role.SCALE: grid.scales,
+            Role.ZERO: grid.zeros,
+            Role.GROUP_INDEX: given.group_index,
+            Role.GLOBAL_SCALE: given.global_scale,
+            Role.CHANNEL_SCALE: given.channel_scale,
+        }
+        others = {field.part: _stored(field, terms[field.role]) for field in encoding.fields[1:]}
+        return {encoding.codes.part: codes} | others, sums
+
+    def _total(self, measure: Measure) -> torch.Tensor:
+        total = self._totals.get(measure)
+        return total(partial(self.measure, measure)) if total else self.measure(measure)
+
+    @cached_property
+    def _tuned(self) -> torch.Tensor | None:
+        """Which rows began on the reference's grid, or None if nothing is dithered."""
+        if not self._quantizer.dithers:
+            return None
+        band, first = self._given.band, self._given.rows_above
+        return tuned_rows(self._total(Measure.SURVEY)[:, 0], band)[first : first + len(self._values)]
+
+    @cached_property
+    def _work(self) -> torch.Tensor:
+        """The values that are rounded."""
+        values = self._values
+        if self._quantizer.is_merged and values.dtype != self._quantizer.dtype:
+            # Only a tuned row needs an adapter's last bits. Any other is as peft would merge it.
+            merged = values.to(self._quantizer.dtype).float()
+            values = merged if self._tuned is None else torch.where(self._tuned[:, None], values, merged)
+        return self._unsmoothed(values)
+
+    @cached_property
+    def _ranges(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """Each cell's least and greatest value, and whether it keeps the reference's grid whatever that costs."""
+        high, depth, *has_tuned_row = self._total(Measure.RANGES).unbind(-1)
+        low = 0 - depth  # negating would turn 0 into -0
+        if not has_tuned_row:
+            return low, high, None
+        (scales, zeros), numbers = self._reference, self._numbers
+        first, last = (extreme / scales + (0 if zeros is None else zeros) for extreme in (low, high))
+        is_within = torch.minimum(first, last) >= numbers.least - numbers.widest_gap
+        is_within &= torch.maximum(first, last) <= numbers.most + numbers.widest_gap
+        return low, high, is_within & (has_tuned_row[0] > 0)
+
+    @cached_property
+    def _candidates(self) -> Grid:
+        low, high, _ = self._ranges
+        return candidates(self._quantizer, low, high, self._given.reference, self._given.global_scale)
+
+    @cached_property
+    def _trials(self) -> Trials:
+        quantizer, (low, high, settled) = self._quantizer, self._ranges
+        magnitudes = torch.maximum(high, -low).clamp_(min=_LEAST_MAGNITUDE)
+        units = magnitudes.reciprocal_() * 2.0 ** (7 + (quantizer.bits or self._numbers.bits))
+        _, plain = trial_counts(quantizer)
+        return Trials(self._usable(self._candidates), plain, quantizer.has_reference, units, settled)
+
+    @cached_property
+    def _reference(self) -> Grid:
+        assert self._given.reference is not None
+        return self._usable(self._given.reference)
+
+    def _choose(self) -> tuple[Grid, torch.Tensor | None]:
+        """Return the grid, and the number of each cell's trial unless all have the first."""
+        settled = self._ranges[2]
+        if settled is not None and self._given.reference is not None and settled.all():
+            return self._given.reference, None
+        scales, zeros = self._candidates
+        if len(scales) == 1:
+            return Grid(scales[0], None if zeros is None else zeros[0]), None
+        if Measure.COSTS in self._totals:
+            best = best_of(self._total(Measure.COSTS), self._trials)
+        else:
+            best = winners(self._work, self._cell, self._numbers, self._trials)
+        return Grid(scales.gather(0, best[None])[0], None if zeros is None else zeros.gather(0, best[None])[0]), best
+
+    def _dither(self, best: torch.Tensor | None) -> Dither | None:
+        if self._tuned is None or not self._tuned.any():
+            return None
+        flags = self._tuned[:, None].expand(-1, self._reference.scales.shape[1])
+        if best is not None:
+            flags = flags & spread(best == 0, (self._cell[ROWS], 1), flags)
+        given = self._given
+        from_bfloat16 = self._quantizer.dtype == torch.bfloat16 and given.channel_scale is None
+        return Dither(flags.contiguous(), given.seed + given.corner[ROWS], given.corner[COLUMNS], from_bfloat16)
+
+    def _usable(self, grid: Grid) -> Grid:
+        """A reference may store a scale of zero. The least float rounds as that would, and gives no NaN."""
+        scales, zeros = effective(self._quantizer, grid, self._given.global_scale)
+        return Grid(scales.masked_fill(scales == 0, _LEAST_FLOAT) if self._quantizer.has_reference else scales, zeros)
+
+    def _ordered(self, columns: torch.Tensor) -> torch.Tensor:
+        """Put each group's columns together."""
+        return columns if self._order is None else columns.index_select(1, self._order)
+
+    def _unsmoothed(self, values: torch.Tensor) -> torch.Tensor:
+        """Divide the channel scales out. A value that nobody trained then lands on its point of the grid again."""
+        if self._given.channel_scale is None:
+            return values
+        channel = self._ordered(self._given.channel_scale)
+        divided = (values / channel).masked_fill_(channel == 0, 0)
+        if self._given.reference is None:
+            return divided
+        points = on_grid(divided, self._cell, self._reference, self._numbers).decoded()
+        return torch.where(is_copy(values, points * channel), points, divided)
+
+    def _with_smoothed_error(self, sums: ErrorSums, grid: Grid) -> ErrorSums:
+        """Return the error of the values themselves, as nearest rounding gives it."""
+        assert self._given.channel_scale is not None
+        results = on_grid(self._work, self._cell, grid, self._numbers).decoded()
+        errors = self._values - results * self._ordered(self._given.channel_scale)
+        squared_error, squared_size = (float(terms.float().square().sum()) for terms in (errors, self._values))
+        return sums._replace(squared_error=squared_error, squared_size=squared_size)
+
+
+def _group_order(index: torch.Tensor | None) -> torch.Tensor | None:
+    """Return the order that puts each group's columns together, or None if they are."""
+    if index is None or index.min() < 0 or bool((index.diff() >= 0).all()):
+        return None
+    return index.flatten().argsort(stable=True)
+
+
+def _stored(field: Field, numbers: torch.Tensor | None) -> torch.Tensor:
+    assert numbers is not None
+    if field.role is Role.ZERO and field.kind in ("int", "uint"):
+        code = numbers_of(field)
+        return as_stored(field, (numbers.int() + code.offset & (1 << code.bits) - 1).to(torch.uint8))
+    return stored_scales(field, numbers)

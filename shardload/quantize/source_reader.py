@@ -1,0 +1,161 @@
+"""Reading the current values of what this rank holds of the source, from its memory or from files."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+import torch
+
+from shardload.boxes import Box, Region, as_region, as_slices, located, whole
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.tensors import LiveCheckpoint
+from shardload.checkpoint.weight import Weight
+from shardload.core.compile import Copy, compile_copies
+from shardload.core.lazy import lazy
+from shardload.core.run import Runner
+from shardload.core.tiles import bounded_tiles
+from shardload.errors import CheckpointError
+from shardload.formats.encoding import WHOLE
+from shardload.kernels.dispatch import runs_in_c
+from shardload.kernels.rounding import extremes
+from shardload.quantize.actions import Action
+from shardload.quantize.box_math import shape_of
+from shardload.ranks.dtensors import local_region, local_tensor
+
+_CHECKED_ELEMENTS = 1 << 20
+
+
+class SourceReader:
+    """A weight is a plain tensor in memory, or is computed by merging adapters, or is read as a load would read it.
+
+    With `once`, as in an export, each read is compiled only when it is made, and then forgotten.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, once: bool = False) -> None:
+        self.once = once
+        self.staging_bytes: int | None = None
+        """The most for one read from files."""
+        self._live = checkpoint if isinstance(checkpoint, LiveCheckpoint) else None
+        self._computed = self._live.computed if self._live else {}
+        current = self.current_tensors()
+        self.tensors = {name: local_tensor(tensor) for name, tensor in current.items() if name in checkpoint.files}
+        """This rank's part of each tensor that it has in memory."""
+        self._regions: dict[str, Region] = {}
+        """What this rank holds of each plain or computed weight."""
+        for weight in checkpoint.weights.values():
+            if weight.name in self.tensors and not weight.encoding.quantized:
+                self._regions[weight.name] = local_region(weight.name, current[weight.name])
+        for name, computed in self._computed.items():
+            self._regions[name] = computed.region
+        self.brought: dict[str, Weight | None] = {}
+        """The weights whose parts were brought together on one rank. On the others they are None."""
+        self.device = next(
+            (tensor.device for tensor in self.tensors.values() if not tensor.is_cpu), torch.device("cpu")
+        )
+        """Where the values are quantized."""
+        self.bytes_read = 0
+        """The bytes that one run reads from files."""
+
+    def current_tensors(self) -> Mapping[str, torch.Tensor]:
+        """Return the tensors that the trainer has under the source's names now."""
+        return self._live.current() if self._live else {}
+
+    def gather_adapters(self) -> None:
+        if self._live:
+            self._live.gather_adapters()
+
+    def held_region(self, weight: Weight) -> Region | None:
+        """Return what this rank can read of a weight, if anything."""
+        if weight.name in self._regions:
+            return self._regions[weight.name]
+        if weight.name in self.brought:
+            return whole(weight.shape) if self.brought[weight.name] else None
+        is_visible = all(part.file.visible for part in weight.parts.values())
+        return whole(weight.shape) if is_visible else None
+
+    def view(self, weight: Weight, box: Box) -> torch.Tensor | None:
+        """Return the source's own memory for a box, or None if its values have to be read, decoded or merged."""
+        is_plain = weight.name in self._regions and weight.name not in self._computed
+        return self._plain_view(weight, box) if is_plain else None
+
+    def readable(self, weight: Weight) -> Weight:
+        """Return what this rank reads for a weight in files."""
+        return self.brought.get(weight.name) or weight
+
+    def has_adapters(self, weights: Iterable[Weight]) -> bool:
+        """Return whether any of the weights is merged. A rank that holds none of it cannot tell, and need not."""
+        return any(weight.name in self._computed and self._computed[weight.name].layers for weight in weights)
+
+    def read_action(self, dst: torch.Tensor, weight: Weight, box: Box, is_exact: bool = False) -> Action:
+        """Return an action that puts a box's current values into `dst`.
+
+        With `is_exact`, adapters are added in the dtype of `dst`, where that is wider than the weight's.
+        """
+        if weight.name not in self._regions:
+            return self.copy_action([Copy(dst, lazy(self.readable(weight), as_region(box)))])
+        if computed := self._computed.get(weight.name):
+            local_box = located(box, computed.region)
+            dtype = torch.promote_types(dst.dtype, computed.dtype) if is_exact else None
+            return lambda: cast_into(dst, computed.values(local_box, dtype), weight.name)
+        return partial(cast_into, dst, self._plain_view(weight, box), weight.name)
+
+    def copy_action(self, copies: list[Copy]) -> Action:
+        """Return an action that runs some copies, as a load would."""
+        if self.once:
+            return lambda: Runner(compile_copies(copies, self.staging_bytes)).run()
+        program = compile_copies(copies, self.staging_bytes)
+        if not self.tensors:
+            self.bytes_read += program.bytes_read
+        return Runner(program).run
+
+    def is_in_memory(self, weight: Weight) -> bool:
+        return weight.name in self._regions
+
+    def check_finite(self, weight: Weight) -> None:
+        """Check all that this rank holds of a weight."""
+        if not all(map(is_finite, self._checked_tensors(weight))):
+            raise not_finite(weight.name)
+
+    def _checked_tensors(self, weight: Weight) -> Iterator[torch.Tensor]:
+        if weight.name in self._regions and weight.name in self.tensors:
+            yield self.tensors[weight.name]
+        if weight.name in self._computed:
+            for factors in self._computed[weight.name].factors:
+                yield from (factors.left, factors.right)
+        if weight.name not in self._regions and (weight.encoding.quantized or weight.codes.dtype.is_floating_point):
+            for box in bounded_tiles(weight.shape, _CHECKED_ELEMENTS):
+                values = torch.empty(shape_of(box), dtype=_decoded_dtype(weight), device=self.device)
+                Runner(compile_copies([Copy(values, lazy(weight, as_region(box)))], self.staging_bytes)).run()
+                yield values
+
+    def _plain_view(self, weight: Weight, box: Box) -> torch.Tensor:
+        local_box = located(box, self._regions[weight.name])
+        return self.tensors[weight.name][as_slices(local_box)]
+
+
+def cast_into(dst: torch.Tensor, values: torch.Tensor, name: str) -> None:
+    """Copy values of the weight `name` into `dst`, and raise if one overflows float16."""
+    dst.copy_(values)
+    may_overflow = dst.dtype == torch.float16 and values.dtype != torch.float16
+    if may_overflow and (dst.isinf() & values.to(dst.device).isfinite()).any():
+        raise CheckpointError(
+            f"{name} has a finite value that overflows float16, whose largest is 65504. Use bfloat16."
+        )
+
+
+def not_finite(name: str) -> CheckpointError:
+    return CheckpointError(f"{name} has a NaN or an infinity. Fix the source.")
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.numel() or not tensor.is_floating_point():
+        return True
+    if runs_in_c(tensor) and tensor.dtype in (torch.bfloat16, torch.float32) and tensor.is_contiguous():
+        low, high = extremes(tensor.view(1, -1), (WHOLE, _CHECKED_ELEMENTS >> 8))
+        return bool(torch.maximum(high, -low).max().isfinite())
+    if tensor.itemsize == 1:  # torch compares no floats of 8 bits
+        return all(is_finite(chunk.bfloat16()) for chunk in tensor.flatten().split(_CHECKED_ELEMENTS))
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def _decoded_dtype(weight: Weight) -> torch.dtype:
+    return torch.float32 if weight.encoding.quantized else weight.codes.dtype
