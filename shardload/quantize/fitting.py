@@ -136,7 +136,7 @@ class Fitting:
         if not self._quantizer.dithers:
             return None
         band, first = self._given.band, self._given.rows_above
-        return tuned_rows(self._total(Measure.SURVEY)[:, 0], band)[first : first + len(self._values)]
+        return tuned_rows(self._total(Measure.SURVEY)[:, 0], band, self._cell)[first : first + len(self._values)]
 
     @cached_property
     def _work(self) -> torch.Tensor:

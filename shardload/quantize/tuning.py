@@ -4,15 +4,19 @@ A value's closeness is 1 on a point of the grid, and -1 halfway between two. Its
 the grid and has moved little, and near 0 for any other.
 """
 
+import math
+
 import torch
 
 from shardload.kernels.dithering import DISTANCE_UNITS
-from shardload.kernels.grids import in_cells
+from shardload.kernels.grids import Cell, in_cells
 
-_BAND_VALUES = 1 << 14
-# Below this mean, nearest rounding keeps three quarters of a change. An unquantized original reaches 0.07 if its
-# scales were searched in groups of 32, since a search prefers the grids that its values happen to be near.
-_LEAST_CLOSENESS = 0.08
+_BAND_VALUES = 1 << 16
+# A search prefers the grids that a cell's values happen to be near. So the unquantized original of a searched release
+# has a mean of up to this, over the root of a cell's size.
+_LUCK = 0.44
+# Up to a mean of 0.11, nearest rounding keeps three quarters of a change.
+_LEAST_LUCK, _MOST_LUCK = 0.05, 0.1
 _VARIANCE = 1 / 3  # of one value's closeness, off the grid
 _DEVIATIONS = 4
 
@@ -22,16 +26,18 @@ def band_rows(columns: int) -> int:
     return 1 << ((_BAND_VALUES - 1) // columns).bit_length()
 
 
-def tuned_rows(survey: torch.Tensor, band: int) -> torch.Tensor:
+def tuned_rows(survey: torch.Tensor, band: int, cell: Cell) -> torch.Tensor:
     """Return which rows began on the grid, given the sums of `dithering.survey` from the top of a band on."""
+    luck = min(max(_LUCK / math.sqrt(math.prod(cell)), _LEAST_LUCK), _MOST_LUCK)
     counts, distances = survey.double().unbind(-1)
     closeness = counts - distances * (4 / DISTANCE_UNITS)  # it is exact, and so are its sums
-    is_clear = _is_above_noise(closeness - counts * _LEAST_CLOSENESS, counts)
+    is_clear = _is_above_luck(closeness, counts, luck)
     doubtful = torch.stack([closeness, counts], 1) * ~is_clear[:, None]
     band_closeness, band_counts = in_cells(doubtful, (band, 1)).sum((1, 3)).unbind(-1)
-    is_band_tuned = (band_closeness > band_counts * _LEAST_CLOSENESS) & _is_above_noise(band_closeness, band_counts)
+    is_band_tuned = _is_above_luck(band_closeness, band_counts, luck)
     return is_clear | is_band_tuned[torch.arange(len(counts), device=counts.device) // band]
 
 
-def _is_above_noise(sums: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    return sums * sums.abs() > counts * (_DEVIATIONS**2 * _VARIANCE)
+def _is_above_luck(closeness: torch.Tensor, counts: torch.Tensor, luck: float) -> torch.Tensor:
+    excess = closeness - counts * luck
+    return excess * excess.abs() > counts * (_DEVIATIONS**2 * _VARIANCE)

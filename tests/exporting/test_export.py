@@ -77,7 +77,9 @@ def test_integers_equal_compressed_tensors_own_rounding(bits, symmetric, kernel,
     source = copy_of(dense, tmp_path)
     with edited_json(source / "config.json") as config:
         config["dtype"] = "float32"  # the library computes in the scales' dtype
-    report = export_checkpoint(source, tmp_path / "out", f"w{bits}a16", group_size=32, symmetric=symmetric, search_scales=False)
+    report = export_checkpoint(
+        source, tmp_path / "out", f"w{bits}a16", group_size=32, symmetric=symmetric, search_scales=False
+    )
     weight, ours = load_file(dense / "model.safetensors")[DOWN].float(), stored_tensors(tmp_path / "out")
     theirs = quantize(weight, weight_only_scheme(bits, 32, symmetric))
     assert_same_weights({part: ours[DOWN.replace("weight", part)] for part in theirs}, theirs)

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardload.quantize.references import References
 from shardload import export_checkpoint, from_pretrained, from_tensors, open_checkpoint
+from shardload.quantize.references import References
 from shardload.verify.oracle import Oracle
 from tests.fuzzing.kernel import round_both_ways
 from tests.support.checking import assert_same_weights, read_all, same_bits, stored_tensors

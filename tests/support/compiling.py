@@ -9,8 +9,9 @@ from triton.compiler import ASTSource
 from shardload import Layout, open_checkpoint, plan_shard
 from shardload.core.compile import compile_copies
 from shardload.kernels import gpu
+from shardload.kernels.grids import Numbers
 from shardload.kernels.jobs import Op
-from shardload.kernels.rounding import Numbers
+from shardload.kernels.triton_measure import cost_block, survey_block
 from shardload.kernels.triton_round import round_block
 from shardload.sharding.plan import contents_of
 from tests.support.making import COMMITTED, MORE
@@ -56,14 +57,23 @@ kernels = [
     )
     for operation in (*decoding, converting, *kinds.values())
 ]
+SIZES = ("i32",) * 4
 for values, has_zeros, numbers in (
-    ("*i16", True, Numbers(4, -8, 7, 8)),
-    ("*i32", False, Numbers(8, -448, 448, 0, 3, -6)),
+    ("*i16", True, Numbers(4, -8.0, 7.0, 8)),
+    ("*i32", False, Numbers(8, -448.0, 448.0, 0, 3, -6)),
 ):
-    types = (values, "*fp32", "*fp32", "*u8", "*fp32", "i32", "i32", "i32", "i32")
-    names = iter(round_block.arg_names)
-    arguments = dict(zip([next(names) for _ in types], types, strict=True))
-    kernels.append(("ROUND", round_block, arguments, dict(zip(names, (has_zeros, *numbers, 1024), strict=True))))
+    grid = values, "*fp32", "*fp32"
+    rounding = {
+        round_block: (
+            (*grid, "*u8", "*fp32", "*u8", "*fp32", *SIZES, "i64", "i32"),
+            (has_zeros, True, has_zeros, True, *numbers, 1024),
+        ),
+        survey_block: ((*grid, "*i64", *SIZES), (has_zeros, *numbers, 64, 32)),
+        cost_block: ((*grid, "*fp32", "*i64", *SIZES, "i32"), (3, 8, True, 4096.0, 0.004, has_zeros, *numbers, 64, 32)),
+    }
+    for kernel, (types, constants) in rounding.items():
+        arguments = dict(zip(kernel.arg_names[: len(types)], types, strict=True))
+        kernels.append(("ROUND", kernel, arguments, dict(zip(kernel.arg_names[len(types) :], constants, strict=True))))
 
 for name, kernel, arguments, constants in kernels:
     for architecture in (80, 90):

@@ -1,6 +1,8 @@
-"""Whatever the placements, layouts and formats, a sync gives the bits of an export followed by a load."""
+"""For any placements, layouts and formats, a sync and an export give the bits of one process's export."""
 
 import random
+import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,13 +11,22 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from shardload import Layout, LayoutError, WeightSync, from_tensors, load_shard, open_checkpoint
+from shardload import (
+    Layout,
+    LayoutError,
+    WeightSync,
+    export_checkpoint,
+    from_tensors,
+    load_into,
+    load_shard,
+    open_checkpoint,
+)
 from shardload.families.names import is_activation_scale
 from shardload.sharding.shard import origin_of
-from tests.support.checking import assert_same_weights, read_all
+from tests.support.checking import assert_same_weights, read_all, stored_tensors
 from tests.support.making import QUANTIZED, REFERENCES
 from tests.support.ranks import on_ranks
-from tests.support.syncing import addresses, assert_as_loaded, exported, train, trainer, with_new_scales
+from tests.support.syncing import addresses, assert_as_loaded, exported, trainer
 
 RANKS = 4
 MESHES = ([0], [0, 1], [1, 3, 2], [[0, 1], [2, 3]], [0, 1, 2, 3])
@@ -75,30 +86,55 @@ def destination(draw, folder, rank):
         return None if position is None else shards[position], layout, options | {"rank": position}
 
 
+def step_on(state, step, draw):
+    """Leave some rows, tune some by a little or by about a step, and rewrite the others."""
+    generator = torch.Generator().manual_seed(step)
+    for tensor in state.values():
+        if tensor.is_floating_point() and tensor.ndim:
+            sizes = torch.tensor(draw.choice([[0], [0.003], [0.1], [0, 0.01], [0, 0.01, 0.1, 3], [3]]))
+            by_row = sizes[torch.randint(len(sizes), (*tensor.shape[:-1], 1), generator=generator)]
+            tensor.add_(torch.randn(tensor.shape, generator=generator) * by_row * tensor.float().abs().mean())
+
+
+def exported_by_all(source, folder, form, **options):
+    with warnings.catch_warnings(action="ignore"):
+        export_checkpoint(source, folder, form, group=dist.group.WORLD, overwrite=True, **options)
+    return stored_tensors(folder)
+
+
 def drawn_syncs(rank, root, seeds):
     meshes = [DeviceMesh("cpu", ranks) for ranks in MESHES]
     for seed in seeds:
         draw, folder = random.Random(seed), root / f"{rank}-{seed}"
         family, (form, settings) = draw.choice(FAMILIES), draw.choice(FORMATS)
-        state, config = trainer(
-            family, draw.choice([torch.bfloat16, torch.float32]), hidden_size=draw.choice([64, 160])
-        )
+        dtype = draw.choice([torch.bfloat16, torch.float32])
+        state, config = trainer(family, dtype, hidden_size=draw.choice([64, 160]))
         if draw.random() < 0.3:  # a module for each expert
             state = read_all(open_checkpoint(exported(state, config, folder, "w8a16", group_size=32)))
-        shard, layout, options = destination(draw, exported(state, config, folder, form, **settings), rank)
+        release = exported(state, config, folder, form, **settings)
+        shard, layout, options = destination(draw, release, rank)
         held, update = spread(state, draw, meshes)
         source = from_tensors(held, config, group=dist.group.WORLD)
-        sync = WeightSync(shard, source, group=dist.group.WORLD, staging_bytes=draw.choice([None, 100_000, 400_000]))
+        case = f"{seed=} {family} {form} {layout} {options}"
+        with patch("shardload.exporting.write.STAGING_BYTES", draw.choice([100_000, 1 << 27])):
+            by_all = exported_by_all(source, root / "all", form, **settings)
+        assert_same_weights(by_all, stored_tensors(release))
+        if draw.random() < 0.8:  # the trainer began from the release
+            load_into(state, release, strict=False)
+        how = {"rounding": draw.choice(["dithered"] * 4 + ["nearest"])}
+        staging_bytes = draw.choice([None, 100_000, 400_000])
+        sync = WeightSync(shard, source, group=dist.group.WORLD, staging_bytes=staging_bytes, **how)
         before = shard and addresses(shard.tensors)
         for step in range(2):
-            train(state, step)
+            step_on(state, step, draw)
             update()
             sync.run()
+            trained = exported(state, config, root / f"{rank}-{seed}-trained", release, **how)
             if shard is not None:
-                how, how_exactly = (form, settings) if options["packed"] else ("bf16", {})
-                trained = exported(state, config, root / f"{rank}-{seed}-trained", how, **how_exactly)
-                check(shard, trained, layout, options, f"{seed=} {family} {form} {layout} {options}")
+                dense = exported(state, config, root / f"{rank}-{seed}-dense", "bf16")
+                check(shard, trained if options["packed"] else dense, layout, options, case)
                 assert addresses(shard.tensors) == before
+        assert_same_weights(exported_by_all(source, root / "all", root / f"0-{seed}", **how), stored_tensors(trained))
     return True
 
 
@@ -124,6 +160,10 @@ def test_drawn_placements_layouts_and_formats(first, tmp_path):
     on_ranks(RANKS, drawn_syncs, tmp_path, range(first, first + 8))
 
 
+def assert_decodes_as(shard, expected):
+    assert [name for name in shard.regions if not torch.equal(shard.decode(name), expected.decode(name))] == []
+
+
 def synced_references(rank, root, names):
     meshes = [DeviceMesh("cpu", ranks) for ranks in MESHES[1:]]
     for name in names:
@@ -136,13 +176,16 @@ def synced_references(rank, root, names):
         held, update = spread(state, draw, meshes)
         source = from_tensors(held, config, group=dist.group.WORLD)
         sync = WeightSync(shard, source, group=dist.group.WORLD, staging_bytes=300_000)
-        train(state, 0)
+        sync.run()
+        if shard is not None:  # nobody has trained anything yet
+            assert_decodes_as(shard, load_shard(checkpoint, layout, **options))
+        step_on({key: tensor for key, tensor in state.items() if "norm" not in key}, 0, draw)
         update()
         sync.run()
+        folder = exported(state, config, root / f"{rank}-{name}", checkpoint)
         if shard is not None:
-            with with_new_scales():
-                folder = exported(state, config, root / f"{rank}-{name}", checkpoint)
             check(shard, folder, layout, options, f"{name} {layout} {options}")
+        assert_same_weights(exported_by_all(source, root / "all", REFERENCES[name]), stored_tensors(folder))
     return True
 
 

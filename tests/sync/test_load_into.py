@@ -25,7 +25,8 @@ def test_meta_tensors_get_their_memory_on_the_given_device(tmp_path, monkeypatch
         load_into(model, from_tensors(state, config), device="nowhere")
     monkeypatch.setattr("shardload.sync.destinations.default_device", lambda: torch.device("cuda", 99))
     load_into(model, from_tensors(state, config), device="cpu")
-    assert_same_weights(model.state_dict(), packed_model(state, config, tmp_path / "new").state_dict())
+    expected = from_pretrained(exported(state, config, tmp_path / "new", tmp_path / "old"), packed=True, device="cpu")
+    assert_same_weights(model.state_dict(), expected.state_dict())
 
 
 def load_with_each_exchange(rank, root):

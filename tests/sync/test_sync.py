@@ -38,6 +38,10 @@ def int4(state, config, folder):
     return exported(state, config, folder, "w4a16", group_size=32)
 
 
+def like_old(state, config, root):
+    return exported(state, config, root / "new", root / "old")
+
+
 @pytest.fixture
 def pair(tmp_path):
     """A trainer's state and config, and a packed shard of its export."""
@@ -61,7 +65,7 @@ def test_a_pretrained_model(family, packed, tmp_path):
     for step in range(2):
         train(state, step)
         sync.run()
-    new = int4(state, config, tmp_path / "new") if packed else exported(state, config, tmp_path / "new", "bf16")
+    new = like_old(state, config, tmp_path) if packed else exported(state, config, tmp_path / "new", "bf16")
     expected = from_pretrained(new, packed=packed, device="cpu")
     assert_same_weights(model.state_dict(), expected.state_dict())
     assert same_bits(model(TOKENS).logits, expected(TOKENS).logits)
@@ -100,9 +104,7 @@ def test_a_shard_from_a_snapshot_or_a_pickle(options, pair, tmp_path):
     save_snapshot(shards, tmp_path / "snapshot")
     train(state, 0)
     new = (
-        int4(state, config, tmp_path / "new")
-        if "packed" in options
-        else exported(state, config, tmp_path / "new", "bf16")
+        like_old(state, config, tmp_path) if "packed" in options else exported(state, config, tmp_path / "new", "bf16")
     )
     for shard in (load_shard(tmp_path / "snapshot", layout, rank=1, **options), pickle.loads(pickle.dumps(shards[1]))):
         WeightSync(shard, from_tensors(state, config)).run()
@@ -116,7 +118,7 @@ def test_weights_that_are_not_selected_are_not_touched(select, pair, tmp_path):
     train(state, 0)
     report = sync.run()
     assert 0 < len(report.loaded) == len(state) - len(report.skipped) < len(state)
-    expected = int4(old | {name: state[name] for name in report.loaded}, config, tmp_path / "new")
+    expected = like_old(old | {name: state[name] for name in report.loaded}, config, tmp_path)
     assert_as_loaded(shard, expected, Layout(), **PACKED)
 
 
@@ -186,7 +188,7 @@ def test_a_value_that_is_not_finite_is_named_and_nothing_is_written(value, pair,
     assert_same_weights(shard.tensors, before)
     state[DOWN][3, 5, 7] = 0
     sync.run()
-    assert_as_loaded(shard, int4(state, config, tmp_path / "new"), Layout(), **PACKED)
+    assert_as_loaded(shard, like_old(state, config, tmp_path), Layout(), **PACKED)
 
 
 def test_a_value_that_overflows_float16():
@@ -228,9 +230,9 @@ def adapted(family="qwen3_moe", **options):
     return model
 
 
-def merged_export(model, folder):
+def merged_export(model, root, export):
     merged = copy.deepcopy(model).merge_and_unload()
-    return int4(merged.state_dict(), merged.config, folder)
+    return export(merged.state_dict(), merged.config, root)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -244,11 +246,11 @@ def merged_export(model, folder):
 )
 def test_adapters_are_merged_as_peft_merges_them(family, options, tmp_path):
     model = adapted(family, **options)
-    shard = load_shard(merged_export(model, tmp_path / "old"), Layout(tp=2, align="group"), **PACKED)
+    shard = load_shard(merged_export(model, tmp_path / "old", int4), Layout(tp=2, align="group"), **PACKED)
     sync = WeightSync(shard, model)
     train({name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}, 1)
     sync.run()
-    assert_as_loaded(shard, merged_export(model, tmp_path / "new"), Layout(tp=2, align="group"), **PACKED)
+    assert_as_loaded(shard, merged_export(model, tmp_path, like_old), Layout(tp=2, align="group"), **PACKED)
 
 
 def test_adapters_are_never_dropped(pair, tmp_path):
@@ -272,8 +274,8 @@ def from_fsdp(rank, root, has_adapters):
     model.config.dtype, shard, source = torch.bfloat16, None, {}
     whole, folder = copy.deepcopy(model), root / str(rank)
 
-    def export():
-        return merged_export(whole, folder) if has_adapters else int4(whole.state_dict(), whole.config, folder)
+    def export(how, where):
+        return merged_export(whole, where, how) if has_adapters else how(whole.state_dict(), whole.config, where)
 
     if rank < 2:
         for module in model.modules():
@@ -282,7 +284,7 @@ def from_fsdp(rank, root, has_adapters):
         fully_shard(model, mesh=mesh)
         source = model if has_adapters else from_tensors(model.state_dict(), model.config, group=trainers)
     else:
-        shard = load_shard(export(), layout, rank=rank - 2, packed=True)
+        shard = load_shard(export(int4, folder / "old"), layout, rank=rank - 2, packed=True)
     sync = WeightSync(shard, source, group=dist.group.WORLD)
     for _ in range(2):
         if rank < 2:
@@ -293,7 +295,7 @@ def from_fsdp(rank, root, has_adapters):
         scale_trainable(whole)
         sync.run()
         if shard is not None:
-            assert_as_loaded(shard, export(), layout, rank=rank - 2, packed=True)
+            assert_as_loaded(shard, export(like_old, folder), layout, rank=rank - 2, packed=True)
     return True
 
 
@@ -313,7 +315,7 @@ def into_a_divided_model(rank, root, layout, packed):
     train(state, 0)
     report = sync.run()
     if rank == 0:
-        int4(state, config, root / "new") if packed else exported(state, config, root / "new", "bf16")
+        like_old(state, config, root) if packed else exported(state, config, root / "new", "bf16")
     dist.barrier()
     assert same_bits(
         model(TOKENS).logits, from_pretrained(root / "new", layout, packed=packed, device="cpu")(TOKENS).logits
@@ -353,12 +355,15 @@ def traffic(rank, root, senders, axis, form, layout):
 
 
 @pytest.mark.parametrize(("form", "axis"), [("w4a16", -1), ("fp8_dynamic", -1), ("fp8_block", -2), ("bf16", 0)])
-def test_senders_share_only_ranges_and_receivers_get_what_they_hold(form, axis, tmp_path):
+def test_senders_share_only_measures_and_receivers_get_what_they_hold(form, axis, tmp_path):
     held, sent, received = zip(*on_ranks(5, traffic, tmp_path, 3, axis, form, Layout(tp=2)), strict=True)
     assert sum(sent) == sum(received)
     assert all(0.98 * own <= got <= 1.1 * own for own, got in zip(held[3:], received[3:], strict=True))
     scales = sum(tensor.numel() for name, tensor in stored_tensors(tmp_path / "3").items() if "scale" in name)
-    assert max(received[:3]) <= 2 * 8 * scales  # two floats from each other sender
+    weights = open_checkpoint(tmp_path / "3").weights.values()
+    rows = sum(weight.shape[0] for weight in weights if weight.encoding.quantized)
+    # From each other sender come two integers for a row, and three floats and up to four integers for a scale.
+    assert max(received[:3]) <= 2 * (16 * rows + 44 * scales)
 
 
 def test_replicas_share_the_sending_and_pass_bytes_on(tmp_path):
@@ -396,4 +401,4 @@ def test_a_source_in_another_format_is_requantized_with_a_warning(pair, tmp_path
     source = open_checkpoint(exported(state, config, tmp_path / "fp8", "fp8_block"))
     with pytest.warns(UserWarning, match="requantizing"):
         WeightSync(shard, source).run()
-    assert_as_loaded(shard, int4(read_all(source, dtype=torch.float32), config, tmp_path / "new"), Layout(), **PACKED)
+    assert_as_loaded(shard, like_old(read_all(source, dtype=torch.float32), config, tmp_path), Layout(), **PACKED)
