@@ -24,6 +24,12 @@ class ComputedWeight:
     layers: Sequence[Any] = ()
     """The LoRA layers that adapt it."""
     factors: list[Factors] = field(default_factory=list)
+    is_base_merged: bool = False
+    """`base` has adapters in it already, in float32."""
+
+    @property
+    def is_merged(self) -> bool:
+        return self.is_base_merged or bool(self.layers)
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> "ComputedWeight":
@@ -52,3 +58,11 @@ class ComputedWeight:
 
     def file(self, name: str) -> ComputedFile:
         return ComputedFile(name, region_shape(self.region), self.dtype, self.values)
+
+
+class MergedFile(ComputedFile):
+    """A stored weight with a saved adapter in it. The quantizer reads `weight`, which can give the unrounded sums."""
+
+    def __init__(self, name: str, weight: ComputedWeight) -> None:
+        super().__init__(name, weight.shape, weight.dtype, weight.values)
+        self.weight = weight

@@ -37,8 +37,12 @@ def dithered_steps(values: torch.Tensor, near: OnGrid, cell: Cell, numbers: Numb
     counts = places.abs() / gaps
     below = counts.floor()
     sizes = (below + (counts - below > _thresholds(values, dither))) * gaps
+    moved = sizes.copysign(places) + 0.0  # adding 0 gives every zero one code
+    if numbers.outresolves_bfloat16:
+        second = (near.steps + torch.where(near.exact < near.steps, -1, 1)).clamp(numbers.least, numbers.most)
+        moved = torch.where(is_copy(values, near.decoded(second)), second, moved)
     moves = spread(dither.flags, (1, cell[1]), values) & ~is_copy(values, points)
-    return torch.where(moves, sizes.copysign(places) + 0.0, near.steps)  # adding 0 gives every zero one code
+    return torch.where(moves, moved, near.steps)
 
 
 def is_copy(values: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:

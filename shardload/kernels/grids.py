@@ -30,6 +30,11 @@ class Numbers(NamedTuple):
     least_exponent: int = 0
 
     @property
+    def outresolves_bfloat16(self) -> bool:
+        """Whether bfloat16 may round a point of the grid so far that another is nearer."""
+        return not self.mantissa_bits and self.most - self.least > 128
+
+    @property
     def widest_gap(self) -> float:
         return 2.0 ** (int(self.most).bit_length() - 1 - self.mantissa_bits) if self.mantissa_bits else 1.0
 

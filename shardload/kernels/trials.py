@@ -10,7 +10,8 @@ from shardload.kernels import native_rounding
 from shardload.kernels.dispatch import runs_in_c, runs_in_triton
 from shardload.kernels.grids import Cell, Grid, Numbers, Trials, in_cells, on_grid, spread
 
-_MOST_ERROR = 4096.0
+MOST_ERROR = 4096.0
+"""In units. A larger error counts as this, so that sums fit."""
 _SLACK = 1.25 * 2.0**-8  # the most that rounding to float16 and then to bfloat16 changes a value
 # The least squared error clips outliers and shrinks every group, and that adds up through a model where noise cancels.
 # So a search counts the part of the error that lies along the values this many more times.
@@ -38,7 +39,7 @@ def costs(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trials) ->
     elif runs_in_triton(values):
         from shardload.kernels import triton_measure  # Triton is slow to import
 
-        triton_measure.add_costs(values, cell, numbers, trials, sums, _MOST_ERROR, _SLACK)
+        triton_measure.add_costs(values, cell, numbers, trials, sums, MOST_ERROR, _SLACK)
     else:
         _add_costs(values, cell, numbers, trials, sums)
     return sums if trials.settled is None else sums.masked_fill_(trials.settled[..., None], 0)
@@ -67,14 +68,14 @@ def _add_costs(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trial
     scales, zeros = trials.grids
     count, searches = len(scales), trials.plain < len(scales)
     units = spread(trials.units, cell, values)
-    coarse = (values * units / 16).clamp(-_MOST_ERROR, _MOST_ERROR)
+    coarse = (values * units / 16).clamp(-MOST_ERROR, MOST_ERROR)
     if searches:
         add(-1, coarse * coarse)
     for trial in range(count):
         grid = Grid(scales[trial], None if zeros is None else zeros[trial])
         results = on_grid(values, cell, grid, numbers).decoded()
         exact = (values - results).masked_fill(values == 0, 0)
-        errors = (exact * units).clamp(-_MOST_ERROR, _MOST_ERROR)
+        errors = (exact * units).clamp(-MOST_ERROR, MOST_ERROR)
         add(trial, errors * errors)
         if searches:
             add(count + 1 + trial, errors * coarse)

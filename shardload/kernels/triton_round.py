@@ -124,7 +124,8 @@ def round_block(
     if HAS_ZEROS:
         zero = tl.load(zeros + cell, mask=mask, other=0)
         exact += zero
-    steps = nearest_steps(clamped(exact, LEAST, MOST), MANTISSA_BITS, LEAST_EXPONENT)
+    exact = clamped(exact, LEAST, MOST)
+    steps = nearest_steps(exact, MANTISSA_BITS, LEAST_EXPONENT)
     if DITHERS:
         point = (steps - zero) * scale
         start = as_bfloat16(point) if FROM_BFLOAT16 else point
@@ -137,6 +138,9 @@ def round_block(
         size = (below + (count - below > threshold).to(tl.float32)) * gap
         is_flagged = tl.load(flags + row.to(tl.int64) * across + column // cell_columns, mask=mask, other=0) != 0
         moved = tl.where(size == 0, size, with_sign(size, place))
+        if MANTISSA_BITS == 0 and MOST - LEAST > 128:
+            second = clamped(steps + tl.where(exact < steps, -1.0, 1.0), LEAST, MOST)
+            moved = tl.where(is_copy(value, (second - zero) * scale), second, moved)
         steps = tl.where(is_flagged & ~is_copy(value, point), moved, steps)
     if MANTISSA_BITS:
         above = binade_of(steps, LEAST_EXPONENT) - (127 + LEAST_EXPONENT << 23) >> 23 - MANTISSA_BITS

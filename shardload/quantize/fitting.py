@@ -16,7 +16,7 @@ from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels.dithering import is_copy, survey
 from shardload.kernels.grids import Dither, Grid, Trials, in_cells, numbers_of, on_grid, spread
 from shardload.kernels.rounding import ErrorSums, as_stored, encode, extremes
-from shardload.kernels.trials import best_of, cost_count, costs, winners
+from shardload.kernels.trials import MOST_ERROR, best_of, cost_count, costs, winners
 from shardload.quantize.scales import Quantizer, candidates, effective, stored_scales, trial_counts
 from shardload.quantize.tuning import tuned_rows
 
@@ -155,11 +155,14 @@ class Fitting:
         low = 0 - depth  # negating would turn 0 into -0
         if not has_tuned_row:
             return low, high, None
-        (scales, zeros), numbers = self._reference, self._numbers
-        first, last = (extreme / scales + (0 if zeros is None else zeros) for extreme in (low, high))
-        is_within = torch.minimum(first, last) >= numbers.least - numbers.widest_gap
-        is_within &= torch.maximum(first, last) <= numbers.most + numbers.widest_gap
+        is_within = self._overshoot(self._reference, low, high) <= self._numbers.widest_gap
         return low, high, is_within & (has_tuned_row[0] > 0)
+
+    def _overshoot(self, grid: Grid, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+        """Return by how many steps each cell's range exceeds a grid's."""
+        first, last = (extreme / grid.scales + (0 if grid.zeros is None else grid.zeros) for extreme in (low, high))
+        below, above = self._numbers.least - torch.minimum(first, last), torch.maximum(first, last) - self._numbers.most
+        return torch.maximum(below, above)
 
     @cached_property
     def _candidates(self) -> Grid:
@@ -170,9 +173,13 @@ class Fitting:
     def _trials(self) -> Trials:
         quantizer, (low, high, settled) = self._quantizer, self._ranges
         magnitudes = torch.maximum(high, -low).clamp_(min=_LEAST_MAGNITUDE)
-        units = magnitudes.reciprocal_() * 2.0 ** (7 + (quantizer.bits or self._numbers.bits))
+        magnitude_units = 2.0 ** (7 + (quantizer.bits or self._numbers.bits))
+        units, grids = magnitudes.reciprocal_() * magnitude_units, self._usable(self._candidates)
+        if magnitude_units > MOST_ERROR:  # a grid that clips by more than an error can count must not win
+            clips = self._overshoot(grids, low, high) * grids.scales.abs() * units > MOST_ERROR
+            grids = grids._replace(scales=grids.scales.masked_fill(clips, _LEAST_FLOAT))
         _, plain = trial_counts(quantizer)
-        return Trials(self._usable(self._candidates), plain, quantizer.has_reference, units, settled)
+        return Trials(grids, plain, quantizer.has_reference, units, settled)
 
     @cached_property
     def _reference(self) -> Grid:

@@ -7,6 +7,7 @@ import torch
 
 from shardload.boxes import Box, Region, as_region, as_slices, located, whole
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.computed import MergedFile
 from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy, compile_copies
@@ -35,7 +36,8 @@ class SourceReader:
         self.staging_bytes: int | None = None
         """The most for one read from files."""
         self._live = checkpoint if isinstance(checkpoint, LiveCheckpoint) else None
-        self._computed = self._live.computed if self._live else {}
+        merged = {file.name: file.weight for file in checkpoint.files.values() if isinstance(file, MergedFile)}
+        self._computed = self._live.computed if self._live else merged
         current = self.current_tensors()
         self.tensors = {name: local_tensor(tensor) for name, tensor in current.items() if name in checkpoint.files}
         """This rank's part of each tensor that it has in memory."""
@@ -83,7 +85,7 @@ class SourceReader:
 
     def has_adapters(self, weights: Iterable[Weight]) -> bool:
         """Return whether any of the weights is merged. A rank that holds none of it cannot tell, and need not."""
-        return any(weight.name in self._computed and self._computed[weight.name].layers for weight in weights)
+        return any(weight.name in self._computed and self._computed[weight.name].is_merged for weight in weights)
 
     def read_action(self, dst: torch.Tensor, weight: Weight, box: Box, is_exact: bool = False) -> Action:
         """Return an action that puts a box's current values into `dst`.

@@ -106,12 +106,14 @@ def test_untrained_values_come_back_beside_trained_ones(release, dtypes):
     for dtype in dtypes:
         held = held.to(dtype)
     tuned = held.clone()
-    tuned[::2, ::3] += (noise(1) * 0.01)[::2, ::3].to(held.dtype)
+    tuned[::2, ::3] += (noise(1) * 0.002)[::2, ::3].to(held.dtype)
     result = release.exported(tuned)
-    if release.report.errors[NAME] < 0.005 and dtypes:  # bfloat16 cannot tell two large codes of 8 bits apart
-        assert torch.equal(result[1::2].to(dtypes[0]).bfloat16(), held[1::2].bfloat16())
-    else:
-        assert torch.equal(result[tuned == held], release.values[tuned == held])
+    if release.report.errors[NAME] > 0.005:  # with finer steps, bfloat16 cannot tell two large codes apart
+        assert torch.equal(result[1::2], release.values[1::2])
+    for dtype in dtypes:
+        result = result.to(dtype)
+    assert torch.equal(result[1::2], held[1::2])
+    assert (result != held)[tuned == held].float().mean() < 0.001  # only in a group that has outgrown its scale
 
 
 def test_nearest_rounding_can_be_asked_for(int4):
@@ -146,7 +148,7 @@ def test_each_row_is_judged_for_itself(shape, tmp_path):
 def test_a_group_that_outgrows_its_scale_gets_a_new_one(release):
     tuned = release.values + noise(1) * 0.002
     tuned[5, 7] = tuned.abs().max() * 4
-    assert release.exported(tuned)[5, 7] == pytest.approx(tuned[5, 7], rel=0.2)
+    assert float(release.exported(tuned)[5, 7]) == pytest.approx(float(tuned[5, 7]), rel=0.2)
 
 
 def test_a_sync_depends_on_no_earlier_step(int4):

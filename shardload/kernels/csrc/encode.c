@@ -22,13 +22,19 @@ INLINED Words mixed(Words key) {
     return (key ^ key >> 15) * 0x846CA68Bu;
 }
 
-INLINED Floats dithered(const Grid *grid, int is_float, Floats value, Floats scale, Floats zero, Floats steps, Words keys) {
+INLINED Floats dithered(const Grid *grid, int is_float, Floats value, Floats scale, Floats zero, Floats exact,
+                        Floats steps, Words keys) {
     const Floats point = (steps - zero) * scale, start = grid->from_bfloat16 ? as_bfloat16(point) : point;
     const Floats place = within_range(grid, steps + (value - start) / scale), gap = gap_at(grid, is_float, place);
     const Floats count = size_of(place) * inverse_of_gap(gap), below = __builtin_convertvector(truncated(count), Floats);
     const Floats threshold = __builtin_convertvector((Ints)(mixed(keys) >> 8), Floats) * 0x1p-24f;
     const Floats size = (below + (Floats)((count - below > threshold) & (Ints)each(1))) * gap;
-    return choose(is_copy(value, point), steps, with_sign(size, place) + 0.0f);
+    Floats moved = with_sign(size, place) + 0.0f;
+    if (!is_float && grid->most - grid->least > 128) {
+        const Floats second = within_range(grid, steps + choose(exact < steps, each(-1), each(1)));
+        moved = choose(is_copy(value, (second - zero) * scale), second, moved);
+    }
+    return choose(is_copy(value, point), steps, moved);
 }
 
 /* It writes up to eight bytes past the codes. */
@@ -50,8 +56,9 @@ INLINED void round_run(const Grid *grid, int64_t row, int64_t first, int64_t cou
     Floats run[STRETCH / LANES], results[STRETCH / LANES], release[STRETCH / LANES];
     const int vectors = load_run(grid, row * grid->columns + first, count, run);
     for (int i = 0; i < vectors; i++, keys += LANES) {
-        Floats steps = nearest_steps(grid, is_float, within_range(grid, run[i] / scale + zero));
-        if (dithers) steps = dithered(grid, is_float, run[i], scale, zero, steps, keys);
+        const Floats exact = within_range(grid, run[i] / scale + zero);
+        Floats steps = nearest_steps(grid, is_float, exact);
+        if (dithers) steps = dithered(grid, is_float, run[i], scale, zero, exact, steps, keys);
         const Ints code = codes_of(grid, is_float, steps);
         memcpy(codes + i * LANES, &code, sizeof code);
         results[i] = (steps - zero) * scale;
