@@ -13,6 +13,7 @@ from shardload.models.conversions import Conversions
 
 class Modules:
     def __init__(self, model: Any) -> None:
+        self.model = model
         self._prefix = f"{model.base_model_prefix}."
         self._conversions = Conversions(model, model.state_dict())
         self.linears = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
