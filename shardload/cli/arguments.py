@@ -7,7 +7,8 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
-from shardload.errors import ShardloadError, without_secrets
+from shardload.errors import LayoutError, ShardloadError, masked_source, without_secrets
+from shardload.exporting.preset_names import NAMES, preset_name, suggestion
 
 _MOST_RANKS = 16384
 
@@ -111,15 +112,15 @@ def _add_diff(diff: argparse.ArgumentParser) -> None:
 def _add_export(export: argparse.ArgumentParser) -> None:
     export.add_argument("destination", metavar="DEST", help="the folder to write")
     add = export.add_mutually_exclusive_group(required=True).add_argument
-    add("--format", help="bf16, fp8_pc_pt, fp8_dynamic, fp8_block, nvfp4, mxfp4, mxfp8, or w2a16 to w8a16")
+    add("--format", type=_format, help=f"one of {NAMES}")
     add("--like", metavar="CKPT", help="take the names and each module's encoding from this checkpoint")
     add = export.add_argument
     add(
         "--group-size",
         type=_group_size,
-        default=128,
+        default="auto",
         metavar="N",
-        help="for w2a16 to w8a16; -1 for whole rows (default: 128)",
+        help="for w2a16 to w8a16; -1 for whole rows (default: the largest of 128, 64, 32 and 16 that fits)",
     )
     add("--asymmetric", action="store_true", help="for w2a16 to w8a16: add zero points")
     add("--search-scales", action="store_true", help="choose each group's scale for the least error; slower")
@@ -199,7 +200,18 @@ def _alignment(text: str) -> int | str:
     return text if text == "group" else _positive(text)
 
 
-def _group_size(text: str) -> int:
+def _format(text: str) -> str:
+    if preset_name(text) is None:
+        raise LayoutError(
+            f"--format must be one of {NAMES}, not {masked_source(text)!r}.{suggestion(text)} For a checkpoint, use "
+            "--like."
+        )
+    return text
+
+
+def _group_size(text: str) -> int | str:
+    if text == "auto":
+        return text
     return -1 if text == "-1" else _positive(text)
 
 

@@ -9,9 +9,8 @@ from shardload.cli.display import say, show_json, show_table, size
 from shardload.cli.options import access_of, rules_of
 from shardload.cli.reports import peak_memory
 from shardload.core.calls import logged
-from shardload.errors import LayoutError, masked_source
-from shardload.exporting.export import ExportOptions, export_among
-from shardload.exporting.presets import NAMES, preset_named
+from shardload.exporting.export import export_among
+from shardload.exporting.options import ExportOptions
 from shardload.models.merging import open_merged
 
 _WORST_SHOWN = 5
@@ -22,10 +21,6 @@ def run(args: Namespace) -> int:
     options = ExportOptions(
         args.group_size, not args.asymmetric, args.include, args.ignore, rules, file_bytes, args.search_scales
     )
-    if args.format is not None and preset_named(args.format, options.group_size, options.symmetric) is None:
-        raise LayoutError(
-            f"--format must be one of {NAMES}, not {masked_source(args.format)!r}. For a checkpoint, use --like."
-        )
     with logged("shardload export", args.checkpoint) as call, call.together(args.group, args.timeout) as comm:
         checkpoint = open_merged(comm, args.checkpoint, access_of(args))
         like = args.like and open_among(

@@ -25,11 +25,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if "--help" in argv or "-h" in argv or not any(command in ("load", "export") for command in argv[:1]):
         return _run(argv, None)
+    timeout = None
+    try:
+        timeout = parser().parse_args(argv).timeout
+    except ShardloadError:
+        # Under a launcher it is reported once there is a group, so that only one rank says it.
+        if "RANK" not in os.environ and "torch" not in sys.modules:
+            return _run(argv, None)
     from shardload.ranks.process import launched_group
 
-    timeout = None
-    with suppress(ShardloadError):  # it is reported once there is a group, so that only one rank says it
-        timeout = parser().parse_args(argv).timeout
     try:
         with launched_group(timeout) as group:
             return _run(argv, group)

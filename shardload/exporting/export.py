@@ -3,10 +3,9 @@
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -20,9 +19,11 @@ from shardload.core.calls import logged, phase, waiting
 from shardload.core.loader import Loader
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Progress
-from shardload.errors import CheckpointError, LayoutError, as_count, as_flag, listing, masked_source, warn
+from shardload.errors import CheckpointError, LayoutError, listing, masked_source, warn
+from shardload.exporting.options import AUTO, ExportOptions, GroupSize
 from shardload.exporting.plan import INCOMPLETE, ExportPlan, files_by_rank
-from shardload.exporting.presets import NAMES, plan_preset, preset_named
+from shardload.exporting.preset_names import NAMES, preset_name, suggestion
+from shardload.exporting.presets import check_options, plan_preset
 from shardload.exporting.reference import plan_like
 from shardload.exporting.side_files import files_to_copy, usual_files
 from shardload.exporting.write import write_files
@@ -31,7 +32,6 @@ from shardload.models.merging import open_merged
 from shardload.quantize.output import Output
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
-from shardload.sharding.layout import Layout
 from shardload.storage.directories import copy_file
 from shardload.storage.files import local_paths
 from shardload.storage.folder import CONFIG
@@ -39,30 +39,6 @@ from shardload.storage.publishing import AtomicWrite
 from shardload.storage.writer import writing
 
 FILE_BYTES = 5_000_000_000
-
-
-class ExportOptions(NamedTuple):
-    group_size: int | None
-    symmetric: bool
-    include: Sequence[str]
-    ignore: Sequence[str]
-    rules: Mapping[str, str] | None
-    max_file_bytes: int
-    search_scales: bool = False
-
-    def checked(self) -> "ExportOptions":
-        """Return the same options as plain Python values. Raise for one of the wrong type."""
-        if self.symmetric is None:
-            raise LayoutError("`symmetric` must be True or False, not None.")
-        return ExportOptions(
-            None if self.group_size is None else as_count("group_size", self.group_size, least=-1),
-            as_flag("symmetric", self.symmetric),
-            _globs("include", self.include),
-            _globs("ignore", self.ignore),
-            None if isinstance(self.rules, Sequence) and not self.rules else Layout(rules=self.rules).rules,
-            as_count("max_file_bytes", self.max_file_bytes),
-            as_flag("search_scales", self.search_scales),
-        )
 
 
 @dataclass(frozen=True)
@@ -83,7 +59,7 @@ def export_checkpoint(
     format: Source,
     *,
     group: Group = None,
-    group_size: int | None = 128,
+    group_size: GroupSize = AUTO,
     symmetric: bool = True,
     include: Sequence[str] = (),
     ignore: Sequence[str] = (),
@@ -103,7 +79,8 @@ def export_checkpoint(
         format: "bf16", "fp8_pc_pt", "fp8_dynamic", "fp8_block", "nvfp4", "mxfp4", "mxfp8", "w2a16" to "w8a16", or a
             checkpoint to be like.
         group: If given, all of its ranks must call this, and each writes a share.
-        group_size: For the integer formats; -1 gives each row one scale.
+        group_size: For the integer formats; -1 gives each row one scale. By default 128, or the largest of 64, 32
+            and 16 that fits if that does not.
         symmetric: For the integer formats; False adds zero points.
         include: Globs of further modules to quantize, such as "lm_head".
         ignore: Globs of modules to leave unquantized. They beat `include`.
@@ -175,21 +152,20 @@ def export_among(
 def _plan_export(
     comm: Communicator, checkpoint: Checkpoint, format: Source, options: ExportOptions
 ) -> tuple[ExportPlan, Checkpoint | None]:
-    preset = preset_named(format, options.group_size, options.symmetric)
+    preset = preset_name(format)
     comm.agree({"the format": preset is None}, LayoutError)
-    if (options.include or options.ignore) and not (preset and preset.parts):
-        raise LayoutError(
-            f"{masked_source(str(format))} settles which modules are quantized. Leave out `include` and `ignore`."
-        )
+    check_options(preset, masked_source(str(format)), options)
     weights, model = checkpoint.weights.values(), checkpoint.model_config
     check_complete(weights, model, advice=INCOMPLETE)
     check_sizes(weights, model)
     _refuse_turned_conv1d(checkpoint)
     if preset is not None:
-        return plan_preset(checkpoint, preset, options.include, options.ignore, options.rules), None
+        return plan_preset(checkpoint, preset, options), None
     if isinstance(format, str) and "/" not in format and not any(comm.gather(os.path.lexists(format), bool)):
         # A mistyped format must not become some model on the Hub.
-        raise CheckpointError(f"The format is none of {NAMES}, nor a checkpoint to be like: {format} does not exist.")
+        raise CheckpointError(
+            f"The format is none of {NAMES}, nor a checkpoint to be like: {format} does not exist.{suggestion(format)}"
+        )
     try:
         like = open_among(comm, format)
     except CheckpointError as error:
@@ -257,13 +233,3 @@ def _write_documents(
             tensor.name: name for name, outputs in files.items() for output in outputs for tensor in output.tensors()
         }
         write_json(f"{plan.stem}.safetensors.index.json", {"metadata": {"total_size": nbytes}, "weight_map": index})
-
-
-def _globs(name: str, given: object) -> list[str]:
-    if given is None:
-        return []
-    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise LayoutError(f"`{name}` takes globs of module names, such as '*.q_proj', not {pattern!r}.")
-    return sorted(map(str, patterns))

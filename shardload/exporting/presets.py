@@ -1,7 +1,6 @@
 """The formats that an export can be asked for by name."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,20 +8,19 @@ from typing import Any
 import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
-from shardload.core.lazy import LazyTensor
-from shardload.errors import LayoutError, masked_source
+from shardload.errors import LayoutError
 from shardload.exporting.lossless import carried_where_possible
+from shardload.exporting.options import AUTO, ExportOptions
 from shardload.exporting.plan import ExportPlan, config_name, with_dtype
 from shardload.exporting.published import published
 from shardload.exporting.readers import Readers
-from shardload.families.config import ModelConfig
+from shardload.exporting.selection import USUAL_GROUP_SIZES, check_groups, fitting_group_size, weights_to_quantize
 from shardload.families.family import SKIPPED, Family
 from shardload.families.names import Kind, canonical, is_activation_scale, role_of
-from shardload.formats.encoding import WHOLE, Encoding, unquantized
+from shardload.formats.encoding import Encoding, unquantized
 from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
 from shardload.quantize.output import Output
-from shardload.sharding.rules import coverage
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import TensorInfo, dtype_name
 
@@ -77,11 +75,8 @@ def _block_fp8(kept: list[str]) -> dict[str, Any]:
 
 
 def _integers(bits: int, group_size: int | None, symmetric: bool) -> Preset:
-    if group_size is not None and not (group_size == -1 or 0 < group_size <= 2**31):
-        raise LayoutError(f"group_size must be a positive number, or -1 for one group a row, not {group_size!r}.")
-    size = None if group_size == -1 else group_size
     weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "dynamic": False}
-    grouping = {"strategy": "group" if size else "channel", "group_size": size}
+    grouping = {"strategy": "group" if group_size else "channel", "group_size": group_size}
     parts = {"weight_packed": (torch.int32, 2), "weight_scale": (None, 2)}
     zero = {} if symmetric else {"weight_zero_point": (torch.int32, 2)}
     return Preset(partial(_compressed_tensors, "pack-quantized", weights | grouping, None), parts | zero)
@@ -110,33 +105,38 @@ _PRESETS = {
     "mxfp4": _small_floats("mxfp4-pack-quantized", 4, 32, torch.uint8),
     "mxfp8": _small_floats("mxfp8-quantized", 8, 32, torch.uint8),
 }
-NAMES = f"{', '.join(_PRESETS)}, and w2a16 to w8a16"
 
 
-def preset_named(name: object, group_size: int | None, symmetric: bool) -> Preset | None:
-    key = name.lower().replace("-", "_") if isinstance(name, str) else ""
-    key = "bf16" if key in ("bfloat16", "torch.bfloat16") else key
-    if match := re.fullmatch("w([2-8])a16", key):
-        return _integers(int(match[1]), group_size, symmetric)
-    if (group_size, symmetric) != (128, True):
-        raise LayoutError(
-            f"group_size and symmetric are for w2a16 to w8a16, not for {masked_source(str(name))}. Leave them out."
-        )
-    return _PRESETS.get(key)
+def _preset(name: str, group_size: int | None, symmetric: bool) -> Preset:
+    """`name` is as `preset_name` spells it."""
+    return _PRESETS.get(name) or _integers(int(name[1]), group_size, symmetric)
 
 
-def plan_preset(
-    checkpoint: Checkpoint,
-    preset: Preset,
-    include: Sequence[str],
-    ignore: Sequence[str],
-    rules: Mapping[str, str] | None,
-) -> ExportPlan:
+def check_options(name: str | None, shown: str, options: ExportOptions) -> None:
+    """Refuse the options that a format has no use for. `name` is None for a checkpoint to be like."""
+    is_integer = name is not None and name not in _PRESETS
+    if not is_integer and (options.group_size not in (AUTO, USUAL_GROUP_SIZES[0]) or not options.symmetric):
+        raise LayoutError(f"group_size and symmetric are for w2a16 to w8a16, not for {shown}. Leave them out.")
+    if (options.include or options.ignore) and name in (None, "bf16"):
+        raise LayoutError(f"{shown} settles which modules are quantized. Leave out `include` and `ignore`.")
+
+
+def plan_preset(checkpoint: Checkpoint, preset_name: str, options: ExportOptions) -> ExportPlan:
+    include, ignore, rules = options.include, options.ignore, options.rules
+    group_size = USUAL_GROUP_SIZES[0] if options.group_size == AUTO else options.group_size
+    preset = _preset(preset_name, group_size, options.symmetric)
     dtype = resolve_dtype(checkpoint, None if preset.parts else torch.bfloat16)
     model, family = checkpoint.model_config, checkpoint.model_config.family
     sources = published(checkpoint, bool(preset.parts), preset.keeps_bmm, rules)
     dropped = [name for name in sources if is_activation_scale(name)]
-    chosen = _weights_to_quantize(model, sources, include, ignore, preset.keeps_bmm) if preset.parts else set()
+    notes = [f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none."]
+    notes = notes if dropped else []
+    chosen = weights_to_quantize(model, sources, include, ignore, preset.keeps_bmm) if preset.parts else set()
+    if options.group_size == AUTO and preset_name not in _PRESETS:
+        fitting = fitting_group_size({sources[name].shape[-1] for name in chosen})
+        preset = _preset(preset_name, fitting, options.symmetric)
+        if fitting != group_size:
+            notes.append(f"The export has groups of {fitting}, since {group_size} does not divide all of its widths.")
     if family.transformers_experts == SKIPPED and preset.parts:
         busy = {canonical(role_of(name, family).block) for name in chosen}
         sources = published(checkpoint, True, preset.keeps_bmm, rules, lambda module: canonical(module) not in busy)
@@ -149,13 +149,11 @@ def plan_preset(
         outputs.append(
             Output(name, source, encoding or unquantized(delivered_dtype(checkpoint, source.sources[0], dtype)))
         )
-        _check_groups(outputs[-1])
+        check_groups(outputs[-1])
     outputs = carried_where_possible(outputs, checkpoint, preset.scales_in_models_dtype)
     kept = _kept_modules(outputs, family)
-    notes = [f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none."]
-    notes = notes if dropped else []
     if method := preset.settings([]).get("quant_method"):
-        readers = Readers(checkpoint, outputs, bool(include), method)
+        readers = Readers(checkpoint, outputs, options, method)
         kept |= readers.kept_modules()
         notes += readers.notes()
     settings = preset.settings(sorted(kept))
@@ -185,51 +183,6 @@ def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:
     }
     method = method_of({"quantization_config": preset.settings([])}, {})
     return encoding_of("proj.weight" if axes == 2 else "proj", parts, method)
-
-
-def _weights_to_quantize(
-    model: ModelConfig, sources: Mapping[str, LazyTensor], include: Sequence[str], ignore: Sequence[str], stacks: bool
-) -> set[str]:
-    """Return the names that the family quantizes by default, with `include` and without `ignore`."""
-    roles = {name: role_of(name, model.family) for name in sources}
-    possible = []
-    for name, source in sources.items():
-        is_matrix = len(source.shape) == 2 and name.endswith(".weight")
-        is_stack = stacks and len(source.shape) == 3 and roles[name].module
-        if not (is_matrix or is_stack) or not all(source.shape):
-            continue
-        if all(weight.encoding.quantized or weight.codes.dtype.is_floating_point for weight in source.sources):
-            possible.append(name)
-    usual = {name for name in possible if model.quantizes_by_default(name, roles[name])}
-    chosen = (usual | _matching(include, possible)) - _matching(ignore, sources)
-    if not chosen:
-        raise LayoutError("No weight is left to quantize. Name the modules with `include` (--include), or export bf16.")
-    return chosen
-
-
-def _matching(patterns: Sequence[str], names: Iterable[str]) -> set[str]:
-    matched: set[str] = set()
-    for pattern in patterns:
-        if not (found := list(filter(coverage(pattern), names))):
-            raise LayoutError(
-                f"The pattern {pattern!r} matches no matrix of the export. Patterns are globs over whole module "
-                "names, such as '*.self_attn' or 'lm_head'."
-            )
-        matched.update(found)
-    return matched
-
-
-def _check_groups(output: Output) -> None:
-    rows, size = output.encoding.cell
-    if rows == 1 and 1 < size < WHOLE and (width := output.source.shape[-1]) % size:
-        fitting = next(size for size in (128, 64, 32, 16, 8, 4, 2, 1) if width % size == 0)
-        advice = f"Use a group_size that does, such as {fitting}"
-        if output.encoding.fixed_grid:
-            advice = f"This format has no other group size. Export w4a16 or w8a16 in groups of {fitting}"
-        raise LayoutError(
-            f"{output.name} is {width} wide, which groups of {size} do not divide, and engines take no short group. "
-            f"{advice}, or leave it unquantized with `ignore` (--ignore)."
-        )
 
 
 def _kept_modules(outputs: list[Output], family: Family) -> set[str]:

@@ -9,11 +9,13 @@ from typing import Any
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import ShardloadError, listing
+from shardload.exporting.options import ExportOptions
 from shardload.families.config import ModelConfig, is_mistral_native
 from shardload.families.family import LINEARS, MERGED, SKIPPED
 from shardload.families.names import Kind, role_of
 from shardload.formats.encoding import Encoding, Role
 from shardload.quantize.output import Output
+from shardload.sharding.rules import coverage
 from shardload.versions import require
 
 _INSTEAD = "shardload.from_pretrained loads it correctly."
@@ -25,14 +27,15 @@ class Readers:
     A family's row tells that for its usual modules. For anything else, transformers builds the model and is asked.
     """
 
-    def __init__(self, source: Checkpoint, outputs: Sequence[Output], has_unusual: bool, method: str) -> None:
+    def __init__(self, source: Checkpoint, outputs: Sequence[Output], options: ExportOptions, method: str) -> None:
+        self._ignore = options.ignore
         self._method, self._is_native = method, is_mistral_native(source.config)
         self._model: ModelConfig = source.model_config
         self._quantized = [output for output in outputs if output.encoding.quantized]
         self._experts = [output for output in outputs if self._is_expert(output)]
         self._modules, self._unasked = None, ""
         is_multimodal = any(isinstance(section, dict) and "model_type" in section for section in source.config.values())
-        is_doubtful = has_unusual or is_multimodal or not self._model.is_listed
+        is_doubtful = options.include or is_multimodal or not self._model.is_listed
         if is_doubtful and self._model.describes_model and method != "modelopt":
             try:
                 require("transformers", "That check")
@@ -55,7 +58,8 @@ class Readers:
             return
         if self._unasked:
             yield f"It is unchecked whether transformers can load this export. {self._unasked}"
-        for fault in filter(None, [self._other_modules(), self._expert_fault(), self._short_blocks()]):
+        faults = [self._other_modules(), self._expert_fault(), self._short_blocks(), self._packed_too_long()]
+        for fault in filter(None, faults):
             yield f"transformers will not load this export correctly: {fault} {_INSTEAD}"
 
     def _engine_notes(self) -> Iterator[str]:
@@ -76,9 +80,18 @@ class Readers:
         if family.engines_need_stacks and any(len(output.source.shape) == 2 for output in self._experts):
             yield (
                 f"vLLM and SGLang will skip this export's experts, since they take those of {self._model.type} only "
-                "stacked. Export like its MXFP4 release, pass ignore=['*.experts'], or serve it with vLLM's "
+                "stacked. Export like its MXFP4 release, leave them out of `include`, or serve it with vLLM's "
                 "--load-format shardload --config-format shardload."
             )
+        dense = [output.name for output in self._experts if not output.encoding.quantized]
+        if family.engines_need_stacks and not all(map(self._is_ignored, dense)):
+            yield (
+                f"The experts of {self._model.type} stay unquantized, since no program but shardload reads them in "
+                "this format. To quantize them, export like its MXFP4 release, or pass include=['*.experts']."
+            )
+
+    def _is_ignored(self, stack: str) -> bool:
+        return any(coverage(pattern)(stack) for pattern in self._ignore)
 
     def _is_expert(self, output: Output) -> bool:
         is_matrix = len(output.source.shape) > 1 and not output.name.endswith("bias")
@@ -116,12 +129,39 @@ class Readers:
             return next((fault for fault in faults if fault), None)
         return None
 
+    def _packed_too_long(self) -> str | None:
+        """compressed-tensors decodes a model when it is first called, and some models need their weights before."""
+        if self._modules is None or self._method != "compressed-tensors":
+            return None
+        model, advice = self._modules.model, "unless it is given CompressedTensorsConfig(dequantize=True)."
+        reached = {module: output for output in self._quantized for module in self._modules.filled_by(output.name)}
+        linears = {model.get_submodule(name): reached[name] for name in self._modules.linears & reached.keys()}
+        packed = [linear for linear, output in linears.items() if output.encoding.codes.part != "weight"]
+        if packed and _initialises_through(model, packed):
+            return f"it looks for the weights of packed modules as it builds a {self._model.type}, and raises, {advice}"
+        if model.config.is_encoder_decoder and not linears.keys().isdisjoint(model.get_encoder().modules()):
+            return f"its `generate` calls the encoder while that is still quantized, and raises, {advice}"
+        return None
+
     def _short_blocks(self) -> str | None:
         for output in self._quantized:
             cell, shape = output.encoding.cell, output.source.shape
             if cell == (128, 128) and any(size > 128 and size % 128 for size in shape):
                 return f"it spreads blocks evenly over a matrix, and 128 does not divide {output.name}, of {shape}."
         return None
+
+
+def _initialises_through(model: Any, packed: Sequence[Any]) -> bool:
+    """Return whether a model on the meta device reads these modules' weights as it initialises their parents."""
+    for module in model.modules():
+        module._is_hf_initialized = next(module.parameters(recurse=False), None) is not None
+    for linear in packed:
+        del linear.weight
+    try:
+        model.initialize_weights()
+    except AttributeError:
+        return True
+    return False
 
 
 def _merging_fault(encoding: Encoding) -> str | None:

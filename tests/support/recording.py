@@ -209,6 +209,8 @@ def exports(name):
     source, cases = open_checkpoint(SOURCES[name]), {}
     for preset, options in PRESETS.items():
         include = [*options.get("include", ()), *(llama4_qkv(source) if "llama4" in name and preset != "bf16" else ())]
+        if source.model_config.type == "gpt_oss" and preset != "bf16":
+            include.append("*.experts")  # the release quantized them by default too, though nothing else reads them
         cases[preset] = outcome(export, source, preset, options | {"include": include})
     return cases | {"like itself": outcome(export, source, source, {})}
 
