@@ -9,6 +9,7 @@ from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import (
     SNAPSHOT_MANIFEST,
     Access,
+    Directory,
     ListedFile,
     RemoteDirectory,
     SignedAddress,
@@ -21,7 +22,7 @@ class FileDiscovery:
 
     def __init__(self, comm: Communicator, source: object, access: Access | None = None) -> None:
         self.comm, self.access = comm, access or Access()
-        self.directory = locate(comm, source, self.access)
+        self.directory = source if isinstance(source, Directory) else locate(comm, source, self.access)
         own_entries = [] if self.directory.chosen else self.directory.entries()
         listed = comm.gather((self.directory.chosen, own_entries), tuple[str | None, list[str]])
         self.chosen = next((chosen for chosen, _ in listed if chosen), None)

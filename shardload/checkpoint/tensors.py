@@ -46,6 +46,9 @@ State = Mapping[str, Any] | nn.Module
 class LiveCheckpoint(Checkpoint):
     """A checkpoint of tensors in memory, which `ranks` ranks made together."""
 
+    model_name = ""
+    """Where the model was loaded from, if its config is one of transformers' that says so."""
+
     def __init__(
         self,
         config: dict[str, Any],
@@ -105,6 +108,7 @@ def from_tensors(
 
 def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoint:
     """Do the work of `from_tensors` on ranks that are already connected."""
+    model_name = str(getattr(config, "name_or_path", None) or "")
     config = _shared_config(comm, config)
     tensors = _tensors_of(state)
     files = {name: _file_of(name, tensor) for name, tensor in tensors.items()}
@@ -136,6 +140,7 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
     files = {name: tensor.file for name, tensor in stored.items()}
     places = _places_of(state, tensors)
     checkpoint = LiveCheckpoint(config, files, weights, state=state, ranks=comm.size, computed=computed, places=places)
+    checkpoint.model_name = model_name
     checkpoint.gather_adapters()
     return checkpoint
 

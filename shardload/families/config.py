@@ -20,6 +20,8 @@ FLOAT_DTYPES = {
     **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
 }
 
+MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+"""The keys under which a config announces multi-token prediction layers."""
 _NESTINGS = ("text_config", "llm_config", "language_config", "language_model_config", "lm_config", "thinker_config")
 """The keys under which a multimodal model's config may have its language model's."""
 _MOST_NESTED = 4
@@ -201,7 +203,7 @@ class ModelConfig:
     def reason_to_skip(self, name: str, role: WeightRole) -> str | None:
         """Return why a destination may lack this stored weight, or None if it should have it."""
         # A layer past the last is an MTP layer only if the config announces some.
-        mtp_layers = self.size("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers") or 0
+        mtp_layers = self.size(*MTP_COUNTS) or 0
         if role.mtp or (self.layers and role.layer is not None and 0 <= role.layer - self.layers < mtp_layers):
             return "part of a multi-token prediction layer, which the destination does not have"
         if is_activation_scale(name):

@@ -20,6 +20,8 @@ from shardload.storage.directories import copy_file, temporary_folder
 from shardload.storage.folder import CONFIG
 from shardload.versions import has_version, release_of, require
 
+LOADED_FROM = "_shardload_loaded_from"
+"""The attribute in which a loaded model has the location of its folder, and that of its adapter if it has one."""
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModel")
 _AS_STORED = ModelOptions()
 

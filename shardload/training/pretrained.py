@@ -23,7 +23,7 @@ from shardload.core.progress import Progress
 from shardload.errors import LayoutError, listing, masked_source, warn
 from shardload.families.names import is_activation_scale
 from shardload.formats.registry import quantizes_activations
-from shardload.models.building import build_on_meta
+from shardload.models.building import LOADED_FROM, build_on_meta
 from shardload.models.heads import NewHeads
 from shardload.models.keywords import Keywords, ModelOptions, parse_keywords
 from shardload.models.load import fill_among
@@ -115,6 +115,8 @@ def _name_model(
     if not os.path.exists(name) and (hub_id := HUB_ID.fullmatch(name)):
         name, revision = hub_id["repository"], hub_id["revision"] or revision
     model.name_or_path = model.config.name_or_path = name
+    directories = checkpoint.directory, adapter and adapter.directory
+    setattr(model, LOADED_FROM, tuple(directory.location for directory in directories if directory))
     if revision is not None:
         record_revision(model, revision)
 
