@@ -14,9 +14,11 @@ REFUSALS = {
     "incomplete_model": "load the weights that are there",
     "keyless_group": "let anyone who reaches the address join",
     "larger_experts": "let the model grow",
+    "stale_scales": "keep the old scales",
     "stale_snapshot": "load the snapshot",
     "unfilled_parameters": "serve the model as it is",
     "unknown_settings": "ignore such settings",
+    "unlisted_modules": "export them unquantized",
 }
 _allowed: ContextVar[frozenset[str]] = ContextVar("allowed", default=frozenset())
 

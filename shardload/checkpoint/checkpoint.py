@@ -1,5 +1,6 @@
 """An open checkpoint, and the functions on one that are for shardload's own use."""
 
+import copy
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from shardload.allow import Allow, allowed_now, allowing, refuse
 from shardload.boxes import as_box, as_region
@@ -174,6 +176,21 @@ def has_own_config(checkpoint: Checkpoint) -> bool:
 def adapter_directory_of(checkpoint: Checkpoint) -> Directory | None:
     """Return where the adapter is that has been merged into a checkpoint, if one has."""
     return checkpoint._adapter_directory
+
+
+def revised(checkpoint: Checkpoint, config: dict[str, Any], added: Sequence[Weight] = ()) -> Checkpoint:
+    """Return a checkpoint of the same kind with another config, and with some weights of another checkpoint."""
+    result = copy.copy(checkpoint)
+    result.config, result.model_config = config, ModelConfig(config)
+    if added:
+        unused_signature = 1 + max(0, *(weight.signature for weight in checkpoint._weights.values()))
+        new = {weight.name: replace(weight, signature=unused_signature + weight.signature) for weight in added}
+        files = (part.file for weight in added for part in weight.parts.values())
+        result.files = checkpoint.files | {f"added {file.name}": file for file in files}
+        result._weights = checkpoint._weights | new
+        result.expert_counts = count_experts(result._weights.values(), result.model_config)
+        result._float32 = Float32(result.model_config, result._weights.values())
+    return result
 
 
 def weight_named(checkpoint: Checkpoint, name: str) -> Weight:

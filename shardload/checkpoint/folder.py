@@ -119,8 +119,9 @@ def _weight_files(
         _check_single_file(discovery, index_name, indexed)
     if unread := left_out(entries, [*names, *indexed]):
         warn(
-            f"{directory.location}: {listing(unread)} is not in the index, so it is left out. To read such a file, "
-            "open it by its own path, or add its tensors to the index.",
+            f"{directory.location}: {listing(unread)} is not in the index, so it is left out, though an export takes a "
+            "file of prediction layers along. To read such a file, open it by its own path, or add its tensors to the "
+            "index.",
             stacklevel=2,
         )
     if names == [SINGLE_FILE]:

@@ -1,42 +1,40 @@
 """`export_checkpoint`: planning an export, and writing it from all ranks at once."""
 
-import json
 import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
+from torch import nn
 
 from shardload.allow import Allow, allowing
-from shardload.checkpoint.checkpoint import Checkpoint, adapter_directory_of
+from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.open import Source, open_among
 from shardload.checkpoint.sizes import check_sizes
-from shardload.checkpoint.tensors import LiveCheckpoint
+from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.loader import Loader
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Progress
 from shardload.errors import CheckpointError, LayoutError, listing, masked_source, warn
+from shardload.exporting.documents import write_documents, write_side_files
+from shardload.exporting.lineage import lineage_of
 from shardload.exporting.options import AUTO, ExportOptions, GroupSize
 from shardload.exporting.plan import INCOMPLETE, ExportPlan, files_by_rank
+from shardload.exporting.prediction_layers import with_prediction_layers
 from shardload.exporting.preset_names import NAMES, preset_name, suggestion
 from shardload.exporting.presets import check_options, plan_preset
 from shardload.exporting.reference import plan_like
-from shardload.exporting.side_files import files_to_copy, usual_files
 from shardload.exporting.write import write_files
 from shardload.families.cuts import Column
 from shardload.models.merging import open_merged
-from shardload.quantize.output import Output
 from shardload.ranks.communicator import Communicator, Group, Timeout
+from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.folders import shared_folder
-from shardload.storage.directories import copy_file
-from shardload.storage.files import local_paths
-from shardload.storage.folder import CONFIG
+from shardload.storage.files import File, local_paths
 from shardload.storage.publishing import AtomicWrite
-from shardload.storage.writer import writing
 
 FILE_BYTES = 5_000_000_000
 
@@ -54,7 +52,7 @@ class ExportReport:
 
 
 def export_checkpoint(
-    source: Source,
+    source: Source | nn.Module,
     destination: str | os.PathLike[str],
     format: Source,
     *,
@@ -74,7 +72,8 @@ def export_checkpoint(
     """Write a checkpoint in another format, in bounded memory. The export appears only when it is complete.
 
     Args:
-        source: Anything that `open_checkpoint` takes or returns, `from_tensors(...)`, or a peft adapter's folder.
+        source: Anything that `open_checkpoint` takes or returns, a transformers or peft model, `from_tensors(...)`,
+            or a peft adapter's folder.
         destination: A folder on a file system that all ranks share.
         format: "bf16", "fp8_pc_pt", "fp8_dynamic", "fp8_block", "nvfp4", "mxfp4", "mxfp8", "w2a16" to "w8a16", or a
             checkpoint to be like.
@@ -101,7 +100,7 @@ def export_checkpoint(
 
 def export_among(
     comm: Communicator,
-    source: Source,
+    source: Source | nn.Module,
     destination: str | os.PathLike[str],
     format: Source,
     options: ExportOptions,
@@ -113,25 +112,33 @@ def export_among(
     options = options.checked()
     if not isinstance(format, str | os.PathLike | Checkpoint):
         raise LayoutError(f"`format` must be one of {NAMES}, or a checkpoint to be like, not {format!r}.")
-    checkpoint = open_merged(comm, source)
+    preset = preset_name(format)
+    comm.agree({"the format": preset is None}, LayoutError)
+    check_options(preset, masked_source(str(format)), options)
+    checkpoint = _open_source(comm, source)
     stamps = checkpoint.stamps() if isinstance(checkpoint, LiveCheckpoint) else {}
     with phase("planning"), collector_paused():
-        plan, like = _plan_export(comm, checkpoint, format, options)
+        lineage = lineage_of(comm, checkpoint)
+        checkpoint = lineage.applied_to(checkpoint)
+        _check_source(checkpoint)
+        like = None if preset else _open_reference(comm, format)
+        # The folder that a model was loaded from is no input, since the export may replace it.
+        inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
+        checkpoint = with_prediction_layers(comm, checkpoint, like, lineage)
+        plan = plan_like(checkpoint, like, options.rules) if like else plan_preset(checkpoint, str(preset), options)
         shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes, plan.stem)
     own = shares[comm.rank]
     files = {name: outputs for share in shares for name, outputs in share.items()}
-    inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
     comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)
-    like_files = {f"like {name}": file for name, file in like.files.items()} if like and like is not checkpoint else {}
-    loader = Loader(comm, checkpoint.files | like_files, progress=progress)
+    loader = Loader(comm, _files_to_read(checkpoint, like), progress=progress)
     atomic_write = AtomicWrite(destination, overwrite, inputs)
     with phase("writing the configs and publishing"), shared_folder(comm, atomic_write) as folder:
         nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
         if comm.rank == 0:
             for note in plan.notes:
                 warn(note, stacklevel=3)
-            _copy_side_files(comm, atomic_write.folder, checkpoint, plan)
-            _write_documents(atomic_write, plan, files, nbytes)
+            write_side_files(atomic_write, checkpoint, plan, lineage, comm.check)
+            write_documents(atomic_write, plan, files, nbytes)
         elements = sum(output.elements for outputs in own.values() for output in outputs)
         counting = loader.meter.counting(elements, "Exporting", in_bytes=False)
         with phase("reading, quantizing and writing"), counting as advance, torch.inference_mode():
@@ -149,28 +156,37 @@ def export_among(
     return ExportReport(source_bytes, nbytes, tuple(files), time.perf_counter() - started, worst_first)
 
 
-def _plan_export(
-    comm: Communicator, checkpoint: Checkpoint, format: Source, options: ExportOptions
-) -> tuple[ExportPlan, Checkpoint | None]:
-    preset = preset_name(format)
-    comm.agree({"the format": preset is None}, LayoutError)
-    check_options(preset, masked_source(str(format)), options)
+def _open_source(comm: Communicator, source: Source | nn.Module) -> Checkpoint:
+    comm.agree({"whether the source is a model": isinstance(source, nn.Module)}, LayoutError)
+    if isinstance(source, nn.Module) and hasattr(unwrapped(source), "config"):
+        return tensors_among(comm, source, unwrapped(source).config)
+    if isinstance(source, nn.Module | Mapping):
+        raise CheckpointError(f"A {type(source).__name__} has no config. Pass from_tensors(it, config) as the source.")
+    return open_merged(comm, source)
+
+
+def _open_reference(comm: Communicator, format: Source) -> Checkpoint:
+    refusal = f"The format is none of {NAMES}, nor a checkpoint to be like:"
+    if isinstance(format, str) and "/" not in format and not any(comm.gather(os.path.lexists(format), bool)):
+        # A mistyped format must not become some model on the Hub.
+        raise CheckpointError(f"{refusal} {format} does not exist.{suggestion(format)}")
+    try:
+        return open_among(comm, format)
+    except CheckpointError as error:
+        raise type(error)(f"{refusal} {error}") from None
+
+
+def _check_source(checkpoint: Checkpoint) -> None:
     weights, model = checkpoint.weights.values(), checkpoint.model_config
     check_complete(weights, model, advice=INCOMPLETE)
     check_sizes(weights, model)
     _refuse_turned_conv1d(checkpoint)
-    if preset is not None:
-        return plan_preset(checkpoint, preset, options), None
-    if isinstance(format, str) and "/" not in format and not any(comm.gather(os.path.lexists(format), bool)):
-        # A mistyped format must not become some model on the Hub.
-        raise CheckpointError(
-            f"The format is none of {NAMES}, nor a checkpoint to be like: {format} does not exist.{suggestion(format)}"
-        )
-    try:
-        like = open_among(comm, format)
-    except CheckpointError as error:
-        raise type(error)(f"The format is none of {NAMES}, nor a checkpoint to be like: {error}") from None
-    return plan_like(checkpoint, like, options.rules), like
+
+
+def _files_to_read(checkpoint: Checkpoint, like: Checkpoint | None) -> dict[str, File]:
+    own = set(checkpoint.files.values())
+    like_files = like.files if like else {}
+    return checkpoint.files | {f"like {name}": file for name, file in like_files.items() if file not in own}
 
 
 def _refuse_turned_conv1d(checkpoint: Checkpoint) -> None:
@@ -203,33 +219,3 @@ def _warn_of_second_rounding(checkpoint: Checkpoint, plan: ExportPlan, errors: M
             "with as many bits, no larger `group_size`, and zero points if they have them.",
             stacklevel=4,
         )
-
-
-def _copy_side_files(comm: Communicator, folder: Path, checkpoint: Checkpoint, plan: ExportPlan) -> None:
-    """An adapter's own tokenizer and chat template replace those of its model."""
-    config, adapter = plan.documents.get(CONFIG, {}), adapter_directory_of(checkpoint)
-    files = files_to_copy(plan.side_files, config, comm.check) if plan.side_files else []
-    if adapter is not None:
-        files += usual_files(adapter, config, comm.check)
-    for file in files:
-        copy_file(file, folder, comm.check)
-
-
-def _write_documents(
-    atomic_write: AtomicWrite, plan: ExportPlan, files: Mapping[str, list[Output]], nbytes: int
-) -> None:
-    """Write the configs and any index."""
-
-    def write_json(name: str, document: object) -> None:
-        with writing(path := atomic_write.folder / name):
-            path.write_text(json.dumps(document, indent=2, default=str) + "\n")
-
-    for name, document in plan.documents.items():
-        write_json(name, document)
-    # Without an index, a safetensors file of the user's would be taken for part of the export.
-    staying = {path.name for path in atomic_write.destination.glob("*.safetensors*")} - atomic_write.check(files)
-    if len(files) > 1 or staying:
-        index = {
-            tensor.name: name for name, outputs in files.items() for output in outputs for tensor in output.tensors()
-        }
-        write_json(f"{plan.stem}.safetensors.index.json", {"metadata": {"total_size": nbytes}, "weight_map": index})

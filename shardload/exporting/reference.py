@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from shardload.boxes import Shape
-from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
+from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import lazy
 from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError, LayoutError, listing
+from shardload.exporting.additions import plan_additions, with_dense_modules
 from shardload.exporting.plan import INCOMPLETE, ExportPlan, config_name, with_dtype
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import Role, densely_packed, unquantized
@@ -59,11 +60,9 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
         )
 
     dtype = resolve_dtype(like, None)
-    extra = {name: values for name, values in left_over.items() if not is_activation_scale(name)}
-    outputs += (
-        Output(name, values, unquantized(delivered_dtype(checkpoint, values.sources[0], dtype)))
-        for name, values in extra.items()
-    )
+    additions = plan_additions(checkpoint, like, left_over, rules)
+    settings, modelopt_config = with_dense_modules(settings, like, additions)
+    outputs += additions
     notes = []
     if calibrated:
         notes.append(
@@ -72,11 +71,14 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
         )
     if absent:
         notes.append(f"{like.source} also has {listing(absent, 3)}, which the source, and so the export, lacks.")
-    if extra:
-        notes.append(f"{like.source} has no {listing(extra, 3)}, so the export has them unquantized.")
+    if additions:
+        is_quantized = any(output.encoding.quantized for output in additions)
+        how = "in the formats of its other layers or experts" if is_quantized else "unquantized"
+        names = listing((output.name for output in additions), 3)
+        notes.append(f"{like.source} has no {names}, so the export has them {how}.")
     documents = {config_name(checkpoint): with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
-    if like.modelopt_config:
-        documents[MODELOPT_CONFIG] = like.modelopt_config
+    if modelopt_config:
+        documents[MODELOPT_CONFIG] = modelopt_config
     outputs.sort(key=lambda output: output.name)
     return ExportPlan(outputs, documents, checkpoint.directory or like.directory, notes)
 

@@ -13,13 +13,13 @@ from shardload.storage.jsonfile import json_range, parse_json_object
 
 # These describe the source's own files, and would mislead beside the export's.
 _NOT_COPIED = (CONFIG, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS, ADAPTER_CONFIG, "recipe.yaml", SNAPSHOT_MANIFEST)
-_NEEDED = re.compile(
-    r"(generation|tokenizer|\w*processor)_config\.json"
-    r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
+_TOKENIZERS = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
     r"|(vocab|merges)\.txt|chat_template\.jinja"
     r"|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model(\.v\w+)?|[\w-]+\.(tiktoken|spm)"
     rf"|({'|'.join(SIDE_FOLDERS)})/[^/]+\.jinja"
 )
+_NEEDED = re.compile(rf"{_TOKENIZERS.pattern}|(generation|\w*processor)_config\.json")
 """The files that decide how a model reads and writes text."""
 _USUAL = re.compile(rf"{_NEEDED.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
 _CREDENTIALS = re.compile(
@@ -45,6 +45,11 @@ def usual_files(directory: Directory, config: Mapping[str, Any], check: Callable
         if file.name.endswith("_config.json"):
             documents.append(parse_json_object(file.path, *read_ranges([json_range(file)], check)))
     return usual + _code(files, [module for document in documents for module in _named_modules(document)], check)
+
+
+def is_tokenizers(file: File) -> bool:
+    """Return whether a file belongs to a tokenizer or its chat templates."""
+    return _TOKENIZERS.fullmatch(file.name) is not None
 
 
 def _candidates(directory: Directory, check: Callable[[], None]) -> dict[str, File]:

@@ -1,0 +1,166 @@
+"""The weights that a source has beyond its reference, such as further layers, experts or heads.
+
+Each is stored as its like in the reference is. One that stays unquantized is listed as such in the config.
+"""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardload.allow import refuse
+from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
+from shardload.checkpoint.weight import Weight
+from shardload.core.lazy import LazyTensor
+from shardload.errors import LayoutError, listing
+from shardload.families.names import Kind, WeightRole, canonical, is_activation_scale, role_of
+from shardload.formats.encoding import densely_packed, unquantized
+from shardload.formats.method import QuantizationMethod
+from shardload.formats.registry import method_of, rounds_scales_up
+from shardload.quantize.output import Output
+from shardload.sharding.match import UNSTACKED, Matcher, arranged
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_CACHE_SCALE = re.compile(r"[._](k|v|kv)_scale$|[kv]_proj\.output_scale$")
+# By `quant_method`, the settings that list the unquantized modules.
+_DENSE_LISTS = {
+    "compressed-tensors": ("ignore",),
+    "modelopt": ("ignore",),
+    "fp8": ("modules_to_not_convert", "ignored_layers"),
+    "mxfp8": ("modules_to_not_convert", "ignored_layers"),
+    "awq": ("modules_to_not_convert",),
+    "mxfp4": ("modules_to_not_convert",),
+    "quark": ("exclude",),
+}
+
+
+def plan_additions(
+    checkpoint: Checkpoint, like: Checkpoint, left_over: Mapping[str, LazyTensor], rules: Mapping[str, str] | None
+) -> list[Output]:
+    """Return the outputs for what is left over when a source has been matched with its reference."""
+    extra = {name: values for name, values in left_over.items() if not is_activation_scale(name)}
+    if not extra:
+        return []
+    method, dtype = method_of(like.config, like.modelopt_config), resolve_dtype(like, None)
+    powers_of_two = rounds_scales_up(like.config)
+    by_pattern = {_pattern(weight.name): weight for weight in like.weights.values()}
+    # Nothing has calibrated the inputs of a new module.
+    calibrated = {_module_of_scale(name) for name in like.weights if is_activation_scale(name)}
+    listed, outputs = set(method.dense_modules()), []
+    for name, values in _with_experts_as_in(like, checkpoint, extra, rules).items():
+        output = Output(name, values, unquantized(delivered_dtype(checkpoint, values.sources[0], dtype)))
+        twin = by_pattern.get(_pattern(name))
+        if twin is not None and len(twin.shape) == len(values.shape):
+            output = output._replace(name=_renumbered(twin.name, name))
+            module, twin_module = (own.name.removesuffix(".weight") for own in (output, twin))
+            if module not in listed and twin_module not in calibrated and _can_be_like(twin, output, method):
+                encoding, limits = densely_packed(twin.encoding), method.limits(twin.name)
+                output = Output(output.name, values, encoding, powers_of_two, None, limits)
+        outputs.append(output)
+    _check_cache_scales(checkpoint, like)
+    return outputs
+
+
+def with_dense_modules(
+    settings: dict[str, Any], like: Checkpoint, additions: Sequence[Output]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the quantization_config and hf_quant_config.json, with the unquantized additions listed in them."""
+    method, model = method_of(like.config, like.modelopt_config), like.model_config
+    listed = set(method.dense_modules())
+    modules: dict[str, str] = {}
+    for output in additions:
+        module = _dense_module(output, role_of(output.name, model.family))
+        if module and module not in listed and method.quantizes(output.name):
+            modules[module] = output.name
+    if not modules:
+        return settings, like.modelopt_config
+    settings, side_file = dict(settings), copy.deepcopy(like.modelopt_config)
+    keys = _DENSE_LISTS.get(str(settings.get("quant_method")).lower(), ())
+    for key in keys:
+        settings[key] = list(dict.fromkeys([*(settings.get(key) or method.dense_modules()), *modules]))
+    if section := side_file.get("quantization"):
+        section["exclude_modules"] = [*(section.get("exclude_modules") or ()), *modules]
+    elif not keys:
+        _refuse_unlisted(list(modules.values()), like)
+    return settings, side_file
+
+
+def _with_experts_as_in(
+    like: Checkpoint, checkpoint: Checkpoint, extra: dict[str, LazyTensor], rules: Mapping[str, str] | None
+) -> dict[str, LazyTensor]:
+    """Return the additions, with the experts of further layers in the form that the reference's have."""
+    family = checkpoint.model_config.family
+    expert = next((weight for weight in like.weights.values() if _is_projection_of_experts(weight.role)), None)
+    if expert is None:
+        return extra
+    in_reference = Matcher(like, rules)
+    block_of = {}
+    for name in extra:
+        if _is_projection_of_experts(role := role_of(name, family)) and not in_reference.experts(role):
+            block_of[name] = role.block
+    if not (blocks := set(block_of.values())):
+        return extra
+    stacking = in_reference.stacking(expert.role) or UNSTACKED
+    result = {name: values for name, values in extra.items() if name not in block_of}
+    for name, values in arranged(checkpoint, lambda block: stacking if block in blocks else None, rules).items():
+        if _is_projection_of_experts(role := role_of(name, family)) and role.block in blocks:
+            result[name] = values
+    return result
+
+
+def _is_projection_of_experts(role: WeightRole) -> bool:
+    return role.kind is Kind.EXPERTS and bool(role.module) and role.leaf in ("weight", "bias")
+
+
+def _pattern(name: str) -> str:
+    """Return what a weight's name has in common with those of its like in other layers and experts."""
+    return _NUMBER.sub("N", canonical(name))
+
+
+def _renumbered(name: str, numbered: str) -> str:
+    numbers = iter(_NUMBER.findall(numbered))
+    return _NUMBER.sub(lambda match: next(numbers, match[0]), name)
+
+
+def _module_of_scale(name: str) -> str:
+    """Return the module or stack whose inputs a scale is for, or its own name if it is for something else."""
+    return re.sub(r"[._](input_(global_)?scale|activation_scale|qscale_act)$", "", name)
+
+
+def _can_be_like(twin: Weight, output: Output, method: QuantizationMethod) -> bool:
+    """Return whether the reference's config gives a new weight the encoding of its twin."""
+    if not twin.encoding.quantized or not twin.encoding.is_plain or output.source.shape != twin.shape:
+        return False
+    return method.quantizes(output.name) and method.scheme_for(output.name) == method.scheme_for(twin.name)
+
+
+def _dense_module(output: Output, role: WeightRole) -> str | None:
+    """Return the module that a reader might take for quantized, if the output is an unquantized matrix of one."""
+    if output.encoding.quantized or role.kind is Kind.EMBEDDING:
+        return None
+    if len(output.source.shape) == 3 and role.kind is Kind.EXPERTS:
+        return role.block
+    return output.name.removesuffix(".weight") if len(output.source.shape) == 2 and role.leaf != "bias" else None
+
+
+def _check_cache_scales(checkpoint: Checkpoint, like: Checkpoint) -> None:
+    scales = [name for name in like.weights if _CACHE_SCALE.search(name)]
+    further = range(like.model_config.layers or 0, checkpoint.model_config.layers or 0)
+    if scales and further:
+        message = (
+            f"{like.source} has static scales for the KV cache, such as {scales[0]}, but none for the source's layer "
+            f"{listing(further)}. Export to fp8_dynamic, or calibrate the model again."
+        )
+        refuse("stale_scales", LayoutError(message))
+
+
+def _refuse_unlisted(names: list[str], like: Checkpoint) -> None:
+    """Readers of these formats quantize only the projections within layers, and can do without prediction layers."""
+    model = like.model_config
+    roles = {name: role_of(name, model.family) for name in names}
+    if misread := [name for name, role in roles.items() if model.quantizes_by_default(name, role) and not role.mtp]:
+        message = (
+            f"{like.source} has nothing like {listing(misread, 3)}, and its config has no list of unquantized modules, "
+            "so readers would take those for quantized. Export to a preset, such as w4a16."
+        )
+        refuse("unlisted_modules", LayoutError(message))
