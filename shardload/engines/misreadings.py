@@ -14,7 +14,7 @@ from shardload.core.expectations import SymmetricZeros
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader
 from shardload.core.quantized import unchanged
-from shardload.engines.schemes import EngineCuts, is_output
+from shardload.engines.schemes import EngineCuts
 from shardload.errors import CheckpointError
 from shardload.families.config import is_mistral_native
 from shardload.formats.encoding import COLUMNS, RARE_FP8_DTYPES, Role
@@ -50,7 +50,7 @@ def misreading(checkpoint: Checkpoint, cuts: EngineCuts, reorders_correctly: Cal
             return f"the engine reorders the rows of {weight.name}, and knows only Mistral's own scales for that"
         if codes.word_aligned:
             return f"{weight.name} has the word-aligned packing of older compressed-tensors, which engines misread"
-        is_cut = is_output(weight.role) and columns < weight.shape[-1]
+        is_cut = weight.role.is_output and columns < weight.shape[-1]
         if weight.encoding.padded and is_cut and columns % codes.period(COLUMNS):
             return f"the ranks would cut {weight.name} every {columns} columns, which is inside a packed word"
         if reordered and re.search(reordered, weight.name) and not reorders_correctly(weight):

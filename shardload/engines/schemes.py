@@ -12,9 +12,8 @@ from msgspec.structs import replace
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weight import Weight
 from shardload.families.config import ModelConfig, is_mistral_native
-from shardload.families.cuts import Row
 from shardload.families.mixers import DEEPSEEK_V4
-from shardload.families.names import Kind, WeightRole, role_of
+from shardload.families.names import Kind, role_of
 from shardload.formats.encoding import COLUMNS, ROWS, SCALE_DTYPES, WHOLE, Encoding, Field, Role, grid_label
 from shardload.formats.registry import quantizes_activations
 
@@ -33,8 +32,8 @@ class EngineCuts(NamedTuple):
         role = weight.role
         parts = self.expert_tp if role.kind is Kind.EXPERTS else self.tp
         # Attention is cut between heads, which may be repeated.
-        along_rows = not is_output(role) and role.kind is not Kind.ATTENTION
-        cut = (along_rows, is_output(role) or not role.module)
+        along_rows = not role.is_output and role.kind is not Kind.ATTENTION
+        cut = (along_rows, role.is_output or not role.module)
         rows, columns = (
             size // parts if is_cut and size % parts == 0 else size
             for size, is_cut in zip(weight.shape[-2:], cut, strict=True)
@@ -85,11 +84,6 @@ class EngineScheme(NamedTuple):
         }
 
 
-def is_output(role: WeightRole) -> bool:
-    """Return whether a matrix ends its block, so that ranks divide its columns."""
-    return role.module == "down" or isinstance(role.cut, Row)
-
-
 def exact_schemes(checkpoint: Checkpoint, cuts: EngineCuts, widen: bool) -> dict[str, EngineScheme]:
     """Return the schemes of the weights that can stay quantized. Those that an engine fuses get one, or none.
 
@@ -118,7 +112,7 @@ def _fusion_key(weight: Weight) -> tuple[str, bool, bool]:
     role = weight.role
     if not (role.is_usual or role.module in DEEPSEEK_V4):
         return weight.name.rsplit(".", 2)[0], False, False
-    return role.block, True, is_output(role) and role.kind is not Kind.EXPERTS
+    return role.block, True, role.is_output and role.kind is not Kind.EXPERTS
 
 
 def _own_scheme(weight: Weight, cuts: EngineCuts, widen: bool, fp8: bool) -> EngineScheme | None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import msgspec
 
-from shardload.families.cuts import Cut, Stack, Whole
+from shardload.families.cuts import Cut, Row, Stack, Whole
 from shardload.families.family import DEFAULT, Family
 from shardload.families.mixers import BESIDE_MLP, SELF_ATTN
 
@@ -50,6 +50,11 @@ class WeightRole(msgspec.Struct, frozen=True, gc=False):
     def is_usual(self) -> bool:
         """Whether it is a module of the usual attention or of an MLP, and not one that only its family's row names."""
         return self.module in _USUAL_MODULES and self.kind is not Kind.MIXER
+
+    @property
+    def is_output(self) -> bool:
+        """Whether it is the matrix that ends its block, so that ranks divide its columns."""
+        return self.module == "down" or isinstance(self.cut, Row)
 
     @property
     def is_portable(self) -> bool:
