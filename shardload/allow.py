@@ -44,7 +44,13 @@ def is_allowed(name: str) -> bool:
 def refuse(name: str, error: ShardloadError) -> None:
     """Raise the error, with the way to opt in, unless the caller has allowed `name`."""
     if not is_allowed(name):
-        raise with_note(error, f'To {REFUSALS[name]}, pass allow=["{name}"], or --allow {name} to a command.')
+        raise with_way_out(name, error)
+
+
+def with_way_out(name: str, error: ShardloadError) -> ShardloadError:
+    """Add to an error how to lift its refusal."""
+    with_note(error, f'To {REFUSALS[name]}, pass allow=["{name}"], or --allow {name} to a command.')
+    return error
 
 
 def _names_in(allow: Allow) -> frozenset[str]:

@@ -35,6 +35,8 @@ from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.folders import shared_folder
 from shardload.storage.files import File, local_paths
 from shardload.storage.publishing import AtomicWrite
+from shardload.sync.scale_feeders import feeders_in_checkpoint
+from shardload.sync.stale_scales import StaleScales
 
 FILE_BYTES = 5_000_000_000
 
@@ -127,6 +129,11 @@ def export_among(
         checkpoint = with_prediction_layers(comm, checkpoint, like, lineage)
         plan = plan_like(checkpoint, like, options.rules) if like else plan_preset(checkpoint, str(preset), options)
         shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes, plan.stem)
+    if like is not None:
+        with phase("checking the static scales"):
+            feeders = feeders_in_checkpoint(like, checkpoint, options.rules)
+            if refusal := StaleScales(comm, checkpoint, feeders, checkpoint.weights).refusal():
+                raise refusal
     own = shares[comm.rank]
     files = {name: outputs for share in shares for name, outputs in share.items()}
     comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)

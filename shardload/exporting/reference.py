@@ -50,7 +50,6 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
                 calibrated |= {what for what, applies in _CALIBRATED.items() if applies(weight)}
         elif is_activation_scale(weight.name):
             outputs.append(Output(weight.name, lazy(weight), weight.encoding))
-            calibrated.add("scales for activations or the KV cache")
         elif not (weight.role.kind is Kind.HEAD and checkpoint.model_config.ties_head):
             absent.append(weight.name)
     _check_absent([like.weights[name] for name in absent], checkpoint, like)

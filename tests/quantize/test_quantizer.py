@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import warnings
 
 import pytest
@@ -12,6 +13,7 @@ from shardload import export_checkpoint, from_pretrained, from_tensors, open_che
 from shardload.verify.oracle import Oracle
 from tests.fuzzing.kernel import round_both_ways
 from tests.support.checking import assert_same_weights, read_all, same_bits, stored_tensors
+from tests.support.exports import warnings_of
 from tests.support.making import DOWN, EXPERT, QUANTIZED, REFERENCES, copy_of, edited_json, edited_tensors, write_moe
 from tests.support.models import tiny_model
 from tests.support.ranks import on_ranks
@@ -134,13 +136,12 @@ def test_a_model_comes_back_through_from_pretrained(dtype, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "taken"),
-    [("ct-qwen3_moe-w4a16-g32-asym-gidx-old", "order of groups"), ("modelopt-llama4-nvfp4", "scales for activations")],
+    ("name", "said"),
+    [("ct-qwen3_moe-w4a16-g32-asym-gidx-old", "takes its order of groups.* not redone"), ("modelopt-llama4-nvfp4", "")],
 )
-def test_what_calibration_gave_is_taken_over_with_a_warning(name, taken, tmp_path):
+def test_what_calibration_gave_is_taken_over_with_a_warning_unless_it_is_checked(name, said, tmp_path):
     source = decoded_export(name, tmp_path / "dense")
-    with pytest.warns(UserWarning, match=f"takes its {taken}.* Calibration was not redone"):
-        export_checkpoint(source, tmp_path / "again", REFERENCES[name])
+    assert re.search(said or "^$", warnings_of(source, tmp_path / "again", REFERENCES[name]))
     ours, theirs = stored_tensors(tmp_path / "again"), stored_tensors(REFERENCES[name])
     kept = [key for key in theirs if key.endswith(("g_idx", "input_scale"))]
     assert kept

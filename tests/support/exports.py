@@ -5,6 +5,8 @@ import warnings
 import torch
 
 from shardload import export_checkpoint
+from tests.support.making import edited_json, edited_tensors
+from tests.support.models import TOKENS
 
 FORMS = {
     "w4a16": ("w4a16", {}),
@@ -29,3 +31,32 @@ def built(kind, auto="AutoModelForCausalLM", **config):
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.2)
     return model
+
+
+@torch.no_grad()
+def static_release(model, folder):
+    """Export a model in FP8, with static scales for its projections' inputs, and in an MoE for the KV cache.
+
+    Those of the linear modules are calibrated on TOKENS.
+    """
+    peaks = {}
+    hooks = [
+        module.register_forward_pre_hook(lambda _, inputs, name=name: peaks.update({name: inputs[0].abs().max()}))
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear)
+    ]
+    model(TOKENS)
+    for hook in hooks:
+        hook.remove()
+    export_checkpoint(model, folder, "fp8_dynamic")
+    is_moe = "moe" in model.config.model_type
+    with edited_tensors(folder) as tensors:
+        for module in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
+            tensors[f"{module}.input_scale"] = peaks.get(module, torch.tensor(8.0)).bfloat16()[None] / 448
+            if is_moe and module.endswith(("k_proj", "v_proj")):
+                tensors[module.replace("_proj", "_scale")] = torch.tensor([0.02]).bfloat16()
+    with edited_json(folder / "config.json") as config:
+        static = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
+        config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = static
+        config["quantization_config"]["kv_cache_scheme"] = static if is_moe else None
+    return folder
