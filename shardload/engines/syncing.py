@@ -37,6 +37,7 @@ from shardload.storage.header import StoredTensor
 from shardload.sync.destinations import HeldWeight, LoadedDestination
 from shardload.sync.geometry import CALIBRATED_ROLES
 from shardload.sync.requests import Requests
+from shardload.sync.scale_feeders import Feeder, feeders_in_checkpoint
 
 _BLOCK_BYTES = 16  # a part's axis `b` counts blocks of this many bytes, and `x` the bytes in one
 
@@ -90,6 +91,12 @@ class EngineModel(LoadedDestination):
         self._uses = self._keeping(self._recorded, self._synced - self._delivered)
         delivered = [copies for name, copies in self._copies.items() if name in self._delivered]
         self.request_copies(requests, chain.from_iterable(delivered))
+
+    def feeders(self, source: Checkpoint) -> list[Feeder]:
+        """A form other than the stored one leaves some static scales out."""
+        stored = (_address(tensor) for tensor in self._tensors if isinstance(tensor, StoredTensor))
+        shown = {self._parts[address][0].name for address in stored if address in self._parts}
+        return feeders_in_checkpoint(self._checkpoint, source, None, shown)
 
     def open_for_writing(self) -> None:
         self._reload.start()

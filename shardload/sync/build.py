@@ -30,6 +30,7 @@ from shardload.sync.requests import Requests
 from shardload.sync.schedule import Schedule
 from shardload.sync.source_layout import SourceLayout
 from shardload.sync.source_reader import SourceReader
+from shardload.sync.stale_scales import StaleScales
 from shardload.sync.tile_reader import TileReader
 
 GPU_STAGING_BYTES = 512 << 20  # a GPU needs large tiles to hide its launches
@@ -46,6 +47,7 @@ class BuiltSync(NamedTuple):
     destination_places: MoveDetector
     weights_to_quantize: list[Weight]
     """The source's weights that are quantized on the way."""
+    stale_scales: StaleScales
     report: Report
     """It is the same for every run, but for the seconds."""
 
@@ -97,6 +99,7 @@ def build(
         MoveDetector("source", reader.current_tensors, source_tensors),
         MoveDetector("destination", destination.tensors, written_tensors),
         _weights_to_quantize(weights, source, warns=comm.rank == 0),
+        StaleScales(comm, source, destination.feeders(source), selected),
         Report(reader.bytes_read, 0.0, kernel_on(source_device, default_kernel()), **accounts),
     )
 

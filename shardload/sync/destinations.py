@@ -31,6 +31,7 @@ from shardload.sharding.shard import Shard, origin_of
 from shardload.sync.requested_weight import single_pieces
 from shardload.sync.requests import Requests
 from shardload.sync.same_model import check_same_model
+from shardload.sync.scale_feeders import Feeder, feeders_in_checkpoint, feeders_in_shard
 
 
 class SyncDestination:
@@ -45,6 +46,10 @@ class SyncDestination:
 
     def add_requests(self, requests: Requests) -> None:
         """Request the boxes that it holds. Tensors on the meta device get their memory."""
+
+    def feeders(self, source: Checkpoint) -> list[Feeder]:
+        """Return the weights that feed the static scales of its checkpoint."""
+        return []
 
     def tensors(self) -> Mapping[str, Any]:
         """Return its tensors as they are now."""
@@ -243,6 +248,9 @@ class _ShardDestination(LoadedDestination):
             requests.add_dense(view(name), values.region(region))
         check_sources(self._source.files.values(), requests.dense_copies)
 
+    def feeders(self, source: Checkpoint) -> list[Feeder]:
+        return feeders_in_shard(self._shard, source)
+
     def tensors(self) -> Mapping[str, Any]:
         return self._shard.tensors
 
@@ -286,6 +294,9 @@ class _PackedModel(LoadedDestination):
 
     def add_requests(self, requests: Requests) -> None:
         self.request_copies(requests, self._filling.prepare(self._device or default_device()))
+
+    def feeders(self, source: Checkpoint) -> list[Feeder]:
+        return feeders_in_checkpoint(self._origin, source, self._rules)
 
     def tensors(self) -> Mapping[str, Any]:
         return _tensors_of(self._model)

@@ -135,13 +135,13 @@ def synced_references(rank, root, names):
             shard, layout, options = destination(draw, checkpoint, rank)
         held, update = spread(state, draw, meshes)
         source = from_tensors(held, config, group=dist.group.WORLD)
-        sync = WeightSync(shard, source, group=dist.group.WORLD, staging_bytes=300_000)
+        sync = WeightSync(shard, source, group=dist.group.WORLD, staging_bytes=300_000, allow="stale_scales")
         train(state, 0)
         update()
         sync.run()
         if shard is not None:
             with with_new_scales():
-                folder = exported(state, config, root / f"{rank}-{name}", checkpoint)
+                folder = exported(state, config, root / f"{rank}-{name}", checkpoint, allow="stale_scales")
             check(shard, folder, layout, options, f"{name} {layout} {options}")
     return True
 
