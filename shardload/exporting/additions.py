@@ -1,6 +1,6 @@
 """The weights that a source has beyond its reference, such as further layers, experts or heads.
 
-Each is stored as its like in the reference is. One that stays unquantized is listed as such in the config.
+Each is stored as its twin in the reference's other layers is. The config lists those that stay unquantized.
 """
 
 import copy
@@ -15,7 +15,7 @@ from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError, listing
 from shardload.families.names import Kind, WeightRole, canonical, is_activation_scale, role_of
 from shardload.formats.encoding import densely_packed, unquantized
-from shardload.formats.method import QuantizationMethod
+from shardload.formats.method import Limits, QuantizationMethod
 from shardload.formats.registry import method_of, rounds_scales_up
 from shardload.quantize.output import Output
 from shardload.sharding.match import UNSTACKED, Matcher, arranged
@@ -48,15 +48,14 @@ def plan_additions(
     calibrated = {_module_of_scale(name) for name in like.weights if is_activation_scale(name)}
     listed, outputs = set(method.dense_modules()), []
     for name, values in _with_experts_as_in(like, checkpoint, extra, rules).items():
-        output = Output(name, values, unquantized(delivered_dtype(checkpoint, values.sources[0], dtype)))
+        encoding, limits = unquantized(delivered_dtype(checkpoint, values.sources[0], dtype)), Limits()
         twin = by_pattern.get(_pattern(name))
-        if twin is not None and len(twin.shape) == len(values.shape):
-            output = output._replace(name=_renumbered(twin.name, name))
-            module, twin_module = (own.name.removesuffix(".weight") for own in (output, twin))
-            if module not in listed and twin_module not in calibrated and _can_be_like(twin, output, method):
+        if twin is not None and twin.shape == values.shape:
+            name = _renumbered(twin.name, name)
+            is_free = name.removesuffix(".weight") not in listed and twin.name.removesuffix(".weight") not in calibrated
+            if not twin.encoding.quantized or (is_free and _is_quantized_like(twin, name, method)):
                 encoding, limits = densely_packed(twin.encoding), method.limits(twin.name)
-                output = Output(output.name, values, encoding, powers_of_two, None, limits)
-        outputs.append(output)
+        outputs.append(Output(name, values, encoding, powers_of_two, None, limits))
     _check_cache_scales(checkpoint, like)
     return outputs
 
@@ -113,7 +112,7 @@ def _is_projection_of_experts(role: WeightRole) -> bool:
 
 
 def _pattern(name: str) -> str:
-    """Return what a weight's name has in common with those of its like in other layers and experts."""
+    """Return what a weight's name has in common with those of its twins in other layers and experts."""
     return _NUMBER.sub("N", canonical(name))
 
 
@@ -127,11 +126,9 @@ def _module_of_scale(name: str) -> str:
     return re.sub(r"[._](input_(global_)?scale|activation_scale|qscale_act)$", "", name)
 
 
-def _can_be_like(twin: Weight, output: Output, method: QuantizationMethod) -> bool:
-    """Return whether the reference's config gives a new weight the encoding of its twin."""
-    if not twin.encoding.quantized or not twin.encoding.is_plain or output.source.shape != twin.shape:
-        return False
-    return method.quantizes(output.name) and method.scheme_for(output.name) == method.scheme_for(twin.name)
+def _is_quantized_like(twin: Weight, name: str, method: QuantizationMethod) -> bool:
+    """Return whether the reference's config gives a new weight the encoding of its twin, and that can be written."""
+    return twin.encoding.is_plain and method.quantizes(name) and method.scheme_for(name) == method.scheme_for(twin.name)
 
 
 def _dense_module(output: Output, role: WeightRole) -> str | None:

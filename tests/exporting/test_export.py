@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from shardload import CheckpointError, LayoutError, export_checkpoint, from_pretrained, open_checkpoint
+from shardload import CheckpointError, LayoutError, export_checkpoint, from_pretrained, from_tensors, open_checkpoint
 from shardload.cli.main import main
 from shardload.storage.writer import TensorWriter
 from shardload.verify.oracle import Oracle
@@ -57,10 +57,10 @@ def test_fp8_pc_pt_equals_model_optimizers_own(ranks, tmp_path):
 
 @pytest.mark.parametrize("name", ["modelopt-llama4sq-fp8_pc_pt", "mxfp4-gptoss"])
 def test_bmm_experts_get_a_scale_for_each_output_channel(name, tmp_path):
-    export_checkpoint(COMMITTED / name, tmp_path, "fp8_pc_pt")
-    source, exported = (
-        read_all(open_checkpoint(folder), dtype=torch.float32) for folder in (COMMITTED / name, tmp_path)
-    )
+    release = open_checkpoint(COMMITTED / name)
+    source = read_all(release, dtype=torch.float32)  # decoded, since FP8 would be copied
+    export_checkpoint(from_tensors(source, release.config | {"quantization_config": None}), tmp_path, "fp8_pc_pt")
+    exported = read_all(open_checkpoint(tmp_path), dtype=torch.float32)
     stacks = [key for key in source if key.endswith("_proj")]
     assert stacks
     for key in stacks:
@@ -218,7 +218,7 @@ def test_zeros_stay_zeros_and_a_nan_is_named(form, dense, tmp_path):
 @pytest.mark.parametrize(
     ("form", "options", "message"),
     [
-        ("w4a16", {}, r"down_proj.weight is 96 wide, which groups of 128 do not divide.*such as 32"),
+        ("w4a16", {"group_size": 128}, r"down_proj.weight is 96 wide, which groups of 128 do not divide.*such as 32"),
         ("w9a16", {}, "The format is none of bf16, "),
         ("w4a16", {"group_size": 0}, "group_size must be"),
         ("fp8_block", {"group_size": 64}, "are for w2a16 to w8a16"),

@@ -8,6 +8,7 @@ import torch
 from shardload import from_pretrained, open_checkpoint
 from tests.support.exports import FORMS, built, warnings_of
 from tests.support.models import COMMON, GQA, TOKENS, error_of, tiny_model
+from tests.support.ranks import caught
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*also quantizes activations")
 SIZES = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "intermediate_size_mlp": 128}
@@ -18,7 +19,8 @@ UNREAD = {
     "llama": set(),
     **dict.fromkeys(("qwen3_moe", "mixtral"), frozenset(("zero points", "nvfp4", "mxfp8", "w4a16 without experts"))),
     "llama4_text": {"fp8_block", "fp8_block without experts"},
-    **dict.fromkeys(("granitemoe", "gpt_oss"), frozenset(FORMS)),
+    "granitemoe": frozenset(FORMS),
+    "gpt_oss": set(),
 }
 
 
@@ -106,7 +108,28 @@ def test_llama_4s_reordered_projections_stay_unquantized_unless_asked_for(tmp_pa
 
 
 @pytest.mark.parametrize("form", ["w4a16", "fp8_dynamic", "fp8_block", "mxfp4"])
-def test_experts_that_engines_would_skip_get_a_warning(form, tmp_path):
+def test_experts_that_engines_would_skip_stay_stacked_unless_asked_for(form, tmp_path):
     tiny_model("gpt_oss", **SIZES).bfloat16().save_pretrained(tmp_path / "in")
-    assert "vLLM and SGLang will skip" in warnings_of(tmp_path / "in", tmp_path / "out", form)
+    assert "experts of gpt_oss stay unquantized" in warnings_of(tmp_path / "in", tmp_path / "usual", form)
+    said = warnings_of(tmp_path / "in", tmp_path / "out", form, include=["*.experts"])
+    assert "vLLM and SGLang will skip" in said
+    assert "transformers will not load" in said
     assert not warnings_of(tmp_path / "in", tmp_path / "stacked", form, ignore=["*.experts"])
+
+
+@pytest.mark.parametrize(
+    ("form", "stack", "generates"),
+    [
+        ("w8a16", "*coder", False),
+        ("w8a16", "decoder", False),
+        ("fp8_dynamic", "*coder", False),
+        ("fp8_dynamic", "decoder", True),
+    ],
+)
+def test_an_encoder_decoder_that_cannot_generate_gets_a_warning(form, stack, generates, tmp_path):
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+    model = built("t5", "AutoModelForSeq2SeqLM", vocab_size=64, **sizes)
+    said = warnings_of(model, tmp_path, form, include=[f"{stack}.*Attention.[qkvo]"])
+    outcome = caught(lambda: type(model).from_pretrained(tmp_path).generate(TOKENS, max_new_tokens=2))
+    assert isinstance(outcome, Exception) != generates
+    assert ("transformers will not load" in said) != generates

@@ -20,13 +20,13 @@ READ = {
 }
 
 
-def exported(family, name, folder):
+def exported(family, name, folder, **options):
     """Return the warnings. vLLM's Llama 4 routes each token to one expert."""
     model = tiny_model(family, **SIZES, num_experts_per_tok=1 if "llama4" in family else 2)
     for key, parameter in model.named_parameters():
         parameter.data.normal_("norm" in key, 0.05)
     model.bfloat16().save_pretrained(folder / "in")
-    return warnings_of(folder / "in", folder / "out", EXPORTS[name][0], **EXPORTS[name][1])
+    return warnings_of(folder / "in", folder / "out", EXPORTS[name][0], **EXPORTS[name][1] | options)
 
 
 def agrees(folder, tolerance=0.02, **options):
@@ -48,5 +48,5 @@ def test_vllm_refuses_model_optimizers_experts_with_a_scale_for_each_channel(tmp
 
 
 def test_the_advice_for_gpt_oss_works(tmp_path):
-    assert "--config-format shardload" in exported("gpt_oss", "w4a16", tmp_path)
+    assert "--config-format shardload" in exported("gpt_oss", "w4a16", tmp_path, include=["*.experts"])
     assert agrees(tmp_path / "out", **BOTH)
