@@ -64,19 +64,28 @@ def with_dense_modules(
     settings: dict[str, Any], like: Checkpoint, additions: Sequence[Output]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the quantization_config and hf_quant_config.json, with the unquantized additions listed in them."""
+    if not additions:
+        return settings, like.modelopt_config
     method, model = method_of(like.config, like.modelopt_config), like.model_config
-    listed = set(method.dense_modules())
+    listed = method.dense_modules()
+    # What exempts a twin without naming its layer exempts the addition too.
+    exempt = set()
+    if not any(re.search(r"\.\d", module) for module in listed):
+        exempt = {_pattern(weight.name) for weight in like.weights.values() if not weight.encoding.quantized}
     modules: dict[str, str] = {}
     for output in additions:
         module = _dense_module(output, role_of(output.name, model.family))
-        if module and module not in listed and method.quantizes(output.name):
+        if module and module not in listed and _pattern(output.name) not in exempt and method.quantizes(output.name):
             modules[module] = output.name
     if not modules:
         return settings, like.modelopt_config
     settings, side_file = dict(settings), copy.deepcopy(like.modelopt_config)
     keys = _DENSE_LISTS.get(str(settings.get("quant_method")).lower(), ())
+    # transformers leaves the head alone by itself only if there is no list.
+    head = like.weights.get("lm_head.weight")
+    dense_heads = [] if head and head.encoding.quantized else ["lm_head"]
     for key in keys:
-        settings[key] = list(dict.fromkeys([*(settings.get(key) or method.dense_modules()), *modules]))
+        settings[key] = list(dict.fromkeys([*(settings.get(key) or listed or dense_heads), *modules]))
     if section := side_file.get("quantization"):
         section["exclude_modules"] = [*(section.get("exclude_modules") or ()), *modules]
     elif not keys:

@@ -94,11 +94,11 @@ def _architecture_of(model: Any) -> str:
 def _pinned(name: str) -> str:
     """Return a Hub id with the commit that is cached. A path that has gone must not become a stranger's Hub id."""
     hub_id = HUB_ID.fullmatch(name)
-    if os.path.exists(name) or not hub_id or hub_id["revision"]:
+    if os.path.exists(name) or not hub_id:
         return name
     from shardload.storage.hub_cache import CachedCommit  # the Hub's client is slow to import
 
-    cached = CachedCommit.named(hub_id["repository"], "main")
+    cached = CachedCommit.named(hub_id["repository"], hub_id["revision"] or "main")
     if cached is None:
         raise CheckpointError(f"{name} is neither a folder nor in the Hub's cache.")
     return f"{hub_id['repository']}@{cached.commit}"

@@ -159,8 +159,8 @@ def _initialises_through(model: Any, packed: Sequence[Any]) -> bool:
         del linear.weight
     try:
         model.initialize_weights()
-    except AttributeError:
-        return True
+    except Exception as error:  # some models cannot be initialised on the meta device at all
+        return isinstance(error, AttributeError) and "weight" in str(error)
     return False
 
 
