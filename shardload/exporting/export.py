@@ -127,7 +127,11 @@ def export_among(
         # The folder that a model was loaded from is no input, since the export may replace it.
         inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
         checkpoint = with_prediction_layers(comm, checkpoint, like, lineage)
-        plan = plan_like(checkpoint, like, options.rules) if like else plan_preset(checkpoint, str(preset), options)
+        if like is None:
+            assert preset is not None
+            plan = plan_preset(checkpoint, preset, options)
+        else:
+            plan = plan_like(checkpoint, like, options.rules)
         shares = files_by_rank(plan.outputs, comm.size, options.max_file_bytes, plan.stem)
     if like is not None:
         with phase("checking the static scales"):

@@ -30,6 +30,8 @@ def train(state, step):
 
 
 def exported(state, config, folder, form, **options):
+    if getattr(config, "model_type", None) == "gpt_oss" and isinstance(form, str) and form != "bf16":
+        options["include"] = [*options.get("include", ()), "*.experts"]  # by default they stay unquantized
     with warnings.catch_warnings(action="ignore"):
         export_checkpoint(from_tensors(state, config), folder, form, overwrite=True, **options)
     return folder
