@@ -14,9 +14,11 @@ REFUSALS = {
     "incomplete_model": "load the weights that are there",
     "keyless_group": "let anyone who reaches the address join",
     "larger_experts": "let the model grow",
+    "stale_scales": "keep the old scales",
     "stale_snapshot": "load the snapshot",
     "unfilled_parameters": "serve the model as it is",
     "unknown_settings": "ignore such settings",
+    "unlisted_modules": "export them unquantized",
 }
 _allowed: ContextVar[frozenset[str]] = ContextVar("allowed", default=frozenset())
 
@@ -42,7 +44,13 @@ def is_allowed(name: str) -> bool:
 def refuse(name: str, error: ShardloadError) -> None:
     """Raise the error, with the way to opt in, unless the caller has allowed `name`."""
     if not is_allowed(name):
-        raise with_note(error, f'To {REFUSALS[name]}, pass allow=["{name}"], or --allow {name} to a command.')
+        raise with_way_out(name, error)
+
+
+def with_way_out(name: str, error: ShardloadError) -> ShardloadError:
+    """Add to an error how to lift its refusal."""
+    with_note(error, f'To {REFUSALS[name]}, pass allow=["{name}"], or --allow {name} to a command.')
+    return error
 
 
 def _names_in(allow: Allow) -> frozenset[str]:

@@ -9,9 +9,9 @@ from shardload.cli.display import say, show_json, show_table, size
 from shardload.cli.options import access_of, rules_of
 from shardload.cli.reports import peak_memory
 from shardload.core.calls import logged
-from shardload.errors import LayoutError, masked_source
-from shardload.exporting.export import ExportOptions, export_among
-from shardload.exporting.presets import NAMES, preset_named
+from shardload.errors import masked_source
+from shardload.exporting.export import export_among
+from shardload.exporting.options import ExportOptions
 from shardload.models.merging import open_merged
 
 _WORST_SHOWN = 5
@@ -19,13 +19,8 @@ _WORST_SHOWN = 5
 
 def run(args: Namespace) -> int:
     rules, file_bytes = rules_of(args), args.max_file_mb * 10**6
-    options = ExportOptions(
-        args.group_size, not args.asymmetric, args.include, args.ignore, rules, file_bytes, args.search_scales
-    )
-    if args.format is not None and preset_named(args.format, options.group_size, options.symmetric) is None:
-        raise LayoutError(
-            f"--format must be one of {NAMES}, not {masked_source(args.format)!r}. For a checkpoint, use --like."
-        )
+    shape_and_modules = args.group_size, not args.asymmetric, args.include, args.ignore
+    options = ExportOptions(*shape_and_modules, rules, file_bytes, args.search_scales, args.rounding)
     with logged("shardload export", args.checkpoint) as call, call.together(args.group, args.timeout) as comm:
         checkpoint = open_merged(comm, args.checkpoint, access_of(args))
         like = args.like and open_among(
@@ -45,6 +40,8 @@ def run(args: Namespace) -> int:
         f"Wrote {args.destination} in {report.seconds:.1f} s: {size(report.bytes_written)} in {len(report.files)} "
         f"file(s), from {size(report.source_bytes)}. The largest rank peaked at {size(max(peak_bytes))}."
     )
+    if report.kept is not None:
+        say(f"It has {report.kept:.0%} of the source's change from {masked_source(args.like)}.")
     if report.errors:
         rows = ((name, f"{error:.2%}") for name, error in islice(report.errors.items(), _WORST_SHOWN))
         show_table((f"worst of {len(report.errors)} quantized weights", ">relative error"), rows)

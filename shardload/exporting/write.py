@@ -20,13 +20,14 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.calls import waiting
 from shardload.core.progress import Meter
 from shardload.exporting.files import ExportFiles
+from shardload.exporting.options import ExportOptions
 from shardload.exporting.plan import ExportPlan, files_by_rank
 from shardload.exporting.weights import weights_of
 from shardload.families.family import Family
 from shardload.kernels.rounding import ErrorSums
 from shardload.quantize.actions import Action, run_in_parallel
 from shardload.quantize.box_math import shape_of
-from shardload.quantize.encoder import Encoder, EncoderSettings, Matrices, Rounding
+from shardload.quantize.encoder import Encoder, EncoderSettings, Matrices
 from shardload.quantize.geometry import WeightGeometry
 from shardload.quantize.output import Output
 from shardload.quantize.output_weight import OutputWeight
@@ -59,20 +60,14 @@ class ExportWriter:
     """Every rank must create it, and call `write`. Creating it plans who quantizes, sends and writes what."""
 
     def __init__(
-        self,
-        comm: Communicator,
-        checkpoint: Checkpoint,
-        plan: ExportPlan,
-        family: Family,
-        file_bytes: int,
-        rounding: Rounding,
-        search: bool | None,
+        self, comm: Communicator, checkpoint: Checkpoint, plan: ExportPlan, family: Family, options: ExportOptions
     ) -> None:
         self._comm, reader = comm, SourceReader(checkpoint, once=True)
         outputs = [output for output in plan.outputs if output.elements]
         self._weights, references = weights_of(comm, outputs, checkpoint, reader, family)
         by_name = {weight.name: weight for weight in self._weights}
-        shares = files_by_rank(_in_writing_order(plan.outputs, by_name, comm.size), comm.size, file_bytes, plan.stem)
+        in_order = _in_writing_order(plan.outputs, by_name, comm.size)
+        shares = files_by_rank(in_order, comm.size, options.max_file_bytes, plan.stem)
         self.files = {name: in_file for share in shares for name, in_file in share.items()}
         self._own_files = shares[comm.rank]
         self._local: list[OutputWeight] = []
@@ -92,7 +87,8 @@ class ExportWriter:
             self._device, any_gpu = choose_message_device(comm, {reader.device})
         budget = Budget(GPU_STAGING_BYTES if any_gpu else STAGING_BYTES)
         threads = thread_count(comm, {reader.device, self._device}, is_sender=True, most=_MOST_THREADS)
-        settings = EncoderSettings(comm.rank, self._device, threads, budget.tile_elements, rounding, search)
+        choices = options.rounding, options.search_scales
+        settings = EncoderSettings(comm.rank, self._device, threads, budget.tile_elements, *choices)
         self._receiver = _FileReceiver()
         with torch.inference_mode():
             self._encoder = Encoder(self._weights, references, reader, settings)

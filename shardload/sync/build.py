@@ -27,6 +27,7 @@ from shardload.sync.receiver import Receiver
 from shardload.sync.requested_weight import RequestedWeight
 from shardload.sync.requests import Requests
 from shardload.sync.schedule import Schedule
+from shardload.sync.stale_scales import StaleScales
 from shardload.sync.wiring import choose_message_device, thread_count
 
 MOST_THREADS = 2
@@ -44,6 +45,7 @@ class BuiltSync(NamedTuple):
     destination_places: MoveDetector
     weights_to_check: list[Weight]
     """The source's weights in which this rank looks for a NaN before each run."""
+    stale_scales: StaleScales
     report: Report
     """It is the same for every run, but for the seconds."""
 
@@ -109,6 +111,7 @@ def build(
         MoveDetector("source", reader.current_tensors, source_tensors),
         MoveDetector("destination", destination.tensors, written_tensors),
         _weights_to_check(weights, layout, reader, comm.rank),
+        StaleScales(comm, source, destination.feeders(source), selected),
         Report(reader.bytes_read, 0.0, kernel_on(reader.device, default_kernel()), **accounts),
     )
 
