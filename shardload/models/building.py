@@ -140,7 +140,8 @@ def _construct(model_class: Any, config: Any, dtype: torch.dtype, arguments: dic
         model_class = _get_model_class(config, model_class._model_mapping)
     if model_class.config_class is type(config.get_text_config()):  # the language model of one that also has towers
         config = config.get_text_config()
-    if not isinstance(config, model_class.config_class):
+    # Some model types borrow the class of another.
+    if not isinstance(config, model_class.config_class) and model_class not in _usual_classes(config):
         raise LayoutError(f"`model_class` is {model_class.__name__}, but the model's type is {config.model_type}.")
     known = inspect.signature(model_class.__init__).parameters.keys() - {"kwargs"}
     if unknown := arguments.keys() - known:
@@ -168,8 +169,14 @@ def _model_class(config: Any) -> Any:
         named = getattr(transformers, name, None)
         if named is not None and isinstance(config, named.config_class):
             return named
+    return _usual_classes(config)[0]
+
+
+def _usual_classes(config: Any) -> list[Any]:
+    import transformers
+
     mappings = (getattr(transformers, name)._model_mapping for name in _AUTO_CLASSES)
-    return next(mapping[type(config)] for mapping in mappings if type(config) in mapping)
+    return [mapping[type(config)] for mapping in mappings if type(config) in mapping]
 
 
 def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
