@@ -1,5 +1,6 @@
 """An open checkpoint, and the functions on one that are for shardload's own use."""
 
+import copy
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -169,6 +170,19 @@ class Checkpoint:
 def has_own_config(checkpoint: Checkpoint) -> bool:
     """Return whether a checkpoint's `config` is what its directory's config.json says."""
     return checkpoint._has_own_config
+
+
+def is_stored(checkpoint: Checkpoint) -> bool:
+    """Return whether a checkpoint is made of safetensors files. Any other may have the names of a model in memory."""
+    return checkpoint._is_stored or checkpoint._adapter_directory is not None
+
+
+def revised(checkpoint: Checkpoint, config: dict[str, Any], weights: dict[str, Weight]) -> Checkpoint:
+    """Return a checkpoint of the same files, with another config and only these of its weights."""
+    other = copy.copy(checkpoint)
+    other.config, other.model_config, other._weights = config, ModelConfig(config), weights
+    other._has_own_config = checkpoint._has_own_config and config == checkpoint.config
+    return other
 
 
 def adapter_directory_of(checkpoint: Checkpoint) -> Directory | None:

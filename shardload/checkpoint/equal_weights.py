@@ -1,15 +1,20 @@
-"""Whether two stored weights have the same values, as the copies of a tied weight should."""
+"""Whether two weights have the same values, as the copies of a tied weight should."""
 
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from shardload.boxes import as_region, region_shape
+from shardload.boxes import Region, as_region, as_slices, region_shape, whole
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.computed import ComputedWeight
+from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader, run_copies
 from shardload.core.tiles import row_tiles
+from shardload.ranks.communicator import Communicator
+from shardload.ranks.gather_once import gather_once
 
 _COMPARED_ELEMENTS = 4 << 20
 WeightPair = tuple[Weight, Weight]
@@ -34,7 +39,7 @@ def compare_among(
     """Return a `same_values` that also knows those of the pairs that only other ranks can read. All must call this."""
     if not loader.exchanges:
         return same_values
-    unseen = [(first.name, second.name) for first, second in pairs if not (_is_visible(first) and _is_visible(second))]
+    unseen = [(first.name, second.name) for first, second in pairs if not (is_visible(first) and is_visible(second))]
     asked = {names for of_rank in loader.comm.gather(unseen, list[tuple[str, str]]) for names in of_rank}
 
     def run_together(copies: list[Copy]) -> None:
@@ -51,5 +56,37 @@ def compare_among(
     return compare
 
 
-def _is_visible(weight: Weight) -> bool:
+def are_equal_among(comm: Communicator, checkpoint: Checkpoint, first: Weight, second: Weight) -> bool:
+    """Return whether two weights have the same values now. All ranks must call this. A trainer sends only digests."""
+    if not isinstance(checkpoint, LiveCheckpoint) or first.encoding.quantized or second.encoding.quantized:
+        return compare_among(Loader(comm, checkpoint.files), checkpoint.weights, [(first, second)])(first, second)
+    return first.shape == second.shape and _digest(comm, checkpoint, first) == _digest(comm, checkpoint, second)
+
+
+def _digest(comm: Communicator, checkpoint: LiveCheckpoint, weight: Weight) -> int:
+    """Return a sum over a weight's values, which does not depend on how the ranks have divided or copied it."""
+    held, tensors = checkpoint.computed.get(weight.name), checkpoint.current()
+    if held is None and weight.name in tensors:
+        held = ComputedWeight.of(weight.name, tensors[weight.name])
+    own = None if held is None else (held.region, _keyed_sum(held))
+    sums = dict(filter(None, gather_once(comm, own, tuple[Region, int] | None)))
+    return sums.get(whole(weight.shape), sum(sums.values())) % 2**64
+
+
+def _keyed_sum(held: ComputedWeight) -> int:
+    """Multiply the bits of each value by a random key for each of its indices in the whole weight, and add all up."""
+    generator, keys = torch.Generator("cpu").manual_seed(0), []
+    for size, runs in zip(held.shape, held.region, strict=True):
+        of_axis = torch.randint(2**62, (size,), generator=generator, device="cpu") * 2 + 1
+        keys.append(of_axis[[index for run in runs for index in run]])
+    total = 0
+    for tile in row_tiles(region_shape(held.region), _COMPARED_ELEMENTS):
+        sums = (held.values(tile).float() + 0.0).view(torch.int32).long()  # the addition makes -0.0 a 0.0
+        for of_axis, span in zip(keys[::-1], as_slices(tile)[::-1], strict=True):
+            sums = sums.mul_(of_axis[span].to(sums.device)).sum(-1)
+        total += int(sums)
+    return total % 2**64
+
+
+def is_visible(weight: Weight) -> bool:
     return all(part.file.visible for part in weight.parts.values())

@@ -129,7 +129,8 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
         owners[name] = [rank for rank, held in seen[name].items() if held.sample is not None]
     if not stored:
         raise CheckpointError("The state dict has no tensors on any rank.")
-    if tied and any(role_of(name).kind in (Kind.HEAD, Kind.EMBEDDING) for name in computed):
+    family = ModelConfig(config).family
+    if tied and any(role_of(name, family).kind in (Kind.HEAD, Kind.EMBEDDING) for name in computed):
         raise LayoutError("The head is tied to the embedding, so an adapter cannot be merged into either. Untie them.")
 
     weights = find_weights(stored, config, method_of(config, {}), owners, comm)
@@ -224,9 +225,16 @@ def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> 
     if not model.ties_head:
         return []
     kinds = {name: role_of(name, model.family).kind for name in tensors}
-    storages = {name: local_tensor(tensor).untyped_storage()._cdata for name, tensor in tensors.items()}
-    embeddings = {storages[name] for name, kind in kinds.items() if kind is Kind.EMBEDDING}
-    return [name for name, kind in kinds.items() if kind is Kind.HEAD and storages[name] in embeddings]
+    ends = [name for name, kind in kinds.items() if kind in (Kind.EMBEDDING, Kind.HEAD)]
+    memory = {name: _memory_of(tensors[name]) for name in ends}
+    embeddings = [memory[name] for name in ends if kinds[name] is Kind.EMBEDDING]
+    return [name for name in ends if kinds[name] is Kind.HEAD and memory[name] in embeddings]
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    """Return what is equal for tied tensors. A storage is not enough, since one buffer may hold all parameters."""
+    local = local_tensor(tensor)
+    return local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride()
 
 
 def _stored(name: str, copies: dict[int, _HeldTensor], own: File | None) -> StoredTensor:

@@ -3,7 +3,7 @@
 import math
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardload.checkpoint.checkpoint import Checkpoint
@@ -15,8 +15,9 @@ from shardload.core.progress import Meter
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.names import Kind
 from shardload.models.merging import open_merged
+from shardload.models.translation import translate
 from shardload.ranks.communicator import Communicator
-from shardload.sharding.match import ComparedPair, pair_up
+from shardload.sharding.match import ComparedPair, Translation, pair_up
 from shardload.storage.directories import Access
 
 DIFFERENT = 1
@@ -50,7 +51,7 @@ def run(args: Namespace) -> int:
     b = _open("B", args.other, access._replace(revision=args.revision_b, config=existing("--config-b", args.config_b)))
     try:
         with collector_paused():
-            pairing = pair_up(a, b, rules)
+            pairing = pair_up(a, b, rules, _translation(a, b, rules))
     except LayoutError as error:
         raise LayoutError(f"{error} In `shardload diff`, that is --rule '*.experts=STYLE'.") from None
     pairs, shapes = [], {}
@@ -86,6 +87,14 @@ def run(args: Namespace) -> int:
     }
     (show_json if args.json else _show)(document)
     return 0 if document["agree"] else DIFFERENT
+
+
+def _translation(a: Checkpoint, b: Checkpoint, rules: Mapping[str, str] | None) -> Translation:
+    """Checkpoints that one model cannot both load are compared by their own names."""
+    try:
+        return translate(a, b, rules)
+    except CheckpointError:
+        return Translation()
 
 
 def _open(side: str, source: str, access: Access) -> Checkpoint:

@@ -83,6 +83,10 @@ class EngineModel(LoadedDestination):
             if not self._model_config.reason_to_skip(name, weight.role) or self._source_names.find(name) is not None:
                 yield HeldWeight(name, weight.shape)
 
+    def has_own_head(self) -> bool:
+        """An engine ties a stored head that equals the embedding. A tied parameter goes by the embedding's name."""
+        return super().has_own_head() and self._names_a_head(name for name, _ in self._module.named_parameters())
+
     def add_requests(self, requests: Requests) -> None:
         self._delivered = {tensor.name for tensor in self._tensors if self._is_delivered(tensor, requests)}
         if self._recorded is None:

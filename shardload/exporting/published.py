@@ -4,8 +4,12 @@ from collections.abc import Callable, Mapping
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.lazy import LazyTensor
+from shardload.core.rearranging import substituted
+from shardload.errors import warn
 from shardload.families.family import OUT_IN
 from shardload.families.names import published_name
+from shardload.models.counterparts import match
+from shardload.models.translation import as_saved
 from shardload.sharding.match import UNSTACKED, arranged
 
 
@@ -27,5 +31,13 @@ def published(
             return None
         return (stacking if stacks or stays_dense(module) else None) or UNSTACKED
 
-    found = arranged(checkpoint, stacking_for, rules)
+    saved, translation = as_saved(checkpoint, rules)
+    found = arranged(saved, stacking_for, rules)
+    if saved is not checkpoint:
+        sources, left_over = match(checkpoint, saved, rules, translation)
+        # What transformers computes from several weights keeps the model's name, under which it loads too.
+        views = {name: values for name, values in found.items() if all(part.name in sources for part in values.sources)}
+        found = left_over | {name: substituted(values, sources) for name, values in views.items()}
+    elif translation.advice and model.is_saved and "auto_map" not in checkpoint.config:
+        warn(f"The export keeps the names of {checkpoint.source}. {translation.advice}", stacklevel=2)
     return {published_name(name, model.family): values for name, values in found.items()}

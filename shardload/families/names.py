@@ -2,7 +2,8 @@
 
 import enum
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 
 import msgspec
@@ -144,6 +145,13 @@ def canonical(name: str) -> str:
     for pattern, replacement in _SPELLINGS.items():
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def by_unique_spelling(names: Iterable[str], spell: Callable[[str], str] = canonical) -> dict[str, str]:
+    """Return the names by their spelling. Those that would share one are left out."""
+    spellings = {name: spell(name) for name in names}
+    counts = Counter(spellings.values())
+    return {spelling: name for name, spelling in spellings.items() if counts[spelling] == 1}
 
 
 def published_name(name: str, family: Family) -> str:

@@ -236,7 +236,15 @@ FAMILIES = {
         },
     ),
     "deepseek_ocr2": _FLOAT32_GATE,
-    "deepseek_v4": _DEEPSEEK4,
+    "deepseek_v4": replace(
+        _DEEPSEEK4,
+        renames={
+            r"^model\.": "",
+            "^embed_tokens": "embed",
+            r"^hc_head\.hc": "hc_head",
+            r"\.attn\.norm\.": ".attn.kv_norm.",
+        },
+    ),
     "deepseek_v41": _DEEPSEEK4,
     "dory": replace(_PLAIN, looped=True),
     "dots1": replace(_LLAMA_LIKE, float32=(_GATE,)),

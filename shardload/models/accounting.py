@@ -21,6 +21,8 @@ class Claims:
     """Stored copies of tied weights, each with the one that is loaded."""
     missing: list[str] = field(default_factory=list)
     ignores: Callable[[str], bool] = lambda name: False
+    advice: str = ""
+    """What may help if names are missing."""
 
 
 def account(
@@ -31,9 +33,9 @@ def account(
     `left_out` are the weights that this rank has not selected.
     """
     known = claims.placed.union(claims.duplicates, left_out)
-    own = (bytes(name in known for name in checkpoint.weights), claims.missing)
-    gathered = comm.gather(own, tuple[bytes, list[str]])
-    anywhere = map(any, zip(*(flags for flags, _ in gathered), strict=True))
+    own = (bytes(name in known for name in checkpoint.weights), claims.missing, claims.advice)
+    gathered = comm.gather(own, tuple[bytes, list[str], str])
+    anywhere = map(any, zip(*(flags for flags, *_ in gathered), strict=True))
     loaded, elsewhere, unexpected, skipped = [], [], [], {}
     for (name, weight), placed in zip(checkpoint.weights.items(), anywhere, strict=True):
         if name in left_out:
@@ -51,13 +53,18 @@ def account(
         else:
             unexpected.append(name)
     if strict:
-        _refuse_gaps(checkpoint, {rank: names for rank, (_, names) in enumerate(gathered) if names}, unexpected, comm)
+        missing = {rank: names for rank, (_, names, _) in enumerate(gathered) if names}
+        _refuse_gaps(checkpoint, missing, unexpected, comm, max(advice for *_, advice in gathered))
     names = {"loaded": loaded, "elsewhere": elsewhere, "unexpected": unexpected, "missing": claims.missing}
     return {"skipped": skipped, **{key: tuple(listed) for key, listed in names.items()}}
 
 
 def _refuse_gaps(
-    checkpoint: Checkpoint, missing: Mapping[int, list[str]], unexpected: Collection[str], comm: Communicator
+    checkpoint: Checkpoint,
+    missing: Mapping[int, list[str]],
+    unexpected: Collection[str],
+    comm: Communicator,
+    advice: str,
 ) -> None:
     problems = []
     if missing:
@@ -67,8 +74,10 @@ def _refuse_gaps(
     if unexpected:
         problems.append(f"{len(unexpected)} of its weights have no place: {listing(unexpected, 4)}")
     if problems:
-        other_ranks = " If other ranks hold the rest, pass `group`." if unexpected and comm.group is None else ""
+        advice = advice and f" {advice}"
+        if unexpected and comm.group is None:
+            advice += " If other ranks hold the rest, pass `group`."
         raise CheckpointError(
             f"{checkpoint.source} does not match the destination: {'; and '.join(problems)}. Nothing was "
-            f"written.{other_ranks} With strict=False, what matches is loaded, and the rest is reported."
+            f"written.{advice} With strict=False, what matches is loaded, and the rest is reported."
         )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,37 +16,15 @@ require("transformers", "Loading into a transformers model")
 
 # ruff: noqa: E402
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    ConversionOps,
-    Interleave,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from shardload.checkpoint.weight import Weight
-from shardload.core.lazy import LazyTensor, NotAView, cat, interleave, lazy
+from shardload.core.lazy import LazyTensor, NotAView, lazy
 from shardload.errors import CheckpointError, listing
+from shardload.families.names import by_unique_spelling, canonical
 from shardload.models.private_names import MODEL_NAMES, require_names
 from shardload.models.values import Computed, Value
-
-
-class _InterleaveAsView(ConversionOps):  # type: ignore[misc]
-    """Replaces transformers' `Interleave`, which reshapes, as a `LazyTensor` cannot."""
-
-    def __init__(self, original: Any) -> None:
-        self.dim, self.inverse = original.dim, original.inverse
-
-    def convert(self, input_dict: dict[str, Any], target_patterns: list[str], **_: Any) -> dict[str, LazyTensor]:
-        (value,) = input_dict.values()
-        whole: LazyTensor = value[0] if isinstance(value, list) else value
-        if whole.shape[self.dim] % 2:
-            raise ValueError(f"{whole} has no pairs to interleave along axis {self.dim}.")
-        if self.inverse:
-            return {target_patterns[0]: interleave(whole.chunk(2, self.dim), self.dim)}
-        halves = [whole.take(self.dim, range(first, whole.shape[self.dim], 2)) for first in (0, 1)]
-        return {target_patterns[0]: cat(halves, self.dim)}
+from shardload.models.view_operations import as_view
 
 
 @dataclass
@@ -67,12 +45,9 @@ class _Conversion:
         return {name: converted[0] if isinstance(converted, list) else converted for name, converted in results.items()}
 
     def values(self) -> Mapping[str, Value]:
-        """Return each result as a lazy tensor, or as a `Computed` if it needs real values, as permuted heads do."""
+        """Return each result as a lazy tensor, or as a `Computed` if it needs real values."""
         weights = [weight for _, weight in self.inputs]
-        views = [
-            _InterleaveAsView(operation) if type(operation) is Interleave else operation
-            for operation in self.converter.operations
-        ]
+        views = [as_view(operation) for operation in self.converter.operations]
         try:
             with suppress(NotAView):
                 results = self.run(lazy, views)
@@ -94,9 +69,10 @@ class _Conversion:
 class Conversions:
     """Renames and rearranges stored weights as a transformers model does when it loads them."""
 
-    def __init__(self, model: Any, names: Iterable[str]) -> None:
+    def __init__(self, model: Any, names: Iterable[str], stored: Iterable[str] = ()) -> None:
+        """With the `stored` names, one that transformers has no place for takes a free place that is spelt alike."""
         require_names("transformers", model, MODEL_NAMES)
-        self._model = model
+        self._model, self._stored = model, list(stored)
         self._names = dict.fromkeys(names, True)
         transforms = get_model_conversion_mapping(model)
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
@@ -118,6 +94,10 @@ class Conversions:
         patterns = [] if pattern is None else self._by_pattern[pattern].target_patterns
         names = [name, *(name.replace(patterns[0], other) for other in patterns[1:])]
         return [target for target in names if target in self._names]
+
+    def is_state(self, names: Iterable[str]) -> bool:
+        """Return whether all of the names that the model has a place for are its own."""
+        return all(name in self._names or not self.targets(name) for name in names)
 
     def ignores(self, stored: str) -> bool:
         return any(pattern.search(name) for name in (stored, self.renamed(stored)) for pattern in self._ignored)
@@ -141,6 +121,21 @@ class Conversions:
         return any(getattr(operation, "check_dims", False) for operation in operations)
 
     def _route(self, stored: str) -> tuple[str, Any]:
+        name, pattern = self._exact_route(stored)
+        if name not in self._names and self._stored:
+            alike = self._by_spelling.get(canonical(name))
+            name = name if alike is None or alike in self._reached else alike
+        return name, pattern
+
+    def _exact_route(self, stored: str) -> tuple[str, Any]:
         prefix = self._model.base_model_prefix
         name, pattern = rename_source_key(stored, self._renamings, self._converters, prefix, self._names)
         return (stored, None) if name not in self._names and stored in self._names else (name, pattern)
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, str]:
+        return by_unique_spelling(self._names)
+
+    @cached_property
+    def _reached(self) -> set[str]:
+        return {self._exact_route(stored)[0] for stored in self._stored}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardload.boxes import Shape
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, is_stored
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError, LayoutError
@@ -40,7 +40,9 @@ class Matching:
         if is_transformers_model(model):
             from shardload.models import conversions
 
-            self.conversions = conversions.Conversions(model, (name for name in entries if entries[name].persistent))
+            persistent = (name for name in entries if entries[name].persistent)
+            stored = (name for name, weight in checkpoint.weights.items() if not weight.role.expert)
+            self.conversions = conversions.Conversions(model, persistent, stored)
 
         weights = dict(checkpoint.weights)
         for experts in experts_of(checkpoint, rules):
@@ -48,15 +50,17 @@ class Matching:
                 self._add(name, stack)
                 for weight in stack.sources:
                     weights.pop(weight.name, None)
-        for name, value in self._by_name(weights.values()):
+        for name, value in self._by_name(weights):
             self._add(name, value)
 
         self.ties = self._declared_ties()
         """Names that the model or the config ties, each with the name that it follows."""
+        self.shared: dict[str, str] = {}
+        """The tied names for which nothing is stored, each with the name whose value it takes."""
         for follower, leader in self.ties.items():
             for name, other in ((follower, leader), (leader, follower)):
                 if name in entries and name not in self.values and (found := self._value_for(other)):
-                    self.values[name] = found
+                    self.values[name], self.shared[name] = found, other
 
     def ignores(self, stored: str) -> bool:
         return self.conversions is not None and self.conversions.ignores(stored)
@@ -71,15 +75,12 @@ class Matching:
     def _renamed(self, stored: str) -> str:
         return self.conversions.renamed(stored) if self.conversions else stored
 
-    def _by_name(self, weights: Iterable[Weight]) -> Iterable[tuple[str, Value]]:
-        if self.conversions:
-            return self.conversions.values(weights)
+    def _by_name(self, weights: Mapping[str, Weight]) -> Iterable[tuple[str, Value]]:
+        # A model's own state has been converted once, and some conversions keep a weight's name.
+        if self.conversions and (is_stored(self._checkpoint) or not self.conversions.is_state(weights)):
+            return self.conversions.values(weights.values())
         entries = self._entries
-        return (
-            (weight.name, lazy(weight))
-            for weight in weights
-            if weight.name in entries and entries[weight.name].persistent
-        )
+        return ((name, lazy(weights[name])) for name in weights if name in entries and entries[name].persistent)
 
     def _stacks(self, experts: Experts) -> list[tuple[str, LazyTensor]]:
         """Return the destination's stacks of experts, unless the stored names already lead to the right tensors."""

@@ -4,7 +4,6 @@ An adapter is saved under the names that the model has in memory. The lazy tenso
 where each stored weight lies in it, so turned round it takes the tuned parameter back to the stored names.
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,10 +15,12 @@ from shardload.checkpoint.adapters import check_plain_lora, without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.open import Source
+from shardload.checkpoint.tied_heads import untied
 from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy
 from shardload.core.loader import run_copies
+from shardload.core.rearranging import turned_round
 from shardload.errors import CheckpointError
 from shardload.families.names import Kind, WeightRole, role_of
 from shardload.formats.encoding import unquantized
@@ -65,12 +66,12 @@ def _merged(base: Checkpoint, adapter: SavedAdapter, comm: Communicator) -> Chec
         if head in tuned_names or embedding in tuned_names:
             if role_of(head, base.model_config.family).kind is not Kind.HEAD:
                 raise CheckpointError(f"The adapter in {location} tunes one of the tied {head} and {embedding}.")
-            weights[head], config = parameter(head), _untied(config)
+            weights[head], config = parameter(head), untied(config)
     pieces: defaultdict[str, list[Piece]] = defaultdict(list)
     for name in sorted(tuned_names - matching.ties.keys()):
         tuned = parameter(name)
-        for stored, piece in _turned_round(matching.values[name], tuned):  # type: ignore[arg-type]
-            pieces[stored].append(piece)
+        for stored, own in turned_round(matching.values[name], lazy(tuned)):  # type: ignore[arg-type]
+            pieces[stored.name] += own
     for name, tuned_pieces in pieces.items():
         weights[name] = _overlaid(base.weights[name], tuned_pieces)
 
@@ -128,17 +129,6 @@ def _tuned(name: str, stored: LazyTensor, dtype: torch.dtype, saved: torch.Tenso
     return _weight(name, stored.shape, dtype, role_of(name), computed.values)
 
 
-def _turned_round(value: LazyTensor, parameter: Weight) -> list[tuple[str, Piece]]:
-    """Return the name of each stored weight in a parameter's value, with the piece of the parameter that it is."""
-    turned = []
-    for shared in value.pieces:
-        for piece in shared.one_by_one():
-            (stored,) = piece.sources
-            axes = tuple(piece.axes.index(axis) if axis in piece.axes else None for axis in range(len(stored.shape)))
-            turned.append((stored.name, Piece((parameter,), piece.place, piece.box, axes)))
-    return turned
-
-
 def _overlaid(stored: Weight, pieces: list[Piece]) -> Weight:
     """Return a stored weight, decoded, with some boxes of tuned parameters in place of its own."""
     dtype, tuned = pieces[0].sources[0].codes.dtype, LazyTensor(stored.shape, pieces)
@@ -165,10 +155,3 @@ def _weight(
     file = ComputedFile(name, shape, dtype, values)
     part = StoredTensor(name, dtype, shape, file, 0, file.size)
     return Weight(name, shape, unquantized(dtype), {"weight": part}, role, signature=-2 - kind)
-
-
-def _untied(config: dict[str, Any]) -> dict[str, Any]:
-    untied = copy.deepcopy(config)
-    for section in (untied, untied.get("text_config") or {}):
-        section["tie_word_embeddings"] = False
-    return untied

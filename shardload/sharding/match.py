@@ -1,22 +1,32 @@
 """Finding the weights of one checkpoint in another of the same model, whatever their names and their form of experts.
 
-A name is looked for as it is, and then by its `canonical` spelling. Experts are restacked into the form that is wanted.
-A head that is tied is the embedding. `Matcher` answers for one name, `match` for all the names of a checkpoint, and
-`pair_up` for both of two checkpoints. All results are lazy, so nothing is read.
+A name is looked for in a `Translation`, then as it is, and then by its `canonical` spelling. Experts are restacked into
+the form that is wanted. A head that is tied is the embedding. `Matcher` answers for one name, and `pair_up` for all of
+two checkpoints. All results are lazy, so nothing is read.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from shardload.boxes import Shape
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.expert_counts import is_stacked
+from shardload.checkpoint.tied_heads import first_weight
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.family import OUT_IN
-from shardload.families.names import Kind, WeightRole, canonical, is_activation_scale, role_of, usual_name
+from shardload.families.names import (
+    Kind,
+    WeightRole,
+    by_unique_spelling,
+    canonical,
+    is_activation_scale,
+    role_of,
+    usual_name,
+)
 from shardload.sharding.blocks import is_projection
 from shardload.sharding.experts import Experts, experts_of
 from shardload.sharding.stacking import arrange_stacks, check_stackable, fused_names, separate_stacks
@@ -25,32 +35,56 @@ UNSTACKED = "unstacked"
 """In place of a stacking: each expert is a module of its own."""
 
 
+@dataclass(frozen=True)
+class Translation:
+    """What a checkpoint has for another's names, where spelling does not show it. models/translation.py makes one."""
+
+    values: dict[str, LazyTensor] = field(default_factory=dict)
+    """Its values, by the other's names."""
+    blocks: dict[str, str] = field(default_factory=dict)
+    """Its `<experts>` modules, by the other's names."""
+    copies: dict[str, str] = field(default_factory=dict)
+    """Its weights that the other ties and does not store, each with the one that it is tied to."""
+    advice: str = ""
+    """If it is empty because transformers could not be asked, what to do about that."""
+
+    @cached_property
+    def taken(self) -> set[str]:
+        """The weights that make up `values`. They stand for no other name."""
+        return {weight.name for values in self.values.values() for weight in values.sources}
+
+
 class Matcher:
     """Looks up names in one checkpoint. `rules` say how an unfamiliar family stacks its experts.
 
     It works out the experts only when a name needs them, so a checkpoint whose names all match needs no rules.
     """
 
-    def __init__(self, checkpoint: Checkpoint, rules: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, rules: Mapping[str, str] | None, translation: Translation | None = None
+    ) -> None:
         self._checkpoint, self._rules = checkpoint, rules
+        self._translation = translation or Translation()
         self._family = checkpoint.model_config.family
         self._stacks: dict[tuple[str, str, str], LazyTensor | None] = {}
 
-    def find(self, name: str, stacking: str | None = None) -> LazyTensor | None:
+    def find(self, name: str, stacking: str | None = None, role: WeightRole | None = None) -> LazyTensor | None:
         """Return the checkpoint's values for a name, which may be another checkpoint's, or None.
 
         If the name is that of a stack, `stacking` is the form that it must have. Without it, a stack that is stored
         under this very name comes as it is stored, and any other as (experts, out, in).
         """
-        role, weights = role_of(name, self._family), self._checkpoint.weights
-        if name in weights and (stacking is None or not is_stack(role)):
+        if name in self._translation.values:
+            return self._translation.values[name]
+        role, weights = role or role_of(name, self._family), self._checkpoint.weights
+        if name in weights and name not in self._translation.taken and (stacking is None or not is_stack(role)):
             return lazy(weights[name])
-        experts = self.experts(role) if _is_expert_projection(role) else None
+        experts = self.experts(role) if is_restackable(role) else None
         if experts is None or not experts.mlps:
-            weight = self._by_spelling.get(canonical(name)) or tied_embedding(self._checkpoint, role)
+            weight = self._spelt_like(name) or tied_embedding(self._checkpoint, role)
             return None if weight is None else lazy(weight)
         if role.expert is None:
-            if stacking == self.stacking(role) and (weight := self._by_spelling.get(canonical(name))):
+            if stacking == self.stacking(role) and (weight := self._spelt_like(name)):
                 return lazy(weight)
             return self._stack(experts, role, stacking or OUT_IN)
         stack = self._stack(experts, role, OUT_IN)
@@ -58,17 +92,26 @@ class Matcher:
             return None
         return stack.take(0, range(role.expert, role.expert + 1)).unbind()[0]
 
-    def has_place_for(self, weight: Weight) -> bool:
-        """Return whether another checkpoint's weight has a counterpart in this one."""
-        if _is_expert_projection(weight.role) and self.experts(weight.role):
-            return True
-        if weight.role.kind is Kind.HEAD and self._checkpoint.model_config.ties_head:
-            return True
-        return weight.name in self._checkpoint.weights or canonical(weight.name) in self._by_spelling
+    def needs_stacking(self, name: str, shape: Shape | None, role: WeightRole) -> bool:
+        """Return whether `find` must be told how another checkpoint's weight stacks its experts."""
+        if not is_stack(role) or name in self._translation.values:
+            return False
+        namesake = self._checkpoint.weights.get(name)
+        return namesake is None or namesake.shape != shape or namesake.shape[-1] == namesake.shape[-2]
+
+    def counterparts_in(self, other: "Matcher") -> set[str]:
+        """Return the weights that have a counterpart in the checkpoint that the translation is for."""
+        placed, blocks = set(self._translation.taken), set(self._translation.blocks.values())
+        for name, weight in self._checkpoint.weights.items():
+            is_expert = is_restackable(weight.role) and (weight.role.block in blocks or other.experts(weight.role))
+            if is_expert or other._spelt_like(name):
+                placed.add(name)
+        return placed
 
     def experts(self, role: WeightRole) -> Experts | None:
         """Return the experts of this role's layer, if it has any."""
-        return self._experts.get(role.block) or self._experts.get(canonical(role.block))
+        block = self._translation.blocks.get(role.block, role.block)
+        return self._experts.get(block) or self._experts.get(canonical(block))
 
     def stacking(self, role: WeightRole) -> str | None:
         """Return how the experts of this role's layer are stored, if they are stacked."""
@@ -82,6 +125,11 @@ class Matcher:
             self._stacks[key] = arrange_stacks(separate_stacks(experts), [leaf], stacking).get(leaf)
         return self._stacks[key]
 
+    def _spelt_like(self, name: str) -> Weight | None:
+        weights = self._checkpoint.weights
+        own = name if name in weights else self._by_spelling.get(canonical(name))
+        return None if own is None or own in self._translation.taken else weights[own]
+
     @cached_property
     def _experts(self) -> dict[str, Experts]:
         by_name = {}
@@ -90,55 +138,29 @@ class Matcher:
         return by_name
 
     @cached_property
-    def _by_spelling(self) -> dict[str, Weight]:
-        """The weights by their canonical names. Single experts are many, and are found through their stack."""
-        return {
-            canonical(weight.name): weight
-            for weight in self._checkpoint.weights.values()
-            if weight.role.expert is None or not _is_expert_projection(weight.role)
-        }
+    def _by_spelling(self) -> dict[str, str]:
+        """The names by their canonical spelling. Single experts are many, and are found through their stack."""
+        weights = self._checkpoint.weights.values()
+        return by_unique_spelling(
+            weight.name for weight in weights if weight.role.expert is None or not is_restackable(weight.role)
+        )
 
 
 def is_stack(role: WeightRole) -> bool:
     """Return whether a weight with this role holds one projection, or its bias, for all of a layer's experts."""
-    return _is_expert_projection(role) and role.expert is None
+    return is_restackable(role) and role.expert is None
 
 
-def _is_expert_projection(role: WeightRole) -> bool:
-    return role.kind is Kind.EXPERTS and bool(role.module) and role.leaf in ("weight", "bias")
+def is_restackable(role: WeightRole) -> bool:
+    """Return whether a weight with this role is a projection of routed experts, or its bias, in any usual form."""
+    return role.kind is Kind.EXPERTS and bool(role.module) and role.leaf in ("weight", "bias") and role.is_portable
 
 
 def tied_embedding(checkpoint: Checkpoint, role: WeightRole) -> Weight | None:
     """Return the embedding, if `role` is a head's and the checkpoint uses its embedding as its head."""
     if role.kind is not Kind.HEAD or not checkpoint.model_config.ties_head:
         return None
-    return _first_weight(checkpoint, Kind.EMBEDDING, role.leaf)
-
-
-def _first_weight(checkpoint: Checkpoint, kind: Kind, leaf: str) -> Weight | None:
-    for weight in checkpoint.weights.values():
-        if weight.role.kind is kind and weight.role.leaf == leaf:
-            return weight
-    return None
-
-
-class Matched(NamedTuple):
-    found: dict[str, LazyTensor]
-    """The source's values, by the other checkpoint's names. A name that the source lacks is absent."""
-    left_over: dict[str, LazyTensor]
-    """What else the source has, by its own names."""
-
-
-def match(source: Checkpoint, like: Checkpoint, rules: Mapping[str, str] | None = None) -> Matched:
-    """Return the source's values for each name of `like`, with the experts in the form that `like` has.
-
-    Each value is used once, so a tied head is not found. `Matcher.find` gives the embedding for it.
-    """
-    stackings = {canonical(experts.name): _stacking_in(experts) for experts in experts_of(like, rules) if experts.mlps}
-    values = arranged(source, lambda module: stackings.get(canonical(module)), rules)
-    names = _pair_names(like.weights, values, canonical, canonical)
-    found = {name: values.pop(source_name) for name, source_name in names.items()}
-    return Matched(found, values)
+    return first_weight(checkpoint, Kind.EMBEDDING, role.leaf)
 
 
 def arranged(
@@ -184,16 +206,9 @@ def _pair_names(
     """Return their name for each of ours that has one: the same name, or else the only one that is spelt alike."""
     our_names, their_names = list(ours), dict.fromkeys(theirs)
     pairs = {name: name for name in our_names if name in their_names}
-    our_rest = _by_unique_spelling([name for name in our_names if name not in pairs], spell_ours)
-    their_rest = _by_unique_spelling([name for name in their_names if name not in pairs], spell_theirs)
+    our_rest = by_unique_spelling([name for name in our_names if name not in pairs], spell_ours)
+    their_rest = by_unique_spelling([name for name in their_names if name not in pairs], spell_theirs)
     return pairs | {name: their_rest[spelling] for spelling, name in our_rest.items() if spelling in their_rest}
-
-
-def _by_unique_spelling(names: list[str], spell: Callable[[str], str]) -> dict[str, str]:
-    """Return the names by their spelling. Those that would share one are left out, and so stay unpaired."""
-    spellings = {name: spell(name) for name in names}
-    counts = Counter(spellings.values())
-    return {spelling: name for name, spelling in spellings.items() if counts[spelling] == 1}
 
 
 class ComparedWeight(NamedTuple):
@@ -215,8 +230,8 @@ class Pairing(NamedTuple):
     """The scales for activations and the KV cache, if only one format has such things."""
 
 
-def pair_up(a: Checkpoint, b: Checkpoint, rules: Mapping[str, str] | None) -> Pairing:
-    """Pair the weights of two checkpoints, expert by expert. They may even use the names of different families."""
+def pair_up(a: Checkpoint, b: Checkpoint, rules: Mapping[str, str] | None, translation: Translation) -> Pairing:
+    """Pair the weights of two checkpoints, expert by expert. `translation` is that of `a`, for `b`."""
     try:
         in_a = _compared_weights(a, _single_experts(a, rules))
         in_b = _compared_weights(b, _single_experts(b, rules))
@@ -225,8 +240,9 @@ def pair_up(a: Checkpoint, b: Checkpoint, rules: Mapping[str, str] | None) -> Pa
         if rules or _stack_shapes(a) != _stack_shapes(b):
             raise
         in_a, in_b = _compared_weights(a, {}), _compared_weights(b, {})
-    names = _pair_names(in_a, in_b, _usual_spelling(a), _usual_spelling(b))
-    pairs = [(in_a.pop(name_in_a), in_b.pop(name_in_b)) for name_in_a, name_in_b in names.items()]
+    pairs = _translated_pairs(in_a, in_b, translation)
+    names = _pair_names(in_a, in_b, _usual_spelling(a, {}), _usual_spelling(b, translation.blocks))
+    pairs += [(in_a.pop(name_in_a), in_b.pop(name_in_b)) for name_in_a, name_in_b in names.items()]
     pairs += [(in_a.pop(head.name), tied) for head, tied in _tied_heads(in_a, b)]
     pairs += [(tied, in_b.pop(head.name)) for head, tied in _tied_heads(in_b, a)]
     left_out = []
@@ -238,9 +254,31 @@ def pair_up(a: Checkpoint, b: Checkpoint, rules: Mapping[str, str] | None) -> Pa
     return Pairing(pairs, list(in_a), list(in_b), left_out)
 
 
-def _usual_spelling(checkpoint: Checkpoint) -> Callable[[str], str]:
+def _translated_pairs(
+    in_a: dict[str, ComparedWeight], in_b: dict[str, ComparedWeight], translation: Translation
+) -> list[ComparedPair]:
+    """Take the weights that a translation pairs out of both sides."""
+    pairs = []
+    for name, values in translation.values.items():
+        if name in in_b:
+            stored = values.sources[0]
+            shown = stored.name if values.pieces == lazy(stored).pieces else name
+            pairs.append((ComparedWeight(shown, values, stored), in_b.pop(name)))
+            for weight in values.sources:
+                in_a.pop(weight.name, None)
+    return pairs
+
+
+def _usual_spelling(checkpoint: Checkpoint, blocks: Mapping[str, str]) -> Callable[[str], str]:
+    """Return a way to spell names, in which the `<experts>` modules in `blocks` get the names that it gives."""
     family = checkpoint.model_config.family
-    return lambda name: canonical(usual_name(name, family))
+
+    def spell(name: str) -> str:
+        if blocks and (block := role_of(name, family).block) in blocks:
+            name = name.replace(block, blocks[block], 1)
+        return canonical(usual_name(name, family))
+
+    return spell
 
 
 def _compared_weights(checkpoint: Checkpoint, divided: Mapping[str, list[ComparedWeight]]) -> dict[str, ComparedWeight]:
@@ -283,6 +321,6 @@ def _tied_heads(unpaired: Mapping[str, ComparedWeight], other: Checkpoint) -> li
     for head in unpaired.values():
         role = head.stored.role
         embedding = tied_embedding(other, role) if role.leaf == "weight" else None
-        if embedding is not None and _first_weight(other, Kind.HEAD, "weight") is None:
+        if embedding is not None and first_weight(other, Kind.HEAD) is None:
             pairs.append((head, ComparedWeight(head.name, lazy(embedding), embedding)))
     return pairs

@@ -10,6 +10,9 @@ from torch import nn
 
 from shardload.boxes import Region, Shape
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.equal_weights import is_visible, same_values
+from shardload.checkpoint.tied_heads import first_weight, head_tie
+from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.destinations import check_sources, writable
 from shardload.core.lazy import LazyTensor, lazy, pad
@@ -17,15 +20,16 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.family import OUT_IN
-from shardload.families.names import is_activation_scale, role_of
+from shardload.families.names import Kind, is_activation_scale, role_of, roles_of
 from shardload.models.accounting import Claims
 from shardload.models.building import is_transformers_model
 from shardload.models.entries import PackedModule, entries_of
 from shardload.models.filling import Filling, check_dtype
 from shardload.models.targets import Target, Targets
+from shardload.models.translation import translate
 from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.process import default_device
-from shardload.sharding.match import Matcher, is_stack
+from shardload.sharding.match import Matcher, Translation, is_stack
 from shardload.sharding.plan import contents_of
 from shardload.sharding.shard import Shard, origin_of
 from shardload.sync.requested_weight import single_pieces
@@ -126,10 +130,12 @@ class LoadedDestination(SyncDestination):
     """
 
     def __init__(self, config: dict[str, Any], modelopt_config: dict[str, Any], origin: Checkpoint | None, rules: Any):
-        self._config = config
+        self.config = config
         self._modelopt_config = modelopt_config
         self._model_config = ModelConfig(config)
-        self._rules = rules
+        self.rules = rules
+        self._origin = origin
+        self.origin_weights = {} if origin is None else origin.weights
         self._origin_names = None if origin is None else Matcher(origin, rules)
         self._source_values: dict[str, LazyTensor] = {}
 
@@ -137,10 +143,16 @@ class LoadedDestination(SyncDestination):
         return ()
 
     def match(self, source: Checkpoint) -> Claims:
-        check_same_model(source.config, self._config)
+        check_same_model(source.config, self.config)
         self._source = source
-        self._source_names = Matcher(source, self._rules)
-        claims = Claims()
+        return self.match_by(translate(source, self._origin, self.rules))
+
+    def match_by(self, translation: Translation) -> Claims:
+        """Do the work of `match`, or do it again with a translation that another rank has made."""
+        source = self._source
+        self._source_names = Matcher(source, self.rules, translation)
+        self._source_values = {}
+        claims = Claims(duplicates=dict(translation.copies), advice=translation.advice)
         for held in self.held_weights():
             values = self._find_in_source(held)
             if values is not None:
@@ -150,8 +162,19 @@ class LoadedDestination(SyncDestination):
                 claims.missing.append(held.name)
         # A weight has a place if any rank of the destination's layout holds it, even one that is not in the group.
         origin = self._origin_names
-        claims.placed = {name for name, weight in source.weights.items() if not origin or origin.has_place_for(weight)}
+        claims.placed = set(source.weights) if origin is None else self._source_names.counterparts_in(origin)
+        if self._model_config.ties_head and not self.has_own_head():
+            claims.duplicates |= head_tie(source)
         return claims
+
+    def has_own_head(self) -> bool:
+        """Return whether the head has memory of its own, on any rank of the layout."""
+        if self._origin is not None:
+            return first_weight(self._origin, Kind.HEAD) is not None
+        return self._names_a_head(self._source_values)
+
+    def _names_a_head(self, names: Iterable[str]) -> bool:
+        return any(role.kind is Kind.HEAD for role in roles_of(names, self._model_config.family))
 
     def source_values(self, name: str) -> LazyTensor | None:
         """Return the source's values for one of the destination's weights, if there are any."""
@@ -159,7 +182,7 @@ class LoadedDestination(SyncDestination):
 
     def request_copies(self, requests: Requests, copies: Iterable[Copy]) -> None:
         """Request what `copies` took from the weights of `origin`, but with the source's values."""
-        requests.quantize_as(self._config, self._modelopt_config)
+        requests.quantize_as(self.config, self._modelopt_config)
         for shared in copies:
             for copy in shared.one_by_one():
                 self._request_copy(requests, copy.dst, copy.src)
@@ -174,6 +197,11 @@ class LoadedDestination(SyncDestination):
             values = self._source_values.get(weight.name)
             if values is None:
                 continue
+            if weight.encoding.quantized and not all(part.sources for part in values.pieces):
+                raise LayoutError(
+                    f"{weight.name} is quantized with rows of padding, which the source lacks, so a sync cannot write "
+                    "it. Start the server from an export that leaves it unquantized."
+                )
             if weight.encoding.quantized:
                 writes_codes = requests.add_quantized(dst, piece, values)
             else:
@@ -195,11 +223,8 @@ class LoadedDestination(SyncDestination):
     def _stored_stacking(self, held: HeldWeight) -> str | None:
         """Return how `origin` stacks a weight's experts, or None if the source's weight needs no restacking."""
         role = role_of(held.name, self._model_config.family)
-        if not is_stack(role):
+        if not self._source_names.needs_stacking(held.name, held.shape, role):
             return None
-        namesake = self._source.weights.get(held.name)
-        if namesake is not None and namesake.shape == held.shape and namesake.shape[-1] != namesake.shape[-2]:
-            return None  # the shape leaves no doubt of the axes
         if self._origin_names is not None:
             return self._origin_names.stacking(role)
         stacking = self._model_config.family.stacking
@@ -276,13 +301,16 @@ class _PackedModel(LoadedDestination):
         origin, rules = packed.origin.value
         super().__init__(origin.config, origin.modelopt_config, origin, rules)
         self._model = model
-        self._origin = origin
         self._device = device
         self._filling = _filling_for(model, origin, rules)
 
     def held_weights(self) -> Iterator[HeldWeight]:
         for name in sorted(self._filling.claims.read):
-            yield HeldWeight(name, self._origin.weights[name].shape)
+            yield HeldWeight(name, self.origin_weights[name].shape)
+
+    def has_own_head(self) -> bool:
+        duplicates = self._filling.claims.duplicates
+        return super().has_own_head() and not self._names_a_head([*duplicates, *duplicates.values()])
 
     def add_requests(self, requests: Requests) -> None:
         self.request_copies(requests, self._filling.prepare(self._device or default_device()))
@@ -294,13 +322,18 @@ class _PackedModel(LoadedDestination):
 def _filling_for(destination: Any, checkpoint: Checkpoint, rules: Mapping[str, str] | None) -> Filling | Targets:
     if not isinstance(destination, nn.Module | Mapping):
         return Targets(destination, checkpoint)
-    filling = Filling(destination, checkpoint, rules)
+    filling = Filling(destination, checkpoint, rules, compare=lambda pairs: _may_be_equal)
     if filling.computed:
         name = next(iter(filling.computed))
         raise LayoutError(
             f"The model computes {name} from whole stored weights, which a sync never gathers. Use load_into."
         )
     return filling
+
+
+def _may_be_equal(first: Weight, second: Weight) -> bool:
+    """Copies of a tied weight that this rank cannot read are compared later, by all ranks."""
+    return not (is_visible(first) and is_visible(second)) or same_values(first, second)
 
 
 def _tensors_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Checking that the source's config and the destination's describe the same model."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
+from shardload.checkpoint.state_dicts import config_as_dict
 from shardload.errors import CheckpointError
 from shardload.families.config import ModelConfig
 
@@ -14,14 +16,33 @@ _SETTINGS = """hidden_size num_hidden_layers num_attention_heads num_key_value_h
 
 
 def check_same_model(source_config: Mapping[str, Any], destination_config: Mapping[str, Any]) -> None:
-    source = _stated_settings(ModelConfig(source_config))
-    destination = _stated_settings(ModelConfig(destination_config))
-    for key in source:
-        if key in destination and source[key] != destination[key]:
-            raise CheckpointError(
-                f"The source's config has {key}={source[key]!r}, but the destination's has {destination[key]!r}. A "
-                "sync changes only weights: start the server from the model that is trained."
-            )
+    """Two configs are the same if they state the same, or if transformers makes the same of both."""
+    if not _differences(source_config, destination_config):
+        return
+    if differences := _differences(_as_transformers_holds(source_config), _as_transformers_holds(destination_config)):
+        key, in_source, in_destination = differences[0]
+        raise CheckpointError(
+            f"The source's config has {key}={in_source!r}, but the destination's has {in_destination!r}. A "
+            "sync changes only weights: start the server from the model that is trained."
+        )
+
+
+def _differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+    ours, theirs = _stated_settings(ModelConfig(first)), _stated_settings(ModelConfig(second))
+    return [(key, ours[key], theirs[key]) for key in ours if key in theirs and ours[key] != theirs[key]]
+
+
+def _as_transformers_holds(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a config as it is if transformers is absent, or lacks the model, or rejects the config."""
+    try:
+        import transformers
+        from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+        # An engine may have registered a class of its own for the type.
+        config_class = getattr(transformers, CONFIG_MAPPING_NAMES[config["model_type"]])
+        return config_as_dict(config_class.from_dict(copy.deepcopy(dict(config))))
+    except Exception:
+        return config
 
 
 def _stated_settings(model: ModelConfig) -> dict[str, Any]:
