@@ -25,6 +25,7 @@ from shardload.exporting.plan import INCOMPLETE, ExportPlan, files_by_rank
 from shardload.exporting.presets import NAMES, plan_preset, preset_named
 from shardload.exporting.reference import plan_like
 from shardload.exporting.side_files import files_to_copy, usual_files
+from shardload.exporting.ties import with_true_ties
 from shardload.exporting.write import write_files
 from shardload.families.cuts import Column
 from shardload.models.merging import open_merged
@@ -136,7 +137,7 @@ def export_among(
     options = options.checked()
     if not isinstance(format, str | os.PathLike | Checkpoint):
         raise LayoutError(f"`format` must be one of {NAMES}, or a checkpoint to be like, not {format!r}.")
-    checkpoint = open_merged(comm, source)
+    checkpoint = with_true_ties(comm, open_merged(comm, source))
     stamps = checkpoint.stamps() if isinstance(checkpoint, LiveCheckpoint) else {}
     with phase("planning"), collector_paused():
         plan, like = _plan_export(comm, checkpoint, format, options)

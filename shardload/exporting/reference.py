@@ -15,8 +15,8 @@ from shardload.exporting.plan import INCOMPLETE, ExportPlan, config_name, with_d
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import Role, densely_packed, unquantized
 from shardload.formats.registry import method_of, packed_settings, rounds_scales_up, with_quantization
+from shardload.models.counterparts import match
 from shardload.quantize.output import Output
-from shardload.sharding.match import match
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import dtype_name
 
