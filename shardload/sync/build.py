@@ -30,7 +30,9 @@ from shardload.sync.requests import Requests
 from shardload.sync.schedule import Schedule
 from shardload.sync.source_layout import SourceLayout
 from shardload.sync.source_reader import SourceReader
+from shardload.sync.tied_copies import TiedCopies
 from shardload.sync.tile_reader import TileReader
+from shardload.sync.translating import matched
 
 GPU_STAGING_BYTES = 512 << 20  # a GPU needs large tiles to hide its launches
 _CPU = torch.device("cpu")
@@ -46,6 +48,7 @@ class BuiltSync(NamedTuple):
     destination_places: MoveDetector
     weights_to_quantize: list[Weight]
     """The source's weights that are quantized on the way."""
+    tied_copies: TiedCopies
     report: Report
     """It is the same for every run, but for the seconds."""
 
@@ -68,9 +71,10 @@ def build(
 
     # Match the names, and find who requests what.
     selected = _selected_names(comm, source, select, is_receiver)
-    claims = destination.match(source)
+    claims = matched(comm, destination, source)
     claims.missing = _selected_among(claims.missing, select)  # a source need not have what `select` would leave out
     accounts = account(source, claims, comm, strict, left_out=source.weights.keys() - selected)
+    tied_copies = TiedCopies(comm, source, claims.duplicates, selected)
     requests = Requests(layout, selected)
     destination.add_requests(requests)
     weights = requests.gather(comm)
@@ -97,6 +101,7 @@ def build(
         MoveDetector("source", reader.current_tensors, source_tensors),
         MoveDetector("destination", destination.tensors, written_tensors),
         _weights_to_quantize(weights, source, warns=comm.rank == 0),
+        tied_copies,
         Report(reader.bytes_read, 0.0, kernel_on(source_device, default_kernel()), **accounts),
     )
 

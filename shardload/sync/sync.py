@@ -96,6 +96,7 @@ class WeightSync:
             with ThreadPoolExecutor(MAX_THREADS - 1, "shardload-quantizer") as pool:
                 with phase("checking the tensors"):
                     refusal = self._refusal(self._check_not_moved) or self._refusal(partial(self._check_values, pool))
+                    refusal = refusal or self._refusal(self._built.tied_copies.check)
                 if refusal is None:
                     self._transfer(pool, meter)
         except BaseException as error:
