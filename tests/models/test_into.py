@@ -65,7 +65,8 @@ def test_square_experts_in_either_orientation_reach_qwen3_vl(tmp_path):
         assert_same_weights(from_pretrained(source, device="cpu").state_dict(), state)
 
 
-def test_conversions_that_are_no_views_are_computed(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_known", [False, True])
+def test_conversions_that_are_no_views_are_computed(is_known, tmp_path, monkeypatch):
     from transformers.core_model_loading import Chunk, Interleave, PermuteForRope, WeightConverter
 
     from shardload.models import conversions
@@ -73,8 +74,9 @@ def test_conversions_that_are_no_views_are_computed(tmp_path, monkeypatch):
     saved = tiny_model("llama")
     saved.config.save_pretrained(tmp_path)
     state, layer = dict(saved.state_dict()), "model.layers.0"
+    permute = PermuteForRope if is_known else type("Unknown", (PermuteForRope,), {})
     converters = [
-        WeightConverter("layers.0.self_attn.wq.weight", "layers.0.self_attn.q_proj.weight", [PermuteForRope()]),
+        WeightConverter("layers.0.self_attn.wq.weight", "layers.0.self_attn.q_proj.weight", [permute()]),
         WeightConverter("w13.weight", ["gate_proj.weight", "up_proj.weight"], [Interleave(0), Chunk(0)]),
     ]
     monkeypatch.setattr(conversions, "get_model_conversion_mapping", lambda model: converters)

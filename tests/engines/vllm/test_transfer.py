@@ -22,7 +22,7 @@ from tests.engines.vllm.rig import (
     state_of,
 )
 from tests.support.checking import read_all
-from tests.support.making import REFERENCES
+from tests.support.making import REFERENCES, write
 from tests.support.servers import free_ports
 from tests.support.syncing import exported, train, trainer, with_new_scales
 
@@ -201,3 +201,25 @@ def test_another_model_is_refused_on_both_sides(tmp_path):
         EngineError, match=r"(?s)config has vocab_size=300.*Rank 1 failed|Rank 1 failed.*vocab_size=300"
     ):
         forked(updated, old, *trainer(**SIZES | {"vocab_size": 300}))
+
+
+def with_a_head_that_comes_apart(folder, state, config):
+    equal = stepped(state, 0)
+    equal["lm_head.weight"] = equal["model.embed_tokens.weight"].clone()
+    with engine(folder, **TRANSFER) as llm:
+        before = generate(llm)
+        connect(llm, [equal, stepped(equal, 1)], config)
+        update(llm)
+        after = generate(llm)
+        with pytest.raises(Exception, match=r"ties lm_head\.weight to"):
+            update(llm)
+        return before != after == generate(llm)
+
+
+@pytest.mark.parametrize("stores_head", [False, True])
+def test_a_trained_head_is_not_lost_to_a_tie(stores_head, tmp_path):
+    """vLLM ties a stored head again if it equals the embedding."""
+    state, config = trainer(**SIZES, tie_word_embeddings=True)
+    stored = {name: tensor.clone() for name, tensor in state.items() if stores_head or name != "lm_head.weight"}
+    folder = write(tmp_path, stored, **config.to_dict())
+    assert forked(with_a_head_that_comes_apart, folder, state, config)[0]
