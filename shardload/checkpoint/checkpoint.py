@@ -173,6 +173,19 @@ def has_own_config(checkpoint: Checkpoint) -> bool:
     return checkpoint._has_own_config
 
 
+def is_stored(checkpoint: Checkpoint) -> bool:
+    """Return whether a checkpoint is made of safetensors files. Any other may have the names of a model in memory."""
+    return checkpoint._is_stored or checkpoint._adapter_directory is not None
+
+
+def revised(checkpoint: Checkpoint, config: dict[str, Any], weights: dict[str, Weight]) -> Checkpoint:
+    """Return a checkpoint of the same files, with another config and only these of its weights."""
+    other = copy.copy(checkpoint)
+    other.config, other.model_config, other._weights = config, ModelConfig(config), weights
+    other._has_own_config = checkpoint._has_own_config and config == checkpoint.config
+    return other
+
+
 def adapter_directory_of(checkpoint: Checkpoint) -> Directory | None:
     """Return where the adapter is that has been merged into a checkpoint, if one has."""
     return checkpoint._adapter_directory

@@ -25,6 +25,7 @@ from shardload.exporting.prediction_layers import with_prediction_layers
 from shardload.exporting.preset_names import NAMES, preset_name, suggestion
 from shardload.exporting.presets import check_options, plan_preset
 from shardload.exporting.reference import plan_like
+from shardload.exporting.ties import with_true_ties
 from shardload.exporting.write import ExportWriter
 from shardload.families.cuts import Column
 from shardload.models.merging import open_merged
@@ -121,7 +122,7 @@ def export_among(
     preset = preset_name(format)
     comm.agree({"the format": preset is None}, LayoutError)
     check_options(preset, masked_source(str(format)), options)
-    checkpoint = _open_source(comm, source)
+    checkpoint = with_true_ties(comm, _open_source(comm, source))
     stamps = checkpoint.stamps() if isinstance(checkpoint, LiveCheckpoint) else {}
     with phase("planning"), collector_paused():
         lineage = lineage_of(comm, checkpoint)

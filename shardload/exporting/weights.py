@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
-from shardload.core.lazy import lazy, stack
+from shardload.core.lazy import LazyTensor, Piece, lazy, stack
 from shardload.core.loader import Loader
 from shardload.core.quantized import QuantizedTensor, in_memory, unchanged
 from shardload.errors import LayoutError
 from shardload.families.family import Family
 from shardload.families.fusing import fused_name
 from shardload.formats.encoding import GRID_ROLES, Encoding, Role, stacked, stored_shapes
+from shardload.quantize.box_math import shape_of
 from shardload.quantize.calibration import Calibration, calibrated_fields, read_calibrations
 from shardload.quantize.geometry import Geometries
 from shardload.quantize.output import Output
@@ -26,6 +27,8 @@ from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.gather_once import gather_once
 from shardload.storage.files import File
+from shardload.storage.header import StoredTensor
+from shardload.storage.memory import ComputedFile
 from shardload.sync.announcements import Requested
 from shardload.sync.requested_weight import RequestedWeight
 
@@ -36,7 +39,7 @@ def weights_of(
     comm: Communicator, outputs: Sequence[Output], checkpoint: Checkpoint, reader: SourceReader, family: Family
 ) -> Requested:
     """Return a weight for each output, none of which must be empty. Every rank must call this."""
-    outputs = list(map(_with_chunks_stacked, outputs))
+    outputs = [_with_chunks_stacked(_with_padding_as_source(output)) for output in outputs]
     sources_by_output = [output.source.sources for output in outputs]
     sources = list({id(source): source for of_output in sources_by_output for source in of_output}.values())
     references = [output.reference for output in outputs if output.reference is not None]
@@ -89,6 +92,18 @@ class _Visibility:
     def _readers(self, *files: File) -> RankSet:
         positions = [self._positions[file] for file in files]
         return tuple([rank for rank, seen in enumerate(self._seen_by_rank) if all(seen[at] for at in positions)])
+
+
+def _with_padding_as_source(output: Output) -> Output:
+    """Give the pieces that are zeros a source, which every rank holds."""
+    values = output.source
+    if all(piece.sources for piece in values.pieces):
+        return output
+    name, dtype, axes = f"the padding of {output.name}", output.source_dtype, tuple(range(len(values.shape)))
+    file = ComputedFile(name, values.shape, dtype, lambda box: torch.zeros(shape_of(box), dtype=dtype, device="cpu"))
+    zeros = unchanged(StoredTensor(name, dtype, values.shape, file, 0, file.size))
+    pieces = [piece if piece.sources else Piece((zeros,), piece.place, piece.place, axes) for piece in values.pieces]
+    return output._replace(source=LazyTensor(values.shape, pieces))
 
 
 def _with_chunks_stacked(output: Output) -> Output:

@@ -4,9 +4,9 @@ An adapter is saved under the names that the model has in memory. The lazy tenso
 where each stored weight lies in it, so turned round it takes the tuned parameter back to the stored names.
 """
 
-import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +14,14 @@ import torch
 from shardload.boxes import Box, Shape, as_region, as_slices, whole
 from shardload.checkpoint.adapters import check_plain_lora, without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
-from shardload.checkpoint.computed import ComputedWeight
+from shardload.checkpoint.computed import ComputedWeight, MergedFile
 from shardload.checkpoint.open import Source
+from shardload.checkpoint.tied_heads import untied
 from shardload.checkpoint.weight import Weight
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy
 from shardload.core.loader import run_copies
+from shardload.core.rearranging import turned_round
 from shardload.errors import CheckpointError
 from shardload.families.names import Kind, WeightRole, role_of
 from shardload.formats.encoding import unquantized
@@ -54,25 +56,28 @@ def _merged(base: Checkpoint, adapter: SavedAdapter, comm: Communicator) -> Chec
     adapter.attach(model)
     saved, layers = _saved_tensors(model, matching.ties), without_adapters(model).layers
 
-    def parameter(name: str) -> Weight:
+    def parameter(name: str, is_rounded: bool) -> Weight:
         value = matching.values.get(name)
         if not isinstance(value, LazyTensor):
             raise CheckpointError(f"The adapter in {location} tunes {name}, which is not stored as it is. {BY_HAND}")
-        return _tuned(name, value, dtypes[name], saved.get(name), layers.get(name, []))
+        tuned = _tuned(name, value, dtypes[name], saved.get(name), layers.get(name, []))
+        dtype = tuned.dtype if is_rounded else torch.promote_types(tuned.dtype, torch.float32)
+        file = ComputedFile(name, tuned.shape, dtype, partial(tuned.values, dtype=dtype))
+        return _weight(file, tuned.shape, dtype, role_of(name))
 
     weights, config, tuned_names = dict(base.weights), base.config, saved.keys() | layers.keys()
     for head, embedding in matching.ties.items():
         if head in tuned_names or embedding in tuned_names:
             if role_of(head, base.model_config.family).kind is not Kind.HEAD:
                 raise CheckpointError(f"The adapter in {location} tunes one of the tied {head} and {embedding}.")
-            weights[head], config = parameter(head), _untied(config)
+            weights[head], config = parameter(head, is_rounded=True), untied(config)
     pieces: defaultdict[str, list[Piece]] = defaultdict(list)
     for name in sorted(tuned_names - matching.ties.keys()):
-        tuned = parameter(name)
-        for stored, piece in _turned_round(matching.values[name], tuned):  # type: ignore[arg-type]
-            pieces[stored].append(piece)
+        tuned = parameter(name, is_rounded=False)
+        for stored, own in turned_round(matching.values[name], lazy(tuned)):  # type: ignore[arg-type]
+            pieces[stored.name] += own
     for name, tuned_pieces in pieces.items():
-        weights[name] = _overlaid(base.weights[name], tuned_pieces)
+        weights[name] = _overlaid(base.weights[name], tuned_pieces, dtypes[tuned_pieces[0].sources[0].name])
 
     files = {part.file.name: part.file for weight in weights.values() for part in weight.parts.values()}
     files |= base.files | {adapter.file.name: adapter.file}
@@ -115,8 +120,10 @@ def _saved_tensors(model: Any, ties: Mapping[str, str]) -> dict[str, torch.Tenso
     return saved
 
 
-def _tuned(name: str, stored: LazyTensor, dtype: torch.dtype, saved: torch.Tensor | None, layers: list[Any]) -> Weight:
-    """Return one of the model's parameters with its tuning, as a source."""
+def _tuned(
+    name: str, stored: LazyTensor, dtype: torch.dtype, saved: torch.Tensor | None, layers: list[Any]
+) -> ComputedWeight:
+    """Return one of the model's parameters with its tuning."""
 
     def untuned(box: Box) -> torch.Tensor:
         return _read(stored, dtype, box) if saved is None else saved[as_slices(box)].to(dtype, copy=True)
@@ -125,30 +132,20 @@ def _tuned(name: str, stored: LazyTensor, dtype: torch.dtype, saved: torch.Tenso
         check_plain_lora(name, layer, BY_HAND)
     computed = ComputedWeight(stored.shape, dtype, whole(stored.shape), untuned, layers)
     computed.gather_adapters()
-    return _weight(name, stored.shape, dtype, role_of(name), computed.values)
+    return computed
 
 
-def _turned_round(value: LazyTensor, parameter: Weight) -> list[tuple[str, Piece]]:
-    """Return the name of each stored weight in a parameter's value, with the piece of the parameter that it is."""
-    turned = []
-    for shared in value.pieces:
-        for piece in shared.one_by_one():
-            (stored,) = piece.sources
-            axes = tuple(piece.axes.index(axis) if axis in piece.axes else None for axis in range(len(stored.shape)))
-            turned.append((stored.name, Piece((parameter,), piece.place, piece.box, axes)))
-    return turned
+def _overlaid(stored: Weight, pieces: list[Piece], dtype: torch.dtype) -> Weight:
+    """Return a stored weight, decoded to `dtype`, with some boxes of tuned parameters in place of its own."""
+    tuned = LazyTensor(stored.shape, pieces)
 
-
-def _overlaid(stored: Weight, pieces: list[Piece]) -> Weight:
-    """Return a stored weight, decoded, with some boxes of tuned parameters in place of its own."""
-    dtype, tuned = pieces[0].sources[0].codes.dtype, LazyTensor(stored.shape, pieces)
-
-    def values(box: Box) -> torch.Tensor:
-        result = _read(lazy(stored), dtype, box)
+    def unrounded(box: Box) -> torch.Tensor:
+        result = _read(lazy(stored), dtype, box).to(pieces[0].sources[0].codes.dtype)
         run_copies([Copy(result, tuned.region(as_region(box)))], threads=1)
         return result
 
-    return _weight(stored.name, stored.shape, dtype, stored.role, values, stored.signature)
+    merged = ComputedWeight(stored.shape, dtype, whole(stored.shape), unrounded, is_base_merged=True)
+    return _weight(MergedFile(stored.name, merged), stored.shape, dtype, stored.role, stored.signature)
 
 
 def _read(source: LazyTensor, dtype: torch.dtype, box: Box) -> torch.Tensor:
@@ -158,17 +155,7 @@ def _read(source: LazyTensor, dtype: torch.dtype, box: Box) -> torch.Tensor:
     return values
 
 
-def _weight(
-    name: str, shape: Shape, dtype: torch.dtype, role: WeightRole, values: Callable[[Box], torch.Tensor], kind: int = -1
-) -> Weight:
+def _weight(file: ComputedFile, shape: Shape, dtype: torch.dtype, role: WeightRole, kind: int = -1) -> Weight:
     """`kind` is the signature of the stored weight. A computed one must not share it."""
-    file = ComputedFile(name, shape, dtype, values)
-    part = StoredTensor(name, dtype, shape, file, 0, file.size)
-    return Weight(name, shape, unquantized(dtype), {"weight": part}, role, signature=-2 - kind)
-
-
-def _untied(config: dict[str, Any]) -> dict[str, Any]:
-    untied = copy.deepcopy(config)
-    for section in (untied, untied.get("text_config") or {}):
-        section["tie_word_embeddings"] = False
-    return untied
+    part = StoredTensor(file.name, dtype, shape, file, 0, file.size)
+    return Weight(file.name, shape, unquantized(dtype), {"weight": part}, role, signature=-2 - kind)

@@ -28,6 +28,8 @@ from shardload.sync.requested_weight import RequestedWeight
 from shardload.sync.requests import Requests
 from shardload.sync.schedule import Schedule
 from shardload.sync.stale_scales import StaleScales
+from shardload.sync.tied_copies import TiedCopies
+from shardload.sync.translating import matched
 from shardload.sync.wiring import choose_message_device, thread_count
 
 MOST_THREADS = 2
@@ -45,6 +47,7 @@ class BuiltSync(NamedTuple):
     destination_places: MoveDetector
     weights_to_check: list[Weight]
     """The source's weights in which this rank looks for a NaN before each run."""
+    tied_copies: TiedCopies
     stale_scales: StaleScales
     report: Report
     """It is the same for every run, but for the seconds."""
@@ -74,9 +77,10 @@ def build(
 
     # Match the names, and find who requests what.
     selected = _selected_names(comm, source, select, is_receiver)
-    claims = destination.match(source)
+    claims = matched(comm, destination, source)
     claims.missing = _selected_among(claims.missing, select)  # a source need not have what `select` would leave out
     accounts = account(source, claims, comm, strict, left_out=source.weights.keys() - selected)
+    tied_copies = TiedCopies(comm, source, claims.duplicates, selected)
     requests = Requests(source, layout, selected)
     destination.add_requests(requests)
     weights, references = requests.gather(comm)
@@ -111,6 +115,7 @@ def build(
         MoveDetector("source", reader.current_tensors, source_tensors),
         MoveDetector("destination", destination.tensors, written_tensors),
         _weights_to_check(weights, layout, reader, comm.rank),
+        tied_copies,
         StaleScales(comm, source, destination.feeders(source), selected),
         Report(reader.bytes_read, 0.0, kernel_on(reader.device, default_kernel()), **accounts),
     )
