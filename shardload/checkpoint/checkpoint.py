@@ -3,7 +3,7 @@
 import copy
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
@@ -178,29 +178,26 @@ def is_stored(checkpoint: Checkpoint) -> bool:
     return checkpoint._is_stored or checkpoint._adapter_directory is not None
 
 
-def revised(checkpoint: Checkpoint, config: dict[str, Any], weights: dict[str, Weight]) -> Checkpoint:
-    """Return a checkpoint of the same files, with another config and only these of its weights."""
-    other = copy.copy(checkpoint)
-    other.config, other.model_config, other._weights = config, ModelConfig(config), weights
-    other._has_own_config = checkpoint._has_own_config and config == checkpoint.config
-    return other
-
-
 def adapter_directory_of(checkpoint: Checkpoint) -> Directory | None:
     """Return where the adapter is that has been merged into a checkpoint, if one has."""
     return checkpoint._adapter_directory
 
 
-def revised(checkpoint: Checkpoint, config: dict[str, Any], added: Sequence[Weight] = ()) -> Checkpoint:
-    """Return a checkpoint of the same kind with another config, and with some weights of another checkpoint."""
+def revised(
+    checkpoint: Checkpoint, config: dict[str, Any], *, added: Sequence[Weight] = (), dropped: Collection[str] = ()
+) -> Checkpoint:
+    """Return a checkpoint of the same kind with another config. `added` are weights of another checkpoint."""
     result = copy.copy(checkpoint)
     result.config, result.model_config = config, ModelConfig(config)
+    result._has_own_config = checkpoint._has_own_config and config == checkpoint.config
+    if dropped:
+        result._weights = {name: weight for name, weight in checkpoint._weights.items() if name not in dropped}
     if added:
         unused_signature = 1 + max(0, *(weight.signature for weight in checkpoint._weights.values()))
         new = {weight.name: replace(weight, signature=unused_signature + weight.signature) for weight in added}
         files = (part.file for weight in added for part in weight.parts.values())
         result.files = checkpoint.files | {f"added {file.name}": file for file in files}
-        result._weights = checkpoint._weights | new
+        result._weights = result._weights | new
         result.expert_counts = count_experts(result._weights.values(), result.model_config)
         result._float32 = Float32(result.model_config, result._weights.values())
     return result

@@ -42,7 +42,7 @@ def with_prediction_layers(
         if weights and (release is like or _continues_layers(checkpoint, weights)):
             stored = release.model_config
             stated = {key: stored.stated(key)[0] for key in MTP_COUNTS if stored.stated(key)}
-            return revised(checkpoint, _with_counts(checkpoint.config, stated), weights)
+            return revised(checkpoint, _with_counts(checkpoint.config, stated), added=weights)
     zeros = {key: 0 for key in MTP_COUNTS if model.stated(key)}
     return revised(checkpoint, _with_counts(checkpoint.config, zeros)) if zeros else checkpoint
 

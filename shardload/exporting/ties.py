@@ -14,9 +14,9 @@ def with_true_ties(comm: Communicator, source: Checkpoint) -> Checkpoint:
     """
     if is_stored(source) or not source.model_config.ties_head:
         return source
-    weights = dict(source.weights)
+    weights = source.weights
     ties = getattr(model_of_state(source), "all_tied_weights_keys", None) or head_tie(source)
     copies = {copy: kept for copy, kept in sorted(ties.items()) if copy in weights and kept in weights}
     if not all(are_equal_among(comm, source, weights[copy], weights[kept]) for copy, kept in copies.items()):
-        return revised(source, untied(source.config), weights)
-    return revised(source, source.config, {name: weights[name] for name in weights if name not in copies})
+        return revised(source, untied(source.config))
+    return revised(source, source.config, dropped=copies)

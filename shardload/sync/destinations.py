@@ -324,7 +324,7 @@ class _PackedModel(LoadedDestination):
         self.request_copies(requests, self._filling.prepare(self._device or default_device()))
 
     def feeders(self, source: Checkpoint) -> list[Feeder]:
-        return feeders_in_checkpoint(self._origin, source, self._rules)
+        return feeders_in_checkpoint(self._origin, source, self.rules)
 
     def tensors(self) -> Mapping[str, Any]:
         return _tensors_of(self._model)
