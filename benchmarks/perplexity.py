@@ -4,18 +4,19 @@ pip install datasets pillow nvidia-ml-py py-cpuinfo requests
 pip install --no-deps --target build/peer llmcompressor==0.14.0.1 compressed-tensors==0.19.0 auto-round
 PYTHONPATH=build/peer python benchmarks/perplexity.py TEXT_FILE
 
-transformers scores the start of the text in float32, in windows that do not overlap.
+transformers scores the start of the text in float32, in windows that do not overlap. Without the peer, its rows are
+left out.
 """
 
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from compressed_tensors.quantization import QuantizationArgs, fake_quantize
-from llmcompressor.observers import Observer
 from making import granite, projections
 from measuring import table
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -42,6 +43,8 @@ def losses(windows: torch.Tensor, change: Change | None = None) -> torch.Tensor:
 
 
 def by_peer(observer: str, bits: int, module: str, weight: torch.Tensor) -> torch.Tensor:
+    from llmcompressor.observers import Observer
+
     args = QuantizationArgs(num_bits=bits, strategy="group", observer=observer, **SCHEMES[bits])
     found = Observer.load_from_registry(observer, base_name="weight", args=args)(weight).get_qparams()
     return fake_quantize(weight, found["scale"], found["zero_point"], args)
@@ -49,7 +52,7 @@ def by_peer(observer: str, bits: int, module: str, weight: torch.Tensor) -> torc
 
 def losses_of_export(windows: torch.Tensor, bits: int) -> torch.Tensor:
     with tempfile.TemporaryDirectory() as folder:
-        report = shardload.export_checkpoint(granite(), folder, f"w{bits}a16", search_scales=True, **SCHEMES[bits])
+        report = shardload.export_checkpoint(granite(), folder, f"w{bits}a16", **SCHEMES[bits])
         oracle, left = Oracle(folder), set(report.errors)
 
         def decoded(module: str, weight: torch.Tensor) -> torch.Tensor:
@@ -62,20 +65,23 @@ def losses_of_export(windows: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def rows(windows: torch.Tensor) -> Iterator[tuple[str, ...]]:
+    unquantized = losses(windows)
+
+    def figures(found: torch.Tensor) -> tuple[str, str]:
+        return f"{found.mean().exp():.2f}", f"{(found - unquantized).max().exp():.2f}x"
+
+    yield "Unquantized", "", *figures(unquantized)
     for bits in SCHEMES:
-        ours = losses_of_export(windows, bits)
-        yield f"`w{bits}a16`", "shardload, `search_scales`", f"{ours.mean().exp():.2f}", ""
-        for observer in OBSERVERS:
+        yield f"`w{bits}a16`", "shardload", *figures(losses_of_export(windows, bits))
+        for observer in OBSERVERS if find_spec("llmcompressor") else ():
             theirs = losses(windows, partial(by_peer, observer, bits))
-            gap = f"{(theirs - ours).mean():+.3f} ± {(theirs - ours).std() / WINDOWS**0.5:.3f}"
-            yield f"`w{bits}a16`", f"llm-compressor, `{observer}`", f"{theirs.mean().exp():.2f}", gap
-    yield "Unquantized", "", f"{losses(windows).mean().exp():.2f}", ""
+            yield f"`w{bits}a16`", f"llm-compressor, `{observer}`", *figures(theirs)
 
 
 if __name__ == "__main__":
     tokens = AutoTokenizer.from_pretrained(granite())(Path(sys.argv[1]).read_text("utf-8")).input_ids
     if len(tokens) < WINDOWS * WINDOW:
         sys.exit(f"{sys.argv[1]} has {len(tokens)} tokens, and {WINDOWS * WINDOW} are needed.")
-    print(table(("Format", "Quantizer", "Perplexity", "Loss above shardload's"), []))
+    print(table(("Format", "Quantizer", "Perplexity", "Worst window, against unquantized"), []))
     for row in rows(torch.tensor(tokens[: WINDOWS * WINDOW]).view(WINDOWS, WINDOW)):
         print(f"| {' | '.join(row)} |", flush=True)

@@ -35,6 +35,7 @@ from shardload.quantize.references import lacks_reference
 from shardload.quantize.source_reader import SourceReader, is_finite, not_finite
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.links import Links, Peers
+from shardload.storage.fetching import RemoteFile
 from shardload.sync.budget import GPU_STAGING_BYTES, Budget
 from shardload.sync.pipeline import Pipeline
 from shardload.sync.receiver import assemble
@@ -46,7 +47,7 @@ from shardload.sync.wiring import CPU, choose_message_device, thread_count
 STAGING_BYTES = 128 << 20
 _MOST_THREADS = 8  # each needs memory, and more would mostly wait for the GIL
 _TALLER_IF_TRANSPOSED = 4  # each tile of a transposed source reads all of its matrix
-_Write = Callable[[OutputWeight, Box, Matrices], None]
+_WriteBox = Callable[[OutputWeight, Box, Matrices], None]
 
 
 class Losses(NamedTuple):
@@ -87,6 +88,10 @@ class ExportWriter:
             self._device, any_gpu = choose_message_device(comm, {reader.device})
         budget = Budget(GPU_STAGING_BYTES if any_gpu else STAGING_BYTES)
         threads = thread_count(comm, {reader.device, self._device}, is_sender=True, most=_MOST_THREADS)
+        if reader.device == self._device == CPU and any(
+            isinstance(file, RemoteFile) for file in checkpoint.files.values()
+        ):
+            threads = _MOST_THREADS  # they mostly wait for the network
         choices = options.rounding, options.search_scales
         settings = EncoderSettings(comm.rank, self._device, threads, budget.tile_elements, *choices)
         self._receiver = _FileReceiver()
@@ -105,6 +110,7 @@ class ExportWriter:
             meter.counting(elements, "Exporting", in_bytes=False) as advance,
             ExportFiles(folder, self._own_files, advance) as files,
             ThreadPoolExecutor(max(1, encoder.threads - 1), "shardload-quantizer") as pool,
+            encoder.source.fetcher,  # closing it ends the threads' remote reads
             torch.inference_mode(),
         ):
             encoder.share(peers)
@@ -164,7 +170,7 @@ class _FileReceiver:
     """It writes the slabs that other ranks send. `write` is set once the files have a folder."""
 
     first_actions: Sequence[Action] = ()
-    write: _Write
+    write: _WriteBox
 
     def direct_views(self, arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor | None]:
         return lambda _: None

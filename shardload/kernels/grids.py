@@ -14,6 +14,8 @@ from shardload.boxes import ceil_div
 from shardload.formats.encoding import Field
 
 Cell = tuple[int, int]
+MOST_ERROR = 4096.0
+"""In a trial's units. A larger error counts as this, so that sums fit."""
 _FLOATS = {"e4m3": (448.0, 3, -6), "e2m1": (6.0, 1, 0), "e2m3": (7.5, 3, 0)}
 
 
@@ -72,6 +74,8 @@ class Trials(NamedTuple):
     """What each cell's errors are multiplied by, before they are counted as integers."""
     settled: torch.Tensor | None = None
     """The cells that take the first trial whatever it costs."""
+    is_bounded: bool = False
+    """No value is above `MOST_ERROR` in units."""
 
 
 @cache

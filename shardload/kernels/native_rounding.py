@@ -6,13 +6,13 @@ from contextlib import suppress
 import torch
 
 from shardload.boxes import Shape
-from shardload.kernels.grids import Cell, Dither, Grid, Numbers, Trials, grid_shape
+from shardload.kernels.grids import MOST_ERROR, Cell, Dither, Grid, Numbers, Trials, grid_shape
 
 with suppress(ImportError):  # `native` says so, and then nothing here is called
     from shardload.kernels import _native
 
 # These mirror csrc/kernel.h.
-_GRID, _TRIALS = struct.Struct("9q2d11q"), struct.Struct("7q")
+_GRID, _TRIALS = struct.Struct("9q2d11q"), struct.Struct("9q")
 _NO_NUMBERS = Numbers(0, 0, 0)
 _NO_OUTPUT = (0,) * 8
 
@@ -61,7 +61,8 @@ def winners(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trials) 
 def _run_trials(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trials, costs: int, best: int) -> None:
     shape, count = grid_shape(values, cell), len(trials.grids.scales)
     by_cell = _address(trials.units, shape), _address(trials.settled, shape, torch.bool)
-    described = _TRIALS.pack(*by_cell, costs, best, count, trials.plain, trials.has_reference)
+    settings = count, trials.plain, trials.has_reference, trials.is_bounded, int(MOST_ERROR)
+    described = _TRIALS.pack(*by_cell, costs, best, *settings)
     _native.run_trials(_describe(values, cell, trials.grids, numbers, stack=(count,)), described)
 
 

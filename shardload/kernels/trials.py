@@ -8,10 +8,8 @@ import torch
 
 from shardload.kernels import native_rounding
 from shardload.kernels.dispatch import runs_in_c, runs_in_triton
-from shardload.kernels.grids import Cell, Grid, Numbers, Trials, in_cells, on_grid, spread
+from shardload.kernels.grids import MOST_ERROR, Cell, Grid, Numbers, Trials, in_cells, on_grid, spread
 
-MOST_ERROR = 4096.0
-"""In units. A larger error counts as this, so that sums fit."""
 _SLACK = 1.25 * 2.0**-8  # the most that rounding to float16 and then to bfloat16 changes a value
 # The least squared error clips outliers and shrinks every group, and that adds up through a model where noise cancels.
 # So a search counts the part of the error that lies along the values this many more times.
@@ -68,7 +66,7 @@ def _add_costs(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trial
     scales, zeros = trials.grids
     count, searches = len(scales), trials.plain < len(scales)
     units = spread(trials.units, cell, values)
-    coarse = (values * units / 16).clamp(-MOST_ERROR, MOST_ERROR)
+    coarse = (values * units / 16).clamp(-MOST_ERROR / 2, MOST_ERROR / 2)
     if searches:
         add(-1, coarse * coarse)
     for trial in range(count):

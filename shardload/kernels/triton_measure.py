@@ -121,7 +121,7 @@ def cost_block(
     value, _, cell, exists = load_segments(values, rows, columns, cell_rows, cell_columns, SEGMENTS, WIDTH)
     unit = tl.load(units + cell, mask=exists, other=0)[:, None]
     own_sums = sums + cell * COSTS
-    coarse = clamped(value * unit * 0.0625, -MOST_ERROR, MOST_ERROR)
+    coarse = clamped(value * unit * 0.0625, -MOST_ERROR / 2, MOST_ERROR / 2)
     if COSTS > TRIALS + 1:
         add_up(own_sums + COSTS - 1, coarse * coarse, exists)
     for trial in range(TRIALS):

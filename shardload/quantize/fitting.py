@@ -7,16 +7,16 @@
 
 import enum
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels.dithering import is_copy, survey
-from shardload.kernels.grids import Dither, Grid, Trials, in_cells, numbers_of, on_grid, spread
+from shardload.kernels.grids import MOST_ERROR, Dither, Grid, Trials, grid_shape, in_cells, numbers_of, on_grid, spread
 from shardload.kernels.rounding import ErrorSums, as_stored, encode, extremes
-from shardload.kernels.trials import MOST_ERROR, best_of, cost_count, costs, winners
+from shardload.kernels.trials import best_of, cost_count, costs, winners
 from shardload.quantize.scales import Quantizer, candidates, effective, stored_scales, trial_counts
 from shardload.quantize.tuning import tuned_rows
 
@@ -77,6 +77,13 @@ def planes_of(quantizer: Quantizer) -> dict[Measure, int]:
     return planes
 
 
+class _Ranges(NamedTuple):
+    low: torch.Tensor
+    high: torch.Tensor
+    settled: torch.Tensor | None
+    """The cells that keep the reference's grid whatever that costs."""
+
+
 class Fitting:
     """One tile's values. It splits no word, and `totals` has each measure for which it has only a part of some cell."""
 
@@ -87,6 +94,7 @@ class Fitting:
         self._cell, self._numbers = quantizer.scale.cell, quantizer.numbers
         self._order = _group_order(given.group_index)
         self._values = self._ordered(values)
+        self._reference = None if given.reference is None else self._usable(given.reference)
 
     def measure(self, measure: Measure) -> torch.Tensor:
         """Return a measure of this tile's own values."""
@@ -94,28 +102,27 @@ class Fitting:
             low, high = extremes(self._unsmoothed(self._values), (WHOLE, WHOLE))
             return torch.maximum(high, low.abs())[..., None]
         if measure is Measure.SURVEY:
-            return survey(self._unsmoothed(self._values), self._cell, self._reference, self._numbers)[:, None]
-        if measure is Measure.COSTS:
-            return costs(self._work, self._cell, self._numbers, self._trials)
-        low, high = extremes(self._work, self._cell)
-        planes = [high, low.abs()]
-        if self._tuned is not None:
-            has_tuned_row = in_cells(self._tuned[:, None].float(), (self._cell[ROWS], 1)).amax((1, 3))
-            planes.append(has_tuned_row.expand_as(high))
-        return torch.stack(planes, -1)
+            return self._survey()
+        tuned = self._tuned_rows()
+        work = self._work(tuned)
+        if measure is Measure.RANGES:
+            return self._own_ranges(work, tuned)
+        ranges = self._ranges(work, tuned)
+        return costs(work, self._cell, self._numbers, self._trials(self._candidates(ranges), ranges))
 
     def quantize(self, release: torch.Tensor | None = None) -> tuple[dict[str, torch.Tensor], ErrorSums]:
         """Return each part as a matrix. `release` has the reference's own values, if the change is to be measured."""
-        encoding, given = self._quantizer.encoding, self._given
-        grid, best = self._choose()
+        encoding, given, tuned = self._quantizer.encoding, self._given, self._tuned_rows()
+        work = self._work(tuned)
+        grid, best = self._choose(work, self._ranges(work, tuned))
         if release is not None:
             release = self._unsmoothed(self._ordered(release))
         usable, field = self._usable(grid), encoding.codes if self._order is None else None
-        codes, sums = encode(self._work, self._cell, usable, self._numbers, field, self._dither(best), release)
+        codes, sums = encode(work, self._cell, usable, self._numbers, field, self._dither(tuned, best), release)
         if self._order is not None:
             codes = as_stored(encoding.codes, codes[:, self._order.argsort()])
         if given.channel_scale is not None:
-            sums = self._with_smoothed_error(sums, usable)
+            sums = self._with_smoothed_error(sums, work, usable)
         terms = {
             Role.SCALE: grid.scales,
             Role.ZERO: grid.zeros,
@@ -126,87 +133,88 @@ class Fitting:
         others = {field.part: _stored(field, terms[field.role]) for field in encoding.fields[1:]}
         return {encoding.codes.part: codes} | others, sums
 
-    def _total(self, measure: Measure) -> torch.Tensor:
-        total = self._totals.get(measure)
-        return total(partial(self.measure, measure)) if total else self.measure(measure)
+    def _total(self, measure: Measure, of_tile: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return self._totals[measure](of_tile) if measure in self._totals else of_tile()
 
-    @cached_property
-    def _tuned(self) -> torch.Tensor | None:
-        """Which rows began on the reference's grid, or None if nothing is dithered."""
+    def _survey(self) -> torch.Tensor:
+        assert self._reference is not None
+        return survey(self._unsmoothed(self._values), self._cell, self._reference, self._numbers)[:, None]
+
+    def _tuned_rows(self) -> torch.Tensor | None:
+        """Return which rows began on the reference's grid, or None if nothing is dithered."""
         if not self._quantizer.dithers:
             return None
-        band, first = self._given.band, self._given.rows_above
-        return tuned_rows(self._total(Measure.SURVEY)[:, 0], band, self._cell)[first : first + len(self._values)]
+        sums, first = self._total(Measure.SURVEY, self._survey)[:, 0], self._given.rows_above
+        return tuned_rows(sums, self._given.band, self._cell)[first : first + len(self._values)]
 
-    @cached_property
-    def _work(self) -> torch.Tensor:
-        """The values that are rounded."""
+    def _work(self, tuned: torch.Tensor | None) -> torch.Tensor:
+        """Return the values that are rounded."""
         values = self._values
         if self._quantizer.is_merged and values.dtype != self._quantizer.dtype:
             # Only a tuned row needs an adapter's last bits. Any other is as peft would merge it.
             merged = values.to(self._quantizer.dtype).float()
-            values = merged if self._tuned is None else torch.where(self._tuned[:, None], values, merged)
+            values = merged if tuned is None else torch.where(tuned[:, None], values, merged)
         return self._unsmoothed(values)
 
-    @cached_property
-    def _ranges(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        """Each cell's least and greatest value, and whether it keeps the reference's grid whatever that costs."""
-        high, depth, *has_tuned_row = self._total(Measure.RANGES).unbind(-1)
-        low = 0 - depth  # negating would turn 0 into -0
-        if not has_tuned_row:
-            return low, high, None
-        is_within = self._overshoot(self._reference, low, high) <= self._numbers.widest_gap
-        return low, high, is_within & (has_tuned_row[0] > 0)
+    def _own_ranges(self, work: torch.Tensor, tuned: torch.Tensor | None) -> torch.Tensor:
+        low, high = extremes(work, self._cell)
+        planes = [high, low.abs_()]
+        if tuned is not None:
+            planes.append(in_cells(tuned[:, None].float(), (self._cell[ROWS], 1)).amax((1, 3)).expand_as(high))
+        return torch.stack(planes).movedim(0, -1)
 
-    def _overshoot(self, grid: Grid, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    def _ranges(self, work: torch.Tensor, tuned: torch.Tensor | None) -> _Ranges:
+        if tuned is None and Measure.RANGES not in self._totals:
+            return _Ranges(*extremes(work, self._cell), None)
+        high, depth, *has_tuned_row = self._total(Measure.RANGES, partial(self._own_ranges, work, tuned)).unbind(-1)
+        ranges = _Ranges(0 - depth, high, None)  # negating would turn 0 into -0
+        if self._reference is None or not has_tuned_row:
+            return ranges
+        is_within = self._overshoot(self._reference, ranges) <= self._numbers.widest_gap
+        return ranges._replace(settled=is_within & (has_tuned_row[0] > 0))
+
+    def _overshoot(self, grid: Grid, ranges: _Ranges) -> torch.Tensor:
         """Return by how many steps each cell's range exceeds a grid's."""
-        first, last = (extreme / grid.scales + (0 if grid.zeros is None else grid.zeros) for extreme in (low, high))
+        first, last = ranges.low / grid.scales, ranges.high / grid.scales
+        if grid.zeros is not None:
+            first, last = first + grid.zeros, last + grid.zeros
         below, above = self._numbers.least - torch.minimum(first, last), torch.maximum(first, last) - self._numbers.most
         return torch.maximum(below, above)
 
-    @cached_property
-    def _candidates(self) -> Grid:
-        low, high, _ = self._ranges
-        return candidates(self._quantizer, low, high, self._given.reference, self._given.global_scale)
+    def _candidates(self, ranges: _Ranges) -> Grid:
+        return candidates(self._quantizer, ranges.low, ranges.high, self._given.reference, self._given.global_scale)
 
-    @cached_property
-    def _trials(self) -> Trials:
-        quantizer, (low, high, settled) = self._quantizer, self._ranges
-        magnitudes = torch.maximum(high, -low).clamp_(min=_LEAST_MAGNITUDE)
+    def _trials(self, stored: Grid, ranges: _Ranges) -> Trials:
+        quantizer, grids = self._quantizer, self._usable(stored)
         magnitude_units = 2.0 ** (7 + (quantizer.bits or self._numbers.bits))
-        units, grids = magnitudes.reciprocal_() * magnitude_units, self._usable(self._candidates)
-        if magnitude_units > MOST_ERROR:  # a grid that clips by more than an error can count must not win
-            clips = self._overshoot(grids, low, high) * grids.scales.abs() * units > MOST_ERROR
+        units = torch.maximum(ranges.high, -ranges.low).clamp_(min=_LEAST_MAGNITUDE).reciprocal_() * magnitude_units
+        is_bounded = magnitude_units < MOST_ERROR
+        if not is_bounded:  # a grid that clips by more than an error can count must not win
+            clips = self._overshoot(grids, ranges) * grids.scales.abs() * units > MOST_ERROR
             grids = grids._replace(scales=grids.scales.masked_fill(clips, _LEAST_FLOAT))
         _, plain = trial_counts(quantizer)
-        return Trials(grids, plain, quantizer.has_reference, units, settled)
+        return Trials(grids, plain, quantizer.has_reference, units, ranges.settled, is_bounded)
 
-    @cached_property
-    def _reference(self) -> Grid:
-        assert self._given.reference is not None
-        return self._usable(self._given.reference)
-
-    def _choose(self) -> tuple[Grid, torch.Tensor | None]:
+    def _choose(self, work: torch.Tensor, ranges: _Ranges) -> tuple[Grid, torch.Tensor | None]:
         """Return the grid, and the number of each cell's trial unless all have the first."""
-        settled = self._ranges[2]
-        if settled is not None and self._given.reference is not None and settled.all():
+        if ranges.settled is not None and self._given.reference is not None and ranges.settled.all():
             return self._given.reference, None
-        scales, zeros = self._candidates
+        scales, zeros = stored = self._candidates(ranges)
         if len(scales) == 1:
             return Grid(scales[0], None if zeros is None else zeros[0]), None
+        arguments = work, self._cell, self._numbers, self._trials(stored, ranges)
         if Measure.COSTS in self._totals:
-            best = best_of(self._total(Measure.COSTS), self._trials)
+            best = best_of(self._total(Measure.COSTS, partial(costs, *arguments)), arguments[-1])
         else:
-            best = winners(self._work, self._cell, self._numbers, self._trials)
+            best = winners(*arguments)
         return Grid(scales.gather(0, best[None])[0], None if zeros is None else zeros.gather(0, best[None])[0]), best
 
-    def _dither(self, best: torch.Tensor | None) -> Dither | None:
-        if self._tuned is None or not self._tuned.any():
+    def _dither(self, tuned: torch.Tensor | None, best: torch.Tensor | None) -> Dither | None:
+        if tuned is None or not tuned.any():
             return None
-        flags = self._tuned[:, None].expand(-1, self._reference.scales.shape[1])
+        given, flags = self._given, tuned[:, None].expand(-1, grid_shape(self._values, self._cell)[COLUMNS])
         if best is not None:
             flags = flags & spread(best == 0, (self._cell[ROWS], 1), flags)
-        given = self._given
         from_bfloat16 = self._quantizer.dtype == torch.bfloat16 and given.channel_scale is None
         return Dither(flags.contiguous(), given.seed + given.corner[ROWS], given.corner[COLUMNS], from_bfloat16)
 
@@ -225,15 +233,15 @@ class Fitting:
             return values
         channel = self._ordered(self._given.channel_scale)
         divided = (values / channel).masked_fill_(channel == 0, 0)
-        if self._given.reference is None:
+        if self._reference is None:
             return divided
         points = on_grid(divided, self._cell, self._reference, self._numbers).decoded()
         return torch.where(is_copy(values, points * channel), points, divided)
 
-    def _with_smoothed_error(self, sums: ErrorSums, grid: Grid) -> ErrorSums:
+    def _with_smoothed_error(self, sums: ErrorSums, work: torch.Tensor, grid: Grid) -> ErrorSums:
         """Return the error of the values themselves, as nearest rounding gives it."""
         assert self._given.channel_scale is not None
-        results = on_grid(self._work, self._cell, grid, self._numbers).decoded()
+        results = on_grid(work, self._cell, grid, self._numbers).decoded()
         errors = self._values - results * self._ordered(self._given.channel_scale)
         squared_error, squared_size = (float(terms.float().square().sum()) for terms in (errors, self._values))
         return sums._replace(squared_error=squared_error, squared_size=squared_size)

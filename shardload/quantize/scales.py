@@ -14,7 +14,7 @@ _SEARCH_STEPS = 8
 _MOST_SEARCHED_BITS = 4
 _ROUND_UP_FROM_ROOT_TWO = 0x4AFB0D  # added to a float's bits, it carries into the exponent from there on
 # By the number of bits, the least share of a group's range that is worth keeping. Long rows have more outliers.
-_LEAST_KEPT = {1: 0.3, 2: 0.4, 3: 0.6, 4: 0.75, 5: 0.85}
+_LEAST_KEPT = {1: 0.3, 2: 0.45, 3: 0.65, 4: 0.82, 5: 0.88}
 
 
 class Quantizer(msgspec.Struct, frozen=True, cache_hash=True):
@@ -61,7 +61,7 @@ def trial_counts(quantizer: Quantizer) -> tuple[int, int]:
     plain = 1 + quantizer.has_reference + _tries_doubled_reference(quantizer)
     if not quantizer.search:
         return plain, plain
-    return plain + len(_search_factors(quantizer)) * _grids_for_each_factor(quantizer), plain
+    return plain + len(_search_factors(quantizer)) * (2 if quantizer.is_asymmetric else 1), plain
 
 
 def candidates(
@@ -137,13 +137,9 @@ def _search_factors(quantizer: Quantizer) -> tuple[float, ...]:
     numbers = quantizer.numbers
     if numbers.mantissa_bits:
         return (0.5, 2.0) if _has_powers_of_two(quantizer) else _spaced(0.8, 1.7)
-    least = _LEAST_KEPT.get(quantizer.bits or numbers.bits, 0.92)
-    return _spaced(least * (0.6 if quantizer.scale.cell[COLUMNS] > 512 else 1), 1.05)
-
-
-def _grids_for_each_factor(quantizer: Quantizer) -> int:
-    has_two = quantizer.is_asymmetric or not (quantizer.numbers.mantissa_bits or _has_powers_of_two(quantizer))
-    return 2 if has_two else 1
+    bits = quantizer.bits or numbers.bits
+    least = _LEAST_KEPT.get(bits, 0.96) * (0.7 if quantizer.scale.cell[COLUMNS] > 512 and bits < 6 else 1)
+    return _spaced(least, 1.03 if quantizer.is_asymmetric or bits > 5 else 1.0)
 
 
 def _searched(
@@ -155,10 +151,10 @@ def _searched(
         numbers = quantizer.numbers
         centred = (numbers.least + numbers.most) / 2 - (low + high) / (2 * grid.scales)
         return [Grid(grid.scales, _zero_points(quantizer, zeros)) for zeros in (centred.floor(), centred.ceil())]
-    if _grids_for_each_factor(quantizer) == 1:
+    if quantizer.numbers.mantissa_bits or _has_powers_of_two(quantizer):
         return [grid]
-    # There is one more code below zero than above. A negative scale gives it to the positive values.
-    return [grid, grid._replace(scales=-grid.scales)]
+    # There is one more code below zero than above. A negative scale gives it to the side with the largest value.
+    return [grid._replace(scales=grid.scales * torch.where(high > -low, -1.0, 1.0))]
 
 
 def _has_powers_of_two(quantizer: Quantizer) -> bool:

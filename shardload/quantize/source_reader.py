@@ -21,6 +21,8 @@ from shardload.kernels.rounding import extremes
 from shardload.quantize.actions import Action
 from shardload.quantize.box_math import shape_of
 from shardload.ranks.dtensors import local_region, local_tensor
+from shardload.storage.fetching import Fetcher
+from shardload.storage.writer import bytes_of
 
 _CHECKED_ELEMENTS = 1 << 20
 
@@ -33,6 +35,8 @@ class SourceReader:
 
     def __init__(self, checkpoint: Checkpoint, once: bool = False) -> None:
         self.once = once
+        self.fetcher = Fetcher()
+        """Whoever reads `once` must close it."""
         self.staging_bytes: int | None = None
         """The most for one read from files."""
         self._live = checkpoint if isinstance(checkpoint, LiveCheckpoint) else None
@@ -93,6 +97,8 @@ class SourceReader:
         With `is_exact`, adapters are added in the dtype of `dst`, where that is wider than the weight's.
         """
         if weight.name not in self._regions:
+            if self.once and (start := _start_in_file(dst, weight, box)) is not None:
+                return partial(self.fetcher.read, [(weight.codes.file, start, bytes_of(dst))])
             return self.copy_action([Copy(dst, lazy(self.readable(weight), as_region(box)))])
         if computed := self._computed.get(weight.name):
             local_box = located(box, computed.region)
@@ -132,6 +138,18 @@ class SourceReader:
     def _plain_view(self, weight: Weight, box: Box) -> torch.Tensor:
         local_box = located(box, self._regions[weight.name])
         return self.tensors[weight.name][as_slices(local_box)]
+
+
+def _start_in_file(dst: torch.Tensor, weight: Weight, box: Box) -> int | None:
+    """Return where a box begins in its file, if one range of bytes is all that `dst` needs. Compiling costs more."""
+    if weight.encoding.quantized or weight.encoding.fault or weight.codes.dtype != dst.dtype:
+        return None
+    if not dst.is_cpu or not dst.is_contiguous() or weight.codes.shape != weight.shape:
+        return None
+    first, last = 0, 0
+    for indices, size in zip(box, weight.shape, strict=True):
+        first, last = first * size + indices[0], last * size + indices[-1]
+    return int(weight.codes.offset + first * dst.itemsize) if last + 1 - first == dst.numel() else None
 
 
 def cast_into(dst: torch.Tensor, values: torch.Tensor, name: str) -> None:

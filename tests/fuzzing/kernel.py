@@ -222,7 +222,7 @@ def round_both_ways(rng, kernel=native.PORTABLE, device="cpu"):
     values = values.masked_fill(values.abs() < 0.01, -0.0).to(rng.choice([torch.bfloat16, torch.float32]))
     scales = (noise.float() + 2**-9).masked_fill(noise == -(2**-9), 1) * rng.choice([1, 1 / 64])
     zeros = (noise.float() * 2).round().clamp(numbers.least, numbers.most) * (not numbers.mantissa_bits)
-    grid, count = Grid(scales, rng.choice([None, zeros])), rng.randint(1, 5)
+    grid, count = Grid(scales, rng.choice([None, zeros])), rng.choice([1, 2, 3, 5, 12])
     release = on_grid(values, cell, grid, numbers).decoded()
     copies = [values, release, release.half(), release.half().bfloat16(), release + values / 50]
     picks = torch.randint(rng.choice([1, len(copies)]), (1, *shape), generator=generator)
@@ -233,6 +233,9 @@ def round_both_ways(rng, kernel=native.PORTABLE, device="cpu"):
     grids = Grid(scales * factors, grid.zeros if grid.zeros is None else zeros.repeat(count, 1, 1))
     settled = rng.choice([None, torch.rand(cells, generator=generator) < 0.3])
     trials = Trials(grids, rng.randint(1, count), rng.random() < 0.5, 256 / scales.abs(), settled)
+    if rng.random() < 0.5:
+        low, high = extremes(values, cell)
+        trials = trials._replace(units=2048 / torch.maximum(high, -low).clamp(min=1e-9), is_bounded=True)
     measures_change = rng.random() < 0.5
 
     def results(name, device):

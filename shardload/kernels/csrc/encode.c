@@ -9,7 +9,7 @@ INLINED Ints codes_of(const Grid *grid, int is_float, Floats steps) {
     return (count + above) | (((Ints)steps >> 31) & (1 << (grid->bits - 1)));
 }
 
-/* These four are as in dithering.py. */
+/* These three are as in dithering.py. */
 INLINED Floats as_bfloat16(Floats x) { return (Floats)(((Words)x + 0x7FFF + ((Words)x >> 16 & 1)) & 0xFFFF0000); }
 
 INLINED Ints is_copy(Floats value, Floats exact) {
@@ -22,19 +22,76 @@ INLINED Words mixed(Words key) {
     return (key ^ key >> 15) * 0x846CA68Bu;
 }
 
-INLINED Floats dithered(const Grid *grid, int is_float, Floats value, Floats scale, Floats zero, Floats exact,
-                        Floats steps, Words keys) {
-    const Floats point = (steps - zero) * scale, start = grid->from_bfloat16 ? as_bfloat16(point) : point;
-    const Floats place = within_range(grid, steps + (value - start) / scale), gap = gap_at(grid, is_float, place);
-    const Floats count = size_of(place) * inverse_of_gap(gap), below = __builtin_convertvector(truncated(count), Floats);
-    const Floats threshold = __builtin_convertvector((Ints)(mixed(keys) >> 8), Floats) * 0x1p-24f;
-    const Floats size = (below + (Floats)((count - below > threshold) & (Ints)each(1))) * gap;
-    Floats moved = with_sign(size, place) + 0.0f;
-    if (!is_float && grid->most - grid->least > 128) {
-        const Floats second = within_range(grid, steps + choose(exact < steps, each(-1), each(1)));
-        moved = choose(is_copy(value, (second - zero) * scale), second, moved);
+/* A stretch of a row, with a scale and a zero point for each value. Short loops over it keep the processor busy. */
+enum { VECTORS = STRETCH / LANES };
+typedef struct {
+    Floats values[VECTORS], steps[VECTORS];
+    Floats scales[VECTORS + 1], zeros[VECTORS + 1], flags[VECTORS + 1]; /* a flag has all bits set, or none */
+    int vectors;
+} Stretch;
+
+INLINED void fill(Floats *array, int64_t from, int64_t stop, Floats value) {
+    for (int64_t i = from; i < stop; i += LANES) memcpy((float *)array + i, &value, sizeof value);
+}
+
+/* Returns whether any of its values is dithered. */
+INLINED int load_stretch(const Grid *grid, int64_t row, int64_t first, int64_t count, Stretch *s) {
+    const int64_t across = (grid->columns - 1) / grid->cell_columns + 1, at = row / grid->cell_rows * across;
+    int dithers = 0;
+    s->vectors = load_run(grid, row * grid->columns + first, count, s->values);
+    for (int64_t i = 0, cell = first / grid->cell_columns, stop; i < count; i = stop, cell++) {
+        stop = min64(count, (cell + 1) * grid->cell_columns - first);
+        fill(s->scales, i, stop, each(grid->scales[at + cell]));
+        fill(s->zeros, i, stop, each(grid->zeros ? grid->zeros[at + cell] : -0.0f));
+        if (!grid->dithers) continue;
+        dithers |= grid->dithers[row * across + cell];
+        fill(s->flags, i, stop, (Floats)((Ints){0} - grid->dithers[row * across + cell]));
     }
-    return choose(is_copy(value, point), steps, moved);
+    if (count % LANES) fill(s->scales, count, count + 1, each(1)), fill(s->zeros, count, count + 1, each(0));
+    return dithers;
+}
+
+INLINED Floats decoded(const Stretch *s, int i, Floats steps) { return (steps - s->zeros[i]) * s->scales[i]; }
+
+INLINED void dither(const Grid *grid, int is_float, uint32_t first_key, Stretch *s) {
+    Floats places[VECTORS], thresholds[VECTORS];
+    Words keys = (Words){0, 1, 2, 3, 4, 5, 6, 7} + first_key;
+    for (int i = 0; i < s->vectors; i++, keys += LANES)
+        thresholds[i] = __builtin_convertvector((Ints)(mixed(keys) >> 8), Floats) * 0x1p-24f;
+    EITHER_WAY(FROM_BFLOAT16, grid->from_bfloat16, for (int i = 0; i < s->vectors; i++) {
+        const Floats point = decoded(s, i, s->steps[i]);
+        places[i] = (s->values[i] - (FROM_BFLOAT16 ? as_bfloat16(point) : point)) / s->scales[i];
+    })
+    for (int i = 0; i < s->vectors; i++) {
+        const Floats place = within_range(grid, s->steps[i] + places[i]), gap = gap_at(grid, is_float, place);
+        const Floats count = size_of(place) * inverse_of_gap(gap), below = __builtin_convertvector(truncated(count), Floats);
+        places[i] = with_sign((below + (Floats)((count - below > thresholds[i]) & (Ints)each(1))) * gap, place) + 0.0f;
+    }
+    const int outresolves_bfloat16 = !is_float && grid->most - grid->least > 128;
+    for (int i = 0; outresolves_bfloat16 && i < s->vectors; i++) {
+        const Floats exact = within_range(grid, s->values[i] / s->scales[i] + s->zeros[i]);
+        const Floats second = within_range(grid, s->steps[i] + choose(exact < s->steps[i], each(-1), each(1)));
+        places[i] = choose(is_copy(s->values[i], decoded(s, i, second)), second, places[i]);
+    }
+    for (int i = 0; i < s->vectors; i++) {
+        const Ints moves = ((Ints)places[i] != (Ints)s->steps[i]) & (Ints)s->flags[i];
+        if (any(moves)) s->steps[i] = choose(moves & ~is_copy(s->values[i], decoded(s, i, s->steps[i])), places[i], s->steps[i]);
+    }
+}
+
+INLINED void add_sums(const Grid *grid, int64_t first, int64_t count, const Stretch *s, Floats sums[SUMS]) {
+    for (int i = 0; i < s->vectors; i++) {
+        const Floats error = s->values[i] - decoded(s, i, s->steps[i]);
+        sums[0] += error * error, sums[1] += s->values[i] * s->values[i];
+    }
+    if (!grid->release) return;
+    Floats release[VECTORS];
+    load_run(&(Grid){.values = (const uint8_t *)grid->release, .value_bytes = 4}, first, count, release);
+    for (int i = 0; i < s->vectors; i++) {
+        const Ints counts = ~is_copy(s->values[i], release[i]) & (s->values[i] != 0);
+        const Floats change = (Floats)((Ints)(s->values[i] - release[i]) & counts);
+        sums[2] += (decoded(s, i, s->steps[i]) - release[i]) * change, sums[3] += change * change;
+    }
 }
 
 /* It writes up to eight bytes past the codes. */
@@ -45,35 +102,6 @@ void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream)
         eight = (eight & 0x0000FFFF0000FFFF) | (eight >> 16 & 0x0000FFFF0000FFFF) << 2 * bits;
         eight = (eight & 0xFFFFFFFF) | eight >> 32 << 4 * bits;
         memcpy(stream, &eight, 8);
-    }
-}
-
-/* Rounds the values [first, first + count) of a row, which lie in one cell. */
-INLINED void round_run(const Grid *grid, int64_t row, int64_t first, int64_t count, int64_t at, int is_float, int dithers,
-                       uint32_t row_key, int32_t *codes, Floats sums[SUMS]) {
-    const Floats scale = each(grid->scales[at]), zero = each(grid->zeros ? grid->zeros[at] : -0.0f);
-    Words keys = (Words){0, 1, 2, 3, 4, 5, 6, 7} + (row_key + (uint32_t)(grid->left + first));
-    Floats run[STRETCH / LANES], results[STRETCH / LANES], release[STRETCH / LANES];
-    const int vectors = load_run(grid, row * grid->columns + first, count, run);
-    for (int i = 0; i < vectors; i++, keys += LANES) {
-        const Floats exact = within_range(grid, run[i] / scale + zero);
-        Floats steps = nearest_steps(grid, is_float, exact);
-        if (dithers) steps = dithered(grid, is_float, run[i], scale, zero, exact, steps, keys);
-        const Ints code = codes_of(grid, is_float, steps);
-        memcpy(codes + i * LANES, &code, sizeof code);
-        results[i] = (steps - zero) * scale;
-    }
-    for (int k = (int)(count % LANES); k && k < LANES; k++) results[vectors - 1][k] = 0;
-    for (int i = 0; i < vectors; i++) {
-        const Floats error = run[i] - results[i];
-        sums[0] += error * error, sums[1] += run[i] * run[i];
-    }
-    if (!grid->release) return;
-    Grid released = {.values = (const uint8_t *)grid->release, .value_bytes = 4};
-    load_run(&released, row * grid->columns + first, count, release);
-    for (int i = 0; i < vectors; i++) {
-        const Floats change = choose(is_copy(run[i], release[i]) | (run[i] == 0), each(0), run[i] - release[i]);
-        sums[2] += (results[i] - release[i]) * change, sums[3] += change * change;
     }
 }
 
@@ -90,21 +118,20 @@ INLINED void store_stretch(const Grid *grid, int64_t row, int64_t first, int64_t
 
 INLINED void round_rows(const Grid *shared, int is_float, double sums[SUMS]) {
     const Grid own = *shared, *grid = &own; /* so that no store can change it */
-    const int64_t across = (grid->columns - 1) / grid->cell_columns + 1;
-    int32_t wide[STRETCH + LANES];
+    Stretch stretch = {.vectors = 0}, *s = &stretch;
+    Ints codes[VECTORS];
     for (int64_t row = 0; row < grid->rows; row++) {
-        const int64_t at = row / grid->cell_rows * across;
         const uint32_t row_key = mixed((Words){0} + (uint32_t)(grid->first_key + row))[0];
         Floats lanes[SUMS] = {{0}};
-        for (int64_t first = 0, cell = 0; first < grid->columns; first += STRETCH) {
+        for (int64_t first = 0; first < grid->columns; first += STRETCH) {
             const int64_t count = min64(STRETCH, grid->columns - first);
-            for (int64_t i = 0, run; i < count; i += run) {
-                cell += first + i == (cell + 1) * grid->cell_columns;
-                run = min64(count, (cell + 1) * grid->cell_columns - first) - i;
-                EITHER_WAY(DITHERS, grid->dithers && grid->dithers[row * across + cell],
-                    round_run(grid, row, first + i, run, at + cell, is_float, DITHERS, row_key, wide + i, lanes))
-            }
-            store_stretch(grid, row, first, count, wide);
+            const int dithers = load_stretch(grid, row, first, count, s);
+            for (int i = 0; i < s->vectors; i++)
+                s->steps[i] = nearest_steps(grid, is_float, within_range(grid, s->values[i] / s->scales[i] + s->zeros[i]));
+            if (dithers) dither(grid, is_float, row_key + (uint32_t)(grid->left + first), s);
+            for (int i = 0; i < s->vectors; i++) codes[i] = codes_of(grid, is_float, s->steps[i]);
+            add_sums(grid, row * grid->columns + first, count, s, lanes);
+            store_stretch(grid, row, first, count, (const int32_t *)codes);
         }
         for (int sum = 0; sum < SUMS; sum++)
             for (int k = 0; k < LANES; k++) sums[sum] += lanes[sum][k];

@@ -18,17 +18,26 @@ INLINED Floats size_of(Floats x) { return (Floats)((Ints)x & SIZE_MASK); }
 INLINED Floats with_sign(Floats size, Floats x) { return (Floats)((Ints)size | ((Ints)x & ~SIZE_MASK)); }
 INLINED Ints truncated(Floats x) { return __builtin_convertvector(x, Ints); }
 
-/* A NaN gives `least`. */
+/* A NaN gives `least`. GCC makes each line one instruction, unless the limits are constants. */
 INLINED Floats clamped(Floats x, Floats least, Floats most) {
     for (int k = 0; k < LANES; k++) x[k] = x[k] > least[k] ? x[k] : least[k];
     for (int k = 0; k < LANES; k++) x[k] = x[k] < most[k] ? x[k] : most[k];
     return x;
 }
 
-INLINED int64_t total(Ints lanes) {
-    int32_t sum = 0;
-    for (int k = 0; k < LANES; k++) sum += lanes[k];
-    return sum;
+/* The sum must fit in 32 bits, with or without a sign. */
+INLINED int32_t total(Ints lanes) {
+    typedef uint32_t Half __attribute__((vector_size(2 * LANES)));
+    Half halves[2];
+    memcpy(halves, &lanes, sizeof lanes);
+    const Half four = halves[0] + halves[1], two = four + (Half){four[2], four[3], four[0], four[1]};
+    return (int32_t)(two + (Half){two[1], two[0], two[3], two[2]})[0];
+}
+
+INLINED int any(Ints mask) {
+    uint64_t words[4];
+    memcpy(words, &mask, sizeof mask);
+    return (words[0] | words[1] | words[2] | words[3]) != 0;
 }
 
 INLINED Floats load(const uint8_t *values, int size) {

@@ -3,8 +3,7 @@
 
 #include "lanes.h"
 
-enum { RUN = 64, BIAS_WEIGHT = 8 }; /* the costs of a run fit in 32 bits */
-#define MOST_ERROR 4096.0f
+enum { RUN = 128, BIAS_WEIGHT = 8 }; /* the costs of a run fit in 32 bits */
 #define SLACK 0x1.4p-8f
 
 /* Where each sum lies among a cell's costs. The errors come first. */
@@ -13,31 +12,73 @@ static inline int64_t bias_at(const Trials *trials, int64_t trial) { return tria
 static inline int64_t size_at(const Trials *trials) { return 2 * trials->count + 1; }
 static inline int searches(const Trials *trials) { return trials->plain < trials->count; }
 
-INLINED void add_costs(const Grid *grid, const Trials *trials, int64_t at, int64_t cells, const Floats *run, int vectors,
-                       int is_float, int searching, int64_t *costs) {
-    const float unit = trials->units[at];
+typedef struct {
+    int is_float, searching;
+    int is_tame; /* zero is on every grid, and no value is above the most error, so no error is either */
+} Mode;
+
+typedef struct {
+    Ints errors, biases, misses;
+} Sums;
+
+/* Each lane adds up the costs of its own values, on its own scale and zero point. */
+INLINED Sums sums_of(const Grid *grid, Mode mode, int counts_misses, const Floats *run, const Floats *coarse, int vectors,
+                     Floats scale, Floats zero, Floats unit, Floats most) {
+    Floats steps[RUN];
+    for (int i = 0; i < vectors; i++)
+        steps[i] = nearest_steps(grid, mode.is_float, within_range(grid, mode.is_tame ? run[i] / scale : run[i] / scale + zero));
+    Sums sums = {{0}, {0}, {0}};
+    for (int i = 0; i < vectors; i++) {
+        const Floats result = (mode.is_tame ? steps[i] : steps[i] - zero) * scale;
+        const Floats exact = mode.is_tame ? run[i] - result : (Floats)((Ints)(run[i] - result) & (run[i] != 0));
+        const Floats error = mode.is_tame ? exact * unit : clamped(exact * unit, -most, most);
+        sums.errors += truncated(error * error);
+        if (mode.searching) sums.biases += truncated(error * coarse[i]);
+        if (counts_misses) sums.misses -= size_of(exact) > size_of(result) * SLACK;
+    }
+    return sums;
+}
+
+/* Eight trials of one cell, from `first` on. The last trial fills any lanes that are left. */
+INLINED Floats eight_trials(const float *terms, const Trials *trials, int64_t first, int64_t cells) {
+    Floats found = each(-0.0f);
+    for (int k = 0; terms && k < LANES; k++) found[k] = terms[min64(first + k, trials->count - 1) * cells];
+    return found;
+}
+
+/* A vector has eight values for a plain trial. For the searched ones it has one value, for eight trials. */
+INLINED void add_costs(const Grid *grid, const Trials *trials, Mode mode, int64_t at, int64_t cells, const Floats *run,
+                       int vectors, int64_t *costs) {
+    const Floats unit = each(trials->units[at]), most = each((float)trials->most_error);
+    const float *scales = grid->scales + at, *zeros = grid->zeros ? grid->zeros + at : NULL;
     Floats coarse[RUN / LANES];
     Ints sizes = {0};
-    for (int i = 0; searching && i < vectors; i++) {
-        coarse[i] = clamped(run[i] * unit * 0x1p-4f, each(-MOST_ERROR), each(MOST_ERROR));
+    for (int i = 0; mode.searching && i < vectors; i++) {
+        coarse[i] = clamped(run[i] * unit * 0x1p-4f, -most / 2, most / 2);
         sizes += truncated(coarse[i] * coarse[i]);
     }
-    if (searching) costs[size_at(trials)] += total(sizes);
-    for (int64_t trial = 0; trial < trials->count; trial++, at += cells) {
-        const Floats scale = each(grid->scales[at]), zero = each(grid->zeros ? grid->zeros[at] : -0.0f);
-        const int is_reference = trial == 0 && trials->has_reference;
-        Ints errors = {0}, biases = {0}, misses = {0};
-        EITHER_WAY(REFERENCE, is_reference, for (int i = 0; i < vectors; i++) {
-            const Floats result = (nearest_steps(grid, is_float, within_range(grid, run[i] / scale + zero)) - zero) * scale;
-            const Floats exact = choose(run[i] != 0, run[i] - result, each(0));
-            const Floats error = clamped(exact * unit, each(-MOST_ERROR), each(MOST_ERROR));
-            errors += truncated(error * error);
-            if (searching) biases += truncated(error * coarse[i]);
-            if (REFERENCE) misses -= size_of(exact) > size_of(result) * SLACK;
-        })
-        costs[trial] += total(errors);
-        if (searching) costs[bias_at(trials, trial)] += total(biases);
-        if (is_reference) costs[misses_at(trials)] += total(misses);
+    for (int64_t trial = 0; trial < trials->plain; trial++) {
+        if (trial == 1 && !mode.searching && scales[cells] == scales[0] && (!zeros || zeros[cells] == zeros[0])) {
+            costs[1] = costs[0];
+            continue;
+        }
+        const Floats scale = each(scales[trial * cells]), zero = each(zeros ? zeros[trial * cells] : -0.0f);
+        EITHER_WAY(REFERENCE, trial == 0 && trials->has_reference,
+            const Sums sums = sums_of(grid, mode, REFERENCE, run, coarse, vectors, scale, zero, unit, most);
+            costs[trial] += (uint32_t)total(sums.errors);
+            if (mode.searching) costs[bias_at(trials, trial)] += total(sums.biases);
+            if (REFERENCE) costs[misses_at(trials)] += total(sums.misses))
+    }
+    if (!mode.searching) return;
+    costs[size_at(trials)] += total(sizes);
+    Floats values[RUN], coarse_values[RUN];
+    for (int i = 0; i < vectors * LANES; i++)
+        values[i] = each(((const float *)run)[i]), coarse_values[i] = each(((const float *)coarse)[i]);
+    for (int64_t first = trials->plain; first < trials->count; first += LANES) {
+        const Floats scale = eight_trials(scales, trials, first, cells), zero = eight_trials(zeros, trials, first, cells);
+        const Sums sums = sums_of(grid, mode, 0, values, coarse_values, vectors * LANES, scale, zero, unit, most);
+        for (int k = 0; k < min64(LANES, trials->count - first); k++)
+            costs[first + k] += (uint32_t)sums.errors[k], costs[bias_at(trials, first + k)] += sums.biases[k];
     }
 }
 
@@ -51,6 +92,7 @@ static uint8_t best_of(const Trials *trials, const int64_t *costs) {
     double least = INFINITY;
     for (int64_t trial = plain; trial < trials->count; trial++) {
         if (trial != plain && (trial < trials->plain || costs[trial] > costs[plain])) continue;
+        if ((double)costs[trial] >= least) continue;
         const double bias = (double)costs[bias_at(trials, trial)];
         const double score = (double)costs[trial] + bias * bias / (double)size * BIAS_WEIGHT;
         if (score < least) least = score, best = trial;
@@ -58,10 +100,11 @@ static uint8_t best_of(const Trials *trials, const int64_t *costs) {
     return (uint8_t)best;
 }
 
-INLINED void try_cells(const Grid *shared, const Trials *trials, int is_float, int searching) {
-    const Grid own = *shared, *grid = &own; /* so that no store can change it */
+INLINED void try_cells(const Grid *shared, const Trials *shared_trials, Mode mode) {
+    const Grid own = *shared, *grid = &own; /* so that no store can change these */
+    const Trials own_trials = *shared_trials, *trials = &own_trials;
     const int64_t down = (grid->rows - 1) / grid->cell_rows + 1, across = (grid->columns - 1) / grid->cell_columns + 1;
-    const int64_t width = searching ? size_at(trials) + 1 : misses_at(trials) + 1;
+    const int64_t width = mode.searching ? size_at(trials) + 1 : misses_at(trials) + 1;
     int64_t costs[2 * MOST_TRIALS + 2];
     Floats run[RUN / LANES];
     for (int64_t top = 0, at = 0; top < grid->rows; top += grid->cell_rows)
@@ -72,7 +115,7 @@ INLINED void try_cells(const Grid *shared, const Trials *trials, int is_float, i
             for (int64_t row = top; row < bottom; row++)
                 for (int64_t first = left; first < right; first += RUN) {
                     const int vectors = load_run(grid, row * grid->columns + first, min64(RUN, right - first), run);
-                    add_costs(grid, trials, at, down * across, run, vectors, is_float, searching, costs);
+                    add_costs(grid, trials, mode, at, down * across, run, vectors, costs);
                 }
             if (trials->costs) memcpy(trials->costs + at * width, costs, width * sizeof *costs);
             else trials->winners[at] = best_of(trials, costs);
@@ -80,5 +123,6 @@ INLINED void try_cells(const Grid *shared, const Trials *trials, int is_float, i
 }
 
 VECTORISED void try_grids(const Grid *grid, const Trials *trials) {
-    EITHER_WAY(FLOAT, grid->mantissa_bits, EITHER_WAY(SEARCHING, searches(trials), try_cells(grid, trials, FLOAT, SEARCHING)))
+    EITHER_WAY(FLOAT, grid->mantissa_bits, EITHER_WAY(SEARCHING, searches(trials),
+        EITHER_WAY(TAME, !grid->zeros && trials->is_bounded, try_cells(grid, trials, (Mode){FLOAT, SEARCHING, TAME}))))
 }
