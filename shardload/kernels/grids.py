@@ -103,10 +103,12 @@ class OnGrid(NamedTuple):
         return ((self.steps if steps is None else steps) - self.zeros) * self.scales
 
 
-def on_grid(values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers) -> OnGrid:
+def on_grid(values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers, is_rough: bool = False) -> OnGrid:
+    """With `is_rough`, values are multiplied by the scale's inverse. That is quicker, and may break a tie otherwise."""
     scales = spread(grid.scales, cell, values)
     zeros = -0.0 if grid.zeros is None else spread(grid.zeros, cell, values)  # adding -0.0 keeps a zero's sign
-    exact = (values / scales + zeros).clamp(numbers.least, numbers.most)
+    quotients = values * scales.reciprocal() if is_rough else values / scales
+    exact = (quotients + zeros).clamp(numbers.least, numbers.most)
     gaps = gaps_at(exact, numbers)
     return OnGrid(scales, zeros, exact, (exact / gaps).round() * gaps)
 

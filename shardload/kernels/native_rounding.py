@@ -6,13 +6,15 @@ from contextlib import suppress
 import torch
 
 from shardload.boxes import Shape
+from shardload.kernels.dispatch import default_kernel
 from shardload.kernels.grids import MOST_ERROR, Cell, Dither, Grid, Numbers, Trials, grid_shape
+from shardload.kernels.native import AVX2
 
 with suppress(ImportError):  # `native` says so, and then nothing here is called
     from shardload.kernels import _native
 
 # These mirror csrc/kernel.h.
-_GRID, _TRIALS = struct.Struct("9q2d11q"), struct.Struct("9q")
+_GRID, _TRIALS = struct.Struct("10q2d11q"), struct.Struct("9q")
 _NO_NUMBERS = Numbers(0, 0, 0)
 _NO_OUTPUT = (0,) * 8
 
@@ -78,7 +80,9 @@ def _describe(
     shape = (*stack, *grid_shape(values, cell))
     terms = [_address(term, shape) for term in grid or (None, None)]
     address = _address(values, values.shape, dtype)
-    return _GRID.pack(address, *terms, dtype.itemsize, *values.shape, *cell, *numbers, *output)
+    return _GRID.pack(
+        address, *terms, default_kernel() == AVX2, dtype.itemsize, *values.shape, *cell, *numbers, *output
+    )
 
 
 def _address(tensor: torch.Tensor | None, shape: Shape, dtype: torch.dtype = torch.float32) -> int:

@@ -71,7 +71,7 @@ def _add_costs(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trial
         add(-1, coarse * coarse)
     for trial in range(count):
         grid = Grid(scales[trial], None if zeros is None else zeros[trial])
-        results = on_grid(values, cell, grid, numbers).decoded()
+        results = on_grid(values, cell, grid, numbers, is_rough=True).decoded()
         exact = (values - results).masked_fill(values == 0, 0)
         errors = (exact * units).clamp(-MOST_ERROR, MOST_ERROR)
         add(trial, errors * errors)

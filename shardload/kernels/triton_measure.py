@@ -126,7 +126,8 @@ def cost_block(
         add_up(own_sums + COSTS - 1, coarse * coarse, exists)
     for trial in range(TRIALS):
         scale, zero = load_grid(scales, zeros, cell + trial * cells, exists, HAS_ZEROS)
-        steps = nearest_steps(clamped(tl.div_rn(value, scale) + zero, LEAST, MOST), MANTISSA_BITS, LEAST_EXPONENT)
+        inverse = tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)
+        steps = nearest_steps(clamped(value * inverse + zero, LEAST, MOST), MANTISSA_BITS, LEAST_EXPONENT)
         result = (steps - zero) * scale
         exact = tl.where(value != 0, value - result, 0.0)
         error = clamped(exact * unit, -MOST_ERROR, MOST_ERROR)

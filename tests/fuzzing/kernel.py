@@ -202,7 +202,8 @@ def repack_case(rng, kernels=KERNELS, largest=None):
         assert same_bits(*values), (weight, region, cell)
 
 
-def round_both_ways(rng, kernel=native.PORTABLE, device="cpu"):
+def round_both_ways(rng, kernel=None, device="cpu"):
+    kernel = kernel or rng.choice([native.chosen_kernel(), native.PORTABLE])
     bits, shape = rng.randint(2, 8), (rng.randint(1, 9), rng.choice([512, 1024, rng.randint(1, 1200)]))
     packed = Field(Role.CODES, "x", (torch.int32,), code="uint", packed_bits=bits, packed_axis=1)
     field = rng.choice(

@@ -94,17 +94,6 @@ INLINED void add_sums(const Grid *grid, int64_t first, int64_t count, const Stre
     }
 }
 
-/* It writes up to eight bytes past the codes. */
-void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream) {
-    for (int64_t i = 0; i < count; i += 8, stream += bits) {
-        uint64_t eight = load64(codes + i);
-        eight = (eight & 0x00FF00FF00FF00FF) | (eight >> 8 & 0x00FF00FF00FF00FF) << bits;
-        eight = (eight & 0x0000FFFF0000FFFF) | (eight >> 16 & 0x0000FFFF0000FFFF) << 2 * bits;
-        eight = (eight & 0xFFFFFFFF) | eight >> 32 << 4 * bits;
-        memcpy(stream, &eight, 8);
-    }
-}
-
 /* Stores the codes of the columns from `first` on. A row's last stretch also clears the rest of its words. */
 INLINED void store_stretch(const Grid *grid, int64_t row, int64_t first, int64_t count, const int32_t *wide) {
     const int64_t bits = grid->packs ? grid->bits : 8, used = (count * bits + 7) / 8;
@@ -138,10 +127,10 @@ INLINED void round_rows(const Grid *shared, int is_float, double sums[SUMS]) {
     }
 }
 
-VECTORISED void encode_rows(const Grid *grid, double sums[SUMS]) {
-#ifdef HAS_AVX2_KERNEL
+void VARIANT(encode_rows)(const Grid *grid, double sums[SUMS]) {
+#if defined(HAS_AVX2_KERNEL) && defined(IS_AVX2_VARIANT)
     if (__builtin_cpu_supports("avx512f") && encode_avx512(grid, sums)) return;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && encode_avx2(grid, sums)) return;
+    if (__builtin_cpu_supports("fma") && encode_avx2(grid, sums)) return;
 #endif
     EITHER_WAY(FLOAT, grid->mantissa_bits, round_rows(grid, FLOAT, sums))
 }

@@ -145,3 +145,14 @@ void read_field(const Field *field, const uint8_t *staging, int64_t base, int64_
     if (offset != 0)
         for (int64_t i = 0; i < count; i++) values[i] -= offset;
 }
+
+/* It writes up to eight bytes past the codes. */
+void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream) {
+    for (int64_t i = 0; i < count; i += 8, stream += bits) {
+        uint64_t eight = load64(codes + i);
+        eight = (eight & 0x00FF00FF00FF00FF) | (eight >> 8 & 0x00FF00FF00FF00FF) << bits;
+        eight = (eight & 0x0000FFFF0000FFFF) | (eight >> 16 & 0x0000FFFF0000FFFF) << 2 * bits;
+        eight = (eight & 0xFFFFFFFF) | eight >> 32 << 4 * bits;
+        memcpy(stream, &eight, 8);
+    }
+}

@@ -117,6 +117,7 @@ static inline uint32_t first_unsafe(int64_t kind) {
 void init_tables(void);
 void unpack_stream(const uint8_t *stream, int64_t bits, int64_t order, int64_t first, int64_t count,
                    uint8_t *codes);
+void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream);
 void unpack_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
                   int64_t count, uint8_t *codes);
 void to_floats(int64_t kind, const uint8_t *stored, int64_t count, int flip, float *values);
@@ -138,7 +139,7 @@ void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_byte
 typedef struct {
     const uint8_t *values;
     const float *scales, *zeros; /* one for each cell; `zeros` may be NULL */
-    int64_t value_bytes, rows, columns, cell_rows, cell_columns, bits;
+    int64_t use_avx2, value_bytes, rows, columns, cell_rows, cell_columns, bits;
     double least, most;
     int64_t offset, mantissa_bits, least_exponent;
     /* Only encode.c reads the rest. */
@@ -149,17 +150,19 @@ typedef struct {
     int64_t first_key, left, from_bfloat16;
 } Grid;
 
+/* lanes_avx2.c compiles each of these functions a second time. */
+#define BOTH_VARIANTS(name, parameters) void name parameters, name##_avx2 parameters
+
 /* encode.c adds the sums of `Rounded` in rounding.py to `sums`. */
 enum { SUMS = 4 };
-void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream);
-void encode_rows(const Grid *grid, double sums[SUMS]);
+BOTH_VARIANTS(encode_rows, (const Grid *grid, double sums[SUMS]));
 /* These two return 0 for a case that they leave to encode_rows. */
 int encode_avx2(const Grid *grid, double sums[2]);
 int encode_avx512(const Grid *grid, double sums[2]);
 
 /* measure.c */
-void find_extremes(const Grid *grid, uint32_t *lows, uint32_t *highs);
-void survey_grid(const Grid *grid, int64_t *sums);
+BOTH_VARIANTS(find_extremes, (const Grid *grid, uint32_t *lows, uint32_t *highs));
+BOTH_VARIANTS(survey_grid, (const Grid *grid, int64_t *sums));
 
 /* trials.c. The grid has `count` scales and zero points for each cell, one trial after another. */
 enum { MOST_TRIALS = 64 };
@@ -170,7 +173,7 @@ typedef struct {
     uint8_t *winners;
     int64_t count, plain, has_reference, is_bounded, most_error;
 } Trials;
-void try_grids(const Grid *grid, const Trials *trials);
+BOTH_VARIANTS(try_grids, (const Grid *grid, const Trials *trials));
 
 /* compare.c. Each side is BF16, F16 or F32. The norm is that of the first. */
 typedef struct {

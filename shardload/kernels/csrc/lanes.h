@@ -4,6 +4,9 @@
 
 #include "kernel.h"
 
+#ifndef VARIANT
+#define VARIANT(name) name
+#endif
 /* Every function that passes a vector is inlined, so their calling convention does not matter. */
 #define INLINED static inline __attribute__((always_inline))
 

@@ -14,7 +14,7 @@ enum { AHEAD_BYTES = 4096, DISTANCE_UNITS = 4096 };
         highest = (uint32_t)high << shift, lowest = (uint32_t)low << shift;             \
     }
 
-VECTORISED void find_extremes(const Grid *grid, uint32_t *lows, uint32_t *highs) {
+void VARIANT(find_extremes)(const Grid *grid, uint32_t *lows, uint32_t *highs) {
     const int64_t across = (grid->columns - 1) / grid->cell_columns + 1;
     for (int64_t row = 0; row < grid->rows; row++)
         for (int64_t first = 0, at = row / grid->cell_rows * across; first < grid->columns; first += grid->cell_columns, at++) {
@@ -55,6 +55,6 @@ INLINED void survey_rows(const Grid *shared, int is_float, int64_t *sums) {
     }
 }
 
-VECTORISED void survey_grid(const Grid *grid, int64_t *sums) {
+void VARIANT(survey_grid)(const Grid *grid, int64_t *sums) {
     EITHER_WAY(FLOAT, grid->mantissa_bits, survey_rows(grid, FLOAT, sums))
 }

@@ -81,6 +81,8 @@ static PyObject *read_file(PyObject *module, PyObject *args) {
     return status == END_OF_FILE ? (PyErr_SetNone(PyExc_EOFError), NULL) : PyErr_SetFromErrno(PyExc_OSError);
 }
 
+#define BEST_VARIANT(name) (grid.use_avx2 && has_avx2 ? name##_avx2 : name)
+
 static int as_grid(PyObject *bytes, void *grid) {
     if (PyBytes_Size(bytes) != sizeof(Grid)) return PyErr_SetString(PyExc_ValueError, "no Grid"), 0;
     return memcpy(grid, PyBytes_AsString(bytes), sizeof(Grid)), 1;
@@ -92,7 +94,7 @@ static PyObject *encode(PyObject *module, PyObject *args) {
     double sums[SUMS] = {0};
     if (!PyArg_ParseTuple(args, "O&", as_grid, &grid)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    encode_rows(&grid, sums);
+    BEST_VARIANT(encode_rows)(&grid, sums);
     Py_END_ALLOW_THREADS
     return Py_BuildValue("dddd", sums[0], sums[1], sums[2], sums[3]);
 }
@@ -103,7 +105,7 @@ static PyObject *extremes(PyObject *module, PyObject *args) {
     long long lows, highs;
     if (!PyArg_ParseTuple(args, "O&LL", as_grid, &grid, &lows, &highs)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    find_extremes(&grid, (uint32_t *)(intptr_t)lows, (uint32_t *)(intptr_t)highs);
+    BEST_VARIANT(find_extremes)(&grid, (uint32_t *)(intptr_t)lows, (uint32_t *)(intptr_t)highs);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -114,7 +116,7 @@ static PyObject *survey(PyObject *module, PyObject *args) {
     long long sums;
     if (!PyArg_ParseTuple(args, "O&L", as_grid, &grid, &sums)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    survey_grid(&grid, (int64_t *)(intptr_t)sums);
+    BEST_VARIANT(survey_grid)(&grid, (int64_t *)(intptr_t)sums);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -131,7 +133,7 @@ static PyObject *run_trials(PyObject *module, PyObject *args) {
     Trials trials;
     if (!PyArg_ParseTuple(args, "O&O&", as_grid, &grid, as_trials, &trials)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    try_grids(&grid, &trials);
+    BEST_VARIANT(try_grids)(&grid, &trials);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }

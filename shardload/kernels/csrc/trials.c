@@ -3,7 +3,7 @@
 
 #include "lanes.h"
 
-enum { RUN = 128, BIAS_WEIGHT = 8 }; /* the costs of a run fit in 32 bits */
+enum { RUN = 128, SEVERAL = 4, BIAS_WEIGHT = 8 }; /* the costs of a run fit in 32 bits */
 #define SLACK 0x1.4p-8f
 
 /* Where each sum lies among a cell's costs. The errors come first. */
@@ -21,20 +21,29 @@ typedef struct {
     Ints errors, biases, misses;
 } Sums;
 
-/* Each lane adds up the costs of its own values, on its own scale and zero point. */
-INLINED Sums sums_of(const Grid *grid, Mode mode, int counts_misses, const Floats *run, const Floats *coarse, int vectors,
-                     Floats scale, Floats zero, Floats unit, Floats most) {
-    Floats steps[RUN];
-    for (int i = 0; i < vectors; i++)
-        steps[i] = nearest_steps(grid, mode.is_float, within_range(grid, mode.is_tame ? run[i] / scale : run[i] / scale + zero));
+/* Each lane adds up the costs on its own scale and zero point. With `shares_values`, all lanes take the same values.
+   Several vectors go through each stage together, since one stage must wait for the last. */
+#define EACH_OF_SEVERAL _Pragma("GCC unroll 4") for (int k = 0; k < SEVERAL; k++)
+INLINED Sums sums_of(const Grid *grid, Mode mode, int counts_misses, int shares_values, const Floats *run,
+                     const Floats *coarse, int vectors, Floats scale, Floats zero, Floats unit, Floats most) {
+    const Floats inverse = 1.0f / scale;
     Sums sums = {{0}, {0}, {0}};
-    for (int i = 0; i < vectors; i++) {
-        const Floats result = (mode.is_tame ? steps[i] : steps[i] - zero) * scale;
-        const Floats exact = mode.is_tame ? run[i] - result : (Floats)((Ints)(run[i] - result) & (run[i] != 0));
-        const Floats error = mode.is_tame ? exact * unit : clamped(exact * unit, -most, most);
-        sums.errors += truncated(error * error);
-        if (mode.searching) sums.biases += truncated(error * coarse[i]);
-        if (counts_misses) sums.misses -= size_of(exact) > size_of(result) * SLACK;
+    for (int i = 0; i < (shares_values ? vectors * LANES : vectors); i += SEVERAL) {
+        Floats values[SEVERAL], results[SEVERAL], errors[SEVERAL];
+        EACH_OF_SEVERAL values[k] = shares_values ? each(((const float *)run)[i + k]) : run[i + k];
+        EACH_OF_SEVERAL results[k] = mode.is_tame ? values[k] * inverse : values[k] * inverse + zero;
+        EACH_OF_SEVERAL results[k] = within_range(grid, results[k]);
+        EACH_OF_SEVERAL results[k] = nearest_steps(grid, mode.is_float, results[k]);
+        EACH_OF_SEVERAL results[k] = (mode.is_tame ? results[k] : results[k] - zero) * scale;
+        EACH_OF_SEVERAL errors[k] = values[k] - results[k];
+        if (!mode.is_tame) EACH_OF_SEVERAL errors[k] = (Floats)((Ints)errors[k] & (values[k] != 0));
+        if (counts_misses) EACH_OF_SEVERAL sums.misses -= (size_of(errors[k]) > size_of(results[k]) * SLACK) & (values[k] != 0);
+        EACH_OF_SEVERAL errors[k] = mode.is_tame ? errors[k] * unit : clamped(errors[k] * unit, -most, most);
+        if (mode.searching)
+            EACH_OF_SEVERAL results[k] = errors[k] * (shares_values ? each(((const float *)coarse)[i + k]) : coarse[i + k]);
+        EACH_OF_SEVERAL errors[k] *= errors[k];
+        if (mode.searching) EACH_OF_SEVERAL sums.biases += truncated(results[k]);
+        EACH_OF_SEVERAL sums.errors += truncated(errors[k]);
     }
     return sums;
 }
@@ -53,7 +62,7 @@ INLINED void add_costs(const Grid *grid, const Trials *trials, Mode mode, int64_
     const float *scales = grid->scales + at, *zeros = grid->zeros ? grid->zeros + at : NULL;
     Floats coarse[RUN / LANES];
     Ints sizes = {0};
-    for (int i = 0; mode.searching && i < vectors; i++) {
+    for (int i = 0; mode.searching && (i < vectors || i % SEVERAL); i++) {
         coarse[i] = clamped(run[i] * unit * 0x1p-4f, -most / 2, most / 2);
         sizes += truncated(coarse[i] * coarse[i]);
     }
@@ -64,19 +73,16 @@ INLINED void add_costs(const Grid *grid, const Trials *trials, Mode mode, int64_
         }
         const Floats scale = each(scales[trial * cells]), zero = each(zeros ? zeros[trial * cells] : -0.0f);
         EITHER_WAY(REFERENCE, trial == 0 && trials->has_reference,
-            const Sums sums = sums_of(grid, mode, REFERENCE, run, coarse, vectors, scale, zero, unit, most);
+            const Sums sums = sums_of(grid, mode, REFERENCE, 0, run, coarse, vectors, scale, zero, unit, most);
             costs[trial] += (uint32_t)total(sums.errors);
             if (mode.searching) costs[bias_at(trials, trial)] += total(sums.biases);
             if (REFERENCE) costs[misses_at(trials)] += total(sums.misses))
     }
     if (!mode.searching) return;
     costs[size_at(trials)] += total(sizes);
-    Floats values[RUN], coarse_values[RUN];
-    for (int i = 0; i < vectors * LANES; i++)
-        values[i] = each(((const float *)run)[i]), coarse_values[i] = each(((const float *)coarse)[i]);
     for (int64_t first = trials->plain; first < trials->count; first += LANES) {
         const Floats scale = eight_trials(scales, trials, first, cells), zero = eight_trials(zeros, trials, first, cells);
-        const Sums sums = sums_of(grid, mode, 0, values, coarse_values, vectors * LANES, scale, zero, unit, most);
+        const Sums sums = sums_of(grid, mode, 0, 1, run, coarse, vectors, scale, zero, unit, most);
         for (int k = 0; k < min64(LANES, trials->count - first); k++)
             costs[first + k] += (uint32_t)sums.errors[k], costs[bias_at(trials, first + k)] += sums.biases[k];
     }
@@ -115,6 +121,7 @@ INLINED void try_cells(const Grid *shared, const Trials *shared_trials, Mode mod
             for (int64_t row = top; row < bottom; row++)
                 for (int64_t first = left; first < right; first += RUN) {
                     const int vectors = load_run(grid, row * grid->columns + first, min64(RUN, right - first), run);
+                    for (int i = vectors; i % SEVERAL; i++) run[i] = each(0);
                     add_costs(grid, trials, mode, at, down * across, run, vectors, costs);
                 }
             if (trials->costs) memcpy(trials->costs + at * width, costs, width * sizeof *costs);
@@ -122,7 +129,7 @@ INLINED void try_cells(const Grid *shared, const Trials *shared_trials, Mode mod
         }
 }
 
-VECTORISED void try_grids(const Grid *grid, const Trials *trials) {
+void VARIANT(try_grids)(const Grid *grid, const Trials *trials) {
     EITHER_WAY(FLOAT, grid->mantissa_bits, EITHER_WAY(SEARCHING, searches(trials),
         EITHER_WAY(TAME, !grid->zeros && trials->is_bounded, try_cells(grid, trials, (Mode){FLOAT, SEARCHING, TAME}))))
 }
