@@ -96,11 +96,11 @@ class EngineModel(LoadedDestination):
         delivered = [copies for name, copies in self._copies.items() if name in self._delivered]
         self.request_copies(requests, chain.from_iterable(delivered))
 
-    def feeders(self, source: Checkpoint) -> list[Feeder]:
+    def feeders(self) -> list[Feeder]:
         """A form other than the stored one leaves some static scales out."""
         stored = (_address(tensor) for tensor in self._tensors if isinstance(tensor, StoredTensor))
         shown = {self._parts[address][0].name for address in stored if address in self._parts}
-        return feeders_in_checkpoint(self._checkpoint, source, None, shown)
+        return feeders_in_checkpoint(self._checkpoint, self._source_names, None, shown)
 
     def open_for_writing(self) -> None:
         self._reload.start()

@@ -11,14 +11,17 @@ from typing import Any
 from shardload.allow import refuse
 from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
 from shardload.checkpoint.weight import Weight
-from shardload.core.lazy import LazyTensor
+from shardload.core.lazy import LazyTensor, lazy
+from shardload.core.rearranging import substituted
 from shardload.errors import LayoutError, listing
 from shardload.families.names import Kind, WeightRole, canonical, is_activation_scale, role_of
 from shardload.formats.encoding import densely_packed, unquantized
 from shardload.formats.method import Limits, QuantizationMethod
 from shardload.formats.registry import method_of, rounds_scales_up
+from shardload.models.counterparts import match
+from shardload.models.translation import as_saved
 from shardload.quantize.output import Output
-from shardload.sharding.match import UNSTACKED, Matcher, arranged
+from shardload.sharding.match import UNSTACKED, Matcher, arranged, is_restackable
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _CACHE_SCALE = re.compile(r"[._](k|v|kv)_scale$|[kv]_proj\.output_scale$")
@@ -47,7 +50,7 @@ def plan_additions(
     # Nothing has calibrated the inputs of a new module.
     calibrated = {_module_of_scale(name) for name in like.weights if is_activation_scale(name)}
     listed, outputs = set(method.dense_modules()), []
-    for name, values in _with_experts_as_in(like, checkpoint, extra, rules).items():
+    for name, values in _named_as_in(like, checkpoint, extra, rules).items():
         encoding, limits = unquantized(delivered_dtype(checkpoint, values.sources[0], dtype)), Limits()
         twin = by_pattern.get(_pattern(name))
         if twin is not None and twin.shape == values.shape:
@@ -93,31 +96,52 @@ def with_dense_modules(
     return settings, side_file
 
 
+def _named_as_in(
+    like: Checkpoint, checkpoint: Checkpoint, extra: dict[str, LazyTensor], rules: Mapping[str, str] | None
+) -> dict[str, LazyTensor]:
+    """Return the additions as transformers would save them, if the reference's names are more like those.
+
+    The translation for the reference cannot name them, since the reference's model does not have them.
+    """
+    saved, translation = as_saved(checkpoint, rules)
+    if _shared_names(like, saved) <= _shared_names(like, checkpoint):
+        return _with_experts_as_in(like, checkpoint, extra, rules)
+    sources = match(checkpoint, saved, rules, translation).found
+    renamed, unchanged = {}, dict(extra)
+    for name, values in sources.items():
+        if all(weight.name in extra for weight in values.sources):
+            renamed[name] = lazy(saved.weights[name])
+            for weight in values.sources:
+                unchanged.pop(weight.name, None)
+    views = _with_experts_as_in(like, saved, renamed, rules)
+    return unchanged | {name: substituted(values, sources) for name, values in views.items()}
+
+
+def _shared_names(first: Checkpoint, second: Checkpoint) -> int:
+    return len(first.weights.keys() & second.weights.keys())
+
+
 def _with_experts_as_in(
     like: Checkpoint, checkpoint: Checkpoint, extra: dict[str, LazyTensor], rules: Mapping[str, str] | None
 ) -> dict[str, LazyTensor]:
     """Return the additions, with the experts of further layers in the form that the reference's have."""
     family = checkpoint.model_config.family
-    expert = next((weight for weight in like.weights.values() if _is_projection_of_experts(weight.role)), None)
+    expert = next((weight for weight in like.weights.values() if is_restackable(weight.role)), None)
     if expert is None:
         return extra
     in_reference = Matcher(like, rules)
     block_of = {}
     for name in extra:
-        if _is_projection_of_experts(role := role_of(name, family)) and not in_reference.experts(role):
+        if is_restackable(role := role_of(name, family)) and not in_reference.experts(role):
             block_of[name] = role.block
     if not (blocks := set(block_of.values())):
         return extra
     stacking = in_reference.stacking(expert.role) or UNSTACKED
     result = {name: values for name, values in extra.items() if name not in block_of}
     for name, values in arranged(checkpoint, lambda block: stacking if block in blocks else None, rules).items():
-        if _is_projection_of_experts(role := role_of(name, family)) and role.block in blocks:
+        if is_restackable(role := role_of(name, family)) and role.block in blocks:
             result[name] = values
     return result
-
-
-def _is_projection_of_experts(role: WeightRole) -> bool:
-    return role.kind is Kind.EXPERTS and bool(role.module) and role.leaf in ("weight", "bias")
 
 
 def _pattern(name: str) -> str:
@@ -127,7 +151,7 @@ def _pattern(name: str) -> str:
 
 def _renumbered(name: str, numbered: str) -> str:
     numbers = iter(_NUMBER.findall(numbered))
-    return _NUMBER.sub(lambda match: next(numbers, match[0]), name)
+    return _NUMBER.sub(lambda number: next(numbers, number[0]), name)
 
 
 def _module_of_scale(name: str) -> str:

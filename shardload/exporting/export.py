@@ -29,10 +29,12 @@ from shardload.exporting.ties import with_true_ties
 from shardload.exporting.write import ExportWriter
 from shardload.families.cuts import Column
 from shardload.models.merging import open_merged
+from shardload.models.translation import translate
 from shardload.quantize.encoder import Rounding
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.folders import shared_folder
+from shardload.sharding.match import Matcher
 from shardload.storage.files import local_paths
 from shardload.storage.publishing import AtomicWrite
 from shardload.sync.scale_feeders import feeders_in_checkpoint
@@ -122,11 +124,11 @@ def export_among(
     preset = preset_name(format)
     comm.agree({"the format": preset is None}, LayoutError)
     check_options(preset, masked_source(str(format)), options)
-    checkpoint = with_true_ties(comm, _open_source(comm, source))
+    checkpoint = _open_source(comm, source)
     stamps = checkpoint.stamps() if isinstance(checkpoint, LiveCheckpoint) else {}
     with phase("planning"), collector_paused():
         lineage = lineage_of(comm, checkpoint)
-        checkpoint = lineage.applied_to(checkpoint)
+        checkpoint = with_true_ties(comm, lineage.applied_to(checkpoint))
         _check_source(checkpoint)
         like = None if preset else _open_reference(comm, format)
         # The folder that a model was loaded from is no input, since the export may replace it.
@@ -136,12 +138,13 @@ def export_among(
             assert preset is not None
             plan = plan_preset(checkpoint, preset, options)
         else:
-            plan = plan_like(checkpoint, like, options.rules)
+            translation = translate(checkpoint, like, options.rules)
+            plan = plan_like(checkpoint, like, options.rules, translation)
         comm.agree({"the format or its options": [plan.documents, options]}, LayoutError)
         writer = ExportWriter(comm, checkpoint, plan, (like or checkpoint).model_config.family, options)
     if like is not None:
         with phase("checking the static scales"):
-            feeders = feeders_in_checkpoint(like, checkpoint, options.rules)
+            feeders = feeders_in_checkpoint(like, Matcher(checkpoint, options.rules, translation), options.rules)
             if refusal := StaleScales(comm, checkpoint, feeders, checkpoint.weights).refusal():
                 raise refusal
     meter = Meter(comm, progress, first_draws=comm.gather(progress is True, bool)[0])

@@ -1,7 +1,7 @@
 """Planning an export like a reference checkpoint: with its names, its form of experts, and its encodings."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -18,6 +18,7 @@ from shardload.formats.encoding import Role, densely_packed, unquantized
 from shardload.formats.registry import method_of, packed_settings, rounds_scales_up, with_quantization
 from shardload.models.counterparts import match
 from shardload.quantize.output import Output
+from shardload.sharding.match import Translation
 from shardload.storage.folder import MODELOPT_CONFIG
 from shardload.storage.header import dtype_name
 
@@ -29,8 +30,10 @@ _CALIBRATED: dict[str, Callable[[Weight], object]] = {
 }
 
 
-def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str] | None) -> ExportPlan:
-    found, left_over = match(checkpoint, like, rules)
+def plan_like(
+    checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str] | None, translation: Translation
+) -> ExportPlan:
+    found, left_over = match(checkpoint, like, rules, translation)
     settings = packed_settings(like.config, like.modelopt_config, {})
     powers_of_two = rounds_scales_up(like.config)
     method = method_of(like.config, like.modelopt_config)
@@ -52,7 +55,7 @@ def plan_like(checkpoint: Checkpoint, like: Checkpoint, rules: Mapping[str, str]
             outputs.append(Output(weight.name, lazy(weight), weight.encoding))
         elif not (weight.role.kind is Kind.HEAD and checkpoint.model_config.ties_head):
             absent.append(weight.name)
-    _check_absent([like.weights[name] for name in absent], checkpoint, like)
+    _check_absent([like.weights[name] for name in absent], found, checkpoint, like)
     if not any(output.encoding.quantized for output in outputs) and settings:
         raise LayoutError(
             f"{checkpoint.source} has none of the quantized weights of {like.source}. Is it the same model?"
@@ -92,12 +95,12 @@ def _check_writable(weight: Weight, shape: Shape, where: str) -> None:
         )
 
 
-def _check_absent(absent: list[Weight], checkpoint: Checkpoint, like: Checkpoint) -> None:
+def _check_absent(absent: list[Weight], found: Iterable[str], checkpoint: Checkpoint, like: Checkpoint) -> None:
     """Refuse a source that lacks a matrix of the reference's layers. It may have fewer layers or experts."""
     model = checkpoint.model_config
     if model.is_usual or not model.describes_model or model.type != like.model_config.type:
         return
-    layers = set(map(_layer_of, checkpoint.weights)) - {None}
+    layers = set(map(_layer_of, [*checkpoint.weights, *found])) - {None}
     has_fewer_experts = (model.experts or 0) < (like.model_config.experts or 0)
     names = []
     for weight in absent:

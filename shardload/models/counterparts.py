@@ -9,7 +9,6 @@ from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.errors import warn
 from shardload.families.names import Kind
-from shardload.models.translation import translate
 from shardload.sharding.match import Matcher, Translation, is_restackable
 
 
@@ -20,14 +19,11 @@ class Matched(NamedTuple):
     """What else the source has, by its own names."""
 
 
-def match(
-    source: Checkpoint, like: Checkpoint, rules: Mapping[str, str] | None = None, translation: Translation | None = None
-) -> Matched:
+def match(source: Checkpoint, like: Checkpoint, rules: Mapping[str, str] | None, translation: Translation) -> Matched:
     """Return the source's values for each name of `like`, with the experts in the form that `like` has.
 
     The embedding stands for a tied head only if `like` ties its head too.
     """
-    translation = translation or translate(source, like, rules)
     ours, theirs = Matcher(source, rules, translation), Matcher(like, rules)
     found: dict[str, LazyTensor] = {}
     left_over: dict[str, LazyTensor] = {}

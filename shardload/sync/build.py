@@ -116,7 +116,7 @@ def build(
         MoveDetector("destination", destination.tensors, written_tensors),
         _weights_to_check(weights, layout, reader, comm.rank),
         tied_copies,
-        StaleScales(comm, source, destination.feeders(source), selected),
+        StaleScales(comm, source, destination.feeders(), selected),
         Report(reader.bytes_read, 0.0, kernel_on(reader.device, default_kernel()), **accounts),
     )
 

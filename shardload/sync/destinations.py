@@ -51,8 +51,8 @@ class SyncDestination:
     def add_requests(self, requests: Requests) -> None:
         """Request the boxes that it holds. Tensors on the meta device get their memory."""
 
-    def feeders(self, source: Checkpoint) -> list[Feeder]:
-        """Return the weights that feed the static scales of its checkpoint."""
+    def feeders(self) -> list[Feeder]:
+        """Return the source's weights that feed the static scales of its checkpoint."""
         return []
 
     def tensors(self) -> Mapping[str, Any]:
@@ -273,8 +273,8 @@ class _ShardDestination(LoadedDestination):
             requests.add_dense(view(name), values.region(region))
         check_sources(self._source.files.values(), requests.dense_copies)
 
-    def feeders(self, source: Checkpoint) -> list[Feeder]:
-        return feeders_in_shard(self._shard, source)
+    def feeders(self) -> list[Feeder]:
+        return feeders_in_shard(self._shard, self._source_names)
 
     def tensors(self) -> Mapping[str, Any]:
         return self._shard.tensors
@@ -323,8 +323,8 @@ class _PackedModel(LoadedDestination):
     def add_requests(self, requests: Requests) -> None:
         self.request_copies(requests, self._filling.prepare(self._device or default_device()))
 
-    def feeders(self, source: Checkpoint) -> list[Feeder]:
-        return feeders_in_checkpoint(self._origin, source, self.rules)
+    def feeders(self) -> list[Feeder]:
+        return feeders_in_checkpoint(self._origin, self._source_names, self.rules)
 
     def tensors(self) -> Mapping[str, Any]:
         return _tensors_of(self._model)

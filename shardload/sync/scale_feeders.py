@@ -65,13 +65,16 @@ def mean_squares(values: torch.Tensor, input_axis: int | None, offset: float) ->
 
 
 def feeders_in_checkpoint(
-    reference: Checkpoint, source: Checkpoint, rules: Mapping[str, str] | None, used: Collection[str] | None = None
+    reference: Checkpoint, in_source: Matcher, rules: Mapping[str, str] | None, used: Collection[str] | None = None
 ) -> list[Feeder]:
-    """Return the feeders that this rank can read. `used` names the scales that are in use, if not all are."""
+    """Return the feeders that this rank can read. `used` names the scales that are in use, if not all are.
+
+    `in_source` must have the source's translation for the reference.
+    """
     scales = [name for name in reference.weights if is_activation_scale(name) and (used is None or name in used)]
     if not scales:
         return []
-    in_reference, in_source = Matcher(reference, rules), Matcher(source, rules)
+    in_reference = Matcher(reference, rules)
     roles = {name: weight.role for name, weight in reference.weights.items()}
     feeders = []
     for name, scale in _fed_scales(roles, scales, in_source).items():
@@ -85,7 +88,7 @@ def feeders_in_checkpoint(
     return feeders
 
 
-def feeders_in_shard(shard: Shard, source: Checkpoint) -> list[Feeder]:
+def feeders_in_shard(shard: Shard, in_source: Matcher) -> list[Feeder]:
     """Return those of a shard's checkpoint. If there is none to read, as for a snapshot, its own tensors stand in."""
     origin, names = origin_of(shard), list(shard.regions)
     reference, rules = origin.checkpoint.value, origin.layout.rules
@@ -93,8 +96,8 @@ def feeders_in_shard(shard: Shard, source: Checkpoint) -> list[Feeder]:
     if not scales:
         return []
     if reference is not None and _is_readable(reference):
-        return feeders_in_checkpoint(reference, source, rules)
-    model, in_source = ModelConfig(origin.config), Matcher(source, rules)
+        return feeders_in_checkpoint(reference, in_source, rules)
+    model = ModelConfig(origin.config)
     roles = dict(zip(names, roles_of(names, model.family), strict=True))
     feeders = []
     for name, scale in _fed_scales(roles, scales, in_source).items():

@@ -49,14 +49,18 @@ def static_release(model, folder):
     for hook in hooks:
         hook.remove()
     export_checkpoint(model, folder, "fp8_dynamic")
-    is_moe = "moe" in model.config.model_type
+    return add_static_scales(folder, peaks, with_cache="moe" in model.config.model_type)
+
+
+def add_static_scales(folder, peaks, with_cache):
+    """Make an `fp8_dynamic` export static. `peaks` has the largest inputs of some modules."""
     with edited_tensors(folder) as tensors:
         for module in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
             tensors[f"{module}.input_scale"] = peaks.get(module, torch.tensor(8.0)).bfloat16()[None] / 448
-            if is_moe and module.endswith(("k_proj", "v_proj")):
+            if with_cache and module.endswith(("k_proj", "v_proj")):
                 tensors[module.replace("_proj", "_scale")] = torch.tensor([0.02]).bfloat16()
     with edited_json(folder / "config.json") as config:
         static = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
         config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = static
-        config["quantization_config"]["kv_cache_scheme"] = static if is_moe else None
+        config["quantization_config"]["kv_cache_scheme"] = static if with_cache else None
     return folder

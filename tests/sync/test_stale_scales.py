@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -26,8 +27,10 @@ from shardload.engines.forms import DECODED, STORED, present
 from shardload.engines.schemes import EngineCuts
 from shardload.engines.syncing import EngineModel
 from shardload.families.names import is_activation_scale
+from shardload.versions import has_version
 from tests.support.checking import assert_same_weights, stored_tensors
-from tests.support.exports import static_release, warnings_of
+from tests.support.exports import add_static_scales, static_release, warnings_of
+from tests.support.families import tiny_of
 from tests.support.making import MORE, REFERENCES
 from tests.support.models import TOKENS, error_of, tiny_model
 from tests.support.ranks import caught, on_ranks
@@ -179,6 +182,36 @@ def test_a_refused_run_writes_nothing_and_the_sync_stays_usable(kind, name, rele
     model.get_parameter(name).data /= 4
     sync.run()
     assert tensors["model.norm.weight"].equal(model.model.norm.weight)
+
+
+@pytest.mark.skipif(not has_version("transformers", "5.27"), reason="older ones lack these families")
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("nemotron_h", "model.layers.1.norm.weight"),
+        ("nemotron_h", "model.layers.1.mixer.experts.up_proj"),
+        ("deepseek_v4", "model.layers.1.input_layernorm.weight"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["export", "shard", "snapshot", "packed model"])
+def test_a_weight_that_the_release_names_otherwise_is_checked(kind, family, name, tmp_path):
+    model = tiny_of(family).bfloat16()
+    with warnings.catch_warnings(action="ignore"):
+        export_checkpoint(model, release := tmp_path / "release", "fp8_dynamic")
+    add_static_scales(release, {}, with_cache=False)
+    assert name not in stored_tensors(release)
+    if kind == "export":
+        run = partial(export_checkpoint, model, tmp_path / "out", release, overwrite=True)
+    elif kind == "packed model":
+        run = WeightSync(from_pretrained(release, packed=True, device="cpu"), model).run
+    else:
+        if kind == "snapshot":
+            save_snapshot(load_shard(release, Layout(), packed=True), release := tmp_path / "snapshot")
+        run = WeightSync(load_shard(release, Layout(), rank=0, packed=True), model).run
+    run()
+    model.get_parameter(name).data *= 4
+    with pytest.raises(CheckpointError, match=f"{name} has {REFUSED}"):
+        run()
 
 
 def test_growth_counts_from_the_reference_and_only_for_what_is_written(release):
