@@ -12,6 +12,7 @@ from shardload.errors import ShardloadError, listing
 from shardload.exporting.options import ExportOptions
 from shardload.families.config import ModelConfig, is_mistral_native
 from shardload.families.family import LINEARS, MERGED, SKIPPED
+from shardload.families.fusing import split_groups
 from shardload.families.names import Kind, role_of
 from shardload.formats.encoding import Encoding, Role
 from shardload.quantize.output import Output
@@ -32,6 +33,7 @@ class Readers:
         self._method, self._is_native = method, is_mistral_native(source.config)
         self._model: ModelConfig = source.model_config
         self._quantized = [output for output in outputs if output.encoding.quantized]
+        self._matrices = [output.name for output in outputs if len(output.source.shape) == 2]
         self._experts = [output for output in outputs if self._is_expert(output)]
         self._modules, self._unasked = None, ""
         is_multimodal = any(isinstance(section, dict) and "model_type" in section for section in source.config.values())
@@ -76,6 +78,11 @@ class Readers:
             yield (
                 f"vLLM and SGLang reorder the rows of {listing(names, 2)} as they load, but not all of their scales "
                 "and zero points. They may then give wrong outputs without an error. Leave these out of `include`."
+            )
+        if split := split_groups({output.name for output in self._quantized}, self._matrices, family):
+            yield (
+                f"vLLM and SGLang fuse {listing(split[0], 6)} into one matrix, but only some of those are quantized, "
+                "so they may refuse this export or misread it. Name all of them in `include`, or all in `ignore`."
             )
         if family.engines_need_stacks and any(len(output.source.shape) == 2 for output in self._experts):
             yield (

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError
 from shardload.families.config import ModelConfig
+from shardload.families.fusing import split_groups
 from shardload.families.names import TOWER_WORDS, Kind, role_of
 from shardload.formats.encoding import WHOLE
 from shardload.quantize.output import Output
@@ -20,7 +21,10 @@ _NO_PROJECTION = re.compile(rf"{TOWER_WORDS}|embed|bias|router|norm|conv|\.gate\
 def weights_to_quantize(
     model: ModelConfig, sources: Mapping[str, LazyTensor], include: Sequence[str], ignore: Sequence[str], stacks: bool
 ) -> set[str]:
-    """Return the names that the family quantizes by default, with `include` and without `ignore`."""
+    """Return the names that the family quantizes by default, with `include` and without `ignore`.
+
+    By default, a weight stays unquantized if engines fuse it with one that does.
+    """
     roles = {name: role_of(name, model.family) for name in sources}
     possible = []
     for name, source in sources.items():
@@ -33,7 +37,8 @@ def weights_to_quantize(
     usual = {name for name in possible if model.quantizes_by_default(name, roles[name])}
     if model.family.engines_need_stacks and not stacks:
         usual = {name for name in usual if roles[name].kind is not Kind.EXPERTS}
-    wanted = usual | _matching(include, possible)
+    included = _matching(include, possible)
+    wanted = usual.difference(*split_groups(usual | included, possible, model.family)) | included
     ignored = _matching(ignore, sources)
     if not wanted and (globs := _projection_globs(name for name in possible if name not in ignored)):
         flags = " ".join(f"--include '{glob}'" for glob in globs)
