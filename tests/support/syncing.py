@@ -26,9 +26,15 @@ def train(state, step):
             tensor.mul_(1.25).add_(torch.randn(tensor.shape, generator=generator) * 0.05)
 
 
-def exported(state, config, folder, form, **options):
+def with_experts(config, form, options):
+    """Return an export's options, so that it quantizes gpt-oss's experts too. By default they stay unquantized."""
     if getattr(config, "model_type", None) == "gpt_oss" and isinstance(form, str) and form != "bf16":
-        options["include"] = [*options.get("include", ()), "*.experts"]  # by default they stay unquantized
+        return options | {"include": [*options.get("include", ()), "*.experts"]}
+    return options
+
+
+def exported(state, config, folder, form, **options):
+    options = with_experts(config, form, options)
     with warnings.catch_warnings(action="ignore"):
         export_checkpoint(from_tensors(state, config), folder, form, overwrite=True, **options)
     return folder

@@ -26,7 +26,7 @@ from shardload.sharding.shard import origin_of
 from tests.support.checking import assert_same_weights, read_all, stored_tensors
 from tests.support.making import QUANTIZED, REFERENCES
 from tests.support.ranks import on_ranks
-from tests.support.syncing import addresses, assert_as_loaded, exported, trainer
+from tests.support.syncing import addresses, assert_as_loaded, exported, trainer, with_experts
 
 RANKS = 4
 MESHES = ([0], [0, 1], [1, 3, 2], [[0, 1], [2, 3]], [0, 1, 2, 3])
@@ -117,7 +117,7 @@ def drawn_syncs(rank, root, seeds):
         source = from_tensors(held, config, group=dist.group.WORLD)
         case = f"{seed=} {family} {form} {layout} {options}"
         with patch("shardload.exporting.write.STAGING_BYTES", draw.choice([100_000, 1 << 27])):
-            by_all = exported_by_all(source, root / "all", form, **settings)
+            by_all = exported_by_all(source, root / "all", form, **with_experts(config, form, settings))
         assert_same_weights(by_all, stored_tensors(release))
         if draw.random() < 0.8:  # the trainer began from the release
             load_into(state, release, strict=False)
