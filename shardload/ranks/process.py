@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardload import devices
-from shardload.errors import LayoutError, RankError
+from shardload.errors import LayoutError, RankError, warn
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 # Each launcher's variables for a process's rank on its node and in the job. Slurm is last, as it may start the others.
@@ -31,7 +31,7 @@ def default_group() -> "dist.ProcessGroup | None":
 
 def default_rank() -> int | None:
     group = default_group()
-    return _count_in("RANK") if group is None else group.rank()
+    return _rank_in("RANK") if group is None else group.rank()
 
 
 def default_device() -> torch.device:
@@ -49,7 +49,15 @@ def default_device() -> torch.device:
 def rank_device(device: torch.device | str | int | None) -> torch.device | str | int:
     """Return `device`, or the default device where it is None or an accelerator's type with no index."""
     default = default_device()
-    return default if device is None or str(device) == default.type else device
+    if device is not None and str(device) != default.type:
+        return device
+    if default.index == 0 and _bound_index() is None and (own := _local_rank() % devices.count()):
+        warn(
+            f"This process has already used {default}, so it loads there, though its rank's own is "
+            f"{default.type}:{own}. Call `set_device({own})` before anything else touches a GPU, or pass "
+            f'device="{default}" if that is meant.'
+        )
+    return default
 
 
 def thread_share(ranks_on_node: int = 1) -> int:
@@ -77,7 +85,7 @@ def launched_group(seconds: float | None) -> Iterator["dist.ProcessGroup | None"
 
 def join_launched_job(seconds: float | None) -> "dist.ProcessGroup | None":
     """Return the default group. If a launcher has set this process up for one, first start it, within `seconds`."""
-    if default_group() is not None or "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
+    if default_group() is not None or "MASTER_ADDR" not in os.environ or _rank_in("RANK") is None:
         return default_group()
     usual = dist.constants.default_pg_timeout
     limit = timedelta(seconds=min(seconds or math.inf, usual.total_seconds()))
@@ -97,8 +105,12 @@ def join_launched_job(seconds: float | None) -> "dist.ProcessGroup | None":
 def _chosen_index(accelerator: torch.device) -> int | None:
     """Return the device that the user gave to `set_device` or `init_process_group`, if any."""
     index = devices.chosen_index(accelerator)
-    if index is not None:
-        return index
+    bound = _bound_index()
+    # Device 0 may merely have been used.
+    return index if index or bound is None else bound
+
+
+def _bound_index() -> int | None:
     group = default_group()
     return None if group is None or group.bound_device_id is None else group.bound_device_id.index
 
@@ -115,12 +127,17 @@ def _local_rank() -> int:
     """Return this process's rank on its node, or else its rank in the job."""
     rank = default_rank()
     for local_variable, job_variable in _LAUNCHERS:
-        local = _count_in(local_variable)
-        launched_as = _count_in(job_variable) if job_variable else None
+        local = _rank_in(local_variable)
+        launched_as = _rank_in(job_variable) if job_variable else None
         # The children of mp.spawn inherit the variables of the one task that started them all.
         if local is not None and (rank is None or launched_as in (None, rank)):
             return local
     return rank or 0
+
+
+def _rank_in(variable: str) -> int | None:
+    """Return None for -1 too, by which accelerate and transformers mean that no launcher started the process."""
+    return None if os.environ.get(variable) == "-1" else _count_in(variable)
 
 
 def _count_in(variable: str) -> int | None:

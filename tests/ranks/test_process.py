@@ -13,7 +13,7 @@ from shardload import from_pretrained
 from shardload.cli.main import main
 from shardload.core.exchange import Exchange
 from shardload.ranks.communicator import Communicator, connected
-from shardload.ranks.process import default_device
+from shardload.ranks.process import default_device, default_rank, join_launched_job, rank_device
 from tests.support.ranks import caught, on_ranks
 
 
@@ -65,6 +65,38 @@ def test_each_rank_gets_its_own_gpu():
     assert index_with({"SLURM_LOCALID": 3}, count=1) == 0
 
 
+def test_a_rank_of_minus_one_means_that_no_launcher_is_there(monkeypatch):
+    for variable, value in {"LOCAL_RANK": "-1", "RANK": "-1", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(variable, value)
+    assert default_rank() is None
+    assert join_launched_job(1) is None
+    assert index_with({}) == 0
+    assert index_with({"SLURM_LOCALID": 3}) == 3
+    assert "whole number" in str(caught(index_with, {"LOCAL_RANK": -2}))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_rank_that_has_used_another_ranks_gpu_0_is_warned(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    with gpus(chosen=0):
+        with pytest.warns(UserWarning, match=r"already used cuda:0.* own is cuda:3\. Call `set_device\(3\)`"):
+            assert rank_device(None).index == 0
+        assert rank_device("cuda:0") == "cuda:0"
+    with gpus(chosen=0, count=3):
+        assert rank_device(None).index == 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("chosen", "bound", "expected"), [(None, 2, 2), (0, 2, 2), (5, 2, 5), (0, 0, 0)])
+def test_the_groups_device_counts_for_more_than_a_use_of_gpu_0(chosen, bound, expected, monkeypatch):
+    group = SimpleNamespace(bound_device_id=torch.device("cuda", bound))
+    monkeypatch.setattr("shardload.ranks.process.default_group", lambda: group)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    with gpus(chosen=chosen):
+        assert rank_device(None).index == expected
+
+
+@pytest.mark.filterwarnings("ignore:This process has already used")
 @pytest.mark.parametrize(
     ("chosen", "device", "expected"),
     [(None, None, 3), (None, "cuda", 3), (5, None, 5), (0, None, 0), (None, "cuda:6", 6)],
