@@ -34,8 +34,19 @@ def uuid(gpu: torch.device) -> str:
     return str(torch.cuda.get_device_properties(gpu).uuid)
 
 
+def gpus_in_use() -> list[torch.device]:
+    """Return the GPUs on which this process has a context. Asking creates none."""
+    if not torch.cuda.is_initialized():
+        return []
+    indices = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+    return [torch.device("cuda", index) for index in indices]
+
+
 def chosen_index(device_type: torch.device) -> int | None:
-    """Return the index that the user gave to `set_device`, if any. `device_type` is what `accelerator()` returns."""
+    """Return the index that the user gave to `set_device`, if any. `device_type` is what `accelerator()` returns.
+
+    Any use of device 0 looks the same as choosing it.
+    """
     if not torch.get_device_module(device_type).is_initialized():
         return None
     index = torch.accelerator.current_device_index()

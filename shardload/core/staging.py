@@ -12,7 +12,7 @@ from shardload.core.memory import huge_buffer
 from shardload.core.schedule import THREAD_BUFFERS, Program
 from shardload.kernels.dispatch import Check, Launch
 from shardload.kernels.jobs import STAGING_SLACK
-from shardload.storage.memory import TensorFile
+from shardload.storage.memory import TensorFile, devices_under
 
 
 class Staging:
@@ -23,6 +23,7 @@ class Staging:
         self._resident = _resident_sources(program, targets)
         """The bytes of each source tensor, if all are on the destinations' device already."""
         self._gpu = None if self._resident else program.gpu
+        self._source_devices = set() if self._resident else devices_under(program.files)
         self._callers_stream: devices.GpuStream | None = None
         # Any other device is written on its current stream, which belongs to the calling thread.
         self.allows_threads = self._gpu is not None or all(device.type == "cpu" for device in targets)
@@ -35,6 +36,9 @@ class Staging:
 
     def follow_current_stream(self) -> None:
         """Make every stage wait for the work that the calling thread has queued by then."""
+        # Other threads read live tensors on streams of their own, which wait for nothing.
+        for device in self._source_devices:
+            devices.synchronize_stream(device)
         if self._gpu is not None:
             self._callers_stream = devices.current_stream(self._gpu)
 

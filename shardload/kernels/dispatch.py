@@ -56,7 +56,7 @@ def kernel_on(device: torch.device, default: str) -> str:
     if default == TRITON or (device.type == "cuda" and default != native.TORCH and _has_triton()):
         from shardload.kernels import gpu  # Triton is slow to import
 
-        return TRITON if gpu.reaches(device) else native.TORCH
+        return TRITON if gpu.reaches(device) and (default == TRITON or gpu.can_launch()) else native.TORCH
     return default if device.type == "cpu" else native.TORCH
 
 

@@ -1,7 +1,7 @@
 """Launching the Triton kernels: once for all jobs of a batch that need the same compiled code."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 import triton
 
 from shardload import devices
+from shardload.errors import warn
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels import native, triton_decode, triton_repack
 from shardload.kernels.jobs import JobFailed, Op, Operation, Status
@@ -27,6 +28,20 @@ _KERNELS = {
 
 def reaches(device: torch.device) -> bool:
     return device.type == ("cpu" if triton.knobs.runtime.interpret else "cuda")
+
+
+@cache
+def can_launch() -> bool:
+    """Return whether Triton can build its driver, and warn if it cannot. Each cause raises another kind of error."""
+    try:
+        _ = triton.runtime.driver.active
+    except Exception as error:
+        warn(
+            f"Triton cannot start ({' '.join(str(error).split())}), so the GPU uses plain torch: the same values, "
+            "many times slower. Triton needs a C compiler and Python's headers."
+        )
+        return False
+    return True
 
 
 def prepare(operations: Sequence[Operation], jobs: np.ndarray, addresses: np.ndarray) -> list["_KernelLaunch"]:

@@ -20,7 +20,7 @@ _SAMPLED_ELEMENTS = 1024
 
 
 class TensorFile(File):
-    """A file that reads a live tensor, and copies only the rows that are asked for."""
+    """A file that reads a live tensor, and copies only the rows that are asked for, on the current stream."""
 
     visible = True
 
@@ -30,9 +30,6 @@ class TensorFile(File):
         self.tensor = tensor
         self._counters = [counted for counted in (tensor, owner) if counted is not None and not counted.is_inference()]
         self._tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
-        # Other threads read it, and would not wait for this one's stream.
-        if not tensor.is_cpu:
-            devices.synchronize(tensor.device)
 
     def stamp(self) -> str:
         """Digest the tensor's address and version counter, and a sample, since `.data` bypasses that counter."""
@@ -118,3 +115,12 @@ class ScatteredFile(File):
             rows_held &= held[axis][along_axis]
         mask = np.outer(rows_held, held[-1]).ravel()[first % width :][:count]
         np.frombuffer(buffer, dtype=f"u{self._size}")[mask] = np.frombuffer(data, dtype=f"u{self._size}")
+
+
+def devices_under(files: Iterable[File]) -> set[torch.device]:
+    """Return the devices whose tensors these files may read."""
+    held = [file.local if isinstance(file, ScatteredFile) else file for file in files]
+    found = {file.tensor.device for file in held if isinstance(file, TensorFile)}
+    if any(isinstance(file, ComputedFile) for file in held):
+        found.update(devices.gpus_in_use())
+    return found

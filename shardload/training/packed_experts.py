@@ -41,6 +41,10 @@ class Scratch:
 
     def __init__(self, elements: int = 0) -> None:
         self.elements, self.lock = elements, threading.Lock()
+        self.release()
+
+    def release(self) -> None:
+        """Give up the buffer, and the runners, which keep the packed bytes alive."""
         self.runners: dict[tuple[int, str, int, bool], tuple[int, Runner]] = {}
         """By module, stack, slot and orientation: the address of the packed bytes, and the runner that decodes them."""
         self._buffer = torch.empty(0, device="meta")
@@ -170,6 +174,10 @@ class PackedExperts(ShardedExperts, PackedModule):
             vars(self), adapters={name: [*merged, *self.adapters.get(name, ())] for name, merged in self.merged.items()}
         ):
             return super().forward(*args, **options)  # type: ignore[no-any-return]
+
+    def _apply(self, *args: Any, **options: Any) -> Any:
+        self._scratch.release()  # or a move would leave memory behind on the old device
+        return super()._apply(*args, **options)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with swapped(vars(self), _parameters=self._floats()):

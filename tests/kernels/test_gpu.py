@@ -1,11 +1,17 @@
 """The Triton kernel gives the CPU's bits: on a GPU if there is one, and else in Triton's interpreter."""
 
+import gc
 import random
+import sys
+from functools import cache
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 from shardload import (
     CheckpointError,
@@ -20,6 +26,7 @@ from shardload import (
     open_checkpoint,
 )
 from shardload.core import staging
+from shardload.kernels.dispatch import kernel_on
 from shardload.ranks.communicator import RELAYED_BYTES, connected
 from tests.fuzzing import kernel as kernel_fuzzer
 from tests.support.checking import assert_same_weights, own_threads, same_bits, stored_tensors
@@ -40,7 +47,7 @@ from tests.support.making import (
 )
 from tests.support.models import TOKENS, error_of
 from tests.support.ranks import on_ranks
-from tests.support.running import output_of
+from tests.support.running import output_of, run
 from tests.support.syncing import exported, train, trainer
 
 pytest.importorskip("triton")
@@ -212,15 +219,113 @@ def test_without_triton_the_torch_path_runs_on_the_gpu(moe, monkeypatch):
     assert_same_weights(on_cpu(shard.tensors), expected)
 
 
+def keep_the_stream_busy():
+    torch.cuda._sleep(2 * 10**9)
+
+
 @needs_gpu
 def test_a_load_waits_for_the_callers_stream(moe):
     with torch.cuda.stream(torch.cuda.Stream()):
         into = torch.empty(128, 96, dtype=torch.bfloat16, device="cuda")
-        torch.cuda._sleep(10**9)
+        keep_the_stream_busy()
         into.fill_(torch.nan)
         load_shard(moe, Layout(), out={DOWN: into}, device="cuda")
     torch.cuda.synchronize()
     assert same_bits(into.cpu(), open_checkpoint(moe).read(DOWN))
+
+
+@needs_gpu
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_threads_read_live_tensors_after_the_callers_stream(adapted, device, moe, monkeypatch):
+    monkeypatch.setenv("SHARDLOAD_THREADS", "4")
+    model = from_pretrained(moe)
+    head = model.lm_head.weight.data
+    if adapted:
+        model = get_peft_model(model, LoraConfig(target_modules=["lm_head"]))
+    source = from_tensors(model, model.config)
+
+    def read_head():
+        return load_shard(source, Layout(), device=device, staging_bytes=1 << 20).tensors["lm_head.weight"]
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        head.fill_(1)
+        read_head()  # compiling and allocating would wait for the stream
+        keep_the_stream_busy()
+        head.fill_(2)
+        assert read_head().eq(2).all()
+
+
+def changed_and_exported(rank, source, folder):
+    mesh = init_device_mesh("cuda", (2,))
+    state = {
+        name: DTensor.from_local(tensor.chunk(2)[rank].cuda(), mesh, [Shard(0)], run_check=False)
+        for name, tensor in source.items()
+    }
+    with torch.cuda.stream(torch.cuda.Stream()):
+        checkpoint = from_tensors(state, {}, group=dist.group.WORLD)
+        for value in (1, 2):
+            keep_the_stream_busy()
+            for tensor in state.values():
+                tensor.to_local().fill_(value)
+            export_checkpoint(checkpoint, folder, "bf16", group=dist.group.WORLD, overwrite=True)
+    return True
+
+
+@needs_gpu
+def test_an_exchange_reads_live_tensors_after_the_callers_stream(tmp_path):
+    state = {f"{name}.weight": torch.zeros(64, 64, dtype=torch.bfloat16) for name in "ab"}
+    on_ranks(2, changed_and_exported, state, tmp_path / "export")
+    assert_same_weights(stored_tensors(tmp_path / "export"), {name: tensor + 2 for name, tensor in state.items()})
+
+
+@needs_gpu
+def test_decoding_packed_experts_waits_for_no_other_stream(moe):
+    model = from_pretrained(moe, packed=True)
+    source, other = from_tensors(model, model.config), torch.cuda.Stream()
+    name = "model.layers.0.mlp.experts.down_proj"
+    expected = source.read(name)
+    with torch.cuda.stream(other):
+        torch.cuda._sleep(10**10)
+    assert same_bits(source.read(name), expected)
+    assert not other.query()
+    other.synchronize()
+
+
+@needs_gpu
+def test_packed_experts_leave_the_gpu_with_their_model(moe):
+    model = from_pretrained(moe, packed=True)
+    with torch.no_grad():
+        model(TOKENS.cuda())
+    model.cpu()
+    gc.collect()
+    with_model = torch.cuda.memory_allocated()
+    del model
+    gc.collect()
+    routing_tables = 2 * 512  # each layer keeps one, in the allocator's smallest block
+    assert with_model - torch.cuda.memory_allocated() <= routing_tables
+
+
+@needs_gpu
+def test_without_a_c_compiler_a_load_warns_and_uses_torch(moe, tmp_path):
+    bare = ("env", "-u", "CC", "PATH=", f"TRITON_CACHE_DIR={tmp_path}", sys.executable)
+    result = run(*bare, "-m", "shardload", "load", moe, "--device", "cuda", "--verify")
+    assert result.returncode == 0, result.stderr
+    assert "Triton cannot start (Failed to find C compiler" in " ".join(result.stderr.split())
+
+
+def test_a_triton_that_cannot_start_is_replaced_by_torch(monkeypatch):
+    from shardload.kernels import gpu
+
+    driver = mock.Mock()
+    type(driver).active = mock.PropertyMock(side_effect=RuntimeError("Failed to find\nC compiler."))
+    monkeypatch.setattr("triton.runtime.driver", driver)
+    monkeypatch.setattr(gpu, "reaches", lambda device: True)
+    monkeypatch.setattr(gpu, "can_launch", cache(gpu.can_launch.__wrapped__))
+    with pytest.warns(UserWarning, match=r"Triton cannot start \(Failed to find C compiler\.\)") as given:
+        chosen = [kernel_on(torch.device("cuda"), default) for default in ("native-avx2", "native-avx2", "triton")]
+    assert chosen == ["torch", "torch", "triton"]
+    assert len(given) == 1
 
 
 @needs_gpu
