@@ -31,7 +31,7 @@ def decoding_speed(folder: Path, stack_experts: bool) -> float:
         staged = torch.zeros(batch.staged_bytes + STAGING_SLACK, dtype=torch.uint8)
         for file, offset, size, _, at in batch.reads.tolist():
             program.files[file].read_into([(offset, staged.numpy().data[at : at + size])])
-        prepared += [(launch, staged) for _, launch in kernels.prepare(batch.jobs)]
+        prepared += [(launch, staged) for _, launch in kernels.prepare([batch.jobs])[0]]
         nbytes += 2 * batch.jobs["count"].prod(1).sum()
     (run,) = best_runs({"kernel": lambda: [launch(staged) for launch, staged in prepared]}, rounds=5).values()
     return nbytes / run.seconds

@@ -4,6 +4,7 @@ No other module calls `torch.cuda` or `torch.accelerator`. Import this one whole
 A parameter named `gpu` is a CUDA device. One named `device` may be any device, and on the CPU the call does nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -13,6 +14,8 @@ import torch
 from shardload.errors import Result
 
 GpuStream = torch.cuda.Stream
+_idle_streams: defaultdict[torch.device, list[GpuStream]] = defaultdict(list)
+"""Side streams are used again, since torch keeps the memory that was freed on a stream for that stream alone."""
 
 
 def has_cuda() -> bool:
@@ -38,8 +41,7 @@ def gpus_in_use() -> list[torch.device]:
     """Return the GPUs on which this process has a context. Asking creates none."""
     if not torch.cuda.is_initialized():
         return []
-    indices = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
-    return [torch.device("cuda", index) for index in indices]
+    return [torch.device("cuda", index) for index in range(count()) if _has_context("cuda", index)]
 
 
 def chosen_index(device_type: torch.device) -> int | None:
@@ -51,8 +53,11 @@ def chosen_index(device_type: torch.device) -> int | None:
         return None
     index = torch.accelerator.current_device_index()
     # A mere query, as many imports make, initializes CUDA too. Unlike `set_device(0)`, it creates no context.
-    has_context = getattr(torch._C, f"_{device_type.type}_hasPrimaryContext", lambda index: True)
-    return index if index or has_context(index) else None
+    return index if index or _has_context(device_type.type, index) else None
+
+
+def _has_context(kind: str, index: int) -> bool:
+    return bool(getattr(torch._C, f"_{kind}_hasPrimaryContext", lambda index: True)(index))
 
 
 def select(device: torch.device) -> None:
@@ -103,14 +108,18 @@ def current_stream(gpu: torch.device) -> GpuStream:
 
 @contextmanager
 def side_stream(gpu: torch.device, after: GpuStream) -> Iterator[None]:
-    """Run a `with` block on a new stream, which starts when `after` has done its work. Leaving waits for the stream."""
-    stream = torch.cuda.Stream(gpu)
+    """Run a `with` block on another stream, which starts when `after` has done its work. Leaving waits for it."""
+    try:
+        stream = _idle_streams[gpu].pop()
+    except IndexError:
+        stream = torch.cuda.Stream(gpu)
     stream.wait_stream(after)
     try:
         with torch.cuda.device(gpu), torch.cuda.stream(stream):
             yield
     finally:
         stream.synchronize()
+        _idle_streams[gpu].append(stream)
 
 
 def on_this_stream(device: torch.device, function: Callable[[], Result]) -> Callable[[], Result]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 
-import numpy as np
 import torch
 
 from shardload.boxes import share
@@ -20,7 +19,7 @@ from shardload.core.staging import Staging
 from shardload.core.templates import memory_of
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
 from shardload.kernels import native
-from shardload.kernels.dispatch import Kernels, Launch
+from shardload.kernels.dispatch import Kernels, Launches
 from shardload.kernels.jobs import JobFailed, Status
 from shardload.ranks.communicator import Communicator
 from shardload.storage.fetching import REQUESTS_AT_ONCE, Fetcher
@@ -48,7 +47,8 @@ class Runner:
             raise LayoutError("The program was compiled for destinations of other shapes, strides, dtypes or devices.")
         self._kernels = Kernels(program.operations, self._destinations)
         self.kernel = self._kernels.name
-        self._launches: dict[int, list[tuple[torch.device, Launch]]] = {}
+        self._launches: dict[int, Launches] = {}
+        """By the `id` of a table of jobs."""
         self._staging = Staging(program)
         self._buffer_bytes = max([1, *(batch.staged_bytes for batch in program.batches)])
         self._threads = self._thread_count(threads)
@@ -76,7 +76,7 @@ class Runner:
         try:
             if not self._started:
                 self._begin()
-            self._after_batch, self._check_values = after_batch, check_values
+            self._after_batch = after_batch
             if self._transfers:
                 self._exchange(self._transfers)
             if not self._helpers:
@@ -86,6 +86,8 @@ class Runner:
             for helper in self._helpers:
                 helper.join()
             self._check()
+            if check_values:
+                self._kernels.check()
         except JobFailed as failure:
             raise _explained(failure, self.program) from None
         finally:
@@ -131,13 +133,18 @@ class Runner:
         self._shares = [deque(batches[span.start : span.stop]) for span in spans]
         self._helpers: list[threading.Thread] = []
         self._after_batch = None
-        self._check_values = True
         self._shares_gil = self._threads > 1
         self._started = True
         self._staging.follow_current_stream()
         with torch.inference_mode():
-            for device, launch in self._launches_for(self.program.prologue):
+            self._launches = self._launches or self._prepare()
+            for device, launch in self._launches[id(self.program.prologue)]:
                 launch(torch.empty(1, dtype=torch.uint8, device=device))
+
+    def _prepare(self) -> dict[int, Launches]:
+        batches = (*self.program.received, *self.program.batches)
+        tables = [self.program.prologue, *(batch.jobs for batch in batches)]
+        return dict(zip(map(id, tables), self._kernels.prepare(tables), strict=True))
 
     def _exchange(self, transfers: Transfers) -> None:
         batches = iter(self.program.received)
@@ -147,7 +154,7 @@ class Runner:
                     batch = next(batches)
                     if self.program.expectations:
                         self.program.expectations.check_received(batch, staged)
-                    stage.launch(staged.to, self._launches_for(batch.jobs))
+                    stage.launch(staged.to, self._launches[id(batch.jobs)])
                 if self._after_batch:
                     self._after_batch(served_bytes)
 
@@ -168,14 +175,13 @@ class Runner:
         # In Python, threads would queue for the GIL between reads.
         c_threads = self._c_threads if self._shares_gil else 0
         reader = Reader(self.program.files, self._kernels.addresses, self._fetcher, c_threads)
-        staging = self._staging.stage(self._buffer_bytes, self._check_values)
-        with torch.inference_mode(), staging as stage, closing(reader):
+        with torch.inference_mode(), self._staging.stage(self._buffer_bytes) as stage, closing(reader):
             while batch := self._next_batch(own):
                 reader.announce(own)
                 reader.read(batch, stage.buffer())
                 if self.program.expectations:
                     self.program.expectations.check(batch, stage.view, self._kernels.addresses)
-                stage.run(batch, self._launches_for(batch.jobs))
+                stage.run(batch, self._launches[id(batch.jobs)])
                 if self._after_batch:
                     self._after_batch(int(batch.reads[:, READ_LENGTH].sum()))
 
@@ -186,11 +192,6 @@ class Runner:
             return own.popleft() if own else max(self._shares, key=len).pop()
         except IndexError:  # no batch is left, or another thread has just taken this one
             return self._next_batch(own) if any(self._shares) else None
-
-    def _launches_for(self, jobs: np.ndarray) -> list[tuple[torch.device, Launch]]:
-        if id(jobs) not in self._launches:
-            self._launches[id(jobs)] = self._kernels.prepare(jobs)
-        return self._launches[id(jobs)]
 
 
 def _explained(failure: JobFailed, program: Program) -> ShardloadError:

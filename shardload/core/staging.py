@@ -10,7 +10,7 @@ from shardload import devices
 from shardload.core.batch import STAGED, Batch
 from shardload.core.memory import huge_buffer
 from shardload.core.schedule import THREAD_BUFFERS, Program
-from shardload.kernels.dispatch import Check, Launch
+from shardload.kernels.dispatch import Launches
 from shardload.kernels.jobs import STAGING_SLACK
 from shardload.storage.memory import TensorFile, devices_under
 
@@ -48,20 +48,14 @@ class Staging:
             devices.select(self._gpu)
 
     @contextmanager
-    def stage(self, buffer_bytes: int, check_values: bool = True) -> Iterator["Stage"]:
+    def stage(self, buffer_bytes: int) -> Iterator["Stage"]:
         """Yield a stage for this thread. On leaving, all values are in place, or queued on the caller's stream."""
         nbytes = buffer_bytes + STAGING_SLACK
         if self._gpu is None or self._callers_stream is None:
-            stage = _ResidentStage(self._resident) if self._resident else Stage(nbytes)
-            yield stage
+            yield _ResidentStage(self._resident) if self._resident else Stage(nbytes)
         else:
             with devices.side_stream(self._gpu, after=self._callers_stream):
-                stage = _PinnedStage(nbytes)
-                yield stage
-        if check_values:
-            for check in stage.checks:
-                if check is not None:
-                    check()
+                yield _PinnedStage(nbytes)
 
 
 class Stage:
@@ -73,21 +67,19 @@ class Stage:
     def __init__(self, nbytes: int) -> None:
         self._staged = torch.frombuffer(huge_buffer(nbytes), dtype=torch.uint8)
         self.view = self._staged.numpy().data
-        self.checks: list[Check | None] = []
 
     def buffer(self) -> torch.Tensor | None:
         """Return where to read the next batch, or None if its bytes need no reading."""
         return self._staged
 
-    def run(self, batch: Batch, launches: Sequence[tuple[torch.device, Launch]]) -> None:
+    def run(self, batch: Batch, launches: Launches) -> None:
         self.launch(partial(self._send, batch), launches)
 
-    def launch(
-        self, send: Callable[[torch.device], torch.Tensor], launches: Sequence[tuple[torch.device, Launch]]
-    ) -> None:
+    def launch(self, send: Callable[[torch.device], torch.Tensor], launches: Launches) -> None:
         """Run some jobs. `send` returns their staged bytes on a device."""
         staged = {device: send(device) for device in dict(launches)}
-        self.checks += [launch(staged[device]) for device, launch in launches]
+        for device, launch in launches:
+            launch(staged[device])
 
     def _send(self, batch: Batch, device: torch.device) -> torch.Tensor:
         if device.type == "cpu":  # after a read the caches are cold, and even a view is slow to make
@@ -101,7 +93,6 @@ class _PinnedStage(Stage):
     def __init__(self, nbytes: int) -> None:
         self._ring = [(devices.pinned_bytes(nbytes), devices.new_event()) for _ in range(THREAD_BUFFERS)]
         """The buffers, each with the event of its latest copy to the GPU. The first is in use."""
-        self.checks = []
 
     def buffer(self) -> torch.Tensor:
         self._ring.append(self._ring.pop(0))
@@ -122,7 +113,6 @@ class _ResidentStage(Stage):
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = tensors
-        self.checks = []
 
     def buffer(self) -> None:
         return None

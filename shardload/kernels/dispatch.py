@@ -11,9 +11,9 @@ from shardload.kernels import native, reference
 from shardload.kernels.jobs import Operation
 
 TRITON = "triton"
-Check = Callable[[], None]
-Launch = Callable[[torch.Tensor], Check | None]
-"""Runs some jobs on staged bytes that are on their device. A GPU finds faults later, so it returns a check."""
+Launch = Callable[[torch.Tensor], None]
+"""Runs some jobs on staged bytes that are on their device."""
+Launches = list[tuple[torch.device, Launch]]
 
 
 class Kernels:
@@ -27,25 +27,41 @@ class Kernels:
         self._kernels = list(dict.fromkeys(chosen))
         self._kernel_of = np.array([self._kernels.index(kernel) for kernel in chosen])
         self._described = b"".join(map(native.describe, operations))
+        self._checks: list[Callable[[], None]] = []
         names = {name for name, _ in self._kernels} or {default}
         self.name = max(names - {native.TORCH}, default=native.TORCH)
 
-    def prepare(self, jobs: np.ndarray) -> list[tuple[torch.device, Launch]]:
-        """Return the launches that run `jobs`, in order. They may be called any number of times."""
-        launches: list[tuple[torch.device, Launch]] = []
+    def prepare(self, batches: Sequence[np.ndarray]) -> list[Launches]:
+        """Return the launches for each table of jobs. They may be called any number of times."""
+        launches: list[Launches] = [[] for _ in batches]
         for number, (name, device) in enumerate(self._kernels):
-            own = jobs if len(self._kernels) == 1 else jobs[self._kernel_of[jobs["operation"]] == number]
-            if not len(own):
-                continue
-            if name == TRITON:
-                from shardload.kernels import gpu
-
-                launches += ((device, launch) for launch in gpu.prepare(self._operations, own, self.addresses))
-            elif name == native.TORCH:
-                launches.append((device, partial(reference.run, self._operations, own, self._destinations)))
-            else:
-                launches.append((device, partial(native.run, name, self._described, own, self.addresses)))
+            own = batches
+            if len(self._kernels) > 1:
+                own = [jobs[self._kernel_of[jobs["operation"]] == number] for jobs in batches]
+            for found, more in zip(launches, self._launches_of(name, device, own), strict=True):
+                found += [(device, launch) for launch in more]
         return launches
+
+    def check(self) -> None:
+        """Raise if a GPU has found bad values. The other kernels raise at once."""
+        for check in self._checks:
+            check()
+
+    def _launches_of(
+        self, name: str, device: torch.device, batches: Sequence[np.ndarray]
+    ) -> Sequence[Sequence[Launch]]:
+        if name == TRITON and any(map(len, batches)):
+            from shardload.kernels import gpu
+
+            table = gpu.JobTable(self._operations, batches, self.addresses, device)
+            self._checks.append(table.check)
+            return table.launches
+        return [[self._launch(name, jobs)] if len(jobs) else [] for jobs in batches]
+
+    def _launch(self, name: str, jobs: np.ndarray) -> Launch:
+        if name == native.TORCH:
+            return partial(reference.run, self._operations, jobs, self._destinations)
+        return partial(native.run, name, self._described, jobs, self.addresses)
 
 
 def default_kernel() -> str:
@@ -56,7 +72,7 @@ def kernel_on(device: torch.device, default: str) -> str:
     if default == TRITON or (device.type == "cuda" and default != native.TORCH and _has_triton()):
         from shardload.kernels import gpu  # Triton is slow to import
 
-        return TRITON if gpu.reaches(device) and (default == TRITON or gpu.can_launch()) else native.TORCH
+        return TRITON if gpu.reaches(device) and (default == TRITON or gpu.can_launch(device)) else native.TORCH
     return default if device.type == "cpu" else native.TORCH
 
 

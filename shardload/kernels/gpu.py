@@ -1,9 +1,10 @@
 """Launching the Triton kernels: once for all jobs of a batch that need the same compiled code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
-from operator import itemgetter
-from typing import Any
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from shardload import devices
 from shardload.errors import warn
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels import native, triton_decode, triton_repack
-from shardload.kernels.jobs import JobFailed, Op, Operation, Status
+from shardload.kernels.jobs import JOB, JobFailed, Op, Operation, Status
 
 _TILE_ELEMENTS = 2048
 _MOST_JOBS = 65535  # the length of a grid's second axis
@@ -31,10 +32,12 @@ def reaches(device: torch.device) -> bool:
 
 
 @cache
-def can_launch() -> bool:
-    """Return whether Triton can build its driver, and warn if it cannot. Each cause raises another kind of error."""
+def can_launch(device: torch.device) -> bool:
+    """Try an empty kernel, and warn if it fails. A missing compiler, header or library each raises another error."""
+    staged = torch.empty(1, dtype=torch.uint8, device=device)
     try:
-        _ = triton.runtime.driver.active
+        with devices.on_device_of(staged):
+            triton_repack.do_nothing[(1,)](staged)
     except Exception as error:
         warn(
             f"Triton cannot start ({' '.join(str(error).split())}), so the GPU uses plain torch: the same values, "
@@ -44,25 +47,89 @@ def can_launch() -> bool:
     return True
 
 
-def prepare(operations: Sequence[Operation], jobs: np.ndarray, addresses: np.ndarray) -> list["_KernelLaunch"]:
-    alike: dict[tuple[Op, tuple[tuple[str, Any], ...]], list[tuple[Operation, np.ndarray]]] = {}
+class JobTable:
+    """The jobs of many batches, written out and uploaded at once. For each batch alone, that would outlast its copy."""
+
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        batches: Sequence[np.ndarray],
+        addresses: np.ndarray,
+        device: torch.device,
+    ) -> None:
+        jobs = np.concatenate(batches, dtype=JOB)
+        variants, variant_of = _variants(operations, jobs)
+        batch_of = np.arange(len(batches)).repeat([len(batch) for batch in batches])
+        launch_of = batch_of * len(variants) + variant_of
+        order = launch_of.argsort(kind="stable")
+        self._jobs = jobs.take(order)
+        self._table = devices.upload(torch.from_numpy(_table(operations, self._jobs, addresses)), device)
+        self._finds_faults = any(variant.op in (Op.DECODE, Op.REGROUP) for variant in variants)
+
+        tiles = np.array([variant.tile for variant in variants])[variant_of]
+        tile_counts = (-(-jobs["count"] // tiles)).prod(1)[order]
+        self.launches: list[list[_KernelLaunch]] = [[] for _ in batches]
+        """Each batch's launches, in order."""
+        numbers, starts = np.unique(launch_of[order], return_index=True)
+        for number, (start, stop) in zip(numbers.tolist(), pairwise([*starts.tolist(), len(jobs)]), strict=True):
+            batch, variant = divmod(number, len(variants))
+            for first in range(start, stop, _MOST_JOBS):
+                some = slice(first, min(first + _MOST_JOBS, stop))
+                launch = _KernelLaunch(variants[variant], self._table[some], int(tile_counts[some].max()))
+                self.launches[batch].append(launch)
+
+    @torch.inference_mode()
+    def check(self) -> None:
+        """Raise for the first job that found bad values. If any can find some, this waits for the current stream."""
+        if not self._finds_faults:
+            return
+        table = self._table.cpu().numpy()
+        has_bad_index = table[:, triton_decode.INDEX_VERDICT.value] < 0
+        statuses = np.where(has_bad_index, Status.BAD_GROUP_INDEX, table[:, triton_decode.STATUS.value])
+        failed = np.flatnonzero(statuses)
+        if len(failed):
+            self._table[:, triton_decode.STATUS.value] = 0  # the next run may have sound values
+            raise JobFailed(statuses[failed[0]], self._jobs[failed[0]])
+
+
+class _Variant(NamedTuple):
+    """A kernel, and what it is compiled for."""
+
+    op: Op
+    constants: dict[str, Any]
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.constants.get("HEIGHT", WHOLE), self.constants.get("WIDTH", WHOLE)
+
+
+class _KernelLaunch:
+    def __init__(self, variant: _Variant, table: torch.Tensor, most_tiles: int) -> None:
+        self._kernel, self._constants = _KERNELS[variant.op], variant.constants
+        self._table, self._grid = table, (most_tiles, len(table))
+
+    def __call__(self, staged: torch.Tensor) -> None:
+        with devices.on_device_of(staged):
+            if self._constants.get("GROUP_INDEX"):
+                fields = {role: self._constants[role] for role in ("SCALE", "GROUP_INDEX")}
+                triton_decode.check_groups[self._grid[1:]](staged, self._table, **fields)
+            self._kernel[self._grid](staged, self._table, **self._constants, enable_fp_fusion=False)
+
+
+def _variants(operations: Sequence[Operation], jobs: np.ndarray) -> tuple[list[_Variant], np.ndarray]:
+    """Return the variants that the jobs need, in the order of `Op`, and each job's position among them."""
     # A tile is tall where the destination is contiguous down its columns, and flat for a single row.
     heights = np.where(jobs["count"][:, ROWS] == 1, 1, np.where(np.less(*jobs["strides"].T), 64, 8))
-    for number, height in np.unique(np.stack([jobs["operation"], heights], 1), axis=0).tolist():
-        operation = operations[number]
-        own = jobs[(jobs["operation"] == number) & (heights == height)]
-        compiled_for = tuple(constants(operation, height).items())
-        alike.setdefault((operation.op, compiled_for), []).append((operation, own))
-    launches = []
-    for op, compiled_for in sorted(alike, key=itemgetter(0)):
-        members = alike[op, compiled_for]
-        device = members[0][0].device
-        own = np.concatenate([member_jobs for _, member_jobs in members])
-        table = np.concatenate([_table(operation, member_jobs, addresses) for operation, member_jobs in members])
-        for start in range(0, len(own), _MOST_JOBS):
-            some = slice(start, start + _MOST_JOBS)
-            launches.append(_KernelLaunch(op, dict(compiled_for), own[some], table[some], device))
-    return launches
+    pairs, pair_of = np.unique(heights * len(operations) + jobs["operation"], return_inverse=True)
+    needed = []
+    for pair in pairs.tolist():
+        height, number = divmod(pair, len(operations))
+        needed.append(_Variant(operations[number].op, constants(operations[number], height)))
+    variants: list[_Variant] = []
+    for variant in sorted(needed, key=attrgetter("op")):
+        if variant not in variants:
+            variants.append(variant)
+    return variants, np.array([variants.index(variant) for variant in needed])[pair_of]
 
 
 @lru_cache(maxsize=1024)
@@ -100,8 +167,17 @@ def _settings(field: Field | None) -> str | None:
     return "".join(f" {key}={value}" for key, value in settings.items())
 
 
-def _table(operation: Operation, jobs: np.ndarray, addresses: np.ndarray) -> np.ndarray:
-    """Return the jobs with their operation and addresses written out, in the columns that triton_decode.py names."""
+def _table(operations: Sequence[Operation], jobs: np.ndarray, addresses: np.ndarray) -> np.ndarray:
+    """Return the jobs with their operations and addresses written out, in the columns that triton_decode.py names."""
+    table = np.empty((len(jobs), triton_decode.JOB_LENGTH.value), np.int64)
+    numbers = jobs["operation"].copy()
+    for number in np.unique(numbers).tolist():
+        own = np.flatnonzero(numbers == number)
+        table[own] = _rows(operations[number], jobs.take(own), addresses)
+    return table
+
+
+def _rows(operation: Operation, jobs: np.ndarray, addresses: np.ndarray) -> np.ndarray:
     table = np.zeros((len(jobs), triton_decode.JOB_LENGTH.value), np.int64)
 
     def put(first_column: Any, *columns: Any) -> None:
@@ -125,32 +201,3 @@ def _table(operation: Operation, jobs: np.ndarray, addresses: np.ndarray) -> np.
             table[:, base_column] = jobs["bases"][:, slot]
             table[:, base_column + 1] = field.row_bytes(operation.matrix[COLUMNS])
     return table
-
-
-class _KernelLaunch:
-    def __init__(
-        self, op: Op, compiled_for: dict[str, Any], jobs: np.ndarray, table: np.ndarray, device: torch.device
-    ) -> None:
-        self._kernel, self._constants, self._jobs = _KERNELS[op], compiled_for, jobs
-        tile = [compiled_for.get(side, WHOLE) for side in ("HEIGHT", "WIDTH")]
-        tile_counts = -(-jobs["count"] // tile)
-        self._grid = (int(tile_counts.prod(1).max()), len(jobs))
-        self._table = devices.upload(torch.from_numpy(table), device)
-        self._finds_faults = op in (Op.DECODE, Op.REGROUP)
-
-    def __call__(self, staged: torch.Tensor) -> Callable[[], None] | None:
-        with devices.on_device_of(staged):
-            if self._constants.get("GROUP_INDEX"):
-                fields = {role: self._constants[role] for role in ("SCALE", "GROUP_INDEX")}
-                triton_decode.check_groups[self._grid[1:]](staged, self._table, **fields)
-            self._kernel[self._grid](staged, self._table, **self._constants, enable_fp_fusion=False)
-        return self._check if self._finds_faults else None
-
-    def _check(self) -> None:
-        table = self._table.cpu().numpy()
-        has_bad_index = table[:, triton_decode.INDEX_VERDICT.value] < 0
-        statuses = np.where(has_bad_index, Status.BAD_GROUP_INDEX, table[:, triton_decode.STATUS.value])
-        failed = np.flatnonzero(statuses)
-        if len(failed):
-            self._table[:, triton_decode.STATUS.value] = 0  # the next run may have sound values
-            raise JobFailed(statuses[failed[0]], self._jobs[failed[0]])

@@ -25,6 +25,11 @@ from shardload.kernels.triton_decode import (
 
 
 @triton.jit
+def do_nothing(staged: tl.tensor) -> None:
+    pass
+
+
+@triton.jit
 def copy(
     staged: tl.tensor,
     jobs: tl.tensor,

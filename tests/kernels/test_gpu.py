@@ -3,7 +3,6 @@
 import gc
 import random
 import sys
-from functools import cache
 from unittest import mock
 
 import pytest
@@ -219,6 +218,15 @@ def test_without_triton_the_torch_path_runs_on_the_gpu(moe, monkeypatch):
     assert_same_weights(on_cpu(shard.tensors), expected)
 
 
+@needs_gpu
+def test_repeated_loads_reserve_no_more_memory(moe):
+    reserved = []
+    for _ in range(5):
+        load_shard(moe, Layout(), device="cuda")
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[1]
+
+
 def keep_the_stream_busy():
     torch.cuda._sleep(2 * 10**9)
 
@@ -235,25 +243,19 @@ def test_a_load_waits_for_the_callers_stream(moe):
 
 
 @needs_gpu
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("adapted", [False, True])
-def test_threads_read_live_tensors_after_the_callers_stream(adapted, device, moe, monkeypatch):
+def test_threads_read_live_tensors_after_the_callers_stream(adapted, tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDLOAD_THREADS", "4")
-    model = from_pretrained(moe)
+    model = from_pretrained(write_moe(tmp_path, vocab_size=1 << 15))  # its head takes four batches
     head = model.lm_head.weight.data
     if adapted:
         model = get_peft_model(model, LoraConfig(target_modules=["lm_head"]))
     source = from_tensors(model, model.config)
-
-    def read_head():
-        return load_shard(source, Layout(), device=device, staging_bytes=1 << 20).tensors["lm_head.weight"]
-
     with torch.cuda.stream(torch.cuda.Stream()):
-        head.fill_(1)
-        read_head()  # compiling and allocating would wait for the stream
-        keep_the_stream_busy()
-        head.fill_(2)
-        assert read_head().eq(2).all()
+        for value in (1, 2, 3):  # at first, loading CUDA's kernels waits for the stream
+            keep_the_stream_busy()
+            head.fill_(value)
+            assert source.read("lm_head.weight").eq(value).all()
 
 
 def changed_and_exported(rank, source, folder):
@@ -317,15 +319,14 @@ def test_without_a_c_compiler_a_load_warns_and_uses_torch(moe, tmp_path):
 def test_a_triton_that_cannot_start_is_replaced_by_torch(monkeypatch):
     from shardload.kernels import gpu
 
-    driver = mock.Mock()
-    type(driver).active = mock.PropertyMock(side_effect=RuntimeError("Failed to find\nC compiler."))
-    monkeypatch.setattr("triton.runtime.driver", driver)
+    kernel = mock.MagicMock()
+    kernel[(1,)].side_effect = RuntimeError("Failed to find\nC compiler.")
+    monkeypatch.setattr("shardload.kernels.triton_repack.do_nothing", kernel)
+    with pytest.warns(UserWarning, match=r"Triton cannot start \(Failed to find C compiler\.\)"):
+        assert not gpu.can_launch.__wrapped__(torch.device(DEVICE))
     monkeypatch.setattr(gpu, "reaches", lambda device: True)
-    monkeypatch.setattr(gpu, "can_launch", cache(gpu.can_launch.__wrapped__))
-    with pytest.warns(UserWarning, match=r"Triton cannot start \(Failed to find C compiler\.\)") as given:
-        chosen = [kernel_on(torch.device("cuda"), default) for default in ("native-avx2", "native-avx2", "triton")]
-    assert chosen == ["torch", "torch", "triton"]
-    assert len(given) == 1
+    monkeypatch.setattr(gpu, "can_launch", lambda device: False)
+    assert [kernel_on(torch.device("cuda"), asked) for asked in ("native-avx2", "triton")] == ["torch", "triton"]
 
 
 @needs_gpu
