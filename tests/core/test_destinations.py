@@ -3,6 +3,7 @@
 import random
 import re
 import threading
+from collections import defaultdict
 from contextlib import nullcontext
 from unittest import mock
 
@@ -16,6 +17,7 @@ from shardload import (
     ShardloadError,
     StorageReader,
     Target,
+    devices,
     from_tensors,
     load_into,
     load_shard,
@@ -23,6 +25,13 @@ from shardload import (
     plan_shard,
     resolve_shapes,
 )
+from shardload.boxes import as_slices
+from shardload.core.compile import Copy, compile_copies
+from shardload.core.lazy import lazy
+from shardload.core.quantized import unchanged
+from shardload.core.run import Runner
+from shardload.storage.header import StoredTensor
+from shardload.storage.memory import ComputedFile
 from tests.support.checking import same_bits
 from tests.support.making import DOWN, edited_tensors
 
@@ -171,8 +180,23 @@ def test_a_reader_thread_sets_its_gpu_before_any_other_cuda_call(moe, monkeypatc
         monkeypatch.setattr(torch.cuda, name, recorder(name))
     monkeypatch.setattr(staging.Staging, "__init__", as_if_on_a_gpu)
     monkeypatch.setattr(staging, "_PinnedStage", staging.Stage)
+    monkeypatch.setattr(devices, "_idle_streams", defaultdict(list))
     monkeypatch.setattr("shardload.core.compile.BATCH_BYTES", 4096)
     monkeypatch.setenv("SHARDLOAD_THREADS", "3")
     load_shard(moe, Layout())
     assert "set_device" not in [name for name, *_ in calls.pop(threading.current_thread())]
     assert [of_thread[0] for of_thread in calls.values()] == [("set_device", gpu)] * 2
+
+
+def test_each_run_waits_for_the_callers_stream_before_it_reads_live_tensors(monkeypatch):
+    """The wait stands in for work that the stream has yet to do."""
+    live, gpu = torch.zeros(8, 4), torch.device("cuda", 3)
+    file = ComputedFile("x", live.shape, live.dtype, lambda box: live[as_slices(box)])
+    source = unchanged(StoredTensor("x", live.dtype, tuple(live.shape), file, 0, live.nbytes))
+    monkeypatch.setattr(devices, "gpus_in_use", lambda: [gpu])
+    monkeypatch.setattr(devices, "synchronize_stream", lambda device: live.add_(device == gpu))
+    into = torch.empty(8, 4)
+    runner = Runner(compile_copies([Copy(into, lazy(source))]))
+    for step in (1, 2):
+        runner.run()
+        assert into.eq(step).all()

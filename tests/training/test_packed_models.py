@@ -7,6 +7,7 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from shardload import Layout, LayoutError, WeightSync, export_checkpoint, load_into, open_checkpoint
 from tests.support.making import write_moe
@@ -95,3 +96,11 @@ def test_it_keeps_its_class_name_and_its_methods_when_copied_or_pickled(moe, tmp
     type(model)(tiny_model("qwen3_moe").config).save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["Qwen3MoeForCausalLM"]
     assert type(load(moe)) is Qwen3MoeForCausalLM
+
+
+def test_a_moved_model_keeps_none_of_its_old_bytes(four_bits):
+    model = load(four_bits, packed=True)
+    logits_of(model)
+    storages = [StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()]
+    model.to("meta")
+    assert all(storage.expired() for storage in storages)
