@@ -41,7 +41,7 @@ def can_launch(device: torch.device) -> bool:
     except Exception as error:
         warn(
             f"Triton cannot start ({' '.join(str(error).split())}), so the GPU uses plain torch: the same values, "
-            "many times slower. Triton needs a C compiler and Python's headers."
+            "more slowly. Triton needs a C compiler and Python's headers."
         )
         return False
     return True
