@@ -40,20 +40,23 @@ def encode(
     release: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ErrorSums]:
     """Return the codes as `field` stores them, or with None as a byte each. They are the nearest, but for `dither`."""
+    in_c = runs_in_c(values)
+    if not in_c and not runs_in_triton(values):
+        codes, sums_on_device = _encode(values, cell, grid, numbers, dither, release)
+        return as_stored(field, codes), ErrorSums(*sums_on_device.tolist())
     rows, columns = values.shape
-    if runs_in_c(values):
-        packs = field is not None and field.packed_axis == COLUMNS and not field.interleaved
-        width, dtype = (field.extent(COLUMNS, columns), field.dtype) if packs and field else (columns, torch.uint8)
-        codes = torch.empty(rows, width, dtype=dtype, device="cpu")
-        sums = native_rounding.encode(values, cell, grid, numbers, codes, packs, dither, release)
-        return codes if packs else as_stored(field, codes), ErrorSums(*sums)
-    if runs_in_triton(values):
+    packs = field is not None and field.packed_axis == COLUMNS and not field.interleaved
+    packs = packs and (in_c or 8 % numbers.bits == 0)
+    width, dtype = (field.extent(COLUMNS, columns), field.dtype) if packs and field else (columns, torch.uint8)
+    codes = values.new_empty(rows, width, dtype=dtype)
+    arguments = values, cell, grid, numbers, codes, packs, dither, release
+    if in_c:
+        sums = ErrorSums(*native_rounding.encode(*arguments))
+    else:
         from shardload.kernels.triton_round import round_on_device  # Triton is slow to import
 
-        codes, sums_on_device = round_on_device(values, cell, grid, numbers, dither, release)
-    else:
-        codes, sums_on_device = _encode(values, cell, grid, numbers, dither, release)
-    return as_stored(field, codes), ErrorSums(*sums_on_device.tolist())
+        sums = ErrorSums(*round_on_device(*arguments).tolist())
+    return codes if packs else as_stored(field, codes), sums
 
 
 def as_stored(field: Field | None, codes: torch.Tensor) -> torch.Tensor:

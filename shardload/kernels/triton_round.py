@@ -9,7 +9,7 @@ import triton.language as tl
 from shardload import devices
 from shardload.kernels.grids import Cell, Dither, Grid, Numbers
 
-_BLOCK = 1024
+_HEIGHT, _WIDTH = 16, 128
 
 
 @triton.jit
@@ -83,7 +83,7 @@ def mixed(keys: tl.tensor) -> tl.tensor:
     return (keys ^ keys >> 15) * -0x7B935975 & 0xFFFFFFFF
 
 
-@triton.jit(do_not_specialize=["rows", "columns", "cell_rows", "cell_columns", "first_key", "left"])
+@triton.jit(do_not_specialize=["rows", "columns", "cell_rows", "cell_columns", "first_key", "left", "row_bytes"])
 def round_block(
     values: tl.tensor,
     scales: tl.tensor,
@@ -98,6 +98,8 @@ def round_block(
     cell_columns: int,
     first_key: int,
     left: int,
+    row_bytes: int,
+    IN_A_BYTE: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
     DITHERS: tl.constexpr,
     FROM_BFLOAT16: tl.constexpr,
@@ -108,18 +110,19 @@ def round_block(
     OFFSET: tl.constexpr,
     MANTISSA_BITS: tl.constexpr,
     LEAST_EXPONENT: tl.constexpr,
-    BLOCK: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """A program rounds up to BLOCK values of one row."""
-    blocks_across = tl.cdiv(columns, BLOCK)
-    row = tl.program_id(0) // blocks_across
-    column = tl.program_id(0) % blocks_across * BLOCK + tl.arange(0, BLOCK)
-    mask = column < columns
+    """A program rounds up to WIDTH values of HEIGHT rows."""
+    blocks_across = tl.cdiv(columns, WIDTH)
+    row = tl.program_id(0) // blocks_across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = tl.program_id(0) % blocks_across * WIDTH + tl.arange(0, WIDTH)[None, :]
+    mask = (row < rows) & (column < columns)
     index = row.to(tl.int64) * columns + column
     across = tl.cdiv(columns, cell_columns)
     cell = (row // cell_rows).to(tl.int64) * across + column // cell_columns
     value = load_values(values + index, mask)
-    scale, zero = tl.load(scales + cell, mask=mask, other=1), tl.zeros([BLOCK], tl.float32)
+    scale, zero = tl.load(scales + cell, mask=mask, other=1), tl.zeros([HEIGHT, WIDTH], tl.float32)
     exact = tl.div_rn(value, scale)
     if HAS_ZEROS:
         zero = tl.load(zeros + cell, mask=mask, other=0)
@@ -148,7 +151,10 @@ def round_block(
         code |= as_bits(steps) >> 31 & 1 << BITS - 1
     else:
         code = steps.to(tl.int32) + OFFSET & (1 << BITS) - 1
-    tl.store(codes + index, code.to(tl.uint8), mask=mask)
+    neighbours = tl.reshape(tl.where(mask, code, 0), [HEIGHT, WIDTH // IN_A_BYTE, IN_A_BYTE])
+    packed = tl.sum(neighbours << tl.arange(0, IN_A_BYTE)[None, None, :] * BITS, 2)
+    byte = tl.program_id(0) % blocks_across * (WIDTH // IN_A_BYTE) + tl.arange(0, WIDTH // IN_A_BYTE)[None, :]
+    tl.store(codes + row.to(tl.int64) * row_bytes + byte, packed.to(tl.uint8), mask=(row < rows) & (byte < row_bytes))
     result = (steps - zero) * scale
     own_sums = sums + 4 * tl.program_id(0).to(tl.int64)
     tl.store(own_sums, tl.sum((value - result) * (value - result)))
@@ -161,24 +167,26 @@ def round_block(
 
 
 def round_on_device(
-    values: torch.Tensor, cell: Cell, grid: Grid, numbers: Numbers, dither: Dither | None, release: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return a byte for each code, and the sums of `ErrorSums`."""
-    blocks = len(values) * triton.cdiv(values.shape[1], _BLOCK)
-    codes, sums = values.new_empty(values.shape, dtype=torch.uint8), grid.scales.new_zeros(blocks, 4)
+    values: torch.Tensor,
+    cell: Cell,
+    grid: Grid,
+    numbers: Numbers,
+    into: torch.Tensor,
+    packs: bool,
+    dither: Dither | None,
+    release: torch.Tensor | None,
+) -> torch.Tensor:
+    """Write the codes, a byte each, or packed along the rows if none straddles a byte. Return the `ErrorSums`."""
+    blocks = triton.cdiv(len(values), _HEIGHT) * triton.cdiv(values.shape[1], _WIDTH)
+    codes, sums = into.view(torch.uint8), grid.scales.new_zeros(blocks, 4)
     flags, first_key, left, from_bfloat16 = dither or (codes, 0, 0, False)
-    tensors = (
-        *grid_arguments(values, grid),
-        flags.view(torch.uint8),
-        sums if release is None else release,
-        codes,
-        sums,
-    )
+    inputs = (*grid_arguments(values, grid), flags.view(torch.uint8), sums if release is None else release)
+    sizes = (*size_arguments(values, cell), first_key, left, codes.shape[1], 8 // numbers.bits if packs else 1)
     switches = (grid.zeros is not None, dither is not None, from_bfloat16, release is not None)
-    sizes = (*size_arguments(values, cell), first_key, left)
     with devices.on_device_of(values):
-        round_block[(blocks,)](*tensors, *sizes, *switches, *constants(numbers), _BLOCK, enable_fp_fusion=False)
-    return codes, sums.sum(0)
+        arguments = (*inputs, codes, sums, *sizes, *switches, *constants(numbers), _HEIGHT, _WIDTH)
+        round_block[(blocks,)](*arguments, enable_fp_fusion=False)
+    return sums.sum(0)
 
 
 def grid_arguments(values: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, ...]:

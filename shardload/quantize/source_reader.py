@@ -118,10 +118,18 @@ class SourceReader:
     def is_in_memory(self, weight: Weight) -> bool:
         return weight.name in self._regions
 
-    def check_finite(self, weight: Weight) -> None:
-        """Check all that this rank holds of a weight."""
-        if not all(map(is_finite, self._checked_tensors(weight))):
-            raise not_finite(weight.name)
+    def check_finite(self, weights: Iterable[Weight]) -> None:
+        """Check all that this rank holds of some weights. A GPU is waited for only once."""
+        names, bounds = [], []
+        for weight in weights:
+            for tensor in self._checked_tensors(weight):
+                if not tensor.is_cpu and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
+                    names.append(weight.name)
+                    bounds += [bound.to(self.device) for bound in tensor.aminmax()]
+                elif not is_finite(tensor):
+                    raise not_finite(weight.name)
+        if bounds and not all(flags := torch.stack(bounds).isfinite().tolist()):
+            raise not_finite(names[flags.index(False) // 2])
 
     def _checked_tensors(self, weight: Weight) -> Iterator[torch.Tensor]:
         if weight.name in self._regions and weight.name in self.tensors:

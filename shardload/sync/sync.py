@@ -160,9 +160,8 @@ class WeightSync:
     def _check_values(self, pool: Executor) -> None:
         source = self._built.source
         source.gather_adapters()
-        checks = [partial(source.check_finite, weight) for weight in self._built.weights_to_check]
-        threads = self._built.encoder.threads
-        run_in_parallel(pool, [checks[thread::threads] for thread in range(threads)])
+        weights, threads = self._built.weights_to_check, self._built.encoder.threads
+        run_in_parallel(pool, [[partial(source.check_finite, weights[thread::threads])] for thread in range(threads)])
 
 
 class _SyncConnections:

@@ -1,5 +1,6 @@
 """The Triton kernel gives the CPU's bits: on a GPU if there is one, and else in Triton's interpreter."""
 
+import copy
 import gc
 import random
 import sys
@@ -47,12 +48,15 @@ from tests.support.making import (
 from tests.support.models import TOKENS, error_of
 from tests.support.ranks import on_ranks
 from tests.support.running import output_of, run
-from tests.support.syncing import exported, train, trainer
+from tests.support.syncing import exported, trainer
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*quantizes activations")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_A_GPU_ONLY = (
+    ["w4a16", "w8a16", "fp8_dynamic", "mxfp4", "mxfp8"] if DEVICE == "cuda" else []
+)  # the interpreter is slow
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
 
@@ -139,17 +143,31 @@ def test_a_batch_of_many_pieces_goes_into_strided_places(monkeypatch):
     assert_same_weights(on_cpu(shard.tensors), expected)
 
 
-@pytest.mark.parametrize("form", ["w3a16", "fp8_dynamic", "nvfp4"])
-def test_a_sync_on_the_device_gives_the_cpus_export(form, tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", ["w3a16", "fp8_block", "nvfp4", *ON_A_GPU_ONLY])
+def test_exports_and_syncs_on_the_device_give_the_cpus_bits(form, tmp_path, monkeypatch):
     state, config = trainer("llama", num_hidden_layers=1)
-    settings, options = {"group_size": 32} if form == "w3a16" else {}, {"rank": 1, "packed": True, "regrid": True}
-    shard = load_shard(exported(state, config, tmp_path, form, **settings), Layout(tp=2), device=DEVICE, **options)
-    train(state, 0)
-    expected = load_shard(exported(state, config, tmp_path, form, **settings), Layout(tp=2), **options)
+    settings, options = {"group_size": 32} if form[0] == "w" else {}, {"rank": 1, "packed": True, "regrid": True}
+    original, release = copy.deepcopy(state), exported(state, config, tmp_path / "release", form, **settings)
+    load_into(state, release)
+    generator = torch.Generator().manual_seed(0)
+    for tensor in state.values():  # most rows are tuned a little, and the first few are rewritten
+        tensor += torch.randn(tensor.shape, generator=generator) * 0.02 * tensor.float().std()
+        tensor[:3] *= 3
+    tuned = exported(state, config, tmp_path / "tuned", release)
+    shard = load_shard(release, Layout(tp=2), device=DEVICE, **options)
     monkeypatch.setenv("SHARDLOAD_KERNEL", "triton")
-    report = WeightSync(shard, from_tensors({name: tensor.to(DEVICE) for name, tensor in state.items()}, config)).run()
-    assert_same_weights({name: tensor.cpu() for name, tensor in shard.tensors.items()}, expected.tensors)
-    assert report.kernel == "triton"
+    original, state = ({name: tensor.to(DEVICE) for name, tensor in weights.items()} for weights in (original, state))
+    sync = WeightSync(shard, from_tensors(state, config))
+    assert sync.run().kernel == "triton"
+    again = exported(original, config, tmp_path / "again", form, **settings)
+    like = exported(state, config, tmp_path / "like", release)
+    state["model.norm.weight"][5] = torch.inf
+    with pytest.raises(CheckpointError, match=r"model.norm.weight has a NaN or an infinity.*wrote nothing"):
+        sync.run()
+    monkeypatch.delenv("SHARDLOAD_KERNEL")
+    assert_same_weights(on_cpu(shard.tensors), load_shard(tuned, Layout(tp=2), **options).tensors)
+    assert_same_weights(stored_tensors(again), stored_tensors(release))
+    assert_same_weights(stored_tensors(like), stored_tensors(tuned))
 
 
 def test_the_kernel_compiles_for_ampere_and_hopper():

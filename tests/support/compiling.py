@@ -65,8 +65,8 @@ for values, has_zeros, numbers in (
     grid = values, "*fp32", "*fp32"
     rounding = {
         round_block: (
-            (*grid, "*u8", "*fp32", "*u8", "*fp32", *SIZES, "i64", "i32"),
-            (has_zeros, True, has_zeros, True, *numbers, 1024),
+            (*grid, "*u8", "*fp32", "*u8", "*fp32", *SIZES, "i64", "i32", "i32"),
+            (8 // numbers.bits, has_zeros, True, has_zeros, True, *numbers, 16, 128),
         ),
         survey_block: ((*grid, "*i64", *SIZES), (has_zeros, *numbers, 64, 32)),
         cost_block: ((*grid, "*fp32", "*i64", *SIZES, "i32"), (3, 8, True, 4096.0, 0.004, has_zeros, *numbers, 64, 32)),
