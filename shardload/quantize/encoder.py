@@ -74,7 +74,7 @@ class Encoder:
         self.sums: dict[OutputWeight, ErrorSums] = {}
         """What this rank has rounded, if the source is read once."""
         self._lock = threading.Lock()
-        self._quantizers: dict[tuple[WeightSpec, bool], tuple[Quantizer, dict[Measure, int]]] = {}
+        self._quantizers: dict[tuple[WeightSpec, bool, bool], tuple[Quantizer, dict[Measure, int]]] = {}
         self._tiles = TileReader(source, self.device, self.threads, self.tile_elements)
         self._references = References(references, self.rank, self.device, source.once)
         self._global_scales = GlobalScales(weights)
@@ -138,7 +138,9 @@ class Encoder:
     def _quantizer(self, weight: OutputWeight) -> tuple[Quantizer, dict[Measure, int]]:
         spec, encoding = weight.geometry.spec, weight.geometry.encoding
         is_merged = self.source.has_adapters(weight.sources)
-        if (spec, is_merged) not in self._quantizers:
+        may_be_tuned = spec.has_reference and (is_merged or weight.has_finer_source)
+        key = spec, is_merged, may_be_tuned
+        if key not in self._quantizers:
             search, rounding = self._settings.search, self._settings.rounding
             quantizer = Quantizer(
                 encoding,
@@ -147,11 +149,11 @@ class Encoder:
                 spec.powers_of_two,
                 search=searches_by_default(encoding) and not spec.has_reference if search is None else search,
                 has_reference=spec.has_reference,
-                dithers=spec.has_reference and rounding == "dithered",
+                dithers=may_be_tuned and rounding == "dithered",
                 is_merged=is_merged,
             )
-            self._quantizers[spec, is_merged] = quantizer, planes_of(quantizer)
-        return self._quantizers[spec, is_merged]
+            self._quantizers[key] = quantizer, planes_of(quantizer)
+        return self._quantizers[key]
 
     def _fitting(
         self,
