@@ -18,11 +18,11 @@ from making import granite
 from measuring import MIB, best_runs, table
 from quantizing import save_quantized, weight_only_scheme
 from safetensors import safe_open
+from shardload.quantize.quantize import FixedScales, quantize
 from transformers import AutoTokenizer
 
 import shardload
 from shardload.exporting.presets import _encoding, preset_named
-from shardload.quantize.quantize import FixedScales, quantize
 from shardload.quantize.scales import Quantizer
 
 ROOT, PROMPT = Path(__file__).parents[1], "The capital of France is"

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import sys
 
 import peft
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from safetensors.torch import save_file
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -27,11 +29,13 @@ from shardload import (
     open_checkpoint,
     save_snapshot,
 )
+from shardload.checkpoint.checkpoint import resolve_dtype
 from shardload.cli.main import main
+from shardload.families.names import is_activation_scale
 from shardload.versions import has_version
-from tests.support.checking import assert_same_weights, read_all, stored_tensors
+from tests.support.checking import assert_same_weights, decoded, read_all, stored_tensors
 from tests.support.families import retrained, saved, tiny_of
-from tests.support.making import MORE, REFERENCES, write
+from tests.support.making import MORE, REFERENCES, edited_json, edited_tensors, write
 from tests.support.ranks import caught, on_ranks
 from tests.support.syncing import assert_as_loaded
 
@@ -47,6 +51,10 @@ MODELS = {
     **{family: {} for family in ("gpt_neox", "opt", "bert", "dory", "hrm_text", "jetmoe")},
     **{family: {"auto_class": TOWERS} for family in ("kimi_k25", "llava", "qwen2_5_vl", "qwen3_vl_moe", "step3p7")},
 }
+RELEASES = REFERENCES | MORE
+WITHOUT_MODEL = ("mistral", "mxfp4-mimo")
+NOT_EXPORTED = ("bnb",)
+NOT_SYNCED = ("bnb", "mxfp4-mimo")  # MiMo's fused QKV has scales that restart in each chunk
 V4 = MORE["fp4-deepseek_v4-native"]
 
 
@@ -84,21 +92,62 @@ def test_every_family_goes_back_as_transformers_saves_it(family, tmp_path):
     assert exported.keys() == expected.keys() or family == "deepseek_v4"  # which gets its release's names
 
 
+def untrained(name, dtype):
+    """Return the model, or the decoded tensors where transformers has none for the checkpoint."""
+    release = open_checkpoint(RELEASES[name])
+    if not name.startswith(WITHOUT_MODEL):
+        return from_pretrained(release, device="cpu", **{"dtype": dtype} if dtype else {})
+    state = {key: release.read(key, dtype=dtype) for key in release.weights if not is_activation_scale(key)}
+    config = {key: value for key, value in release.config.items() if not key.startswith("quantization")}
+    return from_tensors(state, config)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "name", [name for name in REFERENCES | MORE if not name.startswith(("mistral", "mxfp4-mimo", "bnb"))]
-)
-def test_a_trainer_has_every_name_of_the_reference_that_it_loaded(name, tmp_path):
-    release = (REFERENCES | MORE)[name]
-    model = from_pretrained(release, device="cpu", dtype=torch.float32)
-    shard = load_shard(release, Layout(), rank=0, dtype=torch.float32)
-    weights = {name: tensor for name, tensor in shard.tensors.items() if not name.endswith(("_scale", "_point"))}
-    before = {name: tensor.clone() for name, tensor in weights.items()}
-    torch._foreach_zero_(list(weights.values()))
-    WeightSync(shard, model).run()
-    assert_same_weights(weights, before)
-    export_checkpoint(from_tensors(model, model.config), tmp_path, release)
-    assert stored_tensors(tmp_path).keys() == stored_tensors(release).keys()
+@pytest.mark.parametrize("dtype", [None, torch.float32], ids=["default", "float32"])
+@pytest.mark.parametrize("name", RELEASES)
+def test_an_untrained_trainer_changes_no_value_of_its_reference(name, dtype, tmp_path):
+    """A trainer of 16 bits has rounded what is stored in float32, so there only the bits that it holds are compared."""
+    release, trainer = RELEASES[name], untrained(name, dtype)
+    checkpoint = open_checkpoint(release)
+    weights = {key: weight for key, weight in checkpoint.weights.items() if not is_activation_scale(key)}
+    wide, held_dtype = [key for key in weights if weights[key].format == "float32"], resolve_dtype(checkpoint, dtype)
+
+    def assert_unchanged(*both):
+        assert_same_weights(*(values | {key: values[key].to(held_dtype) for key in wide} for values in both))
+
+    dense = load_shard(release, Layout(), rank=0, dtype=dtype)
+    before = {key: tensor.clone() for key, tensor in dense.tensors.items()}
+    torch._foreach_zero_([dense.tensors[key] for key in weights])
+    WeightSync(dense, trainer).run()
+    assert_unchanged(dict(dense.tensors), before)
+
+    expected = decoded(release)
+    if name.startswith(NOT_EXPORTED):
+        with pytest.raises(LayoutError, match="reads but does not write"):
+            export_checkpoint(trainer, tmp_path / "like", release)
+    else:
+        export_checkpoint(trainer, tmp_path / "like", release)
+        assert stored_tensors(tmp_path / "like").keys() == stored_tensors(release).keys()
+        assert_unchanged(decoded(tmp_path / "like"), expected)
+
+    packed = load_shard(release, Layout(), rank=0, packed=True, dtype=dtype)
+    if name.startswith(NOT_SYNCED):
+        with pytest.raises(LayoutError, match="which a sync cannot write"):
+            WeightSync(packed, trainer)
+    else:
+        sync = WeightSync(packed, trainer)
+        for weight in weights.values():
+            packed.tensors[weight.codes.name].view(-1).view(torch.uint8).zero_()
+        sync.run()
+        assert_unchanged(decoded(as_checkpoint(packed, release, tmp_path / "synced")), expected)
+
+
+def as_checkpoint(shard, release, folder):
+    """Write a whole packed shard beside the configs of its release."""
+    shutil.copytree(release, folder, ignore=shutil.ignore_patterns("*.safetensors*"), copy_function=shutil.copyfile)
+    stem = "consolidated" if (release / "params.json").exists() else "model"
+    save_file({key: tensor.clone() for key, tensor in shard.tensors.items()}, folder / f"{stem}.safetensors")
+    return folder
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -185,6 +234,55 @@ def test_a_source_with_more_tokens_and_experts_than_the_reference(tmp_path):
     with pytest.warns(UserWarning, match=r"has no .*experts\.4\.w1"):
         export_checkpoint(from_tensors(grown, grown.config), tmp_path / "like", release)
     assert_same_weights(stored_tensors(tmp_path / "like"), stored_tensors(saved(grown, tmp_path / "grown")))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", ["nemotron_h", "minimax_m2", "param2moe", "ernie4_5_moe"])
+def test_further_layers_get_the_names_and_formats_of_the_release(family, tmp_path):
+    kinds = ["mamba", "moe", "attention"]
+    small, grown = (
+        tiny_of(family, **{"layers_block_type": kinds * n} if family == "nemotron_h" else {"num_hidden_layers": 2 * n})
+        for n in (1, 2)
+    )
+    export_checkpoint(saved(small, tmp_path / "small"), tmp_path / "release", "fp8_dynamic")
+    export_checkpoint(saved(grown, tmp_path / "grown"), tmp_path / "preset", "fp8_dynamic")
+    export_checkpoint(grown, tmp_path / "dense", tmp_path / "small")
+    assert_same_weights(stored_tensors(tmp_path / "dense"), stored_tensors(tmp_path / "grown"))
+    export_checkpoint(grown, tmp_path / "like", tmp_path / "release")
+    assert stored_tensors(tmp_path / "like").keys() == stored_tensors(tmp_path / "preset").keys()
+    loaded = from_pretrained(tmp_path / "like", device="cpu")
+    for name, tensor in grown.named_parameters():
+        assert (loaded.get_parameter(name) - tensor).norm() <= 0.05 * tensor.norm(), name
+
+
+def test_a_renamed_source_that_lacks_a_matrix_is_refused(tmp_path):
+    model = tiny_of("nemotron_h")
+    state = {name: tensor for name, tensor in model.state_dict().items() if "in_proj" not in name}
+    with pytest.raises(CheckpointError, match=r"lacks .*in_proj"):
+        export_checkpoint(from_tensors(state, model.config), tmp_path / "like", saved(model, tmp_path / "release"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_like", [False, True])
+@pytest.mark.parametrize("family", ["nemotron_h", "param2moe"])
+def test_a_renamed_model_keeps_its_prediction_layers_its_files_and_a_head_that_was_untied(family, is_like, tmp_path):
+    release = saved(tiny_of(family, tie_word_embeddings=True), tmp_path / "release")
+    predicting = {"mtp.layers.0.eh_proj.weight": torch.arange(128.0).view(2, 64)}
+    with edited_tensors(release) as tensors:
+        tensors.update(predicting)
+    with edited_json(release / "config.json") as config:
+        config["num_nextn_predict_layers"] = 1
+    (release / "tokenizer.json").write_text("{}")
+    model = from_pretrained(release, device="cpu")
+    trained = torch.full_like(model.lm_head.weight, 0.5)
+    model.lm_head.weight = torch.nn.Parameter(trained)
+
+    export_checkpoint(model, tmp_path / "out", release if is_like else "bf16")
+    expected = stored_tensors(release) | {"lm_head.weight": trained}
+    assert_same_weights(in_float32(stored_tensors(tmp_path / "out")), expected)
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert (config["tie_word_embeddings"], config["num_nextn_predict_layers"]) == (False, 1)
+    assert (tmp_path / "out" / "tokenizer.json").exists()
 
 
 @pytest.mark.parametrize("way", ["sync", "load"])

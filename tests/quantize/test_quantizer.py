@@ -11,9 +11,8 @@ import torch.distributed as dist
 
 from shardload import export_checkpoint, from_pretrained, from_tensors, open_checkpoint
 from shardload.quantize.references import References
-from shardload.verify.oracle import Oracle
 from tests.fuzzing.kernel import round_both_ways
-from tests.support.checking import assert_same_weights, read_all, same_bits, stored_tensors
+from tests.support.checking import assert_same_weights, decoded, read_all, same_bits, stored_tensors
 from tests.support.exports import warnings_of
 from tests.support.making import DOWN, EXPERT, QUANTIZED, REFERENCES, copy_of, edited_json, edited_tensors, write_moe
 from tests.support.models import tiny_model
@@ -26,12 +25,6 @@ SIZES = {"hidden_size": 128, "moe_intermediate_size": 64, "head_dim": 32}
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr("shardload.exporting.write.STAGING_BYTES", 64_000)
-
-
-def decoded(folder):
-    """Every weight in float32, from the independent decoders."""
-    oracle, weights = Oracle(str(folder)), open_checkpoint(folder).weights
-    return {name: oracle.decode(name, weight.shape, torch.float32)[0] for name, weight in weights.items()}
 
 
 def assert_same_values(folder, reference):

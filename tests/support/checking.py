@@ -5,6 +5,9 @@ import threading
 import torch
 from safetensors.torch import load_file
 
+from shardload import open_checkpoint
+from shardload.verify.oracle import Oracle
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -29,6 +32,12 @@ def take(whole, region):
 
 def read_all(checkpoint, **options):
     return {name: checkpoint.read(name, **options) for name in checkpoint.weights}
+
+
+def decoded(folder):
+    """Every weight in float32, from the independent decoders."""
+    oracle, weights = Oracle(str(folder)), open_checkpoint(folder).weights
+    return {name: oracle.decode(name, weight.shape, torch.float32)[0] for name, weight in weights.items()}
 
 
 def assert_same_weights(first, second):
