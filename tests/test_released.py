@@ -54,9 +54,10 @@ def test_exports_write_what_the_release_wrote(name, monkeypatch):
     """The release refused most references, and changed the values of integer ones. test_quantizer.py has those.
 
     It also rounded the weights that are now copied, which test_lossless.py has. Here they are rounded too.
+    And it searched no scales.
     """
     monkeypatch.setattr("shardload.exporting.lossless.can_carry", lambda *_: False)
-    now, released = recording.exports(name), dict(RELEASED[f"export {name}"])
+    now, released = recording.exports(name, search_scales=False), dict(RELEASED[f"export {name}"])
     if "error" in released["like itself"]:
         del now["like itself"], released["like itself"]
     elif name.startswith("ct-"):
@@ -142,7 +143,8 @@ def test_the_members_of_the_report_of_load_into():
 
 def test_the_members_of_the_report_of_an_export(tmp_path):
     source = shardload.open_checkpoint(SOURCES["bf16-llama4-modelopt-source"])
-    report = shardload.export_checkpoint(source, tmp_path, "w4a16", group_size=32, include=recording.llama4_qkv(source))
+    options = {"group_size": 32, "include": recording.llama4_qkv(source), "search_scales": False}
+    report = shardload.export_checkpoint(source, tmp_path, "w4a16", **options)
     assert members(report, "source_bytes bytes_written files") == (607872, 219872, ("model.safetensors",))
     assert type(report.seconds) is float
     errors = list(report.errors.values())

@@ -204,14 +204,14 @@ def llama4_qkv(source):
     return [name for name in names if re.search(r"\.[qkv]_proj$", name)]
 
 
-def exports(name):
+def exports(name, **for_presets):
     """Return the outcome of exporting a checkpoint to each preset, and like itself."""
     source, cases = open_checkpoint(SOURCES[name]), {}
     for preset, options in PRESETS.items():
         include = [*options.get("include", ()), *(llama4_qkv(source) if "llama4" in name and preset != "bf16" else ())]
         if source.model_config.type == "gpt_oss" and preset != "bf16":
             include.append("*.experts")  # the release quantized them by default too, though nothing else reads them
-        cases[preset] = outcome(export, source, preset, options | {"include": include})
+        cases[preset] = outcome(export, source, preset, options | for_presets | {"include": include})
     return cases | {"like itself": outcome(export, source, source, {})}
 
 
