@@ -25,7 +25,8 @@ from shardload import Layout, Shard, from_tensors, open_checkpoint, plan_shard
 from shardload.core.memory import collector_paused
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.shard import Origin, Unpickled
-from shardload.sync.build import GPU_STAGING_BYTES, BuiltSync, build
+from shardload.sync.budget import GPU_STAGING_BYTES
+from shardload.sync.build import BuiltSync, build
 
 TRAINERS, LAYOUT, LINK_BYTES_A_SECOND = 256, Layout(tp=8, ep=128), 400e9 / 8
 RANKS, MESSAGES = TRAINERS + LAYOUT.world_size, 6
@@ -57,10 +58,10 @@ class Replaying(Communicator):
 
 
 @contextmanager
-def trainers_source(checkpoint, rank: int):
-    """FSDP2 over all ranks. The experts are shared out 64 ways, and each is then cut in four."""
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=TRAINERS)
-    dense, sparse = init_device_mesh("cpu", (TRAINERS,)), init_device_mesh("cpu", (64, TRAINERS // 64))
+def trainers_source(checkpoint, rank: int, trainers: int = TRAINERS):
+    """FSDP2 over all ranks. The experts are shared out 64 ways, and each is then cut among the rest."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=trainers)
+    dense, sparse = init_device_mesh("cpu", (trainers,)), init_device_mesh("cpu", (64, trainers // 64))
     state = {}
     for name, weight in checkpoint.weights.items():
         if weight.role.expert is None:

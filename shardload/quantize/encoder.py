@@ -121,7 +121,7 @@ class Encoder:
         return partial(self._rounded, weight, aligned, tile, fitting, masks and not tile.is_whole)
 
     def planes(self, weight: OutputWeight, measure: Measure) -> int:
-        return self._quantizer(weight)[1].get(measure, 0)
+        return self._planes_of(weight).get(measure, 0)
 
     def measuring(
         self, weight: OutputWeight, aligned: Box, shard: SourceShard, thread: int, measure: Measure
