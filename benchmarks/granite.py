@@ -10,20 +10,23 @@ import subprocess
 import sys
 import time
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
 from making import granite
 from measuring import MIB, best_runs, table
+from msgspec.structs import replace
 from quantizing import save_quantized, weight_only_scheme
 from safetensors import safe_open
-from shardload.quantize.quantize import FixedScales, quantize
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import shardload
-from shardload.exporting.presets import _encoding, preset_named
+from shardload.kernels.grids import Grid
+from shardload.quantize.fitting import Fitting, Given
 from shardload.quantize.scales import Quantizer
+from shardload.quantize.tuning import band_rows
 
 ROOT, PROMPT = Path(__file__).parents[1], "The capital of France is"
 STACKS = {"input_linear.weight": ("gate_proj", "up_proj"), "output_linear.weight": ("down_proj",)}
@@ -47,47 +50,58 @@ def per_expert_weights():
 
 
 def export_speed(root: Path) -> str:
-    """Both times leave out imports. Ours includes syncing the files to disk, and the library's does not."""
+    """All times leave out imports. Ours include syncing the files to disk, and the library's do not."""
     rows = []
     for bits in (8, 4, 3):
-        ours, theirs = [], []
+        plain, default, theirs = [], [], []
         for _ in range(3):
-            ours.append(export(root / "ours", f"--format=w{bits}a16"))
+            for reports, flags in ((plain, ["--no-search-scales"]), (default, [])):
+                reports.append(export(root / "ours", f"--format=w{bits}a16", *flags))
+                shutil.rmtree(root / "ours")
             started = time.perf_counter()
             save_quantized(root / "theirs", {}, per_expert_weights(), weight_only_scheme(bits, 128))
             theirs.append(time.perf_counter() - started)
             shutil.rmtree(root / "theirs")
-            shutil.rmtree(root / "ours")
-        best, peak = min(report["seconds"] for report in ours), max(max(report["peak_memory"]) for report in ours)
-        rows.append(
-            (
-                f"`w{bits}a16`",
-                f"{best:.1f} s",
-                f"{peak / MIB:.0f} MiB",
-                f"{min(theirs):.1f} s",
-                f"{min(theirs) / best:.1f}x",
-            )
-        )
-    return table(("Format", "shardload, 2 ranks", "Peak a rank", "compressed-tensors", "Ratio"), rows)
+        best_plain, best = (min(report["seconds"] for report in reports) for reports in (plain, default))
+        peak = max(max(report["peak_memory"]) for report in default)
+        seconds = (f"{figure:.1f} s" for figure in (best, best_plain, min(theirs)))
+        rows.append((f"`w{bits}a16`", *seconds, f"{best / best_plain:.1f}x", f"{peak / MIB:.0f} MiB"))
+    titles = "By default", "Without the search", "compressed-tensors", "Cost of the search", "Peak a rank"
+    return table(("Format", *titles), rows)
 
 
-def quantizer_speed() -> str:
-    """On one core, from the experts' weights in memory, in the chunks that an export works on."""
-    experts = [weight for name, weight in per_expert_weights() if ".experts." in name and weight.shape[1] == 1024]
-    chunks, threads = torch.cat(experts).split(2048), torch.get_num_threads()
+def quantizer_speed(root: Path) -> str:
+    """On one core, from some experts' weights in memory, in the tiles that an export works on."""
+    experts = (weight for name, weight in per_expert_weights() if ".experts." in name and weight.shape[1] == 1024)
+    originals, threads = torch.cat(list(islice(experts, 128))).split(2048), torch.get_num_threads()
+    name, contenders = "model.layers.0.mlp.up_proj.weight", {}
 
-    def quantize_all(form: str) -> None:
-        quantizer = Quantizer(_encoding(preset_named(form, 128, True), torch.bfloat16, 2), torch.bfloat16)
-        for chunk in chunks:
-            quantize(chunk, quantizer, FixedScales())
+    def quantize_all(tiles, quantizer: Quantizer, given) -> None:
+        for tile, of_tile in zip(tiles, given, strict=True):
+            Fitting(tile, quantizer, of_tile, {}).quantize()
 
+    for form in ("w4a16", "fp8_dynamic", "fp8_block"):
+        source = shardload.from_tensors({name: torch.cat(originals)}, {"dtype": "bfloat16"})
+        shardload.export_checkpoint(source, root / "tiles", form, overwrite=True)
+        release = shardload.open_checkpoint(root / "tiles")
+        encoding, decoded = release.weights[name].encoding, release.read(name)
+        tuned = (decoded + torch.randn_like(decoded) * decoded.float().std() / 100).split(2048)
+        scales = load_file(root / "tiles/model.safetensors")[release.weights[name].parts[encoding.fields[1].part].name]
+        like = [Given(Grid(grid), band=band_rows(1024)) for grid in scales.float().chunk(len(originals))]
+        new, kept = Quantizer(encoding, torch.bfloat16), {"has_reference": True, "dithers": True}
+        contenders[form] = [
+            partial(quantize_all, originals, new, [Given()] * len(originals)),
+            partial(quantize_all, originals, replace(new, search=True), [Given()] * len(originals)),
+            partial(quantize_all, originals, replace(new, **kept), like),
+            partial(quantize_all, tuned, replace(new, **kept), like),
+        ]
     torch.set_num_threads(1)
-    runs = best_runs({form: partial(quantize_all, form) for form in ("w4a16", "fp8_dynamic", "fp8_block")}, rounds=7)
+    nbytes, rows = sum(tile.nbytes for tile in originals), []
+    for form, ways in contenders.items():
+        runs = best_runs(dict(enumerate(ways)), rounds=5).values()
+        rows.append((f"`{form}`", *(f"{nbytes / run.seconds / 1e9:.1f}" for run in runs)))
     torch.set_num_threads(threads)
-    nbytes = sum(chunk.nbytes for chunk in chunks)
-    return table(
-        ("Quantizing", "GB/s of bf16"), ((f"`{x}`", f"{nbytes / run.seconds / 1e9:.1f}") for x, run in runs.items())
-    )
+    return table(("GB/s of bf16", "New scales", "Searched", "The original, like it", "Tuned, like it"), rows)
 
 
 @torch.no_grad()
@@ -120,7 +134,7 @@ def packed_against_dense(folder: Path) -> str:
 if __name__ == "__main__":
     scratch = Path(sys.argv[1] if sys.argv[1:] else "build/benchmark/granite")
     for section in (
-        quantizer_speed,
+        partial(quantizer_speed, scratch),
         partial(export_speed, scratch),
         partial(packed_against_dense, scratch / "w4a16"),
     ):

@@ -20,7 +20,7 @@ from shardload.quantize.axes import groups_run_down, on_quantizer_axes
 from shardload.quantize.box_math import shape_of
 from shardload.quantize.carrying import Carry
 from shardload.quantize.fitting import Fitting, Given, Measure, planes_of
-from shardload.quantize.geometry import SourceShard, Treatment, WeightSpec
+from shardload.quantize.geometry import SourceShard, Treatment, WeightGeometry, WeightSpec
 from shardload.quantize.global_scales import GlobalScales
 from shardload.quantize.output_weight import OutputWeight
 from shardload.quantize.references import Reference, References, StoredGrids
@@ -74,7 +74,8 @@ class Encoder:
         self.sums: dict[OutputWeight, ErrorSums] = {}
         """What this rank has rounded, if the source is read once."""
         self._lock = threading.Lock()
-        self._quantizers: dict[tuple[WeightSpec, bool, bool], tuple[Quantizer, dict[Measure, int]]] = {}
+        self._quantizers: dict[tuple[WeightSpec, bool], Quantizer] = {}
+        self._planes: dict[WeightGeometry, dict[Measure, int]] = {}
         self._tiles = TileReader(source, self.device, self.threads, self.tile_elements)
         self._references = References(references, self.rank, self.device, source.once)
         self._global_scales = GlobalScales(weights)
@@ -127,7 +128,7 @@ class Encoder:
         self, weight: OutputWeight, aligned: Box, shard: SourceShard, thread: int, measure: Measure
     ) -> Callable[[], torch.Tensor]:
         if measure is Measure.PEAK:
-            quantizer, _ = self._quantizer(weight)
+            quantizer = self._quantizer(weight)
             tile = self._tiles.tile(weight, aligned, [shard], quantizer.tile_dtype, thread)
             given = self._calibrated(weight, aligned)
             return lambda: Fitting(tile.read(), quantizer, given, {}).measure(measure)
@@ -135,24 +136,27 @@ class Encoder:
         _, fitting = self._fitting(weight, aligned, [shard], thread, earlier, has_all_held=False)
         return lambda: fitting().measure(measure)
 
-    def _quantizer(self, weight: OutputWeight) -> tuple[Quantizer, dict[Measure, int]]:
+    def _planes_of(self, weight: OutputWeight) -> dict[Measure, int]:
+        if weight.geometry not in self._planes:
+            self._planes[weight.geometry] = planes_of(self._quantizer(weight))
+        return self._planes[weight.geometry]
+
+    def _quantizer(self, weight: OutputWeight) -> Quantizer:
         spec, encoding = weight.geometry.spec, weight.geometry.encoding
         is_merged = self.source.has_adapters(weight.sources)
-        may_be_tuned = spec.has_reference and (is_merged or weight.has_finer_source)
-        key = spec, is_merged, may_be_tuned
+        key = spec, is_merged
         if key not in self._quantizers:
             search, rounding = self._settings.search, self._settings.rounding
-            quantizer = Quantizer(
+            self._quantizers[key] = Quantizer(
                 encoding,
                 spec.source_dtype,
                 *spec.limits,
                 spec.powers_of_two,
                 search=searches_by_default(encoding) and not spec.has_reference if search is None else search,
                 has_reference=spec.has_reference,
-                dithers=may_be_tuned and rounding == "dithered",
+                dithers=spec.may_be_tuned and rounding == "dithered",
                 is_merged=is_merged,
             )
-            self._quantizers[key] = quantizer, planes_of(quantizer)
         return self._quantizers[key]
 
     def _fitting(
@@ -165,7 +169,7 @@ class Encoder:
         has_all_held: bool,
     ) -> tuple[HeldTile, Callable[[], Fitting]]:
         """Return a tile, and a function that reads it. The fitting gets the totals of `measures`."""
-        geometry, (quantizer, planes) = weight.geometry, self._quantizer(weight)
+        geometry, quantizer, planes = weight.geometry, self._quantizer(weight), self._planes_of(weight)
         tile = self._tiles.tile(weight, aligned, shards, quantizer.tile_dtype, thread)
         totals = {}
         for measure in measures:

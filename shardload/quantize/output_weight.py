@@ -45,12 +45,6 @@ class OutputWeight:
         return listing(dict.fromkeys(source.name for source in self.sources), 2)
 
     @cached_property
-    def has_finer_source(self) -> bool:
-        """Codes with no more bits than its own hold no tuning, and their few values may be near its grid by luck."""
-        bits = self.geometry.encoding.codes.bits
-        return any(not source.encoding.quantized or source.encoding.codes.bits > bits for source in self.sources)
-
-    @cached_property
     def seed(self) -> int:
         return zlib.crc32(self.name.encode())
 
@@ -93,7 +87,9 @@ class Specs:
         fields = [field for field in encoding.fields if field.role not in CALIBRATED_ROLES or field.part in parts]
         if len(fields) < len(encoding.fields):
             encoding = replace(encoding, fields=tuple(fields))
-        options = (output.limits, output.powers_of_two, output.reference is not None, output.source_dtype)
+        has_reference = output.reference is not None
+        may_be_tuned = has_reference and _has_finer_source(output)
+        options = (output.limits, output.powers_of_two, has_reference, may_be_tuned, output.source_dtype)
         return WeightSpec(values.shape, encoding, piece_boxes(values), treatment, *options)
 
     def has_same_codes(self, output: Output) -> bool:
@@ -121,6 +117,12 @@ def single_pieces(values: LazyTensor) -> list[Piece]:
 def piece_boxes(values: LazyTensor) -> tuple[PieceBoxes, ...]:
     """Return the pieces of a lazy tensor as a `WeightSpec` holds them."""
     return tuple([(piece.box, piece.place, piece.axes) for piece in single_pieces(values)])
+
+
+def _has_finer_source(output: Output) -> bool:
+    """Codes with no more bits than its own hold no tuning, and their few values may be near its grid by luck."""
+    encodings = {source.encoding for source in output.source.sources}
+    return any(not encoding.quantized or encoding.codes.bits > output.encoding.codes.bits for encoding in encodings)
 
 
 def _decoding_key(encoding: Encoding) -> object:

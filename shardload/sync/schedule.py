@@ -87,12 +87,15 @@ class Schedule:
         for weight in weights:
             for (box, parts), ranks in weight.receivers.items():
                 like_weights.setdefault((weight.geometry, box, parts, tuple(ranks)), []).append(weight)
+        slabs: dict[tuple[WeightGeometry, Box, tuple[str, ...]], list[Slab]] = {}
         # Those with the most receivers go first, since relaying them takes the most steps.
         for request in sorted(like_weights, key=lambda request: -len(request[-1])):
             geometry, box, parts, receivers = request
-            members = like_weights[request]
-            for slab_box in geometry.split(box, budget.slab_elements(geometry)):
-                self._add_slab(slab_of(geometry, slab_box, parts), box, receivers, members)
+            if request[:-1] not in slabs:
+                slab_boxes = geometry.split(box, budget.slab_elements(geometry))
+                slabs[request[:-1]] = [slab_of(geometry, slab_box, parts) for slab_box in slab_boxes]
+            for slab in slabs[request[:-1]]:
+                self._add_slab(slab, box, receivers, like_weights[request])
 
     def take_steps(self) -> list[Step]:
         """Return this rank's steps, up to the last in which it has work, and forget them."""

@@ -87,6 +87,10 @@ def test_three_quarters_of_any_change_are_kept(release):
     assert min(release.kept(noise(2) * size) for size in sizes) >= 0.75
 
 
+def test_three_quarters_of_a_proportional_change_are_kept(release):
+    assert release.kept(noise(3) / SIZE * release.values * 0.01) >= 0.75
+
+
 def test_a_bfloat16_trainer_keeps_its_change(release):
     start = release.values.bfloat16()
     tuned = (start + noise(1) * 0.005).bfloat16()
