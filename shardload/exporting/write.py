@@ -107,6 +107,7 @@ class ExportWriter:
             peers = (Links if self._has_links else Peers)(comm, self._device)
         with (
             closing(peers),
+            closing(encoder),
             meter.counting(elements, "Exporting", in_bytes=False) as advance,
             ExportFiles(folder, self._own_files, advance) as files,
             ThreadPoolExecutor(max(1, encoder.threads - 1), "shardload-quantizer") as pool,

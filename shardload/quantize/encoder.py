@@ -104,6 +104,11 @@ class Encoder:
             if measure is Measure.PEAK:
                 self._global_scales.settle(shared.table.tolist())
 
+    def close(self) -> None:
+        """Let go of the source now, and not at the next garbage collection."""
+        while self._shared:
+            self._shared.popitem()[1].close()
+
     def bind(self, weight: OutputWeight, aligned: Box, thread: int, masks: bool = False) -> Callable[[], Matrices]:
         """Return a function with which `thread` gets a box's parts. They last until it encodes the next box.
 

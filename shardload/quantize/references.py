@@ -71,6 +71,10 @@ class Reference(NamedTuple):
     """Each reader has all of it. Otherwise each has a part, and the parts are merged."""
     own: ReferenceGrids | None
 
+    def is_read_by(self, rank: int) -> bool:
+        """Return whether a rank needs no other's help."""
+        return self.is_whole and rank in self.readers
+
 
 class References:
     """Every rank must create it, and call `share` before any grid is used.
@@ -84,10 +88,10 @@ class References:
         self._references, self._rank, self._device = references, rank, device
         self._held: dict[_Matrix, tuple[Box, torch.Tensor]] = {}
         """Some cells of a matrix, and their grid."""
-        self._read_one = lru_cache(maxsize=4)(lambda weight, matrix: next(self._read([(weight, matrix)])))
+        self._read_one = lru_cache(maxsize=4)(lambda weight, matrix: next(_read(references, [(weight, matrix)])))
         for weight, reference in references.items():
             box = weight.geometry.held_box(rank)
-            if box is None or not weight.is_written or (once and reference.own and reference.is_whole):
+            if box is None or not weight.is_written or (once and reference.is_read_by(rank)):
                 continue
             cells, encoding = weight.geometry.cells(box), weight.geometry.encoding
             shape = len(fields_with(encoding, GRID_ROLES)), *shape_of(cells)
@@ -106,7 +110,7 @@ class References:
         own = {}
         for turn, (weight, matrix) in enumerate(matrices):
             reference = self._references.get(weight)
-            if reference and reference.own and self._rank in _providers(reference, turn):
+            if reference and reference.own is not None and self._rank in _providers(reference, turn):
                 own[weight, matrix] = reference.own
         roles = (Role.GLOBAL_SCALE,)
         contents = iter(read_ranges([found for key, grids in own.items() for found in grids.ranges(key[1], roles)]))
@@ -115,9 +119,9 @@ class References:
 
     def share(self, peers: Peers) -> None:
         """Read what this rank can, and swap the rest, in rounds that bound the memory."""
-        own = [key for key in self._held if self._reads_for_itself(self._references[key[0]], self._rank)]
+        own = [key for key in self._held if self._references[key[0]].is_read_by(self._rank)]
         for batch in batches(own, lambda key: _grid_bytes(key[0]), BATCH_BYTES):
-            for key, grid in zip(batch, self._read(batch), strict=True):
+            for key, grid in zip(batch, _read(self._references, batch), strict=True):
                 cells, held = self._held[key]
                 held.copy_(grid[:, *as_slices(cells)])
         for provided, expected in self._rounds():
@@ -136,16 +140,16 @@ class References:
                     provided_bytes[provider] += _grid_bytes(weight)
                     if provider == self._rank:
                         provided.append((weight, matrix))
-                    if (weight, matrix) in self._held and not self._reads_for_itself(reference, self._rank):
+                    if (weight, matrix) in self._held and not reference.is_read_by(self._rank):
                         expected.setdefault(provider, []).append((weight, matrix))
         return [rounds[number] for number in sorted(rounds)]
 
     def _swap(self, peers: Peers, provided: list[_Matrix], expected: dict[int, list[_Matrix]]) -> None:
         outgoing: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
-        for (weight, matrix), grid in zip(provided, self._read(provided), strict=True):
+        for (weight, matrix), grid in zip(provided, _read(self._references, provided), strict=True):
             geometry, reference = weight.geometry, self._references[weight]
             for rank, box in geometry.held_boxes.items():
-                if matrix in geometry.matrices(box) and not self._reads_for_itself(reference, rank):
+                if matrix in geometry.matrices(box) and not reference.is_read_by(rank):
                     outgoing[rank].append(grid[:, *as_slices(geometry.cells(box))].flatten())
         sends = {rank: torch.cat(grids).to(peers.device) for rank, grids in outgoing.items()}
         sizes = {rank: [self._held[key][1].numel() for key in keys] for rank, keys in expected.items()}
@@ -161,20 +165,9 @@ class References:
                 grid = flat.view(held.shape).to(held)
                 held.copy_(torch.where(grid[0] != 0, grid, held) if held[0].any() else grid)
 
-    def _read(self, matrices: Sequence[_Matrix]) -> Iterator[torch.Tensor]:
-        owns = [(self._references[weight].own, matrix) for weight, matrix in matrices]
-        readable = [(own, matrix) for own, matrix in owns if own is not None]
-        contents = iter(read_ranges([found for own, matrix in readable for found in own.ranges(matrix, GRID_ROLES)]))
-        for own, matrix in readable:
-            yield torch.stack(own.numbers(matrix, GRID_ROLES, contents))
-
     def _as_grid(self, weight: OutputWeight, grid: torch.Tensor) -> Grid:
         scales, *zeros = grid.to(self._device, torch.float32).contiguous()
         return Grid(next_power_of_two(scales) if weight.geometry.spec.powers_of_two else scales, *zeros)
-
-    @staticmethod
-    def _reads_for_itself(reference: Reference, rank: int) -> bool:
-        return reference.is_whole and rank in reference.readers
 
 
 def lacks_reference(weight: OutputWeight, reference: Reference) -> bool:
@@ -191,6 +184,14 @@ def matrix_numbers(weight: QuantizedTensor, field: Field, stored: torch.Tensor) 
     rows, columns = weight.encoding.oriented(weight.shape)[-2:]
     numbers = stored_numbers(field, stored, (rows, columns))
     return numbers.T if groups_run_down(weight.encoding) else numbers
+
+
+def _read(references: Mapping[OutputWeight, Reference], matrices: Sequence[_Matrix]) -> Iterator[torch.Tensor]:
+    """Yield the grids of some matrices that this rank can read."""
+    readable = [(own, matrix) for weight, matrix in matrices if (own := references[weight].own) is not None]
+    contents = iter(read_ranges([found for own, matrix in readable for found in own.ranges(matrix, GRID_ROLES)]))
+    for own, matrix in readable:
+        yield torch.stack(own.numbers(matrix, GRID_ROLES, contents))
 
 
 def _providers(reference: Reference, turn: int) -> RankSet:

@@ -24,7 +24,6 @@ from shardload.quantize.geometry import SourceShard, WeightGeometry
 from shardload.quantize.output_weight import OutputWeight
 from shardload.ranks.links import PeerMessage, Peers
 
-_ONE_CELL = (range(1), range(1))
 _PeerShards = list[tuple[int, SourceShard]]
 
 
@@ -94,6 +93,10 @@ class SharedCells:
             peers.all_reduce(self.table, self._measure.adds_up)
         peers.post(self._receives, self._sends)
         peers.wait()
+
+    def close(self) -> None:
+        """Drop the actions. They refer back to this object, so they would keep the source's memory alive."""
+        self._measure_actions.clear()
 
     def total_for(self, weight: OutputWeight, aligned: Box, is_whole: bool, has_all_held: bool) -> Total | None:
         """Return how a tile gets the measure of its cells, or None if it has all of their values itself."""
@@ -187,7 +190,7 @@ class SharedCells:
     def _table_entry(self, weight: OutputWeight, aligned: Box) -> torch.Tensor:
         geometry, planes = weight.geometry, self._measurer.planes(weight, self._measure)
         start = self._table_starts[weight] + geometry.matrices(aligned).start % geometry.tensor_scale_count * planes
-        return self.table[start : start + planes].view(*shape_of(_ONE_CELL), planes)
+        return self.table[start : start + planes].view(1, 1, planes)
 
     def _plan_messages(self, weights: Sequence[OutputWeight]) -> None:
         """One message to each peer has all pieces that it needs of this rank's."""

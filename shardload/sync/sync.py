@@ -77,6 +77,7 @@ class WeightSync:
             self._connections = _SyncConnections(stack.pop_all(), self._links)
         dropped = RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank)
         weakref.finalize(self, self._connections.end, dropped)
+        weakref.finalize(self, self._built.encoder.close)
 
     def run(self, *, progress: Progress = False) -> Report:
         """Read the source's current values, and write them in place. It returns once every rank has its values.
