@@ -175,11 +175,19 @@ def test_triton_decodes_w4afp8(monkeypatch, tmp_path):
 
 
 def test_a_sync_writes_w4afp8(tmp_path):
-    trained = {name: -values for name, values in write_w4afp8(tmp_path).items()}
-    shard = load_shard(tmp_path, Layout(tp=2), rank=1, packed=True, dtype=torch.float32)
-    WeightSync(shard, from_tensors(trained, load_shard(tmp_path, Layout()).config)).run()
-    wanted = take(trained[DOWN], shard.regions[DOWN])
-    assert (shard.decode(DOWN) - wanted).abs().max() < wanted.abs().max() / 14  # half a step
+    """Negated values lie on the release's grid. Only 8 steps do not fit, and become 7."""
+    (release := tmp_path / "release").mkdir()
+    trained = {name: -values for name, values in write_w4afp8(release).items()}
+    source = from_tensors(trained, load_shard(release, Layout()).config)
+    options = {"rank": 1, "packed": True, "dtype": torch.float32}
+    shard = load_shard(release, Layout(tp=2), **options)
+    WeightSync(shard, source).run()
+    synced, wanted = shard.decode(DOWN), take(trained[DOWN], shard.regions[DOWN])
+    is_clipped = synced != wanted
+    assert is_clipped.float().mean() < 0.1
+    torch.testing.assert_close(synced[is_clipped], wanted[is_clipped] * 7 / 8)
+    export_checkpoint(source, tmp_path / "like", release)
+    assert load_shard(tmp_path / "like", Layout(tp=2), **options).decode(DOWN).equal(synced)
 
 
 def test_model_optimizers_own_weights_are_not_taken_for_w4afp8(tmp_path):
