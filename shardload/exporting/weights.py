@@ -110,7 +110,9 @@ def _with_chunks_stacked(output: Output) -> Output:
     """A matrix whose chunks each have their own scales is stored just as a stack of them would be."""
     if not output.encoding.chunk_rows:
         return output
-    source, reference = stack(output.source.split(output.encoding.chunk_rows)), output.reference
+    matrices = output.source.unbind() if len(output.source.shape) == 3 else [output.source]
+    source = stack([chunk for matrix in matrices for chunk in matrix.split(output.encoding.chunk_rows)])
+    reference = output.reference
     if reference is not None:
         encoding = _as_stack(reference.encoding)
         shapes = stored_shapes(encoding, source.shape)
@@ -120,7 +122,8 @@ def _with_chunks_stacked(output: Output) -> Output:
 
 
 def _as_stack(encoding: Encoding) -> Encoding:
-    return stacked(replace(encoding, chunk_rows=0))
+    unchunked = replace(encoding, chunk_rows=0)
+    return unchunked if "e" in encoding.codes.axes else stacked(unchunked)
 
 
 def _calibrations(
