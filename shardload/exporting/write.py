@@ -46,7 +46,7 @@ from shardload.sync.wiring import CPU, choose_message_device, thread_count
 STAGING_BYTES = 128 << 20
 _MOST_THREADS = 8  # each needs memory, and more would mostly wait for the GIL
 _TALLER_IF_TRANSPOSED = 4  # each tile of a transposed source reads all of its matrix
-_Write = Callable[[OutputWeight, Box, Matrices], None]
+_PartsWriter = Callable[[OutputWeight, Box, Matrices], None]
 
 
 class Losses(NamedTuple):
@@ -164,7 +164,7 @@ class _FileReceiver:
     """It writes the slabs that other ranks send. `write` is set once the files have a folder."""
 
     first_actions: Sequence[Action] = ()
-    write: _Write
+    write: _PartsWriter
 
     def direct_views(self, arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor | None]:
         return lambda _: None

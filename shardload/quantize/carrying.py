@@ -25,7 +25,7 @@ _BYTES = Field(Role.CODES, "", (torch.uint8,), code="uint", packed_bits=8, packe
 _FP8_NAN = 0x7F
 _CARRIED_ROLES = {Role.CODES, Role.SCALE, Role.ZERO, Role.GROUP_INDEX, Role.GLOBAL_SCALE}
 _WIDER_SCALES = {"bf16": ("f32",), "f16": ("f32",), "e8m0": ("bf16", "f32")}
-Matrices = dict[Role, torch.Tensor]
+ByRole = dict[Role, torch.Tensor]
 
 
 def can_carry(values: LazyTensor, encoding: Encoding, limits: Limits) -> bool:
@@ -71,7 +71,7 @@ class Carry:
                 matrices[field.role] = self._scales(matrices[field.role], field)
         return {field.part: matrices[field.role] for field in new.fields}
 
-    def _stage(self, piece: Piece) -> Matrices:
+    def _stage(self, piece: Piece) -> ByRole:
         """Add the copies for a piece, and return the matrices that they fill."""
         (weight,) = piece.sources
         row_axis, column_axis = piece.axes
@@ -102,7 +102,7 @@ class Carry:
             self.copies.append(Copy(self._group_indices[-1], lazy(unchanged(stored_index))))
         return matrices
 
-    def _joined(self) -> Matrices:
+    def _joined(self) -> ByRole:
         first, *others = self._staged
         if not others:
             return {role: matrix.contiguous() for role, matrix in first.items()}
@@ -112,7 +112,7 @@ class Carry:
                 joined[role][as_slices(piece.place[:1])] = matrix
         return joined
 
-    def _integers(self, matrices: Matrices) -> Matrices:
+    def _integers(self, matrices: ByRole) -> ByRole:
         """Return the packed codes and zero points. If the new encoding has no zero points, codes take them in."""
         codes, zeros = matrices[Role.CODES], matrices.get(Role.ZERO)
         packed = {}
