@@ -324,6 +324,7 @@ class _PackedModel(LoadedDestination):
         self.request_copies(requests, self._filling.prepare(self._device or default_device()))
 
     def feeders(self) -> list[Feeder]:
+        assert self._origin is not None
         return feeders_in_checkpoint(self._origin, self._source_names, self.rules)
 
     def tensors(self) -> Mapping[str, Any]:
