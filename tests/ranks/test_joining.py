@@ -261,7 +261,7 @@ def with_a_fault(rank, root, addresses, victim, fault):
         group = join_group(addresses[1], rank - (rank > victim), 3)
     build(group).run()
     if shard is not None:
-        assert_as_loaded(shard, exported(state, config, folder, "w4a16", group_size=32), Layout(), **options)
+        assert_as_loaded(shard, exported(state, config, root / f"{rank}-trained", folder), Layout(), **options)
     return type(error), " ".join([str(error), *getattr(error, "__notes__", ())]), waited, own_threads() == []
 
 
