@@ -24,7 +24,7 @@ from tests.engines.vllm.rig import (
 from tests.support.checking import read_all
 from tests.support.making import REFERENCES, write
 from tests.support.servers import free_ports
-from tests.support.syncing import exported, train, trainer, with_new_scales
+from tests.support.syncing import exported, train, trainer
 
 TRANSFER = {"weight_transfer_config": {"backend": "shardload"}}
 SIZES = {"vocab_size": 256, "hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 256, "num_hidden_layers": 1}
@@ -86,7 +86,7 @@ def test_an_update_gives_the_trainers_new_outputs(form, layout, flags, tmp_path)
     )
     for step in range(STEPS):
         train(state, step)
-    assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", form, **settings), **options)
+    assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", tmp_path / "old"), **options)
     received = [int(count.replace(",", "")) for count in re.findall(r"shardload: received ([\d,]+) bytes", log)]
     held = [sum(len(data) for _, _, data in worker.values()) for worker in outcome[1]]
     assert len(received) == STEPS * len(held)
@@ -102,8 +102,7 @@ def test_other_formats_and_loaders(name, tmp_path):
     outcome, _ = forked(updated, REFERENCES[name], state := read_all(checkpoint), config, **LAYOUTS["tp2-ep"])
     for step in range(STEPS):
         train(state, step)
-    with with_new_scales():
-        assert_as_started_anew(outcome, exported(state, config, tmp_path, checkpoint), **LAYOUTS["tp2-ep"])
+    assert_as_started_anew(outcome, exported(state, config, tmp_path, checkpoint), **LAYOUTS["tp2-ep"])
 
 
 def test_weights_that_the_trainer_leaves_out_stay(tmp_path):
@@ -114,7 +113,7 @@ def test_weights_that_the_trainer_leaves_out_stay(tmp_path):
     for step in range(STEPS):
         train(new, step)
     state |= {name: tensor for name, tensor in new.items() if ".experts." in name}
-    assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", "w4a16"))
+    assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", old))
 
 
 def sending(address, size, states, config, select):
@@ -190,8 +189,8 @@ def test_only_an_update_changes_a_weight_and_only_one_that_it_selects(form, sele
     old = exported(state, config, tmp_path / form, form)
     (selected, last), log = forked(through_several_trainers, old, first, second, config, select, **options)
     mixed = first | {name: tensor for name, tensor in second.items() if fnmatchcase(name, select)}
-    assert_as_started_anew(selected, exported(mixed, config, tmp_path / "mixed", form), **options)
-    assert_as_started_anew(last, exported(second, config, tmp_path / "last", form), **options)
+    assert_as_started_anew(selected, exported(mixed, config, tmp_path / "mixed", old), **options)
+    assert_as_started_anew(last, exported(second, config, tmp_path / "last", old), **options)
     assert KEY not in log
 
 
