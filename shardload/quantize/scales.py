@@ -10,7 +10,7 @@ from shardload.kernels.grids import Grid, Numbers, numbers_of
 
 _FP8_LARGEST = 448.0
 _TINY = torch.finfo(torch.float32).tiny
-_SEARCH_STEPS = 8
+_SEARCH_STEPS, _STEPS_ABOVE_EXACT = 8, 2
 _MOST_SEARCHED_BITS = 4
 _ROUND_UP_FROM_ROOT_TWO = 0x4AFB0D  # added to a float's bits, it carries into the exponent from there on
 # By the number of bits, the least share of a group's range that is worth keeping. Long rows have more outliers.
@@ -139,7 +139,11 @@ def _search_factors(quantizer: Quantizer) -> tuple[float, ...]:
         return (0.5, 2.0) if _has_powers_of_two(quantizer) else _spaced(0.8, 1.7)
     bits = quantizer.bits or numbers.bits
     least = _LEAST_KEPT.get(bits, 0.96) * (0.7 if quantizer.scale.cell[COLUMNS] > 512 and bits < 6 else 1)
-    return _spaced(least, 1.03 if quantizer.is_asymmetric or bits > 5 else 1.0)
+    if quantizer.is_asymmetric:
+        return _spaced(least, 1.03)
+    # One share puts the largest value exactly on the last code. A model may hang on a single such outlier.
+    exact = 1 - 2.0**-bits
+    return _spaced(least, exact + (exact - least) * _STEPS_ABOVE_EXACT / (_SEARCH_STEPS - 1 - _STEPS_ABOVE_EXACT))
 
 
 def _searched(
