@@ -138,7 +138,7 @@ class Encoder:
     def _quantizer(self, weight: OutputWeight) -> tuple[Quantizer, dict[Measure, int]]:
         spec, encoding = weight.geometry.spec, weight.geometry.encoding
         is_merged = self.source.has_adapters(weight.sources)
-        may_be_tuned = spec.has_reference and (is_merged or weight.has_finer_source)
+        may_be_tuned = spec.has_reference and (is_merged or weight.has_fine_source)
         key = spec, is_merged, may_be_tuned
         if key not in self._quantizers:
             search, rounding = self._settings.search, self._settings.rounding

@@ -45,10 +45,10 @@ class OutputWeight:
         return listing(dict.fromkeys(source.name for source in self.sources), 2)
 
     @cached_property
-    def has_finer_source(self) -> bool:
-        """Codes with no more bits than its own hold no tuning, and their few values may be near its grid by luck."""
+    def has_fine_source(self) -> bool:
+        """Codes with fewer bits than its own hold no tuning, and their few values may be near its grid by luck."""
         bits = self.geometry.encoding.codes.bits
-        return any(not source.encoding.quantized or source.encoding.codes.bits > bits for source in self.sources)
+        return any(not source.encoding.quantized or source.encoding.codes.bits >= bits for source in self.sources)
 
     @cached_property
     def seed(self) -> int:
