@@ -185,7 +185,7 @@ def test_load_into_quantizes_a_dense_source_for_packed_experts(has_adapter, moe,
     load_into(model, tmp_path / "tuned")
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
     with warnings.catch_warnings(action="ignore"):
-        export_checkpoint(tmp_path / "tuned", tmp_path / "int3", "w3a16", group_size=32, symmetric=False)
+        export_checkpoint(tmp_path / "tuned", tmp_path / "int3", moe)
     expected = load(tmp_path / "int3").model.layers[0].mlp.experts
     experts = (model.get_base_model() if has_adapter else model).model.layers[0].mlp.experts
     inputs = torch.randn(8, 128), torch.arange(16).view(8, 2) % 4, torch.ones(8, 2)
