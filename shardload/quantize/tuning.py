@@ -17,6 +17,9 @@ _BAND_VALUES = 1 << 16
 _LUCK = 0.44
 # Up to a mean of 0.11, nearest rounding keeps three quarters of a change.
 _LEAST_LUCK, _MOST_LUCK = 0.05, 0.1
+# A row that is judged alone must be above this too. One that was decoded from another format has few distinct values,
+# and so far more noise than their count suggests.
+_CLEARLY_TUNED = 0.5
 _VARIANCE = 1 / 3  # of one value's closeness, off the grid
 _DEVIATIONS = 4
 
@@ -31,7 +34,7 @@ def tuned_rows(survey: torch.Tensor, band: int, cell: Cell) -> torch.Tensor:
     luck = min(max(_LUCK / math.sqrt(math.prod(cell)), _LEAST_LUCK), _MOST_LUCK)
     counts, distances = survey.double().unbind(-1)
     closeness = counts - distances * (4 / DISTANCE_UNITS)  # it is exact, and so are its sums
-    is_clear = _is_above_luck(closeness, counts, luck)
+    is_clear = _is_above_luck(closeness, counts, luck) & (closeness > counts * _CLEARLY_TUNED)
     doubtful = torch.stack([closeness, counts], 1) * ~is_clear[:, None]
     band_closeness, band_counts = in_cells(doubtful, (band, 1)).sum((1, 3)).unbind(-1)
     is_band_tuned = _is_above_luck(band_closeness, band_counts, luck)
