@@ -10,11 +10,11 @@ from shardload.kernels.grids import Grid, Numbers, numbers_of
 
 _FP8_LARGEST = 448.0
 _TINY = torch.finfo(torch.float32).tiny
-_SEARCH_STEPS, _STEPS_ABOVE_EXACT = 8, 2
+_SEARCHED_GRIDS, _GRIDS_ABOVE_EXACT = 16, 4
 _MOST_SEARCHED_BITS = 4
 _ROUND_UP_FROM_ROOT_TWO = 0x4AFB0D  # added to a float's bits, it carries into the exponent from there on
 # By the number of bits, the least share of a group's range that is worth keeping. Long rows have more outliers.
-_LEAST_KEPT = {1: 0.3, 2: 0.45, 3: 0.65, 4: 0.82, 5: 0.88}
+_LEAST_KEPT = {1: 0.3, 2: 0.45, 3: 0.62, 4: 0.78, 5: 0.87}
 
 
 class Quantizer(msgspec.Struct, frozen=True, cache_hash=True):
@@ -136,14 +136,15 @@ def _search_factors(quantizer: Quantizer) -> tuple[float, ...]:
     """Return the shares of a cell's range that the searched grids cover."""
     numbers = quantizer.numbers
     if numbers.mantissa_bits:
-        return (0.5, 2.0) if _has_powers_of_two(quantizer) else _spaced(0.8, 1.7)
+        return (0.5, 2.0) if _has_powers_of_two(quantizer) else _spaced(0.8, 1.7, _SEARCHED_GRIDS // 2)
     bits = quantizer.bits or numbers.bits
     least = _LEAST_KEPT.get(bits, 0.96) * (0.7 if quantizer.scale.cell[COLUMNS] > 512 and bits < 6 else 1)
     if quantizer.is_asymmetric:
-        return _spaced(least, 1.03)
+        return _spaced(least, 1.03, _SEARCHED_GRIDS // 2)  # each is tried with two zero points
     # One share puts the largest value exactly on the last code. A model may hang on a single such outlier.
     exact = 1 - 2.0**-bits
-    return _spaced(least, exact + (exact - least) * _STEPS_ABOVE_EXACT / (_SEARCH_STEPS - 1 - _STEPS_ABOVE_EXACT))
+    step = (exact - least) / (_SEARCHED_GRIDS - 1 - _GRIDS_ABOVE_EXACT)
+    return _spaced(least, exact + step * _GRIDS_ABOVE_EXACT, _SEARCHED_GRIDS)
 
 
 def _searched(
@@ -218,5 +219,5 @@ def _constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32, device=device)[:, None]
 
 
-def _spaced(first: float, last: float) -> tuple[float, ...]:
-    return tuple(first + (last - first) * step / (_SEARCH_STEPS - 1) for step in range(_SEARCH_STEPS))
+def _spaced(first: float, last: float, count: int) -> tuple[float, ...]:
+    return tuple(first + (last - first) * step / (count - 1) for step in range(count))
