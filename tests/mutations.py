@@ -170,7 +170,7 @@ MUTATIONS = [
     (
         "a tuning rounded to nearest",
         "quantize/fitting.py",
-        "field, self._dither(best), release)",
+        "field, self._dither(tuned, best), release)",
         "field, None, release)",
         "tuning -k small_change",
     ),
