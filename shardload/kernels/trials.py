@@ -13,7 +13,7 @@ from shardload.kernels.grids import MOST_ERROR, Cell, Grid, Numbers, Trials, in_
 _SLACK = 1.25 * 2.0**-8  # the most that rounding to float16 and then to bfloat16 changes a value
 # The least squared error clips outliers and shrinks every group, and that adds up through a model where noise cancels.
 # So a search counts the part of the error that lies along the values this many more times.
-_BIAS_WEIGHT = 8
+_BIAS_WEIGHT = 24
 
 
 def cost_count(count: int, plain: int) -> int:

@@ -3,7 +3,7 @@
 
 #include "lanes.h"
 
-enum { RUN = 128, SEVERAL = 4, BIAS_WEIGHT = 8 }; /* the costs of a run fit in 32 bits */
+enum { RUN = 128, SEVERAL = 4, BIAS_WEIGHT = 24 }; /* the costs of a run fit in 32 bits */
 #define SLACK 0x1.4p-8f
 
 /* Where each sum lies among a cell's costs. The errors come first. */
