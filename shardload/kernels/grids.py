@@ -76,6 +76,8 @@ class Trials(NamedTuple):
     """The cells that take the first trial whatever it costs."""
     is_bounded: bool = False
     """No value is above `MOST_ERROR` in units."""
+    bias_weight: int = 0
+    """A search counts the part of the error that lies along the values this many more times."""
 
 
 @cache

@@ -14,7 +14,7 @@ with suppress(ImportError):  # `native` says so, and then nothing here is called
     from shardload.kernels import _native
 
 # These mirror csrc/kernel.h.
-_GRID, _TRIALS = struct.Struct("10q2d11q"), struct.Struct("9q")
+_GRID, _TRIALS = struct.Struct("10q2d11q"), struct.Struct("10q")
 _NO_NUMBERS = Numbers(0, 0, 0)
 _NO_OUTPUT = (0,) * 8
 
@@ -63,7 +63,7 @@ def winners(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trials) 
 def _run_trials(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trials, costs: int, best: int) -> None:
     shape, count = grid_shape(values, cell), len(trials.grids.scales)
     by_cell = _address(trials.units, shape), _address(trials.settled, shape, torch.bool)
-    settings = count, trials.plain, trials.has_reference, trials.is_bounded, int(MOST_ERROR)
+    settings = count, trials.plain, trials.has_reference, trials.is_bounded, int(MOST_ERROR), trials.bias_weight
     described = _TRIALS.pack(*by_cell, costs, best, *settings)
     _native.run_trials(_describe(values, cell, trials.grids, numbers, stack=(count,)), described)
 

@@ -11,9 +11,6 @@ from shardload.kernels.dispatch import runs_in_c, runs_in_triton
 from shardload.kernels.grids import MOST_ERROR, Cell, Grid, Numbers, Trials, in_cells, on_grid, spread
 
 _SLACK = 1.25 * 2.0**-8  # the most that rounding to float16 and then to bfloat16 changes a value
-# The least squared error clips outliers and shrinks every group, and that adds up through a model where noise cancels.
-# So a search counts the part of the error that lies along the values this many more times.
-_BIAS_WEIGHT = 24
 
 
 def cost_count(count: int, plain: int) -> int:
@@ -50,7 +47,7 @@ def best_of(sums: torch.Tensor, trials: Trials) -> torch.Tensor:
     least_error, best = errors[..., :plain].min(-1, keepdim=True)
     if plain < count:
         biases, size = sums[..., count + 1 : -1], sums[..., -1:]
-        scores = errors + biases.double().square() / size.clamp(min=1) * _BIAS_WEIGHT
+        scores = errors + biases.double().square() / size.clamp(min=1) * trials.bias_weight
         trial_numbers = torch.arange(count, device=sums.device)
         competes = (trial_numbers == best) | ((trial_numbers >= plain) & (errors <= least_error))
         best = scores.masked_fill(~competes, torch.inf).argmin(-1, keepdim=True)

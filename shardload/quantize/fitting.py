@@ -193,7 +193,7 @@ class Fitting:
             clips = self._overshoot(grids, ranges) * grids.scales.abs() * units > MOST_ERROR
             grids = grids._replace(scales=grids.scales.masked_fill(clips, _LEAST_FLOAT))
         _, plain = trial_counts(quantizer)
-        return Trials(grids, plain, quantizer.has_reference, units, ranges.settled, is_bounded)
+        return Trials(grids, plain, quantizer.has_reference, units, ranges.settled, is_bounded, quantizer.bias_weight)
 
     def _choose(self, work: torch.Tensor, ranges: _Ranges) -> tuple[Grid, torch.Tensor | None]:
         """Return the grid, and the number of each cell's trial unless all have the first."""

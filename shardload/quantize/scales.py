@@ -47,6 +47,15 @@ class Quantizer(msgspec.Struct, frozen=True, cache_hash=True):
         return numbers_of(self.encoding.codes, self.bits)
 
     @property
+    def bias_weight(self) -> int:
+        """The least squared error shrinks every group, and that adds up through a model where noise cancels.
+
+        Both weights were chosen on Granite. Grids that must clip more need the smaller.
+        """
+        is_int4 = (self.bits or self.numbers.bits) == 4 and not self.numbers.mantissa_bits
+        return 24 if is_int4 and not self.is_asymmetric else 8
+
+    @property
     def is_asymmetric(self) -> bool:
         return self.encoding.field(Role.ZERO) is not None and not self.symmetric and not self.numbers.mantissa_bits
 

@@ -233,7 +233,9 @@ def round_both_ways(rng, kernel=None, device="cpu"):
     factors = torch.tensor([1, *rng.choices([1, -1, 0.9, 1.1, 2], k=count - 1)]).view(-1, 1, 1)
     grids = Grid(scales * factors, grid.zeros if grid.zeros is None else zeros.repeat(count, 1, 1))
     settled = rng.choice([None, torch.rand(cells, generator=generator) < 0.3])
-    trials = Trials(grids, rng.randint(1, count), rng.random() < 0.5, 256 / scales.abs(), settled)
+    trials = Trials(
+        grids, rng.randint(1, count), rng.random() < 0.5, 256 / scales.abs(), settled, bias_weight=rng.choice([8, 24])
+    )
     if rng.random() < 0.5:
         low, high = extremes(values, cell)
         trials = trials._replace(units=2048 / torch.maximum(high, -low).clamp(min=1e-9), is_bounded=True)

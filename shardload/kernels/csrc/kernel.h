@@ -171,7 +171,7 @@ typedef struct {
     const uint8_t *settled; /* NULL, or a flag for each cell that needs no trial */
     int64_t *costs;         /* if it is NULL, each cell's best trial is written to `winners` */
     uint8_t *winners;
-    int64_t count, plain, has_reference, is_bounded, most_error;
+    int64_t count, plain, has_reference, is_bounded, most_error, bias_weight;
 } Trials;
 BOTH_VARIANTS(try_grids, (const Grid *grid, const Trials *trials));
 

@@ -3,7 +3,7 @@
 
 #include "lanes.h"
 
-enum { RUN = 128, SEVERAL = 4, BIAS_WEIGHT = 24 }; /* the costs of a run fit in 32 bits */
+enum { RUN = 128, SEVERAL = 4 }; /* the costs of a run fit in 32 bits */
 #define SLACK 0x1.4p-8f
 
 /* Where each sum lies among a cell's costs. The errors come first. */
@@ -100,7 +100,7 @@ static uint8_t best_of(const Trials *trials, const int64_t *costs) {
         if (trial != plain && (trial < trials->plain || costs[trial] > costs[plain])) continue;
         if ((double)costs[trial] >= least) continue;
         const double bias = (double)costs[bias_at(trials, trial)];
-        const double score = (double)costs[trial] + bias * bias / (double)size * BIAS_WEIGHT;
+        const double score = (double)costs[trial] + bias * bias / (double)size * (double)trials->bias_weight;
         if (score < least) least = score, best = trial;
     }
     return (uint8_t)best;
