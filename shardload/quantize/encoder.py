@@ -159,7 +159,7 @@ class Encoder:
                 spec.powers_of_two,
                 search=searches_by_default(encoding) and not spec.has_reference if search is None else search,
                 has_reference=spec.has_reference,
-                dithers=spec.has_reference and rounding == "dithered",
+                dithers=spec.may_be_tuned and rounding == "dithered",
                 is_merged=is_merged,
             )
         return self._quantizers[key]

@@ -50,6 +50,7 @@ class WeightSpec(msgspec.Struct, frozen=True, cache_hash=True, array_like=True):
     limits: Limits = Limits()
     powers_of_two: bool = False
     has_reference: bool = False
+    may_be_tuned: bool = False
     source_dtype: torch.dtype = torch.float32
 
 

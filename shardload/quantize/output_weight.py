@@ -87,7 +87,9 @@ class Specs:
         fields = [field for field in encoding.fields if field.role not in CALIBRATED_ROLES or field.part in parts]
         if len(fields) < len(encoding.fields):
             encoding = replace(encoding, fields=tuple(fields))
-        options = (output.limits, output.powers_of_two, output.reference is not None, output.source_dtype)
+        has_reference = output.reference is not None
+        may_be_tuned = has_reference and not _has_coarser_source(output)
+        options = (output.limits, output.powers_of_two, has_reference, may_be_tuned, output.source_dtype)
         return WeightSpec(values.shape, encoding, piece_boxes(values), treatment, *options)
 
     def has_same_codes(self, output: Output) -> bool:
@@ -115,6 +117,12 @@ def single_pieces(values: LazyTensor) -> list[Piece]:
 def piece_boxes(values: LazyTensor) -> tuple[PieceBoxes, ...]:
     """Return the pieces of a lazy tensor as a `WeightSpec` holds them."""
     return tuple([(piece.box, piece.place, piece.axes) for piece in single_pieces(values)])
+
+
+def _has_coarser_source(output: Output) -> bool:
+    """Codes with fewer bits than its own hold no tuning, though many of their few values may lie on its grid."""
+    encodings = {source.encoding for source in output.source.sources}
+    return all(encoding.quantized and encoding.codes.bits < output.encoding.codes.bits for encoding in encodings)
 
 
 def _decoding_key(encoding: Encoding) -> object:

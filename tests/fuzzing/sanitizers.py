@@ -9,7 +9,15 @@ import tempfile
 from pathlib import Path
 
 _SOURCES = sorted((Path(__file__).parents[2] / "shardload/kernels/csrc").glob("*.c"))
-_FLAGS = ("-O1", "-g", "-std=c11", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+_FLAGS = (
+    "-O1",
+    "-Wno-psabi",
+    "-g",
+    "-std=c11",
+    "-ffp-contract=off",
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+)
 
 
 def use_sanitized_kernel():

@@ -18,7 +18,8 @@ typedef struct {
 } Mode;
 
 typedef struct {
-    Ints errors, biases, misses;
+    Words errors;
+    Ints biases, misses;
 } Sums;
 
 /* Each lane adds up the costs on its own scale and zero point. With `shares_values`, all lanes take the same values.
@@ -43,7 +44,7 @@ INLINED Sums sums_of(const Grid *grid, Mode mode, int counts_misses, int shares_
             EACH_OF_SEVERAL results[k] = errors[k] * (shares_values ? each(((const float *)coarse)[i + k]) : coarse[i + k]);
         EACH_OF_SEVERAL errors[k] *= errors[k];
         if (mode.searching) EACH_OF_SEVERAL sums.biases += truncated(results[k]);
-        EACH_OF_SEVERAL sums.errors += truncated(errors[k]);
+        EACH_OF_SEVERAL sums.errors += (Words)truncated(errors[k]);
     }
     return sums;
 }
@@ -74,7 +75,7 @@ INLINED void add_costs(const Grid *grid, const Trials *trials, Mode mode, int64_
         const Floats scale = each(scales[trial * cells]), zero = each(zeros ? zeros[trial * cells] : -0.0f);
         EITHER_WAY(REFERENCE, trial == 0 && trials->has_reference,
             const Sums sums = sums_of(grid, mode, REFERENCE, 0, run, coarse, vectors, scale, zero, unit, most);
-            costs[trial] += (uint32_t)total(sums.errors);
+            costs[trial] += (uint32_t)total((Ints)sums.errors);
             if (mode.searching) costs[bias_at(trials, trial)] += total(sums.biases);
             if (REFERENCE) costs[misses_at(trials)] += total(sums.misses))
     }
@@ -84,7 +85,7 @@ INLINED void add_costs(const Grid *grid, const Trials *trials, Mode mode, int64_
         const Floats scale = eight_trials(scales, trials, first, cells), zero = eight_trials(zeros, trials, first, cells);
         const Sums sums = sums_of(grid, mode, 0, 1, run, coarse, vectors, scale, zero, unit, most);
         for (int k = 0; k < min64(LANES, trials->count - first); k++)
-            costs[first + k] += (uint32_t)sums.errors[k], costs[bias_at(trials, first + k)] += sums.biases[k];
+            costs[first + k] += sums.errors[k], costs[bias_at(trials, first + k)] += sums.biases[k];
     }
 }
 
