@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from shardload import Layout, WeightSync, export_checkpoint, from_tensors, load_shard
 
 FORMATS = {"dense": None, "int4": "w4a16", "FP8": "fp8_dynamic"}
-ROUNDS, RUNS_FOR_MEMORY = 5, 100
+ROUNDS, RUNS_FOR_MEMORY = 3, 10
 
 
 def best_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

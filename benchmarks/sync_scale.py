@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -29,11 +30,11 @@ from shardload.sync.budget import GPU_STAGING_BYTES
 from shardload.sync.build import BuiltSync, build
 
 TRAINERS, LAYOUT, LINK_BYTES_A_SECOND = 256, Layout(tp=8, ep=128), 400e9 / 8
-RANKS, MESSAGES = TRAINERS + LAYOUT.world_size, 6
+RANKS = TRAINERS + LAYOUT.world_size
 
 
 class Recording(Communicator):
-    """A rank that is alone. It stops once it has announced what it holds, leaves out and wants."""
+    """A rank that is alone. It records what it holds, leaves out and wants."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,8 +42,6 @@ class Recording(Communicator):
 
     def gather(self, message, kind, step=None):
         self.sent += [message] if kind is bytes else []
-        if len(self.sent) == MESSAGES:
-            raise Enough
         return [True if kind is bool else message]
 
 
@@ -95,12 +94,13 @@ def timed_build(checkpoint, nothing, rank: int, comm: Communicator) -> tuple[Bui
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoint = open_checkpoint(write_sparse(Path(folder)))
+    folder = tempfile.TemporaryDirectory()  # building reads the scales, so the files must stay
+    checkpoint = open_checkpoint(write_sparse(Path(folder.name)))
     with trainers_source(checkpoint, 0) as nothing:
         nothing.state, recorded, rows = {}, [], []
     for rank in range(RANKS):
-        timed_build(checkpoint, nothing, rank, comm := Recording())
+        with patch("shardload.sync.announcements._Merger", side_effect=Enough):
+            timed_build(checkpoint, nothing, rank, comm := Recording())
         recorded.append(comm.sent)
     for name, rank in {"A trainer": 0, "A server": TRAINERS}.items():
         built, seconds = timed_build(checkpoint, nothing, rank, Replaying(rank, recorded))
