@@ -105,7 +105,13 @@ if __name__ == "__main__":
             results = list(rows(model_id, Path(scratch)))
         before, after = results[0][1], results[1][1]
         cells = [
-            (name, f"{loss:.2f}", f"{(before - loss) / (before - after):.0%}", f"{other:.2f}", f"{kept or 0:.2f}")
+            (
+                name,
+                f"{loss:.2f}",
+                f"{(before - loss) / (before - after):.0%}",
+                f"{other:.2f}",
+                "" if kept is None else f"{kept:.2f}",
+            )
             for name, loss, other, kept in results
         ]
         print(table((model_id, "Held-out loss", "Of the fall", "Loss on other text", "`kept`"), cells), end="\n\n")
