@@ -60,7 +60,7 @@ def test_the_fine_tuning_page_on_two_ranks(demo_moe, tmp_path):
     output_of(*TWO_RANKS, "page.py", cwd=tmp_path)
     saved = tmp_path / "build/run/checkpoint-20"
     assert (saved / "adapter_model.safetensors").exists()
-    assert json.loads((saved / "trainer_state.json").read_text())["epoch"] == 6 * 2 / 16  # a batch for each rank
+    assert json.loads((saved / "trainer_state.json").read_text())["epoch"] == 20 * 2 / 16  # a batch for each rank
     (tmp_path / "page.py").write_text(trl_code)
     output_of(*TWO_RANKS, "page.py", cwd=tmp_path)
     assert (tmp_path / "build/tiny-dpo/model.safetensors").exists()
