@@ -1,5 +1,6 @@
 """Arithmetic on index ranges. No I/O and no tensors."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
@@ -106,6 +107,14 @@ def located(box: Box, region: Region) -> Box:
         shift = next(place.start - run.start for run, place in placed if indices[0] in run and indices[-1] in run)
         local.append(range(indices.start + shift, indices[-1] + 1 + shift, indices.step))
     return tuple(local)
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
 
 
 def as_slices(box: Box) -> tuple[slice, ...]:

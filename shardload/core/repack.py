@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardload.boxes import Box, Shape, ceil_div, in_chunks, moved
+from shardload.boxes import Box, Shape, ceil_div, in_chunks, moved, shape_of
 from shardload.core.lazy import Piece
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.templates import BoxAddress, Template, strides_of
@@ -158,7 +158,7 @@ class _PackedField:
     def _add_zeros(self, place: list[range]) -> None:
         if self._field.packed_axis is not None:
             return self._add_codes(place, place, None, [1, 1, 1])
-        return self._template.add_fill(0, tuple(map(len, place)), self._view(place))
+        return self._template.add_fill(0, shape_of(tuple(place)), self._view(place))
 
     def _add_codes(self, place: list[range], box: list[range], source: Encoding | None, sizes: list[int]) -> None:
         """Clear the words that the values fall in, and then add the codes, since other pieces may share a word."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardload.boxes import Box, Shape, in_chunks
+from shardload.boxes import Box, Shape, in_chunks, shape_of
 from shardload.core.lazy import Piece
 from shardload.core.quantized import QuantizedTensor
 from shardload.formats.encoding import COLUMNS, MOST_FIELDS, ROWS, Encoding, stacked, unquantized
@@ -102,7 +102,7 @@ class Template:
             box = (range(1), *box)
             view.strides = [0, *view.strides]
         # A convolution's kernel would otherwise be thousands of tiny matrices.
-        while len(shape) > 2 and tuple(map(len, box[-2:])) == shape[-2:] and _adjacent(view.strides, shape):
+        while len(shape) > 2 and shape_of(box[-2:]) == shape[-2:] and _adjacent(view.strides, shape):
             shape = (*shape[:-2], shape[-2] * shape[-1])
             box = (*box[:-2], range(shape[-1]))
             del view.strides[-2]
@@ -176,7 +176,7 @@ def dense_template(template: Template, dst: Any, piece: Piece) -> None:
     stride_along = dict(zip(piece.axes, view.strides, strict=True))
     view.strides = [stride_along.get(axis, 0) for axis in range(len(piece.box))]
     if not piece.sources:
-        return template.add_fill(0, tuple(map(len, piece.box)), view)
+        return template.add_fill(0, shape_of(piece.box), view)
     encoding: Encoding = piece.sources[0].encoding
     shape = piece.sources[0].shape
     if not encoding.quantized:

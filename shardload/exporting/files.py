@@ -10,10 +10,9 @@ from typing import Self
 
 import torch
 
-from shardload.boxes import Box
+from shardload.boxes import Box, volume
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.quantize.axes import groups_run_down, with_row_groups
-from shardload.quantize.box_math import volume
 from shardload.quantize.calibration import CALIBRATED_ROLES
 from shardload.quantize.encoder import Matrices
 from shardload.quantize.output import Output

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from shardload.boxes import shape_of
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy, stack
@@ -16,7 +17,6 @@ from shardload.errors import LayoutError
 from shardload.families.family import Family
 from shardload.families.fusing import fused_name
 from shardload.formats.encoding import GRID_ROLES, Encoding, Role, stacked, stored_shapes
-from shardload.quantize.box_math import shape_of
 from shardload.quantize.calibration import Calibration, calibrated_fields, read_calibrations
 from shardload.quantize.geometry import Geometries
 from shardload.quantize.output import Output

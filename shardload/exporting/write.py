@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shardload.boxes import Box, as_slices
+from shardload.boxes import Box, as_slices, shape_of
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.calls import waiting
 from shardload.core.progress import Meter
@@ -26,7 +26,6 @@ from shardload.exporting.weights import weights_of
 from shardload.families.family import Family
 from shardload.kernels.rounding import ErrorSums
 from shardload.quantize.actions import Action, run_in_parallel
-from shardload.quantize.box_math import shape_of
 from shardload.quantize.encoder import Encoder, EncoderSettings, Matrices
 from shardload.quantize.geometry import WeightGeometry
 from shardload.quantize.output import Output

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardload.boxes import Box, as_box, as_region
+from shardload.boxes import Box, as_box, as_region, shape_of
 from shardload.checkpoint.checkpoint import Checkpoint, weight_named
 from shardload.checkpoint.equal_weights import same_values
 from shardload.checkpoint.weight import Weight
@@ -62,10 +62,10 @@ class Targets:
 
     def _add_dense(self, weight: Weight, box: Box, tensor: torch.Tensor) -> None:
         into = writable(weight.name, tensor)
-        if tuple(map(len, box)) != into.shape:
+        if shape_of(box) != into.shape:
             raise LayoutError(
                 f"The box {tuple(slice(span.start, span.stop) for span in box)} of {weight.name} {weight.shape} is "
-                f"{tuple(map(len, box))}, but the tensor for it is {tuple(into.shape)}. Pass a view of that shape; "
+                f"{shape_of(box)}, but the tensor for it is {tuple(into.shape)}. Pass a view of that shape; "
                 "`.T` and `.view` copy nothing."
             )
         check_dtype(f"The tensor for {weight.name}", weight, into.dtype)
@@ -110,7 +110,7 @@ def _extent_of(weight: Weight, part: str, box: Box) -> object:
     """Return what is equal for two boxes of a weight that have the same values of a part."""
     field = next((field for field in weight.encoding.fields if field.part == part), None)
     if field is None:
-        return tuple(map(len, box)) if part == "weight_shape" else None
+        return shape_of(box) if part == "weight_shape" else None
     *stack, rows, columns = weight.encoding.oriented(box)
     sizes = zip((rows, columns), field.cell, strict=True)
     return stack[: "e" in field.axes], [(span.start // size, (span.stop - 1) // size) for span, size in sizes]

@@ -1,13 +1,12 @@
 """Arithmetic on the boxes of the way back. A box has one range for each axis, and a range may have a step."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from shardload.boxes import Box, within
+from shardload.boxes import Box, shape_of, within
 
 Axes = tuple[int | None, ...]
 """How a box is laid in a place. For each axis of the place, it names the box's axis that runs along it, if any."""
@@ -31,14 +30,6 @@ class BoxIndex:
         """Each box's first and last index on each axis. The last is negated, so that one comparison tests both."""
         corners = [(indices.start, -indices[-1]) for box in self.boxes for indices in box]
         return np.array(corners, np.int64).reshape(len(self.boxes), -1)
-
-
-def shape_of(box: Box) -> tuple[int, ...]:
-    return tuple(map(len, box))
-
-
-def volume(box: Box) -> int:
-    return math.prod(map(len, box))
 
 
 def bounding_box(boxes: Sequence[Box]) -> Box:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 
-from shardload.boxes import Box, as_region, as_slices
+from shardload.boxes import Box, as_region, as_slices, shape_of
 from shardload.core.compile import Copy
 from shardload.core.lazy import lazy
 from shardload.core.quantized import QuantizedTensor
@@ -17,7 +17,6 @@ from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import ROWS, Field, Role, stored_shapes
 from shardload.kernels.rounding import ErrorSums, as_stored
 from shardload.quantize.axes import groups_run_down, on_quantizer_axes
-from shardload.quantize.box_math import shape_of
 from shardload.quantize.carrying import Carry
 from shardload.quantize.fitting import Fitting, Given, Measure, planes_of
 from shardload.quantize.geometry import SourceShard, Treatment, WeightGeometry, WeightSpec

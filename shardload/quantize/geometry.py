@@ -13,12 +13,12 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from shardload.boxes import Box, Shape, ceil_div, within
+from shardload.boxes import Box, Shape, ceil_div, volume, within
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Encoding, Role
 from shardload.formats.method import Limits
 from shardload.kernels.grids import Cell
 from shardload.quantize.axes import with_row_groups
-from shardload.quantize.box_math import Axes, BoxIndex, bounding_box, clip_with_place, volume
+from shardload.quantize.box_math import Axes, BoxIndex, bounding_box, clip_with_place
 from shardload.quantize.calibration import CALIBRATED_ROLES
 from shardload.quantize.source_layout import RankSet, ShardMap, SourceLayout
 from shardload.quantize.tuning import band_rows

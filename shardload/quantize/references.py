@@ -11,14 +11,14 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from shardload.boxes import Box, as_slices
+from shardload.boxes import Box, as_slices, shape_of, volume
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.tiles import batches
 from shardload.formats.encoding import GRID_ROLES, Encoding, Field, Role
 from shardload.kernels.grids import Grid
 from shardload.kernels.reference import stored_numbers
 from shardload.quantize.axes import groups_run_down
-from shardload.quantize.box_math import relative, shape_of, volume
+from shardload.quantize.box_math import relative
 from shardload.quantize.output_weight import OutputWeight
 from shardload.quantize.scales import next_power_of_two
 from shardload.quantize.source_layout import RankSet

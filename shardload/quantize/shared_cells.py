@@ -14,11 +14,11 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from shardload.boxes import Box, as_slices
+from shardload.boxes import Box, as_slices, shape_of, volume
 from shardload.formats.encoding import WHOLE
 from shardload.kernels.grids import Cell
 from shardload.quantize.actions import Action, run_in_parallel
-from shardload.quantize.box_math import bounding_box, intersection, relative, shape_of, volume
+from shardload.quantize.box_math import bounding_box, intersection, relative
 from shardload.quantize.fitting import Measure, Total
 from shardload.quantize.geometry import SourceShard, WeightGeometry
 from shardload.quantize.output_weight import OutputWeight

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from shardload.boxes import Box, Region, as_region, as_slices, located, whole
+from shardload.boxes import Box, Region, as_region, as_slices, located, shape_of, whole
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import MergedFile
 from shardload.checkpoint.tensors import LiveCheckpoint
@@ -19,7 +19,6 @@ from shardload.formats.encoding import WHOLE
 from shardload.kernels.dispatch import runs_in_c
 from shardload.kernels.rounding import extremes
 from shardload.quantize.actions import Action
-from shardload.quantize.box_math import shape_of
 from shardload.ranks.dtensors import local_region, local_tensor
 from shardload.storage.fetching import Fetcher
 from shardload.storage.writer import bytes_of

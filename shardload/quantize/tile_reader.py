@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from shardload.boxes import Box, as_slices
+from shardload.boxes import Box, as_slices, shape_of, volume
 from shardload.quantize.actions import Action
-from shardload.quantize.box_math import relative, shape_of, volume, with_source_axes
+from shardload.quantize.box_math import relative, with_source_axes
 from shardload.quantize.geometry import SourceShard
 from shardload.quantize.output_weight import OutputWeight
 from shardload.quantize.source_reader import SourceReader

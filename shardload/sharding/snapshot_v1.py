@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from shardload.boxes import Region, Shape, bounds_of, located, region_from, region_shape
+from shardload.boxes import Region, Shape, bounds_of, located, region_from, region_shape, volume
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy, pad
 from shardload.core.quantized import QuantizedTensor, slice_shapes, unchanged
@@ -143,7 +143,7 @@ def restore(plan: Plan, record: RankRecord, stored: dict[str, StoredTensor], met
         if method is not None:
             saved = record.decodings[name]
             pieces = [_piece(move, saved, region_shape(region), plan._packed[move.weight]) for move in saved.moves]
-            filled = sum(math.prod(map(len, piece.box)) for piece in pieces)
+            filled = sum(volume(piece.box) for piece in pieces)
             _require(filled == math.prod(region_shape(region)), "its boxes do not fill their tensor")
             plan._decodings[name] = pad(LazyTensor(region_shape(region), pieces), shape), DTYPES[saved.dtype]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shardload.boxes import as_region, ceil_div
+from shardload.boxes import as_region, ceil_div, shape_of
 from shardload.errors import CheckpointError
 from shardload.storage.dcp_metadata import Chunk, ChunkedTensor
 from shardload.storage.fetching import Fetcher
@@ -75,7 +75,7 @@ class _Saved(File):
     """The values of one chunk. `torch.save` makes a zip archive, in which they lie uncompressed."""
 
     def __init__(self, file: File, chunk: Chunk, dtype: torch.dtype) -> None:
-        self._file, self._chunk, self._shape, self._dtype = file, chunk, tuple(map(len, chunk.box)), dtype
+        self._file, self._chunk, self._shape, self._dtype = file, chunk, shape_of(chunk.box), dtype
         super().__init__(file.name, file.path, math.prod(self._shape) * dtype.itemsize)
         if not 0 <= chunk.offset <= file.size - chunk.length or chunk.length < self.size:
             raise CheckpointError(

@@ -1,13 +1,12 @@
 """The `.metadata` of a torch.distributed.checkpoint folder. It is a pickle, so none of its own code or classes run."""
 
 import io
-import math
 import pickle
 from typing import Any, NamedTuple
 
 import torch
 
-from shardload.boxes import Box, Shape
+from shardload.boxes import Box, Shape, shape_of, volume
 from shardload.errors import CheckpointError, listing
 from shardload.storage.directories import is_inside
 
@@ -116,7 +115,7 @@ def _tensor(path: str, key: str, stored: dict[str, Any], places: dict[Any, dict[
             f"{path} has parts of {key} that overlap or leave gaps. torch saves a strided shard so: gather it, or "
             "redistribute it to plain shards, and save it again."
         )
-    return ChunkedTensor(dtype, tuple(map(len, whole)), chunks)
+    return ChunkedTensor(dtype, shape_of(whole), chunks)
 
 
 def _corner(box: Box) -> list[int]:
@@ -132,7 +131,7 @@ def _cover_once(boxes: list[Box], whole: Box) -> bool:
         if not is_inside_whole or any(_overlap(earlier, box) for earlier in reaching):
             return False
         reaching.append(box)
-    return sum(math.prod(map(len, box)) for box in boxes) == math.prod(map(len, whole))
+    return sum(volume(box) for box in boxes) == volume(whole)
 
 
 def _overlap(first: Box, second: Box) -> bool:

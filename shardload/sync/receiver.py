@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardload.boxes import as_slices
+from shardload.boxes import as_slices, shape_of
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.quantized import QuantizedTensor, in_memory
@@ -15,7 +15,7 @@ from shardload.core.run import Runner
 from shardload.formats.encoding import Role, stored_shapes
 from shardload.quantize.actions import Action
 from shardload.quantize.axes import groups_run_down
-from shardload.quantize.box_math import clip_with_place, relative, shape_of
+from shardload.quantize.box_math import clip_with_place, relative
 from shardload.quantize.source_reader import cast_into
 from shardload.storage.header import StoredTensor
 from shardload.sync.schedule import Arrival, Transfer

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from shardload.boxes import Box, as_region, as_slices
+from shardload.boxes import Box, as_region, as_slices, shape_of
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece
@@ -18,7 +18,7 @@ from shardload.families.fusing import fused_name
 from shardload.formats.encoding import Encoding, Role, densely_packed, unquantized
 from shardload.formats.registry import method_of, rounds_scales_up
 from shardload.quantize.axes import with_row_groups
-from shardload.quantize.box_math import bounding_box, shape_of, with_source_axes
+from shardload.quantize.box_math import bounding_box, with_source_axes
 from shardload.quantize.calibration import CALIBRATED_ROLES, Calibration, read_calibrations
 from shardload.quantize.geometry import Treatment, WeightSpec
 from shardload.quantize.output import Output

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardload.boxes import Box
+from shardload.boxes import Box, volume
 from shardload.formats.encoding import COLUMNS, GRID_ROLES, ROWS, Encoding, Field, Role
 from shardload.quantize.axes import groups_run_down
-from shardload.quantize.box_math import bounding_box, relative, volume
+from shardload.quantize.box_math import bounding_box, relative
 from shardload.quantize.geometry import WeightGeometry
 from shardload.quantize.source_layout import RankSet
 

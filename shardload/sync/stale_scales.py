@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 
 from shardload.allow import is_allowed, with_way_out
-from shardload.boxes import Box, Shape, as_slices
+from shardload.boxes import Box, Shape, as_slices, shape_of
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.checkpoint.weight import Weight
 from shardload.core.tiles import bounded_tiles
 from shardload.errors import CheckpointError, ShardloadError
-from shardload.quantize.box_math import shape_of, with_source_axes
+from shardload.quantize.box_math import with_source_axes
 from shardload.quantize.source_layout import SourceLayout
 from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator

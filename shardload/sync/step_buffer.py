@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from shardload.boxes import ceil_div
+from shardload.boxes import ceil_div, shape_of
 from shardload.core.memory import allocate
 from shardload.kernels.jobs import STAGING_SLACK
-from shardload.quantize.box_math import shape_of
 from shardload.quantize.encoder import INTEGER_OF_SIZE
 from shardload.ranks.links import PeerMessage
 from shardload.storage.memory import TensorFile

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional
 
-from shardload.boxes import Box, Region, Shape, as_region, ceil_div, located, narrowed, region_shape, runs_of
+from shardload.boxes import Box, Region, Shape, as_region, ceil_div, located, narrowed, region_shape, runs_of, shape_of
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, Piece, lazy
@@ -190,7 +190,7 @@ class PackedExperts(ShardedExperts, PackedModule):
 
     def _decode(self, name: str, slots: Sequence[int], box: Box) -> torch.Tensor:
         file = TensorFile(name, getattr(self, name).data)
-        values = torch.empty(tuple(map(len, box)), dtype=self.placeholders[name].dtype, device=file.tensor.device)
+        values = torch.empty(shape_of(box), dtype=self.placeholders[name].dtype, device=file.tensor.device)
         for matrix, slot in zip(values, map(slots.__getitem__, box[0]), strict=True):
             src = _read_from(self._matrices[name][slot], file).region(as_region(box[1:]))
             run_copies([Copy(matrix, src)], threads=1)
