@@ -14,6 +14,7 @@ import torch.distributed as dist
 from shardload import devices
 from shardload.errors import RankError
 from shardload.ranks.channel import Channel
+from shardload.ranks.groups import backends_of
 from shardload.ranks.process import default_device
 from shardload.ranks.wire import GRACE_SECONDS
 
@@ -92,11 +93,6 @@ def reduce_options(adds_up: bool) -> Any:
     options: Any = dist.AllreduceOptions()
     options.reduceOp = dist.ReduceOp.SUM if adds_up else dist.ReduceOp.MAX
     return options
-
-
-def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
-    """Return the backend for each type of device. It asks the group, since torch forgets all with the default one."""
-    return {device.type: group._get_backend(device).name() for device in group._device_types}
 
 
 def _count_issued(backend: Any) -> int | None:

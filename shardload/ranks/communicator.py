@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from shardload.errors import LayoutError, RankError, ShardloadError, listing
 from shardload.ranks.channel import Channel
-from shardload.ranks.collectives import Collectives, backends_of
+from shardload.ranks.collectives import Collectives
+from shardload.ranks.groups import backends_of
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 Timeout = float | timedelta | None

@@ -1,34 +1,30 @@
-"""Process groups that owe nothing to the default group: one that joins separate jobs, or a private one."""
+"""`join_group`: one process group of separate jobs."""
 
 import errno
 import ipaddress
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
 from urllib.parse import urlsplit
 
-import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch._C._distributed_c10d import TCPStore
 
 from shardload import devices
 from shardload.allow import Allow, allowing, refuse
 from shardload.errors import LayoutError, RankError, as_count, listing
 from shardload.ranks.admission import KEY_VARIABLE, Candidate, admit_ranks, claim_rank
 from shardload.ranks.background import Background
-from shardload.ranks.collectives import backends_of
 from shardload.ranks.communicator import Timeout, bad_timeout, seconds_in
+from shardload.ranks.groups import BACKENDS, GLOO_AND_NCCL, LONGEST_SECONDS, private_group, register
 from shardload.ranks.rendezvous import LOOPBACK, listener_at
 from shardload.ranks.wire import GRACE_SECONDS
 
-_BOTH = "cpu:gloo,cuda:nccl"
-_BACKENDS = {"gloo": {"cpu": "gloo", "cuda": "gloo"}, "nccl": {"cuda": "nccl"}, _BOTH: {"cpu": "gloo", "cuda": "nccl"}}
-_LONGEST_SECONDS, _KNOCK_SECONDS = 1e6, 0.1
+_KNOCK_SECONDS = 0.1
 _hosted: set[tuple[str, int]] = set()
 """Where this process has listened. An earlier group's store may still be there, and then serves the next too."""
 
@@ -60,13 +56,13 @@ def join_group(
         raise bad_timeout(timeout)
     if rank >= size:
         raise LayoutError(f"`rank` is {rank}, but a group of {size} has the ranks 0 to {size - 1}.")
-    if backend is not None and (str(backend) not in _BACKENDS or ("nccl" in backend and not _has_gpu())):
-        usable = _BACKENDS if _has_gpu() else ["gloo"]
+    if backend is not None and (str(backend) not in BACKENDS or ("nccl" in backend and not _has_gpu())):
+        usable = BACKENDS if _has_gpu() else ["gloo"]
         raise LayoutError(f"`backend` must be {listing(map(repr, usable))} or None here, not {backend!r}.")
     on_loopback = _is_number(host) and ipaddress.ip_address(host).is_loopback
     with allowing(allow):
         secret = _checked_key(key, address, on_loopback)
-    seconds = min(seconds, _LONGEST_SECONDS)
+    seconds = min(seconds, LONGEST_SECONDS)
     own, deadline = Candidate(rank, size, backend, _has_gpu()), time.monotonic() + seconds
     try:
         if rank:
@@ -77,7 +73,7 @@ def join_group(
             admission = admit_ranks(store, secret, own, deadline, on_loopback)
         if admission.fault:
             raise RankError(f"The group at {address} did not form: {admission.fault}")
-        backend = admission.backend or (_BOTH if admission.all_have_gpus else "gloo")
+        backend = admission.backend or (GLOO_AND_NCCL if admission.all_have_gpus else "gloo")
         group = private_group(store, admission.name, rank, size, backend, seconds, admission.on_loopback)
     except (RuntimeError, OSError) as error:
         raise RankError(
@@ -86,55 +82,8 @@ def join_group(
         ) from error
     # A short limit was only for connecting.
     group.set_timeout(max(timedelta(seconds=seconds), dist.constants.default_pg_timeout))
-    _register(group, backend, range(size))
+    register(group, backend, range(size))
     return group
-
-
-def subgroup(
-    parent: dist.ProcessGroup, ranks: list[int], name: str, description: str, seconds: float
-) -> dist.ProcessGroup:
-    """Return a group of some of the parent's ranks. Only they must call this."""
-    kinds = set(backends_of(parent).values())
-    backend = _BOTH if kinds == {"gloo", "nccl"} else "nccl" if "nccl" in kinds else "gloo"
-    group = private_group(parent.get_group_store(), name, ranks.index(parent.rank()), len(ranks), backend, seconds)
-    group.set_timeout(dist.constants.default_pg_timeout)  # the call's time-out was only for connecting
-    group._set_group_desc(description)
-    _register(group, backend, map(dist.get_process_group_ranks(parent).__getitem__, ranks))
-    return group
-
-
-def private_group(
-    store: Any, name: str, rank: int, size: int, backend: str, seconds: float, on_loopback: bool = False
-) -> dist.ProcessGroup:
-    """Return a group that torch does not keep track of. All of its ranks must call this, with a `name` that is new.
-
-    With `on_loopback`, all ranks are on this host, and gloo listens for no other.
-    """
-    makers: dict[str, Callable[..., Any]] = {"gloo": _local_gloo if on_loopback else dist.ProcessGroupGloo}
-    makers["nccl"] = _nccl
-    store, limit = PrefixStore(name, store), timedelta(seconds=min(seconds, _LONGEST_SECONDS))
-    group: Any = dist.ProcessGroup(store, rank, size)
-    made: dict[str, Any] = {}
-    for device, kind in _BACKENDS[backend].items():
-        if kind not in made:
-            made[kind] = makers[kind](PrefixStore(kind, store), rank, size, limit)
-        group._set_default_backend(getattr(group.BackendType, kind.upper()))
-        group._register_backend(torch.device(device), getattr(group.BackendType, kind.upper()), made[kind])
-    group._set_group_name(name)
-    return group  # type: ignore[no-any-return]
-
-
-def _nccl(store: Any, rank: int, size: int, limit: timedelta) -> Any:
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = limit
-    return dist.ProcessGroupNCCL(store, rank, size, options)
-
-
-def _local_gloo(store: Any, rank: int, size: int, limit: timedelta) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], limit
-    return gloo(store, rank, size, options)
 
 
 def _checked_key(key: object, address: str, on_loopback: bool) -> bytes:
@@ -196,16 +145,6 @@ def _within(seconds: float, make_store: Callable[[], TCPStore]) -> TCPStore:
     if connecting.running:
         raise RuntimeError(f"No store answered within {seconds:g} s.")
     return connecting.result()
-
-
-def _register(group: dist.ProcessGroup, backend: str, ranks: Iterable[int]) -> None:
-    """Let torch's own functions take the group, with `ranks` as its `src` and `dst`. torch has no public way."""
-    c10d: Any = dist.distributed_c10d
-    world = c10d._world
-    world.pg_map[group], world.pg_names[group] = (backend, group.get_group_store()), group.group_name
-    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
-    world.pg_backend_config[group], world.pg_to_tag[group] = str(c10d.BackendConfig(backend)), None
-    c10d._register_process_group(group.group_name, group)
 
 
 def _host_and_port(address: object) -> tuple[str, int]:

@@ -14,7 +14,7 @@ from shardload.errors import RankError
 from shardload.ranks.background import Background
 from shardload.ranks.collectives import reduce_options
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.joining import private_group
+from shardload.ranks.groups import private_group
 from shardload.ranks.wire import GRACE_SECONDS
 
 PeerMessage = tuple[torch.Tensor, int]

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardload import devices
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.joining import subgroup
+from shardload.ranks.groups import subgroup
 from shardload.ranks.process import default_group
 
 
