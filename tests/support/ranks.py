@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 # Forked from a server that has done the slow imports once.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(
     [
         "pytest",
         "shardload.training.pretrained",
@@ -29,7 +29,7 @@ _CONTEXT.set_forkserver_preload(
         "transformers.generation.utils",
     ]
 )
-_LIMIT_SECONDS = 400
+LIMIT_SECONDS = 400
 COLLECTIVES = ["torch.distributed.all_reduce", "torch.distributed.all_to_all_single"]
 
 
@@ -39,14 +39,14 @@ def outcomes(count, function, *args):
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, str(rank)) for rank in range(count)]
         processes = [
-            _CONTEXT.Process(target=_main, args=(rank, count, store.port, paths[rank], function, args))
+            FORK_SERVER.Process(target=_main, args=(rank, count, store.port, paths[rank], function, args))
             for rank in range(count)
         ]
         for process in processes:
             process.start()
         try:
             for process in processes:
-                process.join(_LIMIT_SECONDS)
+                process.join(LIMIT_SECONDS)
                 assert not process.is_alive(), "a rank hung"
         finally:
             for process in processes:
