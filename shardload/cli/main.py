@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Under a launcher it is reported once there is a group, so that only one rank says it.
         if "RANK" not in os.environ and "torch" not in sys.modules:
             return _run(argv, None)
-    from shardload.ranks.process import launched_group
+    from shardload.ranks.launched import launched_group
 
     try:
         with launched_group(timeout) as group:

@@ -1,18 +1,14 @@
-"""This process's place in its job: its rank, its device, its share of the node's cores, and its default group."""
+"""This process's place in its job: its rank, its device, and its share of the node's cores."""
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
-from typing import cast
 
 import torch
 import torch.distributed as dist
 
 from shardload import devices
-from shardload.errors import LayoutError, RankError, warn
+from shardload.errors import LayoutError, warn
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 # Each launcher's variables for a process's rank on its node and in the job. Slurm is last, as it may start the others.
@@ -69,37 +65,6 @@ def thread_share(ranks_on_node: int = 1) -> int:
     # A rank pinned to cores of its own has its share already: divide what its launcher may use.
     node = min(len(own | _cores_of(os.getppid())), _core_quota())
     return max(1, min(len(own), int(node // ranks)))
-
-
-@contextmanager
-def launched_group(seconds: float | None) -> Iterator["dist.ProcessGroup | None"]:
-    """Yield the default group of a command that a launcher started, or None for a process on its own."""
-    started = default_group() is None
-    group = join_launched_job(seconds)
-    try:
-        yield group
-    finally:
-        if started and group is not None:
-            dist.destroy_process_group()
-
-
-def join_launched_job(seconds: float | None) -> "dist.ProcessGroup | None":
-    """Return the default group. If a launcher has set this process up for one, first start it, within `seconds`."""
-    if default_group() is not None or "MASTER_ADDR" not in os.environ or _rank_in("RANK") is None:
-        return default_group()
-    usual = dist.constants.default_pg_timeout
-    limit = timedelta(seconds=min(seconds or math.inf, usual.total_seconds()))
-    try:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if devices.has_cuda() else "gloo", timeout=limit)
-    except RuntimeError as error:
-        dist.distributed_c10d._world.group_count = 0  # or a retry would give the group another name than other ranks do
-        raise RankError(
-            f"The job's ranks did not all connect within {limit.total_seconds():g} s: {str(error).splitlines()[0]}"
-        ) from error
-    group = cast(dist.ProcessGroup, default_group())
-    group.set_timeout(usual)  # the limit was only for connecting
-    group.get_group_store().set_timeout(usual)
-    return group
 
 
 def _chosen_index(accelerator: torch.device) -> int | None:

@@ -29,7 +29,8 @@ from shardload.models.keywords import Keywords, ModelOptions, parse_keywords
 from shardload.models.load import fill_among
 from shardload.models.saved_adapter import SavedAdapter, open_adapted
 from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in
-from shardload.ranks.process import default_group, join_launched_job, rank_device
+from shardload.ranks.launched import join_launched_job
+from shardload.ranks.process import default_group, rank_device
 from shardload.sharding.layout import Layout
 from shardload.sharding.load import outcome_of
 from shardload.sharding.plan import check_job_size, check_layout

@@ -13,7 +13,8 @@ from shardload import from_pretrained
 from shardload.cli.main import main
 from shardload.core.exchange import Exchange
 from shardload.ranks.communicator import Communicator, connected
-from shardload.ranks.process import default_device, default_rank, join_launched_job, rank_device
+from shardload.ranks.launched import join_launched_job
+from shardload.ranks.process import default_device, default_rank, rank_device
 from tests.support.ranks import caught, on_ranks
 
 
