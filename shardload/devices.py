@@ -37,6 +37,11 @@ def uuid(gpu: torch.device) -> str:
     return str(torch.cuda.get_device_properties(gpu).uuid)
 
 
+def nccl_version() -> str:
+    """Return the version of torch's NCCL. Ranks with different ones cannot form a group."""
+    return ".".join(map(str, torch.cuda.nccl.version()))
+
+
 def gpus_in_use() -> list[torch.device]:
     """Return the GPUs on which this process has a context. Asking creates none."""
     if not torch.cuda.is_initialized():
@@ -144,6 +149,15 @@ def new_event() -> torch.cuda.Event:
 def pinned_bytes(nbytes: int) -> torch.Tensor:
     """Return host memory that a GPU can copy from while the host goes on."""
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    return pinned_bytes(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+
+
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """Queue a copy to pinned memory on the current stream. It has the values once that stream has been waited for."""
+    return pinned_like(tensor).copy_(tensor, non_blocking=True)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

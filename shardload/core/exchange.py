@@ -11,14 +11,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from shardload import devices
 from shardload.boxes import Region, RegionBounds, bounds_of, region_from, region_shape
 from shardload.core.rounds import RangesMessage, Round, RoundPlanner, SharedFile, Slice, chunk_keys
 from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import MOST_FIELDS
 from shardload.kernels.jobs import STAGING_SLACK
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.process import default_device
+from shardload.ranks.groups import backends_of
+from shardload.ranks.links import Links
 from shardload.storage.fetching import Fetcher, Read
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -103,14 +103,10 @@ class Exchange:
         messages = [message_in_round[arrivals[key]] if key in arrivals else -1 for key in chunk_keys(chunks)]
         return rounds, np.array(messages, np.int64)
 
-    def device_for(self, gpu: torch.device | None) -> torch.device | None:
-        """Return `gpu` if bytes can go between GPUs, and else None. Every rank must call this.
-
-        That takes NCCL, and on every rank destinations on the GPU that it uses for NCCL and shares with no other.
-        """
-        usable = gpu is not None and self._comm.has_nccl and gpu == default_device()
-        uuids = self._comm.gather(devices.uuid(gpu) if gpu is not None and usable else "", str)
-        return gpu if all(uuids) and len(set(uuids)) == len(uuids) else None
+    def links_for(self, gpu: torch.device | None) -> Links:
+        """Return the links for a program whose destinations are on `gpu`. Every rank must call this."""
+        uses_gpu = gpu is not None and self._comm.group is not None and "nccl" in backends_of(self._comm.group).values()
+        return Links(self._comm, self._comm.topology([gpu] if gpu is not None and uses_gpu else []))
 
 
 def _readable(files: list[File], rank: int) -> _Readable:
@@ -185,20 +181,19 @@ class Transfers:
                     filled += piece.sent
             self._started.append((buffer, fetcher.start(reads)))
 
-    def run(
-        self, comm: Communicator, fetcher: Fetcher, device: torch.device | None
-    ) -> Iterator[tuple[int, torch.Tensor | None]]:
+    def run(self, comm: Communicator, fetcher: Fetcher, links: Links) -> Iterator[tuple[int, torch.Tensor | None]]:
         """For each round, yield how many bytes this rank served, and the staged bytes that it received, if any."""
+        links.connect()
         for round_ in self._rounds:
             self.read_ahead(fetcher)
             buffer, reading = self._started.popleft()
             fetcher.result(reading)
-            incoming = _swap(comm, round_, buffer.to(device))
+            incoming = _swap(comm, links, round_, buffer.to(links.device))
             self.read_ahead(fetcher)
             yield len(buffer), _staged(round_.received, incoming) if round_.received else None
 
 
-def _swap(comm: Communicator, current: Round, buffer: torch.Tensor) -> torch.Tensor:
+def _swap(comm: Communicator, links: Links, current: Round, buffer: torch.Tensor) -> torch.Tensor:
     """Send the bytes that this rank has read for a round, and return those that it receives, in rank order."""
     outgoing = [buffer[:0]] * comm.size
     start = 0
@@ -210,7 +205,14 @@ def _swap(comm: Communicator, current: Round, buffer: torch.Tensor) -> torch.Ten
         start = stop
     senders = current.received.sizes() if current.received else {}
     received_sizes = [senders.get(rank, 0) for rank in range(comm.size)]
-    return comm.swap(torch.cat(outgoing), list(map(len, outgoing)), received_sizes, STAGING_SLACK)
+    incoming = buffer.new_empty(sum(received_sizes) + STAGING_SLACK)
+    places = incoming[: sum(received_sizes)].split(received_sizes)
+    places[comm.rank].copy_(outgoing[comm.rank])
+    peers = [rank for rank in range(comm.size) if rank != comm.rank]
+    receives = [(places[peer], peer) for peer in peers if len(places[peer])]
+    links.post(receives, [(outgoing[peer], peer) for peer in peers if len(outgoing[peer])])
+    links.wait()
+    return incoming
 
 
 def _read_for(piece: Slice, buffer: memoryview) -> Read:

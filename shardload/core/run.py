@@ -148,8 +148,9 @@ class Runner:
 
     def _exchange(self, transfers: Transfers) -> None:
         batches = iter(self.program.received)
+        assert self.program.links is not None
         with torch.inference_mode(), self._staging.stage(0) as stage:
-            for served_bytes, staged in transfers.run(self._comm, self._fetcher, self.program.sends_on):
+            for served_bytes, staged in transfers.run(self._comm, self._fetcher, self.program.links):
                 if staged is not None:
                     batch = next(batches)
                     if self.program.expectations:

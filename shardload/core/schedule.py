@@ -22,6 +22,7 @@ from shardload.core.rounds import Round, batch_bounds
 from shardload.core.templates import positions_within
 from shardload.formats.encoding import COLUMNS, MOST_FIELDS, ROWS, WHOLE, Encoding, Role, unquantized
 from shardload.kernels.jobs import Op, Operation
+from shardload.ranks.links import Links
 from shardload.storage.fetching import REQUEST_BYTES, RemoteFile
 from shardload.storage.files import File
 
@@ -52,8 +53,7 @@ class Program:
     rounds: list[Round] = field(default_factory=list)
     received: list[Batch] = field(default_factory=list)
     """The batches that this rank receives from other ranks, in the order of the rounds."""
-    sends_on: torch.device | None = None
-    """The GPU that the rounds' bytes travel from and to. With None they travel between hosts."""
+    links: Links | None = None
     bytes_read: int = 0
     remote: bool = False
     expectations: Expectations | None = None
@@ -167,7 +167,7 @@ def _assign_batches(
     batch_of = np.full(len(files), -1)
     received_count = 0
     if exchange is not None:
-        program.sends_on = exchange.device_for(program.gpu)
+        program.links = exchange.links_for(program.gpu)
         program.rounds, batch_of = exchange.plan(files, chunks.starts - file_starts[files], chunks.sizes, limit)
         received_count = sum(round_.received is not None for round_ in program.rounds)
 

@@ -33,7 +33,8 @@ from shardload.quantize.output_weight import OutputWeight
 from shardload.quantize.references import lacks_reference
 from shardload.quantize.source_reader import SourceReader, is_finite, not_finite
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.links import Links, Peers
+from shardload.ranks.links import Links
+from shardload.ranks.topology import CPU
 from shardload.storage.fetching import RemoteFile
 from shardload.sync.budget import GPU_STAGING_BYTES, Budget
 from shardload.sync.pipeline import Pipeline
@@ -41,7 +42,7 @@ from shardload.sync.receiver import assemble
 from shardload.sync.requested_weight import RequestedWeight
 from shardload.sync.schedule import Arrival, Schedule, Transfer
 from shardload.sync.step_buffer import StepBuffer
-from shardload.sync.wiring import CPU, choose_message_device, thread_count
+from shardload.sync.wiring import find_routes, thread_count
 
 STAGING_BYTES = 128 << 20
 _MOST_THREADS = 8  # each needs memory, and more would mostly wait for the GIL
@@ -82,30 +83,27 @@ class ExportWriter:
         # If nothing travels, the ranks need no connections of their own.
         self._has_links = bool(travelling) or any(map(_swaps_measures, self._weights))
         self._has_links |= any(lacks_reference(weight, reference) for weight, reference in references.items())
-        self._device, any_gpu = CPU, reader.device != CPU
-        if self._has_links:
-            self._device, any_gpu = choose_message_device(comm, {reader.device})
-        budget = Budget(GPU_STAGING_BYTES if any_gpu else STAGING_BYTES)
-        threads = thread_count(comm, {reader.device, self._device}, is_sender=True, most=_MOST_THREADS)
-        if reader.device == self._device == CPU and any(
-            isinstance(file, RemoteFile) for file in checkpoint.files.values()
-        ):
+        topology = find_routes(comm, {reader.device}) if self._has_links else comm.topology({reader.device})
+        self._links = Links(comm, topology)
+        budget = Budget(GPU_STAGING_BYTES if topology.has_gpus else STAGING_BYTES)
+        threads = thread_count(comm, topology, reader.device, is_sender=True, most=_MOST_THREADS)
+        if reader.device == CPU and any(isinstance(file, RemoteFile) for file in checkpoint.files.values()):
             threads = _MOST_THREADS  # they mostly wait for the network
         choices = options.rounding, options.search_scales
-        settings = EncoderSettings(comm.rank, self._device, threads, budget.tile_elements, *choices)
+        settings = EncoderSettings(comm.rank, topology.device, threads, budget.tile_elements, *choices)
         self._receiver = _FileReceiver()
         with torch.inference_mode():
             self._encoder = Encoder(self._weights, references, reader, settings)
-            schedule = Schedule(travelling, comm.rank, comm.size, budget)
-            self.pipeline = Pipeline(schedule, self._encoder, self._receiver, self._device)
+            schedule = Schedule(travelling, topology, budget)
+            self.pipeline = Pipeline(schedule, self._encoder, self._receiver, topology.device)
 
     def write(self, folder: Path, meter: Meter) -> Losses:
-        comm, encoder = self._comm, self._encoder
+        comm, links, encoder = self._comm, self._links, self._encoder
         elements = sum(output.elements for outputs in self._own_files.values() for output in outputs)
-        with waiting(comm):
-            peers = (Links if self._has_links else Peers)(comm, self._device)
+        if self._has_links:
+            with waiting(comm):
+                links.connect()
         with (
-            closing(peers),
             closing(encoder),
             meter.counting(elements, "Exporting", in_bytes=False) as advance,
             ExportFiles(folder, self._own_files, advance) as files,
@@ -113,10 +111,10 @@ class ExportWriter:
             encoder.source.fetcher,  # closing it ends the threads' remote reads
             torch.inference_mode(),
         ):
-            encoder.share(peers)
-            encoder.settle(peers, pool)
+            encoder.share(links)
+            encoder.settle(links, pool)
             self._receiver.write = files.write
-            self.pipeline.run(comm, peers, pool, lambda _: None)
+            self.pipeline.run(links, pool, lambda _: None)
             self._write_local(files, pool)
             with waiting(comm):
                 return self._losses()

@@ -28,7 +28,7 @@ from shardload.quantize.shared_cells import SharedCells
 from shardload.quantize.source_reader import SourceReader, is_finite, not_finite
 from shardload.quantize.tile_reader import HeldTile, TileReader
 from shardload.quantize.tuning import band_rows
-from shardload.ranks.links import Peers
+from shardload.ranks.links import Links
 from shardload.storage.header import dtype_name
 
 Rounding = Literal["dithered", "nearest"]
@@ -92,14 +92,14 @@ class Encoder:
     def bytes_received(self) -> int:
         return sum(shared.bytes_received for shared in self._shared.values())
 
-    def share(self, peers: Peers) -> None:
-        self._references.share(peers)
-        self._global_scales.share(self._references, peers)
+    def share(self, links: Links) -> None:
+        self._references.share(links)
+        self._global_scales.share(self._references, links)
 
-    def settle(self, peers: Peers, pool: Executor) -> None:
+    def settle(self, links: Links, pool: Executor) -> None:
         """Measure all that spans tiles or ranks, from the source's current values."""
         for measure, shared in self._shared.items():
-            shared.exchange(peers, pool)
+            shared.exchange(links, pool)
             if measure is Measure.PEAK:
                 self._global_scales.settle(shared.table.tolist())
 

@@ -10,7 +10,7 @@ from shardload.formats.encoding import Role
 from shardload.quantize.output_weight import OutputWeight
 from shardload.quantize.references import References
 from shardload.quantize.scales import Quantizer, new_global_scale
-from shardload.ranks.links import Peers
+from shardload.ranks.links import Links
 
 _OVERSHOOT = 1.03  # rounding may leave a reference's own values this far above its range
 _MOST_UNUSED = 256  # of a reference's range; with more, its block scales would lose bits
@@ -35,12 +35,12 @@ class GlobalScales:
         self._groups: list[int] = []
         self._peaks: list[float] = []
 
-    def share(self, references: References, peers: Peers) -> None:
+    def share(self, references: References, links: Links) -> None:
         """Tell all ranks the reference's scales. Modules to which it gave different ones go on having their own."""
         if not self._rows:
             return
-        stored = torch.tensor(references.global_scales(list(self._rows)), device=peers.device)
-        peers.all_reduce(stored.nan_to_num_(0, 0, 0), adds_up=False)
+        stored = torch.tensor(references.global_scales(list(self._rows)), device=links.device)
+        links.all_reduce(stored.nan_to_num_(0, 0, 0), adds_up=False)
         self._stored = stored.tolist()
         groups: dict[object, int] = {}
         for (weight, matrix), scale in zip(self._rows, self._stored, strict=True):

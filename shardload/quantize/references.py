@@ -22,7 +22,7 @@ from shardload.quantize.box_math import relative
 from shardload.quantize.output_weight import OutputWeight
 from shardload.quantize.scales import next_power_of_two
 from shardload.quantize.source_layout import RankSet
-from shardload.ranks.links import Peers
+from shardload.ranks.links import Links
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
 
@@ -117,7 +117,7 @@ class References:
         scales = {key: float(grids.numbers(key[1], roles, contents)[0]) for key, grids in own.items()}
         return [scales.get(matrix, 0.0) for matrix in matrices]
 
-    def share(self, peers: Peers) -> None:
+    def share(self, links: Links) -> None:
         """Read what this rank can, and swap the rest, in rounds that bound the memory."""
         own = [key for key in self._held if self._references[key[0]].is_read_by(self._rank)]
         for batch in batches(own, lambda key: _grid_bytes(key[0]), BATCH_BYTES):
@@ -125,7 +125,7 @@ class References:
                 cells, held = self._held[key]
                 held.copy_(grid[:, *as_slices(cells)])
         for provided, expected in self._rounds():
-            self._swap(peers, provided, expected)
+            self._swap(links, provided, expected)
 
     def _rounds(self) -> list[tuple[list[_Matrix], dict[int, list[_Matrix]]]]:
         """Return for each round the matrices that this rank provides, and those that it expects from each rank."""
@@ -144,21 +144,21 @@ class References:
                         expected.setdefault(provider, []).append((weight, matrix))
         return [rounds[number] for number in sorted(rounds)]
 
-    def _swap(self, peers: Peers, provided: list[_Matrix], expected: dict[int, list[_Matrix]]) -> None:
+    def _swap(self, links: Links, provided: list[_Matrix], expected: dict[int, list[_Matrix]]) -> None:
         outgoing: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
         for (weight, matrix), grid in zip(provided, _read(self._references, provided), strict=True):
             geometry, reference = weight.geometry, self._references[weight]
             for rank, box in geometry.held_boxes.items():
                 if matrix in geometry.matrices(box) and not reference.is_read_by(rank):
                     outgoing[rank].append(grid[:, *as_slices(geometry.cells(box))].flatten())
-        sends = {rank: torch.cat(grids).to(peers.device) for rank, grids in outgoing.items()}
+        sends = {rank: torch.cat(grids).to(links.device) for rank, grids in outgoing.items()}
         sizes = {rank: [self._held[key][1].numel() for key in keys] for rank, keys in expected.items()}
-        receives = {rank: torch.empty(sum(counts), device=peers.device) for rank, counts in sizes.items()}
+        receives = {rank: torch.empty(sum(counts), device=links.device) for rank, counts in sizes.items()}
         if self._rank in sends:
             receives[self._rank] = sends.pop(self._rank)
         posted = [(message, rank) for rank, message in receives.items() if rank != self._rank]
-        peers.post(posted, [(message, rank) for rank, message in sends.items()])
-        peers.wait()
+        links.post(posted, [(message, rank) for rank, message in sends.items()])
+        links.wait()
         for rank, keys in expected.items():
             for key, flat in zip(keys, receives[rank].split(sizes[rank]), strict=True):
                 held = self._held[key][1]

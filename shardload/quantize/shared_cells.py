@@ -22,7 +22,7 @@ from shardload.quantize.box_math import bounding_box, intersection, relative
 from shardload.quantize.fitting import Measure, Total
 from shardload.quantize.geometry import SourceShard, WeightGeometry
 from shardload.quantize.output_weight import OutputWeight
-from shardload.ranks.links import PeerMessage, Peers
+from shardload.ranks.links import Links, PeerMessage
 
 _PeerShards = list[tuple[int, SourceShard]]
 
@@ -82,7 +82,7 @@ class SharedCells:
         self._plan_table([weight for weight in measured if self._cell(weight.geometry) == (WHOLE, WHOLE)])
         self._plan_messages([weight for weight in measured if weight not in self._table_starts])
 
-    def exchange(self, peers: Peers, pool: Executor) -> None:
+    def exchange(self, links: Links, pool: Executor) -> None:
         """Measure this rank's pieces, and swap the results with the ranks that hold the rest of the same cells."""
         for tensor in (self.table, *(piece.tensor for piece in self._pieces.values())):
             tensor.zero_()
@@ -90,9 +90,9 @@ class SharedCells:
         for action in self._copy_actions:
             action()
         if self._table_starts:
-            peers.all_reduce(self.table, self._measure.adds_up)
-        peers.post(self._receives, self._sends)
-        peers.wait()
+            links.all_reduce(self.table, self._measure.adds_up)
+        links.post(self._receives, self._sends)
+        links.wait()
 
     def close(self) -> None:
         """Drop the actions. They refer back to this object, so they would keep the source's memory alive."""

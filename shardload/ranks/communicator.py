@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import socket
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import accumulate, pairwise
@@ -13,16 +14,18 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from shardload import devices
 from shardload.errors import LayoutError, RankError, ShardloadError, listing
 from shardload.ranks.channel import Channel
-from shardload.ranks.collectives import Collectives
 from shardload.ranks.groups import backends_of
+from shardload.ranks.private_groups import PrivateGroups
+from shardload.ranks.topology import CPU, Seat, Topology
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 Timeout = float | timedelta | None
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 RELAYED_BYTES = 16 << 20
-"""The most that rank 0 sends on for one gather. Messages that would cost it more take the group's network."""
+"""The most that rank 0 sends on for one gather. Messages that would cost it more go from rank to rank."""
 _ALWAYS_SMALL_BYTES = 64
 
 Payload = TypeVar("Payload")
@@ -32,17 +35,16 @@ class Communicator:
     """The ranks of a group, for the length of one call. With no group, this process alone."""
 
     def __init__(
-        self, group: Group = None, channel: Channel | None = None, collectives: Collectives | None = None
+        self, group: Group = None, channel: Channel | None = None, private_groups: PrivateGroups | None = None
     ) -> None:
-        self.group, self.channel = group, channel
+        self.group, self.channel, self.private_groups = group, channel, private_groups
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
-        self._collectives = collectives
         self._tally = 0
 
     def gather(self, message: Payload, kind: Any, step: str | None = None) -> list[Payload]:
         """Return every rank's message, of type `kind`, in rank order. Ranks must give the same `kind` or `step`."""
-        if self.channel is None or self._collectives is None:
+        if self.channel is None or self.private_groups is None:
             return [message]
         own = msgspec.msgpack.encode(message)
         is_small = len(own) <= max(_ALWAYS_SMALL_BYTES, RELAYED_BYTES // self.size**2)
@@ -57,7 +59,8 @@ class Communicator:
             joined = torch.zeros(ends[-1], dtype=torch.uint8, device="cpu")
             if not is_small:
                 joined.numpy().data[ends[self.rank] : ends[self.rank + 1]] = own
-            data = self._collectives.all_reduce(joined).numpy().data
+            self.private_groups.gloo().all_reduce(joined, adds_up=True)
+            data = joined.numpy().data
             offers = [data[start:stop] or small for small, (start, stop) in zip(offers, pairwise(ends), strict=True)]
         return list(map(msgspec.msgpack.Decoder(kind).decode, offers))
 
@@ -79,23 +82,16 @@ class Communicator:
                 if first.get(what) != other.get(what):
                     raise error(f"Ranks 0 and {rank} disagree on {what}. Give every rank the same.")
 
-    def all_reduce(self, tensor: torch.Tensor, adds_up: bool = True) -> torch.Tensor:
-        """Return each element's sum over all ranks, or else its largest value. It may overwrite `tensor`."""
-        return tensor if self._collectives is None else self._collectives.all_reduce(tensor, adds_up)
-
-    def swap(
-        self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int], spare: int = 0
-    ) -> torch.Tensor:
-        """Send bytes from each rank to each. `outgoing` and the result are in rank order, with these counts a rank.
-
-        The result is on the device of `outgoing`, and ends with `spare` unused bytes.
-        """
-        assert self._collectives is not None
-        return self._collectives.all_to_all(outgoing, sent, received, spare)
-
-    @property
-    def has_nccl(self) -> bool:
-        return self.group is not None and "nccl" in backends_of(self.group).values()
+    def topology(self, used: Iterable[torch.device] = ()) -> Topology:
+        """Tell all ranks where each is. A rank's messages are on the first GPU among the devices that it has `used`."""
+        gpus = sorted((device for device in used if device.type == "cuda"), key=lambda gpu: gpu.index)
+        seat = Seat(socket.gethostname())
+        if gpus and self.group is not None:
+            has_nccl = "nccl" in backends_of(self.group).values()
+            seat = seat._replace(nccl=devices.nccl_version() if has_nccl else "")
+        if gpus:
+            seat = seat._replace(gpu=devices.uuid(gpus[0]))
+        return Topology(self.gather(seat, Seat), self.rank, gpus[0] if gpus else CPU)
 
     def check(self) -> None:
         """Raise if another rank has failed. It is cheap enough to call between batches, from any thread."""
@@ -125,7 +121,7 @@ def connected(group: dist.ProcessGroup, timeout: Timeout) -> Iterator[Communicat
     """Open a channel among the ranks for a block. They all join first, so that even a bad `timeout` reaches all."""
     seconds = seconds_in(timeout)
     channel = Channel(group, seconds or DEFAULT_TIMEOUT_SECONDS)
-    collectives = Collectives(group, channel)
+    private_groups = PrivateGroups(group, channel)
     try:
         try:
             channel.open()
@@ -134,7 +130,7 @@ def connected(group: dist.ProcessGroup, timeout: Timeout) -> Iterator[Communicat
                 raise
         if seconds is None:
             raise bad_timeout(timeout)
-        yield Communicator(group, channel, collectives)
+        yield Communicator(group, channel, private_groups)
         channel.meet("the end of its call")
         channel.close()
     except BaseException as error:
@@ -145,8 +141,9 @@ def connected(group: dist.ProcessGroup, timeout: Timeout) -> Iterator[Communicat
             if not isinstance(error, KeyboardInterrupt):
                 channel.close(error)
             raise
-        collectives.drain()
         raise
+    finally:
+        private_groups.close()  # this comes last, since it would only tell the others that something has failed
 
 
 def seconds_in(timeout: object) -> float | None:

@@ -1,122 +1,102 @@
-"""Messages from rank to rank, on a private group. Aborting it ends all that is pending, and spares the user's group."""
+"""Messages from rank to rank. Each pair takes its own route: NCCL between two GPUs, and else gloo."""
 
-import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from datetime import timedelta
-from functools import partial
-from typing import Any
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from shardload import devices
-from shardload.errors import RankError
-from shardload.ranks.background import Background
-from shardload.ranks.collectives import reduce_options
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.groups import private_group
-from shardload.ranks.wire import GRACE_SECONDS
+from shardload.ranks.private_groups import PeerMessage, PrivateGroup
+from shardload.ranks.topology import Topology
 
-PeerMessage = tuple[torch.Tensor, int]
-"""Contiguous memory, and the rank that it goes to or comes from. Between two ranks, messages keep their order."""
-_UNUSED_TAG = 1
+__all__ = ["Links", "PeerMessage"]
 
 
-class Peers:
-    """The other ranks, where all that they share is an all-reduce. That goes over the group of `comm` itself."""
+class _Posted(NamedTuple):
+    """A batch of messages that is under way."""
 
-    def __init__(self, comm: Communicator, device: torch.device) -> None:
-        self._comm, self.device = comm, device
+    works: list[tuple[PrivateGroup, list[Any]]]
+    uploads: list[tuple[torch.Tensor, torch.Tensor]]
+    """Memory on the GPU, and the pinned memory in which gloo receives its bytes."""
+
+
+class Links:
+    """The other ranks of a call, which closes the links when it ends. `connect` comes before any message.
+
+    A message is received on `device`, or from a peer without NCCL also in host memory. It may be sent from either.
+    """
+
+    def __init__(self, comm: Communicator, topology: Topology) -> None:
+        self.device, self.check = topology.device, comm.check
+        self._comm, self._topology = comm, topology
+        self._groups: list[PrivateGroup] = []
+        """They are in the order of their use, with gloo's last."""
+        self._nccl_routes: dict[int, PrivateGroup] = {}
+        self._posted = deque[_Posted]()
+
+    def connect(self) -> None:
+        """Every rank must call this."""
+        if (private_groups := self._comm.private_groups) is not None:
+            gloo, nccl = private_groups.gloo(), private_groups.nccl(self._topology)
+            self._groups = [*nccl.values(), gloo]
+            self._nccl_routes = {peer: nccl[key] for peer, key in self._topology.nccl_routes().items()}
 
     def post(self, receives: Sequence[PeerMessage], sends: Sequence[PeerMessage]) -> None:
-        """Start a batch of messages."""
-        assert not receives
-        assert not sends
+        """Start a batch of messages, after the work on the current stream."""
+        posted = _Posted([], [])
+        self._posted.append(posted)
+        receives_by_group, sends_by_group = self._by_group(receives), self._by_group(sends)
+        moved: dict[int, torch.Tensor] = {}
+        for group in self._groups:
+            if group in receives_by_group or group in sends_by_group:
+                incoming = _receivable(receives_by_group.get(group, []), group.device, posted.uploads)
+                outgoing = _sendable(sends_by_group.get(group, []), group.device, moved)
+                posted.works.append((group, group.start(incoming, outgoing)))
 
     def wait(self) -> None:
         """Wait for the oldest batch. Raise if a rank fails meanwhile."""
+        works, uploads = self._posted.popleft()
+        for group, own_works in works:
+            group.finish(own_works)
+        for on_gpu, pinned in uploads:
+            on_gpu.copy_(pinned, non_blocking=True)
 
     def all_reduce(self, tensor: torch.Tensor, adds_up: bool) -> None:
-        """Replace each element by its sum over all ranks, or else by its largest value. Nothing may be pending."""
-        tensor.copy_(self._comm.all_reduce(tensor, adds_up))
+        """Replace each element by its sum over all ranks, or else by its largest value. Every rank must call this."""
+        if self._comm.private_groups is not None:
+            on_host = tensor.cpu()
+            self._comm.private_groups.gloo().all_reduce(on_host, adds_up)
+            tensor.copy_(on_host)
 
-    def close(self) -> None:
-        """End the connections. No message is written to this rank's memory afterwards."""
+    def _by_group(self, messages: Sequence[PeerMessage]) -> dict[PrivateGroup, list[PeerMessage]]:
+        by_group: dict[PrivateGroup, list[PeerMessage]] = {}
+        for tensor, peer in messages:
+            by_group.setdefault(self._nccl_routes.get(peer, self._groups[-1]), []).append((tensor, peer))
+        return by_group
 
 
-class Links(Peers):
-    """Every rank of `comm` must create it. Messages are on `device`, and go over NCCL if that is a GPU."""
+def _receivable(
+    messages: list[PeerMessage], device: torch.device, uploads: list[tuple[torch.Tensor, torch.Tensor]]
+) -> list[PeerMessage]:
+    """Give the messages that gloo brings for a GPU some pinned memory, and add it to `uploads`."""
+    receivable = []
+    for tensor, peer in messages:
+        if tensor.device == device:
+            receivable.append((tensor, peer))
+        else:
+            uploads.append((tensor, pinned := devices.pinned_like(tensor)))
+            receivable.append((pinned, peer))
+    return receivable
 
-    def __init__(self, comm: Communicator, device: torch.device) -> None:
-        super().__init__(comm, device)
-        self._group: Any = None
-        self._posted: list[list[Any]] = []
-        """The unfinished batches, the oldest first. Gloo needs them to stay alive."""
-        if comm.group is not None and comm.channel is not None:
-            proposal = f"shardload {uuid.uuid4().hex}", comm.channel.is_local
-            name, is_local = comm.from_first(lambda: proposal, tuple[str, bool])
-            backend = "gloo" if device.type == "cpu" else "nccl"
-            seconds = 2 * comm.channel.timeout + GRACE_SECONDS
-            store = comm.group.get_group_store()
-            connect = partial(private_group, store, name, comm.rank, comm.size, backend, seconds, is_local)
-            connect_on_stream = devices.on_this_stream(device, connect)
-            self._group = self._explained(partial(comm.channel.issue, "connecting", connect_on_stream))
-            self.all_reduce(torch.zeros(1, device=device), True)  # NCCL's first call must involve all ranks
 
-    def post(self, receives: Sequence[PeerMessage], sends: Sequence[PeerMessage]) -> None:
-        works: list[Any] = []
-        self._posted.append(works)
-        if receives or sends:
-            self._explained(partial(self._start, works, receives, sends))
-
-    def wait(self) -> None:
-        if works := self._posted[0]:
-            self._explained(partial(self._finish, works))
-        del self._posted[0]
-
-    def all_reduce(self, tensor: torch.Tensor, adds_up: bool) -> None:
-        if self._group is not None:
-            options = reduce_options(adds_up)
-            self._posted.append([self._explained(partial(self._group.allreduce, [tensor], options))])
-            self.wait()
-
-    def close(self) -> None:
-        group, self._group = self._group, None
-        if group is not None and self.device.type != "cpu":
-            group.abort()
-        elif group is not None and self._posted:
-            # Gloo cannot be aborted, but it closes all of its connections when one wait times out.
-            for peer in set(range(self._comm.size)) - {self._comm.rank}:
-                with suppress(RuntimeError):
-                    group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-        self._posted.clear()
-
-    def _start(self, works: list[Any], receives: Sequence[PeerMessage], sends: Sequence[PeerMessage]) -> None:
-        group, is_batched = self._group, self.device.type != "cpu"
-        if is_batched:
-            group._start_coalescing(self.device)
-        for start, messages in ((group.recv, receives), (group.send, sends)):
-            works += (start([tensor], peer, 0) for tensor, peer in messages)
-        if is_batched:
-            works[:] = [group._end_coalescing(self.device)]
-
-    def _finish(self, works: list[Any]) -> None:
-        channel = self._comm.channel
-        assert channel is not None
-        if self.device.type != "cpu":
-            channel.wait_until(works[0].is_completed)
-            works[0].wait()
-            return
-        # Gloo reports the end of a message only to a thread that blocks on it.
-        waiting = Background("messages", lambda: [work.wait() for work in works])
-        waiting.start()
-        channel.wait_until(lambda: not waiting.running, waiting.wait)
-        waiting.result()
-
-    def _explained(self, action: Callable[[], Any]) -> Any:
-        try:
-            return action()
-        except RuntimeError as error:
-            assert self._comm.channel is not None
-            self._comm.channel.check(patience=GRACE_SECONDS)  # the backend does not say whose fault it was
-            raise RankError(f"The connection to another rank failed: {error}") from error
+def _sendable(messages: list[PeerMessage], device: torch.device, moved: dict[int, torch.Tensor]) -> list[PeerMessage]:
+    """Return the messages on `device`. A tensor for several peers crosses the bus once, and `moved` has it by `id`."""
+    elsewhere = [tensor for tensor, _ in messages if tensor.device != device]
+    for tensor in elsewhere:
+        if id(tensor) not in moved:
+            moved[id(tensor)] = devices.upload(tensor, device) if tensor.is_cpu else devices.download(tensor)
+    if elsewhere:
+        devices.synchronize_stream(elsewhere[0].device)
+    return [(tensor if tensor.device == device else moved[id(tensor)], peer) for tensor, peer in messages]

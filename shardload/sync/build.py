@@ -18,6 +18,7 @@ from shardload.quantize.source_layout import SourceLayout
 from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.gather_once import gather_once
+from shardload.ranks.links import Links
 from shardload.sharding.shard import Report
 from shardload.sync.budget import GPU_STAGING_BYTES, Budget
 from shardload.sync.destinations import SyncDestination, destination_for
@@ -30,7 +31,7 @@ from shardload.sync.schedule import Schedule
 from shardload.sync.stale_scales import StaleScales
 from shardload.sync.tied_copies import TiedCopies
 from shardload.sync.translating import matched
-from shardload.sync.wiring import choose_message_device, thread_count
+from shardload.sync.wiring import find_routes, thread_count
 
 MOST_THREADS = 2
 """The most threads that quantize. Each needs memory, and more would mostly wait for the GIL."""
@@ -39,6 +40,7 @@ MOST_THREADS = 2
 class BuiltSync(NamedTuple):
     """All that one rank needs for a run."""
 
+    links: Links
     pipeline: Pipeline
     encoder: Encoder
     source: SourceReader
@@ -89,25 +91,26 @@ def build(
     source_tensors = list(reader.tensors.values())
     written_tensors = requests.written_tensors()
     used_devices = {tensor.device for tensor in (*source_tensors, *written_tensors)}
-    message_device, any_gpu = choose_message_device(comm, used_devices)
-    budget = _budget(comm, staging_bytes, any_gpu)
+    topology = find_routes(comm, used_devices)
+    budget = _budget(comm, staging_bytes, topology.has_gpus)
     reader.staging_bytes = budget.step_bytes
     is_sender = bool(source_tensors) or not is_receiver
-    threads = thread_count(comm, {reader.device, message_device}, is_sender, MOST_THREADS)
+    threads = thread_count(comm, topology, reader.device, is_sender, MOST_THREADS)
     if "nearest" in comm.gather(rounding, str):
         rounding = "nearest"
 
     # Schedule the steps, and bind this rank's to its memory.
-    schedule = Schedule(weights, comm.rank, comm.size, budget)
-    settings = EncoderSettings(comm.rank, message_device, threads, budget.tile_elements, rounding)
+    schedule = Schedule(weights, topology, budget)
+    settings = EncoderSettings(comm.rank, topology.device, threads, budget.tile_elements, rounding)
     with torch.inference_mode():
         encoder = Encoder(weights, references, reader, settings)
-        pipeline = Pipeline(schedule, encoder, Receiver(budget.step_bytes, requests.paddings), message_device)
+        pipeline = Pipeline(schedule, encoder, Receiver(budget.step_bytes, requests.paddings), topology.device)
     if comm.rank == 0:
         _warn_of_second_rounding(weights, source)
 
     accounts |= {"bytes_sent": pipeline.bytes_sent, "bytes_received": pipeline.bytes_received}
     return BuiltSync(
+        Links(comm, topology),
         pipeline,
         encoder,
         reader,

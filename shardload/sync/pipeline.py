@@ -1,7 +1,8 @@
-"""One rank's steps, bound to its memory. While one step travels, the one before is written and the next is filled."""
+"""One rank's steps, bound to its memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,9 +10,9 @@ import torch
 from shardload.core.progress import Advance
 from shardload.quantize.actions import Action, run_in_parallel
 from shardload.quantize.encoder import Encoder
-from shardload.ranks.communicator import Communicator
-from shardload.ranks.links import PeerMessage, Peers
-from shardload.sync.schedule import RELAY_STEPS, Arrival, Schedule, Step, Transfer
+from shardload.ranks.links import Links, PeerMessage
+from shardload.ranks.steps import RELAY_STEPS, FilledStep, run_steps
+from shardload.sync.schedule import Arrival, Schedule, Step, Transfer
 from shardload.sync.sender import Sender
 from shardload.sync.slabs import assembly_bytes_of
 from shardload.sync.step_buffer import StepBuffer, buffer_bytes
@@ -54,22 +55,16 @@ class Pipeline:
         self.bytes_sent = schedule.bytes_sent[encoder.rank] + encoder.bytes_sent
         self.bytes_received = schedule.bytes_received[encoder.rank] + encoder.bytes_received
 
-    def run(self, comm: Communicator, peers: Peers, pool: Executor, advance: Advance) -> None:
+    def run(self, links: Links, pool: Executor, advance: Advance) -> None:
         """`advance` counts the steps."""
         for action in self._first_actions:
             action()
-        in_flight: _BoundStep | None = None
-        for step in (*self.steps, None):
-            comm.check()
-            if step is not None:
-                run_in_parallel(pool, step.fill_actions)
-                peers.post(step.receives, step.sends)
-            if in_flight is not None:
-                peers.wait()
-                for action in in_flight.write_actions:
-                    action()
-                advance(1)
-            in_flight = step
+        run_steps(links, self._filled_steps(pool, advance))
+
+    def _filled_steps(self, pool: Executor, advance: Advance) -> Iterator[FilledStep]:
+        for step in self.steps:
+            run_in_parallel(pool, step.fill_actions)
+            yield FilledStep(step.receives, step.sends, [*step.write_actions, partial(advance, 1)])
 
     def _bind(self, steps: list[Step], rank: int, sender: Sender, writer: SlabWriter) -> list[_BoundStep]:
         send_buffers = self._new_buffers(buffer_bytes(step.sent) for step in steps)

@@ -14,12 +14,12 @@ import torch
 from shardload.boxes import Box, share
 from shardload.quantize.geometry import WeightGeometry
 from shardload.quantize.source_layout import RankSet
+from shardload.ranks.steps import RELAY_STEPS
+from shardload.ranks.topology import Topology
 from shardload.sync.budget import RECEIVED, RELAYED, SENT, Budget, StepLedger, Usage
 from shardload.sync.requested_weight import RequestedWeight, Sink
 from shardload.sync.slabs import Fragment, Slab, assembly_bytes_of, slab_of
 
-RELAY_STEPS = 2
-"""A step is awaited only once the next has begun, so what it brought is relayed two steps later."""
 _MAX_ROUTES = 8  # for one slab of like weights; more would spread the load little better, and take longer to plan
 
 
@@ -74,8 +74,8 @@ class _Route(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, weights: Sequence[RequestedWeight], rank: int, world_size: int, budget: Budget) -> None:
-        self._rank = rank
+    def __init__(self, weights: Sequence[RequestedWeight], topology: Topology, budget: Budget) -> None:
+        self._rank, self._topology, world_size = topology.rank, topology, len(topology.seats)
         self._ledger = StepLedger(world_size, budget.step_bytes)
         self._rotations = Counter[RankSet]()
         """How many routes each set of receivers has had. Each new one has the next of them as its root."""

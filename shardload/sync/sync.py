@@ -21,7 +21,6 @@ from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadE
 from shardload.quantize.actions import run_in_parallel
 from shardload.quantize.encoder import Rounding, as_rounding
 from shardload.ranks.communicator import Group, Timeout, together
-from shardload.ranks.links import Links
 from shardload.sharding.shard import Report
 from shardload.sync.build import MOST_THREADS, build
 from shardload.sync.open_source import AnySource, open_source
@@ -71,10 +70,11 @@ class WeightSync:
                 options = select, as_flag("strict", strict), staging_bytes, as_rounding(rounding)
                 self._built = build(comm, destination, checkpoint, *options)
             with waiting(comm):
-                self._links = Links(comm, self._built.pipeline.message_device)
-            self._share_references()
+                self._built.links.connect()
+            with phase("reading the destination's scales"), torch.inference_mode():
+                self._built.encoder.share(self._built.links)
             call.outcome = f"connected {comm.size} rank(s) for the {len(checkpoint.weights):,} weights of its source"
-            self._connections = _SyncConnections(stack.pop_all(), self._links)
+            self._connections = _SyncConnections(stack.pop_all())
         dropped = RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank)
         weakref.finalize(self, self._connections.end, dropped)
         weakref.finalize(self, self._built.encoder.close)
@@ -89,14 +89,6 @@ class WeightSync:
             report = self._run(progress)
             call.outcome = f"sent {report.bytes_sent:,} bytes and received {report.bytes_received:,}"
         return report
-
-    def _share_references(self) -> None:
-        try:
-            with phase("reading the destination's scales"), torch.inference_mode():
-                self._built.encoder.share(self._links)
-        except BaseException:
-            self._links.close()
-            raise
 
     def _run(self, progress: Progress) -> Report:
         started = time.perf_counter()
@@ -127,12 +119,12 @@ class WeightSync:
         pipeline = self._built.pipeline
         with torch.inference_mode(), phase("quantizing, sending and writing"):
             with phase("measuring shared scales"):
-                self._built.encoder.settle(self._links, pool)
+                self._built.encoder.settle(self._built.links, pool)
             self._error_note = _PARTLY_WRITTEN
             with torch.inference_mode(False):
                 self._built.destination.open_for_writing()
             with meter.counting(len(pipeline.steps), "Syncing", in_bytes=False) as advance:
-                pipeline.run(self._comm, self._links, pool, advance)
+                pipeline.run(self._built.links, pool, advance)
         torch.autograd.graph.increment_version(self._built.destination_places.tensors)
         with waiting(self._comm):
             self._comm.gather(None, None, "the end of a run")
@@ -166,18 +158,16 @@ class WeightSync:
 
 
 class _SyncConnections:
-    """A sync's control channel, which `stack` closes, and its links. A forked child leaves them alone."""
+    """A sync's control channel and links, which `stack` closes. A forked child leaves them alone."""
 
-    def __init__(self, stack: ExitStack, links: Links) -> None:
+    def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
-        self._links = links
         self._process = os.getpid()
         self.has_ended = False
 
     def end(self, reason: BaseException) -> None:
-        """Tell the other ranks why, and then close the links, which would only tell them that something failed."""
+        """Tell the other ranks why, and disconnect."""
         if not self.has_ended and self._process == os.getpid():
             self.has_ended = True
             with suppress(type(reason)):
                 self._stack.__exit__(type(reason), reason, reason.__traceback__)
-            self._links.close()

@@ -25,7 +25,7 @@ from tests.support.making import (
     write,
     write_moe,
 )
-from tests.support.ranks import as_among_many_ranks, on_ranks, outcomes
+from tests.support.ranks import COLLECTIVES, as_among_many_ranks, fault_at, on_ranks, outcomes
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -117,14 +117,14 @@ def test_a_dtensors_pieces_are_joined(wide):
 def open_on_rank(rank, source):
     as_among_many_ranks()
     with (
-        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as gather,
+        fault_at(COLLECTIVES, None, None, None) as collectives,
         mock.patch.object(os, "preadv", wraps=os.preadv) as read,
     ):
         checkpoint = open_checkpoint(source, group=dist.group.WORLD)
     authorities = {
         name: weight.authority for name, weight in checkpoint.weights.items() if weight.shape_source == "stored"
     }
-    return authorities, gather.call_count, read.call_count
+    return authorities, len(collectives), read.call_count
 
 
 def test_authorities_are_spread_and_publish_in_a_fixed_number_of_collectives(own_moe, tmp_path):

@@ -27,7 +27,6 @@ from shardload import (
 )
 from shardload.core import staging
 from shardload.kernels.dispatch import kernel_on
-from shardload.ranks.communicator import RELAYED_BYTES, connected
 from tests.fuzzing import kernel as kernel_fuzzer
 from tests.support.checking import assert_same_weights, own_threads, same_bits, stored_tensors
 from tests.support.decoding import DTYPES, fp8_checkpoint, random_slice
@@ -363,11 +362,6 @@ def test_models_streams_and_exports_on_a_gpu(moe, tmp_path):
 def load_among_gpus(rank, source, backend):
     torch.cuda.set_device(rank % torch.cuda.device_count())
     group = dist.new_group(backend=backend)
-    if group.size() == 1:  # a load would not talk to itself, so its collectives are called here
-        with connected(group, 60) as comm:
-            data, large = torch.arange(5, dtype=torch.uint8), {"a": bytes(RELAYED_BYTES)}
-            assert comm.gather(large, dict) == [large]
-            assert torch.equal(comm.swap(data, [5], [5]), data)
     return on_cpu(load_shard(source, Layout(tp=group.size()), group=group, device="cuda", exchange="always").tensors)
 
 

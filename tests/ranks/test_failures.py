@@ -22,7 +22,7 @@ PHASES = {
     "planning": "sharding.load.plan_position",
     "allocating": "sharding.load.allocate",
     "reading": "core.exchange._read_for",
-    "exchanging": "ranks.communicator.Communicator.swap",
+    "exchanging": "ranks.links.Links.post",
     "decoding": "core.staging.Stage.run",
     "writing": "storage.writer.TensorWriter.write",
 }
@@ -31,7 +31,7 @@ PHASES = {
 def with_fault(rank, source, folder, phase, fault, timeout=None):
     """Rank 1 meets its fault once, on entering the phase."""
     target = PHASES.get(phase)
-    target = f"shardload.{target}" if target else "torch.distributed.all_to_all_single"
+    target = f"shardload.{target}" if target else "shardload.ranks.links.Links.wait"
     original, faults = resolve_name(target), [fault] if rank == 1 else []
 
     def faulty(*args, **options):

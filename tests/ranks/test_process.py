@@ -7,12 +7,9 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from shardload import from_pretrained
 from shardload.cli.main import main
-from shardload.core.exchange import Exchange
-from shardload.ranks.communicator import Communicator, connected
 from shardload.ranks.launched import join_launched_job
 from shardload.ranks.process import default_device, default_rank, rank_device
 from tests.support.ranks import caught, on_ranks
@@ -111,25 +108,3 @@ def test_from_pretrained_and_the_load_command_select_it(chosen, device, expected
     with gpus(chosen=chosen) as state:
         assert main(["load", str(tmp_path / "missing"), *(["--device", device] if device else [])]) == 2
     assert state.chosen == expected
-
-
-def exchange_devices(rank):
-    def chosen(own=rank, into=rank, nccl=True):
-        def properties(device):
-            return SimpleNamespace(uuid=f"GPU-{device.index}")
-
-        with (
-            connected(dist.group.WORLD, 60) as comm,
-            gpus(chosen=own),
-            mock.patch.object(Communicator, "has_nccl", nccl),
-            mock.patch("torch.cuda.get_device_properties", properties),
-        ):
-            return Exchange(comm, [], [], True).device_for(None if into is None else torch.device("cuda", into))
-
-    return chosen(), [chosen(nccl=False), chosen(own=0, into=0), chosen(into=0), chosen(into=rank or None)]
-
-
-def test_bytes_go_between_gpus_only_if_every_rank_loads_onto_its_own():
-    for rank, (own, others) in enumerate(on_ranks(2, exchange_devices)):
-        assert own == torch.device("cuda", rank)
-        assert others == [None] * 4

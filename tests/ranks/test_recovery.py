@@ -76,7 +76,7 @@ def fail_everywhere(rank, source, exchange, targets):
 def test_a_failure_at_each_collective_leaves_the_group_sound(moe, exchange):
     calls, _ = on_ranks(2, fail_everywhere, moe, exchange, COLLECTIVES)
     assert "all_reduce" in calls
-    assert (calls.count("all_to_all_single") > 1) == (exchange == "always")
+    assert (calls.count("start") > 1) == (exchange == "always")
 
 
 @pytest.mark.parametrize("exchange", ["never", "always"])
@@ -104,20 +104,6 @@ def interrupt_while_waiting(rank, source):
 
 def test_ctrl_c_may_cross_the_verdict_of_a_meeting(moe):
     on_ranks(2, interrupt_while_waiting, moe)
-
-
-def interrupt_a_slow_launch(rank, source):
-    """Rank 1's collective is held up after Ctrl-C, and must still come before its next one."""
-    as_among_many_ranks()
-    with fault_at(COLLECTIVES, 0 if rank else None, "before", lambda: (time.sleep(0.1), interrupt(), time.sleep(1))):
-        outcome = caught(load_shard, source, Layout(tp=2), group=dist.group.WORLD, timeout=60)
-    assert_sums_rightly()
-    assert_blames(rank, 1, KeyboardInterrupt, outcome)
-    return True
-
-
-def test_an_interrupted_rank_returns_only_once_it_has_issued_its_collective(moe):
-    on_ranks(2, interrupt_a_slow_launch, moe)
 
 
 def call_alone_then_together(rank, source):

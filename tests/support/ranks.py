@@ -30,7 +30,7 @@ FORK_SERVER.set_forkserver_preload(
     ]
 )
 LIMIT_SECONDS = 400
-COLLECTIVES = ["torch.distributed.all_reduce", "torch.distributed.all_to_all_single"]
+COLLECTIVES = [f"shardload.ranks.private_groups.PrivateGroup.{method}" for method in ("all_reduce", "start")]
 
 
 def outcomes(count, function, *args):

@@ -70,7 +70,7 @@ class _Communicator:
         threading.Thread(target=self.serve, daemon=True, name="simulated NCCL").start()
 
     def await_keys(self, keys):
-        """NCCL waits for its peers in C: no time limit and no signal ends that, and only another thread's abort does."""
+        """NCCL waits for its peers in C: no time limit or signal ends that, only another thread's abort."""
         while keys and not self.owner.is_aborted:
             try:
                 if self.store.check(keys):
