@@ -14,6 +14,8 @@ Result = TypeVar("Result")
 _SCHEME = r"([A-Za-z][A-Za-z0-9+]+:/{1,2})"
 _URL = re.compile(rf"{_SCHEME}(.*)", re.DOTALL)
 _URL_IN_TEXT = re.compile(rf"(?<![A-Za-z0-9+]){_SCHEME}(\S*[^\s'\"),.:;])")
+# In Azure's addresses, what looks like a user is the container.
+_AZURE_CONTAINER = re.compile(r"(?i)(?:az|abfss?):/+[\w$.%-]+@[^:@/]*(?:/|$)")
 
 
 class ShardloadError(Exception):
@@ -67,21 +69,24 @@ def printable(text: object) -> str:
 
 def masked(text: str) -> str:
     """Return text without the password and the query of any URL in it."""
-    return _URL_IN_TEXT.sub(lambda match: match[1] + _without_credentials(match[2]), text)
+    return _URL_IN_TEXT.sub(_without_credentials, text)
 
 
 def masked_source(source: str) -> str:
     """Return the name of a source without its secrets. Unlike in a text, those may have spaces and quotes."""
     url = _URL.fullmatch(source)
-    return url[1] + _without_credentials(url[2]) if url else source
+    return _without_credentials(url) if url else source
 
 
-def _without_credentials(address: str) -> str:
+def _without_credentials(url: re.Match[str]) -> str:
     """A password may hold any character, so all is dropped that could be either part of one or part of a query."""
+    scheme, address = url.groups()
     host = address.partition("/")[0]
     start = address.rfind("@") + 1 if ":" in host else host.rfind("@") + 1
+    if _AZURE_CONTAINER.match(url[0]):
+        start = 0
     stop = len(re.split("[?#]", address)[0])
-    return address[start:stop]
+    return scheme + address[start:stop]
 
 
 def without_secrets(text: str, secrets: Iterable[object] = ()) -> str:

@@ -25,7 +25,8 @@ from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, ALL_CONFIGS, 
 
 try:
     from obstore import exceptions
-    from obstore.store import HTTPStore, from_url
+
+    from shardload.storage.stores import WEB, open_store
 except ImportError:
     raise CheckpointError(
         "Reading from a URL needs obstore. Install it with `pip install 'shardload[cloud]'`."
@@ -38,8 +39,16 @@ _SIDE_FILES = (
     *("generation_config.json", "preprocessor_config.json", "chat_template.jinja", "special_tokens_map.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt"),
 )
-_WEB = ("http", "https")
 _SECRET_OPTIONS = re.compile("key|token|secret|sas|password|authorization|cookie", re.IGNORECASE)
+_CHECK_KEYS = "Check the keys in storage_options."
+# Asking again does not help with these. In a listing, obstore gives them all as one kind of error.
+_REFUSALS = {
+    "40[13] (Forbidden|Unauthorized)": _CHECK_KEYS,
+    "list request.* 404 Not Found": "The bucket or container does not exist. Check its name and the endpoint.",
+    "list request.* 400 Bad Request": "Check the name of the bucket or container, the region and the keys.",
+    "redirect without LOCATION": "Give the bucket's `region` in storage_options.",
+    "HTTP error: builder error": "Check the address. Plain HTTP needs allow_http=True in storage_options.",
+}
 # obstore starts its threads with the first request, and a forked child has none of them.
 _process_with_threads: int | None = None
 
@@ -59,11 +68,11 @@ class ObjectDirectory(RemoteDirectory):
             chosen = unquote(last) if last.endswith((".safetensors", ".index.json")) else None
             names_file = chosen is not None or last in FOLDER_FILES
             parts = parts._replace(path=folder if names_file else parts.path.rstrip("/"))
-            self._is_web = parts.scheme in _WEB
+            self._is_web = parts.scheme in WEB
             if parts.scheme in ("s3", "s3a"):
                 from_profile, self._note = profile_options(options)
                 options |= from_profile
-            self._store = _open_store(urlunsplit(parts), self._is_web, options)
+            self._store = open_store(urlunsplit(parts), options)
         except Exception as error:
             raise CheckpointError(f"{masked_source(url)} cannot be opened: {self._reason(error)}.") from None
         super().__init__(masked_source(urlunsplit(parts)), chosen)
@@ -132,12 +141,8 @@ class ObjectDirectory(RemoteDirectory):
             raise _Refused(f"{path} is missing. Check the address, or upload the file again.") from None
         except (exceptions.BaseError, OSError, ValueError, NotImplementedError) as error:
             reason = self._reason(error)
-            if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError) or re.search(
-                r"40[13] (Forbidden|Unauthorized)", reason
-            ):
-                raise _Refused(
-                    f"{path} was refused: {reason}. Check the keys in storage_options.{self._note}"
-                ) from None
+            if advice := _advice_on_refusal(error, reason):
+                raise _Refused(f"{path} was refused: {reason}. {advice}{self._note}") from None
             if not isinstance(error, exceptions.GenericError | OSError):
                 raise CheckpointError(f"{path} cannot be read by byte range: {reason}.") from None
             raise Retry(f"{reason}.{self._note}".rstrip(".")) from None
@@ -167,28 +172,24 @@ class _ObjectFile(RemoteFile):
         buffer[:] = data
 
 
+def _advice_on_refusal(error: Exception, reason: str) -> str | None:
+    """Return None if the request may succeed another time."""
+    if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
+        return _CHECK_KEYS
+    return next((advice for pattern, advice in _REFUSALS.items() if re.search(pattern, reason)), None)
+
+
 def _check_credentials(url: str) -> None:
     """Refuse a password that the client would take for a host or a path, and then send there or quote."""
     scheme, _, address = url.partition("://")
     credentials = address.rpartition("@")[0]
-    if ":" not in credentials.partition("/")[0] or (re.match(r"(\[[\w:]+]|[\w.-]+):\d+/", address) and scheme in _WEB):
+    if ":" not in credentials.partition("/")[0] or (re.match(r"(\[[\w:]+]|[\w.-]+):\d+/", address) and scheme in WEB):
         return
-    if scheme not in _WEB or re.search(r"[/?#\s]", credentials):
+    if scheme not in WEB or re.search(r"[/?#\s]", credentials):
         raise CheckpointError(
             f"{masked_source(url)} was given with a password that cannot be used there. Put a bucket's keys in "
             "`storage_options` or the environment, and percent-encode a web server's password."
         )
-
-
-def _open_store(url: str, is_web: bool, options: dict[str, Any]) -> Any:
-    settings = {**os.environ, **options, **(options.get("config") or {})}
-    addresses = [url, *(str(value) for key, value in settings.items() if re.match(r"(?i)(aws_)?endpoint", key))]
-    has_plain_http = any(address.startswith("http://") for address in addresses)
-    client = {"allow_http": options.pop("allow_http", has_plain_http)}
-    options["client_options"] = client | {"read_timeout": "30s", "timeout": "600s"} | options.get("client_options", {})
-    options.setdefault("retry_config", {"max_retries": 0})  # the fetcher retries, also what obstore would not
-    # from_url would take some web addresses for buckets, and go looking for their keys.
-    return (HTTPStore.from_url if is_web else from_url)(url, **options)
 
 
 def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:

@@ -18,8 +18,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from tests.support.making import ROOT
+
 COMMIT = "c0ffee" + "0" * 34
-WEED = shutil.which("weed", path=f"{sys.prefix}/seaweedfs/bin:{os.environ['PATH']}")
+WEED = shutil.which("weed", path=f"{ROOT}/.venv/seaweedfs/bin:{os.environ['PATH']}")
 
 
 class WebServer(ThreadingHTTPServer):
@@ -257,13 +259,15 @@ def free_ports(count):
 
 
 @contextmanager
-def s3_server(folder):
-    """Yields the storage_options for a server that has the bucket `models`."""
+def s3_server(folder, is_public=False):
+    """Yields the storage_options for a server that has the bucket `models`. Anyone can read a public one."""
     from obstore.store import S3Store
 
     keys = {"accessKey": "test-access-key", "secretKey": "test-secret-key"}
-    identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "List", "Write"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    identities = [{"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "List", "Write"]}]
+    if is_public:
+        identities.append({"name": "anonymous", "actions": ["Read", "List"]})
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     flags = {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": folder, "s3.config": folder / "s3.json", **ports}
