@@ -153,6 +153,7 @@ def _construct(model_class: Any, config: Any, dtype: torch.dtype, arguments: dic
             f"`{key}` is neither a keyword of from_pretrained nor a setting of {type(config).__name__}. "
             + (f"Did you mean `{near[0]}`?" if near else "Leave it out.")
         )
+    config.dtype = dtype  # an older transformers would build the inner model in the stored dtype
     return model_class._from_config(config, dtype=dtype, **arguments)
 
 

@@ -16,6 +16,7 @@ from shardload.training.meshes import mesh_of
 from shardload.versions import has_version, require
 
 # The first versions of transformers to have each of these.
+MESHES = "5.16.1"
 _MESH_MANAGER, UNEVEN_GATHERS, _EXPANDED_PLANS = "5.19", "5.21", "5.23"
 EXPERT_PARALLELISM = REPEATED_HEADS = "5.25"
 # Before these versions, transformers' tensor-parallel plan for the model type fails in the first forward pass.

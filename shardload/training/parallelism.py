@@ -29,6 +29,8 @@ class Parallelism:
         self._model = model
         self._layout = layout
         self._position = layout.position(rank)
+        if layout.world_size > 1:
+            require("transformers", "from_pretrained with a layout of several ranks", plans.MESHES, LayoutError)
         _refuse_other_cuts(checkpoint, layout)
         if layout.pp > 1:
             check_pipeline(model, layout)

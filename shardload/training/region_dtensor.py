@@ -21,6 +21,7 @@ from shardload.boxes import Box, Region, Shape, as_slices, narrowed, places_of, 
 from shardload.errors import LayoutError
 from shardload.ranks.dtensors import local_region, placed_region, region_of_tensor
 from shardload.training.autograd import summed
+from shardload.versions import has_version, require
 
 aten = torch.ops.aten
 _KEEP_THE_REGION = {
@@ -28,6 +29,9 @@ _KEEP_THE_REGION = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
 }
 _REDUCE_LISTS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
+# Before this version, torch's C++ takes any subclass for a plain DTensor, and never calls its `__torch_dispatch__`.
+_OLDEST_TORCH = "2.12"
+_CAN_SUBCLASS = has_version("torch", _OLDEST_TORCH)
 
 
 class Irregular(NamedTuple):
@@ -61,6 +65,7 @@ class RegionDTensor(DTensor):
         placements: Sequence[Placement],
         irregular: Irregular | None = None,
     ) -> "RegionDTensor":
+        _check_torch()
         meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), local.dtype)
         tensor: Any = RegionDTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
         tensor.irregular = irregular
@@ -218,7 +223,13 @@ class _ToLocal(torch.autograd.Function):
 def adopt(tensor: Any) -> None:
     """Turn a DTensor into a RegionDTensor in place, so that whoever holds it sees that."""
     if type(tensor) is DTensor and not any(placement.is_partial() for placement in tensor.placements):
+        _check_torch()
         tensor.__class__ = RegionDTensor
+
+
+def _check_torch() -> None:
+    if not _CAN_SUBCLASS:
+        require("torch", "from_pretrained with a tp, ep or etp above 1", _OLDEST_TORCH, LayoutError)
 
 
 def _norm(tensor: RegionDTensor, order: float = 2, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -14,6 +14,8 @@ from shardload.verify import plain
 from shardload.versions import has_version, release_of
 
 _NAME = f"compressed-tensors {__version__}"
+# Before 0.18, it takes no code to cross from one word to the next.
+_READS_DENSE_PACKING = has_version("compressed-tensors", "0.18")
 _HAS_MXFP6 = has_version("compressed-tensors", "0.20")
 # Before 0.19, it guesses the strategy from the scales' shape: wrongly for ragged blocks, and not at all for stacks.
 _FOLLOWS_STRATEGY = has_version("compressed-tensors", "0.19")
@@ -44,14 +46,17 @@ class Library:
         shapes = {part: list(tensor.shape) for part, tensor in parts.items()}
         shapes["weight"] = parts["weight_shape"].tolist()
         words = codes is not None and codes.dtype == torch.int32
-        aligned = words and 32 % args.num_bits != 0 and self._shows_aligned(module, shapes)
+        has_odd_bits = words and 32 % args.num_bits != 0
+        aligned = has_odd_bits and self._shows_aligned(module, shapes)
         aligned = self._aligned if aligned is None else aligned
         short_group = "group" in args.strategy and shapes["weight"][-1] % args.group_size
         old_zero = words and args.strategy in ("group", "channel") and _is(parts.get("weight_zero_point"), torch.int8)
         small_floats = args.type == "float" and (args.num_bits < 8 or parts["weight_scale"].dtype.itemsize == 1)
         misread = aligned or short_group or old_zero or "weight_g_idx" in parts
-        too_new = (not _HAS_MXFP6 and small_floats and args.num_bits == 6) or (
-            not _FOLLOWS_STRATEGY and (args.strategy == "block" or parts["weight_scale"].ndim > 2)
+        too_new = (
+            (not _READS_DENSE_PACKING and has_odd_bits)
+            or (not _HAS_MXFP6 and small_floats and args.num_bits == 6)
+            or (not _FOLLOWS_STRATEGY and (args.strategy == "block" or parts["weight_scale"].ndim > 2))
         )
         # The library gives small floats only as bfloat16.
         if misread or too_new or (small_floats and dtype != torch.bfloat16):
