@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from shardload.checkpoint.checkpoint import Checkpoint, adapter_directory_of
 from shardload.errors import CheckpointError, warn
-from shardload.exporting.lineage import Lineage, home_of
+from shardload.exporting.lineage import Lineage, config_in, home_of
 from shardload.exporting.plan import ExportPlan
 from shardload.exporting.side_files import files_to_copy, is_tokenizers, usual_files
+from shardload.exporting.stale_tokenizer import TOKENIZER_CONFIG, Vocabulary, stopping_config
 from shardload.quantize.output import Output
 from shardload.storage.directories import copy_file
 from shardload.storage.files import File
@@ -16,61 +18,99 @@ from shardload.storage.publishing import AtomicWrite
 from shardload.storage.writer import writing
 
 _GENERATION_CONFIG = "generation_config.json"
-_SAVE_TOKENIZER = "Save the model's tokenizer into the export with its `save_pretrained`."
+_SAVE_TOKENIZER = "Save the model's tokenizer into the export with `tokenizer.save_pretrained(destination)`."
 
 
-def write_side_files(
-    atomic_write: AtomicWrite, checkpoint: Checkpoint, plan: ExportPlan, lineage: Lineage, check: Callable[[], None]
+def write_all_but_weights(
+    atomic_write: AtomicWrite,
+    checkpoint: Checkpoint,
+    plan: ExportPlan,
+    lineage: Lineage,
+    weight_files: Mapping[str, list[Output]],
+    check: Callable[[], None],
 ) -> None:
-    """A model's own files replace those of a checkpoint to be like, and an adapter's replace those of its model."""
-    config, adapter = plan.documents.get(CONFIG, {}), adapter_directory_of(checkpoint)
-    files = files_to_copy(plan.side_files, config, check) if plan.side_files else []
-    if lineage.loaded_from:
-        files = _with_files_from_home(files, checkpoint, lineage, check)
-    if adapter is not None:
-        files += usual_files(adapter, config, check)
-    by_name = {file.name: file for file in files}
-    for file in by_name.values():
+    side_files, size_before = _side_files(checkpoint, plan, lineage, check)
+    for file in side_files.values():
         copy_file(file, atomic_write.folder, check)
-    if lineage.generation_config and not (lineage.generates_by_default and _GENERATION_CONFIG in by_name):
+    if lineage.generation_config and not (lineage.generates_by_default and _GENERATION_CONFIG in side_files):
         _write_json(atomic_write, _GENERATION_CONFIG, lineage.generation_config)
-
-
-def write_documents(
-    atomic_write: AtomicWrite, plan: ExportPlan, files: Mapping[str, list[Output]], nbytes: int
-) -> None:
-    """Write the configs and any index."""
     for name, document in plan.documents.items():
         _write_json(atomic_write, name, document)
+    tokenizer_files = list(filter(is_tokenizers, side_files.values()))
+    size = checkpoint.model_config.size("vocab_size")
+    if tokenizer_files and size:
+        _check_tokenizer(atomic_write, tokenizer_files, size, size_before or size, lineage)
+    _write_index(atomic_write, plan, weight_files)
+
+
+def _side_files(
+    checkpoint: Checkpoint, plan: ExportPlan, lineage: Lineage, check: Callable[[], None]
+) -> tuple[dict[str, File], int | None]:
+    """Return the files to copy, and the `vocab_size` of the model that their tokenizer came with.
+
+    A model's own files replace those of a checkpoint to be like, and an adapter's replace those of its model.
+    """
+    config, adapter = plan.documents.get(CONFIG, {}), adapter_directory_of(checkpoint)
+    files, size_before = [], None
+    if plan.side_files:
+        files = files_to_copy(plan.side_files, config, check)
+        with suppress(CheckpointError):  # The caller may have given a config, since the folder has no sound one.
+            size_before = config_in(plan.side_files, check).size("vocab_size")
+    if lineage.loaded_from:
+        own, own_size = _files_from_home(checkpoint, lineage, any(map(is_tokenizers, files)), check)
+        if any(map(is_tokenizers, own)):  # The files of two tokenizers must not mix.
+            files, size_before = [file for file in files if not is_tokenizers(file)], own_size
+        files += own
+    if adapter is not None:
+        files += usual_files(adapter, config, check)
+    return {file.name: file for file in files}, size_before
+
+
+def _files_from_home(
+    checkpoint: Checkpoint, lineage: Lineage, has_tokenizer: bool, check: Callable[[], None]
+) -> tuple[list[File], int | None]:
+    """Return the usual files of the folder that a model was loaded from, and the `vocab_size` there."""
+    try:
+        directories, stored = home_of(lineage, checkpoint.model_config, check)
+        files = [file for directory in directories for file in usual_files(directory, checkpoint.config, check)]
+    except CheckpointError as error:
+        if not has_tokenizer:
+            message = f"The export has no tokenizer, since the model's own files cannot be had. {error}"
+            warn(f"{message} {_SAVE_TOKENIZER}", 5)
+        return [], None
+    return files, stored.size("vocab_size")
+
+
+def _check_tokenizer(
+    atomic_write: AtomicWrite, files: list[File], size: int, size_before: int, lineage: Lineage
+) -> None:
+    """Take the copied tokenizer out again if the model has outgrown it."""
+    vocabulary = Vocabulary(size, size_before, lineage.loaded_from)
+    change = f"The model's vocabulary has {size} rows, and had {size_before} when its tokenizer was saved."
+    if not vocabulary.has_outgrown(atomic_write.folder):
+        if vocabulary.is_resized:
+            warn(f"{change} Nothing shows that tokens were added, so it is copied. If some were: {_SAVE_TOKENIZER}", 4)
+        return
+    with writing(atomic_write.folder):
+        for file in files:
+            (atomic_write.folder / file.name).unlink()
+    if vocabulary.is_that_of(atomic_write.destination):
+        return
+    _write_json(atomic_write, TOKENIZER_CONFIG, stopping_config(atomic_write.destination))
+    cause = change if vocabulary.is_resized else "Tokens have been added to the model's tokenizer since it was saved."
+    warn(f"{cause} So it is not copied, and no tokenizer loads from the export yet. {_SAVE_TOKENIZER}", 4)
+
+
+def _write_index(atomic_write: AtomicWrite, plan: ExportPlan, files: Mapping[str, list[Output]]) -> None:
     # Without an index, a safetensors file of the user's would be taken for part of the export.
     staying = {path.name for path in atomic_write.destination.glob("*.safetensors*")} - atomic_write.check(files)
     if len(files) > 1 or staying:
-        weight_map = {
-            tensor.name: name for name, outputs in files.items() for output in outputs for tensor in output.tensors()
-        }
-        index = {"metadata": {"total_size": nbytes}, "weight_map": weight_map}
+        stored = [
+            (tensor, name) for name, outputs in files.items() for output in outputs for tensor in output.tensors()
+        ]
+        weight_map = {tensor.name: name for tensor, name in stored}
+        index = {"metadata": {"total_size": sum(tensor.nbytes for tensor, _ in stored)}, "weight_map": weight_map}
         _write_json(atomic_write, f"{plan.stem}.safetensors.index.json", index)
-
-
-def _with_files_from_home(
-    files: list[File], checkpoint: Checkpoint, lineage: Lineage, check: Callable[[], None]
-) -> list[File]:
-    """Nobody gave the model's folder to the export, so only a model's usual files are taken from it."""
-    try:
-        directories, stored = home_of(lineage, checkpoint.model_config, check)
-        own = [file for directory in directories for file in usual_files(directory, checkpoint.config, check)]
-    except CheckpointError as error:
-        if not any(map(is_tokenizers, files)):
-            warn(
-                f"The export has no tokenizer, since the model's own files cannot be had. {error} {_SAVE_TOKENIZER}", 4
-            )
-        return files
-    if not any(map(is_tokenizers, own)):
-        return files + own
-    now, before = checkpoint.model_config.size("vocab_size"), stored.size("vocab_size")
-    if now != before:
-        warn(f"The model has {now} tokens, but its tokenizer is from when it had {before}. {_SAVE_TOKENIZER}", 4)
-    return [file for file in files if not is_tokenizers(file)] + own  # the files of two tokenizers must not mix
 
 
 def _write_json(atomic_write: AtomicWrite, name: str, document: object) -> None:

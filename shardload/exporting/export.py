@@ -17,7 +17,7 @@ from shardload.core.calls import logged, phase
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter, Progress
 from shardload.errors import CheckpointError, LayoutError, listing, masked_source, warn
-from shardload.exporting.documents import write_documents, write_side_files
+from shardload.exporting.documents import write_all_but_weights
 from shardload.exporting.lineage import lineage_of
 from shardload.exporting.options import AUTO, ExportOptions, GroupSize
 from shardload.exporting.plan import INCOMPLETE, ExportPlan
@@ -150,12 +150,10 @@ def export_among(
     meter = Meter(comm, progress, first_draws=comm.gather(progress is True, bool)[0])
     atomic_write = AtomicWrite(destination, overwrite, inputs)
     with phase("writing the configs and publishing"), shared_folder(comm, atomic_write) as folder:
-        nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
         if comm.rank == 0:
             for note in plan.notes:
                 warn(note, stacklevel=3)
-            write_side_files(atomic_write, checkpoint, plan, lineage, comm.check)
-            write_documents(atomic_write, plan, writer.files, nbytes)
+            write_all_but_weights(atomic_write, checkpoint, plan, lineage, writer.files, comm.check)
         with phase("reading, quantizing and writing"):
             errors, kept = writer.write(folder, meter)
         if isinstance(checkpoint, LiveCheckpoint):
@@ -163,6 +161,7 @@ def export_among(
         if comm.rank == 0:
             _warn_of_second_rounding(checkpoint, plan, errors)
     worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
+    nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
     source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
     return ExportReport(source_bytes, nbytes, tuple(writer.files), time.perf_counter() - started, worst_first, kept)
 

@@ -50,11 +50,15 @@ def lineage_of(comm: Communicator, checkpoint: Checkpoint) -> Lineage:
 def home_of(lineage: Lineage, model: ModelConfig, check: Callable[[], None]) -> tuple[list[Directory], ModelConfig]:
     """Return the folders that a model was loaded from, and the config there. Raise if it is another model's now."""
     directories = [locate(Communicator(), _pinned(name), Access()) for name in lineage.loaded_from]
-    file = directories[0].file(CONFIG)
-    stored = ModelConfig(parse_json_object(file.path, *read_ranges([json_range(file)], check)))
+    stored = config_in(directories[0], check)
     if not is_same_kind(model, stored):
         raise CheckpointError(f"{directories[0].location} now holds another model.")
     return directories, stored
+
+
+def config_in(directory: Directory, check: Callable[[], None]) -> ModelConfig:
+    file = directory.file(CONFIG)
+    return ModelConfig(parse_json_object(file.path, *read_ranges([json_range(file)], check)))
 
 
 def is_same_kind(first: ModelConfig, second: ModelConfig) -> bool:

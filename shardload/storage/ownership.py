@@ -32,7 +32,7 @@ def superseded(folder: Path, new: Collection[str]) -> set[str]:
                 f"{path} is in the way of the new {name}. An overwrite replaces no folder and follows no link to one. "
                 "Move it, or choose another destination."
             )
-    owned = _snapshot_files(folder)
+    owned = snapshot_files(folder)
     weights = {name for name in new if name.endswith(".safetensors")}
     if SNAPSHOT_MANIFEST in new:
         refuse_model_in(folder)
@@ -68,7 +68,7 @@ def refuse_model_in(folder: Path) -> None:
 def _tensor_files(folder: Path, single: str) -> set[str]:
     index = f"{single}.index.json"
     try:
-        named = set(map(os.path.normpath, read_index(index, _document(folder / index)).values()))
+        named = set(map(os.path.normpath, read_index(index, document_at(folder / index)).values()))
     except CheckpointError:
         named = set()
     present = _existing(folder, {name for name in named if name.endswith(".safetensors") and name[0] != "."})
@@ -79,20 +79,20 @@ def _tensor_files(folder: Path, single: str) -> set[str]:
 def _quantization_configs(folder: Path) -> set[str]:
     if not os.path.lexists(folder / CONFIG):
         return set()
-    match _document(folder / CONFIG):
+    match document_at(folder / CONFIG):
         case {"quantization_config": {"quant_method": "gptq" | "awq" | "auto-round"}}:
             return {MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS}
         case _:
             return {MODELOPT_CONFIG}
 
 
-def _snapshot_files(folder: Path) -> set[str]:
-    ranks = _document(folder / SNAPSHOT_MANIFEST).get("ranks")
+def snapshot_files(folder: Path) -> set[str]:
+    ranks = document_at(folder / SNAPSHOT_MANIFEST).get("ranks")
     entries = [entry for entry in ranks if isinstance(entry, dict)] if isinstance(ranks, list) else []
     return set(filter(SHARD_FILE.fullmatch, (str(entry.get(key)) for entry in entries for key in ("file", "record"))))
 
 
-def _document(path: Path) -> dict[str, Any]:
+def document_at(path: Path) -> dict[str, Any]:
     """Return a JSON file's content, or nothing if it is missing or damaged."""
     try:
         return parse_json_object(str(path), *read_ranges([json_range(LocalFile(path))]))

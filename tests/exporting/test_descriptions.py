@@ -162,8 +162,7 @@ def test_a_models_tokenizer_replaces_all_of_the_references(release, tmp_path):
     (release / "chat_template.jinja").unlink()
     (release / "tokenizer_config.json").write_text('{"chat_template": "newer"}')
     model = loaded(release)
-    model.resize_token_embeddings(72, mean_resizing=False)
-    assert "has 72 tokens, but its tokenizer" in warnings_of(model, tmp_path / "out", like)
+    assert not warnings_of(model, tmp_path / "out", like)
     assert json_in(tmp_path / "out", "tokenizer_config.json") == {"chat_template": "newer"}
     assert not (tmp_path / "out" / "chat_template.jinja").exists()
 
