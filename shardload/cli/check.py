@@ -3,7 +3,7 @@
 import os
 import re
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -19,7 +19,7 @@ from shardload.errors import CheckpointError, Problems
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Position
 from shardload.sharding.load import load_position
-from shardload.sharding.snapshot import Snapshot
+from shardload.sharding.snapshot_reader import Snapshot
 from shardload.storage.directories import sha256_of
 from shardload.storage.files import File
 
@@ -30,22 +30,27 @@ _ELEMENTS_AT_ONCE = 1 << 25
 def run(args: Namespace) -> int:
     discovery = FileDiscovery(Communicator(), args.checkpoint, access_of(args))
     source = discovery.directory.location
-    problems = diagnose(discovery, args.deep)
+    notes: list[str] = []
+    problems = diagnose(discovery, args.deep, notes.append)
     if args.json:
         show_json({"source": source, "deep": args.deep, "problems": problems})
     else:
         for problem in problems:
             say(f"- {problem}")
+        for note in notes:
+            say(note)
         scope = "" if args.deep else " in its configs, headers and shapes"
         say(f"{source}: {len(problems) or 'no'} problem{'' if len(problems) == 1 else 's'}{scope}.")
     return UNSOUND if problems else 0
 
 
-def diagnose(discovery: FileDiscovery, deep: bool) -> list[str]:
-    """Return every problem in a checkpoint or a snapshot. Runs no collectives."""
+def diagnose(discovery: FileDiscovery, deep: bool, note: Callable[[str], None] = lambda text: None) -> list[str]:
+    """Return every problem in a checkpoint or a snapshot. `note` is told what was left out. Runs no collectives."""
     problems = Problems(collect=True)
-    check = _check_snapshot if discovery.is_snapshot else _check_checkpoint
-    problems.attempt(check, discovery, deep, problems)
+    if discovery.is_snapshot:
+        problems.attempt(_check_snapshot, discovery, deep, problems, note)
+    else:
+        problems.attempt(_check_checkpoint, discovery, deep, problems)
     return list(dict.fromkeys(problems.found))
 
 
@@ -90,7 +95,7 @@ def _check_sum(file: File, expected: str | None) -> None:
         raise CheckpointError(f"{file.path} has the SHA-256 {actual}, but {expected} was recorded. Get it again.")
 
 
-def _check_snapshot(discovery: FileDiscovery, deep: bool, problems: Problems) -> None:
+def _check_snapshot(discovery: FileDiscovery, deep: bool, problems: Problems, note: Callable[[str], None]) -> None:
     def check_values(position: Position) -> None:
         shard = load_position(discovery.comm, snapshot, snapshot.layout, position, snapshot.options, started=0)
         for name in shard.regions:
@@ -99,8 +104,11 @@ def _check_snapshot(discovery: FileDiscovery, deep: bool, problems: Problems) ->
                 problems.attempt(_check_finite, f"{name} at {position}", [values])
 
     snapshot = Snapshot(discovery)
-    for saved in snapshot.manifest.ranks:
+    entries, total = snapshot.entries_here(), len(snapshot.manifest.ranks)
+    if len(entries) < total:
+        note(f"This is one host's part of a snapshot, with {len(entries)} of {total} shards. Check each host's.")
+    for saved in entries:
         position = Position(*saved.position)
         if problems.attempt(snapshot.plan, snapshot.layout, position, snapshot.options) and deep:
-            problems.attempt(_check_sum, snapshot.file(saved.file), saved.sha256)
+            problems.attempt(_check_sum, discovery.directory.file(saved.file), saved.sha256)
             problems.attempt(check_values, position)

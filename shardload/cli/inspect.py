@@ -6,18 +6,25 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
-from shardload.checkpoint.open import open_among
+from shardload.checkpoint.discovery import FileDiscovery
+from shardload.checkpoint.open import open_discovered
 from shardload.checkpoint.weight import Weight
 from shardload.cli.display import pattern_of, say, show_json, show_table, size
 from shardload.cli.options import access_of
 from shardload.ranks.communicator import Communicator
+from shardload.sharding.snapshot_reader import Snapshot
+from shardload.storage.folder import holds_model
 from shardload.storage.header import dtype_name
 
 GroupKey = TypeVar("GroupKey", bound=Hashable)
 
 
 def run(args: Namespace) -> int:
-    checkpoint = open_among(Communicator(), args.checkpoint, access_of(args))
+    discovery = FileDiscovery(Communicator(), args.checkpoint, access_of(args))
+    if discovery.is_snapshot and not holds_model(discovery.entries):
+        _show_snapshot(Snapshot(discovery), args.json)
+        return 0
+    checkpoint = open_discovered(discovery)
     weights, dtype = checkpoint.weights.values(), resolve_dtype(checkpoint, None)
     files = {part.file for weight in weights for part in weight.parts.values()}
     stored = sum(weight.stored_bytes for weight in weights)
@@ -55,6 +62,22 @@ def run(args: Namespace) -> int:
         ((*key, count, size(nbytes)) for key, (count, _, nbytes) in alike.items()),
     )
     return 0
+
+
+def _show_snapshot(snapshot: Snapshot, as_json: bool) -> None:
+    manifest = snapshot.manifest
+    options = {name: getattr(manifest, name) for name in snapshot.options._fields}
+    shards = [(entry.file, entry.size, snapshot.has(entry)) for entry in manifest.ranks]
+    if as_json:
+        described = {name: {"stored_bytes": nbytes, "present": present} for name, nbytes, present in shards}
+        summary = {"source": snapshot.source, "snapshot_of": manifest.source, "layout": manifest.layout}
+        show_json({**summary, **options, "shards": described})
+        return
+    settings = ", ".join(f"{name}={value}" for name, value in options.items())
+    say(f"{snapshot.source}: a snapshot of {manifest.source} for {snapshot.layout}, with {settings}")
+    say(f"{sum(present for _, _, present in shards)} of its {len(shards)} shards are in this folder")
+    rows = ((name, size(nbytes), "yes" if present else "no") for name, nbytes, present in shards)
+    show_table(("shard", ">stored", "here"), rows)
 
 
 def _grouped(checkpoint: Checkpoint, key: Callable[[Weight], GroupKey]) -> dict[GroupKey, tuple[int, int, int]]:

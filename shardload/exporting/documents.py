@@ -9,7 +9,7 @@ from shardload.errors import CheckpointError, warn
 from shardload.exporting.lineage import Lineage, config_in, home_of
 from shardload.exporting.plan import ExportPlan
 from shardload.exporting.side_files import files_to_copy, is_tokenizers, usual_files
-from shardload.exporting.stale_tokenizer import TOKENIZER_CONFIG, Vocabulary, stopping_config
+from shardload.exporting.stale_tokenizer import TOKENIZER_CONFIG, TrainedTokens, stopping_config
 from shardload.quantize.output import Output
 from shardload.storage.directories import copy_file
 from shardload.storage.files import File
@@ -85,19 +85,19 @@ def _check_tokenizer(
     atomic_write: AtomicWrite, files: list[File], size: int, size_before: int, lineage: Lineage
 ) -> None:
     """Take the copied tokenizer out again if the model has outgrown it."""
-    vocabulary = Vocabulary(size, size_before, lineage.loaded_from)
+    tokens = TrainedTokens(size, size_before, lineage.loaded_from)
     change = f"The model's vocabulary has {size} rows, and had {size_before} when its tokenizer was saved."
-    if not vocabulary.has_outgrown(atomic_write.folder):
-        if vocabulary.is_resized:
+    if not tokens.has_outgrown(atomic_write.folder):
+        if tokens.is_resized:
             warn(f"{change} Nothing shows that tokens were added, so it is copied. If some were: {_SAVE_TOKENIZER}", 4)
         return
     with writing(atomic_write.folder):
         for file in files:
             (atomic_write.folder / file.name).unlink()
-    if vocabulary.is_that_of(atomic_write.destination):
+    if tokens.is_that_of(atomic_write.destination):
         return
     _write_json(atomic_write, TOKENIZER_CONFIG, stopping_config(atomic_write.destination))
-    cause = change if vocabulary.is_resized else "Tokens have been added to the model's tokenizer since it was saved."
+    cause = change if tokens.is_resized else "Tokens have been added to the model's tokenizer since it was saved."
     warn(f"{cause} So it is not copied, and no tokenizer loads from the export yet. {_SAVE_TOKENIZER}", 4)
 
 

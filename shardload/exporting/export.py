@@ -81,7 +81,7 @@ def export_checkpoint(
     Args:
         source: Anything that `open_checkpoint` takes or returns, a transformers or peft model, `from_tensors(...)`,
             or a peft adapter's folder.
-        destination: A folder on a file system that all ranks share.
+        destination: A folder that all ranks share. Their paths to it may differ.
         format: "bf16", "fp8_pc_pt", "fp8_dynamic", "fp8_block", "nvfp4", "mxfp4", "mxfp8", "w2a16" to "w8a16", or a
             checkpoint to be like.
         group: If given, all of its ranks must call this, and each writes a share.

@@ -20,7 +20,7 @@ _STOP = "The model's vocabulary was changed. Save its tokenizer into this folder
 _LEAST_PADDING = 8
 
 
-class Vocabulary:
+class TrainedTokens:
     """What is known of the tokens that a model was trained with.
 
     Args:

@@ -25,7 +25,7 @@ from shardload.ranks.process import default_rank
 from shardload.sharding.layout import Layout, Position
 from shardload.sharding.plan import LoadOptions, Plan, check_layout, plan_position, sharding_spec
 from shardload.sharding.shard import Origin, Provenance, Report, Shard, Unpickled, provenance_of
-from shardload.sharding.snapshot import Snapshot
+from shardload.sharding.snapshot_reader import Snapshot
 from shardload.storage.directories import Access
 
 
@@ -128,8 +128,7 @@ def load_position(
     device = resolve_device(device)
     with phase("planning"), collector_paused():
         if isinstance(opened, Snapshot):
-            plan = opened.plan(layout, position, options)
-            shared_files = {}
+            plan, shared_files = opened.plan(layout, position, options)
         else:
             plan = plan_position(sharding_spec(opened, layout), position, options)
             shared_files = opened.files

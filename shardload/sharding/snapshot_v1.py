@@ -1,5 +1,7 @@
 """Snapshot format version 1, which docs/snapshots.md describes. These records are stored, so they never change."""
 
+import hashlib
+import json
 import math
 from typing import Annotated, Any
 
@@ -15,7 +17,7 @@ from shardload.formats.parts import encoding_of
 from shardload.formats.slicing import sliced, why_not_sliceable
 from shardload.sharding.packed import PackedWeight
 from shardload.sharding.plan import Plan
-from shardload.storage.fetching import read_ranges
+from shardload.storage.files import File
 from shardload.storage.header import DTYPE_CODES, DTYPES, MOST_READ_BYTES, ReadTensor, StoredTensor, TensorInfo
 
 VERSION = 1
@@ -24,6 +26,8 @@ _Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 _PositiveSize = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
 _SavedShape = tuple[_Size, ...]
 _SavedRegion = tuple[tuple[tuple[_Size, _Size], ...], ...]
+_PartKey = tuple[str, str]
+"""The names of a weight and of one of its parts."""
 
 
 class RankEntry(msgspec.Struct):
@@ -36,7 +40,7 @@ class RankEntry(msgspec.Struct):
     record_sha256: str
 
 
-class Manifest(msgspec.Struct):
+class Manifest(msgspec.Struct, omit_defaults=True):
     version: int
     source: str
     layout: dict[str, Any]
@@ -48,6 +52,8 @@ class Manifest(msgspec.Struct):
     source_config: dict[str, Any]
     source_modelopt_config: dict[str, Any]
     ranks: list[RankEntry]
+    parts: list[list[str]] = []
+    """For a snapshot that was saved to several hosts' disks, the tensor files of each. No load needs this."""
     sha256: str = ""
     """The checksum of all the other fields."""
 
@@ -94,6 +100,15 @@ class RankRecord(msgspec.Struct):
     decodings: dict[str, _Decoding] = {}
 
 
+def checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content | {"sha256": ""}).encode()).hexdigest()
+
+
+def manifest_text(manifest: Manifest) -> str:
+    content = json.loads(json.dumps(msgspec.to_builtins(manifest)))
+    return json.dumps(content | {"sha256": checksum(content)}, indent=1)
+
+
 def record_of(plan: Plan) -> RankRecord:
     regions = {name: bounds_of(region) for name, region in plan.regions.items()}
     record = RankRecord(dict(plan.experts), plan.replicated, regions)
@@ -125,8 +140,33 @@ def _move_of(piece: Piece) -> _Move:
     return _Move(piece.sources[0].name, box, index, axes != sorted(axes))
 
 
-def restore(plan: Plan, record: RankRecord, stored: dict[str, StoredTensor], method: QuantizationMethod | None) -> None:
+def describing_ranges(
+    record: RankRecord, stored: dict[str, StoredTensor], method: QuantizationMethod | None
+) -> dict[_PartKey, tuple[File, int, int]]:
+    """Return where the small parts lie whose bytes describe a packed weight, and which `restore` therefore needs."""
+    if method is None:
+        return {}
+    ranges = {}
+    for name, saved in record.weights.items():
+        for part in saved.parts.keys() & method.read_parts:
+            tensor = stored[saved.parts[part].tensor]
+            length = tensor.nbytes if saved.slot is None else tensor.nbytes // tensor.shape[0]
+            start = (saved.slot or 0) * length
+            _require(length <= MOST_READ_BYTES and start < tensor.nbytes, f"{tensor.name} has another size")
+            ranges[name, part] = tensor.file, tensor.offset + start, length
+    return ranges
+
+
+def restore(
+    plan: Plan,
+    record: RankRecord,
+    stored: dict[str, StoredTensor],
+    method: QuantizationMethod | None,
+    contents: dict[_PartKey, bytes],
+) -> None:
     """Fill an empty plan, so that it copies the `stored` tensors. `method` is None unless the shard is packed.
+
+    `contents` has the bytes of the `describing_ranges`.
 
     The kernels trust a plan, so everything is checked against the tensors. A misfit raises one of Python's own errors.
     """
@@ -136,7 +176,8 @@ def restore(plan: Plan, record: RankRecord, stored: dict[str, StoredTensor], met
     if method is None:
         _require(plan.regions.keys() == stored.keys(), "its regions name other tensors")
     else:
-        plan._packed.update((name, _packed(name, weight, stored, method)) for name, weight in record.weights.items())
+        for name, weight in record.weights.items():
+            plan._packed[name] = _packed(name, weight, stored, method, contents)
     for name, region in plan.regions.items():
         shape = (stored if method is None else record.decodings)[name].shape
         _require(_fits(region, shape), f"the region of {name} is not its tensor's")
@@ -149,7 +190,11 @@ def restore(plan: Plan, record: RankRecord, stored: dict[str, StoredTensor], met
 
 
 def _packed(
-    name: str, saved: _SavedWeight, stored: dict[str, StoredTensor], method: QuantizationMethod
+    name: str,
+    saved: _SavedWeight,
+    stored: dict[str, StoredTensor],
+    method: QuantizationMethod,
+    contents: dict[_PartKey, bytes],
 ) -> PackedWeight:
     region = region_from(saved.region)
     parts = {
@@ -157,7 +202,7 @@ def _packed(
         for part, saved_part in saved.parts.items()
     }
     for part in parts.keys() & method.read_parts:
-        parts[part] = _read(stored[parts[part].name], saved.slot)
+        parts[part] = ReadTensor.of(stored[parts[part].name], contents[name, part])
     encoding = encoding_of(name, parts, method) if saved.cell else unquantized(stored[parts["weight"].name].dtype)
     source = QuantizedTensor(name, saved.source_shape, encoding, parts)
     ends = (run.stop <= size for runs, size in zip(region, source.shape, strict=True) for run in runs)
@@ -190,12 +235,6 @@ def _packed(
     return PackedWeight(
         source, region, QuantizedTensor(name, saved.shape, encoding, tensors), list(tensors.values()), saved.slot
     )
-
-
-def _read(tensor: StoredTensor, slot: int | None) -> ReadTensor:
-    length = tensor.nbytes if slot is None else tensor.nbytes // tensor.shape[0]
-    _require(length <= MOST_READ_BYTES and (slot or 0) * length < tensor.nbytes, f"{tensor.name} has another size")
-    return ReadTensor.of(tensor, *read_ranges([(tensor.file, tensor.offset + (slot or 0) * length, length)]))
 
 
 def _piece(move: _Move, saved: _Decoding, shape: Shape, weight: PackedWeight) -> Piece:

@@ -19,7 +19,7 @@ MAX_HEADER_BYTES_IN_ALL = 256 << 20
 MAX_TENSORS = 1_000_000
 MAX_AXES = 16
 MOST_READ_BYTES = 4096  # of a ReadTensor
-_LENGTH_BYTES = 8
+LENGTH_BYTES = 8
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -104,19 +104,19 @@ def read_headers(files: Sequence[File], check: Callable[[], None] = lambda: None
         raise beyond_limit(
             f"The checkpoint of {files[0].path}", f"{sum(lengths):,} bytes of headers", MAX_HEADER_BYTES_IN_ALL
         )
-    return read_ranges([(file, _LENGTH_BYTES, length) for file, length in zip(files, lengths, strict=True)], check)
+    return read_ranges([(file, LENGTH_BYTES, length) for file, length in zip(files, lengths, strict=True)], check)
 
 
 def _header_length(file: File, start: bytes) -> int:
-    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    length = int.from_bytes(start[:LENGTH_BYTES], "little")
     if length > MAX_HEADER_BYTES:
         what = stand_in(start) or (
             f"not a safetensors file: it declares a header of {length} bytes, and the limit is "
             f"{MAX_HEADER_BYTES}. Download it again"
         )
         raise CheckpointError(f"{file.path} is {what}.")
-    if _LENGTH_BYTES + length > file.size:
-        raise _cut_short(file, _LENGTH_BYTES + length)
+    if LENGTH_BYTES + length > file.size:
+        raise _cut_short(file, LENGTH_BYTES + length)
     return length
 
 
@@ -140,7 +140,7 @@ def parse_header(file: File, header: bytes) -> dict[str, StoredTensor]:
         described = [_entry(file, name, text) for name, text in entries.items()]
     # Tens of thousands of tensors have only a few dtypes and shapes between them.
     kinds: dict[tuple[str, Shape, int], tuple[torch.dtype, Shape, int]] = {}
-    tensors, base, end = {}, _LENGTH_BYTES + len(header), 0
+    tensors, base, end = {}, LENGTH_BYTES + len(header), 0
     for name, entry in zip(entries, described, strict=True):
         start, stop = entry.data_offsets
         key = (entry.dtype, entry.shape, stop - start)

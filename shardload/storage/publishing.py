@@ -36,13 +36,16 @@ class AtomicWrite:
         self, destination: str | os.PathLike[str], overwrite: bool = False, sources: Iterable[str] = ()
     ) -> None:
         self.destination, self._overwrite = _as_destination(destination), as_flag("overwrite", overwrite)
+        self.given_path = os.path.abspath(os.path.expanduser(os.fsdecode(destination)))
+        """The destination, with its links as they are."""
+        self._inside = self.destination / _WORK_FOLDER
+        self._beside = self.destination.parent / f".{self.destination.name}{_WORK_FOLDER}"
         self._switch, self._cleanup = Switch(self.destination), ExitStack()
         for source in sources:
             _check_apart(self.destination, source)
 
     def __enter__(self) -> Self:
-        destination = self.destination
-        inside, beside = destination / _WORK_FOLDER, destination.parent / f".{destination.name}{_WORK_FOLDER}"
+        destination, inside, beside = self.destination, self._inside, self._beside
         with writing(destination), ExitStack() as cleanup:
             if destination.exists() and not destination.is_dir():
                 raise LayoutError(f"{destination} is a file, and the destination must be a folder.")
@@ -63,6 +66,14 @@ class AtomicWrite:
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
+
+    def join(self, name: str) -> bool:
+        """Take as `folder` the one of that name that another process made for this destination, if there is one."""
+        for work_folder in (self._inside, self._beside):
+            if os.path.isdir(work_folder / name):
+                self.folder = work_folder / name
+                return True
+        return False
 
     def check(self, coming: Iterable[str] = ()) -> set[str]:
         """Return the files that will go. Raise if something is in the way of those in `folder`, or of `coming`."""

@@ -14,7 +14,7 @@ from shardload import Layout, load_shard, open_checkpoint
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.cli.check import diagnose
 from shardload.ranks.communicator import Communicator
-from shardload.sharding.snapshot import checksum
+from shardload.sharding.snapshot_v1 import checksum
 from shardload.verify.oracle import Oracle, count_differences
 from tests.support.checking import assert_same_weights, stored_tensors
 from tests.support.making import QUANTIZED, REFERENCES, ROOT, split_in_two

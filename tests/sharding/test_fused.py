@@ -13,7 +13,7 @@ from shardload import (
     plan_shard,
     save_snapshot,
 )
-from shardload.sharding.snapshot import checksum
+from shardload.sharding.snapshot_v1 import checksum
 from tests.families.shapes import (
     ATTN,
     CONFIG,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardload import CheckpointError, Layout, LayoutError, load_shard, open_checkpoint, save_snapshot
 from shardload.cli.main import main
-from shardload.sharding.snapshot import checksum
+from shardload.sharding.snapshot_v1 import checksum
 from tests.support.checking import assert_same_weights
 from tests.support.making import COMMITTED, ROOT, edited_json
 from tests.support.ranks import on_ranks
