@@ -107,12 +107,13 @@ MUTATIONS = [
         "False",
         "exchange -k differ",
     ),
+    ("portions read from the wrong row", "core/portions.py", ' + table["top"] * table["pitch"]', "", "rounds"),
     (
-        "slices read from the wrong place",
-        "core/rounds.py",
-        "Slice(file, offset + start,",
-        "Slice(file, offset,",
-        "rounds",
+        "a window's first columns taken",
+        "core/windows.py",
+        "starts[:, None] * field_bytes",
+        "0 * field_bytes",
+        "exchange",
     ),
     (
         "a changed object accepted",

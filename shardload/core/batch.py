@@ -15,3 +15,7 @@ class Batch(NamedTuple):
     """One row for each read. Files and destinations are positions in the program's lists."""
     jobs: np.ndarray
     staged_bytes: int
+    """The jobs read only this start of the buffer."""
+    cuts: np.ndarray | None = None
+    """These rectangles copy the needed columns into it, from `uncut_bytes` of whole rows that follow it."""
+    uncut_bytes: int = 0

@@ -11,12 +11,12 @@ import torch
 
 from shardload.boxes import share
 from shardload.core.batch import READ_LENGTH, Batch
-from shardload.core.exchange import Transfers
 from shardload.core.quantized import bad_group_index
 from shardload.core.reader import Reader
 from shardload.core.schedule import Program
-from shardload.core.staging import Staging
+from shardload.core.staging import Stage, Staging
 from shardload.core.templates import memory_of
+from shardload.core.transfers import Transfers
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
 from shardload.kernels import native
 from shardload.kernels.dispatch import Kernels, Launches
@@ -50,7 +50,7 @@ class Runner:
         self._launches: dict[int, Launches] = {}
         """By the `id` of a table of jobs."""
         self._staging = Staging(program)
-        self._buffer_bytes = max([1, *(batch.staged_bytes for batch in program.batches)])
+        self._buffer_bytes = max([1, *(batch.staged_bytes + batch.uncut_bytes for batch in program.batches)])
         self._threads = self._thread_count(threads)
         self._c_threads = self._c_thread_count(threads)
         self._started = False
@@ -64,7 +64,7 @@ class Runner:
         atexit.register(self.stop)  # the caller may exit without finishing
         self._shares_gil |= beside_python
         if self._transfers:
-            self._transfers.read_ahead(self._fetcher)
+            self._transfers.read_ahead()
         elif self._staging.allows_threads:
             self._start_helpers(self._shares[1:] if beside_python and self._threads > 1 else self._shares)
 
@@ -125,7 +125,11 @@ class Runner:
         # This is no bound method, since a cycle would keep the destinations alive.
         self._check = partial(_raise_first, self._errors, self._comm.check)
         self._fetcher = Fetcher(self._check)
-        self._transfers = Transfers(self.program.rounds, self.program.staging_bytes) if self.program.rounds else None
+        self._transfers = None
+        if self.program.rounds and self.program.links:
+            self._transfers = Transfers(
+                self.program.rounds, self.program.links, self.program.staging_bytes, self._fetcher
+            )
         # Each thread has batches of its own that follow each other. Threads that took turns would fault on the same
         # huge pages at the same time, and the system would zero each page twice.
         batches = self.program.batches
@@ -147,17 +151,14 @@ class Runner:
         return dict(zip(map(id, tables), self._kernels.prepare(tables), strict=True))
 
     def _exchange(self, transfers: Transfers) -> None:
-        batches = iter(self.program.received)
-        assert self.program.links is not None
         with torch.inference_mode(), self._staging.stage(0) as stage:
-            for served_bytes, staged in transfers.run(self._comm, self._fetcher, self.program.links):
-                if staged is not None:
-                    batch = next(batches)
-                    if self.program.expectations:
-                        self.program.expectations.check_received(batch, staged)
-                    stage.launch(staged.to, self._launches[id(batch.jobs)])
-                if self._after_batch:
-                    self._after_batch(served_bytes)
+            transfers.run(partial(self._decode_received, stage), self._after_batch or (lambda _: None))
+
+    def _decode_received(self, stage: Stage, number: int, staged: torch.Tensor) -> None:
+        batch = self.program.received[number]
+        if self.program.expectations:
+            self.program.expectations.check_received(batch, staged)
+        stage.launch(staged.to, self._launches[id(batch.jobs)])
 
     def _start_helpers(self, shares: list[deque[Batch]]) -> None:
         for own in shares:

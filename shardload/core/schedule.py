@@ -1,30 +1,31 @@
 """From jobs to byte ranges, for every format, in NumPy.
 
-Jobs on one matrix whose rows meet share a *chunk* of whole stored rows, so that nothing is read twice. Chunks are
-gathered, in storage order, into *batches* that fit one staging buffer and take few reads. An *address* here is an
-offset into all files laid end to end, and never into memory.
+Chunks are gathered, in storage order, into *batches* that fit one staging buffer and take few reads. Where the bytes go
+on to a GPU, a batch also cuts out the columns that its jobs need, so that only those cross the bus.
 """
 
-import math
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from shardload.core.batch import READ_LENGTH, STAGED, Batch
-from shardload.core.exchange import ROUND_BUFFERS, Exchange
+from shardload.core.batch import STAGED, Batch
+from shardload.core.chunks import Chunks, batch_bounds, cut_into_chunks, merge_intervals
+from shardload.core.exchange import Exchange
 from shardload.core.expectations import Expectations
 from shardload.core.quantized import QuantizedTensor
-from shardload.core.rounds import Round, batch_bounds
-from shardload.core.templates import positions_within
-from shardload.formats.encoding import COLUMNS, MOST_FIELDS, ROWS, WHOLE, Encoding, Role, unquantized
+from shardload.core.rectangles import rectangles
+from shardload.core.rounds import Round
+from shardload.core.transfers import ROUND_BUFFERS
+from shardload.core.windows import Windows, find_windows, narrow_jobs
+from shardload.formats.encoding import unquantized
 from shardload.kernels.jobs import Op, Operation
 from shardload.ranks.links import Links
 from shardload.storage.fetching import REQUEST_BYTES, RemoteFile
 from shardload.storage.files import File
+from shardload.storage.memory import TensorFile
 
 DEFAULT_STAGING_BYTES = 64 << 20
 BATCH_BYTES = 2 << 20
@@ -33,7 +34,6 @@ GPU_BATCH_BYTES = 16 << 20  # fewer transfers and launches matter more than the 
 THREAD_BUFFERS = 2
 """A thread that feeds a GPU reads into one buffer while the other crosses the bus."""
 _LEAST_DIRECT_BYTES = 256 << 10  # for less, a read of its own costs more than a copy
-_ROW_MULTIPLE = 128  # chunks of such heights split no block, and no word that runs down a column
 
 
 @dataclass
@@ -67,15 +67,17 @@ class Program:
         (device,) = accelerators
         return device if device.type == "cuda" else None
 
+    @property
+    def resident_sources(self) -> list[torch.Tensor]:
+        """The tensor of each file, if all are contiguous and on the destinations' one device. Else there are none."""
+        tensors = [file.tensor for file in self.files if isinstance(file, TensorFile) and file.tensor.is_contiguous()]
+        used_devices = {operation.device for operation in self.operations} | {tensor.device for tensor in tensors}
+        return tensors if len(tensors) == len(self.files) and len(used_devices) == 1 and not self.rounds else []
 
-class _Chunks(NamedTuple):
-    """The chunks, in storage order. Each array has a row for each chunk and a column for each field."""
-
-    bases: np.ndarray
-    """The address of the field's row 0."""
-    starts: np.ndarray
-    """The address of the first byte that the chunk needs."""
-    sizes: np.ndarray
+    @property
+    def crosses_a_bus(self) -> bool:
+        is_on_host = all(operation.device.type in ("cpu", "meta") for operation in self.operations)
+        return not is_on_host and not self.resident_sources
 
 
 class _Reads(NamedTuple):
@@ -86,25 +88,6 @@ class _Reads(NamedTuple):
     lengths: np.ndarray
     destinations: np.ndarray
     targets: np.ndarray
-
-
-class _FieldRows(NamedTuple):
-    """How a field's stored rows follow from the weight's rows."""
-
-    cell: int
-    """How many of the weight's rows share a value."""
-    stored_rows: int
-    values: int
-    """This many values down a column take `stored_rows` rows."""
-    row_bytes: int
-
-
-class _Chunking(NamedTuple):
-    """How the jobs of one operation are cut into chunks."""
-
-    axis: int
-    height: int
-    fields: tuple[_FieldRows, ...]
 
 
 def buffer_bytes(budget: int, exchange: Exchange | None) -> int:
@@ -118,38 +101,18 @@ def schedule(program: Program, jobs: np.ndarray, file_starts: np.ndarray, exchan
     limit = buffer_bytes(program.staging_bytes, exchange)
     has_source = np.array([operation.source is not None for operation in operations], bool)[jobs["operation"]]
     program.prologue = _sorted_by_op(jobs[~has_source], operations)
-    jobs, chunk_of, chunks = _cut_into_chunks(jobs[has_source], operations, min(program.batch_bytes, limit))
+    jobs, chunk_of, chunks = cut_into_chunks(jobs[has_source], operations, min(program.batch_bytes, limit))
 
-    batch_of, received_count = _assign_batches(program, chunks, file_starts, limit, exchange)
-    batch_count = batch_of.max(initial=-1) + 1
-
-    # Some chunks are read straight into their destinations, and need no job.
-    jobs_in_chunk = np.bincount(chunk_of)[chunk_of]
-    is_direct = _can_read_directly(jobs, operations, chunks.sizes[chunk_of, 0], jobs_in_chunk)
-    is_direct &= batch_of[chunk_of] >= received_count
-    direct_chunks = chunk_of[is_direct]
-    direct_reads = _direct_reads(jobs[is_direct], direct_chunks, chunks, batch_of)
-
-    # The others are staged, so their jobs' bases now count from the start of the staging buffer.
-    is_staged = chunks.sizes > 0
-    is_staged[direct_chunks] = False
-    starts = chunks.starts[is_staged]
-    staged_chunks = is_staged.nonzero()[0]
-    staged_at, staged_reads, staged_bytes = _stage(
-        batch_of[staged_chunks], starts, chunks.sizes[is_staged], batch_count
-    )
-    chunks.bases[is_staged] += staged_at - starts
-    jobs["bases"] = chunks.bases[chunk_of]
-
-    reads = _Reads(*map(np.concatenate, zip(staged_reads, direct_reads, strict=True)))
-    read_table = _read_table(reads, file_starts)
-    read_tables = _split(read_table, reads.batches, batch_count)
-    job_tables = _split(jobs[~is_direct], batch_of[chunk_of[~is_direct]], batch_count)
-    batches = list(map(Batch, read_tables, job_tables, staged_bytes.tolist()))
-    program.received = batches[:received_count]
-    program.batches = batches[received_count:]
-    own_bytes = int(read_table[reads.batches >= received_count, READ_LENGTH].sum())
-    program.bytes_read = own_bytes + sum(round_.served_bytes for round_ in program.rounds)
+    if exchange is None and not program.crosses_a_bus:
+        program.batches = _own_batches(program, jobs, chunk_of, chunks, file_starts, limit)
+    else:
+        windows, window_of = find_windows(jobs, operations, chunk_of, chunks)
+        is_own = np.ones(len(jobs), bool)
+        if exchange is not None:
+            is_own = _plan_exchange(program, exchange, jobs, chunks, windows, window_of, file_starts, limit)
+        cut = (windows, window_of[is_own]) if program.crosses_a_bus else None
+        program.batches = _own_batches(program, jobs[is_own], chunk_of[is_own], chunks, file_starts, limit, cut)
+    program.bytes_read += sum(delivery.read_bytes for round_ in program.rounds for delivery in round_.served)
 
 
 def _sorted_by_op(jobs: np.ndarray, operations: list[Operation]) -> np.ndarray:
@@ -159,121 +122,133 @@ def _sorted_by_op(jobs: np.ndarray, operations: list[Operation]) -> np.ndarray:
     return ordered
 
 
-def _assign_batches(
-    program: Program, chunks: _Chunks, file_starts: np.ndarray, limit: int, exchange: Exchange | None
-) -> tuple[np.ndarray, int]:
-    """Plan the program's rounds. Return each chunk's batch, and how many batches other ranks send. Those come first."""
-    files = file_starts.searchsorted(chunks.starts, "right") - 1
-    batch_of = np.full(len(files), -1)
-    received_count = 0
-    if exchange is not None:
-        program.links = exchange.links_for(program.gpu)
-        program.rounds, batch_of = exchange.plan(files, chunks.starts - file_starts[files], chunks.sizes, limit)
-        received_count = sum(round_.received is not None for round_ in program.rounds)
+def _plan_exchange(
+    program: Program,
+    exchange: Exchange,
+    jobs: np.ndarray,
+    chunks: Chunks,
+    windows: Windows,
+    window_of: np.ndarray,
+    file_starts: np.ndarray,
+    limit: int,
+) -> np.ndarray:
+    """Fill in the rounds and the batches that they bring. Return which jobs are left for this rank's own reads."""
+    starts = chunks.starts[windows.chunks]
+    files = file_starts.searchsorted(starts, "right") - 1
+    rows = starts - file_starts[files], chunks.heights[windows.chunks], chunks.pitches[windows.chunks]
+    needs = np.stack([*rows, windows.skipped, windows.kept], 2)
+    program.links, program.rounds, batch_of, staged_at = exchange.plan(files, needs, program.gpu, limit)
+    receipts = [round_.received for round_ in program.rounds if round_.received]
 
-    is_own = batch_of < 0
-    program.remote = any(isinstance(program.files[number], RemoteFile) for number in np.unique(files[is_own, 0]))
+    is_received = batch_of[window_of] >= 0
+    received = jobs[is_received]
+    narrow_jobs(received, program.operations, chunks, windows, window_of[is_received], staged_at)
+    job_tables = _split(received, batch_of[window_of[is_received]], len(receipts))
+
+    # These reads are never made. They say what is staged, as if a window's rows followed each other in the file.
+    sizes = windows.sizes(chunks)
+    is_staged = (sizes > 0) & (batch_of >= 0)[:, None]
+    batches = batch_of[is_staged.nonzero()[0]]
+    addresses = (starts + windows.skipped)[is_staged]
+    reads = _Reads(batches, addresses, sizes[is_staged], np.full(len(batches), STAGED), staged_at[is_staged])
+    read_tables = _split(_read_table(reads, file_starts), batches, len(receipts))
+    program.received = list(map(Batch, read_tables, job_tables, [receipt.staged_bytes for receipt in receipts]))
+    is_own: np.ndarray = ~is_received
+    return is_own
+
+
+def _own_batches(
+    program: Program,
+    jobs: np.ndarray,
+    chunk_of: np.ndarray,
+    chunks: Chunks,
+    file_starts: np.ndarray,
+    limit: int,
+    cut: tuple[Windows, np.ndarray] | None = None,
+) -> list[Batch]:
+    """Return the batches that this rank reads for itself. With `cut`, which has each job's window, they cut columns.
+
+    A batch's buffer holds the chunks that are needed whole, then the others' windows, and then their rows.
+    """
+    sizes = chunks.sizes
+    jobs_in_chunk = np.bincount(chunk_of, minlength=len(sizes))
+    window_bytes = np.zeros(len(sizes), np.int64)
+    if cut is not None:
+        windows, window_of = cut
+        is_narrow = (windows.kept != chunks.pitches[windows.chunks]).any(1)
+        is_cut = np.isin(windows.chunks, windows.chunks[is_narrow]) & (jobs_in_chunk[windows.chunks] > 0)
+        np.add.at(window_bytes, windows.chunks[is_cut], windows.sizes(chunks)[is_cut].sum(1))
+    batch_of = _assign_batches(program, chunks, sizes.sum(1) + window_bytes, jobs_in_chunk > 0, file_starts, limit)
+    batch_count = batch_of.max(initial=-1) + 1
+
+    # Some chunks are read straight into their destinations, and need no job.
+    is_direct = _can_read_directly(jobs, program.operations, sizes[chunk_of, 0], jobs_in_chunk[chunk_of])
+    reads = [_direct_reads(jobs[is_direct], chunk_of[is_direct], chunks, batch_of)]
+    is_staged = (sizes > 0) & (batch_of >= 0)[:, None]
+    is_staged[chunk_of[is_direct]] = False
+
+    # The others are staged, so their jobs' bases now count from the start of the staging buffer.
+    used_bytes = np.zeros(batch_count, np.int64)
+    staged_at, whole_reads = _stage(chunks, is_staged & (window_bytes == 0)[:, None], batch_of, used_bytes)
+    reads.insert(0, whole_reads)
+    jobs["bases"] = (chunks.bases + staged_at - chunks.starts)[chunk_of]
+    cuts: list[np.ndarray | None] = [None] * batch_count
+    sent_bytes = used_bytes
+    if window_bytes.any():
+        window_at = _append(windows.sizes(chunks) * is_cut[:, None], batch_of[windows.chunks], used_bytes)
+        sent_bytes = used_bytes.copy()
+        rows_at, row_reads = _stage(chunks, is_staged & (window_bytes > 0)[:, None], batch_of, used_bytes)
+        reads.append(row_reads)
+        cuts = list(_cuts(chunks, windows, is_cut, rows_at, window_at, batch_of))
+        narrowed = jobs[is_cut[window_of]]
+        narrow_jobs(narrowed, program.operations, chunks, windows, window_of[is_cut[window_of]], window_at)
+        jobs[is_cut[window_of]] = narrowed
+
+    all_reads = _Reads(*map(np.concatenate, zip(*reads, strict=True)))
+    program.bytes_read = int(all_reads.lengths.sum())
+    read_tables = _split(_read_table(all_reads, file_starts), all_reads.batches, batch_count)
+    job_tables = _split(jobs[~is_direct], batch_of[chunk_of[~is_direct]], batch_count)
+    row_bytes = (used_bytes - sent_bytes).tolist()
+    return list(map(Batch, read_tables, job_tables, sent_bytes.tolist(), cuts, row_bytes))
+
+
+def _assign_batches(
+    program: Program, chunks: Chunks, nbytes: np.ndarray, is_own: np.ndarray, file_starts: np.ndarray, limit: int
+) -> np.ndarray:
+    """Return each chunk's batch, or -1 if this rank does not read it."""
+    files = file_starts.searchsorted(chunks.starts[is_own, 0], "right") - 1
+    program.remote = any(isinstance(program.files[number], RemoteFile) for number in np.unique(files))
     batch_bytes = program.batch_bytes
     if program.remote:
         batch_bytes = max(batch_bytes, REQUEST_BYTES)
     if program.gpu:
         batch_bytes = max(batch_bytes, GPU_BATCH_BYTES)
-    bounds = batch_bounds(chunks.sizes[is_own].sum(1), min(batch_bytes, limit))
-    chunk_counts = np.diff(bounds).astype(np.int64)
-    batch_of[is_own] = received_count + np.arange(len(chunk_counts)).repeat(chunk_counts)
-    return batch_of, received_count
+    chunk_counts = np.diff(batch_bounds(nbytes[is_own], min(batch_bytes, limit))).astype(np.int64)
+    batch_of = np.full(len(nbytes), -1)
+    batch_of[is_own] = np.arange(len(chunk_counts)).repeat(chunk_counts)
+    return batch_of
 
 
-def _cut_into_chunks(
-    jobs: np.ndarray, operations: list[Operation], chunk_bytes: int
-) -> tuple[np.ndarray, np.ndarray, _Chunks]:
-    """Cut the jobs where their chunks end. Return the new jobs, each one's chunk, and the chunks."""
-    chunkings: dict[_Chunking, int] = {}
-    numbers = [
-        chunkings.setdefault(_chunking(operation.source, operation.matrix, chunk_bytes), len(chunkings))
-        for operation in operations
-    ]
-    chunking_of = np.array(numbers, np.int64)[jobs["operation"]]
-    axis = np.array([chunking.axis for chunking in chunkings], np.int64)[chunking_of]
-    height = np.array([chunking.height for chunking in chunkings], np.int64)[chunking_of]
-    field_rows = np.array([chunking.fields for chunking in chunkings], np.int64)
-    field_rows = field_rows.reshape(-1, MOST_FIELDS, len(_FieldRows._fields))
-
-    # A span is a run of one matrix's rows that jobs need without a gap. Its chunks count from its first row.
-    along_axis = (np.arange(len(jobs)), axis)
-    first, step, count = jobs["first"][along_axis], jobs["step"][along_axis], jobs["count"][along_axis]
-    last = first + (count - 1) * step
-    span_of, span_leaders, span_stops = _merge(first, last + 1, chunking_of, jobs["bases"][:, 0])
-    span_start = first[span_leaders][span_of]
-
-    # Each job is repeated for each chunk of its span that it reaches. `parent` is the job that a repeat comes from.
-    first_chunk = (first - span_start) // height
-    chunk_counts = (last - span_start) // height + 1 - first_chunk
-    parent = np.arange(len(jobs)).repeat(chunk_counts)
-    top = span_start[parent] + (first_chunk[parent] + positions_within(chunk_counts)) * height[parent]
-    bottom = np.minimum(top + height[parent], span_stops[span_of[parent]])
-
-    # A repeat keeps its parent's rows from `begin` to `end`. A job with a long step has none in some chunks.
-    begin = np.clip(_divided_up(top - first[parent], step[parent]), 0, count[parent])
-    end = np.clip(_divided_up(bottom - first[parent], step[parent]), 0, count[parent])
-    has_rows = begin < end
-    parent, top, bottom, begin, end = (column[has_rows] for column in (parent, top, bottom, begin, end))
-    jobs = jobs.take(parent)
-    along_axis = (np.arange(len(parent)), axis[parent])
-    jobs["first"][along_axis] += begin * step[parent]
-    jobs["place"][along_axis] += begin
-    jobs["count"][along_axis] = end - begin
-
-    # Spans are in the order of their matrices' addresses, so this is storage order.
-    chunk_of, leaders, _ = _merge(top, top, span_of[parent])
-    cell, stored_rows, values, row_bytes = field_rows[chunking_of[parent[leaders]]].transpose(2, 0, 1)
-    first_row = top[leaders, None] // cell * stored_rows // values
-    stop_row = _divided_up(_divided_up(bottom[leaders, None], cell) * stored_rows, values)
-    bases = jobs["bases"][leaders]
-    return jobs, chunk_of, _Chunks(bases, bases + first_row * row_bytes, (stop_row - first_row) * row_bytes)
-
-
-def _divided_up(counts: np.ndarray, units: np.ndarray) -> np.ndarray:
-    quotients: np.ndarray = -(-counts // units)
-    return quotients
-
-
-@lru_cache(maxsize=1024)
-def _chunking(encoding: Encoding | None, matrix: tuple[int, int], chunk_bytes: int) -> _Chunking:
-    fields = [_FieldRows(WHOLE, 1, 1, 0)] * MOST_FIELDS
-    if encoding is None:
-        return _Chunking(ROWS, WHOLE, tuple(fields))
-    if matrix[ROWS] == 1 and encoding == unquantized(encoding.codes.dtype):
-        # A single row is cut along its columns, as if each element were a row.
-        itemsize = encoding.codes.dtype.itemsize
-        fields[0] = _FieldRows(1, 1, 1, itemsize)
-        return _Chunking(COLUMNS, max(1, chunk_bytes // itemsize), tuple(fields))
-
-    fixed_bytes = 0
-    bytes_per_row = 0.0
-    for field_index, stored in enumerate(encoding.fields):
-        rows = stored.extent(ROWS, matrix[ROWS])
-        row_bytes = stored.row_bytes(matrix[COLUMNS])
-        cell = stored.cell[ROWS]
-        is_needed_whole = cell == WHOLE or (encoding.indexed_axis == ROWS and stored.role is not Role.CODES)
-        if is_needed_whole:
-            fields[field_index] = _FieldRows(WHOLE, 1, 1, rows * row_bytes)
-            fixed_bytes += rows * row_bytes
-            continue
-        period = stored.period(ROWS)
-        fields[field_index] = _FieldRows(cell, stored.extent(ROWS, period * cell), period, row_bytes)
-        bytes_per_row += rows * row_bytes / matrix[ROWS]
-        if rows != matrix[ROWS]:  # a chunk may start and end inside a cell
-            fixed_bytes += 2 * row_bytes
-
-    height = WHOLE
-    if bytes_per_row:
-        # What every chunk needs whole is read again for each, so it must not dwarf the chunk.
-        room = max(chunk_bytes - fixed_bytes, fixed_bytes)
-        height = max(1, math.floor(room / bytes_per_row))
-    if _ROW_MULTIPLE <= height < matrix[ROWS]:
-        height -= height % _ROW_MULTIPLE
-    return _Chunking(ROWS, height, tuple(fields))
+def _cuts(
+    chunks: Chunks,
+    windows: Windows,
+    is_cut: np.ndarray,
+    rows_at: np.ndarray,
+    window_at: np.ndarray,
+    batch_of: np.ndarray,
+) -> list[np.ndarray]:
+    """Return the rectangles that copy each batch's windows out of their chunks' rows."""
+    heights = chunks.heights[windows.chunks]
+    is_copied = is_cut[:, None] & (heights > 0)
+    table = rectangles(
+        source=(rows_at[windows.chunks] + windows.skipped)[is_copied],
+        source_pitch=chunks.pitches[windows.chunks][is_copied],
+        target=window_at[is_copied],
+        target_pitch=windows.kept[is_copied],
+        height=heights[is_copied],
+        width=windows.kept[is_copied],
+    )
+    return _split(table, batch_of[windows.chunks[is_copied.nonzero()[0]]], batch_of.max() + 1)
 
 
 def _can_read_directly(jobs: np.ndarray, operations: list[Operation], sizes: np.ndarray, sharing: np.ndarray) -> Any:
@@ -292,30 +267,38 @@ def _is_plain_copy(operation: Operation) -> bool:
     return is_copy and operation.source == unquantized(operation.dtype)
 
 
-def _direct_reads(jobs: np.ndarray, chunk_of: np.ndarray, chunks: _Chunks, batch_of: np.ndarray) -> _Reads:
+def _direct_reads(jobs: np.ndarray, chunk_of: np.ndarray, chunks: Chunks, batch_of: np.ndarray) -> _Reads:
     """Return the reads that stand in for these jobs."""
     targets = jobs["offset"] + (jobs["place"] * jobs["strides"]).sum(1)
-    starts, sizes = chunks.starts[chunk_of, 0], chunks.sizes[chunk_of, 0]
+    starts, sizes = chunks.starts[chunk_of, 0], chunks.heights[chunk_of, 0] * chunks.pitches[chunk_of, 0]
     return _Reads(batch_of[chunk_of], starts, sizes, jobs["destination"], targets)
 
 
 def _stage(
-    batch_of: np.ndarray, starts: np.ndarray, sizes: np.ndarray, batch_count: int
-) -> tuple[np.ndarray, _Reads, np.ndarray]:
-    """Return where each byte range is staged, the reads that bring them, and each batch's staged bytes.
+    chunks: Chunks, is_staged: np.ndarray, batch_of: np.ndarray, used_bytes: np.ndarray
+) -> tuple[np.ndarray, _Reads]:
+    """Stage some of the chunks' fields after their batches' `used_bytes`. Return where each is, and the reads.
 
     Ranges that touch become one read. No gap is bridged, because it would hold another rank's bytes.
     """
-    read_of, leaders, stops = _merge(starts, starts + sizes, batch_of)
-    batches, addresses = batch_of[leaders], starts[leaders]
+    starts, range_batches = chunks.starts[is_staged], batch_of[is_staged.nonzero()[0]]
+    read_of, leaders, stops = merge_intervals(starts, starts + chunks.sizes[is_staged], range_batches)
+    batches, addresses = range_batches[leaders], starts[leaders]
     lengths = stops - addresses
-    staged_bytes = np.zeros(batch_count, np.int64)
-    np.add.at(staged_bytes, batches, lengths)
-    bytes_before_read = lengths.cumsum() - lengths
-    bytes_before_batch = staged_bytes.cumsum() - staged_bytes
-    targets = bytes_before_read - bytes_before_batch[batches]
-    reads = _Reads(batches, addresses, lengths, np.full(len(batches), STAGED), targets)
-    return (targets - addresses)[read_of] + starts, reads, staged_bytes
+    targets = _append(lengths[:, None], batches, used_bytes)[:, 0]
+    staged_at = chunks.starts.copy()
+    staged_at[is_staged] = (targets - addresses)[read_of] + starts
+    return staged_at, _Reads(batches, addresses, lengths, np.full(len(batches), STAGED), targets)
+
+
+def _append(sizes: np.ndarray, batches: np.ndarray, used_bytes: np.ndarray) -> np.ndarray:
+    """Add rows of ranges to the `used_bytes` of their batches, which are in order. Return where each range begins."""
+    added = np.zeros_like(used_bytes)
+    np.add.at(added, batches, sizes.sum(1))
+    bytes_before = sizes.cumsum().reshape(sizes.shape) - sizes
+    starts: np.ndarray = bytes_before + (used_bytes - added.cumsum() + added)[batches, None]
+    used_bytes += added
+    return starts
 
 
 def _read_table(reads: _Reads, file_starts: np.ndarray) -> np.ndarray:
@@ -323,23 +306,6 @@ def _read_table(reads: _Reads, file_starts: np.ndarray) -> np.ndarray:
     files = file_starts.searchsorted(reads.addresses, "right") - 1
     offsets = reads.addresses - file_starts[files]
     return np.stack([files, offsets, reads.lengths, reads.destinations, reads.targets], 1)
-
-
-def _merge(starts: np.ndarray, stops: np.ndarray, *groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Merge intervals that touch and are in the same groups. The last group is sorted on first.
-
-    Return each interval's merged one, and for each merged one its first interval and its stop.
-    """
-    # Sweep over all starts and stops in order, and count the intervals that are open.
-    edges = np.concatenate([starts, stops])
-    edge_groups = [np.concatenate([group, group]) for group in groups]
-    order = np.lexsort((edges, *edge_groups))  # stable, so starts precede stops
-    is_start = order < len(starts)
-    depth = np.where(is_start, 1, -1).cumsum()
-    is_leader = is_start & (depth == 1)
-    merged = np.empty(len(starts), np.int64)
-    merged[order[is_start]] = is_leader.cumsum()[is_start] - 1
-    return merged, order[is_leader], edges[order[depth == 0]]
 
 
 def _split(table: np.ndarray, batch_of: np.ndarray, batch_count: int) -> list[np.ndarray]:

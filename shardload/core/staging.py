@@ -9,10 +9,11 @@ import torch
 from shardload import devices
 from shardload.core.batch import STAGED, Batch
 from shardload.core.memory import huge_buffer
+from shardload.core.rectangles import copy_rectangles
 from shardload.core.schedule import THREAD_BUFFERS, Program
 from shardload.kernels.dispatch import Launches
 from shardload.kernels.jobs import STAGING_SLACK
-from shardload.storage.memory import TensorFile, devices_under
+from shardload.storage.memory import devices_under
 
 
 class Staging:
@@ -20,7 +21,7 @@ class Staging:
 
     def __init__(self, program: Program) -> None:
         targets = {operation.device for operation in program.operations}
-        self._resident = _resident_sources(program, targets)
+        self._resident = [_as_bytes(tensor) for tensor in program.resident_sources]
         """The bytes of each source tensor, if all are on the destinations' device already."""
         self._gpu = None if self._resident else program.gpu
         self._source_devices = set() if self._resident else devices_under(program.files)
@@ -73,6 +74,8 @@ class Stage:
         return self._staged
 
     def run(self, batch: Batch, launches: Launches) -> None:
+        if batch.cuts is not None:
+            copy_rectangles(batch.cuts, self._staged)
         self.launch(partial(self._send, batch), launches)
 
     def launch(self, send: Callable[[torch.device], torch.Tensor], launches: Launches) -> None:
@@ -128,16 +131,6 @@ class _ResidentStage(Stage):
             return tails[0]
         pieces = [tail[:length] for tail, length in zip(tails, lengths, strict=True)]
         return torch.cat([*pieces, tails[0].new_empty(STAGING_SLACK)])
-
-
-def _resident_sources(program: Program, targets: set[torch.device]) -> list[torch.Tensor]:
-    """Return the bytes of each file, if all are contiguous tensors on the one device in `targets`. Else return none."""
-    if program.rounds:
-        return []
-    tensors = [file.tensor for file in program.files if isinstance(file, TensorFile) and file.tensor.is_contiguous()]
-    if len(tensors) != len(program.files) or len(targets | {tensor.device for tensor in tensors}) != 1:
-        return []
-    return [_as_bytes(tensor) for tensor in tensors]
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

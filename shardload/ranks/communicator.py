@@ -86,12 +86,13 @@ class Communicator:
         """Tell all ranks where each is. A rank's messages are on the first GPU among the devices that it has `used`."""
         gpus = sorted((device for device in used if device.type == "cuda"), key=lambda gpu: gpu.index)
         seat = Seat(socket.gethostname())
-        if gpus and self.group is not None:
-            has_nccl = "nccl" in backends_of(self.group).values()
-            seat = seat._replace(nccl=devices.nccl_version() if has_nccl else "")
         if gpus:
-            seat = seat._replace(gpu=devices.uuid(gpus[0]))
+            seat = Seat(seat.host, devices.uuid(gpus[0]), devices.nccl_version() if self.has_nccl else "")
         return Topology(self.gather(seat, Seat), self.rank, gpus[0] if gpus else CPU)
+
+    @property
+    def has_nccl(self) -> bool:
+        return self.group is not None and "nccl" in backends_of(self.group).values()
 
     def check(self) -> None:
         """Raise if another rank has failed. It is cheap enough to call between batches, from any thread."""

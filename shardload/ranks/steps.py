@@ -4,7 +4,7 @@ A step is no barrier: it only bounds the bytes that a rank buffers. While one st
 written, and the one after it is filled.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,9 +17,9 @@ RELAY_STEPS = 2
 class FilledStep(NamedTuple):
     """What one rank does in one step. Both ends of a message have it in their steps of the same number."""
 
-    receives: Sequence[PeerMessage]
-    sends: Sequence[PeerMessage]
-    write_actions: Sequence[Callable[[], object]]
+    receives: list[PeerMessage]
+    sends: list[PeerMessage]
+    write_actions: list[Callable[[], object]]
     """They run once the messages have arrived."""
 
 

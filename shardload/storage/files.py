@@ -38,6 +38,11 @@ class File:
         """Whether reading it crosses a network."""
         return False
 
+    @property
+    def is_cached(self) -> bool:
+        """Whether what one process has read of it is then in its host's memory for the others."""
+        return False
+
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
         """Fill each buffer from its offset."""
         raise CheckpointError(
@@ -78,6 +83,10 @@ class LocalFile(File):
     @property
     def distant(self) -> bool:
         return file_system_of(self._status.st_dev).startswith(_NETWORK_FILE_SYSTEMS)
+
+    @property
+    def is_cached(self) -> bool:
+        return not file_system_of(self._status.st_dev).startswith("fuse")  # it may drop a file's pages at each open
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
         """Fill each buffer from its offset. A mapping would crash the process if the file shrank."""

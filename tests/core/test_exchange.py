@@ -83,16 +83,25 @@ def test_exchange_gives_the_same_shards_for_one_reading(name):
 
 
 def load_from_nfs(rank, source):
-    with mock.patch.object(files, "file_system_of", return_value="nfs4"):
-        return [
-            load_shard(source, Layout(), group=dist.group.WORLD, exchange=mode).report.bytes_read
-            for mode in ("auto", False)
-        ]
+    def bytes_read(file_system, host, exchange="auto"):
+        with (
+            mock.patch.object(files, "file_system_of", return_value=file_system),
+            mock.patch("socket.gethostname", return_value=host),
+        ):
+            return load_shard(source, Layout(), group=dist.group.WORLD, exchange=exchange).report.bytes_read
+
+    own = f"host{rank}"
+    return (
+        bytes_read("nfs4", own),
+        bytes_read("nfs4", own, False),
+        bytes_read("nfs4", "a"),
+        bytes_read("fuse.s3fs", "a"),
+    )
 
 
-def test_a_network_file_system_is_read_once(moe, tmp_path):
-    shared, alone = map(sum, zip(*on_ranks(2, load_from_nfs, moe), strict=True))
-    assert 2 * shared == alone
+def test_a_network_file_system_is_read_once_unless_all_ranks_share_a_page_cache(moe, tmp_path):
+    shared, alone, cached, uncached = map(sum, zip(*on_ranks(2, load_from_nfs, moe), strict=True))
+    assert 2 * shared == alone == cached == 2 * uncached
     (tmp_path / "mounts").write_text("36 35 0:47 / /data\\040a rw,noatime master:1 - lustre 10.0.0.1@tcp:/fs rw\n")
     assert files.file_system_of(os.makedev(0, 47), tmp_path / "mounts") == "lustre"
     with pytest.raises(LayoutError, match="exchange must be"):

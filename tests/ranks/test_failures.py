@@ -21,7 +21,7 @@ PHASES = {
     "shapes": "checkpoint.authority._read",
     "planning": "sharding.load.plan_position",
     "allocating": "sharding.load.allocate",
-    "reading": "core.exchange._read_for",
+    "reading": "core.transfers.Transfers._outgoing_buffer",
     "exchanging": "ranks.links.Links.post",
     "decoding": "core.staging.Stage.run",
     "writing": "storage.writer.TensorWriter.write",
