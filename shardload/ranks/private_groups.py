@@ -157,6 +157,7 @@ class PrivateGroups:
 
         with _explained(self._channel):
             self._channel.issue("connecting", devices.on_this_stream(device, connect))
+        self._channel.meet("the use of its connections")  # a key that is set from here on is not deleted
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """Fixing who sends what to whom, and in which step. Every rank works out the same schedule, and keeps its own part.
 
-A step is no barrier: it only bounds the bytes that a rank buffers. A slab goes to one of the ranks that request it,
-and is relayed from there down a binary tree to the others.
+A slab goes to one of the ranks that request it, and is relayed from there down a binary tree to the others. The tree
+enters each host once, and a host that holds the slab's values has a tree of its own.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from shardload.quantize.source_layout import RankSet
 from shardload.ranks.steps import RELAY_STEPS
 from shardload.ranks.topology import Topology
 from shardload.sync.budget import RECEIVED, RELAYED, SENT, Budget, StepLedger, Usage
+from shardload.sync.relay_tree import RelayTree, relay_tree
 from shardload.sync.requested_weight import RequestedWeight, Sink
 from shardload.sync.slabs import Fragment, Slab, assembly_bytes_of, slab_of
 
@@ -69,8 +71,7 @@ class _Route(NamedTuple):
 
     senders: list[int]
     """The rank that sends each fragment to the root of the tree."""
-    tree: RankSet
-    """The receivers, in the order of a binary heap."""
+    tree: RelayTree
 
 
 class Schedule:
@@ -79,6 +80,7 @@ class Schedule:
         self._ledger = StepLedger(world_size, budget.step_bytes)
         self._rotations = Counter[RankSet]()
         """How many routes each set of receivers has had. Each new one has the next of them as its root."""
+        self._nearest: dict[tuple[RankSet, int], list[int]] = {}
         self._steps: defaultdict[int, Step] = defaultdict(Step)
         self.bytes_sent = [0] * world_size
         self.bytes_received = [0] * world_size
@@ -111,48 +113,64 @@ class Schedule:
             nbytes = assembly_bytes + sum([fragment.nbytes for fragment in slab.fragments])
             steps = self._ledger.reserve({(RECEIVED, rank, 0): nbytes for rank in local}, len(weights))
             if self._rank in local:
-                route = _Route([self._rank] * len(slab.fragments), (self._rank,))
+                route = _Route([self._rank] * len(slab.fragments), relay_tree([[self._rank]], 0))
                 self._record(slab, requested_box, route, weights, steps)
-        remote = tuple([rank for rank in receivers if rank not in local])
-        if not remote:
-            return
-        # The weights are divided among several routes, so that replicas on both sides share the work.
-        most_holders = max([len(fragment.holders) for fragment in slab.fragments])
-        route_count = min(len(weights), max(len(remote), most_holders), _MAX_ROUTES)
-        for route_index in range(route_count):
-            indices = share(len(weights), route_count, route_index)
-            routed = weights[indices.start : indices.stop]
-            route, usage = self._add_route(slab, remote, assembly_bytes, len(routed))
-            steps = self._ledger.reserve(usage, len(routed))
-            if self._rank in route.senders or self._rank in route.tree:
-                self._record(slab, requested_box, route, routed, steps)
+        for remote in self._by_tree([rank for rank in receivers if rank not in local], slab):
+            # The weights are divided among several routes, so that replicas on both sides share the work.
+            most_holders = max([len(fragment.holders) for fragment in slab.fragments])
+            route_count = min(len(weights), max(len(remote), most_holders), _MAX_ROUTES)
+            for route_index in range(route_count):
+                indices = share(len(weights), route_count, route_index)
+                routed = weights[indices.start : indices.stop]
+                route, usage = self._add_route(slab, remote, assembly_bytes, len(routed))
+                steps = self._ledger.reserve(usage, len(routed))
+                if self._rank in route.senders or self._rank in route.tree.depths:
+                    self._record(slab, requested_box, route, routed, steps)
+
+    def _by_tree(self, receivers: list[int], slab: Slab) -> list[RankSet]:
+        """Return the receivers of each host that holds all of the slab, and then those of all other hosts."""
+        hosts = self._topology.hosts
+        holding_hosts = {hosts[rank] for rank in receivers}
+        for fragment in slab.fragments:
+            holding_hosts = holding_hosts and holding_hosts.intersection(map(hosts.__getitem__, fragment.holders))
+        trees: dict[str | None, list[int]] = {}
+        for rank in receivers:
+            trees.setdefault(hosts[rank] if hosts[rank] in holding_hosts else None, []).append(rank)
+        return list(map(tuple, trees.values()))
 
     def _add_route(self, slab: Slab, receivers: RankSet, assembly_bytes: int, count: int) -> tuple[_Route, Usage]:
         """Choose a route for `count` like slabs, and count their traffic. Return it with the usage of one slab."""
         self._rotations[receivers] += 1
-        first = self._rotations[receivers] % len(receivers)
-        tree = receivers[first:] + receivers[:first]
-        root = tree[0]
+        tree = relay_tree(list(self._topology.by_host(receivers).values()), self._rotations[receivers])
+        root = tree.root
         usage: Usage = defaultdict(int)
         senders = []
         for fragment in slab.fragments:
             nbytes = fragment.nbytes
             usage[RECEIVED, root, 0] += nbytes
-            if root in fragment.holders:
-                sender = root
-            else:
-                sender = min(fragment.holders, key=self.bytes_sent.__getitem__)
+            sender = self._sender_among(fragment.holders, root)
+            if sender != root:
                 usage[SENT, sender, 0] += nbytes
                 self._count_traffic(sender, root, nbytes * count)
             senders.append(sender)
         usage[RECEIVED, root, 0] += assembly_bytes
         nbytes = slab.whole.nbytes
-        for position in range(1, len(tree)):
-            parent, child, delay = _parent(tree, position), tree[position], _delay(position)
+        for child, parent in tree.parents.items():
+            delay = RELAY_STEPS * tree.depths[child]
             usage[RELAYED, parent, delay] += nbytes
             usage[RECEIVED, child, delay] += nbytes + assembly_bytes
             self._count_traffic(parent, child, nbytes * count)
         return _Route(senders, tree), usage
+
+    def _sender_among(self, holders: RankSet, receiver: int) -> int:
+        """Return the least busy of the holders that have the best route to a receiver."""
+        if len(holders) == 1:
+            return holders[0]
+        if (holders, receiver) not in self._nearest:
+            distances = [self._topology.distance(holder, receiver) for holder in holders]
+            least = min(distances)
+            self._nearest[holders, receiver] = list(compress(holders, [distance == least for distance in distances]))
+        return min(self._nearest[holders, receiver], key=self.bytes_sent.__getitem__)
 
     def _count_traffic(self, sender: int, receiver: int, nbytes: int) -> None:
         self.bytes_sent[sender] += nbytes
@@ -164,17 +182,16 @@ class Schedule:
         """Add this rank's part in a route to its steps. `steps` has the first step of each weight's slab."""
         rank, tree = self._rank, route.tree
         to_root = list(zip(route.senders, slab.fragments, strict=True))
-        if rank != tree[0] and rank in route.senders:
+        if rank != tree.root and rank in route.senders:
             own_fragments = [fragment for sender, fragment in to_root if sender == rank]
             for weight, number in zip(weights, steps, strict=True):
-                transfers = [Transfer(tree[0], weight, slab, fragment) for fragment in own_fragments]
+                transfers = [Transfer(tree.root, weight, slab, fragment) for fragment in own_fragments]
                 self._steps[number].from_source += transfers
                 self._steps[number].sent += transfers
-        if rank in tree:
-            position = tree.index(rank)
-            incoming = to_root if position == 0 else [(_parent(tree, position), slab.whole)]
-            children = tree[2 * position + 1 : 2 * position + 3]
-            delay = _delay(position)
+        if rank in tree.depths:
+            incoming = to_root if rank == tree.root else [(tree.parents[rank], slab.whole)]
+            children = [child for child, parent in tree.parents.items() if parent == rank]
+            delay = RELAY_STEPS * tree.depths[rank]
             for weight, number in zip(weights, steps, strict=True):
                 transfers = [Transfer(peer, weight, slab, fragment) for peer, fragment in incoming]
                 relays = [Transfer(child, weight, slab, slab.whole) for child in children]
@@ -183,13 +200,3 @@ class Schedule:
                 step.arrivals.append(Arrival(transfers, weight.sinks[requested_box], relays))
                 if relays:
                     self._steps[number + delay + RELAY_STEPS].sent += relays
-
-
-def _parent(tree: RankSet, position: int) -> int:
-    return tree[(position - 1) // 2]
-
-
-def _delay(position: int) -> int:
-    """Return how many steps later than the root a position in the tree receives a slab."""
-    depth = (position + 1).bit_length() - 1
-    return RELAY_STEPS * depth

@@ -3,10 +3,12 @@
 The GPUs are real if torch sees any, and else simulated. A test that needs more than there are is skipped.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -19,6 +21,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shardload import RankError
 from tests.rigs import simulated_gpu
 from tests.rigs.hosts import Hosts, can_make_hosts
 from tests.support.ranks import FORK_SERVER, LIMIT_SECONDS
@@ -26,6 +29,7 @@ from tests.support.ranks import FORK_SERVER, LIMIT_SECONDS
 GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
 HAS_REAL_GPUS = torch.cuda.is_available()
 needs_simulator = pytest.mark.skipif(HAS_REAL_GPUS, reason="needs the simulator's counts or settings")
+_GRACE_SECONDS = 5
 _simulator = None
 
 
@@ -61,12 +65,7 @@ class Cluster:
     def run(self, function, *args):
         """Return each rank's `function(rank, *args)`. Raise if one raises or dies, or if the simulator has a fault."""
         with self.start(function, *args) as ranks:
-            results = ranks.outcomes()
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        assert None not in results, "a rank died, or returned nothing"
-        return results
+            return ranks.results()
 
     @contextmanager
     def start(self, function, *args):
@@ -113,6 +112,7 @@ class Cluster:
         if self.hosts is not None:
             self.hosts.enter(host)
         torch.set_num_threads(1)
+        faulthandler.register(signal.SIGUSR1, sys.__stderr__)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
         if self.gpus and HAS_REAL_GPUS:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(self.gpus)))
@@ -145,12 +145,45 @@ class Ranks:
         """What a rank returned or raised; None if it died. One that is still at work after `seconds` fails the test."""
         deadline = time.monotonic() + seconds
         while self.processes[rank].is_alive() and not self._paths[rank].exists():
-            assert time.monotonic() < deadline, f"rank {rank} hung"
+            self._check_deadline(deadline)
             time.sleep(0.02)
         return pickle.loads(self._paths[rank].read_bytes()) if self._paths[rank].exists() else None
 
     def outcomes(self, seconds=LIMIT_SECONDS):
         return [self.outcome(rank, seconds) for rank in range(len(self.processes))]
+
+    def results(self):
+        """What the ranks returned. Once one has failed, the others get only a moment, since they may wait for it."""
+        deadline, waiting = time.monotonic() + LIMIT_SECONDS, set(range(len(self._paths)))
+        while waiting:
+            self._check_deadline(deadline)
+            time.sleep(0.02)
+            done = waiting.difference(self._at_work())
+            if any(_has_failed(self.outcome(rank)) for rank in done):
+                break
+            waiting -= done
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self._at_work() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        results = [self.outcome(rank) for rank in sorted(set(range(len(self._paths))) - set(self._at_work()))]
+        if errors := [result for result in results if isinstance(result, BaseException)]:
+            raise min(errors, key=lambda error: isinstance(error, RankError))
+        assert not any(result is None for result in results), "a rank died, or returned nothing"
+        return results
+
+    def _at_work(self):
+        return [rank for rank, path in enumerate(self._paths) if self.processes[rank].is_alive() and not path.exists()]
+
+    def _check_deadline(self, deadline):
+        if time.monotonic() > deadline:
+            for rank in self._at_work():
+                self.send_signal(rank, signal.SIGUSR1)
+                time.sleep(0.2)
+            pytest.fail(f"Ranks {self._at_work()} hung. Their stacks are on stderr.")
+
+
+def _has_failed(outcome):
+    return outcome is None or isinstance(outcome, BaseException)
 
 
 def require_gpus(count, alone=True):
