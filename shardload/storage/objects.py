@@ -22,11 +22,10 @@ from shardload.storage.directories import (
 from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 from shardload.storage.files import File
 from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, ALL_CONFIGS, CONSOLIDATED, INDEX, SINGLE_FILE
+from shardload.storage.stores import WEB, open_store
 
 try:
     from obstore import exceptions
-
-    from shardload.storage.stores import WEB, open_store
 except ImportError:
     raise CheckpointError(
         "Reading from a URL needs obstore. Install it with `pip install 'shardload[cloud]'`."

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from obstore.store import HTTPStore, from_url
-
 WEB = ("http", "https")
 
 
@@ -31,6 +29,8 @@ _CLIENT_OPTIONS = re.compile(
 
 def open_store(url: str, storage_options: Mapping[str, Any]) -> Any:
     """Return the client. Options that cannot be used raise a ValueError, or one of obstore's errors."""
+    from obstore.store import HTTPStore, from_url  # it is an extra
+
     scheme = urlsplit(url).scheme
     options = {**storage_options, **(storage_options.get("config") or {})}
     options.pop("config", None)
