@@ -4,6 +4,8 @@ import logging
 import os
 import signal
 import sys
+import time
+import traceback
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -32,17 +34,42 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Under a launcher it is reported once there is a group, so that only one rank says it.
         if "RANK" not in os.environ and "torch" not in sys.modules:
             return _run(argv, None)
-    from shardload.ranks.launched import launched_group
+    from shardload.ranks.launched import join_launched_job
+    from shardload.ranks.process import default_group
 
+    if (group := default_group()) is not None:
+        return _run(argv, group)
     try:
-        with launched_group(timeout) as group:
-            return _run(argv, group)
-    except ShardloadError as error:  # the group did not start
+        group = join_launched_job(timeout)
+    except ShardloadError as error:
         _complain("error", error, None)
         return USER_ERROR
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return _run(argv, None) if group is None else _run_as_launched(argv, group)
+
+
+def _run_as_launched(argv: Sequence[str], group: "Group") -> int:
+    """After a failure, exit on the spot. torch would wait for any collective that a lost rank has left pending."""
+    import torch.distributed as dist
+
+    try:
+        status = _run(argv, group)
+    except Exception:
+        traceback.print_exc()
+        status = USER_ERROR  # Python's own status would say that there is a difference
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    if status:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    dist.destroy_process_group()
+    return status
 
 
 def _run(argv: Sequence[str], group: "Group") -> int:
+    failure = None
     try:
         args = parser().parse_args(argv)
         args.group = group
@@ -57,16 +84,19 @@ def _run(argv: Sequence[str], group: "Group") -> int:
         sys.stdout.flush()
     except ShardloadError as error:
         _complain("error", error, group)
-        status = USER_ERROR
+        status, failure = USER_ERROR, error
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would fail to flush
         return 0
     if status and group is not None:
-        # torchrun ends all ranks once one exits: let the message out first, and keep this status.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _wait_for_first_rank(group)
+        # torchrun ends a node's ranks once one exits: let the message out first, and keep this status.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
+        if not _is_loss(failure):
+            _wait_for_first_rank(group)
+        elif not _speaks(failure, group):
+            time.sleep(_FIRST_RANK_SECONDS)
     return status
 
 
@@ -93,11 +123,21 @@ def _wait_for_first_rank(group: "Group") -> None:
 
 
 def _complain(level: str, message: object, group: "Group") -> None:
-    """Print a message on rank 0 only, since ranks fail together. If rank 0 is lost or late, rank 1 prints it."""
     from shardload.cli.display import complain
 
-    first_is_silent = (
-        isinstance(message, RankError) and message.rank == 0 and not str(message).startswith("Rank 0 failed")
-    )
-    if group is None or group.rank() in (0, int(first_is_silent)):
+    if _speaks(message, group):
         complain(level, message)
+
+
+def _speaks(message: object, group: "Group") -> bool:
+    """Ranks fail together, so only rank 0 prints. A node may be cut off from it, so each tells of a missing rank."""
+    if group is None or group.rank() == 0:
+        return True
+    if not isinstance(message, RankError) or not _is_loss(message):
+        return False
+    return os.environ.get("LOCAL_RANK") == "0" or (group.rank(), message.rank) == (1, 0)
+
+
+def _is_loss(error: object) -> bool:
+    """Return whether a rank is lost or late, so that the ranks cannot meet again."""
+    return isinstance(error, RankError) and not str(error).startswith(f"Rank {error.rank} failed")

@@ -1,14 +1,18 @@
 """Making process groups without `init_process_group` or `new_group`, which need every rank of the job."""
 
+import socket
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from shardload.ranks.rendezvous import LOOPBACK
+from shardload.errors import LayoutError, listing
+from shardload.ranks.addresses import INTERFACE_VARIABLE, LOOPBACK, choose_address, named_interfaces
+from shardload.ranks.open_files import make_room_for_sockets
 
 GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
 BACKENDS = {
@@ -42,10 +46,10 @@ def private_group(
 ) -> dist.ProcessGroup:
     """Return a group that torch does not keep track of. All of its ranks must call this, with a `name` that is new.
 
-    With `on_loopback`, all ranks are on this host, and gloo listens for no other.
+    With `on_loopback`, all ranks are on this host, and gloo listens for no other. Otherwise it listens on the
+    interfaces that GLOO_SOCKET_IFNAME names, or else where `choose_address` says.
     """
-    makers: dict[str, Callable[..., Any]] = {"gloo": _local_gloo if on_loopback else dist.ProcessGroupGloo}
-    makers["nccl"] = _nccl
+    makers: dict[str, Callable[..., Any]] = {"gloo": partial(_gloo, on_loopback=on_loopback), "nccl": _nccl}
     store, limit = PrefixStore(name, store), timedelta(seconds=min(seconds, LONGEST_SECONDS))
     group: Any = dist.ProcessGroup(store, rank, size)
     made: dict[str, Any] = {}
@@ -64,11 +68,45 @@ def _nccl(store: Any, rank: int, size: int, limit: timedelta) -> Any:
     return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
-def _local_gloo(store: Any, rank: int, size: int, limit: timedelta) -> Any:
+def _gloo(store: Any, rank: int, size: int, limit: timedelta, on_loopback: bool) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], limit
-    return gloo(store, rank, size, options)
+    options._timeout = limit
+    if on_loopback:
+        address, interfaces = LOOPBACK, []
+    else:
+        _check_interfaces()
+        address, interfaces = choose_address(store, rank, size, limit), named_interfaces()
+    make_room_for_sockets(size * max(1, len(interfaces)), size)
+    if interfaces:
+        options._devices = [gloo.create_device(interface=name) for name in interfaces]
+    else:
+        options._devices = [gloo.create_device(hostname=address)]
+    options._threads = 2 * len(options._devices)  # as torch has it
+    try:
+        return gloo(store, rank, size, options)
+    except dist.DistError:  # the store's own
+        raise
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{first_line(error)}. This rank listened on {listing(interfaces) or address}. Unless a rank was lost, "
+            f"set {INTERFACE_VARIABLE} on each host to an interface that the others can reach, at any port."
+        ) from error
+
+
+def _check_interfaces() -> None:
+    present = [name for _, name in socket.if_nameindex()]
+    for name in named_interfaces():
+        if name.partition(":")[0] not in present:
+            raise LayoutError(
+                f"{INTERFACE_VARIABLE} names {name!r}, but the interfaces of {socket.gethostname()} are "
+                f"{listing(present)}. Name one of them, or unset it."
+            )
+
+
+def first_line(error: BaseException) -> str:
+    """Return an error of torch's without its C++ stack, to be part of a sentence."""
+    return str(error).partition("\n")[0].rstrip(".")
 
 
 def register(group: dist.ProcessGroup, backend: str, ranks: Iterable[int]) -> None:

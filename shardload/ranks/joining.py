@@ -1,32 +1,21 @@
 """`join_group`: one process group of separate jobs."""
 
-import errno
 import ipaddress
 import os
-import socket
-import time
-from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import Store
 
-from shardload import devices
 from shardload.allow import Allow, allowing, refuse
-from shardload.errors import LayoutError, RankError, as_count, listing
-from shardload.ranks.admission import KEY_VARIABLE, Candidate, admit_ranks, claim_rank
-from shardload.ranks.background import Background
+from shardload.errors import LayoutError, as_count, listing
+from shardload.ranks.addresses import LOOPBACK
 from shardload.ranks.communicator import Timeout, bad_timeout, seconds_in
-from shardload.ranks.groups import BACKENDS, GLOO_AND_NCCL, LONGEST_SECONDS, private_group, register
-from shardload.ranks.rendezvous import LOOPBACK, listener_at
-from shardload.ranks.wire import GRACE_SECONDS
-
-_KNOCK_SECONDS = 0.1
-_hosted: set[tuple[str, int]] = set()
-"""Where this process has listened. An earlier group's store may still be there, and then serves the next too."""
+from shardload.ranks.forming import form_group, own_nccl_version
+from shardload.ranks.groups import BACKENDS, LONGEST_SECONDS, private_group, register
+from shardload.ranks.mailbox import KEY_VARIABLE, Admission, Candidate
+from shardload.ranks.stores import ALL_INTERFACES, StoreAddress
 
 
 def join_group(
@@ -46,7 +35,8 @@ def join_group(
         rank: This process's number in the new group.
         world_size: How many processes call this.
         key: A secret that all ranks state, by default SHARDLOAD_JOIN_KEY. Only a loopback address needs none.
-        backend: "gloo", "nccl" or "cpu:gloo,cuda:nccl". By default the last if every rank has a GPU, else gloo.
+        backend: "gloo", "nccl" or "cpu:gloo,cuda:nccl". By default the last if every rank has a GPU and the same
+            version of NCCL, else gloo.
         timeout: How long, in seconds, the other ranks are waited for.
         allow: The names of refusals to lift. Each such refusal gives its own.
     """
@@ -56,33 +46,25 @@ def join_group(
         raise bad_timeout(timeout)
     if rank >= size:
         raise LayoutError(f"`rank` is {rank}, but a group of {size} has the ranks 0 to {size - 1}.")
-    if backend is not None and (str(backend) not in BACKENDS or ("nccl" in backend and not _has_gpu())):
-        usable = BACKENDS if _has_gpu() else ["gloo"]
+    nccl_version = own_nccl_version()
+    if backend is not None and (str(backend) not in BACKENDS or ("nccl" in backend and not nccl_version)):
+        usable = BACKENDS if nccl_version else ["gloo"]
         raise LayoutError(f"`backend` must be {listing(map(repr, usable))} or None here, not {backend!r}.")
     on_loopback = _is_number(host) and ipaddress.ip_address(host).is_loopback
     with allowing(allow):
         secret = _checked_key(key, address, on_loopback)
     seconds = min(seconds, LONGEST_SECONDS)
-    own, deadline = Candidate(rank, size, backend, _has_gpu()), time.monotonic() + seconds
-    try:
-        if rank:
-            store = _connect(host, port, seconds)
-            admission = claim_rank(store, secret, own, deadline)
-        else:
-            store = _host(host, port, seconds, partial(_contest, host, port, secret, own))
-            admission = admit_ranks(store, secret, own, deadline, on_loopback)
-        if admission.fault:
-            raise RankError(f"The group at {address} did not form: {admission.fault}")
-        backend = admission.backend or (GLOO_AND_NCCL if admission.all_have_gpus else "gloo")
-        group = private_group(store, admission.name, rank, size, backend, seconds, admission.on_loopback)
-    except (RuntimeError, OSError) as error:
-        raise RankError(
-            f"Rank {rank} could not join the group at {address}: {str(error).splitlines()[0].rstrip('.')}. Rank 0 must "
-            "run on that host, with the port free. If the address only forwards to it, give rank 0 the host 0.0.0.0."
-        ) from error
+    listens_at = host if _is_number(host) else ALL_INTERFACES  # a name may mean another address to each rank
+    store_address = StoreAddress(host, port, None if rank else listens_at)
+
+    def connect(store: Store, admission: Admission) -> dist.ProcessGroup:
+        return private_group(store, admission.name, rank, size, admission.backend, seconds, admission.on_loopback)
+
+    own = Candidate(rank, size, backend, nccl_version)
+    group, admission = form_group(store_address, secret, own, seconds, connect, on_loopback)
     # A short limit was only for connecting.
     group.set_timeout(max(timedelta(seconds=seconds), dist.constants.default_pg_timeout))
-    register(group, backend, range(size))
+    register(group, admission.backend, range(size))
     return group
 
 
@@ -98,53 +80,6 @@ def _checked_key(key: object, address: str, on_loopback: bool) -> bytes:
         )
         refuse("keyless_group", LayoutError(message))
     return key.encode(errors="backslashreplace")
-
-
-def _host(host: str, port: int, seconds: float, contest: Callable[[], None]) -> TCPStore:
-    """Start the store. A name may mean another address to each rank, so for a name it listens on all."""
-    limit = timedelta(seconds=seconds)
-    start = partial(TCPStore, host, port, None, True, limit, wait_for_workers=False, multi_tenant=True)
-    try:
-        listener = listener_at(host if _is_number(host) else "", port, socket.SOMAXCONN)
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise
-        if (host, port) in _hosted:
-            return _within(seconds, start)
-        contest()
-        raise
-    _hosted.add((host, port))
-    return _within(seconds, partial(start, master_listen_fd=listener.detach()))
-
-
-def _contest(host: str, port: int, key: bytes, own: Candidate) -> None:
-    """Tell a rank 0 that waits at this address with the same key that it has a twin, whose ranks may come to it."""
-    with suppress(RuntimeError, OSError):
-        claim_rank(_connect(host, port, GRACE_SECONDS), key, own, time.monotonic() + GRACE_SECONDS)
-
-
-def _connect(host: str, port: int, seconds: float) -> TCPStore:
-    """Wait for the port to open, since torch's own attempts come up to a minute apart."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            socket.create_connection((host, port), seconds).close()
-            break
-        except OSError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(_KNOCK_SECONDS)
-    return _within(seconds, partial(TCPStore, host, port, None, False, timedelta(seconds=seconds)))
-
-
-def _within(seconds: float, make_store: Callable[[], TCPStore]) -> TCPStore:
-    """torch waits for ever on a port where some other server listens and says nothing."""
-    connecting = Background("store", make_store)
-    connecting.start()
-    connecting.wait(seconds)
-    if connecting.running:
-        raise RuntimeError(f"No store answered within {seconds:g} s.")
-    return connecting.result()
 
 
 def _host_and_port(address: object) -> tuple[str, int]:
@@ -163,7 +98,3 @@ def _is_number(host: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _has_gpu() -> bool:
-    return devices.has_cuda() and dist.is_nccl_available()

@@ -5,7 +5,6 @@ no server that knows its greeting. Rank 0 listens on loopback, and further only 
 """
 
 import asyncio
-import fcntl
 import os
 import socket
 import threading
@@ -14,15 +13,14 @@ from contextlib import suppress
 from functools import partial
 
 import msgspec
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import Store
 
+from shardload.ranks.addresses import LOOPBACK, hosts_of, interface_addresses, named_address, resolved, route_to_store
 from shardload.ranks.background import Background
 from shardload.ranks.wire import GRACE_SECONDS, SECRET_BYTES, keep_alive
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-LOOPBACK = "127.0.0.1"
 _KEY, _ABSENT, _OUT_OF_REACH = "shardload/rank 0", "absent", "out of reach"
-_SIOCGIFADDR = 0x8915
 _CONNECT_SECONDS, _WATCH_SECONDS, _LONGEST_POLL_SECONDS = 5.0, 0.01, 0.05
 
 
@@ -51,7 +49,7 @@ def listen_locally(backlog: int) -> tuple[socket.socket, Listener]:
 
 def listen_widely(backlog: int, local: Listener) -> tuple[socket.socket, Listener]:
     """Listen on gloo's interface, if one is chosen. Otherwise listen on all, as a TCP store does, and name no host."""
-    host = _gloo_host() or ""
+    host = named_address() or ""
     listener = listener_at(host, 0, backlog)
     hosts, port = [host] if host else [], listener.getsockname()[1]
     return listener, msgspec.structs.replace(local, hosts=hosts, port=port, is_local=False)
@@ -142,7 +140,7 @@ class FirstRankSearch:
         if address.is_local:
             return address
         # Rank 0 often hosts the store, and may know itself only by a loopback address.
-        return msgspec.structs.replace(address, hosts=_resolved([*address.hosts, *_hosts_of(self._store)]))
+        return msgspec.structs.replace(address, hosts=resolved([*address.hosts, *hosts_of(self._store)]))
 
 
 async def join(address: Listener, rank: int) -> Connection | None:
@@ -182,44 +180,17 @@ async def _greeted(host: str, address: Listener) -> Connection | None:
 
 
 def _record_of(address: Listener, store: Store) -> str:
-    hosts = address.hosts or [*_routes_to(_hosts_of(store)), socket.gethostname()]
+    hosts = address.hosts or _own_hosts(store)
     return msgspec.json.encode(msgspec.structs.replace(address, hosts=hosts)).decode()
+
+
+def _own_hosts(store: Store) -> list[str]:
+    """Return all by which another host may know this one."""
+    route = route_to_store(store)
+    addresses = [route] if route else interface_addresses()
+    return [*addresses, socket.gethostname()]
 
 
 def _look_up(store: Store) -> str:
     # `get` would block the store's client if the key were missing. This reads it, and changes nothing.
     return store.compare_set(_KEY, _ABSENT, _ABSENT).decode()
-
-
-def _gloo_host() -> str | None:
-    """Return the IPv4 address of the interface that GLOO_SOCKET_IFNAME names, if it has one."""
-    if name := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
-        with suppress(OSError), socket.socket() as probe:
-            return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24])
-    return None
-
-
-def _hosts_of(store: Store) -> list[str]:
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return [store.host] if isinstance(store, TCPStore) else []
-
-
-def _resolved(hosts: list[str]) -> list[str]:
-    found: list[str] = []
-    for host in hosts:
-        with suppress(OSError):
-            for *_, address in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM):
-                found.append(str(address[0]))
-    return list(dict.fromkeys(found))
-
-
-def _routes_to(hosts: list[str]) -> list[str]:
-    """Return the addresses from which this host reaches these. Connecting a UDP socket sends nothing."""
-    found = []
-    for host in _resolved(hosts):
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect((host, 1))
-            found.append(probe.getsockname()[0])
-    return found

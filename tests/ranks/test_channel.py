@@ -248,4 +248,4 @@ def start_alone(rank, source):
 
 def test_the_timeout_also_bounds_the_start_of_the_default_group(moe):
     ((error,),) = on_ranks(1, start_alone, moe)
-    assert (type(error), "did not all connect within 1 s" in str(error)) == (RankError, True)
+    assert (type(error), error.rank, "rank 1 did not join in time" in str(error)) == (RankError, 1, True)

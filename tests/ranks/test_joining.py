@@ -1,6 +1,7 @@
 """join_group, and syncs between jobs in which a rank dies or is interrupted."""
 
 import os
+import re
 import signal
 import socket
 import threading
@@ -109,7 +110,7 @@ def test_a_stranger_spoils_nothing_and_a_rank_that_is_claimed_twice_is_refused()
     first, second, third = results = on_ranks(3, joined_by_too_many, free_addresses(3))
     assert (first["keys"], second["keys"]) == (2, 2)
     assert ["have different keys" in message for message in third["keys"]] == [True, True, False]
-    assert "with the port free" in third["keys"][2]
+    assert "another program has its port" in third["keys"][2]
     assert "rank 1 may be claimed twice" in third["late"]
     assert all("rank 1 is claimed twice" in result["twice"] for result in results)
     assert sorted("rank 0 is claimed twice" in result["two hosts"] for result in (first, second)) == [False, True]
@@ -213,7 +214,7 @@ def joined_at_another_server(rank):
 def test_a_port_that_another_server_has():
     for error in on_ranks(1, joined_at_another_server)[0]:
         assert isinstance(error, RankError)
-        assert "with the port free" in str(error)
+        assert re.search("another program (has its|may have the) port", str(error))
 
 
 @pytest.mark.parametrize(
