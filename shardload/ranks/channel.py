@@ -20,7 +20,7 @@ from shardload.ranks import wire
 from shardload.ranks.background import Background
 from shardload.ranks.coordinator import Coordinator
 from shardload.ranks.rendezvous import Connection, FirstRankSearch, join
-from shardload.ranks.wire import GRACE_SECONDS, Arrive, Failed, Go, Issued, Tally, TimedOut
+from shardload.ranks.wire import GRACE_SECONDS, Arrive, Failed, Go, Ping, Pong, Tally, TimedOut
 
 _ISSUE_SECONDS = 10.0  # after a failure, for a collective that first has to connect its ranks
 _FINISH_SECONDS = 0.5  # after a failure, for a collective that is under way
@@ -44,7 +44,10 @@ class Channel:
         self._verdicts = deque[Go]()
         self._failure: Failed | None = None
         self._pending: Background[Any] | None = None
+        self._step = ""
+        """That of the current meeting, or else of the last."""
         self._connected = self._finished = self._unanswered = False
+        self._is_waiting = self._awaits_pong = self._at_rest = False
 
     def open(self) -> None:
         self._thread.start()
@@ -52,7 +55,11 @@ class Channel:
 
     def meet(self, step: str, payload: bytes = b"") -> list[bytes]:
         """Return every rank's payload, once all are at this step. Raise if one fails, is lost or is too late."""
+        if self._step == wire.RESTING and step != wire.WAKING:
+            # A rank's link may have gone down since it arrived. Only a second meeting shows that all are there.
+            self.meet(wire.WAKING)
         self.check()
+        self._step = step
         self._send(Arrive(step, payload))
         if not self._await_verdict(self.timeout):
             self._give_up()
@@ -60,34 +67,48 @@ class Channel:
             self.check()
         return self._verdicts.popleft().payloads
 
+    def rest(self) -> None:
+        """Meet, and let the network be down for any time until all ranks have met again.
+
+        A process that dies meanwhile is still noticed at once. A vanished host only makes the next meeting time out.
+        """
+        self.meet(wire.RESTING)
+
     def issue(self, step: str, collective: Callable[[], Result]) -> Result:
         """Meet, then call `collective`. It is called on every rank or on none, whatever happens to the callers."""
         self._pending = pending = Background("collective", collective)
         self.meet(step)
         self.wait_until(lambda: not pending.running, pending.wait)
         self._pending = None
-        result = pending.result()
-        self._send(Issued())
-        return result
+        return pending.result()
 
     def wait_until(self, done: Callable[[], bool], sleep: Callable[[float], object] = time.sleep) -> None:
         """Poll a collective, so that Ctrl-C, a failure or the time-out still ends the wait."""
         deadline, pause = time.monotonic() + self.timeout, _FIRST_POLL_SECONDS
-        while not done():
-            if self._failure:
-                # The other rank may have failed on this collective's result. This rank should see that result too.
-                deadline = min(deadline, time.monotonic() + _FINISH_SECONDS)
-            if time.monotonic() > deadline:
-                self.check()
-                self._give_up()
-                self.check()
-            sleep(pause)
-            pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
+        self._is_waiting = True
+        try:
+            while not done():
+                if self._failure:
+                    # The other rank may have failed on this collective's result. This rank should see that result too.
+                    deadline = min(deadline, time.monotonic() + _FINISH_SECONDS)
+                if time.monotonic() > deadline:
+                    self.check()
+                    self._give_up()
+                    self.check()
+                sleep(pause)
+                pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
+        finally:
+            self._is_waiting = False
 
     def check(self, patience: float = 0.0) -> None:
         """Raise if the call has failed, or does within `patience` seconds."""
         if patience:
-            self._await_verdict(patience)
+            self._awaits_pong = True
+            self._send(Ping())
+            # A rank that gives up on a stopped rank 0 can tell no other. They only see its connections end.
+            if not self._await_verdict(patience) and self._awaits_pong and self._rank:
+                self._unanswered = True
+                self._fail(wire.silent([0]))
         if failure := self._failure:
             raise RankError(failure.message, failure.rank)
 
@@ -123,10 +144,12 @@ class Channel:
     def _give_up(self) -> None:
         """Ask the coordinator who is missing. If it does not answer, that is rank 0."""
         self._send(TimedOut(self.timeout))
-        reachable = self._connected or self._rank == 0
-        if not self._await_verdict(GRACE_SECONDS if reachable else 0):
+        if self._rank and not self._connected:
             self._unanswered = True
-            self._fail(Failed(wire.late("0", self.timeout) + ("" if reachable else self._search.obstacle), 0))
+            self._fail(Failed(wire.late([0], self.timeout).message + self._search.obstacle, 0))
+        elif not self._await_verdict(wire.ANSWER_SECONDS + GRACE_SECONDS):
+            self._unanswered = True
+            self._fail(wire.silent([0], self.timeout))
 
     def _describe(self, error: BaseException) -> Failed:
         if isinstance(error, RankError):
@@ -181,12 +204,9 @@ class Channel:
         self._connected = True
         sending = asyncio.create_task(self._send_all(writer))
         try:
-            while isinstance(verdict := await wire.receive(reader), Go):
-                if self._pending is not None:
-                    self._pending.start()
-                self._verdicts.append(verdict)
-                self._wakeups.put(None)
-            self._fail(verdict if isinstance(verdict, Failed) else wire.lost(0))
+            while (message := await wire.receive(reader)) and not isinstance(message, Failed):
+                self._handle(message, writer)
+            self._fail(message if isinstance(message, Failed) else wire.lost(0, reader))
         except RuntimeError as error:  # no thread could be started
             self._fail(self._describe(error))
         finally:
@@ -194,6 +214,21 @@ class Channel:
             with suppress(OSError):
                 writer.write_eof()  # a forked child may hold the socket open
             writer.transport.abort()
+
+    def _handle(self, message: wire.ControlMessage, writer: asyncio.StreamWriter) -> None:
+        match message:
+            case Go():
+                if self._at_rest != (self._step in (wire.RESTING, wire.WAKING)):
+                    self._at_rest = not self._at_rest
+                    wire.keep_alive(writer, self._at_rest)
+                if self._pending is not None and not self._at_rest:
+                    self._pending.start()
+                self._verdicts.append(message)
+                self._wakeups.put(None)
+            case Ping():
+                wire.send(Pong(self._is_waiting), writer)
+            case Pong():
+                self._awaits_pong = False
 
     async def _host(self, cleanup: AsyncExitStack) -> Connection:
         self._coordinator = coordinator = Coordinator(self._store, self._size)

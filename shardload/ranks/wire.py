@@ -2,14 +2,24 @@
 
 import asyncio
 import socket
+from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
+
+from shardload.errors import listing
 
 GRACE_SECONDS = 3.0
 """How long a rank waits for an answer that needs no work, such as the receipt for a failure."""
 SECRET_BYTES = 16
+ANSWER_SECONDS = 2.0
+"""How long the coordinator waits for a `Pong`."""
+RESTING, WAKING = "the start of a rest", "the end of a rest"
+"""From a meeting at one of these steps until the next, the network may be down."""
 # The kernel answers these probes, so a busy or stopped process stays alive and a vanished host is lost after 10 s.
-_KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 6, "TCP_USER_TIMEOUT": 10_000}
+_KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 8, "TCP_USER_TIMEOUT": 10_000}
+# At rest, the probes go on but may stay unanswered, as long as the kernel allows. They find a host that has restarted.
+_KEEPALIVE_AT_REST = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 127, "TCP_USER_TIMEOUT": 2**31 - 1}
 
 
 class Arrive(msgspec.Struct, tag=0, array_like=True):
@@ -23,10 +33,6 @@ class Go(msgspec.Struct, tag=1, array_like=True):
     """Every rank has arrived, with these payloads."""
 
     payloads: list[bytes]
-
-
-class Issued(msgspec.Struct, tag=2, array_like=True):
-    """The sender has issued the collective that followed the last meeting."""
 
 
 class TimedOut(msgspec.Struct, tag=3, array_like=True):
@@ -48,7 +54,17 @@ class Tally(msgspec.Struct, tag=5, array_like=True):
     amount: int
 
 
-ControlMessage = Arrive | Go | Issued | TimedOut | Failed | Tally
+class Ping(msgspec.Struct, tag=6, array_like=True):
+    """The sender asks whether the receiver's process still runs."""
+
+
+class Pong(msgspec.Struct, tag=2, array_like=True):
+    """The answer to a `Ping`. With `is_waiting`, the sender is itself waiting for other ranks' messages."""
+
+    is_waiting: bool = False
+
+
+ControlMessage = Arrive | Go | TimedOut | Failed | Tally | Ping | Pong
 _DECODER = msgspec.msgpack.Decoder(ControlMessage)
 
 
@@ -69,21 +85,35 @@ async def receive(reader: asyncio.StreamReader) -> ControlMessage | None:
     return message
 
 
-def keep_alive(writer: asyncio.StreamWriter) -> None:
-    connection = writer.get_extra_info("socket")
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name in _KEEPALIVE.keys() & vars(socket).keys():
-        connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
+def keep_alive(writer: asyncio.StreamWriter, at_rest: bool = False) -> None:
+    connection, options = writer.get_extra_info("socket"), _KEEPALIVE_AT_REST if at_rest else _KEEPALIVE
+    with suppress(OSError):  # the connection has ended, as its reader will find
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name in options.keys() & vars(socket).keys():
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), options[name])
 
 
-def lost(rank: int) -> Failed:
+def lost(rank: int, reader: asyncio.StreamReader) -> Failed:
+    """Say why the connection to a rank has ended."""
+    if isinstance(reader.exception(), ConnectionError | None):
+        cause = "its connection ended. It may have been killed, for instance for lack of memory."
+    else:
+        cause = "its host stopped answering. That host, or the network between the two, is down."
+    return Failed(f"Rank {rank} was lost: {cause}", rank)
+
+
+def late(ranks: Sequence[int], seconds: float) -> Failed:
     return Failed(
-        f"Rank {rank} was lost: its connection ended. It may have been killed, for instance for lack of memory.", rank
+        f"Rank {listing(ranks)} did not arrive within {seconds:g} s. Every rank of the group must make the same call; "
+        "if it is only slow, raise `timeout`.",
+        ranks[0],
     )
 
 
-def late(ranks: str, seconds: float) -> str:
-    return (
-        f"Rank {ranks} did not arrive within {seconds:g} s. Every rank of the group must make the same call; if it "
-        "is only slow, raise `timeout`."
+def silent(ranks: Sequence[int], seconds: float | None = None) -> Failed:
+    waited = "" if seconds is None else f"did not arrive within {seconds:g} s, and "
+    return Failed(
+        f"Rank {listing(ranks)} {waited}does not answer. Its process is stopped or holds the GIL, or its host is cut "
+        "off. If that will pass, raise `timeout`.",
+        ranks[0],
     )
