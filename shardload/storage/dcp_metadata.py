@@ -2,6 +2,9 @@
 
 import io
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -23,12 +26,23 @@ _RECORDS = {
     **dict.fromkeys(("pathlib", "pathlib._local"), ("PosixPath", "WindowsPath", "PurePosixPath")),
 }
 _MODEL_KEYS = ("model", "module", "model_state_dict", "model_state", "state_dict")
+_COUNTERS = ("step", "global_step")
+
+
+class ChunkForm(Enum):
+    """What lies at a chunk's offset."""
+
+    TORCH_SAVE = "a zip archive of the chunk alone"
+    SAFETENSORS = "a safetensors file with all tensors from there on"
+    BYTES = "the chunk's bytes"
 
 
 class Chunk(NamedTuple):
-    """A box of a tensor, which `torch.save` wrote into a byte range of a file."""
+    """A box of the tensor that was saved as `key`, and its place in a file."""
 
+    key: str
     box: Box
+    form: ChunkForm
     file: str
     offset: int
     length: int
@@ -59,30 +73,78 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is none of DCP's own classes")
 
 
-def model_tensors(path: str, data: bytes) -> dict[str, ChunkedTensor]:
-    """Return the model's tensors, without any optimizer's, under the names that they have in its state dict."""
-    try:
-        metadata = _Unpickler(io.BytesIO(data)).load().state
-        records = metadata["state_dict_metadata"]
-        stored = {key: record.state for key, record in records.items() if hasattr(record, "state")}
-        places = {}
-        for index, place in metadata["storage_data"].items():
-            places[index.state["fqn"], index.state.get("offset")] = place.state
-        routes = metadata.get("planner_data") or {}
-        keys = _model_keys(path, {key: routes.get(key, (key,)) for key in stored})
-        return {name: _tensor(path, key, stored[key], places) for name, key in keys.items()}
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CheckpointError(
-            f"{path} is not the metadata of a DCP folder: {error!r:.200}. Nothing in it was run. Save it again."
-        ) from None
+class DcpMetadata:
+    """What one metadata file lists: all that was saved, or with `use_collectives=False` what one rank saved."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self.path = path
+        with self._parsing():
+            metadata = _Unpickler(io.BytesIO(data)).load().state
+            records = metadata["state_dict_metadata"]
+            self._tensors = {key: record.state for key, record in records.items() if hasattr(record, "state")}
+            self._places = {}
+            for index, place in metadata["storage_data"].items():
+                self._places[index.state["fqn"], index.state.get("offset")] = place.state
+            routes = metadata.get("planner_data") or {}
+            self.routes: dict[str, tuple[Any, ...]] = {key: tuple(routes.get(key, (key,))) for key in self._tensors}
+            """The keys that lead to each tensor in the nested dicts that were saved."""
+            self.counters: list[str] = [key for key in records if key.rpartition(".")[2] in _COUNTERS]
+            """The keys of the trainer's and the optimizer's counts of steps."""
+
+    def tensor(self, key: str) -> ChunkedTensor:
+        """Return the chunks that this file lists of a tensor. A pickled object passes for a vector of its bytes."""
+        with self._parsing():
+            if key not in self._tensors:
+                whole = (range(self._places[key, None]["length"]),)
+                return ChunkedTensor(torch.uint8, shape_of(whole), [self._chunk(key, None, whole, ChunkForm.BYTES)])
+            stored = self._tensors[key]
+            dtype = stored["properties"].state[0]
+            if not isinstance(dtype, torch.dtype):
+                raise TypeError(f"{key} has no dtype")
+            chunks = []
+            for record in stored["chunks"]:
+                offsets, sizes = record.state["offsets"], record.state["sizes"]
+                if not all(sizes):
+                    continue
+                box = tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True))
+                if len(box) != len(stored["size"]):
+                    raise ValueError(f"a part of {key} has other axes")
+                is_bare = self._places[key, offsets]["length"] == volume(box) * dtype.itemsize
+                chunks.append(
+                    self._chunk(key, offsets, box, ChunkForm.SAFETENSORS if is_bare else ChunkForm.TORCH_SAVE)
+                )
+            return ChunkedTensor(dtype, shape_of(tuple(map(range, stored["size"]))), chunks)
+
+    def _chunk(self, key: str, offsets: Shape | None, box: Box, form: ChunkForm) -> Chunk:
+        place = self._places[key, offsets]
+        if extensions := place.get("transform_descriptors"):
+            raise CheckpointError(
+                f"{self.path} says that {key} was written through {listing(extensions)}, which shardload cannot undo. "
+                "Save it again without FileSystemWriter's `_extensions`."
+            )
+        if not is_inside(place["relative_path"]):
+            raise CheckpointError(f"{self.path} says that {key} is outside its folder. Save it again.")
+        extent = range(place["offset"], place["offset"] + place["length"])
+        return Chunk(key, box, form, place["relative_path"], extent.start, len(extent))
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise CheckpointError(
+                f"{self.path} is not the metadata of a DCP folder: {error!r:.200}. Nothing in it was run. "
+                "Save it again."
+            ) from None
 
 
-def _model_keys(path: str, routes: dict[str, tuple[Any, ...]]) -> dict[str, str]:
-    """`routes` has the keys that lead to each tensor in the nested dicts that were saved."""
+def model_keys(path: str, routes: dict[str, tuple[Any, ...]]) -> dict[str, str]:
+    """Return the keys of the model's tensors, without any optimizer's, by their names in its state dict."""
     dicts: dict[str, dict[str, str]] = {}
-    for key, (*outer, name) in routes.items():
+    for key, route in routes.items():
+        *outer, name = route or (key,)
         if not any("optim" in str(outer_key) for outer_key in outer):
             dicts.setdefault("/".join(map(str, outer)), {})[str(name)] = key
     models = [route for route, names in dicts.items() if any(name.endswith(".weight") for name in names)]
@@ -95,35 +157,14 @@ def _model_keys(path: str, routes: dict[str, tuple[Any, ...]]) -> dict[str, str]
     return {name.removeprefix(wrapper): key for name, key in names.items()}
 
 
-def _tensor(path: str, key: str, stored: dict[str, Any], places: dict[Any, dict[str, Any]]) -> ChunkedTensor:
-    dtype = stored["properties"].state[0]
-    whole = tuple(map(range, stored["size"]))
-    chunks = []
-    for record in stored["chunks"]:
-        if not all(record.state["sizes"]):
-            continue
-        offsets, sizes = record.state["offsets"], record.state["sizes"]
-        box = tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True))
-        place = places[key, offsets]
-        if place.get("transform_descriptors") or not is_inside(place["relative_path"]):
-            raise CheckpointError(f"{path} says that {key} is compressed, or outside its folder. Save it plainly.")
-        extent = range(place["offset"], place["offset"] + place["length"])
-        chunks.append(Chunk(box, place["relative_path"], extent.start, len(extent)))
-    boxes = sorted((chunk.box for chunk in chunks), key=_corner)
-    if not isinstance(dtype, torch.dtype) or not _cover_once(boxes, whole):
-        raise CheckpointError(
-            f"{path} has parts of {key} that overlap or leave gaps. torch saves a strided shard so: gather it, or "
-            "redistribute it to plain shards, and save it again."
-        )
-    return ChunkedTensor(dtype, shape_of(whole), chunks)
-
-
 def _corner(box: Box) -> list[int]:
     return [run.start for run in box]
 
 
-def _cover_once(boxes: list[Box], whole: Box) -> bool:
-    """Return whether boxes, which are sorted by their corners, cover each element once."""
+def is_covered_once(tensor: ChunkedTensor) -> bool:
+    """Return whether each element is in exactly one chunk."""
+    whole = tuple(map(range, tensor.shape))
+    boxes = sorted((chunk.box for chunk in tensor.chunks), key=_corner)
     reaching: list[Box] = []
     for box in boxes:
         reaching = [earlier for earlier in reaching if not box or earlier[0].stop > box[0].start]

@@ -26,7 +26,7 @@ SIDE_FOLDERS = ("additional_chat_templates",)
 _NO_ACCESS = "Check the permissions of the folders that lead to it."
 _WEIGHT_SUFFIXES = (
     *FOREIGN_SUFFIXES,
-    *(".safetensors", ".index.json", ".distcp", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot"),
+    *(".safetensors", ".index.json", ".distcp", ".metadata", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot"),
 )
 
 

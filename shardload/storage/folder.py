@@ -28,6 +28,7 @@ _NUMBERED = re.compile(r"(.+-)(\d+)-of-(\d{1,6})\.safetensors")
 
 _USUAL = re.compile(r"(pytorch_)?model[.-].*(?<=\.)safetensors(\.index\.json)?")
 _RANK = re.compile(r"(?i)(tp|mp|ep|rank|consolidated)[-_.]?\d+(?!\d*-of-)")
+_DCP_SHARD = re.compile(r"shard-\d+-model-\d+-of-")
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,12 @@ def _unique(headers: Mapping[str, dict[str, StoredTensor]], settled: Container[s
             name = min(repeated)
             first, second = tensors[name].file, header[name].file
             advice = "and no index says which counts. Move one of the two away, or add model.safetensors.index.json"
-            if _RANK.search(first.name) and _RANK.search(second.name):
+            if _DCP_SHARD.match(first.name) and _DCP_SHARD.match(second.name):
+                advice = (
+                    "as HuggingFaceStorageWriter leaves it with `save_distributed=True`. Join the files with torch's "
+                    "consolidate_safetensors_files, or save with `enable_consolidation=True`"
+                )
+            elif _RANK.search(first.name) and _RANK.search(second.name):
                 advice = (
                     "so these files are split per rank, and do not say along which axes. Join them with their "
                     "publisher's script, or use a release of whole tensors"
