@@ -8,12 +8,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from shardload import Layout, WeightSync, export_checkpoint, from_tensors, load_shard, open_checkpoint
-from tests.support.checking import assert_same_weights
+from tests.support.checking import assert_same_weights, on_cpu
 from tests.support.clusters import GLOO_AND_NCCL, Cluster, several_hosts
-from tests.support.models import tiny_model
+from tests.support.models import wide_moe
 
-SIZES = {"vocab_size": 2048, "hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 8}
-HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
 MOST = 1.25
 
 
@@ -21,7 +19,7 @@ MOST = 1.25
 def models(tmp_path_factory):
     """A bf16 MoE, its 4-bit export, and the export of another step."""
     folder = tmp_path_factory.mktemp("traffic")
-    model = tiny_model("qwen3_moe", **SIZES, **HEADS).bfloat16()
+    model = wide_moe()
     model.save_pretrained(folder / "old")
     export_checkpoint(folder / "old", folder / "old-w4", "w4a16", group_size=32)
     with torch.no_grad():
@@ -61,8 +59,7 @@ def load_from_host_0(rank, hosts, host_of, source, layouts, device):
             return load_shard(hosts.disk / "model", layout, group=dist.group.WORLD, packed=True, device=device)
 
         shard, received = received_during(hosts, host_of[rank], load)
-        tensors = {name: tensor.cpu() for name, tensor in shard.tensors.items()}
-        assert_same_weights(tensors, load_shard(source, layout, rank=rank, packed=True).tensors)
+        assert_same_weights(on_cpu(shard.tensors), load_shard(source, layout, rank=rank, packed=True).tensors)
         counts.append(received)
     return counts
 

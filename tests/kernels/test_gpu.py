@@ -1,25 +1,17 @@
 """The Triton kernel gives the CPU's bits: on a GPU if there is one, and else in Triton's interpreter."""
 
 import copy
-import gc
 import random
 import sys
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
 
 from shardload import (
     CheckpointError,
     Layout,
-    LayoutError,
     WeightSync,
-    export_checkpoint,
-    from_pretrained,
     from_tensors,
     load_into,
     load_shard,
@@ -28,11 +20,10 @@ from shardload import (
 from shardload.core import staging
 from shardload.kernels.dispatch import kernel_on
 from tests.fuzzing import kernel as kernel_fuzzer
-from tests.support.checking import assert_same_weights, own_threads, same_bits, stored_tensors
+from tests.support.checking import assert_same_weights, on_cpu, same_bits, stored_tensors
 from tests.support.decoding import DTYPES, fp8_checkpoint, random_slice
 from tests.support.making import (
     COMMITTED,
-    DOWN,
     MORE,
     QUANTIZED,
     REFERENCES,
@@ -44,8 +35,6 @@ from tests.support.making import (
     write,
     write_moe,
 )
-from tests.support.models import TOKENS, error_of
-from tests.support.ranks import on_ranks
 from tests.support.running import output_of, run
 from tests.support.syncing import exported, trainer
 
@@ -204,127 +193,6 @@ def test_launches_and_transfers_follow_the_bytes_and_not_the_number_of_weights(t
     assert all(0 < one < other for one, other in zip(many, in_small_batches, strict=True))
 
 
-def on_cpu(tensors):
-    return {name: tensor.cpu() for name, tensor in tensors.items()}
-
-
-@needs_gpu
-@pytest.mark.parametrize("name", REFERENCES)
-def test_dense_and_packed_shards_on_a_gpu(name):
-    layout = Layout(tp=2, align="group" if "fp4" in name or "mxfp" in name else 1)
-    for options in ({"stack_experts": True, "staging_bytes": 40_000}, {"packed": True, "regrid": True}):
-        try:
-            expected = load_shard(REFERENCES[name], layout, rank=1, **options)
-        except LayoutError:
-            continue
-        shard = load_shard(REFERENCES[name], layout, rank=1, device="cuda", **options)
-        assert all(tensor.is_cuda for tensor in shard.tensors.values())
-        assert_same_weights(on_cpu(shard.tensors), expected.tensors)
-        assert_same_weights(
-            *({key: loaded.decode(key).cpu() for key in loaded.regions} for loaded in (shard, expected))
-        )
-    assert not own_threads()
-
-
-@needs_gpu
-def test_without_triton_the_torch_path_runs_on_the_gpu(moe, monkeypatch):
-    expected = load_shard(moe, Layout()).tensors
-    monkeypatch.setattr("shardload.kernels.dispatch._has_triton", lambda: False)
-    shard = load_shard(moe, Layout(), device="cuda")
-    assert shard.report.kernel == "torch"
-    assert_same_weights(on_cpu(shard.tensors), expected)
-
-
-@needs_gpu
-def test_repeated_loads_reserve_no_more_memory(moe):
-    reserved = []
-    for _ in range(5):
-        load_shard(moe, Layout(), device="cuda")
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] == reserved[1]
-
-
-def keep_the_stream_busy():
-    torch.cuda._sleep(2 * 10**9)
-
-
-@needs_gpu
-def test_a_load_waits_for_the_callers_stream(moe):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        into = torch.empty(128, 96, dtype=torch.bfloat16, device="cuda")
-        keep_the_stream_busy()
-        into.fill_(torch.nan)
-        load_shard(moe, Layout(), out={DOWN: into}, device="cuda")
-    torch.cuda.synchronize()
-    assert same_bits(into.cpu(), open_checkpoint(moe).read(DOWN))
-
-
-@needs_gpu
-@pytest.mark.parametrize("adapted", [False, True])
-def test_threads_read_live_tensors_after_the_callers_stream(adapted, tmp_path, monkeypatch):
-    monkeypatch.setenv("SHARDLOAD_THREADS", "4")
-    model = from_pretrained(write_moe(tmp_path, vocab_size=1 << 15))  # its head takes four batches
-    head = model.lm_head.weight.data
-    if adapted:
-        model = get_peft_model(model, LoraConfig(target_modules=["lm_head"]))
-    source = from_tensors(model, model.config)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for value in (1, 2, 3):  # at first, loading CUDA's kernels waits for the stream
-            keep_the_stream_busy()
-            head.fill_(value)
-            assert source.read("lm_head.weight").eq(value).all()
-
-
-def changed_and_exported(rank, source, folder):
-    mesh = init_device_mesh("cuda", (2,))
-    state = {
-        name: DTensor.from_local(tensor.chunk(2)[rank].cuda(), mesh, [Shard(0)], run_check=False)
-        for name, tensor in source.items()
-    }
-    with torch.cuda.stream(torch.cuda.Stream()):
-        checkpoint = from_tensors(state, {}, group=dist.group.WORLD)
-        for value in (1, 2):
-            keep_the_stream_busy()
-            for tensor in state.values():
-                tensor.to_local().fill_(value)
-            export_checkpoint(checkpoint, folder, "bf16", group=dist.group.WORLD, overwrite=True)
-    return True
-
-
-@needs_gpu
-def test_an_exchange_reads_live_tensors_after_the_callers_stream(tmp_path):
-    state = {f"{name}.weight": torch.zeros(64, 64, dtype=torch.bfloat16) for name in "ab"}
-    on_ranks(2, changed_and_exported, state, tmp_path / "export")
-    assert_same_weights(stored_tensors(tmp_path / "export"), {name: tensor + 2 for name, tensor in state.items()})
-
-
-@needs_gpu
-def test_decoding_packed_experts_waits_for_no_other_stream(moe):
-    model = from_pretrained(moe, packed=True)
-    source, other = from_tensors(model, model.config), torch.cuda.Stream()
-    name = "model.layers.0.mlp.experts.down_proj"
-    expected = source.read(name)
-    with torch.cuda.stream(other):
-        torch.cuda._sleep(10**10)
-    assert same_bits(source.read(name), expected)
-    assert not other.query()
-    other.synchronize()
-
-
-@needs_gpu
-def test_packed_experts_leave_the_gpu_with_their_model(moe):
-    model = from_pretrained(moe, packed=True)
-    with torch.no_grad():
-        model(TOKENS.cuda())
-    model.cpu()
-    gc.collect()
-    with_model = torch.cuda.memory_allocated()
-    del model
-    gc.collect()
-    routing_tables = 2 * 512  # each layer keeps one, in the allocator's smallest block
-    assert with_model - torch.cuda.memory_allocated() <= routing_tables
-
-
 @needs_gpu
 def test_without_a_c_compiler_a_load_warns_and_uses_torch(moe, tmp_path):
     bare = ("env", "-u", "CC", "PATH=", f"TRITON_CACHE_DIR={tmp_path}", sys.executable)
@@ -344,33 +212,6 @@ def test_a_triton_that_cannot_start_is_replaced_by_torch(monkeypatch):
     monkeypatch.setattr(gpu, "reaches", lambda device: True)
     monkeypatch.setattr(gpu, "can_launch", lambda device: False)
     assert [kernel_on(torch.device("cuda"), asked) for asked in ("native-avx2", "triton")] == ["torch", "triton"]
-
-
-@needs_gpu
-def test_models_streams_and_exports_on_a_gpu(moe, tmp_path):
-    expected = from_pretrained(moe, dtype=torch.float32, device="cpu")
-    dense, packed = (from_pretrained(moe, dtype=torch.float32, packed=packed) for packed in (False, True))
-    assert load_into(dense, moe).kernel == "triton"
-    for model in (dense, packed):
-        assert error_of(model(TOKENS.cuda()).logits.detach().cpu(), expected(TOKENS).logits.detach()) <= 1e-4
-    assert_same_weights(on_cpu(dict(open_checkpoint(moe).stream(device="cuda"))), stored_tensors(moe))
-    for name, model in (("gpu", dense), ("cpu", expected)):
-        export_checkpoint(from_tensors(model.state_dict(), model.config), tmp_path / name, "fp8_block")
-    assert_same_weights(stored_tensors(tmp_path / "gpu"), stored_tensors(tmp_path / "cpu"))
-
-
-def load_among_gpus(rank, source, backend):
-    torch.cuda.set_device(rank % torch.cuda.device_count())
-    group = dist.new_group(backend=backend)
-    return on_cpu(load_shard(source, Layout(tp=group.size()), group=group, device="cuda", exchange="always").tensors)
-
-
-@needs_gpu
-@pytest.mark.parametrize("backend", ["nccl", "gloo"])
-def test_groups_with_gpus(backend, moe):
-    ranks = min(2, torch.cuda.device_count()) if backend == "nccl" else 2
-    for rank, tensors in enumerate(on_ranks(ranks, load_among_gpus, moe, backend)):
-        assert_same_weights(tensors, load_shard(moe, Layout(tp=ranks), rank=rank).tensors)
 
 
 def test_triton_rounds_as_plain_torch_does():

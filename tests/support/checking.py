@@ -65,3 +65,7 @@ def stacked_by_hand(whole, module, interleaved=False, in_out=False):
 
 def stored_tensors(folder):
     return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def on_cpu(tensors):
+    return {name: tensor.cpu() for name, tensor in tensors.items()}

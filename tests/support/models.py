@@ -81,3 +81,9 @@ def dense_model(source, folder):
 def error_of(actual, expected):
     """The largest difference, over the largest value."""
     return float((actual - expected).abs().max() / expected.abs().max())
+
+
+def wide_moe():
+    """A bf16 MoE of 30 MB. Eight ranks cut it on whole groups, and its weights dwarf its headers."""
+    sizes = {"vocab_size": 2048, "hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 8}
+    return tiny_model("qwen3_moe", **sizes, num_attention_heads=8, num_key_value_heads=4, head_dim=64).bfloat16()
