@@ -33,7 +33,7 @@ def sync_once(rank, release, state, config, trained, devices):
         for name, tensor in state.items():
             halves[name] = DTensor.from_local(tensor.chunk(2)[rank].to(device), mesh, [Shard(0)], run_check=False)
     else:
-        shard = load_shard(release, Layout(ep=2), rank=rank % 2, packed=True, device=device)
+        shard = load_shard(release, Layout(), packed=True, device=device)
     with warnings.catch_warnings(record=True, action="always") as caught:
         sync = WeightSync(shard, from_tensors(halves, config, group=dist.group.WORLD), group=dist.group.WORLD)
     before = simulator().counts() if simulator() else {}
@@ -41,7 +41,7 @@ def sync_once(rank, release, state, config, trained, devices):
     after = simulator().counts() if simulator() else {}
     if shard is not None:
         assert_same_weights(
-            on_cpu(shard.tensors), load_shard(trained, Layout(ep=2), rank=rank % 2, packed=True).tensors
+            on_cpu(shard.tensors), load_shard(trained, Layout(), packed=True).tensors
         )
     shares = [
         (after.get(key, 0) - before.get(key, 0)) / max(1, report.bytes_sent)

@@ -76,6 +76,8 @@ def install(count=8, triton=False, network=False, watchdog_seconds=1.0, nccl_ver
     replace_cuda(native, count)
     replace_nccl(native, network, watchdog_seconds, nccl_version)
     if triton:
+        # Triton imports this at its first launch, and then asserts that the variable is as it was at its own import.
+        importlib.import_module("triton.experimental.gluon")
         os.environ.pop("TRITON_INTERPRET", None)
         interpret_triton(native)
     else:
