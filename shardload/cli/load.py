@@ -4,12 +4,14 @@ import time
 import warnings
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
 import torch
 
+from shardload import devices
 from shardload.checkpoint.checkpoint import Checkpoint, has_own_config
 from shardload.cli.display import complain, say, show_json
 from shardload.cli.options import access_of, blaming, existing, layout_of, options_of
@@ -17,10 +19,12 @@ from shardload.cli.reports import RankReport, Verification, peak_memory, show_re
 from shardload.core.calls import logged
 from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, Result
+from shardload.ranks.background import Background
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import local_tensor
 from shardload.ranks.process import rank_device
+from shardload.ranks.wire import GRACE_SECONDS
 from shardload.sharding.load import load_position, open_for_shards
 from shardload.sharding.plan import check_job_size, sharding_spec
 from shardload.sharding.provenance import OneModel
@@ -33,6 +37,7 @@ from shardload.storage.publishing import AtomicWrite
 from shardload.verify.oracle import Oracle, count_differences
 
 DIFFERENT = 1
+_POLL_SECONDS = 0.1
 
 
 def run(args: Namespace) -> int:
@@ -91,7 +96,23 @@ class _Job:
         model_options = ModelOptions(trust_remote_code=args.trust_remote_code)
         options = Keywords(model_options, self._options.dtype, self._device)
         model, report, experts, _ = load_model(loader, checkpoint, self.layout, self._start(), options, args.packed)
-        return own or self._describe(report, experts, map(local_tensor, model.parameters())), inference.run(model)
+        own = own or self._describe(report, experts, map(local_tensor, model.parameters()))
+        return own, self._watched(partial(inference.run, model))
+
+    def _watched(self, run_model: Callable[[], Result]) -> Result:
+        """A model's collectives would wait for a vanished rank, and no signal ends that. So it runs on a thread."""
+        if self._comm.channel is None:
+            return run_model()
+        thread = Background("model", devices.on_this_stream(self._device, run_model))
+        thread.start()
+        while thread.running:
+            self._comm.check()
+            thread.wait(_POLL_SECONDS)
+        try:
+            return thread.result()
+        except RuntimeError:
+            self._comm.channel.check(patience=GRACE_SECONDS)  # the backend does not say which rank was lost
+            raise
 
     def _start(self) -> float:
         return time.perf_counter() - self._seconds_to_open

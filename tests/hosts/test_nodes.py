@@ -64,6 +64,20 @@ def test_after_a_rank_is_killed_each_node_says_why_and_exits_with_2(moe):
     assert "Rank 0 was lost" in lost[0]
 
 
+@pytest.mark.slow
+def test_a_cable_that_is_pulled_while_the_model_runs(demo_moe, tmp_path):
+    """The model's own collectives are then pending on the default group."""
+    (tmp_path / "text").write_text("A long text to score. " * 50_000)
+    arguments = [demo_moe, "--tp=2", "--exchange=never", "--perplexity", tmp_path / "text", "--max-tokens=1000000"]
+    with several_hosts(2, debian=True) as hosts:
+        hosts.slow(1)
+        nodes = [start(hosts, node, *arguments) for node in range(2)]
+        wait_until(lambda: hosts.traffic(1)[1] > 10**6 or any(node.poll() is not None for node in nodes))
+        hosts.link(1, up=False)
+        (first, _, (of_first,)), (second, _, (of_second,)) = map(ending_of, nodes)
+    assert (first, second, "Rank 1 was lost" in of_first, "Rank 0 was lost" in of_second) == (2, 2, True, True)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 @pytest.mark.slow
 def test_a_signal_ends_a_node_that_loads(number, moe):
