@@ -45,15 +45,10 @@ def form_group(
     try:
         applying.start()
         applying.wait(seconds + 2 * GRACE_SECONDS)
-    except BaseException:
+        admission = Admission(address.explain_silence(), 0) if applying.running else applying.result()
+    finally:
         applicant.cancel()
         applying.wait(_WITHDRAW_SECONDS)
-        raise
-    if applying.running:
-        applicant.cancel()
-        admission = Admission(address.explain_silence(), 0)
-    else:
-        admission = applying.result()
     if admission.fault:
         raise RankError(f"The group at {address} did not form: {admission.fault}", admission.culprit)
     if admission.warning:
@@ -91,6 +86,8 @@ class _Applicant:
 
     def cancel(self) -> None:
         self._cancelled.set()
+        if self._connecting is not None:
+            self._connecting.wait(_WITHDRAW_SECONDS)
 
     def group(self) -> dist.ProcessGroup:
         assert self._connecting is not None
@@ -171,7 +168,13 @@ class _Applicant:
 
     def _open_and_connect(self, admission: Admission) -> dist.ProcessGroup:
         """The group gets a connection of its own to the store, since gloo blocks that while it waits for a rank."""
-        return self._connect(self._address.open(self._seconds), admission)
+        store, ready = self._address.open(self._seconds), f"{admission.name}/ready"
+        store.add(ready, 1)
+        # Wait here, where the thread can still end. One that wakes within torch while Python exits aborts the process.
+        while store.add(ready, 0) < self._own.world_size:
+            if self._cancelled.wait(self._poll_seconds) or self._attempt != admission.name:
+                raise RuntimeError("The attempt was given up.")
+        return self._connect(store, admission)
 
     def _contest(self) -> None:
         """Tell a rank 0 that waits at this address with the same key that it has a twin, whose ranks may come to it."""

@@ -14,6 +14,7 @@ from shardload import RankError, ShardloadError, join_group
 from shardload.ranks.communicator import together
 from shardload.ranks.launched import join_launched_job
 from shardload.ranks.mailbox import Mailbox
+from tests.support.checking import own_threads
 from tests.support.clusters import Cluster, several_hosts
 from tests.support.cues import Cues
 from tests.support.ranks import caught
@@ -75,11 +76,11 @@ def test_ranks_that_are_killed_and_restarted(way):
 
 
 def join_without_rank_1(rank, way, cues):
-    """Rank 1 first never comes, and then dies while the ranks connect. Rank 2 has the shortest time-out."""
+    """Rank 1 first never comes, and then dies once it is admitted. Rank 2, and then rank 0, gives up first."""
     errors = []
     if rank == 1:
         cues.wait("0 has given up", "2 has given up")
-        mock.patch("shardload.ranks.groups.choose_address", side_effect=lambda *_: os._exit(0)).start()
+        mock.patch("shardload.ranks.forming._Applicant._open_and_connect", side_effect=lambda _: os._exit(0)).start()
     else:
         cue_on_posting(cues, f"{rank} has come")
         if rank == 2:
@@ -87,7 +88,9 @@ def join_without_rank_1(rank, way, cues):
         errors.append(caught(join, way, rank, 3, 1.5 if rank else 4))
         cues.give(f"{rank} has given up")
         cues.wait("0 has given up")
-    return [*errors, caught(join, way, rank, 3, LONG_SECONDS if rank else 6, 29601)]
+    errors.append(caught(join, way, rank, 3, LONG_SECONDS if rank else 6, 29601))
+    assert not own_threads()  # one that woke within torch would abort the exit
+    return errors
 
 
 @both_ways
