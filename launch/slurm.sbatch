@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # Load a checkpoint under Slurm. From the root of a clone that all nodes see:
 #   sbatch --nodes 4 --gpus-per-node 8 launch/slurm.sbatch CKPT --tp 8 --ep 32
-# This has not been run under Slurm itself: the tests run it with stand-ins for srun and scontrol.
 #SBATCH --job-name shardload
 #SBATCH --ntasks-per-node 1
 #SBATCH --exclusive
