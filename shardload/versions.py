@@ -6,7 +6,7 @@ from importlib import import_module
 from shardload.errors import ShardloadError
 
 # A test holds these against pyproject.toml.
-OLDEST = {"accelerate": "1.15", "compressed-tensors": "0.18", "transformers": "5.16.1"}
+OLDEST = {"accelerate": "1.15", "compressed-tensors": "0.17", "transformers": "5.5.3"}
 
 
 class _MissingLibrary(ShardloadError, ImportError):

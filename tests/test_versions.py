@@ -1,4 +1,4 @@
-"""Beside an engine: the requirements admit its pins, and what needs a missing or newer library says so."""
+"""Beside an engine or a trainer: the requirements admit its pins, and what needs a missing or newer library says so."""
 
 import ast
 import json
@@ -14,7 +14,8 @@ import shardload
 from shardload import CheckpointError, Layout, LayoutError, ShardloadError, open_checkpoint
 from shardload.verify.oracle import PLAIN, Oracle
 from shardload.versions import OLDEST, has_version, release_of, require
-from tests.support.checking import assert_same_weights
+from tests.support.checking import assert_same_weights, stored_tensors
+from tests.support.families import retrained, saved
 from tests.support.making import COMMITTED, ROOT, edited_json, named, packed_config, write, write_moe
 from tests.support.models import COMMON, STACKED, TOKENS, error_of, tiny_model
 from tests.support.ranks import on_ranks
@@ -26,7 +27,7 @@ def by_name(lines):
 
 
 REQUIRED = by_name(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-# From the engines' wheels. A range is given by versions at its ends.
+# From their wheels. A range is given by versions at its ends.
 ENGINES = {
     "vLLM 0.35.0": {
         "torch": "2.14.0",
@@ -44,6 +45,14 @@ ENGINES = {
         "numpy": "1.23.2 2.5.2",
         "safetensors": "0.8.0",
     },
+    "verl 0.9.1, with the vLLM 0.24.0 of its extras": {
+        "torch": "2.11.0",
+        "transformers": "5.5.3 5.9.0 5.10.4",
+        "compressed-tensors": "0.17.0",
+        "huggingface-hub": "1.33.0",
+        "numpy": "2.0.0",
+    },
+    "TRL 1.21.0": {"transformers": "5.24.1 5.27.1", "accelerate": "1.16.0", "numpy": "1.26.0"},
     "a GPU image": {
         "torch": "2.11.0 2.11.0+cu130",
         "transformers": "5.17.0",
@@ -146,10 +155,10 @@ def test_the_core_runs_without_the_model_libraries_and_the_rest_says_what_to_ins
         config["quantization_config"]["config_groups"] = {"W4A16": ["Linear"]}
     gptq = COMMITTED / "gptq-qwen3_moe-w3-g32-asym-v1-gptqmodel"
     said = json.loads(output_of(sys.executable, "-c", WITHOUT_THEM, moe, preset, gptq, tmp_path))
-    assert "pip install 'transformers>=5.16.1'" in said["from_pretrained"]
+    assert "pip install 'transformers>=5.5.3'" in said["from_pretrained"]
     assert "pip install 'accelerate>=1.15'" in said["accelerate"]
-    assert "pip install 'compressed-tensors>=0.18'" in said["regrid"]
-    for option, advice in (("verify", "'compressed-tensors>=0.18'"), ("generate", "'transformers>=5.16.1'")):
+    assert "pip install 'compressed-tensors>=0.17'" in said["regrid"]
+    for option, advice in (("verify", "'compressed-tensors>=0.17'"), ("generate", "'transformers>=5.5.3'")):
         status, message = said[option]
         assert status == 2
         assert f"pip install {advice}" in message
@@ -157,8 +166,8 @@ def test_the_core_runs_without_the_model_libraries_and_the_rest_says_what_to_ins
 
 def test_a_library_below_its_floor_is_named_with_both_versions(moe, monkeypatch):
     tiny_model("llama")  # transformers replaces its own module while it imports a model
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.9.0")
-    with pytest.raises(ShardloadError, match=r"needs transformers 5\.16\.1 or later, but 5\.9\.0 is installed"):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.6")
+    with pytest.raises(ShardloadError, match=r"needs transformers 5\.5\.3 or later, but 4\.57\.6 is installed"):
         shardload.from_pretrained(moe)
     with pytest.raises(ImportError):
         require("transformers", "This")
@@ -187,12 +196,20 @@ def logits_or_refusals(rank, source, layouts):
     return results
 
 
-def test_a_layout_is_right_or_names_the_transformers_that_it_needs(tmp_path):
+def lacking(transformers, cuts_weights=True):
+    """What a layout of several ranks must be refused with, if it needs that transformers. None if it must run."""
+    for oldest in ("5.16.1", transformers):
+        if not has_version("transformers", oldest):
+            return f"needs transformers {oldest} or later"
+    return "needs torch 2.12 or later" if cuts_weights and not has_version("torch", "2.12") else None
+
+
+def test_a_layout_is_right_or_names_the_version_that_it_needs(tmp_path):
     model = tiny_model("qwen3_moe", num_hidden_layers=6)
     model.save_pretrained(tmp_path)
     needs = [
-        (Layout(tp=2, ep=2), OLDEST["transformers"]),
-        (Layout(ep=4), OLDEST["transformers"]),
+        (Layout(tp=2, ep=2), "5.16.1"),
+        (Layout(ep=4), "5.16.1"),
         (Layout(pp=2), "5.18"),  # the job holds two such pipelines
         (Layout(tp=2, pp=2), "5.18"),
         (Layout(pp=4), "5.24"),
@@ -200,30 +217,48 @@ def test_a_layout_is_right_or_names_the_transformers_that_it_needs(tmp_path):
     ]
     for results in on_ranks(4, logits_or_refusals, tmp_path, [layout for layout, _ in needs]):
         for (layout, oldest), result in zip(needs, results, strict=True):
-            if has_version("transformers", oldest):
-                assert error_of(result, model(TOKENS).logits.detach()) <= 1e-4, layout
+            if refusal := lacking(oldest, cuts_weights=layout.world_size > layout.pp):
+                assert refusal in result, layout
             else:
-                assert f"needs transformers {oldest} or later" in result, layout
+                assert error_of(result, model(TOKENS).logits.detach()) <= 1e-4, layout
 
 
+@pytest.mark.skipif(not has_version("transformers", "5.16.1"), reason="older ones lack this family")
 def test_a_family_whose_tensor_parallel_plan_was_mended_later_is_right_or_says_when(tmp_path):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("granitemoe_swa", **COMMON, **STACKED)).eval()
     model.save_pretrained(tmp_path)
     for (result,) in on_ranks(2, logits_or_refusals, tmp_path, [Layout(tp=2)]):
-        if has_version("transformers", "5.23"):
-            assert error_of(result, model(TOKENS).logits.detach()) <= 1e-4
+        if refusal := lacking("5.23"):
+            assert refusal in result
         else:
-            assert "for granitemoe_swa needs transformers 5.23 or later" in result
+            assert error_of(result, model(TOKENS).logits.detach()) <= 1e-4
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss", "granitemoe"])
+def test_a_model_of_the_installed_transformers_is_loaded_synced_and_exported(family, tmp_path):
+    """The oracle is its own `save_pretrained`. Versions differ in how they hold the experts of these families."""
+    model = retrained(tiny_model(family), 0)
+    release = saved(model, tmp_path / "release")
+    assert_same_weights(shardload.from_pretrained(release, device="cpu").state_dict(), model.state_dict())
+    expected = stored_tensors(saved(retrained(model, 1), tmp_path / "trained"))
+
+    for number, source in enumerate((model, shardload.from_tensors(model.state_dict(), model.config))):
+        shard = shardload.load_shard(release, Layout(), rank=0)
+        shardload.WeightSync(shard, source).run()
+        assert_same_weights(shard.tensors, expected)
+        shardload.export_checkpoint(source, tmp_path / str(number), release)
+        assert_same_weights(stored_tensors(tmp_path / str(number)), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
-def test_the_installed_transformers_reads_an_export_as_we_do(tmp_path):
+def test_the_installed_transformers_reads_an_export_as_we_do(family, tmp_path):
     from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
-    tiny_model("qwen3_moe").bfloat16().save_pretrained(tmp_path / "in")
-    shardload.export_checkpoint(tmp_path / "in", tmp_path / "out", "w4a16", group_size=16)
+    tiny_model(family).bfloat16().save_pretrained(tmp_path / "in")
+    shardload.export_checkpoint(tmp_path / "in", tmp_path / "out", "w4a16", group_size=8)
     options = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out", **options).state_dict()
     ours = shardload.from_pretrained(tmp_path / "out", device="cpu").state_dict()
@@ -239,6 +274,10 @@ def verified(folder, name="x.weight"):
 
 
 def test_verify_is_right_where_an_old_compressed_tensors_misreads_or_lacks_the_format(tmp_path):
+    dense_bits = COMMITTED / "ct-glm_moe_dsa-w3a16-g32-asym"
+    decoder = verified(dense_bits, "model.layers.0.self_attn.o_proj.weight")
+    assert (decoder != PLAIN) == has_version("compressed-tensors", "0.18")
+
     generator = torch.Generator().manual_seed(0)
     codes = torch.randn(12, 12, generator=generator).to(torch.float8_e4m3fn)
     ragged = {"weight": codes, "weight_scale": torch.rand(2, 2, generator=generator)}

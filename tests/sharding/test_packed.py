@@ -1,6 +1,7 @@
 """Packed shards: read back by decoders that are not ours, they give the dense shard's values."""
 
 import json
+import re
 from itertools import product
 
 import pytest
@@ -74,6 +75,7 @@ def test_packed_shards_hold_the_dense_shards_values(name, tmp_path):
             decoders |= assert_others_read_it(packed, dense, tmp_path / str(tried))
     assert tried >= 3
     too_new = ("block-ragged" in name or "mxfp6" in name) and not has_version("compressed-tensors", "0.20")
+    too_new |= bool(re.search("-w[3567]a", name)) and not has_version("compressed-tensors", "0.18")
     if name.startswith("ct-") and "gidx" not in name and not too_new:
         assert any(decoder.startswith("compressed-tensors") for decoder in decoders)
 
