@@ -75,7 +75,10 @@ def _tokenizers_in_memory() -> list[Any]:
     module = sys.modules.get("transformers.tokenization_utils_base")
     if module is None:
         return []
-    found = [held for held in gc.get_objects() if issubclass(type(held), module.PreTrainedTokenizerBase)]
+    classes = [module.PreTrainedTokenizerBase]
+    for base in classes:
+        classes += base.__subclasses__()
+    found = [held for held in gc.get_referrers(*classes) if type(held) in classes]
     # A traceback may keep one whose constructor failed.
     return [tokenizer for tokenizer in found if _has_length(tokenizer) and hasattr(tokenizer, "name_or_path")]
 
