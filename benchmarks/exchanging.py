@@ -9,16 +9,26 @@ from shardload import Layout, open_checkpoint, plan_shard
 from shardload.core.compile import compile_copies
 from shardload.core.exchange import Exchange, _Readable
 from shardload.ranks.communicator import Communicator
+from shardload.ranks.topology import Seat
 from shardload.sharding.plan import contents_of
 
-RANKS = 1024
+RANKS, RANKS_ON_A_HOST = 1024, 8
 
 
 class Enough(Exception):
     pass
 
 
-class Recording(Communicator):
+class AmongMany(Communicator):
+    """A rank to which all others say what it says itself, but for their hosts."""
+
+    def gather(self, message, kind, step=None):
+        if kind is Seat:
+            return [Seat(f"host{rank // RANKS_ON_A_HOST}") for rank in range(self.size)]
+        return [message] * self.size
+
+
+class Recording(AmongMany):
     """A rank that is alone. It stops once it has sent its digest and its needs."""
 
     def __init__(self) -> None:
@@ -26,13 +36,13 @@ class Recording(Communicator):
         self.sent = []
 
     def gather(self, message, kind, step=None):
-        self.sent += [] if kind is str else [message]
+        self.sent += [message] if kind is bytes else []
         if len(self.sent) == 2:
             raise Enough
-        return [message]
+        return super().gather(message, kind)
 
 
-class Replaying(Communicator):
+class Replaying(AmongMany):
     """Rank 0, which hears what the ranks of one replica recorded. The other replicas need the same."""
 
     def __init__(self, recorded: list[list]) -> None:
@@ -42,13 +52,13 @@ class Replaying(Communicator):
         self._replies = [digests * (RANKS // len(digests)), needs + (b"",) * (RANKS - len(needs))]
 
     def gather(self, message, kind, step=None):
-        return [message] * RANKS if kind is str else self._replies.pop(0)
+        return self._replies.pop(0) if kind is bytes else super().gather(message, kind)
 
 
 def exchange_planning(folder: Path, layout: Layout) -> str:
     checkpoint, recorded = open_checkpoint(folder), []
     files = list(checkpoint.files.values())
-    access = _Readable([file.version for file in files], {}, True)
+    access = _Readable([file.version for file in files], {}, True, None)
 
     def compiled(rank: int, comm: Communicator | None):
         exchange = comm and Exchange(comm, files, [access] * comm.size, read_once=True)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
-from exchanging import Enough
+from exchanging import AmongMany, Enough
 from measuring import table
 from sparse import write_sparse
 from sync_scale import trainers_source
@@ -28,7 +28,7 @@ RANKS, EXPERT_SHARES = 1024, 64
 OPTIONS = ExportOptions(AUTO, True, (), (), None, export.FILE_BYTES)
 
 
-class Echoing(Communicator):
+class Echoing(AmongMany):
     """A rank of many. The others answer as it does, except that `replies` are their messages of bytes, in turn."""
 
     def __init__(self, rank: int) -> None:
@@ -36,7 +36,7 @@ class Echoing(Communicator):
         self.rank, self.size, self.replies = rank, RANKS, []
 
     def gather(self, message, kind, step=None):
-        return self.replies.pop(0) if self.replies else [message] * RANKS
+        return self.replies.pop(0) if self.replies else super().gather(message, kind)
 
 
 class Recording(Communicator):

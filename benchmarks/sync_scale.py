@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from exchanging import Enough
+from exchanging import AmongMany, Enough
 from measuring import table
 from sparse import write_sparse
 from torch.distributed.device_mesh import init_device_mesh
@@ -45,7 +45,7 @@ class Recording(Communicator):
         return [True if kind is bool else message]
 
 
-class Replaying(Communicator):
+class Replaying(AmongMany):
     def __init__(self, rank: int, recorded: list[list[bytes]]) -> None:
         super().__init__()
         self.rank, self.size, self._replies = rank, RANKS, []
@@ -53,7 +53,7 @@ class Replaying(Communicator):
             self._replies += digests, [text * (digests.index(digests[at]) == at) for at, text in enumerate(texts)]
 
     def gather(self, message, kind, step=None):
-        return self._replies.pop(0) if kind is bytes else [True if kind is bool else message] * RANKS
+        return self._replies.pop(0) if kind is bytes else super().gather(kind is bool or message, kind)
 
 
 @contextmanager

@@ -1,8 +1,7 @@
 #!/usr/bin/env bash
-# On a machine with a GPU, in an environment with a CUDA build of torch and shardload's dev extra:
-# the GPU tests, then the GPU benchmark. Arguments go to pytest.
+# Run the GPU tests on this machine's GPUs, and print a report to paste into a bug:
+#   tests/gpu.sh [--simulated] [PYTEST ARGUMENTS]
+# It needs an environment with a CUDA build of torch and shardload's dev extra.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "This torch sees no GPU.")'
-python -m pytest --numprocesses auto --maxprocesses 8 tests/kernels/test_gpu.py "$@"
-python benchmarks/gpu.py
+exec python -m tests.gpu_report "$@"

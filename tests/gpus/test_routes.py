@@ -40,9 +40,7 @@ def sync_once(rank, release, state, config, trained, devices):
     report = sync.run()
     after = simulator().counts() if simulator() else {}
     if shard is not None:
-        assert_same_weights(
-            on_cpu(shard.tensors), load_shard(trained, Layout(), packed=True).tensors
-        )
+        assert_same_weights(on_cpu(shard.tensors), load_shard(trained, Layout(), packed=True).tensors)
     shares = [
         (after.get(key, 0) - before.get(key, 0)) / max(1, report.bytes_sent)
         for key in ("bytes over NCCL", "bytes to host")
@@ -84,3 +82,19 @@ def test_ranks_with_another_nccl_are_reached_over_gloo(steps):
 def test_a_group_without_nccl_is_warned_of(steps):
     results = with_gpus(4, 2, "gloo").run(sync_once, *steps, ["cuda"] * 4)
     assert results[0][1] == ["Weights will pass through the host. NCCL needs a group that has it."]
+
+
+def load_and_sync_everywhere(rank, release, state, config, trained):
+    group = dist.group.WORLD
+    shard = load_shard(
+        release, Layout(), group=group, packed=True, device="cuda", exchange="always", staging_bytes=1 << 18
+    )
+    assert_same_weights(on_cpu(shard.tensors), load_shard(release, Layout(), packed=True).tensors)
+    own = {} if rank else {name: tensor.cuda() for name, tensor in state.items()}
+    WeightSync(shard, from_tensors(own, config, group=group), group=group).run()
+    assert_same_weights(on_cpu(shard.tensors), load_shard(trained, Layout(), packed=True).tensors)
+    return True
+
+
+def test_a_load_and_a_sync_on_every_gpu_of_the_machine(steps):
+    with_gpus(torch.cuda.device_count() or 8, backend="nccl").run(load_and_sync_everywhere, *steps)
