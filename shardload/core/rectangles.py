@@ -15,7 +15,7 @@ _BYTES = unquantized(torch.uint8)
 
 
 def rectangles(**columns: np.ndarray) -> np.ndarray:
-    table = np.empty(len(columns["width"]), RECTANGLE)
+    table = np.zeros(len(columns["width"]), RECTANGLE)
     for name, column in columns.items():
         table[name] = column
     return table

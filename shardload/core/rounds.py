@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardload.core.chunks import batch_bounds
+from shardload.core.messages import ChunksMessage
 from shardload.core.needs import ADDRESS, HEIGHT, KEPT, PITCH, Needs, Ranks, window_keys
-from shardload.core.parcels import Audience, ChunksMessage, Delivery, Receipt
+from shardload.core.parcels import Audience, Delivery, Receipt
 from shardload.core.portions import Copies
 from shardload.ranks.topology import Topology
 
@@ -89,12 +90,18 @@ class RoundPlanner:
     def plan(self, needs: Needs, round_bytes: int) -> tuple[list[Round], Arrivals]:
         rounds: list[Round] = []
         arrivals: Arrivals = {}
-        rank, timetable = self._topology.rank, _Timetable(len(self._topology.seats), round_bytes)
+        rank, host = self._topology.rank, self._topology.hosts[self._topology.rank]
+        timetable = _Timetable(len(self._topology.seats), round_bytes)
         for stream in self._streams(needs, round_bytes):
             first_turn = len(rounds)
             readers = self._readers(stream, timetable)
             message_of = partial(
-                ChunksMessage, self._copies, audiences=stream.audiences, readers=readers, round_bytes=round_bytes
+                ChunksMessage,
+                self._copies,
+                self._topology,
+                audiences=stream.audiences,
+                readers=readers,
+                round_bytes=round_bytes,
             )
             message_count = len(stream.bounds) - 1
             if message_count == 1:  # single messages may share a round
@@ -106,17 +113,17 @@ class RoundPlanner:
             while len(rounds) < booked.stop:
                 rounds.append(Round())
 
-            own_audiences = np.flatnonzero([rank in audience.ranks for audience in stream.audiences])
+            own_audiences = np.flatnonzero([rank in audience.get(host, ()) for audience in stream.audiences])
             if not len(own_audiences) and rank not in loads:
                 continue
             for index, (first, last) in enumerate(pairwise(stream.bounds)):
                 number, windows = booked[index], needs.windows[stream.windows[first:last]]
                 if message_count > 1:
                     message = message_of(windows, turn=first_turn + index)
-                if delivery := message.delivery(self._topology):
+                if delivery := message.delivery():
                     rounds[number].served.append(delivery)
                 if len(own_audiences):
-                    rounds[number].received, staged_at = message.receipt(self._topology, own_audiences)
+                    rounds[number].received, staged_at = message.receipt(own_audiences)
                     own = windows[:, own_audiences].reshape(-1, *windows.shape[2:])
                     for key, places in zip(window_keys(own), staged_at.reshape(len(own), -1).tolist(), strict=True):
                         arrivals[key] = [number, *places]
@@ -129,7 +136,7 @@ class RoundPlanner:
         field_kinds = self._kind_of[self._copies.numbers_at(needs.windows[..., ADDRESS])]
         # A field that a chunk lacks counts as its codes, which come first and which every chunk has.
         field_kinds = np.where(needs.windows[..., HEIGHT], field_kinds, field_kinds[:, :1])
-        ranks_of, audience_with = cache(needs.ranks_of), cache(self._audience)
+        ranks_of, audience_with = cache(needs.ranks_of), cache(self._topology.by_host)
         streams = []
         for windows in needs.alike_chunks(field_kinds):
             kinds = np.unique(field_kinds[windows[:, 0]]).tolist()
@@ -143,7 +150,7 @@ class RoundPlanner:
             if not audiences:
                 continue
             receivers = tuple(sorted(set(chain.from_iterable(rank_sets))))
-            bounds = batch_bounds(_buffer_bytes(needs.windows[windows], audiences, owners, receivers), round_bytes)
+            bounds = batch_bounds(_buffer_bytes(needs.windows[windows], rank_sets, owners, receivers), round_bytes)
             if all(owners):
                 streams.append(_MessageStream(receivers, audiences, kinds, windows, bounds))
             else:  # each message of a scattered tensor has other readers
@@ -153,9 +160,6 @@ class RoundPlanner:
                     )
         # Large audiences go first, so that the smaller ones within them can then run side by side.
         return sorted(streams, key=lambda stream: (stream.part, -len(stream.receivers)))
-
-    def _audience(self, ranks: Ranks) -> Audience:
-        return Audience(frozenset(ranks), self._topology.by_host(ranks))
 
     def _readers(self, stream: _MessageStream, timetable: _Timetable) -> dict[Ranks, Ranks]:
         """Return who reads for each set of holders: the stream's own receivers, or else the nearest and least busy."""
@@ -173,7 +177,7 @@ class RoundPlanner:
 
 
 def _buffer_bytes(
-    windows: np.ndarray, audiences: list[Audience], owners: list[frozenset[int]], receivers: Ranks
+    windows: np.ndarray, rank_sets: list[Ranks], owners: list[frozenset[int]], receivers: Ranks
 ) -> np.ndarray:
     """Return the most that each chunk of a stream adds to the buffer of a receiver, or of a reader."""
     fewest_readers = len(receivers)
@@ -183,7 +187,7 @@ def _buffer_bytes(
     window_bytes = (windows[..., HEIGHT] * windows[..., KEPT]).sum(2)
     is_cut = (window_bytes != row_bytes[:, None]).any(1)
     readers_bytes = (row_bytes + is_cut * window_bytes.sum(1)) // fewest_readers
-    windows_of_a_rank = np.bincount([rank for audience in audiences for rank in audience.ranks]).max()
+    windows_of_a_rank = np.bincount(list(chain.from_iterable(rank_sets))).max()
     lands_apart = len(owners) > 1 or not all(owners)
     receivers_bytes = window_bytes.max(1) * windows_of_a_rank * (1 + lands_apart)
     most: np.ndarray = np.maximum(readers_bytes, receivers_bytes)

@@ -30,8 +30,7 @@ class Transfers:
 
     def __init__(self, rounds: Sequence[Round], links: Links, staging_bytes: int, fetcher: Fetcher) -> None:
         self._rounds, self._links, self._fetcher = rounds, links, fetcher
-        waits_for_relays = any(_relays_in(round_.received) for round_ in rounds if round_.received)
-        buffers_ahead = _BUFFERS_READ_AHEAD + (0 if waits_for_relays else RELAY_STEPS)
+        buffers_ahead = _BUFFERS_READ_AHEAD + (0 if links.spans_hosts else RELAY_STEPS)
         self._most_ahead = staging_bytes // ROUND_BUFFERS * buffers_ahead
         self._unstarted = deque(rounds)
         self._started: deque[tuple[list[torch.Tensor], Future[Any]]] = deque()
@@ -39,13 +38,13 @@ class Transfers:
     def read_ahead(self) -> None:
         """Start reading what this rank serves next. No other rank is involved."""
         while self._unstarted:
-            nbytes = sum(delivery.nbytes for delivery in self._unstarted[0].served)
+            nbytes = sum(delivery.parcels.nbytes for delivery in self._unstarted[0].served)
             bytes_ahead = sum(len(buffer) for buffers, _ in self._started for buffer in buffers)
             if self._started and bytes_ahead + nbytes > self._most_ahead:
                 return
             buffers, reads = [], []
             for delivery in self._unstarted.popleft().served:
-                buffers.append(buffer := self._outgoing_buffer(delivery.nbytes + STAGING_SLACK))
+                buffers.append(buffer := self._outgoing_buffer(delivery.parcels.nbytes + STAGING_SLACK))
                 reads += [(file, offset, buffer.numpy().data[place]) for file, offset, place in delivery.reads]
             self._started.append((buffers, self._fetcher.start(reads)))
 
@@ -64,7 +63,7 @@ class Transfers:
             own_parcels = self._add_sends(round_, step.sends)
             if receipt := round_.received:
                 buffer = self._add_receives(receipt, own_parcels, step, relaying)
-                last_step = relaying if any(parcel.is_relayed for parcel in receipt.parcels) else step
+                last_step = relaying if relaying.receives else step
                 last_step.write_actions.append(partial(_finish, receipt, buffer, decode, next(message_numbers)))
             step.write_actions.append(partial(advance, sum(delivery.read_bytes for delivery in round_.served)))
             yield step
@@ -79,7 +78,7 @@ class Transfers:
         own_parcels = deque[torch.Tensor]()
         for delivery, buffer in zip(round_.served, buffers, strict=True):
             copy_rectangles(delivery.cuts, buffer)
-            for place, peers in delivery.parcels:
+            for place, peers in delivery.parcels.outgoing():
                 parcel = buffer[place]
                 sends += [(parcel, peer) for peer in peers if peer != self._links.rank]
                 if self._links.rank in peers:
@@ -89,8 +88,8 @@ class Transfers:
     def _add_receives(
         self, receipt: Receipt, own_parcels: deque[torch.Tensor], step: FilledStep, relaying: FilledStep
     ) -> torch.Tensor:
-        buffer = torch.empty(receipt.nbytes + STAGING_SLACK, dtype=torch.uint8, device=self._links.device)
-        for place, sender, is_relayed, relays in receipt.parcels:
+        buffer = torch.empty(receipt.parcels.nbytes + STAGING_SLACK, dtype=torch.uint8, device=self._links.device)
+        for place, sender, is_relayed, relays in receipt.parcels.incoming():
             parcel = buffer[place]
             if sender == self._links.rank:
                 parcel.copy_(own_parcels.popleft(), non_blocking=True)
@@ -103,10 +102,6 @@ class Transfers:
         if self._links.device.type == "cpu":
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         return devices.pinned_bytes(nbytes)
-
-
-def _relays_in(receipt: Receipt) -> bool:
-    return any(parcel.is_relayed or parcel.relays for parcel in receipt.parcels)
 
 
 def _finish(receipt: Receipt, buffer: torch.Tensor, decode: Decode, number: int) -> None:

@@ -30,6 +30,7 @@ class Links:
 
     def __init__(self, comm: Communicator, topology: Topology) -> None:
         self.rank, self.device, self.check = topology.rank, topology.device, comm.check
+        self.spans_hosts = len(set(topology.hosts)) > 1
         self._comm, self._topology = comm, topology
         self._groups: list[PrivateGroup] = []
         """They are in the order of their use, with gloo's last."""

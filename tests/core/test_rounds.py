@@ -52,7 +52,7 @@ def play(plans, staged):
     with Fetcher() as fetcher:
         steps_by_rank = []
         for rank, (rounds, _) in enumerate(plans):
-            links = SimpleNamespace(rank=rank, device=CPU)
+            links = SimpleNamespace(rank=rank, device=CPU, spans_hosts=True)
             transfers = Transfers(rounds, links, ROUND_BYTES * ROUND_BUFFERS, fetcher)
             steps_by_rank.append(transfers._steps(staged[rank].__setitem__, lambda _: None))
         for steps in zip_longest(*steps_by_rank):
