@@ -23,6 +23,7 @@ from shardload.errors import LayoutError, Result
 from shardload.ranks.background import Background
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import local_tensor
+from shardload.ranks.folders import claimed_folders
 from shardload.ranks.process import rank_device
 from shardload.ranks.wire import GRACE_SECONDS
 from shardload.sharding.load import load_position, open_for_shards
@@ -147,8 +148,9 @@ class _Job:
                 raise LayoutError("--verify reads safetensors files by their own config.json. Export them first.")
             if args.stack_experts:
                 raise LayoutError("--verify goes by the stored names. Leave out --stack-experts.")
-        if args.save is not None and self._comm.rank == 0:
-            with AtomicWrite(args.save, args.overwrite, local_paths(self.opened.files.values())) as atomic_write:
+        if args.save is not None:
+            atomic_write = AtomicWrite(args.save, args.overwrite, local_paths(self.opened.files.values()))
+            with claimed_folders(self._comm, atomic_write, may_be_local=True):
                 refuse_model_in(atomic_write.destination)
 
     def _describe(
