@@ -19,7 +19,8 @@ from shardload.deferred.tensor import UnreadTensor
 from shardload.engines.masking import concealed, revealed
 from shardload.engines.misreadings import check_group_indexes
 from shardload.errors import LayoutError
-from shardload.ranks.communicator import Communicator
+from shardload.ranks.communicator import Communicator, Group
+from shardload.ranks.groups import backends_of
 from shardload.storage.directories import Access
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
@@ -52,6 +53,13 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
                 f"--model-loader-extra-config does not suit --load-format shardload: {error}. It takes "
                 f"{', '.join(cls.__struct_fields__)}."
             ) from None
+
+
+def group_of(coordinator: Any) -> Group:
+    """Return the one of an engine's two groups to load with. An exchange uses NCCL only if its group has that."""
+    has_nccl = "nccl" in backends_of(coordinator.device_group).values()
+    group: Group = coordinator.device_group if has_nccl else coordinator.cpu_group
+    return group
 
 
 def open_checked(comm: Communicator, source: str, access: Access, options: Options, is_whole: bool) -> Checkpoint:

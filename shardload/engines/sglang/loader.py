@@ -17,7 +17,7 @@ from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, TensorSource
 from shardload.deferred.tensor import unread
 from shardload.engines.forms import STORED, present
-from shardload.engines.loading import Options, Pairs, loading, open_checked
+from shardload.engines.loading import Options, Pairs, group_of, loading, open_checked
 from shardload.engines.locating import location_among
 from shardload.engines.schemes import EngineCuts
 from shardload.engines.sglang.adapting import on_this_thread, usual_config
@@ -142,7 +142,7 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
     def _together(self, has_peers: bool) -> Iterator[Communicator]:
         # Under elastic expert parallelism, a rank may start while the others are serving.
         is_alone = not has_peers or self.load_config.load_group is None or get_exec().moe.elastic_ep_backend
-        with together(None if is_alone else get_parallel().tp_group.cpu_group, self._start.options.timeout) as comm:
+        with together(None if is_alone else group_of(get_parallel().tp_group), self._start.options.timeout) as comm:
             yield comm
 
     def _open(self, comm: Communicator, source: Any, model: Any) -> _Opened:

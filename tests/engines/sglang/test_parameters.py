@@ -1,11 +1,13 @@
 """SGLang's models get the same bits from shardload as from SGLang's default loader."""
 
+import json
 import threading
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from shardload import open_checkpoint
 from tests.engines.sglang.rig import (
     LAYOUTS,
     OURS,
@@ -20,6 +22,8 @@ from tests.engines.sglang.rig import (
     values,
     values_of,
 )
+from tests.rigs import simulated_gpu
+from tests.support.clusters import require_gpus
 from tests.support.making import REFERENCES, copy_of, edited_json, edited_tensors, write_moe
 from tests.support.models import tiny_model
 from tests.support.servers import free_ports
@@ -61,6 +65,53 @@ def test_each_pipeline_stage_reads_its_own_layers(made):
     for log in check_same(parameters, made("qwen-w4a16"), "--pp-size", "2"):
         ((_, share, _),) = reads(log)
         assert share < 60
+
+
+def placed_by(slots):
+    return "--init-expert-location", json.dumps({"physical_to_logical_map": slots})
+
+
+@pytest.mark.parametrize("name", ["qwen-bf16", "deepseek-bf16"])
+def test_experts_go_to_their_given_slots_and_to_those_of_a_rearrangement(name, made):
+    """Two experts have a second slot. After SGLang's balancer has moved them all, an update from disk follows."""
+    folder = made(name)
+    config = open_checkpoint(folder).config
+    count = config.get("n_routed_experts") or config["num_experts"]
+    first = [[(3 * layer - slot) % count for slot in range(count + 2)] for layer in range(2)]
+    second = [slots[::-1] for slots in first]
+    flags = (*LAYOUTS["tp2-ep"], "--ep-num-redundant-experts", "2", "--ep-dispatch-algorithm", "dynamic")
+
+    def rearranged_and_updated(runner):
+        from sglang.srt.eplb.expert_location import ExpertLocationMetadata, get_global_expert_location_metadata
+
+        started = parameters(runner)
+        moved = ExpertLocationMetadata.init_by_mapping(runner.model_config, torch.tensor(second))
+        get_global_expert_location_metadata().update(moved, update_layer_ids=[0, 1])
+        assert runner.weight_updater.update_weights_from_disk(str(folder), "shardload")[0]
+        return started, parameters(runner)
+
+    started, updated = zip(*values(rearranged_and_updated, folder, *flags, *placed_by(first), *OURS), strict=True)
+    assert differing(started, values(parameters, folder, *flags, *placed_by(first))) == []
+    assert differing(updated, values(parameters, folder, *flags, *placed_by(second))) == []
+    assert unloaded(started) == [] != differing(started, updated)
+
+
+def test_the_exchange_gets_the_device_group_only_if_that_has_nccl(made):
+    """A group whose NCCL is the simulator's stands in for a GPU server's."""
+
+    def groups_used(runner):
+        from sglang.srt.runtime_context import get_parallel
+
+        coordinator = get_parallel().tp_group
+        with runner.loader._together(True) as comm:
+            on_cpus = comm.group is coordinator.cpu_group
+        simulated_gpu.install(2)
+        coordinator.device_group = torch.distributed.new_group(backend="nccl")
+        with runner.loader._together(True) as comm:
+            return on_cpus, comm.group is coordinator.device_group
+
+    require_gpus(2, alone=False)
+    assert values(groups_used, made("qwen-bf16"), *OURS, *LAYOUTS["tp2"]) == [(True, True)] * 2
 
 
 def test_deepseeks_loader_stays_on_its_thread_only_for_shardload(made):
