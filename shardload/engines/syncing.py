@@ -29,9 +29,8 @@ from shardload.deferred.sources import (
 )
 from shardload.deferred.views import StridedView, cut_of
 from shardload.engines.loading import read_kept_tensors
-from shardload.errors import LayoutError, listing
+from shardload.errors import LayoutError
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_packed
-from shardload.models.accounting import Claims
 from shardload.quantize.calibration import CALIBRATED_ROLES
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import StoredTensor
@@ -45,15 +44,14 @@ _BLOCK_BYTES = 16  # a part's axis `b` counts blocks of this many bytes, and `x`
 class Reload(Protocol):
     """An engine's way to take new weights. Between `start` and `finish`, its parameters are laid out as stored."""
 
-    is_unfinished: bool
-
     def start(self) -> None: ...
     def finish(self) -> None: ...
+    def check_can_keep(self, names: Collection[str]) -> None: ...
     def freeze_repacked(self, kept: Collection[int], written: Collection[int]) -> set[int]: ...
 
 
 class EngineModel(LoadedDestination):
-    """It serves one sync after another. The first loads the model from its checkpoint once more, to record its loader.
+    """It serves one sync after another. Making it loads the model from its checkpoint once more, to record its loader.
 
     A weight that a sync leaves out is loaded from the checkpoint, or kept if an earlier sync has written it.
     """
@@ -61,23 +59,30 @@ class EngineModel(LoadedDestination):
     def __init__(
         self, model: Any, shown: Callable[[], tuple[Checkpoint, Sequence[TensorSource | Known]]], reload: Reload
     ) -> None:
-        """`shown` gives the checkpoint and the tensors that the engine takes for it. Its errors reach every rank."""
-        self._module, self._shown, self._reload = model, shown, reload
-        self._recorded: list[Use] | None = None
+        """`shown` gives the checkpoint and the tensors that the engine takes for it."""
+        self._module, self._reload = model, reload
+        self._checkpoint, self._tensors = shown()
+        super().__init__(self._checkpoint.config, self._checkpoint.modelopt_config, self._checkpoint, None)
+        self._parts: dict[object, tuple[Weight, Field]] = {}
+        for weight in self._checkpoint.weights.values():
+            for field in weight.encoding.fields:
+                self._parts[_address(weight.parts[field.part])] = weight, field
+        self._deliverable = {tensor.name for tensor in self._tensors if self._weights_of(tensor)}
         self._copies: dict[str, list[Copy]] = {}
         self._synced: set[str] = set()
         """The tensors that no longer have the checkpoint's values."""
+        self._recorded = self._record()
+        self.can_replay = True
+        """It is False once the loader has failed, since the loader may no longer do what was recorded."""
 
-    def match(self, source: Checkpoint) -> Claims:
-        if self._recorded is None:
-            self._checkpoint, self._tensors = self._shown()
-        origin = self._checkpoint
-        super().__init__(origin.config, origin.modelopt_config, origin, None)
-        self._parts: dict[object, tuple[Weight, Field]] = {}
-        for weight in origin.weights.values():
-            for field in weight.encoding.fields:
-                self._parts[_address(weight.parts[field.part])] = weight, field
-        return super().match(source)
+    @property
+    def left_out(self) -> set[str]:
+        """The tensors that the present sync could bring, and does not."""
+        return self._deliverable - self._delivered
+
+    def file_stamps(self) -> list[str]:
+        """Return texts that change when the checkpoint's files do."""
+        return [file.stamp() for file in self._checkpoint.files.values()]
 
     def held_weights(self) -> Iterator[HeldWeight]:
         for name, weight in self._checkpoint.weights.items():
@@ -90,8 +95,6 @@ class EngineModel(LoadedDestination):
 
     def add_requests(self, requests: Requests) -> None:
         self._delivered = {tensor.name for tensor in self._tensors if self._is_delivered(tensor, requests)}
-        if self._recorded is None:
-            self._recorded = self._record()
         self._uses = self._keeping(self._recorded, self._synced - self._delivered)
         delivered = [copies for name, copies in self._copies.items() if name in self._delivered]
         self.request_copies(requests, chain.from_iterable(delivered))
@@ -111,28 +114,24 @@ class EngineModel(LoadedDestination):
         try:
             self._load(Replay(self._loader(), self._synced, self._uses))
         except Exception:
-            self._recorded = None  # the next sync starts from the checkpoint
+            self.can_replay = False
             raise
         self._reload.finish()
 
     def _record(self) -> list[Use]:
-        """Record all that any sync could bring, so that connecting again need not write."""
-        self._copies, self._synced = {}, set()
-        names = {tensor.name for tensor in self._tensors if self._weights_of(tensor)}
+        """Record all that any sync could bring, so that connecting need not write."""
         self._reload.freeze_repacked((), ())
         self._reload.start()
         own = [*self._module.parameters(), *self._module.buffers()]
-        recording = Recording(self._loader(), names, own, self._deliver)
+        recording = Recording(self._loader(), self._deliverable, own, self._deliver)
         self._load(recording)
         self._reload.finish()
         return recording.uses
 
     def _keeping(self, recorded: list[Use], kept: set[str]) -> list[Use]:
         """Return the uses for a replay, in which the `kept` tensors get the values that they have now."""
-        if kept and self._reload.is_unfinished:
-            raise LayoutError(
-                f"The last update failed halfway, so {listing(sorted(kept), 3)} cannot be kept. Send those too."
-            )
+        if kept:
+            self._reload.check_can_keep(kept)
         in_place = {_storage_of(use.dst) for use in recorded if use.name in kept and use.values is None}
         written = _storages_for(self._delivered, recorded) if kept else set()
         frozen = self._reload.freeze_repacked(in_place, written)

@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
-from functools import cache, wraps
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache, partial, wraps
 from pkgutil import resolve_name
 from typing import Any
 
@@ -29,7 +30,13 @@ _EXTRA = "model_loader_extra_config"
 _EXTRA_FLAG = "--model-loader-extra-config"
 _FRONTEND_FLAG = " --args-json "
 _OWN_KEYS = ("source", "storage_options")
-_TRANSFER_CALLS = ("init_weight_transfer_engine", "start_weight_update", "update_weights", "finish_weight_update")
+_TRANSFER_CALLS = (
+    "init_weight_transfer_engine",
+    "start_weight_update",
+    "update_weights",
+    "finish_weight_update",
+    "reload_weights",
+)
 _RESETS = "shardload_resets_prefix_cache"
 
 
@@ -142,13 +149,28 @@ def _attempt(worker: Any, method: str, *args: Any, **options: Any) -> list[Excep
         check_attributes(worker, WORKER_ATTRIBUTES)
     except LayoutError as error:
         return [error]
+    transfer = worker.weight_transfer_engine
+    transfer.guard = partial(_as_update, worker)
     try:
         getattr(worker, method)(*args, **options)
     except (ShardloadError, RuntimeError, ValueError) as error:
-        if worker.weight_transfer_engine.is_whole and not worker._weight_update_active:
+        if transfer.is_whole and not worker._weight_update_active:
             worker._incomplete_weight_updates.discard(False)  # or the server would report that it is not ready
         return [error]
+    if method == "reload_weights":
+        transfer.note_reload()
     return []
+
+
+@contextmanager
+def _as_update(worker: Any) -> Iterator[None]:
+    """The worker lends its KV cache for the block, and is not ready again until its weights are whole."""
+    worker.start_weight_update()
+    try:
+        yield
+    finally:
+        with suppress(LayoutError):  # they are not whole
+            worker.finish_weight_update()
 
 
 _WRAPPERS: dict[str, Callable[..., Any]] = {

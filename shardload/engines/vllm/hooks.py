@@ -7,7 +7,7 @@ from typing import Any
 from shardload.errors import LayoutError, listing
 
 NAME = "shardload"
-TESTED = "0.35.0"
+TESTED = ("0.35.0", "0.36.0")
 
 FORM = "shardload_form"
 """An attribute of the model's config, which reaches the workers. It is "" until one of them has chosen a form."""
@@ -27,11 +27,13 @@ _DEFAULT_LOADER = "vllm.model_executor.model_loader.default_loader.DefaultModelL
 NEEDED = (
     f"{STARTUP_LOGGER}.log_non_default_args",
     f"{FRONTEND_LOGGER}.RustFrontendProcessManager",
+    f"{_DEFAULT_LOADER}.on_sleep",
+    f"{_DEFAULT_LOADER}.on_wake_up",
     f"{_DEFAULT_LOADER}._prepare_weights",
     f"{_DEFAULT_LOADER}._get_weights_iterator",
     "vllm.model_executor.layers.fused_moe.RoutedExperts._map_global_expert_id_to_local_expert_id",
 )
-"""The functions that write those log lines, and the private methods that are called. The loader checks for them."""
+"""The functions that write those log lines or tell of a sleep, and the private methods that are called."""
 
 # Private attributes of single objects. They exist only at run time, so `check_attributes` is called before their use.
 WORKER_ATTRIBUTES = ("_weight_update_active", "_incomplete_weight_updates")
@@ -46,6 +48,6 @@ def refuse_absent(absent: list[str]) -> None:
     if absent:
         installed = getattr(import_module("vllm"), "__version__", "an unknown version")
         raise LayoutError(
-            f"shardload's plugin is for vLLM {TESTED}, and {installed} is installed. This vLLM lacks "
-            f"{listing(absent)}. Install vllm=={TESTED}, or upgrade shardload."
+            f"shardload's plugin is for vLLM {' and '.join(TESTED)}, and {installed} is installed. This vLLM lacks "
+            f"{listing(absent)}. Install vllm=={TESTED[-1]}, or upgrade shardload."
         )

@@ -20,7 +20,7 @@ from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known
 from shardload.deferred.tensor import unread
 from shardload.engines.forms import STORED, Presentation, described, present, presentations, with_prefix
-from shardload.engines.loading import Options, Pairs, loading, open_checked
+from shardload.engines.loading import Options, Pairs, group_of, loading, open_checked
 from shardload.engines.locating import location_among
 from shardload.engines.misreadings import misreading
 from shardload.engines.schemes import EngineCuts
@@ -30,6 +30,7 @@ from shardload.engines.vllm.config import reason_of
 from shardload.engines.vllm.experts import with_experts_repeated
 from shardload.engines.vllm.forms import cuts_of, expecting, for_kv_cache, reorders_correctly, tell_what_headers_say
 from shardload.engines.vllm.hooks import FORM, NAME
+from shardload.engines.vllm.placement import check_experts_unmoved
 from shardload.engines.vllm.sources import folder_of, usual_loader
 from shardload.errors import CheckpointError, LayoutError
 from shardload.ranks.communicator import Communicator, together
@@ -110,6 +111,7 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
                 refuse_unfilled(unfilled, "vLLM", model, model_config.model, f"--config-format {NAME} may help.")
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **options: Any) -> None:
+        check_experts_unmoved(vllm_config.parallel_config, model)
         with self._loading(model, model_config, repeats=False) as (self._pairs, _):  # vLLM counts what is reloaded
             try:
                 super().reload_model(vllm_config, model_config, model, **options)
@@ -148,7 +150,7 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
             yield self._comm
             return
         try:
-            with together(get_tp_group().cpu_group, self._options.timeout) as self._comm:
+            with together(group_of(get_tp_group()), self._options.timeout) as self._comm:
                 yield self._comm
         finally:
             self._comm = None

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.direct import direct_reload_active
 
+from shardload.engines.vllm.condition import Condition
 from shardload.engines.vllm.hooks import MODEL_ATTRIBUTES, check_attributes
 from shardload.errors import LayoutError, listing
 
 _SAMPLED_BYTES = 4096
+_HALFWAY = "The last update failed halfway"
 
 
 class _SavedTensor(NamedTuple):
@@ -28,18 +31,22 @@ class _SavedTensor(NamedTuple):
 class DirectReload:
     """Storages are known by their addresses, which a reload keeps."""
 
-    def __init__(self, model: Any, vllm_config: Any, model_config: Any, device: torch.device) -> None:
-        self._model, self._vllm_config, self._model_config, self._device = model, vllm_config, model_config, device
+    def __init__(self, model: Any, vllm_config: Any, device: torch.device, condition: Condition) -> None:
+        self._model, self._vllm_config, self._device, self._condition = model, vllm_config, device, condition
         self._samples: dict[int, torch.Tensor] = {}
         """Some bytes of each storage, from before it was last repacked."""
         self._frozen: list[torch.nn.Module] = []
         self._saved: list[_SavedTensor] = []
-        self.is_unfinished = False
+
+    @property
+    def damage(self) -> str | None:
+        """Why the weights are not whole, if they are not. A reload of vLLM's own may have failed too."""
+        return _HALFWAY if direct_reload_active(self._model) else self._condition.damage
 
     def start(self) -> None:
         with set_current_vllm_config(self._vllm_config):
             start_reload(self._model)
-        self.is_unfinished = True
+        self._condition.damage = _HALFWAY
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -51,14 +58,22 @@ class DirectReload:
         frozen = {_address_of(saved.data) for saved in self._saved}
         self._samples |= {address: sample for address, sample in self._sampled() if address not in frozen}
         check_attributes(self._model, MODEL_ATTRIBUTES)
-        layers = self._model._ckpt_modules
-        self._model._ckpt_modules = [(name, layer) for name, layer in layers if layer not in self._frozen]
+        layers = self._model._ckpt_modules  # a list of pairs in vLLM 0.35, and then a mapping
+        reloaded = [(name, layer) for name, layer in dict(layers).items() if layer not in self._frozen]
+        self._model._ckpt_modules = type(layers)(reloaded)
         try:
             with set_current_vllm_config(self._vllm_config):
-                finish_reload(self._model, self._model_config, self._device)
+                finish_reload(self._model, self._vllm_config.model_config, self._device)
         finally:
             self._model._ckpt_modules = layers
-        self.is_unfinished = False
+        self._condition.damage = None
+
+    def check_can_keep(self, names: Collection[str]) -> None:
+        """Raise unless the present values of these tensors can be read."""
+        listed = listing(sorted(names), 3)
+        if self.damage:
+            raise LayoutError(f"{self.damage}, so {listed} cannot be kept. Send those too.")
+        self._condition.check_awake(f"to keep {listed}, which an earlier sync wrote and this one leaves out")
 
     def freeze_repacked(self, kept: Collection[int], written: Collection[int]) -> set[int]:
         """Leave the layers that have repacked a `kept` storage out of the next reloads. Return their storages."""

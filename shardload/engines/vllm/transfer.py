@@ -1,9 +1,13 @@
 """vLLM's weight transfer backend `shardload`: each worker is a receiving rank of a `WeightSync`."""
 
 import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
@@ -12,13 +16,30 @@ from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tensors import from_tensors
 from shardload.engines.syncing import EngineModel
+from shardload.engines.vllm.condition import Condition
 from shardload.engines.vllm.hooks import NAME
 from shardload.engines.vllm.loader import VllmLoader, logger
+from shardload.engines.vllm.placement import check_experts_stay
 from shardload.engines.vllm.reloading import DirectReload
-from shardload.errors import LayoutError, as_flag
+from shardload.errors import LayoutError, as_flag, listing
+from shardload.models.accounting import Claims
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.joining import join_group
+from shardload.sync.destinations import SyncDestination
 from shardload.sync.sync import WeightSync
+
+_LOAD_FORMATS = (
+    NAME,
+    "auto",
+    "dummy",
+    "fastsafetensors",
+    "hf",
+    "instanttensor",
+    "mistral",
+    "runai_streamer",
+    "safetensors",
+)
+"""After these, a load from the checkpoint loses nothing."""
 
 
 @dataclasses.dataclass
@@ -41,26 +62,56 @@ class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
     """The schedule is fixed, so an update needs nothing."""
 
 
+class _Refusal(SyncDestination):
+    """It stands in for a model that cannot be updated, so that every rank of the sync learns why."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def match(self, source: Checkpoint) -> Claims:
+        raise self._error
+
+
 class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
+    """A worker makes it straight after its load. Its loader is recorded then, when a reload changes no weight."""
+
     init_info_cls, update_info_cls = InitInfo, UpdateInfo
     supports_draft_weight_update = False
-    _sync: WeightSync | None = None
-    _group: Any = None
-    _origin: object = None
-    """The checkpoint for which the destination was made. A reload from disk may replace it."""
+
+    def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: torch.nn.Module) -> None:
+        super().__init__(config, vllm_config, device, model)
+        self.guard: Callable[[], AbstractContextManager[None]] = nullcontext
+        """It makes a block one of the worker's updates. `adapting.py` sets it once the worker serves."""
+        self._condition = Condition(model, vllm_config.load_config)
+        self._reload = DirectReload(model, vllm_config, device, self._condition)
+        self._destination: EngineModel | None = None
+        self._stamps: list[str] = []
+        """Those of the destination's files, when the model was last loaded."""
+        self._origin = self._current_origin()
+        """The checkpoint for which the destination was made. A reload from disk may replace it."""
+        self._sync: WeightSync | None = None
+        self._group: Any = None
+        try:
+            self._record()
+        except Exception as error:
+            if not self.is_whole:
+                raise
+            logger.warning("shardload: no trainer can connect. %s", error)
 
     @property
     def is_whole(self) -> bool:
-        return self._origin is None or not self._reload.is_unfinished
+        return self._reload.damage is None
+
+    def note_reload(self) -> None:
+        """vLLM has loaded all of the weights itself."""
+        self._condition.damage = None
+        if self._destination is not None:
+            self._stamps = self._destination.file_stamps()
 
     def init_transfer_engine(self, info: InitInfo) -> None:
         as_flag("reset_prefix_cache", info.reset_prefix_cache)
         self.shutdown()
-        origin = self.model_config.model, self.model_config.revision
-        if self._origin != origin:
-            self._reload = DirectReload(self.model, self.vllm_config, self.model_config, self.device)
-            self._origin = origin
-            self._destination = EngineModel(self.model, self._shown, self._reload)
+        destination = self._destination_or_refusal()
         parallel = self.parallel_config
         rank = info.rank_offset + parallel.data_parallel_index * parallel.world_size + parallel.rank
         with allowing(info.allow):
@@ -69,44 +120,82 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
             )
             options = {"group": self._group, "timeout": info.timeout}
             source = from_tensors({}, None, **options)
-            self._sync = WeightSync(self._destination, source, strict=info.strict, **options)
+            self._sync = WeightSync(destination, source, strict=info.strict, **options)
 
     def start_weight_update(self) -> None:
         """The reload waits for the sync's checks, so that a refused update leaves the model as it is."""
-        if self._sync is None:
-            raise LayoutError("Call init_weight_transfer_engine first, while the trainer builds its WeightSync.")
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))
         devices.synchronize(self.device)  # vLLM's own method would raise on a CPU
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        assert self._sync is not None
+        if self._sync is None or self._destination is None:
+            raise LayoutError("Call init_weight_transfer_engine first, while the trainer builds its WeightSync.")
+        self._condition.check_awake("to update them")
+        origin = self._current_origin()
+        if origin != self._origin and self._destination.left_out:
+            raise LayoutError(
+                f"vLLM has reloaded from {origin[0]} since the trainer connected, and this update would undo that for "
+                f"{listing(sorted(self._destination.left_out), 3)}, which the trainer leaves out. Connect again."
+            )
         report = self._sync.run()
+        self._origin = origin  # nothing is left of any other checkpoint
         self._destination.load_delivered()
         logger.info("shardload: received %s bytes in %.2f seconds.", f"{report.bytes_received:,}", report.seconds)
 
     def finish_weight_update(self) -> None:
         if not self.is_whole:
-            raise LayoutError("The last update failed halfway. Connect again, and send one that succeeds.")
+            raise LayoutError(
+                f"{self._reload.damage}. Send an update that succeeds. After a failure, connect again first."
+            )
 
     def shutdown(self) -> None:
         group, self._group, self._sync = self._group, None, None
         if group in dist.distributed_c10d._world.pg_map:  # destroying the default group destroys all
             dist.destroy_process_group(group)
 
-    def _shown(self) -> tuple[Checkpoint, list[Any]]:
+    def _current_origin(self) -> tuple[str, str | None, list[str]]:
+        return self.vllm_config.model_config.model, self.vllm_config.model_config.revision, self._stamps
+
+    def _destination_or_refusal(self) -> SyncDestination:
+        """Only a reload from another checkpoint, or a loader that has failed, calls for a new recording."""
+        if self._destination and self._destination.can_replay and self._origin == self._current_origin():
+            return self._destination
+        try:
+            return self._record()
+        except Exception as error:
+            return _Refusal(error)
+
+    def _check_settings(self) -> None:
+        check_experts_stay(self.parallel_config)
         if not reloads_directly(self.model):
             raise LayoutError(
                 f"The {NAME} backend needs vLLM's direct reloads. Leave VLLM_RELOAD_MODE at auto, and serve without "
                 "LoRA, offloading or online quantization."
             )
-        if self.parallel_config.enable_eplb:
-            raise LayoutError(f"The {NAME} backend writes each expert to a fixed slot. Serve without --enable-eplb.")
-        config = self.vllm_config.load_config
+        if (load_format := self.vllm_config.load_config.load_format) not in _LOAD_FORMATS:
+            raise LayoutError(
+                f"The {NAME} backend loads the model's safetensors files, and --load-format {load_format} may have "
+                f"given it other weights. Use one of {', '.join(_LOAD_FORMATS)}."
+            )
+
+    def _record(self) -> EngineModel:
+        self._check_settings()
+        self._condition.check_awake(f"to record how it loads {self.vllm_config.model_config.model}")
+        self._destination, damage = None, self._reload.damage
+        with self.guard(), set_current_vllm_config(self.vllm_config):
+            self._destination = EngineModel(self.model, self._shown, self._reload)
+            self._condition.damage = damage  # the checkpoint's values are no substitute for an update that was lost
+        self._stamps = self._destination.file_stamps()
+        self._origin = self._current_origin()
+        return self._destination
+
+    def _shown(self) -> tuple[Checkpoint, list[Any]]:
+        config, model_config = self.vllm_config.load_config, self.vllm_config.model_config
         options = config.model_loader_extra_config if config.load_format == NAME else {}
         loader = VllmLoader(dataclasses.replace(config, load_format=NAME, model_loader_extra_config=options))
-        checkpoints, tensors, _ = loader.gather(Communicator(), self.model, self.model_config)
+        checkpoints, tensors, _ = loader.gather(Communicator(), self.model, model_config)
         if not checkpoints:
-            raise LayoutError(f"{self.model_config.model} has no safetensors files, which the {NAME} backend needs.")
+            raise LayoutError(f"{model_config.model} has no safetensors files, which the {NAME} backend needs.")
         return checkpoints[0], tensors

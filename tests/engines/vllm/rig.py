@@ -20,6 +20,16 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"  # its sampler would be compiled in each
 os.environ.pop("TRITON_INTERPRET", None)
 
 import torch  # noqa: E402
+
+# vLLM's CPU worker replaces these, and the simulated GPUs need them.
+_REPLACED = {
+    torch: "Event Stream",
+    torch.Tensor: "pin_memory record_stream",
+    torch.cuda: "Event Stream set_stream current_stream stream",
+    torch.accelerator: "set_stream current_stream synchronize empty_cache get_memory_info",
+}
+TORCHS_OWN = [(owner, name, getattr(owner, name)) for owner, names in _REPLACED.items() for name in names.split()]
+
 from vllm import LLM, ModelRegistry, SamplingParams  # noqa: E402
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config  # noqa: E402
 
@@ -112,7 +122,7 @@ def described(model):
         name: (
             str(parameter.dtype),
             tuple(parameter.shape),
-            parameter.data.contiguous().view(-1).view(torch.uint8).numpy().tobytes(),
+            parameter.data.contiguous().view(-1).view(torch.uint8).cpu().numpy().tobytes(),
         )
         for name, parameter in model.named_parameters()
     }
@@ -126,7 +136,8 @@ def parameters(model, **options):
 def assert_same_parameters(first, second):
     for ours, theirs in zip(first, second, strict=True):
         assert ours.keys() == theirs.keys()
-        assert [name for name in ours if ours[name] != theirs[name]] == []
+        differing = [name for name in ours if ours[name] != theirs[name]]
+        assert not differing, differing
 
 
 def generate(llm):

@@ -149,6 +149,7 @@ def test_an_fp8_cache_gets_the_calibrated_scales_in_any_form(name, module, form,
     assert forked(cache_scales, folder, **BOTH)[0] == ([(1.0, 1.0)] * layers, "auto")
 
 
+@pytest.mark.both_releases
 def test_each_flag_asks_for_the_other_where_it_is_needed():
     with pytest.raises(EngineError, match=r"word-aligned packing .* Add --config-format shardload"):
         forked(generated, REFERENCES["ct-qwen3_moe-w3a16-g32-asym-aligned-old"], **OURS)

@@ -8,13 +8,15 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from shardload import export_checkpoint, open_checkpoint
-from tests.engines.vllm.ranks import built, loaded_both_ways, loader_for, on_vllm_ranks
+from shardload.engines.vllm.hooks import TESTED
+from tests.engines.vllm.ranks import built, loaded, loaded_both_ways, loader_for, on_vllm_ranks
 from tests.engines.vllm.rig import (
     BOTH,
     LAYOUTS,
@@ -52,16 +54,15 @@ def both_loaders(config):
     """Each builds, loads and prepares a model, as a worker does. An error stands for the parameters."""
     states = []
     for load_format in ("auto", "shardload"):
-        config.compilation_config.static_forward_context.clear()
         torch.use_deterministic_algorithms(True)  # so that `torch.empty` fills what no loader writes
         try:
-            states.append(described(loader_for(load_format).load_model(config, config.model_config)))
+            states.append(described(loaded(config, load_format)))
         except (ValueError, RuntimeError) as error:
             states.append({"error": str(error)})
     return states
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["tp1", "tp2", pytest.param("tp2-ep", marks=pytest.mark.both_releases)])
 @pytest.mark.parametrize("name", [name for name in REFERENCES if re.match(LOADS_HERE, name)])
 def test_parameters_are_bit_equal(name, layout):
     ranks, log = on_vllm_ranks(both_loaders, REFERENCES[name], **LAYOUTS[layout])
@@ -163,6 +164,7 @@ def test_a_missing_tensor_stops_every_rank(absent, message, int4, tmp_path):
     assert "WorkerProc" in str(caught.value)
 
 
+@pytest.mark.both_releases
 def test_repeating_experts_changes_no_parameter(tmp_path):
     source = write_moe(tmp_path, 4, moe_intermediate_size=64, num_experts=8)
     repeated, seen = (
@@ -187,11 +189,11 @@ def test_a_truncated_file_stops_the_start_in_any_form(int4, tmp_path):
 def test_empty_weight_shapes_become_true_ones(int4, tmp_path):
     with edited_tensors(folder := copy_of(int4, tmp_path)) as tensors:
         tensors.update({name: tensor[:0] for name, tensor in tensors.items() if name.endswith("weight_shape")})
-    ours, _ = on_vllm_ranks(lambda config: loaded(config, "shardload"), folder, **LAYOUTS["tp2-ep"])
-    assert_same_parameters(ours, on_vllm_ranks(lambda config: loaded(config, "auto"), int4, **LAYOUTS["tp2-ep"])[0])
+    ours, _ = on_vllm_ranks(lambda config: unprepared(config, "shardload"), folder, **LAYOUTS["tp2-ep"])
+    assert_same_parameters(ours, on_vllm_ranks(lambda config: unprepared(config, "auto"), int4, **LAYOUTS["tp2-ep"])[0])
 
 
-def loaded(config, load_format):
+def unprepared(config, load_format):
     torch.use_deterministic_algorithms(True)
     loader_for(load_format).load_weights(model := built(config), config.model_config)
     return described(model)
@@ -229,7 +231,10 @@ def reloaded(first, second, mode, **options):
         return generate(llm)
 
 
-@pytest.mark.parametrize(("mode", "bits", "layout"), [("layerwise", 3, "tp2-ep"), ("direct", 16, "tp1")])
+@pytest.mark.both_releases
+@pytest.mark.parametrize(
+    ("mode", "bits", "layout"), [("layerwise", 3, "tp2-ep"), ("direct", 16, "tp1"), ("auto", 3, "tp2")]
+)
 def test_reloading_gives_the_new_model(mode, bits, layout, tmp_path):
     for number, name in enumerate(("old", "new"), start=1):
         model = tiny_model("qwen3_moe", vocab_size=256, hidden_size=64, moe_intermediate_size=32).bfloat16()
@@ -284,10 +289,19 @@ def target_and_draft(config, folder):
     return described(target), described(draft)
 
 
+@pytest.mark.both_releases
 def test_a_draft_model_gets_a_form_of_its_own(int4, tmp_path):
     draft = write_moe(tmp_path, 5, moe_intermediate_size=64)
     ((target, ours),), _ = on_vllm_ranks(target_and_draft, int4, draft, **BOTH)
     assert_same_parameters([target, ours], [*forked(parameters, int4)[0], *forked(parameters, draft, **BOTH)[0]])
+
+
+@pytest.mark.both_releases
+def test_the_plugin_names_this_release_as_tested():
+    from vllm import __version__
+
+    assert __version__ == version("vllm")
+    assert __version__ in TESTED
 
 
 def test_the_plugin_imports_nothing_heavy():
@@ -328,6 +342,7 @@ def test_experts_that_are_stacked_as_transformers_holds_them(family, tmp_path):
     assert_same_parameters(ours, forked(parameters, tmp_path / "separate")[0])
 
 
+@pytest.mark.both_releases
 def test_no_secret_is_logged_or_raised(int4):
     secret = "planted-secret"
 
@@ -371,6 +386,7 @@ def test_a_vllm_that_lacks_a_wrapped_function_stops_only_those_who_ask(int4):
         forked(started, **OURS)
 
 
+@pytest.mark.both_releases
 def test_three_methods_are_replaced_and_both_lines_of_arguments_are_masked():
     def logged():
         from vllm.entrypoints.common import startup

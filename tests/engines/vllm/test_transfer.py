@@ -2,33 +2,38 @@
 
 import multiprocessing
 import re
-from contextlib import suppress
 from fnmatch import fnmatchcase
 
 import pytest
 import torch
 
-from shardload import ShardloadError, WeightSync, from_tensors, join_group, open_checkpoint
+from shardload import WeightSync, from_tensors, join_group, open_checkpoint
 from tests.engines.vllm.rig import (
     BOTH,
     LAYOUTS,
     PROMPTS,
     EngineError,
     SamplingParams,
-    assert_same_parameters,
     engine,
     forked,
     generate,
     state_of,
 )
+from tests.engines.vllm.updating import (
+    KEY,
+    SIZES,
+    TRANSFER,
+    assert_as_started_anew,
+    connect,
+    free_address,
+    stepped,
+    update,
+)
 from tests.support.checking import read_all
 from tests.support.making import REFERENCES, write
-from tests.support.servers import free_ports
 from tests.support.syncing import exported, train, trainer
 
-TRANSFER = {"weight_transfer_config": {"backend": "shardload"}}
-SIZES = {"vocab_size": 256, "hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 256, "num_hidden_layers": 1}
-STEPS, KEY = 2, "planted-join-key"
+STEPS = 2
 
 
 def training(address, size, state, config, options):
@@ -40,7 +45,7 @@ def training(address, size, state, config, options):
 
 
 def updated(folder, state, config, sync_options=None, **options):
-    address, size = f"tcp://127.0.0.1:{free_ports(1)[0]}", 1 + options.get("tensor_parallel_size", 1)
+    address, size = free_address(), 1 + options.get("tensor_parallel_size", 1)
     arguments = (address, size, state, config, sync_options or {})
     with engine(folder, **TRANSFER, **options) as llm:
         multiprocessing.get_context("fork").Process(target=training, args=arguments).start()
@@ -56,23 +61,12 @@ def updated(folder, state, config, sync_options=None, **options):
         return after, llm.collective_rpc(state_of)
 
 
-def started(folder, **options):
-    with engine(folder, **TRANSFER, **options) as llm:
-        return generate(llm), llm.collective_rpc(state_of)
-
-
-def assert_as_started_anew(outcome, folder, **options):
-    expected, _ = forked(started, folder, **options)
-    assert_same_parameters(outcome[1], expected[1])
-    assert outcome[0] == expected[0]
-
-
 @pytest.mark.parametrize(
     ("form", "layout", "flags"),
     [
         ("bf16", "tp2", {}),
         ("w4a16", "tp2-ep", {}),
-        ("fp8_block", "tp1", {}),
+        pytest.param("fp8_block", "tp1", {}, marks=pytest.mark.both_releases),
         ("w3a16", "tp2", BOTH),
         ("nvfp4", "tp1", BOTH),
     ],
@@ -116,37 +110,6 @@ def test_weights_that_the_trainer_leaves_out_stay(tmp_path):
     assert_as_started_anew(outcome, exported(state, config, tmp_path / "new", old))
 
 
-def sending(address, size, states, config, select):
-    group = join_group(address, 0, size, key=KEY, timeout=60)
-    held = {name: tensor.clone() for name, tensor in states[0].items()}
-    with suppress(ShardloadError):
-        sync = WeightSync(None, from_tensors(held, config, group=group), group=group, timeout=60, select=select)
-        for state in states:
-            torch._foreach_copy_(list(held.values()), list(state.values()))
-            with suppress(ShardloadError):
-                sync.run()
-
-
-def connect(llm, states, config, select=None, **info):
-    """Start a new trainer, which sends each of the states in turn."""
-    address, size = f"tcp://127.0.0.1:{free_ports(1)[0]}", 1 + llm.llm_engine.vllm_config.parallel_config.world_size
-    multiprocessing.get_context("fork").Process(target=sending, args=(address, size, states, config, select)).start()
-    info |= {"address": address, "rank_offset": 1, "world_size": size, "key": KEY}
-    llm.init_weight_transfer_engine({"init_info": info})
-
-
-def update(llm):
-    llm.start_weight_update()
-    llm.update_weights({"update_info": {}})
-    llm.finish_weight_update()
-
-
-def stepped(state, step):
-    state = {name: tensor.clone() for name, tensor in state.items()}
-    train(state, step)
-    return state
-
-
 def cached_tokens(llm):
     (result,) = llm.generate({"prompt_token_ids": PROMPTS[-1]}, SamplingParams(max_tokens=1, detokenize=False))
     return result.num_cached_tokens
@@ -181,7 +144,10 @@ def through_several_trainers(folder, first, second, config, select, **options):
         return selected, (generate(llm), llm.collective_rpc(state_of))
 
 
-@pytest.mark.parametrize(("form", "select", "layout"), [("w4a16", "*.q_proj.*", "tp2"), ("bf16", "*.experts.*", "tp1")])
+@pytest.mark.parametrize(
+    ("form", "select", "layout"),
+    [pytest.param("w4a16", "*.q_proj.*", "tp2", marks=pytest.mark.both_releases), ("bf16", "*.experts.*", "tp1")],
+)
 def test_only_an_update_changes_a_weight_and_only_one_that_it_selects(form, select, layout, tmp_path):
     """The cache is reset unless that is turned off, and a refused update leaves the answers as they were."""
     state, config = trainer(**SIZES)
