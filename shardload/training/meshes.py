@@ -3,9 +3,10 @@
 import atexit
 import time
 import uuid
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -52,7 +53,7 @@ def _own_subgroup(comm: Communicator, partition: list[list[int]], device: torch.
     names = comm.gather(known[-1].group_name if known else None, str | None, "a list of process groups")
     if all(names[rank] is not None and names[rank] == names[ranks[0]] for ranks in partition for rank in ranks):
         return known[-1]
-    make = partial(_make_all, partition, comm.rank, description, timeout)
+    make = partial(_split_default_group, own, description, timeout)
     if not is_default:  # torch would need the ranks outside the group too
         name = f"{description} {comm.from_first(lambda: uuid.uuid4().hex, str)}"
         make = partial(subgroup, parent, own, name, description, timeout)
@@ -61,32 +62,33 @@ def _own_subgroup(comm: Communicator, partition: list[list[int]], device: torch.
     return group
 
 
-def _make_all(partition: list[list[int]], rank: int, description: str, timeout: float) -> dist.ProcessGroup:
-    """Make every subgroup, and only then raise any error, since the other ranks wait within `new_group`.
+def _split_default_group(own: list[int], description: str, timeout: float) -> dist.ProcessGroup:
+    """Return a group of the ranks `own`. Every rank of the job calls this once, each with the ranks of its own group.
 
-    torch names groups by counting them. The count must come out the same on every rank, or no later group connects.
+    `new_group` would need a call for each subgroup, and with `device_id=` each call is a split that all ranks join.
     """
-    usual = c10d._get_default_timeout(dist.get_backend())
-    seconds = min(timeout, usual.total_seconds())
-    errors: list[BaseException] = []
-    for number, ranks in enumerate(partition, start=c10d._world.group_count):
-        started = time.monotonic()
-        for _ in range(2):
-            try:
-                dist.new_group(ranks, timedelta(seconds=seconds), group_desc=description)
-                break
-            except BaseException as error:
-                errors.append(error)
-                if _named(number) or time.monotonic() - started >= seconds:
-                    break
-                c10d._world.group_count = number
-        c10d._world.group_count = number + 1
-        if rank in ranks and (own := _named(number)):
-            own.set_timeout(usual)  # the call's time-out was only for connecting
-    if errors:
-        raise errors[0]
-    return cast(dist.ProcessGroup, own)
+    world, backend = cast(dist.ProcessGroup, default_group()), dist.get_backend()
+    name: Any = f"{c10d._world.group_count}_{own[0]}"
+    c10d._world.group_count += 1  # even if this rank then fails, or no later group would connect
+    usual = c10d._get_default_timeout(backend)
+    limit = timedelta(seconds=min(timeout, usual.total_seconds()))
+    arguments = len(own), own.index(world.rank()), own, backend, c10d._get_default_store(), name
+    options: dict[str, Any] = {"timeout": limit, "device_id": world.bound_device_id, "group_desc": description}
+    started = time.monotonic()
+    try:
+        c10d._new_process_group_helper(*arguments, **options)
+    except Exception:
+        # The other ranks wait for this one, and until their time-out they could not use their store.
+        if _named(name) is None and time.monotonic() - started < limit.total_seconds():
+            with suppress(Exception):
+                c10d._new_process_group_helper(*arguments, **options)
+        raise
+    finally:
+        if (group := _named(name)) is not None:
+            c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(own)}
+            group.set_timeout(usual)  # the call's time-out was only for connecting
+    return cast(dist.ProcessGroup, group)
 
 
-def _named(number: int) -> "dist.ProcessGroup | None":
-    return next((group for group, name in c10d._world.pg_names.items() if name == str(number)), None)
+def _named(name: str) -> "dist.ProcessGroup | None":
+    return next((group for group, known in c10d._world.pg_names.items() if known == name), None)
