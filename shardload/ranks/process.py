@@ -47,13 +47,22 @@ def rank_device(device: torch.device | str | int | None) -> torch.device | str |
     default = default_device()
     if device is not None and str(device) != default.type:
         return device
-    if default.index == 0 and _bound_index() is None and (own := _local_rank() % devices.count()):
+    if (own := passed_over_device(device)) is not None:
         warn(
-            f"This process has already used {default}, so it loads there, though its rank's own is "
-            f"{default.type}:{own}. Call `set_device({own})` before anything else touches a GPU, or pass "
-            f'device="{default}" if that is meant.'
+            f"This process has already used {default}, so it loads there, though its rank's own is {own}. Call "
+            f'`set_device({own.index})` before anything else touches a GPU, or pass device="{default}" if that '
+            "is meant."
         )
     return default
+
+
+def passed_over_device(device: torch.device | str | int | None) -> torch.device | None:
+    """Return the rank's own device, if `device` would mean device 0 only because this process has used that one."""
+    default = default_device()
+    if (device is not None and str(device) != default.type) or default.index != 0 or _bound_index() is not None:
+        return None
+    own = _local_rank() % devices.count()
+    return torch.device(default.type, own) if own else None
 
 
 def thread_share(ranks_on_node: int = 1) -> int:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from shardload import devices
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.checkpoint.locate import HUB_ID
@@ -30,13 +29,14 @@ from shardload.models.load import fill_among
 from shardload.models.saved_adapter import SavedAdapter, open_adapted
 from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_in
 from shardload.ranks.launched import join_launched_job
-from shardload.ranks.process import default_group, rank_device
+from shardload.ranks.process import default_group
 from shardload.sharding.layout import Layout
 from shardload.sharding.load import outcome_of
 from shardload.sharding.plan import check_job_size, check_layout
 from shardload.sharding.shard import Report
 from shardload.storage.directories import FOLDER_FILES, Access
 from shardload.training.loaded import equip
+from shardload.training.model_device import check_device, select_device
 from shardload.training.parallelism import Parallelism
 from shardload.training.peft_hook import record_revision
 
@@ -82,7 +82,7 @@ def from_pretrained(
         group = default_group() if alone else join_launched_job(seconds_in(timeout))
     with logged("from_pretrained", source) as call, call.together(group, timeout) as comm, allowing(allow):
         layout, options = check_layout(layout), parse_keywords(keywords, dtype, device, model_class, trust_remote_code)
-        options = dataclasses.replace(options, device=_select_device(options.device))
+        options = dataclasses.replace(options, device=select_device(comm, layout, options.device))
         checkpoint, adapter = open_adapted(comm, source, options.access)
         loader = Loader(comm, checkpoint.files, progress=progress)
         model, report, _, heads = load_model(loader, checkpoint, layout, started, options, packed)
@@ -145,6 +145,7 @@ def load_model(
     if layout.world_size > 1:
         facts["the model's class or settings"] = [type(model).__name__, dict(options.model.overrides)]
     comm.agree(facts, LayoutError)
+    check_device(comm, layout, device)
     with phase("dividing the model"):
         division = parallelism.division()
         division.apply(model, comm, device)
@@ -192,10 +193,3 @@ def _check_group(comm: Communicator, layout: Layout) -> None:
         raise LayoutError(f"{layout} needs a `group` within the default group. For separate jobs, use load_shard.")
     if layout.pp > 1:
         raise LayoutError(f"transformers runs the stages of {layout} only on the default group. Leave out `group`.")
-
-
-def _select_device(device: Device) -> torch.device:
-    """Return the model's device, and make it the current one, as NCCL and DTensors expect."""
-    where = resolve_device(rank_device(device))
-    devices.select(where)
-    return where
