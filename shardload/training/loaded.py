@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._distributed_c10d import _resolve_process_group
 
+from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator, Group
 from shardload.training.division import Division
 from shardload.training.lockstep import Lockstep, lockstep_of
@@ -50,6 +51,14 @@ class LoadedModel:
             return resize(new_num_tokens, pad_to_multiple_of, *args, **options)
         with whole_vocabulary(self, lockstep, new_num_tokens, pad_to_multiple_of):
             return resize(new_num_tokens, pad_to_multiple_of, *args, **options)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        if (lockstep := lockstep_of(self)) is not None:
+            raise LayoutError(
+                f"{lockstep.layout} has divided the model, so DataParallel cannot copy it. Leave that out, and start "
+                "the job with torchrun, with one rank for each GPU."
+            )
+        return super()._replicate_for_data_parallel()  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """pickle finds a class by its name, which leads to the original."""

@@ -4,6 +4,7 @@ peft adds an adapter's product to the whole stack in each forward pass. Here a r
 only its packed bytes. So each of peft's wrappers around such experts gets the methods below in place of its own.
 """
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -44,6 +45,22 @@ def take_over(wrapper: Any, experts: Any) -> None:
     methods: dict[str, Any] = {"update_layer": _add, "_activate_lora": _applied, "merge": _merge, "unmerge": _unmerge}
     require_names("peft", type(wrapper), methods)
     vars(wrapper).update({key: partial(method, wrapper) for key, method in methods.items()})
+
+
+def bind_replica(replica: Any) -> None:
+    """Make DataParallel's copy of a wrapper apply its own adapter to its own experts, and not the original's."""
+    if "_activate_lora" in vars(replica):
+        replica._activate_lora = partial(_applied, weakref.proxy(replica))  # a cycle would keep each step's copies
+
+
+def check_replicable(model: nn.Module) -> None:
+    """peft's own way to apply an adapter to a stack needs a parameter, and DataParallel's copies have none."""
+    for name, module in model.named_modules():
+        if type(module).__name__ == "ParamWrapper" and "_activate_lora" not in vars(module):
+            raise LayoutError(
+                f"The Trainer uses DataParallel on several GPUs, and peft cannot run its adapter of {name} in that. "
+                "Start the script with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
+            )
 
 
 def _mesh_of(experts: Any, stack: Any) -> DeviceMesh | None:

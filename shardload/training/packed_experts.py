@@ -3,7 +3,7 @@
 import copy
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from shardload.boxes import Box, Region, Shape, as_region, ceil_div, located, narrowed, region_shape, runs_of, shape_of
+from shardload.checkpoint.adapters import Factors
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, Piece, lazy
@@ -97,6 +98,8 @@ class PackedExperts(ShardedExperts, PackedModule):
         self._scratch = scratch
         self._matrices: dict[str, list[LazyTensor]] = {}
         """Each stack's matrices, by slot. Their sources' offsets count from the start of the stack's bytes."""
+        self._checked: set[tuple[str, int, torch.dtype]] = set()
+        """The matrices that are known to fit a dtype. A check waits for the GPU, and FSDP moves them at each step."""
         self.placeholders = {name: getattr(original, name).detach() for name in (self._inner, "down_proj")}
         self.merged, self.whole_bytes = {}, {}
         for name in self.placeholders:
@@ -123,6 +126,7 @@ class PackedExperts(ShardedExperts, PackedModule):
             buffer = self._parameters[key] = _PackedBytes(new, requires_grad=False)
             buffer.ds_shape = whole.shape
         self._scratch.runners.clear()
+        self._checked.clear()
         return [Copy(_as_destination(local, buffer.data), src) for local, src in kept.values()]
 
     def bytes_for(self, whole: LazyTensor) -> int:
@@ -170,14 +174,24 @@ class PackedExperts(ShardedExperts, PackedModule):
                 "Each rank has its own packed experts, and FSDP or DDP has taken them for the same. Load the model "
                 "again, and leave out DDP, or pass the experts as FSDP's ignored_params."
             )
-        with swapped(
-            vars(self), adapters={name: [*merged, *self.adapters.get(name, ())] for name, merged in self.merged.items()}
-        ):
+        adapters = {}
+        for name, merged in self.merged.items():
+            to_own_device = partial(torch.Tensor.to, device=getattr(self, name).device)  # DataParallel copies none
+            adapters[name] = [_converted(factors, to_own_device) for factors in merged] + self.adapters.get(name, [])
+        with swapped(vars(self), adapters=adapters):
             return super().forward(*args, **options)  # type: ignore[no-any-return]
 
-    def _apply(self, *args: Any, **options: Any) -> Any:
+    def _apply(self, fn: Any, recurse: Any = True) -> Any:
         self._scratch.release()  # or a move would leave memory behind on the old device
-        return super()._apply(*args, **options)
+        for name, merged in self.merged.items():
+            self.merged[name] = [_converted(factors, fn) for factors in merged]
+        return super()._apply(fn, recurse)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        """Each of DataParallel's copies runs on a GPU and a thread of its own."""
+        replica = super()._replicate_for_data_parallel()
+        replica._scratch = Scratch(self._scratch.elements)
+        return replica
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with swapped(vars(self), _parameters=self._floats()):
@@ -219,7 +233,8 @@ class PackedExperts(ShardedExperts, PackedModule):
             runner = Runner(
                 compile_copies([Copy(matrix, _read_from(src, TensorFile(name, packed)))], WHOLE, batch_bytes=WHOLE)
             )
-            runner.run()
+            runner.run(check_values=(name, slot, like.dtype) not in self._checked)
+            self._checked.add((name, slot, like.dtype))
             runners[key] = packed.data_ptr(), runner
         return matrix
 
@@ -228,6 +243,10 @@ def packed_bytes(weight: QuantizedTensor, region: Region) -> int:
     """Return the bytes that are kept for a region of a weight."""
     kept = {_widened(weight, box) for box in product(*region) if all(box)}
     return sum(_placed(weight, region_shape(region), 0)[1] for region in kept)
+
+
+def _converted(factors: Factors, convert: Callable[[torch.Tensor], torch.Tensor]) -> Factors:
+    return factors._replace(left=convert(factors.left), right=convert(factors.right))
 
 
 def _widened(weight: QuantizedTensor, box: Box) -> Region:

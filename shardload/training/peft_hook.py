@@ -26,6 +26,9 @@ def _on_new_child(wrapper: Any, name: str, wrapped: Any) -> None:
     """A wrapper of peft's is given the module that it wraps before it makes its adapter."""
     if name not in ("base_layer", "original_module", "base_model") or not type(wrapper).__module__.startswith("peft."):
         return
+    if vars(wrapper).get("_is_replica"):  # DataParallel has copied it, and gives it its parameters later
+        lora.bind_replica(wrapper)
+        return
     if name == "base_model":
         _name_revision(wrapped)
         return

@@ -52,6 +52,11 @@ class Routing:
         places.append([-1])  # some routers give an id beyond the experts for a choice that is dropped
         most = max(map(len, places))
         self._places = torch.tensor([[len(holders), *(holders * most)[:most]] for holders in places], device="cpu")
+        self._places_by_device: dict[torch.device, torch.Tensor] = {}
+
+    def release(self) -> None:
+        """Give up the copies of the table of places."""
+        self._places_by_device.clear()
 
     def __call__(
         self, tokens: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor, compute: Compute
@@ -103,8 +108,9 @@ class Routing:
 
     def _places_of(self, experts: torch.Tensor) -> torch.Tensor:
         """Return each choice's rank and slot as one number, or -1."""
-        self._places = self._places.to(experts.device)
-        rows = self._places[experts.flatten().clamp(max=len(self._places) - 1)]
+        if experts.device not in self._places_by_device:
+            self._places_by_device[experts.device] = self._places.to(experts.device)
+        rows = self._places_by_device[experts.device][experts.flatten().clamp(max=len(self._places) - 1)]
         turns = torch.arange(len(rows), device=rows.device) // experts.shape[1] % rows[:, 0]
         return rows.gather(1, 1 + turns[:, None])[:, 0]
 

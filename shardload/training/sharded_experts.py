@@ -81,10 +81,14 @@ class ShardedExperts(nn.Module):
         outputs = self._route(hidden_states[rows[:, 0]], experts, hidden_states.new_ones(rows.shape), compute)
         return torch.zeros_like(hidden_states).index_copy(0, rows[:, 0], outputs.to(hidden_states.dtype))
 
+    def _apply(self, *args: Any, **options: Any) -> Any:
+        self._route.release()  # or a move would leave memory behind on the old device
+        return super()._apply(*args, **options)
+
     def _floats(self) -> dict[str, Any]:
-        return {
-            name: stack for name, stack in self._parameters.items() if stack is not None and stack.is_floating_point()
-        }
+        """DataParallel's copies have their stacks as plain attributes."""
+        stacks = {name: getattr(self, name, None) for name in self.regions}
+        return {name: stack for name, stack in stacks.items() if stack is not None and stack.is_floating_point()}
 
     def _own(self, name: str, parameter: Any) -> torch.Tensor:
         if self.ranks is None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shardload.kernels.dispatch import runs_in_triton
 from tests.support.clusters import needs_simulator, simulator, with_gpus
 
 pytestmark = needs_simulator
@@ -43,3 +44,12 @@ def test_nccl_needs_a_gpu_for_each_rank():
     assert with_gpus(2).run(add_up) == [([3.0, 3.0], {0}), ([3.0, 3.0], {1})]
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):
         with_gpus(2, gpus=1).run(add_up)
+
+
+def launch_a_kernel(rank):
+    return runs_in_triton(torch.ones(1, device="cuda"))
+
+
+def test_triton_runs_if_it_is_asked_for():
+    pytest.importorskip("triton")
+    assert with_gpus(1, simulated={"triton": True}).run(launch_a_kernel) == [True]
