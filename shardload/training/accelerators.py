@@ -17,6 +17,7 @@ from shardload.models.private_names import require_names
 from shardload.models.swapping import swapped
 from shardload.ranks.process import default_group
 from shardload.training import optimizers
+from shardload.training.checkpoint_folders import check_complete, check_shared
 from shardload.training.lockstep import Lockstep, lockstep_of
 from shardload.training.subclasses import override
 
@@ -63,24 +64,32 @@ class _ShardedAccelerator(Accelerator):  # type: ignore[misc]
         with swapped(self.__dict__, gather=lambda tensors: recursively_apply(once, gather(tensors))):
             return super().gather_for_metrics(input_data)
 
-    def save_state(self, *args: Any, **options: Any) -> Any:
-        with swapped(self.__dict__, _models=self._whole_models()), optimizers.without_state(self._optimizers):
-            folder = super().save_state(*args, **options)
+    def save_state(self, output_dir: Any = None, *args: Any, **options: Any) -> Any:
         group = self.lockstep.group
+        check_shared(self._folder_of_states(output_dir), group)  # before accelerate deletes older states
+        with swapped(self.__dict__, _models=self._whole_models()), optimizers.without_state(self._optimizers):
+            folder = super().save_state(output_dir, *args, **options)
         dcp.save(self._sharded_states(), checkpoint_id=Path(folder, _MODEL_FOLDER), process_group=group)  # type: ignore[attr-defined]
         optimizers.save_state(self._optimizers, self._models, folder, group)
         return folder
 
-    def load_state(self, *args: Any, **options: Any) -> None:
-        folders = []
+    def load_state(self, input_dir: Any = None, *args: Any, **options: Any) -> None:
+        group, folders = self.lockstep.group, []
+        check_complete(os.path.expanduser(input_dir or self._folder_of_states(None)), group)
         with (
             swapped(self.__dict__, _models=self._whole_models()),
             self.register_load_state_pre_hook(lambda _, folder: folders.append(folder)),
         ):
-            super().load_state(*args, **options)
-        group = self.lockstep.group
+            super().load_state(input_dir, *args, **options)
         dcp.load(self._sharded_states(), checkpoint_id=Path(folders[0], _MODEL_FOLDER), process_group=group)  # type: ignore[attr-defined]
         optimizers.load_state(self._optimizers, self._models, folders[0], group)
+
+    def _folder_of_states(self, given: Any) -> Path:
+        if self.project_configuration.automatic_checkpoint_naming:
+            return Path(self.project_dir, "checkpoints")
+        if given is None:
+            raise ValueError("Pass the state's folder, or set automatic_checkpoint_naming.")
+        return Path(given)
 
     def _whole_models(self) -> list[Any]:
         return [model for model in self._models if lockstep_of(model) is None]

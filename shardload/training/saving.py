@@ -15,6 +15,7 @@ from shardload.models.entries import PackedModule, fsdp_modules
 from shardload.models.swapping import swapped
 from shardload.ranks.communicator import Communicator, together
 from shardload.ranks.dtensors import is_dtensor
+from shardload.training.checkpoint_folders import check_shared
 
 
 def save_whole(
@@ -33,9 +34,12 @@ def save_whole(
     state = options.get("state_dict")
     # A state dict that is whole already may be on one rank alone.
     is_gathered = state is not None and not has_stages and not any(map(is_dtensor, state.values()))
-    if options.get("distributed_checkpoint") or not is_spread:
+    if not is_spread:
         return save(*args, **options)
     group = None if group_name is None else _resolve_process_group(group_name)
+    if options.get("distributed_checkpoint"):
+        check_shared(args[0] if args else options["save_directory"], group)
+        return save(*args, **options)
     if is_gathered:
         return _save_alone(model, save, args, options) if state and (group is None or group.rank() == 0) else None
     state = model.state_dict() if state is None else state

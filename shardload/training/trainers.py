@@ -4,6 +4,7 @@ Neither the Trainer nor accelerate lets a model say how it is sharded. So `watch
 given the model. They change only the object that gets such a model, by giving it a subclass.
 """
 
+import os
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from pathlib import Path
@@ -19,14 +20,16 @@ from shardload.models.private_names import require_names
 from shardload.models.swapping import swapped
 from shardload.training import optimizers
 from shardload.training.accelerators import adapt_accelerator
+from shardload.training.checkpoint_folders import check_complete, check_shared
 from shardload.training.loaded import ARGUMENTS
 from shardload.training.lockstep import lockstep_of
+from shardload.training.lora import check_replicable
 from shardload.training.subclasses import override
 from shardload.training.trl_trainers import adapt_trl_trainer
 from shardload.versions import has_version
 
 Method = Callable[..., Any]
-_LOADING_METHODS = ("_load_from_checkpoint", "_load_best_model")
+_LOADING_METHODS = ("_load_from_checkpoint", "_load_best_model", "_wrap_model")
 _SHARDING_METHODS = (
     *("create_accelerator_and_postprocess", "get_tp_size", "_save"),
     *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
@@ -46,6 +49,12 @@ class _LoadingTrainer(Trainer):  # type: ignore[misc]
         if not self._fill_from(self.state.best_model_checkpoint):
             super()._load_best_model()
 
+    def _wrap_model(self, *args: Any, **options: Any) -> Any:
+        wrapped = super()._wrap_model(*args, **options)
+        if isinstance(wrapped, nn.DataParallel):
+            check_replicable(wrapped)
+        return wrapped
+
     def _fill_from(self, folder: str) -> bool:
         """Return False for a checkpoint of adapters, FSDP or DeepSpeed, which the Trainer reads correctly."""
         if base_model_of(self.model) is not self.model or self.is_fsdp_enabled or self.is_deepspeed_enabled:
@@ -61,6 +70,21 @@ class _ShardedTrainer(_LoadingTrainer):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         _adapt_own_accelerator(self)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        group = self.accelerator.lockstep.group
+        if resume_from_checkpoint is True or self._needs_shared_folder():
+            check_shared(self.args.output_dir, group)
+        if isinstance(resume_from_checkpoint, str | os.PathLike):
+            check_complete(resume_from_checkpoint, group)
+        return super().train(resume_from_checkpoint, *args, **options)
+
+    def _needs_shared_folder(self) -> bool:
+        """Only the first rank writes a model's weights, while peft writes an adapter on each node that saves."""
+        settings = self.args
+        if settings.save_on_each_node and base_model_of(self.model) is self.model:
+            return True
+        return settings.save_strategy != "no" and (settings.load_best_model_at_end or not settings.save_only_model)
 
     def get_tp_size(self) -> int:
         return int(self.accelerator.ranks_per_batch)
@@ -81,6 +105,7 @@ class _ShardedTrainer(_LoadingTrainer):
         self._has_saved = True
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        check_shared(output_dir, self.accelerator.lockstep.group)  # a callback may ask for a save that was not planned
         optimizers.save_state([self.optimizer], [self.model], output_dir, self.accelerator.lockstep.group)
         with optimizers.without_state([self.optimizer]):
             super()._save_optimizer_and_scheduler(output_dir)

@@ -2,8 +2,10 @@
 
 import hashlib
 import sys
+import uuid
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -73,18 +75,36 @@ def adapt_trl_trainer(trainer: Any) -> None:
     if getattr(trainer.args, "precompute_ref_log_probs", False):
         require_names("trl", trainer, ["_precompute_ref_logps"])
     if hasattr(trainer, "_precompute_ref_logps") and trainer.args.world_size > 1:
-        trainer._precompute_ref_logps = partial(_precompute_into_one_file, trainer._precompute_ref_logps)
+        trainer._precompute_ref_logps = partial(_precompute_for_all, trainer.accelerator, trainer._precompute_ref_logps)
 
 
-def _precompute_into_one_file(precompute: Callable[..., Any], dataset: Any, *args: Any, **options: Any) -> Any:
-    """The first rank writes a cache for all to read. For data in memory, each rank would make up its own name."""
+def _precompute_for_all(
+    accelerator: Any, precompute: Callable[..., Any], dataset: Any, *args: Any, **options: Any
+) -> Any:
+    """TRL's first rank writes a cache for all to read. They may not share its disk, so each is sent a copy."""
+    from datasets.fingerprint import get_temporary_cache_files_directory  # type: ignore[import-untyped]
 
-    def first_ranks_path(fingerprint: str) -> str:
-        paths = [type(dataset)._get_cache_file_path(dataset, fingerprint)]
-        dist.broadcast_object_list(paths, src=0)
-        return str(paths[0])
+    path = Path(get_temporary_cache_files_directory(), f"{uuid.uuid4().hex}.arrow")
+    usual_path = dataset._get_cache_file_path
 
-    with swapped(vars(dataset), _get_cache_file_path=first_ranks_path):
+    def send_cache() -> None:
+        contents = [path.read_bytes() if accelerator.is_main_process and path.exists() else None]
+        dist.broadcast_object_list(contents, src=0)
+        if contents[0] is not None and not accelerator.is_main_process:
+            path.write_bytes(contents[0])
+
+    def own_path(fingerprint: str) -> str:
+        nonlocal path
+        dataset._get_cache_file_path = usual_path  # later calls are for other files
+        if accelerator.is_main_process:
+            path = Path(usual_path(fingerprint))
+        send_cache()  # an earlier run may have left it
+        return str(path)
+
+    with (
+        swapped(vars(dataset), _get_cache_file_path=own_path),
+        swapped(vars(accelerator), wait_for_everyone=send_cache),
+    ):
         return precompute(dataset, *args, **options)
 
 

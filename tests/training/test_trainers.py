@@ -17,33 +17,12 @@ from shardload.versions import has_version
 from tests.support.making import ROOT
 from tests.support.models import error_of, tiny_model
 from tests.support.ranks import caught, on_ranks
-from tests.support.tuning import BATCHES, adam, as_torchrun_would, assert_close, by_transformers, load
+from tests.support.trainers import TEXTS, trained, trained_alone
+from tests.support.tuning import adam, as_torchrun_would, assert_close, by_transformers, load
 
 LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "huggingface_hub", "safetensors")
-TEXTS = [{"input_ids": tokens, "labels": tokens} for tokens in torch.cat([BATCHES, BATCHES.flip(2)]).flatten(0, 1)]
 PACKAGE = ROOT / "shardload"
 LAYOUTS = {2: [Layout(tp=2), Layout(ep=2), Layout(tp=2, ep=2)], 4: [Layout(tp=2, ep=2)]}
-
-
-def trained(model, folder, batches, resume=None, lora=False, use_cpu=True):
-    """Return the losses, the gradients' norms, and what the evaluation saw."""
-    from transformers import Trainer, TrainingArguments
-
-    if lora:
-        from peft import LoraConfig, get_peft_model
-
-        torch.manual_seed(0)
-        config = LoraConfig(r=2, target_modules=["q_proj", "o_proj"], target_parameters=["experts.down_proj"])
-        model = get_peft_model(model, config)
-    sizes = {"per_device_train_batch_size": 4 // batches, "gradient_accumulation_steps": 2, "max_steps": 4}
-    rates = {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "max_grad_norm": 0.5}
-    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": use_cpu, "dataloader_pin_memory": False}
-    arguments = TrainingArguments(folder, save_steps=2, logging_steps=1, **sizes, **rates, **quiet)
-    trainer = Trainer(model, arguments, train_dataset=TEXTS)
-    trainer.train(resume and str(resume))
-    trainer.save_model(str(folder / "final"))
-    logged = [[record["loss"], record["grad_norm"]] for record in trainer.state.log_history if "loss" in record]
-    return torch.tensor(logged), torch.tensor(trainer.predict(TEXTS[:11]).predictions)
 
 
 def trained_on_rank(rank, root, layouts, lora):
@@ -56,18 +35,13 @@ def trained_on_rank(rank, root, layouts, lora):
     return found
 
 
-def alone(rank, function, root, *args):
-    """accelerate keeps global state, so this too has a process of its own."""
-    return function(by_transformers(root / "start"), root / "alone", 1, None, *args)
-
-
 @pytest.mark.parametrize(("ranks", "lora"), [(2, False), (4, False), (2, True)])
 @pytest.mark.slow
 def test_the_trainer_saves_resumes_and_evaluates_as_in_one_process(ranks, lora, tmp_path):
     from safetensors.torch import load_file
 
     tiny_model("qwen3_moe", use_cache=False).save_pretrained(tmp_path / "start")
-    ((logged, logits),) = on_ranks(1, alone, trained, tmp_path, lora)
+    ((logged, logits),) = on_ranks(1, trained_alone, trained, tmp_path, lora)
     name = f"final/{'adapter_' * lora}model.safetensors"
     layouts = LAYOUTS[ranks]
     if lora and not has_version("transformers", "5.17"):  # peft needs it under tp
@@ -100,7 +74,7 @@ def without_use_cpu(rank, root):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="accelerate finds the ranks of GPUs by itself")
 def test_ranks_on_cpus_divide_the_batches_without_being_told_to(tmp_path):
     tiny_model("qwen3_moe", use_cache=False).save_pretrained(tmp_path / "start")
-    ((logged, logits),) = on_ranks(1, alone, trained, tmp_path)
+    ((logged, logits),) = on_ranks(1, trained_alone, trained, tmp_path)
     for rank, (found, batches, is_main, too_late) in enumerate(on_ranks(2, without_use_cpu, tmp_path)):
         for own_logged, own_logits in found:
             assert error_of(own_logged, logged) <= 1e-3
@@ -205,7 +179,7 @@ def accelerated_on_rank(rank, root, layouts):
 
 def test_so_does_accelerate(tmp_path):
     tiny_model("qwen3_moe").save_pretrained(tmp_path / "start")
-    on_ranks(1, alone, accelerated, tmp_path)
+    on_ranks(1, trained_alone, accelerated, tmp_path)
     on_ranks(2, accelerated_on_rank, tmp_path, LAYOUTS[2])
     expected = by_transformers(tmp_path / "alone/final").state_dict()
     for number, layout in enumerate(LAYOUTS[2]):

@@ -14,24 +14,12 @@ from shardload.training.twins import frozen_twin
 from tests.support.making import COMMITTED
 from tests.support.models import TOKENS, dense_model, error_of, tiny_model
 from tests.support.ranks import caught, on_ranks
-from tests.support.tuning import BATCHES, as_torchrun_would, assert_close, by_transformers, load, whole
+from tests.support.trl_trainers import trainer_of
+from tests.support.tuning import as_torchrun_would, assert_close, by_transformers, load, whole
 
 pytestmark = pytest.mark.skipif(find_spec("trl") is None, reason="needs TRL")
 
 LAYOUTS = [Layout(tp=2), Layout(ep=2), Layout(tp=2, ep=2)]
-TEXTS = [" ".join(f"w{token}" for token in row.clamp(min=2).tolist()) for row in BATCHES.flatten(0, 1)]
-PAIRS = [
-    {"prompt": a[:11].strip(), "chosen": f" {a}", "rejected": f" {b}"} for a, b in zip(TEXTS, TEXTS[::-1], strict=True)
-]
-ROWS = {
-    "SFT": [{"text": text} for text in TEXTS],
-    "DPO": PAIRS,
-    "KTO": [
-        {"prompt": pair["prompt"], "completion": pair["chosen"], "label": at % 2 == 0} for at, pair in enumerate(PAIRS)
-    ],
-    "GRPO": [{"prompt": pair["prompt"]} for pair in PAIRS],
-    "RLOO": [{"prompt": pair["prompt"]} for pair in PAIRS],
-}
 RUNS = {
     "SFT": ("SFT", {}),
     "SFT of the head alone": ("SFT", {"gradient_checkpointing": False}),
@@ -48,28 +36,6 @@ TWINS = [
     ("granitemoe", Layout(ep=2, expert_map=[[3, 0, 0], [1, 2, 3]])),
     ("llama", None),  # under FSDP2
 ]
-
-
-def tokenizer():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(64)}, unk_token="w2"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="<end>", extra_special_tokens=[])
-
-
-def trainer_of(kind, model, folder, rows, given=None, **settings):
-    import trl
-    from datasets import Dataset
-
-    quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
-    usual = {"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "learning_rate": 1e-2, "adam_epsilon": 1e-3}
-    # The load-balancing loss is a mean over one rank's batch, so it depends on how the batch is divided.
-    usual |= {"per_device_train_batch_size": rows, "router_aux_loss_coef": 0.0}
-    arguments = getattr(trl, f"{kind}Config")(str(folder), **quiet | usual | settings)
-    options = {"train_dataset": Dataset.from_list(ROWS[kind]), "processing_class": tokenizer()}
-    return getattr(trl, f"{kind}Trainer")(model=model, args=arguments, **options, **given or {})
 
 
 def logged(trainer, *keys):
