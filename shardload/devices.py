@@ -4,6 +4,7 @@ No other module calls `torch.cuda` or `torch.accelerator`. Import this one whole
 A parameter named `gpu` is a CUDA device. One named `device` may be any device, and on the CPU the call does nothing.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +17,8 @@ from shardload.errors import Result
 GpuStream = torch.cuda.Stream
 _idle_streams: defaultdict[torch.device, list[GpuStream]] = defaultdict(list)
 """Side streams are used again, since torch keeps the memory that was freed on a stream for that stream alone."""
+_turn = threading.Lock()
+_last_turns: defaultdict[torch.device, torch.cuda.Event] = defaultdict(lambda: new_event())
 
 
 def has_cuda() -> bool:
@@ -125,6 +128,19 @@ def side_stream(gpu: torch.device, after: GpuStream) -> Iterator[None]:
     finally:
         stream.synchronize()
         _idle_streams[gpu].append(stream)
+
+
+@contextmanager
+def in_turn(device: torch.device) -> Iterator[None]:
+    """Run a `with` block after all such blocks that came before, on any thread or stream. No GPU is waited for."""
+    with _turn:
+        if device.type != "cuda":
+            yield
+            return
+        stream = current_stream(device)
+        stream.wait_event(_last_turns[device])
+        yield
+        _last_turns[device].record(stream)
 
 
 def on_this_stream(device: torch.device, function: Callable[[], Result]) -> Callable[[], Result]:

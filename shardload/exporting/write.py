@@ -30,8 +30,9 @@ from shardload.quantize.encoder import Encoder, EncoderSettings, Matrices
 from shardload.quantize.geometry import WeightGeometry
 from shardload.quantize.output import Output
 from shardload.quantize.output_weight import OutputWeight
+from shardload.quantize.readings import Readings
 from shardload.quantize.references import lacks_reference
-from shardload.quantize.source_reader import SourceReader, is_finite, not_finite
+from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.links import Links
 from shardload.ranks.topology import CPU
@@ -91,7 +92,7 @@ class ExportWriter:
             threads = _MOST_THREADS  # they mostly wait for the network
         choices = options.rounding, options.search_scales
         settings = EncoderSettings(comm.rank, topology.device, threads, budget.tile_elements, *choices)
-        self._receiver = _FileReceiver()
+        self._receiver = _FileReceiver(reader.readings)
         with torch.inference_mode():
             self._encoder = Encoder(self._weights, references, reader, settings)
             schedule = Schedule(travelling, topology, budget)
@@ -132,7 +133,9 @@ class ExportWriter:
             try:
                 for weight, box in iter(next_tile, None):
                     self._comm.check()
-                    files.write(weight, box, self._encoder.bind(weight, box, thread)())
+                    parts = self._encoder.bind(weight, box, thread)()
+                    self._encoder.readings.take()  # a new tile has no guess to get wrong
+                    files.write(weight, box, parts)
             finally:
                 with lock:
                     tiles.close()  # after a failure, the other threads stop too
@@ -170,6 +173,9 @@ class _FileReceiver:
     first_actions: Sequence[Action] = ()
     write: _PartsWriter
 
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
+
     def direct_views(self, arrivals: Sequence[Arrival]) -> Callable[[Transfer], torch.Tensor | None]:
         return lambda _: None
 
@@ -190,8 +196,7 @@ class _FileReceiver:
         values = arrival.transfers[0].slots[0].new_empty(shape_of(arrival.slab.aligned_box))
         for transfer in arrival.transfers:
             values[as_slices(transfer.fragment.slices[0].box)] = transfer.slots[0]
-        if not is_finite(values):
-            raise not_finite(arrival.weight.source_names)
+        self._readings.require_finite(values, arrival.weight.source_names)
         self._write(arrival, {arrival.weight.geometry.encoding.codes.part: values})
 
 

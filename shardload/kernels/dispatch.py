@@ -27,7 +27,8 @@ class Kernels:
         self._kernels = list(dict.fromkeys(chosen))
         self._kernel_of = np.array([self._kernels.index(kernel) for kernel in chosen])
         self._described = b"".join(map(native.describe, operations))
-        self._checks: list[Callable[[], None]] = []
+        self._faults = reference.Faults()
+        self._checks: list[Callable[[], None]] = [self._faults.check]
         names = {name for name, _ in self._kernels} or {default}
         self.name = max(names - {native.TORCH}, default=native.TORCH)
 
@@ -60,7 +61,7 @@ class Kernels:
 
     def _launch(self, name: str, jobs: np.ndarray) -> Launch:
         if name == native.TORCH:
-            return partial(reference.run, self._operations, jobs, self._destinations)
+            return partial(reference.run, self._operations, jobs, self._destinations, self._faults)
         return partial(native.run, name, self._described, jobs, self.addresses)
 
 

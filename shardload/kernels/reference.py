@@ -1,6 +1,5 @@
 """The kernel in plain torch. It runs on any device, and defines the bits that the C and Triton kernels must give."""
 
-import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,19 +10,48 @@ from shardload.formats.encoding import COLUMNS, ROWS, Encoding, Field, Role
 from shardload.kernels.jobs import JobFailed, Op, Operation, Regroup, Status
 from shardload.kernels.repack import code_bits
 
-# These bound the temporaries, which are many times the packed size. Off the CPU, each step also waits for the device.
+# These bound the temporaries, which are many times the packed size. Off the CPU, launches cost more.
 _ELEMENTS_AT_ONCE, _ELEMENTS_AT_ONCE_OFF_CPU = 1 << 18, 1 << 21
 _MANTISSA_BITS = {"e2m1": 1, "e2m3": 3}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SHARED_WORDS = threading.Lock()  # two jobs may meet inside a word
+_Suspicion = tuple[torch.Tensor, Status, np.void]
+"""A flag on a device, and how a job has failed if that is set."""
+
+
+class Faults:
+    """The bad values that a GPU may have found. On the CPU, a job raises at once."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, tuple[torch.Tensor, list[tuple[Status, np.void]]]] = {}
+        """By the `id` of a table of jobs: the flags of its latest run, and what each stands for."""
+
+    def add(self, jobs: np.ndarray, suspicions: list[_Suspicion]) -> None:
+        flags = torch.stack([flag for flag, _, _ in suspicions])
+        self._latest[id(jobs)] = flags, [(status, job) for _, status, job in suspicions]
+
+    def check(self) -> None:
+        """Raise for the first job that found bad values. If any can have found some, this waits for its device."""
+        found, self._latest = list(self._latest.values()), {}
+        if not found:
+            return
+        device = found[0][0].device
+        flags = torch.cat([own.to(device) for own, _ in found]).tolist()
+        if any(flags):
+            failures = [failure for _, own in found for failure in own]
+            raise JobFailed(*failures[flags.index(True)])
 
 
 def run(
-    operations: Sequence[Operation], jobs: np.ndarray, destinations: Sequence[torch.Tensor], staged: torch.Tensor
+    operations: Sequence[Operation],
+    jobs: np.ndarray,
+    destinations: Sequence[torch.Tensor],
+    faults: Faults,
+    staged: torch.Tensor,
 ) -> None:
+    suspicions: list[_Suspicion] = []
     for job in jobs:
         operation, tensor = operations[job["operation"]], destinations[job["destination"]]
-        source = _StagedRows(staged, operation, job)
+        source = _StagedRows(staged, operation, job, suspicions)
         height = max(1, (_ELEMENTS_AT_ONCE if tensor.is_cpu else _ELEMENTS_AT_ONCE_OFF_CPU) // len(source.columns))
         top, left = job["place"].tolist()
         for start in range(0, len(source.rows), height):
@@ -32,6 +60,8 @@ def run(
                 _view(tensor, job, [top + start, left], values.shape).view(values.dtype).copy_(values)
             else:
                 _add_codes(operation.into, values, tensor, job, [top + start, left])
+    if suspicions:
+        faults.add(jobs, suspicions)
 
 
 def _view(tensor: torch.Tensor, job: np.void, corner: list[int], shape: Sequence[int]) -> torch.Tensor:
@@ -50,16 +80,15 @@ def _add_codes(field: Field, codes: torch.Tensor, tensor: torch.Tensor, job: np.
     unused = field.first_word(skipped)
     corner[axis] += unused
     words = words.narrow(axis, unused, words.shape[axis] - unused)
-    with _SHARED_WORDS:
+    with devices.in_turn(tensor.device):  # two jobs may meet inside a word
         _view(tensor, job, corner, words.shape).add_(words)
-        devices.synchronize_stream(tensor.device)
 
 
 class _StagedRows:
     """The staged rows of one job's matrix."""
 
-    def __init__(self, staged: torch.Tensor, operation: Operation, job: np.void) -> None:
-        self._staged, self._operation, self._job = staged, operation, job
+    def __init__(self, staged: torch.Tensor, operation: Operation, job: np.void, suspicions: list[_Suspicion]) -> None:
+        self._staged, self._operation, self._job, self._suspicions = staged, operation, job, suspicions
         axes = zip(job["first"].tolist(), job["step"].tolist(), job["count"].tolist(), strict=True)
         self.rows, self.columns = (range(first, first + step * count, step) for first, step, count in axes)
         roles = (field.role for field in operation.source.fields) if operation.source else ()
@@ -67,8 +96,8 @@ class _StagedRows:
         self._shuffle: tuple[int, torch.Tensor] | None = None
         if (encoding := operation.source) and (index := encoding.field(Role.GROUP_INDEX)):
             axis = index.cell.index(1)
-            groups = self._groups(index, operation.matrix[axis], encoding.fields[1].cell[axis])
-            self._shuffle = None if groups.min() == -1 else (axis, groups)  # a -1 anywhere means ordinary groups
+            size = encoding.fields[1].cell[axis]
+            self._shuffle = axis, _or_ordinary(self._groups(index, operation.matrix[axis], size), size)
 
     def values(self, rows: range) -> torch.Tensor:
         """Return what goes into the destination for these rows: values, codes, or stored elements as integers."""
@@ -121,14 +150,19 @@ class _StagedRows:
     def _rounded(self, values: torch.Tensor, factors: list[torch.Tensor]) -> torch.Tensor:
         """Stored infinities and NaNs pass, NaNs in one form. A value made of finite parts must stay finite."""
         rounded = values.to(self._operation.dtype)
-        if rounded.isfinite().all():
+        if rounded.is_cpu and rounded.isfinite().all():
             return rounded
         overflowed = rounded.isinf()
         for factor in factors:
             overflowed &= factor.isfinite()
-        if overflowed.any():
-            raise JobFailed(Status.OVERFLOW, self._job)
+        self._fail_if(overflowed.any(), Status.OVERFLOW)
         return rounded.masked_fill(rounded.isnan(), torch.nan)
+
+    def _fail_if(self, flag: torch.Tensor, status: Status) -> None:
+        if not flag.is_cpu:
+            self._suspicions.append((flag, status, self._job))
+        elif flag:
+            raise JobFailed(status, self._job)
 
     def _codes(self, field: Field, rows: range, at: list[torch.Tensor]) -> torch.Tensor:
         """Return the bits of the field's value for each element at these rows and columns, as integers."""
@@ -156,18 +190,17 @@ class _StagedRows:
 
     def _groups(self, field: Field, length: int, size: int) -> torch.Tensor:
         groups = self._elements(field, range(1), range(length))[0].long()
-        if groups.min() < -1 or groups.max() > (length - 1) // size:
-            raise JobFailed(Status.BAD_GROUP_INDEX, self._job)
-        return groups
+        within_bounds = groups.clamp(-1, (length - 1) // size)
+        self._fail_if((groups != within_bounds).any(), Status.BAD_GROUP_INDEX)
+        return within_bounds
 
     def _regrouped(self, field: Field, size: int, mode: int, new_size: int) -> torch.Tensor:
         groups = self._groups(field, self._operation.matrix[COLUMNS], size)
         counting = torch.arange(len(groups), device=groups.device)
-        groups = counting // size if groups.min() == -1 and mode != Regroup.KEEP else groups
+        groups = groups if mode == Regroup.KEEP else _or_ordinary(groups, size)
         if mode != Regroup.RENUMBER:
             return groups[self.columns.start : self.columns.stop]
-        if not torch.equal(groups, counting // size):
-            raise JobFailed(Status.UNEXPECTED_SHUFFLE, self._job)
+        self._fail_if((groups != counting // size).any(), Status.UNEXPECTED_SHUFFLE)
         return (counting[: len(self.columns)] + int(self._job["place"][COLUMNS])) // new_size
 
 
@@ -180,6 +213,11 @@ def stored_numbers(field: Field, stored: torch.Tensor, matrix: tuple[int, int]) 
     return _numbers(
         field, _unpack(field, words, indices, 0) if axis == COLUMNS else _unpack(field, words.T, indices, 0).T
     )
+
+
+def _or_ordinary(groups: torch.Tensor, size: int) -> torch.Tensor:
+    """A -1 anywhere in a group index means ordinary groups."""
+    return torch.where(groups.min() == -1, torch.arange(len(groups), device=groups.device) // size, groups)
 
 
 def _recentred(codes: torch.Tensor, old: Field, new: Field) -> torch.Tensor:
@@ -224,5 +262,6 @@ def _numbers(field: Field, codes: torch.Tensor) -> torch.Tensor:
             code / steps if code < steps else (1 + code % steps / steps) * 2 ** (code // steps - 1)
             for code in range(sign)
         ]
-        return torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float32, device=codes.device)[codes]
+        table = torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float32, device="cpu")
+        return devices.upload(table, codes.device)[codes]
     return codes.float() - field.offset if field.offset else codes.float()

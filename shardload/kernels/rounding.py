@@ -38,12 +38,15 @@ def encode(
     field: Field | None,
     dither: Dither | None = None,
     release: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, ErrorSums]:
-    """Return the codes as `field` stores them, or with None as a byte each. They are the nearest, but for `dither`."""
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the codes, and the numbers of their `ErrorSums`. They are the nearest, but for `dither`.
+
+    The codes are as `field` stores them, or with None a byte each. Nothing waits for a GPU.
+    """
     in_c = runs_in_c(values)
     if not in_c and not runs_in_triton(values):
-        codes, sums_on_device = _encode(values, cell, grid, numbers, dither, release)
-        return as_stored(field, codes), ErrorSums(*sums_on_device.tolist())
+        codes, sums = _encode(values, cell, grid, numbers, dither, release)
+        return as_stored(field, codes), sums
     rows, columns = values.shape
     packs = field is not None and field.packed_axis == COLUMNS and not field.interleaved
     packs = packs and (in_c or 8 % numbers.bits == 0)
@@ -51,11 +54,11 @@ def encode(
     codes = values.new_empty(rows, width, dtype=dtype)
     arguments = values, cell, grid, numbers, codes, packs, dither, release
     if in_c:
-        sums = ErrorSums(*native_rounding.encode(*arguments))
+        sums = torch.tensor(native_rounding.encode(*arguments), dtype=torch.float64, device="cpu")
     else:
         from shardload.kernels.triton_round import round_on_device  # Triton is slow to import
 
-        sums = ErrorSums(*round_on_device(*arguments).tolist())
+        sums = round_on_device(*arguments)
     return codes if packs else as_stored(field, codes), sums
 
 

@@ -5,7 +5,27 @@ from concurrent.futures import Executor
 
 import torch
 
+from shardload.core.run import Runner
+from shardload.core.schedule import Program
+from shardload.storage.memory import TensorFile
+
 Action = Callable[[], object]
+
+
+class ProgramAction:
+    """Runs a program. A runner is bound to addresses, so there is a new one whenever the memory has moved."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._tensors = program.destinations + [file.tensor for file in program.files if isinstance(file, TensorFile)]
+        self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
+        self._runner = Runner(program)
+
+    def __call__(self) -> None:
+        addresses = list(map(torch.Tensor.data_ptr, self._tensors))
+        if addresses != self._addresses:
+            self._addresses, self._runner = addresses, Runner(self._program)
+        self._runner.run()
 
 
 def run_in_parallel(pool: Executor, actions_by_thread: Sequence[Sequence[Action]]) -> None:

@@ -17,7 +17,7 @@ from shardload.formats.encoding import COLUMNS, GRID_ROLES, ROWS, Encoding, Fiel
 from shardload.formats.method import Limits
 from shardload.kernels.repack import pack
 from shardload.quantize.axes import with_row_groups
-from shardload.quantize.source_reader import not_finite
+from shardload.quantize.readings import not_finite
 
 _MIDDLE = 128
 _BYTES = Field(Role.CODES, "", (torch.uint8,), code="uint", packed_bits=8, packed_axis=COLUMNS, offset=_MIDDLE)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Literal, NamedTuple, get_args
@@ -18,14 +18,16 @@ from shardload.formats.encoding import ROWS, Field, Role, stored_shapes
 from shardload.kernels.rounding import ErrorSums, as_stored
 from shardload.quantize.axes import groups_run_down, on_quantizer_axes
 from shardload.quantize.carrying import Carry
-from shardload.quantize.fitting import Fitting, Given, Measure, planes_of
+from shardload.quantize.fitting import Fitting, Given, Measure, Shortcut, planes_of
 from shardload.quantize.geometry import SourceShard, Treatment, WeightGeometry, WeightSpec
 from shardload.quantize.global_scales import GlobalScales
 from shardload.quantize.output_weight import OutputWeight
+from shardload.quantize.readings import Readings, not_finite
 from shardload.quantize.references import Reference, References, StoredGrids
+from shardload.quantize.run_memory import RunMemory
 from shardload.quantize.scales import Quantizer, searches_by_default
 from shardload.quantize.shared_cells import SharedCells
-from shardload.quantize.source_reader import SourceReader, is_finite, not_finite
+from shardload.quantize.source_reader import SourceReader
 from shardload.quantize.tile_reader import HeldTile, TileReader
 from shardload.quantize.tuning import band_rows
 from shardload.ranks.links import Links
@@ -57,25 +59,26 @@ def as_rounding(rounding: object) -> Rounding:
 class Encoder:
     """Every rank must create it with the same weights, call `share` once, and call `settle` before each pass.
 
-    A box that splits a row or a band must be bound before `settle`.
+    A box that splits a row or a band must be bound before `settle`. What is encoded counts only once
+    `readings` have been taken, and have had no wrong guess.
     """
 
     def __init__(
         self,
         weights: Sequence[OutputWeight],
-        references: Mapping[OutputWeight, Reference],
+        references: dict[OutputWeight, Reference],
         source: SourceReader,
         settings: EncoderSettings,
     ) -> None:
         self.source, self._settings, self._reference_of = source, settings, references
         self.rank, self.threads, self.tile_elements = settings.rank, settings.threads, settings.tile_elements
-        self.device = source.device
+        self.device, self.readings, self.memory = source.device, source.readings, RunMemory()
         self.sums: dict[OutputWeight, ErrorSums] = {}
         """What this rank has rounded, if the source is read once."""
         self._lock = threading.Lock()
         self._quantizers: dict[tuple[WeightSpec, bool], Quantizer] = {}
         self._planes: dict[WeightGeometry, dict[Measure, int]] = {}
-        self._tiles = TileReader(source, self.device, self.threads, self.tile_elements)
+        self._tiles = TileReader(source, self.memory, self.threads, self.tile_elements)
         self._references = References(references, self.rank, self.device, source.once)
         self._global_scales = GlobalScales(weights)
         self._shared: dict[Measure, SharedCells] = {}
@@ -95,6 +98,8 @@ class Encoder:
     def share(self, links: Links) -> None:
         self._references.share(links)
         self._global_scales.share(self._references, links)
+        if not self.source.once:
+            self._reference_of.clear()  # a reference may have a destination's tensors, which must be free to go
 
     def settle(self, links: Links, pool: Executor) -> None:
         """Measure all that spans tiles or ranks, from the source's current values."""
@@ -121,9 +126,12 @@ class Encoder:
         shards = [shard for shard in weight.geometry.shards_in(aligned) if self.rank in shard.holders]
         if treatment is Treatment.CAST:
             field = weight.geometry.encoding.codes
-            return partial(_cast, weight, field, self._tiles.tile(weight, aligned, shards, field.dtype, thread))
+            return partial(
+                _cast, weight, field, self._tiles.tile(weight, aligned, shards, field.dtype, thread), self.readings
+            )
         tile, fitting = self._fitting(weight, aligned, shards, thread, list(Measure)[1:], has_all_held=True)
-        return partial(self._rounded, weight, aligned, tile, fitting, masks and not tile.is_whole)
+        shortcut = partial(self.readings.guess, {})
+        return partial(self._rounded, weight, aligned, tile, fitting, shortcut, masks and not tile.is_whole)
 
     def planes(self, weight: OutputWeight, measure: Measure) -> int:
         return self._planes_of(weight).get(measure, 0)
@@ -199,6 +207,7 @@ class Encoder:
         calibration = weight.calibration_rows(matrix, self.device)
         return Given(
             group_index=calibration.get(Role.GROUP_INDEX),
+            group_order=weight.group_order(matrix, self.device),
             channel_scale=calibration[Role.CHANNEL_SCALE].float() if Role.CHANNEL_SCALE in calibration else None,
             seed=weight.seed + matrix * rows,
             corner=(aligned[-2].start, aligned[-1].start),
@@ -215,18 +224,28 @@ class Encoder:
         return given._replace(reference=reference, global_scale=global_scale)
 
     def _rounded(
-        self, weight: OutputWeight, aligned: Box, tile: HeldTile, fitting: Callable[[], Fitting], masks: bool
+        self,
+        weight: OutputWeight,
+        aligned: Box,
+        tile: HeldTile,
+        fitting: Callable[[], Fitting],
+        shortcut: Shortcut,
+        masks: bool,
     ) -> Matrices:
-        parts, sums = fitting().quantize(self._release(weight, aligned))
+        parts, sums = fitting().quantize(self._release(weight, aligned), shortcut)
+        self.readings.add([sums], partial(self._count_errors, weight, tile))
         encoding = weight.geometry.encoding
-        if not math.isfinite(sums.squared_error + sums.squared_size):
-            raise _unquantizable(weight, tile.values)
-        if self.source.once:
-            with self._lock:
-                self.sums[weight] = ErrorSums(*map(sum, zip(sums, self.sums.get(weight, ErrorSums()), strict=True)))
         if masks:
             parts[encoding.codes.part] = _held_codes_only(parts[encoding.codes.part], encoding.codes, tile)
         return parts
+
+    def _count_errors(self, weight: OutputWeight, tile: HeldTile, numbers: list[float]) -> None:
+        sums = ErrorSums(*numbers)
+        if not math.isfinite(sums.squared_error + sums.squared_size):
+            raise _unquantizable(weight, tile.read())  # later tiles may have used its buffer
+        if self.source.once:
+            with self._lock:
+                self.sums[weight] = ErrorSums(*map(sum, zip(sums, self.sums.get(weight, ErrorSums()), strict=True)))
 
     def _release(self, weight: OutputWeight, aligned: Box) -> torch.Tensor | None:
         """Return the reference's own values for a box, if an export is to report how much of a change it kept."""
@@ -259,8 +278,8 @@ class Encoder:
 
         def passed() -> Matrices:
             load()
-            if not all(is_finite(part) for part in parts.values()):
-                raise not_finite(source.name)
+            for part in parts.values():
+                self.readings.require_finite(part, source.name)
             return matrices
 
         return passed
@@ -272,10 +291,9 @@ class Encoder:
         return carry.parts()
 
 
-def _cast(weight: OutputWeight, field: Field, tile: HeldTile) -> Matrices:
+def _cast(weight: OutputWeight, field: Field, tile: HeldTile, readings: Readings) -> Matrices:
     values = tile.read()
-    if not is_finite(values):
-        raise not_finite(weight.source_names)
+    readings.require_finite(values, weight.source_names)
     return {field.part: values}
 
 

@@ -15,7 +15,7 @@ import torch
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels.dithering import is_copy, survey
 from shardload.kernels.grids import MOST_ERROR, Dither, Grid, Trials, grid_shape, in_cells, numbers_of, on_grid, spread
-from shardload.kernels.rounding import ErrorSums, as_stored, encode, extremes
+from shardload.kernels.rounding import as_stored, encode, extremes
 from shardload.kernels.trials import best_of, cost_count, costs, winners
 from shardload.quantize.scales import Quantizer, candidates, effective, stored_scales, trial_counts
 from shardload.quantize.tuning import tuned_rows
@@ -31,6 +31,8 @@ class Given(NamedTuple):
     global_scale: torch.Tensor | None = None
     group_index: torch.Tensor | None = None
     """Each column's group. Groups must have their ordinary sizes."""
+    group_order: torch.Tensor | None = None
+    """The order that puts each group's columns together, unless they are."""
     channel_scale: torch.Tensor | None = None
     seed: int = 0
     """It differs for each matrix of each weight."""
@@ -64,6 +66,14 @@ Total = Callable[[Callable[[], torch.Tensor]], torch.Tensor]
 """Given a way to measure the tile, it returns the measure of all values in the tile's cells, wherever they are."""
 
 
+Shortcut = Callable[[torch.Tensor, str], bool]
+"""Given a condition and its name, it says whether to leave out the work that the condition makes needless."""
+
+
+def _if_it_holds(condition: torch.Tensor, name: str) -> bool:
+    return bool(condition)
+
+
 def planes_of(quantizer: Quantizer) -> dict[Measure, int]:
     """Return the measures that a quantizer takes, and the length of each one's last axis."""
     planes = {Measure.RANGES: 2 + quantizer.dithers}
@@ -92,7 +102,7 @@ class Fitting:
     ) -> None:
         self._quantizer, self._given, self._totals = quantizer, given, totals
         self._cell, self._numbers = quantizer.scale.cell, quantizer.numbers
-        self._order = _group_order(given.group_index)
+        self._order = given.group_order
         self._values = self._ordered(values)
         self._reference = None if given.reference is None else self._usable(given.reference)
 
@@ -110,11 +120,18 @@ class Fitting:
         ranges = self._ranges(work, tuned)
         return costs(work, self._cell, self._numbers, self._trials(self._candidates(ranges), ranges))
 
-    def quantize(self, release: torch.Tensor | None = None) -> tuple[dict[str, torch.Tensor], ErrorSums]:
-        """Return each part as a matrix. `release` has the reference's own values, if the change is to be measured."""
+    def quantize(
+        self, release: torch.Tensor | None = None, shortcut: Shortcut = _if_it_holds
+    ) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        """Return each part as a matrix, and the numbers of their `ErrorSums`.
+
+        `release` has the reference's own values, if the change is to be measured.
+        """
         encoding, given, tuned = self._quantizer.encoding, self._given, self._tuned_rows()
         work = self._work(tuned)
-        grid, best = self._choose(work, self._ranges(work, tuned))
+        grid, best = self._choose(work, self._ranges(work, tuned), shortcut)
+        if tuned is not None and shortcut(~tuned.any(), "no row is tuned"):
+            tuned = None
         if release is not None:
             release = self._unsmoothed(self._ordered(release))
         usable, field = self._usable(grid), encoding.codes if self._order is None else None
@@ -195,10 +212,11 @@ class Fitting:
         _, plain = trial_counts(quantizer)
         return Trials(grids, plain, quantizer.has_reference, units, ranges.settled, is_bounded, quantizer.bias_weight)
 
-    def _choose(self, work: torch.Tensor, ranges: _Ranges) -> tuple[Grid, torch.Tensor | None]:
+    def _choose(self, work: torch.Tensor, ranges: _Ranges, shortcut: Shortcut) -> tuple[Grid, torch.Tensor | None]:
         """Return the grid, and the number of each cell's trial unless all have the first."""
-        if ranges.settled is not None and self._given.reference is not None and ranges.settled.all():
-            return self._given.reference, None
+        reference, settled = self._given.reference, ranges.settled
+        if settled is not None and reference is not None and shortcut(settled.all(), "all cells are settled"):
+            return reference, None
         scales, zeros = stored = self._candidates(ranges)
         if len(scales) == 1:
             return Grid(scales[0], None if zeros is None else zeros[0]), None
@@ -210,7 +228,7 @@ class Fitting:
         return Grid(scales.gather(0, best[None])[0], None if zeros is None else zeros.gather(0, best[None])[0]), best
 
     def _dither(self, tuned: torch.Tensor | None, best: torch.Tensor | None) -> Dither | None:
-        if tuned is None or not tuned.any():
+        if tuned is None:
             return None
         given, flags = self._given, tuned[:, None].expand(-1, grid_shape(self._values, self._cell)[COLUMNS])
         if best is not None:
@@ -238,20 +256,12 @@ class Fitting:
         points = on_grid(divided, self._cell, self._reference, self._numbers).decoded()
         return torch.where(is_copy(values, points * channel), points, divided)
 
-    def _with_smoothed_error(self, sums: ErrorSums, work: torch.Tensor, grid: Grid) -> ErrorSums:
+    def _with_smoothed_error(self, sums: torch.Tensor, work: torch.Tensor, grid: Grid) -> torch.Tensor:
         """Return the error of the values themselves, as nearest rounding gives it."""
         assert self._given.channel_scale is not None
         results = on_grid(work, self._cell, grid, self._numbers).decoded()
         errors = self._values - results * self._ordered(self._given.channel_scale)
-        squared_error, squared_size = (float(terms.float().square().sum()) for terms in (errors, self._values))
-        return sums._replace(squared_error=squared_error, squared_size=squared_size)
-
-
-def _group_order(index: torch.Tensor | None) -> torch.Tensor | None:
-    """Return the order that puts each group's columns together, or None if they are."""
-    if index is None or index.min() < 0 or bool((index.diff() >= 0).all()):
-        return None
-    return index.flatten().argsort(stable=True)
+        return torch.hstack([errors.float().square().sum(), self._values.float().square().sum(), sums[2:]])
 
 
 def _stored(field: Field, numbers: torch.Tensor | None) -> torch.Tensor:

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from msgspec.structs import replace
 
+from shardload import devices
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, Piece, lazy
@@ -34,6 +35,7 @@ class OutputWeight:
     is_written: bool = True
     """A weight that is left out still counts for the global scale that it shares."""
     _calibration_tensors: dict[tuple[str, torch.device], torch.Tensor] = field(default_factory=dict)
+    _group_orders: dict[tuple[int, torch.device], torch.Tensor | None] = field(default_factory=dict)
 
     @property
     def is_rounded(self) -> bool:
@@ -62,10 +64,22 @@ class OutputWeight:
         for part, data in self.calibration:
             if (part, device) not in self._calibration_tensors:
                 tensor = torch.frombuffer(bytearray(data), dtype=fields[part].dtype).view(-1, 1, width)
-                self._calibration_tensors[part, device] = tensor.to(device)
+                self._calibration_tensors[part, device] = devices.upload(tensor, device)
             by_matrix = self._calibration_tensors[part, device]
             rows[fields[part].role] = by_matrix[matrix % len(by_matrix)]
         return rows
+
+    def group_order(self, matrix: int, device: torch.device) -> torch.Tensor | None:
+        """Return the order that puts each group's columns together, or None if they are."""
+        if not self.calibration:
+            return None
+        if (matrix, device) not in self._group_orders:
+            index = self.calibration_rows(matrix, torch.device("cpu")).get(Role.GROUP_INDEX)
+            order = None
+            if index is not None and index.min() >= 0 and (index.diff() < 0).any():
+                order = devices.upload(index.flatten().argsort(stable=True).int(), device)
+            self._group_orders[matrix, device] = order
+        return self._group_orders[matrix, device]
 
 
 class Specs:

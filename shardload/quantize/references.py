@@ -166,7 +166,7 @@ class References:
                 held.copy_(torch.where(grid[0] != 0, grid, held) if held[0].any() else grid)
 
     def _as_grid(self, weight: OutputWeight, grid: torch.Tensor) -> Grid:
-        scales, *zeros = grid.to(self._device, torch.float32).contiguous()
+        scales, *zeros = grid.to(self._device, torch.float32, non_blocking=self._device.type == "cuda").contiguous()
         return Grid(next_power_of_two(scales) if weight.geometry.spec.powers_of_two else scales, *zeros)
 
 

@@ -22,6 +22,7 @@ from shardload.quantize.box_math import bounding_box, intersection, relative
 from shardload.quantize.fitting import Measure, Total
 from shardload.quantize.geometry import SourceShard, WeightGeometry
 from shardload.quantize.output_weight import OutputWeight
+from shardload.quantize.run_memory import RunMemory
 from shardload.ranks.links import Links, PeerMessage
 
 _PeerShards = list[tuple[int, SourceShard]]
@@ -32,6 +33,7 @@ class Measurer(Protocol):
     device: torch.device
     threads: int
     tile_elements: int
+    memory: RunMemory
 
     def planes(self, weight: OutputWeight, measure: Measure) -> int:
         """Return the length of a measure's last axis, or 0 if the weight needs no such measure."""
@@ -103,7 +105,7 @@ class SharedCells:
         geometry, device = weight.geometry, self._measurer.device
         if weight in self._table_starts:
             entry = self._table_entry(weight, aligned)
-            return lambda _: entry.to(device)
+            return lambda _: entry
         reach = self._reach(geometry, aligned)
         if is_whole and reach == aligned:
             return None
@@ -154,7 +156,8 @@ class SharedCells:
         if (weight, shard) not in self._pieces:
             geometry = weight.geometry
             cells = geometry.cells(geometry.aligned(shard.place), self._cell(geometry))
-            self._pieces[weight, shard] = piece = _Measured(cells, self._zeros(weight, cells, self._measurer.device))
+            tensor = self._measurer.memory.adopt(self._zeros(weight, cells, self._measurer.device))
+            self._pieces[weight, shard] = piece = _Measured(cells, tensor)
             for box in geometry.split(geometry.aligned(shard.place), self._measurer.tile_elements):
                 own_cells = geometry.cells(box, self._cell(geometry))
                 self._add_measuring(weight, box, shard, piece.tensor[as_slices(relative(own_cells, cells))])
@@ -179,7 +182,7 @@ class SharedCells:
         for weight in weights:
             self._table_starts[weight] = size
             size += weight.geometry.tensor_scale_count * self._measurer.planes(weight, self._measure)
-        self.table = torch.zeros(size, dtype=self._dtype, device=self._message_device)
+        self.table = self._measurer.memory.empty((size,), self._dtype, self._measurer.device)
         for turn, weight in enumerate(weights):
             geometry = weight.geometry
             for shard in geometry.shards_of(self._measurer.rank):
@@ -219,7 +222,7 @@ class SharedCells:
             geometry = weight.geometry
             cells.append(geometry.cells(geometry.aligned(shard.place), self._cell(geometry)))
             sizes.append(volume(cells[-1]) * self._measurer.planes(weight, self._measure))
-        message = torch.empty(sum(sizes), dtype=self._dtype, device=self._message_device)
+        message = self._measurer.memory.empty((sum(sizes),), self._dtype, self._message_device)
         messages.append((message, peer))
         for (weight, shard), own_cells, flat in zip(pieces, cells, message.split(sizes), strict=True):
             yield weight, shard, _Measured(own_cells, flat.view(*shape_of(own_cells), -1))

@@ -1,6 +1,6 @@
 """Reading the current values of what this rank holds of the source, from its memory or from files."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
@@ -14,16 +14,11 @@ from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import lazy
 from shardload.core.run import Runner
 from shardload.core.tiles import bounded_tiles
-from shardload.errors import CheckpointError
-from shardload.formats.encoding import WHOLE
-from shardload.kernels.dispatch import runs_in_c
-from shardload.kernels.rounding import extremes
-from shardload.quantize.actions import Action
+from shardload.quantize.actions import Action, ProgramAction
+from shardload.quantize.readings import CHECKED_ELEMENTS, Readings, cast_into
 from shardload.ranks.dtensors import local_region, local_tensor
 from shardload.storage.fetching import Fetcher
 from shardload.storage.writer import bytes_of
-
-_CHECKED_ELEMENTS = 1 << 20
 
 
 class SourceReader:
@@ -36,12 +31,14 @@ class SourceReader:
         self.once = once
         self.fetcher = Fetcher()
         """Whoever reads `once` must close it."""
+        self.readings = Readings()
+        """Whoever reads or checks values must take these, which raises for a GPU's bad values."""
         self.staging_bytes: int | None = None
         """The most for one read from files."""
         self._live = checkpoint if isinstance(checkpoint, LiveCheckpoint) else None
         merged = {file.name: file.weight for file in checkpoint.files.values() if isinstance(file, MergedFile)}
         self._computed = self._live.computed if self._live else merged
-        current = self.current_tensors()
+        current = self._live.current() if self._live else {}
         self.tensors = {name: local_tensor(tensor) for name, tensor in current.items() if name in checkpoint.files}
         """This rank's part of each tensor that it has in memory."""
         self._regions: dict[str, Region] = {}
@@ -60,13 +57,15 @@ class SourceReader:
         self.bytes_read = 0
         """The bytes that one run reads from files."""
 
-    def current_tensors(self) -> Mapping[str, torch.Tensor]:
-        """Return the tensors that the trainer has under the source's names now."""
-        return self._live.current() if self._live else {}
-
     def gather_adapters(self) -> None:
         if self._live:
             self._live.gather_adapters()
+
+    def drop_adapters(self) -> None:
+        """Let go of what `gather_adapters` took. It must be called again before any value is read."""
+        if self._live:
+            for computed in self._computed.values():
+                computed.factors = []
 
     def held_region(self, weight: Weight) -> Region | None:
         """Return what this rank can read of a weight, if anything."""
@@ -98,12 +97,16 @@ class SourceReader:
         if weight.name not in self._regions:
             if self.once and (start := _start_in_file(dst, weight, box)) is not None:
                 return partial(self.fetcher.read, [(weight.codes.file, start, bytes_of(dst))])
-            return self.copy_action([Copy(dst, lazy(self.readable(weight), as_region(box)))])
+            return self.copy_action([self.copy_of(dst, weight, box)])
         if computed := self._computed.get(weight.name):
             local_box = located(box, computed.region)
             dtype = torch.promote_types(dst.dtype, computed.dtype) if is_exact else None
-            return lambda: cast_into(dst, computed.values(local_box, dtype), weight.name)
-        return partial(cast_into, dst, self._plain_view(weight, box), weight.name)
+            return lambda: cast_into(dst, computed.values(local_box, dtype), weight.name, self.readings)
+        return partial(cast_into, dst, self._plain_view(weight, box), weight.name, self.readings)
+
+    def copy_of(self, dst: torch.Tensor, weight: Weight, box: Box) -> Copy:
+        """Return the copy that reads a box of a weight which is not a plain tensor in memory."""
+        return Copy(dst, lazy(self.readable(weight), as_region(box)))
 
     def copy_action(self, copies: list[Copy]) -> Action:
         """Return an action that runs some copies, as a load would."""
@@ -112,23 +115,16 @@ class SourceReader:
         program = compile_copies(copies, self.staging_bytes)
         if not self.tensors:
             self.bytes_read += program.bytes_read
-        return Runner(program).run
+        return ProgramAction(program)
 
     def is_in_memory(self, weight: Weight) -> bool:
         return weight.name in self._regions
 
     def check_finite(self, weights: Iterable[Weight]) -> None:
-        """Check all that this rank holds of some weights. A GPU is waited for only once."""
-        names, bounds = [], []
+        """Check all that this rank holds of some weights."""
         for weight in weights:
             for tensor in self._checked_tensors(weight):
-                if not tensor.is_cpu and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
-                    names.append(weight.name)
-                    bounds += [bound.to(self.device) for bound in tensor.aminmax()]
-                elif not is_finite(tensor):
-                    raise not_finite(weight.name)
-        if bounds and not all(flags := torch.stack(bounds).isfinite().tolist()):
-            raise not_finite(names[flags.index(False) // 2])
+                self.readings.require_finite(tensor, weight.name)
 
     def _checked_tensors(self, weight: Weight) -> Iterator[torch.Tensor]:
         if weight.name in self._regions and weight.name in self.tensors:
@@ -137,7 +133,7 @@ class SourceReader:
             for factors in self._computed[weight.name].factors:
                 yield from (factors.left, factors.right)
         if weight.name not in self._regions and (weight.encoding.quantized or weight.codes.dtype.is_floating_point):
-            for box in bounded_tiles(weight.shape, _CHECKED_ELEMENTS):
+            for box in bounded_tiles(weight.shape, CHECKED_ELEMENTS):
                 values = torch.empty(shape_of(box), dtype=_decoded_dtype(weight), device=self.device)
                 Runner(compile_copies([Copy(values, lazy(weight, as_region(box)))], self.staging_bytes)).run()
                 yield values
@@ -157,31 +153,6 @@ def _start_in_file(dst: torch.Tensor, weight: Weight, box: Box) -> int | None:
     for indices, size in zip(box, weight.shape, strict=True):
         first, last = first * size + indices[0], last * size + indices[-1]
     return int(weight.codes.offset + first * dst.itemsize) if last + 1 - first == dst.numel() else None
-
-
-def cast_into(dst: torch.Tensor, values: torch.Tensor, name: str) -> None:
-    """Copy values of the weight `name` into `dst`, and raise if one overflows float16."""
-    dst.copy_(values)
-    may_overflow = dst.dtype == torch.float16 and values.dtype != torch.float16
-    if may_overflow and (dst.isinf() & values.to(dst.device).isfinite()).any():
-        raise CheckpointError(
-            f"{name} has a finite value that overflows float16, whose largest is 65504. Use bfloat16."
-        )
-
-
-def not_finite(name: str) -> CheckpointError:
-    return CheckpointError(f"{name} has a NaN or an infinity. Fix the source.")
-
-
-def is_finite(tensor: torch.Tensor) -> bool:
-    if not tensor.numel() or not tensor.is_floating_point():
-        return True
-    if runs_in_c(tensor) and tensor.dtype in (torch.bfloat16, torch.float32) and tensor.is_contiguous():
-        low, high = extremes(tensor.view(1, -1), (WHOLE, _CHECKED_ELEMENTS >> 8))
-        return bool(torch.maximum(high, -low).max().isfinite())
-    if tensor.itemsize == 1:  # torch compares no floats of 8 bits
-        return all(is_finite(chunk.bfloat16()) for chunk in tensor.flatten().split(_CHECKED_ELEMENTS))
-    return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def _decoded_dtype(weight: Weight) -> torch.dtype:

@@ -10,6 +10,7 @@ from shardload.quantize.actions import Action
 from shardload.quantize.box_math import relative, with_source_axes
 from shardload.quantize.geometry import SourceShard
 from shardload.quantize.output_weight import OutputWeight
+from shardload.quantize.run_memory import RunMemory
 from shardload.quantize.source_reader import SourceReader
 
 
@@ -31,9 +32,9 @@ class HeldTile(NamedTuple):
 class TileReader:
     """Each of `threads` threads has one buffer, which all of its tiles share."""
 
-    def __init__(self, source: SourceReader, device: torch.device, threads: int, tile_elements: int) -> None:
-        self.source, self._device, self._tile_elements = source, device, tile_elements
-        self._buffers = [torch.empty(0, dtype=torch.uint8, device=device)] * threads
+    def __init__(self, source: SourceReader, memory: RunMemory, threads: int, tile_elements: int) -> None:
+        self.source, self._memory, self._device, self._tile_elements = source, memory, source.device, tile_elements
+        self._buffers = [torch.empty(0, dtype=torch.uint8, device=self._device)] * threads
 
     def tile(
         self, weight: OutputWeight, box: Box, shards: Sequence[SourceShard], dtype: torch.dtype, thread: int
@@ -58,7 +59,7 @@ class TileReader:
         capacity = len(self._buffers[thread])
         if nbytes > capacity:
             size = max(nbytes, 4 * self._tile_elements, 2 * capacity)
-            self._buffers[thread] = torch.empty(size, dtype=torch.uint8, device=self._device)
+            self._buffers[thread] = self._memory.empty((size,), torch.uint8, self._device)
         return self._buffers[thread][:nbytes]
 
     def _source_view(

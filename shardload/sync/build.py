@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.stream import Selection, selected_tensors
@@ -20,15 +21,17 @@ from shardload.ranks.communicator import Communicator
 from shardload.ranks.gather_once import gather_once
 from shardload.ranks.links import Links
 from shardload.sharding.shard import Report
+from shardload.sync.borrowing import Loan, find_views
 from shardload.sync.budget import GPU_STAGING_BYTES, Budget
 from shardload.sync.destinations import SyncDestination, destination_for
-from shardload.sync.moved_tensors import MoveDetector
+from shardload.sync.open_source import borrowed
 from shardload.sync.pipeline import Pipeline
 from shardload.sync.receiver import Receiver
 from shardload.sync.requested_weight import RequestedWeight
 from shardload.sync.requests import Requests
 from shardload.sync.schedule import Schedule
 from shardload.sync.stale_scales import StaleScales
+from shardload.sync.state_owners import StateOwners
 from shardload.sync.tied_copies import TiedCopies
 from shardload.sync.translating import matched
 from shardload.sync.wiring import find_routes, thread_count
@@ -45,8 +48,10 @@ class BuiltSync(NamedTuple):
     encoder: Encoder
     source: SourceReader
     destination: SyncDestination
-    source_places: MoveDetector
-    destination_places: MoveDetector
+    source_loan: Loan
+    destination_loan: Loan
+    devices: set[torch.device]
+    """Those of the tensors that this rank reads or writes."""
     weights_to_check: list[Weight]
     """The source's weights in which this rank looks for a NaN before each run."""
     tied_copies: TiedCopies
@@ -64,7 +69,7 @@ def build(
     staging_bytes: int | None,
     rounding: Rounding = "dithered",
 ) -> BuiltSync:
-    """Plan a sync of `source`. `into` is this rank's destination, or None."""
+    """Plan a sync of `source`. `into` is this rank's destination, or None. Both loans are still held."""
     comm.agree({"`strict`": strict}, LayoutError)
     is_receiver = into is not None
     if not any(comm.gather(is_receiver, bool)):
@@ -74,6 +79,7 @@ def build(
     destination = destination_for(into)
 
     # Find who holds what.
+    source, source_loan = borrowed(source)
     reader = SourceReader(source)
     layout = SourceLayout(comm, source.weights.values(), reader)
 
@@ -86,6 +92,7 @@ def build(
     requests = Requests(source, layout, selected)
     destination.add_requests(requests)
     weights, references = requests.gather(comm)
+    destination_loan = _borrow_destination(destination, weights, requests)
 
     # Agree on the devices and the memory.
     source_tensors = list(reader.tensors.values())
@@ -104,9 +111,13 @@ def build(
     settings = EncoderSettings(comm.rank, topology.device, threads, budget.tile_elements, rounding)
     with torch.inference_mode():
         encoder = Encoder(weights, references, reader, settings)
-        pipeline = Pipeline(schedule, encoder, Receiver(budget.step_bytes, requests.paddings), topology.device)
+        receiver = Receiver(budget.step_bytes, requests.paddings, reader.readings)
+        pipeline = Pipeline(schedule, encoder, receiver, topology.device)
     if comm.rank == 0:
         _warn_of_second_rounding(weights, source)
+
+    stale_scales = StaleScales(comm, source, destination.feeders(), selected)
+    find_views((source_loan, destination_loan))
 
     accounts |= {"bytes_sent": pipeline.bytes_sent, "bytes_received": pipeline.bytes_received}
     return BuiltSync(
@@ -115,13 +126,35 @@ def build(
         encoder,
         reader,
         destination,
-        MoveDetector("source", reader.current_tensors, source_tensors),
-        MoveDetector("destination", destination.tensors, written_tensors),
+        source_loan,
+        destination_loan,
+        used_devices,
         _weights_to_check(weights, layout, reader, comm.rank),
         tied_copies,
-        StaleScales(comm, source, destination.feeders(), selected),
+        stale_scales,
         Report(reader.bytes_read, 0.0, kernel_on(reader.device, default_kernel()), **accounts),
     )
+
+
+def _borrow_destination(destination: SyncDestination, weights: list[RequestedWeight], requests: Requests) -> Loan:
+    """Make all sinks and paddings write through a loan."""
+    owners = None
+    if not destination.is_module:
+        owners = StateOwners("destination", destination, type(destination).tensors)
+    loan = Loan("destination", owners.current if owners else destination.tensors)
+
+    def alias_of(dst: Any) -> Any:
+        if torch.is_tensor(dst):
+            return loan.alias_of(dst)
+        return replace(dst, parts={part: loan.alias_of(tensor) for part, tensor in dst.parts.items()})
+
+    for weight in weights:
+        for box, sinks in weight.sinks.items():
+            weight.sinks[box] = [sink._replace(dst=alias_of(sink.dst)) for sink in sinks]
+    requests.paddings = [copy._replace(dst=alias_of(copy.dst)) for copy in requests.paddings]
+    if owners:
+        owners.names = loan.names
+    return loan
 
 
 def _selected_names(comm: Communicator, source: Checkpoint, select: Selection, is_receiver: bool) -> set[str]:

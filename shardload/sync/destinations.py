@@ -44,6 +44,9 @@ class SyncDestination:
     Building a sync calls `match` and then `add_requests`. Each run calls `tensors` and then `open_for_writing`.
     """
 
+    is_module = False
+    """Its tensors are a module's own, and not detached ones that could stay behind when that moves."""
+
     def match(self, source: Checkpoint) -> Claims:
         """Return which of the source's weights it takes. Nothing in the destination changes."""
         return Claims()
@@ -86,7 +89,7 @@ class _TensorDestination(SyncDestination):
     """A module, a state dict or `Target`s. It is matched with the source just as `load_into` would match it."""
 
     def __init__(self, destination: Any, device: torch.device | None) -> None:
-        self._destination = destination
+        self._destination, self.is_module = destination, isinstance(destination, nn.Module)
         self._device = device
 
     def match(self, source: Checkpoint) -> Claims:
@@ -98,6 +101,7 @@ class _TensorDestination(SyncDestination):
 
     def add_requests(self, requests: Requests) -> None:
         copies = self._filling.prepare(self._device or default_device())
+        del self._filling  # it may have views of the tensors, which must be free to go
         check_sources(self._source.files.values(), ((copy.tensors, copy.src) for copy in copies))
         requests.quantize_as(self._source.config, self._source.modelopt_config)
         for copy in copies:
@@ -303,6 +307,8 @@ class _ShardDestination(LoadedDestination):
 
 
 class _PackedModel(LoadedDestination):
+    is_module = True
+
     def __init__(self, model: nn.Module, packed: PackedModule, device: torch.device | None) -> None:
         if packed.origin.value is None:
             raise LayoutError("A packed model that was pickled has lost its format. Load it with from_pretrained.")
@@ -349,7 +355,11 @@ def _may_be_equal(first: Weight, second: Weight) -> bool:
 
 
 def _tensors_of(destination: nn.Module | Mapping[str, Any]) -> dict[str, Any]:
-    return {name: entry.tensor for name, entry in entries_of(destination).items()}
+    tensors = {}
+    for name, entry in entries_of(destination).items():
+        # Packed bytes are given as `data`, since their module takes a new version for the work of FSDP or DDP.
+        tensors[name] = getattr(entry.packed_in, entry.key).data if entry.packed_in else entry.tensor
+    return tensors
 
 
 def _is_within(region: Region, shape: Shape) -> bool:

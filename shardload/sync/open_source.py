@@ -1,16 +1,26 @@
 """Opening whatever is passed as a sync's source as one checkpoint that all ranks know."""
 
+import copy
+import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
 from torch import nn
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.open import Source, open_among
 from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among
 from shardload.errors import CheckpointError, LayoutError
 from shardload.ranks.communicator import Communicator
+from shardload.ranks.dtensors import local_tensor, with_local_tensor
 from shardload.sharding.shard import Shard
+from shardload.storage.files import File
+from shardload.storage.memory import ScatteredFile, TensorFile
+from shardload.sync.borrowing import Loan
+from shardload.sync.state_owners import StateOwners
 
 AnySource = Source | nn.Module | Mapping[str, Any] | None
 
@@ -29,6 +39,52 @@ def open_source(comm: Communicator, source: AnySource) -> Checkpoint:
     shapes = [(name, weight.shape, weight.format) for name, weight in checkpoint.weights.items()]
     comm.agree({"the source's config": checkpoint.config, "the source's weights": shapes}, CheckpointError)
     return checkpoint
+
+
+def borrowed(source: Checkpoint) -> tuple[Checkpoint, Loan]:
+    """Return a checkpoint that reads the same values through a loan, and so keeps no tensor's memory alive."""
+    if not isinstance(source, LiveCheckpoint):
+        return source, Loan("source", dict)
+    empty = LiveCheckpoint(source.config, {}, {}, state={}, ranks=source.ranks, computed={}, places=None)
+    if isinstance(source.state, nn.Module):
+        loan = Loan("source", partial(_tensors_in, empty, source.state))
+    else:
+        loan = Loan("source", StateOwners("source", source.state, partial(_tensors_in, empty), may_go=True).current)
+    aliases = {}
+    for name, tensor in source.current().items():
+        aliases[name] = with_local_tensor(tensor, loan.alias_of(local_tensor(tensor)))
+    computed, files = {}, dict(source.files)
+    for name, weight in source.computed.items():
+        base = ComputedWeight.of(name, aliases[name]).base if name in aliases else weight.base
+        computed[name] = dataclasses.replace(weight, base=base)
+    for name, file in source.files.items():
+        if name in computed:
+            files[name] = _in_place_of(file, computed[name].file(name))
+        elif name in aliases:
+            files[name] = _in_place_of(file, TensorFile(name, local_tensor(aliases[name])))
+    weights = {}
+    for name, stored in source.weights.items():
+        parts = {key: replace(part, file=files.get(part.file.name, part.file)) for key, part in stored.parts.items()}
+        weights[name] = replace(stored, parts=parts)
+    held = LiveCheckpoint(
+        source.config, files, weights, state=aliases, ranks=source.ranks, computed=computed, places=None
+    )
+    return held, loan
+
+
+def _tensors_in(empty: LiveCheckpoint, state: Any) -> Mapping[str, Any]:
+    """Return a state's tensors, under the names that a checkpoint of it has."""
+    checkpoint = copy.copy(empty)
+    checkpoint.state = state
+    return checkpoint.current()
+
+
+def _in_place_of(file: File, local: File) -> File:
+    if not isinstance(file, ScatteredFile):
+        return local
+    scattered = copy.copy(file)
+    scattered.local = local
+    return scattered
 
 
 def _open(comm: Communicator, source: AnySource) -> Checkpoint:

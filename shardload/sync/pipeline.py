@@ -49,7 +49,7 @@ class Pipeline:
     def __init__(self, schedule: Schedule, encoder: Encoder, writer: SlabWriter, message_device: torch.device) -> None:
         self.schedule = schedule
         self.message_device = message_device
-        self._threads = encoder.threads
+        self._threads, self._readings, self._memory = encoder.threads, encoder.readings, encoder.memory
         self.steps = self._bind(schedule.take_steps(), encoder.rank, Sender(encoder), writer)
         self._first_actions = writer.first_actions
         self.bytes_sent = schedule.bytes_sent[encoder.rank] + encoder.bytes_sent
@@ -64,7 +64,10 @@ class Pipeline:
     def _filled_steps(self, pool: Executor, advance: Advance) -> Iterator[FilledStep]:
         for step in self.steps:
             run_in_parallel(pool, step.fill_actions)
-            yield FilledStep(step.receives, step.sends, [*step.write_actions, partial(advance, 1)])
+            while not self._readings.take():  # a GPU has taken a shortcut that no longer suits the values
+                run_in_parallel(pool, step.fill_actions)
+            write_actions: list[Action] = [*step.write_actions, self._readings.take, partial(advance, 1)]
+            yield FilledStep(step.receives, step.sends, write_actions)
 
     def _bind(self, steps: list[Step], rank: int, sender: Sender, writer: SlabWriter) -> list[_BoundStep]:
         send_buffers = self._new_buffers(buffer_bytes(step.sent) for step in steps)
@@ -88,14 +91,12 @@ class Pipeline:
 
     def _new_buffers(self, bytes_by_step: Iterable[int]) -> list[StepBuffer]:
         nbytes = max(bytes_by_step, default=0)
-        return [StepBuffer(nbytes, self.message_device) for _ in range(_BUFFERS)]
+        return [StepBuffer(nbytes, self.message_device, self._memory) for _ in range(_BUFFERS)]
 
     def _fill_actions(self, step: Step, sender: Sender) -> list[list[Action]]:
         """Deal a step's transfers out to the threads in turn."""
-        actions_by_thread: list[list[Action]] = [[] for _ in range(self._threads)]
-        for index, transfer in enumerate(step.from_source):
-            thread = index % self._threads
-            actions_by_thread[thread] += sender.actions(transfer, thread)
+        shares = [step.from_source[thread :: self._threads] for thread in range(self._threads)]
+        actions_by_thread = [sender.actions(transfers, thread) for thread, transfers in enumerate(shares)]
         return [actions for actions in actions_by_thread if actions]
 
 

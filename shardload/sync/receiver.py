@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 import torch
 
+from shardload import devices
 from shardload.boxes import as_slices, shape_of
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.quantized import QuantizedTensor, in_memory
-from shardload.core.run import Runner
 from shardload.formats.encoding import Role, stored_shapes
-from shardload.quantize.actions import Action
+from shardload.quantize.actions import Action, ProgramAction
 from shardload.quantize.axes import groups_run_down
 from shardload.quantize.box_math import clip_with_place, relative
-from shardload.quantize.source_reader import cast_into
+from shardload.quantize.readings import Readings, cast_into
 from shardload.storage.header import StoredTensor
+from shardload.storage.memory import TensorFile
+from shardload.sync.requested_weight import Sink
 from shardload.sync.schedule import Arrival, Transfer
 from shardload.sync.slabs import aligned_slices, assembly_bytes_of
 from shardload.sync.step_buffer import StepBuffer
@@ -26,11 +28,11 @@ from shardload.sync.step_buffer import StepBuffer
 class Receiver:
     """It writes into a destination's sinks."""
 
-    def __init__(self, staging_bytes: int, paddings: list[Copy]) -> None:
-        self._staging_bytes = staging_bytes
+    def __init__(self, staging_bytes: int, paddings: list[Copy], readings: Readings) -> None:
+        self._staging_bytes, self._readings = staging_bytes, readings
         self._clear_actions: list[Action] = []
         """They clear the words into which codes from several steps are added."""
-        self._padding_actions = [Runner(compile_copies(paddings)).run] if paddings else []
+        self._padding_actions = [ProgramAction(compile_copies(paddings))] if paddings else []
 
     @property
     def first_actions(self) -> Sequence[Action]:
@@ -41,18 +43,13 @@ class Receiver:
         return lambda transfer: first_sinks[transfer].dst[as_slices(transfer.fragment.box)]
 
     def actions(self, arrivals: Sequence[Arrival], buffer: StepBuffer) -> list[Action]:
-        actions: list[Action] = []
-        copies: list[Copy] = []
+        writes = _StepWrites(buffer, self._readings)
         for arrival in arrivals:
             if arrival.weight.geometry.is_quantized:
-                assembled = assemble(arrival, buffer)
-                actions += assembled.actions
-                copies += _sink_copies(arrival, _as_stored_weight(arrival, assembled.stored, buffer))
+                writes.add_quantized(arrival)
             else:
-                actions += _dense_actions(arrival)
-        if copies:
-            actions.append(self._compile(copies))
-        return actions
+                writes.add_dense(arrival)
+        return [*writes.actions(), *map(self._compile, writes.copies.values())]
 
     def _compile(self, copies: list[Copy]) -> Action:
         """Compile one step's copies.
@@ -65,22 +62,57 @@ class Receiver:
             only_prologue = dataclasses.replace(program, batches=[])
             only_prologue.prologue = program.prologue
             program.prologue = program.prologue[:0]
-            self._clear_actions.append(Runner(only_prologue).run)
-        return Runner(program).run
+            self._clear_actions.append(ProgramAction(only_prologue))
+        return ProgramAction(program)
 
 
-def _dense_actions(arrival: Arrival) -> list[Action]:
-    actions: list[Action] = []
-    for transfer in arrival.transfers:
-        (slot,) = transfer.slots
-        (part_slice,) = transfer.fragment.slices
-        views = [sink.dst[as_slices(transfer.fragment.box)] for sink in arrival.sinks]
-        views += [relay.slots[0][as_slices(part_slice.box)] for relay in arrival.relays]
-        for view in views:
-            arrives_in_place = view.device == slot.device and view.is_set_to(slot)
-            if not arrives_in_place:
-                actions.append(partial(cast_into, view, slot, transfer.weight.name))
-    return actions
+class _StepWrites:
+    """Collects one step's writes. From a GPU, slots first cross to the device of their sinks, with no wait for each."""
+
+    def __init__(self, buffer: StepBuffer, readings: Readings) -> None:
+        self._buffer, self._readings = buffer, readings
+        self._gathering: list[Action] = []
+        self._casts: list[Action] = []
+        self._downloads = False
+        self.copies: dict[torch.device, list[Copy]] = {}
+        """They read quantized slabs, on each device, once the actions have run."""
+
+    def actions(self) -> list[Action]:
+        waiting = [partial(devices.synchronize_stream, self._buffer.device)] if self._downloads else []
+        return [*self._gathering, *waiting, *self._casts]
+
+    def add_dense(self, arrival: Arrival) -> None:
+        for transfer in arrival.transfers:
+            (slot,) = transfer.slots
+            (part_slice,) = transfer.fragment.slices
+            views = [sink.dst[as_slices(transfer.fragment.box)] for sink in arrival.sinks]
+            views += [relay.slots[0][as_slices(part_slice.box)] for relay in arrival.relays]
+            for view in views:
+                arrives_in_place = view.device == slot.device and view.is_set_to(slot)
+                if not arrives_in_place:
+                    values = self._moved(slot, view.device) if view.is_cpu and self._buffer.has(slot) else slot
+                    self._casts.append(partial(cast_into, view, values, transfer.weight.name, self._readings))
+
+    def add_quantized(self, arrival: Arrival) -> None:
+        assembled = assemble(arrival, self._buffer)
+        self._gathering += assembled.actions
+        sinks_by_device: dict[torch.device, list[Sink]] = {}
+        for sink in arrival.sinks:
+            device = sink.tensors[0].device if self._buffer.device.type == "cuda" else self._buffer.device
+            sinks_by_device.setdefault(device, []).append(sink)
+        for device, sinks in sinks_by_device.items():
+            own = arrival._replace(sinks=sinks)
+            parts = {part: self._moved(slot, device) for part, slot in assembled.stored.items()}
+            if copies := _sink_copies(own, _as_stored_weight(own, parts, self._buffer.file_on(device))):
+                self.copies.setdefault(device, []).extend(copies)
+
+    def _moved(self, slot: torch.Tensor, device: torch.device) -> torch.Tensor:
+        if slot.device == device:
+            return slot
+        twin = self._buffer.twin_of(slot, device)
+        self._gathering.append(partial(twin.copy_, slot, non_blocking=True))
+        self._downloads |= twin.is_cpu
+        return twin
 
 
 class Assembled(NamedTuple):
@@ -118,7 +150,7 @@ def assemble(arrival: Arrival, buffer: StepBuffer) -> Assembled:
     return Assembled(dict(zip(parts, stored, strict=True)), dict(zip(parts, matrices, strict=True)), actions)
 
 
-def _as_stored_weight(arrival: Arrival, assembled: dict[str, torch.Tensor], buffer: StepBuffer) -> QuantizedTensor:
+def _as_stored_weight(arrival: Arrival, assembled: dict[str, torch.Tensor], file: TensorFile) -> QuantizedTensor:
     """Describe an assembled slab as a small weight that is stored in the buffer, where a load's copies can read it."""
     weight = arrival.weight
     encoding = weight.geometry.spec.encoding
@@ -130,12 +162,10 @@ def _as_stored_weight(arrival: Arrival, assembled: dict[str, torch.Tensor], buff
         if field.part in assembled:
             slot = assembled[field.part]
             offset = int(slot.storage_offset()) * slot.element_size()
-            parts[field.part] = StoredTensor(
-                field.part, field.dtype, shapes[field.part], buffer.file, offset, slot.nbytes
-            )
+            parts[field.part] = StoredTensor(field.part, field.dtype, shapes[field.part], file, offset, slot.nbytes)
     # A dense sink decodes the slab, and for that needs the calibrated parts too.
     if weight.calibration and any(torch.is_tensor(sink.dst) for sink in arrival.sinks):
-        rows = weight.calibration_rows(box[0].start, buffer.device)
+        rows = weight.calibration_rows(box[0].start, file.tensor.device)
         calibrated = {field.part: rows[field.role] for field in encoding.fields if field.role in rows}
         parts |= in_memory(weight.name, shape, encoding, calibrated).parts
     return QuantizedTensor(weight.name, shape, encoding, parts)

@@ -57,11 +57,12 @@ class Feeder(NamedTuple):
 
 
 def mean_squares(values: torch.Tensor, input_axis: int | None, offset: float) -> torch.Tensor:
-    """Return the mean square of each output's weights, on the CPU. Any input axis is kept, with one element."""
+    """Return the mean square of each output's weights, on their device. Any input axis is kept, with one element."""
     if input_axis is None:
-        return (values.float() + offset).square().cpu()
+        return (values.float() + offset).square()
     norms: torch.Tensor = torch.linalg.vector_norm(values, dim=input_axis, keepdim=True)
-    return norms.float().square().cpu() / values.shape[input_axis]
+    # On a GPU, dividing by a Python number multiplies by its inverse, which gives other bits.
+    return norms.float().square() / norms.new_full((), values.shape[input_axis], dtype=torch.float32)
 
 
 def feeders_in_checkpoint(
@@ -183,7 +184,7 @@ def _read_squares(values: LazyTensor, input_axis: int | None, offset: float) -> 
 
 def _held_squares(shard: Shard, name: str, is_turned: bool, input_axis: int | None, offset: float) -> torch.Tensor:
     values = shard.decode(name).detach()
-    return mean_squares(values.mT if is_turned else values, input_axis, offset)
+    return mean_squares(values.mT if is_turned else values, input_axis, offset).cpu()
 
 
 def _is_readable(checkpoint: Checkpoint) -> bool:

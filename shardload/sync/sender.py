@@ -1,6 +1,6 @@
 """The actions that fill a fragment's slots from this rank's source."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -32,24 +32,31 @@ class Sender:
             return None
         return self._source.view(transfer.weight.sources[shard.source_index], shard.box)
 
-    def actions(self, transfer: Transfer, thread: int) -> list[Action]:
-        """Return the actions with which `thread` fills a transfer's slots."""
+    def actions(self, transfers: Sequence[Transfer], thread: int) -> list[Action]:
+        """Return the actions with which `thread` fills some transfers' slots."""
+        actions, copies = [], []
+        for transfer in transfers:
+            if transfer.weight.geometry.is_quantized:
+                actions.append(self._encoding_action(transfer, thread))
+                continue
+            shard, (slot,), view = _shard_of(transfer), transfer.slots, self.source_view(transfer)
+            source, dst = transfer.weight.sources[shard.source_index], with_source_axes(slot, shard.box, shard.axes)
+            if not self._source.is_in_memory(source):
+                copies.append(self._source.copy_of(dst, source, shard.box))
+            elif view is None or not slot.is_set_to(view):  # otherwise it is sent straight from the source's memory
+                actions.append(self._source.read_action(dst, source, shard.box))
+        if copies:  # each program waits for its GPU, so there is only one
+            actions.append(self._source.copy_action(copies))
+        return actions
+
+    def _encoding_action(self, transfer: Transfer, thread: int) -> Action:
         weight, fragment = transfer.weight, transfer.fragment
-        if not weight.geometry.is_quantized:
-            return self._dense_actions(transfer)
         if weight.geometry.spec.treatment is Treatment.PASSED:
             self._check_calibration(weight)
         tile_box = weight.geometry.aligned(fragment.box)
         slices = part_slices(weight.geometry, tile_box, fragment.box, fragment.parts)
         copies = [(field.part, as_slices(box), slot) for (field, box), slot in zip(slices, transfer.slots, strict=True)]
-        return [partial(_fill, self._encoder.bind(weight, tile_box, thread, transfer.slab.shares_words), copies)]
-
-    def _dense_actions(self, transfer: Transfer) -> list[Action]:
-        shard, (slot,), view = _shard_of(transfer), transfer.slots, self.source_view(transfer)
-        if view is not None and slot.is_set_to(view):
-            return []  # it is sent straight from the source's memory
-        dst = with_source_axes(slot, shard.box, shard.axes)
-        return [self._source.read_action(dst, transfer.weight.sources[shard.source_index], shard.box)]
+        return partial(_fill, self._encoder.bind(weight, tile_box, thread, transfer.slab.shares_words), copies)
 
     def _check_calibration(self, weight: RequestedWeight) -> None:
         if weight in self._calibration_checked:
@@ -72,4 +79,4 @@ def _shard_of(transfer: Transfer) -> SourceShard:
 def _fill(encode: Callable[[], Matrices], copies: list[_SlotCopy]) -> None:
     parts = encode()
     for part, index, slot in copies:
-        slot.copy_(parts[part].view(slot.dtype)[index])
+        slot.copy_(parts[part].view(slot.dtype)[index], non_blocking=slot.is_cuda)

@@ -22,6 +22,7 @@ from shardload.quantize.source_layout import SourceLayout
 from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.gather_once import gather_once
+from shardload.ranks.topology import CPU
 from shardload.storage.writer import bytes_of
 from shardload.sync.scale_feeders import TILE_ELEMENTS, Feeder, mean_squares
 
@@ -80,9 +81,10 @@ class StaleScales:
         if not self._is_needed:
             return None
         own: dict[str, float] = {}
-        for name, boxes in self._watched.items():
-            growth = max(float(_growth(self._squares(watched).sqrt(), watched.old_sizes).max()) for watched in boxes)
-            if growth > _MOST_GROWTH:
+        watched_boxes = [watched for boxes in self._watched.values() for watched in boxes]
+        for watched, squares in zip(watched_boxes, _on_host(list(map(self._squares, watched_boxes))), strict=True):
+            growth, name = float(_growth(squares.sqrt(), watched.old_sizes).max()), watched.weight.name
+            if growth > own.get(name, _MOST_GROWTH):
                 own[name] = growth
         suspects = {
             name: growth for found in self._comm.gather(own, dict[str, float]) for name, growth in found.items()
@@ -130,16 +132,17 @@ class StaleScales:
 
     @torch.no_grad()
     def _squares(self, watched: _Watched) -> torch.Tensor:
-        """Return the mean squares of a box's current values."""
+        """Return the mean squares of a box's current values, on their device."""
         weight, channels, box, _ = watched
         axis, offset = channels.input_axis, channels.offset
         view = self._reader.view(weight, box)
         if view is not None and view.dtype.itemsize > 1:
             return mean_squares(view, axis, offset)
-        squares = _filled(shape_of(box), channels, 0)
         held = self._reader.tensors.get(weight.name)
+        device = self._reader.device if held is None else held.device
+        squares = _filled(shape_of(box), channels, 0, device)
         for local in bounded_tiles(shape_of(box), TILE_ELEMENTS):
-            tile = torch.empty(shape_of(local), dtype=torch.float32, device="cpu" if held is None else held.device)
+            tile = torch.empty(shape_of(local), dtype=torch.float32, device=device)
             tile_box = tuple(indices[own.start : own.stop] for indices, own in zip(box, local, strict=True))
             self._reader.read_action(tile, weight, tile_box)()
             squares[_slices(local, channels)] += mean_squares(tile, axis, offset) * _share(
@@ -150,10 +153,10 @@ class StaleScales:
     def _judge(self, names: list[str]) -> CheckpointError | None:
         """Put the whole weights' sizes together, so that the verdict depends on no layout."""
         own = []
-        for name in names:
-            for watched in self._watched.get(name, ()):
-                both = torch.stack([self._squares(watched), watched.old_sizes.float()])
-                own.append((name, watched.channels, watched.box, bytes(bytes_of(both))))
+        watched_boxes = [watched for name in names for watched in self._watched.get(name, ())]
+        for watched, squares in zip(watched_boxes, _on_host(list(map(self._squares, watched_boxes))), strict=True):
+            both = torch.stack([squares, watched.old_sizes.float()])
+            own.append((watched.weight.name, watched.channels, watched.box, bytes(bytes_of(both))))
         gathered = [sizes for of_rank in gather_once(self._comm, own, list[_ChannelSizes]) for sizes in of_rank]
         for name in names:
             pieces = [sizes for sizes in gathered if sizes[0] == name]
@@ -190,6 +193,17 @@ def _measured(feeder: Feeder) -> Iterator[_ChannelSizes]:
             yield piece.sources[0].name, channels, piece.box, bytes(bytes_of(in_source.contiguous()))
 
 
+def _on_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the tensors on the CPU, with one wait for each device."""
+    fetched = list(tensors)
+    for device in {tensor.device for tensor in tensors} - {CPU}:
+        positions = [position for position, tensor in enumerate(tensors) if tensor.device == device]
+        joined = torch.cat([tensors[position].flatten() for position in positions]).cpu()
+        for position, flat in zip(positions, joined.split([tensors[own].numel() for own in positions]), strict=True):
+            fetched[position] = flat.view(tensors[position].shape)
+    return fetched
+
+
 def _typical(sizes: torch.Tensor) -> float:
     """The median alone is too small for a first layer's norm, most of which is near zero."""
     return max(float(sizes.median()), float(sizes.mean()) / 2)
@@ -208,10 +222,10 @@ def _slices(box: Box, channels: _Channels) -> tuple[slice, ...]:
     return as_slices(_without_inputs(box, channels))
 
 
-def _filled(shape: Shape, channels: _Channels, value: float) -> torch.Tensor:
+def _filled(shape: Shape, channels: _Channels, value: float, device: torch.device = CPU) -> torch.Tensor:
     """Return a tensor with an element for each channel."""
     own_shape = shape_of(_without_inputs(tuple(map(range, shape)), channels))
-    return torch.full(own_shape, value, dtype=torch.float32, device="cpu")
+    return torch.full(own_shape, value, dtype=torch.float32, device=device)
 
 
 def _share(box: Box, shape: Shape, channels: _Channels) -> float:

@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from shardload import devices
 from shardload.boxes import ceil_div, shape_of
 from shardload.core.memory import allocate
 from shardload.kernels.jobs import STAGING_SLACK
 from shardload.quantize.encoder import INTEGER_OF_SIZE
+from shardload.quantize.run_memory import RunMemory
 from shardload.ranks.links import PeerMessage
 from shardload.storage.memory import TensorFile
 from shardload.sync.schedule import Transfer
 from shardload.sync.slabs import PartSlice
 
+_NAME = "the staging buffer"
 _ALIGNMENT = 16
 _OWN_MESSAGE_BYTES = 256 << 10  # for less, a message of its own costs more than a copy
 
@@ -20,13 +23,29 @@ _OWN_MESSAGE_BYTES = 256 << 10  # for less, a message of its own costs more than
 class StepBuffer:
     """The memory that one step sends from or receives into. Every second step uses the same buffer."""
 
-    def __init__(self, nbytes: int, device: torch.device) -> None:
+    def __init__(self, nbytes: int, device: torch.device, memory: RunMemory) -> None:
         size = _round_up(nbytes + STAGING_SLACK, _ALIGNMENT)
-        (self._bytes,) = allocate([((size,), torch.uint8)], device)
-        self._used = 0
+        self._bytes = memory.adopt(allocate([((size,), torch.uint8)], device)[0])
+        self._memory, self._used = memory, 0
+        self._files = {device: TensorFile(_NAME, self._bytes)}
         self.device = device
-        self.file = TensorFile("the staging buffer", self._bytes)
-        """The buffer as a file, from which a compiled copy can read."""
+
+    def file_on(self, device: torch.device) -> TensorFile:
+        """Return the buffer as a file, from which a compiled copy can read. Another device has a twin of it."""
+        if device not in self._files:
+            if device.type == "cpu":
+                twin = devices.pinned_bytes(len(self._bytes))
+            else:
+                twin = self._memory.empty(self._bytes.shape, torch.uint8, device)
+            self._files[device] = TensorFile(_NAME, twin)
+        return self._files[device]
+
+    def has(self, slot: torch.Tensor) -> bool:
+        return slot.untyped_storage() is self._bytes.untyped_storage()
+
+    def twin_of(self, slot: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Return the same place in the buffer's twin on another device."""
+        return self.file_on(device).tensor.view(slot.dtype).as_strided(slot.shape, slot.stride(), slot.storage_offset())
 
     def lay_out(
         self, transfers: Sequence[Transfer], rank: int, direct_view: Callable[[Transfer], torch.Tensor | None]
@@ -74,7 +93,9 @@ class StepBuffer:
     def _can_be_slot(self, view: torch.Tensor, transfer: Transfer, is_local: bool) -> bool:
         if view.dtype != transfer.fragment.slices[0].field.dtype:
             return False
-        return is_local or (view.is_contiguous() and view.device == self.device)
+        if is_local:  # a GPU would wait for each copy to the host's own memory
+            return not view.is_cpu or self.device == view.device
+        return view.is_contiguous() and view.device == self.device
 
 
 def buffer_bytes(transfers: Iterable[Transfer]) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from shardload import devices
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.stream import Selection
 from shardload.core.calls import logged, phase, waiting
@@ -33,6 +35,7 @@ class WeightSync:
     """Sends a source's current values to the destinations of a group's ranks, quantized where those are packed.
 
     Every rank of `group` must create it, and then call `run` as often as the others. Dropping it ends its connections.
+    Between runs, a model on either side may be offloaded and brought back.
 
     Args:
         destination: What `load_into` takes, or a `Shard`, or None on a rank that only sends.
@@ -73,8 +76,10 @@ class WeightSync:
                 self._built.links.connect()
             with phase("reading the destination's scales"), torch.inference_mode():
                 self._built.encoder.share(self._built.links)
+            self._give_back()
             call.outcome = f"connected {comm.size} rank(s) for the {len(checkpoint.weights):,} weights of its source"
             self._connections = _SyncConnections(stack.pop_all())
+        self._turn, self._is_running = threading.RLock(), False
         dropped = RankError(f"Rank {comm.rank} has dropped this sync.", comm.rank)
         weakref.finalize(self, self._connections.end, dropped)
         weakref.finalize(self, self._built.encoder.close)
@@ -82,11 +87,18 @@ class WeightSync:
     def run(self, *, progress: Progress = False) -> Report:
         """Read the source's current values, and write them in place. It returns once every rank has its values.
 
-        `progress` is as for `load_shard`. It counts the schedule's steps.
+        `progress` is as for `load_shard`. It counts the schedule's steps. A call from a second thread waits its turn.
         """
-        with logged("WeightSync.run") as call:
+        # To refuse a second thread would depend on timing, and so could leave the ranks at different runs.
+        with self._turn, logged("WeightSync.run") as call:
+            if self._is_running:
+                raise LayoutError("This sync is running already. Call `run` after that, and not from within it.")
             call.rank = self._comm.rank
-            report = self._run(progress)
+            try:
+                self._is_running = True
+                report = self._run(progress)
+            finally:
+                self._is_running = False
             call.outcome = f"sent {report.bytes_sent:,} bytes and received {report.bytes_received:,}"
         return report
 
@@ -101,15 +113,16 @@ class WeightSync:
                 meter = Meter(self._comm, progress, first_rank_draws)
             with ThreadPoolExecutor(MOST_THREADS - 1, "shardload-quantizer") as pool:
                 with phase("checking the tensors"):
-                    refusal = self._refusal(self._check_not_moved) or self._refusal(partial(self._check_values, pool))
+                    refusal = self._refusal(self._take) or self._refusal(partial(self._check_values, pool))
                     refusal = refusal or self._refusal(self._built.tied_copies.check)
                     refusal = refusal or self._built.stale_scales.refusal()
                 if refusal is None:
                     self._transfer(pool, meter)
         except BaseException as error:
-            self._connections.end(error)
+            self._connections.end(error)  # the memory stays, since a message that was abandoned may still use it
             with_note(error, self._error_note)
             raise
+        self._give_back()
         # A refusal comes before any message, so it leaves the connections open.
         if refusal is not None:
             raise with_note(refusal, _UNTOUCHED)
@@ -117,15 +130,18 @@ class WeightSync:
 
     def _transfer(self, pool: Executor, meter: Meter) -> None:
         pipeline = self._built.pipeline
+        self._built.encoder.memory.allocate()
         with torch.inference_mode(), phase("quantizing, sending and writing"):
             with phase("measuring shared scales"):
                 self._built.encoder.settle(self._built.links, pool)
             self._error_note = _PARTLY_WRITTEN
             with torch.inference_mode(False):
                 self._built.destination.open_for_writing()
+            torch.autograd.graph.increment_version(self._built.destination_loan.tensors)
             with meter.counting(len(pipeline.steps), "Syncing", in_bytes=False) as advance:
                 pipeline.run(self._built.links, pool, advance)
-        torch.autograd.graph.increment_version(self._built.destination_places.tensors)
+            for device in self._built.devices:
+                devices.synchronize_stream(device)
         with waiting(self._comm):
             self._comm.gather(None, None, "the end of a run")
 
@@ -146,15 +162,24 @@ class WeightSync:
                 return RankError(f"Rank {rank} failed: {message}", rank)
         return None
 
-    def _check_not_moved(self) -> None:
-        self._built.source_places.check()
-        self._built.destination_places.check()
+    def _take(self) -> None:
+        self._built.source_loan.take()
+        self._built.destination_loan.take()
+
+    def _give_back(self) -> None:
+        """Let go of all memory that only a run needs."""
+        self._built.source_loan.give_back()
+        self._built.destination_loan.give_back()
+        self._built.source.drop_adapters()
+        self._built.source.readings.drop()
+        self._built.encoder.memory.free()
 
     def _check_values(self, pool: Executor) -> None:
         source = self._built.source
         source.gather_adapters()
         weights, threads = self._built.weights_to_check, self._built.encoder.threads
         run_in_parallel(pool, [[partial(source.check_finite, weights[thread::threads])] for thread in range(threads)])
+        source.readings.take()
 
 
 class _SyncConnections:

@@ -32,7 +32,7 @@ from shardload.formats.quant_state import without_offset
 from shardload.kernels import _native, native
 from shardload.kernels.dithering import survey
 from shardload.kernels.grids import Dither, Grid, Trials, numbers_of, on_grid
-from shardload.kernels.rounding import encode, extremes
+from shardload.kernels.rounding import ErrorSums, encode, extremes
 from shardload.kernels.trials import costs, winners
 from shardload.sharding.packed import PackedWeight, from_packed, packed_like
 from shardload.sharding.spec import cell_on, cuts_inside_cells, finer_grids
@@ -249,7 +249,7 @@ def round_both_ways(rng, kernel=None, device="cpu"):
             codes, sums = encode(there, cell, on, numbers, field, dithering, released if measures_change else None)
             measured = [function(there, cell, numbers, tried) for function in (costs, winners)]
             measured += codes, survey(there, cell, on, numbers), torch.stack(extremes(there, cell)) + 0.0
-        return sums, [tensor.cpu() for tensor in measured]
+        return ErrorSums(*sums.tolist()), [tensor.cpu() for tensor in measured]
 
     (expected_sums, expected), (sums, actual) = results(native.TORCH, "cpu"), results(kernel, device)
     assert list(map(same_bits, actual, expected)) == [True] * len(expected), (field, shape, cell)
