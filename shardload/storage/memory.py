@@ -13,6 +13,7 @@ import torch
 
 from shardload import devices
 from shardload.boxes import Box, Region, Shape, ceil_div, region_shape
+from shardload.errors import CheckpointError
 from shardload.storage.files import File
 from shardload.storage.writer import bytes_of
 
@@ -25,26 +26,41 @@ class TensorFile(File):
     visible = True
 
     def __init__(self, name: str, tensor: torch.Tensor, owner: torch.Tensor | None = None) -> None:
-        """`owner` is the DTensor that `tensor` is the local part of, if any."""
+        """`owner` is the DTensor or the parameter whose values `tensor` has, if any."""
         super().__init__(name, f"the tensor {name}", tensor.nbytes)
-        self.tensor = tensor
-        self._counters = [counted for counted in (tensor, owner) if counted is not None and not counted.is_inference()]
-        self._tensor = tensor.view(-1) if tensor.is_contiguous() else tensor
+        self._owner, self._form = owner, (tensor.shape, tensor.dtype)
+        self._held = owner if isinstance(owner, torch.nn.Parameter) else tensor
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """A parameter is read wherever it is now, so that the memory which it has left is free."""
+        if self._held is not self._owner:
+            return self._held
+        local: torch.Tensor = getattr(self._held, "_local_tensor", self._held).detach()
+        if (local.shape, local.dtype) != self._form:
+            raise CheckpointError(f"{self.name} has changed its shape or dtype. Call from_tensors again.")
+        return local
+
+    def _rows(self) -> torch.Tensor:
+        tensor = self.tensor
+        return tensor.view(-1) if tensor.is_contiguous() else tensor
 
     def stamp(self) -> str:
         """Digest the tensor's address and version counter, and a sample, since `.data` bypasses that counter."""
-        tensor = self._tensor
+        tensor = self._rows()
         if not tensor.untyped_storage().nbytes():  # FSDP frees storage under its tensors
             return "empty"
         step = 1 + int((tensor.numel() / _SAMPLED_ELEMENTS) ** (1 / tensor.ndim))
         sample = zlib.crc32(bytes_of(tensor[(slice(None, None, step | 1),) * tensor.ndim]))
         place = (socket.gethostname(), os.getpid(), tensor.device, tensor.data_ptr(), tensor.stride())
-        state = (*place, [counted._version for counted in self._counters], sample)
+        counters = [own for own in (self.tensor, self._owner) if own is not None and not own.is_inference()]
+        state = (*place, [counted._version for counted in counters], sample)
         return hashlib.blake2b(str(state).encode(), digest_size=12).hexdigest()
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
+        rows = self._rows()
         for offset, buffer in requests:
-            tensor, size = self._tensor, self._tensor.element_size()
+            tensor, size = rows, rows.element_size()
             while len(buffer):
                 row_bytes = math.prod(tensor.shape[1:]) * size
                 first, stop = offset // row_bytes, ceil_div(offset + len(buffer), row_bytes)

@@ -53,9 +53,12 @@ class Loan:
         self.tensors: list[torch.Tensor] = []
         """Those that the sync uses, during a run. A DTensor comes with its local part."""
         self._held: list[torch.UntypedStorage] = []
+        self._places: dict[str, object] = {}
+        """Where each tensor that is used was at the last look. Most runs need only compare these."""
+        self._is_bound = False
         found = []
         for name, tensor in current().items():
-            if (local := local_of(tensor)) is not None and local.numel():
+            if (local := local_of(tensor)) is not None and local.numel() and not local.is_meta:
                 found.append((int(local.storage_offset()) * local.itemsize, name, tensor, local))
         for start, name, tensor, local in sorted(found):
             spans = self._spans.setdefault(local.untyped_storage(), [])
@@ -67,7 +70,7 @@ class Loan:
     @property
     def names(self) -> set[str]:
         """The tensors that the sync uses."""
-        return {name for span in self.used_spans for name in span.tensors}
+        return set(self._places)
 
     def alias_of(self, view: torch.Tensor) -> torch.Tensor:
         """Return a view of one of the tensors that keeps no memory alive. Any other tensor is returned as it is."""
@@ -82,38 +85,53 @@ class Loan:
         if span.alias is None:
             span.alias = _alias(storage.data_ptr(), view.device, span.stop)
             self.used_spans.append(span)
+            self._places |= dict.fromkeys(span.tensors)
         return view.new_empty(0).set_(span.alias, view.storage_offset(), view.shape, view.stride())
 
     def take(self) -> None:
         """Hold the tensors as they are now, and follow those that have moved. Raise if one no longer fits."""
-        current, misfits = self.current(), {}
-        addresses: list[int] = []
-        for span in self.used_spans:
-            starts = set()
-            for name, (form, start) in span.tensors.items():
-                tensor = current.get(name)
-                local = local_of(tensor)
-                if tensor is None or local is None or not _has_memory(local):
-                    misfits[name] = "has no memory"
-                elif (now := _form_of(tensor, local)) != form:
-                    misfits[name] = _change(form, now)
-                else:
-                    starts.add(local.data_ptr() - start)
-                    self._held.append(local.untyped_storage())
-                    self.tensors += (tensor,) if tensor is local else (tensor, local)
-            if len(starts) > 1:
-                misfits |= dict.fromkeys(span.tensors, "no longer shares its memory as it did")
-            addresses += starts
-        if misfits:
-            raise self._refusal(misfits)
-        self._follow(addresses)
+        current: Any = self.current()
+        for name, last_place in self._places.items():
+            tensor = current.get(name)
+            if (local := local_of(tensor)) is None:
+                raise self._refusal({name: "has no memory"})
+            storage, placements = local.untyped_storage(), None if tensor is local else tensor.placements
+            form = tensor.shape, local.dtype, local.device, local.stride(), local.shape, placements
+            self._places[name] = place = form, local.data_ptr(), storage.nbytes()
+            self._is_bound &= place == last_place
+            self._held += (storage,)
+            self.tensors += (tensor,) if tensor is local else (tensor, local)
+        if not self._is_bound:
+            self._follow(self._addresses(current))
+            self._is_bound = True
 
     def give_back(self) -> None:
         """No view may be used before the next `take`."""
         self._spans, self._held, self.tensors = {}, [], []
 
+    def _addresses(self, current: Mapping[str, Any]) -> list[int]:
+        """Return where each span's storage would begin now."""
+        addresses: list[int] = []
+        misfits = {}
+        for span in self.used_spans:
+            starts = set()
+            for name, (form, start) in span.tensors.items():
+                local: Any = local_of(current[name])
+                if (now := _form_of(current[name], local)) != form:
+                    misfits[name] = _change(form, now)
+                elif not _has_memory(local):
+                    misfits[name] = "has no memory"
+                else:
+                    starts.add(local.data_ptr() - start)
+            if len(starts) > 1:
+                misfits |= dict.fromkeys(span.tensors, "no longer shares its memory as it did")
+            addresses += starts
+        if misfits:
+            raise self._refusal(misfits)
+        return addresses
+
     def _follow(self, addresses: list[int]) -> None:
-        """Point each span's views at the address where its storage would begin now."""
+        """Point the views of the spans that have moved at their new places."""
         moved = []
         for span, address in zip(self.used_spans, addresses, strict=True):
             if span.alias is not None and span.alias.data_ptr() != address:

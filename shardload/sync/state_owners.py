@@ -44,8 +44,7 @@ class StateOwners:
         self._side, self._read = side, read
         self.names: Collection[str] | None = None
         """The tensors that matter, if not all do."""
-        tensors = read(state)
-        self._find(tensors)
+        self._find(read(state))
         is_covered = self._storages.keys() <= {owner.name for owner in self._owners if owner.is_same_view}
         self._state: Callable[[], Any] = lambda: state
         if may_go and is_covered and isinstance(state, OrderedDict):
@@ -59,7 +58,9 @@ class StateOwners:
             tensors = self._read(state)
         storages = {name: _storage_of(tensor) for name, tensor in tensors.items()}
         behind = [owner.name for owner in self._owners if _storage_of(owner.tensor) is not storages.get(owner.name)]
-        changed = [name for name, first in self._storages.items() if first() is not storages.get(name)]
+        changed = [
+            name for name, first in self._storages.items() if name not in storages or first() is not storages[name]
+        ]
         if state is None:  # whoever still has the old memory may be training that
             behind += [name for name in changed if self._storages[name]() is not None]
         if behind := [name for name in dict.fromkeys(behind) if self.names is None or name in self.names]:
@@ -68,7 +69,7 @@ class StateOwners:
                 "built, as a state dict stays behind when its model moves. Give the sync the model itself, or call "
                 "state.update(model.state_dict()) after each move."
             )
-        if state is not None and set(changed) - {owner.name for owner in self._owners}:
+        if changed and state is not None and set(changed) - {owner.name for owner in self._owners}:
             self._find(tensors)  # a new entry may be some module's
         return tensors
 
@@ -83,7 +84,8 @@ class StateOwners:
         if not names_by_storage:
             return
         for holder, key, tensor in _module_tensors():
-            storage = _storage_of(tensor)
+            with torch._C.DisableTorchFunction():  # another model's tensors may be of any subclass
+                storage = _storage_of(tensor)
             if storage is not None and (by_view := names_by_storage.get(storage)):
                 same_views = by_view.get(_view_of(tensor))
                 for name in same_views or next(iter(by_view.values())):
@@ -94,10 +96,11 @@ class StateOwners:
 
 def local_of(tensor: Any) -> torch.Tensor | None:
     """Return the very tensor that has this rank's values, if there is one."""
-    local = tensor._local_tensor if is_dtensor(tensor) else tensor
-    if not isinstance(local, torch.Tensor) or nn.parameter.is_lazy(local):
-        return None
-    return local if torch._C._has_storage(local) and not local.is_meta else None
+    if type(tensor) not in (torch.Tensor, nn.Parameter):
+        tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+        if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
+            return None
+    return tensor if torch._C._has_storage(tensor) else None
 
 
 def _module_tensors() -> Iterator[tuple[_Tensors, str, Any]]:

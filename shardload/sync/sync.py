@@ -76,6 +76,7 @@ class WeightSync:
                 self._built.links.connect()
             with phase("reading the destination's scales"), torch.inference_mode():
                 self._built.encoder.share(self._built.links)
+            self._wait_for_devices()  # a run may come on another stream
             self._give_back()
             call.outcome = f"connected {comm.size} rank(s) for the {len(checkpoint.weights):,} weights of its source"
             self._connections = _SyncConnections(stack.pop_all())
@@ -140,8 +141,7 @@ class WeightSync:
             torch.autograd.graph.increment_version(self._built.destination_loan.tensors)
             with meter.counting(len(pipeline.steps), "Syncing", in_bytes=False) as advance:
                 pipeline.run(self._built.links, pool, advance)
-            for device in self._built.devices:
-                devices.synchronize_stream(device)
+            self._wait_for_devices()
         with waiting(self._comm):
             self._comm.gather(None, None, "the end of a run")
 
@@ -165,6 +165,10 @@ class WeightSync:
     def _take(self) -> None:
         self._built.source_loan.take()
         self._built.destination_loan.take()
+
+    def _wait_for_devices(self) -> None:
+        for device in self._built.devices:
+            devices.synchronize_stream(device)
 
     def _give_back(self) -> None:
         """Let go of all memory that only a run needs."""

@@ -18,6 +18,7 @@ from tests.support.gpu_syncing import (
     dense_state,
     new_model,
     on_device,
+    own_model,
     release_of,
     tuned,
 )
@@ -99,7 +100,7 @@ def sharded_trainers(rank, root):
         elif kind == "TP":
             source = from_pretrained(root / "dense", Layout(tp=2), group=trainers)
         else:
-            source = from_pretrained(root / "dense", device="cuda")
+            source = own_model(root / "dense", device="cuda")
             for module in (*source.model.layers, source):
                 fully_shard(module, mesh=mesh)
         WeightSync(shard, source, group=dist.group.WORLD, **SMALL_STEPS).run()
@@ -171,7 +172,7 @@ def quantizing_load(rank, root, scratch):
     state, config = values_of(root / "w4a16/release", "tuned")
     state = on_device(state, "cuda")
     for source in (root / "dense", from_tensors(state, config)):
-        model = from_pretrained(root / "w4a16/release", packed=True, device="cuda")
+        model = own_model(root / "w4a16/release", packed=True, device="cuda")
         load_into(model, source)
         assert_model_like(model, root / "w4a16/tuned")
     exported(state, config, scratch / "export", root / "w4a16/release")

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from shardload import Layout, LayoutError, WeightSync, from_pretrained, from_tensors, load_shard
+from shardload import Layout, LayoutError, WeightSync, from_tensors, load_shard
 from tests.support.checking import assert_same_weights
 from tests.support.clusters import with_gpus
-from tests.support.gpu_syncing import assert_model_like, contents, new_model, on_device, release_of
+from tests.support.gpu_syncing import assert_model_like, contents, new_model, on_device, own_model, release_of
 from tests.support.syncing import exported, train
 
 SOURCES = {
@@ -63,7 +63,7 @@ def colocated(rank, root):
     for number, source_of in enumerate(SOURCES.values()):
         gc.collect()
         start, packed = torch.cuda.memory_allocated(), number % 2 == 0
-        model = from_pretrained(root / "release", packed=packed, device="cuda") if rank else small_model().cuda()
+        model = own_model(root / "release", packed=packed, device="cuda") if rank else small_model().cuda()
         ends = (model, {}) if rank else (None, source_of(model))
         sync = WeightSync(*ends, group=dist.group.WORLD)
         del ends

@@ -9,16 +9,16 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from shardload import CheckpointError, Layout, WeightSync, from_pretrained, from_tensors, load_shard
+from shardload import CheckpointError, Layout, WeightSync, from_tensors, load_shard
 from tests.support.checking import assert_same_weights
 from tests.support.clusters import needs_simulator, simulator, with_gpus
 from tests.support.exports import static_release
-from tests.support.gpu_syncing import dense_state, new_model, on_device, release_of, tuned
+from tests.support.gpu_syncing import dense_state, new_model, on_device, own_model, release_of, tuned
 from tests.support.making import REFERENCES
 from tests.support.syncing import exported
 
-MOST_WAITS = 12
-"""For the checks, the measures, one step and the end."""
+WAITS_A_STEP, OTHER_WAITS = 2, 10
+"""The others are for the checks, the measures and the end."""
 LAYERS = (1, 3)
 CALIBRATED = (
     "gptq-qwen3_moe-w3-g32-asym-v1-gptqmodel",
@@ -44,8 +44,7 @@ def releases(tmp_path_factory):
 
 
 def waits_in(sync):
-    """Return the waits of a first run, and of a second, which takes shortcuts."""
-    assert len(sync._built.pipeline.steps) == 1
+    """Return the number of steps, and the waits of a first run and of a second, which takes shortcuts."""
     waits = []
     for _ in range(2):
         before = simulator().counts()
@@ -53,13 +52,15 @@ def waits_in(sync):
         after = simulator().counts()
         assert after.get("device waits") == before.get("device waits")
         waits.append(after.get("host waits", 0) - before.get("host waits", 0))
-    return waits
+    return len(sync._built.pipeline.steps), *waits
 
 
 def assert_few(waits_by_rank):
     for waits_by_case in waits_by_rank:
-        for case, (few, many) in waits_by_case.items():
-            assert few == many and 0 < max(many) <= MOST_WAITS, (case, waits_by_case)
+        for case, ((steps, *few), (steps_of_many, *many)) in waits_by_case.items():
+            assert (steps_of_many, many[1]) == (steps, few[1]), case
+            assert many[0] <= few[0], case  # the first run of a process uploads a constant
+            assert 0 < max(few) <= OTHER_WAITS + WAITS_A_STEP * steps, case
 
 
 def shard_of(release, device="cuda", **options):
@@ -74,7 +75,7 @@ def plain_source(release):
 def lora_source(release):
     import peft
 
-    model = from_pretrained(release, device="cuda")
+    model = own_model(release, device="cuda")
     return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
 
 
@@ -88,8 +89,8 @@ def two_ranks(rank, root):
     cases = {form: (form, {}) for form in ("bf16", "w4a16", "fp8_dynamic", "nvfp4", "mxfp4", "static")}
     cases["nearest"] = "w4a16", {"rounding": "nearest"}
     cases["float16"] = "bf16", {"destination": partial(shard_of, packed=False, dtype=torch.float16)}
-    cases["a packed model"] = "experts", {"destination": partial(from_pretrained, packed=True, device="cuda")}
-    cases["a dense model"] = "bf16", {"destination": partial(from_pretrained, device="cuda")}
+    cases["a packed model"] = "experts", {"destination": partial(own_model, packed=True, device="cuda")}
+    cases["a dense model"] = "bf16", {"destination": partial(own_model, device="cuda")}
     cases["LoRA"] = "static", {"source": lora_source}
     found = {case: [waits(root / f"{form}-{n}", **options) for n in LAYERS] for case, (form, options) in cases.items()}
     for name in CALIBRATED:

@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+import torch.distributed as dist
 
 from shardload import Layout, from_pretrained, load_shard, open_checkpoint
 from tests.support.checking import assert_same_weights, read_all
@@ -54,6 +55,12 @@ def assert_like(shard, folder, layout=None, rank=0, **options):
     assert_same_weights(on_device(shard.tensors, "cpu"), expected.tensors)
 
 
+def own_model(folder, **options):
+    """Load a model on this rank, while the others do something else."""
+    alone = dist.new_group([dist.get_rank()], use_local_synchronization=True) if dist.is_initialized() else None
+    return from_pretrained(folder, group=alone, timeout=60, **options)
+
+
 def contents(model):
     """A model's weights on the CPU, with the parts of its packed experts."""
     tensors = dict(model.state_dict())
@@ -64,4 +71,4 @@ def contents(model):
 
 
 def assert_model_like(model, folder, packed=True):
-    assert_same_weights(contents(model), contents(from_pretrained(folder, packed=packed, device="cpu")))
+    assert_same_weights(contents(model), contents(own_model(folder, packed=packed, device="cpu")))

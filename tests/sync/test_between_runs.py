@@ -82,6 +82,7 @@ def test_views_of_one_buffer_may_part_and_freed_storage_may_come_back():
         )
     sync = WeightSync(server, trainer)
     move(server)
+    move(trainer)
     storage = trainer.lm_head.weight.untyped_storage()
     nbytes, values = storage.nbytes(), on_device(trainer.state_dict(), "cpu")
     storage.resize_(0)
