@@ -28,7 +28,7 @@ class _Owner(NamedTuple):
     @property
     def tensor(self) -> Any:
         """After a forward pass, FSDP may show a gathered copy in place of its own parameter."""
-        shown = self.holder.get(self.key)
+        shown = self.holder[self.key] if self.key in self.holder else None  # noqa: SIM401 (TorchScript has no `get`)
         if self.sharded is not None and getattr(shown, "placements", None) != self.sharded.placements:
             return self.sharded
         return shown
