@@ -14,6 +14,7 @@ from shardload.quantize.source_layout import SourceLayout
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.gather_once import gather_once
 from shardload.sync.destination_grids import GridAccess
+from shardload.sync.overlaps import without_overlaps
 from shardload.sync.requested_weight import RequestedWeight, Sink
 
 
@@ -64,12 +65,13 @@ def merge_announcements(
             for (index, box), box_sinks in sinks.items():
                 weights[index].sinks[box] = box_sinks
             own_grids = {weights[index]: readable for index, readable in grids.items()}
-    return Requested(list(merger.weights.values()), merger.references(comm.rank, own_grids))
+    merged = without_overlaps(list(merger.weights.values()), layout, merger.geometries, comm.topology().hosts)
+    return Requested(merged, merger.references(comm.rank, own_grids))
 
 
 class _Merger:
     def __init__(self, layout: SourceLayout, announcements: list[Announcement]) -> None:
-        self._layout, self._geometries = layout, Geometries(layout)
+        self._layout, self.geometries = layout, Geometries(layout)
         self.weights: dict[object, RequestedWeight] = {}
         self._file_readers: defaultdict[OutputWeight, list[int]] = defaultdict(list)
         self._holders: defaultdict[OutputWeight, list[int]] = defaultdict(list)
@@ -91,7 +93,7 @@ class _Merger:
             weight = self.weights.get(key)
             if weight is None:
                 sources = [self._layout.weights[source_id] for source_id in source_ids]
-                geometry = self._geometries.geometry(spec, source_ids)
+                geometry = self.geometries.geometry(spec, source_ids)
                 weight = RequestedWeight(name, geometry, sources, calibration, fused_name, is_written=False)
                 self.weights[key] = weight
             if access.checksum is not None:

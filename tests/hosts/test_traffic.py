@@ -113,6 +113,15 @@ def test_a_sync_crosses_to_a_host_once(models, record_property):
             assert_crosses_once(record_property, f"{own[0][0]} on host {host}", received, shards)
 
 
+def test_servers_of_two_layouts_on_one_host_share_what_they_both_need(models, record_property):
+    places = [(Layout(), 0), (Layout(tp=2), 1), (Layout(tp=4), 2), (Layout(ep=2), 0)]
+    placement = [0, 1, 1, 1, 1]
+    with several_hosts(2) as hosts:
+        counts = Cluster(placement, hosts).run(sync_from_the_first_ranks, hosts, placement, models, 1, [places])
+    whole = load_shard(models / "new-w4", Layout(), packed=True)
+    assert_crosses_once(record_property, "four layouts", counts[1][0], [whole])
+
+
 def test_a_host_with_a_whole_trainer_of_its_own_receives_no_weights(models):
     placement, cases = [0, 1, 0, 1], [[(Layout(), 0)] * 2]
     with several_hosts(2) as hosts:

@@ -113,6 +113,9 @@ def drawn_syncs(rank, root, seeds):
             state = read_all(open_checkpoint(exported(state, config, folder, "w8a16", group_size=32)))
         release = exported(state, config, folder, form, **settings)
         shard, layout, options = destination(draw, release, rank)
+        if seed % 2:  # the servers are of two kinds
+            other = destination(draw, release, rank)
+            shard, layout, options = other if rank % 2 and other[0] else (shard, layout, options)
         held, update = spread(state, draw, meshes)
         source = from_tensors(held, config, group=dist.group.WORLD)
         case = f"{seed=} {family} {form} {layout} {options}"
