@@ -259,7 +259,8 @@ def test_the_installed_transformers_reads_an_export_as_we_do(family, tmp_path):
 
     tiny_model(family).bfloat16().save_pretrained(tmp_path / "in")
     shardload.export_checkpoint(tmp_path / "in", tmp_path / "out", "w4a16", group_size=8)
-    options = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
+    keywords = {"dequantize": True} if has_version("transformers", "5.16.1") else {"run_compressed": False}
+    options = {"quantization_config": CompressedTensorsConfig(**keywords)}
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out", **options).state_dict()
     ours = shardload.from_pretrained(tmp_path / "out", device="cpu").state_dict()
     assert_same_weights(ours, {name: theirs[name] for name in ours})  # before 5.23, it also keeps the scales

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Run the tests that depend on torch with its oldest admitted release, with the oldest that runs sharded models, and
 # with the newest that pip offers. TORCHES picks others, as in TORCHES="2.13.0 newest".
-# Each gets an environment in .venv, of about 6 GB, so CI does not run this. Arguments go to pytest, in place of the list.
+# Each gets an environment of about 5 GB in .venv, so CI does not run this.
+# Arguments go to pytest, in place of the list.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 launch/setup.sh

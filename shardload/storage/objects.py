@@ -22,7 +22,7 @@ from shardload.storage.directories import (
 from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 from shardload.storage.files import File
 from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, ALL_CONFIGS, CONSOLIDATED, INDEX, SINGLE_FILE
-from shardload.storage.stores import WEB, open_store
+from shardload.storage.object_clients import WEB, open_store
 
 try:
     from obstore import exceptions

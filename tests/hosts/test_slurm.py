@@ -7,7 +7,7 @@ from tests.support.slurm import slurm_on
 
 
 def test_the_recipe_runs_a_rank_for_each_gpu_and_fails_if_they_do(moe):
-    with several_hosts(2) as hosts, slurm_on(hosts) as slurm:
+    with several_hosts(2, debian=True) as hosts, slurm_on(hosts) as slurm:
         options = ["--tp=2", "--ep=4", "--device=cpu", "--verify", "--json"]
         state, output, errors = slurm.submit("--nodes=2", "--gpus-per-node=2", "launch/slurm.sbatch", moe, *options)
         assert state == "COMPLETED", errors
