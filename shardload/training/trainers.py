@@ -6,6 +6,7 @@ given the model. They change only the object that gets such a model, by giving i
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
@@ -43,11 +44,20 @@ class _LoadingTrainer(Trainer):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if not self._fill_from(resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            with self._adapters_read_on_cpu():
+                super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
         if not self._fill_from(self.state.best_model_checkpoint):
-            super()._load_best_model()
+            with self._adapters_read_on_cpu():
+                super()._load_best_model()
+
+    def _adapters_read_on_cpu(self) -> AbstractContextManager[None]:
+        """peft would read an adapter onto GPU 0, where every rank would then keep a context."""
+        model: Any = self.model
+        if base_model_of(model) is model or not hasattr(model, "peft_config"):
+            return nullcontext()
+        return swapped(vars(model), load_adapter=partial(model.load_adapter, torch_device="cpu"))
 
     def _wrap_model(self, *args: Any, **options: Any) -> Any:
         wrapped = super()._wrap_model(*args, **options)

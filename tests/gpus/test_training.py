@@ -82,7 +82,7 @@ def train_adapters(rank, source, root, cases):
 
 
 def test_lora_trains_on_packed_and_on_dense_experts(moe, tmp_path):
-    model = adapted(dense_model(moe, tmp_path / "dense"))
+    model = adapted(dense_model(moe, tmp_path / "dense"), modules_to_save=["lm_head"])
     model.save_pretrained(tmp_path / "start")
     expected, adapter = two_steps(model), get_peft_model_state_dict(model)
     cases = [(Layout(ep=2), True), (Layout(tp=2), True), (None, True), (Layout(tp=2, ep=2), False)]
@@ -92,26 +92,24 @@ def test_lora_trains_on_packed_and_on_dense_experts(moe, tmp_path):
         assert_close(load_file(tmp_path / f"{number}/adapter_model.safetensors"), adapter, case, 2e-3)
 
 
-def train_and_resume(rank, root, layouts):
+def train_and_resume(rank, root, layout, lora):
     os.environ["MASTER_ADDR"] = "127.0.0.1"
-    found = []
-    for number, layout in enumerate(layouts):
-        first, second, batches = root / f"first{number}", root / str(number), 2 // layout.tp
-        trained(load_on_gpu(root / "start", layout), first, batches, use_cpu=False)
-        model = load_on_gpu(root / "start", layout)
-        found.append(trained(model, second, batches, first / "checkpoint-2", use_cpu=False))
+    batches, checkpoint = 2 // layout.tp, root / "first/checkpoint-2"
+    trained(load_on_gpu(root / "start", layout), root / "first", batches, lora=lora, use_cpu=False)
+    found = trained(load_on_gpu(root / "start", layout), root / "second", batches, checkpoint, lora, use_cpu=False)
     assert_only_own_context(rank)
     return found
 
 
-def test_the_trainer_saves_and_resumes(tmp_path):
+@pytest.mark.parametrize(("layout", "lora"), [(Layout(tp=2), False), (Layout(ep=2), True)], ids=["tp", "ep and LoRA"])
+def test_the_trainer_saves_and_resumes(layout, lora, tmp_path):
     tiny_model("qwen3_moe", use_cache=False).save_pretrained(tmp_path / "start")
-    ((logged, logits),) = on_ranks(1, trained_alone, trained, tmp_path)
-    expected, layouts = load_file(tmp_path / "alone/final/model.safetensors"), [Layout(tp=2), Layout(ep=2)]
-    for number, found in enumerate(with_gpus(2, backend="nccl").run(train_and_resume, tmp_path, layouts)[1]):
-        assert error_of(found[0], logged) <= 1e-3, number
-        assert error_of(found[1], logits) <= 1e-3, number
-        assert_close(load_file(tmp_path / f"{number}/final/model.safetensors"), expected, number, 2e-3)
+    ((logged, logits),) = on_ranks(1, trained_alone, trained, tmp_path, lora)
+    for own_logged, own_logits in with_gpus(2, backend="nccl").run(train_and_resume, tmp_path, layout, lora):
+        assert error_of(own_logged, logged) <= 1e-3
+        assert error_of(own_logits, logits) <= 1e-3
+    name = "final/adapter_model.safetensors" if lora else "final/model.safetensors"
+    assert_close(load_file(tmp_path / "second" / name), load_file(tmp_path / "alone" / name), tolerance=2e-3)
 
 
 ADAPTERS = {

@@ -46,6 +46,11 @@ def replace_cuda(native, count):
         native.resize(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), size)
         return storage
 
+    def clone(storage, original=torch.UntypedStorage.clone):
+        if storage.device.type != "cuda":
+            return original(storage)
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
     def restore(storage, location):
         if location.startswith("cuda"):
             return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).to(location).untyped_storage()
@@ -85,6 +90,7 @@ def replace_cuda(native, count):
     )
     cuda.random.get_rng_state, cuda.random.set_rng_state = cuda.get_rng_state, cuda.set_rng_state
     accelerator.empty_cache, torch.UntypedStorage.resize_ = native.empty_cache, resize
+    torch.UntypedStorage.clone = clone
     torch._C._cuda_hasPrimaryContext = lambda device: device in native.contexts()
     torch._C._cuda_getDevice, torch._C._cuda_getDeviceCount = index, cuda.device_count
     # What only CUDA builds have: integer histograms, and DataParallel's copies.
