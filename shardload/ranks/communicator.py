@@ -94,6 +94,11 @@ class Communicator:
     def has_nccl(self) -> bool:
         return self.group is not None and "nccl" in backends_of(self.group).values()
 
+    def rest(self) -> None:
+        """Let the network be down until the ranks next meet. Every rank must call this."""
+        if self.channel is not None:
+            self.channel.rest()
+
     def check(self) -> None:
         """Raise if another rank has failed. It is cheap enough to call between batches, from any thread."""
         if self.channel is not None:

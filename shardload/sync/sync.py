@@ -78,6 +78,7 @@ class WeightSync:
                 self._built.encoder.share(self._built.links)
             self._wait_for_devices()  # a run may come on another stream
             self._give_back()
+            comm.rest()
             call.outcome = f"connected {comm.size} rank(s) for the {len(checkpoint.weights):,} weights of its source"
             self._connections = _SyncConnections(stack.pop_all())
         self._turn, self._is_running = threading.RLock(), False
@@ -119,11 +120,12 @@ class WeightSync:
                     refusal = refusal or self._built.stale_scales.refusal()
                 if refusal is None:
                     self._transfer(pool, meter)
+            self._give_back()
+            self._comm.rest()
         except BaseException as error:
             self._connections.end(error)  # the memory stays, since a message that was abandoned may still use it
             with_note(error, self._error_note)
             raise
-        self._give_back()
         # A refusal comes before any message, so it leaves the connections open.
         if refusal is not None:
             raise with_note(refusal, _UNTOUCHED)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from shardload import RankError, WeightSync, from_tensors, join_group
+from shardload.ranks import wire
 from shardload.ranks.links import Links
 from tests.support.checking import assert_same_weights
 from tests.support.clusters import Cluster, several_hosts
@@ -114,3 +115,36 @@ def test_the_rank_at_fault_is_named_and_a_new_group_at_the_same_address_mends_ev
         assert (type(error), error.rank) == (RankError, victim)
         assert str(error).startswith(f"Rank {victim} ")
         assert said in str(error)
+
+
+def with_outages_between_runs(rank, hosts, cues):
+    """A vanished host is lost after 3 s here, and the outages last 5 s. Only rank 1 is on the host that is cut off."""
+    mock.patch.dict(wire._KEEPALIVE, TCP_KEEPIDLE=1, TCP_USER_TIMEOUT=3000).start()
+    member = Member(rank)
+    member.connect()
+    for step, early in enumerate([(), (0, 1, 2), (1,)]):
+        cues.give(f"{rank} rests {step}")
+        if rank not in early:
+            cues.wait(f"up {step}")
+        elif rank != 1:
+            cues.wait(f"down {step}")
+        member.step(step)
+    return [caught(member.step, 3, (lambda: hosts.link(1, up=False)) if rank == 1 else None)]
+
+
+def test_an_outage_between_runs_does_no_harm():
+    """First no rank waits for a run; then all do, the last only once the link is down; then only the one cut off."""
+    with several_hosts(2) as hosts:
+        cues = Cues(hosts.shared)
+        with Cluster([0, 1, 0], hosts, backend=None).start(with_outages_between_runs, hosts, cues) as ranks:
+            for step in range(3):
+                cues.wait(*(f"{rank} rests {step}" for rank in range(3)))
+                time.sleep(0.5)
+                hosts.link(1, up=False)
+                cues.give(f"down {step}")
+                time.sleep(5)
+                hosts.link(1, up=True)
+                cues.give(f"up {step}")
+            results = ranks.outcomes(SOON_SECONDS)
+    assert all(isinstance(result, list) for result in results), results
+    assert [error.rank for (error,) in results] == [1, 0, 1]  # in a run, a pulled cable is noticed again
