@@ -15,7 +15,7 @@ from shardload.quantize.geometry import Geometries, WeightGeometry
 from shardload.quantize.source_layout import RankSet, SourceLayout
 from shardload.sync.requested_weight import RequestedWeight, Sink
 
-_Requests = tuple[tuple[Box, RankSet], ...]
+_BoxesAndRanks = tuple[tuple[Box, RankSet], ...]
 
 
 def without_overlaps(
@@ -44,7 +44,7 @@ def without_overlaps(
     return [weight for weight in weights if weight not in replaced] + added
 
 
-def _cuts(hosts: Sequence[str], requests: _Requests, geometry: WeightGeometry | None) -> dict[Box, list[Box]]:
+def _cuts(hosts: Sequence[str], requests: _BoxesAndRanks, geometry: WeightGeometry | None) -> dict[Box, list[Box]]:
     """Return the boxes that each is cut into, or nothing if none overlap on a host. No cut splits a group or a word."""
     boxes_by_host: dict[str, set[Box]] = {}
     for box, ranks in requests:

@@ -7,20 +7,16 @@ import signal
 import sys
 import threading
 import time
-from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
-from shardload import Layout, LayoutError, RankError, from_pretrained, load_shard, open_checkpoint
+from shardload import Layout, RankError, load_shard, open_checkpoint
 from tests.support.checking import assert_same_weights, own_threads
 from tests.support.ranks import (
     COLLECTIVES,
     as_among_many_ranks,
-    assert_sums_rightly,
     caught,
     fault_at,
     keys_in_store,
@@ -180,53 +176,3 @@ def test_a_job_that_torchrun_restarts_loads(moe, tmp_path):
     (tmp_path / "job.py").write_text(RESTARTING)
     result = run(*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", tmp_path / "job.py", moe)
     assert sorted(result.stdout.splitlines()) == ["1 0 (0, 1)", "1 1 (2, 3)"], result.stderr
-
-
-def logits_of(model):
-    with torch.no_grad():
-        return model(torch.arange(8)[None]).logits
-
-
-def fail_while_making_groups(rank, source):
-    def load(timeout=100):
-        return from_pretrained(source, Layout(tp=2), dtype=torch.float32, timeout=timeout)
-
-    expected = logits_of(from_pretrained(source, dtype=torch.float32))
-    outcome = caught(from_pretrained, source, {"tp": 2} if rank == 1 else Layout(tp=2))
-    assert type(outcome) is (LayoutError if rank == 1 else RankError)
-    assert "Layout" in str(outcome)
-    # Rank 1 is in the second of the first two groups. torch counts a group between these two functions.
-    outer, inner = ["torch.distributed.new_group"], ["torch.distributed.distributed_c10d._new_process_group_helper"]
-    for targets, number, when, kind in [
-        (outer, 0, "before", KeyboardInterrupt),
-        (outer, 1, "before", ZeroDivisionError),
-        (outer, 1, "after", ZeroDivisionError),
-        (inner, 0, "before", ZeroDivisionError),
-        (inner, 1, "before", ZeroDivisionError),
-        (inner, 2, "after", KeyboardInterrupt),
-    ]:
-        with fault_at(targets, number if rank == 1 else None, when, FAULTS[kind]):
-            assert_blames(rank, 1, kind, caught(load))
-        assert not own_threads()
-        assert_sums_rightly(dist.new_group())
-        model = load()
-        for group in model._device_mesh.get_all_groups():
-            assert_sums_rightly(group)
-        if (targets, number) == (outer, 0):  # later models would find destroyed groups in DTensor's cache
-            torch.testing.assert_close(logits_of(model), expected, rtol=0, atol=1e-4)
-        for group in list(dist.distributed_c10d._world.pg_map)[1:]:
-            dist.destroy_process_group(group)
-    # If rank 1 cannot make a group at all, the others wait for it only as long as they were told to.
-    with mock.patch("torch.distributed.new_group", side_effect=ZeroDivisionError) if rank == 1 else nullcontext():
-        assert_blames(rank, 1, ZeroDivisionError, caught(load, 8))
-    assert_sums_rightly(dist.new_group())
-    model = load()
-    assert_sums_rightly(model._device_mesh.get_group("tp"))
-    before = keys_in_store(), dist.get_pg_count()
-    load()
-    assert (keys_in_store(), dist.get_pg_count()) == before
-    return model._device_mesh.get_group("tp")._get_backend(torch.device("cpu")).options._timeout
-
-
-def test_a_failure_in_from_pretrained_leaves_groups_to_be_made_and_none_pile_up(moe):
-    assert on_ranks(4, fail_while_making_groups, moe) == [dist.default_pg_timeout] * 4

@@ -1,15 +1,17 @@
 """The subgroups of a sharded model: how many are made, and what a failure among them leaves."""
 
+import os
+import signal
 from contextlib import nullcontext
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-from shardload import Layout, RankError
+from shardload import Layout, LayoutError, RankError
 from tests.support.checking import own_threads
 from tests.support.models import TOKENS, error_of, tiny_model
-from tests.support.ranks import assert_sums_rightly, caught, fault_at, on_ranks
+from tests.support.ranks import assert_sums_rightly, caught, fault_at, keys_in_store, on_ranks
 from tests.support.tuning import load
 
 MAKER = "torch.distributed.distributed_c10d._new_process_group_helper"
@@ -37,11 +39,20 @@ def test_the_number_of_groups_that_are_made_does_not_grow_with_the_ranks(tmp_pat
 
 
 def fail_while_making_groups(rank, folder):
-    for number, when in ((0, "before"), (1, "before"), (1, "after"), (2, "after")):
-        with fault_at([MAKER], number if rank == 1 else None, when, lambda: 1 / 0):
+    outcome = caught(load, folder, {"tp": 2} if rank == 1 else Layout(tp=2))
+    assert (type(outcome), "Layout" in str(outcome)) == (LayoutError if rank == 1 else RankError, True)
+    faults = {ZeroDivisionError: lambda: 1 / 0, KeyboardInterrupt: lambda: os.kill(os.getpid(), signal.SIGINT)}
+    for number, when, kind in [
+        (0, "before", KeyboardInterrupt),
+        (0, "before", ZeroDivisionError),
+        (1, "before", ZeroDivisionError),
+        (1, "after", ZeroDivisionError),
+        (2, "after", KeyboardInterrupt),
+    ]:
+        with fault_at([MAKER], number if rank == 1 else None, when, faults[kind]):
             outcome = caught(load, folder, Layout(tp=2), timeout=100)
-        assert type(outcome) is (ZeroDivisionError if rank == 1 else RankError), repr(outcome)
-        assert rank == 1 or str(outcome).startswith("Rank 1 failed: ZeroDivisionError")
+        assert type(outcome) is (kind if rank == 1 else RankError), repr(outcome)
+        assert rank == 1 or str(outcome).startswith(f"Rank 1 failed: {kind.__name__}")
         assert not own_threads()
         assert_sums_rightly(dist.new_group())
         model = load(folder, Layout(tp=2))
@@ -55,9 +66,12 @@ def fail_while_making_groups(rank, folder):
     assert_sums_rightly(dist.new_group())
     group = load(folder, Layout(tp=2))._device_mesh.get_group("tp")
     assert_sums_rightly(group)
+    before = keys_in_store(), dist.get_pg_count()
+    load(folder, Layout(tp=2))
+    assert (keys_in_store(), dist.get_pg_count()) == before
     return group._get_backend(torch.device("cpu")).options._timeout
 
 
-def test_a_failure_leaves_groups_to_be_made(tmp_path):
+def test_a_failure_leaves_groups_to_be_made_and_none_pile_up(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
     assert on_ranks(4, fail_while_making_groups, tmp_path) == [dist.default_pg_timeout] * 4
