@@ -34,13 +34,12 @@ class ComputedWeight:
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> "ComputedWeight":
         """Where a stack's slots repeat experts or are out of order, the result has each expert once, in order."""
-        local = local_tensor(tensor)
         irregular = getattr(tensor, "irregular", None)
         region = irregular.owned_region if irregular else local_region(name, tensor)
 
         def base(box: Box) -> torch.Tensor:
             first, *others = as_slices(box)
-            values = local[(slice(None), *others)]
+            values = local_tensor(tensor)[(slice(None), *others)]
             return values[list(irregular.owned[first])] if irregular else values[first].clone()
 
         return cls(tuple(tensor.shape), tensor.dtype, region, base)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
+from shardload import devices
 from shardload.boxes import Region, as_region, as_slices, region_shape, whole
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import ComputedWeight
@@ -79,13 +80,13 @@ def _keyed_sum(held: ComputedWeight) -> int:
     for size, runs in zip(held.shape, held.region, strict=True):
         of_axis = torch.randint(2**62, (size,), generator=generator, device="cpu") * 2 + 1
         keys.append(of_axis[[index for run in runs for index in run]])
-    total = 0
+    totals = []
     for tile in row_tiles(region_shape(held.region), _COMPARED_ELEMENTS):
         sums = (held.values(tile).float() + 0.0).view(torch.int32).long()  # the addition makes -0.0 a 0.0
         for of_axis, span in zip(keys[::-1], as_slices(tile)[::-1], strict=True):
-            sums = sums.mul_(of_axis[span].to(sums.device)).sum(-1)
-        total += int(sums)
-    return total % 2**64
+            sums = sums.mul_(devices.upload(of_axis[span], sums.device)).sum(-1)
+        totals.append(sums)
+    return sum(torch.stack(totals).tolist()) % 2**64 if totals else 0
 
 
 def is_visible(weight: Weight) -> bool:

@@ -22,7 +22,7 @@ from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
 from shardload.formats.registry import method_of
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
-from shardload.ranks.dtensors import is_dtensor, is_partial, local_region, local_tensor, unwrapped, unwrapped_name
+from shardload.ranks.dtensors import is_partial, local_region, local_tensor, unwrapped, unwrapped_name
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor, dtype_name
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -205,7 +205,7 @@ def _file_of(name: str, tensor: torch.Tensor) -> File:
     local, region = local_tensor(tensor), local_region(name, tensor)
     if local.is_meta or is_partial(tensor) or type(local) is not torch.Tensor or local.layout != torch.strided:
         raise LayoutError(f"{name} holds no plain values: it is meta, Partial, sparse or a subclass. Materialise it.")
-    file = TensorFile(name, local, tensor if is_dtensor(tensor) else None)
+    file = TensorFile(name, local, tensor)
     return _placed(name, tuple(tensor.shape), tensor.dtype, region, file)
 
 

@@ -64,6 +64,20 @@ def test_a_state_dict_that_stays_behind_is_refused(kept):
     assert_same_weights(into, trainer.state_dict())
 
 
+def test_a_checkpoint_of_parameters_keeps_no_memory_that_they_have_left():
+    trainer = new_model()
+    source, into = (
+        from_tensors(dict(trainer.named_parameters()), trainer.config),
+        on_device(trainer.state_dict(), "cpu"),
+    )
+    sync = WeightSync(into, source)
+    assert not any(storage() is not None for storage in move(trainer))
+    train(trainer.state_dict(), 0)
+    sync.run()
+    assert_same_weights(into, trainer.state_dict())
+    assert_same_weights({name: source.read(name) for name in into}, into)
+
+
 def test_parameters_that_were_replaced_are_followed():
     trainer, other = new_model(), new_model()
     into = on_device(trainer.state_dict(), "cpu")
