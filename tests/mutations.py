@@ -146,7 +146,7 @@ MUTATIONS = [
         "packed -k word",
     ),
     ("a stack's experts in one slot", "core/templates.py", "* table[:, _ACROSS_SOURCES]", "* 0", "programs -k random"),
-    ("a shared chunk read into one place", "core/schedule.py", "(sharing == 1) & ", "", "programs -k shared"),
+    ("a shared chunk read into one place", "core/batching.py", "(sharing == 1) & ", "", "programs -k shared"),
     (
         "a regrid that the config lacks",
         "formats/compressed_tensors.py",

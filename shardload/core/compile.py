@@ -14,9 +14,10 @@ from shardload.core.exchange import Exchange
 from shardload.core.expectations import Expectations
 from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.memory import collector_paused
+from shardload.core.program import Program
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.repack import packed_template
-from shardload.core.schedule import BATCH_BYTES, DEFAULT_STAGING_BYTES, Program, buffer_bytes, schedule
+from shardload.core.schedule import BATCH_BYTES, DEFAULT_STAGING_BYTES, buffer_bytes, schedule
 from shardload.core.templates import Template, dense_template, memory_of
 from shardload.errors import CheckpointError, LayoutError
 from shardload.kernels.jobs import JOB, Operation

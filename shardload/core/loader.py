@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from shardload.core.calls import phase, waiting
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.exchange import Exchange, Mode
+from shardload.core.program import Program
 from shardload.core.progress import Meter, Progress
 from shardload.core.run import Runner
-from shardload.core.schedule import Program
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.process import thread_share
 from shardload.storage.files import File

@@ -11,9 +11,9 @@ import torch
 
 from shardload.boxes import share
 from shardload.core.batch import READ_LENGTH, Batch
+from shardload.core.program import Program
 from shardload.core.quantized import bad_group_index
 from shardload.core.reader import Reader
-from shardload.core.schedule import Program
 from shardload.core.staging import Stage, Staging
 from shardload.core.templates import memory_of
 from shardload.core.transfers import Transfers

@@ -9,8 +9,9 @@ import torch
 from shardload import devices
 from shardload.core.batch import STAGED, Batch
 from shardload.core.memory import huge_buffer
+from shardload.core.program import Program
 from shardload.core.rectangles import copy_rectangles
-from shardload.core.schedule import THREAD_BUFFERS, Program
+from shardload.core.schedule import THREAD_BUFFERS
 from shardload.kernels.dispatch import Launches
 from shardload.kernels.jobs import STAGING_SLACK
 from shardload.storage.memory import devices_under

@@ -5,8 +5,8 @@ from concurrent.futures import Executor
 
 import torch
 
+from shardload.core.program import Program
 from shardload.core.run import Runner
-from shardload.core.schedule import Program
 from shardload.storage.memory import TensorFile
 
 Action = Callable[[], object]

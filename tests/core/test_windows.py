@@ -7,7 +7,7 @@ import pytest
 
 from shardload import Layout, LayoutError, load_shard, open_checkpoint
 from shardload.core import staging
-from shardload.core.schedule import Program
+from shardload.core.program import Program
 from tests.support.checking import assert_same_weights, same_bits
 from tests.support.decoding import random_slice
 from tests.support.making import MORE, REFERENCES
