@@ -11,20 +11,19 @@ import torch
 
 from shardload.boxes import share
 from shardload.core.batch import READ_LENGTH, Batch
+from shardload.core.doubts import Doubts, explained
 from shardload.core.program import Program
-from shardload.core.quantized import bad_group_index
 from shardload.core.reader import Reader
 from shardload.core.staging import Stage, Staging
 from shardload.core.templates import memory_of
 from shardload.core.transfers import Transfers
-from shardload.errors import CheckpointError, LayoutError, ShardloadError
+from shardload.errors import LayoutError
 from shardload.kernels import native
 from shardload.kernels.dispatch import Kernels, Launches
-from shardload.kernels.jobs import JobFailed, Status
+from shardload.kernels.jobs import JobFailed
 from shardload.ranks.communicator import Communicator
 from shardload.storage.fetching import REQUESTS_AT_ONCE, Fetcher
 from shardload.storage.files import LocalFile
-from shardload.storage.header import dtype_name
 
 
 class Runner:
@@ -87,11 +86,15 @@ class Runner:
                 helper.join()
             self._check()
             if check_values:
-                self._kernels.check()
+                self.doubts().check()
         except JobFailed as failure:
-            raise _explained(failure, self.program) from None
+            raise explained(failure, self.program.sources, self.program.operations) from None
         finally:
             self.stop()
+
+    def doubts(self) -> Doubts:
+        """Return what a run without `check_values` has left unchecked. It keeps no destination alive."""
+        return Doubts(self._kernels.findings, self.program.sources, self.program.operations)
 
     def stop(self) -> None:
         """End the run, and leave no thread behind."""
@@ -194,23 +197,6 @@ class Runner:
             return own.popleft() if own else max(self._shares, key=len).pop()
         except IndexError:  # no batch is left, or another thread has just taken this one
             return self._next_batch(own) if any(self._shares) else None
-
-
-def _explained(failure: JobFailed, program: Program) -> ShardloadError:
-    source = program.sources[failure.job["source"]]
-    dtype = program.operations[failure.job["operation"]].dtype
-    if failure.status is Status.OVERFLOW:
-        advice = "Load it as bfloat16 or float32" if dtype == torch.float16 else "Its values or scales are corrupt"
-        return CheckpointError(
-            f"{source.name} has a finite value that overflows {dtype_name(dtype)}, whose largest is "
-            f"{torch.finfo(dtype).max:g}. {advice}."
-        )
-    if failure.status is Status.BAD_GROUP_INDEX:
-        return bad_group_index(source)
-    return LayoutError(
-        f"The g_idx of {source.name} shuffles its groups, but the config does not say so, and its packed cuts were "
-        "planned for ordinary groups. Set desc_act or actorder, or leave out packed."
-    )
 
 
 def _raise_first(errors: list[BaseException], check: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,6 +15,16 @@ TRITON = "triton"
 Launch = Callable[[torch.Tensor], None]
 """Runs some jobs on staged bytes that are on their device."""
 Launches = list[tuple[torch.device, Launch]]
+
+
+class Findings(Protocol):
+    """The bad values that a kernel on a GPU has found. The other kernels raise at once."""
+
+    def flags(self) -> list[torch.Tensor]:
+        """Return scalars on the GPU, without waiting for it. One is true if `check` would raise."""
+
+    def check(self) -> None:
+        """Wait for the GPU, and raise for the first job that failed."""
 
 
 class Kernels:
@@ -28,7 +39,7 @@ class Kernels:
         self._kernel_of = np.array([self._kernels.index(kernel) for kernel in chosen])
         self._described = b"".join(map(native.describe, operations))
         self._faults = reference.Faults()
-        self._checks: list[Callable[[], None]] = [self._faults.check]
+        self.findings: list[Findings] = [self._faults]
         names = {name for name, _ in self._kernels} or {default}
         self.name = max(names - {native.TORCH}, default=native.TORCH)
 
@@ -43,11 +54,6 @@ class Kernels:
                 found += [(device, launch) for launch in more]
         return launches
 
-    def check(self) -> None:
-        """Raise if a GPU has found bad values. The other kernels raise at once."""
-        for check in self._checks:
-            check()
-
     def _launches_of(
         self, name: str, device: torch.device, batches: Sequence[np.ndarray]
     ) -> Sequence[Sequence[Launch]]:
@@ -55,7 +61,7 @@ class Kernels:
             from shardload.kernels import gpu
 
             table = gpu.JobTable(self._operations, batches, self.addresses, device)
-            self._checks.append(table.check)
+            self.findings.append(table)
             return table.launches
         return [[self._launch(name, jobs)] if len(jobs) else [] for jobs in batches]
 

@@ -78,6 +78,15 @@ class JobTable:
                 launch = _KernelLaunch(variants[variant], self._table[some], int(tile_counts[some].max()))
                 self.launches[batch].append(launch)
 
+    def flags(self) -> list[torch.Tensor]:
+        if not self._finds_faults:
+            return []
+        statuses, verdicts = (
+            self._table[:, triton_decode.STATUS.value],
+            self._table[:, triton_decode.INDEX_VERDICT.value],
+        )
+        return [((statuses != 0) | (verdicts < 0)).any()]
+
     @torch.inference_mode()
     def check(self) -> None:
         """Raise for the first job that found bad values. If any can find some, this waits for the current stream."""

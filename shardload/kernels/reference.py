@@ -29,6 +29,9 @@ class Faults:
         flags = torch.stack([flag for flag, _, _ in suspicions])
         self._latest[id(jobs)] = flags, [(status, job) for _, status, job in suspicions]
 
+    def flags(self) -> list[torch.Tensor]:
+        return [flags.any() for flags, _ in self._latest.values()]
+
     def check(self) -> None:
         """Raise for the first job that found bad values. If any can have found some, this waits for its device."""
         found, self._latest = list(self._latest.values()), {}

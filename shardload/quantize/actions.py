@@ -15,8 +15,8 @@ Action = Callable[[], object]
 class ProgramAction:
     """Runs a program. A runner is bound to addresses, so there is a new one whenever the memory has moved."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, run: Callable[[Runner], None] = Runner.run) -> None:
+        self._program, self._run = program, run
         self._tensors = program.destinations + [file.tensor for file in program.files if isinstance(file, TensorFile)]
         self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
         self._runner = Runner(program)
@@ -25,7 +25,7 @@ class ProgramAction:
         addresses = list(map(torch.Tensor.data_ptr, self._tensors))
         if addresses != self._addresses:
             self._addresses, self._runner = addresses, Runner(self._program)
-        self._runner.run()
+        self._run(self._runner)
 
 
 def run_in_parallel(pool: Executor, actions_by_thread: Sequence[Sequence[Action]]) -> None:

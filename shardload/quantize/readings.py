@@ -7,6 +7,7 @@ from itertools import islice
 
 import torch
 
+from shardload.core.run import Runner
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import WHOLE
 from shardload.kernels.dispatch import runs_in_c
@@ -54,6 +55,13 @@ class Readings:
             _check_finite(name, [float(torch.maximum(high, -low).max())])
         else:
             self.add(tensor.aminmax(), partial(_check_finite, name))
+
+    def run(self, runner: Runner) -> None:
+        """Run a program, and leave the bad values that a GPU finds in it for `take`."""
+        runner.run(check_values=False)
+        doubts = runner.doubts()
+        for flag in doubts.flags():
+            self.add([flag], lambda numbers: doubts.check() if numbers[0] else None)
 
     def take(self) -> bool:
         """Wait once for each device. Return False if a guess was wrong, and so the work since the last call is void."""

@@ -115,7 +115,7 @@ class SourceReader:
         program = compile_copies(copies, self.staging_bytes)
         if not self.tensors:
             self.bytes_read += program.bytes_read
-        return ProgramAction(program)
+        return ProgramAction(program, self.readings.run)
 
     def is_in_memory(self, weight: Weight) -> bool:
         return weight.name in self._regions
@@ -135,7 +135,8 @@ class SourceReader:
         if weight.name not in self._regions and (weight.encoding.quantized or weight.codes.dtype.is_floating_point):
             for box in bounded_tiles(weight.shape, CHECKED_ELEMENTS):
                 values = torch.empty(shape_of(box), dtype=_decoded_dtype(weight), device=self.device)
-                Runner(compile_copies([Copy(values, lazy(weight, as_region(box)))], self.staging_bytes)).run()
+                program = compile_copies([Copy(values, lazy(weight, as_region(box)))], self.staging_bytes)
+                self.readings.run(Runner(program))
                 yield values
 
     def _plain_view(self, weight: Weight, box: Box) -> torch.Tensor:

@@ -18,7 +18,6 @@ from shardload.checkpoint.adapters import Factors
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, Piece, lazy
-from shardload.core.loader import run_copies
 from shardload.core.memory import allocate
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.run import Runner
@@ -98,8 +97,8 @@ class PackedExperts(ShardedExperts, PackedModule):
         self._scratch = scratch
         self._matrices: dict[str, list[LazyTensor]] = {}
         """Each stack's matrices, by slot. Their sources' offsets count from the start of the stack's bytes."""
-        self._checked: set[tuple[str, int, torch.dtype]] = set()
-        """The matrices that are known to fit a dtype. A check waits for the GPU, and FSDP moves them at each step."""
+        self._checked: set[tuple[object, ...]] = set()
+        """The matrices and boxes that are known to fit a dtype. A check waits for the GPU."""
         self.placeholders = {name: getattr(original, name).detach() for name in (self._inner, "down_proj")}
         self.merged, self.whole_bytes = {}, {}
         for name in self.placeholders:
@@ -207,7 +206,9 @@ class PackedExperts(ShardedExperts, PackedModule):
         values = torch.empty(shape_of(box), dtype=self.placeholders[name].dtype, device=file.tensor.device)
         for matrix, slot in zip(values, map(slots.__getitem__, box[0]), strict=True):
             src = _read_from(self._matrices[name][slot], file).region(as_region(box[1:]))
-            run_copies([Copy(matrix, src)], threads=1)
+            key = name, slot, matrix.dtype, box[1:]
+            Runner(compile_copies([Copy(matrix, src)])).run(check_values=key not in self._checked)
+            self._checked.add(key)
             for factors in self.merged[name]:
                 factors.add_to(matrix[None], (range(slot, slot + 1), *box[1:]))
         return values

@@ -149,6 +149,36 @@ def test_with_triton(releases):
     assert_few(with_gpus(1, simulated={"triton": True}).run(one_rank, releases, cases))
 
 
+def packed_sources(rank, root):
+    warnings.simplefilter("ignore")
+
+    def packed_tensors(release):
+        shard = shard_of(release)
+        return from_tensors(shard.tensors, shard.config)
+
+    def waits(source, destination):
+        return waits_in(WeightSync(shard_of(destination), source))
+
+    found = {}
+    for form in ("bf16", "w4a16", "fp8_dynamic"):
+        found[form] = [waits(packed_tensors(root / f"w4a16-{layers}"), root / f"{form}-{layers}") for layers in LAYERS]
+    releases = [root / f"experts-{layers}" for layers in LAYERS]
+    later_runs = [waits(own_model(release, packed=True, device="cuda"), release)[-1] for release in releases]
+    assert later_runs[0] == later_runs[1] <= OTHER_WAITS  # a first run checks each of the experts' tiles
+
+    source = packed_tensors(REFERENCES[CALIBRATED[2]])
+    sync = WeightSync(shard_of(REFERENCES[CALIBRATED[2]], packed=False), source)
+    source.current()[f"{Q}_g_idx"][5] = 1000
+    with pytest.raises(CheckpointError, match=f"g_idx of {Q}.* wrote nothing"):
+        sync.run()
+    return found
+
+
+@needs_simulator
+def test_sources_that_are_packed(releases):
+    assert_few(with_gpus(1).run(packed_sources, releases))
+
+
 def bad_values(rank, root, scratch):
     warnings.simplefilter("ignore")
     state, config = dense_state(root / "bf16-3")
