@@ -19,6 +19,7 @@ torch.set_num_threads(1)  # the workers of pytest-xdist already fill the cores
 # The tests that need a newer library than the oldest that is admitted: a pattern for their ids, the version, why.
 NEED_NEWER = {
     "torch": [
+        ("mixed_precision_by_fsdp", "2.12", "an older fully_shard takes no integer parameters"),
         ("vocabulary_that_tp_does_not_divide|uneven_experts_on_three", "2.12", "older ones run no sharded model"),
     ],
     "transformers": [
