@@ -39,7 +39,7 @@ def with_fault(rank, source, folder, phase, fault, timeout=None):
             {
                 "raise": lambda: 1 / 0,
                 "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
-                "stall": lambda: time.sleep(2),
+                "stall": lambda: time.sleep(2 * (timeout or 1)),
             }[faults.pop()]()
         return original(*args, **options)
 
@@ -80,13 +80,13 @@ def test_a_rank_that_dies_is_named(phase, moe, tmp_path):
 
 
 def stall(rank, source, folder):
-    return [with_fault(rank, source, folder, "exchanging", "stall", timeout) for timeout in (None, 1)]
+    return [with_fault(rank, source, folder, "exchanging", "stall", timeout) for timeout in (None, 4)]
 
 
 def test_a_rank_that_stalls_is_waited_for_up_to_the_time_out(moe, tmp_path):
     for patient, impatient in outcomes(3, stall, moe, tmp_path):
         assert patient.bytes_read > 0
-        assert "did not arrive within 1 s" in str(impatient)
+        assert "did not arrive within 4 s" in str(impatient)
 
 
 def test_ctrl_c_stops_every_thread_before_the_rest_is_read(moe, monkeypatch):
