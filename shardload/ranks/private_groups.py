@@ -51,8 +51,10 @@ class PrivateGroup:
             self._group = private_group(store, name, place, len(self._places), backend, seconds, on_loopback)
         # NCCL connects in its first collective. Once that is done, no member needs the keys any more.
         total = torch.zeros(1, device=self.device)
-        self._group.allreduce([total]).wait()
+        self._pending.append(works := [self._group.allreduce([total])])
+        works[0].wait()
         total.item()
+        self._pending.clear()
         if place == 0:
             _delete_keys(PrefixStore(name, store))
 
