@@ -180,4 +180,4 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Queue a copy of a host tensor on the current stream, and return it without waiting."""
     if device.type == "cuda":
         tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    return torch.empty_like(tensor, device=device).copy_(tensor, non_blocking=True)

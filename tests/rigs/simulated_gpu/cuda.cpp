@@ -13,7 +13,7 @@ using at::Tensor; using c10::Device; using c10::DeviceIndex; using c10::Stream;
 using Tensors = std::vector<Tensor>;
 using Runs = std::vector<std::pair<int64_t, int64_t>>;
 using Clock = std::map<int, int64_t>;  // for each stream, the last of its operations that is known to be done
-#define LOCKED std::lock_guard<std::recursive_mutex> guard(S.mutex)
+#define LOCKED Lock guard
 constexpr int64_t TAG = 1LL << 52;  // a device address is a host address with this bit, which no page has
 constexpr int STREAMS = 256, POOL = 32;
 
@@ -43,6 +43,16 @@ struct State {
   std::map<std::string, int64_t> counts;
 };
 static State& S = *new State;
+// Copying or dropping a tensor may take the GIL, so no thread holds that while it waits for the lock.
+struct Lock {
+  Lock() {
+    if (S.mutex.try_lock()) return;
+    std::optional<py::gil_scoped_release> released;
+    if (PyGILState_Check()) released.emplace();
+    S.mutex.lock();
+  }
+  ~Lock() { S.mutex.unlock(); }
+};
 static thread_local int current = 0;
 static thread_local int streams[64];
 
