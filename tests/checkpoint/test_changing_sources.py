@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -28,6 +29,7 @@ def test_a_file_that_is_replaced_by_one_of_the_same_time_is_noticed(steps, repla
     backdate(newer)
     checkpoint = open_checkpoint(folder)
     load_shard(checkpoint, Layout(tp=2), rank=0)
+    time.sleep(0.02)  # the clock of change times ticks only every few milliseconds
     replace(newer / SINGLE, folder / SINGLE)
     with pytest.raises(CheckpointError, match="has changed since"):
         load_shard(checkpoint, Layout(tp=2), rank=1)
