@@ -10,8 +10,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, ShardloadError
 from shardload.ranks.communicator import Communicator
+from shardload.ranks.wire import GRACE_SECONDS
 from shardload.storage.publishing import AtomicWrite
 
 
@@ -52,7 +53,14 @@ def claimed_folders(comm: Communicator, atomic_write: AtomicWrite, may_be_local:
             work_name = comm.gather(work_name, str)[publisher]
             joins = comm.rank == publisher or (comm.rank not in publishers and atomic_write.join(work_name))
             publishers |= {rank: publisher for rank, joined in enumerate(comm.gather(joins, bool)) if joined}
-        yield [publishers[rank] for rank in range(comm.size)]
+        try:
+            yield [publishers[rank] for rank in range(comm.size)]
+        except ShardloadError as error:
+            # A publisher that fails removes the folder before it says why.
+            has_lost_folder = publishers[comm.rank] != comm.rank and isinstance(error.__context__, FileNotFoundError)
+            if has_lost_folder and comm.channel is not None:
+                comm.channel.check(patience=GRACE_SECONDS)
+            raise
 
 
 def _check_own_folder(rank: int, name: _NamedFolder, first: _NamedFolder, may_be_local: bool) -> None:

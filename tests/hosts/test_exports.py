@@ -4,12 +4,14 @@ import os
 import shutil
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from shardload import CheckpointError, Layout, LayoutError, RankError, export_checkpoint, load_shard, save_snapshot
+from shardload.ranks.channel import Channel
 from tests.checkpoint.training_steps import trained
 from tests.rigs.hosts import bind, small_disk
 from tests.sharding.test_snapshots import assert_same_shard
@@ -145,3 +147,31 @@ def test_a_full_disk_leaves_the_old_checkpoint(saved_steps):
         for error, contents in Cluster([0, 1], hosts).run(export_to_a_full_disk, saved_steps, hosts):
             assert "No space left" in str(error)
             assert contents == contents_of(saved_steps[0])
+
+
+def lose_the_folder(rank, source, out):
+    """Rank 0 fails, and removes the work folder. Rank 1 finds that out by writing, before it has been told why."""
+    close = Channel.close
+
+    def fail_or_wait():
+        dist.barrier()
+        if rank == 0:
+            raise ZeroDivisionError
+        while (out / ".shardload-partial").exists():
+            time.sleep(0.01)
+
+    def close_late(channel, error=None):
+        time.sleep(0.5 * (rank == 0))
+        close(channel, error)
+
+    options = {"group": dist.group.WORLD, "overwrite": True, **SMALL_FILES}
+    opening = fault_at(["shardload.exporting.files.TensorWriter"], 0, "before", fail_or_wait)
+    with opening, mock.patch.object(Channel, "close", close_late):
+        return [caught(export_checkpoint, source, out, "bf16", **options)]
+
+
+def test_a_rank_that_loses_the_folder_gives_the_reason_of_the_one_that_removed_it(saved_steps, tmp_path):
+    out = shutil.copytree(saved_steps[0], tmp_path / "out")
+    (own,), (other,) = Cluster([0, 0]).run(lose_the_folder, saved_steps[1], out)
+    assert (type(own), type(other), other.rank) == (ZeroDivisionError, RankError, 0)
+    assert contents_of(out) == contents_of(saved_steps[0])
