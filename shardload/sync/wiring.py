@@ -26,7 +26,7 @@ def find_routes(comm: Communicator, used: set[torch.device]) -> Topology:
 
 def thread_count(comm: Communicator, topology: Topology, source: torch.device, is_sender: bool, most: int) -> int:
     """A receiver has little to compute, so a node's cores are divided among its senders. A GPU has one stream."""
-    senders = [rank for rank, sends in enumerate(comm.gather(is_sender, bool)) if sends == is_sender]
+    senders = [rank for rank, sends in enumerate(comm.gather(is_sender, bool)) if sends]
     if source == topology.device == CPU and runs_in_c(torch.empty(0, device=CPU)):
-        return min(most, thread_share(len(topology.by_host(senders)[topology.hosts[comm.rank]])))
+        return min(most, thread_share(len(topology.by_host(senders).get(topology.hosts[comm.rank], ()))))
     return 1
