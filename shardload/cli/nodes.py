@@ -2,8 +2,9 @@
 
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
 from shardload.cli.arguments import parser
 from shardload.cli.display import complain
@@ -11,6 +12,7 @@ from shardload.cli.main import USER_ERROR
 from shardload.errors import ShardloadError
 
 _DIFFERENT = 1
+_FAREWELL_SECONDS = 2.0
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,7 +29,8 @@ def main(argv: Sequence[str]) -> int:
         if timeout := parser().parse_args(["load", *options.training_script_args]).timeout:
             options.rdzv_conf = f"timeout={round(min(timeout, 1e6)) or 1}"
     try:
-        run.run(options)
+        with _lasting_store(options.master_port) if options.node_rank == 0 else nullcontext():
+            run.run(options)
     except ChildFailedError as error:
         return _status_of({rank: failure.exitcode for rank, failure in error.failures.items()})
     except SignalException as error:
@@ -40,6 +43,17 @@ def main(argv: Sequence[str]) -> int:
         )
         return USER_ERROR
     return 0
+
+
+@contextmanager
+def _lasting_store(port: int) -> Iterator[None]:
+    """Keep the nodes' store up a little longer. torchrun ends it while a node may still be at the exit barrier."""
+    from torch._C._distributed_c10d import TCPStore
+
+    store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True)
+    yield
+    time.sleep(_FAREWELL_SECONDS)
+    del store
 
 
 def _status_of(statuses: dict[int, int]) -> int:
