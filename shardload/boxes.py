@@ -44,17 +44,6 @@ def joined(ranges: Iterable[range]) -> Runs:
     return tuple(runs) or (range(0),)
 
 
-def union(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Sort (start, stop) pairs, and merge those that touch or overlap."""
-    merged: list[tuple[int, int]] = []
-    for start, stop in sorted(spans):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
-        else:
-            merged.append((start, stop))
-    return merged
-
-
 def within(indices: range, start: int, stop: int) -> tuple[int, range]:
     """Return the position of the first of `indices` that lies in [start, stop), and all those that do."""
     first = max(0, ceil_div(start - indices.start, indices.step))

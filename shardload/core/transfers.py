@@ -14,7 +14,8 @@ from shardload.core.parcels import Receipt
 from shardload.core.rectangles import copy_rectangles
 from shardload.core.rounds import Round
 from shardload.kernels.jobs import STAGING_SLACK
-from shardload.ranks.links import Links, PeerMessage
+from shardload.ranks.links import Links
+from shardload.ranks.private_groups import PeerMessage
 from shardload.ranks.steps import RELAY_STEPS, FilledStep, run_steps
 from shardload.storage.fetching import Fetcher
 

@@ -23,7 +23,8 @@ from shardload.quantize.fitting import Measure, Total
 from shardload.quantize.geometry import SourceShard, WeightGeometry
 from shardload.quantize.output_weight import OutputWeight
 from shardload.quantize.run_memory import RunMemory
-from shardload.ranks.links import Links, PeerMessage
+from shardload.ranks.links import Links
+from shardload.ranks.private_groups import PeerMessage
 
 _PeerShards = list[tuple[int, SourceShard]]
 

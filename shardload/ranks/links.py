@@ -11,8 +11,6 @@ from shardload.ranks.communicator import Communicator
 from shardload.ranks.private_groups import PeerMessage, PrivateGroup
 from shardload.ranks.topology import Topology
 
-__all__ = ["Links", "PeerMessage"]
-
 
 class _Posted(NamedTuple):
     """A batch of messages that is under way."""

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import NamedTuple
 
-from shardload.ranks.links import Links, PeerMessage
+from shardload.ranks.links import Links
+from shardload.ranks.private_groups import PeerMessage
 
 RELAY_STEPS = 2
 """A step is awaited only once the next has begun, so what it brought is relayed two steps later."""

@@ -10,7 +10,8 @@ import torch
 from shardload.core.progress import Advance
 from shardload.quantize.actions import Action, run_in_parallel
 from shardload.quantize.encoder import Encoder
-from shardload.ranks.links import Links, PeerMessage
+from shardload.ranks.links import Links
+from shardload.ranks.private_groups import PeerMessage
 from shardload.ranks.steps import RELAY_STEPS, FilledStep, run_steps
 from shardload.sync.schedule import Arrival, Schedule, Step, Transfer
 from shardload.sync.sender import Sender

@@ -10,7 +10,7 @@ from shardload.core.memory import allocate
 from shardload.kernels.jobs import STAGING_SLACK
 from shardload.quantize.encoder import INTEGER_OF_SIZE
 from shardload.quantize.run_memory import RunMemory
-from shardload.ranks.links import PeerMessage
+from shardload.ranks.private_groups import PeerMessage
 from shardload.storage.memory import TensorFile
 from shardload.sync.schedule import Transfer
 from shardload.sync.slabs import PartSlice
