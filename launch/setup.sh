@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-wanted=$({ pwd; cat pyproject.toml constraints.txt shardload/kernels/csrc/*; } | cksum)
+wanted=$({ pwd; cat pyproject.toml setup.py constraints.txt shardload/*/csrc/*; } | cksum)
 if [[ "$(cat .venv/shardload.stamp 2>/dev/null)" == "$wanted" ]] && compgen -G 'shardload/kernels/_native*.so' >/dev/null; then
   exit 0
 fi

@@ -1,5 +1,5 @@
 /* encode_usual.h for AVX-512. */
-#include "kernel.h"
+#include "quantizer.h"
 
 #ifdef HAS_AVX2_KERNEL
 #include <immintrin.h>

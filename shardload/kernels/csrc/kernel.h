@@ -135,46 +135,6 @@ void transpose(const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_s
 void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,
              uint8_t *out, int use_avx2);
 
-/* A matrix of values, the grid to round them on, and where their codes go. native_rounding.py fills it. */
-typedef struct {
-    const uint8_t *values;
-    const float *scales, *zeros; /* one for each cell; `zeros` may be NULL */
-    int64_t use_avx2, value_bytes, rows, columns, cell_rows, cell_columns, bits;
-    double least, most;
-    int64_t offset, mantissa_bits, least_exponent;
-    /* Only encode.c reads the rest. */
-    uint8_t *out;
-    int64_t out_row_bytes, packs;
-    const float *release;   /* NULL, or the values that the tuning began from */
-    const uint8_t *dithers; /* NULL, or a flag for each row of each cell */
-    int64_t first_key, left, from_bfloat16;
-} Grid;
-
-/* lanes_avx2.c compiles each of these functions a second time. */
-#define BOTH_VARIANTS(name, parameters) void name parameters, name##_avx2 parameters
-
-/* encode.c adds the sums of `Rounded` in rounding.py to `sums`. */
-enum { SUMS = 4 };
-BOTH_VARIANTS(encode_rows, (const Grid *grid, double sums[SUMS]));
-/* These two return 0 for a case that they leave to encode_rows. */
-int encode_avx2(const Grid *grid, double sums[2]);
-int encode_avx512(const Grid *grid, double sums[2]);
-
-/* measure.c */
-BOTH_VARIANTS(find_extremes, (const Grid *grid, uint32_t *lows, uint32_t *highs));
-BOTH_VARIANTS(survey_grid, (const Grid *grid, int64_t *sums));
-
-/* trials.c. The grid has `count` scales and zero points for each cell, one trial after another. */
-enum { MOST_TRIALS = 64 };
-typedef struct {
-    const float *units;
-    const uint8_t *settled; /* NULL, or a flag for each cell that needs no trial */
-    int64_t *costs;         /* if it is NULL, each cell's best trial is written to `winners` */
-    uint8_t *winners;
-    int64_t count, plain, has_reference, is_bounded, most_error, bias_weight;
-} Trials;
-BOTH_VARIANTS(try_grids, (const Grid *grid, const Trials *trials));
-
 /* compare.c. Each side is BF16, F16 or F32. The norm is that of the first. */
 typedef struct {
     double squared_error, squared_norm, largest;
@@ -187,20 +147,6 @@ Walk *new_walk(void);
 enum Status run_decode(const Task *task, const uint8_t *staging, int use_avx2, Walk *walk);
 enum Groups { OUT_OF_RANGE, ORDINARY, SHUFFLED };
 enum Groups check_groups(const uint8_t *index, int64_t length, int64_t size);
-
-/* read.c. A Read is a row of a program's reads; see schedule.py. `read_batch` returns 0, an errno, or END_OF_FILE. */
-typedef struct {
-    int64_t file, offset, length, destination, at;
-} Read;
-typedef struct {
-    int descriptor;
-    const Read *reads;
-    int64_t count;
-    uint8_t *staging;
-    const int64_t *addresses;
-} Batch;
-enum { END_OF_FILE = -1 };
-int read_batch(const Batch *batch, int64_t readers);
 
 /* repack.c */
 void run_fill(const Task *task);

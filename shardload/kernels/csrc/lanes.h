@@ -2,7 +2,7 @@
 #ifndef SHARDLOAD_LANES_H
 #define SHARDLOAD_LANES_H
 
-#include "kernel.h"
+#include "quantizer.h"
 
 #ifndef VARIANT
 #define VARIANT(name) name

@@ -1,7 +1,6 @@
-/* The Python module. It knows nothing of torch: destinations are addresses and strides. */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-#include <errno.h>
+/* The Python module, and the decoder's functions in it. */
+#include "module.h"
+
 #include <stdlib.h>
 
 #include "kernel.h"
@@ -17,7 +16,7 @@ static int cpu_has_avx2(void) {
 static int cpu_has_avx2(void) { return 0; }
 #endif
 
-static int has_avx2;
+int has_avx2;
 
 static enum Status run_job(const Job *job, const Operation *op, int64_t address, const uint8_t *staging, int use_avx2,
                            Walk *walk) {
@@ -63,81 +62,6 @@ static PyObject *run(PyObject *module, PyObject *args) {
     return Py_BuildValue("in", (int)status, done);
 }
 
-static PyObject *read_file(PyObject *module, PyObject *args) {
-    (void)module;
-    int descriptor, status;
-    long long staging, readers;
-    Py_buffer reads, addresses;
-    if (!PyArg_ParseTuple(args, "iy*Ly*L", &descriptor, &reads, &staging, &addresses, &readers)) return NULL;
-    const Batch batch = {descriptor, reads.buf, reads.len / (Py_ssize_t)sizeof(Read), (uint8_t *)(intptr_t)staging,
-                         addresses.buf};
-    Py_BEGIN_ALLOW_THREADS
-    status = read_batch(&batch, readers);
-    Py_END_ALLOW_THREADS
-    PyBuffer_Release(&reads);
-    PyBuffer_Release(&addresses);
-    if (status == 0) Py_RETURN_NONE;
-    errno = status;
-    return status == END_OF_FILE ? (PyErr_SetNone(PyExc_EOFError), NULL) : PyErr_SetFromErrno(PyExc_OSError);
-}
-
-#define BEST_VARIANT(name) (grid.use_avx2 && has_avx2 ? name##_avx2 : name)
-
-static int as_grid(PyObject *bytes, void *grid) {
-    if (PyBytes_Size(bytes) != sizeof(Grid)) return PyErr_SetString(PyExc_ValueError, "no Grid"), 0;
-    return memcpy(grid, PyBytes_AsString(bytes), sizeof(Grid)), 1;
-}
-
-static PyObject *encode(PyObject *module, PyObject *args) {
-    (void)module;
-    Grid grid;
-    double sums[SUMS] = {0};
-    if (!PyArg_ParseTuple(args, "O&", as_grid, &grid)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    BEST_VARIANT(encode_rows)(&grid, sums);
-    Py_END_ALLOW_THREADS
-    return Py_BuildValue("dddd", sums[0], sums[1], sums[2], sums[3]);
-}
-
-static PyObject *extremes(PyObject *module, PyObject *args) {
-    (void)module;
-    Grid grid;
-    long long lows, highs;
-    if (!PyArg_ParseTuple(args, "O&LL", as_grid, &grid, &lows, &highs)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    BEST_VARIANT(find_extremes)(&grid, (uint32_t *)(intptr_t)lows, (uint32_t *)(intptr_t)highs);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
-static PyObject *survey(PyObject *module, PyObject *args) {
-    (void)module;
-    Grid grid;
-    long long sums;
-    if (!PyArg_ParseTuple(args, "O&L", as_grid, &grid, &sums)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    BEST_VARIANT(survey_grid)(&grid, (int64_t *)(intptr_t)sums);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
-static int as_trials(PyObject *bytes, void *trials) {
-    if (PyBytes_Size(bytes) != sizeof(Trials)) return PyErr_SetString(PyExc_ValueError, "no Trials"), 0;
-    memcpy(trials, PyBytes_AsString(bytes), sizeof(Trials));
-    return ((Trials *)trials)->count <= MOST_TRIALS || (PyErr_SetString(PyExc_ValueError, "too many trials"), 0);
-}
-
-static PyObject *run_trials(PyObject *module, PyObject *args) {
-    (void)module;
-    Grid grid;
-    Trials trials;
-    if (!PyArg_ParseTuple(args, "O&O&", as_grid, &grid, as_trials, &trials)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    BEST_VARIANT(try_grids)(&grid, &trials);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
 static PyObject *compare(PyObject *module, PyObject *args) {
     (void)module;
     long long first, first_kind, second, second_kind, count;
@@ -153,12 +77,7 @@ static PyObject *compare(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"compare", compare, METH_VARARGS, "compare(a, kind, b, kind, count) -> (squared error, squared norm, largest)"},
-    {"encode", encode, METH_VARARGS, "encode(grid) -> (squared error, squared size, kept, squared change)"},
-    {"extremes", extremes, METH_VARARGS, "extremes(grid, lows, highs)"},
-    {"read", read_file, METH_VARARGS, "read(descriptor, reads, staging, addresses, readers)"},
     {"run", run, METH_VARARGS, "run(staging, operations, jobs, addresses, use_avx2) -> (status, jobs done)"},
-    {"run_trials", run_trials, METH_VARARGS, "run_trials(grid, trials)"},
-    {"survey", survey, METH_VARARGS, "survey(grid, sums)"},
     {NULL, NULL, 0, NULL},
 };
 
@@ -168,7 +87,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     init_tables();
     has_avx2 = cpu_has_avx2();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddIntConstant(module, "HAS_AVX2", has_avx2) < 0 ||
+    if (module && (PyModule_AddFunctions(module, read_methods) < 0 ||
+                   PyModule_AddFunctions(module, quantizer_methods) < 0 ||
+                   PyModule_AddIntConstant(module, "HAS_AVX2", has_avx2) < 0 ||
                    PyModule_AddIntConstant(module, "OPERATION_BYTES", sizeof(Operation)) < 0 ||
                    PyModule_AddIntConstant(module, "JOB_BYTES", sizeof(Job)) < 0))
         Py_CLEAR(module);

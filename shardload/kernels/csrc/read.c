@@ -1,12 +1,24 @@
 /* Reading a batch's byte ranges from one file, so that threads do not queue for the GIL between reads. */
-#define _POSIX_C_SOURCE 200809L
-#define _FILE_OFFSET_BITS 64
+#include "module.h"
+
 #include <errno.h>
 #include <pthread.h>
 #include <unistd.h>
 
 #include "kernel.h"
 
+/* A Read is a row of a program's reads; see schedule.py. `read_batch` returns 0, an errno, or END_OF_FILE. */
+typedef struct {
+    int64_t file, offset, length, destination, at;
+} Read;
+typedef struct {
+    int descriptor;
+    const Read *reads;
+    int64_t count;
+    uint8_t *staging;
+    const int64_t *addresses;
+} Batch;
+enum { END_OF_FILE = -1 };
 enum { MOST_READERS = 32, LEAST_SHARE_BYTES = 1 << 20 };
 
 /* One reader's part: bytes [first, stop) of all the ranges, laid end to end. */
@@ -32,7 +44,7 @@ static void *read_share(void *argument) {
     return NULL;
 }
 
-int read_batch(const Batch *batch, int64_t readers) {
+static int read_batch(const Batch *batch, int64_t readers) {
     int64_t total = 0;
     for (int64_t i = 0; i < batch->count; i++) total += batch->reads[i].length;
     readers = min64(min64(readers, MOST_READERS), total / LEAST_SHARE_BYTES + 1);
@@ -50,3 +62,26 @@ int read_batch(const Batch *batch, int64_t readers) {
     }
     return status;
 }
+
+static PyObject *read_file(PyObject *module, PyObject *args) {
+    (void)module;
+    int descriptor, status;
+    long long staging, readers;
+    Py_buffer reads, addresses;
+    if (!PyArg_ParseTuple(args, "iy*Ly*L", &descriptor, &reads, &staging, &addresses, &readers)) return NULL;
+    const Batch batch = {descriptor, reads.buf, reads.len / (Py_ssize_t)sizeof(Read), (uint8_t *)(intptr_t)staging,
+                         addresses.buf};
+    Py_BEGIN_ALLOW_THREADS
+    status = read_batch(&batch, readers);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&reads);
+    PyBuffer_Release(&addresses);
+    if (status == 0) Py_RETURN_NONE;
+    errno = status;
+    return status == END_OF_FILE ? (PyErr_SetNone(PyExc_EOFError), NULL) : PyErr_SetFromErrno(PyExc_OSError);
+}
+
+PyMethodDef read_methods[] = {
+    {"read", read_file, METH_VARARGS, "read(descriptor, reads, staging, addresses, readers)"},
+    {NULL, NULL, 0, NULL},
+};
