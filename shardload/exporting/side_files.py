@@ -1,11 +1,13 @@
 """Which of the files beside a model go into its export. An export is often published, so a stranger's must not."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError, listing
-from shardload.storage.directories import SIDE_FOLDERS, SNAPSHOT_MANIFEST, Directory
+from shardload.storage.directories import SIDE_FOLDERS, SNAPSHOT_MANIFEST, Directory, LocalDirectory
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
 from shardload.storage.folder import ADAPTER_CONFIG, CONFIG, GPTQ_AWQ_CONFIGS, MODELOPT_CONFIG, SHARD_FILE
@@ -26,6 +28,7 @@ _CREDENTIALS = re.compile(
     r"(?i)credential|secret|passw(or)?d|service[-_]?account|(api|access|private)[-_]?key|netrc"
     r"|(^|[-_.])token(\.|$)|^stored_tokens$|^id_(rsa|dsa|ecdsa|ed25519)|\.(pem|key|p12|pfx|env)$"
 )
+_TRAINER_STATE = "trainer_state.json"
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
 
 
@@ -45,6 +48,26 @@ def usual_files(directory: Directory, config: Mapping[str, Any], check: Callable
         if file.name.endswith("_config.json"):
             documents.append(parse_json_object(file.path, *read_ranges([json_range(file)], check)))
     return usual + _code(files, [module for document in documents for module in _named_modules(document)], check)
+
+
+def trainers_tokenizer(checkpoint: Checkpoint, check: Callable[[], None]) -> list[File]:
+    """Return the tokenizer that was saved with a local checkpoint, if that takes its other files from elsewhere.
+
+    A DCP folder does. transformers' Trainer makes it a subfolder of its checkpoint, which has the tokenizer.
+    """
+    folder = checkpoint.source
+    if not (os.path.isabs(folder) and os.path.isdir(folder)):
+        return []
+    if checkpoint.directory and checkpoint.directory.location == folder:
+        return []
+    directories = [LocalDirectory(folder)]
+    parent = os.path.dirname(os.path.normpath(folder))
+    if os.path.exists(os.path.join(parent, _TRAINER_STATE)):
+        directories.append(LocalDirectory(parent))
+    for directory in directories:
+        if files := list(filter(is_tokenizers, directory.side_files(check))):
+            return files
+    return []
 
 
 def is_tokenizers(file: File) -> bool:

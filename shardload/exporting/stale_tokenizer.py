@@ -1,4 +1,4 @@
-"""Keeping a tokenizer out of an export whose model has had tokens added since.
+"""Keeping a wrong tokenizer from loading with an export, whose model may have outgrown its own, or lost it.
 
 Leaving it out is not enough: for a folder with no tokenizer, transformers and the engines make an empty one for some
 families. So such an export gets a tokenizer config that stops them, until the user's `save_pretrained` replaces it.
@@ -11,13 +11,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from shardload.families.config import ModelConfig
+from shardload.storage.folder import CONFIG
 from shardload.storage.ownership import document_at
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _ADDED_TOKENS = "added_tokens_decoder"
-_STOP = "The model's vocabulary was changed. Save its tokenizer into this folder with tokenizer.save_pretrained."
+_STOP = "This model was exported alone. Save its tokenizer into this folder with tokenizer.save_pretrained."
 """transformers takes this key for a token's number, and so fails with an error that quotes it."""
-_LEAST_PADDING = 8
 
 
 class TrainedTokens:
@@ -30,38 +31,37 @@ class TrainedTokens:
     """
 
     def __init__(self, size: int, size_before: int, homes: Collection[str]) -> None:
-        self._size, self._size_before = size, size_before
+        self.size, self.size_before = size, size_before
         self.is_resized = size != size_before
-        self._lengths_in_use: set[int] = set()
-        if homes or self.is_resized:
-            tokenizers = [tokenizer for tokenizer in _tokenizers_in_memory() if len(tokenizer) <= size]
-            places = set(map(os.path.realpath, homes))
-            own = [tokenizer for tokenizer in tokenizers if os.path.realpath(tokenizer.name_or_path) in places]
-            if self.is_resized and not own:
-                own = tokenizers
-            self._lengths_in_use = set(map(len, own))
+        tokenizers = [tokenizer for tokenizer in _tokenizers_in_memory() if len(tokenizer) <= size]
+        places = set(map(os.path.realpath, homes))
+        own = [tokenizer for tokenizer in tokenizers if os.path.realpath(tokenizer.name_or_path) in places]
+        self._own_lengths = set(map(len, own))
+        # One from elsewhere, such as a trainer's checkpoint, can show that there are more tokens, but never fewer.
+        witnesses = own if own and not self.is_resized else tokenizers
+        self._longest = max(map(len, witnesses), default=0)
 
-    def has_outgrown(self, folder: Path) -> bool:
-        """Return whether the tokenizer in a folder may lack tokens of the model, or have some that the model lacks."""
-        if not (self.is_resized or self._lengths_in_use):
-            return False
-        length = _length_of_tokenizer(folder) or self._size_before
-        if max(self._lengths_in_use, default=0) > length:
-            return True
-        if not self.is_resized or length in {self._size, *self._lengths_in_use}:
-            return False
-        return not (length < self._size and (self._pads(length) or self._pads(self._size_before)))
+    def may_have_outgrown(self, folder: Path) -> bool:
+        """Return whether the tokenizer in a folder may lack tokens of the model, or have some that the model lacks.
 
-    def is_that_of(self, folder: Path) -> bool:
-        """Return whether a folder has the very tokenizer that the model was trained with, to go by its length."""
-        if not (folder / TOKENIZER_CONFIG).exists():
+        New rows are not taken for padding because their number is round, nor because they look untrained: a new
+        token's row is like that too, under an adapter that leaves the embedding frozen.
+        """
+        if not (self.is_resized or self._longest):
             return False
-        return _length_of_tokenizer(folder) == max(self._lengths_in_use, default=self._size)
+        length = _length_of_tokenizer(folder) or self.size_before
+        return self._longest > length or (self.is_resized and length not in {self.size, *self._own_lengths})
 
-    def _pads(self, length: int) -> bool:
-        """Return whether the size is a length rounded up to a multiple of a power of two."""
-        multiple = self._size & -self._size
-        return multiple >= _LEAST_PADDING and 0 < self._size - length < multiple
+    def is_that_of(self, destination: Path) -> bool:
+        """Return whether a destination already has the model's tokenizer, to go by its length."""
+        if not any(destination.glob("tokenizer*.json")):
+            return False
+        length = _length_of_tokenizer(destination) or 0
+        if self._own_lengths or length < self._longest:
+            return length == self._longest
+        size_there = ModelConfig(document_at(destination / CONFIG)).size("vocab_size")
+        is_padded_model = self.size // 2 < length < self.size and size_there in (None, self.size)
+        return length == self.size or is_padded_model
 
 
 def stopping_config(destination: Path) -> dict[str, Any]:

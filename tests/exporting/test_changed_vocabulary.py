@@ -2,12 +2,14 @@
 
 import gc
 import json
+import shutil
 
 import pytest
+import torch.distributed.checkpoint as dcp
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Tokenizer
 
-from shardload import from_tensors
+from shardload import from_tensors, open_checkpoint
 from tests.support.exports import warnings_of
 from tests.support.models import tiny_model
 
@@ -62,13 +64,69 @@ def test_with_new_tokens_no_tokenizer_loads_until_the_right_one_is_saved(added, 
 
 @pytest.mark.parametrize("is_in_memory", [True, False])
 @pytest.mark.parametrize(("size", "multiple"), [(None, None), (None, 64), (LENGTH, 8), (LENGTH, None)])
-def test_padding_keeps_the_tokenizer(size, multiple, is_in_memory, home, tmp_path):
+def test_padding_keeps_the_tokenizer_if_it_is_known_to_be_padding(size, multiple, is_in_memory, home, tmp_path):
     model, tokenizer = tuned(home, 0, size, multiple)
     if not is_in_memory:
         del tokenizer
         gc.collect()
-    assert ("so it is copied" in warnings_of(model, tmp_path / "out", "bf16")) == bool(size or multiple)
+    warned = warnings_of(model, tmp_path / "out", "bf16")
+    if multiple and not is_in_memory:
+        assert_no_tokenizer_loads(tmp_path / "out")
+        return
+    assert ("so it is copied" in warned) == bool(size or multiple)
     assert_tokenizes_as(tmp_path / "out", AutoTokenizer.from_pretrained(home))
+
+
+@pytest.mark.parametrize("has_old_in_memory", [False, True])
+def test_tokens_of_another_process_are_not_taken_for_padding(has_old_in_memory, home, tmp_path):
+    model = tuned(home, 5, 262, 64)[0]
+    gc.collect()
+    _old = has_old_in_memory and AutoTokenizer.from_pretrained(home)
+    source = from_tensors(model.state_dict(), model.config.to_dict())
+    assert f"has 320 rows, and had {ROWS}" in warnings_of(source, tmp_path / "out", home)
+    assert_no_tokenizer_loads(tmp_path / "out")
+
+
+@pytest.mark.parametrize("multiple", [None, 64])
+def test_a_longer_tokenizer_from_a_trainers_checkpoint_counts(multiple, home, tmp_path):
+    model, tokenizer = tuned(home, 2, None, multiple)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "adapter")
+    gc.collect()
+    _old = multiple and AutoTokenizer.from_pretrained(home)
+    warnings_of(model, tmp_path / "out", "bf16")
+    assert_no_tokenizer_loads(tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("inner", [".", "pytorch_model_fsdp_0"])
+@pytest.mark.parametrize("multiple", [None, 64])
+def test_a_dcp_folder_brings_the_tokenizer_that_was_saved_with_it(inner, multiple, home, tmp_path):
+    (model, tokenizer), saved = tuned(home, 2, None, multiple), tmp_path / "checkpoint-9"
+    dcp.save(model.state_dict(), checkpoint_id=saved / inner)
+    tokenizer.save_pretrained(saved)
+    (saved / "trainer_state.json").write_text("{}")
+    del tokenizer
+    gc.collect()
+    source = open_checkpoint(saved / inner, config=model.config.to_dict() if multiple else home)
+    assert not warnings_of(source, tmp_path / "out", home)
+    assert_tokenizes_as(tmp_path / "out", AutoTokenizer.from_pretrained(saved))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt2"])
+def test_a_lost_tokenizer_is_not_made_up(family, home, tmp_path):
+    tiny_model(family, vocab_size=ROWS).save_pretrained(tmp_path / "gone")
+    model, out = AutoModelForCausalLM.from_pretrained(tmp_path / "gone"), tmp_path / "out"
+    shutil.rmtree(tmp_path / "gone")
+    assert "The export has no tokenizer" in warnings_of(model, out, "bf16")
+    warnings_of(out, tmp_path / "again", "bf16")
+    for folder in (out, tmp_path / "again"):
+        assert_no_tokenizer_loads(folder)
+        assert AutoModelForCausalLM.from_pretrained(folder).config.vocab_size == ROWS
+    AutoTokenizer.from_pretrained(home).save_pretrained(out)
+    gc.collect()
+    assert not warnings_of(model, out, "bf16", overwrite=True)
+    assert_tokenizes_as(out, AutoTokenizer.from_pretrained(home))
 
 
 @pytest.mark.parametrize("size", [262, 200])

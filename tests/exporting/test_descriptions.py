@@ -171,7 +171,9 @@ def test_a_folder_that_now_holds_another_model_gives_nothing(release, tmp_path):
     model = loaded(release)
     tiny_model("mixtral").save_pretrained(release)
     assert "now holds another model" in warnings_of(model, tmp_path / "out", "bf16")
-    assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "generation_config.json", "model.safetensors"]
+    names = ["config.json", "generation_config.json", "model.safetensors", "tokenizer_config.json"]
+    assert sorted(os.listdir(tmp_path / "out")) == names
+    assert list(json_in(tmp_path / "out", "tokenizer_config.json")) == ["added_tokens_decoder"]
 
 
 def test_a_model_may_replace_the_folder_that_it_came_from(release):

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import Qwen2Tokenizer
 
 from shardload import from_pretrained
 from tests.engines.vllm.rig import BOTH, EngineError, agreement, forked, generated
@@ -45,6 +47,19 @@ def test_vllm_refuses_model_optimizers_experts_with_a_scale_for_each_channel(tmp
     exported("qwen3_moe", "fp8_pc_pt", tmp_path)
     with pytest.raises(EngineError, match=r"shape '\[\]' is invalid"):
         forked(generated, tmp_path / "out")
+
+
+def test_an_export_that_lost_its_tokenizer_starts_only_with_another_or_with_none(tmp_path):
+    exported("qwen3_moe", "bf16", tmp_path)
+    model, lost = from_pretrained(tmp_path / "in", device="cpu"), tmp_path / "lost"
+    (tmp_path / "in").rename(tmp_path / "moved")
+    assert "has no tokenizer" in warnings_of(model, lost, "bf16")
+    with pytest.raises(EngineError, match="Save its tokenizer into this folder"):
+        forked(generated, lost, skip_tokenizer_init=False)
+    vocabulary = {token: number for number, token in enumerate(sorted(ByteLevel.alphabet())[:255])}
+    Qwen2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path / "tokenizer")
+    assert agrees(lost)
+    assert agrees(lost, skip_tokenizer_init=False, tokenizer=str(tmp_path / "tokenizer"))
 
 
 def test_the_advice_for_gpt_oss_works(tmp_path):
