@@ -3,12 +3,14 @@
 import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 from shardload.core.memory import huge_buffer
 
 CORES = len(os.sched_getaffinity(0))
 _READ_BYTES = 2 << 20
+_COLD_READ_BYTES, _COLD_THREADS = 8 << 20, 8
 
 
 def _read_share(path: Path, index: int, shares: int) -> None:
@@ -51,3 +53,19 @@ def packed_floor(folder: Path) -> list[memoryview]:
 
     with ThreadPoolExecutor(CORES) as pool:
         return list(pool.map(share, range(CORES)))
+
+
+def cold_floor(folder: Path, direct: bool) -> list[memoryview]:
+    """Read the files into fresh huge pages, 8 MiB at a time on eight threads. The floor is the faster of both ways."""
+    results = []
+    with ExitStack() as stack:
+        reads = []
+        for path in folder.glob("*.safetensors"):
+            descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+            stack.callback(os.close, descriptor)
+            offsets = range(0, path.stat().st_size, _COLD_READ_BYTES)
+            results.append(memory := huge_buffer(len(offsets) * _COLD_READ_BYTES))
+            reads += [(descriptor, [memory[offset : offset + _COLD_READ_BYTES]], offset) for offset in offsets]
+        with ThreadPoolExecutor(_COLD_THREADS) as pool:
+            list(pool.map(lambda read: os.preadv(*read), reads))
+    return results

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardload.core.memory import huge_buffer
+from shardload.core.memory import collector_paused, huge_buffer
 
 MIB = 1 << 20
 _HOPELESS = 5
@@ -32,8 +32,9 @@ def measure(work: Callable[[], Any]) -> Run:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     memory, disk, started = counter("status", "VmRSS"), counter("io", "read_bytes"), time.perf_counter()
-    result = work()
-    seconds = time.perf_counter() - started
+    with collector_paused():  # as shardload pauses it for itself
+        result = work()
+        seconds = time.perf_counter() - started
     run = Run(seconds, 1024 * (counter("status", "VmHWM") - memory), counter("io", "read_bytes") - disk)
     del result
     return run
@@ -63,6 +64,15 @@ def evict(folder: Path) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm(folder: Path) -> None:
+    """Bring a checkpoint into the page cache. A cold load does not, since it reads directly."""
+    buffer = huge_buffer(8 * MIB)
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:

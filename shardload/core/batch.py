@@ -12,7 +12,7 @@ READ_FILE, READ_OFFSET, READ_LENGTH, READ_DESTINATION, READ_TARGET = range(5)
 
 class Batch(NamedTuple):
     reads: np.ndarray
-    """One row for each read. Files and destinations are positions in the program's lists."""
+    """One row for each read, in storage order. Files and destinations are positions in the program's lists."""
     jobs: np.ndarray
     staged_bytes: int
     """The jobs read only this start of the buffer."""

@@ -18,9 +18,13 @@ from shardload.core.windows import find_windows, narrow_jobs
 from shardload.formats.encoding import unquantized
 from shardload.kernels.jobs import Op, Operation
 from shardload.storage.fetching import REQUEST_BYTES, RemoteFile
+from shardload.storage.reading import BLOCK_BYTES
 
-GPU_BATCH_BYTES = 16 << 20  # fewer transfers and launches matter more than the CPU's cache
-_LEAST_DIRECT_BYTES = 256 << 10  # for less, a read of its own costs more than a copy
+GPU_BATCH_BYTES = 14 << 20
+"""Few transfers and launches matter more than the CPU's cache. Four of these leave some of the default budget over."""
+_LEAST_IN_PLACE_BYTES = 256 << 10  # for less, a read of its own costs more than a copy
+_IN_PLACE_DISCOUNT = 4  # bytes that are read into place need no room in the CPU's cache, so a batch takes more of them
+_LEAST_PADDED_BYTES = 64 * BLOCK_BYTES
 
 
 class Reads(NamedTuple):
@@ -36,14 +40,18 @@ class Reads(NamedTuple):
         """Return each batch's reads, with the columns of `Batch.reads`."""
         files = file_starts.searchsorted(self.addresses, "right") - 1
         table = np.stack([files, self.addresses - file_starts[files], self.lengths, self.destinations, self.targets], 1)
-        return by_batch(table, self.batches, batch_count)
+        order = self.addresses.argsort(kind="stable")
+        return by_batch(table[order], self.batches[order], batch_count)
 
 
 class _Buffers:
-    """The staging buffers of all batches, as they fill up. `batch_of` has each chunk's batch."""
+    """The staging buffers of all batches, as they fill up. `batch_of` has each chunk's batch.
 
-    def __init__(self, chunks: Chunks, batch_of: np.ndarray) -> None:
-        self.chunks, self.batch_of = chunks, batch_of
+    With `file_starts`, a long read is padded to the same place in a block as it has in its file, for direct reads.
+    """
+
+    def __init__(self, chunks: Chunks, batch_of: np.ndarray, file_starts: np.ndarray | None) -> None:
+        self.chunks, self.batch_of, self._file_starts = chunks, batch_of, file_starts
         self.used_bytes = np.zeros(batch_of.max(initial=-1) + 1, np.int64)
         self.reads: list[Reads] = []
 
@@ -57,11 +65,20 @@ class _Buffers:
         read_of, leaders, stops = merge_intervals(starts, starts + self.chunks.sizes[is_read], range_batches)
         batches, addresses = range_batches[leaders], starts[leaders]
         lengths = stops - addresses
-        targets = self.reserve(lengths[:, None], batches)[:, 0]
+        targets = self._place(addresses, lengths, batches)
         self.reads.append(Reads(batches, addresses, lengths, np.full(len(batches), STAGED), targets))
         staged_at = self.chunks.starts.copy()
         staged_at[is_read] = (targets - addresses)[read_of] + starts
         return staged_at
+
+    def _place(self, addresses: np.ndarray, lengths: np.ndarray, batches: np.ndarray) -> np.ndarray:
+        if self._file_starts is None:
+            return self.reserve(lengths[:, None], batches)[:, 0]
+        is_padded = lengths >= _LEAST_PADDED_BYTES
+        targets = self.reserve((lengths + is_padded * BLOCK_BYTES)[:, None], batches)[:, 0]
+        offsets = addresses - self._file_starts[self._file_starts.searchsorted(addresses, "right") - 1]
+        padded: np.ndarray = targets + is_padded * ((offsets - targets) % BLOCK_BYTES)
+        return padded
 
     def reserve(self, sizes: np.ndarray, batches: np.ndarray) -> np.ndarray:
         """Take room for rows of ranges, whose batches are in order. Return where each range begins."""
@@ -81,18 +98,24 @@ def own_batches(
     cutting = _Cutting(jobs, program.operations, chunk_of, chunks) if program.crosses_a_bus else None
     window_bytes = cutting.window_bytes if cutting else np.zeros_like(jobs_in_chunk)
     sizes = chunks.sizes
-    batch_of = _assign_batches(program, chunks, sizes.sum(1) + window_bytes, jobs_in_chunk > 0, file_starts, limit)
-    buffers = _Buffers(chunks, batch_of)
-    batch_count = len(buffers.used_bytes)
 
     # Some chunks are read straight into their destinations, and need no job.
-    is_direct = _can_read_directly(jobs, program.operations, sizes[chunk_of, 0], jobs_in_chunk[chunk_of])
-    is_staged_whole = (batch_of >= 0) & (window_bytes == 0)
-    is_staged_whole[chunk_of[is_direct]] = False
+    is_in_place = _can_read_in_place(jobs, program.operations, sizes[chunk_of, 0], jobs_in_chunk[chunk_of])
+    is_own, is_local = jobs_in_chunk > 0, program.is_local
+    costs = sizes.sum(1) + window_bytes
+    if is_local:
+        costs[chunk_of[is_in_place]] //= _IN_PLACE_DISCOUNT
+    batch_bytes = _batch_bytes(program, chunks.starts[is_own, 0], file_starts)
+    batch_of = _assign_batches(costs, is_own, min(batch_bytes, limit))
+    has_room_to_pad = batch_bytes + batch_bytes // _LEAST_PADDED_BYTES * BLOCK_BYTES <= limit
+    buffers = _Buffers(chunks, batch_of, file_starts if is_local and has_room_to_pad else None)
+    batch_count = len(buffers.used_bytes)
+    is_staged_whole = is_own & (window_bytes == 0)
+    is_staged_whole[chunk_of[is_in_place]] = False
 
     # The others are staged, so their jobs' bases now count from the start of the staging buffer.
     jobs["bases"] = (chunks.bases + buffers.stage(is_staged_whole) - chunks.starts)[chunk_of]
-    buffers.reads.append(_direct_reads(jobs[is_direct], chunk_of[is_direct], chunks, batch_of))
+    buffers.reads.append(_reads_in_place(jobs[is_in_place], chunk_of[is_in_place], chunks, batch_of))
     staged_bytes = buffers.used_bytes
     cuts: Sequence[np.ndarray | None] = [None] * batch_count
     if cutting and window_bytes.any():
@@ -100,7 +123,7 @@ def own_batches(
 
     reads = Reads(*map(np.concatenate, zip(*buffers.reads, strict=True)))
     program.bytes_read += int(reads.lengths.sum())
-    job_tables = by_batch(jobs[~is_direct], batch_of[chunk_of[~is_direct]], batch_count)
+    job_tables = by_batch(jobs[~is_in_place], batch_of[chunk_of[~is_in_place]], batch_count)
     uncut_bytes = (buffers.used_bytes - staged_bytes).tolist()
     return list(
         map(Batch, reads.tables(file_starts, batch_count), job_tables, staged_bytes.tolist(), cuts, uncut_bytes)
@@ -145,31 +168,34 @@ class _Cutting:
         return by_batch(cuts, batch_of[is_copied.nonzero()[0]], len(staged_bytes)), staged_bytes
 
 
-def _assign_batches(
-    program: Program, chunks: Chunks, nbytes: np.ndarray, is_own: np.ndarray, file_starts: np.ndarray, limit: int
-) -> np.ndarray:
-    """Return each chunk's batch, or -1 if this rank does not read it."""
-    files = file_starts.searchsorted(chunks.starts[is_own, 0], "right") - 1
+def _batch_bytes(program: Program, addresses: np.ndarray, file_starts: np.ndarray) -> int:
+    """Return the best size for the batches that read at these addresses. This sets `program.remote`."""
+    files = file_starts.searchsorted(addresses, "right") - 1
     program.remote = any(isinstance(program.files[number], RemoteFile) for number in np.unique(files))
     batch_bytes = program.batch_bytes
     if program.remote:
         batch_bytes = max(batch_bytes, REQUEST_BYTES)
     if program.gpu:
         batch_bytes = max(batch_bytes, GPU_BATCH_BYTES)
-    chunk_counts = np.diff(batch_bounds(nbytes[is_own], min(batch_bytes, limit))).astype(np.int64)
-    batch_of = np.full(len(nbytes), -1)
+    return batch_bytes
+
+
+def _assign_batches(costs: np.ndarray, is_own: np.ndarray, limit: int) -> np.ndarray:
+    """Return each chunk's batch, or -1 if this rank does not read it."""
+    chunk_counts = np.diff(batch_bounds(costs[is_own], limit)).astype(np.int64)
+    batch_of = np.full(len(costs), -1)
     batch_of[is_own] = np.arange(len(chunk_counts)).repeat(chunk_counts)
     return batch_of
 
 
-def _can_read_directly(jobs: np.ndarray, operations: list[Operation], sizes: np.ndarray, sharing: np.ndarray) -> Any:
+def _can_read_in_place(jobs: np.ndarray, operations: list[Operation], sizes: np.ndarray, sharing: np.ndarray) -> Any:
     """Return which jobs need no staging, since they alone want their chunk, and want it just as it is stored."""
     itemsizes = [operation.dtype.itemsize if _is_plain_copy(operation) else 0 for operation in operations]
     itemsize = np.array(itemsizes, np.int64)[jobs["operation"]]
     rows, columns = jobs["count"].T
     row_stride, column_stride = jobs["strides"].T
     contiguous = (column_stride == itemsize) & ((rows == 1) | (row_stride == columns * itemsize))
-    return contiguous & (sharing == 1) & (sizes == rows * columns * itemsize) & (sizes >= _LEAST_DIRECT_BYTES)
+    return contiguous & (sharing == 1) & (sizes == rows * columns * itemsize) & (sizes >= _LEAST_IN_PLACE_BYTES)
 
 
 def _is_plain_copy(operation: Operation) -> bool:
@@ -178,7 +204,7 @@ def _is_plain_copy(operation: Operation) -> bool:
     return is_copy and operation.source == unquantized(operation.dtype)
 
 
-def _direct_reads(jobs: np.ndarray, chunk_of: np.ndarray, chunks: Chunks, batch_of: np.ndarray) -> Reads:
+def _reads_in_place(jobs: np.ndarray, chunk_of: np.ndarray, chunks: Chunks, batch_of: np.ndarray) -> Reads:
     """Return the reads that stand in for these jobs."""
     targets = jobs["offset"] + (jobs["place"] * jobs["strides"]).sum(1)
     starts, sizes = chunks.starts[chunk_of, 0], chunks.heights[chunk_of, 0] * chunks.pitches[chunk_of, 0]

@@ -52,7 +52,7 @@ class Exchange:
     """
 
     def __init__(self, comm: Communicator, files: list[File], reports: list[_Readable], read_once: bool) -> None:
-        self.files, self._comm, self._read_once = files, comm, read_once
+        self.files, self._comm, self.read_once = files, comm, read_once
         all_copies: list[SharedFile] = []
         own_copies = []
         for number, file in enumerate(files):
@@ -96,7 +96,7 @@ class Exchange:
         windows[..., ADDRESS] += self._own_starts[files]
         windows = np.where(is_used[..., None], windows, 0)[:, : max(field_counts)]
 
-        planner = RoundPlanner(self._copies, topology, self._read_once)
+        planner = RoundPlanner(self._copies, topology, self.read_once)
         rounds, arrivals = planner.plan(self._gather_needs(windows), min(limits))
         not_sent = [-1, *[0] * max(field_counts)]
         found = np.array([arrivals.get(key, not_sent) for key in window_keys(windows)], np.int64).reshape(

@@ -9,6 +9,7 @@ from shardload.core.exchange import Exchange, Mode
 from shardload.core.program import Program
 from shardload.core.progress import Meter, Progress
 from shardload.core.run import Runner
+from shardload.core.sharing import Parallelism, Sharing
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.process import thread_share
 from shardload.storage.files import File
@@ -24,6 +25,7 @@ class Loader:
         exchange: Mode = "auto",
         staging_bytes: int | None = None,
         progress: Progress = False,
+        parallelism: Parallelism | None = None,
     ) -> None:
         self.comm = comm
         self._staging_bytes = staging_bytes
@@ -32,6 +34,7 @@ class Loader:
             self._exchange = Exchange.among(comm, files, exchange)
             hosts, wants_bar = zip(*comm.gather((host, progress is True), tuple[str, bool]), strict=True)
         self.threads = thread_share(hosts.count(host))
+        self._sharing = Sharing.on_host(parallelism or Parallelism(), comm.size, hosts.count(host))
         self.meter = Meter(comm, progress, first_draws=wants_bar[0])
 
     @property
@@ -42,7 +45,7 @@ class Loader:
         """Every rank must compile and run as many programs as the others. Each stops early if a rank fails."""
         with phase("compiling"):
             program = compile_copies(copies, self._staging_bytes, self._exchange, batch_bytes)
-            return Runner(program, self.threads, self.comm)
+            return Runner(program, self.threads, self.comm, sharing=self._sharing)
 
     def run(self, runner: Runner) -> None:
         with phase("reading and decoding"), self.meter.counting(runner.program.bytes_read) as advance:

@@ -10,9 +10,10 @@ from shardload.core.batch import Batch
 from shardload.core.expectations import Expectations
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.rounds import Round
+from shardload.core.sharing import Footprint
 from shardload.kernels.jobs import Operation
 from shardload.ranks.links import Links
-from shardload.storage.files import File
+from shardload.storage.files import File, LocalFile
 from shardload.storage.memory import TensorFile
 
 
@@ -28,6 +29,7 @@ class Program:
     batch_bytes: int
     prologue: np.ndarray = field(init=False)
     """The jobs that read nothing. They run before all others."""
+    footprint: Footprint = field(init=False)
     batches: list[Batch] = field(default_factory=list)
     """The batches that this rank reads for itself."""
     rounds: list[Round] = field(default_factory=list)
@@ -53,6 +55,11 @@ class Program:
         tensors = [file.tensor for file in self.files if isinstance(file, TensorFile) and file.tensor.is_contiguous()]
         used_devices = {operation.device for operation in self.operations} | {tensor.device for tensor in tensors}
         return tensors if len(tensors) == len(self.files) and len(used_devices) == 1 and not self.rounds else []
+
+    @property
+    def is_local(self) -> bool:
+        """Whether all its files are on this host's file systems."""
+        return all(isinstance(file, LocalFile) for file in self.files)
 
     @property
     def crosses_a_bus(self) -> bool:

@@ -1,85 +1,76 @@
 """Making one thread's reads: into its staging buffer, or straight into the destinations."""
 
 import ctypes
-import resource
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import groupby, islice
-from operator import itemgetter
 
 import numpy as np
 import torch
 
-from shardload.core.batch import READ_FILE, STAGED, Batch
-from shardload.kernels import native
+from shardload.core.batch import READ_FILE, STAGED
+from shardload.core.memory import huge_buffer
 from shardload.storage.fetching import Fetcher
 from shardload.storage.files import File, LocalFile
+from shardload.storage.reading import OpenFile, open_for_reads
 
-_BATCHES_AHEAD = 8  # the disk fetches these while the thread decodes
 
+class LocalReader:
+    """It reads local files in C. It keeps the last file open, so it must be closed."""
 
-class Reader:
-    """One thread's reader. It keeps the last file open, so it must be closed."""
+    def __init__(self, files: Sequence[File], addresses: np.ndarray, readers: int, bounce_bytes: int = 0) -> None:
+        """`addresses` are the destinations'. The other two are as in a `Crew`."""
+        self._files, self._addresses, self._readers = files, addresses, readers
+        self._bounce = torch.frombuffer(huge_buffer(bounce_bytes), dtype=torch.uint8) if bounce_bytes else None
+        self._closing = ExitStack()
+        self._open: dict[int, OpenFile] = {}
 
-    def __init__(self, files: Sequence[File], addresses: np.ndarray, fetcher: Fetcher, c_threads: int) -> None:
-        """`addresses` are the destinations'. Local files are read in C on `c_threads` threads, or with 0 in Python."""
-        self._files, self._addresses, self._fetcher, self._c_threads = files, addresses, fetcher, c_threads
-        self._opened = ExitStack()
-        self._open_file = self._descriptor = -1
-        self._blocks_read_before = _blocks_read()
-        self._announced = 0
-        """One more than the number of waiting batches that the system knows of, or 0 before the first read."""
-
-    def read(self, batch: Batch, staged: torch.Tensor | None) -> None:
-        """Make the batch's reads. With no `staged`, make only those that go straight to a destination."""
-        numbers = batch.reads[:, READ_FILE]
-        if self._c_threads and staged is not None:
-            files = set(numbers.tolist())
-            for number in files:
-                self._read_in_c(batch.reads[numbers == number] if len(files) > 1 else batch.reads, staged)
+    def read(self, reads: np.ndarray, staged: torch.Tensor | None, private: bool = False) -> None:
+        """Make reads that are in storage order. Bytes that are `private` and not cached are read directly."""
+        if not len(reads):
             return
-        reads = []
-        buffer = None if staged is None else staged.numpy().data
-        for file, offset, nbytes, destination, target in batch.reads.tolist():
-            if destination != STAGED:
-                memory = (ctypes.c_char * nbytes).from_address(int(self._addresses[destination]) + target)
-                reads.append((self._files[file], offset, memoryview(memory).cast("B")))
-            elif buffer is not None:
-                reads.append((self._files[file], offset, buffer[target : target + nbytes]))
-        self._fetcher.read(reads)
-
-    def announce(self, waiting: deque[Batch]) -> None:
-        """Tell the system of the next batches. Call this before each read.
-
-        Hints slow a warm load by a few percent, so after the first few they go on only if the files prove cold.
-        """
-        is_first = not self._announced
-        self._announced = max(1, self._announced - 1)
-        if len(waiting) > _BATCHES_AHEAD and (is_first or _blocks_read() > self._blocks_read_before):
-            for batch in list(islice(waiting, self._announced - 1, _BATCHES_AHEAD)):
-                for file, reads in groupby(batch.reads.tolist(), itemgetter(READ_FILE)):
-                    self._files[file].expect_reads((offset, nbytes) for _, offset, nbytes, _, _ in reads)
-            self._announced = _BATCHES_AHEAD + 1
+        assert staged is not None
+        number = reads.item(0, READ_FILE)
+        if number != reads.item(-1, READ_FILE):
+            for in_file in np.split(reads, np.diff(reads[:, READ_FILE]).nonzero()[0] + 1):
+                self.read(in_file, staged, private)
+            return
+        file = self._open.get(number) or self._switch_to(number)
+        try:
+            file.read(reads, staged.data_ptr(), self._addresses, self._readers, self._bounce if private else None)
+        except (OSError, EOFError):
+            with self._closing:  # the file says what went wrong
+                raise
 
     def close(self) -> None:
         """Close the open file, and raise if it changed while it was read."""
-        self._opened.close()
+        self._open.clear()
+        self._closing.close()
 
-    def _read_in_c(self, reads: np.ndarray, staged: torch.Tensor) -> None:
-        number = reads[0, READ_FILE]
-        if number != self._open_file:
-            self.close()
-            file = self._files[number]
-            assert isinstance(file, LocalFile)
-            self._descriptor = self._opened.enter_context(file.opened())
-            self._open_file = number
-        try:
-            native.read(self._descriptor, reads, staged, self._addresses, self._c_threads)
-        except (OSError, EOFError):
-            with self._opened:  # the file says what went wrong
-                raise
+    def _switch_to(self, number: int) -> OpenFile:
+        self.close()
+        file = self._files[number]
+        assert isinstance(file, LocalFile)
+        self._open[number] = self._closing.enter_context(open_for_reads(file, direct=self._bounce is not None))
+        return self._open[number]
 
 
-def _blocks_read() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+class FetchingReader:
+    """It reads any kind of file, in Python."""
+
+    def __init__(self, files: Sequence[File], addresses: np.ndarray, fetcher: Fetcher) -> None:
+        self._files, self._addresses, self._fetcher = files, addresses, fetcher
+
+    def read(self, reads: np.ndarray, staged: torch.Tensor | None, private: bool = False) -> None:
+        """With no `staged`, make only the reads that go straight to a destination."""
+        requests = []
+        buffer = None if staged is None else staged.numpy().data
+        for file, offset, nbytes, destination, target in reads.tolist():
+            if destination != STAGED:
+                memory = (ctypes.c_char * nbytes).from_address(int(self._addresses[destination]) + target)
+                requests.append((self._files[file], offset, memoryview(memory).cast("B")))
+            elif buffer is not None:
+                requests.append((self._files[file], offset, buffer[target : target + nbytes]))
+        self._fetcher.read(requests)
+
+    def close(self) -> None:
+        """It keeps nothing open."""

@@ -11,25 +11,28 @@ import torch
 
 from shardload.boxes import share
 from shardload.core.batch import READ_LENGTH, Batch
+from shardload.core.cold import LEAST_COLD_BYTES, ColdReads, is_cold, private_reads
+from shardload.core.crew import cold_crew, warm_crew
 from shardload.core.doubts import Doubts, explained
 from shardload.core.program import Program
-from shardload.core.reader import Reader
+from shardload.core.reader import FetchingReader, LocalReader
+from shardload.core.sharing import Sharing
 from shardload.core.staging import Stage, Staging
 from shardload.core.templates import memory_of
 from shardload.core.transfers import Transfers
 from shardload.errors import LayoutError
-from shardload.kernels import native
 from shardload.kernels.dispatch import Kernels, Launches
 from shardload.kernels.jobs import JobFailed
 from shardload.ranks.communicator import Communicator
-from shardload.storage.fetching import REQUESTS_AT_ONCE, Fetcher
-from shardload.storage.files import LocalFile
+from shardload.storage import reading
+from shardload.storage.fetching import Fetcher
 
 
 class Runner:
     """A program, bound to the addresses of its destinations. If it has rounds, every rank of `comm` must run it.
 
     `destinations` may replace the program's own with others of the same shapes, strides, dtypes and devices.
+    Only with `sharing` does it check whether its files are cached, and read private bytes directly if they are not.
     """
 
     def __init__(
@@ -38,8 +41,9 @@ class Runner:
         threads: int = 1,
         comm: Communicator | None = None,
         destinations: Sequence[torch.Tensor] | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
-        self.program = program
+        self.program, self._cores, self._sharing = program, threads, sharing
         self._comm = comm or Communicator()
         self._destinations = program.destinations if destinations is None else list(destinations)
         if destinations is not None and [*map(memory_of, destinations)] != [*map(memory_of, program.destinations)]:
@@ -49,9 +53,7 @@ class Runner:
         self._launches: dict[int, Launches] = {}
         """By the `id` of a table of jobs."""
         self._staging = Staging(program)
-        self._buffer_bytes = max([1, *(batch.staged_bytes + batch.uncut_bytes for batch in program.batches)])
-        self._threads = self._thread_count(threads)
-        self._c_threads = self._c_thread_count(threads)
+        self._reads_in_c = reading.CAN_READ and program.is_local
         self._started = False
 
     def start(self, beside_python: bool = False) -> None:
@@ -61,11 +63,10 @@ class Runner:
         """
         self._begin()
         atexit.register(self.stop)  # the caller may exit without finishing
-        self._shares_gil |= beside_python
         if self._transfers:
             self._transfers.read_ahead()
         elif self._staging.allows_threads:
-            self._start_helpers(self._shares[1:] if beside_python and self._threads > 1 else self._shares)
+            self._start_helpers(self._shares[1:] if beside_python and self._crew.threads > 1 else self._shares)
 
     def run(self, after_batch: Callable[[int], None] | None = None, check_values: bool = True) -> None:
         """Make all copies. `after_batch` is called, from any thread, with the bytes that were just read.
@@ -80,7 +81,7 @@ class Runner:
                 self._exchange(self._transfers)
             if not self._helpers:
                 self._start_helpers(self._shares[1:])
-            if len(self._helpers) < self._threads:
+            if len(self._helpers) < self._crew.threads:
                 self._work(self._shares[0])
             for helper in self._helpers:
                 helper.join()
@@ -110,18 +111,15 @@ class Runner:
         # The kernels write behind autograd's back.
         torch.autograd.graph.increment_version(self._destinations)
 
-    def _thread_count(self, cores: int) -> int:
-        # Threads that mostly wait for the network need no cores.
-        wanted = max(cores, REQUESTS_AT_ONCE) if self.program.remote else cores
-        within_budget = self._staging.most_threads(self.program.staging_bytes // self._buffer_bytes)
-        return max(1, min(wanted, len(self.program.batches), within_budget))
-
-    def _c_thread_count(self, cores: int) -> int:
-        """Return how many threads read one batch in C, or 0 if it must be read in Python."""
-        if not (native.can_read() and all(isinstance(file, LocalFile) for file in self.program.files)):
-            return 0
-        # A GPU's few, large batches each get several readers.
-        return max(1, cores // self._threads) if self.program.gpu else 1
+    def _choose_crew(self) -> None:
+        program, sharing = self.program, self._sharing
+        self._cold_reads: dict[int, ColdReads] = {}
+        """By the `id` of a batch, if some reads are to be direct."""
+        if sharing and self._reads_in_c and program.bytes_read >= LEAST_COLD_BYTES and is_cold(program):
+            self._crew = cold_crew(program, self._staging)
+            self._cold_reads = private_reads(program, sharing)
+        else:
+            self._crew = warm_crew(program, self._staging, self._cores)
 
     def _begin(self) -> None:
         self._errors: list[BaseException] = []
@@ -133,14 +131,14 @@ class Runner:
             self._transfers = Transfers(
                 self.program.rounds, self.program.links, self.program.staging_bytes, self._fetcher
             )
+        self._choose_crew()
         # Each thread has batches of its own that follow each other. Threads that took turns would fault on the same
         # huge pages at the same time, and the system would zero each page twice.
         batches = self.program.batches
-        spans = (share(len(batches), self._threads, index) for index in range(self._threads))
+        spans = (share(len(batches), self._crew.threads, index) for index in range(self._crew.threads))
         self._shares = [deque(batches[span.start : span.stop]) for span in spans]
         self._helpers: list[threading.Thread] = []
         self._after_batch = None
-        self._shares_gil = self._threads > 1
         self._started = True
         self._staging.follow_current_stream()
         with torch.inference_mode():
@@ -177,18 +175,29 @@ class Runner:
             self._errors.append(error)
 
     def _work(self, own: deque[Batch]) -> None:
-        # In Python, threads would queue for the GIL between reads.
-        c_threads = self._c_threads if self._shares_gil else 0
-        reader = Reader(self.program.files, self._kernels.addresses, self._fetcher, c_threads)
-        with torch.inference_mode(), self._staging.stage(self._buffer_bytes) as stage, closing(reader):
+        with (
+            torch.inference_mode(),
+            self._staging.stage(self._staging.buffer_bytes) as stage,
+            closing(self._new_reader()) as reader,
+        ):
             while batch := self._next_batch(own):
-                reader.announce(own)
-                reader.read(batch, stage.buffer())
+                staged = stage.buffer()
+                if cold_reads := self._cold_reads.get(id(batch)):
+                    reader.read(cold_reads.private, staged, private=True)
+                    reader.read(cold_reads.shared, staged)
+                else:
+                    reader.read(batch.reads, staged)
                 if self.program.expectations:
                     self.program.expectations.check(batch, stage.view, self._kernels.addresses)
                 stage.run(batch, self._launches[id(batch.jobs)])
                 if self._after_batch:
-                    self._after_batch(int(batch.reads[:, READ_LENGTH].sum()))
+                    self._after_batch(sum(batch.reads[:, READ_LENGTH].tolist()))
+
+    def _new_reader(self) -> LocalReader | FetchingReader:
+        files, addresses = self.program.files, self._kernels.addresses
+        if not self._reads_in_c:
+            return FetchingReader(files, addresses, self._fetcher)
+        return LocalReader(files, addresses, self._crew.readers, self._crew.bounce_bytes if self._cold_reads else 0)
 
     def _next_batch(self, own: deque[Batch]) -> Batch | None:
         """Return this thread's next batch, or when it has none left, the last of the thread with the most."""

@@ -7,6 +7,7 @@ from shardload.core.batching import Reads, by_batch, own_batches
 from shardload.core.chunks import Chunks, cut_into_chunks
 from shardload.core.exchange import Exchange
 from shardload.core.program import Program
+from shardload.core.sharing import Footprint
 from shardload.core.transfers import ROUND_BUFFERS
 from shardload.core.windows import find_windows, narrow_jobs
 from shardload.kernels.jobs import Operation
@@ -30,6 +31,8 @@ def schedule(program: Program, jobs: np.ndarray, file_starts: np.ndarray, exchan
     has_source = np.array([operation.source is not None for operation in operations], bool)[jobs["operation"]]
     program.prologue = _sorted_by_op(jobs[~has_source], operations)
     jobs, chunk_of, chunks = cut_into_chunks(jobs[has_source], operations, min(program.batch_bytes, limit))
+
+    program.footprint = Footprint.of(jobs, chunk_of, chunks, file_starts)
 
     if exchange is not None:
         is_own = _plan_exchange(program, exchange, jobs, chunk_of, chunks, file_starts, limit)

@@ -29,12 +29,8 @@ class Staging:
         self._callers_stream: devices.GpuStream | None = None
         # Any other device is written on its current stream, which belongs to the calling thread.
         self.allows_threads = self._gpu is not None or all(device.type == "cpu" for device in targets)
-
-    def most_threads(self, buffers: int) -> int:
-        """Return how many threads can work with this many buffers."""
-        if not self.allows_threads:
-            return 1
-        return buffers if self._gpu is None else buffers // THREAD_BUFFERS
+        self.buffer_bytes = max([1, *(batch.staged_bytes + batch.uncut_bytes for batch in program.batches)])
+        self.thread_bytes = self.buffer_bytes * (1 if self._gpu is None else THREAD_BUFFERS)
 
     def follow_current_stream(self) -> None:
         """Make every stage wait for the work that the calling thread has queued by then."""
@@ -77,7 +73,8 @@ class Stage:
     def run(self, batch: Batch, launches: Launches) -> None:
         if batch.cuts is not None:
             copy_rectangles(batch.cuts, self._staged)
-        self.launch(partial(self._send, batch), launches)
+        if launches:
+            self.launch(partial(self._send, batch), launches)
 
     def launch(self, send: Callable[[torch.device], torch.Tensor], launches: Launches) -> None:
         """Run some jobs. `send` returns their staged bytes on a device."""

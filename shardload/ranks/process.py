@@ -11,6 +11,7 @@ from shardload import devices
 from shardload.errors import LayoutError, warn
 
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_JOB_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
 # Each launcher's variables for a process's rank on its node and in the job. Slurm is last, as it may start the others.
 _LAUNCHERS = (
     ("LOCAL_RANK", None),
@@ -28,6 +29,14 @@ def default_group() -> "dist.ProcessGroup | None":
 def default_rank() -> int | None:
     group = default_group()
     return _rank_in("RANK") if group is None else group.rank()
+
+
+def job_size() -> int:
+    """Return the number of ranks in this process's job, or 1 if nothing says."""
+    group = default_group()
+    if group is not None:
+        return group.size()
+    return max(_rank_in(variable) or 1 for variable in _JOB_SIZE_VARIABLES)
 
 
 def default_device() -> torch.device:
@@ -69,7 +78,7 @@ def thread_share(ranks_on_node: int = 1) -> int:
     """Return this rank's fair share of the node's cores. `ranks_on_node` is a count known from elsewhere."""
     if chosen := _count_in("SHARDLOAD_THREADS"):
         return chosen
-    ranks = max(ranks_on_node, _local_size())
+    ranks = max(ranks_on_node, local_size())
     own = _cores_of(0)
     # A rank pinned to cores of its own has its share already: divide what its launcher may use.
     node = min(len(own | _cores_of(os.getppid())), _core_quota())
@@ -89,7 +98,7 @@ def _bound_index() -> int | None:
     return None if group is None or group.bound_device_id is None else group.bound_device_id.index
 
 
-def _local_size() -> int:
+def local_size() -> int:
     """Return the number of ranks on this node, as the launcher states it, or else 1."""
     for variable in _LOCAL_SIZE_VARIABLES:
         if size := _count_in(variable):

@@ -16,6 +16,7 @@ from shardload.core.exchange import Mode
 from shardload.core.loader import Loader
 from shardload.core.memory import allocate, collector_paused
 from shardload.core.progress import Progress
+from shardload.core.sharing import Parallelism
 from shardload.errors import LayoutError, listing, warn
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
@@ -143,7 +144,7 @@ def load_position(
             copies = [single for copy in copies for single in copy.one_by_one()]
     with waiting(comm):
         comm.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
-    loader = Loader(comm, shared_files, exchange, staging_bytes, progress)
+    loader = Loader(comm, shared_files, exchange, staging_bytes, progress, _parallelism(opened, layout))
     runner = loader.compile(copies)
     loader.run(runner)
     tensors = {name: out.get(name, views[name]) for name in plan.tensors}
@@ -155,6 +156,16 @@ def load_position(
     report = Report(runner.program.bytes_read, time.perf_counter() - started, runner.kernel, plan.replicated)
     origin = _origin(opened, layout, plan, provenance_of(comm, opened.files))
     return Shard(tensors, plan.regions, plan.experts, config, report, origin)
+
+
+def parallelism_of(layout: Layout) -> Parallelism:
+    """An `expert_map` may give one expert to several ranks."""
+    return Parallelism(layout.world_size // layout.pp, layout.pp, layout.ep if layout.expert_map is None else 1)
+
+
+def _parallelism(opened: Checkpoint | Snapshot, layout: Layout) -> Parallelism:
+    """A snapshot has a file for each position, so only replicas read the same bytes, as if each were a stage."""
+    return Parallelism(pp=layout.world_size) if isinstance(opened, Snapshot) else parallelism_of(layout)
 
 
 def _origin(opened: Checkpoint | Snapshot, layout: Layout, plan: Plan, provenance: Provenance) -> Origin:

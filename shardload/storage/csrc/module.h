@@ -5,6 +5,6 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
-extern PyMethodDef header_methods[];
+extern PyMethodDef header_methods[], read_methods[];
 
 #endif
