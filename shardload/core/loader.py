@@ -9,7 +9,7 @@ from shardload.core.exchange import Exchange, Mode
 from shardload.core.program import Program
 from shardload.core.progress import Meter, Progress
 from shardload.core.run import Runner
-from shardload.core.sharing import Parallelism, Sharing
+from shardload.core.sharing import JobShape, Sharing
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.process import thread_share
 from shardload.storage.files import File
@@ -25,7 +25,7 @@ class Loader:
         exchange: Mode = "auto",
         staging_bytes: int | None = None,
         progress: Progress = False,
-        parallelism: Parallelism | None = None,
+        job: JobShape | None = None,
     ) -> None:
         self.comm = comm
         self._staging_bytes = staging_bytes
@@ -34,7 +34,7 @@ class Loader:
             self._exchange = Exchange.among(comm, files, exchange)
             hosts, wants_bar = zip(*comm.gather((host, progress is True), tuple[str, bool]), strict=True)
         self.threads = thread_share(hosts.count(host))
-        self._sharing = Sharing.on_host(parallelism or Parallelism(), comm.size, hosts.count(host))
+        self._sharing = Sharing.on_host(job or JobShape(), comm.size, hosts.count(host))
         self.meter = Meter(comm, progress, first_draws=wants_bar[0])
 
     @property

@@ -20,7 +20,7 @@ from shardload.ranks.process import job_size, local_size
 _MOST_READERS = 1.5  # cuts may be uneven, so a rank can have a little more than its share of a private weight
 
 
-class Parallelism(NamedTuple):
+class JobShape(NamedTuple):
     """How a job divides its model. Ranks count through a stage, then through the stages, and then the replicas."""
 
     stage_ranks: int = 1
@@ -38,9 +38,9 @@ class Sharing(NamedTuple):
     ep: int = 1
 
     @classmethod
-    def on_host(cls, parallelism: Parallelism, group_size: int, group_on_host: int) -> Self:
+    def on_host(cls, job: JobShape, group_size: int, group_on_host: int) -> Self:
         """Unless a launcher says otherwise, all ranks of the job that are not in the group may be on this host."""
-        stage_ranks, pp, ep, replicas = parallelism
+        stage_ranks, pp, ep, replicas = job
         if local_size() > 1:
             ranks = max(group_on_host, local_size())
         else:

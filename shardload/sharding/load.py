@@ -16,7 +16,7 @@ from shardload.core.exchange import Mode
 from shardload.core.loader import Loader
 from shardload.core.memory import allocate, collector_paused
 from shardload.core.progress import Progress
-from shardload.core.sharing import Parallelism
+from shardload.core.sharing import JobShape
 from shardload.errors import LayoutError, listing, warn
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
@@ -144,7 +144,7 @@ def load_position(
             copies = [single for copy in copies for single in copy.one_by_one()]
     with waiting(comm):
         comm.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
-    loader = Loader(comm, shared_files, exchange, staging_bytes, progress, _parallelism(opened, layout))
+    loader = Loader(comm, shared_files, exchange, staging_bytes, progress, _readers(opened, layout))
     runner = loader.compile(copies)
     loader.run(runner)
     tensors = {name: out.get(name, views[name]) for name in plan.tensors}
@@ -158,14 +158,14 @@ def load_position(
     return Shard(tensors, plan.regions, plan.experts, config, report, origin)
 
 
-def parallelism_of(layout: Layout) -> Parallelism:
+def job_shape(layout: Layout) -> JobShape:
     """An `expert_map` may give one expert to several ranks."""
-    return Parallelism(layout.world_size // layout.pp, layout.pp, layout.ep if layout.expert_map is None else 1)
+    return JobShape(layout.world_size // layout.pp, layout.pp, layout.ep if layout.expert_map is None else 1)
 
 
-def _parallelism(opened: Checkpoint | Snapshot, layout: Layout) -> Parallelism:
+def _readers(opened: Checkpoint | Snapshot, layout: Layout) -> JobShape:
     """A snapshot has a file for each position, so only replicas read the same bytes, as if each were a stage."""
-    return Parallelism(pp=layout.world_size) if isinstance(opened, Snapshot) else parallelism_of(layout)
+    return JobShape(pp=layout.world_size) if isinstance(opened, Snapshot) else job_shape(layout)
 
 
 def _origin(opened: Checkpoint | Snapshot, layout: Layout, plan: Plan, provenance: Provenance) -> Origin:

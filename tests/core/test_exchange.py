@@ -23,7 +23,7 @@ from shardload import (
     open_checkpoint,
 )
 from shardload.checkpoint import stream as streaming
-from shardload.storage import files
+from shardload.storage import files, reading
 from tests.support.checking import assert_same_weights, own_threads, read_all
 from tests.support.making import COMMITTED, DOWN, ROOT, copy_of, edited_json, split_in_two
 from tests.support.ranks import on_ranks, outcomes
@@ -197,6 +197,7 @@ def test_two_torchrun_agents_with_half_of_the_files_each(moe, own_moe, tmp_path)
 @pytest.mark.parametrize("name", ["modelopt-llama4-nvfp4", "mxfp4-gptoss"])
 def test_stream_gives_the_stored_tensors(name, monkeypatch):
     monkeypatch.setattr(streaming, "PREFETCH_BYTES", 20_000)
+    monkeypatch.setattr(reading, "CAN_READ", False)
     checkpoint, stored = open_checkpoint(COMMITTED / name), load_file(COMMITTED / name / "model.safetensors")
     assert_same_weights(dict(checkpoint.stream()), stored)
     routed = {key: tensor for key, tensor in stored.items() if ".experts." in key}
@@ -208,6 +209,7 @@ def test_stream_gives_the_stored_tensors(name, monkeypatch):
 
 def test_stream_reads_only_a_little_ahead_and_stops_cleanly(moe, monkeypatch):
     monkeypatch.setattr(streaming, "PREFETCH_BYTES", 20_000)
+    monkeypatch.setattr(reading, "CAN_READ", False)
     stream = open_checkpoint(moe).stream("*.experts.*")
     with mock.patch.object(os, "preadv", wraps=os.preadv) as read:
         next(stream)

@@ -11,6 +11,7 @@ import torch
 from shardload import CheckpointError, Layout, LayoutError, Position, load_shard, open_checkpoint, plan_shard
 from shardload.core.memory import collector_paused
 from shardload.ranks.process import thread_share
+from shardload.storage import reading
 from tests.support.checking import assert_same_weights, same_bits
 from tests.support.making import DOWN, edited_json, edited_tensors, write
 
@@ -19,7 +20,8 @@ STACK = "model.layers.0.mlp.experts.gate_up_proj"
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The (offset, size) of each read that reaches the system. One thread reads in Python, where this can see it."""
+    """The (offset, size) of each read that reaches the system. They are made in Python, where this can see them."""
+    monkeypatch.setattr(reading, "CAN_READ", False)
     monkeypatch.setenv("SHARDLOAD_THREADS", "1")
     seen, preadv = [], os.preadv
 

@@ -11,6 +11,7 @@ import pytest
 from shardload import CheckpointError, Layout, load_shard, open_checkpoint
 from shardload.cli.main import main
 from shardload.formats import patterns
+from shardload.storage import reading
 from tests.support.making import DOWN, edited_json, edited_tensors
 from tests.support.ranks import outcomes
 
@@ -105,7 +106,7 @@ def test_many_patterns_share_one_budget(own_moe, monkeypatch):
 
 
 def test_a_file_that_shrinks_during_a_load_is_an_error(own_moe, kernel, monkeypatch):
-    monkeypatch.setenv("SHARDLOAD_THREADS", "1")  # several threads read in C, which test_reading.py covers
+    monkeypatch.setattr(reading, "CAN_READ", False)  # test_reader.py covers reads in C
     checkpoint, read = open_checkpoint(own_moe), os.preadv
 
     def shrink_and_read(*args):
