@@ -22,7 +22,8 @@ from shardload.storage.reading import BLOCK_BYTES
 
 GPU_BATCH_BYTES = 14 << 20
 """Few transfers and launches matter more than the CPU's cache. Four of these leave some of the default budget over."""
-_LEAST_IN_PLACE_BYTES = 256 << 10  # for less, a read of its own costs more than a copy
+# For less, a read of its own costs more than a copy. Local reads that follow each other share a system call.
+_LEAST_IN_PLACE_BYTES, _LEAST_LOCAL_IN_PLACE_BYTES = 256 << 10, 16 << 10
 _IN_PLACE_DISCOUNT = 4  # bytes that are read into place need no room in the CPU's cache, so a batch takes more of them
 _LEAST_PADDED_BYTES = 64 * BLOCK_BYTES
 
@@ -100,8 +101,9 @@ def own_batches(
     sizes = chunks.sizes
 
     # Some chunks are read straight into their destinations, and need no job.
-    is_in_place = _can_read_in_place(jobs, program.operations, sizes[chunk_of, 0], jobs_in_chunk[chunk_of])
     is_own, is_local = jobs_in_chunk > 0, program.is_local
+    is_in_place = _can_read_in_place(jobs, program.operations, sizes[chunk_of, 0], jobs_in_chunk[chunk_of])
+    is_in_place &= sizes[chunk_of, 0] >= (_LEAST_LOCAL_IN_PLACE_BYTES if is_local else _LEAST_IN_PLACE_BYTES)
     costs = sizes.sum(1) + window_bytes
     if is_local:
         costs[chunk_of[is_in_place]] //= _IN_PLACE_DISCOUNT
@@ -195,7 +197,7 @@ def _can_read_in_place(jobs: np.ndarray, operations: list[Operation], sizes: np.
     rows, columns = jobs["count"].T
     row_stride, column_stride = jobs["strides"].T
     contiguous = (column_stride == itemsize) & ((rows == 1) | (row_stride == columns * itemsize))
-    return contiguous & (sharing == 1) & (sizes == rows * columns * itemsize) & (sizes >= _LEAST_IN_PLACE_BYTES)
+    return contiguous & (sharing == 1) & (sizes == rows * columns * itemsize)
 
 
 def _is_plain_copy(operation: Operation) -> bool:
