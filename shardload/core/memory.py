@@ -11,8 +11,8 @@ import torch
 
 from shardload.boxes import Shape, ceil_div
 
-_HUGE_PAGE = 2 << 20
-_SHARED_MAPPING = (64 << 20) - _HUGE_PAGE  # the most that one small tensor can keep alive
+HUGE_PAGE = 2 << 20
+_SHARED_MAPPING = (64 << 20) - HUGE_PAGE  # the most that one small tensor can keep alive
 _ALIGNMENT = 64
 _LIBC = ctypes.CDLL(None)
 
@@ -36,21 +36,21 @@ def allocate(specs: Sequence[tuple[Shape, torch.dtype]], device: torch.device) -
 
 def huge_buffer(nbytes: int) -> memoryview:
     """Return private, zeroed memory that starts on a huge page. It is unmapped when its last user goes."""
-    mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % _HUGE_PAGE
+    mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE
     # The tail stays on small pages, so that nothing is resident but what was asked for.
-    if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= _HUGE_PAGE:
+    if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= HUGE_PAGE:
         with suppress(OSError):  # the system may have none
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes // _HUGE_PAGE * _HUGE_PAGE)
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes // HUGE_PAGE * HUGE_PAGE)
     return memoryview(mapping)[start : start + nbytes]
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:
     """Ask for huge pages under a caller's own tensor, which may not have been touched yet."""
     storage = tensor.untyped_storage()
-    if tensor.is_cpu and storage.nbytes() >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = ceil_div(storage.data_ptr(), _HUGE_PAGE) * _HUGE_PAGE
-        stop = (storage.data_ptr() + storage.nbytes()) // _HUGE_PAGE * _HUGE_PAGE
+    if tensor.is_cpu and storage.nbytes() >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ceil_div(storage.data_ptr(), HUGE_PAGE) * HUGE_PAGE
+        stop = (storage.data_ptr() + storage.nbytes()) // HUGE_PAGE * HUGE_PAGE
         _LIBC.madvise(ctypes.c_size_t(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)
 
 
@@ -61,7 +61,7 @@ def _mapped_bytes(shape: Shape, dtype: torch.dtype) -> int:
 
 def _carve(group: list[tuple[Shape, torch.dtype, int | None]], size: int, device: torch.device) -> list[torch.Tensor]:
     """Return tensors at their offsets in one mapping of `size` bytes. One with no offset gets memory from torch."""
-    memory = huge_buffer(size) if size >= _HUGE_PAGE else None
+    memory = huge_buffer(size) if size >= HUGE_PAGE else None
     tensors = []
     for shape, dtype, offset in group:
         if memory is None or offset is None:

@@ -1,6 +1,7 @@
 """A program: what compiling some copies gives, and a runner runs."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,11 @@ class Program:
         tensors = [file.tensor for file in self.files if isinstance(file, TensorFile) and file.tensor.is_contiguous()]
         used_devices = {operation.device for operation in self.operations} | {tensor.device for tensor in tensors}
         return tensors if len(tensors) == len(self.files) and len(used_devices) == 1 and not self.rounds else []
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        """The size of a staging buffer that holds any of its own batches."""
+        return max([1, *(batch.staged_bytes + batch.uncut_bytes for batch in self.batches)])
 
     @property
     def is_local(self) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from shardload.core.batch import READ_FILE, STAGED
-from shardload.core.memory import huge_buffer
 from shardload.storage.fetching import Fetcher
 from shardload.storage.files import File, LocalFile
 from shardload.storage.reading import OpenFile, open_for_reads
@@ -17,10 +16,9 @@ from shardload.storage.reading import OpenFile, open_for_reads
 class LocalReader:
     """It reads local files in C. It keeps the last file open, so it must be closed."""
 
-    def __init__(self, files: Sequence[File], addresses: np.ndarray, readers: int, bounce_bytes: int = 0) -> None:
-        """`addresses` are the destinations'. The other two are as in a `Crew`."""
-        self._files, self._addresses, self._readers = files, addresses, readers
-        self._bounce = torch.frombuffer(huge_buffer(bounce_bytes), dtype=torch.uint8) if bounce_bytes else None
+    def __init__(self, files: Sequence[File], addresses: np.ndarray, readers: int, bounce: torch.Tensor | None) -> None:
+        """`addresses` are the destinations'. Direct reads need a `bounce` buffer, which is aligned to a block."""
+        self._files, self._addresses, self._readers, self._bounce = files, addresses, readers, bounce
         self._closing = ExitStack()
         self._open: dict[int, OpenFile] = {}
 

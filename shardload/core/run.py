@@ -108,6 +108,7 @@ class Runner:
         self._fetcher.close()
         for helper in self._helpers:
             helper.join()
+        self._bounces = []
         # The kernels write behind autograd's back.
         torch.autograd.graph.increment_version(self._destinations)
 
@@ -115,11 +116,16 @@ class Runner:
         program, sharing = self.program, self._sharing
         self._cold_reads: dict[int, ColdReads] = {}
         """By the `id` of a batch, if some reads are to be direct."""
+        self._bounces: list[torch.Tensor] = []
+        """Each thread takes one."""
         if sharing and self._reads_in_c and program.bytes_read >= LEAST_COLD_BYTES and is_cold(program):
             self._crew = cold_crew(program, self._staging)
-            self._cold_reads = private_reads(program, sharing)
+            if self._crew.bounce_bytes:
+                self._cold_reads = private_reads(program, sharing)
         else:
             self._crew = warm_crew(program, self._staging, self._cores)
+        if self._cold_reads:
+            self._bounces = self._crew.bounce_buffers()
 
     def _begin(self) -> None:
         self._errors: list[BaseException] = []
@@ -177,7 +183,7 @@ class Runner:
     def _work(self, own: deque[Batch]) -> None:
         with (
             torch.inference_mode(),
-            self._staging.stage(self._staging.buffer_bytes) as stage,
+            self._staging.stage(self._crew.buffer_bytes) as stage,
             closing(self._new_reader()) as reader,
         ):
             while batch := self._next_batch(own):
@@ -197,7 +203,7 @@ class Runner:
         files, addresses = self.program.files, self._kernels.addresses
         if not self._reads_in_c:
             return FetchingReader(files, addresses, self._fetcher)
-        return LocalReader(files, addresses, self._crew.readers, self._crew.bounce_bytes if self._cold_reads else 0)
+        return LocalReader(files, addresses, self._crew.readers, self._bounces.pop() if self._bounces else None)
 
     def _next_batch(self, own: deque[Batch]) -> Batch | None:
         """Return this thread's next batch, or when it has none left, the last of the thread with the most."""

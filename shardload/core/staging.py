@@ -29,8 +29,7 @@ class Staging:
         self._callers_stream: devices.GpuStream | None = None
         # Any other device is written on its current stream, which belongs to the calling thread.
         self.allows_threads = self._gpu is not None or all(device.type == "cpu" for device in targets)
-        self.buffer_bytes = max([1, *(batch.staged_bytes + batch.uncut_bytes for batch in program.batches)])
-        self.thread_bytes = self.buffer_bytes * (1 if self._gpu is None else THREAD_BUFFERS)
+        self.thread_buffers = 1 if self._gpu is None else THREAD_BUFFERS
 
     def follow_current_stream(self) -> None:
         """Make every stage wait for the work that the calling thread has queued by then."""

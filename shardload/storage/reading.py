@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -52,11 +52,7 @@ def open_for_reads(file: LocalFile, direct: bool) -> Iterator[OpenFile]:
             return
         try:
             alignment = _native.direct_alignment(direct_descriptor)
-            if alignment is None:
-                yield OpenFile(descriptor)
-            else:
-                _stop_readahead(descriptor)  # it would fetch bytes that this rank or another reads directly
-                yield OpenFile(descriptor, (direct_descriptor, *alignment))
+            yield OpenFile(descriptor, (direct_descriptor, *alignment) if alignment else _NO_DIRECT_READS)
         finally:
             os.close(direct_descriptor)
 
@@ -68,7 +64,6 @@ def any_is_cold(file: LocalFile, ranges: Iterable[tuple[int, int]]) -> bool:
     except OSError:  # the read itself reports faults
         return False
     try:
-        _stop_readahead(descriptor)
         return any(_native.is_cold(descriptor, offset, length) for offset, length in ranges)
     finally:
         os.close(descriptor)
@@ -86,9 +81,3 @@ def _open_direct(file: LocalFile, descriptor: int) -> int | None:
         return direct
     os.close(direct)  # another file has just taken its name
     return None
-
-
-def _stop_readahead(descriptor: int) -> None:
-    if hasattr(os, "posix_fadvise"):
-        with suppress(OSError):
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
