@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import torch
@@ -23,9 +23,10 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import shardload
-from shardload.kernels.grids import Grid
+from shardload.core.memory import collector_paused
 from shardload.quantize.fitting import Fitting, Given
 from shardload.quantize.scales import Quantizer
+from shardload.quantize.tile_job import TileJob
 from shardload.quantize.tuning import band_rows
 
 ROOT, PROMPT = Path(__file__).parents[1], "The capital of France is"
@@ -58,9 +59,10 @@ def export_speed(root: Path) -> str:
             for reports, flags in ((plain, ["--no-search-scales"]), (default, [])):
                 reports.append(export(root / "ours", f"--format=w{bits}a16", *flags))
                 shutil.rmtree(root / "ours")
-            started = time.perf_counter()
-            save_quantized(root / "theirs", {}, per_expert_weights(), weight_only_scheme(bits, 128))
-            theirs.append(time.perf_counter() - started)
+            with collector_paused():
+                started = time.perf_counter()
+                save_quantized(root / "theirs", {}, per_expert_weights(), weight_only_scheme(bits, 128))
+                theirs.append(time.perf_counter() - started)
             shutil.rmtree(root / "theirs")
         best_plain, best = (min(report["seconds"] for report in reports) for reports in (plain, default))
         peak = max(max(report["peak_memory"]) for report in default)
@@ -76,9 +78,14 @@ def quantizer_speed(root: Path) -> str:
     originals, threads = torch.cat(list(islice(experts, 128))).split(2048), torch.get_num_threads()
     name, contenders = "model.layers.0.mlp.up_proj.weight", {}
 
-    def quantize_all(tiles, quantizer: Quantizer, given) -> None:
-        for tile, of_tile in zip(tiles, given, strict=True):
-            Fitting(tile, quantizer, of_tile, {}).quantize()
+    def run_jobs(tiles, quantizer: Quantizer, references) -> None:
+        for tile, reference in zip(tiles, references, strict=False):
+            job = TileJob(tile, quantizer, Given(band=band_rows(1024)), {})
+            job.run(reference, None, adds_sums=reference is None)
+
+    def search(quantizer: Quantizer) -> None:
+        for tile in originals:
+            Fitting(tile, quantizer, Given(), {}).quantize()
 
     for form in ("w4a16", "fp8_dynamic", "fp8_block"):
         source = shardload.from_tensors({name: torch.cat(originals)}, {"dtype": "bfloat16"})
@@ -87,13 +94,14 @@ def quantizer_speed(root: Path) -> str:
         encoding, decoded = release.weights[name].encoding, release.read(name)
         tuned = (decoded + torch.randn_like(decoded) * decoded.float().std() / 100).split(2048)
         scales = load_file(root / "tiles/model.safetensors")[release.weights[name].parts[encoding.fields[1].part].name]
-        like = [Given(Grid(grid), band=band_rows(1024)) for grid in scales.float().chunk(len(originals))]
-        new, kept = Quantizer(encoding, torch.bfloat16), {"has_reference": True, "dithers": True}
+        references = scales[None].chunk(len(originals), 1)
+        new = Quantizer(encoding, torch.bfloat16)
+        like = replace(new, has_reference=True, dithers=True)
         contenders[form] = [
-            partial(quantize_all, originals, new, [Given()] * len(originals)),
-            partial(quantize_all, originals, replace(new, search=True), [Given()] * len(originals)),
-            partial(quantize_all, originals, replace(new, **kept), like),
-            partial(quantize_all, tuned, replace(new, **kept), like),
+            partial(run_jobs, originals, new, repeat(None)),
+            partial(search, replace(new, search=True)),
+            partial(run_jobs, originals, like, references),
+            partial(run_jobs, tuned, like, references),
         ]
     torch.set_num_threads(1)
     nbytes, rows = sum(tile.nbytes for tile in originals), []

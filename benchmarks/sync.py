@@ -20,21 +20,23 @@ from quantizing import quantize, weight_only_scheme
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from shardload import Layout, WeightSync, export_checkpoint, from_tensors, load_shard
+from shardload import Layout, WeightSync, export_checkpoint, from_pretrained, from_tensors, load_into, load_shard
+from shardload.core.memory import collector_paused
 
 FORMATS = {"dense": None, "int4": "w4a16", "FP8": "fp8_dynamic"}
-ROUNDS, RUNS_FOR_MEMORY = 3, 10
+ROUNDS, RUNS_FOR_MEMORY = 5, 10
 
 
 def best_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """They take turns. A round lasts until the slowest rank is done."""
     best = dict.fromkeys(contenders, float("inf"))
     for name, work in [*contenders.items()] * rounds:
-        dist.barrier()
-        started = time.perf_counter()
-        work()
-        dist.barrier()
-        best[name] = min(best[name], time.perf_counter() - started)
+        with collector_paused():
+            dist.barrier()
+            started = time.perf_counter()
+            work()
+            dist.barrier()
+            best[name] = min(best[name], time.perf_counter() - started)
     return best
 
 
@@ -51,33 +53,44 @@ def one_to_one(rank: int, root: Path) -> str:
         shard = load_shard(root / form if form else granite(), Layout(), rank=0, packed=True) if rank else None
         held[name] = sum(tensor.nbytes for tensor in shard.tensors.values()) if rank else 1
         syncs[name] = WeightSync(shard, source, group=group)
-    peaks = {name: on_any_rank(measure(sync.run).peak_bytes) for name, sync in syncs.items()}
 
     def bare() -> None:
         for work in [(dist.irecv if rank else dist.isend)(tensor, 1 - rank) for tensor in state.values()]:
             work.wait()
 
-    best = best_seconds({"bare": bare} | {name: sync.run for name, sync in syncs.items()}, ROUNDS)
-    rows = [("A bare send of the bf16 tensors", f"{best['bare']:.2f} s", "1.00x", "", "")]
-    for name, sync in syncs.items():
-        share = on_any_rank(sync.run().bytes_received / held[name])
-        ratio = f"{best[name] / best['bare']:.2f}x"
-        rows.append((f"Into {name}", f"{best[name]:.2f} s", ratio, f"{share:.3f}x", f"{peaks[name] / MIB:.0f} MiB"))
+    def row(name: str, values: str) -> tuple[str, ...]:
+        peak = on_any_rank(measure(syncs[name].run).peak_bytes)
+        best = best_seconds({"bare": bare, "sync": syncs[name].run}, ROUNDS)
+        share = on_any_rank(syncs[name].run().bytes_received / held[name])
+        times = f"{best['sync']:.2f} s", f"{best['bare']:.2f} s", f"{best['sync'] / best['bare']:.2f}x"
+        return f"Into {name}", values, *times, f"{share:.3f}x", f"{peak / MIB:.0f} MiB"
+
+    rows = [row(name, "Original") for name in FORMATS]
+    for name in ("int4", "FP8"):
+        if rank == 0:
+            tune(model, root / FORMATS[name])
+        rows.append(row(name, "Tuned"))
     before = counter("status", "VmRSS")
     for _ in range(RUNS_FOR_MEMORY):
-        syncs["int4"].run()
+        syncs["FP8"].run()
     growth = on_any_rank(counter("status", "VmRSS") - before) / 1024
-    titles = ("One trainer to one server", "Time", "Ratio", "Received, of what is held", "Extra memory")
-    return f"{table(titles, rows)}\n\nOver {RUNS_FOR_MEMORY} more runs into int4, memory grew by {growth:.1f} MiB."
+    titles = "Values", "Time", "A bare send", "Ratio", "Received, of what is held", "Extra memory"
+    grown = f"Over {RUNS_FOR_MEMORY} more runs into FP8, memory grew by {growth:.1f} MiB."
+    return f"{table(('One trainer to one server', *titles), rows)}\n\n{grown}"
 
 
 def trained_model() -> torch.nn.Module:
-    from transformers import AutoModelForCausalLM
+    """Its memory has huge pages, as a shard's has."""
+    return from_pretrained(granite(), dtype=torch.bfloat16, device="cpu")
 
-    model = AutoModelForCausalLM.from_pretrained(granite(), dtype=torch.bfloat16)
+
+def tune(model: torch.nn.Module, release: Path) -> None:
+    """Give the model a release's values, and move each by about 1% of their size. A sync then dithers them."""
+    load_into(model, release)
+    noise = torch.randn(max(map(torch.numel, model.parameters())), dtype=torch.bfloat16)
     for parameter in model.parameters():
-        parameter.data = parameter.data.clone()  # or it would map the file
-    return model
+        values = parameter.data.view(-1)
+        values.add_(noise[: len(values)], alpha=float(values[:MIB].std()) / 100)
 
 
 def gathered_and_broadcast(state: Mapping[str, torch.Tensor], shapes: Mapping[str, torch.Size], shard) -> None:
@@ -116,7 +129,7 @@ def two_to_two(rank: int, root: Path) -> str:
     del model
     sync = WeightSync(shard, from_tensors(state, config, group=dist.group.WORLD), group=dist.group.WORLD)
     usual = "Gathering, broadcasting, and compressed-tensors"
-    best = best_seconds({"`WeightSync`": sync.run, usual: partial(gathered_and_broadcast, state, shapes, shard)}, 3)
+    best = best_seconds({"`WeightSync`": sync.run, usual: partial(gathered_and_broadcast, state, shapes, shard)}, 2)
     rows = ((name, f"{seconds:.2f} s", f"{seconds / min(best.values()):.1f}x") for name, seconds in best.items())
     return table(("Two FSDP2 ranks to `tp=2, ep=2`, at int4", "Time", "Ratio"), rows)
 

@@ -1,22 +1,88 @@
 """Calling the C kernel's quantizing functions. It trusts addresses, so every tensor's form is checked here."""
 
 import struct
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
 from shardload.boxes import Shape
-from shardload.kernels.dispatch import default_kernel
+from shardload.kernels.dispatch import default_kernel, runs_in_c
 from shardload.kernels.grids import MOST_ERROR, Cell, Dither, Grid, Numbers, Trials, grid_shape
-from shardload.kernels.native import AVX2
+from shardload.kernels.native import AVX2, FLOAT_KINDS
 
 with suppress(ImportError):  # `native` says so, and then nothing here is called
     from shardload.kernels import _native
 
-# These mirror csrc/kernel.h.
-_GRID, _TRIALS = struct.Struct("10q2d11q"), struct.Struct("10q")
+# These mirror csrc/quantizer.h and csrc/kernel.h.
+_GRID, _TRIALS, _FITTING = struct.Struct("10q2d11q"), struct.Struct("11q"), struct.Struct("12qd6q")
+SCALE_KINDS: dict[str | None, int] = {"e8m0": 5, "bf16": 7, "f16": 8, "f32": 9}
 _NO_NUMBERS = Numbers(0, 0, 0)
 _NO_OUTPUT = (0,) * 8
+_EXPONENT_BITS = {
+    torch.float32: 0x7F800000,
+    torch.bfloat16: 0x7F807F80,
+    torch.float16: 0x7C007C00,
+    torch.float8_e4m3fn: 0x7F7F7F7F,  # it has no infinity, and its NaN has all bits set
+}
+_Sums = tuple[float, float, float, float]
+
+
+class Rule(NamedTuple):
+    """How one kind of weight gets its scales. `Quantizer` explains most of these."""
+
+    scale_kind: int
+    has_zeros: bool
+    is_asymmetric: bool
+    least_zero: int
+    powers_of_two: bool
+    is_microscaled: bool
+    adds_zero: bool
+    rounds_reference_up: bool
+    tries_doubled: bool
+    magnitude_units: int
+    most_error: int
+    band: int
+    """It is 0 if nothing is dithered."""
+    luck: float
+
+
+def is_finite(tensor: torch.Tensor) -> bool | None:
+    """Return whether all values are finite, or None if C cannot tell."""
+    if tensor.dtype not in _EXPONENT_BITS or not tensor.is_contiguous() or not runs_in_c(tensor):
+        return None
+    return _native.all_finite(tensor.data_ptr(), tensor.nbytes, _EXPONENT_BITS[tensor.dtype], default_kernel() == AVX2)
+
+
+def fitter(
+    cell: Cell, numbers: Numbers, rule: Rule, packs: bool, first_key: int, left: int, from_bfloat16: bool
+) -> Callable[..., _Sums | None]:
+    """Return a function that writes a tile's codes, scales and zero points, with no torch operation.
+
+    Its `reference` is (scales and zero points, cells down, cells across). It returns None for an unusual tile.
+    """
+    uses_avx2 = default_kernel() == AVX2
+
+    def fit(
+        values: torch.Tensor,
+        reference: torch.Tensor | None,
+        release: torch.Tensor | None,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        zeros: torch.Tensor | None,
+        adds_sums: bool,
+    ) -> _Sums | None:
+        shape, cells = values.shape, grid_shape(values, cell)
+        dtype = torch.bfloat16 if values.dtype == torch.bfloat16 else torch.float32
+        matrix = _address(values, shape, dtype), 0, 0, uses_avx2, dtype.itemsize, *shape, *cell
+        output = _address(codes, (shape[0], codes.shape[1]), codes.dtype), codes.shape[1] * codes.itemsize, packs
+        grid = _GRID.pack(*matrix, *numbers, *output, _address(release, shape), 0, first_key, left, from_bfloat16)
+        terms = _address(scales, cells, scales.dtype), _address(zeros, cells)
+        planes = _planes(reference, (1 + rule.has_zeros, *cells))
+        return _native.fit(grid + _FITTING.pack(*rule, *planes, *terms), adds_sums)
+
+    return fit
 
 
 def extremes(values: torch.Tensor, cell: Cell) -> tuple[torch.Tensor, torch.Tensor]:
@@ -40,7 +106,7 @@ def encode(
     packs: bool,
     dither: Dither | None,
     release: torch.Tensor | None,
-) -> tuple[float, float, float, float]:
+) -> _Sums:
     """Write the values' codes, packed along the rows or a byte each. Return the sums of `ErrorSums`."""
     output = (into.data_ptr(), into.stride(0) * into.element_size(), packs, _address(release, values.shape))
     dithering = (0, 0, 0, False)
@@ -64,7 +130,7 @@ def _run_trials(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Tria
     shape, count = grid_shape(values, cell), len(trials.grids.scales)
     by_cell = _address(trials.units, shape), _address(trials.settled, shape, torch.bool)
     settings = count, trials.plain, trials.has_reference, trials.is_bounded, int(MOST_ERROR), trials.bias_weight
-    described = _TRIALS.pack(*by_cell, costs, best, *settings)
+    described = _TRIALS.pack(*by_cell, costs, best, shape[0] * shape[1], *settings)
     _native.run_trials(_describe(values, cell, trials.grids, numbers, stack=(count,)), described)
 
 
@@ -83,6 +149,17 @@ def _describe(
     return _GRID.pack(
         address, *terms, default_kernel() == AVX2, dtype.itemsize, *values.shape, *cell, *numbers, *output
     )
+
+
+def _planes(reference: torch.Tensor | None, shape: Shape) -> tuple[int, int, int, int]:
+    """Return a reference's address, its kind, and the bytes between its planes and between its rows."""
+    if reference is None:
+        return 0, 0, 0, 0
+    plane, row, column = reference.stride()
+    if reference.shape != shape or not reference.is_cpu or (column != 1 and shape[-1] > 1):
+        raise ValueError(f"The C kernel needs a reference of {shape} with contiguous rows, not {reference.shape}.")
+    kind = SCALE_KINDS[FLOAT_KINDS[reference.dtype]]
+    return reference.data_ptr(), kind, plane * reference.itemsize, row * reference.itemsize
 
 
 def _address(tensor: torch.Tensor | None, shape: Shape, dtype: torch.dtype = torch.float32) -> int:

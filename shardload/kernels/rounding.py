@@ -48,8 +48,7 @@ def encode(
         codes, sums = _encode(values, cell, grid, numbers, dither, release)
         return as_stored(field, codes), sums
     rows, columns = values.shape
-    packs = field is not None and field.packed_axis == COLUMNS and not field.interleaved
-    packs = packs and (in_c or 8 % numbers.bits == 0)
+    packs = field is not None and packs_rows(field) and (in_c or 8 % numbers.bits == 0)
     width, dtype = (field.extent(COLUMNS, columns), field.dtype) if packs and field else (columns, torch.uint8)
     codes = values.new_empty(rows, width, dtype=dtype)
     arguments = values, cell, grid, numbers, codes, packs, dither, release
@@ -60,6 +59,11 @@ def encode(
 
         sums = round_on_device(*arguments)
     return codes if packs else as_stored(field, codes), sums
+
+
+def packs_rows(field: Field) -> bool:
+    """Return whether each row's codes are one stream of bits, which a kernel can write."""
+    return field.packed_axis == COLUMNS and not field.interleaved
 
 
 def as_stored(field: Field | None, codes: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,7 @@ from shardload.formats.encoding import ROWS, Field, Role, stored_shapes
 from shardload.kernels.rounding import ErrorSums, as_stored
 from shardload.quantize.axes import groups_run_down, on_quantizer_axes
 from shardload.quantize.carrying import Carry
-from shardload.quantize.fitting import Fitting, Given, Measure, Shortcut, planes_of
+from shardload.quantize.fitting import Fitting, Given, Measure, Shortcut, Total, planes_of
 from shardload.quantize.geometry import SourceShard, Treatment, WeightGeometry, WeightSpec
 from shardload.quantize.global_scales import GlobalScales
 from shardload.quantize.output_weight import OutputWeight
@@ -28,6 +28,7 @@ from shardload.quantize.run_memory import RunMemory
 from shardload.quantize.scales import Quantizer, searches_by_default
 from shardload.quantize.shared_cells import SharedCells
 from shardload.quantize.source_reader import SourceReader
+from shardload.quantize.tile_job import TileJob
 from shardload.quantize.tile_reader import HeldTile, TileReader
 from shardload.quantize.tuning import band_rows
 from shardload.ranks.links import Links
@@ -37,6 +38,7 @@ Rounding = Literal["dithered", "nearest"]
 Matrices = dict[str, torch.Tensor]
 """The parts of a box, by name. A quantized weight's are matrices on the quantizer's axes."""
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_AFTER_PEAK = list(Measure)[1:]
 
 
 class EncoderSettings(NamedTuple):
@@ -113,10 +115,13 @@ class Encoder:
         while self._shared:
             self._shared.popitem()[1].close()
 
-    def bind(self, weight: OutputWeight, aligned: Box, thread: int, masks: bool = False) -> Callable[[], Matrices]:
+    def bind(
+        self, weight: OutputWeight, aligned: Box, thread: int, masks: bool = False, slots: Matrices | None = None
+    ) -> Callable[[], Matrices]:
         """Return a function with which `thread` gets a box's parts. They last until it encodes the next box.
 
-        With `masks`, the codes of values that this rank does not hold have zero bits.
+        With `masks`, the codes of values that this rank does not hold have zero bits. `slots` are where some parts will
+        go. A part that is its slot is there already.
         """
         treatment = weight.geometry.spec.treatment
         if treatment is Treatment.PASSED:
@@ -129,9 +134,15 @@ class Encoder:
             return partial(
                 _cast, weight, field, self._tiles.tile(weight, aligned, shards, field.dtype, thread), self.readings
             )
-        tile, fitting = self._fitting(weight, aligned, shards, thread, list(Measure)[1:], has_all_held=True)
-        shortcut = partial(self.readings.guess, {})
-        return partial(self._rounded, weight, aligned, tile, fitting, shortcut, masks and not tile.is_whole)
+        quantizer = self._quantizer(weight)
+        tile = self._tiles.tile(weight, aligned, shards, quantizer.tile_dtype, thread)
+        totals = self._totals(weight, aligned, tile, _AFTER_PEAK, has_all_held=True)
+        fitting, shortcut = self._fitting(weight, aligned, tile, totals), partial(self.readings.guess, {})
+        in_stages = partial(self._rounded, weight, aligned, tile, fitting, shortcut, masks and not tile.is_whole)
+        if totals or not TileJob.can_fit(tile.values, quantizer):
+            return in_stages
+        job = TileJob(tile.values, quantizer, self._calibrated(weight, aligned), slots or {})
+        return partial(self._run_job, weight, aligned, tile, job, self._reference(weight, aligned), in_stages)
 
     def planes(self, weight: OutputWeight, measure: Measure) -> int:
         return self._planes_of(weight).get(measure, 0)
@@ -139,13 +150,13 @@ class Encoder:
     def measuring(
         self, weight: OutputWeight, aligned: Box, shard: SourceShard, thread: int, measure: Measure
     ) -> Callable[[], torch.Tensor]:
+        quantizer = self._quantizer(weight)
+        tile = self._tiles.tile(weight, aligned, [shard], quantizer.tile_dtype, thread)
         if measure is Measure.PEAK:
-            quantizer = self._quantizer(weight)
-            tile = self._tiles.tile(weight, aligned, [shard], quantizer.tile_dtype, thread)
             given = self._calibrated(weight, aligned)
             return lambda: Fitting(tile.read(), quantizer, given, {}).measure(measure)
-        earlier = list(Measure)[1 : list(Measure).index(measure)]
-        _, fitting = self._fitting(weight, aligned, [shard], thread, earlier, has_all_held=False)
+        totals = self._totals(weight, aligned, tile, _AFTER_PEAK[: _AFTER_PEAK.index(measure)], has_all_held=False)
+        fitting = self._fitting(weight, aligned, tile, totals)
         return lambda: fitting().measure(measure)
 
     def _planes_of(self, weight: OutputWeight) -> dict[Measure, int]:
@@ -171,34 +182,38 @@ class Encoder:
             )
         return self._quantizers[key]
 
-    def _fitting(
-        self,
-        weight: OutputWeight,
-        aligned: Box,
-        shards: Sequence[SourceShard],
-        thread: int,
-        measures: Sequence[Measure],
-        has_all_held: bool,
-    ) -> tuple[HeldTile, Callable[[], Fitting]]:
-        """Return a tile, and a function that reads it. The fitting gets the totals of `measures`."""
-        geometry, quantizer, planes = weight.geometry, self._quantizer(weight), self._planes_of(weight)
-        tile = self._tiles.tile(weight, aligned, shards, quantizer.tile_dtype, thread)
+    def _totals(
+        self, weight: OutputWeight, aligned: Box, tile: HeldTile, measures: Sequence[Measure], has_all_held: bool
+    ) -> dict[Measure, Total]:
+        """Return how a tile gets those of `measures` that depend on values outside of it."""
         totals = {}
         for measure in measures:
-            if measure in planes and (
+            if self.planes(weight, measure) and (
                 total := self._shared[measure].total_for(weight, aligned, tile.is_whole, has_all_held)
             ):
                 totals[measure] = total
-        matrix, fixed = geometry.matrices(aligned).start, self._calibrated(weight, aligned)
-        grid = self._references.grid_of(weight, matrix, geometry.cells(aligned)) if quantizer.has_reference else None
+        return totals
+
+    def _reference(self, weight: OutputWeight, aligned: Box) -> Callable[[], torch.Tensor] | None:
+        geometry = weight.geometry
+        if not geometry.spec.has_reference:
+            return None
+        return self._references.planes_of(weight, geometry.matrices(aligned).start, geometry.cells(aligned))
+
+    def _fitting(
+        self, weight: OutputWeight, aligned: Box, tile: HeldTile, totals: dict[Measure, Total]
+    ) -> Callable[[], Fitting]:
+        """Return a function that reads a tile."""
+        quantizer, fixed = self._quantizer(weight), self._calibrated(weight, aligned)
+        reference = self._reference(weight, aligned)
 
         def fitting() -> Fitting:
-            given = fixed._replace(reference=grid()) if grid else fixed
-            if Measure.PEAK in planes:
-                given = self._with_global_scale(given, weight, matrix, quantizer)
+            given = fixed._replace(reference=self._references.as_grid(weight, reference())) if reference else fixed
+            if self.planes(weight, Measure.PEAK):
+                given = self._with_global_scale(given, weight, weight.geometry.matrices(aligned).start, quantizer)
             return Fitting(tile.read(), quantizer, given, totals)
 
-        return tile, fitting
+        return fitting
 
     def _calibrated(self, weight: OutputWeight, aligned: Box) -> Given:
         """Return what is given for a box whatever the values are."""
@@ -223,6 +238,23 @@ class Encoder:
         global_scale = torch.full((1, 1), scale, dtype=torch.float32, device=self.device)
         return given._replace(reference=reference, global_scale=global_scale)
 
+    def _run_job(
+        self,
+        weight: OutputWeight,
+        aligned: Box,
+        tile: HeldTile,
+        job: TileJob,
+        reference: Callable[[], torch.Tensor] | None,
+        in_stages: Callable[[], Matrices],
+    ) -> Matrices:
+        tile.read()
+        fitted = job.run(reference() if reference else None, self._release(weight, aligned), self.source.once)
+        if fitted is None:
+            return in_stages()
+        parts, sums = fitted
+        self._count_errors(weight, tile, sums)
+        return parts
+
     def _rounded(
         self,
         weight: OutputWeight,
@@ -239,7 +271,7 @@ class Encoder:
             parts[encoding.codes.part] = _held_codes_only(parts[encoding.codes.part], encoding.codes, tile)
         return parts
 
-    def _count_errors(self, weight: OutputWeight, tile: HeldTile, numbers: list[float]) -> None:
+    def _count_errors(self, weight: OutputWeight, tile: HeldTile, numbers: Sequence[float]) -> None:
         sums = ErrorSums(*numbers)
         if not math.isfinite(sums.squared_error + sums.squared_size):
             raise _unquantizable(weight, tile.read())  # later tiles may have used its buffer

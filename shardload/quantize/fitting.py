@@ -3,6 +3,8 @@
 1. A row that began on the reference's grid is tuned. Its cells keep their scales, unless the values outgrow them.
 2. Any other cell takes the trial with the least error: the reference's grid, or a new one.
 3. A tuned row is dithered where it stays on the reference's grid. All other values are rounded to nearest.
+
+This file defines the bits. The C of a `TileJob` must give the same.
 """
 
 import enum
@@ -147,7 +149,7 @@ class Fitting:
             Role.GLOBAL_SCALE: given.global_scale,
             Role.CHANNEL_SCALE: given.channel_scale,
         }
-        others = {field.part: _stored(field, terms[field.role]) for field in encoding.fields[1:]}
+        others = {field.part: stored_term(field, terms[field.role]) for field in encoding.fields[1:]}
         return {encoding.codes.part: codes} | others, sums
 
     def _total(self, measure: Measure, of_tile: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -203,7 +205,7 @@ class Fitting:
 
     def _trials(self, stored: Grid, ranges: _Ranges) -> Trials:
         quantizer, grids = self._quantizer, self._usable(stored)
-        magnitude_units = 2.0 ** (7 + (quantizer.bits or self._numbers.bits))
+        magnitude_units = quantizer.magnitude_units
         units = torch.maximum(ranges.high, -ranges.low).clamp_(min=_LEAST_MAGNITUDE).reciprocal_() * magnitude_units
         is_bounded = magnitude_units < MOST_ERROR
         if not is_bounded:  # a grid that clips by more than an error can count must not win
@@ -264,7 +266,8 @@ class Fitting:
         return torch.hstack([errors.float().square().sum(), self._values.float().square().sum(), sums[2:]])
 
 
-def _stored(field: Field, numbers: torch.Tensor | None) -> torch.Tensor:
+def stored_term(field: Field, numbers: torch.Tensor | None) -> torch.Tensor:
+    """Return scales, zero points or a calibration as their field stores them."""
     assert numbers is not None
     if field.role is Role.ZERO and field.kind in ("int", "uint"):
         code = numbers_of(field)

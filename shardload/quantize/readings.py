@@ -9,9 +9,7 @@ import torch
 
 from shardload.core.run import Runner
 from shardload.errors import CheckpointError
-from shardload.formats.encoding import WHOLE
-from shardload.kernels.dispatch import runs_in_c
-from shardload.kernels.rounding import extremes
+from shardload.kernels import native_rounding
 
 CHECKED_ELEMENTS = 1 << 20
 _Reading = tuple[Sequence[torch.Tensor], Callable[[list[float]], None]]
@@ -47,12 +45,12 @@ class Readings:
         """Refuse a NaN or an infinity among some values of the weight `name`."""
         if not tensor.numel() or not tensor.is_floating_point():
             return
-        if tensor.itemsize == 1:  # torch compares no floats of 8 bits
+        if (is_finite := native_rounding.is_finite(tensor)) is not None:
+            if not is_finite:
+                raise not_finite(name)
+        elif tensor.itemsize == 1:  # torch compares no floats of 8 bits
             for chunk in tensor.flatten().split(CHECKED_ELEMENTS):
                 self.require_finite(chunk.bfloat16(), name)
-        elif runs_in_c(tensor) and tensor.dtype in (torch.bfloat16, torch.float32) and tensor.is_contiguous():
-            low, high = extremes(tensor.view(1, -1), (WHOLE, CHECKED_ELEMENTS >> 8))
-            _check_finite(name, [float(torch.maximum(high, -low).max())])
         else:
             self.add(tensor.aminmax(), partial(_check_finite, name))
 

@@ -6,7 +6,7 @@ zero stands for one that is not known.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -98,12 +98,17 @@ class References:
             for matrix in weight.geometry.matrices(box):
                 self._held[weight, matrix] = cells, torch.zeros(shape, dtype=_compact_dtype(encoding), device=device)
 
-    def grid_of(self, weight: OutputWeight, matrix: int, cells: Box) -> Callable[[], Grid]:
-        """Return a function that gives the reference's grid for some cells."""
+    def planes_of(self, weight: OutputWeight, matrix: int, cells: Box) -> Callable[[], torch.Tensor]:
+        """Return a function that gives the reference's scales and zero points for some cells, as they are kept."""
         if (weight, matrix) in self._held:
             held_cells, grid = self._held[weight, matrix]
-            return partial(self._as_grid, weight, grid[:, *as_slices(relative(cells, held_cells))])
-        return lambda: self._as_grid(weight, self._read_one(weight, matrix)[:, *as_slices(cells)])
+            planes = grid[:, *as_slices(relative(cells, held_cells))]
+            return lambda: planes
+        return lambda: self._read_one(weight, matrix)[:, *as_slices(cells)]
+
+    def as_grid(self, weight: OutputWeight, planes: torch.Tensor) -> Grid:
+        scales, *zeros = planes.to(self._device, torch.float32, non_blocking=self._device.type == "cuda").contiguous()
+        return Grid(next_power_of_two(scales) if weight.geometry.spec.powers_of_two else scales, *zeros)
 
     def global_scales(self, matrices: Sequence[_Matrix]) -> list[float]:
         """Return the reference's global scale for each matrix of which this rank is to read it, and otherwise zero."""
@@ -165,10 +170,6 @@ class References:
                 grid = flat.view(held.shape).to(held)
                 held.copy_(torch.where(grid[0] != 0, grid, held) if held[0].any() else grid)
 
-    def _as_grid(self, weight: OutputWeight, grid: torch.Tensor) -> Grid:
-        scales, *zeros = grid.to(self._device, torch.float32, non_blocking=self._device.type == "cuda").contiguous()
-        return Grid(next_power_of_two(scales) if weight.geometry.spec.powers_of_two else scales, *zeros)
-
 
 def lacks_reference(weight: OutputWeight, reference: Reference) -> bool:
     """Return whether any rank that holds some of a weight's values must be sent its reference."""
@@ -191,7 +192,7 @@ def _read(references: Mapping[OutputWeight, Reference], matrices: Sequence[_Matr
     readable = [(own, matrix) for weight, matrix in matrices if (own := references[weight].own) is not None]
     contents = iter(read_ranges([found for own, matrix in readable for found in own.ranges(matrix, GRID_ROLES)]))
     for own, matrix in readable:
-        yield torch.stack(own.numbers(matrix, GRID_ROLES, contents))
+        yield torch.stack(own.numbers(matrix, GRID_ROLES, contents)).contiguous()
 
 
 def _providers(reference: Reference, turn: int) -> RankSet:

@@ -59,6 +59,35 @@ class Quantizer(msgspec.Struct, frozen=True, cache_hash=True):
     def is_asymmetric(self) -> bool:
         return self.encoding.field(Role.ZERO) is not None and not self.symmetric and not self.numbers.mantissa_bits
 
+    @property
+    def least_zero(self) -> float:
+        """GPTQ stores one less than each zero point, and its readers disagree on what that makes of a zero."""
+        field = self.encoding.field(Role.ZERO)
+        return self.numbers.least + bool(field and field.less_one)
+
+    @property
+    def adds_zero(self) -> bool:
+        """compressed-tensors adds a zero point of 0 to the values, which turns -0 into 0."""
+        return self.encoding.fixed_grid and not self.has_reference
+
+    @property
+    def has_powers_of_two(self) -> bool:
+        return self.powers_of_two or self.scale.kind == "e8m0"
+
+    @property
+    def is_microscaled(self) -> bool:
+        return self.scale.kind == "e8m0" and self.encoding.fixed_grid
+
+    @property
+    def tries_doubled_reference(self) -> bool:
+        """A searched or calibrated grid is better than a new one for values that have only doubled or halved."""
+        return self.has_reference and not self.numbers.mantissa_bits
+
+    @property
+    def magnitude_units(self) -> float:
+        """A trial counts errors in units of which a cell's largest magnitude has this many."""
+        return 2.0 ** (7 + (self.bits or self.numbers.bits))
+
 
 def searches_by_default(encoding: Encoding) -> bool:
     numbers = numbers_of(encoding.codes)
@@ -67,7 +96,7 @@ def searches_by_default(encoding: Encoding) -> bool:
 
 def trial_counts(quantizer: Quantizer) -> tuple[int, int]:
     """Return how many grids `candidates` gives, and how many of them are not searched."""
-    plain = 1 + quantizer.has_reference + _tries_doubled_reference(quantizer)
+    plain = 1 + quantizer.has_reference + quantizer.tries_doubled_reference
     if not quantizer.search:
         return plain, plain
     return plain + len(_search_factors(quantizer)) * (2 if quantizer.is_asymmetric else 1), plain
@@ -86,7 +115,7 @@ def candidates(
     if reference is not None:
         scales, zeros = reference
         grids.insert(0, Grid(scales[None], None if zeros is None else zeros[None]))
-        if _tries_doubled_reference(quantizer):
+        if quantizer.tries_doubled_reference:
             grids.insert(1, _doubled(quantizer, grids[0], covering))
     if quantizer.search:
         grids += _searched(quantizer, low, high, global_scale)
@@ -108,8 +137,7 @@ def effective(quantizer: Quantizer, grid: Grid, global_scale: torch.Tensor | Non
     scales, zeros = grid
     if global_scale is not None:
         scales = scales / global_scale if quantizer.encoding.global_divides else scales * global_scale
-    # compressed-tensors adds a zero point of 0 to the values, which turns -0 into 0.
-    if zeros is None and quantizer.encoding.fixed_grid and not quantizer.has_reference:
+    if zeros is None and quantizer.adds_zero:
         zeros = torch.zeros_like(scales)
     return Grid(scales, zeros)
 
@@ -122,11 +150,6 @@ def stored_scales(field: Field, scales: torch.Tensor) -> torch.Tensor:
     if field.kind == "e8m0":
         return (scales.view(torch.int32) >> 23).to(torch.uint8).view(field.dtype)
     return scales.to(field.dtype)
-
-
-def _tries_doubled_reference(quantizer: Quantizer) -> bool:
-    """A searched or calibrated grid is better than a new one for values that have only doubled or halved."""
-    return quantizer.has_reference and not quantizer.numbers.mantissa_bits
 
 
 def _doubled(quantizer: Quantizer, reference: Grid, covering: Grid) -> Grid:
@@ -145,7 +168,7 @@ def _search_factors(quantizer: Quantizer) -> tuple[float, ...]:
     """Return the shares of a cell's range that the searched grids cover."""
     numbers = quantizer.numbers
     if numbers.mantissa_bits:
-        return (0.5, 2.0) if _has_powers_of_two(quantizer) else _spaced(0.8, 1.7, _SEARCHED_GRIDS // 2)
+        return (0.5, 2.0) if quantizer.has_powers_of_two else _spaced(0.8, 1.7, _SEARCHED_GRIDS // 2)
     bits = quantizer.bits or numbers.bits
     least = _LEAST_KEPT.get(bits, 0.96) * (0.7 if quantizer.scale.cell[COLUMNS] > 512 and bits < 6 else 1)
     if quantizer.is_asymmetric:
@@ -165,14 +188,10 @@ def _searched(
         numbers = quantizer.numbers
         centred = (numbers.least + numbers.most) / 2 - (low + high) / (2 * grid.scales)
         return [Grid(grid.scales, _zero_points(quantizer, zeros)) for zeros in (centred.floor(), centred.ceil())]
-    if quantizer.numbers.mantissa_bits or _has_powers_of_two(quantizer):
+    if quantizer.numbers.mantissa_bits or quantizer.has_powers_of_two:
         return [grid]
     # There is one more code below zero than above. A negative scale gives it to the side with the largest value.
     return [grid._replace(scales=grid.scales * torch.where(high > -low, -1.0, 1.0))]
-
-
-def _has_powers_of_two(quantizer: Quantizer) -> bool:
-    return quantizer.powers_of_two or quantizer.scale.kind == "e8m0"
 
 
 def _covering(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, global_scale: torch.Tensor | None) -> Grid:
@@ -185,10 +204,10 @@ def _covering(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, globa
         exact = exact * global_scale if encoding.global_divides else exact / global_scale
         scales = exact.clamp_(max=_FP8_LARGEST).to(field.dtype).float()
         scales.masked_fill_(scales == 0, 0.125)
-    elif field.kind == "e8m0" and encoding.fixed_grid:
+    elif quantizer.is_microscaled:
         scales = _microscales(half_span, numbers)
     else:
-        scales = _representable(exact, field, _has_powers_of_two(quantizer))
+        scales = _representable(exact, field, quantizer.has_powers_of_two)
     if encoding.field(Role.ZERO) is None:
         return Grid(scales)
     if quantizer.is_asymmetric:
@@ -197,9 +216,7 @@ def _covering(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, globa
 
 
 def _zero_points(quantizer: Quantizer, wanted: torch.Tensor) -> torch.Tensor:
-    """GPTQ stores one less than each, and its readers disagree on what that makes of a zero."""
-    field, numbers = quantizer.encoding.field(Role.ZERO), quantizer.numbers
-    return wanted.clamp(numbers.least + bool(field and field.less_one), numbers.most)
+    return wanted.clamp(quantizer.least_zero, quantizer.numbers.most)
 
 
 def _microscales(peaks: torch.Tensor, numbers: Numbers) -> torch.Tensor:

@@ -29,9 +29,14 @@ def band_rows(columns: int) -> int:
     return 1 << ((_BAND_VALUES - 1) // columns).bit_length()
 
 
+def luck_of(cell: Cell) -> float:
+    """Return the most mean closeness that a search gives to values that never lay on the grid."""
+    return min(max(_LUCK / math.sqrt(math.prod(cell)), _LEAST_LUCK), _MOST_LUCK)
+
+
 def tuned_rows(survey: torch.Tensor, band: int, cell: Cell) -> torch.Tensor:
     """Return which rows began on the grid, given the sums of `dithering.survey` from the top of a band on."""
-    luck = min(max(_LUCK / math.sqrt(math.prod(cell)), _LEAST_LUCK), _MOST_LUCK)
+    luck = luck_of(cell)
     counts, distances = survey.double().unbind(-1)
     closeness = counts - distances * (4 / DISTANCE_UNITS)  # it is exact, and so are its sums
     is_clear = _is_above_luck(closeness, counts, luck) & (closeness > counts * _CLEARLY_TUNED)

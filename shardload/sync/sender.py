@@ -56,7 +56,8 @@ class Sender:
         tile_box = weight.geometry.aligned(fragment.box)
         slices = part_slices(weight.geometry, tile_box, fragment.box, fragment.parts)
         copies = [(field.part, as_slices(box), slot) for (field, box), slot in zip(slices, transfer.slots, strict=True)]
-        return partial(_fill, self._encoder.bind(weight, tile_box, thread, transfer.slab.shares_words), copies)
+        slots = {part: slot for part, _, slot in copies}
+        return partial(_fill, self._encoder.bind(weight, tile_box, thread, transfer.slab.shares_words, slots), copies)
 
     def _check_calibration(self, weight: RequestedWeight) -> None:
         if weight in self._calibration_checked:
@@ -79,4 +80,5 @@ def _shard_of(transfer: Transfer) -> SourceShard:
 def _fill(encode: Callable[[], Matrices], copies: list[_SlotCopy]) -> None:
     parts = encode()
     for part, index, slot in copies:
-        slot.copy_(parts[part].view(slot.dtype)[index], non_blocking=slot.is_cuda)
+        if parts[part] is not slot:
+            slot.copy_(parts[part].view(slot.dtype)[index], non_blocking=slot.is_cuda)

@@ -98,8 +98,8 @@ def test_frozen_weights_survive_and_trained_ones_are_no_worse_than_with_new_scal
         values = source.read(key, dtype=torch.float32)
         assert errors[key] == pytest.approx(float((ours[key] - values).norm() / values.norm()), rel=1e-3)
     with monkeypatch.context() as patch:
-        as_grid = References._as_grid
-        patch.setattr(References, "_as_grid", lambda self, weight, grid: as_grid(self, weight, grid * 0))
+        planes_of = References.planes_of
+        patch.setattr(References, "planes_of", lambda *arguments: lambda: planes_of(*arguments)() * 0)
         new = export_checkpoint(source, tmp_path / "new", REFERENCES[name]).errors
     assert all(errors[key] <= new[key] * 1.001 for key in trained)
     assert max(errors.values()) < (0.5 if "w2" in name else 0.4 if "w3" in name else 0.22)

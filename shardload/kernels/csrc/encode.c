@@ -1,19 +1,95 @@
-/* The way back, for exports and syncs: values to codes on a given grid. rounding.py defines the bits. */
+/* The way back, for exports and syncs: values to codes on a given grid. rounding.py and dithering.py define the bits.
+
+   A stretch of a row goes through several short loops, since one long loop would leave the processor waiting. */
 #include "lanes.h"
 
-INLINED Ints codes_of(const Grid *grid, int is_float, Floats steps) {
-    if (!is_float) return (truncated(steps) + (int32_t)grid->offset) & ((1 << grid->bits) - 1);
-    const Ints binade = binade_of(steps, (int32_t)grid->least_exponent);
-    const Ints count = truncated(size_of(steps) * inverse_of_gap(gap_at(grid, 1, steps)));
-    const Ints above = (binade - ((127 + (int32_t)grid->least_exponent) << 23)) >> (23 - (int32_t)grid->mantissa_bits);
-    return (count + above) | (((Ints)steps >> 31) & (1 << (grid->bits - 1)));
+enum { STRETCH = 512, PAIRS = STRETCH / PAIR, PREFETCH_BYTES = 4096 };
+/* NORMAL_E4M3 is FP8 where no step is zero or subnormal. A float32's own bits then have the code and the fraction. */
+enum Numbers { INTEGERS, FLOATS, NORMAL_E4M3 };
+enum { E4M3_MANTISSA = 3, E4M3_SPARE = 23 - E4M3_MANTISSA, E4M3_BIAS = 7 };
+
+typedef struct {
+    Floats values[PAIRS][2], steps[PAIRS][2], places[PAIRS][2];
+} Vectors;
+
+/* Some columns of a row. The values of a pair of vectors lie in one cell, whose number is the pair's `>> shift`. */
+typedef struct {
+    int64_t row, first, count;
+    int pairs, shift;
+    const float *scales, *zeros;
+    const uint8_t *dithers;
+    Floats (*restrict values)[2], (*restrict steps)[2], (*restrict places)[2];
+} Stretch;
+
+#define EACH_PAIR(s) for (int p = 0; p < (s)->pairs; p++)
+#define BOTH _Pragma("GCC unroll 2") for (int h = 0; h < 2; h++)
+
+INLINED Floats scale_of(const Stretch *s, int pair) { return each(s->scales[pair >> s->shift]); }
+INLINED Floats zero_of(const Stretch *s, int pair) { return each(s->zeros ? s->zeros[pair >> s->shift] : -0.0f); }
+INLINED Floats decoded(const Stretch *s, int pair, Floats steps) { return (steps - zero_of(s, pair)) * scale_of(s, pair); }
+
+/* Returns the stretch's part of a matrix. One that ends within a pair is copied to `padded`, with zeros after it. */
+INLINED const uint8_t *in_whole_pairs(const Grid *grid, const Stretch *s, const void *matrix, int64_t size, uint8_t *padded) {
+    const uint8_t *values = (const uint8_t *)matrix + (s->row * grid->columns + s->first) * size;
+    if (s->count % PAIR == 0) return values;
+    memset(padded + (s->pairs - 1) * PAIR * size, 0, PAIR * size);
+    return memcpy(padded, values, s->count * size);
 }
 
-/* These three are as in dithering.py. */
-INLINED Floats as_bfloat16(Floats x) { return (Floats)(((Words)x + 0x7FFF + ((Words)x >> 16 & 1)) & 0xFFFF0000); }
+/* Finds the nearest steps. Returns 0, and adds nothing to `survey`, if some are not of these `numbers` after all. */
+INLINED int find_nearest(const Grid *grid, enum Numbers numbers, int is_wide, int has_zeros, const uint8_t *values,
+                         const Stretch *s, int surveys, int64_t *survey) {
+    const Floats least = each((float)grid->least), most = each((float)grid->most);
+    Floats smallest = most;
+    Ints counts = {0}, distances = {0};
+    EACH_PAIR(s) {
+        const Floats scale = scale_of(s, p), zero = has_zeros ? zero_of(s, p) : each(0);
+        Floats pair[2];
+        load_pair(values + p * PAIR * (is_wide ? 4 : 2), is_wide, pair);
+        __builtin_prefetch(values + p * PAIR * (is_wide ? 4 : 2) + PREFETCH_BYTES);
+        BOTH {
+            const Floats exact = clamped(has_zeros ? pair[h] / scale + zero : pair[h] / scale, least, most);
+            const Floats steps = numbers == NORMAL_E4M3 ? split(exact, E4M3_MANTISSA) : nearest_steps(grid, numbers, exact);
+            s->values[p][h] = pair[h], s->steps[p][h] = steps;
+            if (numbers == NORMAL_E4M3) smallest = smaller(smallest, size_of(steps));
+            if (!surveys) continue;
+            Ints counted, distance;
+            if (numbers == NORMAL_E4M3) {
+                counted = size_of(steps) < most;
+                distance = (Ints)exact - (Ints)steps;
+                EACH_LANE distance[k] = distance[k] < 0 ? -distance[k] : distance[k];
+                distance = (Ints)((Words)distance / ((1 << E4M3_SPARE) / DISTANCE_UNITS));
+            } else {
+                counted = (steps != zero) & (steps > least) & (steps < most);
+                if (has_zeros) counted &= pair[h] != 0;
+                distance = truncated(size_of(exact - steps) * (inverse_of_gap(gap_at(grid, numbers, exact)) * (float)DISTANCE_UNITS));
+            }
+            counts -= counted, distances += distance & counted;
+        }
+    }
+    if (numbers == NORMAL_E4M3 && any(smallest <= 1.0f / (1 << (E4M3_BIAS - 1)))) return 0;
+    if (surveys) survey[0] += total(counts), survey[1] += total(distances);
+    return 1;
+}
 
+/* Returns the kind of numbers that the steps are. */
+INLINED enum Numbers round_to_nearest(const Grid *grid, const Stretch *s, int64_t *survey) {
+    uint8_t padded[4 * STRETCH];
+    const uint8_t *values = in_whole_pairs(grid, s, grid->values, grid->value_bytes, padded);
+    EITHER_WAY(WIDE, grid->value_bytes == 4, EITHER_WAY(SURVEYS, survey,
+        if (!grid->mantissa_bits) {
+            EITHER_WAY(ZEROS, s->zeros, find_nearest(grid, INTEGERS, WIDE, ZEROS, values, s, SURVEYS, survey))
+            return INTEGERS;
+        }
+        if (grid->bits == 8 && !s->zeros && find_nearest(grid, NORMAL_E4M3, WIDE, 0, values, s, SURVEYS, survey))
+            return NORMAL_E4M3;
+        find_nearest(grid, FLOATS, WIDE, 1, values, s, SURVEYS, survey)))
+    return FLOATS;
+}
+
+/* These two are as in dithering.py. */
 INLINED Ints is_copy(Floats value, Floats exact) {
-    const Floats half = shortened(exact, 10, -14);
+    const Floats half = as_float16(exact);
     return (value == exact) | (value == as_bfloat16(exact)) | (value == half) | (value == as_bfloat16(half));
 }
 
@@ -22,115 +98,191 @@ INLINED Words mixed(Words key) {
     return (key ^ key >> 15) * 0x846CA68Bu;
 }
 
-/* A stretch of a row, with a scale and a zero point for each value. Short loops over it keep the processor busy. */
-enum { VECTORS = STRETCH / LANES };
-typedef struct {
-    Floats values[VECTORS], steps[VECTORS];
-    Floats scales[VECTORS + 1], zeros[VECTORS + 1], flags[VECTORS + 1]; /* a flag has all bits set, or none */
-    int vectors;
-} Stretch;
-
-INLINED void fill(Floats *array, int64_t from, int64_t stop, Floats value) {
-    for (int64_t i = from; i < stop; i += LANES) memcpy((float *)array + i, &value, sizeof value);
-}
-
-/* Returns whether any of its values is dithered. */
-INLINED int load_stretch(const Grid *grid, int64_t row, int64_t first, int64_t count, Stretch *s) {
-    const int64_t across = (grid->columns - 1) / grid->cell_columns + 1, at = row / grid->cell_rows * across;
-    int dithers = 0;
-    s->vectors = load_run(grid, row * grid->columns + first, count, s->values);
-    for (int64_t i = 0, cell = first / grid->cell_columns, stop; i < count; i = stop, cell++) {
-        stop = min64(count, (cell + 1) * grid->cell_columns - first);
-        fill(s->scales, i, stop, each(grid->scales[at + cell]));
-        fill(s->zeros, i, stop, each(grid->zeros ? grid->zeros[at + cell] : -0.0f));
-        if (!grid->dithers) continue;
-        dithers |= grid->dithers[row * across + cell];
-        fill(s->flags, i, stop, (Floats)((Ints){0} - grid->dithers[row * across + cell]));
-    }
-    if (count % LANES) fill(s->scales, count, count + 1, each(1)), fill(s->zeros, count, count + 1, each(0));
-    return dithers;
-}
-
-INLINED Floats decoded(const Stretch *s, int i, Floats steps) { return (steps - s->zeros[i]) * s->scales[i]; }
-
-INLINED void dither(const Grid *grid, int is_float, uint32_t first_key, Stretch *s) {
-    Floats places[VECTORS], thresholds[VECTORS];
-    Words keys = (Words){0, 1, 2, 3, 4, 5, 6, 7} + first_key;
-    for (int i = 0; i < s->vectors; i++, keys += LANES)
-        thresholds[i] = __builtin_convertvector((Ints)(mixed(keys) >> 8), Floats) * 0x1p-24f;
-    EITHER_WAY(FROM_BFLOAT16, grid->from_bfloat16, for (int i = 0; i < s->vectors; i++) {
-        const Floats point = decoded(s, i, s->steps[i]);
-        places[i] = (s->values[i] - (FROM_BFLOAT16 ? as_bfloat16(point) : point)) / s->scales[i];
-    })
-    for (int i = 0; i < s->vectors; i++) {
-        const Floats place = within_range(grid, s->steps[i] + places[i]), gap = gap_at(grid, is_float, place);
-        const Floats count = size_of(place) * inverse_of_gap(gap), below = __builtin_convertvector(truncated(count), Floats);
-        places[i] = with_sign((below + (Floats)((count - below > thresholds[i]) & (Ints)each(1))) * gap, place) + 0.0f;
-    }
-    const int outresolves_bfloat16 = !is_float && grid->most - grid->least > 128;
-    for (int i = 0; outresolves_bfloat16 && i < s->vectors; i++) {
-        const Floats exact = within_range(grid, s->values[i] / s->scales[i] + s->zeros[i]);
-        const Floats second = within_range(grid, s->steps[i] + choose(exact < s->steps[i], each(-1), each(1)));
-        places[i] = choose(is_copy(s->values[i], decoded(s, i, second)), second, places[i]);
-    }
-    for (int i = 0; i < s->vectors; i++) {
-        const Ints moves = ((Ints)places[i] != (Ints)s->steps[i]) & (Ints)s->flags[i];
-        if (any(moves)) s->steps[i] = choose(moves & ~is_copy(s->values[i], decoded(s, i, s->steps[i])), places[i], s->steps[i]);
-    }
-}
-
-INLINED void add_sums(const Grid *grid, int64_t first, int64_t count, const Stretch *s, Floats sums[SUMS]) {
-    for (int i = 0; i < s->vectors; i++) {
-        const Floats error = s->values[i] - decoded(s, i, s->steps[i]);
-        sums[0] += error * error, sums[1] += s->values[i] * s->values[i];
-    }
-    if (!grid->release) return;
-    Floats release[VECTORS];
-    load_run(&(Grid){.values = (const uint8_t *)grid->release, .value_bytes = 4}, first, count, release);
-    for (int i = 0; i < s->vectors; i++) {
-        const Ints counts = ~is_copy(s->values[i], release[i]) & (s->values[i] != 0);
-        const Floats change = (Floats)((Ints)(s->values[i] - release[i]) & counts);
-        sums[2] += (decoded(s, i, s->steps[i]) - release[i]) * change, sums[3] += change * change;
-    }
-}
-
-/* Stores the codes of the columns from `first` on. A row's last stretch also clears the rest of its words. */
-INLINED void store_stretch(const Grid *grid, int64_t row, int64_t first, int64_t count, const int32_t *wide) {
-    const int64_t bits = grid->packs ? grid->bits : 8, used = (count * bits + 7) / 8;
-    uint8_t codes[STRETCH + LANES], stream[STRETCH + 8], *out = grid->out + row * grid->out_row_bytes + first / 8 * bits;
-    for (int64_t i = 0; i < count; i++) (bits < 8 ? codes : out)[i] = (uint8_t)wide[i];
-    memset(codes + count, 0, LANES);
-    if (bits == 4) for (int64_t i = 0; i < used; i++) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
-    else if (bits < 8) pack_stream(codes, count, (int)bits, stream), memcpy(out, stream, used);
-    if (count < STRETCH) memset(out + used, 0, grid->out_row_bytes - first / 8 * bits - used);
-}
-
-INLINED void round_rows(const Grid *shared, int is_float, double sums[SUMS]) {
-    const Grid own = *shared, *grid = &own; /* so that no store can change it */
-    Stretch stretch = {.vectors = 0}, *s = &stretch;
-    Ints codes[VECTORS];
-    for (int64_t row = 0; row < grid->rows; row++) {
-        const uint32_t row_key = mixed((Words){0} + (uint32_t)(grid->first_key + row))[0];
-        Floats lanes[SUMS] = {{0}};
-        for (int64_t first = 0; first < grid->columns; first += STRETCH) {
-            const int64_t count = min64(STRETCH, grid->columns - first);
-            const int dithers = load_stretch(grid, row, first, count, s);
-            for (int i = 0; i < s->vectors; i++)
-                s->steps[i] = nearest_steps(grid, is_float, within_range(grid, s->values[i] / s->scales[i] + s->zeros[i]));
-            if (dithers) dither(grid, is_float, row_key + (uint32_t)(grid->left + first), s);
-            for (int i = 0; i < s->vectors; i++) codes[i] = codes_of(grid, is_float, s->steps[i]);
-            add_sums(grid, row * grid->columns + first, count, s, lanes);
-            store_stretch(grid, row, first, count, (const int32_t *)codes);
+/* Rounds each place away from zero if its fraction of a gap is above its threshold. */
+INLINED void round_places(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t row_key, Floats (*moved)[2]) {
+    Words keys;
+    EACH_LANE keys[k] = 2 * k;
+    keys += row_key + (uint32_t)(grid->left + s->first);
+    for (int p = 0; p < s->pairs; p++, keys += PAIR)
+        BOTH {
+            const Floats place = s->places[p][h];
+            const Words hash = mixed(keys + h);
+            if (numbers == NORMAL_E4M3) { /* the fraction carries into the code */
+                const uint32_t fraction_mask = (1 << E4M3_SPARE) - 1;
+                moved[p][h] = (Floats)(((Words)place + fraction_mask - (hash >> (32 - E4M3_SPARE))) & ~fraction_mask);
+                continue;
+            }
+            const Floats gap = gap_at(grid, numbers, place), count = size_of(place) * inverse_of_gap(gap), below = whole_part(count);
+            const Floats size = (below + only(count - below > floats_of((Ints)(hash >> 8)) * 0x1p-24f, each(1))) * gap;
+            moved[p][h] = numbers == FLOATS ? with_sign(size, place) + 0.0f : with_sign(size, place);
         }
-        for (int sum = 0; sum < SUMS; sum++)
-            for (int k = 0; k < LANES; k++) sums[sum] += lanes[sum][k];
+}
+
+INLINED void dither_in_general(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t row_key) {
+    EITHER_WAY(FROM_BFLOAT16, grid->from_bfloat16, EACH_PAIR(s) BOTH {
+        const Floats point = decoded(s, p, s->steps[p][h]), change = s->values[p][h] - (FROM_BFLOAT16 ? as_bfloat16(point) : point);
+        s->places[p][h] = within_range(grid, s->steps[p][h] + change / scale_of(s, p));
+    })
+    EITHER_WAY(FLOAT, numbers != INTEGERS, round_places(grid, FLOAT ? FLOATS : INTEGERS, s, row_key, s->places))
+    if (numbers == INTEGERS && grid->most - grid->least > 128) /* the grid outresolves bfloat16 */
+        EACH_PAIR(s) BOTH {
+            const Floats value = s->values[p][h], steps = s->steps[p][h];
+            const Floats exact = within_range(grid, value / scale_of(s, p) + zero_of(s, p));
+            const Floats second = within_range(grid, steps + choose(exact < steps, each(-1), each(1)));
+            s->places[p][h] = choose(is_copy(value, decoded(s, p, second)), second, s->places[p][h]);
+        }
+    EACH_PAIR(s) {
+        if (!s->dithers[p >> s->shift]) continue;
+        BOTH s->steps[p][h] = choose(is_copy(s->values[p][h], decoded(s, p, s->steps[p][h])), s->steps[p][h], s->places[p][h]);
     }
 }
 
-void VARIANT(encode_rows)(const Grid *grid, double sums[SUMS]) {
-#if defined(HAS_AVX2_KERNEL) && defined(IS_AVX2_VARIANT)
-    if (__builtin_cpu_supports("avx512f") && encode_avx512(grid, sums)) return;
-    if (__builtin_cpu_supports("fma") && encode_avx2(grid, sums)) return;
+/* In the usual case the values are bfloat16, and began as the grid's points in bfloat16. Such a copy has no change, and
+   so stays. Only one that came by way of float16 needs a test, and none does if float16 holds every point. */
+INLINED void dither_as_usual(const Grid *grid, enum Numbers numbers, int fits_float16, const Stretch *s, uint32_t row_key) {
+    EACH_PAIR(s) BOTH {
+        const Floats scale = scale_of(s, p), value = s->values[p][h], steps = s->steps[p][h], point = steps * scale;
+        Floats change = value - split(point, 7);
+        if (!fits_float16) {
+            const Floats binade = binade_of(point, -14), lever = each(INTEGER_LEVER / (1 << 10));
+            const Floats half = multiply_add(binade, -lever, multiply_add(binade, lever, point));
+            change = only(value != split(half, 7), change);
+        }
+        s->places[p][h] = within_range(grid, steps + change / scale);
+    }
+    round_places(grid, numbers, s, row_key, s->steps);
+}
+
+INLINED void dither(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t row_key) {
+    int is_usual = grid->value_bytes == 2 && grid->from_bfloat16 && !s->zeros, dithers = 0;
+    int fits_float16 = grid->least >= -8 && grid->most <= 8; /* three bits of a step and eight of a scale */
+    for (int cell = 0; cell <= (s->pairs - 1) >> s->shift; cell++) {
+        const uint32_t size = as_bits(s->scales[cell]) & SIZE_MASK;
+        dithers |= s->dithers[cell];
+        is_usual &= s->dithers[cell] & (size > as_bits(0x1p-60f)) & (size < as_bits(0x1p60f));
+        fits_float16 &= !(size & 0xFFFF) & (size >= as_bits(0x1p-17f));
+    }
+    if (is_usual && numbers == NORMAL_E4M3) {
+        dither_as_usual(grid, NORMAL_E4M3, 0, s, row_key);
+    } else if (is_usual && numbers == INTEGERS && grid->most - grid->least <= 128) {
+        EITHER_WAY(FITS, fits_float16, dither_as_usual(grid, INTEGERS, FITS, s, row_key))
+    } else if (dithers) {
+        dither_in_general(grid, numbers, s, row_key);
+    }
+}
+
+INLINED void add_sums(const Grid *grid, const Stretch *s, double *sums) {
+    const int last = s->pairs - 1;
+    for (int i = s->count - last * PAIR; i < PAIR; i++) s->steps[last][i % 2][i / 2] = zero_of(s, last)[0]; /* padding */
+    Floats errors[2] = {{0}}, sizes[2] = {{0}}, kept = {0}, changes = {0};
+    EITHER_WAY(ZEROS, s->zeros, EACH_PAIR(s) BOTH {
+        const Floats value = s->values[p][h], steps = s->steps[p][h];
+        const Floats error = value - (ZEROS ? decoded(s, p, steps) : steps * scale_of(s, p));
+        errors[h] = multiply_add(error, error, errors[h]), sizes[h] = multiply_add(value, value, sizes[h]);
+    })
+    sums[0] += total_of_floats(errors[0] + errors[1]), sums[1] += total_of_floats(sizes[0] + sizes[1]);
+    if (!grid->release) return;
+    uint8_t padded[4 * STRETCH];
+    const uint8_t *releases = in_whole_pairs(grid, s, grid->release, 4, padded);
+    EACH_PAIR(s) {
+        Floats release[2];
+        load_pair(releases + 4 * p * PAIR, 1, release);
+        BOTH {
+            const Floats value = s->values[p][h], change = only(~is_copy(value, release[h]) & (value != 0), value - release[h]);
+            kept += (decoded(s, p, s->steps[p][h]) - release[h]) * change, changes += change * change;
+        }
+    }
+    sums[2] += total_of_floats(kept), sums[3] += total_of_floats(changes);
+}
+
+/* Returns a pair's codes. Each lane has an even one at its bottom, and the next `pitch` bits above that. */
+INLINED Words codes_of(const Grid *grid, enum Numbers numbers, const Floats steps[2], int pitch) {
+    const uint32_t both = 1 + (1u << pitch), sign = 1u << (grid->bits - 1);
+    if (numbers == INTEGERS) { /* lifting signed codes keeps the two from borrowing, and flips their top bits */
+        const uint32_t lift = grid->least + grid->offset < 0 ? sign : 0;
+        const Words sum = (Words)truncated(multiply_add(steps[1], each((float)(1 << pitch)), steps[0]));
+        return (sum + (lift + (uint32_t)grid->offset) * both) ^ lift * both;
+    }
+    if (numbers == NORMAL_E4M3) { /* the pitch is 16 */
+        const Words halves = (Words)steps[0] >> 16 | (Words)steps[1];
+        const Words sizes = (halves >> (E4M3_SPARE - 16)) - ((127 - E4M3_BIAS) << E4M3_MANTISSA) * both;
+        return (sizes & 0x7F * both) | (halves >> 8 & 0x80 * both);
+    }
+    Words codes[2];
+    BOTH {
+        const int32_t least_exponent = (int32_t)grid->least_exponent, spare = 23 - (int32_t)grid->mantissa_bits;
+        const Ints count = truncated(size_of(steps[h]) * inverse_of_gap(gap_at(grid, 1, steps[h])));
+        const Ints above = ((Ints)binade_of(steps[h], least_exponent) - ((127 + least_exponent) << 23)) >> spare;
+        codes[h] = (Words)(count + above) | ((Words)((Ints)steps[h] >> 31) & sign);
+    }
+    return codes[0] | codes[1] << pitch;
+}
+
+/* Writes a byte for each code, or with `pairs_up` one for each two. */
+INLINED void store_codes(const Grid *grid, enum Numbers numbers, const Stretch *s, int pairs_up, uint8_t *restrict out) {
+    union {
+        Words vectors[PAIRS];
+        uint32_t words[STRETCH / 2];
+        uint16_t halves[STRETCH];
+    } codes;
+    const int pitch = pairs_up ? 4 : 16;
+    if (numbers == INTEGERS) EACH_PAIR(s) codes.vectors[p] = codes_of(grid, INTEGERS, s->steps[p], pitch);
+    else if (numbers == FLOATS) EACH_PAIR(s) codes.vectors[p] = codes_of(grid, FLOATS, s->steps[p], pitch);
+    else EACH_PAIR(s) codes.vectors[p] = codes_of(grid, NORMAL_E4M3, s->steps[p], 16);
+    if (pairs_up) for (int64_t i = 0; i < s->count / 2; i++) out[i] = (uint8_t)codes.words[i];
+    else for (int64_t i = 0; i < s->count; i++) out[i] = (uint8_t)codes.halves[i];
+}
+
+/* Codes that do not fill whole bytes wait in `waiting`, up to the end of the row or a multiple of STRETCH. */
+INLINED void write_stretch(const Grid *grid, enum Numbers numbers, const Stretch *s, uint8_t *waiting) {
+    const int64_t bits = grid->packs ? grid->bits : 8, stop = s->first + s->count;
+    uint8_t *row = grid->out + s->row * grid->out_row_bytes;
+    if (bits == 8) {
+        store_codes(grid, numbers, s, 0, row + s->first);
+    } else if (bits == 4 && (grid->columns | grid->cell_columns) % 2 == 0) {
+        store_codes(grid, numbers, s, 1, row + s->first / 2);
+    } else {
+        const int64_t start = s->first - s->first % STRETCH;
+        store_codes(grid, numbers, s, 0, waiting + s->first - start);
+        if (stop % STRETCH && stop < grid->columns) return;
+        uint8_t stream[STRETCH + 8];
+        memset(waiting + stop - start, 0, 8);
+        pack_stream(waiting, stop - start, (int)bits, stream);
+        memcpy(row + start / 8 * bits, stream, ((stop - start) * bits + 7) / 8);
+    }
+    const int64_t used = (stop * bits + 7) / 8;
+    if (stop == grid->columns && used < grid->out_row_bytes) memset(row + used, 0, grid->out_row_bytes - used);
+}
+
+void VARIANT(round_rows)(const Grid *shared, int64_t *survey, double *sums) {
+    const Grid own = *shared, *grid = &own; /* so that no store can change it */
+    const int64_t width = grid->cell_columns, across = cells_across(grid);
+#if defined(VECTOR) && LANES == 8
+    if (width % (2 * PAIR) == 0 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
+        round_rows_avx512(shared, survey, sums);
+        return;
+    }
 #endif
-    EITHER_WAY(FLOAT, grid->mantissa_bits, round_rows(grid, FLOAT, sums))
+    /* A stretch has whole cells if their width is a power of two. Otherwise it ends with its cell. */
+    const int has_whole_cells = width >= PAIR && STRETCH % width == 0;
+    Vectors vectors;
+    uint8_t waiting[STRETCH + 8];
+    Stretch stretch = {.values = vectors.values, .steps = vectors.steps, .places = vectors.places}, *s = &stretch;
+    s->shift = __builtin_ctzll(has_whole_cells ? width / PAIR : PAIRS);
+    for (s->row = 0; s->row < grid->rows; s->row++) {
+        const uint32_t row_key = mixed((Words){0} + (uint32_t)(grid->first_key + s->row))[0];
+        const int64_t first_cell = s->row / grid->cell_rows * across;
+        for (s->first = 0; s->first < grid->columns; s->first += s->count) {
+            const int64_t cell = s->first / width;
+            s->count = min64(grid->columns - s->first, STRETCH - s->first % STRETCH);
+            if (!has_whole_cells) s->count = min64(s->count, (cell + 1) * width - s->first);
+            s->pairs = (int)((s->count + PAIR - 1) / PAIR);
+            s->scales = grid->scales + first_cell + cell;
+            s->zeros = grid->zeros ? grid->zeros + first_cell + cell : NULL;
+            const enum Numbers numbers = round_to_nearest(grid, s, survey ? survey + 2 * s->row : NULL);
+            if (grid->dithers) s->dithers = grid->dithers + s->row * across + cell, dither(grid, numbers, s, row_key);
+            if (grid->out) write_stretch(grid, numbers, s, waiting);
+            if (sums) add_sums(grid, s, sums);
+        }
+    }
 }

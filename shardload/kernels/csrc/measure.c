@@ -1,60 +1,69 @@
-/* What the quantizer measures before it picks a grid: each cell's range, and how near each row is to a grid. */
+/* What the quantizer measures before it picks a grid: each cell's range, and whether all values are finite. */
 #include "lanes.h"
 
-enum { AHEAD_BYTES = 4096, DISTANCE_UNITS = 4096 };
+enum { AHEAD_BYTES = 4096, LINE_BYTES = 64, STREAMS = 4 };
 
 /* As integers, positive floats are in order, and so are negative ones without their sign. A NaN beats any number. */
 #define WIDEN_EXTREMES(Signed, Unsigned, shift)                                         \
     {                                                                                   \
-        const Signed *run = (const Signed *)grid->values + row * grid->columns + first; \
+        const Signed *run = (const Signed *)values;                                     \
         Signed high = 0;                                                                \
         Unsigned low = 0;                                                               \
         for (int64_t i = 0; i < count; i++)                                             \
             high = run[i] > high ? run[i] : high, low = (Unsigned)run[i] > low ? (Unsigned)run[i] : low; \
-        highest = (uint32_t)high << shift, lowest = (uint32_t)low << shift;             \
+        *highest = (uint32_t)high << shift, *lowest = (uint32_t)low << shift;           \
     }
 
-void VARIANT(find_extremes)(const Grid *grid, uint32_t *lows, uint32_t *highs) {
-    const int64_t across = (grid->columns - 1) / grid->cell_columns + 1;
+INLINED void extremes_of(const uint8_t *values, int64_t count, int is_wide, uint32_t *lowest, uint32_t *highest) {
+#if defined(VECTOR) && LANES == 8
+    if (!is_wide && count % PAIR == 0) { /* one instruction finds the least of eight, and so the greatest of their inverses */
+        __m256i high = {0}, low = {0};
+        for (int64_t i = 0; i < count; i += PAIR) {
+            const __m256i halves = (__m256i)load_floats(values + 2 * i);
+            high = _mm256_max_epi16(high, halves), low = _mm256_max_epu16(low, halves);
+        }
+        const __m256i inverses = ~_mm256_max_epu16(_mm256_permute2x128_si256(low, high, 0x21), _mm256_blend_epi32(low, high, 0xF0));
+        *lowest = ~(uint32_t)_mm_cvtsi128_si32(_mm_minpos_epu16(_mm256_castsi256_si128(inverses))) << 16;
+        *highest = ~(uint32_t)_mm_cvtsi128_si32(_mm_minpos_epu16(_mm256_extracti128_si256(inverses, 1))) << 16;
+        return;
+    }
+#endif
+    if (is_wide) WIDEN_EXTREMES(int32_t, uint32_t, 0) else WIDEN_EXTREMES(int16_t, uint16_t, 16)
+}
+
+void VARIANT(find_extremes)(const Grid *shared, uint32_t *lows, uint32_t *highs) {
+    const Grid own = *shared, *grid = &own; /* so that no store can change it */
+    const int64_t across = cells_across(grid);
+    const uint8_t *values = grid->values;
     for (int64_t row = 0; row < grid->rows; row++)
         for (int64_t first = 0, at = row / grid->cell_rows * across; first < grid->columns; first += grid->cell_columns, at++) {
-            const int64_t count = min64(grid->cell_columns, grid->columns - first);
+            const int64_t count = min64(grid->cell_columns, grid->columns - first), bytes = count * grid->value_bytes;
             uint32_t highest, lowest;
             /* The hardware's own prefetching stops at each page. */
-            const uint8_t *ahead = grid->values + (row * grid->columns + first) * grid->value_bytes + AHEAD_BYTES;
-            for (int64_t i = 0; i < min64(count * grid->value_bytes, AHEAD_BYTES); i += 64) __builtin_prefetch(ahead + i);
-            if (grid->value_bytes == 2) WIDEN_EXTREMES(int16_t, uint16_t, 16) else WIDEN_EXTREMES(int32_t, uint32_t, 0)
-            if (highest > highs[at]) highs[at] = highest;
-            if (lowest > 0x80000000 && lowest > lows[at]) lows[at] = lowest;
+            for (int64_t i = 0; i < min64(bytes, AHEAD_BYTES); i += LINE_BYTES) __builtin_prefetch(values + AHEAD_BYTES + i);
+            extremes_of(values, count, grid->value_bytes == 4, &lowest, &highest);
+            lowest = lowest > 0x80000000 ? lowest : 0;
+            highs[at] = highest > highs[at] ? highest : highs[at];
+            lows[at] = lowest > lows[at] ? lowest : lows[at];
+            values += bytes;
         }
 }
 
-/* dithering.py defines the two sums. */
-INLINED void survey_rows(const Grid *shared, int is_float, int64_t *sums) {
-    const Grid own = *shared, *grid = &own; /* so that no store can change it */
-    const int64_t across = (grid->columns - 1) / grid->cell_columns + 1;
-    Floats run[STRETCH / LANES];
-    for (int64_t row = 0; row < grid->rows; row++, sums += 2) {
-        Ints counts = {0}, distances = {0};
-        for (int64_t first = 0, count, unsummed = 0, cell = 0; first < grid->columns; first += count) {
-            cell += first == (cell + 1) * grid->cell_columns;
-            count = min64(STRETCH, min64(grid->columns, (cell + 1) * grid->cell_columns) - first);
-            const int64_t at = row / grid->cell_rows * across + cell;
-            const Floats scale = each(grid->scales[at]), zero = each(grid->zeros ? grid->zeros[at] : -0.0f);
-            const int vectors = load_run(grid, row * grid->columns + first, count, run);
-            for (int i = 0; i < vectors; i++) {
-                const Floats x = within_range(grid, run[i] / scale + zero), steps = nearest_steps(grid, is_float, x);
-                const Ints counted = (run[i] != 0) & (steps != zero) & (steps > (float)grid->least) & (steps < (float)grid->most);
-                const Floats distance = size_of(x - steps) * inverse_of_gap(gap_at(grid, is_float, x));
-                counts -= counted, distances += truncated(distance * (float)DISTANCE_UNITS) & counted;
-            }
-            if ((unsummed += count) < 1 << 16 && first + count < grid->columns) continue;
-            sums[0] += total(counts), sums[1] += total(distances);
-            counts = distances = (Ints){0}, unsummed = 0;
+/* Adding one to an exponent of all ones carries into the sign. Memory is quicker to read in several places at once. */
+int VARIANT(is_finite)(const uint8_t *floats, int64_t bytes, uint32_t exponents) {
+    const uint32_t ones = exponents & ~(exponents << 1), signs = exponents + ones;
+    const int64_t stream_bytes = bytes / STREAMS / LINE_BYTES * LINE_BYTES;
+    Words carries = {0};
+    for (int64_t at = 0; at < stream_bytes; at += LINE_BYTES)
+        for (int stream = 0; stream < STREAMS; stream++) {
+            const uint8_t *line = floats + stream * stream_bytes + at;
+            __builtin_prefetch(line + AHEAD_BYTES / STREAMS);
+            for (int i = 0; i < LINE_BYTES; i += sizeof carries) carries |= ((Words)load_floats(line + i) & exponents) + ones;
         }
+    for (int64_t at = STREAMS * stream_bytes; at < bytes; at += sizeof carries) {
+        Words rest = {0};
+        memcpy(&rest, floats + at, min64(sizeof rest, bytes - at));
+        carries |= (rest & exponents) + ones;
     }
-}
-
-void VARIANT(survey_grid)(const Grid *grid, int64_t *sums) {
-    EITHER_WAY(FLOAT, grid->mantissa_bits, survey_rows(grid, FLOAT, sums))
+    return !any((carries & signs) != 0);
 }

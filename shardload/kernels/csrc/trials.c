@@ -22,6 +22,17 @@ typedef struct {
     Ints biases, misses;
 } Sums;
 
+/* Loads up to RUN values from the element `first` on. Zeros follow them, up to a multiple of SEVERAL vectors. */
+INLINED int load_run(const Grid *grid, int64_t first, int64_t count, Floats *run) {
+    const int64_t size = grid->value_bytes, vectors = (count + SEVERAL * LANES - 1) / (SEVERAL * LANES) * SEVERAL;
+    const uint8_t *values = grid->values + first * size;
+    uint8_t padded[4 * RUN];
+    if (count < vectors * LANES) values = memcpy(memset(padded, 0, sizeof padded), values, count * size);
+    if (size == 4) memcpy(run, values, vectors * sizeof *run);
+    else for (int i = 0; i < vectors; i += 2) load_pair(values + 2 * LANES * i, 0, run + i);
+    return (int)vectors;
+}
+
 /* Each lane adds up the costs on its own scale and zero point. With `shares_values`, all lanes take the same values.
    Several vectors go through each stage together, since one stage must wait for the last. */
 #define EACH_OF_SEVERAL _Pragma("GCC unroll 4") for (int k = 0; k < SEVERAL; k++)
@@ -50,29 +61,30 @@ INLINED Sums sums_of(const Grid *grid, Mode mode, int counts_misses, int shares_
 }
 
 /* Eight trials of one cell, from `first` on. The last trial fills any lanes that are left. */
-INLINED Floats eight_trials(const float *terms, const Trials *trials, int64_t first, int64_t cells) {
+INLINED Floats eight_trials(const float *terms, const Trials *trials, int64_t first) {
     Floats found = each(-0.0f);
-    for (int k = 0; terms && k < LANES; k++) found[k] = terms[min64(first + k, trials->count - 1) * cells];
+    for (int k = 0; terms && k < LANES; k++) found[k] = terms[min64(first + k, trials->count - 1) * trials->stride];
     return found;
 }
 
 /* A vector has eight values for a plain trial. For the searched ones it has one value, for eight trials. */
-INLINED void add_costs(const Grid *grid, const Trials *trials, Mode mode, int64_t at, int64_t cells, const Floats *run,
-                       int vectors, int64_t *costs) {
+INLINED void add_costs(const Grid *grid, const Trials *trials, Mode mode, int64_t at, const Floats *run, int vectors,
+                       int64_t *costs) {
+    const int64_t stride = trials->stride;
     const Floats unit = each(trials->units[at]), most = each((float)trials->most_error);
     const float *scales = grid->scales + at, *zeros = grid->zeros ? grid->zeros + at : NULL;
     Floats coarse[RUN / LANES];
     Ints sizes = {0};
-    for (int i = 0; mode.searching && (i < vectors || i % SEVERAL); i++) {
+    for (int i = 0; mode.searching && i < vectors; i++) {
         coarse[i] = clamped(run[i] * unit * 0x1p-4f, -most / 2, most / 2);
         sizes += truncated(coarse[i] * coarse[i]);
     }
     for (int64_t trial = 0; trial < trials->plain; trial++) {
-        if (trial == 1 && !mode.searching && scales[cells] == scales[0] && (!zeros || zeros[cells] == zeros[0])) {
+        if (trial == 1 && !mode.searching && scales[stride] == scales[0] && (!zeros || zeros[stride] == zeros[0])) {
             costs[1] = costs[0];
             continue;
         }
-        const Floats scale = each(scales[trial * cells]), zero = each(zeros ? zeros[trial * cells] : -0.0f);
+        const Floats scale = each(scales[trial * stride]), zero = each(zeros ? zeros[trial * stride] : -0.0f);
         EITHER_WAY(REFERENCE, trial == 0 && trials->has_reference,
             const Sums sums = sums_of(grid, mode, REFERENCE, 0, run, coarse, vectors, scale, zero, unit, most);
             costs[trial] += (uint32_t)total((Ints)sums.errors);
@@ -82,7 +94,7 @@ INLINED void add_costs(const Grid *grid, const Trials *trials, Mode mode, int64_
     if (!mode.searching) return;
     costs[size_at(trials)] += total(sizes);
     for (int64_t first = trials->plain; first < trials->count; first += LANES) {
-        const Floats scale = eight_trials(scales, trials, first, cells), zero = eight_trials(zeros, trials, first, cells);
+        const Floats scale = eight_trials(scales, trials, first), zero = eight_trials(zeros, trials, first);
         const Sums sums = sums_of(grid, mode, 0, 1, run, coarse, vectors, scale, zero, unit, most);
         for (int k = 0; k < min64(LANES, trials->count - first); k++)
             costs[first + k] += sums.errors[k], costs[bias_at(trials, first + k)] += sums.biases[k];
@@ -110,7 +122,6 @@ static uint8_t best_of(const Trials *trials, const int64_t *costs) {
 INLINED void try_cells(const Grid *shared, const Trials *shared_trials, Mode mode) {
     const Grid own = *shared, *grid = &own; /* so that no store can change these */
     const Trials own_trials = *shared_trials, *trials = &own_trials;
-    const int64_t down = (grid->rows - 1) / grid->cell_rows + 1, across = (grid->columns - 1) / grid->cell_columns + 1;
     const int64_t width = mode.searching ? size_at(trials) + 1 : misses_at(trials) + 1;
     int64_t costs[2 * MOST_TRIALS + 2];
     Floats run[RUN / LANES];
@@ -122,8 +133,7 @@ INLINED void try_cells(const Grid *shared, const Trials *shared_trials, Mode mod
             for (int64_t row = top; row < bottom; row++)
                 for (int64_t first = left; first < right; first += RUN) {
                     const int vectors = load_run(grid, row * grid->columns + first, min64(RUN, right - first), run);
-                    for (int i = vectors; i % SEVERAL; i++) run[i] = each(0);
-                    add_costs(grid, trials, mode, at, down * across, run, vectors, costs);
+                    add_costs(grid, trials, mode, at, run, vectors, costs);
                 }
             if (trials->costs) memcpy(trials->costs + at * width, costs, width * sizeof *costs);
             else trials->winners[at] = best_of(trials, costs);
