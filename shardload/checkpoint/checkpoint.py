@@ -3,7 +3,7 @@
 import copy
 import difflib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
@@ -20,6 +20,7 @@ from shardload.checkpoint.precision import Float32
 from shardload.checkpoint.sizes import check_sizes, check_widths
 from shardload.checkpoint.stream import Selection, Stream, closed_at_exit, selected_tensors, stream_among
 from shardload.checkpoint.weight import Weight
+from shardload.checkpoint.weight_table import WeightTable
 from shardload.core.calls import Call
 from shardload.core.compile import Copy
 from shardload.core.destinations import Device, resolve_device
@@ -48,7 +49,7 @@ class Checkpoint:
         config: dict[str, Any],
         modelopt_config: dict[str, Any],
         files: dict[str, File],
-        weights: dict[str, Weight],
+        weights: WeightTable | dict[str, Weight],
         *,
         has_own_config: bool = True,
         adapter_directory: Directory | None = None,
@@ -66,19 +67,21 @@ class Checkpoint:
             must_be_whole: Whether it must hold all of its model. One file, or some tensors, may hold a part.
             is_salvaged: Whether `weights` are only the sound ones, of a checkpoint whose problems have been listed.
         """
+        if isinstance(weights, dict):
+            weights = WeightTable(weights)
         self.source, self.directory, self.files = source, directory, files
         self.config, self.modelopt_config = config, modelopt_config
         self.model_config = ModelConfig(config)
         self.expert_counts: dict[str, int] = {}
         if not is_salvaged:
-            self.expert_counts = count_experts(weights.values(), self.model_config)
-            check_widths(weights.values(), self.model_config)
+            self.expert_counts = count_experts(weights, self.model_config)
+            check_widths(weights.samples.values(), self.model_config)
         self._weights = weights
         self._has_own_config = has_own_config
         self._adapter_directory = adapter_directory
         self._is_stored = is_stored
         self._needs_whole_check = must_be_whole
-        self._float32 = Float32(self.model_config, weights.values())
+        self._float32 = Float32(self.model_config, weights.samples.values())
         self._allowed = allowed_now()
 
     @property
@@ -168,6 +171,10 @@ class Checkpoint:
         return f"Checkpoint({self.source!r}, {len(self._weights)} weights)"
 
 
+def table_of(checkpoint: Checkpoint) -> WeightTable:
+    return checkpoint._weights
+
+
 def has_own_config(checkpoint: Checkpoint) -> bool:
     """Return whether a checkpoint's `config` is what its directory's config.json says."""
     return checkpoint._has_own_config
@@ -191,14 +198,15 @@ def revised(
     result.config, result.model_config = config, ModelConfig(config)
     result._has_own_config = checkpoint._has_own_config and config == checkpoint.config
     if dropped:
-        result._weights = {name: weight for name, weight in checkpoint._weights.items() if name not in dropped}
+        kept = {name: weight for name, weight in checkpoint._weights.items() if name not in dropped}
+        result._weights = WeightTable(kept)
     if added:
         unused_signature = 1 + max(0, *(weight.signature for weight in checkpoint._weights.values()))
         new = {weight.name: replace(weight, signature=unused_signature + weight.signature) for weight in added}
         files = (part.file for weight in added for part in weight.parts.values())
         result.files = checkpoint.files | {f"added {file.name}": file for file in files}
-        result._weights = result._weights | new
-        result.expert_counts = count_experts(result._weights.values(), result.model_config)
+        result._weights = WeightTable(dict(result._weights.items()) | new)
+        result.expert_counts = count_experts(result._weights, result.model_config)
         result._float32 = Float32(result.model_config, result._weights.values())
     return result
 
@@ -222,7 +230,7 @@ def check_whole(checkpoint: Checkpoint, needs_head: bool = True) -> None:
     if not checkpoint._needs_whole_check:
         return
     # A layer's experts are alike, and opening has counted them.
-    weights = [weight for weight in checkpoint._weights.values() if not weight.role.expert]
+    weights = [weight for weight in checkpoint._weights.samples.values() if not weight.role.expert]
     try:
         check_sizes(weights, checkpoint.model_config)
         check_complete(weights, checkpoint.model_config, needs_head=needs_head)
@@ -236,13 +244,13 @@ def check_whole(checkpoint: Checkpoint, needs_head: bool = True) -> None:
 def check_same_on_all_ranks(checkpoint: Checkpoint, comm: Communicator) -> None:
     """Refuse ranks that have each opened another model. All must call this."""
     files = checkpoint.files if checkpoint._is_stored else {}
-    compare_copies(comm, files, checkpoint._weights.values())
+    compare_copies(comm, files, checkpoint._weights)
 
 
 def resolve_dtype(checkpoint: Checkpoint, dtype: torch.dtype | None) -> torch.dtype:
     """Return the dtype that was asked for, else the config's, else that of most of the stored floats."""
     if dtype is None:
-        return checkpoint.model_config.dtype or _commonest_dtype(checkpoint._weights.values())
+        return checkpoint.model_config.dtype or _commonest_dtype(checkpoint._weights)
     if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES.values():
         raise LayoutError(f"dtype must be torch.bfloat16, float16, float32 or float64, not {dtype!r}.")
     return dtype
@@ -259,10 +267,10 @@ def delivered_dtype(checkpoint: Checkpoint, weight: Weight, dtype: torch.dtype) 
     return dtype
 
 
-def _commonest_dtype(weights: Iterable[Weight]) -> torch.dtype:
+def _commonest_dtype(weights: WeightTable) -> torch.dtype:
     sizes: Counter[torch.dtype] = Counter()
-    for weight in weights:
+    for weight in weights.samples.values():
         for part in weight.parts.values():
             if part.dtype in FLOAT_DTYPES.values():
-                sizes[part.dtype] += part.nbytes
+                sizes[part.dtype] += part.nbytes * len(weights.like(weight))
     return max(sizes, key=sizes.__getitem__, default=torch.bfloat16)

@@ -24,7 +24,7 @@ _SAMPLES, _SAMPLE_BYTES = 8, 4096
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
 
 
-def compare_copies(comm: Communicator, files: Mapping[str, File], weights: Iterable[Weight]) -> None:
+def compare_copies(comm: Communicator, files: Mapping[str, File], weights: Mapping[str, Weight]) -> None:
     """Raise on all ranks if two of them see different values under one file's name. All must call this."""
     if comm.size == 1:
         return
@@ -33,7 +33,7 @@ def compare_copies(comm: Communicator, files: Mapping[str, File], weights: Itera
     if not readers:
         return
     own = {name: files[name] for name, ranks in readers.items() if comm.rank in ranks}
-    _take_fingerprints([file for file in own.values() if file.fingerprint is None], weights, comm)
+    _take_fingerprints([file for file in own.values() if file.fingerprint is None], weights.values(), comm)
     report = (socket.gethostname(), {name: file.fingerprint for name, file in own.items()})
     hosts, fingerprints = zip(*comm.gather(report, tuple[str, dict[str, bytes]]), strict=True)
     for name, (first, *others) in readers.items():

@@ -2,9 +2,10 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from shardload.checkpoint.weight import Weight
+from shardload.checkpoint.weight_table import WeightTable
 from shardload.errors import CheckpointError, Problems, listing
 from shardload.families.config import ModelConfig
 from shardload.families.cuts import Stack
@@ -26,11 +27,11 @@ def own_stacking(weight: Weight) -> str | None:
     return cut.stacking if isinstance(cut, Stack) else None
 
 
-def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Problems | None = None) -> dict[str, int]:
+def count_experts(weights: WeightTable, model: ModelConfig, problems: Problems | None = None) -> dict[str, int]:
     """Return the number of experts in each `<experts>` module, and check that none is missing."""
     modules: dict[str, list[Weight]] = {}
     routed: dict[str, int] = {}
-    for weight in weights:
+    for weight in weights.samples.values():
         role = weight.role
         if role.kind is Kind.EXPERTS and (role.expert is not None or is_stacked(weight)):
             modules.setdefault(role.block, []).append(weight)
@@ -40,11 +41,11 @@ def count_experts(weights: Iterable[Weight], model: ModelConfig, problems: Probl
     counts = {}
     for module, members in modules.items():
         router_rows = routed.get(module.rpartition(".")[0])
-        counts[module] = attempt(_count, module, members, router_rows, model) or 0
+        counts[module] = attempt(_count, weights, module, members, router_rows, model) or 0
     return counts
 
 
-def _count(module: str, members: list[Weight], routed: int | None, model: ModelConfig) -> int:
+def _count(weights: WeightTable, module: str, members: list[Weight], routed: int | None, model: ModelConfig) -> int:
     """Return one module's number of experts. `routed` is the number that its router has, if it has one."""
     model = model.of_layer(members[0].role)
     stacks = {weight.name: weight.shape[0] for weight in members if weight.role.expert is None}
@@ -61,7 +62,7 @@ def _count(module: str, members: list[Weight], routed: int | None, model: ModelC
         role = weight.role
         if role.expert is not None and role.leaf in ("weight", "bias"):
             suffix = weight.name[len(module) + 1 :].partition(".")[2]  # such as "up_proj.weight"
-            experts_by_suffix[suffix].add(role.expert)
+            experts_by_suffix[suffix].update(weights.experts_like(weight))
     numbered = [max(experts) + 1 for experts in experts_by_suffix.values()]
     stored = max([*stacks.values(), *numbered], default=0)
     # A layer may have another count than the config's, if its router agrees.

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from shardload.errors import listing, warn
 from shardload.families.names import TOWER_WORDS
 from shardload.storage.folder import is_usual_file
-from shardload.storage.header import StoredTensor
+from shardload.storage.table import TensorTable
 
-Headers = Mapping[str, dict[str, StoredTensor]]
+Headers = Mapping[str, TensorTable]
 """The tensors of each file."""
 
 _OTHER_STATE = re.compile(r"exp_avg|momentum|optim|(^|\.)(state|param_groups|ema|lora_[AB])\.")

@@ -1,15 +1,17 @@
 """Gathering a checkpoint's stored tensors into weights, each with its encoding and its true shape."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
 from shardload.boxes import Shape
-from shardload.checkpoint.authority import is_complete_shape, read_for_all_ranks, shape_in
+from shardload.checkpoint.authority import Owners, is_complete_shape
 from shardload.checkpoint.misdescribed import misdescribed_weights, misdescription
 from shardload.checkpoint.packing import choose_packings
 from shardload.checkpoint.shapes import Extent, Siblings, check_shape, derive_shape, fitting_packings
+from shardload.checkpoint.stored_weights import PartsByName, StoredWeights, stored_weights
 from shardload.checkpoint.weight import ShapeSource, Weight
+from shardload.checkpoint.weight_table import ExpertSeries, WeightTable
 from shardload.checkpoint.zero_points import correction_of, expect_middles, symmetric_weights
 from shardload.errors import CheckpointError, Problems, listing, warn
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
@@ -17,53 +19,59 @@ from shardload.families.names import WeightRole, roles_of
 from shardload.formats.encoding import COLUMNS, Encoding, header_shape
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.ngram_tables import TABLE
-from shardload.formats.parts import OTHER_LAYOUT, encoding_of, first_misfit, gather_parts, is_doubtful, is_weights_place
+from shardload.formats.parts import OTHER_LAYOUT, encoding_of, first_misfit, is_doubtful, is_weights_place
 from shardload.formats.quant_state import without_offset
 from shardload.formats.rare_dtypes import holds_fp4_as, is_rare, undecodable
 from shardload.formats.registry import method_of, with_quantization
 from shardload.formats.settings import refuse_setting, unknown_settings
 from shardload.ranks.communicator import Communicator
-from shardload.storage.header import MOST_READ_BYTES, OpaqueTensor, ReadTensor, StoredTensor
+from shardload.storage.header import OpaqueTensor, ReadTensor, StoredTensor
 
 _dtype_and_shape = attrgetter("dtype", "shape")
-PartsByName = dict[str, StoredTensor]
-"""A weight's stored tensors, by the names of its parts."""
 
 
 def find_weights(
     tensors: Mapping[str, StoredTensor],
     config: dict[str, Any],
     method: QuantizationMethod,
-    owners: Mapping[str, Sequence[int]],
+    owners: Owners,
     comm: Communicator,
     problems: Problems | None = None,
-) -> dict[str, Weight]:
+) -> WeightTable:
     """Return the weights, sorted by name. Those with a problem are left out, if `problems` collects them.
 
     A setting of `config` that the zero points prove wrong is corrected in place.
     """
     is_thorough = problems is not None
     problems = problems or Problems()
-    parts = gather_parts(tensors)
-    if method.read_parts:
-        _read_small_parts(parts.values(), method.read_parts, owners, comm)
     finder = _Finder(method, ModelConfig(config), problems)
-    weights = _weights_of(finder, parts, owners, comm)
-    _report_unknown(method, weights.values(), finder.doubtful, problems)
-    symmetric = symmetric_weights(weights.values(), method)
-    correction = problems.attempt(correction_of, symmetric, method, owners, comm, is_thorough)
-    if correction:
-        warn(correction.reason, stacklevel=2)
-        corrected = with_quantization(config, correction.settings)
-        config.clear()
-        config.update(corrected)
-        method = method_of(config, {})
-        weights = _weights_of(_Finder(method, finder.model, problems), parts, owners, comm)
-        symmetric = symmetric_weights(weights.values(), method)
-    expect_middles(symmetric)
+    stored = stored_weights(dict(tensors) if is_thorough else tensors, method, finder.model.family, owners, comm)
+    samples = _weights_of(finder, stored, comm)
+    _report_unknown(method, samples.values(), finder.doubtful, problems)
+    symmetric = symmetric_weights(samples.values(), method)
+    if symmetric:
+        weights = _table_of(samples, stored)
+        if correction := problems.attempt(correction_of, symmetric, weights, method, owners, comm, is_thorough):
+            warn(correction.reason, stacklevel=2)
+            corrected = with_quantization(config, correction.settings)
+            config.clear()
+            config.update(corrected)
+            method = method_of(config, {})
+            samples = _weights_of(_Finder(method, finder.model, problems), stored, comm)
+            symmetric = symmetric_weights(samples.values(), method)
+        expect_middles(symmetric)
     if is_thorough:
-        problems.found += _faults_that_open(weights.values(), finder.model, method)
-    return weights
+        problems.found += _faults_that_open(samples.values(), finder.model, method)
+    return _table_of(samples, stored)
+
+
+def _table_of(samples: dict[str, Weight], stored: StoredWeights) -> WeightTable:
+    series = {}
+    for name, weight in samples.items():
+        if weight.codes.name in stored.repeats:
+            authorities = None if weight.authority is None else stored.shapes[name].readers
+            series[name] = ExpertSeries.of(weight, stored.repeats, authorities)
+    return WeightTable(samples, series)
 
 
 def _report_unknown(
@@ -92,50 +100,21 @@ def _faults_that_open(weights: Collection[Weight], model: ModelConfig, method: Q
     return faults
 
 
-def _read_small_parts(
-    weights: Iterable[PartsByName],
-    names: Sequence[str],
-    owners: Mapping[str, Sequence[int]],
-    comm: Communicator,
-) -> None:
-    """Read the parts with these names, which describe a weight, and put their contents in their places."""
-    wanted = [(parts, name) for parts in weights for name in names if name in parts]
-    tensors = [parts[name] for parts, name in wanted]
-    for tensor in tensors:
-        if tensor.nbytes > MOST_READ_BYTES:
-            raise CheckpointError(f"{tensor.name} has {tensor.nbytes:,} bytes, though it only describes a weight.")
-    stated_shapes = read_for_all_ranks(tensors, owners, comm)
-    for parts, name in wanted:
-        tensor = parts[name]
-        if tensor.name in stated_shapes:
-            content, _ = stated_shapes[tensor.name]
-            parts[name] = ReadTensor.of(tensor, content)
-
-
-def _weights_of(
-    finder: "_Finder",
-    parts_by_weight: Mapping[str, PartsByName],
-    owners: Mapping[str, Sequence[int]],
-    comm: Communicator,
-) -> dict[str, Weight]:
+def _weights_of(finder: "_Finder", stored: StoredWeights, comm: Communicator) -> dict[str, Weight]:
     """Give each weight its shape: from its `weight_shape`, else from its header, else from the other weights."""
-    names = sorted(parts_by_weight)
+    names = sorted(stored.parts)
     described: list[_Described] = []
     for name, role in zip(names, roles_of(names, finder.model.family), strict=True):
-        parts = parts_by_weight[name]
+        parts = stored.parts[name]
         if form := finder.stored_form(name, parts):
             described.append((name, parts, role, form))
-    shape_tensors = [parts["weight_shape"] for _, parts, _, form in described if form.states_shape]
-    stated_shapes = read_for_all_ranks(shape_tensors, owners, comm)
-    has_group = comm.group is not None
 
     weights: dict[str, Weight | None] = {}
     unsettled: list[_Described] = []
     for name, parts, role, form in described:
-        if form.states_shape and (stated := stated_shapes.get(parts["weight_shape"].name)):
-            content, reader = stated
-            shape = shape_in(content, parts["weight_shape"].dtype)
-            weights[name] = finder.weight(name, parts, role, form, shape, "stored", reader if has_group else None)
+        if form.states_shape and (stated := stored.shapes.get(name)):
+            authority = None if comm.group is None else stated.readers[0]
+            weights[name] = finder.weight(name, parts, role, form, stated.shape, "stored", authority)
         elif form.encoding.padded:
             weights[name] = None  # this keeps its place in the order
             unsettled.append((name, parts, role, form))

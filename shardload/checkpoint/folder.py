@@ -46,10 +46,14 @@ class _Documents:
         self._texts |= read_documents(self._discovery, files)
         self.files |= files
 
-    def parse(self, name: str) -> dict[str, Any]:
+    def text(self, name: str) -> bytes:
         if name not in self.files:
             self.read(self._discovery.require([name]))
-        return parse_json_object(self.files[name].path, self._texts[name])
+        return self._texts[name]
+
+    def parse(self, name: str) -> dict[str, Any]:
+        text = self.text(name)
+        return parse_json_object(self.files[name].path, text)
 
 
 def find_folder(discovery: FileDiscovery, needs_config: bool = True, problems: Problems | None = None) -> Folder:
@@ -112,9 +116,8 @@ def _weight_files(
     index_name = named or index_among(directory.location, entries)
     if index_name is None:
         return unindexed_files(directory.location, entries), None
-    index = read_index(directory.path_of(index_name), documents.parse(index_name))
-    indexed = sorted(set(index.values()))
-    names = indexed if named else indexed_files(index, entries)
+    index, indexed = read_index(directory.path_of(index_name), documents.text(index_name))
+    names = indexed if named else indexed_files(indexed, entries)
     if names != indexed:
         _check_single_file(discovery, index_name, indexed)
     if unread := left_out(entries, [*names, *indexed]):

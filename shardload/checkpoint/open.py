@@ -31,7 +31,8 @@ from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.storage.directories import Access, RemoteDirectory
 from shardload.storage.files import File
 from shardload.storage.folder import CONFIG, INDEX_SUFFIX, Folder
-from shardload.storage.header import check_tensor_count, parse_header, read_headers
+from shardload.storage.header import StoredTensor, check_tensor_count, read_headers
+from shardload.storage.header_parser import parse_header
 
 Source = str | os.PathLike[str] | Checkpoint
 
@@ -126,7 +127,7 @@ def read_checkpoint(
     if folder.index is None:
         headers = without_extra_files(folder.source, headers)
     files = {name: files[name] for name in headers}
-    tensors = (salvage.folder if salvage else folder).tensors(headers)
+    tensors: Mapping[str, StoredTensor] = (salvage.folder if salvage else folder).tensors(headers)
 
     if folder.config_problem:
         raise CheckpointError(folder.config_problem)
@@ -136,7 +137,7 @@ def read_checkpoint(
     if salvage:
         tensors = salvage.intact(tensors)
     weights = find_weights(tensors, config, method, discovery.owners, comm, problems)
-    compare_copies(comm, files, weights.values())
+    compare_copies(comm, files, weights)
     checkpoint = Checkpoint(
         folder.source,
         folder.directory,

@@ -10,6 +10,7 @@ from shardload.checkpoint.expert_counts import count_experts
 from shardload.checkpoint.extra_files import Headers
 from shardload.checkpoint.sizes import check_sizes
 from shardload.checkpoint.weight import Weight
+from shardload.checkpoint.weight_table import WeightTable
 from shardload.errors import Problems
 from shardload.families.config import ModelConfig
 from shardload.families.names import role_of
@@ -55,9 +56,9 @@ class Salvage:
         check_sizes(weights.values(), model, self._problems)
         if not self._knows_all_names:
             return  # an unreadable file may hold anything
-        present = list(weights.values())
+        present = dict(weights.items())
         for name in self._weight_names:
             if name not in weights:  # it has been reported as damaged
-                present.append(Weight(name, (), unquantized(torch.float32), {}, role_of(name, model.family)))
-        count_experts(present, model, self._problems)
-        check_complete(present, model, self._problems)
+                present[name] = Weight(name, (), unquantized(torch.float32), {}, role_of(name, model.family))
+        count_experts(WeightTable(present), model, self._problems)
+        check_complete(present.values(), model, self._problems)

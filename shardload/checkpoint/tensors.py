@@ -17,6 +17,7 @@ from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.state_dicts import by_name_and_rank, config_as_dict, tensors_in
 from shardload.checkpoint.weight import Weight
+from shardload.checkpoint.weight_table import WeightTable
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
@@ -53,7 +54,7 @@ class LiveCheckpoint(Checkpoint):
         self,
         config: dict[str, Any],
         files: dict[str, File],
-        weights: dict[str, Weight],
+        weights: WeightTable | dict[str, Weight],
         *,
         state: State,
         ranks: int,

@@ -3,16 +3,18 @@
 Opening reads a sample, and corrects the config by it. All others are checked when they are read.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from shardload.boxes import ceil_div
-from shardload.checkpoint.authority import read_for_all_ranks
+from shardload.checkpoint.authority import Owners, read_for_all_ranks
 from shardload.checkpoint.weight import Weight
+from shardload.checkpoint.weight_table import WeightTable
 from shardload.core.expectations import Middles, SymmetricZeros
+from shardload.core.sources import Sources
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import Field, Role
 from shardload.formats.method import STATED_LAYOUT, ConfigSection, QuantizationMethod
@@ -51,8 +53,9 @@ def symmetric_weights(weights: Iterable[Weight], method: QuantizationMethod) -> 
 
 def correction_of(
     symmetric: Symmetric,
+    weights: WeightTable,
     method: QuantizationMethod,
-    owners: Mapping[str, Sequence[int]],
+    owners: Owners,
     comm: Communicator,
     reads_all: bool,
 ) -> Correction | None:
@@ -60,17 +63,14 @@ def correction_of(
 
     Every rank must call this. It reads the first zero points of each kind of weight, spread over the model.
     """
-    if not symmetric:
-        return None
-    samples = _samples(symmetric, reads_all)
+    samples = _samples(symmetric, weights, reads_all)
     read = read_for_all_ranks((part for part, _ in samples if part.nbytes), owners, comm)
     # The key says whether they are stored less one. It is None for zero points that are not symmetric after all.
     found: dict[bool | None, str] = {}
     mislabelled = None
     for part, field in samples:
         if part.name in read:
-            content, _ = read[part.name]
-            less_one = _label_of(content, field.bits)
+            less_one = _label_of(read[part.name], field.bits)
             found[less_one] = part.name
             if less_one is not None and less_one != field.less_one:
                 mislabelled = part.name
@@ -93,19 +93,19 @@ def correction_of(
     return None
 
 
-def _samples(symmetric: Symmetric, reads_all: bool) -> list[tuple[StoredTensor, Field]]:
+def _samples(symmetric: Symmetric, weights: WeightTable, reads_all: bool) -> list[tuple[StoredTensor, Field]]:
     """Return the zero points to read, each cut down to its first bytes."""
-    weight_count = sum(len(members) for _, members in symmetric.values())
-    step = ceil_div(weight_count, _MOST_WEIGHTS)
+    kinds = [(field, Sources(map(weights.like, members))) for field, members in symmetric.values()]
+    step = ceil_div(sum(len(members) for _, members in kinds), _MOST_WEIGHTS)
     samples = []
-    for field, members in symmetric.values():
+    for field, members in kinds:
         outputs = members[0].shape[0]
         # A last word that is partly filled has no known value, so no later read checks such a weight.
         is_ragged = outputs % field.period(1) != 0
         known_bytes = outputs * field.bits // 8 if is_ragged else members[0].parts[field.part].nbytes
-        sampled = members if reads_all or is_ragged else members[::step]
-        for weight in sampled:
-            samples.append((replace(weight.parts[field.part], nbytes=min(known_bytes, _SAMPLE_BYTES)), field))
+        sampled = members if reads_all or is_ragged else members.take(range(0, len(members), step))
+        for part in sampled.stored(field.part):
+            samples.append((replace(part, nbytes=min(known_bytes, _SAMPLE_BYTES)), field))
     return samples
 
 

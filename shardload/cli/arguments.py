@@ -86,7 +86,9 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_plan(plan: argparse.ArgumentParser) -> None:
     _add_layout(plan)
-    plan.add_argument("--shards-only", action="store_true", help="do not size from_pretrained's model; it is quicker")
+    sizing = plan.add_mutually_exclusive_group()
+    sizing.add_argument("--as-model", action="store_true", help="also size from_pretrained's model; it takes seconds")
+    sizing.add_argument("--shards-only", action="store_true", help="leave that size out of --json; it is quicker")
     add = plan.add_argument_group(
         "finding a layout", "Any of --tp, --ep, --etp and --pp then stays fixed."
     ).add_argument

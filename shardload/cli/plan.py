@@ -41,7 +41,8 @@ def _show_ranks(args: Namespace, checkpoint: Checkpoint, layout: Layout, options
     ranks = list(_describe_ranks(sizer))
     replicated = sizer.replicated()
     unknown = [None] * layout.world_size, ""
-    model_bytes, refusal = unknown if args.shards_only else _model_bytes(checkpoint, layout, dtype, options.packed)
+    sizes_model = args.as_model or (args.json and not args.shards_only)
+    model_bytes, refusal = _model_bytes(checkpoint, layout, dtype, options.packed) if sizes_model else unknown
     for rank, nbytes in zip(ranks, model_bytes, strict=True):
         rank["bytes_from_pretrained"] = nbytes
     if args.json:
@@ -53,22 +54,20 @@ def _show_ranks(args: Namespace, checkpoint: Checkpoint, layout: Layout, options
     block = "█" if console().encoding.startswith("utf") else "#"
     delivered = f"{'packed, the rest ' if options.packed else ''}as {dtype_name(dtype)}"
     say(f"{checkpoint.source} {delivered} under {layout}: {layout.world_size} rank(s)")
-    show_table(
-        (">rank", "pp/tp/ep/etp", "layers", "experts", ">reads", ">holds", ">as a model", "memory"),
-        (
-            (
-                rank["rank"],
-                "/".join(map(str, rank["position"].values())),
-                id_ranges(rank["layers"]),
-                expert_summary(rank["experts"]),
-                size(rank["bytes_read"]),
-                size(rank["bytes_resident"]),
-                "" if rank["bytes_from_pretrained"] is None else size(rank["bytes_from_pretrained"]),
-                block * round(_BAR_WIDTH * rank["bytes_resident"] / most),
-            )
-            for rank in ranks
-        ),
-    )
+    titles = [">rank", "pp/tp/ep/etp", "layers", "experts", ">reads", ">holds"]
+    sizes = ["bytes_read", "bytes_resident"]
+    if sizes_model:
+        titles.append(">as a model")
+        sizes.append("bytes_from_pretrained")
+    rows = []
+    for rank in ranks:
+        position = "/".join(map(str, rank["position"].values()))
+        shown_sizes = ("" if rank[key] is None else size(rank[key]) for key in sizes)
+        bar = block * round(_BAR_WIDTH * rank["bytes_resident"] / most)
+        rows.append(
+            (rank["rank"], position, id_ranges(rank["layers"]), expert_summary(rank["experts"]), *shown_sizes, bar)
+        )
+    show_table((*titles, "memory"), rows)
     say_replicated(replicated)
     if refusal:
         say(f"from_pretrained would refuse this: {refusal}")

@@ -1,9 +1,9 @@
 """From copies to a program. Python slices each kind of weight once, and NumPy adds each weight's addresses."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from shardload.core.program import Program
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.repack import packed_template
 from shardload.core.schedule import BATCH_BYTES, DEFAULT_STAGING_BYTES, buffer_bytes, schedule
+from shardload.core.sources import Sources
 from shardload.core.templates import Template, dense_template, memory_of
 from shardload.errors import CheckpointError, LayoutError
 from shardload.kernels.jobs import JOB, Operation
@@ -80,15 +81,15 @@ def compile_copies(
         batch_bytes = batch_bytes or BATCH_BYTES
         chunk_bytes = min(batch_bytes, buffer_bytes(budget, exchange))
         templates, destinations = _match_templates(copies, chunk_bytes)
-        used_files = dict.fromkeys([part.file for template in templates for part in template.stored_parts])
+        used_files = dict.fromkeys(chain.from_iterable(template.files for template in templates))
         files = exchange.files if exchange else sorted(used_files, key=attrgetter("name"))
         check_sources(files, ((single.tensors, single.src) for copy in copies for single in copy.one_by_one()))
         starts = _file_addresses(files)
         operations: dict[Operation, int] = {}
-        sources: list[QuantizedTensor] = []
+        sources: Sources[QuantizedTensor] = Sources()
         tables = [template.jobs(operations, sources, starts) for template in templates]
         jobs = np.concatenate([np.empty(0, JOB), *tables])
-        program = Program(list(operations), sources, destinations, files, budget, batch_bytes)
+        program = Program(list(operations), cast(Any, sources), destinations, files, budget, batch_bytes)
         schedule(program, jobs, np.array(list(starts.values()), np.int64), exchange)
         program.expectations = Expectations.of(templates, [*program.received, *program.batches], starts)
         return program

@@ -75,7 +75,7 @@ class Expectations:
         copied: list[SymmetricZeros] = []
         for template in templates:
             zeros = decoded if template.has(Op.DECODE) else copied
-            zeros += [part for part in template.stored_parts if type(part) is SymmetricZeros]
+            zeros += template.stored_as(SymmetricZeros)
         if not (decoded or copied) or not batches:
             return None
         return cls(decoded + copied, len(decoded), batches, starts)

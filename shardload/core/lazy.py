@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, groupby, pairwise, product
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NoReturn
 
 import msgspec
@@ -11,7 +11,11 @@ import torch
 
 from shardload.boxes import Box, Region, Shape, ceil_div, moved, places_of, region_shape, whole, within
 from shardload.core.quantized import QuantizedTensor
+from shardload.core.sources import Series, Sources
 from shardload.errors import CheckpointError, listing
+from shardload.formats.encoding import Encoding
+
+_form = attrgetter("encoding", "shape")
 
 
 class NotAView(AttributeError):
@@ -21,7 +25,7 @@ class NotAView(AttributeError):
 class Piece(msgspec.Struct, frozen=True, gc=False):
     """One box of each of some like weights, and where those boxes lie in a lazy tensor."""
 
-    sources: tuple[QuantizedTensor, ...]
+    sources: Sequence[QuantizedTensor]
     """They have one encoding and shape. With none, the piece is zeros."""
     box: Box
     place: Box
@@ -142,11 +146,18 @@ def stack(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     return LazyTensor(_inserted(parts[0].shape, dim, len(parts)), pieces)
 
 
-def stack_weights(sources: Sequence[QuantizedTensor]) -> LazyTensor:
+def stack_weights(sources: Sources[Any]) -> LazyTensor:
     """Return `stack` of whole weights, without describing each of them first."""
+    runs: list[tuple[tuple[Encoding, Shape], Sequence[QuantizedTensor]]] = []
+    for run in sources.runs:
+        if isinstance(run, Series):
+            runs.append((_form(run.sample), run))
+        else:
+            runs += [(form, tuple(neighbours)) for form, neighbours in groupby(run, _form)]
     parts = []
-    for (_, shape), neighbours in groupby(sources, attrgetter("encoding", "shape")):
-        alike = tuple(neighbours)
+    for (_, shape), neighbours in groupby(runs, itemgetter(0)):
+        first, *others = (run for _, run in neighbours)
+        alike = Sources([first, *others]) if others else first
         box = tuple(map(range, shape))
         piece = Piece(alike, box, (range(len(alike)), *box), (None, *range(len(box))))
         parts.append(LazyTensor((len(alike), *shape), [piece]))

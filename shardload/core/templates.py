@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
-from itertools import product
-from typing import Any
+from functools import partial
+from itertools import chain, product
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,10 +12,13 @@ import torch
 from shardload.boxes import Box, Shape, in_chunks, shape_of
 from shardload.core.lazy import Piece
 from shardload.core.quantized import QuantizedTensor
+from shardload.core.sources import Sources
 from shardload.formats.encoding import COLUMNS, MOST_FIELDS, ROWS, Encoding, stacked, unquantized
 from shardload.kernels.jobs import JOB, Op, Operation
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor, TensorInfo
+
+Stored = TypeVar("Stored", bound=StoredTensor)
 
 _META = torch.device("meta")
 # A template's row is a job's numbers, then the stride from source to source, and then each field's part.
@@ -57,7 +60,7 @@ class Template:
         self._chunk_bytes = chunk_bytes
         self._operations: dict[Operation, int] = {}
         self._parts: dict[str, int] = {}
-        self._sources: list[QuantizedTensor] = []
+        self._sources: Sources[QuantizedTensor] = Sources()
         self._uses: list[tuple[int, int, int]] = []
 
     def add(
@@ -125,17 +128,26 @@ class Template:
 
         With a `step`, each source has that many tensors of its own. Without, the sources are a stack in one.
         """
-        self._sources += sources
+        self._sources.extend(sources)
         self._uses.append((destination, step, len(sources) or 1))
 
     def has(self, op: Op) -> bool:
         return any(operation.op is op for operation in self._operations)
 
-    @cached_property
-    def stored_parts(self) -> list[StoredTensor]:
-        return [source.parts[part] for source in self._sources for part in self._parts]
+    @property
+    def files(self) -> list[File]:
+        """The file of each part that the jobs read."""
+        return list(chain.from_iterable(map(self._sources.files, self._parts)))
 
-    def jobs(self, operations: dict[Operation, int], sources: list[Any], starts: Mapping[File, int]) -> np.ndarray:
+    def stored_as(self, kind: type[Stored]) -> list[Stored]:
+        """Return those of the parts that are of this class."""
+        found = []
+        for part in self._parts:
+            if any(type(sample.parts[part]) is kind for sample in self._sources.samples()):
+                found += [stored for stored in self._sources.stored(part) if isinstance(stored, kind)]
+        return found
+
+    def jobs(self, operations: dict[Operation, int], sources: Sources[Any], starts: Mapping[File, int]) -> np.ndarray:
         """Return the jobs of all uses. Their operations and sources are added to the program's."""
         table = np.array(self.rows, np.int64)
         destinations, steps, counts = np.array(self._uses).T
@@ -153,14 +165,14 @@ class Template:
 
         # A last column of zeros serves the jobs that have fewer fields.
         addresses = np.zeros((source_count, len(self._parts) + 1), np.int64)
-        part_addresses = [starts[part.file] + part.offset for part in self.stored_parts]
-        addresses[:, :-1] = np.reshape(part_addresses, (source_count, len(self._parts)))
+        for part, number in self._parts.items():
+            addresses[:, number] = self._sources.addresses(part, starts)
         jobs["bases"] += addresses[:, table[:, _FIRST_PART:]]
 
         decoded = [operation.source for operation in self._operations if operation.op is Op.DECODE]
         if any(encoding and encoding.flat for encoding in decoded):
             jobs["scale_offset"] = np.array([source.scale_offset for source in self._sources])[:, None]
-        sources += self._sources
+        sources.extend(self._sources)
         return jobs.ravel()
 
 

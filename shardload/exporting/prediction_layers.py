@@ -18,7 +18,8 @@ from shardload.families.names import WeightRole, role_of
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Directory
 from shardload.storage.folder import Folder, left_out
-from shardload.storage.header import parse_header, read_headers
+from shardload.storage.header import read_headers
+from shardload.storage.header_parser import parse_header
 
 _MTP = re.compile(r"(^|[._-])(mtp|nextn)")
 

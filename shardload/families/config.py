@@ -93,6 +93,7 @@ class ModelConfig:
             self._sections.insert(0, layer_sizes)
         self._file = "params.json" if is_mistral_native(config) else "config.json"
         self._is_layers = bool(layer_sizes)
+        self._sizes: dict[tuple[str, ...], int | None] = {}
         self._by_layer: dict[int, ModelConfig] = {}
         self._by_sizes: dict[str, ModelConfig] = {}
         types = [str(section["model_type"]).lower() for section in self._sections if section.get("model_type")]
@@ -131,6 +132,11 @@ class ModelConfig:
 
     def size(self, *keys: str) -> int | None:
         """Return the first positive number that the config states for one of these usual keys."""
+        if keys not in self._sizes:
+            self._sizes[keys] = self._find_size(keys)
+        return self._sizes[keys]
+
+    def _find_size(self, keys: tuple[str, ...]) -> int | None:
         for section in self._sections:
             for key, value in (found for usual in keys for found in self._values(section, usual)):
                 if isinstance(value, str) or (isinstance(value, float) and not value.is_integer()):

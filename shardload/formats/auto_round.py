@@ -21,7 +21,7 @@ from shardload.formats.method import (
     read_settings,
     unsupported,
 )
-from shardload.formats.patterns import Patterns
+from shardload.formats.patterns import Patterns, names_an_expert
 
 _LAYOUTS = {
     "auto_round:auto_gptq": "gptq",
@@ -78,6 +78,7 @@ class AutoRound(QuantizationMethod):
         }
         self._regexes = [key for key in self._extra if _REGEX_SIGNS.search(key)]
         self._patterns = Patterns(f".*?(?:{regex})" for regex in self._regexes)
+        self.tells_experts_apart = self._patterns.tells_digits or names_an_expert(self._own)
 
     def scheme_for(self, name: str) -> _AutoRoundScheme:
         module = name.removesuffix(".weight")

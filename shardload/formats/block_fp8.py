@@ -93,6 +93,7 @@ class BlockFP8(QuantizationMethod):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         self._overrides = Overrides(config, lambda settings: _checked(read_settings(settings, _BlockFp8Config)))
+        self.tells_experts_apart = self._overrides.tells_digits
 
     @classmethod
     def from_config(cls, name: str, configs: Configs) -> Self | None:

@@ -42,6 +42,7 @@ class CompressedTensors(QuantizationMethod):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         self._schemes = Schemes(config)
+        self.tells_experts_apart = self._schemes.tell_experts_apart
         self.writes_aligned_words = _writes_aligned_words(self._schemes.version)
 
     @classmethod

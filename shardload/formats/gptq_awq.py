@@ -78,6 +78,7 @@ class GPTQ(QuantizationMethod):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         self._overrides = Overrides(config, lambda settings: read_settings(settings, _GPTQConfig))
+        self.tells_experts_apart = self._overrides.tells_digits
         self._overrides.default.check()
 
     def encoding(self, name: str, parts: Parts) -> Encoding:
@@ -134,7 +135,7 @@ class AWQ(QuantizationMethod):
     known_settings = keys_of(
         _AWQConfig, "sym|data_type|checkpoint_format|pack_dtype|w_bit|q_group_size", BLOCK_SETTING, STATED_LAYOUT
     )
-    can_regrid, names_dense_modules = True, False
+    can_regrid, names_dense_modules, tells_experts_apart = True, False, False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)

@@ -52,6 +52,7 @@ class QuantizationMethod(ABC):
     can_regrid: ClassVar[bool] = False  # whether `update_shard_settings` can state smaller groups or blocks
     names_dense_modules: ClassVar[bool] = True  # whether its configs list all projections that stay unquantized
     writes_aligned_words: bool | None = False  # whether `padded` rows keep each value in one word; None if unknown
+    tells_experts_apart = True  # whether `scheme_for` may depend on the digits of an expert's number
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings

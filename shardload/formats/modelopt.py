@@ -26,6 +26,7 @@ from shardload.formats.encoding import (
 )
 from shardload.formats.method import Configs, Positive, QuantizationMethod, keys_of, read_settings, unsupported
 from shardload.formats.mxfp4 import MX_SCALES
+from shardload.formats.patterns import names_an_expert
 from shardload.formats.stacks import stackable
 
 DEFAULT_GROUP_SIZE = 128
@@ -158,6 +159,7 @@ class ModelOptimizer(QuantizationMethod):
         )
         self._side_settings: dict[str, Any] = side_file.get("quantization", {})
         self._layers = second.quantized_layers | first.quantized_layers
+        self.tells_experts_apart = names_an_expert(self._layers)
         for algorithm in (self._default, *self._layers.values()):
             if algorithm.quant_algo.upper() not in (*_DESCRIBERS, "MIXED_PRECISION", ""):
                 raise unsupported(f"Model Optimizer's quant_algo {algorithm.quant_algo!r}")

@@ -19,6 +19,7 @@ ORIGINAL_NAMES = (".mlp1_weight", ".mlp2_weight")
 class MXFP4(QuantizationMethod):
     names, known_settings = ("mxfp4",), ""
     stacked_parts = ("blocks", "scales")
+    tells_experts_apart = False
 
     def scheme_for(self, name: str) -> bool:
         return name.endswith(ORIGINAL_NAMES)

@@ -12,6 +12,7 @@ from shardload.formats.method import ConfigSection, SettingsStruct, read_setting
 MAX_PATTERN_CHARACTERS = 1_000_000
 MAX_REPEATS = 100_000
 MATCH_SECONDS, TOTAL_SECONDS = 1.0, 10.0
+_EXPERT = re.compile(r"experts\.\d")
 _ZEROS = str.maketrans("123456789", "0" * 9)
 
 
@@ -22,7 +23,7 @@ class Patterns:
         self._sources, self._seconds, self._first_used = list(patterns), 0.0, time.thread_time()
         self._compiled: list[Any] = []
         # A pattern that names no digit and has no back-reference treats all layers and experts alike.
-        self._tells_digits = any(re.search(r"\d|\\[NpPgk]|\(\?P=", source) for source in self._sources)
+        self.tells_digits = any(re.search(r"\d|\\[NpPgk]|\(\?P=", source) for source in self._sources)
         self._known: dict[str, int | None] = {}
         if not self._sources:
             return
@@ -41,7 +42,7 @@ class Patterns:
 
     def first_match(self, name: str) -> int | None:
         """Return the index of the first pattern that matches, or None."""
-        if not self._compiled or self._tells_digits:
+        if not self._compiled or self.tells_digits:
             return self._match(name) if self._compiled else None
         if (key := name.translate(_ZEROS)) not in self._known:
             self._known[key] = self._match(name)
@@ -74,6 +75,7 @@ class Overrides(Generic[SettingsStruct]):
         self.skipped = [f"re:{pattern[2:]}" for pattern in dynamic if pattern.startswith("-:")]
         self._changes = {pattern: change for pattern, change in dynamic.items() if not pattern.startswith("-:")}
         self._patterns = Patterns(pattern.removeprefix("+:") for pattern in self._changes)
+        self.tells_digits = self._patterns.tells_digits
         self._own = [read(settings | change) for change in self._changes.values()]
 
     def of(self, name: str) -> SettingsStruct:
@@ -87,6 +89,10 @@ class Overrides(Generic[SettingsStruct]):
         """Return each section of a copy of the settings, with what it says once the defaults are filled in."""
         sections = [settings["dynamic"][pattern] for pattern in self._changes]
         return [*zip(sections, self._own, strict=True), (settings, self.default)]
+
+
+def names_an_expert(modules: Iterable[str]) -> bool:
+    return _EXPERT.search(" ".join(modules)) is not None
 
 
 def _expanded_length(pattern: str) -> int:

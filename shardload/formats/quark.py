@@ -130,6 +130,7 @@ class Quark(QuantizationMethod):
                 raise unsupported(f"Quark's algorithm {name!r} (algo_config)")
         self._layers = [*[_Layer()] * len(stated.exclude), *stated.layer_quant_config.values()]
         self._patterns = Patterns(map(translate, (*stated.exclude, *stated.layer_quant_config)))
+        self.tells_experts_apart = self._patterns.tells_digits
         self._default = stated.layer_type_quant_config.get("Linear", stated.global_quant_config)
 
     def scheme_for(self, name: str) -> _QuarkScheme | int | None:

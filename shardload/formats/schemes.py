@@ -11,7 +11,7 @@ from shardload.errors import CheckpointError
 from shardload.families.names import EMBEDDING_NAMES
 from shardload.formats.encoding import WHOLE, Grids
 from shardload.formats.method import Positive, keys_of, read_settings, unsupported
-from shardload.formats.patterns import Patterns
+from shardload.formats.patterns import Patterns, names_an_expert
 from shardload.formats.settings import AT_INFERENCE
 from shardload.versions import require
 
@@ -128,6 +128,8 @@ class Schemes:
         # If several patterns match, compressed-tensors takes the first in alphabetical order.
         self._targets = sorted(target for target in self._by_target if target.startswith("re:"))
         self._patterns = Patterns(target[3:] for target in self._targets)
+        have_digits = self._ignored_patterns.tells_digits or self._patterns.tells_digits
+        self.tell_experts_apart = have_digits or names_an_expert([*self._ignored, *self._by_target])
 
     @property
     def has_spare_bits(self) -> bool:

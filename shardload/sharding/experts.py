@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby, product
-from typing import cast
+from typing import NamedTuple
 
 from shardload.boxes import Region, narrowed, runs_of, share, whole
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, table_of
 from shardload.checkpoint.expert_counts import is_stacked, own_stacking
 from shardload.checkpoint.weight import Weight
+from shardload.core.sources import Sources
 from shardload.errors import LayoutError, listing
 from shardload.families.family import IN_OUT, OUT_IN, OUTPUTS_FIRST
 from shardload.families.names import is_activation_scale
@@ -24,8 +25,20 @@ from shardload.sharding.rules import apply_rules
 _signature = operator.attrgetter("signature")
 
 
+class ExpertRun(NamedTuple):
+    """Neighbouring experts that are alike, and that a rank holds. A run may also be of weights that are no expert's."""
+
+    samples: list[Weight]
+    """The weights of an expert that is like them."""
+    regions: list[Region]
+    experts: list[int]
+
+
 class Experts(Block):
-    """One layer's `<experts>` module, whether it stores each expert apart or stacks them."""
+    """One layer's `<experts>` module, whether it stores each expert apart or stacks them.
+
+    Its `weights` are the checkpoint's samples, which stand for the experts that are stored like them.
+    """
 
     def __init__(
         self,
@@ -36,10 +49,15 @@ class Experts(Block):
         expert_map: Slots | None = None,
     ) -> None:
         super().__init__(name, weights)
+        self._table = table_of(checkpoint)
         self.model = checkpoint.model_config
         self.count = checkpoint.expert_counts[name]
         self.declared_stacking = stacking
         self.expert_map = expert_map
+
+    @cached_property
+    def signature(self) -> tuple[object, ...]:
+        return *super().signature, *(tuple(self._table.experts_like(weight)) for weight in self.weights)
 
     def check(self, layout: Layout) -> None:
         if self.expert_map is not None:
@@ -69,22 +87,36 @@ class Experts(Block):
         return share(width, layout.etp, position.etp, self._unit(layout))
 
     def shares(self, layout: Layout, position: Position) -> Iterator[tuple[Weight, Region]]:
+        for run in self.runs(layout, position):
+            for weights in zip(*self.columns(run), strict=True):
+                yield from zip(weights, run.regions, strict=True)
+
+    def runs(self, layout: Layout, position: Position) -> Iterator[ExpertRun]:
+        """Yield all that a rank holds: first what every rank needs, and then its experts in order."""
         slots = self.slots(layout, position)
+        common = self._by_sample.get(None, [])
+        for weight, region in zip(common, self._regions_of(None, slots, layout, position), strict=True):
+            yield ExpertRun([weight], [region], self._table.experts_like(weight))
         regions: dict[int | None, list[Region]] = {}
-        for expert in (None, *sorted(set(slots))):
-            first = self._first_alike.get(expert, expert)
-            if first not in regions:
-                regions[first] = self._regions_of(expert, slots, layout, position)
-            yield from zip(self.by_expert.get(expert, []), regions[first], strict=True)
+        for sample, experts in groupby(sorted(set(slots)), self._sample_of.get):
+            if sample is not None:
+                first = self._first_alike[sample]
+                if first not in regions:
+                    regions[first] = self._regions_of(sample, slots, layout, position)
+                yield ExpertRun(self._by_sample[sample], regions[first], list(experts))
+
+    def columns(self, run: ExpertRun) -> list[Sequence[Weight]]:
+        """Return, for each of a run's samples, that weight of each of its experts."""
+        return [self._table.of_experts(sample, run.experts) for sample in run.samples]
 
     def _regions_of(
         self, expert: int | None, slots: tuple[int, ...], layout: Layout, position: Position
     ) -> list[Region]:
-        """Return a rank's region of each weight in `by_expert[expert]`."""
+        """Return a rank's region of each weight in `_by_sample[expert]`."""
         mlp = self.mlps.get(expert) if layout.etp > 1 else None
         cut = self.cut(mlp.width, layout, position) if mlp else range(0)
         regions = []
-        for weight in self.by_expert.get(expert, []):
+        for weight in self._by_sample.get(expert, []):
             region = mlp.region_for(weight, cut) if mlp else whole(weight.shape)
             if is_stacked(weight):
                 region = narrowed(region, 0, runs_of(slots))
@@ -107,18 +139,25 @@ class Experts(Block):
     @property
     def for_all(self) -> list[Weight]:
         """The weights that every rank gets, since they are neither one expert's nor a known stack."""
-        return [weight for weight in self.by_expert.get(None, ()) if not is_stacked(weight)]
+        return [weight for weight in self._by_sample.get(None, ()) if not is_stacked(weight)]
+
+    @property
+    def are_alike(self) -> bool:
+        """Whether all numbered experts are stored in the same way."""
+        return len(set(self._first_alike.values()) - {None}) <= 1
 
     @cached_property
     def mlps(self) -> dict[int | None, MLP]:
         """The experts that can be cut, by id. Like experts share the first one's. None has the stacked weights."""
-        mlps = {}
-        for expert in set(self._first_alike.values()):
-            weights = self.by_expert[expert]
-            members = list(filter(is_stacked, weights)) if expert is None else weights
-            if _is_mlp(members):
-                mlps[expert] = self._stacked(members) if expert is None else MLP(f"{self.name}.{expert}", members)
-        return {expert: mlps[first] for expert, first in self._first_alike.items() if first in mlps}
+        mlps: dict[int | None, MLP] = {}
+        for sample, first in self._first_alike.items():
+            weights = self._by_sample[sample]
+            members = list(filter(is_stacked, weights)) if sample is None else weights
+            if sample == first and _is_mlp(members):
+                mlps[first] = self._stacked(members) if first is None else MLP(f"{self.name}.{first}", members)
+            if sample is not None and first in mlps:
+                mlps |= dict.fromkeys(self._table.experts_like(weights[0]), mlps[first])
+        return mlps
 
     @cached_property
     def distinct_mlps(self) -> list[MLP]:
@@ -129,18 +168,16 @@ class Experts(Block):
         return {mlp.width for mlp in self.distinct_mlps}
 
     @cached_property
-    def projections(self) -> list[list[Weight]]:
+    def projections(self) -> list[Sources[Weight]]:
         """For each matrix and bias of an expert, that weight of every expert, or the one weight that stacks them."""
         if None in self.mlps:
-            return [[weight] for weight in self.mlps[None].weights if is_projection(weight)]
-        found: dict[tuple[str, str], list[Weight]] = {}
-        numbered = sorted(cast(dict[int, MLP], self.mlps))
-        for mlp, experts in groupby(numbered, self.mlps.__getitem__):
-            # Like experts list their weights in the same order, so a column holds one weight of each.
-            columns = zip(*(self.by_expert[expert] for expert in experts), strict=True)
-            for first, alike in zip(mlp.weights, columns, strict=True):
-                if is_projection(first):
-                    found.setdefault((first.role.module, first.role.leaf), []).extend(alike)
+            return [Sources([[weight]]) for weight in self.mlps[None].weights if is_projection(weight)]
+        found: defaultdict[tuple[str, str], Sources[Weight]] = defaultdict(Sources)
+        numbered = sorted(self._sample_of.keys() & self.mlps.keys())
+        for sample, neighbours in groupby(numbered, self._sample_of.get):
+            experts = list(neighbours)
+            for weight in filter(is_projection, self._by_sample[sample]):
+                found[weight.role.module, weight.role.leaf].extend(self._table.of_experts(weight, experts))
         return list(found.values())
 
     @cached_property
@@ -148,7 +185,7 @@ class Experts(Block):
         return {weight.name for weights in self.projections for weight in weights}
 
     @cached_property
-    def by_expert(self) -> dict[int | None, list[Weight]]:
+    def _by_sample(self) -> dict[int | None, list[Weight]]:
         """The key None has what every rank needs. That includes input scales, because kernels take their maximum."""
         found: defaultdict[int | None, list[Weight]] = defaultdict(list)
         for weight in self.weights:
@@ -157,21 +194,31 @@ class Experts(Block):
         return dict(found)
 
     @cached_property
+    def _sample_of(self) -> dict[int, int]:
+        """For each expert, the one that stands for it."""
+        samples: dict[int, int] = {}
+        for sample, weights in self._by_sample.items():
+            if sample is not None:
+                samples |= dict.fromkeys(self._table.experts_like(weights[0]), sample)
+        return samples
+
+    @cached_property
     def _first_alike(self) -> dict[int | None, int | None]:
-        """For each expert, the first whose weights are like its own. Their cuts are worked out only once."""
+        """For each sample, the first whose weights are like its own. Their cuts are worked out only once."""
         firsts: dict[tuple[object, ...], int | None] = {}
         return {
-            expert: firsts.setdefault((expert is None, *map(_signature, weights)), expert)
-            for expert, weights in self.by_expert.items()
+            sample: firsts.setdefault((sample is None, *map(_signature, weights)), sample)
+            for sample, weights in self._by_sample.items()
         }
 
     @cached_property
     def _unknown(self) -> list[Weight]:
         # One expert of each kind shows whether all need to be searched.
-        samples = (weight for expert in set(self._first_alike.values()) for weight in self.by_expert[expert])
-        if not any(map(_is_unknown, samples)):
+        firsts = (weight for expert in set(self._first_alike.values()) for weight in self._by_sample[expert])
+        if not any(map(_is_unknown, firsts)):
             return []
-        return list(filter(_is_unknown, self.weights))
+        unknown = Sources(map(self._table.like, filter(_is_unknown, self.weights)))
+        return sorted(unknown, key=operator.attrgetter("name"))
 
     @cached_property
     def _group(self) -> int:
@@ -234,12 +281,13 @@ class Experts(Block):
 def experts_of(checkpoint: Checkpoint, rules: Mapping[str, str] | None = None) -> list[Experts]:
     """Return each `<experts>` module that may be given another form, without checking a layout."""
     members: dict[str, list[Weight]] = {name: [] for name in checkpoint.expert_counts}
-    for weight in checkpoint.weights.values():
+    weights = table_of(checkpoint)
+    for weight in weights.samples.values():
         if weight.role.block in members:
             members[weight.role.block].append(weight)
-    _, stackings = apply_rules(rules or {}, checkpoint.weights.values())
-    portable = ((name, weights) for name, weights in members.items() if weights[0].role.is_portable)
-    return [Experts(name, weights, checkpoint, stackings.get(name)) for name, weights in portable]
+    _, stackings = apply_rules(rules, weights.values()) if rules else ({}, {})
+    portable = ((name, own) for name, own in members.items() if own[0].role.is_portable)
+    return [Experts(name, own, checkpoint, stackings.get(name)) for name, own in portable]
 
 
 def _is_mlp(weights: list[Weight]) -> bool:

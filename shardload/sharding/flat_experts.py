@@ -9,20 +9,21 @@ from shardload.checkpoint.expert_counts import is_stacked
 from shardload.checkpoint.weight import Weight
 from shardload.families.family import FLAT
 from shardload.sharding.blocks import MLP
-from shardload.sharding.experts import Experts
+from shardload.sharding.experts import ExpertRun, Experts
 from shardload.sharding.layout import Layout, Position
 
 
 class FlatExperts(Experts):
     """Each matrix is (experts x width, hidden), so down is stored transposed."""
 
-    def shares(self, layout: Layout, position: Position) -> Iterator[tuple[Weight, Region]]:
+    def runs(self, layout: Layout, position: Position) -> Iterator[ExpertRun]:
         (width,) = self.widths
         cut = self.cut(width, layout, position)
         starts = [slot * width for slot in self.slots(layout, position)]
         rows = joined(range(start + cut.start, start + cut.stop) for start in starts)
         for weight in self.weights:
-            yield weight, narrowed(whole(weight.shape), 0, rows) if is_stacked(weight) else whole(weight.shape)
+            region = narrowed(whole(weight.shape), 0, rows) if is_stacked(weight) else whole(weight.shape)
+            yield ExpertRun([weight], [region], self._table.experts_like(weight))
 
     def all_shares(self, layout: Layout) -> Iterator[tuple[Weight, Region]]:
         for rank in range(layout.ep * layout.etp):

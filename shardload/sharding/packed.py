@@ -1,6 +1,7 @@
 """`packed`: which stored tensors hold a slice of a weight in its own format, and how to decode it from them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -11,6 +12,7 @@ from shardload.checkpoint.authority import is_complete_shape
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, Piece
 from shardload.core.quantized import QuantizedTensor, bad_group_index, in_memory, slice_shapes
+from shardload.core.sources import Sources
 from shardload.errors import LayoutError
 from shardload.formats.encoding import GRID_ROLES, ROWS, WHOLE, Encoding, Role, densely_packed, stacked
 from shardload.formats.quant_state import restated
@@ -34,6 +36,25 @@ class PackedWeight(msgspec.Struct, frozen=True, gc=False):
     @property
     def names(self) -> dict[str, str]:
         return {part: tensor.name for part, tensor in zip(self.like.parts, self.tensors, strict=True)}
+
+
+class PackedWeights(NamedTuple):
+    """Like weights of a packed shard. Each gets its `PackedWeight` only when the shard is decoded, saved or synced."""
+
+    sources: Sequence[QuantizedTensor]
+    region: Region
+    like: QuantizedTensor
+    tensors: Sequence[TensorInfo]
+    """The tensors of each weight, end to end. If they are stacks, all weights share them."""
+    is_stacked: bool = False
+
+    def one_by_one(self) -> Iterator[PackedWeight]:
+        count = len(self.like.parts)
+        for number, source in enumerate(self.sources):
+            if self.is_stacked:
+                yield PackedWeight(source, self.region, self.like, self.tensors, slot=number)
+            else:
+                yield PackedWeight(source, self.region, self.like, self.tensors[number * count : (number + 1) * count])
 
 
 def packed_like(
@@ -102,10 +123,10 @@ def stack_of(like: QuantizedTensor, count: int, module: str, leaf: str) -> Quant
     return QuantizedTensor(like.name, (count, *like.shape), stacked(like.encoding), parts)
 
 
-def check_alike(module: str, weights: Sequence[Weight]) -> None:
+def check_alike(module: str, weights: Sources[Weight]) -> None:
     """Refuse one projection's weights unless all experts store it the same way. Every rank checks every expert."""
     first = _storage(weights[0])
-    for other in {weight.signature: weight for weight in reversed(weights)}.values():
+    for other in {weight.signature: weight for weight in reversed(list(weights.samples()))}.values():
         if _storage(other) != first:
             described = (
                 f"{weight.name} is {weight.format} ({', '.join(weight.parts)})" for weight in (weights[0], other)

@@ -1,10 +1,10 @@
 """What one rank will hold and read."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
-from typing import NamedTuple
+from itertools import chain, cycle, product, repeat
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -12,19 +12,23 @@ from shardload.allow import Allow, allowing
 from shardload.boxes import Region, Shape, region_shape
 from shardload.checkpoint.checkpoint import Checkpoint, check_whole, delivered_dtype, resolve_dtype
 from shardload.checkpoint.weight import Weight
+from shardload.checkpoint.weight_table import renumbered
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.lazy import LazyTensor, lazy, pad
 from shardload.core.memory import collector_paused
 from shardload.core.quantized import QuantizedTensor
+from shardload.core.sources import Sources
 from shardload.errors import CheckpointError, LayoutError, as_flag, listing
 from shardload.formats.encoding import Grids, unquantized
 from shardload.sharding.blocks import Block
-from shardload.sharding.experts import Experts
+from shardload.sharding.experts import ExpertRun, Experts
 from shardload.sharding.layout import Layout, Position
-from shardload.sharding.packed import PackedWeight, check_alike, packed_like, parts_like, stack_of
+from shardload.sharding.packed import PackedWeight, PackedWeights, check_alike, packed_like, parts_like, stack_of
 from shardload.sharding.spec import ShardingSpec, cell_on
 from shardload.sharding.stacking import check_stackable, shard_stacks, stack_as_stored
 from shardload.storage.header import TensorInfo
+
+Item = TypeVar("Item")
 
 _MOST_SUGGESTIONS = 6
 
@@ -66,7 +70,7 @@ class Plan:
     """The weights that are whole because no rule covers them."""
     _copies: list[Copy] = field(default_factory=list, repr=False)
     """What a load runs."""
-    _packed: dict[str, PackedWeight] = field(default_factory=dict, repr=False)
+    _packed_alike: list[PackedWeights] = field(default_factory=list, repr=False)
     _decodings: dict[str, tuple[LazyTensor, torch.dtype]] = field(default_factory=dict, repr=False)
     """What `decode` gives, where that is not simply one of the packed weights."""
 
@@ -78,6 +82,10 @@ class Plan:
     def bytes_read(self) -> int:
         """The bytes that a load reads from storage, with the default staging budget and no exchange."""
         return compile_copies(self._copies).bytes_read
+
+    @cached_property
+    def _packed(self) -> dict[str, PackedWeight]:
+        return {packed.source.name: packed for alike in self._packed_alike for packed in alike.one_by_one()}
 
     def _dense(self, name: str) -> tuple[LazyTensor, torch.dtype]:
         """Return the values and the dtype that a dense shard has under one of a packed shard's `regions`."""
@@ -94,18 +102,23 @@ class Plan:
         self.tensors.update((tensor.name, tensor) for tensor in copy.tensors)
 
 
-class PlanContents(NamedTuple):
+class PlanContents:
     """What the rest of the package needs of a plan, beyond its public members."""
 
-    options: LoadOptions
-    copies: list[Copy]
-    """What a load runs."""
-    packed: dict[str, PackedWeight]
-    """For each weight of a packed shard, the tensors that hold it."""
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.options = plan._options
+        self.copies = plan._copies
+        """What a load runs."""
+
+    @property
+    def packed(self) -> dict[str, PackedWeight]:
+        """For each weight of a packed shard, the tensors that hold it."""
+        return self._plan._packed
 
 
 def contents_of(plan: Plan) -> PlanContents:
-    return PlanContents(plan._options, plan._copies, plan._packed)
+    return PlanContents(plan)
 
 
 def plan_shard(
@@ -206,7 +219,7 @@ class _SharedCopy(NamedTuple):
     """The copy of one weight, and the lists through which like weights join it."""
 
     like: QuantizedTensor
-    more_sources: list[Weight]
+    more_sources: Sources[Weight]
     more_tensors: list[TensorInfo]
 
 
@@ -219,44 +232,81 @@ class _Planner:
         self.plan = plan
         self._dtype = resolve_dtype(checkpoint, plan._options.dtype)
         self._shared: dict[Hashable, _SharedCopy] = {}
+        self._regions: dict[Hashable, list[Region]] = {}
+        """For each kind of block, the region of each of its weights."""
 
     def add(self, block: Block) -> None:
-        plan, packed = self.plan, self.plan._options.packed
-        stacked: Collection[str] = ()
         if isinstance(block, Experts):
-            plan.experts[block.name] = block.slots(self._layout, plan.position)
-            if plan._options.stack_experts:
-                self._add_stacks(block)
-                stacked = block.projection_names
-        for weight, region in block.shares(self._layout, plan.position):
-            if weight.name not in stacked:
-                plan.regions[weight.name] = region
-            # Experts that are stored stacked stay so when they are packed.
-            if weight.name not in stacked or (packed and weight.role.expert is None):
-                self._add_weight(weight, region, block.padded_shape(weight, self._layout, plan.position))
+            return self._add_experts(block)
+        layout, position = self._layout, self.plan.position
+        if block.signature not in self._regions:
+            self._regions[block.signature] = [region for _, region in block.shares(layout, position)]
+        for weight, region in zip(block.weights, self._regions[block.signature], strict=True):
+            self.plan.regions[weight.name] = region
+            self._add_weight(weight, region, block.padded_shape(weight, layout, position))
 
-    def _add_weight(self, weight: Weight, region: Region, padded: Shape | None) -> None:
+    def _add_experts(self, experts: Experts) -> None:
+        plan = self.plan
+        plan.experts[experts.name] = experts.slots(self._layout, plan.position)
+        stacked: Collection[str] = ()
+        if plan._options.stack_experts:
+            self._add_stacks(experts)
+            stacked = {sample.name for weights in experts.projections for sample in weights.samples()}
+        for run in experts.runs(self._layout, plan.position):
+            apart = ExpertRun([], [], run.experts)
+            for sample, region in zip(run.samples, run.regions, strict=True):
+                if sample.name not in stacked:
+                    apart.samples.append(sample)
+                    apart.regions.append(region)
+                elif plan._options.packed and sample.role.expert is None:
+                    self._add_weight(sample, region)  # experts that are stored stacked stay so when they are packed
+            self._add_run(experts, apart)
+
+    def _add_run(self, experts: Experts, run: ExpertRun) -> None:
+        """Plan a run's first expert. The others get the same tensors under their own numbers."""
+        plan, others = self.plan, run.experts[1:]
+        other_names: list[list[str]] = []
+        other_tensors: list[list[TensorInfo]] = []
+        for weights, region in zip(experts.columns(run), run.regions, strict=True):
+            first = weights[0]
+            plan.regions[first.name] = region
+            shared, tensors = self._add_weight(first, region)
+            if others:
+                by_part = [_in_experts(tensor, experts.name, others) for tensor in tensors]
+                self._join(shared, weights[1:], region, _interleaved(by_part))
+                other_names.append(renumbered(first.name, experts.name, others))
+                other_tensors += by_part
+        plan.regions.update(zip(_interleaved(other_names), cycle(run.regions)))
+        plan.tensors.update({tensor.name: tensor for tensor in _interleaved(other_tensors)})
+
+    def _add_weight(
+        self, weight: Weight, region: Region, padded: Shape | None = None
+    ) -> tuple[_SharedCopy, list[TensorInfo]]:
+        """Return the copy that brings the weight, and the tensors that hold it."""
         plan = self.plan
         dtype = delivered_dtype(self._checkpoint, weight, self._dtype)
         stays_packed = plan._options.packed and weight.encoding.quantized
         key = (weight.signature, region, dtype, padded)
-        shared = self._shared.get(key)
-        if shared is None:
-            src = pad(lazy(weight, region), padded)
-            like = self._slice(weight, region, src.shape, dtype)
-            shared = self._shared[key] = _SharedCopy(like, [], [])
-            dst = like if stays_packed else like.parts["weight"]
-            plan._add(Copy(dst, src, shared.more_sources, shared.more_tensors))
-            tensors = list(like.parts.values())
-        else:
-            like, more_sources, more_tensors = shared
+        if shared := self._shared.get(key):
+            like = shared.like
             tensors = parts_like(like, weight) if stays_packed else [TensorInfo(weight.name, dtype, like.shape)]
-            more_sources.append(weight)
-            more_tensors += tensors
-            for tensor in tensors:
-                plan.tensors[tensor.name] = tensor
+            self._join(shared, (weight,), region, tensors)
+            plan.tensors.update({tensor.name: tensor for tensor in tensors})
+            return shared, tensors
+        src = pad(lazy(weight, region), padded)
+        like = self._slice(weight, region, src.shape, dtype)
+        shared = self._shared[key] = _SharedCopy(like, Sources(), [])
+        plan._add(Copy(like if stays_packed else like.parts["weight"], src, shared.more_sources, shared.more_tensors))
+        tensors = list(like.parts.values())
         if plan._options.packed:
-            plan._packed[weight.name] = PackedWeight(weight, region, like, tensors)
+            plan._packed_alike.append(PackedWeights((weight,), region, like, tensors))
+        return shared, tensors
+
+    def _join(self, shared: _SharedCopy, weights: Sequence[Weight], region: Region, tensors: list[TensorInfo]) -> None:
+        shared.more_sources.extend(weights)
+        shared.more_tensors.extend(tensors)
+        if self.plan._options.packed:
+            self.plan._packed_alike.append(PackedWeights(weights, region, shared.like, tensors))
 
     def _add_stacks(self, experts: Experts) -> None:
         check_stackable(experts)
@@ -273,7 +323,7 @@ class _Planner:
             for weights in experts.projections:
                 self._add_packed_stack(experts, weights, cut)
 
-    def _add_packed_stack(self, experts: Experts, weights: list[Weight], cut: range) -> None:
+    def _add_packed_stack(self, experts: Experts, weights: Sources[Weight], cut: range) -> None:
         """Stack the stored parts of one projection. `weights` has that projection of every expert."""
         check_alike(experts.name, weights)
         plan = self.plan
@@ -287,8 +337,7 @@ class _Planner:
         src = stack_as_stored(weights, slots).region((every_slot, *region))
         plan._add(Copy(stack if first.encoding.quantized else stack.parts["weight"], src))
         tensors = list(stack.parts.values())
-        for slot, expert in enumerate(slots):
-            plan._packed[weights[expert].name] = PackedWeight(weights[expert], region, like, tensors, slot)
+        plan._packed_alike.append(PackedWeights(weights.take(slots), region, like, tensors, is_stacked=True))
 
     def _slice(self, weight: Weight, region: Region, shape: Shape, dtype: torch.dtype) -> QuantizedTensor:
         """Describe the tensors that hold a region of a weight."""
@@ -297,3 +346,12 @@ class _Planner:
         return QuantizedTensor(
             weight.name, shape, unquantized(dtype), {"weight": TensorInfo(weight.name, dtype, shape)}
         )
+
+
+def _in_experts(tensor: TensorInfo, module: str, experts: Sequence[int]) -> list[TensorInfo]:
+    """Return one expert's tensor under the name that it has in each of these."""
+    return list(map(TensorInfo, renumbered(tensor.name, module, experts), repeat(tensor.dtype), repeat(tensor.shape)))
+
+
+def _interleaved(columns: list[list[Item]]) -> list[Item]:
+    return list(chain.from_iterable(zip(*columns, strict=True)))

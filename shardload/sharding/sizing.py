@@ -73,8 +73,4 @@ class Sizer:
 
 def _is_uniform(experts: Experts) -> bool:
     """Return whether a rank's bytes depend only on how many of the experts it has."""
-    kinds = set()
-    for expert, weights in experts.by_expert.items():
-        if expert is not None:
-            kinds.add(tuple(weight.signature for weight in weights))
-    return len(kinds) <= 1 and experts.expert_map is None
+    return experts.are_alike and experts.expert_map is None

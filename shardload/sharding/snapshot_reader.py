@@ -29,7 +29,8 @@ from shardload.storage.directories import SNAPSHOT_MANIFEST, Directory, is_insid
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
 from shardload.storage.folder import model_files
-from shardload.storage.header import check_tensor_count, parse_header
+from shardload.storage.header import check_tensor_count
+from shardload.storage.header_parser import parse_header
 from shardload.storage.jsonfile import json_range, parse_json_object
 
 _MISFITS = (ValueError, LookupError, RuntimeError, StopIteration, OverflowError)
@@ -85,7 +86,7 @@ class Snapshot:
         self.read_files.append(files.tensors)
         header, text = files.read_header_and_record()
         check_tensor_count(files.tensors.path, [header])
-        stored = parse_header(files.tensors, header)
+        stored = dict(parse_header(files.tensors, header))
         check_digest(files.tensors, header, entry.header_sha256)
         check_digest(files.record, text, entry.record_sha256)
         method = method_of(self.config, self.modelopt_config) if self.options.packed else None

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate, chain
 
 from shardload.boxes import Region, share
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, table_of
 from shardload.checkpoint.expert_counts import own_stacking
 from shardload.checkpoint.weight import Weight
 from shardload.errors import LayoutError
@@ -34,10 +34,10 @@ class ShardingSpec:
     def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
         self.checkpoint = checkpoint
         self.layout = layout
-        weights = checkpoint.weights.values()
-        cuts, self._stackings = apply_rules(layout.rules, weights) if layout.rules else ({}, {})
+        weights = table_of(checkpoint)
+        cuts, self._stackings = apply_rules(layout.rules, weights.values()) if layout.rules else ({}, {})
         groups: dict[tuple[Kind, str, str | None], list[Weight]] = {}
-        for weight in weights:
+        for weight in weights.samples.values():
             style = cuts.get(weight.name)
             name = weight.role.block if style is None else weight.name.rpartition(".")[0]
             groups.setdefault((weight.role.kind, name, style), []).append(weight)
@@ -52,9 +52,12 @@ class ShardingSpec:
         self._expert_maps = {} if given is None else maps_by_layer(given, moe_layers, self._layers)
 
         self.stages: list[list[Block]] = [[] for _ in range(layout.pp)]
+        checked: set[Hashable] = set()
         for (_, name, style), members in groups.items():
             block = self._block(name, members) if style is None else Declared(name, members, style)
-            block.check(layout)
+            if block.signature not in checked:
+                block.check(layout)
+                checked.add(block.signature)
             for stage in self.stages_of(members[0].role):
                 self.stages[stage].append(block)
         if layout.ep > 1:
@@ -89,6 +92,8 @@ class ShardingSpec:
             kinds.setdefault(block.signature, block)
         splits = []
         for block in kinds.values():
+            if not any(weight.encoding.quantized for weight in block.weights):
+                continue
             for weight, region in block.all_shares(self.layout):
                 splits += [(block, weight, cut) for cut in cuts_inside_cells(weight, region)]
         return splits

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from shardload.boxes import Region, Shape, joined, narrowed, runs_of, whole
 from shardload.checkpoint.weight import Weight
 from shardload.core.lazy import LazyTensor, cat, interleave, lazy, stack, stack_weights
+from shardload.core.sources import Sources
 from shardload.errors import LayoutError
 from shardload.families.family import FLAT, INTERLEAVED, OUT_IN, OUTPUTS_FIRST
 from shardload.sharding.blocks import is_projection
@@ -13,12 +14,12 @@ from shardload.sharding.experts import Experts
 STACK_NAMES = tuple(f"{module}_proj{end}" for module in ("gate_up", "gate", "up", "down") for end in ("", "_bias"))
 
 
-def stack_as_stored(weights: Sequence[Weight], slots: Sequence[int] | None = None) -> LazyTensor:
+def stack_as_stored(weights: Sources[Weight], slots: Sequence[int] | None = None) -> LazyTensor:
     """Return one of the experts' `projections` with an expert in each slot. By default it has all experts."""
     first = weights[0]
     if first.role.expert is None:
         return lazy(first, None if slots is None else (runs_of(slots), *whole(first.shape[1:])))
-    chosen = weights if slots is None else [weights[expert] for expert in slots]
+    chosen = weights if slots is None else weights.take(slots)
     return stack_weights(chosen) if chosen else LazyTensor((0, *first.shape), [])
 
 

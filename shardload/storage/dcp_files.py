@@ -18,7 +18,8 @@ from shardload.storage.dcp_metadata import Chunk, ChunkedTensor, ChunkForm
 from shardload.storage.directories import sha256_of
 from shardload.storage.fetching import Fetcher
 from shardload.storage.files import File
-from shardload.storage.header import StoredTensor, parse_header, read_headers
+from shardload.storage.header import StoredTensor, read_headers
+from shardload.storage.header_parser import parse_header
 from shardload.storage.memory import ScatteredFile, TensorFile
 
 _ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the member's name and extra field
@@ -79,7 +80,7 @@ class DataFiles:
 
     def __init__(self, files: Mapping[str, File]) -> None:
         self.files = files
-        self._headers: dict[tuple[str, int], tuple[dict[str, StoredTensor], dict[str, Shape]]] = {}
+        self._headers: dict[tuple[str, int], tuple[Mapping[str, StoredTensor], dict[str, Shape]]] = {}
 
     def values(self, chunk: Chunk, dtype: torch.dtype) -> File:
         """Return a chunk as a file of its row-major bytes."""
@@ -115,7 +116,7 @@ class DataFiles:
         return stored.offset
 
 
-def _read_header(file: File) -> tuple[dict[str, StoredTensor], dict[str, Shape]]:
+def _read_header(file: File) -> tuple[Mapping[str, StoredTensor], dict[str, Shape]]:
     """Return the tensors of a safetensors file that torch wrote, and where each starts in its whole tensor."""
     (header,) = read_headers([file])
     tensors = parse_header(file, header)

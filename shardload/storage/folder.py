@@ -2,13 +2,19 @@
 
 import os
 import re
-from collections.abc import Container, Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from shardload.errors import CheckpointError, listing
 from shardload.storage.directories import FOREIGN_SUFFIXES, Directory, is_inside
-from shardload.storage.header import StoredTensor
+from shardload.storage.header import MAX_TENSORS
+from shardload.storage.jsonfile import parse_json_object
+from shardload.storage.table import TensorTable
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
 PARAMS, CONSOLIDATED = "params.json", "consolidated"
@@ -48,7 +54,7 @@ class Folder:
     has_file_list: bool = True
     """False if such an opening could not tell which files count. `names` then has all safetensors files."""
 
-    def tensors(self, headers: Mapping[str, dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    def tensors(self, headers: Mapping[str, TensorTable]) -> TensorTable:
         """Return all tensors by name, from each file's parsed header. Raise if the configs have changed meanwhile."""
         for name, version in self.versions.items():
             if (self.directory.file(name).version if self.directory.has(name) else None) != version:
@@ -56,22 +62,27 @@ class Folder:
                     f"{self.directory.path_of(name)} changed while the checkpoint was being opened. Wait until it is "
                     "fully written, then open it again."
                 )
-        return _unique(headers, {}) if self.index is None else self._indexed(self.index, headers)
+        if self.index is None:
+            return _unique(list(headers.values()))
+        return self._indexed(self.index, headers)
 
-    def _indexed(
-        self, index: dict[str, str], headers: Mapping[str, dict[str, StoredTensor]]
-    ) -> dict[str, StoredTensor]:
-        try:
-            tensors = {name: headers[file][name] for name, file in index.items()}
-        except KeyError:
+    def _indexed(self, index: dict[str, str], headers: Mapping[str, TensorTable]) -> TensorTable:
+        """The index only settles which copy of a repeated name counts, as in transformers."""
+        homes = {file: list(map(index.get, header.names)) for file, header in headers.items()}
+        listed = sum(own.count(file) for file, own in homes.items())
+        if listed < len(index):
             absent = {name: file for name, file in index.items() if name not in headers[file]}
             raise CheckpointError(
                 f"The index puts {listing(absent, 3)} in {listing(dict.fromkeys(absent.values()), 3)} of "
                 f"{self.source}, which lacks it. The index and the files are probably from different revisions; "
                 "download the checkpoint again."
-            ) from None
-        # The index only settles which copy of a repeated name counts, as in transformers.
-        return tensors if len(tensors) == sum(map(len, headers.values())) else _unique(headers, index) | tensors
+            )
+        if listed == sum(map(len, headers.values())):
+            return TensorTable.joined(list(headers.values()))
+        tables = []
+        for file, header in headers.items():
+            tables.append(header.take([row for row, home in enumerate(homes[file]) if home in (file, None)]))
+        return _unique(tables)
 
 
 def is_usual_file(name: str) -> bool:
@@ -121,19 +132,41 @@ def index_among(source: str, entries: list[str]) -> str | None:
     return indexes[0] if indexes else None
 
 
-def read_index(path: str, content: dict[str, Any]) -> dict[str, str]:
-    index = content.get("weight_map")
-    if not index or not isinstance(index, dict) or set(map(type, index.values())) != {str}:
-        raise CheckpointError(f"{path} needs a `weight_map` from tensor names to file names.")
-    for file in set(index.values()):
+class _PlainIndex(msgspec.Struct, forbid_unknown_fields=True):
+    """An index as transformers writes it."""
+
+    weight_map: dict[str, str]
+    metadata: dict[str, int] | None = None
+
+
+def read_index(path: str, text: bytes) -> tuple[dict[str, str], list[str]]:
+    """Return the file of each tensor, and the sorted names of those files."""
+    index = _plain_weight_map(text)
+    if not index:
+        index = parse_json_object(path, text).get("weight_map")
+        if not index or not isinstance(index, dict) or set(map(type, index.values())) != {str}:
+            raise CheckpointError(f"{path} needs a `weight_map` from tensor names to file names.")
+    files = sorted(set(index.values()))
+    for file in files:
         if not is_inside(file):
             raise CheckpointError(f"{path} names {file!r}, which is outside the checkpoint's folder.")
-    return index
+    return index, files
 
 
-def indexed_files(index: Mapping[str, str], entries: list[str]) -> list[str]:
+def _plain_weight_map(text: bytes) -> dict[str, str] | None:
+    """Read a plain index. A large one would take longer in `parse_json` than all of its headers do."""
+    keys = text.count(b":")
+    with suppress(msgspec.DecodeError, UnicodeError):
+        if keys <= MAX_TENSORS:
+            index = msgspec.json.decode(text, type=_PlainIndex)
+            other_keys = 1 if index.metadata is None else 2 + len(index.metadata)
+            if keys == other_keys + len(index.weight_map):  # no key is given twice
+                return index.weight_map
+    return None
+
+
+def indexed_files(names: list[str], entries: list[str]) -> list[str]:
     """Return the files to read in a folder with an index. As in transformers, model.safetensors beats a stale one."""
-    names = sorted(set(index.values()))
     is_stale = SINGLE_FILE in one_copy(entries) and SINGLE_FILE not in map(os.path.normpath, names)
     return [SINGLE_FILE] if is_stale else names
 
@@ -155,23 +188,22 @@ def unindexed_files(path: str, entries: list[str]) -> list[str]:
     return names
 
 
-def _unique(headers: Mapping[str, dict[str, StoredTensor]], settled: Container[str]) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for header in headers.values():
-        if repeated := [name for name in header.keys() & tensors.keys() if name not in settled]:
-            name = min(repeated)
-            first, second = tensors[name].file, header[name].file
-            advice = "and no index says which counts. Move one of the two away, or add model.safetensors.index.json"
-            if _DCP_SHARD.match(first.name) and _DCP_SHARD.match(second.name):
-                advice = (
-                    "as HuggingFaceStorageWriter leaves it with `save_distributed=True`. Join the files with torch's "
-                    "consolidate_safetensors_files, or save with `enable_consolidation=True`"
-                )
-            elif _RANK.search(first.name) and _RANK.search(second.name):
-                advice = (
-                    "so these files are split per rank, and do not say along which axes. Join them with their "
-                    "publisher's script, or use a release of whole tensors"
-                )
-            raise CheckpointError(f"{name} is in both {first.path} and {second.path}, {advice}.")
-        tensors.update(header)
-    return tensors
+def _unique(headers: Sequence[TensorTable]) -> TensorTable:
+    """Join the headers, and refuse a name that two of them have."""
+    tensors = TensorTable.joined(headers)
+    if len(headers) < 2 or len(set(tensors.names)) == len(tensors):
+        return tensors
+    name = min(name for name, count in Counter(tensors.names).items() if count > 1)
+    first, second, *_ = (header[name].file for header in headers if name in header)
+    advice = "and no index says which counts. Move one of the two away, or add model.safetensors.index.json"
+    if _DCP_SHARD.match(first.name) and _DCP_SHARD.match(second.name):
+        advice = (
+            "as HuggingFaceStorageWriter leaves it with `save_distributed=True`. Join the files with torch's "
+            "consolidate_safetensors_files, or save with `enable_consolidation=True`"
+        )
+    elif _RANK.search(first.name) and _RANK.search(second.name):
+        advice = (
+            "so these files are split per rank, and do not say along which axes. Join them with their "
+            "publisher's script, or use a release of whole tensors"
+        )
+    raise CheckpointError(f"{name} is in both {first.path} and {second.path}, {advice}.")

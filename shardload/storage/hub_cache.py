@@ -40,7 +40,7 @@ from shardload.storage.folder import (
 from shardload.storage.header import read_headers
 from shardload.storage.hub import COMMIT_PATTERN, HubClient, entry_of
 from shardload.storage.hub_download import HubDownload
-from shardload.storage.jsonfile import json_range, parse_json_object
+from shardload.storage.jsonfile import json_range
 from shardload.storage.writer import writing
 
 _HASH = re.compile("[0-9a-f]{40,64}")
@@ -125,7 +125,8 @@ class CachedCommit(LocalDirectory):
         if (index := index_among(self.location, names)) is None:
             return unindexed_files(self.location, names)
         path = self.path_of(index)
-        return indexed_files(read_index(path, parse_json_object(path, self._text_of(index))), names)
+        _, files = read_index(path, self._text_of(index))
+        return indexed_files(files, names)
 
     def is_full(self, listing: Mapping[str, ListedFile] | None = None) -> bool:
         """Return whether the configs and all the weights are here."""

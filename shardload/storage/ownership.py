@@ -68,7 +68,8 @@ def refuse_model_in(folder: Path) -> None:
 def _tensor_files(folder: Path, single: str) -> set[str]:
     index = f"{single}.index.json"
     try:
-        named = set(map(os.path.normpath, read_index(index, document_at(folder / index)).values()))
+        _, files = read_index(index, *read_ranges([json_range(LocalFile(folder / index))]))
+        named = set(map(os.path.normpath, files))
     except CheckpointError:
         named = set()
     present = _existing(folder, {name for name in named if name.endswith(".safetensors") and name[0] != "."})

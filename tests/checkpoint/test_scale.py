@@ -10,6 +10,9 @@ import torch.distributed as dist
 from benchmarks.sparse import write_sparse
 from shardload import Layout, open_checkpoint, plan_shard
 from shardload.cli.main import main
+from shardload.core.compile import compile_copies
+from shardload.sharding.plan import contents_of
+from tests.support.counting import all_calls
 from tests.support.ranks import on_ranks
 
 LAYERS = 6
@@ -18,6 +21,19 @@ LAYERS = 6
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     return write_sparse(tmp_path_factory.mktemp("sparse"), LAYERS)
+
+
+@pytest.mark.parametrize("options", [{}, {"packed": True, "regrid": True}, {"stack_experts": True}], ids=str)
+def test_opening_planning_and_compiling_make_a_fraction_of_a_call_for_each_tensor(options, tmp_path):
+    counts = []
+    for experts in (64, 64, 320):  # the first turn fills the caches
+        folder = write_sparse(tmp_path / str(experts), layers=2, experts=experts)
+        with all_calls() as calls:
+            plan = plan_shard(open_checkpoint(folder), Layout(tp=8), 3, **options)
+            compile_copies(contents_of(plan).copies, staging_bytes=1 << 50, batch_bytes=1 << 45)
+        counts.append(len(calls))
+    more_tensors = 2 * (320 - 64) * 9
+    assert counts[2] - counts[1] < more_tensors / 2
 
 
 def count_reads(rank, source):

@@ -1,11 +1,6 @@
 """Lazy tensors against torch's own views, and programs that are compiled once and run again."""
 
 import random
-import re
-import sys
-from collections import Counter
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,23 +12,8 @@ from shardload.core.loader import run_copies
 from shardload.core.run import Runner
 from shardload.sharding.plan import contents_of
 from tests.support.checking import assert_same_weights
+from tests.support.counting import counted_calls
 from tests.support.making import DOWN, write, write_moe
-
-
-@contextmanager
-def counted_calls():
-    """Yields how often this thread enters each file of the package, apart from those that make the system's reads."""
-    calls = Counter()
-
-    def count(frame, event, result):
-        if event == "call" and re.search("/shardload/(?!storage)", frame.f_code.co_filename):
-            calls[Path(frame.f_code.co_filename).name] += 1
-
-    sys.setprofile(count)
-    try:
-        yield calls
-    finally:
-        sys.setprofile(None)
 
 
 def random_view(rng, leaves, depth):

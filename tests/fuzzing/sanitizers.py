@@ -1,4 +1,4 @@
-"""Running this process with the C kernel built under AddressSanitizer and UBSan."""
+"""Running this process with a C module built under AddressSanitizer and UBSan."""
 
 import importlib.util
 import os
@@ -8,7 +8,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-_SOURCES = sorted((Path(__file__).parents[2] / "shardload/kernels/csrc").glob("*.c"))
+_PACKAGE = Path(__file__).parents[2] / "shardload"
 _FLAGS = (
     "-O1",
     "-Wno-psabi",
@@ -20,16 +20,18 @@ _FLAGS = (
 )
 
 
-def use_sanitized_kernel():
+def use_sanitized(package):
     """The sanitizer's library must load first, so the work is done by a second process."""
     if built := os.environ.get("SANITIZED_KERNEL"):
-        spec = importlib.util.spec_from_file_location("shardload.kernels._native", built)
+        spec = importlib.util.spec_from_file_location(f"shardload.{package}._native", built)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         return
     with tempfile.TemporaryDirectory() as folder:
         built, include = f"{folder}/_native.so", sysconfig.get_paths()["include"]
-        subprocess.run(["gcc", "-shared", "-fPIC", *_FLAGS, f"-I{include}", *_SOURCES, "-o", built], check=True)
+        sources = sorted((_PACKAGE / package / "csrc").glob("*.c"))
+        subprocess.run(["gcc", "-shared", "-fPIC", *_FLAGS, f"-I{include}", *sources, "-o", built], check=True)
         names = (f"-print-file-name={name}" for name in ("libasan.so", "libstdc++.so.6"))
         libraries = " ".join(subprocess.check_output(["gcc", flag], text=True).strip() for flag in names)
         settings = {"SANITIZED_KERNEL": built, "LD_PRELOAD": libraries, "ASAN_OPTIONS": "detect_leaks=0"}
+        settings["PYTHONMALLOC"] = "malloc"  # so that the ends of Python's own objects are watched too
         sys.exit(subprocess.run([sys.executable, *sys.orig_argv[1:]], env=os.environ | settings).returncode)

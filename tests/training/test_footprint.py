@@ -39,5 +39,5 @@ def test_the_plan_is_within_a_hundredth(moe, tmp_path, capsys):
 
 
 def test_a_layout_that_only_load_shard_takes_has_no_figure(moe, capsys):
-    assert main(["plan", str(moe), "--tp=2", "--vocab-multiple=64"]) == 0
+    assert main(["plan", str(moe), "--tp=2", "--vocab-multiple=64", "--as-model"]) == 0
     assert "from_pretrained would refuse this" in capsys.readouterr().out
