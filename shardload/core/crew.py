@@ -13,7 +13,7 @@ from shardload.storage.reading import BLOCK_BYTES
 
 COLD_READS_AT_ONCE = 12
 """A disk reaches its rate only with many reads under way. Threads that wait for it need no cores."""
-_LEAST_BOUNCE_BYTES = 256 << 10
+LEAST_BOUNCE_BYTES = 256 << 10
 _MOST_BOUNCE_BYTES = (4 << 20) + 2 * BLOCK_BYTES  # for 4 MiB that begin and end inside blocks
 _LEAST_BOUNCE_USES = 4  # the system must zero a bounce buffer first, so a short program gets a small one
 _USUAL_SHARE = 0.7  # bounce buffers grow only within this part of the budget, since the tables need memory too
@@ -48,16 +48,16 @@ def cold_crew(program: Program, staging: Staging) -> Crew:
     if buffer_bytes >= HUGE_PAGE // 4 and budget >= COLD_READS_AT_ONCE * HUGE_PAGE:
         buffer_bytes = max(buffer_bytes, HUGE_PAGE)
     staged_bytes = staging.thread_buffers * buffer_bytes
-    threads = _thread_count(program, staging, COLD_READS_AT_ONCE, staged_bytes + _LEAST_BOUNCE_BYTES)
+    threads = _thread_count(program, staging, COLD_READS_AT_ONCE, staged_bytes + LEAST_BOUNCE_BYTES)
     readers = ceil_div(COLD_READS_AT_ONCE, threads)
 
-    most_readers = (budget // threads - staged_bytes) // _LEAST_BOUNCE_BYTES
+    most_readers = (budget // threads - staged_bytes) // LEAST_BOUNCE_BYTES
     if most_readers < 1:
         return Crew(threads, readers, buffer_bytes)
     readers = min(readers, most_readers)
     spare_bytes = int(_USUAL_SHARE * budget) // threads - staged_bytes
     spare_bytes = min(spare_bytes, program.bytes_read // threads // _LEAST_BOUNCE_USES)
-    reader_bytes = min(max(_LEAST_BOUNCE_BYTES, spare_bytes // readers), _MOST_BOUNCE_BYTES)
+    reader_bytes = min(max(LEAST_BOUNCE_BYTES, spare_bytes // readers), _MOST_BOUNCE_BYTES)
     return Crew(threads, readers, buffer_bytes, reader_bytes // BLOCK_BYTES * BLOCK_BYTES * readers)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from shardload.core.calls import phase, waiting
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.exchange import Exchange, Mode
+from shardload.core.head_start import HeadStart
 from shardload.core.program import Program
 from shardload.core.progress import Meter, Progress
 from shardload.core.run import Runner
@@ -26,15 +27,18 @@ class Loader:
         staging_bytes: int | None = None,
         progress: Progress = False,
         job: JobShape | None = None,
+        head_start: HeadStart | None = None,
     ) -> None:
+        """Without a `job`, less can be read directly. `run` stops the `head_start`."""
         self.comm = comm
-        self._staging_bytes = staging_bytes
+        self._staging_bytes, self._head_start = staging_bytes, head_start
         host = socket.gethostname()
         with waiting(comm):
             self._exchange = Exchange.among(comm, files, exchange)
             hosts, wants_bar = zip(*comm.gather((host, progress is True), tuple[str, bool]), strict=True)
         self.threads = thread_share(hosts.count(host))
-        self._sharing = Sharing.on_host(job or JobShape(), comm.size, hosts.count(host))
+        reads_once = self._exchange is not None and self._exchange.read_once
+        self._sharing = Sharing.on_host(job or JobShape(), comm.size, hosts.count(host), reads_once)
         self.meter = Meter(comm, progress, first_draws=wants_bar[0])
 
     @property
@@ -48,6 +52,8 @@ class Loader:
             return Runner(program, self.threads, self.comm, sharing=self._sharing)
 
     def run(self, runner: Runner) -> None:
+        if self._head_start:
+            self._head_start.stop()
         with phase("reading and decoding"), self.meter.counting(runner.program.bytes_read) as advance:
             runner.run(advance)
 

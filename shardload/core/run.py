@@ -11,15 +11,16 @@ import torch
 
 from shardload.boxes import share
 from shardload.core.batch import READ_LENGTH, Batch
-from shardload.core.cold import LEAST_COLD_BYTES, ColdReads, is_cold, private_reads
+from shardload.core.cold import DirectReads, is_cold
 from shardload.core.crew import cold_crew, warm_crew
 from shardload.core.doubts import Doubts, explained
 from shardload.core.program import Program
 from shardload.core.reader import FetchingReader, LocalReader
+from shardload.core.served_reads import ServedReads
 from shardload.core.sharing import Sharing
 from shardload.core.staging import Stage, Staging
 from shardload.core.templates import memory_of
-from shardload.core.transfers import Transfers
+from shardload.core.transfers import ROUND_BUFFERS, Transfers
 from shardload.errors import LayoutError
 from shardload.kernels.dispatch import Kernels, Launches
 from shardload.kernels.jobs import JobFailed
@@ -54,6 +55,7 @@ class Runner:
         """By the `id` of a table of jobs."""
         self._staging = Staging(program)
         self._reads_in_c = reading.CAN_READ and program.is_local
+        self._direct: DirectReads | None = None
         self._started = False
 
     def start(self, beside_python: bool = False) -> None:
@@ -108,35 +110,35 @@ class Runner:
         self._fetcher.close()
         for helper in self._helpers:
             helper.join()
-        self._bounces = []
+        if self._direct:
+            self._direct.close()
+            self._direct = None
         # The kernels write behind autograd's back.
         torch.autograd.graph.increment_version(self._destinations)
 
+    def _new_transfers(self) -> Transfers | None:
+        program = self.program
+        if not (program.rounds and program.links):
+            return None
+        served = None
+        if self._sharing and self._sharing.reads_once:
+            served = ServedReads.if_cold(program.rounds, program.staging_bytes // ROUND_BUFFERS)
+        read_directly = served.read if served else None
+        return Transfers(program.rounds, program.links, program.staging_bytes, self._fetcher, read_directly)
+
     def _choose_crew(self) -> None:
-        program, sharing = self.program, self._sharing
-        self._cold_reads: dict[int, ColdReads] = {}
-        """By the `id` of a batch, if some reads are to be direct."""
-        self._bounces: list[torch.Tensor] = []
-        """Each thread takes one."""
-        if sharing and self._reads_in_c and program.bytes_read >= LEAST_COLD_BYTES and is_cold(program):
-            self._crew = cold_crew(program, self._staging)
-            if self._crew.bounce_bytes:
-                self._cold_reads = private_reads(program, sharing)
+        if self._sharing and self._reads_in_c and is_cold(self.program):
+            self._crew = cold_crew(self.program, self._staging)
+            self._direct = DirectReads.of(self.program, self._sharing, self._crew)
         else:
-            self._crew = warm_crew(program, self._staging, self._cores)
-        if self._cold_reads:
-            self._bounces = self._crew.bounce_buffers()
+            self._crew = warm_crew(self.program, self._staging, self._cores)
 
     def _begin(self) -> None:
         self._errors: list[BaseException] = []
         # This is no bound method, since a cycle would keep the destinations alive.
         self._check = partial(_raise_first, self._errors, self._comm.check)
         self._fetcher = Fetcher(self._check)
-        self._transfers = None
-        if self.program.rounds and self.program.links:
-            self._transfers = Transfers(
-                self.program.rounds, self.program.links, self.program.staging_bytes, self._fetcher
-            )
+        self._transfers = self._new_transfers()
         self._choose_crew()
         # Each thread has batches of its own that follow each other. Threads that took turns would fault on the same
         # huge pages at the same time, and the system would zero each page twice.
@@ -188,9 +190,10 @@ class Runner:
         ):
             while batch := self._next_batch(own):
                 staged = stage.buffer()
-                if cold_reads := self._cold_reads.get(id(batch)):
-                    reader.read(cold_reads.private, staged, private=True)
-                    reader.read(cold_reads.shared, staged)
+                if self._direct:
+                    private, shared = self._direct.split(batch)
+                    reader.read(private, staged, private=True)
+                    reader.read(shared, staged)
                 else:
                     reader.read(batch.reads, staged)
                 if self.program.expectations:
@@ -203,7 +206,8 @@ class Runner:
         files, addresses = self.program.files, self._kernels.addresses
         if not self._reads_in_c:
             return FetchingReader(files, addresses, self._fetcher)
-        return LocalReader(files, addresses, self._crew.readers, self._bounces.pop() if self._bounces else None)
+        bounce = self._direct.bounce_buffers.pop() if self._direct else None
+        return LocalReader(files, addresses, self._crew.readers, bounce)
 
     def _next_batch(self, own: deque[Batch]) -> Batch | None:
         """Return this thread's next batch, or when it has none left, the last of the thread with the most."""

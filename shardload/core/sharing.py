@@ -32,21 +32,28 @@ class JobShape(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """The ranks of this host that load the same layers as this one."""
+    """Who else reads a checkpoint on this host."""
 
     ranks: int
+    """The ranks that read the same layers as this one, itself included."""
     ep: int = 1
+    is_alone: bool = False
+    """Whether its job has no other rank here."""
+    reads_once: bool = False
+    """Whether an exchange among all the host's ranks gives each byte one reader."""
 
     @classmethod
-    def on_host(cls, job: JobShape, group_size: int, group_on_host: int) -> Self:
+    def on_host(cls, job: JobShape, group_size: int, group_on_host: int, group_reads_once: bool = False) -> Self:
         """Unless a launcher says otherwise, all ranks of the job that are not in the group may be on this host."""
         stage_ranks, pp, ep, replicas = job
         if local_size() > 1:
             ranks = max(group_on_host, local_size())
         else:
             ranks = group_on_host + max(group_size, job_size(), stage_ranks * pp * replicas) - group_size
+        if group_reads_once and ranks == group_on_host:
+            return cls(1, reads_once=True)
         whole_replicas, others = divmod(ranks, stage_ranks * pp)
-        return cls(whole_replicas * stage_ranks + min(others, stage_ranks), ep)
+        return cls(whole_replicas * stage_ranks + min(others, stage_ranks), ep, is_alone=ranks == 1)
 
 
 class Footprint(NamedTuple):

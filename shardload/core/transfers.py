@@ -1,5 +1,6 @@
 """Running the rounds of an exchange, as steps."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -17,21 +18,28 @@ from shardload.kernels.jobs import STAGING_SLACK
 from shardload.ranks.links import Links
 from shardload.ranks.private_groups import PeerMessage
 from shardload.ranks.steps import RELAY_STEPS, FilledStep, run_steps
-from shardload.storage.fetching import Fetcher
+from shardload.storage.fetching import Fetcher, Read
 
 _BUFFERS_IN_FLIGHT = 4  # two steps' outgoing and incoming bytes
 _BUFFERS_READ_AHEAD = 2
 ROUND_BUFFERS = _BUFFERS_IN_FLIGHT + RELAY_STEPS + _BUFFERS_READ_AHEAD
 Decode = Callable[[int, torch.Tensor], None]
 """It gets the number of a message among those that this rank receives, and its staged bytes."""
+ReadAll = Callable[[Sequence[Read]], None]
 
 
 class Transfers:
     """One run through a program's rounds. Every rank takes part, whether it needs anything or not."""
 
-    def __init__(self, rounds: Sequence[Round], links: Links, staging_bytes: int, fetcher: Fetcher) -> None:
+    def __init__(
+        self, rounds: Sequence[Round], links: Links, staging_bytes: int, fetcher: Fetcher, read_directly: ReadAll | None
+    ) -> None:
+        """`read_directly` makes the reads in place of the fetcher, and has the memory of one buffer for it."""
         self._rounds, self._links, self._fetcher = rounds, links, fetcher
         buffers_ahead = _BUFFERS_READ_AHEAD + (0 if links.spans_hosts else RELAY_STEPS)
+        self._read_directly = read_directly
+        if read_directly:
+            buffers_ahead -= 1
         self._most_ahead = staging_bytes // ROUND_BUFFERS * buffers_ahead
         self._unstarted = deque(rounds)
         self._started: deque[tuple[list[torch.Tensor], Future[Any]]] = deque()
@@ -47,12 +55,17 @@ class Transfers:
             for delivery in self._unstarted.popleft().served:
                 buffers.append(buffer := self._outgoing_buffer(delivery.parcels.nbytes + STAGING_SLACK))
                 reads += [(file, offset, buffer.numpy().data[place]) for file, offset, place in delivery.reads]
-            self._started.append((buffers, self._fetcher.start(reads)))
+            self._started.append((buffers, self._start(reads)))
 
     def run(self, decode: Decode, advance: Callable[[int], None]) -> None:
         """`advance` counts the bytes that this rank has read."""
         self._links.connect()
         run_steps(self._links, self._steps(decode, advance))
+
+    def _start(self, reads: list[Read]) -> Future[Any]:
+        if read := self._read_directly:
+            return self._fetcher.submit(lambda _: asyncio.to_thread(read, reads))
+        return self._fetcher.start(reads)
 
     def _steps(self, decode: Decode, advance: Callable[[int], None]) -> Iterator[FilledStep]:
         """A step begins with the relays of an earlier round, and goes on with its own round's parcels."""

@@ -11,8 +11,10 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.equal_weights import same_values
 from shardload.checkpoint.open import Source, discover_files, open_discovered
 from shardload.core.calls import logged, phase, waiting
+from shardload.core.compile import Copy
 from shardload.core.destinations import Device, Write, check_apart, resolve_device, writable
 from shardload.core.exchange import Mode
+from shardload.core.head_start import HeadStart
 from shardload.core.loader import Loader
 from shardload.core.memory import allocate, collector_paused
 from shardload.core.progress import Progress
@@ -127,26 +129,22 @@ def load_position(
     """Plan, allocate, compile and run one position's shard. No rank writes until all have passed their checks."""
     out = out or {}
     device = resolve_device(device)
-    with phase("planning"), collector_paused():
-        if isinstance(opened, Snapshot):
-            plan, shared_files = opened.plan(layout, position, options)
-        else:
-            plan = plan_position(sharding_spec(opened, layout), position, options)
-            shared_files = opened.files
-        views = _checked_views(plan, out)
-        _check_apart(opened, plan, views)
-        fresh = [name for name in plan.tensors if name not in out]
-        specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
-        with phase("allocating"):
-            views.update(zip(fresh, allocate(specs, device), strict=True))
-        copies = [copy.bound(views) for copy in plan._copies]
-        if not all(views[name].is_contiguous() and views[name].device == device for name in out):
-            copies = [single for copy in copies for single in copy.one_by_one()]
-    with waiting(comm):
-        comm.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
-    loader = Loader(comm, shared_files, exchange, staging_bytes, progress, _readers(opened, layout))
-    runner = loader.compile(copies)
-    loader.run(runner)
+    # Of a snapshot, a rank needs only its own file.
+    with HeadStart(() if isinstance(opened, Snapshot) else opened.files.values(), layout.world_size) as head_start:
+        with phase("planning"), collector_paused():
+            if isinstance(opened, Snapshot):
+                plan, shared_files = opened.plan(layout, position, options)
+            else:
+                plan = plan_position(sharding_spec(opened, layout), position, options)
+                shared_files = opened.files
+            views = _checked_views(plan, out)
+            _check_apart(opened, plan, views)
+            copies = _bound_copies(plan, views, device)
+        with waiting(comm):
+            comm.agree({"the layout": dataclasses.astuple(layout), "the config": opened.config}, LayoutError)
+        loader = Loader(comm, shared_files, exchange, staging_bytes, progress, _readers(opened, layout), head_start)
+        runner = loader.compile(copies)
+        loader.run(runner)
     tensors = {name: out.get(name, views[name]) for name in plan.tensors}
     _warn_of_untied_head(ModelConfig(opened.config), tensors)
     if options.packed:
@@ -156,6 +154,17 @@ def load_position(
     report = Report(runner.program.bytes_read, time.perf_counter() - started, runner.kernel, plan.replicated)
     origin = _origin(opened, layout, plan, provenance_of(comm, opened.files))
     return Shard(tensors, plan.regions, plan.experts, config, report, origin)
+
+
+def _bound_copies(plan: Plan, views: dict[str, torch.Tensor], device: torch.device) -> list[Copy]:
+    """Add the tensors that `views` lacks to it, and return the plan's copies into all of them."""
+    are_alike = all(view.is_contiguous() and view.device == device for view in views.values())
+    fresh = [name for name in plan.tensors if name not in views]
+    specs = [(plan.tensors[name].shape, plan.tensors[name].dtype) for name in fresh]
+    with phase("allocating"):
+        views.update(zip(fresh, allocate(specs, device), strict=True))
+    copies = [copy.bound(views) for copy in plan._copies]
+    return copies if are_alike else [single for copy in copies for single in copy.one_by_one()]
 
 
 def job_shape(layout: Layout) -> JobShape:
