@@ -20,11 +20,6 @@ def _read_share(path: Path, index: int, shares: int) -> None:
             os.preadv(file.fileno(), [buffer], offset)
 
 
-def bare_read(folder: Path, threads: int = 4 * CORES) -> None:
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda index: _read_share(folder / "model.safetensors", index, threads), range(threads)))
-
-
 def floor(folder: Path, result_bytes: int) -> list[memoryview]:
     """Read the stored bytes, and fill fresh huge pages of the result's size."""
 

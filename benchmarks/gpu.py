@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 from making import checkpoint_of
-from measuring import best_runs, table
+from measuring import best_runs, table, warm
 from peers import FILE, with_fastsafetensors, with_instanttensor
 from safetensors.torch import load_file
 
@@ -46,6 +46,7 @@ def best_seconds(loaders: Loaders, folder: Path) -> list[float]:
         torch.cuda.synchronize()
         return result
 
+    warm(folder)
     contenders = {name: partial(finished, load) for name, load in loaders.items()}
     seconds = [run.seconds for run in best_runs(contenders, rounds=3, before=torch.cuda.empty_cache).values()]
     print(folder, *(f"{figure:.3f}" for figure in seconds), file=sys.stderr)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from measuring import MIB, table
+from measuring import MIB, table, warm
 
 from shardload import Layout, load_shard
 
@@ -33,6 +33,7 @@ def _rank(rank: int, folder: Path, rounds: int, scratch: str) -> None:
 
 
 def two_ranks_against_one(folder: Path, rounds: int) -> str:
+    warm(folder)
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(_rank, (folder, rounds, scratch), nprocs=2)
         best = torch.load(f"{scratch}/best")
