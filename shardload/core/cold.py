@@ -21,7 +21,7 @@ LEAST_COLD_BYTES = 8 << 20
 """A smaller program gains little from direct reads, and its caller may well come back for the same bytes."""
 _SAMPLES = 8
 _SAMPLE_BYTES = 64 << 10
-_Item = TypeVar("_Item")
+_Sampled = TypeVar("_Sampled")
 
 
 def is_cold(program: Program) -> bool:
@@ -36,7 +36,7 @@ def is_cold(program: Program) -> bool:
     return any_sample_is_cold(samples)
 
 
-def evenly_spaced(items: Sequence[_Item]) -> list[_Item]:
+def evenly_spaced(items: Sequence[_Sampled]) -> list[_Sampled]:
     count = min(_SAMPLES, len(items))
     return [items[len(items) * (2 * number + 1) // (2 * count)] for number in range(count)]
 

@@ -16,7 +16,7 @@ _PIECE_BYTES = 16 << 20  # a thread must win the GIL from the planner between pi
 _MOST_OF_ITS_PART = 4  # at most a quarter, so that most bytes are still read directly
 _SAMPLE_BYTES = 64 << 10
 
-_Piece = tuple[LocalFile, int, int]
+_FileRange = tuple[LocalFile, int, int]
 
 
 class HeadStart:
@@ -60,7 +60,7 @@ class HeadStart:
         file, offset, length = next(self._pieces(start, start + _SAMPLE_BYTES))
         return reading.any_is_cold(file, [(offset, length)]) and file.is_cached and not file.distant
 
-    def _pieces(self, start: int, stop: int) -> Iterator[_Piece]:
+    def _pieces(self, start: int, stop: int) -> Iterator[_FileRange]:
         """Yield the (file, offset, length) of a range of all files, laid end to end."""
         for file in self._files:
             end = min(stop, file.size)
@@ -68,7 +68,7 @@ class HeadStart:
                 yield file, offset, min(_PIECE_BYTES, end - offset)
             start, stop = start - file.size, stop - file.size
 
-    def _fetch(self, pieces: Iterator[_Piece]) -> None:
+    def _fetch(self, pieces: Iterator[_FileRange]) -> None:
         """Sending a file to nowhere copies nothing, and fills the cache faster than a hint does."""
         with suppress(OSError), open(os.devnull, "wb") as nowhere:  # the load itself reports faults
             for file, offset, length in pieces:
