@@ -59,11 +59,19 @@ def plan(folder: Path, flags: str) -> None:
     assert subprocess.run(command, stdout=subprocess.DEVNULL).returncode in (0, 1)
 
 
+def import_torch() -> None:
+    """The collector is paused, as it is for the command."""
+    subprocess.run([sys.executable, "-c", "import gc; gc.disable(); import torch"], check=True)
+
+
 def planning(folder: Path) -> str:
     one, search = "--tp 8 --ep 64", "--ranks 16 --memory 80GB"
-    cases = (f"{search} --packed", search, "--ranks 1024", one, f"{one} --shards-only")
-    runs = best_runs({flags: partial(plan, folder, flags) for flags in cases}, 3)
-    return table(("`shardload plan` with", "Time"), ((f"`{flags}`", f"{x.seconds:.1f} s") for flags, x in runs.items()))
+    cases = (one, f"{one} --as-model", f"{search} --packed", search, "--ranks 1024")
+    work = {"Importing torch alone": import_torch} | {f"`{flags}`": partial(plan, folder, flags) for flags in cases}
+    runs = best_runs(work, 3)
+    bare = runs["Importing torch alone"].seconds
+    rows = ((name, f"{run.seconds:.1f} s", f"{run.seconds / bare:.2f}x") for name, run in runs.items())
+    return table(("`shardload plan` with", "Time", "Against the import"), rows)
 
 
 if __name__ == "__main__":

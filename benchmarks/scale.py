@@ -1,7 +1,6 @@
 """Planning at full size, and fetching over a slow link: python benchmarks/scale.py"""
 
 import json
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -14,6 +13,7 @@ from sparse import write_sparse
 
 from shardload import Layout, load_shard, open_checkpoint, plan_shard
 from shardload.core.compile import compile_copies
+from shardload.core.memory import collector_paused
 from shardload.sharding.plan import contents_of
 from shardload.storage import fetching
 
@@ -25,6 +25,7 @@ LAYOUTS = [Layout(tp=8), Layout(tp=8, ep=8), Layout(tp=8, ep=64)]
 FORMS = {"dense": {}, "stacked": {"stack_experts": True}, "packed": {"packed": True, "regrid": True}}
 
 
+@collector_paused()
 def bare_json(folder: Path) -> list:
     parsed = [json.loads((folder / "model.safetensors.index.json").read_bytes())]
     for path in folder.glob("*.safetensors"):
@@ -38,11 +39,6 @@ def open_and_plan(folder: Path, layout: Layout, **options):
     return checkpoint, plan_shard(checkpoint, layout, 0, **options)
 
 
-def plan_command(folder: Path, layout: Layout) -> None:
-    flags = [f"--{axis}={getattr(layout, axis)}" for axis in ("tp", "ep", "pp")]
-    subprocess.run([sys.executable, "-m", "shardload", "plan", folder, *flags], check=True, stdout=subprocess.DEVNULL)
-
-
 def planning(full: Path, tenth: Path) -> str:
     work = {"json.loads of the headers and index": partial(bare_json, full)}
     work |= {
@@ -50,6 +46,7 @@ def planning(full: Path, tenth: Path) -> str:
         for layout in LAYOUTS
         for form, options in FORMS.items()
     }
+    work["Only opening, and making an object for each weight"] = lambda: dict(open_checkpoint(full).weights.items())
     work[f"6 layers only, `{LAYOUTS[0]}`, dense"] = partial(open_and_plan, tenth, LAYOUTS[0])
     runs = best_runs(work, rounds=4)
     bare = next(iter(runs.values())).seconds
@@ -57,8 +54,6 @@ def planning(full: Path, tenth: Path) -> str:
         (name, f"{run.seconds:.2f} s", f"{run.seconds / bare:.2f}x", f"{run.peak_bytes / MIB:.0f} MiB")
         for name, run in runs.items()
     ]
-    (command,) = best_runs({"": partial(plan_command, full, LAYOUTS[-1])}, 2).values()
-    rows.append((f"`shardload plan`, all ranks of `{LAYOUTS[-1]}`", f"{command.seconds:.1f} s", "", ""))
     return table(("Opening, and planning one rank", "Time", "Against json.loads", "Peak memory"), rows)
 
 
