@@ -12,13 +12,13 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor
 
-Source = TypeVar("Source", bound=QuantizedTensor)
+Alike = TypeVar("Alike", bound=QuantizedTensor)
 
 
-class Series(Sequence[Source]):
+class Series(Sequence[Alike]):
     """Weights that differ only in their names and in where they are stored. Each is made when it is asked for."""
 
-    sample: Source
+    sample: Alike
     """A weight that is like them. It need not be among them."""
 
     @abstractmethod
@@ -35,10 +35,10 @@ class Series(Sequence[Source]):
     def stored(self, part: str) -> list[StoredTensor]: ...
 
     @overload
-    def __getitem__(self, index: int) -> Source: ...
+    def __getitem__(self, index: int) -> Alike: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[Source]: ...
-    def __getitem__(self, index: int | slice) -> Source | Sequence[Source]:
+    def __getitem__(self, index: slice) -> Sequence[Alike]: ...
+    def __getitem__(self, index: int | slice) -> Alike | Sequence[Alike]:
         positions = range(len(self))[index]
         if isinstance(positions, int):
             return next(iter(self.take([positions])))
@@ -46,16 +46,16 @@ class Series(Sequence[Source]):
         return self.take(positions) if len(positions) > 1 else tuple(self.take(positions))
 
 
-class Sources(Sequence[Source]):
+class Sources(Sequence[Alike]):
     """Weights end to end, in runs. A run is a series, or a list of weights that are made already."""
 
-    def __init__(self, runs: Iterable[Sequence[Source]] = ()) -> None:
-        self.runs: list[Series[Source] | list[Source]] = []
+    def __init__(self, runs: Iterable[Sequence[Alike]] = ()) -> None:
+        self.runs: list[Series[Alike] | list[Alike]] = []
         self._starts = [0]
         for run in runs:
             self.extend(run)
 
-    def extend(self, weights: Sequence[Source]) -> None:
+    def extend(self, weights: Sequence[Alike]) -> None:
         if isinstance(weights, Sources):
             for run in weights.runs:
                 self.extend(run)
@@ -69,16 +69,16 @@ class Sources(Sequence[Source]):
             self.runs.append(list(weights))
             self._starts.append(self._starts[-1] + len(weights))
 
-    def take(self, positions: Iterable[int]) -> "Sources[Source]":
+    def take(self, positions: Iterable[int]) -> "Sources[Alike]":
         if len(self.runs) == 1:
             return Sources([_taken(self.runs[0], list(positions))])
-        taken: Sources[Source] = Sources()
+        taken: Sources[Alike] = Sources()
         for number, neighbours in groupby(positions, self._run_of):
             start = self._starts[number]
             taken.extend(_taken(self.runs[number], [position - start for position in neighbours]))
         return taken
 
-    def samples(self) -> Iterator[Source]:
+    def samples(self) -> Iterator[Alike]:
         """Yield enough weights to show every form among them."""
         for run in self.runs:
             yield from [run.sample] if isinstance(run, Series) else run
@@ -110,14 +110,14 @@ class Sources(Sequence[Source]):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __iter__(self) -> Iterator[Source]:
+    def __iter__(self) -> Iterator[Alike]:
         return chain.from_iterable(self.runs)
 
     @overload
-    def __getitem__(self, index: int) -> Source: ...
+    def __getitem__(self, index: int) -> Alike: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[Source]: ...
-    def __getitem__(self, index: int | slice) -> Source | Sequence[Source]:
+    def __getitem__(self, index: slice) -> Sequence[Alike]: ...
+    def __getitem__(self, index: int | slice) -> Alike | Sequence[Alike]:
         positions = range(len(self))[index]
         if isinstance(positions, range):
             return self.take(positions)
@@ -125,7 +125,7 @@ class Sources(Sequence[Source]):
         return self.runs[number][positions - self._starts[number]]
 
 
-def _taken(run: Series[Source] | list[Source], positions: list[int]) -> Sequence[Source]:
+def _taken(run: Series[Alike] | list[Alike], positions: list[int]) -> Sequence[Alike]:
     if isinstance(run, Series) and positions:
         return run.take(positions)
     return [run[position] for position in positions]

@@ -18,7 +18,7 @@ from shardload.kernels.jobs import JOB, Op, Operation
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor, TensorInfo
 
-Stored = TypeVar("Stored", bound=StoredTensor)
+StoredClass = TypeVar("StoredClass", bound=StoredTensor)
 
 _META = torch.device("meta")
 # A template's row is a job's numbers, then the stride from source to source, and then each field's part.
@@ -139,7 +139,7 @@ class Template:
         """The file of each part that the jobs read."""
         return list(chain.from_iterable(map(self._sources.files, self._parts)))
 
-    def stored_as(self, kind: type[Stored]) -> list[Stored]:
+    def stored_as(self, kind: type[StoredClass]) -> list[StoredClass]:
         """Return those of the parts that are of this class."""
         found = []
         for part in self._parts:

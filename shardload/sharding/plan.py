@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, cycle, product, repeat
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,8 +27,6 @@ from shardload.sharding.packed import PackedWeight, PackedWeights, check_alike, 
 from shardload.sharding.spec import ShardingSpec, cell_on
 from shardload.sharding.stacking import check_stackable, shard_stacks, stack_as_stored
 from shardload.storage.header import TensorInfo
-
-Item = TypeVar("Item")
 
 _MOST_SUGGESTIONS = 6
 
@@ -353,5 +351,5 @@ def _in_experts(tensor: TensorInfo, module: str, experts: Sequence[int]) -> list
     return list(map(TensorInfo, renumbered(tensor.name, module, experts), repeat(tensor.dtype), repeat(tensor.shape)))
 
 
-def _interleaved(columns: list[list[Item]]) -> list[Item]:
+def _interleaved(columns: list[list[Any]]) -> list[Any]:
     return list(chain.from_iterable(zip(*columns, strict=True)))

@@ -28,12 +28,12 @@ _NARROW_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _EXPERT = re.compile(r"(.*experts\.)(0|[1-9][0-9]{0,8})(\..*)", re.DOTALL)  # csrc/header.c mirrors this
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_Shape = Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_AXES)]
+_StatedAxes = Annotated[tuple[_Count, ...], msgspec.Meta(max_length=MAX_AXES)]
 
 
 class _HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
-    shape: _Shape
+    shape: _StatedAxes
     data_offsets: tuple[_Count, _Count]
 
 
@@ -43,7 +43,7 @@ class _StatedKind(NamedTuple):
     before: str
     after: str
     code: str
-    shape: _Shape
+    shape: _StatedAxes
 
 
 class Stated(NamedTuple):
