@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardload import LayoutError
-from shardload.kernels import _native
+from shardload.kernels import native
 from shardload.versions import release_of
 from tests.support.making import copy_of, write_moe
 
@@ -66,10 +66,10 @@ def pytest_runtest_call(item):
         raise
 
 
-@pytest.fixture(params=["native-avx2", "native-portable", "torch"])
+@pytest.fixture(params=["native-avx512", "native-avx2", "native-portable", "torch"])
 def kernel(request, monkeypatch):
-    if request.param == "native-avx2" and not _native.HAS_AVX2:
-        pytest.skip("this CPU has no AVX2")
+    if request.param in (native.AVX512, native.AVX2) and request.param not in native.available_kernels():
+        pytest.skip(f"this CPU cannot run {request.param}")
     monkeypatch.setenv("SHARDLOAD_KERNEL", request.param)
     return request.param
 

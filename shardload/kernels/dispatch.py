@@ -33,7 +33,7 @@ class Kernels:
     def __init__(self, operations: Sequence[Operation], destinations: Sequence[torch.Tensor]) -> None:
         self._operations, self._destinations = operations, destinations
         self.addresses = np.array([tensor.data_ptr() for tensor in destinations], np.int64)
-        default = default_kernel()
+        default = _chosen_kernel()
         chosen = [(_kernel_for(operation, default), operation.device) for operation in operations]
         self._kernels = list(dict.fromkeys(chosen))
         self._kernel_of = np.array([self._kernels.index(kernel) for kernel in chosen])
@@ -71,8 +71,14 @@ class Kernels:
         return partial(native.run, name, self._described, jobs, self.addresses)
 
 
-def default_kernel() -> str:
+def _chosen_kernel() -> str:
     return native.chosen_kernel(TRITON) if _has_triton() else native.chosen_kernel()
+
+
+def default_kernel() -> str:
+    """Return the kernel for all work but jobs. Only the decoder has a kernel for AVX-512."""
+    chosen = _chosen_kernel()
+    return native.AVX2 if chosen == native.AVX512 else chosen
 
 
 def kernel_on(device: torch.device, default: str) -> str:
@@ -84,7 +90,7 @@ def kernel_on(device: torch.device, default: str) -> str:
 
 
 def runs_in_c(values: torch.Tensor) -> bool:
-    return values.is_cpu and default_kernel() in (native.AVX2, native.PORTABLE)
+    return values.is_cpu and default_kernel() in native.C_KERNELS
 
 
 def runs_in_triton(values: torch.Tensor) -> bool:

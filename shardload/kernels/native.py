@@ -11,9 +11,10 @@ from shardload.errors import LayoutError, warn
 from shardload.formats.encoding import COLUMNS, RARE_FP8_DTYPES, Field, Role
 from shardload.kernels.jobs import JOB, JobFailed, Op, Operation
 
-AVX2, PORTABLE, TORCH = "native-avx2", "native-portable", "torch"
+AVX512, AVX2, PORTABLE, TORCH = "native-avx512", "native-avx2", "native-portable", "torch"
 FLOAT_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 # These mirror csrc/kernel.h.
+C_KERNELS = (PORTABLE, AVX2, AVX512)
 _KINDS = ("uint", "int", "e2m1", "e2m3", "e4m3", "e8m0", "book", "bf16", "f16", "f32", None)
 _FIELD, _OPERATION = struct.Struct("12q"), struct.Struct(f"{96 * (len(Role) + 1)}s11qd")
 
@@ -21,7 +22,7 @@ try:
     from shardload.kernels import _native
 
     _MISSING = None
-    if not hasattr(_native, "run_trials") or (JOB.itemsize, _OPERATION.size) != (
+    if not hasattr(_native, "BEST_INSTRUCTIONS") or (JOB.itemsize, _OPERATION.size) != (
         _native.JOB_BYTES,
         _native.OPERATION_BYTES,
     ):
@@ -30,10 +31,14 @@ except ImportError as error:
     _MISSING = str(error)
 
 
+def available_kernels() -> list[str]:
+    """Return the kernels that run on this CPU, the fastest first."""
+    return [TORCH] if _MISSING else [*C_KERNELS[_native.BEST_INSTRUCTIONS :: -1], TORCH]
+
+
 def chosen_kernel(*others: str) -> str:
     """Return the fastest kernel for this CPU, unless SHARDLOAD_KERNEL names another, or one of `others`."""
-    available = [TORCH] if _MISSING else [AVX2, PORTABLE, TORCH][0 if _native.HAS_AVX2 else 1 :]
-    available += others
+    available = [*available_kernels(), *others]
     wanted = os.environ.get("SHARDLOAD_KERNEL")
     if wanted and wanted not in available:
         raise LayoutError(f"SHARDLOAD_KERNEL is {wanted!r}, but this installation has {', '.join(available)}.")
@@ -63,18 +68,9 @@ def has_dtypes(operation: Operation) -> bool:
 
 def run(kernel: str, operations: bytes, jobs: np.ndarray, addresses: np.ndarray, staged: torch.Tensor) -> None:
     """Run the jobs in one call that does not hold the GIL. `operations` are from `describe`."""
-    status, done = _native.run(staged.data_ptr(), operations, jobs, addresses, kernel == AVX2)
+    status, done = _native.run(staged.data_ptr(), operations, jobs, addresses, C_KERNELS.index(kernel))
     if status:
         raise JobFailed(status, jobs[done])
-
-
-def can_read() -> bool:
-    return _MISSING is None
-
-
-def read(descriptor: int, reads: np.ndarray, staged: torch.Tensor, addresses: np.ndarray, threads: int) -> None:
-    """Make some of a batch's reads, in one call that does not hold the GIL. Raise EOFError if the file is too short."""
-    _native.read(descriptor, reads, staged.data_ptr(), addresses, threads)
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""Random bytes in every encoding, shape, box and destination. Both C kernels must do as plain torch does."""
+"""Random bytes in every encoding, shape, box and destination. The C kernels must do as plain torch does."""
 
 import json
 import math
@@ -29,7 +29,7 @@ from shardload.formats.encoding import (
     word_aligned,
 )
 from shardload.formats.quant_state import without_offset
-from shardload.kernels import _native, native
+from shardload.kernels import native
 from shardload.kernels.dithering import survey
 from shardload.kernels.grids import Dither, Grid, Trials, numbers_of, on_grid
 from shardload.kernels.rounding import ErrorSums, encode, extremes
@@ -42,7 +42,7 @@ from tests.support.checking import same_bits
 from tests.support.making import MORE, QUANTIZED, REFERENCES
 
 DEVICE = "cpu"
-KERNELS = [native.TORCH, native.PORTABLE, *[native.AVX2][: _native.HAS_AVX2]]
+KERNELS = native.available_kernels()[::-1]
 
 
 class _Bytes(File):
@@ -112,7 +112,7 @@ def _flattened(rng, encoding, shape):
     return replace(encoding, fields=fields, flat=flat), {flat.state_part: part}
 
 
-def _weight(rng, largest=None):
+def _weight(rng, largest=None, unit=1):
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
     encoding = _varied(rng, rng.choice(_encodings()))
     sizes = [rng.choice([rng.randint(1, 70), 32 * rng.randint(1, 10)]) for _ in range(2)]
@@ -121,6 +121,7 @@ def _weight(rng, largest=None):
     if rng.random() < 0.03:
         sizes = [rng.randint(257, 700) for _ in range(2)]
     sizes = [rng.randint(1, largest) for _ in sizes] if largest else sizes
+    sizes = [-(-size // unit) * unit for size in sizes]
     sizes[1] = -(-sizes[1] // 32) * 32 if "b" in encoding.codes.axes else sizes[1]
     if encoding.chunk_rows:
         encoding, sizes[0] = replace(encoding, chunk_rows=sizes[0]), sizes[0] * rng.randint(1, 3)
@@ -257,15 +258,18 @@ def round_both_ways(rng, kernel=None, device="cpu"):
         assert math.isclose(ours, theirs, rel_tol=1e-4, abs_tol=1e-5 * expected_sums.squared_change)
 
 
-def case(rng, folder):
-    round_both_ways(rng)
-    repack_case(rng)
-    weight = _weight(rng)
-    starts = [rng.choice([0, rng.randrange(size)]) for size in weight.shape]
-    box = tuple(
-        range(at, rng.choice([size, rng.randint(at + 1, size)]), rng.choice([1, 1, 1, 1, 2, 3]))
-        for at, size in zip(starts, weight.shape, strict=True)
-    )
+def _range_in(rng, size, unit):
+    unit = 1 if size % unit else unit
+    start = rng.choice([0, rng.randrange(0, size, unit)])
+    stop = rng.choice([size, rng.randrange(start + unit, size + 1, unit)])
+    return range(start, stop, rng.choice([1, 1, 1, 1, 2, 3]) if unit == 1 else 1)
+
+
+def decode_case(rng, kernels=KERNELS):
+    """All kernels must do as the first does."""
+    unit = rng.choice([1, 1, 1, 8, 32])  # some paths take only whole vectors
+    weight = _weight(rng, unit=unit)
+    box = tuple(_range_in(rng, size, unit) for size in weight.shape)
     *stack, rows, columns = map(len, box)
     dtype, form, batch_bytes = (
         rng.choice([*SCALE_DTYPES, torch.bfloat16]),
@@ -278,7 +282,7 @@ def case(rng, folder):
             return torch.zeros(*stack, columns, rows, dtype=dtype).mT
         return torch.zeros(*stack, rows, columns, 1 + (form == "g"), dtype=dtype)[..., -1]
 
-    expected, *others = (_decoded(kernel, weight, box, destination(), batch_bytes) for kernel in KERNELS)
+    expected, *others = (_decoded(kernel, weight, box, destination(), batch_bytes) for kernel in kernels)
     if any(run.step > 1 for run in box) and any(
         "overflows" in str(result) for result in others if not torch.is_tensor(result)
     ):
@@ -292,3 +296,9 @@ def case(rng, folder):
         raise expected
     assert all(torch.is_tensor(result) and same_bits(result, expected) for result in others), (weight, box, dtype, form)
     return "right"
+
+
+def case(rng, folder):
+    round_both_ways(rng)
+    repack_case(rng)
+    return decode_case(rng)

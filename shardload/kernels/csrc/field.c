@@ -3,7 +3,7 @@
 
 #include "kernel.h"
 
-static float small_floats[BF16][256];
+static float small_floats[E2M3 + 1][256];
 
 static float minifloat(int code, int exponent_bits, int mantissa_bits) {
     int bias = (1 << (exponent_bits - 1)) - 1;
@@ -17,7 +17,6 @@ void init_tables(void) {
     for (int code = 0; code < 256; code++) {
         small_floats[E2M1][code] = minifloat(code, 2, 1);
         small_floats[E2M3][code] = minifloat(code, 2, 3);
-        small_floats[E8M0][code] = code == 0xFF ? NAN : ldexpf(1.0f, code - 127);
     }
 }
 
@@ -33,6 +32,8 @@ static inline float from_e4m3(uint32_t code) {
     const uint32_t tiny = -(uint32_t)(size < 8), normal = size == 0x7F ? 0x7FC00000 : (size << 20) + (120 << 23);
     return as_float((as_bits((float)size * 0x1p-9f) & tiny) | (normal & ~tiny) | (code & 0x80) << 24);
 }
+
+static inline float from_e8m0(uint32_t code) { return as_float(code << 23 | (code == 0 || code == 0xFF) << 22); }
 
 /* Integer codes come out as `code ^ flip`. */
 VECTORISED void to_floats(int64_t kind, const uint8_t *restrict stored, int64_t count, int flip,
@@ -51,6 +52,9 @@ VECTORISED void to_floats(int64_t kind, const uint8_t *restrict stored, int64_t 
     case E4M3:
         for (int64_t i = 0; i < count; i++) values[i] = from_e4m3(stored[i]);
         break;
+    case E8M0:
+        for (int64_t i = 0; i < count; i++) values[i] = from_e8m0(stored[i]);
+        break;
     case F32:
         memcpy(values, stored, 4 * count);
         break;
@@ -61,12 +65,14 @@ VECTORISED void to_floats(int64_t kind, const uint8_t *restrict stored, int64_t 
 
 void unpack_stream(const uint8_t *restrict stream, int64_t bits, int64_t order, int64_t first,
                    int64_t count, uint8_t *restrict codes) {
-    const unsigned mask = (1u << bits) - 1, swap = order == HIGH_FIRST;
+    const unsigned mask = (1u << bits) - 1;
+    int shifts[8];
+    for (int k = 0; k < 8; k++) shifts[k] = (int)(slot_of(order, k) * bits);
     for (int64_t i = 0; i < count;) {
         int64_t index = first + i;
-        if (order != INTERLEAVED && index % 8 == 0 && i + 8 <= count) {
+        if (index % 8 == 0 && i + 8 <= count) {
             uint64_t eight = load64(stream + index / 8 * bits);
-            for (int k = 0; k < 8; k++) codes[i++] = eight >> ((k ^ swap) * bits) & mask;
+            for (int k = 0; k < 8; k++) codes[i++] = eight >> shifts[k] & mask;
         } else {
             int64_t bit = slot_of(order, index) * bits;
             codes[i++] = load16(stream + bit / 8) >> (bit % 8) & mask;
@@ -85,6 +91,19 @@ static void unpack_words(const uint8_t *restrict words, int64_t bits, uint32_t a
         for (int64_t stop = min64(count, i + per_word - slot); i < stop; word >>= bits)
             codes[i++] = word & mask;
     }
+}
+
+/* Makes a dense stream of words that no value straddles. Each spares two bits or four, so four give whole bytes. */
+void close_gaps(const uint8_t *words, int64_t count, int64_t bits, uint8_t *stream) {
+    EITHER_WAY(SPARES_FOUR, bits == 7,
+        const int used = SPARES_FOUR ? 28 : 30;
+        const uint64_t mask = (1u << used) - 1;
+        for (int64_t i = 0; i < count; i += 4, words += 16, stream += used / 2) {
+            const uint64_t first = (load32(words) & mask) | (load32(words + 4) & mask) << used;
+            const uint64_t second = (load32(words + 8) & mask) | (load32(words + 12) & mask) << used;
+            const uint64_t low = first | second << 2 * used, high = second >> (64 - 2 * used);
+            memcpy(stream, &low, 8), memcpy(stream + 8, &high, 8);
+        })
 }
 
 /* Values packed down the columns: one row of them is the same bits of consecutive words. */
@@ -130,6 +149,15 @@ void unpack_field(const Field *field, const uint8_t *staging, int64_t base, int6
     }
 }
 
+/* The true values of entries that are whole or unpacked. */
+void to_values(const Field *field, const uint8_t *stored, int64_t count, float *values) {
+    const int flip = sign_flip(field->kind, field->bits);
+    to_floats(field->kind, stored, count, flip, values);
+    const float offset = (float)(field->offset + flip);
+    if (offset != 0)
+        for (int64_t i = 0; i < count; i++) values[i] -= offset;
+}
+
 /* The true values of entries of a row: at most CHUNK, if they are packed. */
 void read_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
                 int64_t count, float *values) {
@@ -139,11 +167,7 @@ void read_field(const Field *field, const uint8_t *staging, int64_t base, int64_
         stored = staging + (base + row * field->row_bytes + first * field->bits / 8);
     else
         unpack_field(field, staging, base, row, first, count, codes);
-    const int flip = sign_flip(field->kind, field->bits);
-    to_floats(field->kind, stored, count, flip, values);
-    const float offset = (float)(field->offset + flip);
-    if (offset != 0)
-        for (int64_t i = 0; i < count; i++) values[i] -= offset;
+    to_values(field, stored, count, values);
 }
 
 /* It writes up to eight bytes past the codes. */

@@ -30,11 +30,12 @@ enum Order { IN_ORDER, INTERLEAVED, HIGH_FIRST };
 enum { MOST_FIELDS = 6 };
 enum Op { FILL, COPY, DECODE, REPACK, REGROUP };
 enum Regroup { KEEP, SLICE, RENUMBER };
+enum Instructions { ANY_CPU, WITH_AVX2, WITH_AVX512 };
 enum Status { OK, OVERFLOW_IN_DTYPE, BAD_GROUP_INDEX, UNEXPECTED_SHUFFLE };
 
 enum { NO_AXIS = -1, ROW_AXIS = 0, COLUMN_AXIS = 1 };
 enum { CHUNK = 2048 };      /* the most columns handled at once, so that their factors stay in cache */
-enum { STRIP_ROWS = 16, BLOCK_ROWS = 256 };
+enum { BLOCK_ROWS = 256 };
 enum { STAGING_SLACK = 64 }; /* wide loads may run this far past the last staged byte */
 
 /* One stored tensor of a weight; see Field in encoding.py. `bits` is 0 where the weight has none.
@@ -73,24 +74,16 @@ typedef struct {
     Rectangle area; /* `out` is the rectangle's corner, but for a REPACK it is the matrix's */
 } Task;
 
-/* Consecutive columns of a few rows, with all that decodes them. */
-typedef struct {
-    const uint8_t *codes[STRIP_ROWS]; /* the code of column `codes_from`; the others follow, `pitch` bits apart */
-    int64_t codes_from, kind, bits, pitch, high_first, divides;
-    float book[16]; /* what each code of the kind BOOK stands for */
-    int shifts[STRIP_ROWS]; /* if `in_words`, the bit of each word at which the row's code starts */
-    const float *scales[STRIP_ROWS], *zeros[STRIP_ROWS]; /* column c has entry c / cell - first_cell */
-    int64_t cell, first_cell;                            /* zeros include the codes' offset */
-    const float *channel; /* NULL, or a further factor: column c has entry c - channel_from */
-    int64_t channel_from, out_kind;
-} Strip;
-
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline uint16_t load16(const uint8_t *at) { uint16_t v; memcpy(&v, at, 2); return v; }
 static inline uint32_t load32(const uint8_t *at) { uint32_t v; memcpy(&v, at, 4); return v; }
 static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8); return v; }
 static inline float as_float(uint32_t bits) { float v; memcpy(&v, &bits, 4); return v; }
 static inline uint32_t as_bits(float value) { uint32_t v; memcpy(&v, &value, 4); return v; }
+
+static inline uint8_t *row_of(const Rectangle *r, int64_t row) {
+    return (uint8_t *)(intptr_t)(r->out + row * r->out_row_bytes);
+}
 
 /* AWQ keeps a word's even values in its low half and its odd ones in its high half. bitsandbytes swaps pairs. */
 static inline int64_t slot_of(int64_t order, int64_t index) {
@@ -102,8 +95,6 @@ static inline int64_t bit_of_row(const Field *field, int64_t row) {
     const int64_t slot = slot_of(field->order, row);
     return slot * field->bits + (field->word_aligned ? slot / (32 / field->bits) * (32 % field->bits) : 0);
 }
-
-static inline int in_words(const Strip *strip) { return strip->kind == UINT && strip->pitch == 32; }
 
 /* XOR with this turns two's complement into an unsigned code, greater by the same amount. */
 static inline int sign_flip(int64_t kind, int64_t bits) { return kind == INT ? 1 << (bits - 1) : 0; }
@@ -118,16 +109,16 @@ void init_tables(void);
 void unpack_stream(const uint8_t *stream, int64_t bits, int64_t order, int64_t first, int64_t count,
                    uint8_t *codes);
 void pack_stream(const uint8_t *codes, int64_t count, int bits, uint8_t *stream);
+void close_gaps(const uint8_t *words, int64_t count, int64_t bits, uint8_t *stream);
 void unpack_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
                   int64_t count, uint8_t *codes);
 void to_floats(int64_t kind, const uint8_t *stored, int64_t count, int flip, float *values);
+void to_values(const Field *field, const uint8_t *stored, int64_t count, float *values);
 void read_field(const Field *field, const uint8_t *staging, int64_t base, int64_t row, int64_t first,
                 int64_t count, float *values);
 
-/* portable.c and avx2.c write columns [first, stop) to `out`, contiguously. */
-enum Status decode_portable(const Strip *strip, int64_t row, int64_t first, int64_t stop, uint8_t *out);
-/* Both ends are multiples of 32, and the factors can give no infinity. Returns 0 if the portable code must redo it. */
-int decode_avx2(const Strip *strip, int64_t rows, int64_t first, int64_t stop, uint8_t *out, int64_t row_bytes);
+/* avx512.c */
+int cpu_decodes_in_avx512(void);
 
 /* scatter.c. `scatter` takes every `column_step`th value of the block's rows, `columns` of them. */
 void transpose(const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_step, int64_t rows, int64_t columns,
@@ -144,13 +135,15 @@ Distance compare_floats(const uint8_t *const stored[2], const int64_t kinds[2], 
 /* decode.c */
 typedef struct Walk Walk;
 Walk *new_walk(void);
-enum Status run_decode(const Task *task, const uint8_t *staging, int use_avx2, Walk *walk);
+enum Status run_decode(const Task *task, const uint8_t *staging, enum Instructions instructions, Walk *walk);
 enum Groups { OUT_OF_RANGE, ORDINARY, SHUFFLED };
 enum Groups check_groups(const uint8_t *index, int64_t length, int64_t size);
 
-/* repack.c */
+/* copy.c */
 void run_fill(const Task *task);
 void run_copy(const Task *task, const uint8_t *staging, int use_avx2);
+
+/* repack.c */
 void run_repack(const Task *task, const uint8_t *staging);
 enum Status run_regroup(const Task *task, const uint8_t *staging);
 

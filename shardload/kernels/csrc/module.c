@@ -8,18 +8,20 @@
 #ifdef HAS_AVX2_KERNEL
 #include <cpuid.h>
 
-static int cpu_has_avx2(void) {
+static enum Instructions best_instructions(void) {
     unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    if (!(__builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C))) return ANY_CPU;
+    return cpu_decodes_in_avx512() ? WITH_AVX512 : WITH_AVX2;
 }
 #else
-static int cpu_has_avx2(void) { return 0; }
+static enum Instructions best_instructions(void) { return ANY_CPU; }
 #endif
 
 int has_avx2;
+static enum Instructions best;
 
-static enum Status run_job(const Job *job, const Operation *op, int64_t address, const uint8_t *staging, int use_avx2,
-                           Walk *walk) {
+static enum Status run_job(const Job *job, const Operation *op, int64_t address, const uint8_t *staging,
+                           enum Instructions instructions, Walk *walk) {
     const int64_t corner = op->op == REPACK ? 0 : job->place[0] * job->strides[0] + job->place[1] * job->strides[1];
     int64_t bases[ROLES];
     for (int role = 0; role < ROLES; role++) bases[role] = job->bases[op->fields[role].slot];
@@ -29,10 +31,10 @@ static enum Status run_job(const Job *job, const Operation *op, int64_t address,
                         address + job->offset + corner, job->strides[0], job->strides[1], op->out_kind, op->out_size}};
     switch (op->op) {
     case FILL: run_fill(&task); return OK;
-    case COPY: run_copy(&task, staging, use_avx2); return OK;
+    case COPY: run_copy(&task, staging, instructions >= WITH_AVX2); return OK;
     case REPACK: run_repack(&task, staging); return OK;
     case REGROUP: return run_regroup(&task, staging);
-    default: return run_decode(&task, staging, use_avx2, walk);
+    default: return run_decode(&task, staging, instructions, walk);
     }
 }
 
@@ -40,8 +42,8 @@ static PyObject *run(PyObject *module, PyObject *args) {
     (void)module;
     long long staging;
     Py_buffer operations, jobs, addresses;
-    int use_avx2;
-    if (!PyArg_ParseTuple(args, "Ly*y*y*p", &staging, &operations, &jobs, &addresses, &use_avx2)) return NULL;
+    int instructions;
+    if (!PyArg_ParseTuple(args, "Ly*y*y*i", &staging, &operations, &jobs, &addresses, &instructions)) return NULL;
     Walk *walk = new_walk();
     enum Status status = OK;
     Py_ssize_t done = 0;
@@ -50,7 +52,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
         const Job *job = (const Job *)jobs.buf + done;
         status = run_job(job, (const Operation *)operations.buf + job->operation,
                          ((const int64_t *)addresses.buf)[job->destination], (const uint8_t *)(intptr_t)staging,
-                         use_avx2 && has_avx2, walk);
+                         min64(instructions, best), walk);
         if (status != OK) break;
     }
     Py_END_ALLOW_THREADS
@@ -77,7 +79,7 @@ static PyObject *compare(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"compare", compare, METH_VARARGS, "compare(a, kind, b, kind, count) -> (squared error, squared norm, largest)"},
-    {"run", run, METH_VARARGS, "run(staging, operations, jobs, addresses, use_avx2) -> (status, jobs done)"},
+    {"run", run, METH_VARARGS, "run(staging, operations, jobs, addresses, instructions) -> (status, jobs done)"},
     {NULL, NULL, 0, NULL},
 };
 
@@ -85,11 +87,10 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 
 PyMODINIT_FUNC PyInit__native(void) {
     init_tables();
-    has_avx2 = cpu_has_avx2();
+    best = best_instructions(), has_avx2 = best >= WITH_AVX2;
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddFunctions(module, read_methods) < 0 ||
-                   PyModule_AddFunctions(module, quantizer_methods) < 0 ||
-                   PyModule_AddIntConstant(module, "HAS_AVX2", has_avx2) < 0 ||
+    if (module && (PyModule_AddFunctions(module, quantizer_methods) < 0 ||
+                   PyModule_AddIntConstant(module, "BEST_INSTRUCTIONS", best) < 0 ||
                    PyModule_AddIntConstant(module, "OPERATION_BYTES", sizeof(Operation)) < 0 ||
                    PyModule_AddIntConstant(module, "JOB_BYTES", sizeof(Job)) < 0))
         Py_CLEAR(module);

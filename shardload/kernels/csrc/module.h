@@ -6,6 +6,6 @@
 #include <Python.h>
 
 extern int has_avx2;
-extern PyMethodDef read_methods[], quantizer_methods[];
+extern PyMethodDef quantizer_methods[];
 
 #endif

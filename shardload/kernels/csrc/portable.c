@@ -1,7 +1,7 @@
 /* The decoder for any CPU, in loops that compilers vectorise. It alone deals with non-finite values. */
 #include <math.h>
 
-#include "kernel.h"
+#include "strip.h"
 
 enum { STRETCH = 256 };
 

@@ -1,48 +1,5 @@
-/* The jobs that keep a weight packed: filling, copying, repacking codes, and cutting a group index. */
+/* The jobs that change a packed weight's words: repacking codes, and cutting a group index. */
 #include "kernel.h"
-
-#define FOR_EACH_SIZE(size, ...)                              \
-    switch (size) {                                           \
-    case 1: { enum { SIZE = 1 }; __VA_ARGS__; } break;          \
-    case 2: { enum { SIZE = 2 }; __VA_ARGS__; } break;          \
-    case 4: { enum { SIZE = 4 }; __VA_ARGS__; } break;          \
-    default: { enum { SIZE = 8 }; __VA_ARGS__; }                \
-    }
-
-static inline uint8_t *row_of(const Rectangle *r, int64_t row) {
-    return (uint8_t *)(intptr_t)(r->out + row * r->out_row_bytes);
-}
-
-void run_fill(const Task *task) {
-    const Rectangle r = task->area;
-    const int64_t value = task->arguments[0];
-    for (int64_t i = 0; i < r.rows; i++) {
-        uint8_t *out = row_of(&r, i);
-        FOR_EACH_SIZE(r.out_size, for (int64_t j = 0; j < r.columns; j++) memcpy(out + j * r.out_column_bytes, &value, SIZE))
-    }
-}
-
-void run_copy(const Task *task, const uint8_t *staging, int use_avx2) {
-    const Rectangle r = task->area;
-    const Field *from = &task->fields[CODES];
-    const int64_t repeat = from->cell_columns, base = task->bases[CODES] + r.first_column / repeat * r.out_size;
-    if (from->cell_rows == 1 && repeat == 1) {
-        /* Blocks of rows keep both sides of a transposition in cache. */
-        for (int64_t i = 0; i < r.rows; i += BLOCK_ROWS)
-            scatter(&r, staging + (base + (r.first_row + i * r.row_step) * from->row_bytes), r.row_step * from->row_bytes,
-                    min64(BLOCK_ROWS, r.rows - i), r.columns, row_of(&r, i), use_avx2);
-        return;
-    }
-    const int64_t skipped = r.first_column % repeat;
-    for (int64_t i = 0; i < r.rows; i++) {
-        const uint8_t *in = staging + (base + (r.first_row + i) / from->cell_rows * from->row_bytes);
-        uint8_t *out = row_of(&r, i);
-        FOR_EACH_SIZE(r.out_size, for (int64_t j = 0, used = skipped; j < r.columns; j++) {
-            memcpy(out + j * r.out_column_bytes, in, SIZE);
-            if (++used == repeat) in += SIZE, used = 0;
-        })
-    }
-}
 
 /* Two jobs, on two threads, may meet inside a word. Such a word is `shared`. */
 static inline void add_to_word(uint8_t *at, int64_t word_bits, uint32_t bits, int shared) {
@@ -105,9 +62,58 @@ static void add_down_columns(const Task *task, const uint8_t *codes, int64_t row
     }
 }
 
+static int is_plain_stream(const Field *field) {
+    return field->packed_axis == COLUMN_AXIS && field->word_bits == 32 && field->order == IN_ORDER && !field->less_one;
+}
+
+/* Whether the codes keep their bits and their order, so that a row need only be shifted. */
+static int only_shifts(const Task *task) {
+    const Field *from = &task->fields[CODES], *into = &task->into;
+    return from->bits == into->bits && from->kind == into->kind && from->cell_rows == 1 && from->cell_columns == 1 &&
+           is_plain_stream(from) && is_plain_stream(into) && task->area.out_column_bytes == 4;
+}
+
+/* Up to 32 bits of a stream. */
+static inline uint32_t bits_at(const uint8_t *stream, int64_t first, int64_t count) {
+    return (uint32_t)(load64(stream + (first >> 3)) >> (first & 7) & (((uint64_t)1 << count) - 1));
+}
+
+/* Adds `count` bits of a stream, from its bit `from` on, to words, from their bit `to` on. */
+static inline void add_bits(const uint8_t *restrict stream, int64_t from, int64_t count, uint32_t *words, int64_t to) {
+    const int64_t head = min64(count, -to & 31), whole = (count - head) / 32, tail = (count - head) % 32;
+    words += to / 32;
+    if (head) add_to_word((uint8_t *)words++, 32, bits_at(stream, from, head) << to % 32, 1);
+    const uint8_t *bytes = stream + ((from + head) >> 3);
+    const int shift = (from + head) & 7;
+    for (int64_t k = 0; k < whole; k++)
+        words[k] += load32(bytes + 4 * k) >> shift | load32(bytes + 4 * k + 1) << (8 - shift);
+    if (tail) add_to_word((uint8_t *)(words + whole), 32, bits_at(stream, from + count - tail, tail), 1);
+}
+
+VECTORISED static void shift_rows(const Task *task, const uint8_t *staging) {
+    const Rectangle r = task->area;
+    const Field from = task->fields[CODES];
+    uint8_t closed[CHUNK + 64];
+    for (int64_t j = 0; j < r.columns; j += CHUNK) {
+        const int64_t count = min64(CHUNK, r.columns - j), column = r.first_column + j, per_word = 32 / from.bits;
+        const int64_t left = from.word_aligned ? column / per_word : 0;
+        const int64_t words = (column + count - 1) / per_word + 1 - left;
+        for (int64_t i = 0; i < r.rows; i++) {
+            const uint8_t *stream = staging + (task->bases[CODES] + (r.first_row + i) * from.row_bytes + 4 * left);
+            if (from.word_aligned) close_gaps(stream, words, from.bits, closed), stream = closed;
+            add_bits(stream, (column - left * per_word) * from.bits, count * from.bits,
+                     (uint32_t *)row_of(&r, task->place[ROW_AXIS] + i), (task->place[COLUMN_AXIS] + j) * from.bits);
+        }
+    }
+}
+
 void run_repack(const Task *task, const uint8_t *staging) {
     const Rectangle *r = &task->area;
     uint8_t codes[CHUNK];
+    if (only_shifts(task)) {
+        shift_rows(task, staging);
+        return;
+    }
     for (int64_t i = 0; i < r->rows; i++)
         for (int64_t j = 0; j < r->columns; j += CHUNK) {
             const int64_t count = min64(CHUNK, r->columns - j);

@@ -68,6 +68,24 @@ static inline void copy_line(const uint8_t *from, int64_t from_step, uint8_t *to
     else COPY_EACH(size);
 }
 
+/* A call of memcpy costs more than a short row does. Such rows take moves of a fixed size, and the last overlaps. */
+VECTORISED static void copy_rows(TILE_PARAMETERS, int64_t rows, int64_t bytes) {
+#define COPY_ROWS(move)                                                                        \
+    for (int64_t i = 0; i < rows; i++, from += from_step, to += to_step) {                     \
+        memcpy(to, from, move);                                                                \
+        for (int64_t at = move; move == 32 && at < bytes - move; at += move) memcpy(to + at, from + at, move); \
+        memcpy(to + bytes - move, from + bytes - move, move);                                  \
+    }
+    if (from_step == bytes && to_step == bytes) memcpy(to, from, rows * bytes);
+    else if (bytes > 256) copy_line(from, from_step, to, to_step, rows, bytes);
+    else if (bytes >= 32) COPY_ROWS(32)
+    else if (bytes >= 16) COPY_ROWS(16)
+    else if (bytes >= 8) COPY_ROWS(8)
+    else if (bytes >= 4) COPY_ROWS(4)
+    else if (bytes >= 2) COPY_ROWS(2)
+    else copy_line(from, from_step, to, to_step, rows, 1);
+}
+
 void transpose(TILE_PARAMETERS, int64_t rows, int64_t columns, int64_t size, int use_avx2) {
     const int64_t tile = 16 / size;
     const int64_t tiled_rows = size <= 4 ? rows / (2 * tile) * (2 * tile) : 0, tiled_columns = columns / tile * tile;
@@ -82,7 +100,9 @@ void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_byte
              uint8_t *out, int use_avx2) {
     const int64_t size = area->out_size, block_column_bytes = area->column_step * size;
     const int64_t row_bytes = area->out_row_bytes, column_bytes = area->out_column_bytes;
-    if (rows == 1 || column_bytes <= row_bytes)
+    if (column_bytes == size && area->column_step == 1)
+        copy_rows(block, block_row_bytes, out, row_bytes, rows, columns * size);
+    else if (rows == 1 || column_bytes <= row_bytes)
         for (int64_t i = 0; i < rows; i++)
             copy_line(block + i * block_row_bytes, block_column_bytes, out + i * row_bytes, column_bytes, columns, size);
     else if (row_bytes == size && area->column_step == 1)
