@@ -19,15 +19,15 @@ from shardload.storage.reading import any_is_cold
 
 LEAST_COLD_BYTES = 8 << 20
 """A smaller program gains little from direct reads, and its caller may well come back for the same bytes."""
+LEAST_BUFFERED_COLD_BYTES = 32 << 20
+"""Where no read can be direct, a smaller program is not even looked at. The system's readahead serves it."""
 _SAMPLES = 8
 _SAMPLE_BYTES = 64 << 10
 _Sampled = TypeVar("_Sampled")
 
 
 def is_cold(program: Program) -> bool:
-    """Return whether a program is large, and any of a few samples from all over its reads is not cached."""
-    if program.bytes_read < LEAST_COLD_BYTES:
-        return False
+    """Return whether any of a few samples, from all over a program's reads, is not cached."""
     samples = []
     for batch in evenly_spaced(program.batches):
         if len(batch.reads):

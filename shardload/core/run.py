@@ -11,7 +11,7 @@ import torch
 
 from shardload.boxes import share
 from shardload.core.batch import READ_LENGTH, Batch
-from shardload.core.cold import DirectReads, is_cold
+from shardload.core.cold import LEAST_BUFFERED_COLD_BYTES, LEAST_COLD_BYTES, DirectReads, is_cold
 from shardload.core.crew import cold_crew, warm_crew
 from shardload.core.doubts import Doubts, explained
 from shardload.core.program import Program
@@ -33,7 +33,7 @@ class Runner:
     """A program, bound to the addresses of its destinations. If it has rounds, every rank of `comm` must run it.
 
     `destinations` may replace the program's own with others of the same shapes, strides, dtypes and devices.
-    Only with `sharing` does it check whether its files are cached, and read private bytes directly if they are not.
+    If the files are not cached, it uses more than `threads`, and with `sharing` it reads private bytes directly.
     """
 
     def __init__(
@@ -127,11 +127,14 @@ class Runner:
         return Transfers(program.rounds, program.links, program.staging_bytes, self._fetcher, read_directly)
 
     def _choose_crew(self) -> None:
-        if self._sharing and self._reads_in_c and is_cold(self.program):
-            self._crew = cold_crew(self.program, self._staging)
-            self._direct = DirectReads.of(self.program, self._sharing, self._crew)
-        else:
-            self._crew = warm_crew(self.program, self._staging, self._cores)
+        program, sharing = self.program, self._sharing
+        least_bytes = LEAST_COLD_BYTES if sharing else LEAST_BUFFERED_COLD_BYTES
+        if not (self._reads_in_c and program.bytes_read >= least_bytes and is_cold(program)):
+            self._crew = warm_crew(program, self._staging, self._cores)
+            return
+        self._crew = cold_crew(program, self._staging)
+        if sharing:
+            self._direct = DirectReads.of(program, sharing, self._crew)
 
     def _begin(self) -> None:
         self._errors: list[BaseException] = []

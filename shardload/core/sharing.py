@@ -36,7 +36,7 @@ class Sharing(NamedTuple):
 
     ranks: int
     """The ranks that read the same layers as this one, itself included."""
-    ep: int = 1
+    job: JobShape = JobShape()
     is_alone: bool = False
     """Whether its job has no other rank here."""
     reads_once: bool = False
@@ -45,7 +45,7 @@ class Sharing(NamedTuple):
     @classmethod
     def on_host(cls, job: JobShape, group_size: int, group_on_host: int, group_reads_once: bool = False) -> Self:
         """Unless a launcher says otherwise, all ranks of the job that are not in the group may be on this host."""
-        stage_ranks, pp, ep, replicas = job
+        stage_ranks, pp, _, replicas = job
         if local_size() > 1:
             ranks = max(group_on_host, local_size())
         else:
@@ -53,7 +53,7 @@ class Sharing(NamedTuple):
         if group_reads_once and ranks == group_on_host:
             return cls(1, reads_once=True)
         whole_replicas, others = divmod(ranks, stage_ranks * pp)
-        return cls(whole_replicas * stage_ranks + min(others, stage_ranks), ep, is_alone=ranks == 1)
+        return cls(whole_replicas * stage_ranks + min(others, stage_ranks), job, is_alone=ranks == 1)
 
 
 class Footprint(NamedTuple):
@@ -75,18 +75,22 @@ class Footprint(NamedTuple):
     ) -> np.ndarray:
         """Return the start and stop of each range of addresses that another rank of the host may need, in order.
 
-        A rank that reads an eighth of a matrix is one of eight that divide it. So only on a host of more than eight
+        A rank that reads an eighth of a matrix is one of eight that divide it. So only among more than eight ranks
         does another need the same rows. A cut along the columns reads whole rows, and so divides nothing.
         """
         matrices = np.array([operation.matrix for operation in operations], np.int64)[self.operations]
         _, matrix_of = np.unique(self.chunks.bases[self.chunk_of, 0], return_inverse=True)
-        shares = np.bincount(matrix_of, self.counts.prod(1) / matrices.prod(1))[matrix_of]
-        cuts_columns = (self.counts[:, COLUMNS] < matrices[:, COLUMNS]) & (matrices[:, ROWS] > 1)
-        shares = np.where(cuts_columns, 1, shares.clip(max=1))
-        if sharing.ep > 1:
-            shares[np.array([_is_expert(source) for source in sources])[self.sources]] /= sharing.ep
+        shares = np.bincount(matrix_of, self.counts.prod(1))[matrix_of] / matrices.prod(1)
+        is_narrow = (self.counts[:, COLUMNS] < matrices[:, COLUMNS]) & (matrices[:, ROWS] > 1)
+        cuts_columns = is_narrow & (shares < 1)
 
-        shared = np.unique(self.chunk_of[shares * sharing.ranks >= _MOST_READERS])
+        # Where a stage has more ranks than a weight has heads, those that repeat a head are neighbours.
+        readers = shares * max(sharing.ranks, sharing.job.stage_ranks)
+        if sharing.job.ep > 1:
+            is_expert = np.array([_is_expert(source) for source in sources])[self.sources]
+            readers[is_expert] = shares[is_expert].clip(max=1) * sharing.ranks / sharing.job.ep
+
+        shared = np.unique(self.chunk_of[cuts_columns | (readers >= _MOST_READERS)])
         starts, sizes = self.chunks.starts[shared], self.chunks.sizes[shared]
         starts, stops = starts[sizes > 0], (starts + sizes)[sizes > 0]
         _, leaders, stops = merge_intervals(starts, stops)

@@ -109,6 +109,16 @@ def test_small_reads_stay_in_the_cache_for_the_next(cold):
     assert cold.cached("whole") == 1
 
 
+def test_a_large_read_is_deep_and_stays_in_the_cache(tmp_path):
+    stored = Stored(tmp_path, random_tensors({"x": (9000, 1000)}))
+    evict(stored.path)
+    with mock.patch.object(staging, "huge_buffer", wraps=staging.huge_buffer) as buffers:
+        values = stored.checkpoint.read("x", dtype=torch.bfloat16)
+    assert buffers.call_count == crew.COLD_READS_AT_ONCE
+    assert stored.cached("x") == 1
+    assert torch.equal(values, stored.tensors["x"].bfloat16())
+
+
 def into_own_tensors(checkpoint, tensors):
     own = {name: torch.empty(tensor.numel() + 1)[1:].view_as(tensor) for name, tensor in tensors.items()}
     load_into(own, checkpoint)
@@ -162,15 +172,20 @@ def test_a_stranger_that_loads_the_same_folder_is_noticed(cold):
     cold.check(shard)
 
 
-@pytest.mark.parametrize(("ranks_on_host", "is_private"), [(2, True), (4, False)])
-def test_experts_are_private_unless_the_host_repeats_them(ranks_on_host, is_private, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("layout", "ranks_on_host", "shared"),
+    [(Layout(ep=2), 2, ()), (Layout(ep=2), 4, ("gate", "down")), (Layout(tp=4, ep=2), 2, ("down",))],
+    ids=["own experts", "replicas", "a host for each set"],
+)
+def test_experts_are_private_unless_the_host_repeats_their_rows(layout, ranks_on_host, shared, tmp_path, monkeypatch):
     names = [f"experts.{number}.{kind}_proj" for number in range(4) for kind in ("gate", "up", "down")]
-    shapes = {f"model.layers.0.mlp.{name}.weight": (768, 768) for name in names}
+    shapes = {f"model.layers.0.mlp.{name}.weight": (1024, 1024) for name in names}
     stored = Stored(tmp_path, random_tensors(shapes))
     evict(stored.path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks_on_host))
-    shard = load_shard(stored.checkpoint, Layout(ep=2), rank=1)
-    assert stored.cached("experts.3") == (0 if is_private else 1)
+    shard = load_shard(stored.checkpoint, layout, rank=layout.world_size - 1)
+    for kind in ("gate", "down"):
+        assert stored.cached(f"3.{kind}") == 1 if kind in shared else stored.cached(f"3.{kind}") < 0.5
     stored.check(shard)
 
 
@@ -280,19 +295,19 @@ def test_a_load_reads_while_it_is_planned_unless_it_is_warm(cold, monkeypatch):
 @pytest.mark.parametrize(
     ("job", "group", "on_host", "stated", "expected"),
     [
-        (JobShape(), 1, 1, None, Sharing(1, is_alone=True)),
-        (JobShape(8), 1, 1, None, Sharing(8)),
-        (JobShape(64, ep=64), 64, 8, None, Sharing(8, 64)),
-        (JobShape(64, ep=64), 1, 1, 8, Sharing(8, 64)),
-        (JobShape(2, replicas=4), 2, 2, None, Sharing(8)),
-        (JobShape(2, pp=4), 8, 8, None, Sharing(2)),
-        (JobShape(pp=4), 1, 1, 4, Sharing(1)),
-        (JobShape(pp=4), 1, 1, 8, Sharing(2)),
+        (JobShape(), 1, 1, None, 1),
+        (JobShape(8), 1, 1, None, 8),
+        (JobShape(64, ep=64), 64, 8, None, 8),
+        (JobShape(64, ep=64), 1, 1, 8, 8),
+        (JobShape(2, replicas=4), 2, 2, None, 8),
+        (JobShape(2, pp=4), 8, 8, None, 2),
+        (JobShape(pp=4), 1, 1, 4, 1),
+        (JobShape(pp=4), 1, 1, 8, 2),
     ],
 )
 def test_the_ranks_that_read_the_same_layers_are_counted(job, group, on_host, stated, expected, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(stated or ""))
-    assert Sharing.on_host(job, group, on_host) == expected
+    assert Sharing.on_host(job, group, on_host) == Sharing(expected, job, is_alone=job == JobShape())
 
 
 def test_reads_are_split_at_any_shared_range():
