@@ -23,7 +23,7 @@ LEAST_BUFFERED_COLD_BYTES = 32 << 20
 """Where no read can be direct, a smaller program is not even looked at. The system's readahead serves it."""
 _SAMPLES = 8
 _SAMPLE_BYTES = 64 << 10
-_Sampled = TypeVar("_Sampled")
+_Spaced = TypeVar("_Spaced")
 
 
 def is_cold(program: Program) -> bool:
@@ -36,7 +36,7 @@ def is_cold(program: Program) -> bool:
     return any_sample_is_cold(samples)
 
 
-def evenly_spaced(items: Sequence[_Sampled]) -> list[_Sampled]:
+def evenly_spaced(items: Sequence[_Spaced]) -> list[_Spaced]:
     count = min(_SAMPLES, len(items))
     return [items[len(items) * (2 * number + 1) // (2 * count)] for number in range(count)]
 

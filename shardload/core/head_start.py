@@ -16,8 +16,6 @@ _PIECE_BYTES = 16 << 20  # a thread must win the GIL from the planner between pi
 _MOST_OF_ITS_PART = 4  # at most a quarter, so that most bytes are still read directly
 _SAMPLE_BYTES = 64 << 10
 
-_FileRange = tuple[LocalFile, int, int]
-
 
 class HeadStart:
     """From entering until `stop`, it brings the first of a checkpoint's bytes into the page cache, if they are cold.
@@ -60,7 +58,7 @@ class HeadStart:
         file, offset, length = next(self._pieces(start, start + _SAMPLE_BYTES))
         return reading.any_is_cold(file, [(offset, length)]) and file.is_cached and not file.distant
 
-    def _pieces(self, start: int, stop: int) -> Iterator[_FileRange]:
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[LocalFile, int, int]]:
         """Yield the (file, offset, length) of a range of all files, laid end to end."""
         for file in self._files:
             end = min(stop, file.size)
@@ -68,7 +66,7 @@ class HeadStart:
                 yield file, offset, min(_PIECE_BYTES, end - offset)
             start, stop = start - file.size, stop - file.size
 
-    def _fetch(self, pieces: Iterator[_FileRange]) -> None:
+    def _fetch(self, pieces: Iterator[tuple[LocalFile, int, int]]) -> None:
         """Sending a file to nowhere copies nothing, and fills the cache faster than a hint does."""
         with suppress(OSError), open(os.devnull, "wb") as nowhere:  # the load itself reports faults
             for file, offset, length in pieces:
