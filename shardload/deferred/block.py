@@ -1,8 +1,8 @@
 """The block in which copies from unread tensors are queued, and completed before anything else touches their memory."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,24 +11,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from shardload.core.progress import Advance
+from shardload.deferred.patterns import Trace
 from shardload.deferred.queue import CopyQueue, has_plain_memory, plain_torch
 from shardload.deferred.sources import Known, TensorSource
 from shardload.deferred.tensor import METADATA, VIEWS, UnreadTensor, is_basic, may_write, unread
-from shardload.deferred.views import StridedView, whole_view
+from shardload.deferred.views import whole_view
 
 _TINY_BYTES = 64
 _HARMLESS = METADATA | VIEWS
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
-
-
-@dataclass
-class Trace:
-    """What an engine did while it had one pair."""
-
-    copies: list[tuple[Tensor, StridedView]] = field(default_factory=list)
-    """The destination and the source's view of each copy that was queued from the pair's tensor."""
-    did_more: bool = False
-    """It also wrote to a tensor in another way, or needed some values."""
 
 
 class LazyTensors(Iterator[tuple[str, Tensor]]):
@@ -37,15 +28,14 @@ class LazyTensors(Iterator[tuple[str, Tensor]]):
     def __init__(self, queue: CopyQueue, sources: Sequence[TensorSource | Known], advance: Advance | None) -> None:
         self._queue, self._advance = queue, advance
         self._watch = _CallWatcher(queue)
-        self._remaining = zip(sources, _read_tiny(queue, sources), strict=True)
+        self._thread = threading.get_ident()
+        self._remaining = iter(_with_tiny_read(queue, sources))
 
     def __next__(self) -> tuple[str, Tensor]:
-        source, tiny = next(self._remaining)
+        source = next(self._remaining)
         if self._advance:
             self._advance(source.nbytes)
-        if isinstance(source, Known):
-            return source.name, source.values
-        return source.name, unread(self._queue, source) if tiny is None else tiny
+        return self._pair(source)
 
     @property
     def bytes_read(self) -> int:
@@ -59,6 +49,17 @@ class LazyTensors(Iterator[tuple[str, Tensor]]):
     @property
     def _written(self) -> list[tuple[int, int]]:
         return self._queue.written
+
+    def _pair(self, source: TensorSource | Known) -> tuple[str, Tensor]:
+        return source.name, source.values if isinstance(source, Known) else unread(self._queue, source)
+
+    def _form_of(self, tensor: object) -> Hashable | None:
+        """Return what an engine can tell of one of the block's tensors, if its use can be traced and repeated now."""
+        if type(tensor) is not UnreadTensor or self._watch.traced or threading.get_ident() != self._thread:
+            return None
+        shared, (dtype, _, shape, strides) = tensor._shared, tensor._view
+        is_plain = shared.queue is self._queue and shared.base is None and shared.values is None
+        return (dtype, shape, strides) if is_plain and not torch._C._len_torch_dispatch_stack() else None
 
     @contextmanager
     def _tracing(self, tensor: Tensor) -> Iterator[Trace]:
@@ -126,8 +127,11 @@ class _CallWatcher(TorchFunctionMode):
         view = src.queue_copy(dst)
         if view is not None and self.traced is not None:
             tensor, trace = self.traced
-            trace.copies.append((dst, view))
-            trace.did_more |= type(tensor) is not UnreadTensor or tensor._shared.source is not src._shared.source
+            is_own = type(tensor) is UnreadTensor and tensor._shared.source is src._shared.source
+            if is_own and (within := view.moved(-tensor._view.start)):  # type: ignore[attr-defined]
+                trace.copies.append((dst, within))
+            else:
+                trace.did_more = True
         return view is not None
 
 
@@ -135,17 +139,16 @@ def _is_nested(argument: object) -> bool:
     return isinstance(argument, list | tuple | dict)
 
 
-def _read_tiny(queue: CopyQueue, sources: Sequence[TensorSource | Known]) -> list[Tensor | None]:
+def _with_tiny_read(queue: CopyQueue, sources: Sequence[TensorSource | Known]) -> list[TensorSource | Known]:
     """Read shapes and single scales all at once, since engines look at their values one by one."""
-    tensors: list[Tensor | None] = []
+    listed = list(sources)
     with plain_torch():
-        for source in sources:
-            if source.nbytes > _TINY_BYTES or isinstance(source, Known):
-                tensors.append(None)
+        for position, source in enumerate(sources):
+            if isinstance(source, Known) or source.nbytes > _TINY_BYTES:
                 continue
-            tensor = torch.empty(source.shape, dtype=source.dtype, device="cpu")
-            tensors.append(tensor)
+            values = torch.empty(source.shape, dtype=source.dtype, device="cpu")
+            listed[position] = Known(source.name, source.dtype, source.shape, values)
             if source.nbytes:
-                queue.add(tensor, source, whole_view(source.dtype, source.shape))
+                queue.add(values, source, whole_view(source.dtype, source.shape))
         queue.flush()
-    return tensors
+    return listed

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardload.core.cold import is_cold
 from shardload.core.compile import Copy
 from shardload.core.destinations import writable
 from shardload.core.loader import Loader, run_copies
 from shardload.core.memory import advise_huge_pages
 from shardload.core.run import Runner
-from shardload.deferred.sources import TensorSource, copy_of, locate, splits_words
+from shardload.deferred.patterns import Pattern
+from shardload.deferred.repeats import SlotCopies, SlotRun
+from shardload.deferred.sources import Located, TensorSource, copy_of, locate
 from shardload.deferred.views import StridedView, ViewedBox, whole_view
 from shardload.deferred.writes import Writes, addresses_of
 from shardload.kernels.native import FLOAT_KINDS
@@ -20,9 +23,8 @@ from shardload.storage.files import LocalFile
 from shardload.storage.header import StoredTensor
 
 # The first batch is small, so that reading starts early. Later ones are larger, since each costs a compilation.
-_FIRST_BATCH_BYTES, _LARGEST_BATCH_BYTES = 16 << 20, 256 << 20
+_FIRST_BATCH_BYTES, _GROWTH, _LARGEST_BATCH_BYTES = 16 << 20, 4, 1 << 30
 _MOST_CAST_BYTES = 32 << 20
-_READ_BYTES = 8 << 20  # a reader takes the GIL from the engine between reads, so they are long
 _SMALL_READ_BYTES = 1 << 20  # up to here, one plain read takes less time than compiling a program
 
 
@@ -56,6 +58,8 @@ class CopyQueue:
         self._loader = loader
         self._lock = threading.RLock()
         self._next, self._running = _QueuedCopies(), _QueuedCopies()
+        self._repeats = SlotCopies()
+        """They are later than all copies in the batches that write the same memory."""
         self._batch_bytes = _FIRST_BATCH_BYTES
         self._storages: set[int] = set()
         self.bytes_read = self.bytes_read_whole = 0
@@ -66,44 +70,35 @@ class CopyQueue:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._next.groups or self._running.groups)
+        return bool(self._next.groups or self._running.groups or self._repeats.nbytes)
 
     def add(self, dst: torch.Tensor, source: TensorSource, view: StridedView) -> bool:
         """Queue `dst.copy_(view)`, where `dst` has the view's shape. Return False if the view is no box."""
-        if self._loader is None or (found := _located(source, view)) is None:
+        if self._loader is None or (located := locate(source, view)) is None or _is_freed(dst):
             return False
-        start, stop = addresses_of(dst)
-        storage = dst.untyped_storage()
-        if stop > storage.data_ptr() + storage.nbytes():
-            return False  # it has been freed, and torch will say so
         with self._lock:
-            if self._next.writes.meets(dst, start, stop) or self._running.writes.meets(dst, start, stop):
-                self.flush()
-            if storage.data_ptr() not in self._storages:
-                self._storages.add(storage.data_ptr())
-                advise_huge_pages(dst)
-            kind, cut, weight = found
-            batch = self._next
-            into = dst
-            if dst.dtype != view.dtype and not _kernels_cast(source, view.dtype, dst.dtype):
-                into = torch.empty(view.shape, dtype=view.dtype, device=dst.device)
-                batch.casts.append((dst, into))
-                batch.cast_bytes += into.nbytes
-            key = (kind, cut, into.dtype, into.stride(), into.device)
-            group = batch.groups.get(key)
-            if group is None:
-                into = writable(source.name, into)
-                group = batch.groups[key] = _LikeCopies(source, cut, [], [])
-            group.weights.append(weight)
-            group.tensors.append(into)
-            batch.writes.add(dst, start, stop)
-            self.written.append((start, stop))
-            batch.nbytes += stop - start
-            # Under an exchange, ranks share only what they ask for in the same round.
-            is_full = batch.nbytes > self._batch_bytes and not self._loader.exchanges
-            if is_full or batch.cast_bytes > _MOST_CAST_BYTES:
-                self._batch_bytes = min(2 * self._batch_bytes, _LARGEST_BATCH_BYTES)
-                self._start_next()
+            if self._repeats.nbytes and self._repeats.writes.meets(dst, *addresses_of(dst)):
+                self._queue_repeats()
+            self._queue(dst, source, view.dtype, located)
+            self._start_if_full()
+        return True
+
+    def repeat(self, pattern: Pattern, slot: int, source: TensorSource, start: int = 0) -> bool:
+        """Queue a pattern's copy into a slot, from the expert that begins at the byte `start` of a source.
+
+        Nothing is worked out until the neighbouring slots' copies are in. Return False if it cannot be queued.
+        """
+        elements, rest = divmod(start, pattern.view.dtype.itemsize)
+        if self._loader is None or rest or not 0 <= slot < pattern.slot_count:
+            return False
+        with self._lock:
+            if pattern not in self._repeats.by_pattern and not self._admit(pattern):
+                return False
+            repeats = self._repeats
+            repeats.by_pattern[pattern][slot] = source, pattern.view.offset + elements
+            repeats.nbytes += pattern.slot_bytes
+            if repeats.nbytes + self._next.nbytes > self._batch_bytes:
+                self._start_if_full()
         return True
 
     def settle(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -122,7 +117,7 @@ class CopyQueue:
             source.file.read_into([(source.offset + view.offset * view.dtype.itemsize, values.numpy().data)])
             self._count(span)
             return view._replace(offset=0).of(values)
-        if (found := _located(source, view)) is None:
+        if (found := locate(source, view)) is None:
             return view.of(self.read(source, whole_view(source.dtype, source.shape)))
         values = torch.empty(view.shape, dtype=view.dtype, device="cpu")
         if self._loader is not None and self._loader.exchanges and not is_local:
@@ -146,9 +141,8 @@ class CopyQueue:
 
     def flush(self) -> None:
         with self._lock:
-            if self._next.groups:
-                self._start_next()
-            self._complete()
+            self._queue_repeats()
+            self._complete_batches()
 
     def finish(self) -> None:
         """Complete the copies. Under an exchange, serve the other ranks until all have finished."""
@@ -162,9 +156,93 @@ class CopyQueue:
         with self._lock:
             running = self._running
             self._loader = None
-            self._next, self._running = _QueuedCopies(), _QueuedCopies()
+            self._next, self._running, self._repeats = _QueuedCopies(), _QueuedCopies(), SlotCopies()
             if running.runner is not None:
                 running.runner.stop()
+
+    def _admit(self, pattern: Pattern) -> bool:
+        with plain_torch():
+            if _is_freed(pattern.places):
+                return False
+            if self._repeats.writes.meets(pattern.places, *addresses_of(pattern.places)):
+                self._queue_repeats()
+            self._repeats.admit(pattern)
+        return True
+
+    def _queue_repeats(self) -> None:
+        repeats, self._repeats = self._repeats, SlotCopies()
+        with plain_torch():
+            for run in repeats.runs(_MOST_CAST_BYTES):
+                self._queue_run(run)
+
+    def _queue_run(self, run: SlotRun) -> None:
+        places, dtype = run.pattern.places[run.first_slot :][: len(run.sources)], run.pattern.view.dtype
+        stacked_view = run.stacked_view()
+        if stacked_view and (located := locate(run.sources[0], stacked_view)):
+            self._queue(places, run.sources[0], dtype, located)
+            return
+        views = run.views()
+        boxes = list(map(locate, run.sources, views))
+        first = boxes[0]
+        weights = [box[2] for box in boxes if first and box and box[:2] == first[:2]]
+        if first and len(weights) == len(boxes):
+            self._queue(places, run.sources[0], dtype, first, weights)
+            return
+        for place, source, view, located in zip(places, run.sources, views, boxes, strict=True):
+            if located:
+                self._queue(place, source, dtype, located)
+            else:
+                self._complete_batches()
+                place.copy_(self.read(source, view))
+                self.note_copy(place)
+
+    def _queue(
+        self,
+        dst: torch.Tensor,
+        source: TensorSource,
+        dtype: torch.dtype,
+        located: Located,
+        stacked: list[Any] | None = None,
+    ) -> None:
+        """Add a copy to the next batch. With `stacked` weights, `dst` has a place for each along its first axis."""
+        start, stop = addresses_of(dst)
+        if self._next.writes.meets(dst, start, stop) or self._running.writes.meets(dst, start, stop):
+            self._complete_batches()
+        if (address := dst.untyped_storage().data_ptr()) not in self._storages:
+            self._storages.add(address)
+            advise_huge_pages(dst)
+        batch, into = self._next, dst
+        if dst.dtype != dtype and not _kernels_cast(source, dtype, dst.dtype):
+            into = torch.empty(dst.shape, dtype=dtype, device=dst.device)
+            batch.casts.append((dst, into))
+            batch.cast_bytes += into.nbytes
+        kind, cut, weight = located
+        tensors = list(into.unbind()) if stacked else [into]
+        key = (kind, cut, into.dtype, tensors[0].stride(), into.device)
+        group = batch.groups.get(key)
+        if group is None:
+            tensors[0] = writable(source.name, tensors[0])
+            group = batch.groups[key] = _LikeCopies(source, cut, [], [])
+        group.weights.extend(stacked or [weight])
+        group.tensors.extend(tensors)
+        batch.writes.add(dst, start, stop)
+        self.written.append((start, stop))
+        batch.nbytes += dst.nbytes
+        if batch.cast_bytes > _MOST_CAST_BYTES:
+            self._start_next()
+
+    def _start_if_full(self) -> None:
+        assert self._loader is not None
+        if self._next.nbytes + self._repeats.nbytes > self._batch_bytes and not self._loader.exchanges:
+            # Under an exchange, ranks share only what they ask for in the same round.
+            self._batch_bytes = min(_GROWTH * self._batch_bytes, _LARGEST_BATCH_BYTES)
+            self._queue_repeats()
+            self._start_next()
+
+    def _complete_batches(self) -> None:
+        if self._next.groups:
+            self._start_next()
+        self._complete()
 
     def _may_write_to(self, tensor: torch.Tensor) -> bool:
         if tensor.is_meta or not tensor.numel():
@@ -172,7 +250,7 @@ class CopyQueue:
         if not has_plain_memory(tensor):
             return True
         start, stop = addresses_of(tensor)
-        return self._next.writes.meets(tensor, start, stop) or self._running.writes.meets(tensor, start, stop)
+        return any(copies.writes.meets(tensor, start, stop) for copies in (self._next, self._running, self._repeats))
 
     def _start_next(self) -> bool:
         """Return False if no rank had anything to copy."""
@@ -183,13 +261,15 @@ class CopyQueue:
                 self._complete()
                 if not any(loader.comm.gather(bool(batch.groups), bool, "a round of lazy copies")):
                     return False
-            runner = loader.compile(batch.copies(), _READ_BYTES)
+            runner = loader.compile(batch.copies())
             self._complete()
             batch.runner = runner
             self._running, self._next = batch, _QueuedCopies()
-            runner.start(beside_python=True)
-            if loader.exchanges:
+            # On a lone core, a reader that never waits would only take turns with the engine, which slows both.
+            if loader.exchanges or (loader.threads == 1 and not runner.program.remote and not is_cold(runner.program)):
                 self._complete()
+            else:
+                runner.start(beside_python=True)
         return True
 
     def _complete(self) -> None:
@@ -218,9 +298,10 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-def _located(source: TensorSource, view: StridedView) -> tuple[Hashable, ViewedBox, Any] | None:
-    found = locate(source, view)
-    return None if found is None or splits_words(source, found[1]) else found
+def _is_freed(dst: torch.Tensor) -> bool:
+    """Such a copy is left to torch, which says what is wrong."""
+    storage = dst.untyped_storage()
+    return addresses_of(dst)[1] > storage.data_ptr() + storage.nbytes()
 
 
 def _kernels_cast(source: TensorSource, stored: torch.dtype, wanted: torch.dtype) -> bool:

@@ -9,7 +9,7 @@ from shardload.boxes import as_region, region_shape
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, lazy
 from shardload.core.quantized import QuantizedTensor, unchanged
-from shardload.deferred.views import StridedView, ViewedBox, cut_of, natural_shape
+from shardload.deferred.views import StridedView, ViewedBox, cut_of, stored_box
 from shardload.formats.encoding import Encoding, Field
 from shardload.storage.header import StoredTensor, TensorInfo
 
@@ -35,32 +35,26 @@ class Repacked(TensorInfo, frozen=True, gc=False):
 
 
 TensorSource = StoredTensor | Decoded | Repacked
+Located = tuple[Hashable, ViewedBox, Any]
 
 
-def locate(source: TensorSource, view: StridedView) -> tuple[Hashable, ViewedBox, Any] | None:
+def locate(source: TensorSource, view: StridedView) -> Located | None:
     """Return a key that is equal for views which are copied alike, the view's box, and what it is a box of.
 
-    Return None if the view is no box.
+    Return None if the view is no box that can be copied.
     """
     if isinstance(source, StoredTensor):
-        # The rows that the view reaches stand for a tensor of their own, so all experts of a stack compile as one.
-        shape, row = natural_shape(view.shape, view.strides)
-        size = view.dtype.itemsize
-        within = view.offset % row
-        start = (view.offset - within) * size
-        nbytes = shape[0] * row * size
-        cut = cut_of(StridedView(view.dtype, within, view.shape, view.strides), shape)
-        if cut is None or start + nbytes > source.nbytes:
+        if (box := stored_box(view, source.dtype, source.shape)) is None:
             return None
-        rows = StoredTensor(source.name, view.dtype, shape, source.file, source.offset + start, nbytes)
-        return (view.dtype, shape), cut, unchanged(rows)
+        reached = StoredTensor(source.name, view.dtype, box.shape, source.file, source.offset + box.start, box.nbytes)
+        return (view.dtype, box.shape), box.cut, unchanged(reached)
     if view.dtype != source.dtype or (cut := cut_of(view, source.shape)) is None:
         return None
     if isinstance(source, Decoded):
         values = source.values
         kind = values if isinstance(values, LazyTensor) else (values.encoding, values.shape)
         return kind, cut, values
-    if any(indices.step > 1 for indices in cut.box):
+    if any(indices.step > 1 for indices in cut.box) or _splits_words(source, cut):
         return None
     return (source.weight.encoding, source.weight.shape, source.encoding, source.field), cut, source.weight
 
@@ -83,9 +77,9 @@ def copy_of(
     return [Copy(dst, lazy(weights[0], region), weights[1:], tensors[1:])]
 
 
-def splits_words(source: TensorSource, cut: ViewedBox) -> bool:
+def _splits_words(source: Repacked, cut: ViewedBox) -> bool:
     """Return whether a box of a repacked part begins or ends inside a value, as one of 3-bit codes may."""
-    if not isinstance(source, Repacked) or (axis := source.field.packed_axis) is None:
+    if (axis := source.field.packed_axis) is None:
         return False
     words = source.encoding.oriented(cut.box)[axis]
     last = source.encoding.oriented(source.shape)[axis]

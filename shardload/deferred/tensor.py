@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardload.deferred.patterns import Pattern
 from shardload.deferred.queue import CopyQueue, plain_torch
 from shardload.deferred.sources import TensorSource
 from shardload.deferred.views import StridedView, through, whole_view
@@ -138,13 +139,9 @@ class UnreadTensor(Tensor):
         view = shared.in_source(self._view)
         return view if view is not None and shared.queue.add(dst, shared.source, view) else None
 
-    def copy_box(self, view: StridedView, parameter: Tensor, place: StridedView) -> None:
-        """Copy a view of this whole, unchanged tensor to a place of the same shape in a parameter's storage."""
-        with torch._C.DisableTorchFunction():
-            dst = parameter.as_strided(place.shape, place.strides, place.offset)
-            queued = self._shared.queue.add(dst, self._shared.source, view)
-        if not queued:
-            dst.copy_(_wrapped(self._shared, view))
+    def queue_like(self, pattern: Pattern, slot: int) -> bool:
+        """Queue a pattern's copy from this view of a source, which has no values yet. Return False if it cannot be."""
+        return self._shared.queue.repeat(pattern, slot, self._shared.source, self._view.start)
 
     def read(self) -> Tensor:
         """Return the values as an ordinary tensor."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardload.boxes import Box, Shape
+from shardload.boxes import Box, Shape, moved
 
 
 class StridedView(NamedTuple):
@@ -26,6 +26,17 @@ class StridedView(NamedTuple):
         """The number of elements from its first to its last."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def start(self) -> int:
+        """Its offset in bytes."""
+        return self.offset * self.dtype.itemsize
+
+    def moved(self, nbytes: int) -> "StridedView | None":
+        """Return the view that begins so many bytes later, or None if that is within an element."""
+        dtype, offset, shape, strides = self
+        elements, rest = divmod(nbytes, dtype.itemsize)
+        return None if rest else StridedView(dtype, offset + elements, shape, strides)
+
     def of(self, whole: torch.Tensor) -> torch.Tensor:
         """Return this view of a contiguous tensor that starts its storage."""
         return whole.view(-1).view(self.dtype).as_strided(self.shape, self.strides, self.offset)
@@ -40,6 +51,15 @@ class ViewedBox(NamedTuple):
         """Return a tensor of the view's shape with the box's axes."""
         strides = [1 if dim is None else tensor.stride(dim) for dim in self.dims]
         return tensor.as_strided([len(indices) for indices in self.box], strides)
+
+
+class StoredBox(NamedTuple):
+    """A box of some bytes of a stored tensor, which are taken for a tensor of this `shape`."""
+
+    start: int
+    nbytes: int
+    shape: Shape
+    cut: ViewedBox
 
 
 @lru_cache(maxsize=4096)
@@ -69,7 +89,29 @@ def cut_of(view: StridedView, whole: Shape) -> ViewedBox | None:
 
 
 @lru_cache(maxsize=4096)
-def natural_shape(shape: Shape, strides: tuple[int, ...]) -> tuple[Shape, int]:
+def stored_box(view: StridedView, dtype: torch.dtype, shape: Shape) -> StoredBox | None:
+    """Return a view of a stored tensor as a box of some of its bytes, or None if it is no box of any.
+
+    Only the matrices that the view reaches count, so that all experts of a stack compile as one. They stay whole, since
+    the share that a rank takes of each tells whether other ranks need its bytes.
+    """
+    size = view.dtype.itemsize
+    if size == dtype.itemsize and len(shape) > 1 and (cut := cut_of(view, shape)):
+        reached = cut.box[0] if len(shape) > 2 else range(shape[0])
+        unit = math.prod(shape[1:]) * size
+        count = reached.stop - reached.start
+        cut = ViewedBox((moved(cut.box[0], -reached.start), *cut.box[1:]), cut.dims)
+        return StoredBox(reached.start * unit, count * unit, (count, *shape[1:]), cut)
+    # The view has reshaped the tensor, so the rows that it reaches stand for a tensor of their own.
+    rows, row = _natural_shape(view.shape, view.strides)
+    within = view.offset % row
+    start, nbytes = (view.offset - within) * size, rows[0] * row * size
+    cut = cut_of(view._replace(offset=within), rows)
+    fits = start + nbytes <= math.prod(shape) * dtype.itemsize
+    return StoredBox(start, nbytes, rows, cut) if cut and fits else None
+
+
+def _natural_shape(shape: Shape, strides: tuple[int, ...]) -> tuple[Shape, int]:
     """Return the smallest contiguous tensor of which a view may be a box, and the elements in one of its rows."""
     axes = sorted(((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1), reverse=True)
     if not axes or axes[-1][0] == 0:

@@ -12,6 +12,7 @@ from shardload.allow import allowing
 from shardload.checkpoint.checkpoint import Checkpoint, check_whole
 from shardload.checkpoint.open import open_among
 from shardload.core.loader import Loader
+from shardload.core.sharing import JobShape
 from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, TensorSource
@@ -36,7 +37,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     storage_options: dict[str, Any] | None = None
     timeout: float | None = None
     repeat_experts: bool = True
-    """For vLLM: load most experts as the engine loaded a few of them, without its Python."""
+    """Load most experts as the engine loaded a few of them, without its Python."""
     allow: str | tuple[str, ...] = ()
 
     def __repr__(self) -> str:
@@ -82,6 +83,7 @@ def loading(
     tensors: Sequence[TensorSource | Known],
     model: torch.nn.Module,
     options: Options,
+    job: JobShape,
     log: Callable[[str], None],
     started: float,
 ) -> Iterator[LazyTensors]:
@@ -91,7 +93,7 @@ def loading(
         for number, checkpoint in enumerate(checkpoints)
         for name, file in checkpoint.files.items()
     }
-    queue = CopyQueue(Loader(comm, files, options.exchange))
+    queue = CopyQueue(Loader(comm, files, options.exchange, job=job))
     with allowing(options.allow), lazy_block(queue, tensors) as lazy_tensors:
         yield lazy_tensors
     read_kept_tensors(model)
@@ -107,6 +109,8 @@ def read_kept_tensors(model: torch.nn.Module) -> None:
     """Some models keep a tensor that they were given, instead of copying it."""
     for module in model.modules():
         for members in (vars(module), module._parameters, module._buffers):
+            if UnreadTensor not in map(type, members.values()):
+                continue
             for name in [name for name, member in members.items() if type(member) is UnreadTensor]:
                 kept: Any = members[name]
                 values = kept.read()

@@ -17,16 +17,7 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.deferred.block import lazy_block
 from shardload.deferred.delivered import Recording, Replay, Use
 from shardload.deferred.queue import CopyQueue
-from shardload.deferred.sources import (
-    Decoded,
-    Known,
-    Repacked,
-    TensorSource,
-    copy_of,
-    elements_of,
-    locate,
-    splits_words,
-)
+from shardload.deferred.sources import Decoded, Known, Repacked, TensorSource, copy_of, elements_of, locate
 from shardload.deferred.views import StridedView, cut_of
 from shardload.engines.loading import read_kept_tensors
 from shardload.errors import LayoutError
@@ -183,7 +174,7 @@ class EngineModel(LoadedDestination):
                 copies.append(copy)
             return copy is not None
         found = locate(source, view)
-        if found is None or dst.dtype != view.dtype or splits_words(source, found[1]):
+        if found is None or dst.dtype != view.dtype:
             return False
         copies += copy_of(source, found[1], [found[2]], [dst])
         return True

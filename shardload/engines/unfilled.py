@@ -23,10 +23,11 @@ class FillCheck:
     def __init__(self, model: torch.nn.Module, is_quantized: bool) -> None:
         """Unless the checkpoint `is_quantized`, any scales are the engine's to compute."""
         self._model, self._before = model, {}
-        for name, parameter in model.named_parameters():
-            is_stored = name.endswith(_VALUES) or (is_quantized and parameter.ndim > 1 and name.endswith(_SCALES))
-            if is_stored and parameter.numel() and not parameter.is_meta and has_plain_memory(parameter):
-                self._before[name] = parameter.data_ptr(), _first_bytes(parameter)
+        with plain_torch():
+            for name, parameter in model.named_parameters():
+                is_stored = name.endswith(_VALUES) or (is_quantized and parameter.ndim > 1 and name.endswith(_SCALES))
+                if is_stored and parameter.numel() and not parameter.is_meta and has_plain_memory(parameter):
+                    self._before[name] = parameter.data_ptr(), _first_bytes(parameter)
 
     def unfilled(self, written: Iterable[tuple[int, int]]) -> dict[str, list[int]]:
         """Return each such parameter's name, and its unfilled slots if it holds experts of which others are filled."""
@@ -72,7 +73,6 @@ def _empty_slots(stack: torch.Tensor, spans: _Spans) -> list[int]:
 
 
 def _first_bytes(parameter: torch.Tensor) -> torch.Tensor:
-    with plain_torch():
-        storage = torch.empty(0, dtype=torch.uint8, device=parameter.device).set_(parameter.untyped_storage())
-        start = int(parameter.storage_offset()) * parameter.element_size()
-        return storage[start : start + min(_FIRST_BYTES, parameter.nbytes)].clone()
+    storage = torch.empty(0, dtype=torch.uint8, device=parameter.device).set_(parameter.untyped_storage())
+    start = int(parameter.storage_offset()) * parameter.element_size()
+    return storage[start : start + min(_FIRST_BYTES, parameter.nbytes)].clone()

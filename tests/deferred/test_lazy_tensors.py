@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardload import CheckpointError, RankError, from_tensors, open_checkpoint
+from shardload.core import loader
 from tests.support.checking import assert_same_weights, own_threads, same_bits, stored_tensors
 from tests.support.making import REFERENCES, split_in_two, write
 from tests.support.ranks import assert_sums_rightly, caught, on_ranks
@@ -82,6 +83,15 @@ def test_a_copy_reads_only_its_box(box, folder):
     rows_of_a_column_cut = 2 if "turned" in box else 1
     held = BOXES[box](load_file(folder / "model.safetensors")).nbytes
     assert (tensors.bytes_read, tensors.bytes_read_whole) == (rows_of_a_column_cut * held + 4, 0)
+
+
+@pytest.mark.parametrize(("box", "shape"), [("narrow", (64, 96)), ("one expert", (1, 80, 64)), ("chunk", (6, 80, 64))])
+def test_the_core_is_told_of_whole_matrices(box, shape, folder, monkeypatch):
+    """The share that a rank takes of a matrix tells whether it can read its bytes past the page cache."""
+    programs, usual = [], loader.compile_copies
+    monkeypatch.setattr(loader, "compile_copies", lambda *args: programs.append(usual(*args)) or programs[-1])
+    both_ways(folder, lambda t: copied(BOXES[box](t)))
+    assert [source.shape for source in programs[-1].sources] == [shape]
 
 
 def random_view(tensor, draw):

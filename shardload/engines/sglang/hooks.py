@@ -35,6 +35,7 @@ NEEDED = (
     *TO_REGISTER,
     USES_THREADS,
     DRAFT_EMBEDDING,
+    "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE._weight_loader_impl",
     "sglang.srt.configs.load_config.LoadConfig._verify_load_format",
     *(f"{_LOADER}.DefaultModelLoader.{method}" for method in _METHODS.split()),
     *(f"{_LOADER}.{name}" for name in ("TRIE_OUTPUT_HEAD_FILENAME", "get_model_loader")),

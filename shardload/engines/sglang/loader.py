@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from shardload.allow import allowing
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.core.sharing import JobShape
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, TensorSource
 from shardload.deferred.tensor import unread
@@ -21,6 +22,7 @@ from shardload.engines.loading import Options, Pairs, group_of, loading, open_ch
 from shardload.engines.locating import location_among
 from shardload.engines.schemes import EngineCuts
 from shardload.engines.sglang.adapting import on_this_thread, usual_config
+from shardload.engines.sglang.experts import experts_repeated
 from shardload.engines.sglang.hooks import NAME
 from shardload.engines.sglang.refusals import check_readable, check_settings
 from shardload.engines.sglang.sources import folder_of, is_whole_folder, unindexed_draft_file
@@ -95,7 +97,11 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
                 weight.encoding.quantized for checkpoint in checkpoints for weight in checkpoint.weights.values()
             )
             options, fills = self._start.options, FillCheck(model, is_quantized)
-            with loading(comm, checkpoints, tensors, model, options, logger.info, started) as lazy, on_this_thread():
+            with (
+                loading(comm, checkpoints, tensors, model, options, _job_shape(), logger.info, started) as lazy,
+                experts_repeated(lazy, model) if options.repeat_experts else nullcontext(),
+                on_this_thread(),
+            ):
                 asked.pairs = self._named(opened, lazy)
                 self.load_weights_only(model, weights, target_device, validate_complete=is_complete)
             if is_complete:
@@ -169,6 +175,12 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
         if options.source and source.model_or_path == model_path:
             return options.source
         return str(source.model_or_path) if "://" in source.model_or_path else folder_of(source, self)
+
+
+def _job_shape() -> JobShape:
+    parallel = get_parallel()
+    ep = 1 if get_exec().moe.ep_num_redundant_experts else parallel.moe_ep_size
+    return JobShape(parallel.tp_size, parallel.pp_size, ep, parallel.dp_size)
 
 
 def _check_filled(unfilled: dict[str, list[int]], model: Any, source: Any) -> None:

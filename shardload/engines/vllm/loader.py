@@ -4,7 +4,7 @@ import dataclasses
 import gc
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -27,10 +27,10 @@ from shardload.engines.schemes import EngineCuts
 from shardload.engines.unfilled import FillCheck, refuse_unfilled
 from shardload.engines.vllm.adapting import check_adapted
 from shardload.engines.vllm.config import reason_of
-from shardload.engines.vllm.experts import with_experts_repeated
+from shardload.engines.vllm.experts import experts_repeated
 from shardload.engines.vllm.forms import cuts_of, expecting, for_kv_cache, reorders_correctly, tell_what_headers_say
 from shardload.engines.vllm.hooks import FORM, NAME
-from shardload.engines.vllm.placement import check_experts_unmoved
+from shardload.engines.vllm.placement import check_experts_unmoved, expert_layers, job_shape
 from shardload.engines.vllm.sources import folder_of, usual_loader
 from shardload.errors import CheckpointError, LayoutError
 from shardload.ranks.communicator import Communicator, together
@@ -161,8 +161,12 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
         started = time.perf_counter() - (self._shown[2] if self._shown else 0)
         with self._together() as comm:
             checkpoints, tensors, others = self.gather(comm, model, model_config)
-            with loading(comm, checkpoints, tensors, model, self._options, logger.info, started) as lazy_tensors:
-                pairs = with_experts_repeated(lazy_tensors, model) if repeats else lazy_tensors
+            layers = expert_layers(model)
+            job = job_shape(layers)
+            with (
+                loading(comm, checkpoints, tensors, model, self._options, job, logger.info, started) as lazy_tensors,
+                experts_repeated(lazy_tensors, layers) if repeats else nullcontext(lazy_tensors) as pairs,
+            ):
                 yield chain(pairs, others), lazy_tensors._written
 
     def gather(self, comm: Communicator, model: Any, model_config: Any) -> tuple[list[Checkpoint], list[Any], Pairs]:

@@ -1,12 +1,26 @@
-"""vLLM's load balancer, EPLB, moves experts as it serves. `load_weights` always puts them where they started."""
+"""Where vLLM puts experts. Its load balancer, EPLB, moves them, but `load_weights` puts them where they started."""
 
 from typing import Any
 
 import torch
+from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from shardload.core.sharing import JobShape
 from shardload.errors import LayoutError
 
 _ADVICE = "Serve without --enable-eplb, or from vLLM 0.36 with a static placement: --eplb-config.rebalance=false."
+
+
+def expert_layers(model: torch.nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, RoutedExperts)]
+
+
+def job_shape(layers: list[Any]) -> JobShape:
+    """Return how the job divides a model with these layers of experts. Under EPLB, ranks may hold the same expert."""
+    configs = [layer.moe_config.moe_parallel_config for layer in layers]
+    ep = min((1 if config.enable_eplb else config.ep_size for config in configs), default=1)
+    return JobShape(get_tp_group().world_size, get_pp_group().world_size, ep, get_dp_group().world_size)
 
 
 def check_experts_stay(parallel_config: Any) -> None:

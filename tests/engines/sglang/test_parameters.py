@@ -1,6 +1,7 @@
 """SGLang's models get the same bits from shardload as from SGLang's default loader."""
 
 import json
+import pkgutil
 import threading
 
 import pytest
@@ -241,3 +242,23 @@ def test_experts_that_are_stacked_as_transformers_holds_them(family, layout, tmp
     ranks = outcomes(parameters, tmp_path / "stacked", *OURS, *LAYOUTS[layout])
     assert differing(values_of(ranks), values(parameters, tmp_path / "separate", *LAYOUTS[layout])) == []
     assert [reads(rank.log)[0][2] for rank in ranks] == [0, 0]
+
+
+@pytest.mark.parametrize("layout", ["tp2", "tp2-ep"])
+def test_sglangs_own_function_loads_only_the_first_experts(layout, tmp_path, monkeypatch):
+    folder = write_moe(tmp_path, 4, 32, symmetric=True, num_experts=16, num_hidden_layers=2, moe_intermediate_size=128)
+
+    def counting(layer, param, loaded_weight, weight_name, shard_id, expert_id):
+        names.append(weight_name)
+        original(layer, param, loaded_weight, weight_name, shard_id, expert_id)
+
+    def parameters_and_calls(runner):
+        assert not any("_weight_loader_impl" in vars(module) for module in runner.model.modules())
+        return parameters(runner), sum("shape" not in name for name in names)
+
+    layer_class = pkgutil.resolve_name("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE")
+    names, original = [], layer_class._weight_loader_impl
+    monkeypatch.setattr(layer_class, "_weight_loader_impl", counting)
+    ours, calls = zip(*values(parameters_and_calls, folder, *LAYOUTS[layout], *OURS), strict=True)
+    assert differing(ours, values(parameters, folder, *LAYOUTS[layout])) == []
+    assert max(calls) <= 6 * (2 + 1)  # the codes and scales of three matrices, in two slots and then in one
