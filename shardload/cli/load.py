@@ -16,6 +16,7 @@ from shardload.checkpoint.checkpoint import Checkpoint, has_own_config
 from shardload.cli.display import complain, say, show_json
 from shardload.cli.options import access_of, blaming, existing, layout_of, options_of
 from shardload.cli.reports import RankReport, Verification, peak_memory, show_reports
+from shardload.cli.statuses import DIFFERENT
 from shardload.core.calls import logged
 from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
@@ -37,7 +38,6 @@ from shardload.storage.ownership import refuse_model_in
 from shardload.storage.publishing import AtomicWrite
 from shardload.verify.oracle import Oracle, count_differences
 
-DIFFERENT = 1
 _POLL_SECONDS = 0.1
 
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager, nullcontext, suppress
 from shardload.cli.arguments import parser
 from shardload.cli.display import complain
 from shardload.cli.main import USER_ERROR
+from shardload.cli.statuses import DIFFERENT
 from shardload.errors import ShardloadError
 
-_DIFFERENT = 1
 _FAREWELL_SECONDS = 2.0
 
 
@@ -62,7 +62,7 @@ def _status_of(statuses: dict[int, int]) -> int:
     for rank, status in own.items():
         if status < 0:
             complain("error", f"Rank {rank} was ended by a signal: {signal.strsignal(-status)}.")
-    return _DIFFERENT if set(own.values()) == {_DIFFERENT} else USER_ERROR
+    return DIFFERENT if set(own.values()) == {DIFFERENT} else USER_ERROR
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ from shardload.engines.masking import concealed, revealed
 from shardload.engines.misreadings import check_group_indexes
 from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator, Group
-from shardload.ranks.groups import backends_of
 from shardload.storage.directories import Access
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
@@ -58,7 +57,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 
 def group_of(coordinator: Any) -> Group:
     """Return the one of an engine's two groups to load with. An exchange uses NCCL only if its group has that."""
-    has_nccl = "nccl" in backends_of(coordinator.device_group).values()
+    has_nccl = Communicator(coordinator.device_group).has_nccl
     group: Group = coordinator.device_group if has_nccl else coordinator.cpu_group
     return group
 

@@ -1,7 +1,5 @@
 """Choosing the device of a rank's part of a model, such that the ranks' group can run it."""
 
-import socket
-
 import torch
 
 from shardload import devices
@@ -37,12 +35,11 @@ def check_device(comm: Communicator, layout: Layout, device: torch.device) -> No
     if backend != "nccl":
         return
     first_users: dict[tuple[int, str], int] = {}
-    hosts = comm.gather(socket.gethostname(), str, "a list of hosts")
-    for rank, gpu in enumerate(comm.gather(devices.uuid(device), str, "a list of GPUs")):
-        first = first_users.setdefault((rank // layout.world_size, gpu), rank)
+    for rank, seat in enumerate(comm.topology([device]).seats):
+        first = first_users.setdefault((rank // layout.world_size, seat.gpu), rank)
         if first != rank:
             raise LayoutError(
-                f"Ranks {first} and {rank} would share a GPU on {hosts[rank]}, and NCCL cannot run {layout} so. Start "
+                f"Ranks {first} and {rank} would share a GPU on {seat.host}, and NCCL cannot run {layout} so. Start "
                 "one rank for each GPU, and leave out `device` or give each its own. To share a GPU, start the group "
                 'with init_process_group("gloo").'
             )

@@ -1,0 +1,4 @@
+"""Exit statuses that several commands share."""
+
+DIFFERENT = 1
+"""The command ran, and found that values differ."""
