@@ -27,7 +27,7 @@ from shardload.ranks.dtensors import local_tensor
 from shardload.ranks.folders import claimed_folders
 from shardload.ranks.process import rank_device
 from shardload.ranks.wire import GRACE_SECONDS
-from shardload.sharding.load import load_position, open_for_shards
+from shardload.sharding.load import job_shape, load_position, open_for_shards
 from shardload.sharding.plan import check_job_size, sharding_spec
 from shardload.sharding.provenance import OneModel
 from shardload.sharding.shard import Report, Shard, origin_of
@@ -93,7 +93,8 @@ class _Job:
         args, checkpoint = self._args, self._checkpoint
         inference = Inference(args, checkpoint, self._comm)
         own = self._load_shard() if args.verify or args.save else None
-        loader = Loader(self._comm, checkpoint.files, args.exchange, progress=self._progress and not own)
+        progress = self._progress and not own
+        loader = Loader(self._comm, checkpoint.files, args.exchange, progress=progress, job=job_shape(self.layout))
         model_options = ModelOptions(trust_remote_code=args.trust_remote_code)
         options = Keywords(model_options, self._options.dtype, self._device)
         model, report, experts, _ = load_model(loader, checkpoint, self.layout, self._start(), options, args.packed)

@@ -17,6 +17,7 @@ from shardload.checkpoint.locate import HUB_ID
 from shardload.checkpoint.open import Source
 from shardload.core.calls import logged, phase
 from shardload.core.destinations import Device, resolve_device
+from shardload.core.head_start import HeadStart
 from shardload.core.loader import Loader
 from shardload.core.progress import Progress
 from shardload.errors import LayoutError, listing, masked_source, warn
@@ -31,7 +32,7 @@ from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_i
 from shardload.ranks.launched import join_launched_job
 from shardload.ranks.process import default_group
 from shardload.sharding.layout import Layout
-from shardload.sharding.load import outcome_of
+from shardload.sharding.load import job_shape, outcome_of
 from shardload.sharding.plan import check_job_size, check_layout
 from shardload.sharding.shard import Report
 from shardload.storage.directories import FOLDER_FILES, Access
@@ -84,8 +85,9 @@ def from_pretrained(
         layout, options = check_layout(layout), parse_keywords(keywords, dtype, device, model_class, trust_remote_code)
         options = dataclasses.replace(options, device=select_device(comm, layout, options.device))
         checkpoint, adapter = open_adapted(comm, source, options.access)
-        loader = Loader(comm, checkpoint.files, progress=progress)
-        model, report, _, heads = load_model(loader, checkpoint, layout, started, options, packed)
+        with HeadStart(checkpoint.files.values(), layout.world_size) as head_start:  # the model takes long to build
+            loader = Loader(comm, checkpoint.files, progress=progress, job=job_shape(layout), head_start=head_start)
+            model, report, _, heads = load_model(loader, checkpoint, layout, started, options, packed)
         _name_model(model, source, checkpoint, adapter, options.access)
         if adapter is not None:
             adapter.attach(model)
