@@ -67,9 +67,21 @@ def _encodings():
     return [*dict.fromkeys(encoding for encoding in found if encoding.quantized), *map(unquantized, SCALE_DTYPES)]
 
 
+@cache
+def _encodings_by_path():
+    """Group them by what chooses a path in the vector code, so that rare paths are taken as often as common ones."""
+    groups = {}
+    for encoding in _encodings():
+        codes = encoding.codes
+        groups.setdefault((codes.kind, codes.packed_axis, encoding.indexed_axis), []).append(encoding)
+    return list(groups.values())
+
+
 def _varied(rng, encoding):
     size = rng.choice([1, 3, 8, 16, 20, 32, 48, 64, 128])
     bits = rng.randint(1, 8) if encoding.padded else rng.choice([2, 3, 4, 8]) if "gptq" in encoding.label else None
+    if bits and encoding.indexed_axis is not None:
+        bits = rng.choice([bits, 4, 8])
     fields = []
     for field in encoding.fields:
         if field.role in GRID_ROLES and not encoding.fixed_grid:
@@ -114,7 +126,7 @@ def _flattened(rng, encoding, shape):
 
 def _weight(rng, largest=None, unit=1):
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    encoding = _varied(rng, rng.choice(_encodings()))
+    encoding = _varied(rng, rng.choice(_encodings() if unit == 1 else rng.choice(_encodings_by_path())))
     sizes = [rng.choice([rng.randint(1, 70), 32 * rng.randint(1, 10)]) for _ in range(2)]
     if rng.random() < 0.15:
         sizes[axis := rng.randrange(2)], sizes[1 - axis] = rng.randint(2000, 4200), rng.randint(1, 40)
@@ -267,7 +279,7 @@ def _range_in(rng, size, unit):
 
 def decode_case(rng, kernels=KERNELS):
     """All kernels must do as the first does."""
-    unit = rng.choice([1, 1, 1, 8, 32])  # some paths take only whole vectors
+    unit = rng.choice([1, 1, 1, 8, 32, 32])  # some paths take only whole vectors
     weight = _weight(rng, unit=unit)
     box = tuple(_range_in(rng, size, unit) for size in weight.shape)
     *stack, rows, columns = map(len, box)

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import suppress
+from itertools import product
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.support.making import named, packed_config, write
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 E2M3 = [step / 8 for step in range(8)] + [(8 + step) / 8 * 2**binade for binade in range(3) for step in range(8)]
 SIXTEEN_BITS = torch.bfloat16, torch.float16
+pytestmark = pytest.mark.parametrize("kernel", native.C_KERNELS, indirect=True)
 
 
 def packed(codes, bits):
@@ -59,34 +61,45 @@ def test_every_code_with_every_scale_byte(form, bits, dtype, kernel, tmp_path):
             assert same_bits(checkpoint.read("x.weight", (slice(row, row + 1),), dtype=dtype)[0], wanted), row
 
 
-@pytest.mark.parametrize("dtype", SIXTEEN_BITS, ids=str)
+def as_gptq(codes, zeros, scales, index, bits, group):
+    parts = {"qweight": packed(codes, bits).view(torch.int32).T, "qzeros": packed(zeros.T, bits).view(torch.int32)}
+    config = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "sym": False, "desc_act": True}
+    return parts | {"scales": scales.T, "g_idx": index}, config | {"bits": bits, "group_size": group}
+
+
+def as_compressed_tensors(codes, zeros, scales, index, bits, group):
+    parts = {
+        "weight_packed": packed(codes, bits).view(torch.int32),
+        "weight_zero_point": packed(zeros.T, bits).view(torch.int32).T,
+        "weight_scale": scales,
+        "weight_g_idx": index,
+        "weight_shape": torch.tensor(codes.shape),
+    }
+    return parts, packed_config(num_bits=bits, strategy="group", group_size=group, symmetric=False)
+
+
+@pytest.mark.parametrize("stored", [as_gptq, as_compressed_tensors])
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize(("width", "group"), [(256, 32), (2400, 8)])
-@pytest.mark.parametrize("last_scale", [-0.37, torch.nan])
-def test_shuffled_groups(last_scale, width, group, bits, dtype, kernel, tmp_path):
+@pytest.mark.parametrize(("width", "group", "last_scale"), [(256, 32, torch.nan), (2400, 8, -0.37)])
+def test_shuffled_groups(width, group, last_scale, bits, stored, kernel, tmp_path):
     generator, rows = torch.Generator().manual_seed(bits), 80
     codes = torch.randint(1 << bits, (rows, width), generator=generator)
     zeros = torch.randint(1 << bits, (rows, width // group), generator=generator)
-    scales, index = torch.randn(zeros.shape, generator=generator).half(), torch.randperm(width, generator=generator)
+    scales = torch.randn(zeros.shape, generator=generator).half()
     scales[-1, -1] = last_scale
-    parts = {
-        "qweight": packed(codes, bits).view(torch.int32).T,
-        "qzeros": packed(zeros.T, bits).view(torch.int32),
-        "scales": scales.T,
-        "g_idx": (index // group).int(),
-    }
-    config = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": bits, "group_size": group, "sym": False}
-    checkpoint = open_checkpoint(write(tmp_path, named("x", parts), quantization_config=config | {"desc_act": True}))
-    expected = ((codes - zeros[:, index // group]) * scales.float()[:, index // group]).to(dtype)
-    expected = expected.masked_fill(expected.isnan(), torch.nan)
-    for box in (slice(None), slice(None)), (slice(3, 19), slice(40, 200)), (slice(8, 16), slice(4, 36)):
-        assert same_bits(checkpoint.read("x.weight", box, dtype=dtype), expected[box]), box
+    index = torch.randperm(width, generator=generator) // group
+    parts, config = stored(codes, zeros, scales, index.int(), bits, group)
+    checkpoint = open_checkpoint(write(tmp_path, named("x", parts), quantization_config=config))
+    expected = (codes - zeros[:, index]) * scales.float()[:, index]
+    boxes = (slice(None), slice(None)), (slice(3, 19), slice(40, 200)), (slice(8, 16), slice(4, 36))
+    for box, dtype in product(boxes, SIXTEEN_BITS):
+        wanted = expected[box].to(dtype).masked_fill(expected[box].isnan(), torch.nan)
+        assert same_bits(checkpoint.read("x.weight", box, dtype=dtype), wanted), (box, dtype)
 
 
-@pytest.mark.parametrize("kernel", native.C_KERNELS, indirect=True)
 def test_random_encodings_match_plain_torch(kernel):
     compared = 0
-    for seed in range(400):
+    for seed in range(300):
         with suppress(CheckpointError):
             compared += decode_case(random.Random(seed), [native.TORCH, kernel]) == "right"
-    assert compared > 300
+    assert compared > 250

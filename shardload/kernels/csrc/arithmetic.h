@@ -2,7 +2,7 @@
 
 /* Sources of values, besides E4M3, BOOK and the whole floats. */
 enum { INT_STREAM = UINT, INT_BYTES = INT, MINIFLOAT = E2M1, INT_WORDS = -1 };
-enum Factors { PER_CELL, PER_SIXTEEN, PER_COLUMN, WITH_CHANNEL, DIVIDING };
+enum Factors { PER_CELL, PER_COLUMN, WITH_CHANNEL, DIVIDING };
 
 INLINE int is_integer(int source) { return source == INT_STREAM || source == INT_BYTES || source == INT_WORDS; }
 INLINE int is_minifloat(int source) { return source == MINIFLOAT || source == E4M3; }
@@ -60,7 +60,7 @@ INLINE int by_arithmetic(WORK_PARAMETERS, int source, int out_kind, enum Factors
     Lanes lanes = lanes_for(strip);
     const Sixteen gain = repeat(lanes.gain);
     const int64_t cell = strip->cell, step = 2 * strip->pitch, skipped = first / cell - strip->first_cell;
-    const int64_t first_stop = factors == PER_COLUMN || factors == PER_SIXTEEN ? stop : (first / cell + 1) * cell;
+    const int64_t first_stop = factors == PER_COLUMN ? stop : (first / cell + 1) * cell;
     const int64_t first_byte = (first - strip->codes_from) / 8 * strip->pitch;
     const float *first_channel = factors == WITH_CHANNEL ? strip->channel + (first - strip->channel_from) : NULL;
     for (int64_t row = 0; row < rows; row++) {
@@ -76,9 +76,8 @@ INLINE int by_arithmetic(WORK_PARAMETERS, int source, int out_kind, enum Factors
             do {
                 __builtin_prefetch(out + AHEAD);
                 Sixteen values = values_at(&lanes, codes, source);
-                if (factors == PER_COLUMN || factors == PER_SIXTEEN) {
-                    if (factors == PER_SIXTEEN) scale = repeat(*scales++), zero = repeat(*zeros++);
-                    else scale = load_floats(scales), zero = load_floats(zeros), scales += 16, zeros += 16;
+                if (factors == PER_COLUMN) {
+                    scale = load_floats(scales), zero = load_floats(zeros), scales += 16, zeros += 16;
                     if (is_minifloat(source)) scale = times(scale, gain);
                 }
                 if (source >= BF16) lanes.largest = _mm256_max_epi32(lanes.largest, larger_magnitudes(values));
@@ -101,7 +100,6 @@ INLINE int with_any_factors(WORK_PARAMETERS, int source, int out_kind) {
     if (source == INT_WORDS) return !strip->channel && by_arithmetic(WORK, source, out_kind, PER_COLUMN);
     if (strip->channel) return strip->cell > 1 && by_arithmetic(WORK, source, out_kind, WITH_CHANNEL);
     if (strip->cell == 1) return by_arithmetic(WORK, source, out_kind, PER_COLUMN);
-    if (strip->cell == 16) return by_arithmetic(WORK, source, out_kind, PER_SIXTEEN);
     return by_arithmetic(WORK, source, out_kind, PER_CELL);
 }
 

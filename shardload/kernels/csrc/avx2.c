@@ -94,7 +94,7 @@ INLINE TablePair pair_of(const Table *left, const Table *right) {
 
 typedef struct {
     Unpacker unpacker;
-    int64_t sixteen_bytes;
+    int64_t second_half; /* the byte at which the second sixteen codes start */
     __m256i largest; /* of the magnitudes of E4M3 codes */
 } Finder;
 
@@ -108,7 +108,7 @@ INLINE int found_nan(const Finder *finder) {
 INLINE __m256i code_bytes(const Finder *finder, const uint8_t *at, enum Packing packing) {
     const Unpacker *unpacker = &finder->unpacker;
     switch (packing) {
-    case STREAM: return _mm256_packus_epi16(codes_at(unpacker, at), codes_at(unpacker, at + finder->sixteen_bytes));
+    case STREAM: return _mm256_packus_epi16(codes_at(unpacker, at), codes_at(unpacker, at + finder->second_half));
     case NIBBLES: {
         const __m256i order = _mm256_setr_epi16(0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
         const __m256i pairs = _mm256_shuffle_epi8(load128_twice(at), order | _mm256_set1_epi16(~0xFF));

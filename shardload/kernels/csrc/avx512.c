@@ -14,7 +14,6 @@ int cpu_decodes_in_avx512(void) {
 typedef __m512 Sixteen;
 typedef uint32_t Words __attribute__((vector_size(64)));
 typedef uint16_t Shorts __attribute__((vector_size(64)));
-typedef int16_t SignedShorts __attribute__((vector_size(64)));
 
 INLINE Sixteen load_floats(const float *at) { return _mm512_loadu_ps(at); }
 INLINE void store_floats(float *at, Sixteen values) { _mm512_storeu_ps(at, values); }
@@ -65,27 +64,33 @@ INLINE TablePair pair_of(const Table *left, const Table *right) {
     return _mm512_inserti64x4(_mm512_castsi256_si512(*left), *right, 1);
 }
 
+/* For each pitch and code of a stream, the bit at which it starts in its two bytes. */
+#define START(i, b) ((i) * (b) % 8)
+#define SWAPPED_START(i, b) START((i) ^ 1, b)
+static const uint16_t STARTS[8][32] = EACH_PITCH(START), HIGH_FIRST_STARTS[32] = EACH_LANE(SWAPPED_START, 4);
+
 typedef struct {
-    __m512i pick, lift, drop;
+    __m512i pick, start, mask;
     __m512i largest; /* of the magnitudes of E4M3 codes */
 } Finder;
 
 INLINE Finder finder_for(const Strip *strip) {
-    return (Finder){.pick = _mm512_loadu_si512(PICKS[strip->pitch - 1]), .lift = _mm512_loadu_si512(lifts_for(strip)),
-                    .drop = _mm512_set1_epi16((int16_t)(16 - strip->pitch))};
+    return (Finder){
+        .pick = _mm512_loadu_si512(PICKS[strip->pitch - 1]),
+        .start = _mm512_loadu_si512(strip->high_first ? HIGH_FIRST_STARTS : STARTS[strip->pitch - 1]),
+        .mask = _mm512_set1_epi16((int16_t)((1 << strip->bits) - 1)),
+    };
 }
 
 INLINE int found_nan(const Finder *finder) {
     return _mm512_cmpge_epu16_mask(finder->largest, _mm512_set1_epi16(0x7F)) != 0;
 }
 
-/* A lane for each of 32 codes. Those with binades keep their sign. */
+/* A lane for each of 32 codes. Above a code are its neighbours' bits, or if it is a byte, its sign. */
 INLINE Shorts code_lanes(const Finder *finder, const uint8_t *at, enum Packing packing) {
     if (packing == BYTES || packing == E4M3_BYTES) return (Shorts)_mm512_cvtepi8_epi16(load256(at));
     const __m512i pairs = _mm512_permutexvar_epi8(finder->pick, _mm512_broadcast_i64x4(load256(at)));
-    const Shorts at_top = (Shorts)pairs * (Shorts)finder->lift;
-    if (packing == E2M3_STREAM) return (Shorts)((SignedShorts)at_top >> 10);
-    return (Shorts)_mm512_srlv_epi16((__m512i)at_top, finder->drop);
+    return (Shorts)_mm512_srlv_epi16(pairs, finder->start);
 }
 
 #define SECOND_TABLE(i, entries) ((i) / 16 * entries)
@@ -93,15 +98,16 @@ INLINE Shorts code_lanes(const Finder *finder, const uint8_t *at, enum Packing p
 INLINE void look_up(Finder *finder, const TablePair *tables, const uint8_t *at, enum Packing packing, uint8_t *out) {
     const Shorts codes = code_lanes(finder, at, packing);
     if (packing < E2M3_STREAM) {
-        const Shorts entries = codes | (Shorts)EACH_LANE(SECOND_TABLE, 16);
+        const Shorts entries = (codes & (Shorts)finder->mask) | (Shorts)EACH_LANE(SECOND_TABLE, 16);
         _mm512_storeu_si512(out, _mm512_permutexvar_epi16((__m512i)entries, *tables));
         return;
     }
     const Shorts sizes = codes & (uint16_t)(packing == E4M3_BYTES ? 0x7F : 0x1F);
     const __m512i entries = _mm512_min_epu16((__m512i)sizes, (__m512i)((codes & 7) | 8));
     const Shorts unsigned_results = (Shorts)_mm512_permutexvar_epi16(entries, *tables) + (sizes << 4);
+    const Shorts signs = (codes << (packing == E4M3_BYTES ? 0 : 10)) & 0x8000;
     if (packing == E4M3_BYTES) finder->largest = _mm512_max_epu16(finder->largest, (__m512i)sizes);
-    _mm512_storeu_si512(out, (__m512i)(unsigned_results ^ (codes & 0x8000)));
+    _mm512_storeu_si512(out, (__m512i)(unsigned_results ^ signs));
 }
 
 #include "rows.h"

@@ -34,11 +34,11 @@ static enum Status find_shuffled_axis(const Walk *w, int *shuffled_axis) {
     return groups == OUT_OF_RANGE ? BAD_GROUP_INDEX : OK;
 }
 
-/* Groups that run along the stored rows are cheaper to decode there, even if the values must then be transposed. */
+/* Groups along the stored rows are cheaper to look up there, even if the 16-bit values must then be transposed. */
 static int gains_by_turning(const Walk *w) {
     const Field *scale = &w->task->fields[SCALE];
     if (!has(w, SCALE) || has_last_factor(w) || has(w, CODEBOOK) || w->task->divides) return 0;
-    return scale->cell_rows % 16 == 0 || scale->cell_columns % 16 != 0;
+    return scale->cell_rows % 16 == 0 || scale->cell_columns % 16 != 0 || w->area.out_kind == F32;
 }
 
 static Rectangle turned(Rectangle r) {

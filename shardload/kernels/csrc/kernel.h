@@ -120,7 +120,8 @@ void read_field(const Field *field, const uint8_t *staging, int64_t base, int64_
 /* avx512.c */
 int cpu_decodes_in_avx512(void);
 
-/* scatter.c. `scatter` takes every `column_step`th value of the block's rows, `columns` of them. */
+/* scatter.c. `transpose` brings a matrix into the cache.
+ * `scatter` takes every `column_step`th value of the block's rows, `columns` of them. */
 void transpose(const uint8_t *from, int64_t from_step, uint8_t *to, int64_t to_step, int64_t rows, int64_t columns,
                int64_t size, int use_avx2);
 void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,

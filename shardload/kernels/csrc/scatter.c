@@ -10,19 +10,18 @@
                 memcpy(to + j * to_step + i * (bits / 8), from + i * from_step + j * (bits / 8), bits / 8); \
     }
 
-/* Halves are values on their way out of the cache, and other sizes mostly codes on their way in. Either way, the
- * matrix that is outside is walked along its rows. */
-#define ALL_TILES(kind)                                                                                    \
-    static void kind##_tiles(TILE_PARAMETERS, int64_t rows, int64_t columns, int64_t size) {               \
-        for (int64_t i = 0; size == 1 && i < rows; i += 32)                                                \
-            for (int64_t j = 0; j < columns; j += 16)                                                      \
-                kind##_16(from + i * from_step + j, from_step, to + j * to_step + i, to_step);             \
-        for (int64_t j = 0; size == 2 && j < columns; j += 8)                                              \
-            for (int64_t i = 0; i < rows; i += 16)                                                         \
-                kind##_8(from + i * from_step + j * 2, from_step, to + j * to_step + i * 2, to_step);      \
-        for (int64_t i = 0; size == 4 && i < rows; i += 8)                                                 \
-            for (int64_t j = 0; j < columns; j += 4)                                                       \
-                kind##_4(from + i * from_step + j * 4, from_step, to + j * to_step + i * 4, to_step);      \
+/* How many tiles follow each other in one direction, and how far apart they are. */
+typedef struct { int64_t count, from_step, to_step; } TileRun;
+
+#define EACH_TILE(tile)                                                                          \
+    for (int64_t i = 0; i < outer.count; i++, from += outer.from_step, to += outer.to_step)      \
+        for (int64_t j = 0; j < inner.count; j++)                                                \
+            tile(from + j * inner.from_step, from_step, to + j * inner.to_step, to_step);
+#define ALL_TILES(kind)                                                                          \
+    static void kind##_tiles(TILE_PARAMETERS, TileRun outer, TileRun inner, int64_t size) {      \
+        if (size == 1) EACH_TILE(kind##_16)                                                      \
+        else if (size == 2) EACH_TILE(kind##_8)                                                  \
+        else if (size == 4) EACH_TILE(kind##_4)                                                  \
     }
 
 PORTABLE_TILE(16, 8)
@@ -86,14 +85,23 @@ VECTORISED static void copy_rows(TILE_PARAMETERS, int64_t rows, int64_t bytes) {
     else copy_line(from, from_step, to, to_step, rows, 1);
 }
 
-void transpose(TILE_PARAMETERS, int64_t rows, int64_t columns, int64_t size, int use_avx2) {
+/* The side that is not in the cache should be walked along its rows. */
+static void transpose_along(int along_target, TILE_PARAMETERS, int64_t rows, int64_t columns, int64_t size,
+                            int use_avx2) {
     const int64_t tile = 16 / size;
-    const int64_t tiled_rows = size <= 4 ? rows / (2 * tile) * (2 * tile) : 0, tiled_columns = columns / tile * tile;
-    (use_avx2 ? avx2_tiles : portable_tiles)(from, from_step, to, to_step, tiled_rows, tiled_columns, size);
+    const TileRun down = {size <= 4 ? rows / (2 * tile) : 0, 2 * tile * from_step, 32};
+    const TileRun across = {columns / tile, 16, tile * to_step};
+    const TileRun outer = along_target ? across : down, inner = along_target ? down : across;
+    (use_avx2 ? avx2_tiles : portable_tiles)(from, from_step, to, to_step, outer, inner, size);
+    const int64_t tiled_rows = down.count * 2 * tile, tiled_columns = across.count * tile;
     for (int64_t j = tiled_rows == rows ? tiled_columns : 0; j < columns; j++) {
         const int64_t i = j < tiled_columns ? tiled_rows : 0;
         copy_line(from + i * from_step + j * size, from_step, to + j * to_step + i * size, size, rows - i, size);
     }
+}
+
+void transpose(TILE_PARAMETERS, int64_t rows, int64_t columns, int64_t size, int use_avx2) {
+    transpose_along(0, from, from_step, to, to_step, rows, columns, size, use_avx2);
 }
 
 void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_bytes, int64_t rows, int64_t columns,
@@ -106,7 +114,7 @@ void scatter(const Rectangle *area, const uint8_t *block, int64_t block_row_byte
         for (int64_t i = 0; i < rows; i++)
             copy_line(block + i * block_row_bytes, block_column_bytes, out + i * row_bytes, column_bytes, columns, size);
     else if (row_bytes == size && area->column_step == 1)
-        transpose(block, block_row_bytes, out, column_bytes, rows, columns, size, use_avx2);
+        transpose_along(size > 1, block, block_row_bytes, out, column_bytes, rows, columns, size, use_avx2);
     else
         for (int64_t j = 0; j < columns; j++)
             copy_line(block + j * block_column_bytes, block_row_bytes, out + j * column_bytes, row_bytes, rows, size);

@@ -1,6 +1,7 @@
 /* What avx2.c and avx512.c share. Each defines TARGET, includes this, adds its own operations, and includes rows.h.
  *
- * Its own are `Sixteen` floats with their conversions and arithmetic, and the look-up of 32 codes in a `Table`.
+ * Its own are `Sixteen` floats with their conversions and arithmetic, and `look_up`. That finds 32 codes in a pair of
+ * tables, which has one for each sixteen. With binades, both are the same.
  */
 #include <immintrin.h>
 
@@ -39,13 +40,11 @@ typedef struct { __m256i pick, lift; __m128i drop; } Unpacker;
 
 INLINE int64_t pitch_of(const Strip *strip) { return min64(strip->pitch, 8); }
 INLINE int64_t bits_of(const Strip *strip) { return min64(strip->bits, 8); }
-INLINE const uint16_t *lifts_for(const Strip *strip) {
-    return strip->high_first ? HIGH_FIRST_LIFTS : LIFTS[pitch_of(strip) - 1];
-}
 
 INLINE Unpacker unpacker_for(const Strip *strip) {
     const __m128i spare_bits = _mm_cvtsi64_si128(pitch_of(strip) - bits_of(strip));
-    const __m256i lift = _mm256_sll_epi16(load256(lifts_for(strip)), spare_bits);
+    const uint16_t *lifts = strip->high_first ? HIGH_FIRST_LIFTS : LIFTS[pitch_of(strip) - 1];
+    const __m256i lift = _mm256_sll_epi16(load256(lifts), spare_bits);
     return (Unpacker){load256(PICKS[pitch_of(strip) - 1]), lift, _mm_cvtsi64_si128(16 - bits_of(strip))};
 }
 
