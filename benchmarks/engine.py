@@ -4,7 +4,6 @@ tests/engines/vllm/setup.sh && .venv/vllm/bin/python benchmarks/engine.py [FOLDE
 """
 
 import argparse
-import ctypes
 import gc
 import sys
 import time
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -27,6 +27,13 @@ from measuring import evict, table, touch_free_memory, warm
 from shardload.core.memory import collector_paused
 
 LOADERS, MODELS, CACHES = ("auto", "shardload"), ("granite", "4-bit"), ("warm", "cold")
+FLOOR = "direct read"
+
+
+class Timing(NamedTuple):
+    contender: str
+    seconds: float
+    checksum: list[int]
 
 
 def checksum(model: torch.nn.Module) -> list[int]:
@@ -48,35 +55,40 @@ def seconds_of(work: Callable[[], object], config, cache: str, nbytes: int) -> f
         return time.perf_counter() - started
 
 
-def new_model(config, reuses_memory: bool) -> torch.nn.Module:
-    """At a server's start, no parameter has been touched. Here, malloc would hand out the last model's pages."""
-    config.compilation_config.static_forward_context.clear()
-    gc.collect()
-    if not reuses_memory:
-        ctypes.CDLL(None).malloc_trim(0)
-    return ranks.built(config)
+def timed(config, contenders: list[str], cache: str) -> list[Timing]:
+    """Time `load_weights` on a new model for each loader, opening included."""
+    torch.set_num_threads(max(1, CORES // dist.get_world_size()))
+    timings = []
+    for contender in contenders:
+        config.compilation_config.static_forward_context.clear()
+        model = ranks.built(config)
+        nbytes = sum(parameter.nbytes for parameter in model.parameters())
+        if contender == FLOOR:
+            timings.append(Timing(contender, seconds_of(partial(read_directly, config), config, cache, nbytes), []))
+        else:
+            load = partial(ranks.loader_for(contender).load_weights, model, config.model_config)
+            timings.append(Timing(contender, seconds_of(load, config, cache, nbytes), checksum(model)))
+        model = load = None
+    return timings
 
 
-def read_floor(config) -> object:
+def read_directly(config) -> object:
     return cold_floor(Path(config.model_config.model), direct=True) if dist.get_rank() == 0 else None
 
 
-def best_times(config, args: argparse.Namespace) -> dict[tuple[str, str], float]:
-    """Time `load_weights`, opening included. The loaders take turns, and their first parameters are compared."""
-    torch.set_num_threads(max(1, CORES // dist.get_world_size()))
-    times, sums = defaultdict(list), []
-    for cache, turn in product(args.caches, range(args.rounds)):
-        for load_format in LOADERS:
-            model = new_model(config, args.reuse_memory)
-            load = partial(ranks.loader_for(load_format).load_weights, model, config.model_config)
-            nbytes = sum(parameter.nbytes for parameter in model.parameters())
-            times[cache, load_format].append(seconds_of(load, config, cache, nbytes))
-            if turn == 0:
-                sums.append(checksum(model))
-            del model, load
-        if cache == "cold":
-            times[cache, "floor"].append(seconds_of(partial(read_floor, config), config, cache, nbytes))
-    if any(own != sums[0] for own in sums):
+def best_times(folder: Path, layout: str, cache: str, args: argparse.Namespace) -> dict[str, float]:
+    """The contenders take turns. Each load is its processes' first, as at a server's start.
+
+    A later model would get pages that an earlier one has touched, or the huge pages that shardload asked for.
+    """
+    turns = [*LOADERS, *([FLOOR] if cache == "cold" else [])] * args.rounds
+    times, sums = defaultdict(list), set()
+    for contenders in [turns] if args.one_process else [[contender] for contender in turns]:
+        by_rank, _ = ranks.on_vllm_ranks(timed, folder, contenders, cache, **rig.LAYOUTS[layout])
+        for timings in zip(*by_rank, strict=True):
+            times[timings[0].contender].append(timings[0].seconds)
+            sums.add(tuple(crc for timing in timings for crc in timing.checksum))
+    if len(sums - {()}) > 1:
         raise SystemExit("The loaders disagree.")
     return {contender: min(seconds) for contender, seconds in times.items()}
 
@@ -94,16 +106,13 @@ if __name__ == "__main__":
     parser.add_argument("--layouts", nargs="+", choices=rig.LAYOUTS, default=rig.LAYOUTS)
     parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--reuse-memory", action="store_true", help="let a model have pages that the last one touched")
+    parser.add_argument("--one-process", action="store_true", help="make all of a row's loads in the same processes")
     args = parser.parse_args()
     rig.LIMIT_SECONDS, rows = 3600, []
-    for model in args.models:
-        folder = folder_of(model, args.folder)
-        for layout in args.layouts:
-            (times, *_), _ = ranks.on_vllm_ranks(best_times, folder, args, **rig.LAYOUTS[layout])
-            for cache in args.caches:
-                theirs, ours = (times[cache, loader_name] for loader_name in LOADERS)
-                floor = f"{times[cache, 'floor']:.2f} s" if cache == "cold" else ""
-                rows.append((model, layout, cache, f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.2f}x", floor))
-                print(*rows[-1], file=sys.stderr)
+    for model, layout, cache in product(args.models, args.layouts, args.caches):
+        times = best_times(folder_of(model, args.folder), layout, cache, args)
+        theirs, ours = (times[loader] for loader in LOADERS)
+        floor = f"{times[FLOOR]:.2f} s" if FLOOR in times else ""
+        rows.append((model, layout, cache, f"{theirs:.2f} s", f"{ours:.2f} s", f"{theirs / ours:.2f}x", floor))
+        print(*rows[-1], file=sys.stderr)
     print(table(("Model", "Layout", "Cache", "Default loader", "shardload", "Speed-up", "A direct read"), rows))
