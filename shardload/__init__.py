@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shardload.sharding.layout import Position as Position
     from shardload.sharding.load import load_shard as load_shard
     from shardload.sharding.plan import Plan as Plan
-    from shardload.sharding.plan import plan_shard as plan_shard
+    from shardload.sharding.planner import plan_shard as plan_shard
     from shardload.sharding.shard import Report as Report
     from shardload.sharding.shard import Shard as Shard
     from shardload.sharding.snapshot import save_snapshot as save_snapshot
@@ -41,7 +41,7 @@ _MODULES = {
     "Position": "sharding.layout",
     "load_shard": "sharding.load",
     "Plan": "sharding.plan",
-    "plan_shard": "sharding.plan",
+    "plan_shard": "sharding.planner",
     "Report": "sharding.shard",
     "Shard": "sharding.shard",
     "save_snapshot": "sharding.snapshot",

@@ -9,13 +9,14 @@ from weakref import WeakSet
 
 import torch
 
+from shardload.boxes import Shape
 from shardload.checkpoint.weight import Weight
 from shardload.core.calls import Call
 from shardload.core.compile import Copy
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader
 from shardload.core.memory import allocate
-from shardload.core.quantized import unchanged
+from shardload.core.quantized import QuantizedTensor, unchanged
 from shardload.core.tiles import batches
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.storage.header import StoredTensor
@@ -63,8 +64,7 @@ def stream_among(
             wanted = [part for part in batch if part.name in own]
             with call.phase("allocating and compiling"):
                 tensors = allocate([(part.shape, part.dtype) for part in wanted], device)
-                sources = [lazy(unchanged(part)) for part in wanted]
-                runner = loader.compile(map(Copy, tensors, sources))
+                runner = loader.compile(_copies(wanted, tensors))
             try:
                 runner.start()
                 yield from hand_over()
@@ -75,6 +75,16 @@ def stream_among(
             ready += [(part.name, tensor) for part, tensor in zip(wanted, tensors, strict=True)]
             del runner, tensors  # each tensor is freed as soon as the caller drops it
         yield from hand_over()
+
+
+def _copies(stored: list[StoredTensor], tensors: list[torch.Tensor]) -> Iterator[Copy]:
+    """Yield one copy for all tensors of each dtype and shape."""
+    alike: dict[tuple[torch.dtype, Shape], list[tuple[QuantizedTensor, torch.Tensor]]] = {}
+    for part, tensor in zip(stored, tensors, strict=True):
+        alike.setdefault((part.dtype, part.shape), []).append((unchanged(part), tensor))
+    for pairs in alike.values():
+        sources, destinations = zip(*pairs, strict=True)
+        yield Copy(destinations[0], lazy(sources[0]), sources[1:], destinations[1:])
 
 
 def selected_tensors(source: str, weights: Mapping[str, Weight], select: Selection) -> list[StoredTensor]:

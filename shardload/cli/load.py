@@ -27,8 +27,8 @@ from shardload.ranks.dtensors import local_tensor
 from shardload.ranks.folders import claimed_folders
 from shardload.ranks.process import rank_device
 from shardload.ranks.wire import GRACE_SECONDS
+from shardload.sharding.layout_checks import check_job_size, sharding_spec
 from shardload.sharding.load import job_shape, load_position, open_for_shards
-from shardload.sharding.plan import check_job_size, sharding_spec
 from shardload.sharding.provenance import OneModel
 from shardload.sharding.shard import Report, Shard, origin_of
 from shardload.sharding.snapshot import save_among

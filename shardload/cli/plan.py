@@ -16,7 +16,8 @@ from shardload.errors import LayoutError, ShardloadError
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.experts import Experts
 from shardload.sharding.layout import Layout
-from shardload.sharding.plan import LoadOptions, sharding_spec
+from shardload.sharding.layout_checks import sharding_spec
+from shardload.sharding.plan import LoadOptions
 from shardload.sharding.sizing import Sizer
 from shardload.storage.header import dtype_name
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 from operator import attrgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -89,7 +89,7 @@ def compile_copies(
         sources: Sources[QuantizedTensor] = Sources()
         tables = [template.jobs(operations, sources, starts) for template in templates]
         jobs = np.concatenate([np.empty(0, JOB), *tables])
-        program = Program(list(operations), cast(Any, sources), destinations, files, budget, batch_bytes)
+        program = Program(list(operations), sources, destinations, files, budget, batch_bytes)
         schedule(program, jobs, np.array(list(starts.values()), np.int64), exchange)
         program.expectations = Expectations.of(templates, [*program.received, *program.batches], starts)
         return program

@@ -1,5 +1,6 @@
 """The errors for stored values that a kernel finds to be wrong. A GPU's are known only once it has been waited for."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ class Doubts(NamedTuple):
     """What one program's kernels may have found."""
 
     findings: list[Findings]
-    sources: list[QuantizedTensor]
+    sources: Sequence[QuantizedTensor]
     operations: list[Operation]
 
     def flags(self) -> list[torch.Tensor]:
@@ -30,7 +31,7 @@ class Doubts(NamedTuple):
             raise explained(failure, self.sources, self.operations) from None
 
 
-def explained(failure: JobFailed, sources: list[QuantizedTensor], operations: list[Operation]) -> ShardloadError:
+def explained(failure: JobFailed, sources: Sequence[QuantizedTensor], operations: list[Operation]) -> ShardloadError:
     source = sources[failure.job["source"]]
     dtype = operations[failure.job["operation"]].dtype
     if failure.status is Status.OVERFLOW:

@@ -6,6 +6,7 @@ import math
 import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple, Self
 
 import torch
 
@@ -13,25 +14,41 @@ from shardload.boxes import Shape, ceil_div
 
 HUGE_PAGE = 2 << 20
 _SHARED_MAPPING = (64 << 20) - HUGE_PAGE  # the most that one small tensor can keep alive
+_SHORT_TAIL = 128 << 10  # a mapping's tail is on small pages, so a large mapping ends where that is short
 _ALIGNMENT = 64
 _LIBC = ctypes.CDLL(None)
 
+Spec = tuple[Shape, torch.dtype]
 
-def allocate(specs: Sequence[tuple[Shape, torch.dtype]], device: torch.device) -> list[torch.Tensor]:
+
+class _Allocation(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    elements: int
+    mapped_bytes: int
+
+    @classmethod
+    def of(cls, shape: Shape, dtype: torch.dtype, device: torch.device) -> Self:
+        elements = math.prod(shape)
+        nbytes = elements * dtype.itemsize
+        is_mapped = device.type == "cpu" and nbytes > _ALIGNMENT
+        return cls(shape, dtype, elements, ceil_div(nbytes, _ALIGNMENT) * _ALIGNMENT if is_mapped else 0)
+
+
+def allocate(specs: Sequence[Spec], device: torch.device) -> list[torch.Tensor]:
     """Return uninitialised, contiguous tensors, each with a storage of its own. Neighbours may share a mapping."""
     # Tiny tensors stay out of the mappings. They are written first, so one thread would fault in every huge page.
-    sizes = {spec: _mapped_bytes(*spec) if device.type == "cpu" else 0 for spec in set(specs)}
+    kinds = {spec: _Allocation.of(*spec, device) for spec in set(specs)}
+    allocations = list(map(kinds.__getitem__, specs))
     tensors: list[torch.Tensor] = []
-    group: list[tuple[Shape, torch.dtype, int | None]] = []
-    size = 0
-    for spec in specs:
-        nbytes = sizes[spec]
-        if size + nbytes > _SHARED_MAPPING:
-            tensors += _carve(group, size, device)
-            group, size = [], 0
-        group.append((*spec, size if nbytes else None))
-        size += nbytes
-    return tensors + _carve(group, size, device)
+    first = size = 0
+    for position, allocation in enumerate(allocations):
+        is_full = size + allocation.mapped_bytes > _SHARED_MAPPING
+        if is_full or (size > _SHARED_MAPPING // 2 and size % HUGE_PAGE < _SHORT_TAIL):
+            tensors += _carve(allocations[first:position], size, device)
+            first, size = position, 0
+        size += allocation.mapped_bytes
+    return tensors + _carve(allocations[first:], size, device)
 
 
 def huge_buffer(nbytes: int) -> memoryview:
@@ -54,21 +71,18 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
         _LIBC.madvise(ctypes.c_size_t(start), ctypes.c_size_t(stop - start), mmap.MADV_HUGEPAGE)
 
 
-def _mapped_bytes(shape: Shape, dtype: torch.dtype) -> int:
-    nbytes = math.prod(shape) * dtype.itemsize
-    return ceil_div(nbytes, _ALIGNMENT) * _ALIGNMENT if nbytes > _ALIGNMENT else 0
-
-
-def _carve(group: list[tuple[Shape, torch.dtype, int | None]], size: int, device: torch.device) -> list[torch.Tensor]:
-    """Return tensors at their offsets in one mapping of `size` bytes. One with no offset gets memory from torch."""
+def _carve(allocations: list[_Allocation], size: int, device: torch.device) -> list[torch.Tensor]:
+    """Return tensors that follow each other in one mapping of `size` bytes. Those that map none get torch's memory."""
     memory = huge_buffer(size) if size >= HUGE_PAGE else None
     tensors = []
-    for shape, dtype, offset in group:
-        if memory is None or offset is None:
+    offset = 0
+    for shape, dtype, count, mapped_bytes in allocations:
+        if memory is None or not mapped_bytes:
             tensors.append(torch.empty(shape, dtype=dtype, device=device))
         else:
-            flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset)
-            tensors.append(flat.resize_(shape))  # a view would keep a second tensor alive as its base
+            flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
+            tensors.append(flat.resize_(*shape))  # a view would keep a second tensor alive as its base
+        offset += mapped_bytes
     return tensors
 
 

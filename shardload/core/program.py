@@ -12,6 +12,7 @@ from shardload.core.expectations import Expectations
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.rounds import Round
 from shardload.core.sharing import Footprint
+from shardload.core.sources import Sources
 from shardload.kernels.jobs import Operation
 from shardload.ranks.links import Links
 from shardload.storage.files import File, LocalFile
@@ -23,7 +24,7 @@ class Program:
     """Flat tables of reads and jobs. A `Runner` runs them, any number of times, and plans nothing."""
 
     operations: list[Operation]
-    sources: list[QuantizedTensor]
+    sources: Sources[QuantizedTensor]
     destinations: list[Any]
     files: list[File]
     staging_bytes: int

@@ -12,6 +12,7 @@ import numpy as np
 from shardload.core.batch import READ_FILE, READ_LENGTH, READ_OFFSET, READ_TARGET
 from shardload.core.chunks import Chunks, merge_intervals
 from shardload.core.quantized import QuantizedTensor
+from shardload.core.sources import Sources
 from shardload.core.templates import positions_within
 from shardload.formats.encoding import COLUMNS, ROWS
 from shardload.kernels.jobs import Operation
@@ -71,7 +72,7 @@ class Footprint(NamedTuple):
         return cls(jobs["operation"].copy(), jobs["source"].copy(), jobs["count"].copy(), chunk_of, chunks, file_starts)
 
     def shared_ranges(
-        self, sharing: Sharing, operations: Sequence[Operation], sources: Sequence[QuantizedTensor]
+        self, sharing: Sharing, operations: Sequence[Operation], sources: Sources[QuantizedTensor]
     ) -> np.ndarray:
         """Return the start and stop of each range of addresses that another rank of the host may need, in order.
 
@@ -87,7 +88,7 @@ class Footprint(NamedTuple):
         # Where a stage has more ranks than a weight has heads, those that repeat a head are neighbours.
         readers = shares * max(sharing.ranks, sharing.job.stage_ranks)
         if sharing.job.ep > 1:
-            is_expert = np.array([_is_expert(source) for source in sources])[self.sources]
+            is_expert = sources.flags(_is_expert)[self.sources]
             readers[is_expert] = shares[is_expert].clip(max=1) * sharing.ranks / sharing.job.ep
 
         shared = np.unique(self.chunk_of[cuts_columns | (readers >= _MOST_READERS)])

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from typing import Self, TypeVar, overload
 
@@ -82,6 +82,13 @@ class Sources(Sequence[Alike]):
         """Yield enough weights to show every form among them."""
         for run in self.runs:
             yield from [run.sample] if isinstance(run, Series) else run
+
+    def flags(self, test: Callable[[Alike], bool]) -> np.ndarray:
+        """Return a test's result for each weight. A series is tested by its sample."""
+        flags: list[bool] = []
+        for run in self.runs:
+            flags += [test(run.sample)] * len(run) if isinstance(run, Series) else map(test, run)
+        return np.array(flags, bool)
 
     def files(self, part: str) -> list[File]:
         """Return the file of one part of each weight."""

@@ -33,6 +33,7 @@ from shardload.core.loader import run_copies
 from shardload.core.progress import Meter, Progress
 from shardload.core.quantized import unchanged
 from shardload.core.run import Runner
+from shardload.core.sharing import JobShape, Sharing
 from shardload.errors import CheckpointError, LayoutError
 from shardload.formats.encoding import WHOLE
 from shardload.formats.registry import quantization_config
@@ -125,7 +126,7 @@ class StorageReader(HuggingFaceStorageReader):
             rounded = (Copy(TensorInfo("", self.target_dtype, src.shape), src) for _, src in rounded_twice)
             total = program.bytes_read + sum(compile_copies([copy]).bytes_read for copy in rounded)
         with phase("reading and decoding"), self._meter.counting(total) as advance:
-            Runner(program, self.thread_count).run(advance)
+            Runner(program, self.thread_count, sharing=Sharing.on_host(JobShape(), 1, 1)).run(advance)
             for into, src in rounded_twice:
                 values = torch.empty_like(into, dtype=self.target_dtype, memory_format=torch.contiguous_format)
                 advance(run_copies([Copy(values, src)], self.thread_count).bytes_read)

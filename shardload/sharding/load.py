@@ -26,7 +26,9 @@ from shardload.formats.registry import packed_config, with_quantization
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.process import default_rank
 from shardload.sharding.layout import Layout, Position
-from shardload.sharding.plan import LoadOptions, Plan, check_layout, plan_position, sharding_spec
+from shardload.sharding.layout_checks import check_layout, sharding_spec
+from shardload.sharding.plan import LoadOptions, Plan
+from shardload.sharding.planner import plan_position
 from shardload.sharding.shard import Origin, Provenance, Report, Shard, Unpickled, provenance_of
 from shardload.sharding.snapshot_reader import Snapshot
 from shardload.storage.directories import Access

@@ -7,7 +7,8 @@ from itertools import chain
 from shardload.sharding.blocks import Block
 from shardload.sharding.experts import Experts
 from shardload.sharding.layout import Layout, Position
-from shardload.sharding.plan import LoadOptions, Plan, plan_position
+from shardload.sharding.plan import LoadOptions, Plan
+from shardload.sharding.planner import plan_position
 from shardload.sharding.spec import ShardingSpec
 from shardload.sharding.unsplit import check_split
 

@@ -32,8 +32,8 @@ from shardload.ranks.communicator import Communicator, Group, Timeout, seconds_i
 from shardload.ranks.launched import join_launched_job
 from shardload.ranks.process import default_group
 from shardload.sharding.layout import Layout
+from shardload.sharding.layout_checks import check_job_size, check_layout
 from shardload.sharding.load import job_shape, outcome_of
-from shardload.sharding.plan import check_job_size, check_layout
 from shardload.sharding.shard import Report
 from shardload.storage.directories import FOLDER_FILES, Access
 from shardload.training.loaded import equip
