@@ -31,7 +31,7 @@ class Report:
     """The bytes of weights that this rank read from storage."""
     seconds: float
     kernel: str
-    """The decoder that ran: native-avx2, native-portable or torch."""
+    """The decoder that ran: native-avx512, native-avx2, native-portable or torch."""
     replicated: tuple[str, ...] = field(default=(), repr=False)
     """From `load_shard`: the weights that are whole because no rule covers them."""
 
