@@ -155,6 +155,13 @@ MUTATIONS = [
         "readers < 0",
         "cold",
     ),
+    (
+        "repeats out of order",
+        "deferred/queue.py",
+        "if self._repeats.nbytes and self._repeats.writes.meets(dst, *addresses_of(dst)):",
+        "if False:",
+        "repeats",
+    ),
     ("an expert's own shape ignored", "checkpoint/stored_weights.py", "if are_alike:", "if True:", "like_experts"),
     ("an expert's own scheme ignored", "checkpoint/stored_weights.py", "names))) > 1", "names))) < 1", "like_experts"),
     (

@@ -10,6 +10,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.cli.differences import Difference, measure
 from shardload.cli.display import console, pattern_of, say, show_json, show_table
 from shardload.cli.options import access_of, existing, rules_of
+from shardload.cli.statuses import DIFFERENT
 from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter
 from shardload.errors import CheckpointError, LayoutError, listing
@@ -20,7 +21,6 @@ from shardload.ranks.communicator import Communicator
 from shardload.sharding.match import ComparedPair, Translation, pair_up
 from shardload.storage.directories import Access
 
-DIFFERENT = 1
 _MOST_SHOWN = 10
 
 

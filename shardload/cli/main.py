@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 
 from shardload.allow import allowing
 from shardload.cli.arguments import parser
+from shardload.cli.statuses import INTERRUPTED, USER_ERROR
 from shardload.errors import RankError, ShardloadError
 
 if TYPE_CHECKING:
     from shardload.ranks.communicator import Group
 
-USER_ERROR, INTERRUPTED = 2, 130
 _MESSAGE_SECONDS, _FIRST_RANK_SECONDS = 10, 3
 
 

@@ -8,8 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from shardload.cli.arguments import parser
 from shardload.cli.display import complain
-from shardload.cli.main import USER_ERROR
-from shardload.cli.statuses import DIFFERENT
+from shardload.cli.statuses import DIFFERENT, USER_ERROR
 from shardload.errors import ShardloadError
 
 _FAREWELL_SECONDS = 2.0

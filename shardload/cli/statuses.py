@@ -2,3 +2,4 @@
 
 DIFFERENT = 1
 """The command ran, and found that values differ."""
+USER_ERROR, INTERRUPTED = 2, 130
