@@ -133,7 +133,7 @@ class ExportWriter:
             try:
                 for weight, box in iter(next_tile, None):
                     self._comm.check()
-                    parts = self._encoder.bind(weight, box, thread)()
+                    parts = self._encoder.bind(weight, box, thread).encode()
                     self._encoder.readings.take()  # a new tile has no guess to get wrong
                     files.write(weight, box, parts)
             finally:

@@ -1,7 +1,6 @@
 """Calling the C kernel's quantizing functions. It trusts addresses, so every tensor's form is checked here."""
 
 import struct
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -27,6 +26,8 @@ _EXPONENT_BITS = {
     torch.float8_e4m3fn: 0x7F7F7F7F,  # it has no infinity, and its NaN has all bits set
 }
 _Sums = tuple[float, float, float, float]
+_Place = tuple[int, int, bool]
+"""The `first_key`, `left` and `from_bfloat16` of a `Dither`."""
 
 
 class Rule(NamedTuple):
@@ -55,34 +56,33 @@ def is_finite(tensor: torch.Tensor) -> bool | None:
     return _native.all_finite(tensor.data_ptr(), tensor.nbytes, _EXPONENT_BITS[tensor.dtype], default_kernel() == AVX2)
 
 
-def fitter(
-    cell: Cell, numbers: Numbers, rule: Rule, packs: bool, first_key: int, left: int, from_bfloat16: bool
-) -> Callable[..., _Sums | None]:
-    """Return a function that writes a tile's codes, scales and zero points, with no torch operation.
+class TileTensors(NamedTuple):
+    values: torch.Tensor
+    reference: torch.Tensor | None
+    """It is (scales and zero points, cells down, cells across)."""
+    release: torch.Tensor | None
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None
 
-    Its `reference` is (scales and zero points, cells down, cells across). It returns None for an unusual tile.
-    """
-    uses_avx2 = default_kernel() == AVX2
 
-    def fit(
-        values: torch.Tensor,
-        reference: torch.Tensor | None,
-        release: torch.Tensor | None,
-        codes: torch.Tensor,
-        scales: torch.Tensor,
-        zeros: torch.Tensor | None,
-        adds_sums: bool,
-    ) -> _Sums | None:
-        shape, cells = values.shape, grid_shape(values, cell)
-        dtype = torch.bfloat16 if values.dtype == torch.bfloat16 else torch.float32
-        matrix = _address(values, shape, dtype), 0, 0, uses_avx2, dtype.itemsize, *shape, *cell
-        output = _address(codes, (shape[0], codes.shape[1]), codes.dtype), codes.shape[1] * codes.itemsize, packs
-        grid = _GRID.pack(*matrix, *numbers, *output, _address(release, shape), 0, first_key, left, from_bfloat16)
-        terms = _address(scales, cells, scales.dtype), _address(zeros, cells)
-        planes = _planes(reference, (1 + rule.has_zeros, *cells))
-        return _native.fit(grid + _FITTING.pack(*rule, *planes, *terms), adds_sums)
+def describe_tile(tensors: TileTensors, cell: Cell, numbers: Numbers, rule: Rule, packs: bool, place: _Place) -> bytes:
+    """Return all that `fit` needs but for the addresses, which may change."""
+    values, reference, release, codes, scales, zeros = tensors
+    cells = grid_shape(values, cell)
+    _address(release, values.shape)
+    _address(codes, (values.shape[0], codes.shape[1]), codes.dtype)
+    _address(scales, cells, scales.dtype)
+    _address(zeros, cells)
+    output = 0, codes.shape[1] * codes.itemsize, packs, 0, 0, *place
+    layout = _layout_of(reference, (1 + rule.has_zeros, *cells))
+    return _describe(values, cell, None, numbers, output) + _FITTING.pack(*rule, 0, *layout, 0, 0)
 
-    return fit
+
+def fit(described: bytes, tensors: TileTensors, adds_sums: bool) -> _Sums | None:
+    """Write a tile's codes, scales and zero points. Return the sums of `ErrorSums`, or None for an unusual tile."""
+    values, reference, release, codes, scales, zeros = [0 if part is None else part.data_ptr() for part in tensors]
+    return _native.fit(described, values, reference, release, codes, scales, zeros, adds_sums)
 
 
 def extremes(values: torch.Tensor, cell: Cell) -> tuple[torch.Tensor, torch.Tensor]:
@@ -151,15 +151,15 @@ def _describe(
     )
 
 
-def _planes(reference: torch.Tensor | None, shape: Shape) -> tuple[int, int, int, int]:
-    """Return a reference's address, its kind, and the bytes between its planes and between its rows."""
+def _layout_of(reference: torch.Tensor | None, shape: Shape) -> tuple[int, int, int]:
+    """Return a reference's kind, and the bytes between its planes and between its rows."""
     if reference is None:
-        return 0, 0, 0, 0
+        return 0, 0, 0
     plane, row, column = reference.stride()
     if reference.shape != shape or not reference.is_cpu or (column != 1 and shape[-1] > 1):
         raise ValueError(f"The C kernel needs a reference of {shape} with contiguous rows, not {reference.shape}.")
     kind = SCALE_KINDS[FLOAT_KINDS[reference.dtype]]
-    return reference.data_ptr(), kind, plane * reference.itemsize, row * reference.itemsize
+    return kind, plane * reference.itemsize, row * reference.itemsize
 
 
 def _address(tensor: torch.Tensor | None, shape: Shape, dtype: torch.dtype = torch.float32) -> int:

@@ -1,5 +1,6 @@
 """An action is a call whose arguments were bound beforehand. A sync's run only calls lists of them."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 
@@ -28,17 +29,33 @@ class ProgramAction:
         self._run(self._runner)
 
 
-def run_in_parallel(pool: Executor, actions_by_thread: Sequence[Sequence[Action]]) -> None:
-    """Run the first list of actions on this thread, and the others on the pool's."""
-    if not actions_by_thread:
+def run_in_parallel(
+    pool: Executor, actions_by_thread: Sequence[Sequence[Action]], shared: Sequence[Action] = ()
+) -> None:
+    """Run the first list of actions on this thread, and the others on the pool's. Then each takes from `shared`."""
+    waiting = deque(shared)
+    lists = [actions for thread, actions in enumerate(actions_by_thread) if actions or thread < len(shared)]
+    if not lists:
         return
-    futures = [pool.submit(_run_in_order, actions) for actions in actions_by_thread[1:]]
-    _run_in_order(actions_by_thread[0])
+    futures = [pool.submit(_run_in_order, actions, waiting) for actions in lists[1:]]
+    _run_in_order(lists[0], waiting)
     for future in futures:
         future.result()
 
 
 @torch.inference_mode()
-def _run_in_order(actions: Sequence[Action]) -> None:
-    for action in actions:
-        action()
+def _run_in_order(actions: Sequence[Action], waiting: deque[Action]) -> None:
+    try:
+        for action in actions:
+            action()
+        while next_action := _take(waiting):
+            next_action()
+    finally:
+        waiting.clear()  # after a failure, the other threads stop too
+
+
+def _take(waiting: deque[Action]) -> Action | None:
+    try:
+        return waiting.popleft()
+    except IndexError:
+        return None

@@ -51,6 +51,12 @@ class EncoderSettings(NamedTuple):
     """With None, only a preset of few bits searches its scales."""
 
 
+class BoundBox(NamedTuple):
+    encode: Callable[[], Matrices]
+    uses_buffer: bool = True
+    """Without a thread's buffer, any thread may encode it."""
+
+
 def as_rounding(rounding: object) -> Rounding:
     for known in get_args(Rounding):
         if isinstance(rounding, str) and rounding == known:
@@ -117,7 +123,7 @@ class Encoder:
 
     def bind(
         self, weight: OutputWeight, aligned: Box, thread: int, masks: bool = False, slots: Matrices | None = None
-    ) -> Callable[[], Matrices]:
+    ) -> BoundBox:
         """Return a function with which `thread` gets a box's parts. They last until it encodes the next box.
 
         With `masks`, the codes of values that this rank does not hold have zero bits. `slots` are where some parts will
@@ -125,24 +131,23 @@ class Encoder:
         """
         treatment = weight.geometry.spec.treatment
         if treatment is Treatment.PASSED:
-            return self._passing(weight, aligned, thread)
+            return BoundBox(self._passing(weight, aligned, thread))
         if treatment is Treatment.CARRIED:
-            return partial(self._carried, weight, aligned)
+            return BoundBox(partial(self._carried, weight, aligned))
         shards = [shard for shard in weight.geometry.shards_in(aligned) if self.rank in shard.holders]
         if treatment is Treatment.CAST:
             field = weight.geometry.encoding.codes
-            return partial(
-                _cast, weight, field, self._tiles.tile(weight, aligned, shards, field.dtype, thread), self.readings
-            )
+            tile = self._tiles.tile(weight, aligned, shards, field.dtype, thread)
+            return BoundBox(partial(_cast, weight, field, tile, self.readings))
         quantizer = self._quantizer(weight)
         tile = self._tiles.tile(weight, aligned, shards, quantizer.tile_dtype, thread)
         totals = self._totals(weight, aligned, tile, _AFTER_PEAK, has_all_held=True)
         fitting, shortcut = self._fitting(weight, aligned, tile, totals), partial(self.readings.guess, {})
-        in_stages = partial(self._rounded, weight, aligned, tile, fitting, shortcut, masks and not tile.is_whole)
-        if totals or not TileJob.can_fit(tile.values, quantizer):
-            return in_stages
-        job = TileJob(tile.values, quantizer, self._calibrated(weight, aligned), slots or {})
-        return partial(self._run_job, weight, aligned, tile, job, self._reference(weight, aligned), in_stages)
+        encode = partial(self._rounded, weight, aligned, tile, fitting, shortcut, masks and not tile.is_whole)
+        if not totals and TileJob.can_fit(tile.values, quantizer):
+            job = TileJob(tile.values, quantizer, self._calibrated(weight, aligned), slots or {})
+            encode = partial(self._run_job, weight, aligned, tile, job, self._reference(weight, aligned), encode)
+        return BoundBox(encode, uses_buffer=bool(tile.read_actions))
 
     def planes(self, weight: OutputWeight, measure: Measure) -> int:
         return self._planes_of(weight).get(measure, 0)
@@ -248,7 +253,7 @@ class Encoder:
         in_stages: Callable[[], Matrices],
     ) -> Matrices:
         tile.read()
-        fitted = job.run(reference() if reference else None, self._release(weight, aligned), self.source.once)
+        fitted = job.run(reference() if reference else None, self._release(weight, aligned), adds_sums=self.source.once)
         if fitted is None:
             return in_stages()
         parts, sums = fitted

@@ -89,7 +89,7 @@ class SharedCells:
         """Measure this rank's pieces, and swap the results with the ranks that hold the rest of the same cells."""
         for tensor in (self.table, *(piece.tensor for piece in self._pieces.values())):
             tensor.zero_()
-        run_in_parallel(pool, [actions for actions in self._measure_actions if actions])
+        run_in_parallel(pool, self._measure_actions)
         for action in self._copy_actions:
             action()
         if self._table_starts:

@@ -120,11 +120,10 @@ class SourceReader:
     def is_in_memory(self, weight: Weight) -> bool:
         return weight.name in self._regions
 
-    def check_finite(self, weights: Iterable[Weight]) -> None:
-        """Check all that this rank holds of some weights."""
-        for weight in weights:
-            for tensor in self._checked_tensors(weight):
-                self.readings.require_finite(tensor, weight.name)
+    def check_finite(self, weight: Weight) -> None:
+        """Check all that this rank holds of a weight."""
+        for tensor in self._checked_tensors(weight):
+            self.readings.require_finite(tensor, weight.name)
 
     def _checked_tensors(self, weight: Weight) -> Iterator[torch.Tensor]:
         if weight.name in self._regions and weight.name in self.tensors:

@@ -9,7 +9,7 @@ from shardload.formats.encoding import COLUMNS, ROWS, Role
 from shardload.kernels import native_rounding
 from shardload.kernels.dispatch import runs_in_c
 from shardload.kernels.grids import MOST_ERROR, grid_shape
-from shardload.kernels.native_rounding import SCALE_KINDS, Rule
+from shardload.kernels.native_rounding import SCALE_KINDS, Rule, TileTensors
 from shardload.kernels.rounding import ErrorSums, as_stored, packs_rows
 from shardload.quantize.fitting import Given, stored_term
 from shardload.quantize.scales import Quantizer
@@ -34,9 +34,8 @@ class TileJob:
         self._codes_slot = _if_whole(slots.get(self._codes.part), self._codes_shape) if self._is_stored else None
         self._scales_slot = _if_whole(slots.get(self._scale.part), self._cells)
         place = given.seed + given.corner[ROWS], given.corner[COLUMNS], quantizer.dtype == torch.bfloat16
-        self._fit = native_rounding.fitter(
-            self._scale.cell, quantizer.numbers, _rule(quantizer, given.band), self._packs, *place
-        )
+        self._settings = self._scale.cell, quantizer.numbers, _rule(quantizer, given.band), self._packs, place
+        self._described = b""
 
     @staticmethod
     def can_fit(values: torch.Tensor, quantizer: Quantizer) -> bool:
@@ -45,7 +44,10 @@ class TileJob:
     def run(
         self, reference: torch.Tensor | None, release: torch.Tensor | None, adds_sums: bool
     ) -> tuple[dict[str, torch.Tensor], ErrorSums] | None:
-        """Return the parts, or None if a value or a scale is not finite or is huge. `Fitting` deals with those."""
+        """Return the parts, or None if a value or a scale is not finite or is huge. `Fitting` deals with those.
+
+        `reference` and `release` must have the same form in each run.
+        """
         values, codes, scales, zeros = self._values, self._codes_slot, self._scales_slot, None
         if codes is None:
             codes = values.new_empty(self._codes_shape, dtype=self._codes.dtype if self._is_stored else torch.uint8)
@@ -53,7 +55,9 @@ class TileJob:
             scales = values.new_empty(self._cells, dtype=self._scale.dtype)
         if self._zero is not None:
             zeros = values.new_empty(self._cells, dtype=torch.float32)
-        sums = self._fit(values, reference, release, codes, scales, zeros, adds_sums)
+        tensors = TileTensors(values, reference, release, codes, scales, zeros)
+        self._described = self._described or native_rounding.describe_tile(tensors, *self._settings)
+        sums = native_rounding.fit(self._described, tensors, adds_sums)
         if sums is None:
             return None
         parts = {

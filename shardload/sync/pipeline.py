@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 import torch
@@ -20,14 +22,20 @@ from shardload.sync.step_buffer import StepBuffer, buffer_bytes
 
 _BUFFERS = RELAY_STEPS
 """A relay is filled that many steps before it is sent, so the steps take turns with as many buffers."""
+_DIRECT_STEPS = 16
+"""Steps only bound the buffers. So a rank starts this many at once if they need none."""
 
 
 class _BoundStep(NamedTuple):
     fill_actions: list[list[Action]]
     """There is a list for each thread."""
+    shared_fill_actions: list[Action]
+    """Each goes to the first thread that is free."""
     receives: list[PeerMessage]
     sends: list[PeerMessage]
     write_actions: list[Action]
+    is_direct: bool
+    """It has only messages, which go from the source's own memory or into the destination's."""
 
 
 class SlabWriter(Protocol):
@@ -63,12 +71,16 @@ class Pipeline:
         run_steps(links, self._filled_steps(pool, advance))
 
     def _filled_steps(self, pool: Executor, advance: Advance) -> Iterator[FilledStep]:
-        for step in self.steps:
-            run_in_parallel(pool, step.fill_actions)
-            while not self._readings.take():  # a GPU has taken a shortcut that no longer suits the values
-                run_in_parallel(pool, step.fill_actions)
-            write_actions: list[Action] = [*step.write_actions, self._readings.take, partial(advance, 1)]
-            yield FilledStep(step.receives, step.sends, write_actions)
+        for is_direct, steps in groupby(self.steps, attrgetter("is_direct")):
+            while together := list(islice(steps, _DIRECT_STEPS if is_direct else 1)):
+                step = together[0]
+                run_in_parallel(pool, step.fill_actions, step.shared_fill_actions)
+                while not self._readings.take():  # a GPU has taken a shortcut that no longer suits the values
+                    run_in_parallel(pool, step.fill_actions, step.shared_fill_actions)
+                receives = [message for step in together for message in step.receives]
+                sends = [message for step in together for message in step.sends]
+                last_actions: list[Action] = [self._readings.take, partial(advance, len(together))]
+                yield FilledStep(receives, sends, step.write_actions + last_actions)
 
     def _bind(self, steps: list[Step], rank: int, sender: Sender, writer: SlabWriter) -> list[_BoundStep]:
         send_buffers = self._new_buffers(buffer_bytes(step.sent) for step in steps)
@@ -85,20 +97,25 @@ class Pipeline:
         for number, step in enumerate(steps):
             buffer = receive_buffers[number % _BUFFERS]
             receives = buffer.lay_out(step.received(), rank, writer.direct_views(step.arrivals))
-            fill_actions = self._fill_actions(step, sender)
+            fill_actions, shared = self._fill_actions(step, sender)
             write_actions = writer.actions(step.arrivals, buffer)
-            bound.append(_BoundStep(fill_actions, receives, sends_by_step[number], write_actions))
+            sends = sends_by_step[number]
+            has_actions = any(fill_actions) or shared or write_actions
+            uses_buffers = not buffer.is_empty or any(send_buffers[number % _BUFFERS].has(sent) for sent, _ in sends)
+            # NCCL needs the same batches at both ends.
+            is_direct = not has_actions and not uses_buffers and self.message_device.type == "cpu"
+            bound.append(_BoundStep(fill_actions, shared, receives, sends, write_actions, is_direct))
         return bound
 
     def _new_buffers(self, bytes_by_step: Iterable[int]) -> list[StepBuffer]:
         nbytes = max(bytes_by_step, default=0)
         return [StepBuffer(nbytes, self.message_device, self._memory) for _ in range(_BUFFERS)]
 
-    def _fill_actions(self, step: Step, sender: Sender) -> list[list[Action]]:
-        """Deal a step's transfers out to the threads in turn."""
+    def _fill_actions(self, step: Step, sender: Sender) -> tuple[list[list[Action]], list[Action]]:
+        """Deal a step's transfers out to the threads in turn. Also return the actions that any thread may run."""
+        shared: list[Action] = []
         shares = [step.from_source[thread :: self._threads] for thread in range(self._threads)]
-        actions_by_thread = [sender.actions(transfers, thread) for thread, transfers in enumerate(shares)]
-        return [actions for actions in actions_by_thread if actions]
+        return [sender.actions(transfers, thread, shared) for thread, transfers in enumerate(shares)], shared
 
 
 def _received_bytes(step: Step) -> int:

@@ -23,6 +23,7 @@ from shardload.sync.requested_weight import Sink
 from shardload.sync.schedule import Arrival, Transfer
 from shardload.sync.slabs import aligned_slices, assembly_bytes_of
 from shardload.sync.step_buffer import StepBuffer
+from shardload.sync.whole_parts import PartCopy, copy_parts, whole_part_copies
 
 
 class Receiver:
@@ -73,13 +74,15 @@ class _StepWrites:
         self._buffer, self._readings = buffer, readings
         self._gathering: list[Action] = []
         self._casts: list[Action] = []
+        self._part_copies: list[PartCopy] = []
         self._downloads = False
         self.copies: dict[torch.device, list[Copy]] = {}
         """They read quantized slabs, on each device, once the actions have run."""
 
     def actions(self) -> list[Action]:
         waiting = [partial(devices.synchronize_stream, self._buffer.device)] if self._downloads else []
-        return [*self._gathering, *waiting, *self._casts]
+        copying = [partial(copy_parts, self._part_copies)] if self._part_copies else []
+        return [*self._gathering, *waiting, *self._casts, *copying]
 
     def add_dense(self, arrival: Arrival) -> None:
         for transfer in arrival.transfers:
@@ -98,6 +101,9 @@ class _StepWrites:
         self._gathering += assembled.actions
         sinks_by_device: dict[torch.device, list[Sink]] = {}
         for sink in arrival.sinks:
+            if part_copies := whole_part_copies(arrival, sink, assembled.stored):
+                self._part_copies += part_copies
+                continue
             device = sink.tensors[0].device if self._buffer.device.type == "cuda" else self._buffer.device
             sinks_by_device.setdefault(device, []).append(sink)
         for device, sinks in sinks_by_device.items():

@@ -32,12 +32,14 @@ class Sender:
             return None
         return self._source.view(transfer.weight.sources[shard.source_index], shard.box)
 
-    def actions(self, transfers: Sequence[Transfer], thread: int) -> list[Action]:
-        """Return the actions with which `thread` fills some transfers' slots."""
-        actions, copies = [], []
+    def actions(self, transfers: Sequence[Transfer], thread: int, shared: list[Action]) -> list[Action]:
+        """Return the actions with which `thread` fills some transfers' slots. Those for any thread go to `shared`."""
+        actions: list[Action] = []
+        copies = []
         for transfer in transfers:
             if transfer.weight.geometry.is_quantized:
-                actions.append(self._encoding_action(transfer, thread))
+                action, uses_buffer = self._encoding_action(transfer, thread)
+                (actions if uses_buffer else shared).append(action)
                 continue
             shard, (slot,), view = _shard_of(transfer), transfer.slots, self.source_view(transfer)
             source, dst = transfer.weight.sources[shard.source_index], with_source_axes(slot, shard.box, shard.axes)
@@ -49,7 +51,8 @@ class Sender:
             actions.append(self._source.copy_action(copies))
         return actions
 
-    def _encoding_action(self, transfer: Transfer, thread: int) -> Action:
+    def _encoding_action(self, transfer: Transfer, thread: int) -> tuple[Action, bool]:
+        """Also return whether the action uses the thread's buffer."""
         weight, fragment = transfer.weight, transfer.fragment
         if weight.geometry.spec.treatment is Treatment.PASSED:
             self._check_calibration(weight)
@@ -57,7 +60,8 @@ class Sender:
         slices = part_slices(weight.geometry, tile_box, fragment.box, fragment.parts)
         copies = [(field.part, as_slices(box), slot) for (field, box), slot in zip(slices, transfer.slots, strict=True)]
         slots = {part: slot for part, _, slot in copies}
-        return partial(_fill, self._encoder.bind(weight, tile_box, thread, transfer.slab.shares_words, slots), copies)
+        encode, uses_buffer = self._encoder.bind(weight, tile_box, thread, transfer.slab.shares_words, slots)
+        return partial(_fill, encode, copies), uses_buffer
 
     def _check_calibration(self, weight: RequestedWeight) -> None:
         if weight in self._calibration_checked:

@@ -40,6 +40,11 @@ class StepBuffer:
             self._files[device] = TensorFile(_NAME, twin)
         return self._files[device]
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the step that was laid out last has no slot in it."""
+        return not self._used
+
     def has(self, slot: torch.Tensor) -> bool:
         return slot.untyped_storage() is self._bytes.untyped_storage()
 

@@ -1,6 +1,7 @@
 /* The way back, for exports and syncs: values to codes on a given grid. rounding.py and dithering.py define the bits.
 
-   A stretch of a row goes through several short loops, since one long loop would leave the processor waiting. */
+   A stretch of a row goes through a few loops, since one long loop would leave the processor waiting. For the same
+   reason, a loop that divides does so one turn ahead. */
 #include "lanes.h"
 
 enum { STRETCH = 512, PAIRS = STRETCH / PAIR, PREFETCH_BYTES = 4096 };
@@ -8,17 +9,14 @@ enum { STRETCH = 512, PAIRS = STRETCH / PAIR, PREFETCH_BYTES = 4096 };
 enum Numbers { INTEGERS, FLOATS, NORMAL_E4M3 };
 enum { E4M3_MANTISSA = 3, E4M3_SPARE = 23 - E4M3_MANTISSA, E4M3_BIAS = 7 };
 
-typedef struct {
-    Floats values[PAIRS][2], steps[PAIRS][2], places[PAIRS][2];
-} Vectors;
-
 /* Some columns of a row. The values of a pair of vectors lie in one cell, whose number is the pair's `>> shift`. */
 typedef struct {
     int64_t row, first, count;
-    int pairs, shift;
+    int pairs, shift, is_wide;
+    const uint8_t *values; /* in whole pairs */
     const float *scales, *zeros;
     const uint8_t *dithers;
-    Floats (*restrict values)[2], (*restrict steps)[2], (*restrict places)[2];
+    Floats (*restrict steps)[2];
 } Stretch;
 
 #define EACH_PAIR(s) for (int p = 0; p < (s)->pairs; p++)
@@ -36,21 +34,33 @@ INLINED const uint8_t *in_whole_pairs(const Grid *grid, const Stretch *s, const 
     return memcpy(padded, values, s->count * size);
 }
 
+INLINED void load_values(const Stretch *s, int pair, int is_wide, Floats values[2]) {
+    load_pair(s->values + pair * PAIR * (is_wide ? 4 : 2), is_wide, values);
+}
+
+INLINED int next_pair(const Stretch *s, int pair) { return pair + 1 < s->pairs ? pair + 1 : pair; }
+
+INLINED void divide_values(const Stretch *s, int pair, int is_wide, Floats quotients[2]) {
+    __builtin_prefetch(s->values + pair * PAIR * (is_wide ? 4 : 2) + PREFETCH_BYTES);
+    load_values(s, pair, is_wide, quotients);
+    BOTH quotients[h] /= scale_of(s, pair);
+}
+
 /* Finds the nearest steps. Returns 0, and adds nothing to `survey`, if some are not of these `numbers` after all. */
-INLINED int find_nearest(const Grid *grid, enum Numbers numbers, int is_wide, int has_zeros, const uint8_t *values,
-                         const Stretch *s, int surveys, int64_t *survey) {
+INLINED int find_nearest(const Grid *grid, enum Numbers numbers, int is_wide, int has_zeros, const Stretch *s,
+                         int surveys, int64_t *survey) {
     const Floats least = each((float)grid->least), most = each((float)grid->most);
-    Floats smallest = most;
+    Floats smallest = most, next[2], values[2];
     Ints counts = {0}, distances = {0};
+    divide_values(s, 0, is_wide, next);
     EACH_PAIR(s) {
-        const Floats scale = scale_of(s, p), zero = has_zeros ? zero_of(s, p) : each(0);
-        Floats pair[2];
-        load_pair(values + p * PAIR * (is_wide ? 4 : 2), is_wide, pair);
-        __builtin_prefetch(values + p * PAIR * (is_wide ? 4 : 2) + PREFETCH_BYTES);
+        const Floats quotients[2] = {next[0], next[1]}, zero = has_zeros ? zero_of(s, p) : each(0);
+        divide_values(s, next_pair(s, p), is_wide, next);
+        if (has_zeros) load_values(s, p, is_wide, values);
         BOTH {
-            const Floats exact = clamped(has_zeros ? pair[h] / scale + zero : pair[h] / scale, least, most);
+            const Floats exact = clamped(has_zeros ? quotients[h] + zero : quotients[h], least, most);
             const Floats steps = numbers == NORMAL_E4M3 ? split(exact, E4M3_MANTISSA) : nearest_steps(grid, numbers, exact);
-            s->values[p][h] = pair[h], s->steps[p][h] = steps;
+            s->steps[p][h] = steps;
             if (numbers == NORMAL_E4M3) smallest = smaller(smallest, size_of(steps));
             if (!surveys) continue;
             Ints counted, distance;
@@ -61,7 +71,7 @@ INLINED int find_nearest(const Grid *grid, enum Numbers numbers, int is_wide, in
                 distance = (Ints)((Words)distance / ((1 << E4M3_SPARE) / DISTANCE_UNITS));
             } else {
                 counted = (steps != zero) & (steps > least) & (steps < most);
-                if (has_zeros) counted &= pair[h] != 0;
+                if (has_zeros) counted &= values[h] != 0;
                 distance = truncated(size_of(exact - steps) * (inverse_of_gap(gap_at(grid, numbers, exact)) * (float)DISTANCE_UNITS));
             }
             counts -= counted, distances += distance & counted;
@@ -74,16 +84,14 @@ INLINED int find_nearest(const Grid *grid, enum Numbers numbers, int is_wide, in
 
 /* Returns the kind of numbers that the steps are. */
 INLINED enum Numbers round_to_nearest(const Grid *grid, const Stretch *s, int64_t *survey) {
-    uint8_t padded[4 * STRETCH];
-    const uint8_t *values = in_whole_pairs(grid, s, grid->values, grid->value_bytes, padded);
-    EITHER_WAY(WIDE, grid->value_bytes == 4, EITHER_WAY(SURVEYS, survey,
+    EITHER_WAY(WIDE, s->is_wide, EITHER_WAY(SURVEYS, survey,
         if (!grid->mantissa_bits) {
-            EITHER_WAY(ZEROS, s->zeros, find_nearest(grid, INTEGERS, WIDE, ZEROS, values, s, SURVEYS, survey))
+            EITHER_WAY(ZEROS, s->zeros, find_nearest(grid, INTEGERS, WIDE, ZEROS, s, SURVEYS, survey))
             return INTEGERS;
         }
-        if (grid->bits == 8 && !s->zeros && find_nearest(grid, NORMAL_E4M3, WIDE, 0, values, s, SURVEYS, survey))
+        if (grid->bits == 8 && !s->zeros && find_nearest(grid, NORMAL_E4M3, WIDE, 0, s, SURVEYS, survey))
             return NORMAL_E4M3;
-        find_nearest(grid, FLOATS, WIDE, 1, values, s, SURVEYS, survey)))
+        find_nearest(grid, FLOATS, WIDE, 1, s, SURVEYS, survey)))
     return FLOATS;
 }
 
@@ -98,63 +106,89 @@ INLINED Words mixed(Words key) {
     return (key ^ key >> 15) * 0x846CA68Bu;
 }
 
-/* Rounds each place away from zero if its fraction of a gap is above its threshold. */
-INLINED void round_places(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t row_key, Floats (*moved)[2]) {
+/* Returns the keys of the first pair's even columns. */
+INLINED Words keys_from(uint32_t first_key) {
     Words keys;
     EACH_LANE keys[k] = 2 * k;
-    keys += row_key + (uint32_t)(grid->left + s->first);
-    for (int p = 0; p < s->pairs; p++, keys += PAIR)
-        BOTH {
-            const Floats place = s->places[p][h];
-            const Words hash = mixed(keys + h);
-            if (numbers == NORMAL_E4M3) { /* the fraction carries into the code */
-                const uint32_t fraction_mask = (1 << E4M3_SPARE) - 1;
-                moved[p][h] = (Floats)(((Words)place + fraction_mask - (hash >> (32 - E4M3_SPARE))) & ~fraction_mask);
-                continue;
-            }
-            const Floats gap = gap_at(grid, numbers, place), count = size_of(place) * inverse_of_gap(gap), below = whole_part(count);
-            const Floats size = (below + only(count - below > floats_of((Ints)(hash >> 8)) * 0x1p-24f, each(1))) * gap;
-            moved[p][h] = numbers == FLOATS ? with_sign(size, place) + 0.0f : with_sign(size, place);
-        }
+    return keys + first_key;
 }
 
-INLINED void dither_in_general(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t row_key) {
-    EITHER_WAY(FROM_BFLOAT16, grid->from_bfloat16, EACH_PAIR(s) BOTH {
-        const Floats point = decoded(s, p, s->steps[p][h]), change = s->values[p][h] - (FROM_BFLOAT16 ? as_bfloat16(point) : point);
-        s->places[p][h] = within_range(grid, s->steps[p][h] + change / scale_of(s, p));
+/* Rounds a place away from zero if its fraction of a gap is above the threshold that its hash gives. */
+INLINED Floats dithered(const Grid *grid, enum Numbers numbers, Floats place, Words hash) {
+    if (numbers == NORMAL_E4M3) { /* the fraction carries into the code */
+        const uint32_t fraction_mask = (1 << E4M3_SPARE) - 1;
+        return (Floats)(((Words)place + fraction_mask - (hash >> (32 - E4M3_SPARE))) & ~fraction_mask);
+    }
+    const Floats gap = gap_at(grid, numbers, place), count = size_of(place) * inverse_of_gap(gap), below = whole_part(count);
+    const Floats size = (below + only(count - below > floats_of((Ints)(hash >> 8)) * 0x1p-24f, each(1))) * gap;
+    return numbers == FLOATS ? with_sign(size, place) + 0.0f : with_sign(size, place);
+}
+
+INLINED void dither_in_general(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t first_key) {
+    Floats places[PAIRS][2], values[2];
+    EITHER_WAY(FROM_BFLOAT16, grid->from_bfloat16, EACH_PAIR(s) {
+        load_values(s, p, s->is_wide, values);
+        BOTH {
+            const Floats point = decoded(s, p, s->steps[p][h]), change = values[h] - (FROM_BFLOAT16 ? as_bfloat16(point) : point);
+            places[p][h] = within_range(grid, s->steps[p][h] + change / scale_of(s, p));
+        }
     })
-    EITHER_WAY(FLOAT, numbers != INTEGERS, round_places(grid, FLOAT ? FLOATS : INTEGERS, s, row_key, s->places))
+    Words keys = keys_from(first_key);
+    EITHER_WAY(FLOAT, numbers != INTEGERS, EACH_PAIR(s) {
+        BOTH places[p][h] = dithered(grid, FLOAT ? FLOATS : INTEGERS, places[p][h], mixed(keys + h));
+        keys += PAIR;
+    })
     if (numbers == INTEGERS && grid->most - grid->least > 128) /* the grid outresolves bfloat16 */
-        EACH_PAIR(s) BOTH {
-            const Floats value = s->values[p][h], steps = s->steps[p][h];
-            const Floats exact = within_range(grid, value / scale_of(s, p) + zero_of(s, p));
-            const Floats second = within_range(grid, steps + choose(exact < steps, each(-1), each(1)));
-            s->places[p][h] = choose(is_copy(value, decoded(s, p, second)), second, s->places[p][h]);
+        EACH_PAIR(s) {
+            load_values(s, p, s->is_wide, values);
+            BOTH {
+                const Floats steps = s->steps[p][h], exact = within_range(grid, values[h] / scale_of(s, p) + zero_of(s, p));
+                const Floats second = within_range(grid, steps + choose(exact < steps, each(-1), each(1)));
+                places[p][h] = choose(is_copy(values[h], decoded(s, p, second)), second, places[p][h]);
+            }
         }
     EACH_PAIR(s) {
         if (!s->dithers[p >> s->shift]) continue;
-        BOTH s->steps[p][h] = choose(is_copy(s->values[p][h], decoded(s, p, s->steps[p][h])), s->steps[p][h], s->places[p][h]);
+        load_values(s, p, s->is_wide, values);
+        BOTH s->steps[p][h] = choose(is_copy(values[h], decoded(s, p, s->steps[p][h])), s->steps[p][h], places[p][h]);
     }
 }
 
 /* In the usual case the values are bfloat16, and began as the grid's points in bfloat16. Such a copy has no change, and
    so stays. Only one that came by way of float16 needs a test, and none does if float16 holds every point. */
-INLINED void dither_as_usual(const Grid *grid, enum Numbers numbers, int fits_float16, const Stretch *s, uint32_t row_key) {
-    EACH_PAIR(s) BOTH {
-        const Floats scale = scale_of(s, p), value = s->values[p][h], steps = s->steps[p][h], point = steps * scale;
-        Floats change = value - split(point, 7);
-        if (!fits_float16) {
-            const Floats binade = binade_of(point, -14), lever = each(INTEGER_LEVER / (1 << 10));
-            const Floats half = multiply_add(binade, -lever, multiply_add(binade, lever, point));
-            change = only(value != split(half, 7), change);
-        }
-        s->places[p][h] = within_range(grid, steps + change / scale);
+INLINED void find_changes(const Stretch *s, int pair, int fits_float16, Floats changes[2]) {
+    Floats values[2];
+    load_values(s, pair, 0, values);
+    BOTH {
+        const Floats point = s->steps[pair][h] * scale_of(s, pair);
+        changes[h] = values[h] - split(point, 7);
+        if (fits_float16) continue;
+        const Floats binade = binade_of(point, -14), lever = each(INTEGER_LEVER / (1 << 10));
+        const Floats half = multiply_add(binade, -lever, multiply_add(binade, lever, point));
+        changes[h] = only(values[h] != split(half, 7), changes[h]);
     }
-    round_places(grid, numbers, s, row_key, s->steps);
 }
 
-INLINED void dither(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t row_key) {
-    int is_usual = grid->value_bytes == 2 && grid->from_bfloat16 && !s->zeros, dithers = 0;
+INLINED void dither_as_usual(const Grid *grid, enum Numbers numbers, int fits_float16, const Stretch *s, uint32_t first_key) {
+    Words keys = keys_from(first_key);
+    Floats changes[PAIRS][2], next_moves[2];
+    Words next_hashes[2];
+    EACH_PAIR(s) find_changes(s, p, fits_float16, changes[p]);
+    BOTH next_moves[h] = changes[0][h] / scale_of(s, 0), next_hashes[h] = mixed(keys + h);
+    EACH_PAIR(s) {
+        const int next = next_pair(s, p);
+        keys += PAIR;
+        BOTH {
+            const Floats move = next_moves[h];
+            const Words hash = next_hashes[h];
+            next_moves[h] = changes[next][h] / scale_of(s, next), next_hashes[h] = mixed(keys + h);
+            s->steps[p][h] = dithered(grid, numbers, within_range(grid, s->steps[p][h] + move), hash);
+        }
+    }
+}
+
+INLINED void dither(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t first_key) {
+    int is_usual = !s->is_wide && grid->from_bfloat16 && !s->zeros, dithers = 0;
     int fits_float16 = grid->least >= -8 && grid->most <= 8; /* three bits of a step and eight of a scale */
     for (int cell = 0; cell <= (s->pairs - 1) >> s->shift; cell++) {
         const uint32_t size = as_bits(s->scales[cell]) & SIZE_MASK;
@@ -163,11 +197,11 @@ INLINED void dither(const Grid *grid, enum Numbers numbers, const Stretch *s, ui
         fits_float16 &= !(size & 0xFFFF) & (size >= as_bits(0x1p-17f));
     }
     if (is_usual && numbers == NORMAL_E4M3) {
-        dither_as_usual(grid, NORMAL_E4M3, 0, s, row_key);
+        dither_as_usual(grid, NORMAL_E4M3, 0, s, first_key);
     } else if (is_usual && numbers == INTEGERS && grid->most - grid->least <= 128) {
-        EITHER_WAY(FITS, fits_float16, dither_as_usual(grid, INTEGERS, FITS, s, row_key))
+        EITHER_WAY(FITS, fits_float16, dither_as_usual(grid, INTEGERS, FITS, s, first_key))
     } else if (dithers) {
-        dither_in_general(grid, numbers, s, row_key);
+        dither_in_general(grid, numbers, s, first_key);
     }
 }
 
@@ -175,11 +209,14 @@ INLINED void add_sums(const Grid *grid, const Stretch *s, double *sums) {
     const int last = s->pairs - 1;
     for (int i = s->count - last * PAIR; i < PAIR; i++) s->steps[last][i % 2][i / 2] = zero_of(s, last)[0]; /* padding */
     Floats errors[2] = {{0}}, sizes[2] = {{0}}, kept = {0}, changes = {0};
-    EITHER_WAY(ZEROS, s->zeros, EACH_PAIR(s) BOTH {
-        const Floats value = s->values[p][h], steps = s->steps[p][h];
-        const Floats error = value - (ZEROS ? decoded(s, p, steps) : steps * scale_of(s, p));
-        errors[h] = multiply_add(error, error, errors[h]), sizes[h] = multiply_add(value, value, sizes[h]);
-    })
+    Floats values[2];
+    EITHER_WAY(WIDE, s->is_wide, EITHER_WAY(ZEROS, s->zeros, EACH_PAIR(s) {
+        load_values(s, p, WIDE, values);
+        BOTH {
+            const Floats error = values[h] - (ZEROS ? decoded(s, p, s->steps[p][h]) : s->steps[p][h] * scale_of(s, p));
+            errors[h] = multiply_add(error, error, errors[h]), sizes[h] = multiply_add(values[h], values[h], sizes[h]);
+        }
+    }))
     sums[0] += total_of_floats(errors[0] + errors[1]), sums[1] += total_of_floats(sizes[0] + sizes[1]);
     if (!grid->release) return;
     uint8_t padded[4 * STRETCH];
@@ -187,8 +224,9 @@ INLINED void add_sums(const Grid *grid, const Stretch *s, double *sums) {
     EACH_PAIR(s) {
         Floats release[2];
         load_pair(releases + 4 * p * PAIR, 1, release);
+        load_values(s, p, s->is_wide, values);
         BOTH {
-            const Floats value = s->values[p][h], change = only(~is_copy(value, release[h]) & (value != 0), value - release[h]);
+            const Floats value = values[h], change = only(~is_copy(value, release[h]) & (value != 0), value - release[h]);
             kept += (decoded(s, p, s->steps[p][h]) - release[h]) * change, changes += change * change;
         }
     }
@@ -265,9 +303,9 @@ void VARIANT(round_rows)(const Grid *shared, int64_t *survey, double *sums) {
 #endif
     /* A stretch has whole cells if their width is a power of two. Otherwise it ends with its cell. */
     const int has_whole_cells = width >= PAIR && STRETCH % width == 0;
-    Vectors vectors;
-    uint8_t waiting[STRETCH + 8];
-    Stretch stretch = {.values = vectors.values, .steps = vectors.steps, .places = vectors.places}, *s = &stretch;
+    Floats steps[PAIRS][2];
+    uint8_t padded[4 * STRETCH], waiting[STRETCH + 8];
+    Stretch stretch = {.is_wide = grid->value_bytes == 4, .steps = steps}, *s = &stretch;
     s->shift = __builtin_ctzll(has_whole_cells ? width / PAIR : PAIRS);
     for (s->row = 0; s->row < grid->rows; s->row++) {
         const uint32_t row_key = mixed((Words){0} + (uint32_t)(grid->first_key + s->row))[0];
@@ -277,10 +315,11 @@ void VARIANT(round_rows)(const Grid *shared, int64_t *survey, double *sums) {
             s->count = min64(grid->columns - s->first, STRETCH - s->first % STRETCH);
             if (!has_whole_cells) s->count = min64(s->count, (cell + 1) * width - s->first);
             s->pairs = (int)((s->count + PAIR - 1) / PAIR);
+            s->values = in_whole_pairs(grid, s, grid->values, grid->value_bytes, padded);
             s->scales = grid->scales + first_cell + cell;
             s->zeros = grid->zeros ? grid->zeros + first_cell + cell : NULL;
             const enum Numbers numbers = round_to_nearest(grid, s, survey ? survey + 2 * s->row : NULL);
-            if (grid->dithers) s->dithers = grid->dithers + s->row * across + cell, dither(grid, numbers, s, row_key);
+            if (grid->dithers) s->dithers = grid->dithers + s->row * across + cell, dither(grid, numbers, s, row_key + (uint32_t)(grid->left + s->first));
             if (grid->out) write_stretch(grid, numbers, s, waiting);
             if (sums) add_sums(grid, s, sums);
         }

@@ -1,5 +1,5 @@
 /* A vector of floats at a time, and rounding them. grids.py defines the bits.
-   A variant for one processor defines VARIANT, LANES, and VECTOR, which names an intrinsic of its width. */
+   A variant for one processor defines VARIANT, LANES, VECTOR, which names an intrinsic of its width, and VECTOR_ROUND. */
 #ifndef SHARDLOAD_LANES_H
 #define SHARDLOAD_LANES_H
 
@@ -37,11 +37,13 @@ INLINED Floats larger(Floats a, Floats b) { return VECTOR(max_ps)(a, b); }
 INLINED Floats smaller(Floats a, Floats b) { return VECTOR(min_ps)(a, b); }
 INLINED Floats multiply_add(Floats a, Floats b, Floats c) { return VECTOR(fmadd_ps)(a, b, c); }
 INLINED Floats whole_part(Floats size) { return VECTOR(floor_ps)(size); }
+INLINED Floats nearest_integer(Floats x) { return VECTOR_ROUND(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 #else
 INLINED Floats larger(Floats a, Floats b) { EACH_LANE a[k] = a[k] > b[k] ? a[k] : b[k]; return a; }
 INLINED Floats smaller(Floats a, Floats b) { EACH_LANE a[k] = a[k] < b[k] ? a[k] : b[k]; return a; }
 INLINED Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINED Floats whole_part(Floats size) { return floats_of(truncated(size)); }
+INLINED Floats nearest_integer(Floats x) { return x + INTEGER_LEVER - INTEGER_LEVER; }
 #endif
 
 /* A NaN gives `least`. */
@@ -126,7 +128,7 @@ INLINED Floats within_range(const Grid *grid, Floats x) {
 /* `x` is within the range. */
 INLINED Floats nearest_steps(const Grid *grid, int is_float, Floats x) {
     if (is_float) return shortened(x, (int32_t)grid->mantissa_bits, (int32_t)grid->least_exponent);
-    return x + INTEGER_LEVER - INTEGER_LEVER;
+    return nearest_integer(x);
 }
 
 /* The distance between the two steps around `x`, and its inverse. */

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #define VECTOR(name) _mm256_##name
+#define VECTOR_ROUND _mm256_round_ps
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
 #else

@@ -12,6 +12,7 @@
 
 #define LANES 16
 #define VECTOR(name) _mm512_##name
+#define VECTOR_ROUND _mm512_roundscale_ps
 #define VARIANT(name) name##_avx512
 #include "encode.c"
 

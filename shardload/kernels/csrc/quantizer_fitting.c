@@ -165,40 +165,43 @@ static int list_candidates(Chunk *c) {
     return !any(unusual);
 }
 
-/* Estimates the squared errors of a row's cell, in steps, on the reference's grid and on the covering one. */
-INLINED void estimate_errors(const Chunk *c, int is_wide, int has_zeros, int64_t cell, const uint8_t *values, float errors[2]) {
-    const Grid *grid = &c->grid;
-    const int64_t places[2] = {cell, (c->candidates - 1) * c->stride + cell};
-    const float inverses[2] = {1 / c->scales[places[0]], 1 / c->scales[places[1]]};
+/* Returns the sum over a group of the covering grid's squared errors, less the reference's. Each counts in steps,
+   times its weight. Leaving the covering grid's range out can only lower the result. */
+INLINED float estimate_lead(const Grid *grid, int is_wide, int has_zeros, const uint8_t *values, int64_t count,
+                            const float inverses[2], float zero, const float weights[2]) {
     Floats squares[2][2] = {{{0}}};
-    for (int64_t i = 0, count = min64(grid->cell_columns, grid->columns); i < count; i += PAIR) {
+    for (int64_t i = 0; i < count; i += PAIR) {
         Floats pair[2];
         load_pair(values + i * (is_wide ? 4 : 2), is_wide, pair);
         _Pragma("GCC unroll 4") for (int k = 0; k < 4; k++) {
             const int trial = k / 2, h = k % 2;
-            const Floats exact = has_zeros ? pair[h] * inverses[trial] + c->zeros[places[trial]] : pair[h] * inverses[trial];
-            const Floats error = exact - nearest_steps(grid, 0, within_range(grid, exact));
+            const Floats exact = has_zeros && !trial ? pair[h] * inverses[trial] + zero : pair[h] * inverses[trial];
+            const Floats error = exact - nearest_integer(trial ? exact : within_range(grid, exact));
             squares[trial][h] = multiply_add(error, error, squares[trial][h]);
         }
     }
-    for (int trial = 0; trial < 2; trial++) errors[trial] = total_of_floats(squares[trial][0] + squares[trial][1]);
+    return total_of_floats((squares[1][0] + squares[1][1]) * weights[1] - (squares[0][0] + squares[0][1]) * weights[0]);
 }
 
-/* Settles the groups in which the reference wins by more than an estimate can be off. The errors must be bounded. */
+/* Settles the groups in which the reference wins by more than an estimate can be off. The errors must be bounded.
+   The margins cover the rounding of the sums, that of each error, and the fraction that each cost drops. */
 static void settle_clear_wins(const Chunk *shared) {
     const Chunk own = *shared, *c = &own; /* so that no store can change it */
     const int64_t width = min64(c->grid.cell_columns, c->grid.columns);
     if (!c->rule->tries_doubled || c->grid.cell_rows > 1 || c->grid.columns % width || width % PAIR || width > CHUNK_VALUES) return;
-    for (int64_t i = 0; i < c->cells; i++) {
-        if (c->settled[i] || c->scales[i] != c->scales[c->stride + i]) continue;
-        float errors[2];
-        EITHER_WAY(WIDE, c->grid.value_bytes == 4, EITHER_WAY(ZEROS, c->rule->has_zeros,
-            estimate_errors(c, WIDE, ZEROS, i, c->grid.values + i * width * (WIDE ? 4 : 2), errors)))
-        /* The margins cover the rounding of the sums, that of each error, and the fraction that each cost drops. */
-        const float steps[2] = {c->scales[i] * c->units[i], c->scales[2 * c->stride + i] * c->units[i]};
-        const float most = (errors[0] * (1 + 0x1p-8f) + (float)width * 0x1p-13f) * steps[0] * steps[0];
-        const float least = (errors[1] * (1 - 0x1p-8f) - (float)width * 0x1p-13f) * steps[1] * steps[1];
-        c->settled[i] = most + (float)width < least;
+    EACH_VECTOR_OF_CELLS(c) {
+        const Floats reference = load_floats(c->scales + i), covering = load_floats(c->scales + 2 * c->stride + i);
+        const Floats units = load_floats(c->units + i), steps[2] = {reference * units, covering * units};
+        const Floats inverses[2] = {1.0f / reference, 1.0f / covering}, zeros = zeros_at(c, i);
+        const Floats weights[2] = {steps[0] * steps[0] * (1 + 0x1p-8f), steps[1] * steps[1] * (1 - 0x1p-8f)};
+        const Floats margins = ((weights[0] + weights[1]) * 0x1p-12f + 1) * (float)width;
+        const Ints is_open = are_cells(c, i) & ~(Ints)load_floats(c->is_settled + i) & (reference == load_floats(c->scales + c->stride + i));
+        EITHER_WAY(WIDE, c->grid.value_bytes == 4, EITHER_WAY(ZEROS, c->rule->has_zeros, EACH_LANE {
+            if (!is_open[k]) continue;
+            const float lead = estimate_lead(&c->grid, WIDE, ZEROS, c->grid.values + (i + k) * width * (WIDE ? 4 : 2), width,
+                                             (float[]){inverses[0][k], inverses[1][k]}, zeros[k], (float[]){weights[0][k], weights[1][k]});
+            c->settled[i + k] = lead > margins[k];
+        }))
     }
 }
 
@@ -220,7 +223,8 @@ static void find_winners(Chunk *c) {
         }
     }
     uint8_t *restrict settled = c->settled;
-    for (int64_t i = 0, cells = c->cells; i < cells; i++) settled[i] = c->is_settled[i] & 1;
+    const int32_t *is_settled = c->is_settled;
+    for (int64_t i = 0, cells = c->cells; i < cells; i++) settled[i] = is_settled[i] & 1;
     if (is_bounded) settle_clear_wins(c);
     const Trials trials = {c->units, settled, NULL, c->winners, c->stride, c->candidates, c->candidates, 1, is_bounded, rule->most_error, 0};
     VARIANT(try_grids)(&c->grid, &trials);
@@ -234,6 +238,7 @@ static int choose_grids(Chunk *c) {
     if (c->has_reference) {
         find_winners(c);
         for (int64_t i = 0; i < c->cells; i++) {
+            if (!c->winners[i]) continue;
             c->stored[i] = c->stored[c->winners[i] * c->stride + i];
             if (c->rule->has_zeros) c->zeros[i] = c->zeros[c->winners[i] * c->stride + i];
         }

@@ -68,13 +68,21 @@ static int as_tile(PyObject *bytes, void *tile) {
     return memcpy(tile, PyBytes_AsString(bytes), sizeof(Tile)), 1;
 }
 
+static int as_address(PyObject *number, void *pointer) {
+    void *address = PyLong_AsVoidPtr(number);
+    return memcpy(pointer, &address, sizeof address), address || !PyErr_Occurred();
+}
+
 static PyObject *fit(PyObject *module, PyObject *args) {
     (void)module;
     Tile tile;
     int adds_sums;
     double sums[SUMS] = {0};
     enum Fit outcome;
-    if (!PyArg_ParseTuple(args, "O&p", as_tile, &tile, &adds_sums)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&O&p", as_tile, &tile, as_address, &tile.grid.values, as_address, &tile.reference,
+                          as_address, &tile.grid.release, as_address, &tile.grid.out, as_address, &tile.scales,
+                          as_address, &tile.zeros, &adds_sums))
+        return NULL;
     Py_BEGIN_ALLOW_THREADS
     outcome = BEST_VARIANT(fit_tile, tile.grid.use_avx2)(&tile, adds_sums ? sums : NULL);
     Py_END_ALLOW_THREADS
@@ -97,7 +105,7 @@ static PyObject *all_finite(PyObject *module, PyObject *args) {
 
 PyMethodDef quantizer_methods[] = {
     {"all_finite", all_finite, METH_VARARGS, "all_finite(address, bytes, exponents, use_avx2) -> bool"},
-    {"fit", fit, METH_VARARGS, "fit(tile, adds_sums) -> as for encode, or None if the tile is unusual"},
+    {"fit", fit, METH_VARARGS, "fit(tile, values, reference, release, codes, scales, zeros, adds_sums) -> sums or None"},
     {"encode", encode, METH_VARARGS, "encode(grid) -> (squared error, squared size, kept, squared change)"},
     {"extremes", extremes, METH_VARARGS, "extremes(grid, lows, highs)"},
     {"run_trials", run_trials, METH_VARARGS, "run_trials(grid, trials)"},
