@@ -29,18 +29,29 @@ class ProgramAction:
         self._run(self._runner)
 
 
+class ParallelRun:
+    """Each thread runs its own actions, and then takes from `shared`. The pool's threads begin at once."""
+
+    def __init__(
+        self, pool: Executor, actions_by_thread: Sequence[Sequence[Action]], shared: Sequence[Action] = ()
+    ) -> None:
+        self._waiting = deque(shared)
+        lists = [actions for thread, actions in enumerate(actions_by_thread) if actions or thread < len(shared)]
+        self._own = lists[:1]
+        self._futures = [pool.submit(_run_in_order, actions, self._waiting) for actions in lists[1:]]
+
+    def finish(self) -> None:
+        """Run the first list of actions on this thread, and wait for the others."""
+        for actions in self._own:
+            _run_in_order(actions, self._waiting)
+        for future in self._futures:
+            future.result()
+
+
 def run_in_parallel(
     pool: Executor, actions_by_thread: Sequence[Sequence[Action]], shared: Sequence[Action] = ()
 ) -> None:
-    """Run the first list of actions on this thread, and the others on the pool's. Then each takes from `shared`."""
-    waiting = deque(shared)
-    lists = [actions for thread, actions in enumerate(actions_by_thread) if actions or thread < len(shared)]
-    if not lists:
-        return
-    futures = [pool.submit(_run_in_order, actions, waiting) for actions in lists[1:]]
-    _run_in_order(lists[0], waiting)
-    for future in futures:
-        future.result()
+    ParallelRun(pool, actions_by_thread, shared).finish()
 
 
 @torch.inference_mode()

@@ -1,16 +1,16 @@
 """One rank's steps, bound to its memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 import torch
 
 from shardload.core.progress import Advance
-from shardload.quantize.actions import Action, run_in_parallel
+from shardload.quantize.actions import Action, ParallelRun
 from shardload.quantize.encoder import Encoder
 from shardload.ranks.links import Links
 from shardload.ranks.private_groups import PeerMessage
@@ -36,6 +36,11 @@ class _BoundStep(NamedTuple):
     write_actions: list[Action]
     is_direct: bool
     """It has only messages, which go from the source's own memory or into the destination's."""
+    steps: int = 1
+    """How many of the schedule's steps it stands for."""
+
+    def begin_filling(self, pool: Executor) -> ParallelRun:
+        return ParallelRun(pool, self.fill_actions, self.shared_fill_actions)
 
 
 class SlabWriter(Protocol):
@@ -59,7 +64,11 @@ class Pipeline:
         self.schedule = schedule
         self.message_device = message_device
         self._threads, self._readings, self._memory = encoder.threads, encoder.readings, encoder.memory
-        self.steps = self._bind(schedule.take_steps(), encoder.rank, Sender(encoder), writer)
+        steps = schedule.take_steps()
+        self._fills_ahead = self._threads > 1 and not any(step.arrivals for step in steps)
+        """A rank that receives nothing has room for one more buffer. Its other threads fill that while it sends."""
+        self.steps = self._bind(steps, encoder.rank, Sender(encoder), writer)
+        self._batches = list(_with_direct_steps_joined(self.steps))
         self._first_actions = writer.first_actions
         self.bytes_sent = schedule.bytes_sent[encoder.rank] + encoder.bytes_sent
         self.bytes_received = schedule.bytes_received[encoder.rank] + encoder.bytes_received
@@ -71,20 +80,19 @@ class Pipeline:
         run_steps(links, self._filled_steps(pool, advance))
 
     def _filled_steps(self, pool: Executor, advance: Advance) -> Iterator[FilledStep]:
-        for is_direct, steps in groupby(self.steps, attrgetter("is_direct")):
-            while together := list(islice(steps, _DIRECT_STEPS if is_direct else 1)):
-                step = together[0]
-                run_in_parallel(pool, step.fill_actions, step.shared_fill_actions)
-                while not self._readings.take():  # a GPU has taken a shortcut that no longer suits the values
-                    run_in_parallel(pool, step.fill_actions, step.shared_fill_actions)
-                receives = [message for step in together for message in step.receives]
-                sends = [message for step in together for message in step.sends]
-                last_actions: list[Action] = [self._readings.take, partial(advance, len(together))]
-                yield FilledStep(receives, sends, step.write_actions + last_actions)
+        begun: ParallelRun | None = None
+        for step, following in pairwise([*self._batches, None]):
+            assert step is not None
+            (begun or step.begin_filling(pool)).finish()
+            while not self._readings.take():  # a GPU has taken a shortcut that no longer suits the values
+                step.begin_filling(pool).finish()
+            begun = following.begin_filling(pool) if following and self._fills_ahead else None
+            write_actions: list[Action] = [*step.write_actions, self._readings.take, partial(advance, step.steps)]
+            yield FilledStep(step.receives, step.sends, write_actions)
 
     def _bind(self, steps: list[Step], rank: int, sender: Sender, writer: SlabWriter) -> list[_BoundStep]:
-        send_buffers = self._new_buffers(buffer_bytes(step.sent) for step in steps)
-        receive_buffers = self._new_buffers(_received_bytes(step) for step in steps)
+        send_buffers = self._new_buffers([buffer_bytes(step.sent) for step in steps], _BUFFERS + self._fills_ahead)
+        receive_buffers = self._new_buffers([_received_bytes(step) for step in steps], _BUFFERS)
         # All sends get their slots first, because an arrival writes into those of a later step's relays.
         sends_by_step = []
         for number, step in enumerate(steps):
@@ -92,7 +100,7 @@ class Pipeline:
             for transfer in step.from_source:
                 if not transfer.weight.geometry.is_quantized:
                     source_views[transfer] = sender.source_view(transfer)
-            sends_by_step.append(send_buffers[number % _BUFFERS].lay_out(step.sent, rank, source_views.get))
+            sends_by_step.append(send_buffers[number % len(send_buffers)].lay_out(step.sent, rank, source_views.get))
         bound = []
         for number, step in enumerate(steps):
             buffer = receive_buffers[number % _BUFFERS]
@@ -101,21 +109,30 @@ class Pipeline:
             write_actions = writer.actions(step.arrivals, buffer)
             sends = sends_by_step[number]
             has_actions = any(fill_actions) or shared or write_actions
-            uses_buffers = not buffer.is_empty or any(send_buffers[number % _BUFFERS].has(sent) for sent, _ in sends)
+            send_buffer = send_buffers[number % len(send_buffers)]
+            uses_buffers = not buffer.is_empty or any(send_buffer.has(message) for message, _ in sends)
             # NCCL needs the same batches at both ends.
             is_direct = not has_actions and not uses_buffers and self.message_device.type == "cpu"
             bound.append(_BoundStep(fill_actions, shared, receives, sends, write_actions, is_direct))
         return bound
 
-    def _new_buffers(self, bytes_by_step: Iterable[int]) -> list[StepBuffer]:
+    def _new_buffers(self, bytes_by_step: list[int], count: int) -> list[StepBuffer]:
         nbytes = max(bytes_by_step, default=0)
-        return [StepBuffer(nbytes, self.message_device, self._memory) for _ in range(_BUFFERS)]
+        return [StepBuffer(nbytes, self.message_device, self._memory) for _ in range(count)]
 
     def _fill_actions(self, step: Step, sender: Sender) -> tuple[list[list[Action]], list[Action]]:
         """Deal a step's transfers out to the threads in turn. Also return the actions that any thread may run."""
         shared: list[Action] = []
         shares = [step.from_source[thread :: self._threads] for thread in range(self._threads)]
         return [sender.actions(transfers, thread, shared) for thread, transfers in enumerate(shares)], shared
+
+
+def _with_direct_steps_joined(steps: list[_BoundStep]) -> Iterator[_BoundStep]:
+    for is_direct, alike in groupby(steps, attrgetter("is_direct")):
+        while joined := list(islice(alike, _DIRECT_STEPS if is_direct else 1)):
+            receives = [message for step in joined for message in step.receives]
+            sends = [message for step in joined for message in step.sends]
+            yield joined[0]._replace(receives=receives, sends=sends, steps=len(joined))
 
 
 def _received_bytes(step: Step) -> int:
