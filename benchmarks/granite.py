@@ -3,19 +3,20 @@
 python benchmarks/granite.py [FOLDER]
 """
 
-import json
 import os
 import shutil
-import subprocess
 import sys
-import time
+import tempfile
+import warnings
+from collections import defaultdict
 from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from making import granite
-from measuring import MIB, best_runs, table
+from measuring import MIB, best_runs, measure, table
 from msgspec.structs import replace
 from quantizing import save_quantized, weight_only_scheme
 from safetensors import safe_open
@@ -29,13 +30,8 @@ from shardload.quantize.scales import Quantizer
 from shardload.quantize.tile_job import TileJob
 from shardload.quantize.tuning import band_rows
 
-ROOT, PROMPT = Path(__file__).parents[1], "The capital of France is"
+RANKS, PROMPT = 2, "The capital of France is"
 STACKS = {"input_linear.weight": ("gate_proj", "up_proj"), "output_linear.weight": ("down_proj",)}
-
-
-def export(folder: Path, *flags: str) -> dict:
-    command = [ROOT / "examples/quantize_granite.sh", folder, "--json", "--overwrite", *flags]
-    return json.loads(subprocess.check_output(command, env=os.environ | {"MODEL": str(granite())}))
 
 
 def per_expert_weights():
@@ -50,26 +46,62 @@ def per_expert_weights():
                     yield f"{prefix}.block_sparse_moe.experts.{expert}.{projection}.weight", weight
 
 
-def export_speed(root: Path) -> str:
+def write_and_sync(path: Path, nbytes: int) -> None:
+    """Write as an export does, with the disk started on each piece at once."""
+    piece = os.urandom(8 * MIB)
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb", buffering=0) as file:
+        for _ in range(round(nbytes / len(piece))):
+            file.write(piece)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.fsync(file.fileno())
+
+
+def export_row(rank: int, bits: int, folder: Path) -> tuple[str, ...]:
+    """The contenders take turns. The library runs on the first rank alone, with all cores."""
+    runs, reports = defaultdict(list), []
+
+    def ours(searches: bool | None) -> None:
+        options = {"search_scales": searches, "group": dist.group.WORLD}
+        reports.append(shardload.export_checkpoint(source, folder, f"w{bits}a16", **options))
+
+    def theirs() -> None:
+        if rank == 0:
+            torch.set_num_threads(len(os.sched_getaffinity(0)))
+            save_quantized(folder, {}, per_expert_weights(), weight_only_scheme(bits, 128))
+            torch.set_num_threads(1)
+
+    def disk() -> None:
+        write_and_sync(folder / str(rank), reports[0].bytes_written // RANKS)
+
+    source = granite()
+    contenders = {"plain": partial(ours, False), "theirs": theirs, "disk": disk, "default": partial(ours, None)}
+    for name in ("plain", "theirs", "disk", "default", "plain", "theirs", "disk", "plain"):
+        with collector_paused():
+            dist.barrier()
+            run = measure(contenders[name])
+        dist.all_reduce(worst := torch.tensor(run[:2]), dist.ReduceOp.MAX)
+        runs[name].append(worst.tolist())
+        if rank == 0:
+            shutil.rmtree(folder)
+            os.sync()
+    best = {name: min(runs[name])[0] for name in ("default", "plain", "theirs", "disk")}
+    peak = max(peak for name in ("plain", "default") for _, peak in runs[name])
+    times = (f"{seconds:.1f} s" for seconds in best.values())
+    return f"`w{bits}a16`", *times, f"{best['theirs'] / best['plain']:.1f}x", f"{peak / MIB:.0f} MiB"
+
+
+def print_export_speed(rank: int, root: Path, scratch: str) -> None:
     """All times leave out imports. Ours include syncing the files to disk, and the library's do not."""
-    rows = []
-    for bits in (8, 4, 3):
-        plain, default, theirs = [], [], []
-        for _ in range(3):
-            for reports, flags in ((plain, ["--no-search-scales"]), (default, [])):
-                reports.append(export(root / "ours", f"--format=w{bits}a16", *flags))
-                shutil.rmtree(root / "ours")
-            with collector_paused():
-                started = time.perf_counter()
-                save_quantized(root / "theirs", {}, per_expert_weights(), weight_only_scheme(bits, 128))
-                theirs.append(time.perf_counter() - started)
-            shutil.rmtree(root / "theirs")
-        best_plain, best = (min(report["seconds"] for report in reports) for reports in (plain, default))
-        peak = max(max(report["peak_memory"]) for report in default)
-        seconds = (f"{figure:.1f} s" for figure in (best, best_plain, min(theirs)))
-        rows.append((f"`w{bits}a16`", *seconds, f"{best / best_plain:.1f}x", f"{peak / MIB:.0f} MiB"))
-    titles = "By default", "Without the search", "compressed-tensors", "Cost of the search", "Peak a rank"
-    return table(("Format", *titles), rows)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=RANKS)
+    rows = [export_row(rank, bits, root / "export") for bits in (8, 4, 3)]
+    titles = "By default", "Without the search", "compressed-tensors", "The disk alone", "Speed", "Peak a rank"
+    if rank == 0:
+        print(table(("Format", *titles), rows), end="\n\n", flush=True)
+    dist.destroy_process_group()
 
 
 def quantizer_speed(root: Path) -> str:
@@ -114,7 +146,7 @@ def quantizer_speed(root: Path) -> str:
 
 @torch.no_grad()
 def packed_against_dense(folder: Path) -> str:
-    export(folder, "--format=w4a16")
+    shardload.export_checkpoint(granite(), folder, "w4a16", overwrite=True)
     models = {
         name: shardload.from_pretrained(folder, device="cpu", packed=name == "packed") for name in ("dense", "packed")
     }
@@ -140,10 +172,9 @@ def packed_against_dense(folder: Path) -> str:
 
 
 if __name__ == "__main__":
-    scratch = Path(sys.argv[1] if sys.argv[1:] else "build/benchmark/granite")
-    for section in (
-        partial(quantizer_speed, scratch),
-        partial(export_speed, scratch),
-        partial(packed_against_dense, scratch / "w4a16"),
-    ):
-        print(section(), end="\n\n", flush=True)
+    root = Path(sys.argv[1] if sys.argv[1:] else "build/benchmark/granite")
+    print(quantizer_speed(root), end="\n\n", flush=True)
+    shutil.rmtree(root / "export", ignore_errors=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.spawn(print_export_speed, (root, scratch), nprocs=RANKS)
+    print(packed_against_dense(root / "w4a16"))

@@ -24,7 +24,7 @@ from shardload import Layout, WeightSync, export_checkpoint, from_pretrained, fr
 from shardload.core.memory import collector_paused
 
 FORMATS = {"dense": None, "int4": "w4a16", "FP8": "fp8_dynamic"}
-ROUNDS, RUNS_FOR_MEMORY = 5, 10
+ROUNDS, RUNS_FOR_MEMORY = 3, 5
 
 
 def best_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

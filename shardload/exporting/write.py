@@ -46,6 +46,7 @@ from shardload.sync.step_buffer import StepBuffer
 from shardload.sync.wiring import find_routes, thread_count
 
 STAGING_BYTES = 128 << 20
+_LEAST_THREADS = 2  # even on one core, one reads and quantizes while the other waits for the disk
 _MOST_THREADS = 8  # each needs memory, and more would mostly wait for the GIL
 _TALLER_IF_TRANSPOSED = 4  # each tile of a transposed source reads all of its matrix
 _PartsWriter = Callable[[OutputWeight, Box, Matrices], None]
@@ -87,7 +88,7 @@ class ExportWriter:
         topology = find_routes(comm, {reader.device}) if self._has_links else comm.topology({reader.device})
         self._links = Links(comm, topology)
         budget = Budget(GPU_STAGING_BYTES if topology.has_gpus else STAGING_BYTES)
-        threads = thread_count(comm, topology, reader.device, is_sender=True, most=_MOST_THREADS)
+        threads = thread_count(comm, topology, reader.device, is_sender=True, limits=(_LEAST_THREADS, _MOST_THREADS))
         if reader.device == CPU and any(isinstance(file, RemoteFile) for file in checkpoint.files.values()):
             threads = _MOST_THREADS  # they mostly wait for the network
         choices = options.rounding, options.search_scales

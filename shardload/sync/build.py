@@ -102,7 +102,7 @@ def build(
     budget = _budget(comm, staging_bytes, topology.has_gpus)
     reader.staging_bytes = budget.step_bytes
     is_sender = bool(source_tensors) or not is_receiver
-    threads = thread_count(comm, topology, reader.device, is_sender, MOST_THREADS)
+    threads = thread_count(comm, topology, reader.device, is_sender, (1, MOST_THREADS))
     if "nearest" in comm.gather(rounding, str):
         rounding = "nearest"
 

@@ -24,9 +24,13 @@ def find_routes(comm: Communicator, used: set[torch.device]) -> Topology:
     return topology
 
 
-def thread_count(comm: Communicator, topology: Topology, source: torch.device, is_sender: bool, most: int) -> int:
+def thread_count(
+    comm: Communicator, topology: Topology, source: torch.device, is_sender: bool, limits: tuple[int, int]
+) -> int:
     """A receiver has little to compute, so a node's cores are divided among its senders. A GPU has one stream."""
     senders = [rank for rank, sends in enumerate(comm.gather(is_sender, bool)) if sends]
     if source == topology.device == CPU and runs_in_c(torch.empty(0, device=CPU)):
-        return min(most, thread_share(len(topology.by_host(senders).get(topology.hosts[comm.rank], ()))))
+        least, most = limits
+        cores = thread_share(len(topology.by_host(senders).get(topology.hosts[comm.rank], ())))
+        return max(least, min(cores, most))
     return 1
