@@ -1,7 +1,7 @@
 """Telling all ranks what each requests, and merging that into one list of weights."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardload.boxes import Box
@@ -50,6 +50,7 @@ def merge_announcements(
     own: Announcement,
     sinks: Mapping[tuple[int, Box], list[Sink]],
     grids: Mapping[int, ReferenceGrids],
+    hosts: Sequence[str],
 ) -> Requested:
     """Every rank must call this. A weight that several announce, with the same reference, becomes one object."""
     announcements = gather_once(comm, own, Announcement)
@@ -65,7 +66,7 @@ def merge_announcements(
             for (index, box), box_sinks in sinks.items():
                 weights[index].sinks[box] = box_sinks
             own_grids = {weights[index]: readable for index, readable in grids.items()}
-    merged = without_overlaps(list(merger.weights.values()), layout, merger.geometries, comm.topology().hosts)
+    merged = without_overlaps(list(merger.weights.values()), layout, merger.geometries, hosts)
     return Requested(merged, merger.references(comm.rank, own_grids))
 
 

@@ -91,14 +91,13 @@ def build(
     tied_copies = TiedCopies(comm, source, claims.duplicates, selected)
     requests = Requests(source, layout, selected)
     destination.add_requests(requests)
-    weights, references = requests.gather(comm)
+    source_tensors = list(reader.tensors.values())
+    used_devices = {tensor.device for tensor in (*source_tensors, *requests.written_tensors())}
+    topology = find_routes(comm, used_devices)
+    weights, references = requests.gather(comm, topology.hosts)
     destination_loan = _borrow_destination(destination, weights, requests)
 
-    # Agree on the devices and the memory.
-    source_tensors = list(reader.tensors.values())
-    written_tensors = requests.written_tensors()
-    used_devices = {tensor.device for tensor in (*source_tensors, *written_tensors)}
-    topology = find_routes(comm, used_devices)
+    # Agree on the memory and the threads.
     budget = _budget(comm, staging_bytes, topology.has_gpus)
     reader.staging_bytes = budget.step_bytes
     is_sender = bool(source_tensors) or not is_receiver

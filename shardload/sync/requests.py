@@ -1,7 +1,7 @@
 """Collecting the boxes that this rank's destination requests."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -114,7 +114,7 @@ class Requests:
     def add_padding(self, dst: Any, piece: Piece) -> None:
         self.paddings.append(Copy(_without_calibrated_parts(dst), LazyTensor(dst.shape, [piece])))
 
-    def gather(self, comm: Communicator) -> Requested:
+    def gather(self, comm: Communicator, hosts: Sequence[str]) -> Requested:
         """Return the weights that any rank requests. Every rank must call this."""
         specs, weight_keys = list(self._spec_indices), list(self._weight_indices)
         requests = []
@@ -128,7 +128,7 @@ class Requests:
             is_stored = access[index].checksum is not None
             grids[index] = StoredGrids(weight) if is_stored else HeldGrids(weight, sinks_by_weight[index])
         announcement = Announcement(specs, weight_keys, requests, access)
-        return merge_announcements(comm, self._layout, announcement, self._sinks, grids)
+        return merge_announcements(comm, self._layout, announcement, self._sinks, grids, hosts)
 
     def _add_quantized_weight(self, weight: QuantizedTensor, values: LazyTensor) -> int:
         """It is an output of an export like the destination's checkpoint."""

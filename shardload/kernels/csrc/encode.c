@@ -1,44 +1,5 @@
-/* The way back, for exports and syncs: values to codes on a given grid. rounding.py and dithering.py define the bits.
-
-   A stretch of a row goes through a few loops, since one long loop would leave the processor waiting. For the same
-   reason, a loop that divides does so one turn ahead. */
-#include "lanes.h"
-
-enum { STRETCH = 512, PAIRS = STRETCH / PAIR, PREFETCH_BYTES = 4096 };
-/* NORMAL_E4M3 is FP8 where no step is zero or subnormal. A float32's own bits then have the code and the fraction. */
-enum Numbers { INTEGERS, FLOATS, NORMAL_E4M3 };
-enum { E4M3_MANTISSA = 3, E4M3_SPARE = 23 - E4M3_MANTISSA, E4M3_BIAS = 7 };
-
-/* Some columns of a row. The values of a pair of vectors lie in one cell, whose number is the pair's `>> shift`. */
-typedef struct {
-    int64_t row, first, count;
-    int pairs, shift, is_wide;
-    const uint8_t *values; /* in whole pairs */
-    const float *scales, *zeros;
-    const uint8_t *dithers;
-    Floats (*restrict steps)[2];
-} Stretch;
-
-#define EACH_PAIR(s) for (int p = 0; p < (s)->pairs; p++)
-#define BOTH _Pragma("GCC unroll 2") for (int h = 0; h < 2; h++)
-
-INLINED Floats scale_of(const Stretch *s, int pair) { return each(s->scales[pair >> s->shift]); }
-INLINED Floats zero_of(const Stretch *s, int pair) { return each(s->zeros ? s->zeros[pair >> s->shift] : -0.0f); }
-INLINED Floats decoded(const Stretch *s, int pair, Floats steps) { return (steps - zero_of(s, pair)) * scale_of(s, pair); }
-
-/* Returns the stretch's part of a matrix. One that ends within a pair is copied to `padded`, with zeros after it. */
-INLINED const uint8_t *in_whole_pairs(const Grid *grid, const Stretch *s, const void *matrix, int64_t size, uint8_t *padded) {
-    const uint8_t *values = (const uint8_t *)matrix + (s->row * grid->columns + s->first) * size;
-    if (s->count % PAIR == 0) return values;
-    memset(padded + (s->pairs - 1) * PAIR * size, 0, PAIR * size);
-    return memcpy(padded, values, s->count * size);
-}
-
-INLINED void load_values(const Stretch *s, int pair, int is_wide, Floats values[2]) {
-    load_pair(s->values + pair * PAIR * (is_wide ? 4 : 2), is_wide, values);
-}
-
-INLINED int next_pair(const Stretch *s, int pair) { return pair + 1 < s->pairs ? pair + 1 : pair; }
+/* The way back, for exports and syncs: values to codes on a given grid. rounding.py defines the bits. */
+#include "encode_dither.h"
 
 INLINED void divide_values(const Stretch *s, int pair, int is_wide, Floats quotients[2]) {
     __builtin_prefetch(s->values + pair * PAIR * (is_wide ? 4 : 2) + PREFETCH_BYTES);
@@ -72,7 +33,8 @@ INLINED int find_nearest(const Grid *grid, enum Numbers numbers, int is_wide, in
             } else {
                 counted = (steps != zero) & (steps > least) & (steps < most);
                 if (has_zeros) counted &= values[h] != 0;
-                distance = truncated(size_of(exact - steps) * (inverse_of_gap(gap_at(grid, numbers, exact)) * (float)DISTANCE_UNITS));
+                const Floats units = inverse_of_gap(gap_at(grid, numbers, exact)) * (float)DISTANCE_UNITS;
+                distance = truncated(size_of(exact - steps) * units);
             }
             counts -= counted, distances += distance & counted;
         }
@@ -93,116 +55,6 @@ INLINED enum Numbers round_to_nearest(const Grid *grid, const Stretch *s, int64_
             return NORMAL_E4M3;
         find_nearest(grid, FLOATS, WIDE, 1, s, SURVEYS, survey)))
     return FLOATS;
-}
-
-/* These two are as in dithering.py. */
-INLINED Ints is_copy(Floats value, Floats exact) {
-    const Floats half = as_float16(exact);
-    return (value == exact) | (value == as_bfloat16(exact)) | (value == half) | (value == as_bfloat16(half));
-}
-
-INLINED Words mixed(Words key) {
-    key = (key ^ key >> 16) * 0x7FEB352Du;
-    return (key ^ key >> 15) * 0x846CA68Bu;
-}
-
-/* Returns the keys of the first pair's even columns. */
-INLINED Words keys_from(uint32_t first_key) {
-    Words keys;
-    EACH_LANE keys[k] = 2 * k;
-    return keys + first_key;
-}
-
-/* Rounds a place away from zero if its fraction of a gap is above the threshold that its hash gives. */
-INLINED Floats dithered(const Grid *grid, enum Numbers numbers, Floats place, Words hash) {
-    if (numbers == NORMAL_E4M3) { /* the fraction carries into the code */
-        const uint32_t fraction_mask = (1 << E4M3_SPARE) - 1;
-        return (Floats)(((Words)place + fraction_mask - (hash >> (32 - E4M3_SPARE))) & ~fraction_mask);
-    }
-    const Floats gap = gap_at(grid, numbers, place), count = size_of(place) * inverse_of_gap(gap), below = whole_part(count);
-    const Floats size = (below + only(count - below > floats_of((Ints)(hash >> 8)) * 0x1p-24f, each(1))) * gap;
-    return numbers == FLOATS ? with_sign(size, place) + 0.0f : with_sign(size, place);
-}
-
-INLINED void dither_in_general(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t first_key) {
-    Floats places[PAIRS][2], values[2];
-    EITHER_WAY(FROM_BFLOAT16, grid->from_bfloat16, EACH_PAIR(s) {
-        load_values(s, p, s->is_wide, values);
-        BOTH {
-            const Floats point = decoded(s, p, s->steps[p][h]), change = values[h] - (FROM_BFLOAT16 ? as_bfloat16(point) : point);
-            places[p][h] = within_range(grid, s->steps[p][h] + change / scale_of(s, p));
-        }
-    })
-    Words keys = keys_from(first_key);
-    EITHER_WAY(FLOAT, numbers != INTEGERS, EACH_PAIR(s) {
-        BOTH places[p][h] = dithered(grid, FLOAT ? FLOATS : INTEGERS, places[p][h], mixed(keys + h));
-        keys += PAIR;
-    })
-    if (numbers == INTEGERS && grid->most - grid->least > 128) /* the grid outresolves bfloat16 */
-        EACH_PAIR(s) {
-            load_values(s, p, s->is_wide, values);
-            BOTH {
-                const Floats steps = s->steps[p][h], exact = within_range(grid, values[h] / scale_of(s, p) + zero_of(s, p));
-                const Floats second = within_range(grid, steps + choose(exact < steps, each(-1), each(1)));
-                places[p][h] = choose(is_copy(values[h], decoded(s, p, second)), second, places[p][h]);
-            }
-        }
-    EACH_PAIR(s) {
-        if (!s->dithers[p >> s->shift]) continue;
-        load_values(s, p, s->is_wide, values);
-        BOTH s->steps[p][h] = choose(is_copy(values[h], decoded(s, p, s->steps[p][h])), s->steps[p][h], places[p][h]);
-    }
-}
-
-/* In the usual case the values are bfloat16, and began as the grid's points in bfloat16. Such a copy has no change, and
-   so stays. Only one that came by way of float16 needs a test, and none does if float16 holds every point. */
-INLINED void find_changes(const Stretch *s, int pair, int fits_float16, Floats changes[2]) {
-    Floats values[2];
-    load_values(s, pair, 0, values);
-    BOTH {
-        const Floats point = s->steps[pair][h] * scale_of(s, pair);
-        changes[h] = values[h] - split(point, 7);
-        if (fits_float16) continue;
-        const Floats binade = binade_of(point, -14), lever = each(INTEGER_LEVER / (1 << 10));
-        const Floats half = multiply_add(binade, -lever, multiply_add(binade, lever, point));
-        changes[h] = only(values[h] != split(half, 7), changes[h]);
-    }
-}
-
-INLINED void dither_as_usual(const Grid *grid, enum Numbers numbers, int fits_float16, const Stretch *s, uint32_t first_key) {
-    Words keys = keys_from(first_key);
-    Floats changes[PAIRS][2], next_moves[2];
-    Words next_hashes[2];
-    EACH_PAIR(s) find_changes(s, p, fits_float16, changes[p]);
-    BOTH next_moves[h] = changes[0][h] / scale_of(s, 0), next_hashes[h] = mixed(keys + h);
-    EACH_PAIR(s) {
-        const int next = next_pair(s, p);
-        keys += PAIR;
-        BOTH {
-            const Floats move = next_moves[h];
-            const Words hash = next_hashes[h];
-            next_moves[h] = changes[next][h] / scale_of(s, next), next_hashes[h] = mixed(keys + h);
-            s->steps[p][h] = dithered(grid, numbers, within_range(grid, s->steps[p][h] + move), hash);
-        }
-    }
-}
-
-INLINED void dither(const Grid *grid, enum Numbers numbers, const Stretch *s, uint32_t first_key) {
-    int is_usual = !s->is_wide && grid->from_bfloat16 && !s->zeros, dithers = 0;
-    int fits_float16 = grid->least >= -8 && grid->most <= 8; /* three bits of a step and eight of a scale */
-    for (int cell = 0; cell <= (s->pairs - 1) >> s->shift; cell++) {
-        const uint32_t size = as_bits(s->scales[cell]) & SIZE_MASK;
-        dithers |= s->dithers[cell];
-        is_usual &= s->dithers[cell] & (size > as_bits(0x1p-60f)) & (size < as_bits(0x1p60f));
-        fits_float16 &= !(size & 0xFFFF) & (size >= as_bits(0x1p-17f));
-    }
-    if (is_usual && numbers == NORMAL_E4M3) {
-        dither_as_usual(grid, NORMAL_E4M3, 0, s, first_key);
-    } else if (is_usual && numbers == INTEGERS && grid->most - grid->least <= 128) {
-        EITHER_WAY(FITS, fits_float16, dither_as_usual(grid, INTEGERS, FITS, s, first_key))
-    } else if (dithers) {
-        dither_in_general(grid, numbers, s, first_key);
-    }
 }
 
 INLINED void add_sums(const Grid *grid, const Stretch *s, double *sums) {
@@ -319,7 +171,10 @@ void VARIANT(round_rows)(const Grid *shared, int64_t *survey, double *sums) {
             s->scales = grid->scales + first_cell + cell;
             s->zeros = grid->zeros ? grid->zeros + first_cell + cell : NULL;
             const enum Numbers numbers = round_to_nearest(grid, s, survey ? survey + 2 * s->row : NULL);
-            if (grid->dithers) s->dithers = grid->dithers + s->row * across + cell, dither(grid, numbers, s, row_key + (uint32_t)(grid->left + s->first));
+            if (grid->dithers) {
+                s->dithers = grid->dithers + s->row * across + cell;
+                dither(grid, numbers, s, row_key + (uint32_t)(grid->left + s->first));
+            }
             if (grid->out) write_stretch(grid, numbers, s, waiting);
             if (sums) add_sums(grid, s, sums);
         }

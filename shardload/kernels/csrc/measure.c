@@ -22,7 +22,8 @@ INLINED void extremes_of(const uint8_t *values, int64_t count, int is_wide, uint
             const __m256i halves = (__m256i)load_floats(values + 2 * i);
             high = _mm256_max_epi16(high, halves), low = _mm256_max_epu16(low, halves);
         }
-        const __m256i inverses = ~_mm256_max_epu16(_mm256_permute2x128_si256(low, high, 0x21), _mm256_blend_epi32(low, high, 0xF0));
+        const __m256i inner = _mm256_permute2x128_si256(low, high, 0x21), outer = _mm256_blend_epi32(low, high, 0xF0);
+        const __m256i inverses = ~_mm256_max_epu16(inner, outer);
         *lowest = ~(uint32_t)_mm_cvtsi128_si32(_mm_minpos_epu16(_mm256_castsi256_si128(inverses))) << 16;
         *highest = ~(uint32_t)_mm_cvtsi128_si32(_mm_minpos_epu16(_mm256_extracti128_si256(inverses, 1))) << 16;
         return;
