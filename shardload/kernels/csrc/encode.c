@@ -27,7 +27,7 @@ INLINED int find_nearest(const Grid *grid, enum Numbers numbers, int is_wide, in
             Ints counted, distance;
             if (numbers == NORMAL_E4M3) {
                 counted = size_of(steps) < most;
-                distance = (Ints)exact - (Ints)steps;
+                distance = (Ints)size_of(exact) - (Ints)size_of(steps);
                 EACH_LANE distance[k] = distance[k] < 0 ? -distance[k] : distance[k];
                 distance = (Ints)((Words)distance / ((1 << E4M3_SPARE) / DISTANCE_UNITS));
             } else {
