@@ -9,7 +9,7 @@ import torch
 from shardload.boxes import Shape
 from shardload.kernels.dispatch import default_kernel, runs_in_c
 from shardload.kernels.grids import MOST_ERROR, Cell, Dither, Grid, Numbers, Trials, grid_shape
-from shardload.kernels.native import AVX2, FLOAT_KINDS
+from shardload.kernels.native import C_KERNELS, FLOAT_KINDS
 
 with suppress(ImportError):  # `native` says so, and then nothing here is called
     from shardload.kernels import _native
@@ -53,7 +53,7 @@ def is_finite(tensor: torch.Tensor) -> bool | None:
     """Return whether all values are finite, or None if C cannot tell."""
     if tensor.dtype not in _EXPONENT_BITS or not tensor.is_contiguous() or not runs_in_c(tensor):
         return None
-    return _native.all_finite(tensor.data_ptr(), tensor.nbytes, _EXPONENT_BITS[tensor.dtype], default_kernel() == AVX2)
+    return _native.all_finite(tensor.data_ptr(), tensor.nbytes, _EXPONENT_BITS[tensor.dtype], _instructions())
 
 
 class TileTensors(NamedTuple):
@@ -146,9 +146,11 @@ def _describe(
     shape = (*stack, *grid_shape(values, cell))
     terms = [_address(term, shape) for term in grid or (None, None)]
     address = _address(values, values.shape, dtype)
-    return _GRID.pack(
-        address, *terms, default_kernel() == AVX2, dtype.itemsize, *values.shape, *cell, *numbers, *output
-    )
+    return _GRID.pack(address, *terms, _instructions(), dtype.itemsize, *values.shape, *cell, *numbers, *output)
+
+
+def _instructions() -> int:
+    return C_KERNELS.index(default_kernel())
 
 
 def _layout_of(reference: torch.Tensor | None, shape: Shape) -> tuple[int, int, int]:

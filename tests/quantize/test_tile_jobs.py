@@ -91,7 +91,7 @@ def fitted_both_ways(rng):
         expected, expected_sums = Fitting(values, quantizer, given, {}).quantize(release)
     for name, adds_sums in (
         (native.chosen_kernel(), False),
-        (rng.choice([native.chosen_kernel(), native.PORTABLE]), True),
+        (rng.choice(native.available_kernels()[:-1]), True),
     ):
         with kernel(name):
             parts, sums = TileJob(values, quantizer, given, {}).run(planes, release, adds_sums)

@@ -148,7 +148,8 @@ void VARIANT(round_rows)(const Grid *shared, int64_t *survey, double *sums) {
     const Grid own = *shared, *grid = &own; /* so that no store can change it */
     const int64_t width = grid->cell_columns, across = cells_across(grid);
 #if defined(VECTOR) && LANES == 8
-    if (width % (2 * PAIR) == 0 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
+    const int has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+    if (grid->instructions == WITH_AVX512 && has_avx512 && width % (2 * PAIR) == 0) {
         round_rows_avx512(shared, survey, sums);
         return;
     }

@@ -8,7 +8,7 @@
 typedef struct {
     const uint8_t *values;
     const float *scales, *zeros; /* one for each cell; `zeros` may be NULL */
-    int64_t use_avx2, value_bytes, rows, columns, cell_rows, cell_columns, bits;
+    int64_t instructions, value_bytes, rows, columns, cell_rows, cell_columns, bits;
     double least, most;
     int64_t offset, mantissa_bits, least_exponent;
     /* Only encode.c reads the rest. */

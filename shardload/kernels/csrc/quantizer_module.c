@@ -3,9 +3,9 @@
 #include "quantizer.h"
 
 #ifdef HAS_AVX2_KERNEL
-#define BEST_VARIANT(name, use_avx2) ((use_avx2) && has_avx2 && __builtin_cpu_supports("fma") ? name##_avx2 : name)
+#define BEST_VARIANT(name, instructions) ((instructions) >= WITH_AVX2 && has_avx2 && __builtin_cpu_supports("fma") ? name##_avx2 : name)
 #else
-#define BEST_VARIANT(name, use_avx2) name
+#define BEST_VARIANT(name, instructions) name
 #endif
 
 static int as_grid(PyObject *bytes, void *grid) {
@@ -19,7 +19,7 @@ static PyObject *encode(PyObject *module, PyObject *args) {
     double sums[SUMS] = {0};
     if (!PyArg_ParseTuple(args, "O&", as_grid, &grid)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    BEST_VARIANT(round_rows, grid.use_avx2)(&grid, NULL, sums);
+    BEST_VARIANT(round_rows, grid.instructions)(&grid, NULL, sums);
     Py_END_ALLOW_THREADS
     return Py_BuildValue("dddd", sums[0], sums[1], sums[2], sums[3]);
 }
@@ -30,7 +30,7 @@ static PyObject *extremes(PyObject *module, PyObject *args) {
     long long lows, highs;
     if (!PyArg_ParseTuple(args, "O&LL", as_grid, &grid, &lows, &highs)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    BEST_VARIANT(find_extremes, grid.use_avx2)(&grid, (uint32_t *)(intptr_t)lows, (uint32_t *)(intptr_t)highs);
+    BEST_VARIANT(find_extremes, grid.instructions)(&grid, (uint32_t *)(intptr_t)lows, (uint32_t *)(intptr_t)highs);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -41,7 +41,7 @@ static PyObject *survey(PyObject *module, PyObject *args) {
     long long sums;
     if (!PyArg_ParseTuple(args, "O&L", as_grid, &grid, &sums)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    BEST_VARIANT(round_rows, grid.use_avx2)(&grid, (int64_t *)(intptr_t)sums, NULL);
+    BEST_VARIANT(round_rows, grid.instructions)(&grid, (int64_t *)(intptr_t)sums, NULL);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -58,7 +58,7 @@ static PyObject *run_trials(PyObject *module, PyObject *args) {
     Trials trials;
     if (!PyArg_ParseTuple(args, "O&O&", as_grid, &grid, as_trials, &trials)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    BEST_VARIANT(try_grids, grid.use_avx2)(&grid, &trials);
+    BEST_VARIANT(try_grids, grid.instructions)(&grid, &trials);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -84,7 +84,7 @@ static PyObject *fit(PyObject *module, PyObject *args) {
                           as_address, &tile.zeros, &adds_sums))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    outcome = BEST_VARIANT(fit_tile, tile.grid.use_avx2)(&tile, adds_sums ? sums : NULL);
+    outcome = BEST_VARIANT(fit_tile, tile.grid.instructions)(&tile, adds_sums ? sums : NULL);
     Py_END_ALLOW_THREADS
     if (outcome == OUT_OF_MEMORY) return PyErr_NoMemory();
     if (outcome == UNUSUAL) Py_RETURN_NONE;
@@ -95,16 +95,16 @@ static PyObject *all_finite(PyObject *module, PyObject *args) {
     (void)module;
     long long floats, bytes;
     unsigned exponents;
-    int use_avx2, outcome;
-    if (!PyArg_ParseTuple(args, "LLIp", &floats, &bytes, &exponents, &use_avx2)) return NULL;
+    int instructions, outcome;
+    if (!PyArg_ParseTuple(args, "LLIi", &floats, &bytes, &exponents, &instructions)) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    outcome = BEST_VARIANT(is_finite, use_avx2)((const uint8_t *)(intptr_t)floats, bytes, exponents);
+    outcome = BEST_VARIANT(is_finite, instructions)((const uint8_t *)(intptr_t)floats, bytes, exponents);
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(outcome);
 }
 
 PyMethodDef quantizer_methods[] = {
-    {"all_finite", all_finite, METH_VARARGS, "all_finite(address, bytes, exponents, use_avx2) -> bool"},
+    {"all_finite", all_finite, METH_VARARGS, "all_finite(address, bytes, exponents, instructions) -> bool"},
     {"fit", fit, METH_VARARGS, "fit(tile, values, reference, release, codes, scales, zeros, adds_sums) -> sums or None"},
     {"encode", encode, METH_VARARGS, "encode(grid) -> (squared error, squared size, kept, squared change)"},
     {"extremes", extremes, METH_VARARGS, "extremes(grid, lows, highs)"},
