@@ -115,7 +115,7 @@ class WeightSync:
                 meter = Meter(self._comm, progress, first_rank_draws)
             with ThreadPoolExecutor(MOST_THREADS - 1, "shardload-quantizer") as pool:
                 with phase("checking the tensors"):
-                    refusal = self._refusal(self._built.source_loan.take) or self._refusal(partial(self._check, pool))
+                    refusal = self._refusal(self._take) or self._refusal(partial(self._check_values, pool))
                     refusal = refusal or self._refusal(self._built.tied_copies.check)
                     refusal = refusal or self._built.stale_scales.refusal()
                 if refusal is None:
@@ -164,6 +164,10 @@ class WeightSync:
                 return RankError(f"Rank {rank} failed: {message}", rank)
         return None
 
+    def _take(self) -> None:
+        self._built.source_loan.take()
+        self._built.destination_loan.take()
+
     def _wait_for_devices(self) -> None:
         for device in self._built.devices:
             devices.synchronize_stream(device)
@@ -176,11 +180,9 @@ class WeightSync:
         self._built.source.readings.drop()
         self._built.encoder.memory.free()
 
-    def _check(self, pool: Executor) -> None:
-        """Servers find their tensors while trainers look for a NaN."""
+    def _check_values(self, pool: Executor) -> None:
         source = self._built.source
-        source.gather_adapters()  # it is a collective, so no refusal may come first
-        self._built.destination_loan.take()
+        source.gather_adapters()
         checks = [partial(source.check_finite, weight) for weight in self._built.weights_to_check]
         run_in_parallel(pool, [()] * self._built.encoder.threads, checks)
         source.readings.take()
