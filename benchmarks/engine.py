@@ -24,7 +24,7 @@ from floors import CORES, cold_floor
 from making import checkpoint_of, granite
 from measuring import evict, table, touch_free_memory, warm
 
-from shardload.core.memory import collector_paused
+from shardload.collector import collector_paused
 
 LOADERS, MODELS, CACHES = ("auto", "shardload"), ("granite", "4-bit"), ("warm", "cold")
 FLOOR = "direct read"

@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import shardload
-from shardload.core.memory import collector_paused
+from shardload.collector import collector_paused
 from shardload.quantize.fitting import Fitting, Given
 from shardload.quantize.scales import Quantizer
 from shardload.quantize.tile_job import TileJob

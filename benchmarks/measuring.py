@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardload.core.memory import collector_paused, huge_buffer
+from shardload.collector import collector_paused
+from shardload.core.memory import huge_buffer
 
 MIB = 1 << 20
 _HOPELESS = 5

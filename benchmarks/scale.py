@@ -12,8 +12,8 @@ from measuring import MIB, best_runs, table
 from sparse import write_sparse
 
 from shardload import Layout, load_shard, open_checkpoint, plan_shard
+from shardload.collector import collector_paused
 from shardload.core.compile import compile_copies
-from shardload.core.memory import collector_paused
 from shardload.sharding.plan import contents_of
 from shardload.storage import fetching
 

@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from shardload import Layout, WeightSync, export_checkpoint, from_pretrained, from_tensors, load_into, load_shard
-from shardload.core.memory import collector_paused
+from shardload.collector import collector_paused
 
 FORMATS = {"dense": None, "int4": "w4a16", "FP8": "fp8_dynamic"}
 ROUNDS, RUNS_FOR_MEMORY = 3, 5

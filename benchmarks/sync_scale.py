@@ -23,7 +23,7 @@ from torch.distributed.tensor import empty
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from shardload import Layout, Shard, from_tensors, open_checkpoint, plan_shard
-from shardload.core.memory import collector_paused
+from shardload.collector import collector_paused
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.shard import Origin, Unpickled
 from shardload.sync.budget import GPU_STAGING_BYTES

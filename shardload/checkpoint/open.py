@@ -23,8 +23,8 @@ from shardload.checkpoint.given_config import given_config
 from shardload.checkpoint.salvage import Salvage
 from shardload.checkpoint.side_settings import with_side_settings
 from shardload.checkpoint.tensors import LiveCheckpoint
+from shardload.collector import collector_paused
 from shardload.core.calls import logged, phase
-from shardload.core.memory import collector_paused
 from shardload.errors import CheckpointError, Problems
 from shardload.formats.registry import method_of
 from shardload.ranks.communicator import Communicator, Group, Timeout

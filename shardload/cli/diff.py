@@ -11,7 +11,7 @@ from shardload.cli.differences import Difference, measure
 from shardload.cli.display import console, pattern_of, say, show_json, show_table
 from shardload.cli.options import access_of, existing, rules_of
 from shardload.cli.statuses import DIFFERENT
-from shardload.core.memory import collector_paused
+from shardload.collector import collector_paused
 from shardload.core.progress import Meter
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.names import Kind

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from shardload.allow import allowing
 from shardload.cli.arguments import parser
 from shardload.cli.statuses import INTERRUPTED, USER_ERROR
+from shardload.collector import collector_paused
 from shardload.errors import RankError, ShardloadError
 
 if TYPE_CHECKING:
@@ -80,7 +81,9 @@ def _run(argv: Sequence[str], group: "Group") -> int:
             _select_device(args.device)
         with warnings.catch_warnings(), allowing(args.allow):
             warnings.showwarning = lambda message, *_: _complain("warning", message, group)
-            status: int = import_module(f"shardload.cli.{args.command}").run(args)
+            with collector_paused():  # it would walk torch's objects several times
+                command = import_module(f"shardload.cli.{args.command}")
+            status: int = command.run(args)
         sys.stdout.flush()
     except ShardloadError as error:
         _complain("error", error, group)

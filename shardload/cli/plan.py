@@ -11,7 +11,7 @@ from shardload.checkpoint.open import open_among
 from shardload.cli import layout_search
 from shardload.cli.display import console, expert_summary, id_ranges, say, say_replicated, show_json, show_table, size
 from shardload.cli.options import access_of, layout_of, options_of
-from shardload.core.memory import collector_paused
+from shardload.collector import collector_paused
 from shardload.errors import LayoutError, ShardloadError
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.experts import Experts

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from shardload.collector import collector_paused
 from shardload.core.destinations import check_sources
 from shardload.core.exchange import Exchange
 from shardload.core.expectations import Expectations
 from shardload.core.lazy import LazyTensor, Piece
-from shardload.core.memory import collector_paused
 from shardload.core.program import Program
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.repack import packed_template

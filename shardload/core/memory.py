@@ -1,11 +1,10 @@
 """Allocating quickly. Page faults, not arithmetic, bound a load, and huge pages take a third as long."""
 
 import ctypes
-import gc
 import math
 import mmap
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 import torch
@@ -84,15 +83,3 @@ def _carve(allocations: list[_Allocation], size: int, device: torch.device) -> l
             tensors.append(flat.resize_(*shape))  # a view would keep a second tensor alive as its base
         offset += mapped_bytes
     return tensors
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pause the garbage collector while many lasting objects are made. It would walk them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

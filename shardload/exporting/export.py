@@ -13,8 +13,8 @@ from shardload.checkpoint.completeness import check_complete
 from shardload.checkpoint.open import Source, open_among
 from shardload.checkpoint.sizes import check_sizes
 from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among
+from shardload.collector import collector_paused
 from shardload.core.calls import logged, phase
-from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter, Progress
 from shardload.errors import CheckpointError, LayoutError, listing, masked_source, warn
 from shardload.exporting.documents import write_all_but_weights

@@ -10,13 +10,14 @@ from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.equal_weights import same_values
 from shardload.checkpoint.open import Source, discover_files, open_discovered
+from shardload.collector import collector_paused
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.compile import Copy
 from shardload.core.destinations import Device, Write, check_apart, resolve_device, writable
 from shardload.core.exchange import Mode
 from shardload.core.head_start import HeadStart
 from shardload.core.loader import Loader
-from shardload.core.memory import allocate, collector_paused
+from shardload.core.memory import allocate
 from shardload.core.progress import Progress
 from shardload.core.sharing import JobShape
 from shardload.errors import LayoutError, listing, warn

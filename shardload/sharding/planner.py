@@ -12,9 +12,9 @@ from shardload.boxes import Region, Shape, region_shape
 from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
 from shardload.checkpoint.weight import Weight
 from shardload.checkpoint.weight_table import renumbered
+from shardload.collector import collector_paused
 from shardload.core.compile import Copy
 from shardload.core.lazy import lazy, pad
-from shardload.core.memory import collector_paused
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.sources import Sources
 from shardload.errors import LayoutError

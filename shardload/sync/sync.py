@@ -16,8 +16,8 @@ import torch
 from shardload import devices
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.stream import Selection
+from shardload.collector import collector_paused
 from shardload.core.calls import logged, phase, waiting
-from shardload.core.memory import collector_paused
 from shardload.core.progress import Meter, Progress
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError, as_count, as_flag, with_note
 from shardload.quantize.actions import run_in_parallel

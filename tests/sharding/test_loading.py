@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shardload import CheckpointError, Layout, LayoutError, Position, load_shard, open_checkpoint, plan_shard
-from shardload.core.memory import collector_paused
+from shardload.collector import collector_paused
 from shardload.ranks.process import thread_share
 from shardload.storage import reading
 from tests.support.checking import assert_same_weights, same_bits
