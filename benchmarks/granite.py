@@ -47,7 +47,7 @@ def per_expert_weights():
 
 
 def write_and_sync(path: Path, nbytes: int) -> None:
-    """Write as an export does, with the disk started on each piece at once."""
+    """Start the disk on each piece at once, and sync at the end."""
     piece = os.urandom(8 * MIB)
     path.parent.mkdir(exist_ok=True)
     with path.open("wb", buffering=0) as file:

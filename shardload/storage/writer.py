@@ -43,6 +43,8 @@ class TensorWriter:
         self._tensors = {tensor.name: tensor for tensor in sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)}
         self._unwritten = {name: tensor.nbytes for name, tensor in self._tensors.items()}
         self._starts: dict[str, int] = {}
+        self._syncing: threading.Thread | None = None
+        self._sync_error: OSError | None = None
         entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         end = 0
         for name, tensor in self._tensors.items():
@@ -70,6 +72,7 @@ class TensorWriter:
         if before // _FLUSH_BYTES != (before + len(data)) // _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the disk on what is written, so that the final sync has little left to wait for.
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            self._start_syncing()
 
     def __enter__(self) -> Self:
         return self
@@ -77,14 +80,32 @@ class TensorWriter:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Write the header last, so that a file that was cut off is not taken for a safetensors file."""
         try:
+            if self._syncing is not None:
+                self._syncing.join()
             if error is None:
                 if incomplete := [name for name, count in self._unwritten.items() if count]:
                     raise ValueError(f"{self._path}: {incomplete[0]} was not written exactly once.")
                 self._put(memoryview(self._header), 0)
                 with writing(self._path):
+                    if self._sync_error is not None:  # the system reports it only once
+                        raise self._sync_error
                     os.fsync(self._descriptor)
         finally:
             os.close(self._descriptor)
+
+    def _start_syncing(self) -> None:
+        """A disk has a cache of its own, which it may empty only when it is asked to."""
+        with self._lock:
+            if self._syncing is None or not self._syncing.is_alive():
+                thread = threading.Thread(target=self._sync, name="shardload-sync", daemon=True)
+                thread.start()
+                self._syncing = thread
+
+    def _sync(self) -> None:
+        try:
+            os.fdatasync(self._descriptor)
+        except OSError as error:
+            self._sync_error = error
 
     def _put(self, data: memoryview, offset: int) -> None:
         with writing(self._path):

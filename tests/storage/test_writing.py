@@ -1,9 +1,13 @@
 """The safetensors writer."""
 
+import errno
+import os
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from shardload.errors import CheckpointError
 from shardload.storage.header import TensorInfo
 from shardload.storage.writer import TensorWriter, save_tensors
 from tests.support.checking import assert_same_weights
@@ -25,3 +29,14 @@ def test_pieces_go_in_any_order_and_none_may_be_left_out(tmp_path):
     assert torch.equal(load_file(tmp_path / "whole")["x"], values)
     with pytest.raises(ValueError, match="x was not written"), TensorWriter(tmp_path / "half", described) as writer:
         writer.write("x", values[1], 3)
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="nothing is synced early here")
+def test_a_disk_error_in_an_early_sync_fails_the_file(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr("shardload.storage.writer._FLUSH_BYTES", 64)
+    monkeypatch.setattr(os, "fdatasync", fail)
+    with pytest.raises(CheckpointError, match="cannot be written: Input/output error"):
+        save_tensors(tmp_path / "model.safetensors", {"weight": torch.zeros(100)})
