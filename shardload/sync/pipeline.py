@@ -1,5 +1,6 @@
 """One rank's steps, bound to its memory."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -94,31 +95,34 @@ class Pipeline:
         send_buffers = self._new_buffers([buffer_bytes(step.sent) for step in steps], _BUFFERS + self._fills_ahead)
         receive_buffers = self._new_buffers([_received_bytes(step) for step in steps], _BUFFERS)
         # All sends get their slots first, because an arrival writes into those of a later step's relays.
-        sends_by_step = []
-        for number, step in enumerate(steps):
+        sends_by_step, sends_directly = [], []
+        for step in steps:
             source_views = {}
             for transfer in step.from_source:
                 if not transfer.weight.geometry.is_quantized:
                     source_views[transfer] = sender.source_view(transfer)
-            sends_by_step.append(send_buffers[number % len(send_buffers)].lay_out(step.sent, rank, source_views.get))
+            buffer = send_buffers[0]
+            sends_by_step.append(buffer.lay_out(step.sent, rank, source_views.get))
+            sends_directly.append(not any(buffer.has(message) for message, _ in sends_by_step[-1]))
+            # Steps that need no buffer may be joined. If they took turns too, one could be refilled while it is sent.
+            if not buffer.is_empty:
+                send_buffers.rotate()
         bound = []
-        for number, step in enumerate(steps):
+        for number, (step, sends) in enumerate(zip(steps, sends_by_step, strict=True)):
             buffer = receive_buffers[number % _BUFFERS]
             receives = buffer.lay_out(step.received(), rank, writer.direct_views(step.arrivals))
             fill_actions, shared = self._fill_actions(step, sender)
             write_actions = writer.actions(step.arrivals, buffer)
-            sends = sends_by_step[number]
             has_actions = any(fill_actions) or shared or write_actions
-            send_buffer = send_buffers[number % len(send_buffers)]
-            uses_buffers = not buffer.is_empty or any(send_buffer.has(message) for message, _ in sends)
+            uses_buffers = not (buffer.is_empty and sends_directly[number])
             # NCCL needs the same batches at both ends.
             is_direct = not has_actions and not uses_buffers and self.message_device.type == "cpu"
             bound.append(_BoundStep(fill_actions, shared, receives, sends, write_actions, is_direct))
         return bound
 
-    def _new_buffers(self, bytes_by_step: list[int], count: int) -> list[StepBuffer]:
+    def _new_buffers(self, bytes_by_step: list[int], count: int) -> deque[StepBuffer]:
         nbytes = max(bytes_by_step, default=0)
-        return [StepBuffer(nbytes, self.message_device, self._memory) for _ in range(count)]
+        return deque(StepBuffer(nbytes, self.message_device, self._memory) for _ in range(count))
 
     def _fill_actions(self, step: Step, sender: Sender) -> tuple[list[list[Action]], list[Action]]:
         """Deal a step's transfers out to the threads in turn. Also return the actions that any thread may run."""

@@ -21,7 +21,7 @@ _OWN_MESSAGE_BYTES = 256 << 10  # for less, a message of its own costs more than
 
 
 class StepBuffer:
-    """The memory that one step sends from or receives into. Every second step uses the same buffer."""
+    """The memory that one step sends from or receives into. Steps take turns with a few such buffers."""
 
     def __init__(self, nbytes: int, device: torch.device, memory: RunMemory) -> None:
         size = _round_up(nbytes + STAGING_SLACK, _ALIGNMENT)
