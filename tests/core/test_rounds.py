@@ -53,7 +53,7 @@ def play(plans, staged):
         steps_by_rank = []
         for rank, (rounds, _) in enumerate(plans):
             links = SimpleNamespace(rank=rank, device=CPU, spans_hosts=True)
-            transfers = Transfers(rounds, links, ROUND_BYTES * ROUND_BUFFERS, fetcher)
+            transfers = Transfers(rounds, links, ROUND_BYTES * ROUND_BUFFERS, fetcher, None)
             steps_by_rank.append(transfers._steps(staged[rank].__setitem__, lambda _: None))
         for steps in zip_longest(*steps_by_rank):
             sent = defaultdict(deque)
