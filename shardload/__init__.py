@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardload.models.dcp import StorageReader as StorageReader
     from shardload.models.targets import Target as Target
     from shardload.ranks.joining import join_group as join_group
+    from shardload.serving.servers import Servers as Servers
     from shardload.sharding.layout import Layout as Layout
     from shardload.sharding.layout import Position as Position
     from shardload.sharding.load import load_shard as load_shard
@@ -46,6 +47,7 @@ _MODULES = {
     "Shard": "sharding.shard",
     "save_snapshot": "sharding.snapshot",
     "WeightSync": "sync.sync",
+    "Servers": "serving.servers",
     "join_group": "ranks.joining",
 }
 __all__ = ["CheckpointError", "LayoutError", "RankError", "ShardloadError", *_MODULES]

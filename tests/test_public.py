@@ -30,6 +30,8 @@ def surface():
         else:
             yield name + signature_of(value)
     yield f"WeightSync.run{signature_of(shardload.WeightSync.run)}"
+    for method in ("update", "add", "remove", "close"):
+        yield f"Servers.{method}{signature_of(getattr(shardload.Servers, method))}"
     yield " ".join(["shardload", *re.findall(r"--[a-z-]+", parser().format_usage())])
     for command, own in parser()._subparsers._group_actions[0].choices.items():
         yield " ".join(["shardload", command, *sorted(set(re.findall(r"--[a-z-]+", own.format_usage())))])

@@ -68,7 +68,7 @@ class LiveCheckpoint(Checkpoint):
 
     def current(self) -> dict[str, torch.Tensor]:
         """Return the tensors that this rank's state has now."""
-        return _tensors_of(self.state)
+        return tensors_of(self.state)
 
     def renewed(self, comm: Communicator) -> "LiveCheckpoint":
         """Return a checkpoint of the state as it is now, even if its tensors have moved. All ranks must call this."""
@@ -111,7 +111,7 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
     """Do the work of `from_tensors` on ranks that are already connected."""
     model_name = str(getattr(config, "name_or_path", None) or "")
     config = _shared_config(comm, config)
-    tensors = _tensors_of(state)
+    tensors = tensors_of(state)
     files = {name: _file_of(name, tensor) for name, tensor in tensors.items()}
     own = {name: _describe(tensor, files[name].visible) for name, tensor in tensors.items()}
     computed = _computed_weights(state, tensors)
@@ -147,6 +147,11 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
     return checkpoint
 
 
+def unread_state(state: State, config: dict[str, Any]) -> LiveCheckpoint:
+    """Return a checkpoint with no weights yet, which holds none of the state's memory."""
+    return LiveCheckpoint(config, {}, {}, state=state, ranks=0, computed={}, places=None)
+
+
 def _shared_config(comm: Communicator, given: Any) -> dict[str, Any]:
     """Return the config that all ranks agree on. A rank that was given none takes that of the first that was."""
     has_one = comm.gather(given is not None, bool)
@@ -161,7 +166,7 @@ def _shared_config(comm: Communicator, given: Any) -> dict[str, Any]:
     return config
 
 
-def _tensors_of(state: State) -> dict[str, torch.Tensor]:
+def tensors_of(state: State) -> dict[str, torch.Tensor]:
     """Return the tensors, under the names that they have without peft and without training wrappers."""
     if isinstance(state, nn.Module):
         base = without_adapters(unwrapped(state))

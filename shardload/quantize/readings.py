@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 
 from shardload.core.run import Runner
-from shardload.errors import CheckpointError
+from shardload.errors import CheckpointError, NotFiniteError
 from shardload.kernels import native_rounding
 
 CHECKED_ELEMENTS = 1 << 20
@@ -86,7 +86,7 @@ class Readings:
 
 
 def not_finite(name: str) -> CheckpointError:
-    return CheckpointError(f"{name} has a NaN or an infinity. Fix the source.")
+    return NotFiniteError(f"{name} has a NaN or an infinity. Fix the source.")
 
 
 def cast_into(dst: torch.Tensor, values: torch.Tensor, name: str, readings: Readings) -> None:

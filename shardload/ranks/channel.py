@@ -44,6 +44,7 @@ class Channel:
         self._verdicts = deque[Go]()
         self._failure: Failed | None = None
         self._pending: Background[Any] | None = None
+        self.first_host = ""
         self._step = ""
         """That of the current meeting, or else of the last."""
         self._connected = self._finished = self._unanswered = False
@@ -201,7 +202,7 @@ class Channel:
             reader, writer = await (self._search.connect() if self._rank else self._host(cleanup))
         except Exception as error:
             return self._fail(_unreachable(error))
-        self._connected = True
+        self._connected, self.first_host = True, writer.get_extra_info("peername")[0]
         sending = asyncio.create_task(self._send_all(writer))
         try:
             while (message := await wire.receive(reader)) and not isinstance(message, Failed):

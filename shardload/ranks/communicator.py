@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from shardload import devices
 from shardload.errors import LayoutError, RankError, ShardloadError, listing
+from shardload.ranks.addresses import LOOPBACK
 from shardload.ranks.channel import Channel
-from shardload.ranks.groups import backends_of
+from shardload.ranks.groups import backends_of, own_nccl_version
 from shardload.ranks.private_groups import PrivateGroups
 from shardload.ranks.topology import CPU, Seat, Topology
 
@@ -92,7 +93,26 @@ class Communicator:
 
     @property
     def has_nccl(self) -> bool:
-        return self.group is not None and "nccl" in backends_of(self.group).values()
+        """A group with no backend leaves the choice to each rank."""
+        if self.group is None:
+            return False
+        backends = backends_of(self.group).values()
+        return "nccl" in backends if backends else bool(own_nccl_version())
+
+    @property
+    def is_on_one_host(self) -> bool:
+        """Only rank 0 knows."""
+        return self.channel is None or self.channel.is_local
+
+    @property
+    def first_host(self) -> str:
+        """The address at which this rank has reached rank 0."""
+        return LOOPBACK if self.channel is None else self.channel.first_host
+
+    def wait_longer(self, factor: int) -> None:
+        """Multiply the time-out, for the rest of the call."""
+        if self.channel is not None:
+            self.channel.timeout *= factor
 
     def rest(self) -> None:
         """Let the network be down until the ranks next meet. Every rank must call this."""
@@ -159,6 +179,12 @@ def seconds_in(timeout: object) -> float | None:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
     return float(seconds) if is_number and float(seconds) > 0 else None  # type: ignore[arg-type]
+
+
+def as_seconds(timeout: object) -> float:
+    if (seconds := seconds_in(timeout)) is None:
+        raise bad_timeout(timeout)
+    return seconds
 
 
 def bad_timeout(timeout: object) -> LayoutError:

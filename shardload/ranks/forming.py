@@ -13,7 +13,6 @@ from functools import partial
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from shardload import devices
 from shardload.errors import RankError, warn
 from shardload.ranks.admission import OBSTACLE, Doorkeeper
 from shardload.ranks.background import Background
@@ -27,11 +26,6 @@ Connect = Callable[[Store, Admission], dist.ProcessGroup]
 """It is called again, with another store and name, if a rank is restarted meanwhile."""
 _POLL_SECONDS, _POLL_SECONDS_PER_RANK, _LONGEST_POLL_SECONDS = 0.01, 2e-4, 0.5
 _KNOCK_SECONDS, _WITHDRAW_SECONDS = 0.1, 0.5
-
-
-def own_nccl_version() -> str:
-    """Return "" if this process cannot use NCCL."""
-    return devices.nccl_version() if devices.has_cuda() and dist.is_nccl_available() else ""
 
 
 def form_group(

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
+from shardload import devices
 from shardload.errors import LayoutError, listing
 from shardload.ranks.addresses import INTERFACE_VARIABLE, LOOPBACK, choose_address, named_interfaces
 from shardload.ranks.open_files import make_room_for_sockets
@@ -21,6 +22,11 @@ BACKENDS = {
     GLOO_AND_NCCL: {"cpu": "gloo", "cuda": "nccl"},
 }
 LONGEST_SECONDS = 1e6
+
+
+def own_nccl_version() -> str:
+    """Return "" if this process cannot use NCCL."""
+    return devices.nccl_version() if devices.has_cuda() and dist.is_nccl_available() else ""
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:

@@ -11,9 +11,9 @@ from torch._C._distributed_c10d import Store
 from shardload.allow import Allow, allowing, refuse
 from shardload.errors import LayoutError, as_count, listing
 from shardload.ranks.addresses import LOOPBACK
-from shardload.ranks.communicator import Timeout, bad_timeout, seconds_in
-from shardload.ranks.forming import form_group, own_nccl_version
-from shardload.ranks.groups import BACKENDS, LONGEST_SECONDS, private_group, register
+from shardload.ranks.communicator import Timeout, as_seconds
+from shardload.ranks.forming import form_group
+from shardload.ranks.groups import BACKENDS, LONGEST_SECONDS, own_nccl_version, private_group, register
 from shardload.ranks.mailbox import KEY_VARIABLE, Admission, Candidate
 from shardload.ranks.stores import ALL_INTERFACES, StoreAddress
 
@@ -41,9 +41,7 @@ def join_group(
         allow: The names of refusals to lift. Each such refusal gives its own.
     """
     rank, size = as_count("`rank`", rank, least=0), as_count("`world_size`", world_size)
-    (host, port), seconds = _host_and_port(address), seconds_in(timeout)
-    if seconds is None:
-        raise bad_timeout(timeout)
+    (host, port), seconds = _host_and_port(address), as_seconds(timeout)
     if rank >= size:
         raise LayoutError(f"`rank` is {rank}, but a group of {size} has the ranks 0 to {size - 1}.")
     nccl_version = own_nccl_version()

@@ -12,8 +12,8 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from shardload.errors import LayoutError, RankError
 from shardload.ranks import addresses
 from shardload.ranks.background import Background
-from shardload.ranks.forming import form_group, own_nccl_version
-from shardload.ranks.groups import first_line, private_group
+from shardload.ranks.forming import form_group
+from shardload.ranks.groups import first_line, own_nccl_version, private_group
 from shardload.ranks.mailbox import Admission, Candidate
 from shardload.ranks.process import default_group, default_rank
 from shardload.ranks.stores import ALL_INTERFACES, StoreAddress

@@ -5,13 +5,17 @@ import socket
 from dataclasses import dataclass
 from datetime import timedelta
 
+import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
-from shardload.ranks.groups import first_line
+from shardload.errors import RankError
+from shardload.ranks.addresses import LOOPBACK
+from shardload.ranks.groups import LONGEST_SECONDS, first_line
 from shardload.ranks.rendezvous import listener_at
 from shardload.ranks.wire import GRACE_SECONDS
 
 ALL_INTERFACES = ""
+_CONNECT_SECONDS = 30.0
 _hosted: set[tuple[str, int]] = set()
 """Where this process has listened. An earlier group's store may still be there, and then serves the next too."""
 _ON_THAT_HOST = "Rank 0 must run on that host. If the address only forwards to it, give rank 0 the host 0.0.0.0."
@@ -76,6 +80,31 @@ class StoreAddress:
             raise
         _hosted.add((address, self.port))
         return listener.detach()
+
+
+class HostedStore:
+    """A store at a free port. Closing it ends the wait of every rank that has yet to meet the others there."""
+
+    def __init__(self, listens_at: str) -> None:
+        listener = listener_at(listens_at, 0, socket.SOMAXCONN)
+        self.port: int = listener.getsockname()[1]
+        limit = timedelta(seconds=_CONNECT_SECONDS)
+        self._store: TCPStore | None = TCPStore(
+            listens_at or LOOPBACK, self.port, None, True, limit, False, master_listen_fd=listener.detach()
+        )
+
+    def close(self) -> None:
+        self._store = None
+
+
+def group_in(address: StoreAddress, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
+    """Return a group for shardload's own calls, which need only its store. With no backend, it waits for nobody."""
+    try:
+        store = address.open(_CONNECT_SECONDS)
+    except (RuntimeError, OSError) as error:
+        raise RankError(f"Rank {rank} cannot reach the store at {address}: {first_line(error)}.") from error
+    store.set_timeout(timedelta(seconds=min(seconds, LONGEST_SECONDS)))
+    return dist.ProcessGroup(store, rank, size)
 
 
 def is_port_taken(error: Exception) -> bool:

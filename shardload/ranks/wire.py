@@ -86,7 +86,12 @@ async def receive(reader: asyncio.StreamReader) -> ControlMessage | None:
 
 
 def keep_alive(writer: asyncio.StreamWriter, at_rest: bool = False) -> None:
-    connection, options = writer.get_extra_info("socket"), _KEEPALIVE_AT_REST if at_rest else _KEEPALIVE
+    watch_peer(writer.get_extra_info("socket"), at_rest)
+
+
+def watch_peer(connection: socket.socket, at_rest: bool = False) -> None:
+    """Have the kernel end the connection if the host at its other end has gone."""
+    options = _KEEPALIVE_AT_REST if at_rest else _KEEPALIVE
     with suppress(OSError):  # the connection has ended, as its reader will find
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name in options.keys() & vars(socket).keys():

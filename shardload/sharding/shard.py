@@ -50,6 +50,11 @@ class Report:
     """From a `WeightSync`: to other ranks, with what this rank passed on."""
     bytes_received: int = 0
 
+    version: int | None = None
+    """From `Servers`: the weight version that the servers now report."""
+    failed: Mapping[str, str] = field(default_factory=dict)
+    """From `Servers`: the reason for each server that lacks the update, by its URL."""
+
 
 @dataclass(frozen=True)
 class Unpickled(Generic[Referent]):

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import nn
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.open import Source, open_among
-from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among
+from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among, tensors_of
 from shardload.errors import CheckpointError, LayoutError
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import local_tensor, with_local_tensor
@@ -45,11 +45,7 @@ def borrowed(source: Checkpoint) -> tuple[Checkpoint, Loan]:
     """Return a checkpoint that reads the same values through a loan, and so keeps no tensor's memory alive."""
     if not isinstance(source, LiveCheckpoint):
         return source, Loan("source", dict)
-    empty = LiveCheckpoint(source.config, {}, {}, state={}, ranks=source.ranks, computed={}, places=None)
-    if isinstance(source.state, nn.Module):
-        loan = Loan("source", partial(_tensors_in, empty, source.state))
-    else:
-        loan = Loan("source", StateOwners("source", source.state, partial(_tensors_in, empty), may_go=True).current)
+    loan = Loan("source", follow(source))
     aliases = {}
     for name, tensor in source.current().items():
         aliases[name] = with_local_tensor(tensor, loan.alias_of(local_tensor(tensor)))
@@ -72,11 +68,11 @@ def borrowed(source: Checkpoint) -> tuple[Checkpoint, Loan]:
     return held, loan
 
 
-def _tensors_in(empty: LiveCheckpoint, state: Any) -> Mapping[str, Any]:
-    """Return a state's tensors, under the names that a checkpoint of it has."""
-    checkpoint = copy.copy(empty)
-    checkpoint.state = state
-    return checkpoint.current()
+def follow(source: LiveCheckpoint) -> Callable[[], Mapping[str, Any]]:
+    """Return a function that gives the source's tensors as they are then, even if their model has moved."""
+    if isinstance(source.state, nn.Module):
+        return partial(tensors_of, source.state)
+    return StateOwners("source", source.state, tensors_of, may_go=True).current
 
 
 def _in_place_of(file: File, local: File) -> File:

@@ -1,10 +1,9 @@
-"""What the plugin changes in vLLM: two log filters and three methods. They act only for those who use shardload."""
+"""What the plugin changes in vLLM: two log filters and some methods. They act only for those who use shardload."""
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cache, partial, wraps
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
 from pkgutil import resolve_name
 from typing import Any
 
@@ -20,11 +19,11 @@ from shardload.engines.vllm.hooks import (
     NEEDED,
     PARSER_ERROR,
     STARTUP_LOGGER,
-    WORKER_ATTRIBUTES,
-    check_attributes,
+    STEP,
+    UPDATE_WEIGHTS,
     refuse_absent,
 )
-from shardload.errors import LayoutError, ShardloadError
+from shardload.errors import LayoutError
 
 _EXTRA = "model_loader_extra_config"
 _EXTRA_FLAG = "--model-loader-extra-config"
@@ -37,7 +36,6 @@ _TRANSFER_CALLS = (
     "finish_weight_update",
     "reload_weights",
 )
-_RESETS = "shardload_resets_prefix_cache"
 
 
 @cache
@@ -45,19 +43,23 @@ def adapt_vllm() -> list[str]:
     """Return the methods that this release of vLLM lacks. That must not stop those who do not use shardload."""
     logging.getLogger(STARTUP_LOGGER).addFilter(_mask_startup_line)
     logging.getLogger(FRONTEND_LOGGER).addFilter(_mask_frontend_line)
+    return _wrap_all(_WRAPPERS)
+
+
+def check_adapted() -> None:
+    """Raise if vLLM lacks a method that is replaced, or a private one that is called."""
+    refuse_absent([*adapt_vllm(), *(name for name in NEEDED if not exists(name))])
+
+
+def _wrap_all(wrappers: Mapping[str, Callable[..., Any]]) -> list[str]:
     absent = []
-    for target, wrapper in _WRAPPERS.items():
+    for target, wrapper in wrappers.items():
         owner, _, name = target.rpartition(".")
         try:
             _wrap(resolve_name(owner), name, wrapper)
         except (ImportError, AttributeError):
             absent.append(target)
     return absent
-
-
-def check_adapted() -> None:
-    """Raise if vLLM lacks a method that is replaced, or a private one that is called."""
-    refuse_absent([*adapt_vllm(), *(name for name in NEEDED if not exists(name))])
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -117,60 +119,33 @@ def _create_config(original: Callable[..., Any], arguments: Any, *args: Any, **o
         setattr(draft, _EXTRA, concealed(getattr(draft, _EXTRA)))
     if hasattr(config.model_config.hf_config, FORM):
         setattr(config.model_config.hf_config, KV_CACHE, arguments.kv_cache_dtype)
+    if _takes_syncs(config):
+        _adapt_frontends()
     return config
+
+
+@cache
+def _adapt_frontends() -> None:
+    from shardload.engines.vllm.frontend import step_unless_torn, update_while_paused
+
+    refuse_absent(_wrap_all({UPDATE_WEIGHTS: update_while_paused, STEP: step_unless_torn}))
 
 
 def _call_workers(
     original: Callable[..., Any], core: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
 ) -> Any:
-    """Every way to update weights passes here, in the process that has the prefix cache."""
-    if getattr(core.vllm_config.weight_transfer_config, "backend", None) != NAME or method not in _TRANSFER_CALLS:
-        return original(core, method, timeout, args, kwargs)
-    replies = original(core, _attempt, timeout, (method, *args), kwargs)
-    if errors := [error for reply in replies for error in reply]:
-        raise errors[0]
-    if method == "init_weight_transfer_engine":
-        info = args[0] if args else kwargs["init_info"]
-        setattr(core, _RESETS, info.get("reset_prefix_cache", True))
-    elif method == "finish_weight_update" and getattr(core, _RESETS, True):
-        is_reset = core.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
-        core.reset_encoder_cache()
-        if not is_reset:
-            raise LayoutError(
-                "The weights are updated, but vLLM's KV connector could not drop what the old ones computed. Clear "
-                "its store before the next request."
-            )
-    return [None] * len(replies)
+    """Every way to update weights passes here."""
+    if method in _TRANSFER_CALLS and _takes_syncs(core.vllm_config):
+        from shardload.engines.vllm.core import call_workers
+
+        return call_workers(original, core, method, timeout, args, kwargs)
+    if method == "update_weights" and "invitation" in (kwargs or {}).get("update_info", ()):
+        raise LayoutError(f"""Start vLLM with --weight-transfer-config '{{"backend": "{NAME}"}}'.""")
+    return original(core, method, timeout, args, kwargs)
 
 
-def _attempt(worker: Any, method: str, *args: Any, **options: Any) -> list[Exception]:
-    """Return any error in a list. After a bare one, vLLM takes the other workers' replies for its next call's."""
-    try:
-        check_attributes(worker, WORKER_ATTRIBUTES)
-    except LayoutError as error:
-        return [error]
-    transfer = worker.weight_transfer_engine
-    transfer.guard = partial(_as_update, worker)
-    try:
-        getattr(worker, method)(*args, **options)
-    except (ShardloadError, RuntimeError, ValueError) as error:
-        if transfer.is_whole and not worker._weight_update_active:
-            worker._incomplete_weight_updates.discard(False)  # or the server would report that it is not ready
-        return [error]
-    if method == "reload_weights":
-        transfer.note_reload()
-    return []
-
-
-@contextmanager
-def _as_update(worker: Any) -> Iterator[None]:
-    """The worker lends its KV cache for the block, and is not ready again until its weights are whole."""
-    worker.start_weight_update()
-    try:
-        yield
-    finally:
-        with suppress(LayoutError):  # they are not whole
-            worker.finish_weight_update()
+def _takes_syncs(config: Any) -> bool:
+    return getattr(config.weight_transfer_config, "backend", None) == NAME
 
 
 _WRAPPERS: dict[str, Callable[..., Any]] = {

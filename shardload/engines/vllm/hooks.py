@@ -14,10 +14,17 @@ FORM = "shardload_form"
 KV_CACHE = "shardload_kv_cache_dtype"
 """Another such attribute: the dtype that the user gave, and not one that vLLM took from the checkpoint."""
 
+TORN = (
+    "The weights are not whole, since an update has failed halfway. This engine answers again after one that succeeds."
+)
+
 # The methods that are replaced. vLLM has no hook for any of them.
 PARSER_ERROR = "vllm.utils.argparse_utils.FlexibleArgumentParser.error"
 CREATE_CONFIG = "vllm.engine.arg_utils.EngineArgs.create_engine_config"
 CALL_WORKERS = "vllm.v1.engine.core.EngineCore.collective_rpc"
+# These are replaced only in a process that uses the weight transfer backend.
+UPDATE_WEIGHTS = "vllm.v1.engine.async_llm.AsyncLLM.update_weights"
+STEP = "vllm.v1.engine.llm_engine.LLMEngine.step"
 
 # The loggers that print vLLM's arguments, and get a filter.
 STARTUP_LOGGER = "vllm.entrypoints.common.startup"
@@ -37,6 +44,7 @@ NEEDED = (
 
 # Private attributes of single objects. They exist only at run time, so `check_attributes` is called before their use.
 WORKER_ATTRIBUTES = ("_weight_update_active", "_incomplete_weight_updates")
+CORE_ATTRIBUTES = ("step_fn", "execute_dummy_batch")
 MODEL_ATTRIBUTES = ("_ckpt_modules",)
 
 

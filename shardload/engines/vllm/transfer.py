@@ -25,6 +25,7 @@ from shardload.errors import LayoutError, as_flag, listing
 from shardload.models.accounting import Claims
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.joining import join_group
+from shardload.serving.receiver import UpdateReceiver
 from shardload.sync.destinations import SyncDestination
 from shardload.sync.sync import WeightSync
 
@@ -54,12 +55,19 @@ class InitInfo(WeightTransferInitInfo):  # type: ignore[misc]
     key: str | None = dataclasses.field(default=None, repr=False)
     allow: Allow = ()
     reset_prefix_cache: bool = True
-    """The engine core reads it, in `adapting.py`."""
+    """The engine core reads it, in `core.py`."""
 
 
 @dataclasses.dataclass
 class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
-    """The schedule is fixed, so an update needs nothing."""
+    """After `init_weight_transfer_engine`, the schedule is fixed and an update needs nothing."""
+
+    invitation: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    """From `Servers` or the trainer engine, which need no other call to connect."""
+    version: str | None = None
+    """The engine core reads it, in `core.py`."""
+    engines: int = 1
+    """How many data-parallel engines get this call. The frontend sets it."""
 
 
 class _Refusal(SyncDestination):
@@ -81,7 +89,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: torch.nn.Module) -> None:
         super().__init__(config, vllm_config, device, model)
         self.guard: Callable[[], AbstractContextManager[None]] = nullcontext
-        """It makes a block one of the worker's updates. `adapting.py` sets it once the worker serves."""
+        """It makes a block one of the worker's updates. `core.py` sets it once the worker serves."""
         self._condition = Condition(model, vllm_config.load_config)
         self._reload = DirectReload(model, vllm_config, device, self._condition)
         self._destination: EngineModel | None = None
@@ -91,6 +99,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         """The checkpoint for which the destination was made. A reload from disk may replace it."""
         self._sync: WeightSync | None = None
         self._group: Any = None
+        self._receiver = UpdateReceiver()
         try:
             self._record()
         except Exception as error:
@@ -111,9 +120,11 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, info: InitInfo) -> None:
         as_flag("reset_prefix_cache", info.reset_prefix_cache)
         self.shutdown()
-        destination = self._destination_or_refusal()
-        parallel = self.parallel_config
-        rank = info.rank_offset + parallel.data_parallel_index * parallel.world_size + parallel.rank
+        try:
+            destination: SyncDestination = self._current_destination()
+        except Exception as error:
+            destination = _Refusal(error)
+        rank = info.rank_offset + self._worker
         with allowing(info.allow):
             self._group = join_group(
                 info.address, rank, info.world_size, key=info.key, backend=info.backend, timeout=info.timeout
@@ -130,6 +141,15 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         devices.synchronize(self.device)  # vLLM's own method would raise on a CPU
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
+        if update_info.invitation is None:
+            self._run_own_sync()
+            return
+        self._condition.check_awake("to update them")
+        self._leave_group()
+        workers = update_info.engines * self.parallel_config.world_size
+        self._receiver.take(update_info.invitation, self._current_destination(), self._worker, workers)
+
+    def _run_own_sync(self) -> None:
         if self._sync is None or self._destination is None:
             raise LayoutError("Call init_weight_transfer_engine first, while the trainer builds its WeightSync.")
         self._condition.check_awake("to update them")
@@ -151,6 +171,15 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
             )
 
     def shutdown(self) -> None:
+        self._receiver.disconnect()
+        self._leave_group()
+
+    @property
+    def _worker(self) -> int:
+        parallel = self.parallel_config
+        return int(parallel.data_parallel_index * parallel.world_size + parallel.rank)
+
+    def _leave_group(self) -> None:
         group, self._group, self._sync = self._group, None, None
         if group in dist.distributed_c10d._world.pg_map:  # destroying the default group destroys all
             dist.destroy_process_group(group)
@@ -158,14 +187,11 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
     def _current_origin(self) -> tuple[str, str | None, list[str]]:
         return self.vllm_config.model_config.model, self.vllm_config.model_config.revision, self._stamps
 
-    def _destination_or_refusal(self) -> SyncDestination:
+    def _current_destination(self) -> EngineModel:
         """Only a reload from another checkpoint, or a loader that has failed, calls for a new recording."""
         if self._destination and self._destination.can_replay and self._origin == self._current_origin():
             return self._destination
-        try:
-            return self._record()
-        except Exception as error:
-            return _Refusal(error)
+        return self._record()
 
     def _check_settings(self) -> None:
         check_experts_stay(self.parallel_config)
