@@ -94,7 +94,7 @@ def test_whatever_is_imported_at_the_top_of_a_module_is_required():
             names |= {alias.name for alias in node.names} if isinstance(node, ast.Import) else set()
             names |= {node.module} if isinstance(node, ast.ImportFrom) else set()
         engine = {path.parent.name} if path.parents[1].name == "engines" else set()  # only it imports its plugin
-        imported |= {module.partition(".")[0] for module in names} - engine
+        imported |= {module.partition(".")[0] for module in names} - engine - {path.stem}  # as trl.py does TRL
     libraries = imported - sys.stdlib_module_names - {"shardload", "triton"}
     assert set(map(canonicalize_name, libraries)) <= REQUIRED.keys()
 

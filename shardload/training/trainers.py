@@ -134,6 +134,11 @@ def watch_trainers() -> None:
     Accelerator.prepare_model = _wrap_prepare_model(Accelerator.prepare_model)
 
 
+def read_checkpoints_with_shardload(trainer: Any) -> None:
+    require_names("transformers", Trainer, _LOADING_METHODS)
+    override(trainer, _LoadingTrainer)
+
+
 def _wrap_init(original: Method) -> Method:
     @wraps(original)
     def __init__(trainer: Any, model: Any = None, *args: Any, **options: Any) -> None:
@@ -150,8 +155,7 @@ def _wrap_init(original: Method) -> Method:
         if isinstance(trainer, _ShardedTrainer):
             trainer.is_distributed_loading_by_transformers = True
         if _is_loaded(trainer.model):
-            require_names("transformers", Trainer, _LOADING_METHODS)
-            override(trainer, _LoadingTrainer)
+            read_checkpoints_with_shardload(trainer)
             adapt_trl_trainer(trainer)
 
     return __init__

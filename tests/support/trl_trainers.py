@@ -26,7 +26,8 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="<end>", extra_special_tokens=[])
 
 
-def trainer_of(kind, model, folder, rows, given=None, **settings):
+def trainer_of(kind, model, folder, rows, given=None, trainers=None, **settings):
+    """`trainers` is the module that has the trainer's class. By default it is TRL."""
     import trl
     from datasets import Dataset
 
@@ -36,4 +37,4 @@ def trainer_of(kind, model, folder, rows, given=None, **settings):
     usual |= {"per_device_train_batch_size": rows, "router_aux_loss_coef": 0.0}
     arguments = getattr(trl, f"{kind}Config")(str(folder), **quiet | usual | settings)
     options = {"train_dataset": Dataset.from_list(ROWS[kind]), "processing_class": tokenizer()}
-    return getattr(trl, f"{kind}Trainer")(model=model, args=arguments, **options | (given or {}))
+    return getattr(trainers or trl, f"{kind}Trainer")(model=model, args=arguments, **options | (given or {}))

@@ -3,6 +3,7 @@
 import pkgutil
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import FunctionType
 from unittest import mock
@@ -106,7 +107,7 @@ def replaced_in_libraries():
 def import_every_module():
     """Only a module that needs a library which is not installed here, such as an engine, is left out."""
     for module in pkgutil.walk_packages([str(PACKAGE)], "shardload."):
-        if module.name == "shardload.__main__":
+        if module.name == "shardload.__main__" or (module.name == "shardload.trl" and not find_spec("trl")):
             continue
         try:
             import_module(module.name)

@@ -21,6 +21,7 @@ for release in distributions(name="vllm", path=[sys.argv[1], *sys.path]):
         if "extra ==" not in line and not re.match(gpu, line, re.I):
             print(line)
 PY
-  pip_install --requirement "$venv/requirements.txt" 'shardload[test]' --editable tests/engines/vllm/cpu_shim
+  pip_install --requirement "$venv/requirements.txt" 'shardload[test]' trl==1.21.0 datasets \
+    --editable tests/engines/vllm/cpu_shim
 }
 environment vllm tests/engines/vllm/setup.sh

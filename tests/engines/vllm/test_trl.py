@@ -1,0 +1,151 @@
+"""TRL's trainers from `shardload.trl`, against vLLM's real server."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import pairwise
+
+from tests.engines.vllm.rig import LIMIT_SECONDS  # isort: skip (it sets vLLM's environment)
+import pytest
+from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests
+
+from shardload import export_checkpoint
+from tests.engines.vllm import trl_runs
+from tests.engines.vllm.ranks import loaded, on_vllm_ranks
+from tests.engines.vllm.serving import BACKEND, Server
+from tests.engines.vllm.updating import SIZES
+from tests.support.families import retrained
+from tests.support.making import ROOT
+from tests.support.models import tiny_model
+from tests.support.ranks import on_ranks
+from tests.support.running import ENVIRONMENT
+from tests.support.servers import free_ports
+from tests.support.trl_trainers import tokenizer
+from tests.support.tuning import by_transformers
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def write_models(root, form, **changes):
+    """Write the trainer's model to root/start, and the server's to root/served."""
+    model = tiny_model("qwen3_moe", **SIZES | {"vocab_size": 66, "moe_intermediate_size": 128}, **changes)
+    model.bfloat16().save_pretrained(root / "start")
+    tokenizer().save_pretrained(root / "start")
+    export_checkpoint(root / "start", root / "served", form)
+
+
+def server_of(root, form, *flags):
+    write_models(root, form)
+    return Server(root / "served", root / "log", *BACKEND, "--logprobs-mode", "processed_logprobs", *flags)
+
+
+def checksums_by_vllms_loader(config, exports):
+    found = []
+    for export in exports:
+        config.model_config.model = str(export)
+        found.append(compute_tensor_digests(loaded(config)))
+    return found
+
+
+def differing(first, second):
+    """A fused layer's `weight_shape` is that of whichever part is read last, which depends on the files' order."""
+    names = [name for name in first | second if not name.endswith("qkv_proj.weight_shape")]
+    return [name for name in names if first.get(name) != second.get(name)]
+
+
+def assert_each_generation_is_the_trainers(root, runs):
+    exports = [generation["export"] for generations in runs.values() for generation in generations]
+    (checksums,), _ = on_vllm_ranks(checksums_by_vllms_loader, root / "served", exports)
+    expected = dict(zip(exports, checksums, strict=True))
+    for name, generations in runs.items():
+        served = [generation["checksums"] for generation in generations]
+        assert len(served) >= 2, name
+        for generation in generations:
+            assert differing(generation["checksums"], expected[generation["export"]]) == [], generation["export"]
+        assert all(before != after for before, after in pairwise(served)), name
+
+
+def test_an_int4_server_generates_from_the_trainers_weights_whatever_one_process_does(tmp_path):
+    with server_of(tmp_path, "w4a16") as server:
+        untrained = trl_runs.checksums_at(server.url)
+        (runs,) = on_ranks(1, trl_runs.on_one_rank, tmp_path, server.url)
+    assert_each_generation_is_the_trainers(tmp_path, runs)
+    for name in ("full", "RLOO with LoRA", "LoRA on packed experts"):
+        assert runs[name][0]["checksums"] == untrained, name
+    assert runs["evaluated, then resumed"][1]["checksums"] == runs["full"][1]["checksums"]
+    changed = differing(runs["full"][-1]["checksums"], untrained)
+    assert any("experts" in name for name in changed)
+    assert any("qkv_proj.weight_packed" in name for name in changed)
+
+
+def test_a_correction_that_leaves_nothing_to_learn_from_is_warned_of(tmp_path):
+    with server_of(tmp_path, "w4a16") as server:
+        (warnings,) = on_ranks(1, trl_runs.long_completions, tmp_path, server.url)
+    assert 'Set vllm_importance_sampling_mode="token_truncate"' in warnings["sequence_mask"]
+    assert "importance sampling" not in warnings["token_truncate"]
+
+
+def test_top_k_is_corrected_for_although_the_trainer_has_no_vllm(tmp_path):
+    with server_of(tmp_path, "w4a16", "--return-sampling-mask", "--enable-scale-out") as server:
+        (logged,) = on_ranks(1, trl_runs.with_top_k, tmp_path, server.url)
+    assert 0 < logged["sampling/sampling_logp_difference/mean"] < 0.3  # over the whole vocabulary it would be above 2
+
+
+def test_an_int4_server_follows_ddp_tp_ep_and_fsdp2(tmp_path):
+    with server_of(tmp_path, "w4a16") as server:
+        first, second = on_ranks(2, trl_runs.on_two_ranks, tmp_path, server.url)
+    assert_each_generation_is_the_trainers(tmp_path, first)
+    for name in first:
+        for ours, theirs in zip(first[name], second[name], strict=True):
+            assert (ours["completions"] == theirs["completions"]) == name.endswith("TP"), name
+
+
+def test_an_fp8_server_generates_from_the_trainers_weights_although_it_restarts(tmp_path):
+    cue, restarts = tmp_path / "restart", 0
+    with server_of(tmp_path, "fp8_block") as server, ThreadPoolExecutor(1) as pool:
+        training = pool.submit(on_ranks, 1, trl_runs.with_restarts, tmp_path, server.url)
+        while not training.done():
+            if cue.exists():
+                server.kill()
+                cue.unlink()
+                server.start()
+                restarts += 1
+            time.sleep(0.05)
+    (runs,) = training.result()
+    assert (restarts, len(runs["restarts"])) == (2, 3)
+    assert_each_generation_is_the_trainers(tmp_path, runs)
+
+
+def test_the_manuals_two_commands_and_its_changed_line(tmp_path):
+    section = (ROOT / "docs/rl.md").read_text().partition("## With TRL")[2]
+    line, commands = re.findall(r"```\w+\n# Needs .*?\n(.*?)```", section, re.DOTALL)[:2]
+    script = (ROOT / "examples/grpo.py").read_text().rpartition('"""\n\nimport')[2]
+    assert [own for own in script.splitlines() if "shardload" in own] == [line.partition("  #")[0]]
+
+    write_models(tmp_path, "fp8_block", tie_word_embeddings=True)
+    model = retrained(by_transformers(tmp_path / "start"), 1)  # so that its first update shows
+    model.save_pretrained(tmp_path / "start")
+    export_checkpoint(model, tmp_path / "expected", tmp_path / "served")
+    (port,), log = free_ports(1), tmp_path / "log"
+    places = {"Qwen/Qwen3-0.6B-FP8": "served", "Qwen/Qwen3-0.6B": "start", "8000": port, "examples": ROOT / "examples"}
+    for name, place in places.items():
+        assert name in commands
+        commands = commands.replace(name, str(place))
+    environment = os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "PYTHONPATH": str(ROOT)}
+    with log.open("w") as output:
+        options = {"cwd": tmp_path, "env": environment, "stdout": output, "stderr": output, "start_new_session": True}
+        shell = subprocess.Popen(["bash", "-c", f"{commands.strip()} --steps 1"], **options)
+    try:
+        assert shell.wait(LIMIT_SECONDS) == 0, log.read_text()
+        served = trl_runs.checksums_at(f"http://127.0.0.1:{port}")
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)  # the group is the shell's own, with the server
+    exports = [tmp_path / "served", tmp_path / "expected"]
+    ((before, after),), _ = on_vllm_ranks(checksums_by_vllms_loader, exports[0], exports, max_model_len=None)
+    assert served == after != before
+    assert (tmp_path / "build/grpo/checkpoint-1/model.safetensors").exists()
