@@ -69,10 +69,10 @@ def served(folder: Path) -> Iterator[str]:
         server.wait()
 
 
-def trained(model: str | Path, url: str, steps: int, seed: int) -> list[Step]:
+def trained(model: str | Path, url: str, steps: int, seed: int, *flags: str) -> list[Step]:
     """Run the example, and return what TRL logged at each step."""
     with tempfile.TemporaryDirectory() as output:
-        flags = ["--server", url, "--steps", str(steps), "--seed", str(seed), "--output", output]
+        flags += ("--server", url, "--steps", str(steps), "--seed", str(seed), "--output", output)
         subprocess.run([sys.executable, EXAMPLE, model, *flags], env=os.environ | QUIET, stdout=sys.stderr, check=True)
         state = json.loads(Path(output, f"checkpoint-{steps}", "trainer_state.json").read_text())
     return [entry for entry in state["log_history"] if "reward" in entry]
@@ -96,10 +96,15 @@ def main() -> None:
         shardload.export_checkpoint(MODEL, int4, "w4a16", group_size=32)
         shardload.export_checkpoint(MODEL, bf16, "bf16")
         write_spread(spread)
-        contenders = {"int4": (MODEL, int4), "bf16, spread": (spread, bf16), "bf16": (MODEL, bf16)}
-        for name, (model, checkpoint) in contenders.items():
+        contenders = {
+            "int4": (MODEL, int4),
+            "int4, untrained": (MODEL, int4, "--lr=0"),  # some steps have easier prompts than others
+            "bf16, spread": (spread, bf16),
+            "bf16": (MODEL, bf16),
+        }
+        for name, (model, checkpoint, *flags) in contenders.items():
             with served(checkpoint) as url:
-                runs[name] = [trained(model, url, args.steps, seed) for seed in range(args.seeds)]
+                runs[name] = [trained(model, url, args.steps, seed, *flags) for seed in range(args.seeds)]
 
     all_steps = range(args.steps)
     spans = [all_steps[start : start + STEPS_IN_A_ROW] for start in all_steps[::STEPS_IN_A_ROW]]

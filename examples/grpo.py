@@ -9,7 +9,6 @@ Only the trainer's import differs from a script for TRL alone.
 """
 
 import argparse
-import re
 
 import torch
 from datasets import Dataset
@@ -21,18 +20,18 @@ parser = argparse.ArgumentParser()
 parser.add_argument("model")
 parser.add_argument("--server", default="http://127.0.0.1:8000")
 parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--lr", type=float, default=5e-6)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--output", default="build/grpo")
 args = parser.parse_args()
 
 
 def is_right(completions, total, **_):
-    """A completion must begin with the sum, and with no further digit."""
-    numbers = [re.match(r"\s*(\d*)", completion)[1] for completion in completions]
-    return [float(number == str(expected)) for number, expected in zip(numbers, total, strict=True)]
+    """A completion must give the sum, and end the sentence there."""
+    return [float(completion.startswith(f"{right}.")) for completion, right in zip(completions, total, strict=True)]
 
 
-sums = Dataset.from_list([{"prompt": f"So {a}+{b}=", "total": a + b} for a in range(10) for b in range(10)])
+sums = Dataset.from_list([{"prompt": f"So {a} plus {b} is ", "total": a + b} for a in range(10) for b in range(10)])
 has_gpu = torch.cuda.is_available()
 config = GRPOConfig(
     args.output,
@@ -40,7 +39,7 @@ config = GRPOConfig(
     vllm_mode="server",
     vllm_server_base_url=args.server,
     max_steps=args.steps,
-    learning_rate=1e-6,
+    learning_rate=args.lr,
     per_device_train_batch_size=32,
     num_generations=4,
     max_completion_length=3,
