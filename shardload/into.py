@@ -57,7 +57,7 @@ def load_into(
                 call.outcome = outcome_of(report)
                 return report
             # Only this path needs the sync, which takes a while to import.
-            from shardload.sync.destinations import destination_for
+            from shardload.sync.destination_kinds import destination_for
             from shardload.sync.sync import WeightSync
 
             if comm.size > 1:

@@ -18,6 +18,7 @@ from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.state_dicts import by_name_and_rank, config_as_dict, tensors_in
 from shardload.checkpoint.weight import Weight
 from shardload.checkpoint.weight_table import WeightTable
+from shardload.core.torn import check_whole
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
@@ -112,6 +113,7 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
     model_name = str(getattr(config, "name_or_path", None) or "")
     config = _shared_config(comm, config)
     tensors = tensors_of(state)
+    check_whole(tensors)
     files = {name: _file_of(name, tensor) for name, tensor in tensors.items()}
     own = {name: _describe(tensor, files[name].visible) for name, tensor in tensors.items()}
     computed = _computed_weights(state, tensors)

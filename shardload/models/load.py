@@ -14,6 +14,7 @@ from shardload.checkpoint.open import Source, open_among
 from shardload.core.calls import phase, waiting
 from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
+from shardload.core.torn import whole_or_torn
 from shardload.errors import LayoutError, with_note
 from shardload.models.accounting import account
 from shardload.models.filling import Filling
@@ -57,13 +58,15 @@ def fill_among(
             work = Targets(destination, checkpoint)
         accounts = account(checkpoint, work.claims, comm, strict)
     with phase("allocating"):
-        runner = loader.compile(work.prepare(device))
+        copies = work.prepare(device)
+        runner = loader.compile(copies)
     try:
-        loader.run(runner)
-        with phase("converting"):
-            bytes_read = runner.program.bytes_read + work.finish()
-        with waiting(comm):
-            comm.gather(None, None)  # so that a late failure elsewhere also says what became of this rank's part
+        with whole_or_torn(lambda: (tensor for copy in copies for tensor in copy.tensors), destination):
+            loader.run(runner)
+            with phase("converting"):
+                bytes_read = runner.program.bytes_read + work.finish()
+            with waiting(comm):
+                comm.gather(None, None)  # so that a late failure elsewhere also says what became of this rank's part
     except BaseException as error:
         with_note(error, _PARTLY_WRITTEN)
         raise

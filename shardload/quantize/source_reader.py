@@ -120,6 +120,11 @@ class SourceReader:
     def is_in_memory(self, weight: Weight) -> bool:
         return weight.name in self._regions
 
+    def adapter_tensors(self) -> Iterator[torch.Tensor]:
+        for computed in self._computed.values():
+            for factors in computed.factors:
+                yield from (factors.left, factors.right)
+
     def check_finite(self, weight: Weight) -> None:
         """Check all that this rank holds of a weight."""
         for tensor in self._checked_tensors(weight):

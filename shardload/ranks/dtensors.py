@@ -42,6 +42,15 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     return local.detach()
 
 
+def local_of(tensor: Any) -> torch.Tensor | None:
+    """Return the very tensor that has this rank's values, if there is one."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter):
+        tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+        if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
+            return None
+    return tensor if torch._C._has_storage(tensor) else None
+
+
 def with_local_tensor(tensor: Any, local: torch.Tensor) -> torch.Tensor:
     """Return a tensor with the placements of `tensor`, whose part on this rank is `local`."""
     if not is_dtensor(tensor):

@@ -13,6 +13,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
 from shardload.core.loader import run_copies
 from shardload.core.memory import allocate
+from shardload.core.torn import check_whole
 from shardload.errors import LayoutError, listing
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
@@ -146,6 +147,7 @@ class Shard:
             raise LayoutError(
                 f"This shard has no weight {name}. Pass a name from its `regions`: {listing(self.regions, 3)}."
             )
+        check_whole(self.tensors)
         if not plan._options.packed:
             return self.tensors[name]
         dense, dtype = plan._dense(name)

@@ -12,6 +12,7 @@ import msgspec
 import torch
 
 from shardload.core.calls import logged, phase
+from shardload.core.torn import check_whole
 from shardload.errors import LayoutError, listing
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import claimed_folders
@@ -125,6 +126,7 @@ def _checked(shard: object) -> Shard:
     actual = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors if not tensor.is_meta}
     if changed := sorted({name for name, _ in planned.items() ^ actual.items()}):
         raise LayoutError(f"{listing(changed, 3)} changed in shape or dtype, or came or went. Save a shard as loaded.")
+    check_whole(shard.tensors)
     return shard
 
 

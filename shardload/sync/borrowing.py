@@ -15,8 +15,8 @@ import torch
 
 from shardload.core.destinations import span_of
 from shardload.errors import LayoutError, listing
+from shardload.ranks.dtensors import local_of
 from shardload.storage.header import dtype_name
-from shardload.sync.state_owners import local_of
 
 
 class _Form(NamedTuple):

@@ -23,7 +23,8 @@ from shardload.ranks.links import Links
 from shardload.sharding.shard import Report
 from shardload.sync.borrowing import Loan, find_views
 from shardload.sync.budget import GPU_STAGING_BYTES, Budget
-from shardload.sync.destinations import SyncDestination, destination_for
+from shardload.sync.destination_kinds import destination_for
+from shardload.sync.destinations import SyncDestination
 from shardload.sync.open_source import borrowed
 from shardload.sync.pipeline import Pipeline
 from shardload.sync.receiver import Receiver
@@ -138,7 +139,7 @@ def build(
 def _borrow_destination(destination: SyncDestination, weights: list[RequestedWeight], requests: Requests) -> Loan:
     """Make all sinks and paddings write through a loan."""
     owners = None
-    if not destination.is_module:
+    if destination.module is None:
         owners = StateOwners("destination", destination, type(destination).tensors)
     loan = Loan("destination", owners.current if owners else destination.tensors)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardload.errors import LayoutError, listing
-from shardload.ranks.dtensors import is_dtensor
+from shardload.ranks.dtensors import is_dtensor, local_of
 
 _Tensors = Mapping[str, Any]
 
@@ -92,15 +92,6 @@ class StateOwners:
                     self._owners.append(
                         _Owner(name, bool(same_views), holder, key, tensor if is_dtensor(tensor) else None)
                     )
-
-
-def local_of(tensor: Any) -> torch.Tensor | None:
-    """Return the very tensor that has this rank's values, if there is one."""
-    if type(tensor) not in (torch.Tensor, nn.Parameter):
-        tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-        if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
-            return None
-    return tensor if torch._C._has_storage(tensor) else None
 
 
 def _module_tensors() -> Iterator[tuple[_Tensors, str, Any]]:

@@ -19,6 +19,7 @@ from shardload.checkpoint.stream import Selection
 from shardload.collector import collector_paused
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.progress import Meter, Progress
+from shardload.core.torn import whole_or_torn
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError, as_count, as_flag, with_note
 from shardload.quantize.actions import run_in_parallel
 from shardload.quantize.encoder import Rounding, as_rounding
@@ -26,9 +27,10 @@ from shardload.ranks.communicator import Group, Timeout, together
 from shardload.sharding.shard import Report
 from shardload.sync.build import MOST_THREADS, build
 from shardload.sync.open_source import AnySource, open_source
+from shardload.sync.source_watch import SourceWatch
 
 _UNTOUCHED = "This run wrote nothing."
-_PARTLY_WRITTEN = "The destination may be partly written: build a new WeightSync and run it to make it whole."
+_PARTLY_WRITTEN = "The destination may be partly written, and needs a run of a new sync to be whole."
 
 
 class WeightSync:
@@ -119,6 +121,10 @@ class WeightSync:
                     refusal = refusal or self._refusal(self._built.tied_copies.check)
                     refusal = refusal or self._built.stale_scales.refusal()
                 if refusal is None:
+                    self._measure(pool)
+                    # This is also a barrier, so no destination is opened while a sender may still fail to measure.
+                    refusal = self._refusal(self._source_watch.check)
+                if refusal is None:
                     self._transfer(pool, meter)
             self._give_back()
             self._comm.rest()
@@ -126,26 +132,31 @@ class WeightSync:
             self._connections.end(error)  # the memory stays, since a message that was abandoned may still use it
             with_note(error, self._error_note)
             raise
-        # A refusal comes before any message, so it leaves the connections open.
+        # No message is under way at a refusal, so it leaves the connections open.
         if refusal is not None:
             raise with_note(refusal, _UNTOUCHED)
         return dataclasses.replace(self._built.report, seconds=time.perf_counter() - started)
 
-    def _transfer(self, pool: Executor, meter: Meter) -> None:
-        pipeline = self._built.pipeline
+    def _measure(self, pool: Executor) -> None:
         self._built.encoder.memory.allocate()
-        with torch.inference_mode(), phase("quantizing, sending and writing"):
-            with phase("measuring shared scales"):
-                self._built.encoder.settle(self._built.links, pool)
-            self._error_note = _PARTLY_WRITTEN
+        with torch.inference_mode(), phase("measuring shared scales"):
+            self._built.encoder.settle(self._built.links, pool)
+
+    def _transfer(self, pool: Executor, meter: Meter) -> None:
+        pipeline, written = self._built.pipeline, self._built.destination_loan.tensors
+        self._error_note = _PARTLY_WRITTEN
+        with whole_or_torn(lambda: written, self._built.destination.module):
             with torch.inference_mode(False):
                 self._built.destination.open_for_writing()
-            torch.autograd.graph.increment_version(self._built.destination_loan.tensors)
-            with meter.counting(len(pipeline.steps), "Syncing", in_bytes=False) as advance:
-                pipeline.run(self._built.links, pool, advance)
-            self._wait_for_devices()
-        with waiting(self._comm):
-            self._comm.gather(None, None, "the end of a run")
+            with torch.inference_mode(), phase("quantizing, sending and writing"):
+                with self._source_watch.excusing():  # the destination may be the source
+                    torch.autograd.graph.increment_version(written)
+                with meter.counting(len(pipeline.steps), "Syncing", in_bytes=False) as advance:
+                    pipeline.run(self._built.links, pool, advance)
+                self._wait_for_devices()
+            self._source_watch.check()
+            with waiting(self._comm):
+                self._comm.gather(None, None, "the end of a run")
 
     def _refusal(self, check: Callable[[], None]) -> ShardloadError | None:
         """Run a check on every rank. Return the error to raise if it fails on any."""
@@ -174,6 +185,7 @@ class WeightSync:
 
     def _give_back(self) -> None:
         """Let go of all memory that only a run needs."""
+        self._source_watch = SourceWatch([])
         self._built.source_loan.give_back()
         self._built.destination_loan.give_back()
         self._built.source.drop_adapters()
@@ -183,6 +195,7 @@ class WeightSync:
     def _check_values(self, pool: Executor) -> None:
         source = self._built.source
         source.gather_adapters()
+        self._source_watch = SourceWatch([*self._built.source_loan.tensors, *source.adapter_tensors()])
         checks = [partial(source.check_finite, weight) for weight in self._built.weights_to_check]
         run_in_parallel(pool, [()] * self._built.encoder.threads, checks)
         source.readings.take()

@@ -23,7 +23,7 @@ def test_meta_tensors_get_their_memory_on_the_given_device(tmp_path, monkeypatch
     train(state, 0)
     with pytest.raises(LayoutError, match="The device 'nowhere' cannot be used"):
         load_into(model, from_tensors(state, config), device="nowhere")
-    monkeypatch.setattr("shardload.sync.destinations.default_device", lambda: torch.device("cuda", 99))
+    monkeypatch.setattr("shardload.sync.destination_kinds.default_device", lambda: torch.device("cuda", 99))
     load_into(model, from_tensors(state, config), device="cpu")
     expected = from_pretrained(exported(state, config, tmp_path / "new", tmp_path / "old"), packed=True, device="cpu")
     assert_same_weights(model.state_dict(), expected.state_dict())
