@@ -40,6 +40,11 @@ def uuid(gpu: torch.device) -> str:
     return str(torch.cuda.get_device_properties(gpu).uuid)
 
 
+def free_bytes(gpu: torch.device) -> int:
+    """Return the memory that new tensors can get, with what torch has cached."""
+    return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+
+
 def nccl_version() -> str:
     """Return the version of torch's NCCL. Ranks with different ones cannot form a group."""
     return ".".join(map(str, torch.cuda.nccl.version()))

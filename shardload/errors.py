@@ -29,10 +29,6 @@ class CheckpointError(ShardloadError):
     """The checkpoint is missing, damaged, inconsistent, or in a format that cannot be read correctly."""
 
 
-class NotFiniteError(CheckpointError):
-    """A weight of a source has a NaN or an infinity."""
-
-
 class LayoutError(ShardloadError):
     """The layout, box, dtype or destination that was asked for does not suit the checkpoint."""
 

@@ -8,12 +8,13 @@ from itertools import islice
 import torch
 
 from shardload.core.run import Runner
-from shardload.errors import CheckpointError, NotFiniteError
+from shardload.errors import CheckpointError
 from shardload.kernels import native_rounding
 
 CHECKED_ELEMENTS = 1 << 20
 _Reading = tuple[Sequence[torch.Tensor], Callable[[list[float]], None]]
 """Some scalars or vectors on one device, and the function that takes their numbers."""
+_NOT_FINITE = "has a NaN or an infinity. Fix the source."
 
 
 class Readings:
@@ -86,7 +87,12 @@ class Readings:
 
 
 def not_finite(name: str) -> CheckpointError:
-    return NotFiniteError(f"{name} has a NaN or an infinity. Fix the source.")
+    return CheckpointError(f"{name} {_NOT_FINITE}")
+
+
+def tells_of_not_finite(error: Exception) -> bool:
+    """Return whether an error is one from `not_finite`, or another rank's report of one."""
+    return _NOT_FINITE in str(error)
 
 
 def cast_into(dst: torch.Tensor, values: torch.Tensor, name: str, readings: Readings) -> None:

@@ -67,6 +67,15 @@ def route_to_store(store: Store) -> str | None:
     return next(_routes_to(hosts_of(store)), None)
 
 
+def own_address_towards(host: str | None) -> str:
+    """Return this host's address on the route to another. If that is unknown, return one that others may reach."""
+    if host is None:
+        candidates = [*filter(_is_outward, addresses_of_own_name()), *interface_addresses()]
+    else:
+        candidates = list(_routes_to([host]))
+    return candidates[0] if candidates else LOOPBACK
+
+
 def addresses_of_own_name() -> list[str]:
     """Return the addresses of this host to which its name leads. Gloo by itself takes the first."""
     return [address for address in resolved([socket.gethostname()]) if _is_own(address)]

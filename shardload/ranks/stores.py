@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -15,7 +16,7 @@ from shardload.ranks.rendezvous import listener_at
 from shardload.ranks.wire import GRACE_SECONDS
 
 ALL_INTERFACES = ""
-_CONNECT_SECONDS = 30.0
+_CONNECT_SECONDS, _KNOCK_SECONDS = 30.0, 1.0
 _hosted: set[tuple[str, int]] = set()
 """Where this process has listened. An earlier group's store may still be there, and then serves the next too."""
 _ON_THAT_HOST = "Rank 0 must run on that host. If the address only forwards to it, give rank 0 the host 0.0.0.0."
@@ -99,10 +100,14 @@ class HostedStore:
 
 def group_in(address: StoreAddress, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
     """Return a group for shardload's own calls, which need only its store. With no backend, it waits for nobody."""
-    try:
-        store = address.open(_CONNECT_SECONDS)
-    except (RuntimeError, OSError) as error:
-        raise RankError(f"Rank {rank} cannot reach the store at {address}: {first_line(error)}.") from error
+    store, deadline = None, time.monotonic() + _CONNECT_SECONDS
+    while store is None:
+        try:
+            store = address.open(_KNOCK_SECONDS)  # torch keeps trying for that long if the store closes just now
+        except (RuntimeError, OSError) as error:
+            may_be_slow = isinstance(error, RuntimeError | TimeoutError)
+            if not may_be_slow or time.monotonic() > deadline:
+                raise RankError(f"Rank {rank} cannot reach the store at {address}: {first_line(error)}.") from error
     store.set_timeout(timedelta(seconds=min(seconds, LONGEST_SECONDS)))
     return dist.ProcessGroup(store, rank, size)
 

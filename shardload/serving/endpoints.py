@@ -1,6 +1,7 @@
 """Reaching a server over HTTP. An update is one request, so a trainer that dies leaves no server paused."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import closing
 from http import HTTPStatus
@@ -12,7 +13,7 @@ from shardload.errors import LayoutError, RankError, masked_source, without_secr
 
 _LONGEST_REPLY_BYTES, _QUOTED_CHARACTERS = 1 << 20, 2000
 _CONNECTIONS = {"http": HTTPConnection, "https": HTTPSConnection}
-VLLM_FLAGS = """VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config '{"backend": "shardload"}'"""
+_VLLM_FLAGS = """VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config '{"backend": "shardload"}'"""
 
 
 class Endpoint(Protocol):
@@ -55,18 +56,13 @@ class HttpEndpoint:
     replicas = 1
 
     def __init__(self, url: str, api_key: str | None) -> None:
-        try:
-            self._parts = parts = urlsplit(url)
-            is_plain = parts.scheme in _CONNECTIONS and parts.hostname and parts.port != 0
-            is_plain = is_plain and url.isprintable() and " " not in url
-        except (ValueError, AttributeError, TypeError):
-            is_plain = False
-        if not is_plain or parts.username is not None or parts.query:
+        if not _is_plain_url(url):
             raise LayoutError(
                 f"A server's URL must be like 'http://host:8000', not {masked_source(str(url))!r}. Any key goes in "
                 "`api_key`."
             )
-        self._prefix = parts.path.rstrip("/").removesuffix("/v1")
+        self._parts = urlsplit(url)
+        self._prefix = self._parts.path.rstrip("/").removesuffix("/v1")
         self._api_key = api_key
         self._dialect = _DIALECTS[0]
 
@@ -78,13 +74,13 @@ class HttpEndpoint:
                 self._dialect = dialect
                 return own_address
             if status != HTTPStatus.NOT_FOUND:
-                raise self._refusal(status, reply)
-        raise RankError(f"It takes no weights. If it is vLLM, start it with {VLLM_FLAGS}.")
+                raise refusal_of(status, reply, self._api_key)
+        raise RankError(f"It takes no weights. If it is vLLM, start it with {_VLLM_FLAGS}.")
 
     def update(self, invitation: dict[str, Any], version: str, seconds: float) -> None:
         status, reply, _ = self._request(self._dialect.update_path, self._dialect.body(invitation, version), seconds)
         if status != HTTPStatus.OK:
-            raise self._refusal(status, reply)
+            raise refusal_of(status, reply, self._api_key)
 
     def _request(self, path: str, body: object, seconds: float) -> tuple[int, str, str]:
         """Return the status, the reply, and this host's end of the connection."""
@@ -101,11 +97,23 @@ class HttpEndpoint:
         except (OSError, HTTPException) as error:
             raise RankError(f"It does not answer: {error}.") from error
 
-    def _refusal(self, status: int, reply: str) -> RankError:
-        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            return RankError(f"It answered {status}. Pass its key as `api_key`.")
-        quoted = without_secrets(_message_in(reply), [self._api_key])[:_QUOTED_CHARACTERS]
-        return RankError(f"It answered {status}: {quoted}")
+
+def _is_plain_url(url: object) -> bool:
+    if not isinstance(url, str) or not re.fullmatch(r"[!-~]+", url):
+        return False
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return has_address and parts.scheme in _CONNECTIONS and parts.username is None and not parts.query
+
+
+def refusal_of(status: int, reply: str, api_key: str | None = None) -> RankError:
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return RankError(f"The server answered {status}. Pass its key as `api_key`.")
+    quoted = without_secrets(_message_in(reply), [api_key])[:_QUOTED_CHARACTERS]
+    return RankError(f"The server answered {status}: {quoted}")
 
 
 def _message_in(reply: str) -> str:

@@ -5,13 +5,25 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import NamedTuple, Self
 
-import msgspec
+import torch.distributed as dist
 
+from shardload.allow import Allow, allowed_now, allowing
+from shardload.checkpoint.stream import Selection
 from shardload.core.calls import logged, logger, waiting
-from shardload.errors import LayoutError, NotFiniteError, RankError, ShardloadError, listing, masked_source, printable
-from shardload.ranks.communicator import Communicator, Group, together
+from shardload.errors import (
+    LayoutError,
+    RankError,
+    ShardloadError,
+    as_count,
+    as_flag,
+    listing,
+    masked_source,
+    printable,
+)
+from shardload.quantize.encoder import Rounding, as_rounding
+from shardload.ranks.communicator import Communicator, Group, Timeout, as_seconds, together
 from shardload.ranks.stores import StoreAddress, group_in
 from shardload.serving.dispatch import Attempt, Dispatcher, Roster
 from shardload.serving.endpoints import Endpoint
@@ -23,20 +35,41 @@ from shardload.sync.sync import WeightSync
 _DISPATCH_TIMEOUTS = 4  # rank 0 may wait in vain for several servers, while the other ranks wait for it
 
 
-class _Setback(msgspec.Struct):
-    """Why an attempt has failed on one rank of the trainer."""
+class FleetOptions(NamedTuple):
+    """A user's options, once they are checked."""
 
-    message: str
-    culprit: int | None
-    is_fatal: bool
-    """No other server would fare better."""
+    select: Selection
+    seconds: float
+    strict: bool
+    staging_bytes: int | None
+    rounding: Rounding
+    allow: list[str]
+
+    @classmethod
+    def of(
+        cls, select: Selection, timeout: Timeout, strict: bool, staging_bytes: int | None, rounding: str, allow: Allow
+    ) -> Self:
+        if isinstance(select, Iterator):
+            select = list(select)
+        if staging_bytes is not None:
+            staging_bytes = as_count("`staging_bytes`", staging_bytes)
+        with allowing(allow):
+            allowed = sorted(allowed_now())
+        return cls(
+            select, as_seconds(timeout), as_flag("strict", strict), staging_bytes, as_rounding(rounding), allowed
+        )
+
+
+def or_whole_job(group: Group) -> Group:
+    return dist.group.WORLD if group is None and dist.is_initialized() else group
 
 
 class Fleet:
-    """A trainer's syncs with its servers. `options` are those of `WeightSync` that only a trainer passes."""
+    """A trainer's syncs with its servers."""
 
-    def __init__(self, weights: TrainerWeights, group: Group, terms: Terms, options: Mapping[str, Any]) -> None:
-        self._weights, self._group, self._terms, self._options = weights, group, terms, options
+    def __init__(self, weights: TrainerWeights, group: Group, options: FleetOptions) -> None:
+        self._weights, self._group, self._options = weights, group, options
+        self._terms = Terms(options.seconds, options.strict, options.allow, weights.path)
         self._syncs: dict[str, WeightSync] = {}
         self._roster = Roster()
         self._version = 0
@@ -112,15 +145,17 @@ class Fleet:
 
     def _build(self, comm: Communicator, attempt: Attempt) -> WeightSync:
         assert attempt.meeting is not None
-        address = StoreAddress(attempt.host or comm.first_host, attempt.meeting.port)
+        options, address = self._options, StoreAddress(attempt.host or comm.first_host, attempt.meeting.port)
         return WeightSync(
             None,
             self._weights.as_source(attempt.config),
-            group=group_in(address, comm.rank, attempt.meeting.size, self._terms.seconds),
-            strict=self._terms.strict,
-            timeout=self._terms.seconds,
-            allow=self._terms.allow,
-            **self._options,
+            group=group_in(address, comm.rank, attempt.meeting.size, options.seconds),
+            select=options.select,
+            strict=options.strict,
+            staging_bytes=options.staging_bytes,
+            rounding=options.rounding,
+            timeout=options.seconds,
+            allow=options.allow,
         )
 
     def _keep_only(self, names: set[str]) -> None:
@@ -129,18 +164,10 @@ class Fleet:
 
 
 def _failure_among(comm: Communicator, own_error: ShardloadError | None) -> RankError | None:
-    """Return the first rank's error, if any has one. Raise on all ranks if the trainer's weights are at fault."""
-    own = None
-    if own_error is not None:
-        own = _Setback(str(own_error), getattr(own_error, "rank", None), isinstance(own_error, NotFiniteError))
-    setbacks = comm.gather(own, _Setback | None)
-    if isinstance(own_error, NotFiniteError):
-        raise own_error
-    for rank, setback in enumerate(setbacks):
-        if setback and setback.is_fatal:
-            raise RankError(f"Rank {rank} failed: {setback.message}", rank)
-    first = next(filter(None, setbacks), None)
-    return RankError(first.message, first.culprit) if first else None
+    """Return the error of the first rank that has one."""
+    own = None if own_error is None else (str(own_error), getattr(own_error, "rank", None))
+    first = next(filter(None, comm.gather(own, tuple[str, int | None] | None)), None)
+    return RankError(*first) if first else None
 
 
 def _described(failed: Mapping[str, str]) -> str:

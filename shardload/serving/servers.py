@@ -1,18 +1,15 @@
 """`Servers`: the trainer's half of an RL loop."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Self
 
-import torch.distributed as dist
-
-from shardload.allow import Allow, allowed_now, allowing
+from shardload.allow import Allow, allowing
 from shardload.checkpoint.stream import Selection
-from shardload.errors import LayoutError, as_count, as_flag, masked_source
-from shardload.quantize.encoder import Rounding, as_rounding
-from shardload.ranks.communicator import Group, Timeout, as_seconds, together
+from shardload.errors import LayoutError, as_count, masked_source
+from shardload.quantize.encoder import Rounding
+from shardload.ranks.communicator import Group, Timeout, together
 from shardload.serving.endpoints import HttpEndpoint
-from shardload.serving.fleet import Fleet
-from shardload.serving.lines import Terms
+from shardload.serving.fleet import Fleet, FleetOptions, or_whole_job
 from shardload.serving.sources import TrainerWeights
 from shardload.sharding.shard import Report
 from shardload.sync.open_source import AnySource
@@ -58,14 +55,8 @@ class Servers:
                 raise LayoutError("`api_key` must be a string of printable ASCII characters.")
             for url in [urls] if isinstance(urls, str) else urls:
                 self.add(url)
-            options = {
-                "select": list(select) if isinstance(select, Iterator) else select,
-                "staging_bytes": staging_bytes if staging_bytes is None else as_count("`staging_bytes`", staging_bytes),
-                "rounding": as_rounding(rounding),
-            }
-            weights = TrainerWeights.of(comm, source)
-            terms = Terms(as_seconds(timeout), as_flag("strict", strict), sorted(allowed_now()), weights.path)
-        self._fleet: Fleet | None = Fleet(weights, group, terms, options)
+            options = FleetOptions.of(select, timeout, strict, staging_bytes, rounding, allow)
+            self._fleet: Fleet | None = Fleet(TrainerWeights.of(comm, source), group, options)
 
     def update(self, version: int | None = None) -> Report:
         """Give every server the source's current values. Each holds its requests meanwhile, and drops its caches.
@@ -100,7 +91,3 @@ class Servers:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def or_whole_job(group: Group) -> Group:
-    return dist.group.WORLD if group is None and dist.is_initialized() else group

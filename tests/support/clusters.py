@@ -61,6 +61,8 @@ class Cluster:
     simulated: dict = field(default_factory=dict)
     """Options of `simulated_gpu.install`."""
     simulated_by_rank: dict = field(default_factory=dict)
+    forks: bool = False
+    """The ranks are forks of the test's own process, with all that it has imported."""
 
     def run(self, function, *args):
         """Return each rank's `function(rank, *args)`. Raise if one raises or dies, or if the simulator has a fault."""
@@ -78,6 +80,8 @@ class Cluster:
         else:
             address = self.hosts.address(self.placement[0]), self.hosts.free_port()
         context = multiprocessing.get_context("spawn") if self.gpus and HAS_REAL_GPUS else FORK_SERVER
+        if self.forks:
+            context = multiprocessing.get_context("fork")
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, str(rank)) for rank in range(len(self.placement))]
             processes = []

@@ -31,3 +31,11 @@ def register() -> None:
     register_config_parser(NAME)(LazyParser)
     with suppress(ValueError):  # it is registered already
         WeightTransferEngineFactory.register_engine(NAME, "shardload.engines.vllm.transfer", "ShardloadTransfer")
+    register_trainer_engine()
+
+
+def register_trainer_engine() -> None:
+    from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+
+    with suppress(ValueError):
+        WeightTransferTrainerFactory.register_engine(NAME, "shardload.engines.vllm.trainer", "ShardloadTrainerEngine")

@@ -21,6 +21,8 @@ from shardload.engines.vllm.hooks import (
     STARTUP_LOGGER,
     STEP,
     UPDATE_WEIGHTS,
+    info_in,
+    is_invitation,
     refuse_absent,
 )
 from shardload.errors import LayoutError
@@ -139,7 +141,7 @@ def _call_workers(
         from shardload.engines.vllm.core import call_workers
 
         return call_workers(original, core, method, timeout, args, kwargs)
-    if method == "update_weights" and "invitation" in (kwargs or {}).get("update_info", ()):
+    if method in _TRANSFER_CALLS and is_invitation(info_in(args, kwargs)):
         raise LayoutError(f"""Start vLLM with --weight-transfer-config '{{"backend": "{NAME}"}}'.""")
     return original(core, method, timeout, args, kwargs)
 

@@ -11,7 +11,14 @@ from vllm.outputs import RequestError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
-from shardload.engines.vllm.hooks import CORE_ATTRIBUTES, TORN, WORKER_ATTRIBUTES, check_attributes
+from shardload.engines.vllm.hooks import (
+    CORE_ATTRIBUTES,
+    TORN,
+    WORKER_ATTRIBUTES,
+    check_attributes,
+    info_in,
+    is_invitation,
+)
 from shardload.errors import LayoutError
 
 _RESETS, _USUAL_STEP = "shardload_resets_prefix_cache", "shardload_usual_step"
@@ -29,9 +36,10 @@ def call_workers(rpc: Callable[..., Any], core: Any, method: str, timeout: Any, 
     An `update_weights` with a `version` is a whole update, which starts and finishes itself.
     """
     check_attributes(core, CORE_ATTRIBUTES)
-    info: Any = args[0] if args else next(iter((kwargs or {}).values()), {})
-    is_update = method == "update_weights"
-    is_invited = is_update and "invitation" in info
+    info, is_update = info_in(args, kwargs), method == "update_weights"
+    is_invited = is_invitation(info)
+    if is_invited and not is_update:
+        return [None]  # the trainer engine only asks whether this is its backend
     version = info.get("version") if is_invited else None
 
     def call(name: str, *args: Any, **options: Any) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from shardload.engines.vllm.hooks import TORN
+from shardload.engines.vllm.hooks import TORN, is_invitation
 from shardload.errors import LayoutError
 
 _TURN = "shardload_turn"
@@ -13,7 +13,7 @@ _TURN = "shardload_turn"
 
 async def update_while_paused(original: Callable[..., Any], engine: Any, request: Any) -> None:
     """The server pauses and resumes itself, so that it goes on even if the trainer dies."""
-    if "invitation" not in request.update_info:
+    if not is_invitation(request.update_info):
         return await original(engine, request)  # type: ignore[no-any-return]
     info = request.update_info | {"engines": len(engine.engine_core.core_engines)}
 

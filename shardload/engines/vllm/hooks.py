@@ -1,6 +1,6 @@
 """The parts of vLLM that the plugin relies on, beyond its public registries. docs/libraries.md explains them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -45,7 +45,18 @@ NEEDED = (
 # Private attributes of single objects. They exist only at run time, so `check_attributes` is called before their use.
 WORKER_ATTRIBUTES = ("_weight_update_active", "_incomplete_weight_updates")
 CORE_ATTRIBUTES = ("step_fn", "execute_dummy_batch")
+SOURCE_ATTRIBUTES = ("_module",)
 MODEL_ATTRIBUTES = ("_ckpt_modules",)
+
+
+def info_in(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+    """Return the one argument of a call to the workers, or None."""
+    return next(iter(args or (kwargs or {}).values()), None)
+
+
+def is_invitation(info: object) -> bool:
+    """Return whether a call comes from `Servers` or the trainer engine."""
+    return isinstance(info, Mapping) and "invitation" in info
 
 
 def check_attributes(owner: Any, names: Iterable[str]) -> None:

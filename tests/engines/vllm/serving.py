@@ -7,16 +7,22 @@ import os
 import signal
 import sys
 import time
+import weakref
 from contextlib import suppress
 from importlib import import_module
+from unittest import mock
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from tests.engines.vllm.rig import LIMIT_SECONDS
+from tests.engines.vllm.rig import LIMIT_SECONDS  # isort: skip (it sets vLLM's environment)
+import torch
+import torch.distributed as dist
+
 from tests.support.servers import free_ports
 
+DATA_PARALLEL = ("-dp", "2", "--api-server-count", "1")
 BACKEND = ("--weight-transfer-config", '{"backend": "shardload"}')
-_FLAGS = ("--host", "127.0.0.1", "--enforce-eager", "--max-model-len", "64")
+_FLAGS = ("--enforce-eager", "--max-model-len", "64")
 _main = import_module("vllm.entrypoints.cli.main").main
 import_module("vllm.entrypoints.cli.serve")
 
@@ -24,16 +30,18 @@ import_module("vllm.entrypoints.cli.serve")
 class Server:
     """`vllm serve MODEL FLAGS`. Making it starts it, and `with` waits for it and kills it at the end."""
 
-    def __init__(self, model, log, *flags):
-        self.log, (port,) = log, free_ports(1)
-        self.url = f"http://127.0.0.1:{port}"
-        self._arguments = ["vllm", "serve", str(model), "--port", str(port), *_FLAGS, *flags]
+    def __init__(self, model, log, *flags, host="127.0.0.1", prepare=lambda: None):
+        """`prepare` is called in the server's process."""
+        self.log, (port,), self._prepare = log, free_ports(1), prepare
+        self.url = f"http://{host}:{port}"
+        self._arguments = ["vllm", "serve", str(model), "--host", host, "--port", str(port), *_FLAGS, *flags]
         self.start()
 
     def start(self):
         self.log.write_text("")
         self._process = multiprocessing.get_context("fork").Process(target=self._serve)
         self._process.start()
+        weakref.finalize(self, _kill_if_running, self._process, os.getpid())  # a test may fail before its `with`
         return self
 
     def wait(self):
@@ -83,7 +91,32 @@ class Server:
         sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115
         os.environ.update(VLLM_SERVER_DEV_MODE="1", VLLM_ENABLE_V1_MULTIPROCESSING="1", HF_HUB_OFFLINE="1")
         sys.argv = self._arguments
+        _allow_data_parallel()
+        self._prepare()
         _main()
+
+
+def _allow_data_parallel():
+    """On a CPU, vLLM wants a NUMA node for each engine, and lacks the two collectives by which they share experts."""
+
+    def all_gatherv(self, tensors, dim=0, sizes=None):
+        parts = [None] * self.world_size
+        dist.all_gather_object(parts, tensors, self.cpu_group)
+        return [torch.cat(own, dim) for own in zip(*parts, strict=True)]
+
+    def reduce_scatterv(self, tensor, dim=-1, sizes=None):
+        total = tensor.clone()
+        dist.all_reduce(total, group=self.cpu_group)
+        return total.split(sizes, dim)[self.rank_in_group]
+
+    base = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+    mock.patch.multiple(base, all_gatherv=all_gatherv, reduce_scatterv=reduce_scatterv).start()
+    mock.patch("vllm.v1.worker.cpu_worker.get_worker_memory_nodes", return_value=[0]).start()
+
+
+def _kill_if_running(process, parent):
+    if os.getpid() == parent and process.is_alive():
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 class ServerError(Exception):
