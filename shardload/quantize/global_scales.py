@@ -39,7 +39,7 @@ class GlobalScales:
         """Tell all ranks the reference's scales. Modules to which it gave different ones go on having their own."""
         if not self._rows:
             return
-        stored = torch.tensor(references.global_scales(list(self._rows)), device=links.device)
+        stored = torch.tensor(references.global_scales(list(self._rows)), dtype=torch.float32, device=links.device)
         links.all_reduce(stored.nan_to_num_(0, 0, 0), adds_up=False)
         self._stored = stored.tolist()
         groups: dict[object, int] = {}

@@ -158,7 +158,9 @@ class References:
                     outgoing[rank].append(grid[:, *as_slices(geometry.cells(box))].flatten())
         sends = {rank: torch.cat(grids).to(links.device) for rank, grids in outgoing.items()}
         sizes = {rank: [self._held[key][1].numel() for key in keys] for rank, keys in expected.items()}
-        receives = {rank: torch.empty(sum(counts), device=links.device) for rank, counts in sizes.items()}
+        receives = {
+            rank: torch.empty(sum(counts), dtype=torch.float32, device=links.device) for rank, counts in sizes.items()
+        }
         if self._rank in sends:
             receives[self._rank] = sends.pop(self._rank)
         posted = [(message, rank) for rank, message in receives.items() if rank != self._rank]

@@ -50,7 +50,7 @@ class PrivateGroup:
         with _no_nccl_watchdog() if backend == "nccl" else nullcontext():
             self._group = private_group(store, name, place, len(self._places), backend, seconds, on_loopback)
         # NCCL connects in its first collective. Once that is done, no member needs the keys any more.
-        total = torch.zeros(1, device=self.device)
+        total = torch.zeros(1, dtype=torch.float32, device=self.device)  # the ranks' default dtypes may differ
         self._pending.append(works := [self._group.allreduce([total])])
         works[0].wait()
         total.item()

@@ -23,6 +23,7 @@ from shardload.errors import (
     printable,
 )
 from shardload.quantize.encoder import Rounding, as_rounding
+from shardload.quantize.readings import tells_of_not_finite
 from shardload.ranks.communicator import Communicator, Group, Timeout, as_seconds, together
 from shardload.ranks.stores import StoreAddress, group_in
 from shardload.serving.dispatch import Attempt, Dispatcher, Roster
@@ -134,6 +135,8 @@ class Fleet:
                         self._syncs[attempt.sync] = self._build(comm, attempt)
                 report = self._syncs[attempt.sync].run()
             except ShardloadError as error:
+                if tells_of_not_finite(error):  # no other server would fare better
+                    raise
                 own_error = error
             failure = _failure_among(comm, own_error)
             if failure is None:

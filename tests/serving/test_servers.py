@@ -110,7 +110,7 @@ def test_the_key_is_sent_and_a_reply_stays_text(source):
         return (500, f"\x1b[2J{KEY} is busy") if body else (200, "{}")
 
     with answering(reply) as url:
-        with pytest.raises(RankError, match="401. Pass its key as `api_key`"):
+        with pytest.raises(RankError, match=r"401\. Pass its key as `api_key`"):
             Servers(source, url).update()
         with pytest.raises(RankError, match=r"500: \\x1b\[2J\.\.\. is busy"):
             Servers(source, url, api_key=KEY).update()

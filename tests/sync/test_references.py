@@ -149,3 +149,26 @@ def test_a_dropped_sync_lets_go_of_the_trainers_memory_at_once():
         assert [storage for storage in storages if storage() is not None] == []
     finally:
         gc.enable()
+
+
+def with_other_defaults(rank, root):
+    """Rank 0 trains, and has changed torch's default dtype, as trainers do."""
+    state, config = trainer()
+    train(state, 0)
+    shard = load_shard(root / "old", Layout(), rank=0, packed=True) if rank else None
+    torch.set_default_dtype(torch.float32 if rank else torch.bfloat16)
+    WeightSync(shard, {} if rank else from_tensors(state, config), group=dist.group.WORLD).run()
+    if rank:
+        assert_as_loaded(shard, root / "new", Layout(), rank=0, packed=True)
+    else:
+        exported(state, config, root / "again", root / "old")
+    return True
+
+
+def test_torchs_default_dtype_changes_no_bit(tmp_path):
+    state, config = trainer()
+    old = exported(state, config, tmp_path / "old", "nvfp4")
+    train(state, 0)
+    new = exported(state, config, tmp_path / "new", old)
+    on_ranks(2, with_other_defaults, tmp_path)
+    assert_same_weights(stored_tensors(tmp_path / "again"), stored_tensors(new))
