@@ -38,4 +38,4 @@ def register_trainer_engine() -> None:
     from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
     with suppress(ValueError):
-        WeightTransferTrainerFactory.register_engine(NAME, "shardload.engines.vllm.trainer", "ShardloadTrainerEngine")
+        WeightTransferTrainerFactory.register_engine(NAME, "shardload.vllm", "ShardloadTrainerEngine")

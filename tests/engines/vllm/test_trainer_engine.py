@@ -14,7 +14,7 @@ from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient, L
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
 from shardload import CheckpointError, LayoutError, RankError
-from shardload.engines.vllm.trainer import ShardloadInitInfo
+from shardload.vllm import ShardloadInitInfo
 from tests.engines.vllm.following import answer_of
 from tests.engines.vllm.serving import Server
 from tests.engines.vllm.updating import TRANSFER

@@ -19,6 +19,8 @@ from shardload.serving.endpoints import refusal_of
 from shardload.serving.fleet import Fleet, FleetOptions, or_whole_job
 from shardload.sharding.shard import Report
 
+__all__ = ["ShardloadInitInfo"]
+
 
 @dataclasses.dataclass
 class ShardloadInitInfo(TrainerInitInfo):  # type: ignore[misc]
