@@ -19,7 +19,8 @@ from shardload.deferred.delivered import Recording, Replay, Use
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Decoded, Known, Repacked, TensorSource, copy_of, elements_of, locate
 from shardload.deferred.views import StridedView, cut_of
-from shardload.engines.loading import read_kept_tensors
+from shardload.engines.loading import Pairs, read_kept_tensors
+from shardload.engines.storages import address_of
 from shardload.errors import LayoutError
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_packed
 from shardload.quantize.calibration import CALIBRATED_ROLES
@@ -48,9 +49,14 @@ class EngineModel(LoadedDestination):
     """
 
     def __init__(
-        self, model: Any, shown: Callable[[], tuple[Checkpoint, Sequence[TensorSource | Known]]], reload: Reload
+        self,
+        model: Any,
+        shown: Callable[[], tuple[Checkpoint, Sequence[TensorSource | Known]]],
+        reload: Reload,
+        load: Callable[[Pairs], object] | None = None,
     ) -> None:
-        """`shown` gives the checkpoint and the tensors that the engine takes for it."""
+        """`shown` gives the checkpoint and the tensors that the engine takes for it. `load` replaces `load_weights`."""
+        self._load_weights = load or model.load_weights
         self._module, self._reload = model, reload
         self._checkpoint, self._tensors = shown()
         super().__init__(self._checkpoint.config, self._checkpoint.modelopt_config, self._checkpoint, None)
@@ -123,12 +129,14 @@ class EngineModel(LoadedDestination):
         """Return the uses for a replay, in which the `kept` tensors get the values that they have now."""
         if kept:
             self._reload.check_can_keep(kept)
-        in_place = {_storage_of(use.dst) for use in recorded if use.name in kept and use.values is None}
+        in_place = {
+            address_of(use.dst) for use in recorded if use.name in kept and use.values is None and use.dst is not None
+        }
         written = _storages_for(self._delivered, recorded) if kept else set()
         frozen = self._reload.freeze_repacked(in_place, written)
         uses = []
         for use in recorded:
-            if use.name in kept and use.values is None and use.dst is not None and _storage_of(use.dst) not in frozen:
+            if use.name in kept and use.values is None and use.dst is not None and address_of(use.dst) not in frozen:
                 uses.append(use._replace(values=use.dst.to("cpu", copy=True)))  # a reload or a sleep may clear it
             elif use.name in kept or use.name in self._delivered:
                 uses.append(use)
@@ -139,7 +147,7 @@ class EngineModel(LoadedDestination):
 
     def _load(self, queue: CopyQueue) -> None:
         with torch.no_grad(), lazy_block(queue, self._tensors) as pairs:
-            self._module.load_weights(pairs)
+            self._load_weights(pairs)
         read_kept_tensors(self._module)
 
     def _weights_of(self, source: TensorSource | Known) -> Sequence[Any]:
@@ -186,8 +194,8 @@ def _storages_for(names: Collection[str], uses: list[Use]) -> set[int]:
     for use in uses:
         module = use.name.rpartition(".")[0]
         if use.dst is not None:
-            by_module[module].add(_storage_of(use.dst))
-            by_module[_siblings_of(module)].add(_storage_of(use.dst))
+            by_module[module].add(address_of(use.dst))
+            by_module[_siblings_of(module)].add(address_of(use.dst))
     modules = {use.name.rpartition(".")[0] for use in uses if use.name in names}
     storages: set[int] = set()
     for module in modules:
@@ -197,10 +205,6 @@ def _storages_for(names: Collection[str], uses: list[Use]) -> set[int]:
 
 def _siblings_of(module: str) -> str:
     return module.rpartition(".")[0] + ".*"
-
-
-def _storage_of(tensor: Any) -> int:
-    return int(tensor.untyped_storage().data_ptr())
 
 
 def _from_part(weight: Weight, field: Field, view: StridedView, dst: torch.Tensor) -> Copy | None:

@@ -43,7 +43,7 @@ _DIALECTS = (
         lambda invitation, version: {"update_info": {"invitation": invitation, "version": version}},
     ),
     _Dialect(
-        "/get_model_info",
+        "/hicache/storage-backend",  # it is cheap, and takes the same key as an update
         "/plugin_weight_update",
         lambda invitation, version: {"handler": "shardload", "payload": invitation, "weight_version": version},
     ),

@@ -6,7 +6,16 @@ from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
-from shardload.engines.sglang.hooks import LOAD_CONFIG, NAME, NEEDED, TO_REGISTER, hook, problem_with
+from shardload.engines.sglang.hooks import (
+    FRONTEND_UPDATE,
+    LOAD_CONFIG,
+    NAME,
+    NEEDED,
+    PUBLISH,
+    TO_REGISTER,
+    hook,
+    problem_with,
+)
 from shardload.errors import ShardloadError
 
 
@@ -19,6 +28,7 @@ def register() -> None:
         arguments: Any = import_module("sglang.srt.server_args")
         arguments.SERVER_ARGS_SECRET_FIELD_NAMES |= {"model_loader_extra_config"}
         hook(LOAD_CONFIG, "BEFORE", _with_loader)
+        hook(PUBLISH, "AFTER", _adapt_frontend)
         import_module("sglang.srt.arg_groups.choices").add_load_format_choices([NAME])
     except (ImportError, AttributeError):
         # A program that asks through `sglang.Engine` may have no other way to learn why it is refused.
@@ -28,6 +38,12 @@ def register() -> None:
 def _is_asked_for(arguments: list[str]) -> bool:
     words = (word for argument in arguments for word in argument.split("=", 1))
     return any(flag.endswith("-load-format") and value == NAME for flag, value in pairwise(words))
+
+
+def _adapt_frontend(context: Any, arguments: Any, *, role: str = "", **options: Any) -> None:
+    """Each process publishes its arguments as it starts. The HTTP process makes no loader, so it is hooked here."""
+    if role == "tokenizer" and not problem_with([FRONTEND_UPDATE]):
+        import_module("shardload.engines.sglang.frontend").adapt_frontend()
 
 
 def _with_loader(*args: Any, **options: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -44,6 +60,8 @@ def _loader_for(load_format: object) -> object:
         raise ShardloadError(problem)
     from shardload.engines.sglang.adapting import adapt_sglang
     from shardload.engines.sglang.loader import SglangLoader
+    from shardload.engines.sglang.updating import adapt_scheduler
 
     adapt_sglang()
+    adapt_scheduler()
     return SglangLoader

@@ -9,7 +9,16 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry
 
-from shardload.engines.sglang.hooks import DEFAULT_LOADER, DRAFT_EMBEDDING, NAME, USES_THREADS, hook
+from shardload.engines.sglang.hooks import (
+    DEFAULT_LOADER,
+    DRAFT_EMBEDDING,
+    IPC_UPDATE,
+    NAME,
+    ORIGIN,
+    UNPACK,
+    USES_THREADS,
+    hook,
+)
 
 _keeps_to_thread = ContextVar("keeps_to_thread", default=False)
 
@@ -20,6 +29,9 @@ def adapt_sglang() -> None:
     # LoRA adapters, and a pipelined draft model's embedding, are read by SGLang's loader with the server's config.
     hook(DEFAULT_LOADER, "AROUND", lambda original, loader, load_config: original(loader, usual_config(load_config)))
     hook(DRAFT_EMBEDDING, "AROUND", _draft_embedding_files)
+    # Each of SGLang's own updates begins with one of these.
+    hook(UNPACK, "BEFORE", lambda model, device: _note_overwriting(model))
+    hook(IPC_UPDATE, "BEFORE", lambda updater, request: _note_overwriting(updater.get_model()))
     HookRegistry.apply_hooks()
 
 
@@ -38,6 +50,11 @@ def on_this_thread() -> Iterator[None]:
         yield
     finally:
         _keeps_to_thread.reset(token)
+
+
+def _note_overwriting(model: Any) -> None:
+    if origin := getattr(model, ORIGIN, None):
+        origin.is_overwritten = True
 
 
 def _uses_threads(original: Callable[[Any], bool], weight: Any) -> bool:

@@ -11,6 +11,8 @@ from shardload.versions import release_of
 
 NAME = "shardload"
 TESTED = "1.0.1"
+ORIGIN = "shardload_origin"
+"""The attribute in which a model keeps its `CompleteLoad`."""
 
 _REGISTRY, _LOADER = "sglang.srt.plugins.hook_registry", "sglang.srt.model_loader.loader"
 LOAD_CONFIG = "sglang.srt.configs.load_config.LoadConfig.__init__"
@@ -18,6 +20,13 @@ DEFAULT_LOADER = f"{_LOADER}.DefaultModelLoader.__init__"
 USES_THREADS = "sglang.srt.model_loader.utils.should_async_load"
 DRAFT_EMBEDDING = "sglang.srt.speculative.pp_draft_embedding.prepare_checkpoint_files"
 SECRET_FIELDS = "sglang.srt.server_args.SERVER_ARGS_SECRET_FIELD_NAMES"
+PUBLISH = "sglang.srt.runtime_context.publish"
+FRONTEND_UPDATE = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin.plugin_weight_update"
+_UPDATES = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+SCHEDULER_UPDATE, RELEASE = f"{_UPDATES}.plugin_weight_update", f"{_UPDATES}.release_memory_occupation"
+_UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater"
+UNPACK = f"{_LOADER}.DefaultModelLoader.restore_weights_before_loading"
+IPC_UPDATE = f"{_UPDATER}.WeightUpdater.update_weights_from_ipc"
 _METHODS = (
     "Source.init_new _get_all_weights _get_weights_iterator _prepare_weights _filter_mtp_weights "
     "model_quant_config construct_model load_weights_and_postprocess load_weights_only postprocess_weights"
@@ -26,6 +35,7 @@ _METHODS = (
 TO_REGISTER = (
     LOAD_CONFIG,
     SECRET_FIELDS,
+    PUBLISH,
     "sglang.srt.arg_groups.choices.add_load_format_choices",
     f"{_REGISTRY}.HookRegistry.register",
     f"{_REGISTRY}.HookType",
@@ -35,6 +45,11 @@ NEEDED = (
     *TO_REGISTER,
     USES_THREADS,
     DRAFT_EMBEDDING,
+    SCHEDULER_UPDATE,
+    RELEASE,
+    UNPACK,
+    IPC_UPDATE,
+    f"{_UPDATER}._discard_pending_weight_halves",
     "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE._weight_loader_impl",
     "sglang.srt.configs.load_config.LoadConfig._verify_load_format",
     *(f"{_LOADER}.DefaultModelLoader.{method}" for method in _METHODS.split()),

@@ -2,8 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,15 +25,17 @@ from shardload.engines.locating import location_among
 from shardload.engines.schemes import EngineCuts
 from shardload.engines.sglang.adapting import on_this_thread, usual_config
 from shardload.engines.sglang.experts import experts_repeated
-from shardload.engines.sglang.hooks import NAME
+from shardload.engines.sglang.hooks import NAME, ORIGIN
+from shardload.engines.sglang.layers import BlankLayer, blank_layers
 from shardload.engines.sglang.refusals import check_readable, check_settings
 from shardload.engines.sglang.sources import folder_of, is_whole_folder, unindexed_draft_file
 from shardload.engines.unfilled import FillCheck, refuse_unfilled
+from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator, together
 from shardload.storage.directories import Access
 
 logger = logging.getLogger("sglang.shardload")
-_START = "shardload_start"
+_START, _LAYERS = "shardload_start", "shardload_layers"
 
 
 class _Start(NamedTuple):
@@ -47,6 +51,21 @@ class _Opened(NamedTuple):
     checkpoints: list[Checkpoint]
     """It is empty if SGLang reads this source."""
     tensors: list[TensorSource | Known]
+
+
+@dataclass(eq=False)
+class CompleteLoad:
+    """What a model's updates need to know of its last load, if that was of one whole checkpoint."""
+
+    layers: list[BlankLayer]
+    stamps: list[str]
+    """They change when the checkpoint's files do."""
+    reopen: Callable[[], tuple[Checkpoint, list[TensorSource | Known]]]
+    """It gives the checkpoint, and the tensors that the model took from it."""
+    is_overwritten: bool = False
+    """One of SGLang's own updates has begun since."""
+    is_torn: bool = False
+    """An update has failed after a write on some worker, and none has completed since."""
 
 
 class _DeferredWeights(Pairs):
@@ -80,7 +99,9 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
     def construct_model(self, *, model_config: Any, device_config: Any) -> Any:
         # A draft model of its own has another path, and a multi-token prediction layer has this one.
         setattr(model_config, _START, self._start._replace(model_path=get_model().model_path))
-        return super().construct_model(model_config=model_config, device_config=device_config)
+        model = super().construct_model(model_config=model_config, device_config=device_config)
+        setattr(model, _LAYERS, blank_layers(model))
+        return model
 
     def load_weights_and_postprocess(self, model: Any, weights: Iterable[Any], target_device: torch.device) -> None:
         asked, self._weights, started = self._weights, None, time.perf_counter()
@@ -108,6 +129,17 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
                 with allowing(options.allow):
                     _check_filled(fills.unfilled(lazy._written), model, asked.sources[0])
             self.postprocess_weights(model, target_device)
+        if is_complete and len(opened) == 1 and checkpoints and hasattr(model, _LAYERS):
+            stamps = [file.stamp() for file in checkpoints[0].files.values()]
+            reopen = partial(self._reopen, asked.sources[0], model)
+            setattr(model, ORIGIN, CompleteLoad(getattr(model, _LAYERS), stamps, reopen))
+
+    def _reopen(self, source: Any, model: Any) -> tuple[Checkpoint, list[TensorSource | Known]]:
+        """A draft layer's file is left out, since only the target model is updated."""
+        _, checkpoints, tensors = self._open(Communicator(), source, model, with_draft_file=False)
+        if not checkpoints:
+            raise LayoutError(f"{source.model_or_path} no longer holds the checkpoint, which an update needs.")
+        return checkpoints[0], tensors
 
     def _get_all_weights(self, model_config: Any, model: Any) -> Pairs:
         return self._ask([self.Source.init_new(model_config, model), *getattr(model, "secondary_weights", ())])
@@ -151,14 +183,14 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
         with together(None if is_alone else group_of(get_parallel().tp_group), self._start.options.timeout) as comm:
             yield comm
 
-    def _open(self, comm: Communicator, source: Any, model: Any) -> _Opened:
+    def _open(self, comm: Communicator, source: Any, model: Any, with_draft_file: bool = True) -> _Opened:
         if (location := location_among(comm, self._location(source))) is None:
             return _Opened(source, [], [])
         config, options = source.model_config, self._start.options
         access = Access(storage_options=options.storage_options)
         is_whole = config is not None and not config.is_draft_model and not config.is_multimodal
         checkpoints = [open_checked(comm, location, access, options, is_whole)]
-        if file := location_among(comm, unindexed_draft_file(checkpoints[0], location, source)):
+        if with_draft_file and (file := location_among(comm, unindexed_draft_file(checkpoints[0], location, source))):
             checkpoints.append(open_checked(comm, file, access, options, is_whole=False))
         tensors = []
         for checkpoint in checkpoints:

@@ -4,6 +4,7 @@ import torch
 from shardload import export_checkpoint
 from tests.support.making import edited_json, edited_tensors, write_moe
 from tests.support.models import tiny_model
+from tests.support.releases import experts_and_attention, gptq, write_release, write_w4afp8
 
 # Two ranks can cut these between blocks of 128.
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 128}
@@ -33,6 +34,11 @@ def made(tmp_path_factory):
             return folder
         if name == "qwen-w4a16":
             write_moe(folder, 4, 32, symmetric=True, **WIDE)
+        elif name == "qwen-w4afp8":
+            write_w4afp8(folder)
+        elif name == "qwen-gptq":
+            settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+            write_release(folder, experts_and_attention(gptq, gptq), settings, hidden_size=256, dtype="float16")
         elif name == "deepseek-bf16":
             write_deepseek(folder)
         elif form == "bf16":

@@ -22,9 +22,10 @@ from tests.engines.sglang import stubs
 from tests.support.servers import free_ports
 
 OURS = ("--load-format", "shardload")
+ON_A_CPU = ("--device", "cpu", "--skip-tokenizer-init", "--attention-backend", "torch_native")
 LAYOUTS = {"tp1": (), "tp2": ("--tp-size", "2"), "tp2-ep": ("--tp-size", "2", "--ep-size", "2")}
 _MODELS = {"qwen3_moe", "deepseek_v2", "deepseek_nextn", "mixtral", "llama", "llama4", "mllama4", "gpt_oss"}
-_LIMIT_SECONDS = 120
+LIMIT_SECONDS = 120
 
 
 def _only_loopback(event, arguments):
@@ -49,6 +50,7 @@ stubs.stub_packages()
 
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
 from sglang.srt.distributed import bootstrap  # noqa: E402
+from sglang.srt.layers.moe import initialize_moe_config  # noqa: E402
 from sglang.srt.model_executor.model_runner import ModelRunner  # noqa: E402
 from sglang.srt.plugins import load_plugins  # noqa: E402
 from sglang.srt.runtime_context import SpawnRanks, publish  # noqa: E402
@@ -88,13 +90,13 @@ def values_of(ranks):
 def start(model, flags, rank, port):
     """Do what `sglang.launch_server` and its scheduler do, up to the end of the model's load."""
     load_plugins()
-    common = ["--device", "cpu", "--skip-tokenizer-init", "--attention-backend", "torch_native"]
-    arguments = prepare_server_args(["--model-path", str(model), *common, *flags])
+    arguments = prepare_server_args(["--model-path", str(model), *ON_A_CPU, *flags])
     arguments.resolve_once()
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=rank))
     config = ModelConfig.from_server_args(arguments)
     bootstrap.init_parallel_runtime(server_args=arguments, device="cpu", dist_port=port)
     bootstrap.init_layer_runtime(model_config=config)
+    initialize_moe_config()
     return ModelRunner(config, 0.5, rank, port, arguments)
 
 
@@ -102,7 +104,7 @@ def forked(function, size=1):
     """Return what `function(rank)` returns or raises in each of several forks, with what was logged there."""
     with tempfile.TemporaryDirectory() as name:
         folders = [Path(tempfile.mkdtemp(dir=name)) for _ in range(size)]
-        context, deadline = multiprocessing.get_context("fork"), time.monotonic() + _LIMIT_SECONDS
+        context, deadline = multiprocessing.get_context("fork"), time.monotonic() + LIMIT_SECONDS
         processes = [context.Process(target=_main, args=(function, *numbered)) for numbered in enumerate(folders)]
         for process in processes:
             process.start()
