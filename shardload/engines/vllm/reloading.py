@@ -12,11 +12,11 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import direct_reload_active
 
+from shardload.engines.storages import address_of, bytes_of, sample_of
 from shardload.engines.vllm.condition import Condition
 from shardload.engines.vllm.hooks import MODEL_ATTRIBUTES, check_attributes
 from shardload.errors import LayoutError, listing
 
-_SAMPLED_BYTES = 4096
 _HALFWAY = "The last update failed halfway"
 
 
@@ -54,8 +54,8 @@ class DirectReload:
             tensor.data = data
             vars(tensor).clear()
             vars(tensor).update(attributes)
-            _bytes_of(data).copy_(contents)
-        frozen = {_address_of(saved.data) for saved in self._saved}
+            bytes_of(data).copy_(contents)
+        frozen = {address_of(saved.data) for saved in self._saved}
         self._samples |= {address: sample for address, sample in self._sampled() if address not in frozen}
         check_attributes(self._model, MODEL_ATTRIBUTES)
         layers = self._model._ckpt_modules  # a list of pairs in vLLM 0.35, and then a mapping
@@ -87,17 +87,16 @@ class DirectReload:
             )
         self._frozen = list(layers.values())
         self._saved = [
-            _SavedTensor(tensor, tensor.data, dict(vars(tensor)), _bytes_of(tensor).to("cpu", copy=True))
+            _SavedTensor(tensor, tensor.data, dict(vars(tensor)), bytes_of(tensor).to("cpu", copy=True))
             for layer in self._frozen
             for tensor in _tensors_of(layer)
         ]
-        return {_address_of(saved.data) for saved in self._saved}
+        return {address_of(saved.data) for saved in self._saved}
 
     def _sampled(self) -> Iterator[tuple[int, torch.Tensor]]:
         for layer in self._model.modules():
             for tensor in _tensors_of(layer):
-                contents = _bytes_of(tensor)
-                yield _address_of(tensor), contents[:: len(contents) // _SAMPLED_BYTES | 1].clone()
+                yield address_of(tensor), sample_of(tensor)
 
 
 def _tensors_of(layer: torch.nn.Module) -> list[torch.Tensor]:
@@ -106,12 +105,4 @@ def _tensors_of(layer: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def _storages_of(layer: torch.nn.Module) -> set[int]:
-    return set(map(_address_of, _tensors_of(layer)))
-
-
-def _address_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    return set(map(address_of, _tensors_of(layer)))

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import re
 import runpy
 import signal
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
+import psutil
 import torch
 
 from tests.engines.sglang.rig import LIMIT_SECONDS, ON_A_CPU, described
@@ -61,9 +63,12 @@ class Server:
         return self
 
     def __exit__(self, failure, *details):
+        shared_files = self._shared_files()
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)  # the group is the server's own, with its workers
         self._process.join()
+        for file in shared_files:
+            Path(file).unlink(missing_ok=True)
         if failure:
             print(self._log.read_text())
         self._folder.cleanup()
@@ -89,6 +94,15 @@ class Server:
         """Where each worker's parameters are. A CUDA graph would hold these."""
         return [addresses for _, addresses in self._reports()]
 
+    def _shared_files(self):
+        """A server that is killed leaves these behind."""
+        files = set()
+        with suppress(psutil.Error, OSError):
+            server = psutil.Process(self._process.pid)
+            for process in (server, *server.children(recursive=True)):
+                files |= set(re.findall(r"/dev/shm/\S+$", Path(f"/proc/{process.pid}/maps").read_text(), re.MULTILINE))
+        return files
+
     def _reports(self):
         folder = Path(tempfile.mkdtemp(dir=self._folder.name))
         count = self.ask("/get_weights_by_name", {"name": str(folder)})
@@ -103,6 +117,7 @@ class Server:
             os.dup2(os.open(self._log, os.O_WRONLY | os.O_APPEND), descriptor)
         sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115
         os.environ.update(SGLANG_PYSPY_DUMP_BEFORE_CRASH="0", SGLANG_CUDA_COREDUMP_BEFORE_CRASH="0")
+        tempfile.tempdir = self._folder.name
         torch.set_num_threads(1)
         torch._dynamo.config.disable = True
         multiprocessing.set_start_method("fork", force=True)
