@@ -102,26 +102,23 @@ class ServingLayer:
         originals = (parameter.original() for parameter in blank.parameters)
         self._originals = [(tensor, tensor.data, dict(vars(tensor))) for tensor in originals if tensor is not None]
 
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return [result for result in self._results.values() if isinstance(result, torch.Tensor)]
-
-    def take_results(self) -> None:
-        """Copy what the revived layer has been given into the serving tensors."""
-        results, own_addresses = self._blank.results(), set(map(address_of, self.tensors))
+    def take_results(self) -> list[torch.Tensor]:
+        """Copy what the revived layer has been given into the serving tensors, and return those."""
+        results = self._blank.results()
         lost = [path for path in self._results if path.startswith("_parameters.") and path not in results]
         if unlike := lost + [path for path, result in results.items() if not _fits(result, self._results.get(path))]:
             raise LayoutError(
                 f"Loading {self._blank.name} again changes {listing(unlike, 3)}, which SGLang's CUDA graphs may hold. "
                 "It cannot be updated with this kernel."
             )
-        copies = []
-        for path, result in results.items():
-            own = self._results[path]
-            if isinstance(result, torch.Tensor) and isinstance(own, torch.Tensor) and not _is_at(result, own):
-                copies.append((own, result.clone() if address_of(result) in own_addresses else result))
-        for own, result in copies:
-            own.copy_(result)
+        pairs = [(self._results[path], result) for path, result in results.items()]
+        tensors = [(own, new) for own, new in pairs if isinstance(own, torch.Tensor) and isinstance(new, torch.Tensor)]
+        own_addresses = {address_of(own) for own, _ in tensors}
+        moves = [(own, new) for own, new in tensors if not _is_at(new, own)]
+        # A result may lie in memory that one of the copies overwrites.
+        for own, new in [(own, new.clone() if address_of(new) in own_addresses else new) for own, new in moves]:
+            own.copy_(new)
+        return [own for own, _ in tensors]
 
     def restore(self) -> None:
         for namespace, contents in self._namespaces:

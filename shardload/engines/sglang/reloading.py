@@ -30,9 +30,10 @@ class LayerReload:
         """SGLang has released the weights since they were last written, and kept no copy."""
         self._serving: dict[BlankLayer, ServingLayer] = {}
         """The layers that are revived now."""
-        self._repacked: set[BlankLayer] = set()
+        self._repacked: dict[BlankLayer, list[torch.Tensor]] = {}
+        """The layers whose memory does not hold the stored bytes, each with the tensors that a load fills."""
         self._frozen: dict[BlankLayer, list[torch.Tensor]] = {}
-        """The layers that keep their weights, each with the bytes of its storages on the host."""
+        """Those of them that keep their weights, each with the bytes of those tensors' storages on the host."""
 
     def start(self) -> None:
         self.abandon()
@@ -47,7 +48,7 @@ class LayerReload:
     def finish(self) -> None:
         for layer, serving in list(self._serving.items()):
             if layer in self._frozen:
-                for tensor, contents in zip(serving.tensors, self._frozen[layer], strict=True):
+                for tensor, contents in zip(self._repacked[layer], self._frozen[layer], strict=True):
                     bytes_of(tensor).copy_(contents)
             else:
                 self._repack(layer, serving)
@@ -67,7 +68,7 @@ class LayerReload:
 
     def freeze_repacked(self, kept: Collection[int], written: Collection[int]) -> set[int]:
         """Leave the repacked layers that have a `kept` storage out of the next reloads. Return their storages."""
-        layers = [layer for layer in self._layers if layer in self._repacked and _storages_of(layer) & set(kept)]
+        layers = [layer for layer in self._repacked if _storages_of(layer) & set(kept)]
         needed = [layer for layer in layers if layer.name.endswith(_READ_WHILE_LOADING)]
         if mixed := [layer.name for layer in layers if layer in needed or _storages_of(layer) & set(written)]:
             raise LayoutError(
@@ -75,7 +76,7 @@ class LayerReload:
                 "them, and needs them again for this update. Select all of such a layer."
             )
         self._frozen = {
-            layer: [bytes_of(tensor).to("cpu", copy=True) for tensor in ServingLayer(layer).tensors] for layer in layers
+            layer: [bytes_of(tensor).to("cpu", copy=True) for tensor in self._repacked[layer]] for layer in layers
         }
         return set().union(*map(_storages_of, layers))
 
@@ -83,9 +84,9 @@ class LayerReload:
         samples = [(parameter.data, sample_of(parameter.data)) for parameter in layer.parameters]
         with set_default_torch_dtype(self._dtype), device_loading_context(layer.module, self._device):
             layer.module.quant_method.process_weights_after_loading(layer.module)  # type: ignore[union-attr, operator]
-        serving.take_results()
+        filled = serving.take_results()
         if not all(sample_of(data).equal(sample) for data, sample in samples):
-            self._repacked.add(layer)
+            self._repacked[layer] = filled
 
 
 def _storages_of(layer: BlankLayer) -> set[int]:
