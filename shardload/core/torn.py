@@ -33,8 +33,13 @@ def whole_or_torn(written: Callable[[], Iterable[torch.Tensor]], destination: ob
             del _versions[tensor]
 
 
+def is_any_torn() -> bool:
+    """If not, a caller need not list its tensors for `check_whole`."""
+    return bool(_versions)
+
+
 def check_whole(tensors: Mapping[str, torch.Tensor]) -> None:
-    if _versions:
+    if is_any_torn():
         memory = _TensorMemory(filter(_is_torn, _versions))
         if torn := [name for name, tensor in tensors.items() if memory.overlaps(tensor)]:
             raise _refusal(listing(torn, 3))

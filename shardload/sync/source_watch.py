@@ -1,16 +1,22 @@
-"""Noticing that another thread steps the source during a run, which would send a model that never existed."""
+"""Noticing changes to a source, during a run or between two, after which a sync would send the wrong model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from torch import nn
 
+from shardload.checkpoint.adapters import check_plain_lora, without_adapters
+from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.core.torn import version_of
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, listing
+from shardload.ranks.dtensors import unwrapped
 
 
 class SourceWatch:
-    """It goes by torch's version counters, which miss a write through `.data`."""
+    """It notices another thread's step by torch's version counters, which miss `.data` and fused optimizers."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self._tensors = tensors
@@ -32,3 +38,29 @@ class SourceWatch:
 
     def _writes(self) -> int:
         return sum(map(version_of, self._tensors))
+
+
+class AdapterWatch:
+    """A sync merges only the LoRA layers that it was built with, and peft adds and removes layers in place."""
+
+    def __init__(self, source: Checkpoint) -> None:
+        state = source.state if isinstance(source, LiveCheckpoint) else None
+        self._model = unwrapped(state) if isinstance(state, nn.Module) else None  # a state dict must not be kept alive
+        self._built_with = self._layers()
+
+    def check(self) -> None:
+        before, now = _unmerged(self._built_with), _unmerged(self._layers())
+        if changed := sorted({name for name, _ in before ^ now}):
+            raise LayoutError(
+                f"The source's {listing(changed, 3)} gained or lost an adapter since the sync was built. Build a new "
+                "WeightSync."
+            )
+        for name, layer in now:
+            check_plain_lora(name, layer)
+
+    def _layers(self) -> dict[str, list[Any]]:
+        return {} if self._model is None else without_adapters(self._model).layers
+
+
+def _unmerged(layers_by_weight: dict[str, list[Any]]) -> set[tuple[str, Any]]:
+    return {(name, layer) for name, layers in layers_by_weight.items() for layer in layers if not layer.merged}

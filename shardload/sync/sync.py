@@ -19,7 +19,7 @@ from shardload.checkpoint.stream import Selection
 from shardload.collector import collector_paused
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.progress import Meter, Progress
-from shardload.core.torn import whole_or_torn
+from shardload.core.torn import check_whole, is_any_torn, whole_or_torn
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError, as_count, as_flag, with_note
 from shardload.quantize.actions import run_in_parallel
 from shardload.quantize.encoder import Rounding, as_rounding
@@ -27,7 +27,7 @@ from shardload.ranks.communicator import Group, Timeout, together
 from shardload.sharding.shard import Report
 from shardload.sync.build import MOST_THREADS, build
 from shardload.sync.open_source import AnySource, open_source
-from shardload.sync.source_watch import SourceWatch
+from shardload.sync.source_watch import AdapterWatch, SourceWatch
 
 _UNTOUCHED = "This run wrote nothing."
 _PARTLY_WRITTEN = "The destination may be partly written, and needs a run of a new sync to be whole."
@@ -74,6 +74,7 @@ class WeightSync:
                 checkpoint = open_source(comm, source)
                 options = select, as_flag("strict", strict), staging_bytes, as_rounding(rounding)
                 self._built = build(comm, destination, checkpoint, *options)
+                self._adapter_watch = AdapterWatch(checkpoint)
             with waiting(comm):
                 self._built.links.connect()
             with phase("reading the destination's scales"), torch.inference_mode():
@@ -176,6 +177,9 @@ class WeightSync:
         return None
 
     def _take(self) -> None:
+        self._adapter_watch.check()
+        if is_any_torn():
+            check_whole(self._built.source_loan.current())
         self._built.source_loan.take()
         self._built.destination_loan.take()
 

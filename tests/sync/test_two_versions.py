@@ -126,3 +126,29 @@ def test_a_source_that_is_stepped_during_a_run_is_refused(has_adapters, versions
     with pytest.raises(LayoutError, match=r"written while they were being sent.*partly written"):
         sync.run(progress=lambda done, total: step(int(0 < done < total)))
     assert_refuses(model, TOKENS)
+
+
+def test_a_source_that_is_torn_between_runs_is_not_sent(versions):
+    source, model = (from_pretrained(versions[0], device="cpu") for _ in range(2))
+    sync = WeightSync(model, source)
+    tear(source, versions[1])
+    assert_refuses(sync.run)
+    WeightSync(source, versions[1]).run()
+    sync.run()
+    assert_same_weights(model.state_dict(), source.state_dict())
+
+
+def test_adapters_that_a_sync_would_miss_are_refused(versions):
+    peft = pytest.importorskip("peft")
+    source, model = (from_pretrained(versions[0], device="cpu") for _ in range(2))
+    sync = WeightSync(model, source)
+    adapted = peft.get_peft_model(source, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    with pytest.raises(LayoutError, match=r"q_proj.weight.* gained or lost an adapter.*wrote nothing"):
+        sync.run()
+    sync = WeightSync(model, adapted)
+    adapted.add_adapter("dora", peft.LoraConfig(target_modules=["q_proj"], use_dora=True))
+    with pytest.raises(LayoutError, match="DoRA"):
+        sync.run()
+    adapted.merge_and_unload()
+    sync.run()
+    assert_same_weights(model.state_dict(), source.state_dict())
