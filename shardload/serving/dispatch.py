@@ -177,7 +177,7 @@ class Dispatcher:
             return []
         self._wait(lambda: not _at(Standing.ARRIVING, sessions), min(_STRAGGLER_SECONDS, seconds))
         ready = _at(Standing.WAITING, sessions)
-        self._cohorts.append([session.url for session in sessions if session not in ready])
+        self._cohorts.insert(0, [session.url for session in sessions if session not in ready])
         return ready
 
     def _reuse(self) -> Attempt | None:

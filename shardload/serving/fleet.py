@@ -85,6 +85,8 @@ class Fleet:
             comm.agree({"the servers": sorted(endpoints), "the version": version}, LayoutError)
             if not endpoints:
                 raise LayoutError("There is no server to update. Add one first.")
+            # After a failure, only some ranks may have dropped a sync.
+            self._keep_only(set.intersection(*comm.gather(set(self._syncs), set[str])))
             comm.wait_longer(_DISPATCH_TIMEOUTS)
             with self._weights.held(), self._dispatching(comm, endpoints, version) as dispatcher:
                 reports = self._make_attempts(comm, dispatcher)

@@ -11,6 +11,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tensors import LiveCheckpoint, unread_state
 from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator
+from shardload.ranks.dtensors import unwrapped
 from shardload.sync.open_source import AnySource, follow, open_source
 
 
@@ -35,7 +36,7 @@ class TrainerWeights:
     @classmethod
     def of(cls, comm: Communicator, source: AnySource) -> "TrainerWeights":
         """Check what a user has passed. Every rank must call this."""
-        checkpoint = open_source(comm, source)
+        checkpoint = open_source(comm, unwrapped(source) if isinstance(source, nn.Module) else source)
         if isinstance(checkpoint, LiveCheckpoint):
             if isinstance(checkpoint.state, nn.Module):
                 return cls(checkpoint.config, module=checkpoint.state)
