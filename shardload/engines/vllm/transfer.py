@@ -1,5 +1,6 @@
 """vLLM's weight transfer backend `shardload`: each worker is a receiving rank of a `WeightSync`."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
 from shardload import devices
@@ -100,6 +102,8 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         self._sync: WeightSync | None = None
         self._group: Any = None
         self._receiver = UpdateReceiver()
+        if vllm_config.load_config.load_format == "dummy":
+            _reset_attention_scales(model)
         try:
             self._record()
         except Exception as error:
@@ -114,6 +118,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
     def note_reload(self) -> None:
         """vLLM has loaded all of the weights itself."""
         self._condition.damage = None
+        self._receiver.disconnect()  # its sync would put back the earlier values of what it leaves out
         if self._destination is not None:
             self._stamps = self._destination.file_stamps()
 
@@ -225,3 +230,16 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         if not checkpoints:
             raise LayoutError(f"{model_config.model} has no safetensors files, which the {NAME} backend needs.")
         return checkpoints[0], tensors
+
+
+def _reset_attention_scales(model: torch.nn.Module) -> None:
+    """A dummy load makes them random, and most checkpoints have none to replace them."""
+    for layer in model.modules():
+        if isinstance(method := getattr(layer, "quant_method", None), BaseKVCacheMethod):
+            blank = copy.copy(layer)
+            blank._parameters = {}
+            method.create_weights(blank)
+            defaults = dict(blank.named_parameters(recurse=False))
+            for name, scale in layer.named_parameters(recurse=False):
+                if name in defaults:
+                    scale.data.copy_(defaults[name])

@@ -124,3 +124,24 @@ def test_data_parallel_engines_are_updated_while_they_answer(family, flags, tmp_
             assert answer_of(server) == answer_of(fresh)
         assert set(answers) <= whole
         assert server.ask("/weight_checker", action="checksum") == fresh.ask("/weight_checker", action="checksum")
+
+
+@pytest.mark.parametrize("form", [pytest.param("w4a16", marks=pytest.mark.both_releases), "fp8_block"])
+def test_dummy_weights_leave_no_random_scale_behind(form, training):
+    with training.server(form, "--load-format", "dummy") as server:
+        Servers(from_tensors(training.states[1], training.config), server.url, timeout=60).update()
+        assert server.checksums() == training.checksums(form, 1)
+
+
+def test_an_update_does_not_undo_a_reload_of_what_it_leaves_out(training):
+    source = from_tensors(training.states[1], training.config)
+    with training.server("w4a16") as server:
+        experts = Servers(source, server.url, select="*.experts.*", timeout=60)
+        experts.update()
+        expected = server.checksums()
+        Servers(source, server.url, timeout=60).update()
+        experts.update()
+        assert server.checksums() == training.checksums("w4a16", 1) != expected
+        server.ask("/collective_rpc", method="reload_weights")
+        experts.update()
+        assert server.checksums() == expected
