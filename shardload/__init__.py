@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from shardload.sharding.snapshot import save_snapshot as save_snapshot
     from shardload.sync.sync import WeightSync as WeightSync
     from shardload.training.pretrained import from_pretrained as from_pretrained
+    from shardload.versioned.follower import WeightFollower as WeightFollower
+    from shardload.versioned.publisher import WeightPublisher as WeightPublisher
 
 # Each of these is imported from its module on first use, so that `shardload --help` does not wait for torch.
 _MODULES = {
@@ -48,6 +50,8 @@ _MODULES = {
     "save_snapshot": "sharding.snapshot",
     "WeightSync": "sync.sync",
     "Servers": "serving.servers",
+    "WeightPublisher": "versioned.publisher",
+    "WeightFollower": "versioned.follower",
     "join_group": "ranks.joining",
 }
 __all__ = ["CheckpointError", "LayoutError", "RankError", "ShardloadError", *_MODULES]

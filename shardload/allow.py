@@ -16,6 +16,7 @@ REFUSALS = {
     "larger_experts": "let the model grow",
     "stale_scales": "keep the old scales",
     "stale_snapshot": "load the snapshot",
+    "unconditional_writes": "publish there with only one publisher at a time",
     "unfilled_parameters": "serve the model as it is",
     "unknown_settings": "ignore such settings",
     "unlisted_modules": "export them unquantized",

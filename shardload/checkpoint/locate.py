@@ -5,9 +5,8 @@ import re
 
 from shardload.errors import CheckpointError, masked_source
 from shardload.ranks.communicator import Communicator
-from shardload.storage.directories import Access, Directory, ListedFile, LocalDirectory
+from shardload.storage.directories import STORE_MARKER, URL, Access, Directory, ListedFile, LocalDirectory
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
 HUB_ID = re.compile(r"(?:hf://)?(?P<repository>(?:\w[\w.-]*/)?\w[\w.-]*)(?:@(?P<revision>\S+?))?/*")
 _FILE_SUFFIXES = (".safetensors", ".json")
 
@@ -24,15 +23,18 @@ def locate(comm: Communicator, source: object, access: Access) -> Directory:
         raise CheckpointError(f"The source {masked_source(name)!r} has a NUL character, which no path or URL has.")
     exists_here = os.path.lexists(os.path.expanduser(name))
     if any(comm.gather(exists_here, bool)):
+        directory = LocalDirectory(os.path.join(name, access.subfolder) if access.subfolder else name)
+        if any(comm.gather(directory.chosen is None and directory.has(STORE_MARKER), bool)):
+            return _in_store(comm, directory.location, access)
         if access.revision is not None:
             raise CheckpointError(f"{name} is a local path, which has no revisions. Leave out `revision`.")
-        return LocalDirectory(os.path.join(name, access.subfolder) if access.subfolder else name)
+        return directory
     comm.agree({"the source": [masked_source(name), access.revision], "`cache`": access.cache}, CheckpointError)
     hub_id = HUB_ID.fullmatch(name) if isinstance(source, str) else None
     if hub_id and not hub_id["repository"].endswith(_FILE_SUFFIXES):
         return _on_the_hub(comm, hub_id["repository"], _with_revision(access, hub_id["revision"], name))
-    if _URL.match(name) and (directory := _at_address(comm, name, access)):
-        return directory
+    if URL.match(name) and (remote := _at_address(comm, name, access)):
+        return remote
     raise CheckpointError(
         f"{masked_source(name)} does not exist. Give a folder, a .safetensors file, a Hub id such as "
         "org/model, or an s3:// or https:// address."
@@ -64,10 +66,25 @@ def _at_address(comm: Communicator, url: str, access: Access) -> Directory | Non
     """Return None if nothing is there."""
     from shardload.storage.objects import ObjectDirectory
 
-    if access.revision is not None:
-        raise CheckpointError("Only a Hub id has revisions. Leave out `revision`.")
     if access.cache:
         raise CheckpointError("Only a Hub id can be cached. Leave out `cache`.")
-    directory = ObjectDirectory(f"{url.rstrip('/')}/{access.subfolder}" if access.subfolder else url, access)
+    url = f"{url.rstrip('/')}/{access.subfolder}" if access.subfolder else url
+    directory = ObjectDirectory(url, access)
     directory.listing = comm.from_first(lambda: directory.look_up(None, comm.check), dict[str, ListedFile])
+    if directory.is_models_own and directory.has(STORE_MARKER):
+        return _in_store(comm, url, access)
+    if access.revision is not None and directory.listing:
+        raise CheckpointError("Only a Hub id and a version store have revisions. Leave out `revision`.")
     return directory if directory.listing else None
+
+
+def _in_store(comm: Communicator, store: str, access: Access) -> Directory:
+    """The first rank says which version is the newest, since another may appear meanwhile."""
+    from shardload.stores.manifest import Manifest
+    from shardload.stores.store import chain_to, manifest_of, newest_in, place_of, version_named
+    from shardload.stores.version_files import VersionDirectory
+
+    place, version = place_of(store, access.storage_options), version_named(access.revision)
+    comm.agree({"the revision": version}, CheckpointError)
+    chain = comm.from_first(lambda: chain_to(place, manifest_of(place, version or newest_in(place))), list[Manifest])
+    return VersionDirectory(place, chain)

@@ -17,7 +17,7 @@ from shardload.core.rectangles import rectangles
 from shardload.core.windows import find_windows, narrow_jobs
 from shardload.formats.encoding import unquantized
 from shardload.kernels.jobs import Op, Operation
-from shardload.storage.fetching import REQUEST_BYTES, RemoteFile
+from shardload.storage.fetching import REQUEST_BYTES
 from shardload.storage.reading import BLOCK_BYTES
 
 GPU_BATCH_BYTES = 14 << 20
@@ -173,7 +173,7 @@ class _Cutting:
 def _batch_bytes(program: Program, addresses: np.ndarray, file_starts: np.ndarray) -> int:
     """Return the best size for the batches that read at these addresses. This sets `program.remote`."""
     files = file_starts.searchsorted(addresses, "right") - 1
-    program.remote = any(isinstance(program.files[number], RemoteFile) for number in np.unique(files))
+    program.remote = any(program.files[number].is_remote for number in np.unique(files))
     batch_bytes = program.batch_bytes
     if program.remote:
         batch_bytes = max(batch_bytes, REQUEST_BYTES)

@@ -46,7 +46,7 @@ class Copy(NamedTuple):
         """Return the copy with each TensorInfo replaced by the tensor of that name."""
         own = [tensors[info.name] for info in self.tensors]
         more = [tensors[info.name] for info in self.more_tensors]
-        return self._into(own)._replace(more_tensors=more)
+        return self.into(own)._replace(more_tensors=more)
 
     def one_by_one(self) -> Iterator["Copy"]:
         """Yield a copy for each weight, for destinations whose strides differ."""
@@ -55,9 +55,10 @@ class Copy(NamedTuple):
         for number, source in enumerate(self.more_sources):
             pieces = [replace(piece, sources=(source,) * len(piece.sources)) for piece in self.src.pieces]
             tensors = self.more_tensors[number * count : (number + 1) * count]
-            yield Copy(self.dst, LazyTensor(self.src.shape, pieces))._into(tensors)
+            yield Copy(self.dst, LazyTensor(self.src.shape, pieces)).into(tensors)
 
-    def _into(self, tensors: Sequence[Any]) -> "Copy":
+    def into(self, tensors: Sequence[Any]) -> "Copy":
+        """Return the copy with others in place of `tensors`."""
         if not isinstance(self.dst, QuantizedTensor):
             return self._replace(dst=tensors[0])
         return self._replace(dst=replace(self.dst, parts=dict(zip(self.dst.parts, tensors, strict=True))))

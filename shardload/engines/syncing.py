@@ -26,8 +26,7 @@ from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_pack
 from shardload.quantize.calibration import CALIBRATED_ROLES
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import StoredTensor
-from shardload.sync.destinations import HeldWeight, LoadedDestination
-from shardload.sync.requests import Requests
+from shardload.sync.destinations import HeldWeight, LoadedDestination, Requester
 from shardload.sync.scale_feeders import Feeder, feeders_in_checkpoint
 
 _BLOCK_BYTES = 16  # a part's axis `b` counts blocks of this many bytes, and `x` the bytes in one
@@ -47,6 +46,8 @@ class EngineModel(LoadedDestination):
 
     A weight that a sync leaves out is loaded from the checkpoint, or kept if an earlier sync has written it.
     """
+
+    is_repacked = True
 
     def __init__(
         self,
@@ -90,7 +91,7 @@ class EngineModel(LoadedDestination):
         """An engine ties a stored head that equals the embedding. A tied parameter goes by the embedding's name."""
         return super().has_own_head() and self._names_a_head(name for name, _ in self._module.named_parameters())
 
-    def add_requests(self, requests: Requests) -> None:
+    def add_requests(self, requests: Requester) -> None:
         self._delivered = {tensor.name for tensor in self._tensors if self._is_delivered(tensor, requests)}
         self._uses = self._keeping(self._recorded, self._synced - self._delivered)
         delivered = [copies for name, copies in self._copies.items() if name in self._delivered]
@@ -161,7 +162,7 @@ class EngineModel(LoadedDestination):
             return [] if field.role in CALIBRATED_ROLES else [weight]
         return []
 
-    def _is_delivered(self, source: TensorSource | Known, requests: Requests) -> bool:
+    def _is_delivered(self, source: TensorSource | Known, requests: Requester) -> bool:
         """Return whether this sync brings the values of one of the engine's tensors."""
         selected: set[bool] = set()
         for weight in self._weights_of(source):

@@ -53,7 +53,7 @@ def write_all_but_weights(
             _check_tokenizer(atomic_write, tokenizer_files, tokens)
         else:
             cause = f"The export has no tokenizer, since the model's own files cannot be had. {loss}"
-            _stop_tokenizers(atomic_write, tokens, cause, 4)
+            _stop_tokenizers(atomic_write, tokens, cause, 5)
     _write_index(atomic_write, plan, weight_files)
 
 
@@ -88,13 +88,13 @@ def _check_tokenizer(atomic_write: AtomicWrite, files: list[File], tokens: Train
     )
     if not tokens.may_have_outgrown(atomic_write.folder):
         if tokens.is_resized:
-            warn(f"{change} The tokenizer still fits, so it is copied. If you have changed it: {_SAVE_TOKENIZER}", 4)
+            warn(f"{change} The tokenizer still fits, so it is copied. If you have changed it: {_SAVE_TOKENIZER}", 5)
         return
     with writing(atomic_write.folder):
         for file in files:
             (atomic_write.folder / file.name).unlink()
     cause = change if tokens.is_resized else "Tokens have been added to the model's tokenizer since it was saved."
-    _stop_tokenizers(atomic_write, tokens, f"{cause} So it is not copied.", 5)
+    _stop_tokenizers(atomic_write, tokens, f"{cause} So it is not copied.", 6)
 
 
 def _stop_tokenizers(atomic_write: AtomicWrite, tokens: TrainedTokens, cause: str, stacklevel: int) -> None:

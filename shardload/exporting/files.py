@@ -4,9 +4,8 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Self
+from contextlib import AbstractContextManager, ExitStack
+from typing import Protocol, Self
 
 import torch
 
@@ -17,17 +16,27 @@ from shardload.quantize.calibration import CALIBRATED_ROLES
 from shardload.quantize.encoder import Matrices
 from shardload.quantize.output import Output
 from shardload.quantize.output_weight import OutputWeight
-from shardload.storage.writer import TensorWriter
+from shardload.storage.header import TensorInfo
+
+
+class PieceWriter(Protocol):
+    def write(self, name: str, piece: torch.Tensor, start: int = 0) -> None: ...
+
+
+FileOpener = Callable[[str, list[TensorInfo]], AbstractContextManager[PieceWriter]]
+"""It takes a file's name and its tensors."""
 
 
 class ExportFiles:
     """A file is open from its first box to its last. `advance` is told the values that have been written."""
 
-    def __init__(self, folder: Path, files: Mapping[str, list[Output]], advance: Callable[[int], None]) -> None:
-        self._folder, self._files, self._advance = folder, files, advance
+    def __init__(
+        self, open_file: FileOpener, files: Mapping[str, list[Output]], advance: Callable[[int], None]
+    ) -> None:
+        self._open_file, self._files, self._advance = open_file, files, advance
         self._outputs = {output.name: (output, name) for name, outputs in files.items() for output in outputs}
         self._unwritten = {name: sum(output.elements for output in outputs) for name, outputs in files.items()}
-        self._open: dict[str, tuple[TensorWriter, ExitStack]] = {}
+        self._open: dict[str, tuple[PieceWriter, ExitStack]] = {}
         self._held: defaultdict[tuple[OutputWeight, int], dict[range, Matrices]] = defaultdict(dict)
         """The rows so far of each matrix that is stored transposed, which can only be written whole."""
         self._lock = threading.Lock()
@@ -43,7 +52,7 @@ class ExportFiles:
         for _, closing in self._open.values():
             closing.__exit__(kind, error, None)
         if error is None and any(self._unwritten.values()):
-            raise ValueError(f"{self._folder}: some values were not written exactly once.")
+            raise ValueError("Some of an export's values were not written exactly once.")
 
     def write(self, weight: OutputWeight, box: Box, parts: Matrices) -> None:
         """Write the parts of whole rows. They may be integers of their own dtype's size."""
@@ -63,11 +72,11 @@ class ExportFiles:
         self._count(name, volume(box))
         self._advance(volume(box))
 
-    def _writer(self, name: str) -> TensorWriter:
+    def _writer(self, name: str) -> PieceWriter:
         with self._lock:
             if name not in self._open:
                 closing, tensors = ExitStack(), [tensor for output in self._files[name] for tensor in output.tensors()]
-                self._open[name] = closing.enter_context(TensorWriter(self._folder / name, tensors)), closing
+                self._open[name] = closing.enter_context(self._open_file(name, tensors)), closing
             return self._open[name][0]
 
     def _count(self, name: str, elements: int) -> None:
@@ -99,7 +108,7 @@ class ExportFiles:
 
 
 def _write_parts(
-    writer: TensorWriter, output: Output, weight: OutputWeight, matrix: int, top: int, parts: Matrices
+    writer: PieceWriter, output: Output, weight: OutputWeight, matrix: int, top: int, parts: Matrices
 ) -> None:
     """Write the parts of stored rows from `top` on. A part that serves other rows or matrices too is written once."""
     geometry = weight.geometry
@@ -112,7 +121,7 @@ def _write_parts(
             writer.write(output.stored_name(field.part), stored, first * field.extent(COLUMNS, columns))
 
 
-def _write_fixed_parts(writer: TensorWriter, output: Output, weight: OutputWeight) -> None:
+def _write_fixed_parts(writer: PieceWriter, output: Output, weight: OutputWeight) -> None:
     """Write the parts that do not depend on the values."""
     if output.states_shape:
         writer.write(output.stored_name("weight_shape"), torch.tensor(output.source.shape, device="cpu"))

@@ -10,15 +10,16 @@ from shardload.sharding.layout import Layout
 AUTO: Final = "auto"
 GroupSize = int | Literal["auto"] | None
 """None and -1 mean one group a row."""
+FILE_BYTES = 5_000_000_000
 
 
 class ExportOptions(NamedTuple):
-    group_size: GroupSize
-    symmetric: bool
-    include: Sequence[str]
-    ignore: Sequence[str]
-    rules: Mapping[str, str] | None
-    max_file_bytes: int
+    group_size: GroupSize = AUTO
+    symmetric: bool = True
+    include: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    rules: Mapping[str, str] | None = None
+    max_file_bytes: int = FILE_BYTES
     search_scales: bool | None = None
     rounding: Rounding = "dithered"
 

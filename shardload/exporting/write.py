@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from shardload.boxes import Box, as_slices, shape_of
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.calls import waiting
 from shardload.core.progress import Meter
-from shardload.exporting.files import ExportFiles
+from shardload.exporting.files import ExportFiles, FileOpener
 from shardload.exporting.options import ExportOptions
 from shardload.exporting.plan import ExportPlan, files_by_rank
 from shardload.exporting.weights import weights_of
@@ -36,7 +35,6 @@ from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.links import Links
 from shardload.ranks.topology import CPU
-from shardload.storage.fetching import RemoteFile
 from shardload.sync.budget import GPU_STAGING_BYTES, Budget
 from shardload.sync.pipeline import Pipeline
 from shardload.sync.receiver import assemble
@@ -72,7 +70,7 @@ class ExportWriter:
         in_order = _in_writing_order(plan.outputs, by_name, comm.size)
         shares = files_by_rank(in_order, comm.size, options.max_file_bytes, plan.stem)
         self.files = {name: in_file for share in shares for name, in_file in share.items()}
-        self._own_files = shares[comm.rank]
+        self.own_files = shares[comm.rank]
         self._local: list[OutputWeight] = []
         travelling = []
         for rank, share in enumerate(shares):
@@ -89,7 +87,7 @@ class ExportWriter:
         self._links = Links(comm, topology)
         budget = Budget(GPU_STAGING_BYTES if topology.has_gpus else STAGING_BYTES)
         threads = thread_count(comm, topology, reader.device, is_sender=True, limits=(_LEAST_THREADS, _MOST_THREADS))
-        if reader.device == CPU and any(isinstance(file, RemoteFile) for file in checkpoint.files.values()):
+        if reader.device == CPU and any(file.is_remote for file in checkpoint.files.values()):
             threads = _MOST_THREADS  # they mostly wait for the network
         choices = options.rounding, options.search_scales
         settings = EncoderSettings(comm.rank, topology.device, threads, budget.tile_elements, *choices)
@@ -99,16 +97,16 @@ class ExportWriter:
             schedule = Schedule(travelling, topology, budget)
             self.pipeline = Pipeline(schedule, self._encoder, self._receiver, topology.device)
 
-    def write(self, folder: Path, meter: Meter) -> Losses:
+    def write(self, open_file: FileOpener, meter: Meter) -> Losses:
         comm, links, encoder = self._comm, self._links, self._encoder
-        elements = sum(output.elements for outputs in self._own_files.values() for output in outputs)
+        elements = sum(output.elements for outputs in self.own_files.values() for output in outputs)
         if self._has_links:
             with waiting(comm):
                 links.connect()
         with (
             closing(encoder),
             meter.counting(elements, "Exporting", in_bytes=False) as advance,
-            ExportFiles(folder, self._own_files, advance) as files,
+            ExportFiles(open_file, self.own_files, advance) as files,
             ThreadPoolExecutor(max(1, encoder.threads - 1), "shardload-quantizer") as pool,
             encoder.source.fetcher,  # closing it ends the threads' remote reads
             torch.inference_mode(),

@@ -29,9 +29,9 @@ from shardload.ranks.stores import StoreAddress, group_in
 from shardload.serving.dispatch import Attempt, Dispatcher, Roster
 from shardload.serving.endpoints import Endpoint
 from shardload.serving.lines import Terms
-from shardload.serving.sources import TrainerWeights
 from shardload.sharding.shard import Report
 from shardload.sync.sync import WeightSync
+from shardload.sync.trainer_weights import TrainerWeights
 
 _DISPATCH_TIMEOUTS = 4  # rank 0 may wait in vain for several servers, while the other ranks wait for it
 

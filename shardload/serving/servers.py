@@ -10,9 +10,9 @@ from shardload.quantize.encoder import Rounding
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.serving.endpoints import HttpEndpoint
 from shardload.serving.fleet import Fleet, FleetOptions, or_whole_job
-from shardload.serving.sources import TrainerWeights
 from shardload.sharding.shard import Report
 from shardload.sync.open_source import AnySource
+from shardload.sync.trainer_weights import TrainerWeights
 
 
 class Servers:

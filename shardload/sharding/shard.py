@@ -19,7 +19,6 @@ from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
 from shardload.sharding.packed import from_packed
 from shardload.sharding.plan import Plan
-from shardload.storage.fetching import RemoteFile
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile
 
@@ -51,8 +50,10 @@ class Report:
     """From a `WeightSync`: to other ranks, with what this rank passed on."""
     bytes_received: int = 0
 
+    bytes_written: int = 0
+    """From a `WeightPublisher`: those that this rank wrote to the store."""
     version: int | None = None
-    """From `Servers`: the weight version that the servers now report."""
+    """The version that was published or fetched, or that the servers or the destination now have."""
     failed: Mapping[str, str] = field(default_factory=dict)
     """From `Servers`: the reason for each server that lacks the update, by its URL."""
 
@@ -121,7 +122,7 @@ class Origin(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A remote file holds the keys to its server, so a pickle gets one that cannot be read in its place."""
-        remote = [file for file in self.files if isinstance(file, RemoteFile)]
+        remote = [file for file in self.files if file.is_remote]
         stand_ins = {id(file): File(file.name, file.path, file.size, file.version, file.sha256) for file in remote}
         return Origin, deepcopy(tuple(self), stand_ins) if remote else tuple(self)
 

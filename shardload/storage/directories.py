@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -19,6 +20,8 @@ from shardload.storage.writer import writing
 
 FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".gguf")
 SNAPSHOT_MANIFEST = "shardload-snapshot.json"
+STORE_MARKER = "shardload-store.json"
+URL = re.compile(r"[A-Za-z][A-Za-z0-9+]*://")
 FOLDER_FILES = ("config.json", "params.json", "adapter_config.json")
 """The path of one of these stands for its folder."""
 SWITCH = ".shardload-switch"

@@ -88,7 +88,7 @@ class Connections(AsyncExitStack):
 
 
 class RemoteFile(File):
-    visible = True
+    visible = is_remote = True
 
     @property
     def distant(self) -> bool:

@@ -21,6 +21,8 @@ class File:
     """A file of a checkpoint. This base class stands for one that only other ranks can see; subclasses can be read."""
 
     visible = False
+    is_remote = False
+    """Reading it takes requests to a server, whose keys it holds."""
     header_crc = 0
     """A checksum of its safetensors header, once that has been read."""
     fingerprint: bytes | None = None

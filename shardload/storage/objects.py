@@ -25,7 +25,7 @@ from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, ALL_CONFIGS, 
 from shardload.storage.object_clients import WEB, open_store
 
 try:
-    from obstore import exceptions
+    from obstore import exceptions as exceptions
 except ImportError:
     raise CheckpointError(
         "Reading from a URL needs obstore. Install it with `pip install 'shardload[cloud]'`."
@@ -67,11 +67,11 @@ class ObjectDirectory(RemoteDirectory):
             chosen = unquote(last) if last.endswith((".safetensors", ".index.json")) else None
             names_file = chosen is not None or last in FOLDER_FILES
             parts = parts._replace(path=folder if names_file else parts.path.rstrip("/"))
-            self._is_web = parts.scheme in WEB
+            self.is_web = parts.scheme in WEB
             if parts.scheme in ("s3", "s3a"):
                 from_profile, self._note = profile_options(options)
                 options |= from_profile
-            self._store = open_store(urlunsplit(parts), options)
+            self.client = open_store(urlunsplit(parts), options)
         except Exception as error:
             raise CheckpointError(f"{masked_source(url)} cannot be opened: {self._reason(error)}.") from None
         super().__init__(masked_source(urlunsplit(parts)), chosen)
@@ -79,7 +79,7 @@ class ObjectDirectory(RemoteDirectory):
 
     def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, ListedFile]:
         with Fetcher(check) as fetcher:
-            if names is None and not self._is_web:
+            if names is None and not self.is_web:
                 listing = fetcher.submit(lambda connections: connections.persistently(self.location, self._list))
                 return fetcher.result(listing)
             if names is None:
@@ -87,7 +87,7 @@ class ObjectDirectory(RemoteDirectory):
             return fetcher.result(fetcher.submit(partial(self._probe_all, list(names))))
 
     def side_files(self, check: Callable[[], None] = lambda: None) -> list[File]:
-        if self._is_web:
+        if self.is_web:
             self.listing |= self.look_up(_SIDE_FILES, check)
         return super().side_files()
 
@@ -95,16 +95,16 @@ class ObjectDirectory(RemoteDirectory):
         return _ObjectFile(self, name, entry)
 
     async def get(self, name: str, start: int, stop: int) -> tuple[ListedFile, memoryview]:
-        with self._asking(self.path_of(name)):
-            reply = await self._store.get_async(name, options={"range": (start, stop)})
+        with self.asking(self.path_of(name)):
+            reply = await self.client.get_async(name, options={"range": (start, stop)})
             return self._entry(reply.meta), memoryview(await reply.bytes_async())
 
     async def _list(self) -> dict[str, ListedFile]:
         """List the top level and the folders of side files."""
-        with self._asking(self.location):
-            top = await self._store.list_with_delimiter_async()
+        with self.asking(self.location):
+            top = await self.client.list_with_delimiter_async()
             folders = [folder for folder in SIDE_FOLDERS if folder in top["common_prefixes"]]
-            levels = [top, *[await self._store.list_with_delimiter_async(folder) for folder in folders]]
+            levels = [top, *[await self.client.list_with_delimiter_async(folder) for folder in folders]]
         # A console's "Create folder" makes an empty object, which is listed under the folder's own name.
         markers = {"", *(folder for level in levels for folder in level["common_prefixes"])}
         return {
@@ -126,7 +126,7 @@ class ObjectDirectory(RemoteDirectory):
         return found
 
     @contextmanager
-    def _asking(self, path: str) -> Iterator[None]:
+    def asking(self, path: str) -> Iterator[None]:
         global _process_with_threads
         _process_with_threads = _process_with_threads or os.getpid()
         if _process_with_threads != os.getpid():
@@ -149,7 +149,7 @@ class ObjectDirectory(RemoteDirectory):
     def _entry(self, meta: Mapping[str, Any]) -> ListedFile:
         version = (meta["e_tag"] or str(meta["last_modified"])).strip('"')
         # A web server's ETag may be just a time and a size, which a file at another address can share.
-        return ListedFile(meta["size"], f"{self.location} {version}" if self._is_web else version)
+        return ListedFile(meta["size"], f"{self.location} {version}" if self.is_web else version)
 
     def _reason(self, error: Exception) -> str:
         # What follows the first paragraph is a dump, and an XML reply may quote the request.

@@ -34,28 +34,32 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
+def lay_out(tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = None) -> tuple[bytes, dict[str, int]]:
+    """Return how a file of these tensors begins, and where each starts after that."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    starts, end = {}, 0
+    # Wide elements first, as the format's own writer has them, so that every tensor is aligned.
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize):
+        name = tensor.name
+        if tensor.dtype not in DTYPE_CODES:
+            raise CheckpointError(f"{name} is {dtype_name(tensor.dtype)}, which safetensors cannot store.")
+        starts[name], end = end, end + tensor.nbytes
+        entries[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (starts[name], end)}
+    header = msgspec.json.encode(entries)
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header, starts
+
+
 class TensorWriter:
     """Writes a new file of these tensors. Any thread may write any piece, once and in any order."""
 
     def __init__(self, path: Path, tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = None) -> None:
         self._path, self._lock, self._written = path, threading.Lock(), 0
-        # Wide elements first, as the format's own writer has them, so that every tensor is aligned.
-        self._tensors = {tensor.name: tensor for tensor in sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)}
+        self._tensors = {tensor.name: tensor for tensor in tensors}
         self._unwritten = {name: tensor.nbytes for name, tensor in self._tensors.items()}
-        self._starts: dict[str, int] = {}
+        self._header, self._starts = lay_out(self._tensors.values(), metadata)
         self._syncing: threading.Thread | None = None
         self._sync_error: OSError | None = None
-        entries: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
-        end = 0
-        for name, tensor in self._tensors.items():
-            if tensor.dtype not in DTYPE_CODES:
-                raise CheckpointError(f"{name} is {dtype_name(tensor.dtype)}, which safetensors cannot store.")
-            self._starts[name], end = end, end + tensor.nbytes
-            offsets = (self._starts[name], end)
-            entries[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
-        header = msgspec.json.encode(entries)
-        header += b" " * (-len(header) % 8)
-        self._header = len(header).to_bytes(8, "little") + header
         with writing(path):
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 

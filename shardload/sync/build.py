@@ -23,7 +23,7 @@ from shardload.ranks.links import Links
 from shardload.sharding.shard import Report
 from shardload.sync.borrowing import Loan, find_views
 from shardload.sync.budget import GPU_STAGING_BYTES, Budget
-from shardload.sync.destination_kinds import destination_for
+from shardload.sync.destination_kinds import destination_for, loan_of
 from shardload.sync.destinations import SyncDestination
 from shardload.sync.open_source import borrowed
 from shardload.sync.pipeline import Pipeline
@@ -32,7 +32,6 @@ from shardload.sync.requested_weight import RequestedWeight
 from shardload.sync.requests import Requests
 from shardload.sync.schedule import Schedule
 from shardload.sync.stale_scales import StaleScales
-from shardload.sync.state_owners import StateOwners
 from shardload.sync.tied_copies import TiedCopies
 from shardload.sync.translating import matched
 from shardload.sync.wiring import find_routes, thread_count
@@ -138,22 +137,17 @@ def build(
 
 def _borrow_destination(destination: SyncDestination, weights: list[RequestedWeight], requests: Requests) -> Loan:
     """Make all sinks and paddings write through a loan."""
-    owners = None
-    if destination.module is None:
-        owners = StateOwners("destination", destination, type(destination).tensors)
-    loan = Loan("destination", owners.current if owners else destination.tensors)
 
     def alias_of(dst: Any) -> Any:
         if torch.is_tensor(dst):
             return loan.alias_of(dst)
         return replace(dst, parts={part: loan.alias_of(tensor) for part, tensor in dst.parts.items()})
 
-    for weight in weights:
-        for box, sinks in weight.sinks.items():
-            weight.sinks[box] = [sink._replace(dst=alias_of(sink.dst)) for sink in sinks]
-    requests.paddings = [copy._replace(dst=alias_of(copy.dst)) for copy in requests.paddings]
-    if owners:
-        owners.names = loan.names
+    with loan_of(destination) as loan:
+        for weight in weights:
+            for box, sinks in weight.sinks.items():
+                weight.sinks[box] = [sink._replace(dst=alias_of(sink.dst)) for sink in sinks]
+        requests.paddings = [copy._replace(dst=alias_of(copy.dst)) for copy in requests.paddings]
     return loan
 
 

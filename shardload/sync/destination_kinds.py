@@ -1,6 +1,7 @@
 """The kinds of destination. Each works out the copies that a load would make into it, and requests their boxes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -29,10 +30,11 @@ from shardload.ranks.process import default_device
 from shardload.sharding.match import is_stack
 from shardload.sharding.plan import contents_of
 from shardload.sharding.shard import Shard, origin_of
-from shardload.sync.destinations import HeldWeight, LoadedDestination, SyncDestination
-from shardload.sync.requests import Requests
+from shardload.sync.borrowing import Loan
+from shardload.sync.destinations import HeldWeight, LoadedDestination, Requester, SyncDestination
 from shardload.sync.same_model import check_same_model
 from shardload.sync.scale_feeders import Feeder, feeders_in_checkpoint, feeders_in_shard
+from shardload.sync.state_owners import StateOwners
 
 
 def destination_for(destination: Any, device: torch.device | None = None) -> SyncDestination:
@@ -54,6 +56,17 @@ def destination_for(destination: Any, device: torch.device | None = None) -> Syn
     return _TensorDestination(destination, device)
 
 
+@contextmanager
+def loan_of(destination: SyncDestination) -> Iterator[Loan]:
+    """Yield a loan of a destination's tensors, of which the block makes all of its aliases."""
+    if destination.module is not None:
+        yield Loan("destination", destination.tensors)
+        return
+    owners = StateOwners("destination", destination, type(destination).tensors)
+    yield (loan := Loan("destination", owners.current))
+    owners.names = loan.names
+
+
 class _TensorDestination(SyncDestination):
     """A module, a state dict or `Target`s. It is matched with the source just as `load_into` would match it."""
 
@@ -68,7 +81,7 @@ class _TensorDestination(SyncDestination):
             check_same_model(source.config, self._destination.config.to_dict())
         return self._filling.claims
 
-    def add_requests(self, requests: Requests) -> None:
+    def add_requests(self, requests: Requester) -> None:
         copies = self._filling.prepare(self._device or default_device())
         del self._filling  # it may have views of the tensors, which must be free to go
         check_sources(self._source.files.values(), ((copy.tensors, copy.src) for copy in copies))
@@ -111,7 +124,7 @@ class _ShardDestination(LoadedDestination):
             stored = self._origin_names.find(name, stacking) if self._origin_names else None
             yield HeldWeight(name, stored.shape if stored else None, stacking)
 
-    def add_requests(self, requests: Requests) -> None:
+    def add_requests(self, requests: Requester) -> None:
         view = cache(self._checked_view)
         if contents_of(self._plan).options.packed:
             self.request_copies(requests, self._packed_copies(view))
@@ -171,7 +184,7 @@ class _PackedModel(LoadedDestination):
         duplicates = self._filling.claims.duplicates
         return super().has_own_head() and not self._names_a_head([*duplicates, *duplicates.values()])
 
-    def add_requests(self, requests: Requests) -> None:
+    def add_requests(self, requests: Requester) -> None:
         self.request_copies(requests, self._filling.prepare(self._device or default_device()))
 
     def feeders(self) -> list[Feeder]:

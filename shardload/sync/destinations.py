@@ -1,8 +1,9 @@
 """What a sync needs of a destination, and what all share that were loaded from a checkpoint of their own."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import nn
 
 from shardload.boxes import Shape
@@ -10,7 +11,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tied_heads import first_weight, head_tie
 from shardload.core.compile import Copy
 from shardload.core.destinations import check_sources
-from shardload.core.lazy import LazyTensor
+from shardload.core.lazy import LazyTensor, Piece
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, is_activation_scale, role_of, roles_of
@@ -18,9 +19,22 @@ from shardload.models.accounting import Claims
 from shardload.models.translation import translate
 from shardload.quantize.output_weight import single_pieces
 from shardload.sharding.match import Matcher, Translation
-from shardload.sync.requests import Requests
 from shardload.sync.same_model import check_same_model
 from shardload.sync.scale_feeders import Feeder
+
+
+class Requester(Protocol):
+    """What a destination tells of its boxes: a sync's `Requests`, or a follower's."""
+
+    @property
+    def selected(self) -> Collection[str]: ...
+    @property
+    def dense_copies(self) -> list[tuple[list[torch.Tensor], LazyTensor]]: ...
+    def quantize_as(self, config: dict[str, Any], modelopt_config: dict[str, Any]) -> None: ...
+    def add_dense(self, dst: Any, values: LazyTensor) -> None: ...
+    def add_dense_piece(self, dst: Any, piece: Piece, values: LazyTensor, stored_dtype: torch.dtype) -> None: ...
+    def add_quantized(self, dst: Any, piece: Piece, values: LazyTensor) -> bool: ...
+    def add_padding(self, dst: Any, piece: Piece) -> None: ...
 
 
 class SyncDestination:
@@ -31,12 +45,14 @@ class SyncDestination:
 
     module: nn.Module | None = None
     """The module whose own tensors it has. Detached ones could stay behind when their module moves."""
+    is_repacked = False
+    """Between updates, a kernel may keep its memory in another form, so that its bytes say nothing."""
 
     def match(self, source: Checkpoint) -> Claims:
         """Return which of the source's weights it takes. Nothing in the destination changes."""
         return Claims()
 
-    def add_requests(self, requests: Requests) -> None:
+    def add_requests(self, requests: Requester) -> None:
         """Request the boxes that it holds. Tensors on the meta device get their memory."""
 
     def feeders(self) -> list[Feeder]:
@@ -118,7 +134,7 @@ class LoadedDestination(SyncDestination):
         """Return the source's values for one of the destination's weights, if there are any."""
         return self._source_values.get(name)
 
-    def request_copies(self, requests: Requests, copies: Iterable[Copy]) -> None:
+    def request_copies(self, requests: Requester, copies: Iterable[Copy]) -> None:
         """Request what `copies` took from the weights of `origin`, but with the source's values."""
         requests.quantize_as(self.config, self._modelopt_config)
         for shared in copies:
@@ -126,7 +142,7 @@ class LoadedDestination(SyncDestination):
                 self._request_copy(requests, copy.dst, copy.src)
         check_sources(self._source.files.values(), requests.dense_copies)
 
-    def _request_copy(self, requests: Requests, dst: Any, src: LazyTensor) -> None:
+    def _request_copy(self, requests: Requester, dst: Any, src: LazyTensor) -> None:
         writes_codes = False
         for piece in single_pieces(src):
             if not all(piece.box):

@@ -20,7 +20,7 @@ from shardload.errors import LayoutError, listing
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import unwrapped
 from shardload.ranks.topology import CPU
-from shardload.serving.sources import TrainerWeights
+from shardload.sync.trainer_weights import TrainerWeights
 
 
 def weights_in(comm: Communicator, source: Any, config: Any) -> TrainerWeights:

@@ -1,0 +1,171 @@
+"""The changes to one tile: the gaps between the words that differ, and their differences, in one frame of zstd.
+
+A difference is the new word minus the old, as integers, in zigzag order. Each byte of the gaps and of the differences
+has a plane of its own, so that zstd gives each its own code.
+"""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import zstandard
+from xxhash import xxh3_64_intdigest as checksum_of
+
+try:
+    from shardload.stores import _native
+
+    HAS_C = True
+except ImportError:
+    HAS_C = False
+
+ENTRY = np.dtype(
+    [
+        ("checksum", "<u8"),  # of the tile's bytes after the changes
+        ("start", "<u8"),  # of its frame, in the delta file
+        ("size", "<u4"),
+        ("count", "<u4"),
+        ("word_bytes", "u1"),
+        ("gap_bytes", "u1"),
+        ("difference_bytes", "u1"),
+    ]
+)
+"""A tile's line in the index of a delta file."""
+_WORD_BYTES, _MOST_GAP_BYTES = (1, 2, 4), 3
+_WINDOW_BYTES, _FRAME_OVERHEAD_BYTES = 1 << 21, 1024
+_LEAST_CHANGES_FOR_BLOCKS = 64  # with fewer, no plane is worth a code of its own
+_per_thread = threading.local()
+
+Entry = tuple[int, int, int, int, int, int, int]
+
+
+class Damaged(Exception):
+    """Some changes cannot be what a publisher wrote. The caller finds out whose they are."""
+
+
+def addresses_of(tiles: Sequence[memoryview]) -> np.ndarray:
+    return np.array([ctypes.addressof(ctypes.c_char.from_buffer(tile)) for tile in tiles], np.int64)
+
+
+def memory_at(address: int, nbytes: int) -> memoryview:
+    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")
+
+
+def differing_words(first: np.ndarray, second: np.ndarray, word_bytes: int, most: int) -> np.ndarray | None:
+    """Return the places at which two arrays of bytes differ, or None if there are more than `most`."""
+    if not HAS_C:
+        places = np.flatnonzero(first.view(f"u{word_bytes}") != second.view(f"u{word_bytes}"))
+        return places if len(places) <= most else None
+    places = np.empty(most, np.int64)
+    count = _native.find(first, second, word_bytes, places)
+    return places[:count] if count >= 0 else None
+
+
+def unchanged_entry(tile: np.ndarray) -> Entry:
+    return checksum_of(tile.data), 0, 0, 0, 0, 0, 0
+
+
+def take_changes(old: np.ndarray, new: np.ndarray, word_bytes: int) -> tuple[Entry, bytes]:
+    """Give a tile its new bytes. Return its entry, which has no start yet, and its frame."""
+    places = differing_words(old, new, word_bytes, len(old))
+    assert places is not None
+    if not len(places):
+        return unchanged_entry(old), b""
+    old_words, new_words = old.view(f"i{word_bytes}"), new.view(f"i{word_bytes}")[places]
+    differences = new_words - old_words[places]
+    old_words[places] = new_words
+    zigzags = (differences << 1) ^ (differences >> 8 * word_bytes - 1)
+    gaps = places.astype(np.uint32)
+    gaps[1:] -= gaps[:-1] + 1
+    gap_planes, difference_planes = _planes_of(gaps), _planes_of(zigzags.view(f"u{word_bytes}"))
+    frame = _compressed([*gap_planes, *difference_planes])
+    return (
+        checksum_of(old.data),
+        0,
+        len(frame),
+        len(places),
+        word_bytes,
+        len(gap_planes),
+        len(difference_planes),
+    ), frame
+
+
+def expanded_bytes(entries: np.ndarray) -> np.ndarray:
+    planes = entries["gap_bytes"].astype(np.int64) + entries["difference_bytes"]
+    sizes: np.ndarray = planes * entries["count"]
+    return sizes
+
+
+def check_entries(entries: np.ndarray, tile_bytes: np.ndarray) -> None:
+    """Refuse changes that claim more than their tiles hold, before they are read or expanded."""
+    widths = entries["word_bytes"].astype(np.int64)
+    is_sound = np.isin(widths, _WORD_BYTES) & (entries["count"] * widths <= tile_bytes)
+    is_sound &= (entries["gap_bytes"] >= 1) & (entries["gap_bytes"] <= _MOST_GAP_BYTES)
+    is_sound &= (entries["difference_bytes"] >= 1) & (entries["difference_bytes"] <= widths)
+    is_sound &= (entries["size"] > 0) & (entries["size"] <= expanded_bytes(entries) + _FRAME_OVERHEAD_BYTES)
+    if not is_sound.all():
+        raise Damaged
+
+
+def add_changes(entries: np.ndarray, frames: np.ndarray, addresses: np.ndarray, tile_bytes: np.ndarray) -> None:
+    """Add the changes of checked entries, whose frames lie end to end, to the tiles at these addresses."""
+    sizes = expanded_bytes(entries)
+    stream = _expanded(frames, int(sizes.sum()))
+    columns = [entries[name] for name in ("word_bytes", "count", "gap_bytes", "difference_bytes")]
+    blocks = np.column_stack([addresses, tile_bytes, *columns, sizes.cumsum() - sizes])
+    blocks = blocks[addresses.argsort()]  # sums have any order, so a tile gets all of its changes while it is cached
+    if not (_native.add(blocks, stream) if HAS_C else all(_add_block(stream, *block) for block in blocks.tolist())):
+        raise Damaged
+
+
+def _planes_of(numbers: np.ndarray) -> list[bytes]:
+    needed = max(1, (int(numbers.max()).bit_length() + 7) // 8)
+    return [numbers.view(np.uint8)[plane :: numbers.itemsize].tobytes() for plane in range(needed)]
+
+
+def _compressed(planes: list[bytes]) -> bytes:
+    if not hasattr(_per_thread, "compressor"):
+        # Short matches would only displace the planes' codes.
+        settings = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, write_content_size=0)
+        _per_thread.compressor = zstandard.ZstdCompressor(compression_params=settings)
+    if len(planes[0]) < _LEAST_CHANGES_FOR_BLOCKS:
+        planes = [b"".join(planes)]
+    frame = _per_thread.compressor.compressobj(sum(map(len, planes)))
+    blocks = [frame.compress(plane) + frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for plane in planes[:-1]]
+    return b"".join([*blocks, frame.compress(planes[-1]), frame.flush()])
+
+
+def _expanded(frames: np.ndarray, nbytes: int) -> np.ndarray:
+    """No more than `nbytes` are expanded, whatever the frames claim."""
+    stream, filled = np.empty(nbytes, np.uint8), 0
+    reader = zstandard.ZstdDecompressor(max_window_size=_WINDOW_BYTES).stream_reader(
+        frames.data, read_across_frames=True
+    )
+    try:
+        while filled < nbytes and (count := reader.readinto(stream[filled:].data)):
+            filled += count
+    except zstandard.ZstdError:
+        raise Damaged from None
+    if filled < nbytes:
+        raise Damaged
+    return stream
+
+
+def _add_block(
+    stream: np.ndarray,
+    address: int,
+    tile_bytes: int,
+    word_bytes: int,
+    count: int,
+    gap_bytes: int,
+    difference_bytes: int,
+    offset: int,
+) -> bool:
+    planes = stream[offset : offset + count * (gap_bytes + difference_bytes)].reshape(-1, count).astype(np.int64)
+    gaps, zigzags = (256 ** np.arange(len(own)) @ own for own in (planes[:gap_bytes], planes[gap_bytes:]))
+    places = (gaps + 1).cumsum() - 1
+    words = np.frombuffer(memory_at(address, tile_bytes), f"u{word_bytes}", tile_bytes // word_bytes)
+    if places[-1] >= len(words):
+        return False
+    words[places] += ((zigzags >> 1) ^ -(zigzags & 1)).astype(words.dtype)
+    return True

@@ -1,0 +1,112 @@
+/* Finding the words in which two buffers differ, and adding encoded changes to tiles. changes.py has the same in NumPy. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* One row of changes.py's table: the changes of one version to one tile. */
+typedef struct {
+    int64_t address, tile_bytes, word_bytes, count, gap_bytes, difference_bytes, offset;
+} Block;
+
+/* Each byte of a number has a plane of its own, of `count` bytes. */
+INLINE uint32_t from_planes(const uint8_t *first, int64_t count, int planes) {
+    uint32_t number = 0;
+    for (int plane = 0; plane < planes; plane++) number |= (uint32_t)first[plane * count] << 8 * plane;
+    return number;
+}
+
+/* It returns 0 if a change lies outside the tile. The widths are arguments, so that constants unroll its loops. */
+INLINE int add_as(const Block *block, const uint8_t *stream, int word_bytes, int gap_bytes, int difference_bytes) {
+    const int64_t count = block->count, words = block->tile_bytes / word_bytes;
+    const uint8_t *gaps = stream + block->offset, *differences = gaps + gap_bytes * count;
+    uint8_t *tile = (uint8_t *)(intptr_t)block->address;
+    int64_t place = -1;
+    for (int64_t change = 0; change < count; change++) {
+        place += 1 + (int64_t)from_planes(gaps + change, count, gap_bytes);
+        if (place >= words) return 0;
+        uint32_t zigzag = from_planes(differences + change, count, difference_bytes), word = 0;
+        memcpy(&word, tile + place * word_bytes, word_bytes);
+        word += (zigzag >> 1) ^ -(zigzag & 1);
+        memcpy(tile + place * word_bytes, &word, word_bytes);
+    }
+    return 1;
+}
+
+#define WIDTHS(word, gap, difference) ((word) * 100 + (gap) * 10 + (difference))
+#define USUAL(word, gap, difference) \
+    case WIDTHS(word, gap, difference): return add_as(block, stream, word, gap, difference)
+
+static int add_block(const Block *block, const uint8_t *stream) {
+    switch (WIDTHS(block->word_bytes, block->gap_bytes, block->difference_bytes)) {
+        USUAL(1, 1, 1);
+        USUAL(1, 2, 1);
+        USUAL(2, 1, 1);
+        USUAL(2, 1, 2);
+        USUAL(2, 2, 1);
+        USUAL(2, 2, 2);
+    }
+    return add_as(block, stream, (int)block->word_bytes, (int)block->gap_bytes, (int)block->difference_bytes);
+}
+
+/* add(blocks, stream) returns whether all changes lay in their tiles. Python has checked the widths and the offsets. */
+static PyObject *add(PyObject *module, PyObject *arguments) {
+    Py_buffer table, stream;
+    if (!PyArg_ParseTuple(arguments, "y*y*", &table, &stream)) return NULL;
+    const Block *blocks = table.buf;
+    int is_sound = 1;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t row = 0; is_sound && row < table.len / sizeof(Block); row++) is_sound = add_block(blocks + row, stream.buf);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&table);
+    PyBuffer_Release(&stream);
+    return PyBool_FromLong(is_sound);
+}
+
+/* It returns -1 once there are more than `room` places. Eight bytes are compared at a time, since most are equal. */
+static int64_t find_places(const uint8_t *first, const uint8_t *second, int64_t nbytes, int word_bytes, int64_t *places,
+                           int64_t room) {
+    const uint64_t word_mask = UINT64_MAX >> (64 - 8 * word_bytes);
+    const int word_shift = __builtin_ctz(word_bytes);
+    int64_t count = 0;
+    for (int64_t start = 0; start < nbytes; start += 8) {
+        uint64_t differing = 0, other = 0;
+        if (nbytes - start >= 8) {
+            memcpy(&differing, first + start, 8);
+            memcpy(&other, second + start, 8);
+        } else {
+            memcpy(&differing, first + start, nbytes - start);
+            memcpy(&other, second + start, nbytes - start);
+        }
+        for (differing ^= other; differing;) {
+            int byte = __builtin_ctzll(differing) / 8 & -word_bytes;
+            if (count == room) return -1;
+            places[count++] = (start + byte) >> word_shift;
+            differing &= ~(word_mask << 8 * byte);
+        }
+    }
+    return count;
+}
+
+/* find(first, second, word_bytes, places) returns how many of `places` it has filled. */
+static PyObject *find(PyObject *module, PyObject *arguments) {
+    Py_buffer first, second, places;
+    int word_bytes;
+    if (!PyArg_ParseTuple(arguments, "y*y*iw*", &first, &second, &word_bytes, &places)) return NULL;
+    int64_t count, nbytes = first.len < second.len ? first.len : second.len;
+    Py_BEGIN_ALLOW_THREADS
+    count = find_places(first.buf, second.buf, nbytes, word_bytes, places.buf, places.len / sizeof(int64_t));
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&first);
+    PyBuffer_Release(&second);
+    PyBuffer_Release(&places);
+    return PyLong_FromLongLong(count);
+}
+
+static PyMethodDef methods[] = {{"add", add, METH_VARARGS, NULL}, {"find", find, METH_VARARGS, NULL}, {NULL}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }

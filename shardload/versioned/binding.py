@@ -1,0 +1,111 @@
+"""A follower's destination, bound to a mirror. It lasts for as long as the store's files keep their layout."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+
+from shardload import devices
+from shardload.checkpoint.open import open_among
+from shardload.collector import collector_paused
+from shardload.core.compile import compile_copies
+from shardload.core.torn import version_of
+from shardload.errors import CheckpointError
+from shardload.models.accounting import account
+from shardload.ranks.communicator import Communicator
+from shardload.ranks.dtensors import is_dtensor
+from shardload.ranks.process import thread_share
+from shardload.stores.changes import Damaged
+from shardload.stores.manifest import Manifest
+from shardload.stores.store import chain_to
+from shardload.stores.version_files import VersionDirectory
+from shardload.sync.borrowing import find_views
+from shardload.sync.destination_kinds import loan_of
+from shardload.sync.destinations import SyncDestination
+from shardload.sync.tied_copies import TiedCopies
+from shardload.sync.translating import matched
+from shardload.versioned.copies import CopyRequests
+from shardload.versioned.mirror import Mirror
+from shardload.versioned.patches import SCRATCH_BYTES, Comparison, Writes
+
+
+class Binding:
+    """Every rank must create it. The mirror is then filled for its `programs`."""
+
+    def __init__(self, comm: Communicator, destination: SyncDestination, mirror: Mirror, strict: bool) -> None:
+        self.mirror, self._destination = mirror, destination
+        self.threads = thread_share(comm.gather(socket.gethostname(), str).count(socket.gethostname()))
+        with collector_paused():
+            checkpoint = open_among(comm, mirror)  # type: ignore[arg-type]
+            claims = matched(comm, destination, checkpoint)
+            self.accounts = account(checkpoint, claims, comm, strict)
+            self._ties = claims.duplicates
+            self._has_ties = any(comm.gather(bool(self._ties), bool))
+            TiedCopies(comm, checkpoint, self._ties, checkpoint.weights.keys())  # making it checks
+            requests = CopyRequests(checkpoint)
+            destination.add_requests(requests)
+            with loan_of(destination) as self.loan:
+                copies = [
+                    copy.into(list(map(self.loan.alias_of, copy.tensors))) for copy in requests.copies(SCRATCH_BYTES)
+                ]
+            find_views([self.loan])
+            self.loan.give_back()
+        self._devices = {tensor.device for copy in copies for tensor in copy.tensors}
+        self._comparison = None if destination.is_repacked else Comparison(copies)
+        self.programs = self._comparison.programs if self._comparison else [compile_copies(copies)]
+        self._writes = Writes([], None)
+        self._compared: object = None
+        """The version and the destination's state that `_writes` are for."""
+
+    def advance(self, comm: Communicator, steps: Sequence[Manifest]) -> int | None:
+        """Return the bytes that were read, or None if any rank has failed. To read anew then finds the cause."""
+        if not steps:
+            return 0
+        nbytes = None
+        if self._has_ties:
+            directory = VersionDirectory(self.mirror.place, chain_to(self.mirror.place, steps[-1]))
+            checkpoint = open_among(comm, directory)  # type: ignore[arg-type]
+            TiedCopies(comm, checkpoint, self._ties, checkpoint.weights.keys())  # making it checks
+        with suppress(Damaged, CheckpointError):
+            nbytes = self.mirror.advance(steps, self.threads, comm.check)
+        return nbytes if all(comm.gather(nbytes is not None, bool)) else None
+
+    @contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Hold the destination's tensors as they are now."""
+        try:
+            with torch.inference_mode(False):  # DTensors and FSDP need this
+                self.loan.take()
+            yield
+        finally:
+            self.loan.give_back()
+
+    def find_writes(self, comm: Communicator, trusts_counters: bool) -> None:
+        """With `trusts_counters`, the last comparison stands unless torch has seen a tensor written or moved since."""
+        if self._comparison is None:
+            self._writes = Writes([], self.programs[0])
+            return
+        assert self.mirror.manifest is not None
+        tensors = self.loan.tensors
+        addresses = [tensor.data_ptr() for tensor in tensors if not is_dtensor(tensor)]
+        state = self.mirror.manifest.id, addresses, list(map(version_of, tensors))
+        if not trusts_counters or state != self._compared:
+            self._compared = None
+            with torch.inference_mode():
+                self._writes = self._comparison.writes(self.threads, comm.check)
+            self._wait_for_devices()  # the writes may come on another stream
+            self._compared = state
+
+    def write(self) -> None:
+        writes, self._writes, self._compared = self._writes, Writes([], None), None
+        if writes.patches or writes.rewrites:
+            self._destination.open_for_writing()
+            torch.autograd.graph.increment_version(self.loan.tensors)
+            with torch.inference_mode():
+                writes.apply(self.threads)
+            self._wait_for_devices()
+
+    def _wait_for_devices(self) -> None:
+        for device in self._devices:
+            devices.synchronize_stream(device)

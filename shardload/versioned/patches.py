@@ -1,0 +1,116 @@
+"""The writes that give a destination the mirror's values. Comparing the two finds them, so nothing is trusted."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardload.core.compile import Copy, compile_copies
+from shardload.core.destinations import span_of
+from shardload.core.program import Program
+from shardload.core.run import Runner
+from shardload.ranks.topology import CPU
+from shardload.storage.writer import bytes_of
+from shardload.stores.changes import differing_words
+
+SCRATCH_BYTES = 32 << 20
+_ALIGNMENT = 64
+_SPARSEST_REWRITE = 16
+"""Where more than one word in this many differs, the copy is made again."""
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Patch(NamedTuple):
+    words: torch.Tensor
+    """All of the memory that a destination spans, as integers."""
+    places: torch.Tensor
+    values: torch.Tensor
+
+
+class Writes(NamedTuple):
+    patches: list[_Patch]
+    rewrites: Program | None
+
+    def apply(self, threads: int) -> None:
+        if self.rewrites:
+            Runner(self.rewrites, threads).run()
+        for words, places, values in self.patches:
+            words.index_put_((places,), values)
+
+
+class _Trial(NamedTuple):
+    """Some copies, and a program that makes them into scratch memory in place of their destinations."""
+
+    copies: list[Copy]
+    results: list[list[torch.Tensor]]
+    program: Program
+
+
+class Comparison:
+    """The copies are made on the host, a few at a time, and their results compared with the destination's bytes."""
+
+    def __init__(self, copies: Sequence[Copy]) -> None:
+        scratch = torch.empty(max([SCRATCH_BYTES, *map(_room_for, copies)]), dtype=torch.uint8, device=CPU)
+        self._trials = [_trial_of(batch, scratch) for batch in _batches(copies, len(scratch))]
+        self.programs = [trial.program for trial in self._trials]
+
+    def writes(self, threads: int, check: Callable[[], None]) -> Writes:
+        patches, rewritten = [], []
+        for trial in self._trials:
+            check()
+            for copy, results in zip(trial.copies, trial.results, strict=True):
+                if not torch.is_tensor(copy.dst):  # a packed copy may leave some bits as they are
+                    torch._foreach_copy_(results, copy.tensors)
+            Runner(trial.program, threads).run()
+            for copy, results in zip(trial.copies, trial.results, strict=True):
+                places = list(map(_differing, copy.tensors, results))
+                if any(own is None for own in places):
+                    rewritten.append(copy)
+                    continue
+                for tensor, result, own in zip(copy.tensors, results, places, strict=True):
+                    if own is not None and len(own):
+                        patches.append(_patch_of(tensor, result, own))
+        return Writes(patches, compile_copies(rewritten) if rewritten else None)
+
+
+def _room_for(copy: Copy) -> int:
+    return sum(tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in copy.tensors)
+
+
+def _batches(copies: Sequence[Copy], room: int) -> Iterator[list[Copy]]:
+    batch: list[Copy] = []
+    used = 0
+    for copy in copies:
+        if used + _room_for(copy) > room:
+            yield batch
+            batch, used = [], 0
+        batch.append(copy)
+        used += _room_for(copy)
+    yield batch
+
+
+def _trial_of(copies: list[Copy], scratch: torch.Tensor) -> _Trial:
+    results: list[list[torch.Tensor]] = []
+    for copy in copies:
+        results.append([])
+        for tensor in copy.tensors:
+            results[-1].append(scratch[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+            scratch = scratch[tensor.nbytes + -tensor.nbytes % _ALIGNMENT :]
+    return _Trial(copies, results, compile_copies(map(Copy.into, copies, results)))
+
+
+def _differing(tensor: torch.Tensor, wanted: torch.Tensor) -> np.ndarray | None:
+    held, expected = (np.frombuffer(bytes_of(own.view(_WORDS[own.itemsize])), np.uint8) for own in (tensor, wanted))
+    return differing_words(held, expected, tensor.itemsize, max(_ALIGNMENT, tensor.numel() // _SPARSEST_REWRITE))
+
+
+def _patch_of(tensor: torch.Tensor, wanted: torch.Tensor, places: np.ndarray) -> _Patch:
+    kind = _WORDS[tensor.itemsize]
+    values = torch.from_numpy(wanted.view(kind).numpy().ravel()[places])
+    if tensor.is_contiguous():
+        places = places.copy()  # without the room that was not needed
+    else:
+        places = np.dot(tensor.stride(), np.unravel_index(places, tensor.shape))
+    words = tensor.view(kind).as_strided((span_of(tensor) // tensor.itemsize,), (1,))
+    return _Patch(words, torch.from_numpy(places).to(tensor.device), values.to(tensor.device))

@@ -1,0 +1,256 @@
+"""`WeightPublisher`: writing a trainer's weights as the numbered versions of a store."""
+
+import os
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from shardload.allow import Allow, allowed_now, allowing
+from shardload.checkpoint.open import Source, open_among
+from shardload.core.calls import logged, phase
+from shardload.core.progress import Meter, Progress
+from shardload.errors import CheckpointError, LayoutError, as_count, warn
+from shardload.exporting.options import ExportOptions
+from shardload.exporting.prepared import PreparedExport, prepare_export
+from shardload.kernels.dispatch import default_kernel
+from shardload.quantize.encoder import Rounding
+from shardload.ranks.communicator import Communicator, Group, Timeout
+from shardload.sharding.shard import Report
+from shardload.storage.directories import URL, Access
+from shardload.storage.folder import INDEX_SUFFIX
+from shardload.storage.publishing import AtomicWrite
+from shardload.storage.trees import files_under
+from shardload.stores.manifest import DeltaFile, Manifest, WholeFile, folder_name, manifest_name, sealed
+from shardload.stores.store import chain_to, manifest_of, place_of, versions_in
+from shardload.stores.tiles import tile_bytes_for
+from shardload.stores.version_files import VersionDirectory
+from shardload.sync.open_source import AnySource
+from shardload.sync.trainer_weights import TrainerWeights
+from shardload.versioned.keeping import make_store, prune
+from shardload.versioned.packed_share import PackedShare
+from shardload.versioned.resuming import has_documents, stored_tensors
+
+
+class _Newest(NamedTuple):
+    version: int
+    """It is 0 in an empty store."""
+    manifest: Manifest | None
+    """It is None too if it is damaged."""
+
+
+class WeightPublisher:
+    """Writes a source's current values into a store, as an export like `like` would have them.
+
+    Every rank of `group` must create it, and call `publish` as often as the others. Each keeps a packed copy of its own
+    share in host memory, and writes the words of it that have changed.
+
+    Args:
+        source: A transformers or peft model, `from_tensors(...)`, or a checkpoint.
+        store: A folder that all ranks share, or a bucket's URL. If it has versions, they go on from its newest.
+        like: The checkpoint that the servers run, dense or quantized.
+        group: The trainer's ranks.
+        full_every: Version 1 is a whole checkpoint, and so is every one this many later.
+        keep: Delete the files that none of this many newest versions needs. By default nothing is deleted.
+        storage_options: For a bucket, the arguments of obstore's `from_url`, such as an endpoint and keys.
+        rounding: "dithered" keeps a small change to a quantized weight on average. "nearest" turns that off.
+        timeout: How long, in seconds, a slow rank is waited for.
+        allow: The names of refusals to lift. Each such refusal gives its own.
+    """
+
+    def __init__(
+        self,
+        source: AnySource,
+        store: str | os.PathLike[str],
+        like: Source,
+        *,
+        group: Group = None,
+        full_every: int = 100,
+        keep: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        rounding: Rounding = "dithered",
+        timeout: Timeout = None,
+        allow: Allow = (),
+    ) -> None:
+        self._group, self._timeout = group, timeout
+        with logged("WeightPublisher", store) as call, call.together(group, timeout) as comm, allowing(allow):
+            self._full_every = as_count("`full_every`", full_every)
+            self._keep = None if keep is None else as_count("`keep`", keep)
+            self._options, self._allowed = ExportOptions(rounding=rounding).checked(), allowed_now()
+            comm.agree({"`full_every` or `keep`": [self._full_every, self._keep]}, LayoutError)
+            self._weights = TrainerWeights.of(comm, source)
+            self._like = open_among(comm, like, _access_for(like, storage_options))
+            self._place = place_of(store, storage_options)
+            comm.from_first(lambda: make_store(self._place), None)
+            self._newest = comm.from_first(lambda: self._find_newest(0), _Newest)
+            call.outcome = f"the store has {self._newest.version} version(s)"
+        self._attempt = ""
+        """The id of its last version, which a failed call may have published all the same."""
+        self._share: PackedShare | None = None
+        self._turn = threading.Lock()
+
+    def publish(self, *, progress: Progress = False) -> Report:
+        """Write the next version. It appears whole or not at all. The report has `version` and `bytes_written`."""
+        started = time.perf_counter()
+        with (
+            self._turn,
+            logged("WeightPublisher.publish") as call,
+            call.together(self._group, self._timeout) as comm,
+            allowing(self._allowed),
+            self._weights.held(),
+        ):
+            self._newest = comm.from_first(self._own_newest, _Newest)
+            self._attempt = comm.from_first(lambda: secrets.token_hex(8), str)
+            export = prepare_export(comm, self._weights.opened(comm), self._like, self._options)
+            version = self._newest.version + 1
+            with phase("reading the last version"):
+                share, base = self._share_for(comm, export, is_whole=(version - 1) % self._full_every == 0)
+            is_whole = base is None or (version - 1) % self._full_every == 0
+            share.begin(compares=base is not None)
+            with phase("quantizing and comparing"):
+                export.write_weights(share.open_file, Meter(comm, progress, comm.gather(progress is True, bool)[0]))
+            with phase("writing"):
+                nbytes = self._write(comm, export, share, base, is_whole)
+            share.version_id = self._attempt
+            share.is_laid_out_as_stored |= is_whole
+            if self._keep and comm.rank == 0:
+                self._prune(self._keep)
+            call.outcome = f"wrote {nbytes:,} bytes of version {version}"
+        return Report(0, time.perf_counter() - started, default_kernel(), version=version, bytes_written=nbytes)
+
+    def _find_newest(self, since: int) -> _Newest:
+        version = max(versions_in(self._place, since), default=0)
+        try:
+            return _Newest(version, manifest_of(self._place, version) if version else None)
+        except CheckpointError as error:
+            warn(f"{error} The next version will be whole.")
+            return _Newest(version, None)
+
+    def _own_newest(self) -> _Newest:
+        known, newest = self._newest, self._find_newest(self._newest.version)
+        if newest.manifest and newest.manifest.id == self._attempt:
+            return newest
+        is_replaced = known.manifest and newest.manifest and known.manifest.id != newest.manifest.id
+        if newest.version != known.version or is_replaced:
+            raise self._rival(newest.version)
+        return newest
+
+    def _rival(self, version: int) -> LayoutError:
+        return LayoutError(
+            f"This publisher was at version {self._newest.version}, but something else has since changed "
+            f"{self._place.location}, whose newest is {version}. Give each trainer a store of its own. If the other "
+            "has ended, a new WeightPublisher goes on from there."
+        )
+
+    def _share_for(
+        self, comm: Communicator, export: PreparedExport, is_whole: bool
+    ) -> tuple[PackedShare, Manifest | None]:
+        """Return this rank's share, and the version whose bytes it has if the next is to be compared with that."""
+        layout, last, share = export.own_tensors(), self._newest.manifest, self._share
+        is_current = bool(share and last and share.version_id == last.id and share.layout == layout)
+        if all(comm.gather(is_current, bool)) and share:
+            return share, last if share.is_laid_out_as_stored or not is_whole else None
+        self._share = share = None  # its memory goes before that of the next comes
+        model_bytes = sum(tensor.nbytes for output in export.plan.outputs for tensor in output.tensors())
+        self._share = share = PackedShare(layout, last.tile_bytes if last else tile_bytes_for(model_bytes))
+        return share, last if last and self._resume(comm, export, last, None if is_whole else share) else None
+
+    def _resume(self, comm: Communicator, export: PreparedExport, last: Manifest, share: PackedShare | None) -> bool:
+        """Return whether every rank has loaded its share. A store that is damaged is mended by a whole version."""
+        is_loaded, damage = False, ""
+        try:
+            directory = VersionDirectory(self._place, chain_to(self._place, last))
+            stored = stored_tensors(directory, export.plan)
+            if share and has_documents(directory, export.plan.documents):
+                share.load(stored)
+                is_loaded = True
+        except CheckpointError as error:
+            damage = str(error)
+        loaded_by_rank, damages = zip(*comm.gather((is_loaded, damage), tuple[bool, str]), strict=True)
+        if any(damages) and comm.rank == 0:
+            warn(f"{next(filter(None, damages))} This version will be whole.")
+        return all(loaded_by_rank)
+
+    def _write(
+        self, comm: Communicator, export: PreparedExport, share: PackedShare, base: Manifest | None, is_whole: bool
+    ) -> int:
+        """Write this rank's files, and then on the first the manifest. Return the bytes."""
+        version = self._newest.version + 1
+        folder = folder_name(version, self._attempt)
+        files: list[WholeFile] = []
+        try:
+            if is_whole:
+                files = self._write_checkpoint(comm, export, share, folder)
+            data, runs = share.delta()
+            deltas = [DeltaFile(f"{comm.rank:05}.delta", len(data), runs)] if runs else []
+            for delta in deltas:
+                self._place.write(f"{folder}/{delta.name}", memoryview(data))
+            written = comm.gather((files, deltas), tuple[list[WholeFile], list[DeltaFile]])
+        except BaseException:
+            with suppress(CheckpointError):  # so that a full disk has its room back
+                self._place.delete_folder(folder)
+            raise
+        manifest = Manifest(
+            version=version,
+            id=self._attempt,
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            base=base.id if base else None,
+            whole=base.whole if base and not is_whole else version,
+            tile_bytes=share.tile_bytes,
+            files=[file for own_files, _ in written for file in own_files],
+            deltas=[delta for _, own_deltas in written for delta in own_deltas],
+        )
+        text = sealed(manifest) if comm.rank == 0 else b""
+        self._newest = _Newest(version, comm.from_first(lambda: self._commit(manifest, text), Manifest))
+        return sum(file.size for file in files) + len(data) + len(text)
+
+    def _write_checkpoint(
+        self, comm: Communicator, export: PreparedExport, share: PackedShare, folder: str
+    ) -> list[WholeFile]:
+        share.number_as_whole(sum(comm.gather(sum(file.tiles for file in share.files), int)[: comm.rank]))
+        for name, image in share.images.items():
+            self._place.write(f"{folder}/{name}", image.data)
+        files = list(share.files)
+        if comm.rank:
+            return files
+        for name, data in _documents_of(export).items():
+            self._place.write(f"{folder}/{name}", memoryview(data))
+            files.append(WholeFile(name, len(data), len(data), xxh3_64_hexdigest(data), 0))
+            if not self._newest.version and not name.endswith(INDEX_SUFFIX):
+                self._place.write(name, memoryview(data))  # engines and tokenizers look for these at the top
+        return files
+
+    def _commit(self, manifest: Manifest, text: bytes) -> Manifest:
+        for delta in manifest.deltas:
+            self._place.file(f"{manifest.folder}/{delta.name}", delta.size)  # a rank may have a folder of its own there
+        name = manifest_name(manifest.version)
+        # A request that is repeated may find what its first attempt made.
+        if not self._place.create(name, text) and self._place.read([name]) != [text]:
+            self._place.delete_folder(manifest.folder)
+            raise self._rival(manifest.version)
+        return manifest
+
+    def _prune(self, keep: int) -> None:
+        try:
+            prune(self._place, keep)
+        except CheckpointError as error:
+            warn(f"The version is published, but older ones could not be deleted. {error}")
+
+
+def _documents_of(export: PreparedExport) -> dict[str, bytes]:
+    """Return all of an export's files that have no weights."""
+    with tempfile.TemporaryDirectory(prefix="shardload-") as scratch, AtomicWrite(Path(scratch, "store")) as written:
+        export.write_documents(written)
+        return {name: (written.folder / name).read_bytes() for name in sorted(files_under(written.folder))}
+
+
+def _access_for(like: Source, storage_options: Mapping[str, Any] | None) -> Access | None:
+    """A checkpoint in a bucket is reached as the store is."""
+    return Access(storage_options=storage_options) if isinstance(like, str) and URL.match(like) else None
