@@ -87,9 +87,9 @@ class _ClientEndpoint:
     def probe(self, seconds: float) -> str:
         return own_address_towards(urlsplit(getattr(self._client, "base_url", "")).hostname)
 
-    def update(self, invitation: dict[str, Any], version: str, seconds: float) -> None:
+    def update(self, request: dict[str, Any], version: str, seconds: float) -> None:
         self._call("start_weight_update")
-        self._call("update_weights", {"invitation": invitation})
+        self._call("update_weights", request)
         self._call("finish_weight_update", version)
 
     def _call(self, method: str, *args: Any) -> None:

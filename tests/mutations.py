@@ -229,7 +229,7 @@ MUTATIONS = [
     ),
     (
         "static scales checked only under the source's names",
-        "exporting/export.py",
+        "exporting/prepared.py",
         "Matcher(checkpoint, options.rules, translation)",
         "Matcher(checkpoint, options.rules)",
         "stale_scales -k otherwise",

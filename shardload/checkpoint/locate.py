@@ -80,11 +80,13 @@ def _at_address(comm: Communicator, url: str, access: Access) -> Directory | Non
 
 def _in_store(comm: Communicator, store: str, access: Access) -> Directory:
     """The first rank says which version is the newest, since another may appear meanwhile."""
-    from shardload.stores.manifest import Manifest
+    from shardload.stores.manifest import VersionManifest
     from shardload.stores.store import chain_to, manifest_of, newest_in, place_of, version_named
     from shardload.stores.version_files import VersionDirectory
 
     place, version = place_of(store, access.storage_options), version_named(access.revision)
     comm.agree({"the revision": version}, CheckpointError)
-    chain = comm.from_first(lambda: chain_to(place, manifest_of(place, version or newest_in(place))), list[Manifest])
+    chain = comm.from_first(
+        lambda: chain_to(place, manifest_of(place, version or newest_in(place))), list[VersionManifest]
+    )
     return VersionDirectory(place, chain)

@@ -23,9 +23,9 @@ from shardload.ranks.stores import ALL_INTERFACES, HostedStore
 from shardload.ranks.wire import GRACE_SECONDS
 from shardload.serving.endpoints import Endpoint
 from shardload.serving.lines import Meeting, Order, Terms
+from shardload.serving.probing import Prober
 from shardload.serving.session import Session, Standing
 
-_PROBE_SECONDS, _ABSENTEE_PROBE_SECONDS = 30.0, 3.0
 _STRAGGLER_SECONDS = 10.0  # after the first server has paused
 _POLL_SECONDS = 0.05
 
@@ -48,8 +48,7 @@ class Roster:
     members: dict[str, list[str]] = field(default_factory=dict)
     """The URLs in each sync, by its name."""
     stores: dict[str, HostedStore] = field(default_factory=dict)
-    absentees: set[str] = field(default_factory=set)
-    """They did not answer the last time, so they are not waited for as long."""
+    prober: Prober = field(default_factory=Prober)
     suspects: set[str] = field(default_factory=set)
     """They failed in their last update, so each gets a sync of its own, after the others."""
 
@@ -67,10 +66,9 @@ class Dispatcher:
     ) -> None:
         self._comm, self._endpoints, self._roster = comm, endpoints, roster
         self._terms, self._version = terms, version
-        self.failed: dict[str, str] = {}
         self._sessions: dict[str, Session] = {}
         self._wakeups = queue.SimpleQueue[None]()
-        self._hosts = self._probe()
+        self._hosts, self.failed = roster.prober.probe(endpoints, terms.seconds)
         trusted = [url for url in self._hosts if url not in roster.suspects]
         self._cohorts = [trusted, *([url] for url in self._hosts if url in roster.suspects)]
         """The servers that are still to be updated, in the groups that will share a sync."""
@@ -142,24 +140,6 @@ class Dispatcher:
             else:
                 self._roster.suspects.add(url)
                 self.failed[url] = session.error
-
-    def _probe(self) -> dict[str, str]:
-        """Return the servers that answer, each with the address of this host that leads to it."""
-        probes = {}
-        for url, endpoint in self._endpoints.items():
-            seconds = _ABSENTEE_PROBE_SECONDS if url in self._roster.absentees else _PROBE_SECONDS
-            probes[url] = Background("probe", partial(endpoint.probe, min(seconds, self._terms.seconds)))
-            probes[url].start()
-        hosts = {}
-        for url, probe in probes.items():
-            while probe.running:
-                probe.wait(_POLL_SECONDS)
-            try:
-                hosts[url] = probe.result()
-            except RankError as error:
-                self.failed[url] = str(error)
-        self._roster.absentees = set(self.failed)
-        return hosts
 
     def _assemble(self, urls: list[str]) -> list[Session]:
         """Return those of the servers that pause in good time. The slow ones go next."""

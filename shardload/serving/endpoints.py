@@ -17,7 +17,7 @@ _VLLM_FLAGS = """VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config '{"backend"
 
 
 class Endpoint(Protocol):
-    """A way to make a server's workers take an invitation. Both calls raise if that fails."""
+    """A way to make a server's workers take an invitation, or follow a store. Both calls raise if that fails."""
 
     replicas: int
     """How many engines of one size take it."""
@@ -25,7 +25,7 @@ class Endpoint(Protocol):
     def probe(self, seconds: float) -> str:
         """See that the server answers. Return the address of this host that leads to it."""
 
-    def update(self, invitation: dict[str, Any], version: str, seconds: float) -> None: ...
+    def update(self, request: dict[str, Any], version: str, seconds: float) -> None: ...
 
 
 class _Dialect(NamedTuple):
@@ -33,19 +33,19 @@ class _Dialect(NamedTuple):
     """Only this engine answers there."""
     update_path: str
     body: Callable[[dict[str, Any], str], dict[str, Any]]
-    """It takes the invitation and the version."""
+    """It takes the request and the version."""
 
 
 _DIALECTS = (
     _Dialect(
         "/is_paused",
         "/update_weights",
-        lambda invitation, version: {"update_info": {"invitation": invitation, "version": version}},
+        lambda request, version: {"update_info": {"version": version, **request}},
     ),
     _Dialect(
         "/hicache/storage-backend",  # it is cheap, and takes the same key as an update
         "/plugin_weight_update",
-        lambda invitation, version: {"handler": "shardload", "payload": invitation, "weight_version": version},
+        lambda request, version: {"handler": "shardload", "payload": request, "weight_version": version},
     ),
 )
 
@@ -67,18 +67,19 @@ class HttpEndpoint:
         self._dialect = _DIALECTS[0]
 
     def probe(self, seconds: float) -> str:
-        """A server that is started again may be of the other engine."""
+        """A server that is started again may be of the other engine. One engine may refuse another's path."""
+        refusal = RankError(f"It takes no weights. If it is vLLM, start it with {_VLLM_FLAGS}.")
         for dialect in sorted(_DIALECTS, key=lambda other: other is not self._dialect):
             status, reply, own_address = self._request(dialect.probe_path, None, seconds)
             if status == HTTPStatus.OK:
                 self._dialect = dialect
                 return own_address
             if status != HTTPStatus.NOT_FOUND:
-                raise refusal_of(status, reply, self._api_key)
-        raise RankError(f"It takes no weights. If it is vLLM, start it with {_VLLM_FLAGS}.")
+                refusal = refusal_of(status, reply, self._api_key)
+        raise refusal
 
-    def update(self, invitation: dict[str, Any], version: str, seconds: float) -> None:
-        status, reply, _ = self._request(self._dialect.update_path, self._dialect.body(invitation, version), seconds)
+    def update(self, request: dict[str, Any], version: str, seconds: float) -> None:
+        status, reply, _ = self._request(self._dialect.update_path, self._dialect.body(request, version), seconds)
         if status != HTTPStatus.OK:
             raise refusal_of(status, reply, self._api_key)
 
@@ -110,7 +111,7 @@ def _is_plain_url(url: object) -> bool:
 
 
 def refusal_of(status: int, reply: str, api_key: str | None = None) -> RankError:
-    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+    if status == HTTPStatus.UNAUTHORIZED:
         return RankError(f"The server answered {status}. Pass its key as `api_key`.")
     quoted = without_secrets(_message_in(reply), [api_key])[:_QUOTED_CHARACTERS]
     return RankError(f"The server answered {status}: {quoted}")

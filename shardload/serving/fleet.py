@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, Self
 
@@ -91,11 +91,7 @@ class Fleet:
             with self._weights.held(), self._dispatching(comm, endpoints, version) as dispatcher:
                 reports = self._make_attempts(comm, dispatcher)
             failed = comm.from_first(lambda: dispatcher.failed if dispatcher else {}, dict[str, str])
-            failed = {url: printable(reason) for url, reason in failed.items()}
-            if len(failed) == len(endpoints):
-                raise RankError(f"No server took the update. {_described(failed)}")
-            if failed and comm.rank == 0:
-                logger.warning("%d server(s) lack version %d. %s", len(failed), version, _described(failed))
+            failed = check_some_took(comm, endpoints, failed, version)
             self._version = version
             bytes_sent = sum(report.bytes_sent for report in reports)
             call.outcome = f"sent {bytes_sent:,} bytes to {len(endpoints) - len(failed)} server(s)"
@@ -175,5 +171,14 @@ def _failure_among(comm: Communicator, own_error: ShardloadError | None) -> Rank
     return RankError(*first) if first else None
 
 
-def _described(failed: Mapping[str, str]) -> str:
-    return listing((f"{masked_source(url)}: {reason}" for url, reason in failed.items()), 3)
+def check_some_took(
+    comm: Communicator, urls: Collection[str], failed: Mapping[str, str], version: int
+) -> dict[str, str]:
+    """Raise if every server has failed, and log it if some have. Return their reasons, safe to show."""
+    reasons = {url: printable(reason) for url, reason in failed.items()}
+    described = listing((f"{masked_source(url)}: {reason}" for url, reason in reasons.items()), 3)
+    if failed and len(failed) == len(urls):
+        raise RankError(f"No server took the update. {described}")
+    if failed and comm.rank == 0:
+        logger.warning("%d server(s) lack version %d. %s", len(failed), version, described)
+    return reasons

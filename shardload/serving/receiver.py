@@ -12,6 +12,7 @@ from shardload.errors import LayoutError, RankError, ShardloadError
 from shardload.formats.registry import with_quantization
 from shardload.ranks.stores import StoreAddress, group_in
 from shardload.serving.lines import Hello, Invitation, Line, Order, Outcome, own_release
+from shardload.serving.store_receiver import StoreReceiver
 from shardload.sync.sync import WeightSync
 
 _DIAL_SECONDS = 10.0
@@ -32,6 +33,14 @@ class UpdateReceiver:
         self._sync: WeightSync | None = None
         self._name = ""
         self._destination: ServedModel | None = None
+        self._from_store: StoreReceiver | None = None
+
+    def from_store(self, destination: ServedModel) -> StoreReceiver:
+        """A destination serves a sync or a store, and not both."""
+        if self._from_store is None or destination is not self._destination:
+            self.disconnect()
+            self._destination, self._from_store = destination, StoreReceiver(destination)
+        return self._from_store
 
     def take(self, invitation: Mapping[str, Any], destination: ServedModel, worker: int, workers: int) -> None:
         """Follow the trainer's orders until it hangs up. Raise unless the last has brought the new weights.
@@ -40,7 +49,7 @@ class UpdateReceiver:
         whole again.
         """
         invited = _parsed(invitation)
-        if destination is not self._destination:
+        if self._from_store or destination is not self._destination:
             self.disconnect()
             self._destination = destination
         config = with_quantization(destination.config, {})
@@ -56,7 +65,9 @@ class UpdateReceiver:
             raise failure
 
     def disconnect(self) -> None:
-        self._sync, self._name = None, ""
+        if self._from_store:
+            self._from_store.wait()
+        self._sync, self._name, self._from_store = None, "", None
 
     def _carry_out(self, order: Order, host: str) -> Exception | None:
         try:

@@ -1,18 +1,22 @@
 """`Servers`: the trainer's half of an RL loop."""
 
-from collections.abc import Iterable
-from typing import Self
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 from shardload.allow import Allow, allowing
+from shardload.checkpoint.open import Source
 from shardload.checkpoint.stream import Selection
 from shardload.errors import LayoutError, as_count, masked_source
 from shardload.quantize.encoder import Rounding
 from shardload.ranks.communicator import Group, Timeout, together
+from shardload.serving.announcing import Announcer
 from shardload.serving.endpoints import HttpEndpoint
 from shardload.serving.fleet import Fleet, FleetOptions, or_whole_job
 from shardload.sharding.shard import Report
 from shardload.sync.open_source import AnySource
 from shardload.sync.trainer_weights import TrainerWeights
+from shardload.versioned.publisher import WeightPublisher
 
 
 class Servers:
@@ -30,6 +34,8 @@ class Servers:
         strict: Refuse unless every name is filled and every selected weight has a place.
         staging_bytes: The most extra memory for an update. By default 64 MiB, or 512 MiB with GPUs.
         rounding: "dithered" keeps a small change to a quantized weight on average. "nearest" turns that off.
+        store: If given, each update is published there, and the servers read it. They then never reach the trainer.
+        like, full_every, keep, storage_options: For a `store`, as for `WeightPublisher`.
         allow: The names of refusals to lift. Each such refusal gives its own.
     """
 
@@ -45,10 +51,16 @@ class Servers:
         strict: bool = True,
         staging_bytes: int | None = None,
         rounding: Rounding = "dithered",
+        store: str | os.PathLike[str] | None = None,
+        like: Source | None = None,
+        full_every: int = 100,
+        keep: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         allow: Allow = (),
     ) -> None:
         group = or_whole_job(group)
         self._api_key = api_key
+        self._fleet: Fleet | Announcer | None
         self._endpoints: dict[str, HttpEndpoint] = {}
         with together(group, timeout) as comm, allowing(allow):
             if api_key is not None and not (isinstance(api_key, str) and api_key.isascii() and api_key.isprintable()):
@@ -56,7 +68,28 @@ class Servers:
             for url in [urls] if isinstance(urls, str) else urls:
                 self.add(url)
             options = FleetOptions.of(select, timeout, strict, staging_bytes, rounding, allow)
-            self._fleet: Fleet | None = Fleet(TrainerWeights.of(comm, source), group, options)
+            if store is None and (like, keep, storage_options) != (None, None, None):
+                raise LayoutError(
+                    "`like`, `keep` and `storage_options` are for a `store`. Give one, or leave them out."
+                )
+            if store is not None and (like is None or select is not None):
+                raise LayoutError("A `store` needs `like`, the checkpoint that the servers run, and takes no `select`.")
+            if store is None:
+                self._fleet = Fleet(TrainerWeights.of(comm, source), group, options)
+        if store is not None and like is not None:
+            publisher = WeightPublisher(
+                source,
+                store,
+                like,
+                group=group,
+                full_every=full_every,
+                keep=keep,
+                storage_options=storage_options,
+                rounding=rounding,
+                timeout=timeout,
+                allow=options.allow,
+            )
+            self._fleet = Announcer(publisher, store, storage_options, group, options)
 
     def update(self, version: int | None = None) -> Report:
         """Give every server the source's current values. Each holds its requests meanwhile, and drops its caches.

@@ -55,7 +55,9 @@ class Session:
         patience = 2 * seconds + _LAST_WORKER_SECONDS  # the trainer may first wait in vain for another server
         port, self._token = self._listener.getsockname()[1], secrets.token_hex(16)
         invitation = msgspec.to_builtins(Invitation(self.host, port, self._token, patience, own_release()))
-        self._request = Background("request", lambda: endpoint.update(invitation, version, 4 * patience))
+        self._request = Background(
+            "request", lambda: endpoint.update({"invitation": invitation}, version, 4 * patience)
+        )
         self._thread = Background("session", self._run)
         self._request.start()
         self._thread.start()

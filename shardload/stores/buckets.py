@@ -12,12 +12,12 @@ from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
 from shardload.storage.files import File
 from shardload.storage.objects import ObjectDirectory, exceptions
 from shardload.stores.manifest import MOST_MANIFEST_BYTES, damaged
-from shardload.stores.places import Place
+from shardload.stores.places import StorePlace
 
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 16 << 20, 10_000, 8
 
 
-class BucketPlace(Place):
+class BucketPlace(StorePlace):
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         self._directory = ObjectDirectory(url, Access(storage_options=storage_options))
         if self._directory.is_web:

@@ -9,8 +9,8 @@ from xxhash import xxh3_64_intdigest
 from shardload.storage.fetching import Fetcher, Read
 from shardload.storage.files import File
 from shardload.stores.changes import ENTRY, Damaged, add_changes, addresses_of, check_entries, expanded_bytes
-from shardload.stores.manifest import Manifest, damaged, manifest_name
-from shardload.stores.places import Place
+from shardload.stores.manifest import VersionManifest, damaged, manifest_name
+from shardload.stores.places import StorePlace
 
 _EXPANDED_BYTES = 16 << 20  # at a time
 
@@ -29,7 +29,7 @@ class TileIndex(NamedTuple):
 class Deltas:
     """The delta files of some versions. Any thread may read them."""
 
-    def __init__(self, place: Place, manifests: Sequence[Manifest]) -> None:
+    def __init__(self, place: StorePlace, manifests: Sequence[VersionManifest]) -> None:
         self._place, self._manifests = place, manifests
         self._names = [f"{manifest.folder}/{delta.name}" for manifest in manifests for delta in manifest.deltas]
         self._sizes = np.array([delta.size for manifest in manifests for delta in manifest.deltas], np.uint64)
@@ -97,7 +97,7 @@ def wrong_tiles(index: TileIndex, tiles: Sequence[memoryview]) -> np.ndarray:
     return np.flatnonzero(checksums != index.entries["checksum"][-1])
 
 
-def _runs_of(manifest: Manifest, first_file: int) -> np.ndarray:
+def _runs_of(manifest: VersionManifest, first_file: int) -> np.ndarray:
     """Return four rows: each run's first tile, its stop, its file, and the line of its first entry there."""
     runs = [(-1, 0, 0, 0)]  # tiles before the first run end up here
     for file, delta in enumerate(manifest.deltas, first_file):

@@ -17,7 +17,7 @@ MOST_MANIFEST_BYTES = 1 << 28
 MANIFEST_NAME = re.compile(r"(\d{8,18})\.json")
 FOLDER_NAME = re.compile(r"(\d{8,18})-[0-9a-f]{16}")
 
-_Size = Annotated[int, Meta(ge=0, le=1 << 48)]
+_Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 _Id = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 
 
@@ -25,23 +25,23 @@ class WholeFile(msgspec.Struct):
     """A file of a whole version."""
 
     name: str
-    size: _Size
-    head_bytes: _Size
+    size: _Count
+    head_bytes: _Count
     """A safetensors file's header, or all of any other file. The rest is in tiles."""
     head_checksum: str
-    tiles: _Size
+    tiles: _Count
 
 
 class DeltaFile(msgspec.Struct):
     """One rank's changes: an index with an entry for each of its tiles, and then their frames."""
 
     name: str
-    size: _Size
-    runs: list[tuple[_Size, _Size]]
+    size: _Count
+    runs: list[tuple[_Count, _Count]]
     """The first tile of each run, and the one after its last, in the order of the index."""
 
 
-class Manifest(msgspec.Struct, kw_only=True):
+class VersionManifest(msgspec.Struct, kw_only=True):
     version: Annotated[int, Meta(ge=1)]
     id: _Id
     """It is random, so that no two attempts to publish share a folder."""
@@ -90,12 +90,12 @@ def folder_name(version: int, id: str) -> str:
     return f"{DATA}/{version:08}-{id}"
 
 
-def sealed(manifest: Manifest) -> bytes:
+def sealed(manifest: VersionManifest) -> bytes:
     text = msgspec.json.encode(manifest)
     return msgspec.json.encode(_Sealed(FORMAT_VERSION, xxh3_64_hexdigest(text), msgspec.Raw(text))) + b"\n"
 
 
-def unsealed(path: str, version: int, text: bytes) -> Manifest:
+def unsealed(path: str, version: int, text: bytes) -> VersionManifest:
     try:
         if (found := msgspec.json.decode(text, type=_Format).format) != FORMAT_VERSION:
             raise CheckpointError(
@@ -104,7 +104,7 @@ def unsealed(path: str, version: int, text: bytes) -> Manifest:
         envelope = msgspec.json.decode(text, type=_Sealed)
         if xxh3_64_hexdigest(envelope.manifest) != envelope.checksum:
             raise damaged(path, "it does not have its checksum")
-        manifest = msgspec.json.decode(envelope.manifest, type=Manifest)
+        manifest = msgspec.json.decode(envelope.manifest, type=VersionManifest)
     except (ValueError, RecursionError) as error:
         raise damaged(path, str(error)) from None
     if manifest.version != version:

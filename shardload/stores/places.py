@@ -15,7 +15,7 @@ from shardload.storage.writer import writing
 from shardload.stores.manifest import MOST_MANIFEST_BYTES, damaged
 
 
-class Place(ABC):
+class StorePlace(ABC):
     location: str
     """Its name in messages, which holds no secret."""
 
@@ -56,7 +56,7 @@ class Place(ABC):
         )
 
 
-class FolderPlace(Place):
+class FolderPlace(StorePlace):
     def __init__(self, path: str) -> None:
         self._root = Path(os.path.expanduser(path)).absolute()
         self.location = str(self._root)

@@ -8,11 +8,11 @@ from typing import Any
 
 from shardload.errors import CheckpointError, masked_source
 from shardload.storage.directories import URL, Access
-from shardload.stores.manifest import MANIFEST_NAME, VERSIONS, Manifest, manifest_name, unsealed
-from shardload.stores.places import FolderPlace, Place
+from shardload.stores.manifest import MANIFEST_NAME, VERSIONS, VersionManifest, manifest_name, unsealed
+from shardload.stores.places import FolderPlace, StorePlace
 
 
-def place_of(store: object, storage_options: Mapping[str, Any] | None) -> Place:
+def place_of(store: object, storage_options: Mapping[str, Any] | None) -> StorePlace:
     if not isinstance(store, str | os.PathLike):
         raise CheckpointError(f"A store is a folder's path or a bucket's URL, not a {type(store).__name__}.")
     Access(storage_options=storage_options).check()
@@ -35,24 +35,24 @@ def version_named(revision: str | None) -> int | None:
     return int(str(revision))
 
 
-def versions_in(place: Place, since: int = 0) -> list[int]:
+def versions_in(place: StorePlace, since: int = 0) -> list[int]:
     """Return the numbers of the versions, in order. Those before `since` may be left out."""
     names = place.entries(VERSIONS, f"{since:08}" if since else "")
     return sorted(int(found[1]) for found in map(MANIFEST_NAME.fullmatch, names) if found)
 
 
-def newest_in(place: Place, since: int = 0) -> int:
+def newest_in(place: StorePlace, since: int = 0) -> int:
     if not (versions := versions_in(place, since) or versions_in(place)):
         raise CheckpointError(f"{place.location} has no version yet. Check its name, or wait for the first publish.")
     return versions[-1]
 
 
-def manifests_of(place: Place, versions: Sequence[int]) -> list[Manifest]:
+def manifests_of(place: StorePlace, versions: Sequence[int]) -> list[VersionManifest]:
     names = list(map(manifest_name, versions))
     return list(map(unsealed, map(place.path_of, names), versions, place.read(names)))
 
 
-def manifest_of(place: Place, version: int) -> Manifest:
+def manifest_of(place: StorePlace, version: int) -> VersionManifest:
     try:
         return manifests_of(place, [version])[0]
     except CheckpointError:
@@ -65,7 +65,7 @@ def manifest_of(place: Place, version: int) -> Manifest:
     )
 
 
-def chain_to(place: Place, last: Manifest) -> list[Manifest]:
+def chain_to(place: StorePlace, last: VersionManifest) -> list[VersionManifest]:
     """Return the manifests from the last whole version up to `last`."""
     if absent := _first_absent(versions_in(place, last.whole), last.whole, last.version):
         raise place.missing(manifest_name(absent))
@@ -79,7 +79,7 @@ def chain_to(place: Place, last: Manifest) -> list[Manifest]:
     return chain
 
 
-def follows(after: Manifest, before: Manifest) -> bool:
+def follows(after: VersionManifest, before: VersionManifest) -> bool:
     return after.base == before.id and after.tile_bytes == before.tile_bytes
 
 

@@ -13,8 +13,8 @@ from shardload.storage.fetching import Fetcher, Read, read_ranges
 from shardload.storage.files import File
 from shardload.stores.changes import Damaged, addresses_of, memory_at
 from shardload.stores.deltas import Deltas, TileIndex, wrong_tiles
-from shardload.stores.manifest import Manifest, WholeFile, damaged, manifest_name
-from shardload.stores.places import Place
+from shardload.stores.manifest import VersionManifest, WholeFile, damaged, manifest_name
+from shardload.stores.places import StorePlace
 from shardload.stores.tiles import FileTiles
 
 _PAGE_TILES, _KEPT_PAGES = 1024, 32
@@ -23,7 +23,7 @@ _PAGE_TILES, _KEPT_PAGES = 1024, 32
 class VersionDirectory(Directory):
     """One version of a store. `chain` has the manifests from the last whole version up to it."""
 
-    def __init__(self, place: Place, chain: Sequence[Manifest]) -> None:
+    def __init__(self, place: StorePlace, chain: Sequence[VersionManifest]) -> None:
         self.place, self.chain, self.location = place, chain, place.location
         self.deltas = Deltas(place, chain)
         files = chain[0].files

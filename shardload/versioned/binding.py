@@ -17,7 +17,7 @@ from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import is_dtensor
 from shardload.ranks.process import thread_share
 from shardload.stores.changes import Damaged
-from shardload.stores.manifest import Manifest
+from shardload.stores.manifest import VersionManifest
 from shardload.stores.store import chain_to
 from shardload.stores.version_files import VersionDirectory
 from shardload.sync.borrowing import find_views
@@ -27,7 +27,7 @@ from shardload.sync.tied_copies import TiedCopies
 from shardload.sync.translating import matched
 from shardload.versioned.copies import CopyRequests
 from shardload.versioned.mirror import Mirror
-from shardload.versioned.patches import SCRATCH_BYTES, Comparison, Writes
+from shardload.versioned.patches import SCRATCH_BYTES, Comparison, PendingWrites
 
 
 class Binding:
@@ -54,11 +54,11 @@ class Binding:
         self._devices = {tensor.device for copy in copies for tensor in copy.tensors}
         self._comparison = None if destination.is_repacked else Comparison(copies)
         self.programs = self._comparison.programs if self._comparison else [compile_copies(copies)]
-        self._writes = Writes([], None)
+        self._writes = PendingWrites([], None)
         self._compared: object = None
         """The version and the destination's state that `_writes` are for."""
 
-    def advance(self, comm: Communicator, steps: Sequence[Manifest]) -> int | None:
+    def advance(self, comm: Communicator, steps: Sequence[VersionManifest]) -> int | None:
         """Return the bytes that were read, or None if any rank has failed. To read anew then finds the cause."""
         if not steps:
             return 0
@@ -84,7 +84,7 @@ class Binding:
     def find_writes(self, comm: Communicator, trusts_counters: bool) -> None:
         """With `trusts_counters`, the last comparison stands unless torch has seen a tensor written or moved since."""
         if self._comparison is None:
-            self._writes = Writes([], self.programs[0])
+            self._writes = PendingWrites([], self.programs[0])
             return
         assert self.mirror.manifest is not None
         tensors = self.loan.tensors
@@ -98,7 +98,7 @@ class Binding:
             self._compared = state
 
     def write(self) -> None:
-        writes, self._writes, self._compared = self._writes, Writes([], None), None
+        writes, self._writes, self._compared = self._writes, PendingWrites([], None), None
         if writes.patches or writes.rewrites:
             self._destination.open_for_writing()
             torch.autograd.graph.increment_version(self.loan.tensors)

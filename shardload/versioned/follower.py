@@ -15,7 +15,7 @@ from shardload.errors import CheckpointError, LayoutError, as_count, as_flag, wi
 from shardload.kernels.dispatch import default_kernel
 from shardload.ranks.communicator import Communicator, Group, Timeout, as_seconds
 from shardload.sharding.shard import Report
-from shardload.stores.manifest import Manifest
+from shardload.stores.manifest import VersionManifest
 from shardload.stores.store import chain_to, follows, manifest_of, manifests_of, newest_in, place_of
 from shardload.sync.destination_kinds import destination_for
 from shardload.versioned.binding import Binding
@@ -25,11 +25,11 @@ _UNTOUCHED = "Nothing was written."
 _PARTLY_WRITTEN = "The destination may be partly written, and needs another update to be whole."
 
 
-class _Route(NamedTuple):
+class _Itinerary(NamedTuple):
     """How a mirror gets to a version."""
 
-    target: Manifest
-    steps: list[Manifest] | None
+    target: VersionManifest
+    steps: list[VersionManifest] | None
     """The versions whose changes it adds, or None if it is read anew."""
 
 
@@ -98,7 +98,7 @@ class WeightFollower:
         seconds = time.perf_counter() - started
         return Report(nbytes, seconds, default_kernel(), version=target.version, **binding.accounts)
 
-    def _fetch(self, comm: Communicator, version: int | None) -> tuple[Binding, Manifest, int]:
+    def _fetch(self, comm: Communicator, version: int | None) -> tuple[Binding, VersionManifest, int]:
         """Bring the mirror to a version. Return the bytes that this read too."""
         if version is not None:
             version = as_count("`version`", version)
@@ -108,32 +108,32 @@ class WeightFollower:
             raise LayoutError("The ranks ask for different versions. Give every rank the same.")
         if len(set(wishes)) > 1:
             held = None
-        target, steps = comm.from_first(lambda: self._route(held, version), _Route)
+        target, steps = comm.from_first(lambda: self._route(held, version), _Itinerary)
         if self._binding and steps is not None:
             nbytes = self._binding.advance(comm, steps)
             if nbytes is not None:
                 return self._binding, target, nbytes
         self._binding = None  # its memory goes before that of the next comes
-        mirror = Mirror(self._place, comm.from_first(lambda: chain_to(self._place, target), list[Manifest]))
+        mirror = Mirror(self._place, comm.from_first(lambda: chain_to(self._place, target), list[VersionManifest]))
         binding = Binding(comm, self._destination, mirror, self._strict)
         nbytes = mirror.fill(binding.programs, binding.threads, comm.check)
         self._binding = binding
         return binding, target, nbytes
 
-    def _route(self, held: Manifest | None, version: int | None) -> _Route:
+    def _route(self, held: VersionManifest | None, version: int | None) -> _Itinerary:
         if held and version == held.version:
-            return _Route(held, [])
+            return _Itinerary(held, [])
         target = manifest_of(self._place, version or newest_in(self._place, held.version if held else 0))
         if held is None or target.version <= held.version:
-            return _Route(target, [] if held and held.id == target.id else None)
+            return _Itinerary(target, [] if held and held.id == target.id else None)
         with suppress(CheckpointError):  # the versions between may have been deleted
             steps = [*manifests_of(self._place, range(held.version + 1, target.version)), target]
             whole_bytes = next((step.whole_bytes for step in steps if step.version == target.whole), None)
             detour_bytes = sum(step.delta_bytes for step in steps if step.version <= target.whole)
             is_shorter = whole_bytes is None or detour_bytes < whole_bytes
             if is_shorter and all(follows(after, before) for before, after in pairwise([held, *steps])):
-                return _Route(target, steps)
-        return _Route(target, None)
+                return _Itinerary(target, steps)
+        return _Itinerary(target, None)
 
     def _write(self, comm: Communicator, binding: Binding, version: int) -> None:
         with waiting(comm):

@@ -6,11 +6,11 @@ from shardload.allow import refuse
 from shardload.errors import LayoutError, listing
 from shardload.storage.directories import STORE_MARKER
 from shardload.stores.manifest import DATA, FOLDER_NAME, manifest_name, marker_text
-from shardload.stores.places import Place
+from shardload.stores.places import StorePlace
 from shardload.stores.store import manifest_of, versions_in
 
 
-def make_store(place: Place) -> None:
+def make_store(place: StorePlace) -> None:
     """Mark an empty place as a store, and see that it can keep two publishers apart."""
     entries = set(place.entries()) - {"lost+found"}
     if entries and STORE_MARKER not in entries:
@@ -24,7 +24,7 @@ def make_store(place: Place) -> None:
         refuse("unconditional_writes", LayoutError(message))
 
 
-def prune(place: Place, keep: int) -> None:
+def prune(place: StorePlace, keep: int) -> None:
     """Delete all that none of the newest `keep` versions needs. If this is cut short, those that are left open."""
     versions = versions_in(place)
     first_needed = manifest_of(place, versions[-keep:][0]).whole

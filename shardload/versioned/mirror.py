@@ -12,8 +12,8 @@ from shardload.storage.fetching import Fetcher
 from shardload.storage.files import File
 from shardload.stores.changes import Damaged
 from shardload.stores.deltas import Deltas, wrong_tiles
-from shardload.stores.manifest import Manifest
-from shardload.stores.places import Place
+from shardload.stores.manifest import VersionManifest
+from shardload.stores.places import StorePlace
 from shardload.stores.version_files import VersionDirectory, VersionFile
 
 _TURN_TILES = 256
@@ -51,9 +51,9 @@ class MirroredFile(File):
 class Mirror(VersionDirectory):
     """Open a checkpoint of it, and `fill` it for that checkpoint's programs. They then read the version that it has."""
 
-    def __init__(self, place: Place, chain: Sequence[Manifest]) -> None:
+    def __init__(self, place: StorePlace, chain: Sequence[VersionManifest]) -> None:
         super().__init__(place, chain)
-        self.manifest: Manifest | None = None
+        self.manifest: VersionManifest | None = None
         """That of the version which it has, if any."""
         self._files: dict[str, MirroredFile] = {}
 
@@ -80,7 +80,7 @@ class Mirror(VersionDirectory):
 
         return self._go_to(self.chain[-1], read, threads, check)
 
-    def advance(self, steps: Sequence[Manifest], threads: int, check: Callable[[], None]) -> int:
+    def advance(self, steps: Sequence[VersionManifest], threads: int, check: Callable[[], None]) -> int:
         """Add the changes of the versions that follow its own. Return the bytes that were read."""
         deltas = Deltas(self.place, steps)
 
@@ -95,7 +95,7 @@ class Mirror(VersionDirectory):
 
     def _go_to(
         self,
-        manifest: Manifest,
+        manifest: VersionManifest,
         work: Callable[[Fetcher, MirroredFile, np.ndarray], int],
         threads: int,
         check: Callable[[], None],

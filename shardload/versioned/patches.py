@@ -28,7 +28,7 @@ class _Patch(NamedTuple):
     values: torch.Tensor
 
 
-class Writes(NamedTuple):
+class PendingWrites(NamedTuple):
     patches: list[_Patch]
     rewrites: Program | None
 
@@ -55,7 +55,7 @@ class Comparison:
         self._trials = [_trial_of(batch, scratch) for batch in _batches(copies, len(scratch))]
         self.programs = [trial.program for trial in self._trials]
 
-    def writes(self, threads: int, check: Callable[[], None]) -> Writes:
+    def writes(self, threads: int, check: Callable[[], None]) -> PendingWrites:
         patches, rewritten = [], []
         for trial in self._trials:
             check()
@@ -71,7 +71,7 @@ class Comparison:
                 for tensor, result, own in zip(copy.tensors, results, places, strict=True):
                     if own is not None and len(own):
                         patches.append(_patch_of(tensor, result, own))
-        return Writes(patches, compile_copies(rewritten) if rewritten else None)
+        return PendingWrites(patches, compile_copies(rewritten) if rewritten else None)
 
 
 def _room_for(copy: Copy) -> int:

@@ -28,7 +28,7 @@ from shardload.storage.directories import URL, Access
 from shardload.storage.folder import INDEX_SUFFIX
 from shardload.storage.publishing import AtomicWrite
 from shardload.storage.trees import files_under
-from shardload.stores.manifest import DeltaFile, Manifest, WholeFile, folder_name, manifest_name, sealed
+from shardload.stores.manifest import DeltaFile, VersionManifest, WholeFile, folder_name, manifest_name, sealed
 from shardload.stores.store import chain_to, manifest_of, place_of, versions_in
 from shardload.stores.tiles import tile_bytes_for
 from shardload.stores.version_files import VersionDirectory
@@ -42,12 +42,12 @@ from shardload.versioned.resuming import has_documents, stored_tensors
 class _Newest(NamedTuple):
     version: int
     """It is 0 in an empty store."""
-    manifest: Manifest | None
+    manifest: VersionManifest | None
     """It is None too if it is damaged."""
 
 
 class WeightPublisher:
-    """Writes a source's current values into a store, as an export like `like` would have them.
+    """PendingWrites a source's current values into a store, as an export like `like` would have them.
 
     Every rank of `group` must create it, and call `publish` as often as the others. Each keeps a packed copy of its own
     share in host memory, and writes the words of it that have changed.
@@ -151,7 +151,7 @@ class WeightPublisher:
 
     def _share_for(
         self, comm: Communicator, export: PreparedExport, is_whole: bool
-    ) -> tuple[PackedShare, Manifest | None]:
+    ) -> tuple[PackedShare, VersionManifest | None]:
         """Return this rank's share, and the version whose bytes it has if the next is to be compared with that."""
         layout, last, share = export.own_tensors(), self._newest.manifest, self._share
         is_current = bool(share and last and share.version_id == last.id and share.layout == layout)
@@ -162,7 +162,9 @@ class WeightPublisher:
         self._share = share = PackedShare(layout, last.tile_bytes if last else tile_bytes_for(model_bytes))
         return share, last if last and self._resume(comm, export, last, None if is_whole else share) else None
 
-    def _resume(self, comm: Communicator, export: PreparedExport, last: Manifest, share: PackedShare | None) -> bool:
+    def _resume(
+        self, comm: Communicator, export: PreparedExport, last: VersionManifest, share: PackedShare | None
+    ) -> bool:
         """Return whether every rank has loaded its share. A store that is damaged is mended by a whole version."""
         is_loaded, damage = False, ""
         try:
@@ -179,7 +181,12 @@ class WeightPublisher:
         return all(loaded_by_rank)
 
     def _write(
-        self, comm: Communicator, export: PreparedExport, share: PackedShare, base: Manifest | None, is_whole: bool
+        self,
+        comm: Communicator,
+        export: PreparedExport,
+        share: PackedShare,
+        base: VersionManifest | None,
+        is_whole: bool,
     ) -> int:
         """Write this rank's files, and then on the first the manifest. Return the bytes."""
         version = self._newest.version + 1
@@ -197,7 +204,7 @@ class WeightPublisher:
             with suppress(CheckpointError):  # so that a full disk has its room back
                 self._place.delete_folder(folder)
             raise
-        manifest = Manifest(
+        manifest = VersionManifest(
             version=version,
             id=self._attempt,
             time=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -208,7 +215,7 @@ class WeightPublisher:
             deltas=[delta for _, own_deltas in written for delta in own_deltas],
         )
         text = sealed(manifest) if comm.rank == 0 else b""
-        self._newest = _Newest(version, comm.from_first(lambda: self._commit(manifest, text), Manifest))
+        self._newest = _Newest(version, comm.from_first(lambda: self._commit(manifest, text), VersionManifest))
         return sum(file.size for file in files) + len(data) + len(text)
 
     def _write_checkpoint(
@@ -227,7 +234,7 @@ class WeightPublisher:
                 self._place.write(name, memoryview(data))  # engines and tokenizers look for these at the top
         return files
 
-    def _commit(self, manifest: Manifest, text: bytes) -> Manifest:
+    def _commit(self, manifest: VersionManifest, text: bytes) -> VersionManifest:
         for delta in manifest.deltas:
             self._place.file(f"{manifest.folder}/{delta.name}", delta.size)  # a rank may have a folder of its own there
         name = manifest_name(manifest.version)

@@ -1,5 +1,7 @@
 """The HTTP process's half of an update."""
 
+import asyncio
+import copy
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -7,7 +9,10 @@ from typing import Any
 from sglang.srt.managers.io_struct import PluginWeightUpdateReqOutput
 from sglang.srt.plugins.hook_registry import HookRegistry
 
-from shardload.engines.sglang.hooks import FRONTEND_UPDATE, NAME, hook
+from shardload.engines.sglang.hooks import FETCH, FRONTEND_UPDATE, NAME, hook
+from shardload.errors import RankError, ShardloadError
+
+_POLL_SECONDS = 0.05
 
 
 @cache
@@ -23,6 +28,11 @@ async def _pass_update_on(original: Callable[..., Any], manager: Any, update: An
     if str(manager.server_args.load_format).lower() != NAME:
         return PluginWeightUpdateReqOutput(success=False, message=f"Start SGLang with --load-format {NAME}.")
     manager.auto_create_handle_loop()
+    if "store" in update.payload:
+        try:
+            await _fetch(manager, update)
+        except ShardloadError as error:
+            return PluginWeightUpdateReqOutput(success=False, message=str(error))
     replies = await manager.plugin_weight_update_communicator(update)
     if failure := next((reply for reply in replies if not reply.success), None):
         return failure
@@ -30,3 +40,20 @@ async def _pass_update_on(original: Callable[..., Any], manager: Any, update: An
         manager.mm_processor.clear_preprocess_cache()
     manager._update_weight_version_if_provided(update.weight_version)
     return replies[0]
+
+
+async def _fetch(manager: Any, update: Any) -> None:
+    """Give the update its version, and have the workers fetch that while they generate."""
+    from shardload.serving.store_receiver import with_version
+
+    update.payload = await asyncio.to_thread(with_version, update.payload)
+    update.weight_version = str(update.payload["version"])
+    asking = copy.copy(update)
+    asking.payload = {FETCH: update.payload}
+    while True:
+        replies = await manager.plugin_weight_update_communicator(asking)
+        if failure := next((reply for reply in replies if not reply.success), None):
+            raise RankError(failure.message)
+        if not any(reply.message == FETCH for reply in replies):
+            return
+        await asyncio.sleep(_POLL_SECONDS)

@@ -40,6 +40,15 @@ class ModelReceiver:
         with self._loading():
             self._receiver.take(invitation, self._destination, worker, workers)
 
+    def fetch(self, request: Mapping[str, Any], waits: bool) -> bool:
+        """Fetch a store's version in the background. Return whether that has ended, or cannot begin yet."""
+        return self._destination is None or self._receiver.from_store(self._destination).fetch(request, waits)
+
+    def follow(self, request: Mapping[str, Any]) -> None:
+        assert self._destination is not None
+        with self._loading():
+            self._receiver.from_store(self._destination).write(request)
+
     @contextmanager
     def _loading(self) -> Iterator[None]:
         try:

@@ -15,7 +15,7 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from shardload.engines.sglang.hooks import NAME, ORIGIN, RELEASE, SCHEDULER_UPDATE, hook
+from shardload.engines.sglang.hooks import FETCH, NAME, ORIGIN, RELEASE, SCHEDULER_UPDATE, hook
 from shardload.engines.sglang.receiving import ModelReceiver
 from shardload.engines.sglang.refusals import check_updatable
 from shardload.errors import LayoutError, ShardloadError
@@ -70,6 +70,10 @@ class _Updater:
         scheduler = self._scheduler
         try:
             check_updatable(self._runner)
+            if FETCH in request.payload:  # this waits for no other worker, and the server goes on meanwhile
+                is_current = self.receiver and self.receiver.origin is self._origin
+                is_ready = not is_current or self._fetch(request.payload[FETCH], waits=False)
+                return PluginWeightUpdateReqOutput(success=True, message="" if is_ready else FETCH)
         except ShardloadError as error:
             return PluginWeightUpdateReqOutput(success=False, message=str(error))
         if get_parallel().pp_size == 1:
@@ -97,7 +101,10 @@ class _Updater:
         if self.receiver and self.receiver.origin is not origin:
             self.receiver = None
         with self._paused():
-            errors = self._on_all_workers(self._prepare) or self._on_all_workers(partial(self._take, request.payload))
+            errors = self._on_all_workers(self._prepare)
+            if "store" in request.payload:
+                errors = errors or self._on_all_workers(partial(self._fetch, request.payload, waits=True))
+            errors = errors or self._on_all_workers(partial(self._take, request.payload))
             if self.receiver and not errors:
                 origin.is_torn = self.receiver.reload.has_written = False
                 scheduler.record_weight_version_change(request.weight_version)
@@ -138,14 +145,21 @@ class _Updater:
         self.receiver = self.receiver or ModelReceiver(self._runner, origin)
         self.receiver.prepare()
 
-    def _take(self, invitation: dict[str, Any]) -> None:
+    def _fetch(self, request: dict[str, Any], waits: bool) -> bool:
         assert self.receiver is not None
+        return self.receiver.fetch(request, waits)
+
+    def _take(self, request: dict[str, Any]) -> None:
+        assert self.receiver is not None
+        if "store" in request:
+            self.receiver.follow(request)
+            return
         parallel, group = get_parallel(), self._scheduler.world_group  # each replica has a world of its own
         replica = parallel.dp_rank if parallel.dp_size > 1 else 0
         worker = replica * group.world_size + group.rank_in_group
-        self.receiver.take(invitation, worker, parallel.dp_size * group.world_size)
+        self.receiver.take(request["invitation"], worker, parallel.dp_size * group.world_size)
 
-    def _on_all_workers(self, step: Callable[[], None]) -> list[str]:
+    def _on_all_workers(self, step: Callable[[], object]) -> list[str]:
         """Return the errors. If there are any, and any worker has written, the model is torn."""
         error = ""
         try:

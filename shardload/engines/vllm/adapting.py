@@ -12,6 +12,7 @@ from shardload.engines.masking import MASK, concealed
 from shardload.engines.vllm.hooks import (
     CALL_WORKERS,
     CREATE_CONFIG,
+    FETCH,
     FORM,
     FRONTEND_LOGGER,
     KV_CACHE,
@@ -23,6 +24,7 @@ from shardload.engines.vllm.hooks import (
     UPDATE_WEIGHTS,
     info_in,
     is_invitation,
+    names_store,
     refuse_absent,
 )
 from shardload.errors import LayoutError
@@ -37,6 +39,7 @@ _TRANSFER_CALLS = (
     "update_weights",
     "finish_weight_update",
     "reload_weights",
+    FETCH,
 )
 
 
@@ -141,7 +144,8 @@ def _call_workers(
         from shardload.engines.vllm.core import call_workers
 
         return call_workers(original, core, method, timeout, args, kwargs)
-    if method in _TRANSFER_CALLS and is_invitation(info_in(args, kwargs)):
+    info = info_in(args, kwargs)
+    if method in _TRANSFER_CALLS and (is_invitation(info) or names_store(info)):
         raise LayoutError(f"""Start vLLM with --weight-transfer-config '{{"backend": "{NAME}"}}'.""")
     return original(core, method, timeout, args, kwargs)
 

@@ -14,6 +14,8 @@ FORM = "shardload_form"
 KV_CACHE = "shardload_kv_cache_dtype"
 """Another such attribute: the dtype that the user gave, and not one that vLLM took from the checkpoint."""
 
+FETCH = "shardload_fetch"
+"""A call to the workers that is the plugin's own. It takes a store's request, and whether to wait."""
 TORN = (
     "The weights are not whole, since an update has failed halfway. This engine answers again after one that succeeds."
 )
@@ -57,6 +59,11 @@ def info_in(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
 def is_invitation(info: object) -> bool:
     """Return whether a call comes from `Servers` or the trainer engine."""
     return isinstance(info, Mapping) and "invitation" in info
+
+
+def names_store(info: object) -> bool:
+    """Return whether a call asks to follow a version store."""
+    return isinstance(info, Mapping) and "store" in info
 
 
 def check_attributes(owner: Any, names: Iterable[str]) -> None:

@@ -66,6 +66,8 @@ class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
 
     invitation: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
     """From `Servers` or the trainer engine, which need no other call to connect."""
+    following: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    """A request to follow a store."""
     version: str | None = None
     """The engine core reads it, in `core.py`."""
     engines: int = 1
@@ -145,14 +147,23 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         self.receive_weights(self.parse_update_info(update_info))
         devices.synchronize(self.device)  # vLLM's own method would raise on a CPU
 
+    def fetch(self, request: dict[str, Any], waits: bool) -> bool:
+        """Fetch a store's version in the background. Return whether that has ended."""
+        self._leave_group()
+        return self._receiver.from_store(self._current_destination()).fetch(request, waits)
+
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        if update_info.invitation is None:
+        if update_info.invitation is None and update_info.following is None:
             self._run_own_sync()
             return
         self._condition.check_awake("to update them")
         self._leave_group()
-        workers = update_info.engines * self.parallel_config.world_size
-        self._receiver.take(update_info.invitation, self._current_destination(), self._worker, workers)
+        destination = self._current_destination()
+        if update_info.invitation is not None:
+            workers = update_info.engines * self.parallel_config.world_size
+            self._receiver.take(update_info.invitation, destination, self._worker, workers)
+        elif update_info.following is not None:
+            self._receiver.from_store(destination).write(update_info.following)
 
     def _run_own_sync(self) -> None:
         if self._sync is None or self._destination is None:

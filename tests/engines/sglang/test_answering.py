@@ -170,7 +170,7 @@ def test_weights_that_did_not_come_from_the_files_are_refused(release, tmp_path)
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ((), "Start SGLang with --load-format shardload"),
+        (("--api-key", "another"), "Start SGLang with --load-format shardload"),
         ((*OURS, *LAYOUTS["tp2-ep"], "--enable-eplb"), "--enable-eplb"),
     ],
     ids=["another loader", "moving experts"],

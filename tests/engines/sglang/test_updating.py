@@ -6,8 +6,8 @@ import pytest
 
 from shardload import RankError
 from shardload.engines.sglang.hooks import ORIGIN
-from tests.engines.sglang.rig import LAYOUTS, OURS, values
-from tests.engines.sglang.serving import Server
+from tests.engines.sglang.rig import LAYOUTS, OURS, differing, values
+from tests.engines.sglang.serving import Server, ServerError
 from tests.engines.sglang.training import Trainer
 from tests.support.making import REFERENCES
 
@@ -96,3 +96,21 @@ def test_being_ready_for_updates_keeps_no_replaced_parameter_alive():
         return kept / size, place_parameters(layers) / size
 
     assert values(kept_and_added_shares, REFERENCES["mxfp4-gptoss"], *OURS, *MARLIN) == [(0, 0)]
+
+
+def test_it_follows_a_store_also_where_its_kernels_repack(made, tmp_path):
+    release, store, flags = made("qwen-w4a16"), tmp_path / "store", LAYOUTS["tp2-ep"]
+    trainer = Trainer(release, tmp_path)
+    with Server(release, *OURS, *flags) as server, trainer.servers(server, store=store, like=release) as servers:
+        for _ in range(2):
+            trainer.step()
+            servers.update()
+        newest = server.parameters()
+        request = {"handler": "shardload", "payload": {"store": str(store)}}
+        server.ask("/plugin_weight_update", request | {"payload": {"store": str(store), "version": 1}})
+        assert differing(server.parameters(), newest)
+        next(store.glob("data/00000002-*/*.delta")).unlink()
+        with pytest.raises(ServerError, match=r"00000\.delta is missing"):
+            server.ask("/plugin_weight_update", request)
+        assert server.ask("/model_info")["weight_version"] == "1"
+    trainer.check_served(newest, *flags)
