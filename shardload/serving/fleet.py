@@ -70,7 +70,9 @@ class Fleet:
 
     def __init__(self, weights: TrainerWeights, group: Group, options: FleetOptions) -> None:
         self._weights, self._group, self._options = weights, group, options
-        self._terms = Terms(options.seconds, options.strict, options.allow, weights.path)
+        select = [options.select] if isinstance(options.select, str) else options.select
+        globs = None if select is None or callable(select) else list(select)
+        self._terms = Terms(options.seconds, options.strict, options.allow, globs, weights.path)
         self._syncs: dict[str, WeightSync] = {}
         self._roster = Roster()
         self._version = 0

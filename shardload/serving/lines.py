@@ -46,6 +46,8 @@ class Terms(msgspec.Struct):
     seconds: float
     strict: bool
     allow: list[str]
+    globs: list[str] | None
+    """The trainer's `select`, unless that is a function. A source need not have what it leaves out."""
     path: str | None
     """The source, if it is a stored checkpoint."""
 

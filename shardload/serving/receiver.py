@@ -79,6 +79,7 @@ class UpdateReceiver:
                     self._destination,
                     terms.path,
                     group=group,
+                    select=terms.globs,
                     strict=terms.strict,
                     timeout=terms.seconds,
                     allow=terms.allow,

@@ -17,7 +17,7 @@ MOST_MANIFEST_BYTES = 1 << 28
 MANIFEST_NAME = re.compile(r"(\d{8,18})\.json")
 FOLDER_NAME = re.compile(r"(\d{8,18})-[0-9a-f]{16}")
 
-_Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+_Natural = Annotated[int, Meta(ge=0, le=1 << 48)]
 _Id = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 
 
@@ -25,19 +25,19 @@ class WholeFile(msgspec.Struct):
     """A file of a whole version."""
 
     name: str
-    size: _Count
-    head_bytes: _Count
+    size: _Natural
+    head_bytes: _Natural
     """A safetensors file's header, or all of any other file. The rest is in tiles."""
     head_checksum: str
-    tiles: _Count
+    tiles: _Natural
 
 
 class DeltaFile(msgspec.Struct):
     """One rank's changes: an index with an entry for each of its tiles, and then their frames."""
 
     name: str
-    size: _Count
-    runs: list[tuple[_Count, _Count]]
+    size: _Natural
+    runs: list[tuple[_Natural, _Natural]]
     """The first tile of each run, and the one after its last, in the order of the index."""
 
 

@@ -15,7 +15,7 @@ from shardload.checkpoint.open import Source, open_among
 from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among, tensors_of
 from shardload.errors import CheckpointError, LayoutError
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.dtensors import local_tensor, with_local_tensor
+from shardload.ranks.dtensors import local_tensor, unwrapped, with_local_tensor
 from shardload.sharding.shard import Shard
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -98,4 +98,5 @@ def _open(comm: Communicator, source: AnySource) -> Checkpoint:
         state = source.state
     elif source is not None:
         state = source
-    return tensors_among(comm, state, getattr(source, "config", None))
+    described = unwrapped(source) if isinstance(source, nn.Module) else source
+    return tensors_among(comm, state, getattr(described, "config", None))

@@ -12,18 +12,22 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tensors import LiveCheckpoint
 from shardload.core.torn import version_of
 from shardload.errors import LayoutError, listing
-from shardload.ranks.dtensors import unwrapped
+from shardload.ranks.dtensors import local_tensor, unwrapped
+
+_WATCHED_TENSORS, _WATCHED_VALUES = 32, 4096
 
 
 class SourceWatch:
-    """It notices another thread's step by torch's version counters, which miss `.data` and fused optimizers."""
+    """It notices another thread's step by version counters, and by samples, since fused optimizers count nothing."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self._tensors = tensors
         self._expected = self._writes()
+        self._watched = _rows_to_watch(tensors)
+        self._samples = self._sampled()
 
     def check(self) -> None:
-        if self._writes() != self._expected:
+        if self._writes() != self._expected or not all(map(torch.equal, self._sampled(), self._samples)):
             raise LayoutError(
                 "The source's tensors were written while they were being sent. Let no thread step the optimizer "
                 "during a run."
@@ -38,6 +42,9 @@ class SourceWatch:
 
     def _writes(self) -> int:
         return sum(map(version_of, self._tensors))
+
+    def _sampled(self) -> list[torch.Tensor]:
+        return list(map(torch.cat, self._watched))
 
 
 class AdapterWatch:
@@ -60,6 +67,16 @@ class AdapterWatch:
 
     def _layers(self) -> dict[str, list[Any]]:
         return {} if self._model is None else without_adapters(self._model).layers
+
+
+def _rows_to_watch(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Return the bytes at the start of some tensors, for each device. The last tensors are those of any adapters."""
+    rows_by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors[:: -(1 + len(tensors) // _WATCHED_TENSORS)]:
+        local = local_tensor(tensor)
+        if type(local) is torch.Tensor and local.is_floating_point() and local.numel() and local.is_contiguous():
+            rows_by_device.setdefault(local.device, []).append(local.view(-1)[:_WATCHED_VALUES].view(torch.uint8))
+    return list(rows_by_device.values())
 
 
 def _unmerged(layers_by_weight: dict[str, list[Any]]) -> set[tuple[str, Any]]:

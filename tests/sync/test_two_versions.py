@@ -106,25 +106,29 @@ def test_a_torn_shard_is_neither_decoded_nor_saved(versions, tmp_path):
     assert shard.decode(NORM).equal(load_shard(new, Layout(), rank=0).tensors[NORM])
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("has_adapters", [False, True])
-def test_a_source_that_is_stepped_during_a_run_is_refused(has_adapters, versions):
+def test_a_source_that_is_stepped_during_a_run_is_refused(has_adapters, is_fused, versions):
     source, model = (from_pretrained(versions[0], device="cpu") for _ in range(2))
     if has_adapters:
         peft = pytest.importorskip("peft")
         source = peft.get_peft_model(source, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     sync, before = WeightSync(model, source, **SMALL_STEPS), copy.deepcopy(model.state_dict())
 
-    @torch.no_grad()
-    def step(done=1, total=0):
-        if done == 1:
-            torch._foreach_mul_([parameter for parameter in source.parameters() if parameter.requires_grad], 2)
+    source(TOKENS, labels=TOKENS).loss.backward()
+    optimizer = torch.optim.AdamW(source.parameters(), fused=is_fused)
+
+    def step(is_due=True):
+        if is_due:
+            with torch.inference_mode(False):
+                optimizer.step()
 
     measuring = fault_at(["shardload.quantize.encoder.Encoder.settle"], 0, "after", step)
     with measuring, pytest.raises(LayoutError, match=r"written while they were being sent.*wrote nothing"):
         sync.run()
     assert_same_weights(model.state_dict(), before)
     with pytest.raises(LayoutError, match=r"written while they were being sent.*partly written"):
-        sync.run(progress=lambda done, total: step(int(0 < done < total)))
+        sync.run(progress=lambda done, total: step(done > total // 2))
     assert_refuses(model, TOKENS)
 
 

@@ -110,6 +110,8 @@ def test_a_refused_update_leaves_a_server_as_it_was(training):
         server.ask("/pause?mode=keep", _=None)
         assert servers.update().version == 1
         assert server.ask("/is_paused") == {"is_paused": True}  # its user's pause stays
+        only_selected = from_tensors({"model.norm.weight": state["model.norm.weight"]}, training.config)
+        Servers(only_selected, [server.url], select="model.norm.*", timeout=60).update()
         assert server.checksums() == training.checksums("w4a16", 1)
 
 
