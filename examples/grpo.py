@@ -5,7 +5,7 @@
         --weight-transfer-config '{"backend": "shardload"}' --logprobs-mode processed_logprobs &
     python examples/grpo.py HuggingFaceTB/SmolLM2-135M-Instruct
 
-Only the trainer's import differs from a script for TRL alone.
+Only the trainer's import differs from a script for TRL alone, and the two arguments for a store.
 """
 
 import argparse
@@ -23,6 +23,8 @@ parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--lr", type=float, default=5e-6)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--output", default="build/grpo")
+parser.add_argument("--store", help="a folder or a bucket, through which the server gets each step")
+parser.add_argument("--like", help="for a store, the checkpoint that the server runs")
 args = parser.parse_args()
 
 
@@ -49,4 +51,4 @@ config = GRPOConfig(
     use_cpu=not has_gpu,
     bf16=has_gpu,
 )
-GRPOTrainer(args.model, is_right, config, sums).train()
+GRPOTrainer(args.model, is_right, config, sums, store=args.store, like=args.like).train()

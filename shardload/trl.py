@@ -3,7 +3,6 @@
 TRL has no hook for that. So some names in its modules are swapped while a trainer is made, and are then put back.
 """
 
-import secrets
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import ModuleType
@@ -34,6 +33,7 @@ _PRIVATE_NAMES = {
     vllm_generation.VLLMGeneration: ["_init_vllm", "sync_weights", "generate"],
     vllm_client.VLLMClient: ["_get", "check_server", "generate"],
 }
+_STORE_OPTIONS = ("store", "like", "full_every", "keep", "storage_options")
 _RATIO_METRIC, _LEAST_RATIO = "sampling/importance_sampling_ratio/mean", 0.1  # it is near 1 in a sound run
 
 for _owner, _names in _PRIVATE_NAMES.items():
@@ -53,9 +53,6 @@ class _PatientClient(vllm_client.VLLMClient):  # type: ignore[misc]
         with swapped(vars(vllm_client), is_vllm_available=_server_has_vllm):
             super().__init__(url, connection_timeout=timeout)
 
-    def wait(self) -> None:
-        self.check_server(self._timeout)
-
     def weight_version(self) -> str:
         return str(self._patiently(self._get, f"{self.base_url}/weight_info")["weight_version"])
 
@@ -67,15 +64,16 @@ class _PatientClient(vllm_client.VLLMClient):  # type: ignore[misc]
         try:
             return request(*args, **options)
         except OSError:
-            self.wait()
+            self.check_server(self._timeout)
             return request(*args, **options)
 
 
 class _ServerGeneration(vllm_generation.VLLMGeneration):  # type: ignore[misc]
     """Gives a trainer only completions that its own latest update has generated."""
 
-    def __init__(self, ranks_per_batch: int, **options: Any) -> None:
-        self._ranks_per_batch = ranks_per_batch
+    def __init__(self, ranks_per_batch: int, store_options: dict[str, Any], **options: Any) -> None:
+        self._ranks_per_batch, self._store_options = ranks_per_batch, store_options
+        self._version = 0
         self._servers: Servers | None = None
         super().__init__(**options)
 
@@ -83,21 +81,25 @@ class _ServerGeneration(vllm_generation.VLLMGeneration):  # type: ignore[misc]
         _check_readable(self.model, self.accelerator)
         self._url = (self.server_base_url or f"http://{self.server_host}:{self.server_port}").rstrip("/")
         self._on_first_rank(self._make_client)
-        # Counting from a random number tells this trainer's updates from any other's.
-        self._version: int = self._on_first_rank(lambda: secrets.randbits(48))
 
     def _make_client(self) -> None:
         self.vllm_client = _PatientClient(self._url, self.server_timeout)
 
     def sync_weights(self) -> None:
         if self._servers is None:
-            self._servers = Servers(self.model, [self._url])
-        self._version += 1
+            self._servers = Servers(self.model, [self._url], **self._store_options)
         try:
-            self._servers.update(self._version)
-        except RankError:  # the server may be restarting
-            self._on_first_rank(lambda: self.vllm_client.wait())
-            self._servers.update(self._version)
+            self._update(self._servers)
+        except RankError as error:
+            if error.rank is not None:  # a rank of the trainer has failed, and not the server
+                raise
+            self._update(self._servers)
+
+    def _update(self, servers: Servers) -> None:
+        """It waits for a server that restarts. Versions go on from the server's, so no two trainers use the same."""
+        served = self._on_first_rank(lambda: self.vllm_client.weight_version())
+        following = 1 + max(self._version, int(served) if served.isdecimal() else 0)
+        self._version = servers.update(None if self._store_options else following).version or 0
 
     def disconnect(self) -> None:
         if self._servers is not None:
@@ -163,6 +165,10 @@ class _ServerTrainer(Trainer):  # type: ignore[misc]
 
     def __init__(self, model: Any, reward_funcs: Any = None, args: Any = None, *others: Any, **options: Any) -> None:
         self._uses_server = args is not None and args.use_vllm and args.vllm_mode == "server"
+        given = {name: options.pop(name, None) for name in _STORE_OPTIONS}
+        self._store_options = {name: option for name, option in given.items() if option is not None}
+        if self._store_options and not (self._uses_server and {"store", "like"} <= self._store_options.keys()):
+            raise LayoutError('To publish versions, pass both `store` and `like`, and set vllm_mode="server".')
         stand_ins = {"VLLMGeneration": self._make_generation, "is_vllm_available": _server_has_vllm}
         with swapped(vars(self._trl_module), **stand_ins) if self._uses_server else nullcontext():
             super().__init__(model, reward_funcs, args, *others, **options)
@@ -172,7 +178,7 @@ class _ServerTrainer(Trainer):  # type: ignore[misc]
 
     def _make_generation(self, **options: Any) -> _ServerGeneration:
         require_names("trl", self, ["_tp_size"])
-        return _ServerGeneration(self._tp_size, **options)
+        return _ServerGeneration(self._tp_size, self._store_options, **options)
 
     def train(self, *args: Any, **options: Any) -> Any:
         if self._uses_server:

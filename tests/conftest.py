@@ -1,5 +1,7 @@
+import gc
 import os
 import re
+from importlib import import_module
 from importlib.metadata import version
 
 import pytest
@@ -52,6 +54,14 @@ def pytest_collection_modifyitems(items):
             for item in items:
                 if re.search(pattern, item.nodeid):
                     item.add_marker(pytest.mark.skip(reason=f"needs {library} {oldest}: {why}"))
+
+
+def pytest_collection_finish():
+    import_module("tests.support.frozen")
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaks
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,7 +21,7 @@ install_packages() {
 core=(
   tests/test_versions.py tests/storage/test_{remote,hub}.py tests/sharding/test_{loading,packed}.py
   tests/exporting/test_export.py tests/sync/test_{load_into,tied_heads}.py tests/models/test_{into,keywords,buffers}.py
-  tests/formats/test_references.py::test_agrees_with_the_independent_decoders
+  tests/formats/test_references.py::test_agrees_with_the_independent_decoders tests/stores/test_changes.py
 )
 sharded=(tests/test_versions.py tests/training/test_{pretrained,packed_models}.py)
 run_with oldest '' "${@:-${core[@]}}"

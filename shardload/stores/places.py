@@ -86,8 +86,7 @@ class FolderPlace(StorePlace):
     def write(self, name: str, data: memoryview) -> None:
         with writing(path := self._root / name):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                file.write(data)
+            path.write_bytes(data)
             sync(path, *(folder for folder in path.parents if folder.is_relative_to(self._root)))
 
     def create(self, name: str, data: bytes) -> bool:

@@ -66,6 +66,8 @@ class WeightFollower:
         self._destination, self._place = destination_for(destination), place_of(store, storage_options)
         self._binding: Binding | None = None
         self._version: int | None = None
+        self._is_fetched = False
+        """Its last call was a fetch. So an update to that version needs nothing of the store."""
         self._turn = threading.Lock()
 
     @property
@@ -88,12 +90,14 @@ class WeightFollower:
                 with allowing(self._allowed), phase("fetching"):
                     binding, target, nbytes = self._fetch(comm, version)
             except BaseException as error:
-                raise with_note(error, _UNTOUCHED) from error.__cause__
+                with_note(error, _UNTOUCHED)
+                raise
             with binding.borrowing():
                 with phase("comparing"):
                     binding.find_writes(comm, trusts_counters=writes)
                 if writes:
                     self._write(comm, binding, target.version)
+            self._is_fetched = not writes
             call.outcome = f"read {nbytes:,} bytes for version {target.version}"
         seconds = time.perf_counter() - started
         return Report(nbytes, seconds, default_kernel(), version=target.version, **binding.accounts)
@@ -121,7 +125,7 @@ class WeightFollower:
         return binding, target, nbytes
 
     def _route(self, held: VersionManifest | None, version: int | None) -> _Itinerary:
-        if held and version == held.version:
+        if held and version == held.version and self._is_fetched:
             return _Itinerary(held, [])
         target = manifest_of(self._place, version or newest_in(self._place, held.version if held else 0))
         if held is None or target.version <= held.version:

@@ -201,8 +201,9 @@ class WeightPublisher:
                 self._place.write(f"{folder}/{delta.name}", memoryview(data))
             written = comm.gather((files, deltas), tuple[list[WholeFile], list[DeltaFile]])
         except BaseException:
-            with suppress(CheckpointError):  # so that a full disk has its room back
-                self._place.delete_folder(folder)
+            if comm.rank == 0:  # no other knows that the manifest will not be written
+                with suppress(CheckpointError):
+                    self._place.delete_folder(folder)
             raise
         manifest = VersionManifest(
             version=version,

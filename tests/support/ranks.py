@@ -27,6 +27,7 @@ FORK_SERVER.set_forkserver_preload(
         "shardload.sync.sync",
         "transformers.modeling_utils",
         "transformers.generation.utils",
+        "tests.support.frozen",
     ]
 )
 LIMIT_SECONDS = 400

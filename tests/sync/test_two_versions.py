@@ -78,10 +78,7 @@ def test_loading_mends_a_torn_model(mend, versions):
     model = from_pretrained(old, device="cpu")
     state, logits = copy.deepcopy(model.state_dict()), model(TOKENS).logits
     gc.freeze()  # as servers do, which hides the model from the collector
-    try:
-        tear(model, source)
-    finally:
-        gc.unfreeze()
+    tear(model, source)
     assert_refuses(model, TOKENS)
     load_into(model, old) if mend == "load_into" else model.load_state_dict(state)
     assert model(TOKENS).logits.equal(logits)

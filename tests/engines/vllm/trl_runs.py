@@ -34,11 +34,13 @@ def checksums_at(url):
 class Run:
     """A trainer whose reward function notes the server's checksums and exports the model, after each generation."""
 
-    def __init__(self, name, root, url, model, kind="GRPO", lora=None, **settings):
+    def __init__(self, name, root, url, model, kind="GRPO", lora=None, store=None, **settings):
         sys.modules["vllm"] = None
         self.folder, self.served, self.url = root / name, root / "served", url
         self.generations = []
         given = {"reward_funcs": self.reward, "peft_config": lora and LoraConfig(r=4, lora_alpha=32, **lora)}
+        if store:
+            given |= {"store": store, "like": self.served}
         settings = SETTINGS | {"vllm_server_base_url": url} | settings
         self.trainer = trainer_of(kind, model, self.folder, 4, given, import_module("shardload.trl"), **settings)
 
@@ -64,6 +66,8 @@ def on_one_rank(rank, root, url):
     found["RLOO with LoRA"] = Run("rloo", root, url, start, "RLOO", {"target_modules": "all-linear"}).train()
     found["LoRA on packed experts"] = Run("packed", root, url, load(served, packed=True), lora=ON_EXPERTS).train()
     found["bfloat16"] = Run("bfloat16", root, url, load(start, dtype=torch.bfloat16), beta=0.1).train()
+    found["through a store"] = Run("published", root, url, start, store=root / "store").train()
+    assert len(list(root.glob("store/versions/*"))) == len(found["through a store"])
 
     resumed = Run("resumed", root, url, start, max_steps=3)
     resumed.evaluate()
