@@ -1,17 +1,10 @@
 """`WeightPublisher`: writing a trainer's weights as the numbered versions of a store."""
 
 import os
-import secrets
-import tempfile
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, NamedTuple
-
-from xxhash import xxh3_64_hexdigest
 
 from shardload.allow import Allow, allowed_now, allowing
 from shardload.checkpoint.open import Source, open_among
@@ -25,15 +18,13 @@ from shardload.quantize.encoder import Rounding
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.sharding.shard import Report
 from shardload.storage.directories import URL, Access
-from shardload.storage.folder import INDEX_SUFFIX
-from shardload.storage.publishing import AtomicWrite
-from shardload.storage.trees import files_under
-from shardload.stores.manifest import DeltaFile, VersionManifest, WholeFile, folder_name, manifest_name, sealed
+from shardload.stores.manifest import VersionManifest
 from shardload.stores.store import chain_to, manifest_of, place_of, versions_in
 from shardload.stores.tiles import tile_bytes_for
 from shardload.stores.version_files import VersionDirectory
 from shardload.sync.open_source import AnySource
 from shardload.sync.trainer_weights import TrainerWeights
+from shardload.versioned.draft import Draft
 from shardload.versioned.keeping import make_store, prune
 from shardload.versioned.packed_share import PackedShare
 from shardload.versioned.resuming import has_documents, stored_tensors
@@ -107,23 +98,26 @@ class WeightPublisher:
             self._weights.held(),
         ):
             self._newest = comm.from_first(self._own_newest, _Newest)
-            self._attempt = comm.from_first(lambda: secrets.token_hex(8), str)
+            draft = Draft(comm, self._place, self._newest.version + 1)
+            self._attempt, is_whole = draft.id, self._newest.version % self._full_every == 0
             export = prepare_export(comm, self._weights.opened(comm), self._like, self._options)
-            version = self._newest.version + 1
             with phase("reading the last version"):
-                share, base = self._share_for(comm, export, is_whole=(version - 1) % self._full_every == 0)
-            is_whole = base is None or (version - 1) % self._full_every == 0
+                share, base = self._share_for(comm, export, is_whole)
+            is_whole |= base is None
             share.begin(compares=base is not None)
             with phase("quantizing and comparing"):
                 export.write_weights(share.open_file, Meter(comm, progress, comm.gather(progress is True, bool)[0]))
             with phase("writing"):
-                nbytes = self._write(comm, export, share, base, is_whole)
-            share.version_id = self._attempt
+                manifest = draft.write(export, share, base, is_whole)
+                if not draft.commit(manifest):
+                    raise self._rival(draft.version)
+            self._newest, share.version_id = _Newest(draft.version, manifest), draft.id
             share.is_laid_out_as_stored |= is_whole
             if self._keep and comm.rank == 0:
                 self._prune(self._keep)
-            call.outcome = f"wrote {nbytes:,} bytes of version {version}"
-        return Report(0, time.perf_counter() - started, default_kernel(), version=version, bytes_written=nbytes)
+            call.outcome = f"wrote {draft.bytes_written:,} bytes of version {draft.version}"
+        seconds = time.perf_counter() - started
+        return Report(0, seconds, default_kernel(), version=draft.version, bytes_written=draft.bytes_written)
 
     def _find_newest(self, since: int) -> _Newest:
         version = max(versions_in(self._place, since), default=0)
@@ -180,83 +174,11 @@ class WeightPublisher:
             warn(f"{next(filter(None, damages))} This version will be whole.")
         return all(loaded_by_rank)
 
-    def _write(
-        self,
-        comm: Communicator,
-        export: PreparedExport,
-        share: PackedShare,
-        base: VersionManifest | None,
-        is_whole: bool,
-    ) -> int:
-        """Write this rank's files, and then on the first the manifest. Return the bytes."""
-        version = self._newest.version + 1
-        folder = folder_name(version, self._attempt)
-        files: list[WholeFile] = []
-        try:
-            if is_whole:
-                files = self._write_checkpoint(comm, export, share, folder)
-            data, runs = share.delta()
-            deltas = [DeltaFile(f"{comm.rank:05}.delta", len(data), runs)] if runs else []
-            for delta in deltas:
-                self._place.write(f"{folder}/{delta.name}", memoryview(data))
-            written = comm.gather((files, deltas), tuple[list[WholeFile], list[DeltaFile]])
-        except BaseException:
-            if comm.rank == 0:  # no other knows that the manifest will not be written
-                with suppress(CheckpointError):
-                    self._place.delete_folder(folder)
-            raise
-        manifest = VersionManifest(
-            version=version,
-            id=self._attempt,
-            time=datetime.now(UTC).isoformat(timespec="seconds"),
-            base=base.id if base else None,
-            whole=base.whole if base and not is_whole else version,
-            tile_bytes=share.tile_bytes,
-            files=[file for own_files, _ in written for file in own_files],
-            deltas=[delta for _, own_deltas in written for delta in own_deltas],
-        )
-        text = sealed(manifest) if comm.rank == 0 else b""
-        self._newest = _Newest(version, comm.from_first(lambda: self._commit(manifest, text), VersionManifest))
-        return sum(file.size for file in files) + len(data) + len(text)
-
-    def _write_checkpoint(
-        self, comm: Communicator, export: PreparedExport, share: PackedShare, folder: str
-    ) -> list[WholeFile]:
-        share.number_as_whole(sum(comm.gather(sum(file.tiles for file in share.files), int)[: comm.rank]))
-        for name, image in share.images.items():
-            self._place.write(f"{folder}/{name}", image.data)
-        files = list(share.files)
-        if comm.rank:
-            return files
-        for name, data in _documents_of(export).items():
-            self._place.write(f"{folder}/{name}", memoryview(data))
-            files.append(WholeFile(name, len(data), len(data), xxh3_64_hexdigest(data), 0))
-            if not self._newest.version and not name.endswith(INDEX_SUFFIX):
-                self._place.write(name, memoryview(data))  # engines and tokenizers look for these at the top
-        return files
-
-    def _commit(self, manifest: VersionManifest, text: bytes) -> VersionManifest:
-        for delta in manifest.deltas:
-            self._place.file(f"{manifest.folder}/{delta.name}", delta.size)  # a rank may have a folder of its own there
-        name = manifest_name(manifest.version)
-        # A request that is repeated may find what its first attempt made.
-        if not self._place.create(name, text) and self._place.read([name]) != [text]:
-            self._place.delete_folder(manifest.folder)
-            raise self._rival(manifest.version)
-        return manifest
-
     def _prune(self, keep: int) -> None:
         try:
             prune(self._place, keep)
         except CheckpointError as error:
             warn(f"The version is published, but older ones could not be deleted. {error}")
-
-
-def _documents_of(export: PreparedExport) -> dict[str, bytes]:
-    """Return all of an export's files that have no weights."""
-    with tempfile.TemporaryDirectory(prefix="shardload-") as scratch, AtomicWrite(Path(scratch, "store")) as written:
-        export.write_documents(written)
-        return {name: (written.folder / name).read_bytes() for name in sorted(files_under(written.folder))}
 
 
 def _access_for(like: Source, storage_options: Mapping[str, Any] | None) -> Access | None:
