@@ -11,6 +11,7 @@ from shardload.storage.files import File
 from shardload.stores.changes import ENTRY, Damaged, add_changes, addresses_of, check_entries, expanded_bytes
 from shardload.stores.manifest import VersionManifest, damaged, manifest_name
 from shardload.stores.places import StorePlace
+from shardload.stores.read_ahead import ReadAhead
 
 _EXPANDED_BYTES = 16 << 20  # at a time
 
@@ -29,11 +30,12 @@ class TileIndex(NamedTuple):
 class Deltas:
     """The delta files of some versions. Any thread may read them."""
 
-    def __init__(self, place: StorePlace, manifests: Sequence[VersionManifest]) -> None:
+    def __init__(self, place: StorePlace, manifests: Sequence[VersionManifest], reads_ahead: bool = False) -> None:
         self._place, self._manifests = place, manifests
         self._names = [f"{manifest.folder}/{delta.name}" for manifest in manifests for delta in manifest.deltas]
         self._sizes = np.array([delta.size for manifest in manifests for delta in manifest.deltas], np.uint64)
         self._files: dict[int, File] = {}
+        self._read_ahead = ReadAhead() if reads_ahead else None
         self._runs, first_file = [], 0
         for manifest in manifests:
             self._runs.append(_runs_of(manifest, first_file))
@@ -55,7 +57,9 @@ class Deltas:
         starts, sizes = rows.ravel() * ENTRY.itemsize, np.full(rows.size, ENTRY.itemsize)
         if len(outside := np.flatnonzero(starts + sizes > self._sizes[files.ravel()])):
             raise damaged(self.path_of(files.flat[outside[0]]), "it is shorter than its index")
-        return TileIndex(self._read(files.ravel(), starts, sizes, fetcher).view(ENTRY).reshape(rows.shape), files)
+        entries, reads = self._reads(files.ravel(), starts, sizes)
+        fetcher.read(reads)
+        return TileIndex(entries.view(ENTRY).reshape(rows.shape), files)
 
     def add(self, index: TileIndex, tiles: Sequence[memoryview], fetcher: Fetcher) -> int:
         """Add the changes of all of the index's versions to the tiles' bytes. Return the bytes that were read."""
@@ -71,24 +75,27 @@ class Deltas:
         turns = expanded_bytes(entries).cumsum() // _EXPANDED_BYTES
         for turn in np.split(np.arange(len(entries)), np.flatnonzero(np.diff(turns)) + 1):
             own = entries[turn]
-            frames = self._read(files[turn], own["start"].astype(np.int64), own["size"].astype(np.int64), fetcher)
+            frames, reads = self._reads(files[turn], own["start"].astype(np.int64), own["size"].astype(np.int64))
+            if self._read_ahead:
+                self._read_ahead.read(reads, fetcher)
+            else:
+                fetcher.read(reads)
             add_changes(own, frames, addresses[turn], tile_bytes[turn])
         return int(entries["size"].sum())
 
-    def _read(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray, fetcher: Fetcher) -> np.ndarray:
-        """Return some ranges end to end. Those that touch are one read."""
+    def _reads(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, list[Read]]:
+        """Return memory for some ranges end to end, and the reads that fill it. Ranges that touch are one read."""
         ends = np.append(0, sizes.cumsum())
         data = np.empty(ends[-1], np.uint8)
         begins_read = np.append(True, (files[1:] != files[:-1]) | (starts[1:] != starts[:-1] + sizes[:-1]))
         firsts = np.flatnonzero(begins_read[: len(files)])
-        edges = [*ends[firsts].tolist(), len(data)]
+        edges, memory = [*ends[firsts].tolist(), len(data)], data.data
         reads: list[Read] = []
         for number, (file, start) in enumerate(zip(files[firsts].tolist(), starts[firsts].tolist(), strict=True)):
             if file not in self._files:
                 self._files[file] = self._place.file(self._names[file], int(self._sizes[file]))
-            reads.append((self._files[file], start, data.data[edges[number] : edges[number + 1]]))
-        fetcher.read(reads)
-        return data
+            reads.append((self._files[file], start, memory[edges[number] : edges[number + 1]]))
+        return data, reads
 
 
 def wrong_tiles(index: TileIndex, tiles: Sequence[memoryview]) -> np.ndarray:

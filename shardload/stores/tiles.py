@@ -1,5 +1,7 @@
 """A safetensors file's tiles. Each is a run of one tensor's bytes, so a rank needs only those of its own tensors."""
 
+from collections.abc import Iterator
+
 import msgspec
 import numpy as np
 
@@ -47,3 +49,10 @@ class FileTiles:
         np.add.at(depth, self.edges.searchsorted(offsets, "right") - 1, 1)
         np.add.at(depth, self.edges.searchsorted(offsets + lengths), -1)
         return np.flatnonzero(depth.cumsum())
+
+
+def runs_in(numbers: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Yield the first of each run of consecutive numbers, and the one after its last."""
+    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
+        if len(run):
+            yield int(run[0]), int(run[-1]) + 1

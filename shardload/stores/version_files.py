@@ -17,7 +17,7 @@ from shardload.stores.manifest import VersionManifest, WholeFile, damaged, manif
 from shardload.stores.places import StorePlace
 from shardload.stores.tiles import FileTiles
 
-_PAGE_TILES, _KEPT_PAGES = 1024, 32
+_PAGE_TILES, _KEPT_PAGES = 1024, 64
 
 
 class VersionDirectory(Directory):
@@ -25,7 +25,8 @@ class VersionDirectory(Directory):
 
     def __init__(self, place: StorePlace, chain: Sequence[VersionManifest]) -> None:
         self.place, self.chain, self.location = place, chain, place.location
-        self.deltas = Deltas(place, chain)
+        self.deltas = Deltas(place, chain, reads_ahead=True)
+        self._pages: dict[range, TileIndex] = {}
         files = chain[0].files
         first_tiles = accumulate((file.tiles for file in files), initial=0)
         self._listed = {file.name: (file, first) for file, first in zip(files, first_tiles, strict=False)}
@@ -41,6 +42,13 @@ class VersionDirectory(Directory):
             raise CheckpointError(f"Version {self.chain[-1].version} of {self.location} has no {name}.")
         return VersionFile(self, *self._listed[name])
 
+    def index_page(self, tiles: range, fetcher: Fetcher) -> TileIndex:
+        """The last pages are kept, since a load comes back for the neighbours of the tiles that it has read."""
+        if (index := self._pages.get(tiles)) is None:
+            index = self.deltas.index(np.arange(tiles.start, tiles.stop), fetcher)
+            self._pages = dict([*self._pages.items()][-_KEPT_PAGES:]) | {tiles: index}
+        return index
+
     def _side_candidates(self) -> Iterable[str]:
         return [name for name in self._listed if name.rpartition("/")[0] in ("", *SIDE_FOLDERS)]
 
@@ -54,7 +62,6 @@ class VersionFile(File):
         super().__init__(listed.name, self._base.path, listed.size, f"{last.folder}/{listed.name}")
         self.is_remote, self.first_tile = self._base.is_remote, first_tile
         self._directory, self._listed = directory, listed
-        self._pages: dict[int, TileIndex] = {}
 
     @property
     def distant(self) -> bool:
@@ -140,14 +147,10 @@ class VersionFile(File):
         return [(self._base, start, memory_at(address, size)) for start, address, size in spans]
 
     def _index(self, numbers: np.ndarray, fetcher: Fetcher) -> TileIndex:
-        """The entries are read by pages, since a load comes back for the neighbours of these tiles."""
-        parts = []
+        in_store, parts = range(self.first_tile, self.first_tile + len(self.tiles)), []
         for page in np.unique(numbers // _PAGE_TILES).tolist():
             first = page * _PAGE_TILES
-            if (index := self._pages.get(page)) is None:
-                in_page = np.arange(first, min(first + _PAGE_TILES, len(self.tiles)))
-                index = self._directory.deltas.index(self.first_tile + in_page, fetcher)
-                self._pages = dict([*self._pages.items()][-_KEPT_PAGES:]) | {page: index}
+            index = self._directory.index_page(in_store[first : first + _PAGE_TILES], fetcher)
             parts.append(index.part(tiles=numbers[numbers // _PAGE_TILES == page] - first))
         return TileIndex(*map(np.hstack, zip(*parts, strict=True)))
 

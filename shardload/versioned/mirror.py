@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import torch
 
 from shardload.core.batch import READ_FILE, READ_LENGTH, READ_OFFSET
+from shardload.core.memory import advise_huge_pages
 from shardload.core.program import Program
 from shardload.storage.fetching import Fetcher
 from shardload.storage.files import File
@@ -14,6 +16,7 @@ from shardload.stores.changes import Damaged
 from shardload.stores.deltas import Deltas, wrong_tiles
 from shardload.stores.manifest import VersionManifest
 from shardload.stores.places import StorePlace
+from shardload.stores.tiles import runs_in
 from shardload.stores.version_files import VersionDirectory, VersionFile
 
 _TURN_TILES = 256
@@ -35,6 +38,9 @@ class MirroredFile(File):
     def hold(self, numbers: np.ndarray) -> None:
         self.numbers = numbers
         self._memory = np.frombuffer(mmap.mmap(-1, self.size, mmap.MAP_PRIVATE), np.uint8)
+        edges = self.stored.tiles.edges
+        for first, stop in runs_in(numbers):
+            advise_huge_pages(torch.from_numpy(self._memory[edges[first] : edges[stop]]))
 
     def tiles(self, numbers: np.ndarray) -> list[memoryview]:
         assert self._memory is not None
@@ -53,6 +59,7 @@ class Mirror(VersionDirectory):
 
     def __init__(self, place: StorePlace, chain: Sequence[VersionManifest]) -> None:
         super().__init__(place, chain)
+        self.deltas = Deltas(place, chain)  # it asks for long runs, and so need not read ahead
         self.manifest: VersionManifest | None = None
         """That of the version which it has, if any."""
         self._files: dict[str, MirroredFile] = {}

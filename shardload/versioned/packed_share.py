@@ -1,7 +1,7 @@
 """One rank's packed copy of what it last published. An export writes into it, and so yields the changes."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Self
 
@@ -15,7 +15,7 @@ from shardload.storage.header import StoredTensor, TensorInfo
 from shardload.storage.writer import bytes_of, lay_out
 from shardload.stores.changes import ENTRY, take_changes, unchanged_entry
 from shardload.stores.manifest import WholeFile
-from shardload.stores.tiles import FileTiles
+from shardload.stores.tiles import FileTiles, runs_in
 from shardload.stores.version_files import VersionFile
 
 
@@ -102,7 +102,7 @@ class PackedShare:
         entries, frames = self._entries[order], [self._frames[position] for position in order.tolist()]
         entries["start"] = entries.nbytes + entries["size"].cumsum() - entries["size"]
         self._frames = []
-        return b"".join([entries.tobytes(), *frames]), list(_runs_in(self._numbers[order]))
+        return b"".join([entries.tobytes(), *frames]), list(runs_in(self._numbers[order]))
 
     def _add_file(self, name: str, tensors: Sequence[TensorInfo]) -> None:
         head, starts = lay_out(tensors)
@@ -131,9 +131,3 @@ class PackedShare:
                 return new
             self._unfinished[number] = new, awaited - len(part)
         return None
-
-
-def _runs_in(numbers: np.ndarray) -> Iterator[tuple[int, int]]:
-    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
-        if len(run):
-            yield int(run[0]), int(run[-1]) + 1

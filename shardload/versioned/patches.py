@@ -1,6 +1,7 @@
 """The writes that give a destination the mirror's values. Comparing the two finds them, so nothing is trusted."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from shardload.core.compile import Copy, compile_copies
 from shardload.core.destinations import span_of
 from shardload.core.program import Program
 from shardload.core.run import Runner
+from shardload.quantize.actions import run_in_parallel
 from shardload.ranks.topology import CPU
 from shardload.storage.writer import bytes_of
 from shardload.stores.changes import differing_words
@@ -27,6 +29,12 @@ class _Patch(NamedTuple):
     places: torch.Tensor
     values: torch.Tensor
 
+    def apply(self) -> None:
+        if self.words.is_cpu:  # torch would start threads of its own, and take longer
+            self.words.numpy()[self.places.numpy()] = self.values.numpy()
+        else:
+            self.words.index_put_((self.places,), self.values)
+
 
 class PendingWrites(NamedTuple):
     patches: list[_Patch]
@@ -35,8 +43,11 @@ class PendingWrites(NamedTuple):
     def apply(self, threads: int) -> None:
         if self.rewrites:
             Runner(self.rewrites, threads).run()
-        for words, places, values in self.patches:
-            words.index_put_((places,), values)
+        if not all(patch.words.is_cpu for patch in self.patches):
+            threads = 1  # a GPU's writes belong on this thread's stream
+        actions = [patch.apply for patch in self.patches]
+        with ThreadPoolExecutor(threads, "shardload-follower") as pool:
+            run_in_parallel(pool, [actions[first::threads] for first in range(threads)])
 
 
 class _Trial(NamedTuple):

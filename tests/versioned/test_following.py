@@ -220,7 +220,8 @@ def test_an_interrupted_update_tears_a_model_until_the_next(run):
     follower = WeightFollower(model, run.store)
     follower.update(1)
     interrupt = mock.Mock(side_effect=KeyboardInterrupt)
-    with fault_at(["torch.Tensor.index_put_"], 3, "after", interrupt), pytest.raises(KeyboardInterrupt):
+    writes = ["shardload.versioned.patches._Patch.apply"]
+    with fault_at(writes, 3, "after", interrupt), pytest.raises(KeyboardInterrupt):
         follower.update(2)
     assert follower.version is None
     with pytest.raises(LayoutError, match="partly written"):

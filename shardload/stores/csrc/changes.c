@@ -66,26 +66,49 @@ static PyObject *add(PyObject *module, PyObject *arguments) {
     return PyBool_FromLong(is_sound);
 }
 
-/* It returns -1 once there are more than `room` places. Eight bytes are compared at a time, since most are equal. */
+enum { LANE_BYTES = 8, SCAN_BYTES = 4096 };
+
+typedef struct {
+    int64_t start;
+    uint64_t differing_bits;
+} Lane;
+
+INLINE Lane lane_at(const uint8_t *first, const uint8_t *second, int64_t start, int64_t nbytes) {
+    uint64_t one = 0, other = 0;
+    memcpy(&one, first + start, nbytes);
+    memcpy(&other, second + start, nbytes);
+    return (Lane){start, one ^ other};
+}
+
+/* It keeps the lanes that differ, and returns their number. No branch asks which do, since none could be predicted. */
+INLINE int scan(const uint8_t *first, const uint8_t *second, int64_t start, int64_t stop, Lane *lanes) {
+    int count = 0;
+#pragma GCC unroll 8
+    for (; start + LANE_BYTES <= stop; start += LANE_BYTES) {
+        lanes[count] = lane_at(first, second, start, LANE_BYTES);
+        count += lanes[count].differing_bits != 0;
+    }
+    if (start == stop) return count;
+    lanes[count] = lane_at(first, second, start, stop - start);
+    return count + (lanes[count].differing_bits != 0);
+}
+
+/* It returns -1 once there are more than `room` places. */
 static int64_t find_places(const uint8_t *first, const uint8_t *second, int64_t nbytes, int word_bytes, int64_t *places,
                            int64_t room) {
     const uint64_t word_mask = UINT64_MAX >> (64 - 8 * word_bytes);
     const int word_shift = __builtin_ctz(word_bytes);
+    Lane lanes[SCAN_BYTES / LANE_BYTES];
     int64_t count = 0;
-    for (int64_t start = 0; start < nbytes; start += 8) {
-        uint64_t differing = 0, other = 0;
-        if (nbytes - start >= 8) {
-            memcpy(&differing, first + start, 8);
-            memcpy(&other, second + start, 8);
-        } else {
-            memcpy(&differing, first + start, nbytes - start);
-            memcpy(&other, second + start, nbytes - start);
-        }
-        for (differing ^= other; differing;) {
-            int byte = __builtin_ctzll(differing) / 8 & -word_bytes;
-            if (count == room) return -1;
-            places[count++] = (start + byte) >> word_shift;
-            differing &= ~(word_mask << 8 * byte);
+    for (int64_t start = 0; start < nbytes; start += SCAN_BYTES) {
+        int found = scan(first, second, start, nbytes - start < SCAN_BYTES ? nbytes : start + SCAN_BYTES, lanes);
+        for (Lane *lane = lanes; lane < lanes + found; lane++) {
+            for (uint64_t bits = lane->differing_bits; bits;) {
+                int byte = __builtin_ctzll(bits) / 8 & -word_bytes;
+                if (count == room) return -1;
+                places[count++] = (lane->start + byte) >> word_shift;
+                bits &= ~(word_mask << 8 * byte);
+            }
         }
     }
     return count;
