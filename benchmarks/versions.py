@@ -1,0 +1,194 @@
+"""Granite 3.1 1B-A400M in a version store: the bytes and times of a step, and loading version 100.
+
+python benchmarks/versions.py [steps] [chains]
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from making import granite
+from measuring import MIB, best_runs, measure, table, touch_free_memory
+from safetensors import safe_open
+
+from shardload import (
+    Layout,
+    WeightFollower,
+    WeightPublisher,
+    export_checkpoint,
+    from_tensors,
+    load_shard,
+    open_checkpoint,
+)
+
+FORMATS = {"bf16": "bf16", "Block FP8": "fp8_block", "int4": "w4a16"}
+LAYOUT, MOVED_SHARE, STEPS, LAST_VERSION = Layout(tp=2, ep=2), 0.01, 2, 100
+
+
+class Trainer:
+    """Granite's weights in memory. A `fraction` of 8 keeps an eighth of its layers, and of its vocabulary."""
+
+    def __init__(self, fraction: int = 1) -> None:
+        config = json.loads((granite() / "config.json").read_text())
+        config["num_hidden_layers"] //= fraction
+        config["vocab_size"] //= fraction
+        with safe_open(granite() / "model.safetensors", "pt") as file:
+            self._state = {
+                name: file.get_tensor(name)[: config["vocab_size"] if "embed" in name else None].clone()
+                for name in file.offset_keys()
+                if "layers" not in name or int(name.split(".")[2]) < config["num_hidden_layers"]
+            }
+        self.source, self._random = from_tensors(self._state, config), np.random.default_rng(0)
+        self.weights = sum(tensor.numel() for tensor in self._state.values())
+
+    def step(self) -> None:
+        """Move 1% of the values by one unit, up or down."""
+        for tensor in self._state.values():
+            words = tensor.view(torch.int16).numpy().ravel()
+            places = self._random.geometric(MOVED_SHARE, int(1.1 * MOVED_SHARE * len(words)) + 20).cumsum() - 1
+            places = places[places < len(words)]
+            moves = self._random.integers(2, size=len(places), dtype=np.int16) * 2 - 1
+            words[places] += np.where(words[places] & 0x7FFF, moves, 1)  # below a zero is a NaN
+            torch.autograd.graph.increment_version(tensor)
+
+
+def shard_of(source: Path, layout: Layout = LAYOUT):
+    return load_shard(source, layout, rank=0, packed=True, device="cpu")
+
+
+def check_equal(shard, expected) -> None:
+    for name, tensor in expected.tensors.items():
+        assert torch.equal(shard.tensors[name].view(torch.uint8), tensor.view(torch.uint8)), name
+
+
+def bytes_in(folder: Path, pattern: str) -> int:
+    return sum(path.stat().st_size for path in folder.rglob(pattern))
+
+
+def warm_all(folder: Path) -> None:
+    buffer = bytearray(8 * MIB)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def evict_all(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def step_figures(preset: str, folder: Path, trainer: Trainer) -> dict[str, str]:
+    """Each time is the best of its kind, and each size the worst."""
+    like, store, exported = folder / "like", folder / "store", folder / "export"
+    export_checkpoint(trainer.source, like, preset, search_scales=False)
+    runs, reports = defaultdict(list), defaultdict(list)
+
+    def timed(name: str, work) -> None:
+        if name not in ("delta", "fetch", "update"):  # the others take much fresh memory
+            touch_free_memory(bytes_in(like, "*.safetensors"))
+        runs[name].append(measure(lambda: reports[name].append(work())))
+
+    def export() -> None:
+        shutil.rmtree(exported, ignore_errors=True)
+        os.sync()
+        timed("export", partial(export_checkpoint, trainer.source, exported, like))
+
+    trainer.step()
+    export()
+    publisher = WeightPublisher(trainer.source, store, like)
+    timed("whole", publisher.publish)
+    follower = WeightFollower(shard := shard_of(like), store)
+    timed("first fetch", follower.fetch)
+    follower.update()
+    for _ in range(STEPS):
+        trainer.step()
+        timed("delta", publisher.publish)
+        timed("fetch", follower.fetch)
+        timed("update", follower.update)
+    export()
+    warm_all(exported)
+    check_equal(shard, shard_of(exported))
+    load = best_runs({"load": partial(shard_of, exported)}, rounds=5)["load"].seconds
+
+    seconds = {name: min(own).seconds for name, own in runs.items()}
+    peaks = {name: max(run.peak_bytes for run in own) / MIB for name, own in runs.items()}
+    written = [report.bytes_written for report in reports["delta"]]
+    shares = [report.bytes_read / nbytes for report, nbytes in zip(reports["fetch"], written, strict=True)]
+    return {
+        "A step, for a billion weights": f"{max(written) / trainer.weights * 1e3:.1f} MB",
+        "The share of it that a rank reads": f"{max(shares):.2f}",
+        "An export": f"{seconds['export']:.2f} s",
+        "`publish`, a whole version": f"{seconds['whole']:.2f} s, {seconds['whole'] / seconds['export']:.2f}x",
+        "`publish`, a delta": f"{seconds['delta']:.2f} s, {seconds['delta'] / seconds['export']:.2f}x",
+        "A warm load of the shard": f"{load * 1e3:.0f} ms",
+        "`update` after `fetch`": f"{seconds['update'] * 1e3:.0f} ms, {seconds['update'] / load:.2f}x",
+        "`fetch`, a step": f"{seconds['fetch']:.2f} s",
+        "`fetch`, the first": f"{seconds['first fetch']:.2f} s",
+        "The checkpoint": f"{reports['whole'][0].bytes_written / MIB:,.0f} MiB",
+        "The publisher's peak, at first + in a step": f"{peaks['whole']:,.0f} + {peaks['delta']:.0f} MiB",
+        "The shard": f"{sum(tensor.nbytes for tensor in shard.tensors.values()) / MIB:,.0f} MiB",
+        "The follower's peak, at first + in a step": f"{peaks['first fetch']:,.0f} + {peaks['fetch']:.0f} MiB",
+    }
+
+
+def write_chain(preset: str, folder: Path, trainer: Trainer) -> None:
+    export_checkpoint(trainer.source, folder / "like", preset, search_scales=False)
+    publisher = WeightPublisher(trainer.source, folder / "store", folder / "like")
+    for _ in range(LAST_VERSION):
+        trainer.step()
+        publisher.publish()
+    export_checkpoint(trainer.source, folder / "export", folder / "like")
+
+
+def chain_figures(folder: Path) -> dict[str, str]:
+    store, whole = folder / "store", Layout()
+
+    def version(number: int):
+        return shard_of(open_checkpoint(store, revision=str(number)), whole)
+
+    loads = {"last": partial(version, LAST_VERSION), "first": partial(version, 1)}
+    loads["plain"] = partial(shard_of, folder / "export", whole)
+    check_equal(loads["last"](), loads["plain"]())
+    whole_bytes, delta_bytes = bytes_in(store, "*.safetensors"), bytes_in(store, "*.delta")
+    figures = {"The whole version, and all deltas": f"{whole_bytes / 1e6:.0f} + {delta_bytes / 1e6:.0f} MB"}
+    warm_all(folder)
+    for cache, before in {"Warm": partial(touch_free_memory, 512 * MIB), "Cold": partial(evict_all, folder)}.items():
+        last, first, plain = (run.seconds for run in best_runs(loads, 3, before).values())
+        figures |= {
+            f"{cache}: a plain folder": f"{plain * 1e3:.0f} ms",
+            f"{cache}: the whole version": f"{first * 1e3:.0f} ms",
+            f"{cache}: version {LAST_VERSION}": f"{last * 1e3:.0f} ms",
+            f"{cache}: against the whole version, and the folder": f"{last / first:.1f}x, {last / plain:.1f}x",
+        }
+    return figures
+
+
+def steps(preset: str, folder: Path) -> dict[str, str]:
+    return step_figures(preset, folder, Trainer())
+
+
+def chains(preset: str, folder: Path) -> dict[str, str]:
+    write_chain(preset, folder, Trainer(fraction=8))
+    return chain_figures(folder)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    Path("build").mkdir(exist_ok=True)
+    for figures_of in [{"steps": steps, "chains": chains}[name] for name in sys.argv[1:] or ("steps", "chains")]:
+        columns = []
+        for preset in FORMATS.values():
+            with tempfile.TemporaryDirectory(dir="build") as scratch:  # /tmp may be in memory
+                columns.append(figures_of(preset, Path(scratch)))
+        rows = ((name, *(column[name] for column in columns)) for name in columns[0])
+        print(table(("Like", *FORMATS), rows), end="\n\n", flush=True)
