@@ -190,6 +190,11 @@ def adapter_directory_of(checkpoint: Checkpoint) -> Directory | None:
     return checkpoint._adapter_directory
 
 
+def version_of(checkpoint: Checkpoint) -> int | None:
+    """Return which version of a store a checkpoint is, if it is one."""
+    return checkpoint.directory.version if checkpoint.directory else None
+
+
 def revised(
     checkpoint: Checkpoint, config: dict[str, Any], *, added: Sequence[Weight] = (), dropped: Collection[str] = ()
 ) -> Checkpoint:

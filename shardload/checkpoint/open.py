@@ -12,7 +12,7 @@ from typing import Any
 
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.adapter_folder import refuse_adapter
-from shardload.checkpoint.checkpoint import Checkpoint, check_same_on_all_ranks
+from shardload.checkpoint.checkpoint import Checkpoint, check_same_on_all_ranks, version_of
 from shardload.checkpoint.copies import compare_copies
 from shardload.checkpoint.dcp import is_dcp_folder, open_dcp
 from shardload.checkpoint.discovery import FileDiscovery
@@ -53,9 +53,9 @@ def open_checkpoint(
 
     Args:
         source: A folder, an index, a safetensors file, a Hub id, or an s3:// or https:// address. The folder may be
-            one that torch.distributed.checkpoint saved.
+            one that torch.distributed.checkpoint saved, or a version store.
         group: If given, all of its ranks must call this. They share out the reading, and fail together.
-        revision: For a Hub id, a branch, tag or commit. It is pinned once, for all ranks.
+        revision: For a Hub id, a branch, tag or commit. For a store, a version. It is pinned once, for all ranks.
         token: For a Hub id. By default that of `hf auth login`, or HF_TOKEN.
         storage_options: For an address, the arguments of obstore's `from_url`, such as an endpoint and keys.
         cache: For a Hub id, first download the weights into huggingface_hub's cache, once a node.
@@ -82,6 +82,8 @@ def discover_files(comm: Communicator, source: Source, access: Access | None = N
         access.check()
         if access.config is not None or access.subfolder:
             raise CheckpointError(f"{source.source} is open already, so `config` and `subfolder` cannot apply.")
+        if (version := version_of(source)) and access.revision not in (None, str(version)):
+            raise CheckpointError(f"{source.source} is open already, at version {version}. Leave out `revision`.")
         if access.cache and isinstance(source.directory, RemoteDirectory):
             raise CheckpointError(f"{source.source} is open already, so `cache` cannot apply. Pass its Hub id.")
     return source

@@ -56,7 +56,9 @@ def parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, metavar: str = "CKPT") -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.add_argument("checkpoint", metavar=metavar, help="a folder, a safetensors file, a Hub id or a URL")
+        added.add_argument(
+            "checkpoint", metavar=metavar, help="a folder, a store, a safetensors file, a Hub id or a URL"
+        )
         added.add_argument("--config", metavar="PATH", help="a config.json or its folder, as a DCP folder needs")
         added.add_argument("--json", action="store_true", help="print one JSON document instead of tables")
         added.add_argument(
@@ -67,7 +69,7 @@ def parser() -> argparse.ArgumentParser:
             help="lift the refusal that gave this name; repeatable",
         )
         add = added.add_argument_group("remote sources").add_argument
-        add("--revision", help="the Hub's branch, tag or commit")
+        add("--revision", help="the Hub's branch, tag or commit, or a store's version")
         add("--cache", action="store_true", help="download a Hub model into the local cache, and read it there")
         add("--storage-option", type=_option, action="append", default=[], metavar="KEY=VALUE", help="for obstore")
         return added
@@ -117,6 +119,7 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     add("--format", type=_format, help=f"one of {NAMES}")
     add("--like", metavar="CKPT", help="take the names and each module's encoding from this checkpoint")
     add = export.add_argument
+    add("--revision-like", metavar="REVISION", help="as --revision, which is for SOURCE")
     add(
         "--group-size",
         type=_group_size,

@@ -15,23 +15,29 @@ from shardload.checkpoint.weight import Weight
 from shardload.cli.display import say, show_json
 from shardload.cli.options import access_of
 from shardload.core.tiles import row_tiles
-from shardload.errors import CheckpointError, Problems
+from shardload.errors import CheckpointError, Problems, masked_source
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Position
 from shardload.sharding.load import load_position
 from shardload.sharding.snapshot_reader import Snapshot
 from shardload.storage.directories import sha256_of
 from shardload.storage.files import File
+from shardload.stores.checking import check_version
+from shardload.stores.manifest import UnsoundStore
+from shardload.stores.version_files import VersionDirectory
 
 UNSOUND = 1
 _ELEMENTS_AT_ONCE = 1 << 25
 
 
 def run(args: Namespace) -> int:
-    discovery = FileDiscovery(Communicator(), args.checkpoint, access_of(args))
-    source = discovery.directory.location
     notes: list[str] = []
-    problems = diagnose(discovery, args.deep, notes.append)
+    try:
+        discovery = FileDiscovery(Communicator(), args.checkpoint, access_of(args))
+    except UnsoundStore as error:
+        source, problems = masked_source(args.checkpoint), [str(error)]
+    else:
+        source, problems = discovery.directory.location, diagnose(discovery, args.deep, notes.append)
     if args.json:
         show_json({"source": source, "deep": args.deep, "problems": problems})
     else:
@@ -47,6 +53,11 @@ def run(args: Namespace) -> int:
 def diagnose(discovery: FileDiscovery, deep: bool, note: Callable[[str], None] = lambda text: None) -> list[str]:
     """Return every problem in a checkpoint or a snapshot. `note` is told what was left out. Runs no collectives."""
     problems = Problems(collect=True)
+    if isinstance(discovery.directory, VersionDirectory):
+        note(f"This is version {discovery.directory.version} of a store.")
+        check_version(discovery.directory, deep, problems)
+        if problems.found:  # opening would only meet them again
+            return list(dict.fromkeys(problems.found))
     if discovery.is_snapshot:
         problems.attempt(_check_snapshot, discovery, deep, problems, note)
     else:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, version_of
 from shardload.cli.differences import Difference, measure
 from shardload.cli.display import console, pattern_of, say, show_json, show_table
 from shardload.cli.options import access_of, existing, rules_of
@@ -72,6 +72,7 @@ def run(args: Namespace) -> int:
     document = {
         "a": a.source,
         "b": b.source,
+        **{f"version_{side}": version for side, version in zip("ab", map(version_of, (a, b)), strict=True) if version},
         "tolerance": args.tolerance,
         "agree": not (beyond or shapes or pairing.only_in_a or pairing.only_in_b),
         "compared": len(results),
@@ -142,8 +143,9 @@ def _finite(number: float) -> float | None:
 
 
 def _show(found: dict[str, Any]) -> None:
-    say(f"A is {found['a']}")
-    say(f"B is {found['b']}")
+    for side in "ab":
+        version = found.get(f"version_{side}")
+        say(f"{side.upper()} is {found[side]}" + (f", at version {version}" if version else ""))
     if found["weights"]:
         _show_summaries("kind", found["kinds"])
         _show_summaries("layer", found["layers"])

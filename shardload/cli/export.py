@@ -9,7 +9,7 @@ from shardload.cli.display import say, show_json, show_table, size
 from shardload.cli.options import access_of, rules_of
 from shardload.cli.reports import peak_memory
 from shardload.core.calls import logged
-from shardload.errors import masked_source
+from shardload.errors import LayoutError, masked_source
 from shardload.exporting.export import export_among
 from shardload.exporting.options import ExportOptions
 from shardload.models.merging import open_merged
@@ -18,13 +18,15 @@ _WORST_SHOWN = 5
 
 
 def run(args: Namespace) -> int:
+    if args.revision_like is not None and not args.like:
+        raise LayoutError("--revision-like is for the checkpoint of --like. For SOURCE, use --revision.")
     rules, file_bytes = rules_of(args), args.max_file_mb * 10**6
     shape_and_modules = args.group_size, not args.asymmetric, args.include, args.ignore
     options = ExportOptions(*shape_and_modules, rules, file_bytes, args.search_scales, args.rounding)
     with logged("shardload export", args.checkpoint) as call, call.together(args.group, args.timeout) as comm:
         checkpoint = open_merged(comm, args.checkpoint, access_of(args))
         like = args.like and open_among(
-            comm, args.like, access_of(args)._replace(revision=None, cache=False, config=None)
+            comm, args.like, access_of(args)._replace(revision=args.revision_like, cache=False, config=None)
         )
         report = export_among(
             comm, checkpoint, args.destination, like or args.format, options, args.overwrite, progress=not args.json

@@ -3,7 +3,7 @@
 import math
 from argparse import Namespace
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
 from shardload.checkpoint.discovery import FileDiscovery
@@ -11,10 +11,15 @@ from shardload.checkpoint.open import open_discovered
 from shardload.checkpoint.weight import Weight
 from shardload.cli.display import pattern_of, say, show_json, show_table, size
 from shardload.cli.options import access_of
+from shardload.errors import CheckpointError
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.snapshot_reader import Snapshot
 from shardload.storage.folder import holds_model
 from shardload.storage.header import dtype_name
+from shardload.stores.manifest import VersionManifest
+from shardload.stores.places import StorePlace
+from shardload.stores.store import manifests_of, versions_in
+from shardload.stores.version_files import VersionDirectory
 
 GroupKey = TypeVar("GroupKey", bound=Hashable)
 
@@ -29,6 +34,7 @@ def run(args: Namespace) -> int:
     files = {part.file for weight in weights for part in weight.parts.values()}
     stored = sum(weight.stored_bytes for weight in weights)
     decoded = sum(math.prod(weight.shape) * delivered_dtype(checkpoint, weight, dtype).itemsize for weight in weights)
+    store = _store_of(discovery.directory) if isinstance(discovery.directory, VersionDirectory) else {}
     if args.json:
         fields = ("shape", "format", "shape_source", "stored_bytes")
         summary = {
@@ -38,7 +44,7 @@ def run(args: Namespace) -> int:
         }
         sizes = {"files": len(files), "stored_bytes": stored, "decoded_bytes": decoded}
         described = {weight.name: {field: getattr(weight, field) for field in fields} for weight in weights}
-        show_json({**summary, **sizes, "weights": described})
+        show_json({**summary, **sizes, **store, "weights": described})
         return 0
 
     experts = "/".join(map(str, sorted(set(checkpoint.expert_counts.values())))) or "no"
@@ -61,7 +67,35 @@ def run(args: Namespace) -> int:
         ("weight", "true shape", "shape from", "format", ">count", ">stored"),
         ((*key, count, size(nbytes)) for key, (count, _, nbytes) in alike.items()),
     )
+    if store:
+        say(f"That is version {store['version']} of a store, which has these:")
+        rows = (
+            (row["version"], row["kind"], row["time"] or "", size(row["stored_bytes"]) if row["time"] else "")
+            for row in store["versions"]
+        )
+        show_table((">version", "kind", "published", ">stored"), rows)
     return 0
+
+
+def _store_of(directory: VersionDirectory) -> dict[str, Any]:
+    versions, rows = versions_in(directory.place), []
+    for version, manifest in zip(versions, _readable_manifests(directory.place, versions), strict=True):
+        row = {"version": version, "kind": "unreadable", "time": None, "stored_bytes": None}
+        if manifest:
+            kind, nbytes = "whole" if manifest.files else "delta", manifest.whole_bytes + manifest.delta_bytes
+            row |= {"kind": kind, "time": manifest.time, "stored_bytes": nbytes}
+        rows.append(row)
+    return {"version": directory.version, "versions": rows}
+
+
+def _readable_manifests(place: StorePlace, versions: list[int]) -> list[VersionManifest | None]:
+    """They are read at once. One that is damaged, or has just been deleted, hides no other."""
+    try:
+        return list(manifests_of(place, versions))
+    except CheckpointError:
+        if half := len(versions) // 2:
+            return _readable_manifests(place, versions[:half]) + _readable_manifests(place, versions[half:])
+        return [None]
 
 
 def _show_snapshot(snapshot: Snapshot, as_json: bool) -> None:

@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from shardload import devices
-from shardload.checkpoint.checkpoint import Checkpoint, has_own_config
+from shardload.checkpoint.checkpoint import Checkpoint, has_own_config, version_of
 from shardload.cli.display import complain, say, show_json
 from shardload.cli.options import access_of, blaming, existing, layout_of, options_of
 from shardload.cli.reports import RankReport, Verification, peak_memory, show_reports
@@ -77,7 +77,8 @@ class _Job:
         self._checkpoint = self.opened if isinstance(self.opened, Checkpoint) else None
         self._rank = self._own_rank()
         self._check_options()
-        self._oracle = Oracle(self.opened.source) if args.verify else None
+        version = version_of(self._checkpoint) if self._checkpoint else None
+        self._oracle = Oracle(self.opened.source, version) if args.verify else None
         if self._oracle and not self._oracle.has_decoder:
             raise LayoutError(f"--verify has no independent decoder for {self._oracle.method!r} weights. Leave it out.")
         self._seconds_to_open = time.perf_counter() - started
@@ -141,9 +142,8 @@ class _Job:
                 "A snapshot holds only shards. Verify it with `shardload check --deep`, and run its source."
             )
         if args.verify and checkpoint is not None:
-            if not isinstance(checkpoint.directory, LocalDirectory) or not all(
-                file.visible for file in checkpoint.files.values()
-            ):
+            is_local = isinstance(checkpoint.directory, LocalDirectory) or version_of(checkpoint)
+            if not is_local or not all(file.visible and not file.is_remote for file in checkpoint.files.values()):
                 raise LayoutError("--verify reads whole files again, so every rank needs them all in a local folder.")
             if not has_own_config(checkpoint):
                 raise LayoutError("--verify reads safetensors files by their own config.json. Export them first.")

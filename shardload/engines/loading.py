@@ -17,6 +17,7 @@ from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, TensorSource
 from shardload.deferred.tensor import UnreadTensor
+from shardload.engines.locating import version_asked
 from shardload.engines.masking import concealed, revealed
 from shardload.engines.misreadings import check_group_indexes
 from shardload.errors import LayoutError
@@ -38,9 +39,19 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     repeat_experts: bool = True
     """Load most experts as the engine loaded a few of them, without its Python."""
     allow: str | tuple[str, ...] = ()
+    revision: str | int | None = None
+    """That of `source`, such as a store's version."""
 
     def __repr__(self) -> str:
         return f"Options({concealed(msgspec.structs.asdict(self))})"
+
+    def for_another_path(self) -> "Options":
+        return msgspec.structs.replace(self, source=None, revision=None)
+
+    def access(self, model_path: str, revision: str | None, loaded: int | None) -> Access:
+        """Return how to open the weights for an engine's path and revision, or again at a version that it `loaded`."""
+        asked = (loaded, self.revision, version_asked(model_path, revision, bool(self.source)))
+        return Access(next((str(one) for one in asked if one is not None), None), storage_options=self.storage_options)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | str | None) -> "Options":

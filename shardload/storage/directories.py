@@ -51,7 +51,7 @@ class Access(NamedTuple):
     def check(self) -> None:
         """Refuse arguments of the wrong kind. Their values are not shown, since they may be secrets."""
         kinds: dict[str, tuple[Any, str]] = {
-            "revision": (str | None, "a branch, tag or commit, as a string"),
+            "revision": (str | None, "a branch, tag or commit, as a string, or a store's version, such as '17'"),
             "token": (str | bool | None, "a string, True or False"),
             "storage_options": (Mapping | None, "a dict"),
             "cache": (bool, "True or False"),
@@ -91,6 +91,8 @@ class Directory(ABC):
     """The one file that the source named, if it named no folder."""
     is_models_own = True
     """Whether it was given as the model's folder. The folder of a file that was named may hold anything."""
+    version: int | None = None
+    """Its number, if it is a version of a store."""
     _side_folder: Path | None = None
 
     @abstractmethod
@@ -131,7 +133,9 @@ class Directory(ABC):
         return folder
 
     def _side_names(self) -> list[str]:
-        return [name for name in self._side_candidates() if not name.endswith(_WEIGHT_SUFFIXES) and is_inside(name)]
+        """A copy of a store's marker would make a store of the folder that gets it."""
+        left_out = (*_WEIGHT_SUFFIXES, STORE_MARKER)
+        return [name for name in self._side_candidates() if not name.endswith(left_out) and is_inside(name)]
 
     @abstractmethod
     def _side_candidates(self) -> Iterable[str]: ...

@@ -47,16 +47,18 @@ class Connections(AsyncExitStack):
         self._shared: dict[str, asyncio.Task[Any]] = {}
         self._successes = 0
 
-    async def persistently(self, path: str, request: Callable[[], Awaitable[Result]]) -> Result:
+    async def persistently(self, path: str, request: Callable[[], Awaitable[Result]], verb: str = "fetched") -> Result:
         """Retry a request, with each attempt counted among the `REQUESTS_AT_ONCE`."""
 
         async def in_turn() -> Result:
             async with self._slots:
                 return await request()
 
-        return await self.retrying(path, in_turn)
+        return await self.retrying(path, in_turn, verb=verb)
 
-    async def retrying(self, path: str, request: Callable[[], Awaitable[Result]], retry: bool = True) -> Result:
+    async def retrying(
+        self, path: str, request: Callable[[], Awaitable[Result]], retry: bool = True, verb: str = "fetched"
+    ) -> Result:
         """Repeat a request that raises `Retry`. A rate limit costs no attempt while other requests get through."""
         attempts, failures, successes = ATTEMPTS if retry else 1, 0, self._successes
         while True:
@@ -73,7 +75,7 @@ class Connections(AsyncExitStack):
             if failures == attempts:
                 tries = f" in {attempts} attempts" if attempts > 1 else ""
                 raise CheckpointError(
-                    f"{path} could not be fetched{tries}: {reason}. "
+                    f"{path} could not be {verb}{tries}: {reason}. "
                     "Check the address, the network and the server, and try again."
                 )
             successes = self._successes

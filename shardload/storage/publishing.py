@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from shardload.errors import LayoutError, as_flag, listing, masked_source
+from shardload.storage.directories import STORE_MARKER
 from shardload.storage.moving import move_in, undo_moves
 from shardload.storage.ownership import superseded
 from shardload.storage.switching import Switch
@@ -41,6 +42,7 @@ class AtomicWrite:
         self._inside = self.destination / _WORK_FOLDER
         self._beside = self.destination.parent / f".{self.destination.name}{_WORK_FOLDER}"
         self._switch, self._cleanup = Switch(self.destination), ExitStack()
+        _check_outside_stores(self.destination)
         for source in sources:
             _check_apart(self.destination, source)
 
@@ -163,6 +165,16 @@ def _clear(work_folder: Path, destination: Path) -> None:
             shutil.rmtree(entry)
         elif entry.name != "lock":
             entry.unlink()
+
+
+def _check_outside_stores(destination: Path) -> None:
+    for folder in (destination, *destination.parents):
+        if os.path.lexists(folder / STORE_MARKER):
+            place = "is" if folder == destination else f"is in {folder}, which is"
+            raise LayoutError(
+                f"The destination {destination} {place} a version store. Only a WeightPublisher writes there. Choose "
+                "a folder outside it."
+            )
 
 
 def _check_apart(destination: Path, source: str) -> None:

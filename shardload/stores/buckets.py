@@ -34,10 +34,10 @@ class BucketPlace(StorePlace):
                 reply = await self._client.get_async(name, options={"range": (start, stop)})
             except FileNotFoundError:
                 raise self.missing(name) from None
-            except exceptions.GenericError as error:
-                if "416" not in str(error):
+            except exceptions.GenericError:  # servers refuse a range past the end in many ways
+                if (size := (await self._client.head_async(name))["size"]) > start:
                     raise
-                raise damaged(self.path_of(name), f"it ends before byte {start:,}") from None
+                return size, memoryview(b"")
             return reply.meta["size"], memoryview(await reply.bytes_async())
 
     def read(self, names: Sequence[str]) -> list[bytes]:
@@ -57,7 +57,7 @@ class BucketPlace(StorePlace):
     def write(self, name: str, data: memoryview) -> None:
         part_bytes = max(_PART_BYTES, len(data) // _MOST_PARTS + 1)
         options = {"use_multipart": len(data) > part_bytes, "chunk_size": part_bytes, "max_concurrency": _PARTS_AT_ONCE}
-        self._ask({name: partial(self._client.put_async, name, data, **options)})
+        self._ask({name: partial(self._client.put_async, name, data, **options)}, "written")
 
     def create(self, name: str, data: bytes) -> bool:
         async def put() -> bool:
@@ -67,15 +67,15 @@ class BucketPlace(StorePlace):
                 return False
             return True
 
-        return self._ask({name: put})[0]
+        return self._ask({name: put}, "written")[0]
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
-            self._ask({name: partial(self._delete, name)})
+            self._ask({name: partial(self._delete, name)}, "deleted")
 
     def delete_folder(self, folder: str) -> None:
         (names,) = self._ask({folder: partial(self._files_under, folder)})
-        self._ask({name: partial(self._delete, name) for name in names})
+        self._ask({name: partial(self._delete, name) for name in names}, "deleted")
 
     async def _delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -84,7 +84,7 @@ class BucketPlace(StorePlace):
     async def _files_under(self, folder: str, offset: str | None = None) -> list[str]:
         return [file["path"] for file in await self._client.list(folder, offset=offset).collect_async()]
 
-    def _ask(self, requests: Mapping[str, Callable[[], Awaitable[Result]]]) -> list[Result]:
+    def _ask(self, requests: Mapping[str, Callable[[], Awaitable[Result]]], verb: str = "fetched") -> list[Result]:
         """Make some requests at once, each with retries. They are keyed by the name that an error gives."""
 
         async def attempt(name: str) -> Result:
@@ -93,7 +93,7 @@ class BucketPlace(StorePlace):
 
         async def ask_all(connections: Connections) -> list[Result]:
             return await asyncio.gather(
-                *(connections.persistently(self.path_of(name), partial(attempt, name)) for name in requests)
+                *(connections.persistently(self.path_of(name), partial(attempt, name), verb) for name in requests)
             )
 
         with Fetcher() as fetcher:

@@ -21,6 +21,10 @@ _Natural = Annotated[int, Meta(ge=0, le=1 << 48)]
 _Id = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 
 
+class UnsoundStore(CheckpointError):
+    """A file of a store is missing or damaged. The store itself could be reached."""
+
+
 class WholeFile(msgspec.Struct):
     """A file of a whole version."""
 
@@ -117,7 +121,7 @@ def unsealed(path: str, version: int, text: bytes) -> VersionManifest:
     return manifest
 
 
-def damaged(path: str, reason: str) -> CheckpointError:
-    return CheckpointError(
+def damaged(path: str, reason: str) -> UnsoundStore:
+    return UnsoundStore(
         f"{path} is damaged: {reason}. Restore it, or use a version before it, or from the next whole one on."
     )

@@ -12,7 +12,7 @@ from shardload.errors import CheckpointError
 from shardload.storage.files import File, LocalFile
 from shardload.storage.trees import sync
 from shardload.storage.writer import writing
-from shardload.stores.manifest import MOST_MANIFEST_BYTES, damaged
+from shardload.stores.manifest import MOST_MANIFEST_BYTES, UnsoundStore, damaged
 
 
 class StorePlace(ABC):
@@ -49,8 +49,8 @@ class StorePlace(ABC):
     @abstractmethod
     def delete_folder(self, folder: str) -> None: ...
 
-    def missing(self, name: str) -> CheckpointError:
-        return CheckpointError(
+    def missing(self, name: str) -> UnsoundStore:
+        return UnsoundStore(
             f"{self.path_of(name)} is missing. If the publisher's `keep` has deleted it, use a newer version. If not, "
             "restore it from a copy, and see that every rank reaches the store."
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardload.errors import CheckpointError, masked_source
 from shardload.storage.directories import URL, Access
-from shardload.stores.manifest import MANIFEST_NAME, VERSIONS, VersionManifest, manifest_name, unsealed
+from shardload.stores.manifest import MANIFEST_NAME, VERSIONS, UnsoundStore, VersionManifest, manifest_name, unsealed
 from shardload.stores.places import FolderPlace, StorePlace
 
 
@@ -72,7 +72,7 @@ def chain_to(place: StorePlace, last: VersionManifest) -> list[VersionManifest]:
     chain = [*manifests_of(place, range(last.whole, last.version)), last]
     for before, after in pairwise(chain):
         if not follows(after, before) or after.whole != before.whole:
-            raise CheckpointError(
+            raise UnsoundStore(
                 f"{place.path_of(manifest_name(after.version))} was not published after this store's version "
                 f"{before.version}. Files of two stores may have been mixed: restore them from a copy."
             )

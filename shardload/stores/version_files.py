@@ -25,11 +25,15 @@ class VersionDirectory(Directory):
 
     def __init__(self, place: StorePlace, chain: Sequence[VersionManifest]) -> None:
         self.place, self.chain, self.location = place, chain, place.location
-        self.deltas = Deltas(place, chain, reads_ahead=True)
+        self.version, self.deltas = chain[-1].version, Deltas(place, chain, reads_ahead=True)
         self._pages: dict[range, TileIndex] = {}
         files = chain[0].files
         first_tiles = accumulate((file.tiles for file in files), initial=0)
         self._listed = {file.name: (file, first) for file, first in zip(files, first_tiles, strict=False)}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickled shard refers to its files, and needs nothing that has been read of them."""
+        return VersionDirectory, (self.place, self.chain)
 
     def entries(self) -> list[str]:
         return sorted(name for name in self._listed if "/" not in name)
@@ -39,7 +43,7 @@ class VersionDirectory(Directory):
 
     def file(self, name: str) -> "VersionFile":
         if name not in self._listed:
-            raise CheckpointError(f"Version {self.chain[-1].version} of {self.location} has no {name}.")
+            raise CheckpointError(f"Version {self.version} of {self.location} has no {name}.")
         return VersionFile(self, *self._listed[name])
 
     def index_page(self, tiles: range, fetcher: Fetcher) -> TileIndex:
@@ -62,6 +66,7 @@ class VersionFile(File):
         super().__init__(listed.name, self._base.path, listed.size, f"{last.folder}/{listed.name}")
         self.is_remote, self.first_tile = self._base.is_remote, first_tile
         self._directory, self._listed = directory, listed
+        self.fingerprint = self.version.encode()  # samples would miss the few words in which two versions differ
 
     @property
     def distant(self) -> bool:
@@ -126,6 +131,25 @@ class VersionFile(File):
             pass
         raise self._blame(numbers, tiles, index, fetcher)
 
+    def check_history(self, numbers: np.ndarray) -> None:
+        """Raise unless some tiles have their checksums in every version of the chain, and not only in the last."""
+        tiles = [np.empty(size, np.uint8).data for size in self.tiles.edges[numbers + 1] - self.tiles.edges[numbers]]
+        with Fetcher() as fetcher:
+            index = self._index(numbers, fetcher)
+            fetcher.read(self._base_reads(numbers, tiles))
+            if not all(self._steps_to(version, index, tiles, fetcher) for version in range(len(index.files))):
+                raise self._blame(numbers, tiles, index, fetcher)
+
+    def _steps_to(self, version: int, index: TileIndex, tiles: list[memoryview], fetcher: Fetcher) -> bool:
+        """Add the changes of one row of the index. Return whether the tiles then have its checksums."""
+        own = index.part(versions=slice(version, version + 1))
+        try:
+            if version:
+                self._directory.deltas.add(own, tiles, fetcher)
+        except Damaged:
+            return False
+        return not len(wrong_tiles(own, tiles))
+
     def _tiles_in(self, offset: int, nbytes: int) -> list[tuple[int, int, int]]:
         """Return the number, the start and the stop of each tile that a range touches."""
         if not nbytes:
@@ -158,18 +182,11 @@ class VersionFile(File):
         self, numbers: np.ndarray, tiles: list[memoryview], index: TileIndex, fetcher: Fetcher
     ) -> CheckpointError:
         """Read the tiles again, one version at a time, to find the first file that is wrong."""
-        deltas = self._directory.deltas
         fetcher.read(self._base_reads(numbers, tiles))
         for version, column in np.ndindex(index.files.shape):
-            own, tile = index.part(slice(version, version + 1), slice(column, column + 1)), [tiles[column]]
-            path = deltas.path_of(own.files.item())
-            try:
+            if not self._steps_to(version, index.part(tiles=slice(column, column + 1)), [tiles[column]], fetcher):
+                path = self._directory.deltas.path_of(index.files.item(version, column))
                 if version:
-                    deltas.add(own, tile, fetcher)
-            except Damaged:
-                return damaged(path, "its changes cannot be expanded, or do not fit their tile")
-            if len(wrong_tiles(own, tile)):
-                if version:
-                    return damaged(path, f"its changes to {self.name} do not give their checksum")
+                    return damaged(path, f"its changes to {self.name} do not fit their tile or its checksum")
                 return damaged(self.path, f"its bytes do not have the checksum that {path} gives")
         return CheckpointError(f"{self.path} or its deltas changed while they were read. Open the store again.")

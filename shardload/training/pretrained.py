@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardload.allow import Allow, allowing
-from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
+from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype, version_of
 from shardload.checkpoint.locate import HUB_ID
 from shardload.checkpoint.open import Source
 from shardload.core.calls import logged, phase
@@ -117,6 +117,8 @@ def _name_model(
     name = masked_source(name)
     if not os.path.exists(name) and (hub_id := HUB_ID.fullmatch(name)):
         name, revision = hub_id["repository"], hub_id["revision"] or revision
+    if version := version_of(checkpoint):
+        revision = str(version)  # the newest will soon be another
     model.name_or_path = model.config.name_or_path = name
     directories = checkpoint.directory, adapter and adapter.directory
     setattr(model, LOADED_FROM, tuple(directory.location for directory in directories if directory))

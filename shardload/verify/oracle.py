@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 from shardload.verify import plain
+from shardload.verify.store import StoredVersion
 from shardload.versions import require
 
 UNQUANTIZED, PLAIN = "safetensors", "the plain decoder"
@@ -20,8 +21,10 @@ _IMPLIED_METHODS |= {"zero_point": "awq", "w_bit": "awq", "bits": "gptq"}
 
 
 class Oracle:
-    def __init__(self, source: str) -> None:
-        path = Path(source)
+    def __init__(self, source: str, version: int | None = None) -> None:
+        """With a `version`, the source is a store."""
+        self._version = StoredVersion(Path(source), version) if version else None
+        path = self._version.folder if self._version else Path(source)
         folder = path if path.is_dir() else path.parent
         self._files = _files_by_tensor(path)
         self._settings = _settings_in(folder, is_native="tok_embeddings.weight" in self._files)
@@ -84,7 +87,11 @@ class Oracle:
             names = {part: stem + part.removeprefix("weight_") for part in plain.PARTS if part.startswith("weight_")}
         if names.get("weight_scale") not in self._files:  # the shards of a table share one
             names["weight_scale"] = re.sub(r"(?<=ngram_embedding)\.shard_\d+", "", stem) + "weight_scale"
-        return {part: self._files[stored].get_tensor(stored) for part, stored in names.items() if stored in self._files}
+        return {part: self._tensor(stored) for part, stored in names.items() if stored in self._files}
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._files[name].get_tensor(name)
+        return self._version.brought_forward(name, tensor) if self._version else tensor
 
     def _packed_shapes(self) -> dict[str, dict[str, list[int]]]:
         """Return the true shape and the packed parts' shapes of each module that has a `weight_shape`."""
@@ -92,7 +99,7 @@ class Oracle:
         for name in self._files:
             if not name.endswith(".weight_shape"):
                 continue
-            shape = self._files[name].get_tensor(name).tolist()
+            shape = self._tensor(name).tolist()
             if len(shape) > 1:
                 module = name.removesuffix(".weight_shape")
                 found[module] = {}

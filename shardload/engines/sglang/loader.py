@@ -14,14 +14,14 @@ from sglang.srt.model_loader.loader import TRIE_OUTPUT_HEAD_FILENAME, DefaultMod
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from shardload.allow import allowing
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, version_of
 from shardload.core.sharing import JobShape
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known, TensorSource
 from shardload.deferred.tensor import unread
 from shardload.engines.forms import STORED, present
 from shardload.engines.loading import Options, Pairs, group_of, loading, open_checked
-from shardload.engines.locating import location_among
+from shardload.engines.locating import check_stored_version, location_among
 from shardload.engines.schemes import EngineCuts
 from shardload.engines.sglang.adapting import on_this_thread, usual_config
 from shardload.engines.sglang.experts import experts_repeated
@@ -32,10 +32,9 @@ from shardload.engines.sglang.sources import folder_of, is_whole_folder, unindex
 from shardload.engines.unfilled import FillCheck, refuse_unfilled
 from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator, together
-from shardload.storage.directories import Access
 
 logger = logging.getLogger("sglang.shardload")
-_START, _LAYERS = "shardload_start", "shardload_layers"
+_START, _LAYERS, _VERSION = "shardload_start", "shardload_layers", "shardload_version"
 
 
 class _Start(NamedTuple):
@@ -111,7 +110,7 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
         # SGLang filters the iterator to refill some experts, and then only the ranks that lack them are here.
         is_complete = weights is asked
         with self._together(is_complete) as comm:
-            opened = [self._open(comm, source, model) for source in asked.sources]
+            opened = [self._open(comm, source, model, is_loading=is_complete) for source in asked.sources]
             checkpoints = [checkpoint for source in opened for checkpoint in source.checkpoints]
             tensors = [tensor for source in opened for tensor in source.tensors]
             is_quantized = any(
@@ -129,6 +128,8 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
                 with allowing(options.allow):
                     _check_filled(fills.unfilled(lazy._written), model, asked.sources[0])
             self.postprocess_weights(model, target_device)
+        if is_complete and opened[0].checkpoints:
+            setattr(model, _VERSION, version_of(checkpoints[0]))
         if is_complete and len(opened) == 1 and checkpoints and hasattr(model, _LAYERS):
             stamps = [file.stamp() for file in checkpoints[0].files.values()]
             reopen = partial(self._reopen, asked.sources[0], model)
@@ -183,15 +184,25 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
         with together(None if is_alone else group_of(get_parallel().tp_group), self._start.options.timeout) as comm:
             yield comm
 
-    def _open(self, comm: Communicator, source: Any, model: Any, with_draft_file: bool = True) -> _Opened:
-        if (location := location_among(comm, self._location(source))) is None:
+    def _open(
+        self, comm: Communicator, source: Any, model: Any, with_draft_file: bool = True, is_loading: bool = False
+    ) -> _Opened:
+        """Between loads, a store is opened at the version that was loaded, which may no longer be its newest."""
+        options, model_path = self._start
+        if source.model_or_path != model_path:
+            options = options.for_another_path()
+        if (location := location_among(comm, self._location(source, options))) is None:
             return _Opened(source, [], [])
-        config, options = source.model_config, self._start.options
-        access = Access(storage_options=options.storage_options)
+        config, parallel = source.model_config, get_parallel()
+        version = None if is_loading or source.prefix else getattr(model, _VERSION, None)
+        access = options.access(source.model_or_path, source.revision, version)
         is_whole = config is not None and not config.is_draft_model and not config.is_multimodal
         checkpoints = [open_checked(comm, location, access, options, is_whole)]
+        check_stored_version(
+            checkpoints[0], source.model_or_path, access.revision, parallel.pp_size * parallel.dp_size > 1
+        )
         if with_draft_file and (file := location_among(comm, unindexed_draft_file(checkpoints[0], location, source))):
-            checkpoints.append(open_checked(comm, file, access, options, is_whole=False))
+            checkpoints.append(open_checked(comm, file, access._replace(revision=None), options, is_whole=False))
         tensors = []
         for checkpoint in checkpoints:
             check_readable(checkpoint, model, config)
@@ -200,11 +211,10 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
             tensors += [tensor for tensor in stored if head is None or getattr(tensor, "file", None) is not head]
         return _Opened(source, checkpoints, tensors)
 
-    def _location(self, source: Any) -> str | None:
-        options, model_path = self._start
+    def _location(self, source: Any, options: Options) -> str | None:
         if not is_whole_folder(source):
             return None
-        if options.source and source.model_or_path == model_path:
+        if options.source:
             return options.source
         return str(source.model_or_path) if "://" in source.model_or_path else folder_of(source, self)
 

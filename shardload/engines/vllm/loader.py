@@ -15,13 +15,13 @@ from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from shardload.allow import allowing
-from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.checkpoint.checkpoint import Checkpoint, version_of
 from shardload.deferred.queue import CopyQueue
 from shardload.deferred.sources import Known
 from shardload.deferred.tensor import unread
 from shardload.engines.forms import STORED, Presentation, described, present, presentations, with_prefix
 from shardload.engines.loading import Options, Pairs, group_of, loading, open_checked
-from shardload.engines.locating import location_among
+from shardload.engines.locating import check_stored_version, location_among
 from shardload.engines.misreadings import misreading
 from shardload.engines.schemes import EngineCuts
 from shardload.engines.unfilled import FillCheck, refuse_unfilled
@@ -37,7 +37,7 @@ from shardload.ranks.communicator import Communicator, together
 from shardload.storage.directories import Access
 
 logger = init_logger("vllm.shardload")
-_CUTS = "shardload_cuts"
+_CUTS, _VERSION = "shardload_cuts", "shardload_version"
 _CODES = ("weight", "weight_packed", "qweight")
 _STACKS = tuple(f"{stack}_{codes}" for stack in ("w13", "w2") for codes in _CODES)
 
@@ -53,17 +53,19 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
         """While a model is built: its checkpoint, the form on trial, and the seconds that opening took."""
         self._comm: Communicator | None = None
         self._pairs: Pairs | None = None
+        self._loads_apart = False
 
     def download_model(self, model_config: Any) -> None:
         self._location(model_config)
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
         started, cuts = time.perf_counter(), cuts_of(vllm_config.parallel_config, get_tp_group().world_size)
+        self._loads_apart = _loads_apart(vllm_config.parallel_config)
         with self._together() as comm:
             checkpoint = self._open(comm, model_config)
         if checkpoint is None:
             return super().load_model(vllm_config, model_config, prefix)  # type: ignore[no-any-return]
-        if self._options.source:
+        if self._options.source or version_of(checkpoint):
             tell_what_headers_say(checkpoint, vllm_config.quant_config, model_config)
         config, refusals = model_config.hf_config, {}
         if model_config.quantization == NAME:
@@ -112,6 +114,7 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **options: Any) -> None:
         check_experts_unmoved(vllm_config.parallel_config, model)
+        self._loads_apart = _loads_apart(vllm_config.parallel_config)
         with self._loading(model, model_config, repeats=False) as (self._pairs, _):  # vLLM counts what is reloaded
             try:
                 super().reload_model(vllm_config, model_config, model, **options)
@@ -160,7 +163,7 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
         """Yield the pairs to load, and the list that gets the addresses which are written."""
         started = time.perf_counter() - (self._shown[2] if self._shown else 0)
         with self._together() as comm:
-            checkpoints, tensors, others = self.gather(comm, model, model_config)
+            checkpoints, tensors, others = self.gather(comm, model, model_config, is_loading=True)
             layers = expert_layers(model)
             job = job_shape(layers)
             with (
@@ -168,12 +171,19 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
                 experts_repeated(lazy_tensors, layers) if repeats else nullcontext(lazy_tensors) as pairs,
             ):
                 yield chain(pairs, others), lazy_tensors._written
+        setattr(model, _VERSION, version_of(checkpoints[0]) if checkpoints else None)
 
-    def gather(self, comm: Communicator, model: Any, model_config: Any) -> tuple[list[Checkpoint], list[Any], Pairs]:
-        """Return the model's checkpoints and their tensors, and vLLM's own iterator over any other weights."""
+    def gather(
+        self, comm: Communicator, model: Any, model_config: Any, is_loading: bool = False
+    ) -> tuple[list[Checkpoint], list[Any], Pairs]:
+        """Return the model's checkpoints and their tensors, and vLLM's own iterator over any other weights.
+
+        Between loads, a store is opened at the version that was loaded, which may no longer be its newest.
+        """
+        version = None if is_loading else getattr(model, _VERSION, None)
         checkpoints, tensors, others = [], [], []
         patterns = getattr(model, "allow_patterns_overrides", None)
-        checkpoint = self._shown[0] if self._shown else self._open(comm, model_config)
+        checkpoint = self._shown[0] if self._shown else self._open(comm, model_config, version)
         if checkpoint is None or patterns:
             others.append(dataclasses.replace(_primary(model_config), allow_patterns_overrides=patterns))
         else:
@@ -192,20 +202,26 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
         read = (pair for source in others for pair in usual_loader(self.load_config)._get_weights_iterator(source))
         return checkpoints, tensors, read
 
-    def _location(self, model_config: Any) -> str | None:
-        # A draft model of its own is not at `source`, but a multi-token prediction layer is.
+    def _options_for(self, model_config: Any) -> Options:
+        """A draft model of its own is not at `source`, but a multi-token prediction layer is."""
         is_own_draft = model_config.runner_type == "draft" and not model_config.hf_config.model_type.endswith("mtp")
-        if self._options.source and not is_own_draft:
-            return self._options.source
-        return folder_of(_primary(model_config), self.load_config)
+        return self._options.for_another_path() if is_own_draft else self._options
 
-    def _open(self, comm: Communicator, model_config: Any) -> Checkpoint | None:
+    def _location(self, model_config: Any) -> str | None:
+        return self._options_for(model_config).source or folder_of(_primary(model_config), self.load_config)
+
+    def _open(self, comm: Communicator, model_config: Any, version: int | None = None) -> Checkpoint | None:
         if (location := location_among(comm, self._location(model_config))) is None:
             return None
         is_whole = model_config.runner_type != "draft" and not model_config.is_multimodal_model
-        return open_checked(
-            comm, location, Access(storage_options=self._options.storage_options), self._options, is_whole
-        )
+        access = self._options_for(model_config).access(model_config.model, model_config.revision, version)
+        checkpoint = open_checked(comm, location, access, self._options, is_whole)
+        check_stored_version(checkpoint, model_config.model, access.revision, self._loads_apart)
+        return checkpoint
+
+
+def _loads_apart(parallel: Any) -> bool:
+    return bool(parallel.pipeline_parallel_size > 1 or parallel.data_parallel_size > 1)
 
 
 def _as_chosen(checkpoint: Checkpoint, model_config: Any) -> Presentation:
