@@ -19,13 +19,13 @@ from sync_scale import trainers_source
 from shardload import open_checkpoint
 from shardload.boxes import Region, ceil_div
 from shardload.checkpoint.weight import Weight
-from shardload.exporting import export
-from shardload.exporting.options import AUTO, ExportOptions
+from shardload.exporting import export, write
+from shardload.exporting.options import ExportOptions
 from shardload.quantize import source_layout
 from shardload.ranks.communicator import Communicator
 
 RANKS, EXPERT_SHARES = 1024, 64
-OPTIONS = ExportOptions(AUTO, True, (), (), None, export.FILE_BYTES)
+OPTIONS = ExportOptions()
 
 
 class Echoing(AmongMany):
@@ -77,7 +77,7 @@ class Holding:
 def timed_planning(source, form, rank: int, scratch: Path) -> tuple[float, int]:
     """Return the seconds until the first byte would be written, and the number of steps."""
     comm, unrelated_seconds, writers = Echoing(rank), [], []
-    layout_init, writer_init = source_layout.SourceLayout.__init__, export.ExportWriter.__init__
+    layout_init, writer_init = source_layout.SourceLayout.__init__, write.ExportWriter.__init__
 
     def replayed_layout(layout, comm, weights, reader) -> None:
         started, weights, recorded = time.perf_counter(), list(weights), []
@@ -96,7 +96,7 @@ def timed_planning(source, form, rank: int, scratch: Path) -> tuple[float, int]:
     started = time.perf_counter()
     with (
         patch.object(source_layout.SourceLayout, "__init__", replayed_layout),
-        patch.object(export.ExportWriter, "__init__", kept_writer),
+        patch.object(write.ExportWriter, "__init__", kept_writer),
         patch.object(export, "AtomicWrite", side_effect=Enough),
         suppress(Enough),
     ):

@@ -22,6 +22,7 @@ class ExportOptions(NamedTuple):
     max_file_bytes: int = FILE_BYTES
     search_scales: bool | None = None
     rounding: Rounding = "dithered"
+    reports_kept: bool = True
 
     def checked(self) -> "ExportOptions":
         """Return the same options as plain Python values. Raise for one of the wrong type."""
@@ -36,6 +37,7 @@ class ExportOptions(NamedTuple):
             as_count("max_file_bytes", self.max_file_bytes),
             None if self.search_scales is None else as_flag("search_scales", self.search_scales),
             as_rounding(self.rounding),
+            self.reports_kept,
         )
 
 

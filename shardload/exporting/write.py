@@ -89,7 +89,7 @@ class ExportWriter:
         threads = thread_count(comm, topology, reader.device, is_sender=True, limits=(_LEAST_THREADS, _MOST_THREADS))
         if reader.device == CPU and any(file.is_remote for file in checkpoint.files.values()):
             threads = _MOST_THREADS  # they mostly wait for the network
-        choices = options.rounding, options.search_scales
+        choices = options.rounding, options.search_scales, options.reports_kept
         settings = EncoderSettings(comm.rank, topology.device, threads, budget.tile_elements, *choices)
         self._receiver = _FileReceiver(reader.readings)
         with torch.inference_mode():

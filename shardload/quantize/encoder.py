@@ -49,6 +49,8 @@ class EncoderSettings(NamedTuple):
     rounding: Rounding = "dithered"
     search: bool | None = None
     """With None, only a preset of few bits searches its scales."""
+    reports_kept: bool = False
+    """Sum up how much of the change from the reference is kept. That takes all of the reference's codes."""
 
 
 class BoundBox(NamedTuple):
@@ -287,7 +289,7 @@ class Encoder:
     def _release(self, weight: OutputWeight, aligned: Box) -> torch.Tensor | None:
         """Return the reference's own values for a box, if an export is to report how much of a change it kept."""
         reference = self._reference_of.get(weight)
-        if not self.source.once or reference is None or not isinstance(reference.own, StoredGrids):
+        if not self._settings.reports_kept or reference is None or not isinstance(reference.own, StoredGrids):
             return None
         stored = reference.own.weight
         if not stored.codes.file.visible:

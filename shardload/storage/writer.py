@@ -13,7 +13,7 @@ import torch
 from shardload.errors import CheckpointError
 from shardload.storage.header import DTYPE_CODES, TensorInfo, dtype_name
 
-_FLUSH_BYTES = 32 << 20
+FLUSH_BYTES = 32 << 20
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -32,6 +32,12 @@ def writing(path: Path) -> Iterator[None]:
             f"{path} cannot be written: {error.strerror or error}. Fix that, or choose another destination, "
             "and run this again."
         ) from None
+
+
+def start_writeback(descriptor: int) -> None:
+    """Start the disk on what is written, so that the final sync has little left to wait for."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def lay_out(tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = None) -> tuple[bytes, dict[str, int]]:
@@ -73,9 +79,8 @@ class TensorWriter:
         with self._lock:
             self._unwritten[name] -= len(data)
             before, self._written = self._written, self._written + len(data)
-        if before // _FLUSH_BYTES != (before + len(data)) // _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk on what is written, so that the final sync has little left to wait for.
-            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        if before // FLUSH_BYTES != (before + len(data)) // FLUSH_BYTES:
+            start_writeback(self._descriptor)
             self._start_syncing()
 
     def __enter__(self) -> Self:

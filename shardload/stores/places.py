@@ -11,7 +11,7 @@ from pathlib import Path
 from shardload.errors import CheckpointError
 from shardload.storage.files import File, LocalFile
 from shardload.storage.trees import sync
-from shardload.storage.writer import writing
+from shardload.storage.writer import FLUSH_BYTES, start_writeback, writing
 from shardload.stores.manifest import MOST_MANIFEST_BYTES, UnsoundStore, damaged
 
 
@@ -86,7 +86,11 @@ class FolderPlace(StorePlace):
     def write(self, name: str, data: memoryview) -> None:
         with writing(path := self._root / name):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
+            with path.open("wb") as file:
+                for start in range(0, len(data), FLUSH_BYTES):
+                    file.write(data[start : start + FLUSH_BYTES])
+                    if len(data) > FLUSH_BYTES:
+                        start_writeback(file.fileno())
             sync(path, *(folder for folder in path.parents if folder.is_relative_to(self._root)))
 
     def create(self, name: str, data: bytes) -> bool:

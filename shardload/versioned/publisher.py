@@ -38,7 +38,7 @@ class _Newest(NamedTuple):
 
 
 class WeightPublisher:
-    """PendingWrites a source's current values into a store, as an export like `like` would have them.
+    """Writes a source's current values into a store, as an export like `like` would have them.
 
     Every rank of `group` must create it, and call `publish` as often as the others. Each keeps a packed copy of its own
     share in host memory, and writes the words of it that have changed.
@@ -74,7 +74,7 @@ class WeightPublisher:
         with logged("WeightPublisher", store) as call, call.together(group, timeout) as comm, allowing(allow):
             self._full_every = as_count("`full_every`", full_every)
             self._keep = None if keep is None else as_count("`keep`", keep)
-            self._options, self._allowed = ExportOptions(rounding=rounding).checked(), allowed_now()
+            self._options, self._allowed = ExportOptions(rounding=rounding, reports_kept=False).checked(), allowed_now()
             comm.agree({"`full_every` or `keep`": [self._full_every, self._keep]}, LayoutError)
             self._weights = TrainerWeights.of(comm, source)
             self._like = open_among(comm, like, _access_for(like, storage_options))

@@ -36,7 +36,7 @@ def test_a_disk_error_in_an_early_sync_fails_the_file(tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr("shardload.storage.writer._FLUSH_BYTES", 64)
+    monkeypatch.setattr("shardload.storage.writer.FLUSH_BYTES", 64)
     monkeypatch.setattr(os, "fdatasync", fail)
     with pytest.raises(CheckpointError, match="cannot be written: Input/output error"):
         save_tensors(tmp_path / "model.safetensors", {"weight": torch.zeros(100)})

@@ -32,7 +32,7 @@ PRESETS = [
 ]
 SHARDS = [
     (Layout(tp=2, ep=2), {"rank": 1, "packed": True, "regrid": True}),
-    (Layout(tp=2, align="group"), {"rank": 1, "packed": True, "regrid": True, "stack_experts": True}),
+    (Layout(ep=2), {"rank": 1, "packed": True, "regrid": True, "stack_experts": True}),
     (Layout(tp=2), {"rank": 0, "stack_experts": True}),
 ]
 

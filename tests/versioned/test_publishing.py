@@ -23,7 +23,7 @@ from tests.support.publishing import Run, files_in, tensors_in, versions_of
 from tests.support.ranks import caught, fault_at, on_ranks
 from tests.support.syncing import exported, trainer
 
-WRITES = ["pathlib.Path.write_bytes", "os.link", "os.unlink", "os.rmdir"]
+WRITES = ["shardload.stores.places.FolderPlace.write", "os.link", "os.unlink", "os.rmdir"]
 
 
 def test_whole_versions_are_ordinary_checkpoints_and_the_others_are_small(tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 from tests.engines.vllm.rig import LIMIT_SECONDS  # isort: skip (it sets vLLM's environment)
@@ -18,6 +19,7 @@ from tests.engines.vllm import trl_runs
 from tests.engines.vllm.ranks import loaded, on_vllm_ranks
 from tests.engines.vllm.serving import BACKEND, Server
 from tests.engines.vllm.updating import SIZES
+from tests.support.clusters import GLOO_AND_NCCL, Cluster, needs_simulator, several_hosts
 from tests.support.families import retrained
 from tests.support.making import ROOT
 from tests.support.models import tiny_model
@@ -102,6 +104,18 @@ def test_an_int4_server_follows_ddp_tp_ep_and_fsdp2(tmp_path):
     for name in first:
         for ours, theirs in zip(first[name], second[name], strict=True):
             assert (ours["completions"] == theirs["completions"]) == name.endswith("TP"), name
+
+
+@needs_simulator
+def test_trainers_on_the_gpus_of_two_hosts_update_a_server_on_a_third(tmp_path):
+    with several_hosts(3) as hosts:
+        write_models(tmp_path, "w4a16")
+        place = {"host": hosts.address(2), "prepare": partial(hosts.enter, 2)}
+        flags = (*BACKEND, "--logprobs-mode", "processed_logprobs")
+        with Server(tmp_path / "served", tmp_path / "log", *flags, **place) as server:
+            cluster = Cluster([0, 1], hosts, gpus=1, backend=GLOO_AND_NCCL)
+            first, _ = cluster.run(trl_runs.on_gpus, tmp_path, server.url)
+    assert_each_generation_is_the_trainers(tmp_path, first)
 
 
 def test_an_fp8_server_generates_from_the_trainers_weights_although_it_restarts(tmp_path):

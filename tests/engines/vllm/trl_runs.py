@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 from importlib import import_module
+from unittest import mock
 from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
@@ -131,6 +132,18 @@ def on_two_ranks(rank, root, url):
             "lora", root, url, load(root / "served", Layout(ep=2), packed=True), lora=ON_EXPERTS
         ).train(),
         "FSDP2": under_fsdp2(Run("fsdp2", root, url, by_transformers(start))),
+    }
+
+
+def on_gpus(rank, root, url):
+    """Each rank has a simulated GPU, on a host of its own."""
+    start, settings = root / "start", {"use_cpu": False}
+    sys.modules["vllm"] = None
+
+    mock.patch("trl.kernels.chunked_logprob._MM_OUT_DTYPE_DEVICES", ()).start()  # the simulator has no such addmm
+    return {
+        "DDP": Run("ddp", root, url, by_transformers(start, use_kernels=False), **settings).train(),
+        "EP": Run("ep", root, url, load(start, Layout(ep=2), device="cuda"), **settings).train(),
     }
 
 
