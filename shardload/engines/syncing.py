@@ -67,6 +67,7 @@ class EngineModel(LoadedDestination):
                 self._parts[_address(weight.parts[field.part])] = weight, field
         self._deliverable = {tensor.name for tensor in self._tensors if self._weights_of(tensor)}
         self._copies: dict[str, list[Copy]] = {}
+        self._delivered: set[str] = set()
         self._synced: set[str] = set()
         """The tensors that no longer have the checkpoint's values."""
         self._recorded = self._record()
@@ -77,6 +78,11 @@ class EngineModel(LoadedDestination):
     def left_out(self) -> set[str]:
         """The tensors that the present sync could bring, and does not."""
         return self._deliverable - self._delivered
+
+    @property
+    def kept(self) -> set[str]:
+        """Those of them that an earlier sync wrote."""
+        return self._synced - self._delivered
 
     def file_stamps(self) -> list[str]:
         """Return texts that change when the checkpoint's files do."""
@@ -93,7 +99,7 @@ class EngineModel(LoadedDestination):
 
     def add_requests(self, requests: Requester) -> None:
         self._delivered = {tensor.name for tensor in self._tensors if self._is_delivered(tensor, requests)}
-        self._uses = self._keeping(self._recorded, self._synced - self._delivered)
+        self._uses = self._keeping(self._recorded, self.kept)
         delivered = [copies for name, copies in self._copies.items() if name in self._delivered]
         self.request_copies(requests, chain.from_iterable(delivered))
 

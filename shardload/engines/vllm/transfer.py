@@ -102,6 +102,8 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         self._origin = self._current_origin()
         """The checkpoint for which the destination was made. A reload from disk may replace it."""
         self._sync: WeightSync | None = None
+        self._outdated: set[str] = set()
+        """The sync keeps values for these tensors that a reload has since replaced."""
         self._group: Any = None
         self._receiver = UpdateReceiver()
         if vllm_config.load_config.load_format == "dummy":
@@ -122,7 +124,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         self._condition.damage = None
         self._receiver.disconnect()  # its sync would put back the earlier values of what it leaves out
         if self._destination is not None:
-            self._stamps = self._destination.file_stamps()
+            self._stamps, self._outdated = self._destination.file_stamps(), self._destination.kept
 
     def init_transfer_engine(self, info: InitInfo) -> None:
         as_flag("reset_prefix_cache", info.reset_prefix_cache)
@@ -170,10 +172,10 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
             raise LayoutError("Call init_weight_transfer_engine first, while the trainer builds its WeightSync.")
         self._condition.check_awake("to update them")
         origin = self._current_origin()
-        if origin != self._origin and self._destination.left_out:
+        if undone := self._outdated if origin == self._origin else self._destination.left_out:
             raise LayoutError(
                 f"vLLM has reloaded from {origin[0]} since the trainer connected, and this update would undo that for "
-                f"{listing(sorted(self._destination.left_out), 3)}, which the trainer leaves out. Connect again."
+                f"{listing(sorted(undone), 3)}, which the trainer leaves out. Connect again."
             )
         report = self._sync.run()
         self._origin = origin  # nothing is left of any other checkpoint
@@ -196,7 +198,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         return int(parallel.data_parallel_index * parallel.world_size + parallel.rank)
 
     def _leave_group(self) -> None:
-        group, self._group, self._sync = self._group, None, None
+        group, self._group, self._sync, self._outdated = self._group, None, None, set()
         if group in dist.distributed_c10d._world.pg_map:  # destroying the default group destroys all
             dist.destroy_process_group(group)
 

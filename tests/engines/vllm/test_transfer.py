@@ -139,6 +139,9 @@ def through_several_trainers(folder, first, second, config, select, **options):
         assert cached_tokens(llm) > 0
         llm.reset_prefix_cache()
         selected = generate(llm), llm.collective_rpc(state_of)
+        llm.collective_rpc("reload_weights")
+        with pytest.raises(Exception, match="this update would undo that"):
+            update(llm)
         connect(llm, [second], config)
         update(llm)
         return selected, (generate(llm), llm.collective_rpc(state_of))
