@@ -36,7 +36,6 @@ def test_it_loads_a_version_as_the_model_path_and_as_the_source(made, tmp_path):
 
 
 def test_a_server_starts_at_the_newest_version_and_follows_on_when_that_is_deleted(made, tmp_path):
-    """No update brings this release's static scales, so the server has to have them still."""
     store, allow = tmp_path / "store", ["stale_scales"]
     trainer, publish = publishing(made("qwen-w4afp8"), tmp_path, full_every=2, keep=1, allow=allow)
     publish()
