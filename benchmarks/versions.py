@@ -8,10 +8,12 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 import warnings
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -28,6 +30,7 @@ from shardload import (
     load_shard,
     open_checkpoint,
 )
+from shardload.stores import changes
 
 FORMATS = {"bf16": "bf16", "Block FP8": "fp8_block", "int4": "w4a16"}
 LAYOUT, MOVED_SHARE, STEPS, LAST_VERSION = Layout(tp=2, ep=2), 0.01, 2, 100
@@ -150,6 +153,24 @@ def write_chain(preset: str, folder: Path, trainer: Trainer) -> None:
     export_checkpoint(trainer.source, folder / "export", folder / "like")
 
 
+def cpu_seconds(load) -> tuple[float, float, float]:
+    """Return the CPU time of a load, and that of its two inner loops: expanding the frames, and adding the changes."""
+    expanding, adding = [], []
+
+    def timed(seconds: list[float], work, *arguments):
+        started, result = time.thread_time(), work(*arguments)
+        seconds.append(time.thread_time() - started)
+        return result
+
+    started = time.process_time()
+    with (
+        patch.object(changes, "_expanded", partial(timed, expanding, changes._expanded)),
+        patch.object(changes._native, "add", partial(timed, adding, changes._native.add)),
+    ):
+        load()
+    return time.process_time() - started, sum(expanding), sum(adding)
+
+
 def chain_figures(folder: Path) -> dict[str, str]:
     store, whole = folder / "store", Layout()
 
@@ -162,6 +183,8 @@ def chain_figures(folder: Path) -> dict[str, str]:
     whole_bytes, delta_bytes = bytes_in(store, "*.safetensors"), bytes_in(store, "*.delta")
     figures = {"The whole version, and all deltas": f"{whole_bytes / 1e6:.0f} + {delta_bytes / 1e6:.0f} MB"}
     warm_all(folder)
+    spent = min(cpu_seconds(loads["last"]) for _ in range(2))
+    figures[f"CPU time for version {LAST_VERSION}: all, zstd, adding"] = ", ".join(f"{own:.2f}" for own in spent) + " s"
     for cache, before in {"Warm": partial(touch_free_memory, 512 * MIB), "Cold": partial(evict_all, folder)}.items():
         last, first, plain = (run.seconds for run in best_runs(loads, 3, before).values())
         figures |= {
