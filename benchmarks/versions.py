@@ -34,6 +34,8 @@ from shardload.stores import changes
 
 FORMATS = {"bf16": "bf16", "Block FP8": "fp8_block", "int4": "w4a16"}
 LAYOUT, MOVED_SHARE, STEPS, LAST_VERSION = Layout(tp=2, ep=2), 0.01, 2, 100
+FRESH_COPIES = {"export": 1, "whole": 2, "first fetch": 1}
+"""The calls that fill new memory or page cache, and with how many copies of the checkpoint."""
 
 
 class Trainer:
@@ -97,8 +99,8 @@ def step_figures(preset: str, folder: Path, trainer: Trainer) -> dict[str, str]:
     runs, reports = defaultdict(list), defaultdict(list)
 
     def timed(name: str, work) -> None:
-        if name not in ("delta", "fetch", "update"):  # the others take much fresh memory
-            touch_free_memory(bytes_in(like, "*.safetensors"))
+        if name in FRESH_COPIES:
+            touch_free_memory(FRESH_COPIES[name] * bytes_in(like, "*.safetensors"))
         runs[name].append(measure(lambda: reports[name].append(work())))
 
     def export() -> None:
@@ -112,21 +114,23 @@ def step_figures(preset: str, folder: Path, trainer: Trainer) -> dict[str, str]:
     timed("whole", publisher.publish)
     follower = WeightFollower(shard := shard_of(like), store)
     timed("first fetch", follower.fetch)
-    follower.update()
     for _ in range(STEPS):
         trainer.step()
         timed("delta", publisher.publish)
-        timed("fetch", follower.fetch)
-        timed("update", follower.update)
+    for _ in range(3):
+        follower.update(1)
+        for version in range(2, 2 + STEPS):
+            timed("fetch", partial(follower.fetch, version))
+            timed("update", partial(follower.update, version))
     export()
     warm_all(exported)
     check_equal(shard, shard_of(exported))
-    load = best_runs({"load": partial(shard_of, exported)}, rounds=5)["load"].seconds
+    load = best_runs({"load": partial(shard_of, exported)}, rounds=3 * STEPS)["load"].seconds
 
     seconds = {name: min(own).seconds for name, own in runs.items()}
     peaks = {name: max(run.peak_bytes for run in own) / MIB for name, own in runs.items()}
     written = [report.bytes_written for report in reports["delta"]]
-    shares = [report.bytes_read / nbytes for report, nbytes in zip(reports["fetch"], written, strict=True)]
+    shares = [report.bytes_read / nbytes for report, nbytes in zip(reports["fetch"], written, strict=False)]
     return {
         "A step, for a billion weights": f"{max(written) / trainer.weights * 1e3:.1f} MB",
         "The share of it that a rank reads": f"{max(shares):.2f}",

@@ -45,9 +45,8 @@ class PendingWrites(NamedTuple):
             Runner(self.rewrites, threads).run()
         if not all(patch.words.is_cpu for patch in self.patches):
             threads = 1  # a GPU's writes belong on this thread's stream
-        actions = [patch.apply for patch in self.patches]
         with ThreadPoolExecutor(threads, "shardload-follower") as pool:
-            run_in_parallel(pool, [actions[first::threads] for first in range(threads)])
+            run_in_parallel(pool, [()] * threads, shared=[patch.apply for patch in self.patches])
 
 
 class _Trial(NamedTuple):
