@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,20 +20,25 @@ SCRATCH_BYTES = 32 << 20
 _ALIGNMENT = 64
 _SPARSEST_REWRITE = 16
 """Where more than one word in this many differs, the copy is made again."""
+_LEAST_SHARED_WORDS = 4096
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Patch(NamedTuple):
-    words: torch.Tensor
+    """On the host its arrays are NumPy's, whose writes cost less to start. Elsewhere they are tensors."""
+
+    words: Any
     """All of the memory that a destination spans, as integers."""
-    places: torch.Tensor
-    values: torch.Tensor
+    places: Any
+    values: Any
+
+    @property
+    def suits_any_thread(self) -> bool:
+        """Small writes would only fight for the GIL, and a GPU's belong on the caller's stream."""
+        return len(self.places) >= _LEAST_SHARED_WORDS and isinstance(self.words, np.ndarray)
 
     def apply(self) -> None:
-        if self.words.is_cpu:  # torch would start threads of its own, and take longer
-            self.words.numpy()[self.places.numpy()] = self.values.numpy()
-        else:
-            self.words.index_put_((self.places,), self.values)
+        self.words[self.places] = self.values
 
 
 class PendingWrites(NamedTuple):
@@ -43,10 +48,10 @@ class PendingWrites(NamedTuple):
     def apply(self, threads: int) -> None:
         if self.rewrites:
             Runner(self.rewrites, threads).run()
-        if not all(patch.words.is_cpu for patch in self.patches):
-            threads = 1  # a GPU's writes belong on this thread's stream
+        own = [patch.apply for patch in self.patches if not patch.suits_any_thread]
+        shared = [patch.apply for patch in self.patches if patch.suits_any_thread]
         with ThreadPoolExecutor(threads, "shardload-follower") as pool:
-            run_in_parallel(pool, [()] * threads, shared=[patch.apply for patch in self.patches])
+            run_in_parallel(pool, [own, *[()] * (threads - 1)], shared)
 
 
 class _Trial(NamedTuple):
@@ -117,10 +122,12 @@ def _differing(tensor: torch.Tensor, wanted: torch.Tensor) -> np.ndarray | None:
 
 def _patch_of(tensor: torch.Tensor, wanted: torch.Tensor, places: np.ndarray) -> _Patch:
     kind = _WORDS[tensor.itemsize]
-    values = torch.from_numpy(wanted.view(kind).numpy().ravel()[places])
+    values = wanted.view(kind).numpy().ravel()[places]
     if tensor.is_contiguous():
         places = places.copy()  # without the room that was not needed
     else:
         places = np.dot(tensor.stride(), np.unravel_index(places, tensor.shape))
     words = tensor.view(kind).as_strided((span_of(tensor) // tensor.itemsize,), (1,))
-    return _Patch(words, torch.from_numpy(places).to(tensor.device), values.to(tensor.device))
+    if tensor.device == CPU:
+        return _Patch(words.numpy(), places, values)
+    return _Patch(words, *(torch.from_numpy(array).to(tensor.device) for array in (places, values)))
