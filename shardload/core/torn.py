@@ -45,7 +45,7 @@ def check_whole(tensors: Mapping[str, torch.Tensor]) -> None:
             raise _refusal(listing(torn, 3))
 
 
-def version_of(tensor: torch.Tensor) -> int:
+def write_count(tensor: torch.Tensor) -> int:
     """Return how often torch has seen a tensor written in place. It does not count for inference tensors."""
     return 0 if tensor.is_inference() else tensor._version
 
@@ -92,11 +92,11 @@ def _tear(tensors: list[torch.Tensor], destination: object) -> None:
             if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
                 _ForwardGuard(module, own)
     for tensor in tensors:
-        _versions[tensor] = version_of(tensor)
+        _versions[tensor] = write_count(tensor)
 
 
 def _is_torn(tensor: torch.Tensor) -> bool:
-    return bool(_versions.get(tensor) == version_of(tensor))
+    return bool(_versions.get(tensor) == write_count(tensor))
 
 
 def _addresses_of(tensor: object) -> tuple[tuple[str, int], tuple[str, int]] | None:

@@ -10,7 +10,7 @@ from torch import nn
 from shardload.checkpoint.adapters import check_plain_lora, without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tensors import LiveCheckpoint
-from shardload.core.torn import version_of
+from shardload.core.torn import write_count
 from shardload.errors import LayoutError, listing
 from shardload.ranks.dtensors import local_tensor, unwrapped
 
@@ -41,7 +41,7 @@ class SourceWatch:
         self._expected += self._writes() - before
 
     def _writes(self) -> int:
-        return sum(map(version_of, self._tensors))
+        return sum(map(write_count, self._tensors))
 
     def _sampled(self) -> list[torch.Tensor]:
         return list(map(torch.cat, self._watched))

@@ -10,7 +10,7 @@ from shardload import devices
 from shardload.checkpoint.open import open_among
 from shardload.collector import collector_paused
 from shardload.core.compile import compile_copies
-from shardload.core.torn import version_of
+from shardload.core.torn import write_count
 from shardload.errors import CheckpointError
 from shardload.models.accounting import account
 from shardload.ranks.communicator import Communicator
@@ -89,7 +89,7 @@ class Binding:
         assert self.mirror.manifest is not None
         tensors = self.loan.tensors
         addresses = [tensor.data_ptr() for tensor in tensors if not is_dtensor(tensor)]
-        state = self.mirror.manifest.id, addresses, list(map(version_of, tensors))
+        state = self.mirror.manifest.id, addresses, list(map(write_count, tensors))
         if not trusts_counters or state != self._compared:
             self._compared = None
             with torch.inference_mode():
