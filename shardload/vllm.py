@@ -8,11 +8,11 @@ from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeight
 
 from shardload.allow import Allow
 from shardload.checkpoint.stream import Selection
+from shardload.choices import Rounding
 from shardload.engines.vllm import register_trainer_engine
 from shardload.engines.vllm.hooks import NAME
 from shardload.engines.vllm.weight_sources import weights_in
 from shardload.errors import LayoutError, RankError
-from shardload.quantize.encoder import Rounding
 from shardload.ranks.addresses import own_address_towards
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.serving.endpoints import refusal_of

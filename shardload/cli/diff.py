@@ -62,7 +62,7 @@ def run(args: Namespace) -> int:
             shapes[in_a.name] = in_a.values.shape, in_b.values.shape
     draws = not args.json and console(stderr=True).is_terminal
     total = sum(math.prod(in_a.values.shape) for in_a, _ in pairs)
-    with Meter(Communicator(), draws, draws).counting(total, "Comparing", in_bytes=False) as advance:
+    with Meter(Communicator(), draws, draws).counting(total, "Comparing", unit_bytes=None) as advance:
         results = sorted(
             map(_WeightResult, pairs, measure(pairs, advance)), key=lambda result: -result.difference.error
         )

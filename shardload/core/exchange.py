@@ -4,12 +4,13 @@ import hashlib
 import math
 import socket
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
 
 from shardload.boxes import Region, RegionBounds, bounds_of, region_from, region_shape
+from shardload.choices import ExchangeName
 from shardload.core.needs import ADDRESS, HEIGHT, Needs, pack_windows, unpack_windows, who_needs_what, window_keys
 from shardload.core.portions import Copies, SharedFile
 from shardload.core.rounds import Round, RoundPlanner
@@ -19,8 +20,8 @@ from shardload.ranks.links import Links
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile, TensorFile
 
-Mode = Literal["auto", "always", "never"] | bool
-_MODES: dict[object, str] = {"auto": "auto", "always": "always", "never": "never", True: "always", False: "never"}
+Mode = ExchangeName | bool
+_MODES: dict[object, str] = {name: name for name in get_args(ExchangeName)} | {True: "always", False: "never"}
 
 
 class ExchangePlan(NamedTuple):

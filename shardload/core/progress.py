@@ -28,7 +28,7 @@ class Meter:
         self._has_bar = first_draws and (comm.group is not None or not default_rank())
 
     @contextmanager
-    def counting(self, total: int, label: str = "Loading", in_bytes: bool = True) -> Iterator[Advance]:
+    def counting(self, total: int, label: str = "Loading", unit_bytes: float | None = 1) -> Iterator[Advance]:
         """Yield a function that any thread calls with the work that it has just done. All ranks must enter this."""
         lock = threading.Lock()
         done = 0
@@ -43,7 +43,9 @@ class Meter:
                     self._callback(done, total)
 
         with ExitStack() as stack:
-            draw = stack.enter_context(_bar(self._comm, total, label, in_bytes)) if self._has_bar else None
+            draw = (
+                stack.enter_context(_bar(self._comm, total, label, unit_bytes is not None)) if self._has_bar else None
+            )
             if self._callback:
                 self._callback(0, total)
             yield advance

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import torch
@@ -11,6 +11,7 @@ import torch
 from shardload.allow import allowing
 from shardload.checkpoint.checkpoint import Checkpoint, check_whole
 from shardload.checkpoint.open import open_among
+from shardload.choices import ExchangeName
 from shardload.core.loader import Loader
 from shardload.core.sharing import JobShape
 from shardload.deferred.block import LazyTensors, lazy_block
@@ -33,7 +34,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 
     source: str | None = None
     """Where the weights are, if not where the engine finds the config: a URL, a Hub id or a folder."""
-    exchange: Literal["auto", "always", "never"] | bool = "auto"
+    exchange: ExchangeName | bool = "auto"
     storage_options: dict[str, Any] | None = None
     timeout: float | None = None
     repeat_experts: bool = True

@@ -10,13 +10,13 @@ from torch import nn
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import Source
+from shardload.choices import Rounding
 from shardload.core.calls import logged, phase
 from shardload.core.progress import Meter, Progress
 from shardload.errors import warn
 from shardload.exporting.options import AUTO, FILE_BYTES, ExportOptions, GroupSize
 from shardload.exporting.plan import ExportPlan
 from shardload.exporting.prepared import prepare_export
-from shardload.quantize.encoder import Rounding
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
 from shardload.storage.publishing import AtomicWrite

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, Literal, NamedTuple
 
+from shardload.choices import Rounding, as_rounding
 from shardload.errors import LayoutError, as_count, as_flag
-from shardload.quantize.encoder import Rounding, as_rounding
 from shardload.sharding.layout import Layout
 
 AUTO: Final = "auto"

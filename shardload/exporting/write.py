@@ -105,7 +105,7 @@ class ExportWriter:
                 links.connect()
         with (
             closing(encoder),
-            meter.counting(elements, "Exporting", in_bytes=False) as advance,
+            meter.counting(elements, "Exporting", unit_bytes=None) as advance,
             ExportFiles(open_file, self.own_files, advance) as files,
             ThreadPoolExecutor(max(1, encoder.threads - 1), "shardload-quantizer") as pool,
             encoder.source.fetcher,  # closing it ends the threads' remote reads

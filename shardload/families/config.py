@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 
+from shardload.choices import DTYPE_SPELLINGS
 from shardload.errors import CheckpointError
 from shardload.families.family import DEFAULT, Family
 from shardload.families.layers import sizes_of_layer
 from shardload.families.names import Kind, WeightRole, is_activation_scale
 from shardload.families.table import FAMILIES, GPT_OSS_NATIVE, MISTRAL_NATIVE
 
-FLOAT_DTYPES = {
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
-    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
-    **dict.fromkeys(("float64", "fp64", "double"), torch.float64),
+FLOAT_DTYPES: dict[str, torch.dtype] = {
+    spelling: getattr(torch, name) for name, spellings in DTYPE_SPELLINGS.items() for spelling in spellings
 }
 
 MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")

@@ -5,15 +5,16 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
 import torch
 
 from shardload.boxes import Box, as_region, as_slices, shape_of
+from shardload.choices import Rounding
 from shardload.core.compile import Copy
 from shardload.core.lazy import lazy
 from shardload.core.quantized import QuantizedTensor
-from shardload.errors import CheckpointError, LayoutError
+from shardload.errors import CheckpointError
 from shardload.formats.encoding import ROWS, Field, Role, stored_shapes
 from shardload.kernels.rounding import ErrorSums, as_stored
 from shardload.quantize.axes import groups_run_down, on_quantizer_axes
@@ -34,7 +35,6 @@ from shardload.quantize.tuning import band_rows
 from shardload.ranks.links import Links
 from shardload.storage.header import dtype_name
 
-Rounding = Literal["dithered", "nearest"]
 Matrices = dict[str, torch.Tensor]
 """The parts of a box, by name. A quantized weight's are matrices on the quantizer's axes."""
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -57,13 +57,6 @@ class BoundBox(NamedTuple):
     encode: Callable[[], Matrices]
     uses_buffer: bool = True
     """Without a thread's buffer, any thread may encode it."""
-
-
-def as_rounding(rounding: object) -> Rounding:
-    for known in get_args(Rounding):
-        if isinstance(rounding, str) and rounding == known:
-            return known  # type: ignore[no-any-return]
-    raise LayoutError(f'`rounding` must be "dithered" or "nearest", not {rounding!r}.')
 
 
 class Encoder:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from shardload.allow import Allow, allowed_now, allowing
 from shardload.checkpoint.stream import Selection
+from shardload.choices import Rounding, as_rounding
 from shardload.core.calls import logged, logger, waiting
 from shardload.errors import (
     LayoutError,
@@ -22,7 +23,6 @@ from shardload.errors import (
     masked_source,
     printable,
 )
-from shardload.quantize.encoder import Rounding, as_rounding
 from shardload.quantize.readings import tells_of_not_finite
 from shardload.ranks.communicator import Communicator, Group, Timeout, as_seconds, together
 from shardload.ranks.stores import StoreAddress, group_in

@@ -7,8 +7,8 @@ from typing import Any, Self
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.open import Source
 from shardload.checkpoint.stream import Selection
+from shardload.choices import Rounding
 from shardload.errors import LayoutError, as_count, masked_source
-from shardload.quantize.encoder import Rounding
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.serving.announcing import Announcer
 from shardload.serving.endpoints import HttpEndpoint

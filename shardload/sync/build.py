@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.stream import Selection, selected_tensors
 from shardload.checkpoint.weight import Weight
+from shardload.choices import Rounding
 from shardload.core.schedule import DEFAULT_STAGING_BYTES
 from shardload.errors import LayoutError, warn
 from shardload.kernels.dispatch import default_kernel, kernel_on
 from shardload.models.accounting import account
-from shardload.quantize.encoder import Encoder, EncoderSettings, Rounding
+from shardload.quantize.encoder import Encoder, EncoderSettings
 from shardload.quantize.source_layout import SourceLayout
 from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator

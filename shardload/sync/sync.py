@@ -16,13 +16,13 @@ import torch
 from shardload import devices
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.stream import Selection
+from shardload.choices import Rounding, as_rounding
 from shardload.collector import collector_paused
 from shardload.core.calls import logged, phase, waiting
 from shardload.core.progress import Meter, Progress
 from shardload.core.torn import check_whole, is_any_torn, whole_or_torn
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError, as_count, as_flag, with_note
 from shardload.quantize.actions import run_in_parallel
-from shardload.quantize.encoder import Rounding, as_rounding
 from shardload.ranks.communicator import Group, Timeout, together
 from shardload.sharding.shard import Report
 from shardload.sync.build import MOST_THREADS, build
@@ -152,7 +152,7 @@ class WeightSync:
             with torch.inference_mode(), phase("quantizing, sending and writing"):
                 with self._source_watch.excusing():  # the destination may be the source
                     torch.autograd.graph.increment_version(written)
-                with meter.counting(len(pipeline.steps), "Syncing", in_bytes=False) as advance:
+                with meter.counting(len(pipeline.steps), "Syncing", unit_bytes=None) as advance:
                     pipeline.run(self._built.links, pool, advance)
                 self._wait_for_devices()
             self._source_watch.check()

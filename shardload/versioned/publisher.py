@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from shardload.allow import Allow, allowed_now, allowing
 from shardload.checkpoint.open import Source, open_among
+from shardload.choices import Rounding
 from shardload.core.calls import logged, phase
 from shardload.core.progress import Meter, Progress
 from shardload.errors import CheckpointError, LayoutError, as_count, warn
 from shardload.exporting.options import ExportOptions
 from shardload.exporting.prepared import PreparedExport, prepare_export
 from shardload.kernels.dispatch import default_kernel
-from shardload.quantize.encoder import Rounding
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.sharding.shard import Report
 from shardload.storage.directories import URL, Access
