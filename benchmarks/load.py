@@ -1,13 +1,12 @@
 """Loading 1.3 billion weights, packed and to bf16: shardload, the floor, and every peer that can do the same work.
 
-pip install '.[benchmark]' && python benchmarks/load.py [FORMAT ...] [--table NAME] [--write]
+pip install '.[benchmark]' && python benchmarks/load.py [FORMAT ...] [--table NAME] [--chart]
 
-Linux only. The first run writes 18 GB of checkpoints and downloads Granite. --write updates the docs.
+Linux only. The first run writes 18 GB of checkpoints and downloads Granite. --chart draws docs/load.svg again.
 With --table, only those tables are measured, as in `--table cold --table packed` or `4-bit --table formats`.
 """
 
 import argparse
-import re
 import subprocess
 import sys
 from collections.abc import Callable, Container, Mapping
@@ -20,9 +19,9 @@ from charts import bar_chart
 from cold import BUFFERED, DIRECT, against_the_cold_floor, cold_runs
 from decoding import decoding_speed
 from floors import CORES, floor
-from making import FORMATS, MORE_FORMATS, checkpoint_of, granite
+from making import FORMATS, checkpoint_of, granite
 from measuring import MIB, Run, best_runs, evict, table, touch_free_memory, warm
-from packed import against_the_floor, against_the_plain_loop, read_against_mapped
+from packed import against_the_floor, against_the_plain_loop
 from peers import PEERS
 from two_ranks import two_ranks_against_one
 
@@ -31,7 +30,7 @@ from shardload.verify.oracle import Oracle
 
 DOCS = Path(__file__).parents[1] / "docs"
 OURS, FLOOR, MODEL = "shardload", "the floor", "shardload's from_pretrained"
-TABLES = ("plain loop", "packed", "mapped", "cold", "peers", "formats", "more formats", "two ranks", "start-up")
+TABLES = ("plain loop", "packed", "cold", "peers", "formats", "two ranks", "start-up")
 
 
 class Result(NamedTuple):
@@ -127,13 +126,6 @@ def start_up_table(rounds: int) -> str:
     )
 
 
-def write_tables(tables: Mapping[str, str]) -> None:
-    page = (DOCS / "benchmarks.md").read_text()
-    for name, text in tables.items():
-        page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{text}\n", page)
-    (DOCS / "benchmarks.md").write_text(page)
-
-
 def write_chart(results: Mapping[str, Result]) -> None:
     bars = {}
     for name, result in results.items():
@@ -146,7 +138,7 @@ def main() -> None:
     parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"by default all: {'; '.join(FORMATS)}")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--chart", action="store_true")
     parser.add_argument("--table", action="append", choices=TABLES, help="by default all")
     args = parser.parse_args()
     wanted, rounds = args.table or TABLES, args.rounds
@@ -154,7 +146,7 @@ def main() -> None:
     @cache
     def result_of(name: str) -> Result:
         folder = granite() if name == "bf16" else checkpoint_of(name, args.folder)
-        result = measured(name, folder, rounds, with_peers="peers" in wanted)
+        result = measured(name, folder, rounds, with_peers=args.chart or "peers" in wanted)
         print(name, {who: round(run.seconds, 2) for who, run in result.warm.items()}, file=sys.stderr)
         return result
 
@@ -165,20 +157,16 @@ def main() -> None:
     makers = {
         "plain loop": lambda: against_the_plain_loop(four_bit(), 3 * rounds),
         "packed": lambda: against_the_floor(four_bit(), 3 * rounds),
-        "mapped": lambda: read_against_mapped(four_bit(), 3 * rounds),
         "cold": lambda: against_the_cold_floor(four_bit(), granite(), rounds),
         "peers": lambda: peers_table(results(PEERS)),
-        "formats": lambda: formats_table(results(set(FORMATS) - set(MORE_FORMATS))),
-        "more formats": lambda: formats_table(results(MORE_FORMATS)),
+        "formats": lambda: formats_table(results(FORMATS)),
         "two ranks": lambda: two_ranks_against_one(four_bit(), rounds),
         "start-up": lambda: start_up_table(rounds),
     }
-    tables = {name: makers[name]() for name in wanted}
-    print(*tables.values(), sep="\n\n")
-    if args.write:
-        write_tables(tables)
-        if "peers" in tables:
-            write_chart(results(PEERS))
+    for name in wanted:
+        print(makers[name](), end="\n\n", flush=True)
+    if args.chart:
+        write_chart(results(PEERS))
 
 
 if __name__ == "__main__":

@@ -212,8 +212,6 @@ FORMATS = {
     "4-bit, 320 small experts": integers(4)._replace(
         changes=(("num_experts", 320), ("hidden_size", 1280), ("moe_intermediate_size", 128))
     ),
-}
-MORE_FORMATS = {
     "DeepSeek-V4 FP4": Format(BLOCKS | {"expert_dtype": "fp4"}, fp4_experts),
     "MiMo-V2": Format(BLOCKS | {"store_dtype": "mxfp4"}, mimo, changes=(("attention_projection_layout", "fused_qkv"),)),
     "MiniMax MXFP8": Format(
@@ -249,7 +247,6 @@ MORE_FORMATS = {
         lambda out, width: {"weight": noise(torch.int8, out, width), "SCB": scales(torch.float32, out)},
     ),
 }
-FORMATS |= MORE_FORMATS
 
 
 def tensors_of(form: Format, config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -2,12 +2,9 @@
 
 import json
 import math
-import mmap
-import os
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from floors import packed_floor
 from measuring import MIB, best_runs, table, touch_free_memory, warm
@@ -99,28 +96,3 @@ def against_the_floor(folder: Path, rounds: int) -> str:
     floor = runs["The floor"].seconds
     rows = ((name, f"{1000 * run.seconds:.0f} ms", f"{run.seconds / floor:.2f}x") for name, run in runs.items())
     return table(("Packed 4-bit, one rank", "Time", "Against the floor"), rows)
-
-
-def read_against_mapped(folder: Path, rounds: int) -> str:
-    """Cut the columns of every expert's `down_proj` on one core, from a staging buffer and from a mapped file."""
-    warm(folder)
-    weights = open_checkpoint(folder).weights.values()
-    parts = [weight.parts["weight_packed"] for weight in weights if weight.name.endswith("down_proj.weight")]
-    rows, row_bytes = parts[0].shape[0], parts[0].nbytes // parts[0].shape[0]
-
-    def cut(tp: int, mapped: bool) -> np.ndarray:
-        held = np.frombuffer(huge_buffer(len(parts) * parts[0].nbytes // tp), np.uint8).reshape(len(parts), rows, -1)
-        with open(parts[0].file.path, "rb", buffering=0) as file:
-            memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if mapped else huge_buffer(2 * MIB)
-            for part, into in zip(parts, held, strict=True):
-                if not mapped:
-                    os.preadv(file.fileno(), [memory[: part.nbytes]], part.offset)
-                stored = np.frombuffer(memory, np.uint8, part.nbytes, part.offset if mapped else 0)
-                into[:] = stored.reshape(rows, row_bytes)[:, : row_bytes // tp]
-                if mapped:  # mapped pages count as the process's own, so they must go to stay within `staging_bytes`
-                    memory.madvise(mmap.MADV_DONTNEED, part.offset // mmap.PAGESIZE * mmap.PAGESIZE, part.nbytes)
-        return held
-
-    runs = {tp: best_runs({way: partial(cut, tp, way) for way in (False, True)}, rounds) for tp in (2, 8)}
-    times = ((f"`tp={tp}`", *(f"{1000 * run.seconds:.0f} ms" for run in ways.values())) for tp, ways in runs.items())
-    return table(("Column cuts", "Reading whole rows", "From a mapped file"), times)

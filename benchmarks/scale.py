@@ -39,15 +39,13 @@ def open_and_plan(folder: Path, layout: Layout, **options):
     return checkpoint, plan_shard(checkpoint, layout, 0, **options)
 
 
-def planning(full: Path, tenth: Path) -> str:
+def planning(full: Path) -> str:
     work = {"json.loads of the headers and index": partial(bare_json, full)}
     work |= {
         f"`{layout}`, {form}": partial(open_and_plan, full, layout, **options)
         for layout in LAYOUTS
         for form, options in FORMS.items()
     }
-    work["Only opening, and making an object for each weight"] = lambda: dict(open_checkpoint(full).weights.items())
-    work[f"6 layers only, `{LAYOUTS[0]}`, dense"] = partial(open_and_plan, tenth, LAYOUTS[0])
     runs = best_runs(work, rounds=4)
     bare = next(iter(runs.values())).seconds
     rows = [
@@ -97,7 +95,7 @@ def slow_link(folder: Path) -> str:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        full, tenth = write_sparse(root / "full"), write_sparse(root / "tenth", layers=6)
+        full = write_sparse(root / "full")
         print(f"{sum(path.stat().st_size for path in full.iterdir()) / 1e9:.0f} GB\n")
-        print(planning(full, tenth), exchange_planning(full, Layout(tp=8, ep=128)), sep="\n\n", end="\n\n")
+        print(planning(full), exchange_planning(full, Layout(tp=8, ep=128)), sep="\n\n", end="\n\n")
         print(projection(full), slow_link(root / "moe"), sep="\n\n")

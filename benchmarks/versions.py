@@ -1,12 +1,12 @@
 """Granite 3.1 1B-A400M in a version store: the bytes and times of a step, and loading version 100.
 
-python benchmarks/versions.py [steps] [chains]
+python benchmarks/versions.py [--table steps|chains] [--small]
 """
 
+import argparse
 import json
 import os
 import shutil
-import sys
 import tempfile
 import time
 import warnings
@@ -33,7 +33,7 @@ from shardload import (
 from shardload.stores import changes
 
 FORMATS = {"bf16": "bf16", "Block FP8": "fp8_block", "int4": "w4a16"}
-LAYOUT, MOVED_SHARE, STEPS, LAST_VERSION = Layout(tp=2, ep=2), 0.01, 2, 100
+LAYOUT, MOVED_SHARE, STEPS = Layout(tp=2, ep=2), 0.01, 2
 FRESH_COPIES = {"export": 1, "whole": 2, "first fetch": 1}
 """The calls that fill new memory or page cache, and with how many copies of the checkpoint."""
 
@@ -148,10 +148,10 @@ def step_figures(preset: str, folder: Path, trainer: Trainer) -> dict[str, str]:
     }
 
 
-def write_chain(preset: str, folder: Path, trainer: Trainer) -> None:
+def write_chain(preset: str, folder: Path, trainer: Trainer, last_version: int) -> None:
     export_checkpoint(trainer.source, folder / "like", preset, search_scales=False)
     publisher = WeightPublisher(trainer.source, folder / "store", folder / "like")
-    for _ in range(LAST_VERSION):
+    for _ in range(last_version):
         trainer.step()
         publisher.publish()
     export_checkpoint(trainer.source, folder / "export", folder / "like")
@@ -175,47 +175,57 @@ def cpu_seconds(load) -> tuple[float, float, float]:
     return time.process_time() - started, sum(expanding), sum(adding)
 
 
-def chain_figures(folder: Path) -> dict[str, str]:
+def chain_figures(folder: Path, last_version: int) -> dict[str, str]:
     store, whole = folder / "store", Layout()
 
     def version(number: int):
         return shard_of(open_checkpoint(store, revision=str(number)), whole)
 
-    loads = {"last": partial(version, LAST_VERSION), "first": partial(version, 1)}
+    loads = {"last": partial(version, last_version), "first": partial(version, 1)}
     loads["plain"] = partial(shard_of, folder / "export", whole)
     check_equal(loads["last"](), loads["plain"]())
     whole_bytes, delta_bytes = bytes_in(store, "*.safetensors"), bytes_in(store, "*.delta")
     figures = {"The whole version, and all deltas": f"{whole_bytes / 1e6:.0f} + {delta_bytes / 1e6:.0f} MB"}
     warm_all(folder)
     spent = min(cpu_seconds(loads["last"]) for _ in range(2))
-    figures[f"CPU time for version {LAST_VERSION}: all, zstd, adding"] = ", ".join(f"{own:.2f}" for own in spent) + " s"
+    figures[f"CPU time for version {last_version}: all, zstd, adding"] = ", ".join(f"{own:.2f}" for own in spent) + " s"
     for cache, before in {"Warm": partial(touch_free_memory, 512 * MIB), "Cold": partial(evict_all, folder)}.items():
         last, first, plain = (run.seconds for run in best_runs(loads, 3, before).values())
         figures |= {
             f"{cache}: a plain folder": f"{plain * 1e3:.0f} ms",
             f"{cache}: the whole version": f"{first * 1e3:.0f} ms",
-            f"{cache}: version {LAST_VERSION}": f"{last * 1e3:.0f} ms",
+            f"{cache}: version {last_version}": f"{last * 1e3:.0f} ms",
             f"{cache}: against the whole version, and the folder": f"{last / first:.1f}x, {last / plain:.1f}x",
         }
     return figures
 
 
-def steps(preset: str, folder: Path) -> dict[str, str]:
-    return step_figures(preset, folder, Trainer())
+def steps(preset: str, folder: Path, is_small: bool) -> dict[str, str]:
+    return step_figures(preset, folder, Trainer(fraction=24 if is_small else 1))
 
 
-def chains(preset: str, folder: Path) -> dict[str, str]:
-    write_chain(preset, folder, Trainer(fraction=8))
-    return chain_figures(folder)
+def chains(preset: str, folder: Path, is_small: bool) -> dict[str, str]:
+    fraction, last_version = (24, 4) if is_small else (8, 100)
+    write_chain(preset, folder, Trainer(fraction), last_version)
+    return chain_figures(folder, last_version)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    tables = {"steps": steps, "chains": chains}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--table", action="append", choices=tables, help="by default both")
+    parser.add_argument("--small", action="store_true", help="one layer and four versions, to see that it runs")
+    args = parser.parse_args()
     warnings.simplefilter("ignore")
     Path("build").mkdir(exist_ok=True)
-    for figures_of in [{"steps": steps, "chains": chains}[name] for name in sys.argv[1:] or ("steps", "chains")]:
+    for name in args.table or tables:
         columns = []
         for preset in FORMATS.values():
             with tempfile.TemporaryDirectory(dir="build") as scratch:  # /tmp may be in memory
-                columns.append(figures_of(preset, Path(scratch)))
-        rows = ((name, *(column[name] for column in columns)) for name in columns[0])
-        print(table(("Like", *FORMATS), rows), end="\n\n", flush=True)
+                columns.append(tables[name](preset, Path(scratch), args.small))
+        rows = ((title, *(column[title] for column in columns)) for title in columns[0])
+        print(table(("Stored as", *FORMATS), rows), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
