@@ -11,9 +11,8 @@ import torch
 
 from shardload.boxes import Box, volume
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
-from shardload.quantize.axes import groups_run_down, with_row_groups
+from shardload.quantize.axes import Matrices, groups_run_down, with_row_groups
 from shardload.quantize.calibration import CALIBRATED_ROLES
-from shardload.quantize.encoder import Matrices
 from shardload.quantize.output import Output
 from shardload.quantize.output_weight import OutputWeight
 from shardload.storage.header import TensorInfo

@@ -25,12 +25,14 @@ from shardload.exporting.weights import weights_of
 from shardload.families.family import Family
 from shardload.kernels.rounding import ErrorSums
 from shardload.quantize.actions import Action, run_in_parallel
-from shardload.quantize.encoder import Encoder, EncoderSettings, Matrices
+from shardload.quantize.axes import Matrices
+from shardload.quantize.encoder import Encoder
 from shardload.quantize.geometry import WeightGeometry
 from shardload.quantize.output import Output
 from shardload.quantize.output_weight import OutputWeight
 from shardload.quantize.readings import Readings
 from shardload.quantize.references import lacks_reference
+from shardload.quantize.settings import EncoderSettings
 from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.links import Links

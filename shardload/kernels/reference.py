@@ -13,7 +13,7 @@ from shardload.kernels.repack import code_bits
 # These bound the temporaries, which are many times the packed size. Off the CPU, launches cost more.
 _ELEMENTS_AT_ONCE, _ELEMENTS_AT_ONCE_OFF_CPU = 1 << 18, 1 << 21
 _MANTISSA_BITS = {"e2m1": 1, "e2m3": 3}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _Suspicion = tuple[torch.Tensor, Status, np.void]
 """A flag on a device, and how a job has failed if that is set."""
 
@@ -105,7 +105,7 @@ class _StagedRows:
     def values(self, rows: range) -> torch.Tensor:
         """Return what goes into the destination for these rows: values, codes, or stored elements as integers."""
         operation, device = self._operation, self._staged.device
-        encoding, integer = operation.source, _INTEGERS[operation.dtype.itemsize]
+        encoding, integer = operation.source, INTEGER_OF_SIZE[operation.dtype.itemsize]
         if encoding is None:
             value = operation.into.offset if operation.into else operation.arguments[0]
             return torch.full((len(rows), len(self.columns)), value, dtype=integer, device=device)
@@ -176,7 +176,7 @@ class _StagedRows:
             cells[axis] = groups[at[axis]]
             first, stop = (0, field.extent(ROWS, len(groups))) if axis == ROWS else (first, stop)
         width = field.extent(COLUMNS, self._operation.matrix[COLUMNS])
-        stored = self._elements(field, range(first, stop), range(width)).view(_INTEGERS[field.dtype.itemsize])
+        stored = self._elements(field, range(first, stop), range(width)).view(INTEGER_OF_SIZE[field.dtype.itemsize])
         if field.packed_axis is None:
             return stored[cells[ROWS] - first][:, cells[COLUMNS]]
         if field.packed_axis == COLUMNS:
@@ -209,7 +209,7 @@ class _StagedRows:
 
 def stored_numbers(field: Field, stored: torch.Tensor, matrix: tuple[int, int]) -> torch.Tensor:
     """Return the float32 numbers that a whole part stands for, in a weight with this stored shape."""
-    words = stored.view(field.extent(ROWS, matrix[ROWS]), -1).view(_INTEGERS[field.dtype.itemsize])
+    words = stored.view(field.extent(ROWS, matrix[ROWS]), -1).view(INTEGER_OF_SIZE[field.dtype.itemsize])
     if (axis := field.packed_axis) is None:
         return _numbers(field, words)
     indices = torch.arange(-(-matrix[axis] // field.cell[axis]), device=stored.device)

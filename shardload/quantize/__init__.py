@@ -1,4 +1,4 @@
-"""The way back: from a source's values to the stored parts of any encoding, on the ranks that hold those values.
+"""Turning a source's values into the stored parts of any encoding, on the ranks that hold those values.
 
 Exports, syncs and `load_into` all go through `encoder.py`. `fitting.py` has the rule that decides the bits.
 """

@@ -2,10 +2,14 @@
 
 from functools import cache
 
+import torch
 from msgspec.structs import replace
 
 from shardload.core.lazy import LazyTensor
-from shardload.formats.encoding import COLUMNS, ROWS, Encoding
+from shardload.formats.encoding import COLUMNS, ROWS, Encoding, Field
+
+Matrices = dict[str, torch.Tensor]
+"""The parts of a box, by name. A quantized weight's are matrices on the quantizer's axes."""
 
 
 def groups_run_down(encoding: Encoding) -> bool:
@@ -19,9 +23,12 @@ def with_row_groups(encoding: Encoding) -> Encoding:
     """Return the encoding of the matrix that the quantizer works on."""
     if not groups_run_down(encoding):
         return encoding
-    axes = {None: None, ROWS: COLUMNS, COLUMNS: ROWS}
-    fields = (replace(field, cell=field.cell[::-1], packed_axis=axes[field.packed_axis]) for field in encoding.fields)
-    return replace(encoding, fields=tuple(fields), transposed=not encoding.transposed)
+    return replace(encoding, fields=tuple(map(transposed_field, encoding.fields)), transposed=not encoding.transposed)
+
+
+def transposed_field(field: Field) -> Field:
+    other_axis = {None: None, ROWS: COLUMNS, COLUMNS: ROWS}
+    return replace(field, cell=field.cell[::-1], packed_axis=other_axis[field.packed_axis])
 
 
 def on_quantizer_axes(values: LazyTensor, encoding: Encoding) -> LazyTensor:

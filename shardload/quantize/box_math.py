@@ -1,4 +1,4 @@
-"""Arithmetic on the boxes of the way back. A box has one range for each axis, and a range may have a step."""
+"""Arithmetic on the boxes that are written or sent. A box has one range for each axis, and a range may have a step."""
 
 from collections.abc import Sequence
 from functools import cached_property

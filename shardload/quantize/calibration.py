@@ -7,7 +7,7 @@ import torch
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.tiles import batches
 from shardload.errors import CheckpointError, LayoutError
-from shardload.formats.encoding import COLUMNS, Field, Role
+from shardload.formats.encoding import COLUMNS, Encoding, Field, Role
 from shardload.quantize.axes import with_row_groups
 from shardload.storage.fetching import read_ranges
 from shardload.storage.header import StoredTensor
@@ -20,6 +20,11 @@ _BATCH_WEIGHTS = 256
 
 def calibrated_fields(weight: QuantizedTensor) -> list[Field]:
     return [field for field in weight.encoding.fields if field.role in CALIBRATED_ROLES]
+
+
+def sent_fields(encoding: Encoding) -> list[Field]:
+    """Return the fields that depend on the values. Only those are quantized and sent."""
+    return [field for field in encoding.fields if field.role not in CALIBRATED_ROLES]
 
 
 def read_calibrations(weights: Sequence[QuantizedTensor]) -> Iterator[Calibration]:

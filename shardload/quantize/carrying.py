@@ -16,7 +16,7 @@ from shardload.errors import CheckpointError
 from shardload.formats.encoding import COLUMNS, GRID_ROLES, ROWS, Encoding, Field, Role
 from shardload.formats.method import Limits
 from shardload.kernels.repack import pack
-from shardload.quantize.axes import with_row_groups
+from shardload.quantize.axes import transposed_field, with_row_groups
 from shardload.quantize.readings import not_finite
 
 _MIDDLE = 128
@@ -80,7 +80,7 @@ class Carry:
         # A packed copy takes no steps, so the rows between those of an interleaved gate or up come along.
         rows = piece.box[row_axis]
         box = tuple(range(indices[0], indices[-1] + 1) for indices in piece.box)
-        is_turned = (row_axis > column_axis) != self._old.transposed
+        is_transposed = (row_axis > column_axis) != self._old.transposed
         stack = (None,) * (len(box) - 2)
         matrices, fields, parts = {}, [], {}
         for field in self._fields:
@@ -91,8 +91,8 @@ class Carry:
             matrix = torch.empty(shape, dtype=field.dtype, device=self._device)
             matrices[field.role] = matrix[:: rows.step]
             stored = replace(field, axes="erc" if stack else "rc")
-            fields.append(_turned(stored) if is_turned else stored)
-            parts[field.part] = (matrix.T if is_turned else matrix)[stack]
+            fields.append(transposed_field(stored) if is_transposed else stored)
+            parts[field.part] = (matrix.T if is_transposed else matrix)[stack]
         encoding = Encoding(self._new.label, tuple(fields), self._old.transposed)
         source = lazy(weight, as_region(box))
         self.copies.append(Copy(QuantizedTensor(weight.name, source.shape, encoding, parts), source))
@@ -200,8 +200,3 @@ def _staged_fields(new: Encoding, old: Encoding) -> list[Field]:
     if global_scale := old.field(Role.GLOBAL_SCALE):
         fields.append(global_scale)
     return fields
-
-
-def _turned(field: Field) -> Field:
-    packed_axis = None if field.packed_axis is None else 1 - field.packed_axis
-    return replace(field, cell=field.cell[::-1], packed_axis=packed_axis)

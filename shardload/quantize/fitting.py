@@ -136,7 +136,8 @@ class Fitting:
             tuned = None
         if release is not None:
             release = self._unsmoothed(self._ordered(release))
-        usable, field = self._usable(grid), encoding.codes if self._order is None else None
+        usable = self._usable(grid)
+        field = encoding.codes if self._order is None else None  # reordered codes are packed once they are back
         codes, sums = encode(work, self._cell, usable, self._numbers, field, self._dither(tuned, best), release)
         if self._order is not None:
             codes = as_stored(encoding.codes, codes[:, self._order.argsort()])
@@ -222,11 +223,12 @@ class Fitting:
         scales, zeros = stored = self._candidates(ranges)
         if len(scales) == 1:
             return Grid(scales[0], None if zeros is None else zeros[0]), None
-        arguments = work, self._cell, self._numbers, self._trials(stored, ranges)
+        trials = self._trials(stored, ranges)
         if Measure.COSTS in self._totals:
-            best = best_of(self._total(Measure.COSTS, partial(costs, *arguments)), arguments[-1])
+            own_costs = partial(costs, work, self._cell, self._numbers, trials)
+            best = best_of(self._total(Measure.COSTS, own_costs), trials)
         else:
-            best = winners(*arguments)
+            best = winners(work, self._cell, self._numbers, trials)
         return Grid(scales.gather(0, best[None])[0], None if zeros is None else zeros.gather(0, best[None])[0]), best
 
     def _dither(self, tuned: torch.Tensor | None, best: torch.Tensor | None) -> Dither | None:

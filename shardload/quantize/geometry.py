@@ -13,13 +13,13 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from shardload.boxes import Box, Shape, ceil_div, volume, within
+from shardload.boxes import Box, Shape, ceil_div, shape_of, volume, within
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Encoding, Role
 from shardload.formats.method import Limits
 from shardload.kernels.grids import Cell
 from shardload.quantize.axes import with_row_groups
 from shardload.quantize.box_math import Axes, BoxIndex, bounding_box, clip_with_place
-from shardload.quantize.calibration import CALIBRATED_ROLES
+from shardload.quantize.calibration import sent_fields
 from shardload.quantize.source_layout import RankSet, ShardMap, SourceLayout
 from shardload.quantize.tuning import band_rows
 
@@ -54,6 +54,13 @@ class WeightSpec(msgspec.Struct, frozen=True, cache_hash=True, array_like=True):
     source_dtype: torch.dtype = torch.float32
 
 
+def spec_of_box(source_box: Box, encoding: Encoding) -> WeightSpec:
+    """Return the spec of an unquantized weight that is just one box of a source weight."""
+    shape = shape_of(source_box)
+    place, axes = tuple(map(range, shape)), tuple(range(len(shape)))
+    return WeightSpec(shape, encoding, pieces=((source_box, place, axes),))
+
+
 class SourceShard(NamedTuple):
     """A box of a source weight that some ranks hold whole, and its place in an output weight."""
 
@@ -84,7 +91,7 @@ class WeightGeometry:
         self.is_quantized = spec.encoding.quantized
         self.encoding = with_row_groups(spec.encoding) if self.is_quantized else spec.encoding
         """The encoding on the quantizer's axes. The spec has the stored one."""
-        self.sent_fields = tuple(field for field in self.encoding.fields if field.role not in CALIBRATED_ROLES)
+        self.sent_fields = tuple(sent_fields(self.encoding))
         self._alignment = self._find_alignment()
         self.shards = _source_shards(spec, shard_maps)
         self._shard_places = BoxIndex([shard.place for shard in self.shards])

@@ -17,7 +17,7 @@ from shardload.formats.encoding import Encoding, Role, densely_packed
 from shardload.formats.method import Limits
 from shardload.formats.registry import method_of, rounds_scales_up
 from shardload.quantize.axes import on_quantizer_axes
-from shardload.quantize.calibration import CALIBRATED_ROLES, Calibration
+from shardload.quantize.calibration import CALIBRATED_ROLES, Calibration, sent_fields
 from shardload.quantize.geometry import PieceBoxes, Treatment, WeightGeometry, WeightSpec
 from shardload.quantize.output import Output
 
@@ -102,9 +102,17 @@ class Specs:
         if len(fields) < len(encoding.fields):
             encoding = replace(encoding, fields=tuple(fields))
         has_reference = output.reference is not None
-        may_be_tuned = has_reference and not _has_coarser_source(output)
-        options = (output.limits, output.powers_of_two, has_reference, may_be_tuned, output.source_dtype)
-        return WeightSpec(values.shape, encoding, piece_boxes(values), treatment, *options)
+        return WeightSpec(
+            values.shape,
+            encoding,
+            piece_boxes(values),
+            treatment,
+            output.limits,
+            output.powers_of_two,
+            has_reference,
+            may_be_tuned=has_reference and not _has_coarser_source(output),
+            source_dtype=output.source_dtype,
+        )
 
     def has_same_codes(self, output: Output) -> bool:
         """Return whether an output is one whole source weight, whose codes and scales would suit the reference."""
@@ -114,7 +122,7 @@ class Specs:
         keeps_limits = output.limits in (Limits(), self._method.limits(source.name))
         return (
             keeps_limits
-            and output.powers_of_two <= self._powers_of_two
+            and (self._powers_of_two or not output.powers_of_two)
             and piece_boxes(lazy(source)) == piece_boxes(output.source)
             and _decoding_key(source.encoding) == _decoding_key(output.encoding)
         )
@@ -141,5 +149,4 @@ def _has_coarser_source(output: Output) -> bool:
 
 def _decoding_key(encoding: Encoding) -> object:
     """Return a key that is equal for two encodings whose codes and scales mean the same."""
-    fields = [stored for stored in densely_packed(encoding).fields if stored.role not in CALIBRATED_ROLES]
-    return fields, encoding.transposed, encoding.global_divides, encoding.is_plain
+    return sent_fields(densely_packed(encoding)), encoding.transposed, encoding.global_divides, encoding.is_plain

@@ -76,6 +76,20 @@ class Reference(NamedTuple):
         return self.is_whole and rank in self.readers
 
 
+class _KeptGrid(NamedTuple):
+    """Some cells of a matrix, and their grid."""
+
+    cells: Box
+    grid: torch.Tensor
+
+
+class _GridRound(NamedTuple):
+    provided: list[_Matrix]
+    """The matrices whose grids this rank reads for others."""
+    expected: dict[int, list[_Matrix]]
+    """Those that it is sent, by the rank that provides them."""
+
+
 class References:
     """Every rank must create it, and call `share` before any grid is used.
 
@@ -86,8 +100,7 @@ class References:
         self, references: Mapping[OutputWeight, Reference], rank: int, device: torch.device, once: bool
     ) -> None:
         self._references, self._rank, self._device = references, rank, device
-        self._held: dict[_Matrix, tuple[Box, torch.Tensor]] = {}
-        """Some cells of a matrix, and their grid."""
+        self._held: dict[_Matrix, _KeptGrid] = {}
         self._read_one = lru_cache(maxsize=4)(lambda weight, matrix: next(_read(references, [(weight, matrix)])))
         for weight, reference in references.items():
             box = weight.geometry.held_box(rank)
@@ -96,7 +109,8 @@ class References:
             cells, encoding = weight.geometry.cells(box), weight.geometry.encoding
             shape = len(fields_with(encoding, GRID_ROLES)), *shape_of(cells)
             for matrix in weight.geometry.matrices(box):
-                self._held[weight, matrix] = cells, torch.zeros(shape, dtype=_compact_dtype(encoding), device=device)
+                grid = torch.zeros(shape, dtype=_compact_dtype(encoding), device=device)
+                self._held[weight, matrix] = _KeptGrid(cells, grid)
 
     def planes_of(self, weight: OutputWeight, matrix: int, cells: Box) -> Callable[[], torch.Tensor]:
         """Return a function that gives the reference's scales and zero points for some cells, as they are kept."""
@@ -117,9 +131,8 @@ class References:
             reference = self._references.get(weight)
             if reference and reference.own is not None and self._rank in _providers(reference, turn):
                 own[weight, matrix] = reference.own
-        roles = (Role.GLOBAL_SCALE,)
-        contents = iter(read_ranges([found for key, grids in own.items() for found in grids.ranges(key[1], roles)]))
-        scales = {key: float(grids.numbers(key[1], roles, contents)[0]) for key, grids in own.items()}
+        read = _read_fields([(grids, matrix) for (_, matrix), grids in own.items()], (Role.GLOBAL_SCALE,))
+        scales = {key: float(numbers[0]) for key, numbers in zip(own, read, strict=True)}
         return [scales.get(matrix, 0.0) for matrix in matrices]
 
     def share(self, links: Links) -> None:
@@ -132,9 +145,8 @@ class References:
         for provided, expected in self._rounds():
             self._swap(links, provided, expected)
 
-    def _rounds(self) -> list[tuple[list[_Matrix], dict[int, list[_Matrix]]]]:
-        """Return for each round the matrices that this rank provides, and those that it expects from each rank."""
-        rounds: defaultdict[int, tuple[list[_Matrix], dict[int, list[_Matrix]]]] = defaultdict(lambda: ([], {}))
+    def _rounds(self) -> list[_GridRound]:
+        rounds: defaultdict[int, _GridRound] = defaultdict(lambda: _GridRound([], {}))
         provided_bytes = Counter[int]()
         for turn, (weight, reference) in enumerate(self._references.items()):
             if not weight.is_written or not lacks_reference(weight, reference):
@@ -157,7 +169,7 @@ class References:
                 if matrix in geometry.matrices(box) and not reference.is_read_by(rank):
                     outgoing[rank].append(grid[:, *as_slices(geometry.cells(box))].flatten())
         sends = {rank: torch.cat(grids).to(links.device) for rank, grids in outgoing.items()}
-        sizes = {rank: [self._held[key][1].numel() for key in keys] for rank, keys in expected.items()}
+        sizes = {rank: [self._held[key].grid.numel() for key in keys] for rank, keys in expected.items()}
         receives = {
             rank: torch.empty(sum(counts), dtype=torch.float32, device=links.device) for rank, counts in sizes.items()
         }
@@ -168,7 +180,7 @@ class References:
         links.wait()
         for rank, keys in expected.items():
             for key, flat in zip(keys, receives[rank].split(sizes[rank]), strict=True):
-                held = self._held[key][1]
+                held = self._held[key].grid
                 grid = flat.view(held.shape).to(held)
                 held.copy_(torch.where(grid[0] != 0, grid, held) if held[0].any() else grid)
 
@@ -192,9 +204,15 @@ def matrix_numbers(weight: QuantizedTensor, field: Field, stored: torch.Tensor) 
 def _read(references: Mapping[OutputWeight, Reference], matrices: Sequence[_Matrix]) -> Iterator[torch.Tensor]:
     """Yield the grids of some matrices that this rank can read."""
     readable = [(own, matrix) for weight, matrix in matrices if (own := references[weight].own) is not None]
-    contents = iter(read_ranges([found for own, matrix in readable for found in own.ranges(matrix, GRID_ROLES)]))
-    for own, matrix in readable:
-        yield torch.stack(own.numbers(matrix, GRID_ROLES, contents)).contiguous()
+    for numbers in _read_fields(readable, GRID_ROLES):
+        yield torch.stack(numbers).contiguous()
+
+
+def _read_fields(matrices: Sequence[tuple[ReferenceGrids, int]], roles: Sequence[Role]) -> Iterator[list[torch.Tensor]]:
+    """Read some fields of all the matrices at once, and yield each matrix's numbers."""
+    contents = iter(read_ranges([found for grids, matrix in matrices for found in grids.ranges(matrix, roles)]))
+    for grids, matrix in matrices:
+        yield grids.numbers(matrix, roles, contents)
 
 
 def _providers(reference: Reference, turn: int) -> RankSet:

@@ -212,7 +212,8 @@ def _covering(quantizer: Quantizer, low: torch.Tensor, high: torch.Tensor, globa
         return Grid(scales)
     if quantizer.is_asymmetric:
         return Grid(scales, _zero_points(quantizer, (numbers.least - low / scales).round_()))
-    return Grid(scales, torch.full_like(scales, 0 if numbers.mantissa_bits else (numbers.least + numbers.most + 1) / 2))
+    middle = 0 if numbers.mantissa_bits else (numbers.least + numbers.most + 1) / 2
+    return Grid(scales, torch.full_like(scales, middle))
 
 
 def _zero_points(quantizer: Quantizer, wanted: torch.Tensor) -> torch.Tensor:

@@ -26,6 +26,8 @@ from shardload.quantize.run_memory import RunMemory
 from shardload.ranks.links import Links
 from shardload.ranks.private_groups import PeerMessage
 
+_CELLS = {Measure.PEAK: (WHOLE, WHOLE), Measure.SURVEY: (1, WHOLE)}
+"""The other measures are of the cells that share a scale."""
 _PeerShards = list[tuple[int, SourceShard]]
 
 
@@ -120,16 +122,17 @@ class SharedCells:
         for other_cells, tensor in outside:
             if common := intersection(other_cells, cells):
                 overlaps.append((as_slices(relative(common, cells)), tensor[as_slices(relative(common, other_cells))]))
-        nothing = None if measures_itself else partial(self._zeros, weight, cells, device)
-        return partial(self._total, nothing, overlaps)
+        make_zeros = None if measures_itself else partial(self._zeros, weight, cells, device)
+        return partial(self._total, make_zeros, overlaps)
 
     def _total(
         self,
-        nothing: Callable[[], torch.Tensor] | None,
+        make_zeros: Callable[[], torch.Tensor] | None,
         overlaps: list[tuple[tuple[slice, ...], torch.Tensor]],
         measure_tile: Callable[[], torch.Tensor],
     ) -> torch.Tensor:
-        total = (nothing or measure_tile)()
+        """Merge the overlapping pieces into the tile's own measure, or into zeros if they include its values."""
+        total = make_zeros() if make_zeros else measure_tile()
         for index, outside in overlaps:
             self._merge(total[index], outside)
         return total
@@ -139,8 +142,11 @@ class SharedCells:
         combine(total, part.to(total.device), out=total)
 
     def _cell(self, geometry: WeightGeometry) -> Cell:
-        special = {Measure.PEAK: (WHOLE, WHOLE), Measure.SURVEY: (1, WHOLE)}
-        return special.get(self._measure, geometry.scale_cell)
+        return _CELLS.get(self._measure, geometry.scale_cell)
+
+    def _cells_of(self, weight: OutputWeight, shard: SourceShard) -> Box:
+        geometry = weight.geometry
+        return geometry.cells(geometry.aligned(shard.place), self._cell(geometry))
 
     def _reach(self, geometry: WeightGeometry, aligned: Box) -> Box:
         """Return the values that the measure of an aligned box depends on."""
@@ -155,8 +161,7 @@ class SharedCells:
     def _piece(self, weight: OutputWeight, shard: SourceShard) -> _Measured:
         """Return the tensor into which every pass measures a shard of one matrix."""
         if (weight, shard) not in self._pieces:
-            geometry = weight.geometry
-            cells = geometry.cells(geometry.aligned(shard.place), self._cell(geometry))
+            geometry, cells = weight.geometry, self._cells_of(weight, shard)
             tensor = self._measurer.memory.adopt(self._zeros(weight, cells, self._measurer.device))
             self._pieces[weight, shard] = piece = _Measured(cells, tensor)
             for box in geometry.split(geometry.aligned(shard.place), self._measurer.tile_elements):
@@ -220,8 +225,7 @@ class SharedCells:
         """Add a message, and yield each piece with its place in it."""
         cells, sizes = [], []
         for weight, shard in pieces:
-            geometry = weight.geometry
-            cells.append(geometry.cells(geometry.aligned(shard.place), self._cell(geometry)))
+            cells.append(self._cells_of(weight, shard))
             sizes.append(volume(cells[-1]) * self._measurer.planes(weight, self._measure))
         message = self._measurer.memory.empty((sum(sizes),), self._dtype, self._message_device)
         messages.append((message, peer))

@@ -15,7 +15,8 @@ from shardload.core.schedule import DEFAULT_STAGING_BYTES
 from shardload.errors import LayoutError, warn
 from shardload.kernels.dispatch import default_kernel, kernel_on
 from shardload.models.accounting import account
-from shardload.quantize.encoder import Encoder, EncoderSettings
+from shardload.quantize.encoder import Encoder
+from shardload.quantize.settings import EncoderSettings
 from shardload.quantize.source_layout import SourceLayout
 from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator

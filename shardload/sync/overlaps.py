@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from functools import cache, partial
 from itertools import combinations, pairwise, product
 
-from msgspec.structs import replace
-
 from shardload.boxes import Box, as_slices, shape_of
 from shardload.quantize.box_math import intersection, relative
-from shardload.quantize.geometry import Geometries, WeightGeometry
+from shardload.quantize.geometry import Geometries, WeightGeometry, spec_of_box
 from shardload.quantize.source_layout import RankSet, SourceLayout
 from shardload.sync.requested_weight import RequestedWeight, Sink
 
@@ -82,8 +80,7 @@ def _cut_weights(
         for source_box in cuts[_source_box(weight)]:
             box = tuple(map(range, shape_of(source_box)))
             if source_box not in smaller_weights:
-                pieces = ((source_box, box, tuple(range(len(box)))),)
-                spec = replace(weight.geometry.spec, shape=shape_of(box), pieces=pieces)
+                spec = spec_of_box(source_box, weight.geometry.spec.encoding)
                 geometry = geometries.geometry(spec, [layout.weight_ids[source.name] for source in weight.sources])
                 smaller_weights[source_box] = RequestedWeight(weight.name, geometry, weight.sources)
             index = as_slices(relative(source_box, _source_box(weight)))

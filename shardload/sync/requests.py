@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from shardload.boxes import Box, as_region, as_slices, shape_of
+from shardload.boxes import Box, as_region, as_slices
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece
@@ -19,8 +19,8 @@ from shardload.formats.encoding import Encoding, Role, densely_packed, unquantiz
 from shardload.formats.registry import method_of, rounds_scales_up
 from shardload.quantize.axes import with_row_groups
 from shardload.quantize.box_math import bounding_box, with_source_axes
-from shardload.quantize.calibration import CALIBRATED_ROLES, Calibration, read_calibrations
-from shardload.quantize.geometry import Treatment, WeightSpec
+from shardload.quantize.calibration import Calibration, read_calibrations, sent_fields
+from shardload.quantize.geometry import Treatment, WeightSpec, spec_of_box
 from shardload.quantize.output import Output
 from shardload.quantize.output_weight import Specs, single_pieces
 from shardload.quantize.references import ReferenceGrids, StoredGrids
@@ -71,10 +71,8 @@ class Requests:
             (source,) = piece.sources
             if source.name not in self.selected:
                 continue
-            shape = shape_of(piece.box)
-            box = tuple(map(range, shape))
-            encoding = unquantized(_sent_dtype(source.encoding, rounded_dtype))
-            spec = WeightSpec(shape, encoding, pieces=((piece.box, box, tuple(range(len(box)))),))
+            spec = spec_of_box(piece.box, unquantized(_sent_dtype(source.encoding, rounded_dtype)))
+            box = tuple(map(range, spec.shape))
             view = with_source_axes(dst[as_slices(piece.place)], piece.box, piece.axes)
             index = self._add_weight(source.name, spec, [source])
             self._sinks.setdefault((index, box), []).append(Sink(view))
@@ -163,13 +161,13 @@ def _without_calibrated_parts(dst: Any) -> Any:
     """Return a packed destination with only the parts that depend on the values."""
     if not isinstance(dst, QuantizedTensor):
         return dst
-    sent_parts = [field.part for field in dst.encoding.fields if field.role not in CALIBRATED_ROLES]
+    sent_parts = [field.part for field in sent_fields(dst.encoding)]
     return replace(dst, parts={part: tensor for part, tensor in dst.parts.items() if part in sent_parts})
 
 
 def _needed_parts(encoding: Encoding, sinks: list[Sink]) -> tuple[str, ...]:
     """A dense sink needs every part, to decode them. A packed one needs those that it holds."""
-    sent_parts = [field.part for field in encoding.fields if field.role not in CALIBRATED_ROLES]
+    sent_parts = [field.part for field in sent_fields(encoding)]
     held_parts: set[str] = set()
     for sink in sinks:
         if torch.is_tensor(sink.dst):

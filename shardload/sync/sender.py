@@ -8,9 +8,10 @@ import torch
 from shardload.boxes import as_slices
 from shardload.errors import LayoutError
 from shardload.quantize.actions import Action
+from shardload.quantize.axes import Matrices
 from shardload.quantize.box_math import bounding_box, with_source_axes
 from shardload.quantize.calibration import read_calibrations
-from shardload.quantize.encoder import Encoder, Matrices
+from shardload.quantize.encoder import Encoder
 from shardload.quantize.geometry import SourceShard, Treatment
 from shardload.sync.requested_weight import RequestedWeight
 from shardload.sync.schedule import Transfer

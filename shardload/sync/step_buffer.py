@@ -8,7 +8,7 @@ from shardload import devices
 from shardload.boxes import ceil_div, shape_of
 from shardload.core.memory import allocate
 from shardload.kernels.jobs import STAGING_SLACK
-from shardload.quantize.encoder import INTEGER_OF_SIZE
+from shardload.kernels.reference import INTEGER_OF_SIZE
 from shardload.quantize.run_memory import RunMemory
 from shardload.ranks.private_groups import PeerMessage
 from shardload.storage.memory import TensorFile

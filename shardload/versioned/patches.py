@@ -11,6 +11,7 @@ from shardload.core.compile import Copy, compile_copies
 from shardload.core.destinations import span_of
 from shardload.core.program import Program
 from shardload.core.run import Runner
+from shardload.kernels.reference import INTEGER_OF_SIZE
 from shardload.quantize.actions import run_in_parallel
 from shardload.ranks.topology import CPU
 from shardload.storage.writer import bytes_of
@@ -21,7 +22,6 @@ _ALIGNMENT = 64
 _SPARSEST_REWRITE = 16
 """Where more than one word in this many differs, the copy is made again."""
 _LEAST_SHARED_WORDS = 4096
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Patch(NamedTuple):
@@ -116,12 +116,15 @@ def _trial_of(copies: list[Copy], scratch: torch.Tensor) -> _Trial:
 
 
 def _differing(tensor: torch.Tensor, wanted: torch.Tensor) -> np.ndarray | None:
-    held, expected = (np.frombuffer(bytes_of(own.view(_WORDS[own.itemsize])), np.uint8) for own in (tensor, wanted))
+    """Return the places of the words that differ, or None if they are too many for a patch."""
+    word = INTEGER_OF_SIZE[tensor.itemsize]
+    held = np.frombuffer(bytes_of(tensor.view(word)), np.uint8)
+    expected = np.frombuffer(bytes_of(wanted.view(word)), np.uint8)
     return differing_words(held, expected, tensor.itemsize, max(_ALIGNMENT, tensor.numel() // _SPARSEST_REWRITE))
 
 
 def _patch_of(tensor: torch.Tensor, wanted: torch.Tensor, places: np.ndarray) -> _Patch:
-    kind = _WORDS[tensor.itemsize]
+    kind = INTEGER_OF_SIZE[tensor.itemsize]
     values = wanted.view(kind).numpy().ravel()[places]
     if tensor.is_contiguous():
         places = places.copy()  # without the room that was not needed

@@ -17,9 +17,9 @@ from torch.nn.parameter import is_lazy
 from shardload.deferred.queue import has_plain_memory
 from shardload.engines.storages import address_of
 from shardload.errors import LayoutError, listing
+from shardload.kernels.reference import INTEGER_OF_SIZE
 
 _HELPERS = ("quant_method", "scheme", "kernel", "runner", "dispatcher")
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OPAQUE = (Module, ModuleType, type, FunctionType, MethodType)
 _DEEPEST_RESULT = 4  # as in a method's config, which has a wrapper, whose storage has a tensor
 
@@ -216,4 +216,4 @@ def _replace(namespace: _Namespace, contents: _Namespace) -> None:
 
 
 def _words_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(_INTEGERS[tensor.element_size()])
+    return tensor.view(INTEGER_OF_SIZE[tensor.element_size()])
