@@ -165,7 +165,7 @@ def lose_the_folder(rank, source, out):
         close(channel, error)
 
     options = {"group": dist.group.WORLD, "overwrite": True, **SMALL_FILES}
-    opening = fault_at(["shardload.exporting.files.TensorWriter"], 0, "before", fail_or_wait)
+    opening = fault_at(["shardload.exporting.export.TensorWriter"], 0, "before", fail_or_wait)
     with opening, mock.patch.object(Channel, "close", close_late):
         return [caught(export_checkpoint, source, out, "bf16", **options)]
 

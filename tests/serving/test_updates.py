@@ -90,7 +90,7 @@ def update_under_ddp(rank):
         torch.distributed.broadcast_object_list(urls)
         servers = Servers(DistributedDataParallel(model), urls, timeout=60)
         servers.update()
-        with fault_at(["shardload.serving.dispatch.Dispatcher._probe"], 0, "before", interrupt):
+        with fault_at(["shardload.serving.probing.Prober.probe"], 0, "before", interrupt):
             assert isinstance(caught(servers.update), RankError if rank else KeyboardInterrupt)
         train(model.state_dict(), 0)
         version = servers.update().version
