@@ -2,6 +2,7 @@
 
 import secrets
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -29,11 +30,19 @@ class Draft:
         self.bytes_written = 0
 
     def write(
-        self, export: PreparedExport, share: PackedShare, base: VersionManifest | None, is_whole: bool
+        self,
+        export: PreparedExport,
+        share: PackedShare,
+        base: VersionManifest | None,
+        is_whole: bool,
+        wrote: Callable[[str], None] = lambda name: None,
     ) -> VersionManifest:
-        """Write what the share has just taken from the export, which it has compared with `base`."""
+        """Write what the share has just taken from the export, which it has compared with `base`.
+
+        For a whole version, `wrote` is told the name of each of the share's files once it is written.
+        """
         try:
-            own_files = self._write_checkpoint(export, share) if is_whole else []
+            own_files = self._write_checkpoint(export, share, wrote) if is_whole else []
             written = self._comm.gather((own_files, self._write_delta(share)), tuple[list[WholeFile], list[DeltaFile]])
         except BaseException:
             self._discard()
@@ -53,11 +62,14 @@ class Draft:
         """Make the version appear. Return False if another publisher has taken its number."""
         return self._comm.from_first(lambda: self._create(manifest), bool)
 
-    def _write_checkpoint(self, export: PreparedExport, share: PackedShare) -> list[WholeFile]:
+    def _write_checkpoint(
+        self, export: PreparedExport, share: PackedShare, wrote: Callable[[str], None]
+    ) -> list[WholeFile]:
         tiles_by_rank = self._comm.gather(sum(file.tiles for file in share.files), int)
         share.number_as_whole(sum(tiles_by_rank[: self._comm.rank]))
         for name, image in share.images.items():
             self._write_file(name, image.data)
+            wrote(name)
         files = list(share.files)
         if self._comm.rank:
             return files
