@@ -9,8 +9,8 @@ from operator import attrgetter
 import numpy as np
 import torch
 
+from shardload.arrays import positions_within
 from shardload.boxes import Shape, share
-from shardload.core.templates import positions_within
 from shardload.ranks.communicator import Communicator
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File

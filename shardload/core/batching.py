@@ -5,13 +5,13 @@ follow, and then the rows that those are cut from. Only the first two parts cros
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardload.arrays import batch_bounds, by_batch, interval_of, merge_intervals, starts_of
 from shardload.core.batch import STAGED, Batch
-from shardload.core.chunks import Chunks, batch_bounds, merge_intervals
+from shardload.core.chunks import Chunks
 from shardload.core.program import Program
 from shardload.core.rectangles import rectangles
 from shardload.core.windows import find_windows, narrow_jobs
@@ -39,7 +39,7 @@ class Reads(NamedTuple):
 
     def tables(self, file_starts: np.ndarray, batch_count: int) -> list[np.ndarray]:
         """Return each batch's reads, with the columns of `Batch.reads`."""
-        files = file_starts.searchsorted(self.addresses, "right") - 1
+        files = interval_of(self.addresses, file_starts)
         table = np.stack([files, self.addresses - file_starts[files], self.lengths, self.destinations, self.targets], 1)
         order = self.addresses.argsort(kind="stable")
         return by_batch(table[order], self.batches[order], batch_count)
@@ -77,7 +77,7 @@ class _Buffers:
             return self.reserve(lengths[:, None], batches)[:, 0]
         is_padded = lengths >= _LEAST_PADDED_BYTES
         targets = self.reserve((lengths + is_padded * BLOCK_BYTES)[:, None], batches)[:, 0]
-        offsets = addresses - self._file_starts[self._file_starts.searchsorted(addresses, "right") - 1]
+        offsets = addresses - self._file_starts[interval_of(addresses, self._file_starts)]
         padded: np.ndarray = targets + is_padded * ((offsets - targets) % BLOCK_BYTES)
         return padded
 
@@ -85,8 +85,7 @@ class _Buffers:
         """Take room for rows of ranges, whose batches are in order. Return where each range begins."""
         added = np.zeros_like(self.used_bytes)
         np.add.at(added, batches, sizes.sum(1))
-        bytes_before = sizes.cumsum().reshape(sizes.shape) - sizes
-        starts: np.ndarray = bytes_before + (self.used_bytes - added.cumsum() + added)[batches, None]
+        starts: np.ndarray = starts_of(sizes) + (self.used_bytes - starts_of(added))[batches, None]
         self.used_bytes = self.used_bytes + added
         return starts
 
@@ -172,7 +171,7 @@ class _Cutting:
 
 def _batch_bytes(program: Program, addresses: np.ndarray, file_starts: np.ndarray) -> int:
     """Return the best size for the batches that read at these addresses. This sets `program.remote`."""
-    files = file_starts.searchsorted(addresses, "right") - 1
+    files = interval_of(addresses, file_starts)
     program.remote = any(program.files[number].is_remote for number in np.unique(files))
     batch_bytes = program.batch_bytes
     if program.remote:
@@ -211,10 +210,3 @@ def _reads_in_place(jobs: np.ndarray, chunk_of: np.ndarray, chunks: Chunks, batc
     targets = jobs["offset"] + (jobs["place"] * jobs["strides"]).sum(1)
     starts, sizes = chunks.starts[chunk_of, 0], chunks.heights[chunk_of, 0] * chunks.pitches[chunk_of, 0]
     return Reads(batch_of[chunk_of], starts, sizes, jobs["destination"], targets)
-
-
-def by_batch(table: np.ndarray, batch_of: np.ndarray, batch_count: int) -> list[np.ndarray]:
-    """Return the rows of each batch."""
-    table = table.take(batch_of.argsort(kind="stable"), 0)
-    stops = np.bincount(batch_of, minlength=batch_count).cumsum().tolist()
-    return [table[start:stop] for start, stop in pairwise([0, *stops])]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardload.core.templates import positions_within
+from shardload.arrays import divided_up, merge_intervals, positions_within
 from shardload.formats.encoding import COLUMNS, MOST_FIELDS, ROWS, WHOLE, Encoding, Role, unquantized
 from shardload.kernels.jobs import Operation
 
@@ -101,11 +101,6 @@ def cut_into_chunks(
     return jobs, chunk_of, Chunks(bases, bases + first_row * row_bytes, stop_row - first_row, row_bytes)
 
 
-def divided_up(counts: np.ndarray, units: np.ndarray) -> np.ndarray:
-    quotients: np.ndarray = -(-counts // units)
-    return quotients
-
-
 @lru_cache(maxsize=1024)
 def _chunking(encoding: Encoding | None, matrix: tuple[int, int], chunk_bytes: int) -> _Chunking:
     fields = [_FieldRows(WHOLE, 0, 1, 1)] * MOST_FIELDS
@@ -142,33 +137,3 @@ def _chunking(encoding: Encoding | None, matrix: tuple[int, int], chunk_bytes: i
     if _ROW_MULTIPLE <= height < matrix[ROWS]:
         height -= height % _ROW_MULTIPLE
     return _Chunking(ROWS, height, tuple(fields))
-
-
-def merge_intervals(
-    starts: np.ndarray, stops: np.ndarray, *groups: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Merge intervals that touch and are in the same groups. The last group is sorted on first.
-
-    Return each interval's merged one, and for each merged one its first interval and its stop.
-    """
-    # Sweep over all starts and stops in order, and count the intervals that are open.
-    edges = np.concatenate([starts, stops])
-    edge_groups = [np.concatenate([group, group]) for group in groups]
-    order = np.lexsort((edges, *edge_groups))  # stable, so starts precede stops
-    is_start = order < len(starts)
-    depth = np.where(is_start, 1, -1).cumsum()
-    is_leader = is_start & (depth == 1)
-    merged = np.empty(len(starts), np.int64)
-    merged[order[is_start]] = is_leader.cumsum()[is_start] - 1
-    return merged, order[is_leader], edges[order[depth == 0]]
-
-
-def batch_bounds(sizes: np.ndarray, limit: int) -> list[int]:
-    """Return the bounds of batches of `sizes`. A batch takes as many as fit in `limit`, and at least one."""
-    totals = np.concatenate([[0], sizes.cumsum()])
-    stop_from = (totals.searchsorted(totals + limit, "right") - 1).tolist()
-    bounds = [0]
-    while bounds[-1] < len(sizes):
-        start = bounds[-1]
-        bounds.append(max(stop_from[start], start + 1))
-    return bounds

@@ -8,8 +8,8 @@ from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from shardload.arrays import by_batch
 from shardload.core.batch import READ_LENGTH, Batch
-from shardload.core.batching import by_batch
 from shardload.core.crew import Crew
 from shardload.core.program import Program
 from shardload.core.sharing import Sharing

@@ -8,8 +8,9 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from shardload.arrays import positions_within
 from shardload.core.batch import STAGED, Batch
-from shardload.core.templates import Template, positions_within
+from shardload.core.templates import Template
 from shardload.errors import CheckpointError
 from shardload.kernels.jobs import Op
 from shardload.storage.fetching import read_ranges

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import torch
 
 from shardload.boxes import Shape, ceil_div
+from shardload.storage.buffers import address_of
 
 HUGE_PAGE = 2 << 20
 _SHARED_MAPPING = (64 << 20) - HUGE_PAGE  # the most that one small tensor can keep alive
@@ -53,7 +54,7 @@ def allocate(specs: Sequence[Spec], device: torch.device) -> list[torch.Tensor]:
 def huge_buffer(nbytes: int) -> memoryview:
     """Return private, zeroed memory that starts on a huge page. It is unmapped when its last user goes."""
     mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE
+    start = -address_of(mapping) % HUGE_PAGE
     # The tail stays on small pages, so that nothing is resident but what was asked for.
     if hasattr(mmap, "MADV_HUGEPAGE") and nbytes >= HUGE_PAGE:
         with suppress(OSError):  # the system may have none

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from shardload.arrays import starts_of
 from shardload.core.needs import ADDRESS, HEIGHT, KEPT, NEED_COLUMNS, PITCH, SKIPPED, Ranks
 from shardload.core.parcels import Audience, Delivery, Parcels, Receipt
 from shardload.core.portions import Copies
@@ -58,7 +59,7 @@ class ChunksMessage:
         if not len(widths):
             return None
         lengths = (portions["height"] - 1) * portions["pitch"] + portions["width"]
-        read_at = lengths.cumsum() - lengths
+        read_at = starts_of(lengths)
         own = portions[portion_of]
         sources = read_at[portion_of] + lefts - own["left"]
         places = rectangles(source=sources, source_pitch=own["pitch"], height=own["height"], width=widths)
@@ -69,7 +70,7 @@ class ChunksMessage:
         """Also return where each chunk's fields are staged, for each of this rank's audiences."""
         pieces = self._pieces[:, own_audiences].swapaxes(0, 1)
         sizes = pieces[..., HEIGHT] * pieces[..., KEPT]
-        staged_at = sizes.cumsum().reshape(sizes.shape) - sizes
+        staged_at = starts_of(sizes)
         position_of, portion_of, lefts, widths = self._overlaps(self._portions, own_audiences)
         portions = self._portions[portion_of]
         windows = pieces[position_of, portions["piece"]]
@@ -104,7 +105,7 @@ class ChunksMessage:
         has_no_gaps = (places["width"] == places["source_pitch"]) | (places["height"] == 1)
         is_copied = ~np.logical_and.reduceat(has_no_gaps & (is_first | follows), firsts)[is_first.cumsum() - 1]
         copied_sizes = sizes * is_copied
-        places["target"] = np.where(is_copied, used + copied_sizes.cumsum() - copied_sizes, starts)
+        places["target"] = np.where(is_copied, used + starts_of(copied_sizes), starts)
         places["target_pitch"] = places["width"]
         laid_at = places["target"][firsts]
         table = np.stack([audiences[firsts], readers[firsts], laid_at, laid_at + np.add.reduceat(sizes, firsts)], 1)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardload.arrays import divided_up, interval_of
 from shardload.boxes import Region, Shape, ceil_div, region_shape
-from shardload.core.chunks import divided_up
 from shardload.core.needs import ADDRESS, HEIGHT, PITCH, Ranks
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile
@@ -42,7 +42,7 @@ class Copies:
         self.starts = np.array(list(accumulate(extents, initial=0)), np.int64)
 
     def numbers_at(self, addresses: np.ndarray) -> np.ndarray:
-        return self.starts.searchsorted(addresses, "right") - 1
+        return interval_of(addresses, self.starts)
 
     def portions(self, pieces: np.ndarray, readers: Mapping[Ranks, Ranks], share_bytes: int, turn: int) -> np.ndarray:
         """Divide pieces, which are one field's rows of a chunk. The portions are in the order of their readers.

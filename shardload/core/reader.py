@@ -1,6 +1,5 @@
 """Making one thread's reads: into its staging buffer, or straight into the destinations."""
 
-import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 
 from shardload.core.batch import READ_FILE, STAGED
+from shardload.storage.buffers import memory_at
 from shardload.storage.fetching import Fetcher
 from shardload.storage.files import File, LocalFile
 from shardload.storage.reading import OpenFile, open_for_reads
@@ -64,8 +64,8 @@ class FetchingReader:
         buffer = None if staged is None else staged.numpy().data
         for file, offset, nbytes, destination, target in reads.tolist():
             if destination != STAGED:
-                memory = (ctypes.c_char * nbytes).from_address(int(self._addresses[destination]) + target)
-                requests.append((self._files[file], offset, memoryview(memory).cast("B")))
+                memory = memory_at(int(self._addresses[destination]) + target, nbytes)
+                requests.append((self._files[file], offset, memory))
             elif buffer is not None:
                 requests.append((self._files[file], offset, buffer[target : target + nbytes]))
         self._fetcher.read(requests)

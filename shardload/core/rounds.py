@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardload.core.chunks import batch_bounds
+from shardload.arrays import batch_bounds
 from shardload.core.messages import ChunksMessage
 from shardload.core.needs import ADDRESS, HEIGHT, KEPT, PITCH, Needs, Ranks, window_keys
 from shardload.core.parcels import Audience, Delivery, Receipt

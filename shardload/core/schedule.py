@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from shardload.arrays import by_batch, interval_of
 from shardload.core.batch import STAGED, Batch
-from shardload.core.batching import Reads, by_batch, own_batches
+from shardload.core.batching import Reads, own_batches
 from shardload.core.chunks import Chunks, cut_into_chunks
 from shardload.core.exchange import Exchange
 from shardload.core.program import Program
@@ -59,7 +60,7 @@ def _plan_exchange(
     """Fill in the rounds and the batches that they bring. Return which jobs are left for this rank's own reads."""
     windows, window_of = find_windows(jobs, program.operations, chunk_of, chunks)
     starts = chunks.starts[windows.chunks]
-    files = file_starts.searchsorted(starts, "right") - 1
+    files = interval_of(starts, file_starts)
     rows = starts - file_starts[files], chunks.heights[windows.chunks], chunks.pitches[windows.chunks]
     needs = np.stack([*rows, windows.skipped, windows.kept], 2)
     program.links, program.rounds, batch_of, staged_at = exchange.plan(files, needs, program.gpu, limit)

@@ -1,6 +1,5 @@
 """Direct reads of the bytes that a rank serves in an exchange."""
 
-import ctypes
 import threading
 from collections.abc import Sequence
 from itertools import groupby
@@ -14,6 +13,7 @@ from shardload.core.cold import LEAST_COLD_BYTES, any_sample_is_cold, evenly_spa
 from shardload.core.crew import COLD_READS_AT_ONCE, LEAST_BOUNCE_BYTES
 from shardload.core.memory import huge_buffer
 from shardload.core.rounds import Round
+from shardload.storage.buffers import address_of
 from shardload.storage.fetching import Read
 from shardload.storage.files import LocalFile
 from shardload.storage.reading import CAN_READ, open_for_reads
@@ -46,10 +46,6 @@ class ServedReads:
         with self._lock:
             for file, in_file in groupby(reads, itemgetter(0)):
                 assert isinstance(file, LocalFile)
-                table = [(0, offset, len(buffer), 0, _address_of(buffer)) for _, offset, buffer in in_file if buffer]
+                table = [(0, offset, len(buffer), 0, address_of(buffer)) for _, offset, buffer in in_file if buffer]
                 with open_for_reads(file, direct=True) as opened:
                     opened.read(np.array(table, np.int64), 0, _ANYWHERE, self._readers, self._bounce)
-
-
-def _address_of(buffer: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from shardload.arrays import merge_intervals, positions_within
 from shardload.core.batch import READ_FILE, READ_LENGTH, READ_OFFSET, READ_TARGET
-from shardload.core.chunks import Chunks, merge_intervals
+from shardload.core.chunks import Chunks
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.sources import Sources
-from shardload.core.templates import positions_within
 from shardload.formats.encoding import COLUMNS, ROWS
 from shardload.kernels.jobs import Operation
 from shardload.ranks.process import job_size, local_size

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from shardload.arrays import positions_within
 from shardload.boxes import Box, Shape, in_chunks, shape_of
 from shardload.core.lazy import Piece
 from shardload.core.quantized import QuantizedTensor
@@ -217,12 +218,6 @@ def _add_decoding(template: Template, encoding: Encoding, shape: Shape, box: Box
         for position, row in enumerate(rows):
             start = row * shape[-1]
             add((range(1), range(start + columns.start, start + columns.stop, columns.step)), place=(position, 0))
-
-
-def positions_within(counts: np.ndarray) -> np.ndarray:
-    """Return 0 to count - 1 for each of `counts`, end to end."""
-    positions: np.ndarray = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-    return positions
 
 
 def _adjacent(strides: Sequence[int], shape: Shape) -> bool:

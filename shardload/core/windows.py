@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from shardload.core.chunks import Chunks, divided_up, merge_intervals
+from shardload.arrays import divided_up, merge_intervals
+from shardload.core.chunks import Chunks
 from shardload.formats.encoding import COLUMNS, MOST_FIELDS, ROWS, WHOLE
 from shardload.kernels.jobs import Op, Operation
 

@@ -11,6 +11,7 @@ import torch
 import triton
 
 from shardload import devices
+from shardload.arrays import divided_up
 from shardload.errors import warn
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.kernels import native, triton_decode, triton_repack
@@ -67,7 +68,7 @@ class JobTable:
         self._finds_faults = any(variant.op in (Op.DECODE, Op.REGROUP) for variant in variants)
 
         tiles = np.array([variant.tile for variant in variants])[variant_of]
-        tile_counts = (-(-jobs["count"] // tiles)).prod(1)[order]
+        tile_counts = divided_up(jobs["count"], tiles).prod(1)[order]
         self.launches: list[list[_KernelLaunch]] = [[] for _ in batches]
         """Each batch's launches, in order."""
         numbers, starts = np.unique(launch_of[order], return_index=True)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from shardload import devices
+from shardload.boxes import ceil_div
 from shardload.formats.encoding import COLUMNS, ROWS, Encoding, Field, Role
 from shardload.kernels.jobs import JobFailed, Op, Operation, Regroup, Status
 from shardload.kernels.repack import code_bits
@@ -212,7 +213,7 @@ def stored_numbers(field: Field, stored: torch.Tensor, matrix: tuple[int, int]) 
     words = stored.view(field.extent(ROWS, matrix[ROWS]), -1).view(INTEGER_OF_SIZE[field.dtype.itemsize])
     if (axis := field.packed_axis) is None:
         return _numbers(field, words)
-    indices = torch.arange(-(-matrix[axis] // field.cell[axis]), device=stored.device)
+    indices = torch.arange(ceil_div(matrix[axis], field.cell[axis]), device=stored.device)
     return _numbers(
         field, _unpack(field, words, indices, 0) if axis == COLUMNS else _unpack(field, words.T, indices, 0).T
     )

@@ -98,6 +98,13 @@ def named_address() -> str | None:
     return None
 
 
+def listener_at(host: str, port: int, backlog: int) -> socket.socket:
+    """Listen at a numeric address, or for "" at all."""
+    both = host in ("", "::") and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=backlog, dualstack_ipv6=both)
+
+
 def hosts_of(store: Store) -> list[str]:
     while isinstance(store, PrefixStore):
         store = store.underlying_store

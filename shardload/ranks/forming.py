@@ -19,7 +19,7 @@ from shardload.ranks.background import Background
 from shardload.ranks.groups import first_line
 from shardload.ranks.mailbox import KEY_VARIABLE, Admission, Candidate, Mailbox, has_formed_before, invitation_in
 from shardload.ranks.open_files import make_room_for_sockets
-from shardload.ranks.stores import StoreAddress, is_port_taken
+from shardload.ranks.tcp_store import StoreAddress, is_port_taken
 from shardload.ranks.wire import GRACE_SECONDS
 
 Connect = Callable[[Store, Admission], dist.ProcessGroup]

@@ -15,7 +15,7 @@ from shardload.ranks.communicator import Timeout, as_seconds
 from shardload.ranks.forming import form_group
 from shardload.ranks.groups import BACKENDS, LONGEST_SECONDS, own_nccl_version, private_group, register
 from shardload.ranks.mailbox import KEY_VARIABLE, Admission, Candidate
-from shardload.ranks.stores import ALL_INTERFACES, StoreAddress
+from shardload.ranks.tcp_store import ALL_INTERFACES, StoreAddress
 
 
 def join_group(

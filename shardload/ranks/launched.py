@@ -16,7 +16,7 @@ from shardload.ranks.forming import form_group
 from shardload.ranks.groups import first_line, own_nccl_version, private_group
 from shardload.ranks.mailbox import Admission, Candidate
 from shardload.ranks.process import default_group, default_rank
-from shardload.ranks.stores import ALL_INTERFACES, StoreAddress
+from shardload.ranks.tcp_store import ALL_INTERFACES, StoreAddress
 
 _START_SECONDS = 60.0  # the least for torch's own start, which follows once all ranks have connected
 

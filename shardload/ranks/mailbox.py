@@ -8,8 +8,11 @@ from typing import TypeVar
 import msgspec
 from torch._C._distributed_c10d import Store
 
+from shardload.ranks.tcp_store import peek
+
 KEY_VARIABLE = "SHARDLOAD_JOIN_KEY"
-_INVITATION, _LAST_GROUP, _ABSENT = "shardload/invitation", "shardload/last group", "absent"
+_INVITATION = "shardload/invitation"
+_LAST_GROUP = "shardload/last group"
 _STRETCHING_ROUNDS = 100_000  # so that a short key is slow to guess from a signature
 
 Signed = TypeVar("Signed", bound=msgspec.Struct)
@@ -61,7 +64,7 @@ class Mailbox:
         self._store.delete_key(_INVITATION)
 
     def is_open(self) -> bool:
-        return self.has_signed(_peek(self._store, _INVITATION))
+        return self.has_signed(peek(self._store, _INVITATION))
 
     def has_signed(self, invitation: bytes) -> bool:
         return hmac.compare_digest(invitation, self._invitation.encode())
@@ -76,7 +79,7 @@ class Mailbox:
 
     def read(self, subject: str, kind: type[Signed]) -> Signed | None:
         """Return a message, or None if there is none with the right signature."""
-        signature, _, body = _peek(self._store, f"{self._nonce}/{subject}").partition(b" ")
+        signature, _, body = peek(self._store, f"{self._nonce}/{subject}").partition(b" ")
         if not hmac.compare_digest(signature, self._signature(subject, body)):
             return None
         return msgspec.json.decode(body, type=kind)
@@ -90,14 +93,8 @@ class Mailbox:
 
 def invitation_in(store: Store) -> bytes | None:
     """Return the invitation that is open. It starts with its nonce."""
-    invitation = _peek(store, _INVITATION)
-    return None if invitation == _ABSENT.encode() else invitation
+    return peek(store, _INVITATION) or None
 
 
 def has_formed_before(store: Store) -> bool:
     return store.check([_LAST_GROUP])
-
-
-def _peek(store: Store, name: str) -> bytes:
-    """Read a value without changing it. `get` would wait for one that is missing."""
-    return store.compare_set(name, _ABSENT, _ABSENT)

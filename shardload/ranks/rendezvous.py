@@ -15,12 +15,22 @@ from functools import partial
 import msgspec
 from torch._C._distributed_c10d import Store
 
-from shardload.ranks.addresses import LOOPBACK, hosts_of, interface_addresses, named_address, resolved, route_to_store
+from shardload.ranks.addresses import (
+    LOOPBACK,
+    hosts_of,
+    interface_addresses,
+    listener_at,
+    named_address,
+    resolved,
+    route_to_store,
+)
 from shardload.ranks.background import Background
+from shardload.ranks.tcp_store import peek
 from shardload.ranks.wire import GRACE_SECONDS, SECRET_BYTES, keep_alive
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-_KEY, _ABSENT, _OUT_OF_REACH = "shardload/rank 0", "absent", "out of reach"
+_KEY = "shardload/rank 0"
+_OUT_OF_REACH = "out of reach"
 _CONNECT_SECONDS, _WATCH_SECONDS, _LONGEST_POLL_SECONDS = 5.0, 0.01, 0.05
 
 
@@ -33,13 +43,6 @@ class Listener(msgspec.Struct):
     """It listens only for the ranks of its own host, so far."""
     greeting: bytes = msgspec.field(default_factory=lambda: os.urandom(SECRET_BYTES))
     password: bytes = msgspec.field(default_factory=lambda: os.urandom(SECRET_BYTES))
-
-
-def listener_at(host: str, port: int, backlog: int) -> socket.socket:
-    """Listen at a numeric address, or for "" at all."""
-    both = host in ("", "::") and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=backlog, dualstack_ipv6=both)
 
 
 def listen_locally(backlog: int) -> tuple[socket.socket, Listener]:
@@ -87,7 +90,7 @@ class Advertisement:
             if posted is not self.address:
                 posted = self.address
                 record = _record_of(posted, store)
-            found = _look_up(store)
+            found = peek(store, _KEY).decode()
             if found == _OUT_OF_REACH and posted.is_local:
                 self._is_out_of_reach = True
             elif found != record:  # an earlier call that a frozen store held up may also have deleted it
@@ -133,8 +136,8 @@ class FirstRankSearch:
         self._store.compare_set(_KEY, _record_of(address, self._store), _OUT_OF_REACH)
 
     def _read_address(self) -> Listener | None:
-        record = _look_up(self._store)
-        if record in (_ABSENT, _OUT_OF_REACH):
+        record = peek(self._store, _KEY).decode()
+        if not record or record == _OUT_OF_REACH:
             return None
         address = msgspec.json.decode(record, type=Listener)
         if address.is_local:
@@ -189,8 +192,3 @@ def _own_hosts(store: Store) -> list[str]:
     route = route_to_store(store)
     addresses = [route] if route else interface_addresses()
     return [*addresses, socket.gethostname()]
-
-
-def _look_up(store: Store) -> str:
-    # `get` would block the store's client if the key were missing. This reads it, and changes nothing.
-    return store.compare_set(_KEY, _ABSENT, _ABSENT).decode()

@@ -19,7 +19,7 @@ import msgspec
 from shardload.errors import RankError
 from shardload.ranks.background import Background
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.stores import ALL_INTERFACES, HostedStore
+from shardload.ranks.tcp_store import ALL_INTERFACES, HostedStore
 from shardload.ranks.wire import GRACE_SECONDS
 from shardload.serving.endpoints import Endpoint
 from shardload.serving.lines import Meeting, Order, Terms

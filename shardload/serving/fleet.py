@@ -25,7 +25,7 @@ from shardload.errors import (
 )
 from shardload.quantize.readings import tells_of_not_finite
 from shardload.ranks.communicator import Communicator, Group, Timeout, as_seconds, together
-from shardload.ranks.stores import StoreAddress, group_in
+from shardload.ranks.tcp_store import StoreAddress, group_in
 from shardload.serving.dispatch import Attempt, Dispatcher, Roster
 from shardload.serving.endpoints import Endpoint
 from shardload.serving.lines import Terms

@@ -10,7 +10,7 @@ import msgspec
 from shardload.core.calls import logger
 from shardload.errors import LayoutError, RankError, ShardloadError
 from shardload.formats.registry import with_quantization
-from shardload.ranks.stores import StoreAddress, group_in
+from shardload.ranks.tcp_store import StoreAddress, group_in
 from shardload.serving.lines import Hello, Invitation, Line, Order, Outcome, own_release
 from shardload.serving.store_receiver import StoreReceiver
 from shardload.sync.sync import WeightSync

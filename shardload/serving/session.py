@@ -14,9 +14,8 @@ from typing import Any
 import msgspec
 
 from shardload.errors import RankError
-from shardload.ranks.addresses import named_address
+from shardload.ranks.addresses import listener_at, named_address
 from shardload.ranks.background import Background
-from shardload.ranks.rendezvous import listener_at
 from shardload.ranks.wire import GRACE_SECONDS
 from shardload.serving.endpoints import Endpoint
 from shardload.serving.lines import Hello, Invitation, Line, Order, Outcome, own_release

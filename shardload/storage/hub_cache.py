@@ -22,7 +22,6 @@ from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from shardload.errors import CheckpointError
 from shardload.storage.directories import SNAPSHOT_MANIFEST, ListedFile, LocalDirectory, is_inside, sha256_of
-from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File, LocalFile
 from shardload.storage.folder import (
     ADAPTER_CONFIG,
@@ -40,7 +39,7 @@ from shardload.storage.folder import (
 from shardload.storage.header import read_headers
 from shardload.storage.hub import COMMIT_PATTERN, HubClient, entry_of
 from shardload.storage.hub_download import HubDownload
-from shardload.storage.jsonfile import json_range
+from shardload.storage.jsonfile import read_json_text
 from shardload.storage.writer import writing
 
 _HASH = re.compile("[0-9a-f]{40,64}")
@@ -182,7 +181,7 @@ class CachedCommit(LocalDirectory):
         return not any(b'weight_scale"' in header for header in read_headers(list(map(self.file, names))))
 
     def _text_of(self, name: str) -> bytes:
-        return read_ranges([json_range(LocalFile(self.root / name))])[0]
+        return read_json_text(LocalFile(self.root / name))
 
     def _download_claimed(self, client: HubClient, file: File, check: Callable[[], None]) -> None:
         link, blob = self.root / file.name, self._model / "blobs" / file.version

@@ -1,9 +1,11 @@
 """JSON files as people and their editors save them."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from shardload.errors import CheckpointError, ShardloadError
+from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
 
 MAX_JSON_BYTES = 128 << 20
@@ -38,6 +40,14 @@ def json_range(file: File) -> tuple[File, int, int]:
     if file.size > MAX_JSON_BYTES:
         raise beyond_limit(file.path, f"{file.size:,} bytes", MAX_JSON_BYTES)
     return file, 0, file.size
+
+
+def read_json_text(file: File, check: Callable[[], None] = lambda: None) -> bytes:
+    return read_ranges([json_range(file)], check)[0]
+
+
+def read_json_object(file: File, check: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    return parse_json_object(file.path, read_json_text(file, check))
 
 
 def check_value_count(path: str, data: bytes, limit: int = MAX_JSON_VALUES) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.storage.directories import SNAPSHOT_MANIFEST, LocalDirectory
-from shardload.storage.fetching import read_ranges
 from shardload.storage.files import LocalFile
 from shardload.storage.folder import (
     ADAPTER_CONFIG,
@@ -20,7 +19,7 @@ from shardload.storage.folder import (
     model_files,
     read_index,
 )
-from shardload.storage.jsonfile import json_range, parse_json_object
+from shardload.storage.jsonfile import read_json_object, read_json_text
 from shardload.storage.trees import obstacle
 
 
@@ -68,7 +67,7 @@ def refuse_model_in(folder: Path) -> None:
 def _tensor_files(folder: Path, single: str) -> set[str]:
     index = f"{single}.index.json"
     try:
-        _, files = read_index(index, *read_ranges([json_range(LocalFile(folder / index))]))
+        _, files = read_index(index, read_json_text(LocalFile(folder / index)))
         named = set(map(os.path.normpath, files))
     except CheckpointError:
         named = set()
@@ -96,7 +95,7 @@ def snapshot_files(folder: Path) -> set[str]:
 def document_at(path: Path) -> dict[str, Any]:
     """Return a JSON file's content, or nothing if it is missing or damaged."""
     try:
-        return parse_json_object(str(path), *read_ranges([json_range(LocalFile(path))]))
+        return read_json_object(LocalFile(path))
     except CheckpointError:
         return {}
 

@@ -4,13 +4,14 @@ A difference is the new word minus the old, as integers, in zigzag order. Each b
 has a plane of its own, so that zstd gives each its own code.
 """
 
-import ctypes
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 import zstandard
 from xxhash import xxh3_64_intdigest as checksum_of
+
+from shardload.arrays import starts_of
+from shardload.storage.buffers import memory_at
 
 try:
     from shardload.stores import _native
@@ -41,14 +42,6 @@ Entry = tuple[int, int, int, int, int, int, int]
 
 class Damaged(Exception):
     """Some changes cannot be what a publisher wrote. The caller finds out whose they are."""
-
-
-def addresses_of(tiles: Sequence[memoryview]) -> np.ndarray:
-    return np.array([ctypes.addressof(ctypes.c_char.from_buffer(tile)) for tile in tiles], np.int64)
-
-
-def memory_at(address: int, nbytes: int) -> memoryview:
-    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")
 
 
 def differing_words(first: np.ndarray, second: np.ndarray, word_bytes: int, most: int) -> np.ndarray | None:
@@ -112,7 +105,7 @@ def add_changes(entries: np.ndarray, frames: np.ndarray, addresses: np.ndarray, 
     sizes = expanded_bytes(entries)
     stream = _expanded(frames, int(sizes.sum()))
     columns = [entries[name] for name in ("word_bytes", "count", "gap_bytes", "difference_bytes")]
-    blocks = np.column_stack([addresses, tile_bytes, *columns, sizes.cumsum() - sizes])
+    blocks = np.column_stack([addresses, tile_bytes, *columns, starts_of(sizes)])
     blocks = blocks[addresses.argsort()]  # sums have any order, so a tile gets all of its changes while it is cached
     if not (_native.add(blocks, stream) if HAS_C else all(_add_block(stream, *block) for block in blocks.tolist())):
         raise Damaged

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from shardload.arrays import interval_of
+from shardload.storage.buffers import addresses_of
 from shardload.storage.fetching import Fetcher, Read
 from shardload.storage.files import File
-from shardload.stores.changes import ENTRY, Damaged, add_changes, addresses_of, check_entries, expanded_bytes
+from shardload.stores.changes import ENTRY, Damaged, add_changes, check_entries, expanded_bytes
 from shardload.stores.manifest import VersionManifest, damaged, manifest_name
 from shardload.stores.places import StorePlace
 from shardload.stores.read_ahead import ReadAhead
@@ -50,7 +52,7 @@ class Deltas:
         for number, (manifest, (firsts, stops, run_files, first_rows)) in enumerate(
             zip(self._manifests, self._runs, strict=True)
         ):
-            runs = firsts.searchsorted(tiles, "right") - 1
+            runs = interval_of(tiles, firsts)
             if (tiles >= stops[runs]).any():
                 raise damaged(self._place.path_of(manifest_name(manifest.version)), "it leaves out some tiles")
             files[number], rows[number] = run_files[runs], first_rows[runs] + tiles - firsts[runs]

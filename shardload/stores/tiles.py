@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from shardload.arrays import divided_up, interval_of, positions_within, starts_of
 from shardload.storage.header import LENGTH_BYTES
 from shardload.stores.manifest import LEAST_TILE_BYTES, MOST_TILE_BYTES
 
@@ -22,22 +23,15 @@ def tile_bytes_for(model_bytes: int) -> int:
 
 
 class FileTiles:
-    """They are numbered in the order of the file. A header that does not describe all of it raises a ValueError."""
+    """A file's tiles, numbered in its order. A header that does not describe the whole file raises a ValueError."""
 
     def __init__(self, head: bytes, file_bytes: int, tile_bytes: int) -> None:
-        placed = msgspec.json.decode(head[LENGTH_BYTES:], type=dict[str, _Placed])
-        spans = sorted((*tensor.data_offsets, name) for name, tensor in placed.items() if any(tensor.data_offsets))
-        spans = [span for span in spans if span[0] != span[1]]
-        ends = [0, *(stop for _, stop, _ in spans)]
-        if ends != [*(start for start, _, _ in spans), file_bytes - len(head)] or ends != sorted(ends):
-            raise ValueError("its tensors do not fill it")
-        edges = np.array(ends, np.int64) + len(head)
-        counts = -(-np.diff(edges) // tile_bytes)
-        firsts = counts.cumsum() - counts
-        self.first_of = dict(zip((name for _, _, name in spans), firsts.tolist(), strict=True))
+        names, bounds = _tensors_in(head, file_bytes)
+        counts = divided_up(np.diff(bounds), tile_bytes)
+        self.first_of = dict(zip(names, starts_of(counts).tolist(), strict=True))
         """The first tile of each tensor that is not empty."""
-        within = np.arange(counts.sum()) - firsts.repeat(counts)
-        self.edges: np.ndarray = np.append(edges[:-1].repeat(counts) + within * tile_bytes, file_bytes)
+        starts = bounds[:-1].repeat(counts) + positions_within(counts) * tile_bytes
+        self.edges: np.ndarray = np.append(starts, file_bytes)
         """Where each tile starts in the file, and where the last ends."""
 
     def __len__(self) -> int:
@@ -46,9 +40,21 @@ class FileTiles:
     def touched_by(self, offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Return the tiles that have a byte in any of some ranges."""
         depth = np.zeros(len(self.edges), np.int64)
-        np.add.at(depth, self.edges.searchsorted(offsets, "right") - 1, 1)
+        np.add.at(depth, interval_of(offsets, self.edges), 1)
         np.add.at(depth, self.edges.searchsorted(offsets + lengths), -1)
         return np.flatnonzero(depth.cumsum())
+
+
+def _tensors_in(head: bytes, file_bytes: int) -> tuple[list[str], np.ndarray]:
+    """Return the names of the tensors that are not empty, in the file's order, and the offsets between them."""
+    placed = msgspec.json.decode(head[LENGTH_BYTES:], type=dict[str, _Placed])
+    spans = sorted((*tensor.data_offsets, name) for name, tensor in placed.items())
+    spans = [(start, stop, name) for start, stop, name in spans if start != stop]
+    starts = [start for start, _, _ in spans]
+    ends = [0, *(stop for _, stop, _ in spans)]
+    if ends != [*starts, file_bytes - len(head)] or ends != sorted(ends):
+        raise ValueError("its tensors do not fill it")
+    return [name for _, _, name in spans], np.array(ends, np.int64) + len(head)
 
 
 def runs_in(numbers: np.ndarray) -> Iterator[tuple[int, int]]:

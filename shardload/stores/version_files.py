@@ -8,10 +8,11 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from shardload.errors import CheckpointError
+from shardload.storage.buffers import addresses_of, memory_at
 from shardload.storage.directories import SIDE_FOLDERS, Directory
 from shardload.storage.fetching import Fetcher, Read, read_ranges
 from shardload.storage.files import File
-from shardload.stores.changes import Damaged, addresses_of, memory_at
+from shardload.stores.changes import Damaged
 from shardload.stores.deltas import Deltas, TileIndex, wrong_tiles
 from shardload.stores.manifest import VersionManifest, WholeFile, damaged, manifest_name
 from shardload.stores.places import StorePlace

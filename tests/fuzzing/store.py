@@ -21,6 +21,7 @@ from shardload import CheckpointError, open_checkpoint
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.cli.check import diagnose
 from shardload.ranks.communicator import Communicator
+from shardload.storage.buffers import addresses_of
 from shardload.stores import changes
 from tests.fuzzing.parsers import mutated
 from tests.support.checking import same_bits, stored_tensors
@@ -136,7 +137,7 @@ def _round_trip(rng):
     assert changes.differing_words(old, new, word_bytes, len(places)).tolist() == places.tolist()
     assert changes.differing_words(old, new, word_bytes, len(places) - 1) is None
     entry, frame = changes.take_changes(old, new, word_bytes)
-    addresses, frames = changes.addresses_of([tile.data]), np.frombuffer(frame, np.uint8)
+    addresses, frames = addresses_of([tile.data]), np.frombuffer(frame, np.uint8)
     changes.add_changes(np.array([entry], changes.ENTRY), frames, addresses, np.array([len(tile)]))
     assert tile.tobytes() == new.tobytes()
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import zstandard
 
+from shardload.storage.buffers import addresses_of
 from shardload.stores import changes
 
 
@@ -16,7 +17,7 @@ def either(request, monkeypatch):
 def added(tile, entry, frame):
     entries, sizes = np.array([entry], changes.ENTRY), np.array([len(tile)])
     changes.check_entries(entries, sizes)
-    changes.add_changes(entries, np.frombuffer(frame, np.uint8), changes.addresses_of([tile.data]), sizes)
+    changes.add_changes(entries, np.frombuffer(frame, np.uint8), addresses_of([tile.data]), sizes)
     return tile
 
 

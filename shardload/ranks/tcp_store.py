@@ -1,4 +1,4 @@
-"""Hosting or reaching the TCP store at which a group forms."""
+"""Hosting, reaching and reading the store of torch's at which ranks meet."""
 
 import errno
 import socket
@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import Store, TCPStore
 
 from shardload.errors import RankError
-from shardload.ranks.addresses import LOOPBACK
+from shardload.ranks.addresses import LOOPBACK, listener_at
 from shardload.ranks.groups import LONGEST_SECONDS, first_line
-from shardload.ranks.rendezvous import listener_at
 from shardload.ranks.wire import GRACE_SECONDS
 
 ALL_INTERFACES = ""
+_ABSENT = "absent"
 _CONNECT_SECONDS, _KNOCK_SECONDS = 30.0, 1.0
 _hosted: set[tuple[str, int]] = set()
 """Where this process has listened. An earlier group's store may still be there, and then serves the next too."""
@@ -110,6 +110,12 @@ def group_in(address: StoreAddress, rank: int, size: int, seconds: float) -> dis
                 raise RankError(f"Rank {rank} cannot reach the store at {address}: {first_line(error)}.") from error
     store.set_timeout(timedelta(seconds=min(seconds, LONGEST_SECONDS)))
     return dist.ProcessGroup(store, rank, size)
+
+
+def peek(store: Store, key: str) -> bytes:
+    """Return a key's value, which is empty if it has none. `get` would block the store's client until it has one."""
+    value = store.compare_set(key, _ABSENT, _ABSENT)
+    return b"" if value == _ABSENT.encode() else value
 
 
 def is_port_taken(error: Exception) -> bool:

@@ -1,0 +1,21 @@
+"""Between buffers and the plain addresses that tables of reads and the C code use."""
+
+import ctypes
+from collections.abc import Sequence
+from mmap import mmap
+
+import numpy as np
+
+
+def address_of(buffer: memoryview | mmap) -> int:
+    """The buffer must be writable, and not empty."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def addresses_of(buffers: Sequence[memoryview]) -> np.ndarray:
+    return np.array(list(map(address_of, buffers)), np.int64)
+
+
+def memory_at(address: int, nbytes: int) -> memoryview:
+    """The caller must keep the memory alive."""
+    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")
