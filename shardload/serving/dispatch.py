@@ -120,12 +120,12 @@ class Dispatcher:
         urls = [session.url for session in left]
         if self._attempt.meeting is None or _at(Standing.FAILED, self._cohort):
             self._cohorts.insert(0, urls)  # the old sync may no longer fit the trainer, or the cause has gone
-        elif len(self._cohort) == 1:
+        elif len(self._cohort) == 1:  # it has failed alone
             for session in left:
                 session.dismiss()
-        elif culprit in left:
+        elif culprit in left:  # the one that is blamed goes alone, after the others
             self._cohorts[:0] = [[url for url in urls if url != culprit.url], [culprit.url]]
-        else:
+        else:  # nobody is blamed, so each goes alone
             self._cohorts[:0] = [[url] for url in urls]
 
     def close(self, reason: str = "") -> None:
@@ -163,10 +163,12 @@ class Dispatcher:
     def _reuse(self) -> Attempt | None:
         """A sync can run again if these are its very servers, and all of their workers still have it."""
         name, *others = {session.sync for session in self._cohort}
-        urls = [session.url for session in self._cohort]
-        return Attempt(name) if not others and self._roster.members.get(name) == urls else None
+        if others or self._roster.members.get(name) != [session.url for session in self._cohort]:
+            return None
+        return Attempt(name)
 
     def _convene(self) -> Attempt:
+        """Open a store in which the trainer and the cohort meet to build a new sync."""
         host, *others = {session.host for session in self._cohort}
         if others or not self._comm.is_on_one_host:
             host = ALL_INTERFACES
@@ -176,6 +178,7 @@ class Dispatcher:
         return Attempt(name, Meeting(store.port, size, self._terms), host, self._cohort[0].hellos[0].config)
 
     def _owner_of(self, rank: int | None) -> Session | None:
+        """Return the server that has a rank of the sync. The first ranks are the trainer's."""
         owners: list[Session | None] = [None] * self._comm.size
         owners += [session for session in self._cohort for _ in session.hellos]
         return None if rank is None else owners[rank]

@@ -70,9 +70,7 @@ class Fleet:
 
     def __init__(self, weights: TrainerWeights, group: Group, options: FleetOptions) -> None:
         self._weights, self._group, self._options = weights, group, options
-        select = [options.select] if isinstance(options.select, str) else options.select
-        globs = None if select is None or callable(select) else list(select)
-        self._terms = Terms(options.seconds, options.strict, options.allow, globs, weights.path)
+        self._terms = Terms(options.seconds, options.strict, options.allow, _globs_of(options.select), weights.path)
         self._syncs: dict[str, WeightSync] = {}
         self._roster = Roster()
         self._version = 0
@@ -164,6 +162,13 @@ class Fleet:
     def _keep_only(self, names: set[str]) -> None:
         self._syncs = {name: sync for name, sync in self._syncs.items() if name in names}
         self._roster.keep_only(names)
+
+
+def _globs_of(select: Selection) -> list[str] | None:
+    """Return a selection as servers can be told it. A function cannot be sent."""
+    if select is None or callable(select):
+        return None
+    return [select] if isinstance(select, str) else list(select)
 
 
 def _failure_among(comm: Communicator, own_error: ShardloadError | None) -> RankError | None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from enum import Enum, auto
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 
@@ -31,6 +31,13 @@ class Standing(Enum):
     WORKING = auto()
     UPDATED = auto()
     FAILED = auto()
+
+
+class _Caller(NamedTuple):
+    """A worker that has dialled, and has shown the token."""
+
+    hello: Hello
+    line: Line
 
 
 class Session:
@@ -78,7 +85,7 @@ class Session:
         try:
             with closing(self._listener):
                 self._admit()
-            while self._await_order():
+            while self._relay_order():
                 pass
         except (OSError, RankError) as error:
             reason = str(error) if isinstance(error, RankError) else f"One of its workers was lost: {error}."
@@ -95,23 +102,24 @@ class Session:
     def _admit(self) -> None:
         """Wait until all of its workers have dialled."""
         self._listener.settimeout(_POLL_SECONDS)
-        arrived: list[tuple[Hello, Line]] = []
+        arrived: list[_Caller] = []
         deadline = float("inf")
-        while not arrived or len(arrived) < arrived[0][0].workers * self._replicas:
+        while not arrived or len(arrived) < arrived[0].hello.workers * self._replicas:
             if self._is_dismissed or not self._request.running:
                 raise RankError("It answered without taking the update. See that it has shardload's plugin.")
             if time.monotonic() > deadline:
                 raise RankError(f"Only {len(arrived)} of its workers reached the trainer at {self.host}.")
             if caller := self._accept():
                 arrived.append(caller)
-                self._lines.append(caller[1])
+                self._lines.append(caller.line)
                 deadline = min(deadline, time.monotonic() + _LAST_WORKER_SECONDS)
-        arrived.sort(key=lambda caller: caller[0].worker)
-        self.hellos, self._lines = [hello for hello, _ in arrived], [line for _, line in arrived]
+        arrived.sort(key=lambda caller: caller.hello.worker)
+        self.hellos = [caller.hello for caller in arrived]
+        self._lines = [caller.line for caller in arrived]
         if len({hello.sync for hello in self.hellos}) == 1:
             self.sync = self.hellos[0].sync
 
-    def _accept(self) -> tuple[Hello, Line] | None:
+    def _accept(self) -> _Caller | None:
         try:
             line = Line(self._listener.accept()[0])
         except TimeoutError:
@@ -119,11 +127,11 @@ class Session:
         with suppress(OSError):
             hello = line.receive(Hello, GRACE_SECONDS)
             if hmac.compare_digest(hello.token.encode(), self._token.encode()):
-                return hello, line
+                return _Caller(hello, line)
         line.close()
         return None
 
-    def _await_order(self) -> bool:
+    def _relay_order(self) -> bool:
         """Pass the next order on to the workers. Return whether it has failed, so that another may follow."""
         self._enter(Standing.WAITING)
         if (order := self._orders.get()) is None:
@@ -132,13 +140,15 @@ class Session:
             line.send(msgspec.structs.replace(order, rank=order.rank + offset))
         with selectors.DefaultSelector() as selector:
             for line in self._lines:
-                selector.register(line, selectors.EVENT_READ)
+                selector.register(line, selectors.EVENT_READ, data=line)
             while selector.get_map() and not self._is_dismissed:
                 for key, _ in selector.select(_POLL_SECONDS):
-                    self._hear(selector.unregister(key.fileobj).fileobj)
+                    selector.unregister(key.data)
+                    self._hear(key.data)
         return bool(self.error) and not self._is_dismissed
 
-    def _hear(self, line: Any) -> None:
+    def _hear(self, line: Line) -> None:
+        """Take a worker's outcome. An error that only tells of another rank's does not replace one that is known."""
         outcome = line.receive(Outcome, GRACE_SECONDS)
         if outcome.error and not (self.error and outcome.is_echo):
             self.error = outcome.error

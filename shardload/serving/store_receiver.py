@@ -60,9 +60,11 @@ class StoreReceiver:
             self.wait()
         if self._fetching.running:
             return False
-        fetching, self._fetching = self._fetching, None  # after an error, the next call tries again
-        fetching.result()
-        self._fetching = fetching
+        try:
+            self._fetching.result()
+        except BaseException:
+            self._fetching = None  # so that the next call tries again
+            raise
         return True
 
     def write(self, fields: Mapping[str, Any]) -> None:
