@@ -26,7 +26,8 @@ from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_pack
 from shardload.quantize.calibration import CALIBRATED_ROLES
 from shardload.ranks.communicator import Communicator
 from shardload.storage.header import StoredTensor
-from shardload.sync.destinations import HeldWeight, LoadedDestination, Requester
+from shardload.sync.destinations import HeldWeight, LoadedDestination
+from shardload.sync.requester import Requester
 from shardload.sync.scale_feeders import Feeder, feeders_in_checkpoint
 
 _BLOCK_BYTES = 16  # a part's axis `b` counts blocks of this many bytes, and `x` the bytes in one

@@ -51,9 +51,8 @@ class StepLedger:
         """Reserve the earliest room for `count` slabs that each have this usage. Return the first step of each."""
         directions, ranks, delays = np.array(list(usage)).T
         columns = directions * self._world_size + ranks
-        sizes = np.array(list(usage.values())).clip(
-            1, self._step_bytes
-        )  # a slab that is too large has a step to itself
+        # A slab that is too large has a step to itself.
+        sizes = np.array(list(usage.values())).clip(1, self._step_bytes)
         start = max(0, (self._first_free[columns] - delays).max())
         window = count + 4
         steps: list[int] = []

@@ -31,7 +31,8 @@ from shardload.sharding.match import is_stack
 from shardload.sharding.plan import contents_of
 from shardload.sharding.shard import Shard, origin_of
 from shardload.sync.borrowing import Loan
-from shardload.sync.destinations import HeldWeight, LoadedDestination, Requester, SyncDestination
+from shardload.sync.destinations import HeldWeight, LoadedDestination, SyncDestination
+from shardload.sync.requester import Requester
 from shardload.sync.same_model import check_same_model
 from shardload.sync.scale_feeders import Feeder, feeders_in_checkpoint, feeders_in_shard
 from shardload.sync.state_owners import StateOwners
@@ -112,14 +113,13 @@ class _ShardDestination(LoadedDestination):
         self._plan = origin.plan
 
     def held_weights(self) -> Iterator[HeldWeight]:
-        if contents_of(self._plan).options.packed:
-            for name, packed in contents_of(self._plan).packed.items():
+        contents = contents_of(self._plan)
+        if contents.options.packed:
+            for name, packed in contents.packed.items():
                 yield HeldWeight(name, packed.source.shape)
             return
         for name in self._plan.regions:
-            is_restacked = contents_of(self._plan).options.stack_experts and is_stack(
-                role_of(name, self._model_config.family)
-            )
+            is_restacked = contents.options.stack_experts and is_stack(role_of(name, self._model_config.family))
             stacking = OUT_IN if is_restacked else None
             stored = self._origin_names.find(name, stacking) if self._origin_names else None
             yield HeldWeight(name, stored.shape if stored else None, stacking)

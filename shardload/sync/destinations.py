@@ -1,9 +1,8 @@
 """What a sync needs of a destination, and what all share that were loaded from a checkpoint of their own."""
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from shardload.boxes import Shape
@@ -11,7 +10,7 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tied_heads import first_weight, head_tie
 from shardload.core.compile import Copy
 from shardload.core.destinations import check_sources
-from shardload.core.lazy import LazyTensor, Piece
+from shardload.core.lazy import LazyTensor
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, is_activation_scale, role_of, roles_of
@@ -19,22 +18,9 @@ from shardload.models.accounting import Claims
 from shardload.models.translation import translate
 from shardload.quantize.output_weight import single_pieces
 from shardload.sharding.match import Matcher, Translation
+from shardload.sync.requester import Requester
 from shardload.sync.same_model import check_same_model
 from shardload.sync.scale_feeders import Feeder
-
-
-class Requester(Protocol):
-    """What a destination tells of its boxes: a sync's `Requests`, or a follower's."""
-
-    @property
-    def selected(self) -> Collection[str]: ...
-    @property
-    def dense_copies(self) -> list[tuple[list[torch.Tensor], LazyTensor]]: ...
-    def quantize_as(self, config: dict[str, Any], modelopt_config: dict[str, Any]) -> None: ...
-    def add_dense(self, dst: Any, values: LazyTensor) -> None: ...
-    def add_dense_piece(self, dst: Any, piece: Piece, values: LazyTensor, stored_dtype: torch.dtype) -> None: ...
-    def add_quantized(self, dst: Any, piece: Piece, values: LazyTensor) -> bool: ...
-    def add_padding(self, dst: Any, piece: Piece) -> None: ...
 
 
 class SyncDestination:

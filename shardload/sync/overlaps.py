@@ -51,9 +51,9 @@ def _cuts(hosts: Sequence[str], requests: _BoxesAndRanks, geometry: WeightGeomet
     if not any(intersection(*pair) for boxes in boxes_by_host.values() for pair in combinations(boxes, 2)):
         return {}
     aligned = [geometry.aligned(box) if geometry else box for box, _ in requests]
-    edges = [
-        {edge for indices in axis for edge in (indices.start, indices.stop)} for axis in zip(*aligned, strict=True)
-    ]
+    edges = []
+    for ranges in zip(*aligned, strict=True):
+        edges.append({indices.start for indices in ranges} | {indices.stop for indices in ranges})
     return {box: list(product(*map(_cut_at, box, edges))) for box, _ in requests}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from shardload.boxes import Box, as_region, as_slices
+from shardload.boxes import Box, as_slices
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece
@@ -29,14 +29,15 @@ from shardload.ranks.communicator import Communicator
 from shardload.sync.announcements import Announcement, Requested, WeightKey, merge_announcements
 from shardload.sync.destination_grids import HeldGrids, access_to
 from shardload.sync.requested_weight import Sink
+from shardload.sync.requester import Requester
 
 
-class Requests:
+class Requests(Requester):
     """What one rank's destination needs of the `selected` source weights."""
 
     def __init__(self, source: Checkpoint, layout: SourceLayout, selected: Collection[str]) -> None:
+        super().__init__(selected)
         self._specs, self._layout = Specs(source), layout
-        self.selected = selected
         self._spec_indices: dict[WeightSpec, int] = {}
         self._weight_indices: dict[WeightKey, int] = {}
         self._quantized_indices: dict[str, int] = {}
@@ -44,7 +45,6 @@ class Requests:
         """The destination's own weight for each one that is rounded."""
         self._sinks: dict[tuple[int, Box], list[Sink]] = {}
         """Where each box goes, by the index of its requested weight."""
-        self.dense_copies: list[tuple[list[torch.Tensor], LazyTensor]] = []
         self.paddings: list[Copy] = []
         """Rows of zeros after packed ones. The two may share words."""
 
@@ -56,13 +56,12 @@ class Requests:
         return tensors
 
     def quantize_as(self, config: dict[str, Any], modelopt_config: dict[str, Any]) -> None:
-        """Call this before `add_quantized`, with the configs of the destination's checkpoint."""
         self._method = method_of(config, modelopt_config)
         self._powers_of_two = rounds_scales_up(config)
         self._family = ModelConfig(config).family
 
     def add_dense(self, dst: Any, values: LazyTensor, stored_dtype: torch.dtype | None = None) -> None:
-        """Request `dst[...] = values`. They are first rounded to `stored_dtype`, if an export would store them so."""
+        """The values are first rounded to `stored_dtype`, if an export would store them so."""
         self.dense_copies.append(([dst], values))
         rounded_dtype = stored_dtype if stored_dtype in (torch.bfloat16, torch.float16) else dst.dtype
         for piece in single_pieces(values):
@@ -77,16 +76,8 @@ class Requests:
             index = self._add_weight(source.name, spec, [source])
             self._sinks.setdefault((index, box), []).append(Sink(view))
 
-    def add_dense_piece(self, dst: Any, piece: Piece, values: LazyTensor, stored_dtype: torch.dtype) -> None:
-        """Request one piece of a copy from an unquantized weight, whose new values are `values`."""
-        view = with_source_axes(dst[as_slices(piece.place)], piece.box, piece.axes)
-        self.add_dense(view, values.region(as_region(piece.box)), stored_dtype)
-
     def add_quantized(self, dst: Any, piece: Piece, values: LazyTensor) -> bool:
-        """Request one piece of a copy from a quantized weight, whose new values are `values`.
-
-        Return whether the weight is selected.
-        """
+        """Return False, and request nothing, if `select` leaves the weight out."""
         (weight,) = piece.sources
         source_names = {source.name for source in values.sources}
         left_out = [name for name in source_names if name not in self.selected]

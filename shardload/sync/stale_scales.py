@@ -5,7 +5,7 @@ does so for what it holds, and sizes travel only for a weight in which one finds
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from shardload.checkpoint.weight import Weight
 from shardload.core.tiles import bounded_tiles
 from shardload.errors import CheckpointError, ShardloadError
 from shardload.quantize.box_math import with_source_axes
+from shardload.quantize.output_weight import single_pieces
 from shardload.quantize.source_layout import SourceLayout
 from shardload.quantize.source_reader import SourceReader
 from shardload.ranks.communicator import Communicator
@@ -44,8 +45,14 @@ class _Channels(NamedTuple):
     is_norm: bool
 
 
-_ChannelSizes = tuple[str, _Channels, Box, bytes]
-"""A source weight's name, its channels, a box of it, and the reference's size for each channel there, in bfloat16."""
+class _ChannelSizes(NamedTuple):
+    """What ranks tell each other of a box of a source weight."""
+
+    name: str
+    channels: _Channels
+    box: Box
+    data: bytes
+    """The reference's size for each channel, in bfloat16. For a verdict, the mean squares and those, in float32."""
 
 
 class _Watched(NamedTuple):
@@ -81,14 +88,13 @@ class StaleScales:
         if not self._is_needed:
             return None
         own: dict[str, float] = {}
-        watched_boxes = [watched for boxes in self._watched.values() for watched in boxes]
-        for watched, squares in zip(watched_boxes, _on_host(list(map(self._squares, watched_boxes))), strict=True):
+        for watched, squares in self._current_squares(self._watched):
             growth, name = float(_growth(squares.sqrt(), watched.old_sizes).max()), watched.weight.name
             if growth > own.get(name, _MOST_GROWTH):
                 own[name] = growth
-        suspects = {
-            name: growth for found in self._comm.gather(own, dict[str, float]) for name, growth in found.items()
-        }
+        suspects: dict[str, float] = {}
+        for of_rank in self._comm.gather(own, dict[str, float]):
+            suspects |= of_rank
         worst_first = sorted(suspects, key=lambda name: -suspects[name])
         for start in range(0, len(worst_first), _SUSPECTS_AT_ONCE):
             if error := self._judge(worst_first[start : start + _SUSPECTS_AT_ONCE]):
@@ -115,9 +121,9 @@ class StaleScales:
         by_weight: defaultdict[str, list[_ChannelSizes]] = defaultdict(list)
         for of_rank in sizes_by_rank:
             for sizes in of_rank:
-                by_weight[sizes[0]].append(sizes)
+                by_weight[sizes.name].append(sizes)
         for turn, (name, pieces) in enumerate(by_weight.items()):
-            weight, channels = self._source.weights[name], pieces[0][1]
+            weight, channels = self._source.weights[name], pieces[0].channels
             shards = layout.shard_map(layout.weight_ids[name])
             held = zip(shards.index.boxes, shards.holders, strict=True)
             boxes = [box for box, ranks in held if ranks[turn % len(ranks)] == self._comm.rank]
@@ -129,6 +135,11 @@ class StaleScales:
                 place.copy_(place.minimum(_from_bytes(data, torch.bfloat16, place.shape)))
             for box in boxes:
                 self._watched[name].append(_Watched(weight, channels, box, old_sizes[_slices(box, channels)].clone()))
+
+    def _current_squares(self, names: Iterable[str]) -> Iterator[tuple[_Watched, torch.Tensor]]:
+        """Return this rank's boxes of some weights, each with its mean squares on the host."""
+        boxes = [watched for name in names for watched in self._watched.get(name, ())]
+        return zip(boxes, _on_host([self._squares(watched) for watched in boxes]), strict=True)
 
     @torch.no_grad()
     def _squares(self, watched: _Watched) -> torch.Tensor:
@@ -145,22 +156,20 @@ class StaleScales:
             tile = torch.empty(shape_of(local), dtype=torch.float32, device=device)
             tile_box = tuple(indices[own.start : own.stop] for indices, own in zip(box, local, strict=True))
             self._reader.read_action(tile, weight, tile_box)()
-            squares[_slices(local, channels)] += mean_squares(tile, axis, offset) * _share(
-                local, shape_of(box), channels
-            )
+            share = _share(local, shape_of(box), channels)
+            squares[_slices(local, channels)] += mean_squares(tile, axis, offset) * share
         return squares
 
     def _judge(self, names: list[str]) -> CheckpointError | None:
         """Put the whole weights' sizes together, so that the verdict depends on no layout."""
         own = []
-        watched_boxes = [watched for name in names for watched in self._watched.get(name, ())]
-        for watched, squares in zip(watched_boxes, _on_host(list(map(self._squares, watched_boxes))), strict=True):
+        for watched, squares in self._current_squares(names):
             both = torch.stack([squares, watched.old_sizes.float()])
-            own.append((watched.weight.name, watched.channels, watched.box, bytes(bytes_of(both))))
+            own.append(_ChannelSizes(watched.weight.name, watched.channels, watched.box, bytes(bytes_of(both))))
         gathered = [sizes for of_rank in gather_once(self._comm, own, list[_ChannelSizes]) for sizes in of_rank]
         for name in names:
-            pieces = [sizes for sizes in gathered if sizes[0] == name]
-            shape, channels = self._source.weights[name].shape, pieces[0][1]
+            pieces = [sizes for sizes in gathered if sizes.name == name]
+            shape, channels = self._source.weights[name].shape, pieces[0].channels
             squares, old_sizes = _filled(shape, channels, 0), _filled(shape, channels, 0)
             for _, _, box, data in pieces:
                 place = _slices(box, channels)
@@ -180,17 +189,17 @@ def _measured(feeder: Feeder) -> Iterator[_ChannelSizes]:
     """Yield the reference's sizes, under the names and on the axes of the source."""
     sizes = feeder.old_squares().sqrt()
     is_norm = feeder.input_axis is None and not feeder.is_bias
-    floor = _BIAS_FLOOR if feeder.is_bias else _typical(sizes) * (_LEAST_FLOOR if is_norm else _FLOOR)
+    share_of_typical = _LEAST_FLOOR if is_norm else _FLOOR
+    floor = _BIAS_FLOOR if feeder.is_bias else _typical(sizes) * share_of_typical
     if not floor > 0:
         return
     sizes = sizes.clamp(min=floor).bfloat16()
-    for shared in feeder.values.pieces:
-        for piece in shared.one_by_one():
-            axis = None if feeder.input_axis is None else piece.axes[feeder.input_axis]
-            channels = _Channels(feeder.scale, axis, feeder.offset, is_norm)
-            place = sizes[as_slices(piece.place[: feeder.input_axis])]
-            in_source = with_source_axes(place, _without_inputs(piece.box, channels), piece.axes)
-            yield piece.sources[0].name, channels, piece.box, bytes(bytes_of(in_source.contiguous()))
+    for piece in single_pieces(feeder.values):
+        axis = None if feeder.input_axis is None else piece.axes[feeder.input_axis]
+        channels = _Channels(feeder.scale, axis, feeder.offset, is_norm)
+        place = sizes[as_slices(piece.place[: feeder.input_axis])]
+        in_source = with_source_axes(place, _without_inputs(piece.box, channels), piece.axes)
+        yield _ChannelSizes(piece.sources[0].name, channels, piece.box, bytes(bytes_of(in_source.contiguous())))
 
 
 def _on_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -32,7 +32,7 @@ def matched(comm: Communicator, destination: SyncDestination, source: Checkpoint
     if not distinct:
         return claims
     trains = comm.gather(isinstance(source, LiveCheckpoint) and bool(source.current()), bool)
-    translator = trains.index(any(trains))
+    translator = trains.index(True) if any(trains) else 0
     for asked in distinct.values():
         answer = _answer(source, *asked) if comm.rank == translator else None
         answer = gather_once(comm, answer, _Answer | None)[translator]

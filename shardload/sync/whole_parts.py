@@ -40,7 +40,7 @@ def whole_part_copies(arrival: Arrival, sink: Sink, slots: Mapping[str, torch.Te
 
 
 def copy_parts(copies: Sequence[PartCopy]) -> None:
-    """torch would start threads of its own for these."""
+    """Copy the bytes on this thread. torch would start threads of its own for these."""
     for view, slot in copies:
         ctypes.memmove(view.data_ptr(), slot.data_ptr(), slot.nbytes)
 

@@ -27,7 +27,7 @@ def find_routes(comm: Communicator, used: set[torch.device]) -> Topology:
 def thread_count(
     comm: Communicator, topology: Topology, source: torch.device, is_sender: bool, limits: tuple[int, int]
 ) -> int:
-    """A receiver has little to compute, so a node's cores are divided among its senders. A GPU has one stream."""
+    """Return how many threads quantize. A node's cores are divided among its senders, and a GPU has one stream."""
     senders = [rank for rank, sends in enumerate(comm.gather(is_sender, bool)) if sends]
     if source == topology.device == CPU and runs_in_c(torch.empty(0, device=CPU)):
         least, most = limits

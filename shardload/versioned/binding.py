@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 import torch
 
 from shardload import devices
+from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.open import open_among
 from shardload.collector import collector_paused
-from shardload.core.compile import compile_copies
+from shardload.core.compile import Copy, compile_copies
 from shardload.core.torn import write_count
 from shardload.errors import CheckpointError
 from shardload.models.accounting import account
@@ -42,13 +43,11 @@ class Binding:
             self.accounts = account(checkpoint, claims, comm, strict)
             self._ties = claims.duplicates
             self._has_ties = any(comm.gather(bool(self._ties), bool))
-            TiedCopies(comm, checkpoint, self._ties, checkpoint.weights.keys())  # making it checks
+            self._check_ties(comm, checkpoint)
             requests = CopyRequests(checkpoint)
             destination.add_requests(requests)
             with loan_of(destination) as self.loan:
-                copies = [
-                    copy.into(list(map(self.loan.alias_of, copy.tensors))) for copy in requests.copies(SCRATCH_BYTES)
-                ]
+                copies = list(map(self._through_loan, requests.copies(SCRATCH_BYTES)))
             find_views([self.loan])
             self.loan.give_back()
         self._devices = {tensor.device for copy in copies for tensor in copy.tensors}
@@ -59,14 +58,17 @@ class Binding:
         """The version and the destination's state that `_writes` are for."""
 
     def advance(self, comm: Communicator, steps: Sequence[VersionManifest]) -> int | None:
-        """Return the bytes that were read, or None if any rank has failed. To read anew then finds the cause."""
+        """Add some versions' changes to the mirror, and return the bytes that were read.
+
+        Return None if any rank has failed. The caller then reads the version anew, which finds the cause.
+        """
         if not steps:
             return 0
         nbytes = None
         if self._has_ties:
             directory = VersionDirectory(self.mirror.place, chain_to(self.mirror.place, steps[-1]))
             checkpoint = open_among(comm, directory)  # type: ignore[arg-type]
-            TiedCopies(comm, checkpoint, self._ties, checkpoint.weights.keys())  # making it checks
+            self._check_ties(comm, checkpoint)
         with suppress(Damaged, CheckpointError):
             nbytes = self.mirror.advance(steps, self.threads, comm.check)
         return nbytes if all(comm.gather(nbytes is not None, bool)) else None
@@ -105,6 +107,13 @@ class Binding:
             with torch.inference_mode():
                 writes.apply(self.threads)
             self._wait_for_devices()
+
+    def _through_loan(self, copy: Copy) -> Copy:
+        return copy.into([self.loan.alias_of(tensor) for tensor in copy.tensors])
+
+    def _check_ties(self, comm: Communicator, version: Checkpoint) -> None:
+        """Refuse a version that has different values for weights that the destination ties."""
+        TiedCopies(comm, version, self._ties, version.weights.keys())  # creating it checks
 
     def _wait_for_devices(self) -> None:
         for device in self._devices:

@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from shardload.boxes import as_region, as_slices, narrowed, whole
+from shardload.boxes import narrowed, whole
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy
 from shardload.errors import LayoutError
 from shardload.formats.encoding import densely_packed
-from shardload.quantize.box_math import with_source_axes
 from shardload.quantize.calibration import read_calibrations
+from shardload.sync.requester import Requester
 
 
-class CopyRequests:
+class CopyRequests(Requester):
     """It takes what a destination would request of a sync."""
 
     def __init__(self, source: Checkpoint) -> None:
-        self._location, self.selected = source.source, source.weights.keys()
-        self.dense_copies: list[tuple[list[torch.Tensor], LazyTensor]] = []
+        super().__init__(source.weights.keys())
+        self._location = source.source
         self._packed: dict[int, tuple[Any, list[Piece]]] = {}
         """The pieces of each packed destination, by its `id`."""
 
@@ -44,12 +44,8 @@ class CopyRequests:
     def add_dense(self, dst: Any, values: LazyTensor, stored_dtype: torch.dtype | None = None) -> None:
         self.dense_copies.append(([dst], values))
 
-    def add_dense_piece(self, dst: Any, piece: Piece, values: LazyTensor, stored_dtype: torch.dtype | None) -> None:
-        view = with_source_axes(dst[as_slices(piece.place)], piece.box, piece.axes)
-        self.add_dense(view, values.region(as_region(piece.box)))
-
     def add_quantized(self, dst: Any, piece: Piece, values: LazyTensor) -> bool:
-        """`piece` is of the weight that the destination was loaded from, and `values` are the store's for it."""
+        """A dense destination decodes the store's values. A packed one must have the store's format."""
         if torch.is_tensor(dst):
             self.add_dense_piece(dst, piece, values, None)
             return False
@@ -65,8 +61,12 @@ class CopyRequests:
                 f"{own.name} has another order of groups or smoothing in the destination than in {self._location}. "
                 "Load the destination from the store, or from its `like`."
             )
-        self.add_padding(dst, replace(piece, sources=(stored,)))
+        self._add_packed(dst, replace(piece, sources=(stored,)))
         return True
 
     def add_padding(self, dst: Any, piece: Piece) -> None:
-        self._packed.setdefault(id(dst), (dst, []))[1].append(piece)
+        self._add_packed(dst, piece)
+
+    def _add_packed(self, dst: Any, piece: Piece) -> None:
+        _, pieces = self._packed.setdefault(id(dst), (dst, []))
+        pieces.append(piece)

@@ -103,14 +103,14 @@ class WeightFollower:
         return Report(nbytes, seconds, default_kernel(), version=target.version, **binding.accounts)
 
     def _fetch(self, comm: Communicator, version: int | None) -> tuple[Binding, VersionManifest, int]:
-        """Bring the mirror to a version. Return the bytes that this read too."""
+        """Bring the mirror to a version. Return its binding, the version's manifest, and the bytes that were read."""
         if version is not None:
             version = as_count("`version`", version)
         held = self._binding.mirror.manifest if self._binding else None
-        wishes = comm.gather((version, held and held.id), tuple[int | None, str | None])
-        if any(wanted != version for wanted, _ in wishes):
+        asked_and_held = comm.gather((version, held and held.id), tuple[int | None, str | None])
+        if any(asked != version for asked, _ in asked_and_held):
             raise LayoutError("The ranks ask for different versions. Give every rank the same.")
-        if len(set(wishes)) > 1:
+        if len(set(asked_and_held)) > 1:  # the mirrors differ after a failure, so all are read anew
             held = None
         target, steps = comm.from_first(lambda: self._route(held, version), _Itinerary)
         if self._binding and steps is not None:
@@ -129,9 +129,11 @@ class WeightFollower:
             return _Itinerary(held, [])
         target = manifest_of(self._place, version or newest_in(self._place, held.version if held else 0))
         if held is None or target.version <= held.version:
-            return _Itinerary(target, [] if held and held.id == target.id else None)
+            is_held = held is not None and held.id == target.id
+            return _Itinerary(target, [] if is_held else None)
         with suppress(CheckpointError):  # the versions between may have been deleted
             steps = [*manifests_of(self._place, range(held.version + 1, target.version)), target]
+            # If a whole version lies on the way, it may be less to read than the changes that lead up to it.
             whole_bytes = next((step.whole_bytes for step in steps if step.version == target.whole), None)
             detour_bytes = sum(step.delta_bytes for step in steps if step.version <= target.whole)
             is_shorter = whole_bytes is None or detour_bytes < whole_bytes

@@ -25,7 +25,7 @@ def make_store(place: StorePlace) -> None:
 
 
 def prune(place: StorePlace, keep: int) -> None:
-    """Delete all that none of the newest `keep` versions needs. If this is cut short, those that are left open."""
+    """Delete all that the newest `keep` versions do not need. If it is cut short, the versions left still open."""
     versions = versions_in(place)
     first_needed = manifest_of(place, versions[-keep:][0]).whole
     place.delete(manifest_name(version) for version in reversed(versions) if version < first_needed)

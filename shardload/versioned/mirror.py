@@ -19,7 +19,7 @@ from shardload.stores.places import StorePlace
 from shardload.stores.tiles import runs_in
 from shardload.stores.version_files import VersionDirectory, VersionFile
 
-_TURN_TILES = 256
+_TASK_TILES = 256
 _REMOTE_THREADS = 8
 
 
@@ -113,13 +113,13 @@ class Mirror(VersionDirectory):
         pool = ThreadPoolExecutor(threads, "shardload-follower")
         try:
             with Fetcher(check) as fetcher:
-                nbytes = sum(pool.map(lambda turn: work(fetcher, *turn), self._turns()))
+                nbytes = sum(pool.map(lambda task: work(fetcher, *task), self._tasks()))
         finally:
             pool.shutdown(cancel_futures=True)
         self.manifest = manifest
         return nbytes
 
-    def _turns(self) -> Iterator[tuple[MirroredFile, np.ndarray]]:
+    def _tasks(self) -> Iterator[tuple[MirroredFile, np.ndarray]]:
         for file in self._files.values():
-            for start in range(0, len(file.numbers), _TURN_TILES):
-                yield file, file.numbers[start : start + _TURN_TILES]
+            for start in range(0, len(file.numbers), _TASK_TILES):
+                yield file, file.numbers[start : start + _TASK_TILES]

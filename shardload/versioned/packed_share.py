@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_hexdigest
 
+from shardload.boxes import ceil_div
 from shardload.core.memory import allocate
 from shardload.ranks.topology import CPU
 from shardload.storage.header import StoredTensor, TensorInfo
@@ -53,7 +54,7 @@ class PackedShare:
         for name, tensor in self._tensors.items():
             file = stored[name].file
             assert isinstance(file, VersionFile)
-            count = -(-len(tensor.data) // self.tile_bytes)
+            count = ceil_div(len(tensor.data), self.tile_bytes)
             first = file.first_tile + file.tiles.first_of[name]
             self._numbers[tensor.first_tile : tensor.first_tile + count] = range(first, first + count)
             by_file.setdefault(file, []).append((stored[name].offset, tensor.data.data))
@@ -61,7 +62,7 @@ class PackedShare:
             file.read_into(requests)
 
     def number_as_whole(self, first_tile: int) -> None:
-        """Its files are a run of those of a new whole version."""
+        """Number its tiles for a new whole version, in which they are consecutive from `first_tile` on."""
         self._numbers = first_tile + np.arange(len(self._tiles))
 
     def begin(self, compares: bool) -> None:

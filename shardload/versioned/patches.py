@@ -1,16 +1,18 @@
 """The writes that give a destination the mirror's values. Comparing the two finds them, so nothing is trusted."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from shardload.boxes import ceil_div
 from shardload.core.compile import Copy, compile_copies
 from shardload.core.destinations import span_of
 from shardload.core.program import Program
 from shardload.core.run import Runner
+from shardload.core.tiles import batches
 from shardload.kernels.reference import INTEGER_OF_SIZE
 from shardload.quantize.actions import run_in_parallel
 from shardload.ranks.topology import CPU
@@ -67,7 +69,7 @@ class Comparison:
 
     def __init__(self, copies: Sequence[Copy]) -> None:
         scratch = torch.empty(max([SCRATCH_BYTES, *map(_room_for, copies)]), dtype=torch.uint8, device=CPU)
-        self._trials = [_trial_of(batch, scratch) for batch in _batches(copies, len(scratch))]
+        self._trials = [_trial_of(batch, scratch) for batch in batches(copies, _room_for, len(scratch))]
         self.programs = [trial.program for trial in self._trials]
 
     def writes(self, threads: int, check: Callable[[], None]) -> PendingWrites:
@@ -79,30 +81,22 @@ class Comparison:
                     torch._foreach_copy_(results, copy.tensors)
             Runner(trial.program, threads).run()
             for copy, results in zip(trial.copies, trial.results, strict=True):
-                places = list(map(_differing, copy.tensors, results))
-                if any(own is None for own in places):
+                places_by_tensor = list(map(_differing, copy.tensors, results))
+                if any(places is None for places in places_by_tensor):
                     rewritten.append(copy)
                     continue
-                for tensor, result, own in zip(copy.tensors, results, places, strict=True):
-                    if own is not None and len(own):
-                        patches.append(_patch_of(tensor, result, own))
+                for tensor, result, places in zip(copy.tensors, results, places_by_tensor, strict=True):
+                    if places is not None and len(places):
+                        patches.append(_patch_of(tensor, result, places))
         return PendingWrites(patches, compile_copies(rewritten) if rewritten else None)
 
 
 def _room_for(copy: Copy) -> int:
-    return sum(tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in copy.tensors)
+    return sum(map(_aligned_bytes, copy.tensors))
 
 
-def _batches(copies: Sequence[Copy], room: int) -> Iterator[list[Copy]]:
-    batch: list[Copy] = []
-    used = 0
-    for copy in copies:
-        if used + _room_for(copy) > room:
-            yield batch
-            batch, used = [], 0
-        batch.append(copy)
-        used += _room_for(copy)
-    yield batch
+def _aligned_bytes(tensor: torch.Tensor) -> int:
+    return ceil_div(tensor.nbytes, _ALIGNMENT) * _ALIGNMENT
 
 
 def _trial_of(copies: list[Copy], scratch: torch.Tensor) -> _Trial:
@@ -111,7 +105,7 @@ def _trial_of(copies: list[Copy], scratch: torch.Tensor) -> _Trial:
         results.append([])
         for tensor in copy.tensors:
             results[-1].append(scratch[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
-            scratch = scratch[tensor.nbytes + -tensor.nbytes % _ALIGNMENT :]
+            scratch = scratch[_aligned_bytes(tensor) :]
     return _Trial(copies, results, compile_copies(map(Copy.into, copies, results)))
 
 
@@ -124,13 +118,13 @@ def _differing(tensor: torch.Tensor, wanted: torch.Tensor) -> np.ndarray | None:
 
 
 def _patch_of(tensor: torch.Tensor, wanted: torch.Tensor, places: np.ndarray) -> _Patch:
-    kind = INTEGER_OF_SIZE[tensor.itemsize]
-    values = wanted.view(kind).numpy().ravel()[places]
+    word = INTEGER_OF_SIZE[tensor.itemsize]
+    values = wanted.view(word).numpy().ravel()[places]
     if tensor.is_contiguous():
         places = places.copy()  # without the room that was not needed
     else:
         places = np.dot(tensor.stride(), np.unravel_index(places, tensor.shape))
-    words = tensor.view(kind).as_strided((span_of(tensor) // tensor.itemsize,), (1,))
+    words = tensor.view(word).as_strided((span_of(tensor) // tensor.itemsize,), (1,))
     if tensor.device == CPU:
         return _Patch(words.numpy(), places, values)
     return _Patch(words, *(torch.from_numpy(array).to(tensor.device) for array in (places, values)))
