@@ -1,8 +1,8 @@
 """Loading 1.3 billion weights, packed and to bf16: shardload, the floor, and every peer that can do the same work.
 
-pip install '.[benchmark]' && python benchmarks/load.py [FORMAT ...] [--table NAME] [--chart]
+pip install '.[benchmark]' && python benchmarks/load.py [FORMAT ...] [--table NAME] [--write]
 
-Linux only. The first run writes 18 GB of checkpoints and downloads Granite. --chart draws docs/load.svg again.
+Linux only. The first run writes 18 GB of checkpoints and downloads Granite. --write draws docs/load.svg again.
 With --table, only those tables are measured, as in `--table cold --table packed` or `4-bit --table formats`.
 """
 
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"by default all: {'; '.join(FORMATS)}")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", action="store_true")
+    parser.add_argument("--write", action="store_true")
     parser.add_argument("--table", action="append", choices=TABLES, help="by default all")
     args = parser.parse_args()
     wanted, rounds = args.table or TABLES, args.rounds
@@ -146,7 +146,7 @@ def main() -> None:
     @cache
     def result_of(name: str) -> Result:
         folder = granite() if name == "bf16" else checkpoint_of(name, args.folder)
-        result = measured(name, folder, rounds, with_peers=args.chart or "peers" in wanted)
+        result = measured(name, folder, rounds, with_peers=args.write or "peers" in wanted)
         print(name, {who: round(run.seconds, 2) for who, run in result.warm.items()}, file=sys.stderr)
         return result
 
@@ -165,7 +165,7 @@ def main() -> None:
     }
     for name in wanted:
         print(makers[name](), end="\n\n", flush=True)
-    if args.chart:
+    if args.write:
         write_chart(results(PEERS))
 
 
