@@ -13,7 +13,9 @@ from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.open import open_discovered
 from shardload.checkpoint.weight import Weight
 from shardload.cli.display import say, show_json
-from shardload.cli.options import access_of
+from shardload.cli.options import access_of, meter_of
+from shardload.cli.statuses import FOUND_FAULT
+from shardload.core.progress import Advance, Meter
 from shardload.core.tiles import row_tiles
 from shardload.errors import CheckpointError, Problems, masked_source
 from shardload.ranks.communicator import Communicator
@@ -26,7 +28,6 @@ from shardload.stores.checking import check_version
 from shardload.stores.manifest import UnsoundStore
 from shardload.stores.version_files import VersionDirectory
 
-UNSOUND = 1
 _ELEMENTS_AT_ONCE = 1 << 25
 
 
@@ -37,7 +38,8 @@ def run(args: Namespace) -> int:
     except UnsoundStore as error:
         source, problems = masked_source(args.checkpoint), [str(error)]
     else:
-        source, problems = discovery.directory.location, diagnose(discovery, args.deep, notes.append)
+        source = discovery.directory.location
+        problems = diagnose(discovery, args.deep, notes.append, meter_of(args, discovery.comm))
     if args.json:
         show_json({"source": source, "deep": args.deep, "problems": problems})
     else:
@@ -46,41 +48,93 @@ def run(args: Namespace) -> int:
         for note in notes:
             say(note)
         scope = "" if args.deep else " in its configs, headers and shapes"
-        say(f"{source}: {len(problems) or 'no'} problem{'' if len(problems) == 1 else 's'}{scope}.")
-    return UNSOUND if problems else 0
+        noun = "problem" if len(problems) == 1 else "problems"
+        say(f"{source}: {len(problems) or 'no'} {noun}{scope}.")
+    return FOUND_FAULT if problems else 0
 
 
-def diagnose(discovery: FileDiscovery, deep: bool, note: Callable[[str], None] = lambda text: None) -> list[str]:
+def diagnose(
+    discovery: FileDiscovery, deep: bool, note: Callable[[str], None] = lambda text: None, meter: Meter | None = None
+) -> list[str]:
     """Return every problem in a checkpoint or a snapshot. `note` is told what was left out. Runs no collectives."""
-    problems = Problems(collect=True)
+    if meter is None or not deep:
+        meter = Meter.among(discovery.comm, progress=False)
+    diagnosis = _Diagnosis(discovery, deep, note, meter)
+    problems = diagnosis.problems
     if isinstance(discovery.directory, VersionDirectory):
-        note(f"This is version {discovery.directory.version} of a store.")
-        check_version(discovery.directory, deep, problems)
-        if problems.found:  # opening would only meet them again
-            return list(dict.fromkeys(problems.found))
-    if discovery.is_snapshot:
-        problems.attempt(_check_snapshot, discovery, deep, problems, note)
-    else:
-        problems.attempt(_check_checkpoint, discovery, deep, problems)
+        diagnosis.check_store(discovery.directory)
+    if not problems.found:  # opening would only meet them again
+        problems.attempt(diagnosis.check_snapshot if discovery.is_snapshot else diagnosis.check_checkpoint)
     return list(dict.fromkeys(problems.found))
 
 
-def _check_checkpoint(discovery: FileDiscovery, deep: bool, problems: Problems) -> None:
-    checkpoint = problems.attempt(open_discovered, discovery, problems)
-    if not deep:
-        return
-    for name in discovery.owners:  # all files that opening found, even those that it could not use
-        if not name.endswith(".json"):
-            file = discovery.directory.file(name)
-            problems.attempt(_check_sum, file, file.sha256 or _hub_cache_sum(file))
-    if checkpoint is not None:
-        for weight in checkpoint.weights.values():
-            problems.attempt(_check_finite, weight.name, _pieces(checkpoint, weight))
+class _Diagnosis:
+    def __init__(self, discovery: FileDiscovery, deep: bool, note: Callable[[str], None], meter: Meter) -> None:
+        self._discovery, self._deep, self._note, self._meter = discovery, deep, note, meter
+        self.problems = Problems(collect=True)
+
+    def check_store(self, directory: VersionDirectory) -> None:
+        self._note(f"This is version {directory.version} of a store.")
+        total = sum(file.size for file in directory.chain[0].files)
+        with self._meter.counting(total, "Checking checksums"):
+            check_version(directory, self._deep, self.problems)
+
+    def check_checkpoint(self) -> None:
+        checkpoint = self.problems.attempt(open_discovered, self._discovery, self.problems)
+        if not self._deep:
+            return
+        self._check_sums()
+        if checkpoint is None:
+            return
+        weights = checkpoint.weights.values()
+        with self._meter.counting(sum(weight.stored_bytes for weight in weights), "Checking values") as advance:
+            for weight in weights:
+                self.problems.attempt(_check_finite, weight.name, _pieces(checkpoint, weight, advance))
+
+    def check_snapshot(self) -> None:
+        snapshot = Snapshot(self._discovery)
+        entries, total = snapshot.entries_here(), len(snapshot.manifest.ranks)
+        if len(entries) < total:
+            self._note(
+                f"This is one host's part of a snapshot, with {len(entries)} of {total} shards. Check each host's."
+            )
+        with self._meter.counting(sum(saved.size for saved in entries), "Checking shards") as advance:
+            for saved in entries:
+                position = Position(*saved.position)
+                if self.problems.attempt(snapshot.plan, snapshot.layout, position, snapshot.options) and self._deep:
+                    self.problems.attempt(_check_sum, self._discovery.directory.file(saved.file), saved.sha256)
+                    self.problems.attempt(self._check_shard, snapshot, position)
+                advance(saved.size)
+
+    def _check_sums(self) -> None:
+        """Check all files that opening found, even those that it could not use."""
+        recorded = []
+        for name in self._discovery.owners:
+            if name.endswith(".json"):
+                continue
+            file = self._discovery.directory.file(name)
+            if expected := file.sha256 or _hub_cache_sum(file):
+                recorded.append((file, expected))
+        if not recorded:
+            return
+        with self._meter.counting(sum(file.size for file, _ in recorded), "Checking checksums") as advance:
+            for file, expected in recorded:
+                self.problems.attempt(_check_sum, file, expected)
+                advance(file.size)
+
+    def _check_shard(self, snapshot: Snapshot, position: Position) -> None:
+        shard = load_position(self._discovery.comm, snapshot, snapshot.layout, position, snapshot.options, started=0)
+        for name in shard.regions:
+            values = self.problems.attempt(shard.decode, name)
+            if values is not None:
+                self.problems.attempt(_check_finite, f"{name} at {position}", [values])
 
 
-def _pieces(checkpoint: Checkpoint, weight: Weight) -> Iterator[torch.Tensor]:
-    for tile in row_tiles(weight.shape, _ELEMENTS_AT_ONCE):
+def _pieces(checkpoint: Checkpoint, weight: Weight, advance: Advance) -> Iterator[torch.Tensor]:
+    tiles = row_tiles(weight.shape, _ELEMENTS_AT_ONCE)
+    for tile in tiles:
         yield checkpoint.read(weight.name, as_slices(tile))
+        advance(weight.stored_bytes // len(tiles))
 
 
 def _check_finite(name: str, pieces: Iterable[torch.Tensor]) -> None:
@@ -104,22 +158,3 @@ def _hub_cache_sum(file: File) -> str | None:
 def _check_sum(file: File, expected: str | None) -> None:
     if expected is not None and (actual := sha256_of(file)) != expected:
         raise CheckpointError(f"{file.path} has the SHA-256 {actual}, but {expected} was recorded. Get it again.")
-
-
-def _check_snapshot(discovery: FileDiscovery, deep: bool, problems: Problems, note: Callable[[str], None]) -> None:
-    def check_values(position: Position) -> None:
-        shard = load_position(discovery.comm, snapshot, snapshot.layout, position, snapshot.options, started=0)
-        for name in shard.regions:
-            values = problems.attempt(shard.decode, name)
-            if values is not None:
-                problems.attempt(_check_finite, f"{name} at {position}", [values])
-
-    snapshot = Snapshot(discovery)
-    entries, total = snapshot.entries_here(), len(snapshot.manifest.ranks)
-    if len(entries) < total:
-        note(f"This is one host's part of a snapshot, with {len(entries)} of {total} shards. Check each host's.")
-    for saved in entries:
-        position = Position(*saved.position)
-        if problems.attempt(snapshot.plan, snapshot.layout, position, snapshot.options) and deep:
-            problems.attempt(_check_sum, discovery.directory.file(saved.file), saved.sha256)
-            problems.attempt(check_values, position)

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from shardload.checkpoint.checkpoint import Checkpoint, version_of
 from shardload.cli.differences import Difference, measure
-from shardload.cli.display import console, pattern_of, say, show_json, show_table
-from shardload.cli.options import access_of, existing, rules_of
-from shardload.cli.statuses import DIFFERENT
+from shardload.cli.display import pattern_of, say, show_json, show_table
+from shardload.cli.options import access_of, existing, meter_of, rules_of
+from shardload.cli.statuses import FOUND_FAULT
 from shardload.collector import collector_paused
-from shardload.core.progress import Meter
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.families.names import Kind
 from shardload.models.merging import open_merged
@@ -60,19 +59,16 @@ def run(args: Namespace) -> int:
             pairs.append((in_a, in_b))
         else:
             shapes[in_a.name] = in_a.values.shape, in_b.values.shape
-    draws = not args.json and console(stderr=True).is_terminal
-    total = sum(math.prod(in_a.values.shape) for in_a, _ in pairs)
-    with Meter(Communicator(), draws, draws).counting(total, "Comparing", unit_bytes=None) as advance:
-        results = sorted(
-            map(_WeightResult, pairs, measure(pairs, advance)), key=lambda result: -result.difference.error
-        )
+    results = list(map(_WeightResult, pairs, measure(pairs, meter_of(args, Communicator()))))
+    results.sort(key=lambda result: -result.difference.error)
     beyond = sum(result.difference.error > args.tolerance for result in results)
     layers = _summaries(results, args.tolerance, "layer", lambda result: result.layer)
     non_finite = {result.name: result.difference.shared_non_finite for result in results}
+    versions = {"version_a": version_of(a), "version_b": version_of(b)}
     document = {
         "a": a.source,
         "b": b.source,
-        **{f"version_{side}": version for side, version in zip("ab", map(version_of, (a, b)), strict=True) if version},
+        **{key: version for key, version in versions.items() if version},
         "tolerance": args.tolerance,
         "agree": not (beyond or shapes or pairing.only_in_a or pairing.only_in_b),
         "compared": len(results),
@@ -86,8 +82,11 @@ def run(args: Namespace) -> int:
         "layers": sorted(layers, key=lambda summary: (len(summary["layer"]), summary["layer"])),
         "weights": {result.name: _described(result) for result in results if result.difference.error},
     }
-    (show_json if args.json else _show)(document)
-    return 0 if document["agree"] else DIFFERENT
+    if args.json:
+        show_json(document)
+    else:
+        _show(document)
+    return 0 if document["agree"] else FOUND_FAULT
 
 
 def _translation(a: Checkpoint, b: Checkpoint, rules: Mapping[str, str] | None) -> Translation:
@@ -128,12 +127,15 @@ def _summaries(
         whole = Difference()
         for member in members:
             whole.add(member.difference)
-        counts = {
-            "weights": len(members),
-            "beyond_tolerance": sum(member.difference.error > tolerance for member in members),
-        }
-        errors = {"error": _finite(whole.error), "worst_error": _finite(members[0].difference.error)}
-        summaries.append({title: name, **counts, **errors})
+        summaries.append(
+            {
+                title: name,
+                "weights": len(members),
+                "beyond_tolerance": sum(member.difference.error > tolerance for member in members),
+                "error": _finite(whole.error),
+                "worst_error": _finite(members[0].difference.error),
+            }
+        )
     return summaries
 
 
@@ -147,8 +149,8 @@ def _show(found: dict[str, Any]) -> None:
         version = found.get(f"version_{side}")
         say(f"{side.upper()} is {found[side]}" + (f", at version {version}" if version else ""))
     if found["weights"]:
-        _show_summaries("kind", found["kinds"])
-        _show_summaries("layer", found["layers"])
+        _show_summaries("part of the model", "kind", found["kinds"], found["tolerance"])
+        _show_summaries("layer", "layer", found["layers"], found["tolerance"])
         _show_worst(found["weights"])
     lists = {
         "Only in A": found["only_in_a"],
@@ -166,22 +168,35 @@ def _show(found: dict[str, Any]) -> None:
     say(f"{verdict}: {close} of the {found['compared']} weights compared are {within}.")
 
 
-def _show_summaries(title: str, summaries: list[dict[str, Any]]) -> None:
-    rows = []
-    for summary in summaries:
-        if summary["worst_error"] != 0:
-            errors = _number(summary["error"]), _number(summary["worst_error"])
-            rows.append((summary[title], summary["weights"], summary["beyond_tolerance"], *errors))
-    show_table((title, ">weights", ">beyond the tolerance", ">relative error", ">worst weight's"), rows)
+def _show_summaries(title: str, key: str, summaries: list[dict[str, Any]], tolerance: float) -> None:
+    beyond = ">above the tolerance" if tolerance else ">weights that differ"
+    rows = [
+        {
+            title: summary[key],
+            ">weights": summary["weights"],
+            beyond: summary["beyond_tolerance"],
+            ">relative error": _number(summary["error"]),
+            ">worst weight's error": _number(summary["worst_error"]),
+        }
+        for summary in summaries
+        if summary["worst_error"] != 0
+    ]
+    show_table(rows)
 
 
 def _show_worst(weights: dict[str, dict[str, Any]]) -> None:
     rows = []
     for name, weight in list(weights.items())[:_MOST_SHOWN]:
         error = f"{weight['non_finite']} NaN or infinite" if weight["non_finite"] else _number(weight["error"])
-        formats = " and ".join(dict.fromkeys(weight["formats"]))
-        rows.append((name, error, _number(weight["largest_difference"]), formats))
-    show_table((f"worst of {len(weights)} that differ", ">relative error", ">largest difference", "formats"), rows)
+        rows.append(
+            {
+                f"worst of {len(weights)} weights that differ": name,
+                ">relative error": error,
+                ">largest difference": _number(weight["largest_difference"]),
+                "formats in A and B": " and ".join(dict.fromkeys(weight["formats"])),
+            }
+        )
+    show_table(rows)
 
 
 def _condensed(names: list[str]) -> str:

@@ -17,7 +17,7 @@ from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor
 from shardload.core.loader import run_copies
 from shardload.core.memory import huge_buffer
-from shardload.core.progress import Advance
+from shardload.core.progress import Advance, Meter
 from shardload.core.tiles import batches, bounded_tiles
 from shardload.families.config import FLOAT_DTYPES
 from shardload.kernels import native
@@ -55,7 +55,9 @@ class Difference:
         """The norm of the difference over the norm of the first. It is 0 only if all values are equal."""
         if self.non_finite or (self.largest and not 0 < self.squared_norm < math.inf):
             return math.inf
-        return self.largest and max(math.sqrt(self.squared_error / self.squared_norm), math.ulp(0.0))
+        if not self.largest:
+            return 0.0
+        return max(math.sqrt(self.squared_error / self.squared_norm), math.ulp(0.0))
 
 
 class _ComparedRows(NamedTuple):
@@ -72,8 +74,15 @@ class _ComparedRows(NamedTuple):
         return ceil_div(self.values * max(dtype.itemsize for dtype in self.dtypes), _ALIGNMENT) * _ALIGNMENT
 
 
-def measure(pairs: Sequence[ComparedPair], advance: Advance) -> list[Difference]:
-    """Return the difference of each pair, whose shapes must be equal. `advance` is told the values done."""
+def measure(pairs: Sequence[ComparedPair], meter: Meter) -> list[Difference]:
+    """Return the difference of each pair, whose shapes must be equal."""
+    values = sum(math.prod(in_a.values.shape) for in_a, _ in pairs)
+    stored_bytes = sum(math.prod(side.values.shape) * _stored_bytes_a_value(side) for pair in pairs for side in pair)
+    with meter.counting(values, "Comparing", stored_bytes / max(values, 1)) as advance:
+        return _measure_on_threads(pairs, advance)
+
+
+def _measure_on_threads(pairs: Sequence[ComparedPair], advance: Advance) -> list[Difference]:
     differences = [Difference() for _ in pairs]
     threads = min(thread_share(), _MOST_THREADS)
     pending: deque[tuple[list[_ComparedRows], Future[list[Difference]]]] = deque()
@@ -145,9 +154,12 @@ class _Comparer(threading.local):
     def compare(self, tiles: list[_ComparedRows]) -> list[Difference]:
         decoded, copies, start = [], [], 0
         for tile in tiles:
-            spans = (buffer[start : start + tile.room] for buffer in self._buffers)
-            decoded.append([span.view(dtype)[: tile.values] for span, dtype in zip(spans, tile.dtypes, strict=True)])
-            copies += [Copy(flat.view(src.shape), src) for flat, src in zip(decoded[-1], tile.sides, strict=True)]
+            flat_sides = []
+            for buffer, dtype, side in zip(self._buffers, tile.dtypes, tile.sides, strict=True):
+                flat = buffer[start : start + tile.room].view(dtype)[: tile.values]
+                copies.append(Copy(flat.view(side.shape), side))
+                flat_sides.append(flat)
+            decoded.append(flat_sides)
             start += tile.room
         run_copies(copies, threads=1)
         return [_difference(*sides) for sides in decoded]
@@ -155,9 +167,10 @@ class _Comparer(threading.local):
 
 def _difference(a: torch.Tensor, b: torch.Tensor) -> Difference:
     """The C kernel's sums count only if float32 could hold the squares of the values."""
-    error, norm, largest = native.compare(a, b) or (math.nan,) * 3
-    if math.isfinite(error + norm) and (largest == 0 or min(largest, math.sqrt(norm)) > _LEAST_SAFE):
-        return Difference(error, norm, largest)
+    if sums := native.compare(a, b):
+        error, norm, largest = sums
+        if math.isfinite(error + norm) and (largest == 0 or min(largest, math.sqrt(norm)) > _LEAST_SAFE):
+            return Difference(error, norm, largest)
     difference = Difference()
     for chunks in zip(a.split(_CHUNK_VALUES), b.split(_CHUNK_VALUES), strict=True):
         difference.add(_carefully(*chunks))

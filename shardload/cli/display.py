@@ -1,8 +1,10 @@
 """Printing text and tables. Names come from files, so nothing is read as markup or as terminal codes."""
 
 import json
+import math
 import re
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +14,16 @@ from rich.table import Table
 
 from shardload.boxes import runs_of
 from shardload.errors import listing, printable
+from shardload.sharding.layout import Layout, Position
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_UNITS = ("KiB", "MiB", "GiB", "TiB")
 
 
-def console(stderr: bool = False) -> Console:
+def console() -> Console:
     # A log file has no width, and rich would fold the tables to 80 columns.
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
-    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+    width = None if sys.stdout.isatty() else 200
+    return Console(width=width, markup=False, highlight=False, emoji=False)
 
 
 def say(text: str) -> None:
@@ -34,19 +38,34 @@ def show_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
 
 
-def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table. A column whose title starts with ">" is aligned right."""
+def show_table(rows: Sequence[Mapping[str, object]]) -> None:
+    """Print rows, whose keys are the columns' titles. A column whose title starts with ">" is aligned right."""
+    if not rows:
+        return
+    terminal = console()
+    cells = [list(map(printable, row.values())) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    is_cramped = sum(max(width, len(title)) + 2 for title, width in zip(rows[0], widths, strict=True)) > terminal.width
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in columns:
-        table.add_column(title.lstrip(">"), justify="right" if title[0] == ">" else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
-    console().print(table)
+    for key, width in zip(rows[0], widths, strict=True):
+        title = key.lstrip(">")
+        if is_cramped:  # rich would rather break the values
+            title = textwrap.fill(title, max(width, 1), break_long_words=False)
+        table.add_column(title, justify="right" if key.startswith(">") else "left", overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    terminal.print(table)
 
 
 def size(nbytes: float) -> str:
-    power = next(power for power in range(5) if nbytes < 1024 ** (power + 1) or power == 4)
-    return f"{nbytes / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    if nbytes < 1024:
+        return f"{nbytes:.0f} B"
+    power = min(int(math.log2(nbytes)) // 10, len(_UNITS))
+    return f"{nbytes / 1024**power:.1f} {_UNITS[power - 1]}"
+
+
+def delivery(dtype: str, packed: bool) -> str:
+    return f"packed, with the rest as {dtype}" if packed else f"as {dtype}"
 
 
 def pattern_of(name: str) -> str:
@@ -54,14 +73,25 @@ def pattern_of(name: str) -> str:
 
 
 def id_ranges(ids: Iterable[int]) -> str:
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs_of(ids) if run) or "none"
+    runs = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs_of(ids) if run]
+    return ",".join(runs) or "none"
 
 
-def expert_summary(experts: Mapping[str, Sequence[int]]) -> str:
-    distinct = list(dict.fromkeys(map(id_ranges, experts.values())))
-    return f"{distinct[0]} (varies by layer)" if len(distinct) > 1 else "".join(distinct) or "none"
+def rank_cells(
+    layout: Layout, rank: int, experts: Mapping[str, Sequence[int]], layers: Iterable[int] | None = None
+) -> dict[str, object]:
+    """Return the first cells of a rank's row: its index along each axis that the layout divides, and what it has."""
+    cells: dict[str, object] = {">rank": rank}
+    for axis, index in zip(Position._fields, layout.position(rank), strict=True):
+        if getattr(layout, axis) > 1:
+            cells[f">{axis} rank"] = index
+    if layers is not None:
+        cells["layers"] = id_ranges(layers)
+    first, *others = dict.fromkeys(map(id_ranges, experts.values())) or ["none"]
+    cells["experts"] = f"{first} (varies by layer)" if others else first
+    return cells
 
 
 def say_replicated(names: Iterable[str]) -> None:
     if modules := sorted({pattern_of(name.rpartition(".")[0] or name) for name in names}):
-        say(f"Replicated, because no rule covers them: {listing(modules)}.")
+        say(f"These are not cut, since no rule says how: {listing(modules)}.")

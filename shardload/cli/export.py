@@ -20,16 +20,24 @@ _WORST_SHOWN = 5
 def run(args: Namespace) -> int:
     if args.revision_like is not None and not args.like:
         raise LayoutError("--revision-like is for the checkpoint of --like. For SOURCE, use --revision.")
-    rules, file_bytes = rules_of(args), args.max_file_mb * 10**6
-    shape_and_modules = args.group_size, not args.asymmetric, args.include, args.ignore
-    options = ExportOptions(*shape_and_modules, rules, file_bytes, args.search_scales, args.rounding)
+    options = ExportOptions(
+        group_size=args.group_size,
+        symmetric=not args.asymmetric,
+        include=args.include,
+        ignore=args.ignore,
+        rules=rules_of(args),
+        max_file_bytes=args.max_file_mb * 10**6,
+        search_scales=args.search_scales,
+        rounding=args.rounding,
+    )
     with logged("shardload export", args.checkpoint) as call, call.together(args.group, args.timeout) as comm:
-        checkpoint = open_merged(comm, args.checkpoint, access_of(args))
-        like = args.like and open_among(
-            comm, args.like, access_of(args)._replace(revision=args.revision_like, cache=False, config=None)
-        )
+        access = access_of(args)
+        checkpoint = open_merged(comm, args.checkpoint, access)
+        format = args.format
+        if args.like is not None:
+            format = open_among(comm, args.like, access._replace(revision=args.revision_like, cache=False, config=None))
         report = export_among(
-            comm, checkpoint, args.destination, like or args.format, options, args.overwrite, progress=not args.json
+            comm, checkpoint, args.destination, format, options, args.overwrite, progress=not args.json
         )
         peak_bytes = comm.gather(peak_memory(), int)
         call.outcome = f"the ranks wrote {report.bytes_written:,} bytes"
@@ -43,8 +51,8 @@ def run(args: Namespace) -> int:
         f"file(s), from {size(report.source_bytes)}. The largest rank peaked at {size(max(peak_bytes))}."
     )
     if report.kept is not None:
-        say(f"It has {report.kept:.0%} of the source's change from {masked_source(args.like)}.")
-    if report.errors:
-        rows = ((name, f"{error:.2%}") for name, error in islice(report.errors.items(), _WORST_SHOWN))
-        show_table((f"worst of {len(report.errors)} quantized weights", ">relative error"), rows)
+        say(f"Rounding kept {report.kept:.0%} of what the source has changed since {masked_source(args.like)}.")
+    title = f"worst of {len(report.errors)} quantized weights"
+    worst = islice(report.errors.items(), _WORST_SHOWN)
+    show_table([{title: name, ">relative error": f"{error:.2%}"} for name, error in worst])
     return 0

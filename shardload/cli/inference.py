@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint
+from shardload.cli.options import meter_of
+from shardload.core.progress import Meter
 from shardload.errors import CheckpointError, LayoutError, ShardloadError
 from shardload.models.building import folder_of
 from shardload.ranks.communicator import Communicator
 from shardload.versions import require
 
 _WINDOW_TOKENS = 1024
+_LARGEST_LOSS = 700  # its exponential still fits a float
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "tekken.json")
 
 
@@ -32,6 +35,7 @@ class Inference:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=args.trust_remote_code)
         except Exception as error:
             raise CheckpointError(f"transformers cannot load the tokenizer in {folder}: {error}") from error
+        self._meter = meter_of(args, Communicator())  # all ranks score the same tokens, so the first shows its own
         self._new_tokens = args.max_new_tokens
         self._prompt = None if args.generate is None else self._tokens(args.generate, "The prompt", 1)
         self._scored = None
@@ -46,7 +50,7 @@ class Inference:
         results: dict[str, Any] = {}
         if self._scored is not None:
             limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW_TOKENS
-            results |= _perplexity(model, self._scored.to(device), min(limit, _WINDOW_TOKENS))
+            results |= _perplexity(model, self._scored.to(device), min(limit, _WINDOW_TOKENS), self._meter)
         if self._prompt is not None:
             prompt = self._prompt.to(device)[None]
             options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": self._new_tokens}
@@ -65,16 +69,18 @@ class Inference:
 
 def _read_text(path: str) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ShardloadError(f"{path} cannot be read as UTF-8 text: {error}.") from None
 
 
-def _perplexity(model: Any, tokens: torch.Tensor, window: int) -> dict[str, Any]:
+def _perplexity(model: Any, tokens: torch.Tensor, window: int, meter: Meter) -> dict[str, Any]:
     """Score the tokens in windows that overlap by one, so that every token but the first is predicted once."""
-    loss = 0.0
-    for start in range(0, len(tokens) - 1, window - 1):
-        part = tokens[start : start + window]
-        logits = model(part[None], use_cache=False).logits[0, :-1].float()
-        loss += torch.nn.functional.cross_entropy(logits, part[1:], reduction="sum").item()
-    return {"perplexity": math.exp(min(loss / (len(tokens) - 1), 700)), "scored_tokens": len(tokens)}
+    loss, scored = 0.0, len(tokens) - 1
+    with meter.counting(scored, "Scoring", unit_bytes=None) as advance:
+        for start in range(0, scored, window - 1):
+            part = tokens[start : start + window]
+            logits = model(part[None], use_cache=False).logits[0, :-1].float()
+            loss += torch.nn.functional.cross_entropy(logits, part[1:], reduction="sum").item()
+            advance(len(part) - 1)
+    return {"perplexity": math.exp(min(loss / scored, _LARGEST_LOSS)), "scored_tokens": scored}

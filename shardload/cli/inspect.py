@@ -2,13 +2,12 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections import defaultdict
+from typing import Any
 
 from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.checkpoint.open import open_discovered
-from shardload.checkpoint.weight import Weight
 from shardload.cli.display import pattern_of, say, show_json, show_table, size
 from shardload.cli.options import access_of
 from shardload.errors import CheckpointError
@@ -21,7 +20,7 @@ from shardload.stores.places import StorePlace
 from shardload.stores.store import manifests_of, versions_in
 from shardload.stores.version_files import VersionDirectory
 
-GroupKey = TypeVar("GroupKey", bound=Hashable)
+_SHAPE_SOURCES = {"header": "file header", "stored": "weight_shape", "derived": "config"}
 
 
 def run(args: Namespace) -> int:
@@ -30,51 +29,95 @@ def run(args: Namespace) -> int:
         _show_snapshot(Snapshot(discovery), args.json)
         return 0
     checkpoint = open_discovered(discovery)
-    weights, dtype = checkpoint.weights.values(), resolve_dtype(checkpoint, None)
-    files = {part.file for weight in weights for part in weight.parts.values()}
-    stored = sum(weight.stored_bytes for weight in weights)
-    decoded = sum(math.prod(weight.shape) * delivered_dtype(checkpoint, weight, dtype).itemsize for weight in weights)
-    store = _store_of(discovery.directory) if isinstance(discovery.directory, VersionDirectory) else {}
+    summary = _summary_of(checkpoint)
+    if isinstance(discovery.directory, VersionDirectory):
+        summary |= _store_of(discovery.directory)
     if args.json:
         fields = ("shape", "format", "shape_source", "stored_bytes")
-        summary = {
-            "source": checkpoint.source,
-            "model_type": checkpoint.model_config.type,
-            "dtype": dtype_name(dtype),
-        }
-        sizes = {"files": len(files), "stored_bytes": stored, "decoded_bytes": decoded}
-        described = {weight.name: {field: getattr(weight, field) for field in fields} for weight in weights}
-        show_json({**summary, **sizes, **store, "weights": described})
+        described = {}
+        for weight in checkpoint.weights.values():
+            described[weight.name] = {field: getattr(weight, field) for field in fields}
+        show_json({**summary, "weights": described})
         return 0
 
-    experts = "/".join(map(str, sorted(set(checkpoint.expert_counts.values())))) or "no"
-    say(f"{checkpoint.source}: {checkpoint.model_config.type}, {experts} routed experts a layer")
+    experts = "/".join(map(str, sorted(set(checkpoint.expert_counts.values()))))
+    routing = f"{experts} routed experts in a layer" if experts else "no routed experts"
+    say(f"{checkpoint.source}: {summary['model_type']}, with {routing}")
     say(
-        f"{len(weights)} weights in {len(files)} file(s): {size(stored)} stored, {size(decoded)} as {dtype_name(dtype)}"
+        f"{len(checkpoint.weights)} weights in {summary['files']} file(s): {size(summary['stored_bytes'])} stored, "
+        f"{size(summary['decoded_bytes'])} as {summary['dtype']}"
     )
-    by_format = _grouped(checkpoint, lambda weight: weight.format)
-    show_table(
-        ("format", ">weights", ">elements", ">stored", ">bits each"),
-        (
-            (label, count, f"{elements:,}", size(nbytes), f"{8 * nbytes / max(elements, 1):.2f}")
-            for label, (count, elements, nbytes) in by_format.items()
-        ),
-    )
-    alike = _grouped(
-        checkpoint, lambda weight: (pattern_of(weight.name), weight.shape, weight.shape_source, weight.format)
-    )
-    show_table(
-        ("weight", "true shape", "shape from", "format", ">count", ">stored"),
-        ((*key, count, size(nbytes)) for key, (count, _, nbytes) in alike.items()),
-    )
-    if store:
-        say(f"That is version {store['version']} of a store, which has these:")
-        rows = (
-            (row["version"], row["kind"], row["time"] or "", size(row["stored_bytes"]) if row["time"] else "")
-            for row in store["versions"]
-        )
-        show_table((">version", "kind", "published", ">stored"), rows)
+    _show_formats(checkpoint)
+    _show_weights(checkpoint)
+    if "versions" in summary:
+        say(f"That is version {summary['version']} of a store, which has these:")
+        _show_versions(summary["versions"])
     return 0
+
+
+def _summary_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    weights, dtype = checkpoint.weights.values(), resolve_dtype(checkpoint, None)
+    decoded = sum(math.prod(weight.shape) * delivered_dtype(checkpoint, weight, dtype).itemsize for weight in weights)
+    return {
+        "source": checkpoint.source,
+        "model_type": checkpoint.model_config.type,
+        "dtype": dtype_name(dtype),
+        "files": len({part.file for weight in weights for part in weight.parts.values()}),
+        "stored_bytes": sum(weight.stored_bytes for weight in weights),
+        "decoded_bytes": decoded,
+    }
+
+
+def _show_formats(checkpoint: Checkpoint) -> None:
+    by_format = defaultdict(list)
+    for weight in checkpoint.weights.values():
+        by_format[weight.format].append(weight)
+    rows = []
+    for format, weights in by_format.items():
+        parameters = sum(math.prod(weight.shape) for weight in weights)
+        nbytes = sum(weight.stored_bytes for weight in weights)
+        rows.append(
+            {
+                "format": format,
+                ">weights": len(weights),
+                ">parameters": f"{parameters:,}",
+                ">stored size": size(nbytes),
+                ">bits per parameter": f"{8 * nbytes / max(parameters, 1):.2f}",
+            }
+        )
+    show_table(rows)
+
+
+def _show_weights(checkpoint: Checkpoint) -> None:
+    """Weights that differ only in their layer or expert share a row."""
+    alike = defaultdict(list)
+    for weight in checkpoint.weights.values():
+        alike[pattern_of(weight.name), weight.shape, weight.shape_source, weight.format].append(weight)
+    rows = [
+        {
+            "weight": pattern,
+            "shape": shape,
+            "shape read from": _SHAPE_SOURCES[shape_source],
+            "format": format,
+            ">count": len(weights),
+            ">stored size": size(sum(weight.stored_bytes for weight in weights)),
+        }
+        for (pattern, shape, shape_source, format), weights in alike.items()
+    ]
+    show_table(rows)
+
+
+def _show_versions(versions: list[dict[str, Any]]) -> None:
+    rows = [
+        {
+            ">version": version["version"],
+            "kind": version["kind"],
+            "published": version["time"] or "",
+            ">stored size": size(version["stored_bytes"]) if version["time"] else "",
+        }
+        for version in versions
+    ]
+    show_table(rows)
 
 
 def _store_of(directory: VersionDirectory) -> dict[str, Any]:
@@ -82,8 +125,9 @@ def _store_of(directory: VersionDirectory) -> dict[str, Any]:
     for version, manifest in zip(versions, _readable_manifests(directory.place, versions), strict=True):
         row = {"version": version, "kind": "unreadable", "time": None, "stored_bytes": None}
         if manifest:
-            kind, nbytes = "whole" if manifest.files else "delta", manifest.whole_bytes + manifest.delta_bytes
-            row |= {"kind": kind, "time": manifest.time, "stored_bytes": nbytes}
+            row["kind"] = "whole" if manifest.files else "delta"
+            row["time"] = manifest.time
+            row["stored_bytes"] = manifest.whole_bytes + manifest.delta_bytes
         rows.append(row)
     return {"version": directory.version, "versions": rows}
 
@@ -110,15 +154,8 @@ def _show_snapshot(snapshot: Snapshot, as_json: bool) -> None:
     settings = ", ".join(f"{name}={value}" for name, value in options.items())
     say(f"{snapshot.source}: a snapshot of {manifest.source} for {snapshot.layout}, with {settings}")
     say(f"{sum(present for _, _, present in shards)} of its {len(shards)} shards are in this folder")
-    rows = ((name, size(nbytes), "yes" if present else "no") for name, nbytes, present in shards)
-    show_table(("shard", ">stored", "here"), rows)
-
-
-def _grouped(checkpoint: Checkpoint, key: Callable[[Weight], GroupKey]) -> dict[GroupKey, tuple[int, int, int]]:
-    """Return the count, elements and stored bytes of the weights with each key."""
-    totals: dict[GroupKey, tuple[int, int, int]] = {}
-    for weight in checkpoint.weights.values():
-        group = key(weight)
-        count, elements, nbytes = totals.get(group, (0, 0, 0))
-        totals[group] = (count + 1, elements + math.prod(weight.shape), nbytes + weight.stored_bytes)
-    return totals
+    rows = [
+        {"shard": name, ">stored size": size(nbytes), "in this folder": "yes" if present else "no"}
+        for name, nbytes, present in shards
+    ]
+    show_table(rows)

@@ -8,8 +8,9 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
-from shardload.cli.display import say, say_replicated, show_json, show_table, size
+from shardload.cli.display import delivery, say, say_replicated, show_json, show_table, size
 from shardload.cli.options import SIZES, layout_of, options_of, sizes_of
+from shardload.cli.statuses import FOUND_FAULT
 from shardload.errors import LayoutError
 from shardload.sharding.layout import Layout
 from shardload.sharding.plan import LoadOptions
@@ -17,7 +18,6 @@ from shardload.sharding.sizing import Sizer
 from shardload.sharding.spec import ShardingSpec
 from shardload.storage.header import dtype_name
 
-NONE_FITS = 1
 _MOST_SHOWN = 12
 _RANK_COUNTS = (*range(1, 64), *range(64, 256, 8), *range(256, 1024, 64), 1024, 2048, 4096)
 
@@ -46,6 +46,7 @@ class _LayoutSearch:
     def __init__(
         self, checkpoint: Checkpoint, like: Layout, fixed: Mapping[str, int], options: LoadOptions, memory: float
     ) -> None:
+        self._checkpoint, self._options = checkpoint, options
         self._like, self._fixed, self._memory = like, fixed, memory
         self._has_experts = bool(checkpoint.expert_counts)
         try:
@@ -79,12 +80,30 @@ class _LayoutSearch:
     def fewest_ranks(self) -> int | None:
         return next((ranks for ranks in _RANK_COUNTS if next(self.fitting(ranks), None)), None)
 
+    def other_flags(self, ranks: int) -> list[str]:
+        """Return the flags with which these ranks would do."""
+        like, options, others = self._like, self._options, {}
+        if not like.cut_all:
+            others["--cut-all"] = dataclasses.replace(like, cut_all=True), options
+        is_quantized = any(weight.encoding.quantized for weight in self._checkpoint.weights.values())
+        if is_quantized and not options.packed:
+            others["--packed"] = like, options._replace(packed=True)
+        elif is_quantized and not options.regrid:
+            others["--regrid"] = like, options._replace(regrid=True)
+        flags = []
+        for flag, (other_like, other_options) in others.items():
+            search = _LayoutSearch(self._checkpoint, other_like, self._fixed, other_options, self._memory)
+            if next(search.fitting(ranks), None):
+                flags.append(flag)
+        return flags
+
     def layouts(self, ranks: int) -> Iterator[Layout]:
         """Yield those that share the experts among all ranks of a stage, and cut them only within a `tp` group."""
         for pp in _divisors(ranks):
             stage = ranks // pp
             for tp, ep in product(_divisors(stage), _divisors(stage) if self._has_experts else [1]):
-                etp = self._fixed.get("etp", stage // ep if tp % (stage // ep) == 0 else None)
+                ranks_an_expert = stage // ep
+                etp = self._fixed.get("etp", None if tp % ranks_an_expert else ranks_an_expert)
                 sizes: dict[str, Any] = {"tp": tp, "ep": ep, "pp": pp, "etp": etp}
                 if etp and self._fixed.items() <= sizes.items() and math.lcm(tp, ep * etp) == stage:
                     yield dataclasses.replace(self._like, **sizes)
@@ -92,33 +111,36 @@ class _LayoutSearch:
 
 def run(args: Namespace, checkpoint: Checkpoint) -> int:
     fixed = sizes_of(args)
-    like, options = layout_of(Namespace(**vars(args) | dict.fromkeys(SIZES))), options_of(args)
-    memory, dtype = args.memory or math.inf, dtype_name(resolve_dtype(checkpoint, options.dtype))
+    without_sizes = Namespace(**vars(args) | dict.fromkeys(SIZES))
+    like, options = layout_of(without_sizes), options_of(args)
+    memory = args.memory or math.inf
+    dtype = dtype_name(resolve_dtype(checkpoint, options.dtype))
     search = _LayoutSearch(checkpoint, like, fixed, options, memory)
     if args.ranks and not next(search.layouts(args.ranks), None):
         given = " ".join(f"--{axis} {size}" for axis, size in fixed.items())
         raise LayoutError(f"No layout of --ranks {args.ranks} has {given}. Leave out one of these.")
     ranks = args.ranks or search.fewest_ranks()
     fits = search.fits(ranks) if ranks else []
-    refusals = [search.refusals.get(layout) for layout in search.layouts(ranks or 1)]
     needed = None if fits or not args.ranks else search.fewest_ranks()
-    ways_out = [] if fits or not ranks else _other_options(checkpoint, like, fixed, options, memory, ranks)
+    ways_out = [] if fits or not ranks else search.other_flags(ranks)
     replicated = search.sizer.replicated()
     if args.json:
         asked = {"source": checkpoint.source, "dtype": dtype, "ranks": ranks, "memory": args.memory}
         advice = {"ranks_needed": needed, "fits_with": ways_out, "replicated": replicated}
         show_json({**asked, "layouts": [fit.described() for fit in fits], **advice})
-        return 0 if fits else NONE_FITS
+        return 0 if fits else FOUND_FAULT
 
     within = f" within {size(args.memory)} a rank" if args.memory else ""
-    say(f"{checkpoint.source} is {size(search.whole)} {'packed, with the rest ' if options.packed else ''}as {dtype}.")
+    say(f"{checkpoint.source} is {size(search.whole)} {delivery(dtype, options.packed)}.")
     if fits:
         say(f"Layouts of {ranks} rank(s){within}, the smallest first. These are the weights alone.")
         _show(fits)
     elif ranks is None:
         say(f"No layout of up to {_RANK_COUNTS[-1]} ranks fits{within}.")
     else:
-        say(f"No layout of {ranks} rank(s) " + (f"suits it. {refusals[0]}" if all(refusals) else f"fits{within}."))
+        refusals = [search.refusals.get(layout) for layout in search.layouts(ranks)]
+        reason = f"suits it. {refusals[0]}" if all(refusals) else f"fits{within}."
+        say(f"No layout of {ranks} rank(s) {reason}")
         if needed:
             best = search.fits(needed)[0]
             say(f"{needed} rank(s) would do: under {best.flags}, the largest holds {size(best.largest)}.")
@@ -127,33 +149,20 @@ def run(args: Namespace, checkpoint: Checkpoint) -> int:
         if ways_out:
             say(f"{ranks} rank(s) would do with {', or with '.join(ways_out)}.")
     say_replicated(replicated)
-    return 0 if fits else NONE_FITS
-
-
-def _other_options(
-    checkpoint: Checkpoint, like: Layout, fixed: Mapping[str, int], options: LoadOptions, memory: float, ranks: int
-) -> list[str]:
-    """Return the flags with which these ranks would do."""
-    others = {}
-    if not like.cut_all:
-        others["--cut-all"] = dataclasses.replace(like, cut_all=True), options
-    if not options.regrid and any(weight.encoding.quantized for weight in checkpoint.weights.values()):
-        others["--regrid" if options.packed else "--packed"] = (
-            like,
-            options._replace(packed=True, regrid=options.packed),
-        )
-    return [
-        flag
-        for flag, (layout, changed) in others.items()
-        if next(_LayoutSearch(checkpoint, layout, fixed, changed, memory).fitting(ranks), None)
-    ]
+    return 0 if fits else FOUND_FAULT
 
 
 def _show(fits: list[_Fit]) -> None:
-    show_table(
-        ("layout", ">largest rank holds", ">a rank reads at most", ">all ranks read"),
-        ((fit.flags, size(fit.largest), size(fit.most_read), size(fit.total_read)) for fit in fits[:_MOST_SHOWN]),
-    )
+    rows = [
+        {
+            "layout": fit.flags,
+            ">most held by a rank": size(fit.largest),
+            ">most read by a rank": size(fit.most_read),
+            ">read by all ranks": size(fit.total_read),
+        }
+        for fit in fits[:_MOST_SHOWN]
+    ]
+    show_table(rows)
     if len(fits) > _MOST_SHOWN:
         say(f"{len(fits) - _MOST_SHOWN} more fit, and --json lists them all.")
 

@@ -14,12 +14,13 @@ import torch
 from shardload import devices
 from shardload.checkpoint.checkpoint import Checkpoint, has_own_config, version_of
 from shardload.cli.display import complain, say, show_json
-from shardload.cli.options import access_of, blaming, existing, layout_of, options_of
+from shardload.cli.options import access_of, blaming, existing, layout_of, meter_of, options_of
 from shardload.cli.reports import RankReport, Verification, peak_memory, show_reports
-from shardload.cli.statuses import DIFFERENT
+from shardload.cli.statuses import FOUND_FAULT
 from shardload.core.calls import logged
 from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
+from shardload.core.progress import Meter
 from shardload.errors import LayoutError, Result
 from shardload.ranks.background import Background
 from shardload.ranks.communicator import Communicator
@@ -47,8 +48,9 @@ def run(args: Namespace) -> int:
             job = _Job(args, comm)
             own, results = job.run()
         own.warnings = [str(warning.message) for warning in caught]
-        reports, call.outcome = comm.gather(own, RankReport), f"read {own.bytes_read:,} bytes"
-    different = any(report.verify and report.verify.differences for report in reports)
+        reports = comm.gather(own, RankReport)
+        call.outcome = f"read {own.bytes_read:,} bytes"
+    different = any(report.is_wrong for report in reports)
     if comm.rank == 0:
         for message in dict.fromkeys(message for report in reports for message in report.warnings):
             complain("warning", message)
@@ -59,7 +61,7 @@ def run(args: Namespace) -> int:
         else:
             show_reports(job.opened.source, job.layout, reports)
             _show_results(args, results, different)
-    return DIFFERENT if different else 0
+    return FOUND_FAULT if different else 0
 
 
 class _Job:
@@ -118,18 +120,28 @@ class _Job:
             raise
 
     def _start(self) -> float:
+        """Return when a load would have started, had it opened the checkpoint just now."""
         return time.perf_counter() - self._seconds_to_open
 
     def _load_shard(self) -> RankReport:
         args, comm = self._args, self._comm
-        request = (self.opened, self.layout, self.layout.position(self._rank), self._options, self._start())
-        shard = load_position(comm, *request, self._device, exchange=args.exchange, progress=self._progress)
+        shard = load_position(
+            comm,
+            self.opened,
+            self.layout,
+            self.layout.position(self._rank),
+            self._options,
+            self._start(),
+            self._device,
+            exchange=args.exchange,
+            progress=self._progress,
+        )
         own = self._describe(shard.report, shard.experts, shard.tensors.values())
         if self._oracle and self._checkpoint is not None:
             # Each rank checks against its own node's copy, so those must be equal to the last byte.
             OneModel(comm).add(origin_of(shard).provenance)
-            own.verify = _verify(self._oracle, self._checkpoint, shard, comm)
-        if args.save is not None and not any(comm.gather(bool(own.verify and own.verify.differences), bool)):
+            own.verify = _verify(self._oracle, self._checkpoint, shard, comm, meter_of(args, comm))
+        if args.save is not None and not any(comm.gather(own.is_wrong, bool)):
             save_among(comm, shard, args.save, args.overwrite)
         return own
 
@@ -169,7 +181,7 @@ class _Job:
             bytes_resident=sum(sizes),
             seconds=report.seconds,
             peak_memory=peak_memory(),
-            shapes_vouched=sum(weight.authority in (self._comm.rank, None) for weight in stored),
+            shapes_read=sum(weight.authority in (self._comm.rank, None) for weight in stored),
             kernel=report.kernel,
             replicated=report.replicated,
         )
@@ -189,16 +201,20 @@ class _Job:
         return self._comm.rank
 
 
-def _verify(oracle: Oracle, checkpoint: Checkpoint, shard: Shard, comm: Communicator) -> Verification:
+def _verify(oracle: Oracle, checkpoint: Checkpoint, shard: Shard, comm: Communicator, meter: Meter) -> Verification:
     decoders, differences = Counter[str](), {}
-    for name in shard.regions:
-        comm.check()
-        tensor = shard.decode(name)
-        whole, decoder = oracle.decode(name, checkpoint.weights[name].shape, tensor.dtype)
-        decoders[decoder] += 1
-        same_shape = whole.shape == checkpoint.weights[name].shape
-        if count := count_differences(tensor, whole, shard.regions[name]) if same_shape else whole.numel():
-            differences[name] = count
+    weights = {name: checkpoint.weights[name] for name in shard.regions}
+    with meter.counting(sum(weight.stored_bytes for weight in weights.values()), "Verifying") as advance:
+        for name, weight in weights.items():
+            comm.check()
+            tensor = shard.decode(name)
+            whole, decoder = oracle.decode(name, weight.shape, tensor.dtype)
+            decoders[decoder] += 1
+            if whole.shape != weight.shape:
+                differences[name] = whole.numel()
+            elif count := count_differences(tensor, whole, shard.regions[name]):
+                differences[name] = count
+            advance(weight.stored_bytes)
     return Verification(dict(decoders), differences)
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -21,41 +22,51 @@ from shardload.errors import RankError, ShardloadError
 if TYPE_CHECKING:
     from shardload.ranks.communicator import Group
 
-_MESSAGE_SECONDS, _FIRST_RANK_SECONDS = 10, 3
+_MESSAGE_SECONDS, _FIRST_RANK_SECONDS, _START_SECONDS = 10, 3, 2
+_COMMANDS_FOR_RANKS = ("load", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    if "--help" in argv or "-h" in argv or not any(command in ("load", "export") for command in argv[:1]):
-        return _run(argv, None)
-    timeout = None
     try:
-        timeout = parser().parse_args(argv).timeout
-    except ShardloadError:
-        # Under a launcher it is reported once there is a group, so that only one rank says it.
-        if "RANK" not in os.environ and "torch" not in sys.modules:
-            return _run(argv, None)
+        args = parser().parse_args(sys.argv[1:] if argv is None else argv)
+    except ShardloadError as error:
+        return _refuse_arguments(error)
+    if args.command not in _COMMANDS_FOR_RANKS:
+        return _run(args, None)
     from shardload.ranks.launched import join_launched_job
     from shardload.ranks.process import default_group
 
     if (group := default_group()) is not None:
-        return _run(argv, group)
+        return _run(args, group)
     try:
-        group = join_launched_job(timeout)
+        group = join_launched_job(args.timeout)
     except ShardloadError as error:
         _complain("error", error, None)
         return USER_ERROR
     except KeyboardInterrupt:
         return INTERRUPTED
-    return _run(argv, None) if group is None else _run_as_launched(argv, group)
+    return _run(args, None) if group is None else _run_as_launched(args, group)
 
 
-def _run_as_launched(argv: Sequence[str], group: "Group") -> int:
+def _refuse_arguments(error: ShardloadError) -> int:
+    """There is no group yet, so under torchrun the first rank of each node speaks. torchrun then ends the others."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("LOCAL_WORLD_SIZE") == "1":
+        _complain("error", error, None)
+        return USER_ERROR
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(USER_ERROR))
+    if os.environ.get("LOCAL_RANK") != "0":
+        time.sleep(_MESSAGE_SECONDS)  # it goes on only if the first rank had other arguments
+    _complain("error", error, None)
+    time.sleep(_START_SECONDS)  # the others get this far too, and so end with this status
+    return USER_ERROR
+
+
+def _run_as_launched(args: Namespace, group: "Group") -> int:
     """After a failure, exit on the spot. torch would wait for any collective that a lost rank has left pending."""
     import torch.distributed as dist
 
     try:
-        status = _run(argv, group)
+        status = _run(args, group)
     except Exception:
         traceback.print_exc()
         status = USER_ERROR  # Python's own status would say that there is a difference
@@ -69,10 +80,9 @@ def _run_as_launched(argv: Sequence[str], group: "Group") -> int:
     return status
 
 
-def _run(argv: Sequence[str], group: "Group") -> int:
+def _run(args: Namespace, group: "Group") -> int:
     failure = None
     try:
-        args = parser().parse_args(argv)
         args.group = group
         if getattr(args, "verbose", False):
             logging.basicConfig(format="%(message)s")
@@ -118,10 +128,8 @@ def _wait_for_first_rank(group: "Group") -> None:
     """Hold the other ranks until rank 0 has printed. Unlike a barrier, this is safe after a rank was lost."""
     from shardload.ranks.communicator import together
 
-    with (
-        suppress(RankError, KeyboardInterrupt),
-        together(group, _MESSAGE_SECONDS if group and group.rank() else _FIRST_RANK_SECONDS),
-    ):
+    seconds = _MESSAGE_SECONDS if group and group.rank() else _FIRST_RANK_SECONDS
+    with suppress(RankError, KeyboardInterrupt), together(group, seconds):
         pass
 
 

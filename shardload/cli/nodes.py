@@ -4,19 +4,25 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 
 from shardload.cli.arguments import parser
 from shardload.cli.display import complain
-from shardload.cli.statuses import DIFFERENT, USER_ERROR
+from shardload.cli.statuses import FOUND_FAULT, USER_ERROR
 from shardload.errors import ShardloadError
 
 _FAREWELL_SECONDS = 2.0
+_MOST_SECONDS = 10**6
 
 
 def main(argv: Sequence[str]) -> int:
     """`argv` is torchrun's, and ends with `-m shardload.load` and its arguments."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # torchrun waits for the other nodes where Python sees no signal
+    try:
+        timeout = parser().parse_args(["load", *argv[argv.index("shardload.load") + 1 :]]).timeout
+    except ShardloadError as error:
+        complain("error", error)
+        return USER_ERROR
     from torch.distributed import DistError, run
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -24,9 +30,8 @@ def main(argv: Sequence[str]) -> int:
     from shardload.ranks.groups import first_line
 
     options = run.parse_args(argv)
-    with suppress(ShardloadError):  # the ranks report a bad argument
-        if timeout := parser().parse_args(["load", *options.training_script_args]).timeout:
-            options.rdzv_conf = f"timeout={round(min(timeout, 1e6)) or 1}"
+    if timeout:
+        options.rdzv_conf = f"timeout={min(timeout, _MOST_SECONDS)}"
     try:
         with _lasting_store(options.master_port) if options.node_rank == 0 else nullcontext():
             run.run(options)
@@ -61,7 +66,7 @@ def _status_of(statuses: dict[int, int]) -> int:
     for rank, status in own.items():
         if status < 0:
             complain("error", f"Rank {rank} was ended by a signal: {signal.strsignal(-status)}.")
-    return DIFFERENT if set(own.values()) == {DIFFERENT} else USER_ERROR
+    return FOUND_FAULT if set(own.values()) == {FOUND_FAULT} else USER_ERROR
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from shardload.core.progress import Meter
 from shardload.errors import LayoutError, masked_source
 from shardload.families.config import FLOAT_DTYPES
+from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
 from shardload.sharding.plan import LoadOptions
 from shardload.storage.directories import Access
@@ -30,8 +30,8 @@ def sizes_of(args: Namespace) -> dict[str, int]:
 
 def layout_of(args: Namespace) -> Layout:
     sizes: dict[str, Any] = sizes_of(args)
-    cuts = {"align": args.align, "vocab_multiple": args.vocab_multiple, "rules": rules_of(args)}
-    layout = Layout(**sizes, **cuts, cut_all=args.cut_all)
+    rules = rules_of(args)
+    layout = Layout(**sizes, align=args.align, vocab_multiple=args.vocab_multiple, rules=rules, cut_all=args.cut_all)
     expert_map = None if args.expert_map is None else _expert_map(args.expert_map)
     with blaming("--expert-map"):
         layout = dataclasses.replace(layout, expert_map=expert_map)
@@ -40,8 +40,7 @@ def layout_of(args: Namespace) -> Layout:
 
 
 def rules_of(args: Namespace) -> dict[str, str] | None:
-    with blaming("--rule"):
-        return Layout(rules=args.rule and dict(args.rule)).rules
+    return dict(args.rule) if args.rule else None
 
 
 @contextmanager
@@ -69,19 +68,15 @@ def existing(flag: str, path: str | None) -> str | None:
     return path
 
 
+def meter_of(args: Namespace, comm: Communicator) -> Meter:
+    return Meter(comm, not args.json, first_draws=not args.json)
+
+
 def options_of(args: Namespace) -> LoadOptions:
     if args.regrid and not args.packed:
         raise LayoutError("--regrid is for packed shards, and dense ones can be cut anywhere. Add --packed.")
-    return LoadOptions(_dtype_of(args), args.stack_experts, args.packed, args.regrid)
-
-
-def _dtype_of(args: Namespace) -> torch.dtype | None:
-    if args.dtype is None:
-        return None
-    dtype = FLOAT_DTYPES.get(args.dtype.lower().removeprefix("torch."))
-    if dtype is None:
-        raise LayoutError(f"--dtype must be bfloat16, float16 or float32, not {args.dtype!r}.")
-    return dtype
+    dtype = FLOAT_DTYPES[args.dtype] if args.dtype else None
+    return LoadOptions(dtype, args.stack_experts, args.packed, args.regrid)
 
 
 def _expert_map(text: str) -> Any:

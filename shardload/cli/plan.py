@@ -4,12 +4,10 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
 from shardload.checkpoint.checkpoint import Checkpoint, resolve_dtype
 from shardload.checkpoint.open import open_among
 from shardload.cli import layout_search
-from shardload.cli.display import console, expert_summary, id_ranges, say, say_replicated, show_json, show_table, size
+from shardload.cli.display import console, delivery, rank_cells, say, say_replicated, show_json, show_table, size
 from shardload.cli.options import access_of, layout_of, options_of
 from shardload.collector import collector_paused
 from shardload.errors import LayoutError, ShardloadError
@@ -21,7 +19,7 @@ from shardload.sharding.plan import LoadOptions
 from shardload.sharding.sizing import Sizer
 from shardload.storage.header import dtype_name
 
-_BAR_WIDTH = 20
+_BAR_WIDTH = 10
 
 
 def run(args: Namespace) -> int:
@@ -41,9 +39,16 @@ def _show_ranks(args: Namespace, checkpoint: Checkpoint, layout: Layout, options
     sizer = Sizer(sharding_spec(checkpoint, layout), options)
     ranks = list(_describe_ranks(sizer))
     replicated = sizer.replicated()
-    unknown = [None] * layout.world_size, ""
     sizes_model = args.as_model or (args.json and not args.shards_only)
-    model_bytes, refusal = _model_bytes(checkpoint, layout, dtype, options.packed) if sizes_model else unknown
+    model_bytes: Sequence[int | None] = [None] * layout.world_size
+    refusal = ""
+    if sizes_model:
+        from shardload.training.footprint import bytes_by_rank  # it imports transformers
+
+        try:
+            model_bytes = bytes_by_rank(checkpoint, layout, dtype, options.packed)
+        except ShardloadError as error:
+            refusal = str(error)
     for rank, nbytes in zip(ranks, model_bytes, strict=True):
         rank["bytes_from_pretrained"] = nbytes
     if args.json:
@@ -51,40 +56,27 @@ def _show_ranks(args: Namespace, checkpoint: Checkpoint, layout: Layout, options
         show_json({**summary, "ranks": ranks, "replicated": replicated})
         return 0
 
-    most = max(1, *(rank["bytes_resident"] for rank in ranks))
-    block = "█" if console().encoding.startswith("utf") else "#"
-    delivered = f"{'packed, the rest ' if options.packed else ''}as {dtype_name(dtype)}"
-    say(f"{checkpoint.source} {delivered} under {layout}: {layout.world_size} rank(s)")
-    titles = [">rank", "pp/tp/ep/etp", "layers", "experts", ">reads", ">holds"]
-    sizes = ["bytes_read", "bytes_resident"]
-    if sizes_model:
-        titles.append(">as a model")
-        sizes.append("bytes_from_pretrained")
-    rows = []
-    for rank in ranks:
-        position = "/".join(map(str, rank["position"].values()))
-        shown_sizes = ("" if rank[key] is None else size(rank[key]) for key in sizes)
-        bar = block * round(_BAR_WIDTH * rank["bytes_resident"] / most)
-        rows.append(
-            (rank["rank"], position, id_ranges(rank["layers"]), expert_summary(rank["experts"]), *shown_sizes, bar)
-        )
-    show_table((*titles, "memory"), rows)
+    say(f"{checkpoint.source} {delivery(dtype_name(dtype), options.packed)} under {layout}: {len(ranks)} rank(s)")
+    _show_table(layout, ranks)
     say_replicated(replicated)
     if refusal:
         say(f"from_pretrained would refuse this: {refusal}")
     return 0
 
 
-def _model_bytes(
-    checkpoint: Checkpoint, layout: Layout, dtype: torch.dtype, packed: bool
-) -> tuple[Sequence[int | None], str]:
-    """Return what `from_pretrained` would hold on each rank, or why it would refuse."""
-    from shardload.training.footprint import bytes_by_rank
-
-    try:
-        return bytes_by_rank(checkpoint, layout, dtype, packed), ""
-    except ShardloadError as error:
-        return [None] * layout.world_size, str(error)
+def _show_table(layout: Layout, ranks: list[dict[str, Any]]) -> None:
+    most = max(1, *(rank["bytes_resident"] for rank in ranks))
+    block = "█" if console().encoding.startswith("utf") else "#"
+    rows = []
+    for rank in ranks:
+        row = rank_cells(layout, rank["rank"], rank["experts"], rank["layers"])
+        row[">bytes read"] = size(rank["bytes_read"])
+        row[">weights held"] = size(rank["bytes_resident"])
+        row[""] = block * round(_BAR_WIDTH * rank["bytes_resident"] / most)
+        if rank["bytes_from_pretrained"] is not None:
+            row[">held by from_pretrained"] = size(rank["bytes_from_pretrained"])
+        rows.append(row)
+    show_table(rows)
 
 
 def _describe_ranks(sizer: Sizer) -> Iterator[dict[str, Any]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from shardload.cli.display import expert_summary, say, say_replicated, show_table, size
+from shardload.cli.display import rank_cells, say, say_replicated, show_table, size
 from shardload.errors import listing
 from shardload.sharding.layout import Layout
 
@@ -28,11 +28,16 @@ class RankReport(msgspec.Struct):
     bytes_resident: int
     seconds: float
     peak_memory: int
-    shapes_vouched: int
+    shapes_read: int = msgspec.field(name="shapes_vouched")
+    """The stored `weight_shape`s that this rank read for all."""
     kernel: str
     replicated: tuple[str, ...]
     warnings: list[str] = []
     verify: Verification | None = None
+
+    @property
+    def is_wrong(self) -> bool:
+        return bool(self.verify and self.verify.differences)
 
 
 def peak_memory() -> int:
@@ -43,33 +48,33 @@ def peak_memory() -> int:
 
 
 def show_reports(source: str, layout: Layout, reports: list[RankReport]) -> None:
-    say(f"{source} under {layout}, kernel {listing(sorted({report.kernel for report in reports}))}")
-    show_table(
-        (">rank", "pp/tp/ep/etp", "experts", ">read", ">held", ">time", ">peak memory", ">shapes vouched"),
-        (
-            (
-                report.rank,
-                "/".join(map(str, report.position.values())),
-                expert_summary(report.experts),
-                size(report.bytes_read),
-                size(report.bytes_resident),
-                f"{report.seconds:.2f} s",
-                size(report.peak_memory),
-                report.shapes_vouched,
-            )
-            for report in reports
-        ),
-    )
+    say(f"Loaded {source} under {layout}, with the kernel {listing(sorted({report.kernel for report in reports}))}.")
+    has_stored_shapes = any(report.shapes_read for report in reports)
+    rows = []
+    for report in reports:
+        row = rank_cells(layout, report.rank, report.experts) | {
+            ">bytes read": size(report.bytes_read),
+            ">weights held": size(report.bytes_resident),
+            ">time": f"{report.seconds:.2f} s",
+            ">peak memory": size(report.peak_memory),
+        }
+        if has_stored_shapes:
+            row[">shapes read"] = report.shapes_read
+        rows.append(row)
+    show_table(rows)
     say_replicated(name for report in reports for name in report.replicated)
-    verified = {report.rank: report.verify for report in reports if report.verify}
-    decoders = sum((Counter(result.decoders) for result in verified.values()), Counter[str]())
+    if verified := {report.rank: report.verify for report in reports if report.verify}:
+        _show_verification(verified)
+
+
+def _show_verification(by_rank: dict[int, Verification]) -> None:
+    decoders, wrong = Counter[str](), []
+    for rank, verification in by_rank.items():
+        decoders.update(verification.decoders)
+        for name, count in verification.differences.items():
+            wrong.append(f"{name} on rank {rank} ({count} elements)")
     against = ", ".join(f"{count} against {decoder}" for decoder, count in decoders.most_common())
-    wrong = [
-        f"{name} on rank {rank} ({count} elements)"
-        for rank, result in verified.items()
-        for name, count in result.differences.items()
-    ]
     if wrong:
         say(f"Verification FAILED ({against}). {len(wrong)} tensors differ: {listing(wrong)}.")
-    elif verified:
+    else:
         say(f"Verified: all {decoders.total()} tensors are equal ({against}).")

@@ -1,5 +1,5 @@
-"""Exit statuses that several commands share."""
+"""The commands' exit statuses."""
 
-DIFFERENT = 1
-"""The command ran, and found that values differ."""
+FOUND_FAULT = 1
+"""The command ran, and found a difference, a problem, or no layout that fits."""
 USER_ERROR, INTERRUPTED = 2, 130

@@ -16,7 +16,7 @@ from shardload.core.progress import Meter, Progress
 from shardload.errors import warn
 from shardload.exporting.options import AUTO, FILE_BYTES, ExportOptions, GroupSize
 from shardload.exporting.plan import ExportPlan
-from shardload.exporting.prepared import prepare_export
+from shardload.exporting.prepared import bytes_in, prepare_export
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.ranks.folders import shared_folder
 from shardload.storage.publishing import AtomicWrite
@@ -77,7 +77,7 @@ def export_checkpoint(
         search_scales: Try many scales for each group, and keep the one with the least error. It needs no data. By
             default "w2a16" to "w4a16" do.
         rounding: Like a checkpoint, "dithered" keeps a tuning that "nearest" would round away.
-        progress: As for `load_shard`. It counts values, not bytes.
+        progress: As for `load_shard`. A function is told values, not bytes.
         allow: The names of refusals to lift. Each such refusal gives its own.
     """
     with logged("export_checkpoint", source) as call, call.together(group, timeout) as comm, allowing(allow):
@@ -100,19 +100,25 @@ def export_among(
     started = time.perf_counter()
     export = prepare_export(comm, source, format, options.checked())
     checkpoint, plan, writer = export.checkpoint, export.plan, export.writer
-    meter = Meter(comm, progress, first_draws=comm.gather(progress is True, bool)[0])
+    meter = Meter.among(comm, progress)
     atomic_write = AtomicWrite(destination, overwrite, export.inputs)
     with phase("writing the configs and publishing"), shared_folder(comm, atomic_write) as folder:
         if comm.rank == 0:
             export.write_documents(atomic_write)
         with phase("reading, quantizing and writing"):
-            errors, kept = export.write_weights(lambda name, tensors: TensorWriter(folder / name, tensors), meter)
+            errors, kept = export.write_weights(
+                lambda name, tensors: TensorWriter(folder / name, tensors), meter, "Exporting"
+            )
         if comm.rank == 0:
             _warn_of_second_rounding(checkpoint, plan, errors)
-    worst_first = dict(sorted(errors.items(), key=lambda item: -item[1]))
-    nbytes = sum(tensor.nbytes for output in plan.outputs for tensor in output.tensors())
-    source_bytes = sum(weight.stored_bytes for weight in checkpoint.weights.values())
-    return ExportReport(source_bytes, nbytes, tuple(writer.files), time.perf_counter() - started, worst_first, kept)
+    return ExportReport(
+        source_bytes=sum(weight.stored_bytes for weight in checkpoint.weights.values()),
+        bytes_written=bytes_in(plan.outputs),
+        files=tuple(writer.files),
+        seconds=time.perf_counter() - started,
+        errors=dict(sorted(errors.items(), key=lambda item: -item[1])),
+        kept=kept,
+    )
 
 
 def _warn_of_second_rounding(checkpoint: Checkpoint, plan: ExportPlan, errors: Mapping[str, float]) -> None:

@@ -1,7 +1,8 @@
 """Planning an export. Its files then go into a folder, or become a version of a store."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from torch import nn
@@ -13,7 +14,7 @@ from shardload.checkpoint.sizes import check_sizes
 from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among
 from shardload.collector import collector_paused
 from shardload.core.calls import phase
-from shardload.core.progress import Meter
+from shardload.core.progress import Advance, Meter
 from shardload.errors import CheckpointError, LayoutError, listing, masked_source, warn
 from shardload.exporting.documents import write_all_but_weights
 from shardload.exporting.files import FileOpener
@@ -29,6 +30,7 @@ from shardload.exporting.write import ExportWriter, Losses
 from shardload.families.cuts import Column
 from shardload.models.merging import open_merged
 from shardload.models.translation import translate
+from shardload.quantize.output import Output
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import unwrapped
 from shardload.sharding.match import Matcher
@@ -63,9 +65,16 @@ class PreparedExport(NamedTuple):
             atomic_write, self.checkpoint, self.plan, self.lineage, self.writer.files, self.comm.check
         )
 
-    def write_weights(self, open_file: FileOpener, meter: Meter) -> Losses:
+    def counting(self, meter: Meter, label: str) -> AbstractContextManager[Advance]:
+        """Count the values of this rank's files, and show them as the bytes that those will have."""
+        outputs = [output for in_file in self.writer.own_files.values() for output in in_file]
+        values = sum(output.elements for output in outputs)
+        return meter.counting(values, label, bytes_in(outputs) / max(values, 1))
+
+    def write_weights(self, open_file: FileOpener, meter: Meter, label: str) -> Losses:
         """Every rank must call this."""
-        losses = self.writer.write(open_file, meter)
+        with self.counting(meter, label) as advance:
+            losses = self.writer.write(open_file, advance)
         if isinstance(self.checkpoint, LiveCheckpoint):
             _check_unchanged(self.stamps, self.checkpoint.stamps())
         return losses
@@ -88,7 +97,9 @@ def prepare_export(
         _check_source(checkpoint)
         like = None if preset else _open_reference(comm, format)
         # The folder that a model was loaded from is no input, since the export may replace it.
-        inputs = local_paths([*checkpoint.files.values(), *(like.files.values() if like else ())])
+        inputs = local_paths(checkpoint.files.values())
+        if like is not None:
+            inputs += local_paths(like.files.values())
         checkpoint = with_prediction_layers(comm, checkpoint, like, lineage)
         if like is None:
             assert preset is not None
@@ -104,6 +115,10 @@ def prepare_export(
             if refusal := StaleScales(comm, checkpoint, feeders, checkpoint.weights).refusal():
                 raise refusal
     return PreparedExport(comm, checkpoint, plan, lineage, writer, inputs, stamps)
+
+
+def bytes_in(outputs: Iterable[Output]) -> int:
+    return sum(tensor.nbytes for output in outputs for tensor in output.tensors())
 
 
 def _open_source(comm: Communicator, source: Source | nn.Module) -> Checkpoint:

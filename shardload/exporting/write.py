@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ import torch
 from shardload.boxes import Box, as_slices, shape_of
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.core.calls import waiting
-from shardload.core.progress import Meter
+from shardload.core.progress import Advance
 from shardload.exporting.files import ExportFiles, FileOpener
 from shardload.exporting.options import ExportOptions
 from shardload.exporting.plan import ExportPlan, files_by_rank
@@ -65,7 +66,8 @@ class ExportWriter:
     def __init__(
         self, comm: Communicator, checkpoint: Checkpoint, plan: ExportPlan, family: Family, options: ExportOptions
     ) -> None:
-        self._comm, reader = comm, SourceReader(checkpoint, once=True)
+        self._comm = comm
+        reader = SourceReader(checkpoint, once=True)
         outputs = [output for output in plan.outputs if output.elements]
         self._weights, references = weights_of(comm, outputs, checkpoint, reader, family)
         by_name = {weight.name: weight for weight in self._weights}
@@ -73,14 +75,7 @@ class ExportWriter:
         shares = files_by_rank(in_order, comm.size, options.max_file_bytes, plan.stem)
         self.files = {name: in_file for share in shares for name, in_file in share.items()}
         self.own_files = shares[comm.rank]
-        self._local: list[OutputWeight] = []
-        travelling = []
-        for rank, share in enumerate(shares):
-            for weight in [by_name[output.name] for in_file in share.values() for output in in_file if output.elements]:
-                if rank not in weight.geometry.whole_holders:
-                    travelling.append(_requested_whole(weight, rank))
-                elif rank == comm.rank:
-                    self._local.append(weight)
+        self._local, travelling = self._divide(shares, by_name)
 
         # If nothing travels, the ranks need no connections of their own.
         self._has_links = bool(travelling) or any(map(_swaps_measures, self._weights))
@@ -91,23 +86,46 @@ class ExportWriter:
         threads = thread_count(comm, topology, reader.device, is_sender=True, limits=(_LEAST_THREADS, _MOST_THREADS))
         if reader.device == CPU and any(file.is_remote for file in checkpoint.files.values()):
             threads = _MOST_THREADS  # they mostly wait for the network
-        choices = options.rounding, options.search_scales, options.reports_kept
-        settings = EncoderSettings(comm.rank, topology.device, threads, budget.tile_elements, *choices)
+        settings = EncoderSettings(
+            comm.rank,
+            topology.device,
+            threads,
+            budget.tile_elements,
+            options.rounding,
+            options.search_scales,
+            options.reports_kept,
+        )
         self._receiver = _FileReceiver(reader.readings)
         with torch.inference_mode():
             self._encoder = Encoder(self._weights, references, reader, settings)
             schedule = Schedule(travelling, topology, budget)
             self.pipeline = Pipeline(schedule, self._encoder, self._receiver, topology.device)
 
-    def write(self, open_file: FileOpener, meter: Meter) -> Losses:
+    def _divide(
+        self, shares: list[dict[str, list[Output]]], by_name: dict[str, RequestedWeight]
+    ) -> tuple[list[OutputWeight], list[RequestedWeight]]:
+        """Return the weights that this rank both holds and writes, and all those that must travel to their writer."""
+        local: list[OutputWeight] = []
+        travelling = []
+        for rank, share in enumerate(shares):
+            for output in chain.from_iterable(share.values()):
+                if not output.elements:
+                    continue
+                weight = by_name[output.name]
+                if rank not in weight.geometry.whole_holders:
+                    travelling.append(_requested_whole(weight, rank))
+                elif rank == self._comm.rank:
+                    local.append(weight)
+        return local, travelling
+
+    def write(self, open_file: FileOpener, advance: Advance) -> Losses:
+        """`advance` is told the values that this rank has written."""
         comm, links, encoder = self._comm, self._links, self._encoder
-        elements = sum(output.elements for outputs in self.own_files.values() for output in outputs)
         if self._has_links:
             with waiting(comm):
                 links.connect()
         with (
             closing(encoder),
-            meter.counting(elements, "Exporting", unit_bytes=None) as advance,
             ExportFiles(open_file, self.own_files, advance) as files,
             ThreadPoolExecutor(max(1, encoder.threads - 1), "shardload-quantizer") as pool,
             encoder.source.fetcher,  # closing it ends the threads' remote reads
@@ -145,7 +163,8 @@ class ExportWriter:
 
     def _tiles_of(self, weight: OutputWeight) -> Iterator[Box]:
         geometry, elements = weight.geometry, self._encoder.tile_elements
-        source, (box, _, axes) = weight.sources[0], geometry.spec.pieces[0]
+        source = weight.sources[0]
+        box, _, axes = geometry.spec.pieces[0]
         is_transposed = len(box) > 1 and (axes[-1] == len(box) - 1) == source.encoding.transposed
         if is_transposed and not self._encoder.source.is_in_memory(source):
             elements *= _TALLER_IF_TRANSPOSED
@@ -157,8 +176,10 @@ class ExportWriter:
         """Add up what all ranks have rounded."""
         indices: dict[OutputWeight, int] = {weight: index for index, weight in enumerate(self._weights)}
         own = np.array([(indices[weight], *sums) for weight, sums in self._encoder.sums.items()], np.float64)
-        rows = np.frombuffer(b"".join(self._comm.gather(own.tobytes(), bytes))).reshape(-1, 1 + len(ErrorSums._fields))
-        totals = np.zeros((len(self._weights), len(ErrorSums._fields)))
+        columns = len(ErrorSums._fields)
+        gathered = b"".join(self._comm.gather(own.tobytes(), bytes))
+        rows = np.frombuffer(gathered).reshape(-1, 1 + columns)  # a weight's index, and then its sums
+        totals = np.zeros((len(self._weights), columns))
         np.add.at(totals, rows[:, 0].astype(int), rows[:, 1:])
         errors = {}
         for weight, sums in zip(self._weights, map(ErrorSums._make, totals.tolist()), strict=True):
@@ -203,7 +224,8 @@ class _FileReceiver:
 
 def _requested_whole(weight: RequestedWeight, rank: int) -> RequestedWeight:
     geometry = weight.geometry
-    weight.receivers[geometry.whole, tuple([field.part for field in geometry.sent_fields])] = [rank]
+    parts = tuple(field.part for field in geometry.sent_fields)
+    weight.receivers[geometry.whole, parts] = [rank]
     weight.sinks[geometry.whole] = []
     return weight
 

@@ -13,7 +13,7 @@ from shardload.core.calls import logged, phase
 from shardload.core.progress import Meter, Progress
 from shardload.errors import CheckpointError, LayoutError, as_count, warn
 from shardload.exporting.options import ExportOptions
-from shardload.exporting.prepared import PreparedExport, prepare_export
+from shardload.exporting.prepared import PreparedExport, bytes_in, prepare_export
 from shardload.kernels.dispatch import default_kernel
 from shardload.ranks.communicator import Communicator, Group, Timeout
 from shardload.sharding.shard import Report
@@ -74,7 +74,8 @@ class WeightPublisher:
         with logged("WeightPublisher", store) as call, call.together(group, timeout) as comm, allowing(allow):
             self._full_every = as_count("`full_every`", full_every)
             self._keep = None if keep is None else as_count("`keep`", keep)
-            self._options, self._allowed = ExportOptions(rounding=rounding, reports_kept=False).checked(), allowed_now()
+            self._options = ExportOptions(rounding=rounding, reports_kept=False).checked()
+            self._allowed = allowed_now()
             comm.agree({"`full_every` or `keep`": [self._full_every, self._keep]}, LayoutError)
             self._weights = TrainerWeights.of(comm, source)
             self._like = open_among(comm, like, _access_for(like, storage_options))
@@ -88,7 +89,10 @@ class WeightPublisher:
         self._turn = threading.Lock()
 
     def publish(self, *, progress: Progress = False) -> Report:
-        """Write the next version. It appears whole or not at all. The report has `version` and `bytes_written`."""
+        """Write the next version. It appears whole or not at all. The report has `version` and `bytes_written`.
+
+        `progress` is as for `export_checkpoint`. A whole version counts its values twice: quantized, and then written.
+        """
         started = time.perf_counter()
         with (
             self._turn,
@@ -99,19 +103,25 @@ class WeightPublisher:
         ):
             self._newest = comm.from_first(self._own_newest, _Newest)
             draft = Draft(comm, self._place, self._newest.version + 1)
-            self._attempt, is_whole = draft.id, self._newest.version % self._full_every == 0
+            self._attempt = draft.id
+            is_whole = self._newest.version % self._full_every == 0
             export = prepare_export(comm, self._weights.opened(comm), self._like, self._options)
             with phase("reading the last version"):
                 share, base = self._share_for(comm, export, is_whole)
             is_whole |= base is None
+            meter = Meter.among(comm, progress, passes=2 if is_whole else 1)
             share.begin(compares=base is not None)
             with phase("quantizing and comparing"):
-                export.write_weights(share.open_file, Meter(comm, progress, comm.gather(progress is True, bool)[0]))
+                export.write_weights(share.open_file, meter, f"Packing version {draft.version}")
             with phase("writing"):
-                manifest = draft.write(export, share, base, is_whole)
+                if is_whole:
+                    manifest = _write_whole(draft, export, share, base, meter)
+                else:
+                    manifest = draft.write(export, share, base, is_whole=False)
                 if not draft.commit(manifest):
                     raise self._rival(draft.version)
-            self._newest, share.version_id = _Newest(draft.version, manifest), draft.id
+            self._newest = _Newest(draft.version, manifest)
+            share.version_id = draft.id
             share.is_laid_out_as_stored |= is_whole
             if self._keep and comm.rank == 0:
                 self._prune(self._keep)
@@ -152,9 +162,12 @@ class WeightPublisher:
         if all(comm.gather(is_current, bool)) and share:
             return share, last if share.is_laid_out_as_stored or not is_whole else None
         self._share = share = None  # its memory goes before that of the next comes
-        model_bytes = sum(tensor.nbytes for output in export.plan.outputs for tensor in output.tensors())
-        self._share = share = PackedShare(layout, last.tile_bytes if last else tile_bytes_for(model_bytes))
-        return share, last if last and self._resume(comm, export, last, None if is_whole else share) else None
+        tile_bytes = last.tile_bytes if last else tile_bytes_for(bytes_in(export.plan.outputs))
+        self._share = share = PackedShare(layout, tile_bytes)
+        if last is None:
+            return share, None
+        is_resumed = self._resume(comm, export, last, None if is_whole else share)
+        return share, last if is_resumed else None
 
     def _resume(
         self, comm: Communicator, export: PreparedExport, last: VersionManifest, share: PackedShare | None
@@ -179,6 +192,14 @@ class WeightPublisher:
             prune(self._place, keep)
         except CheckpointError as error:
             warn(f"The version is published, but older ones could not be deleted. {error}")
+
+
+def _write_whole(
+    draft: Draft, export: PreparedExport, share: PackedShare, base: VersionManifest | None, meter: Meter
+) -> VersionManifest:
+    values = {name: sum(output.elements for output in outputs) for name, outputs in export.writer.own_files.items()}
+    with export.counting(meter, f"Writing version {draft.version}") as advance:
+        return draft.write(export, share, base, is_whole=True, wrote=lambda name: advance(values[name]))
 
 
 def _access_for(like: Source, storage_options: Mapping[str, Any] | None) -> Access | None:

@@ -19,9 +19,12 @@ def test_the_main_job(demo_moe):
     flags += ["--verbose"]
     result = run("launch/one_node.sh", 2, demo_moe, *flags)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("Loading") == 1
+    assert len(re.findall(r"^(?:Loading|Verifying): .* in 0:", result.stderr, re.MULTILINE)) == 2
     assert re.search(r"shardload load\(.*\) on rank 1: reading and decoding took", result.stderr)
-    assert re.search(r"0 +0/0/0/0 +0-3 .* 28 *\n +1 +0/1/1/0 +4-7 .* 28", result.stdout)
+    assert re.search(
+        r"rank +tp rank +ep rank +experts .* shapes read *\n.*\n +0 +0 +0 +0-3 .* 28 *\n +1 +1 +1 +4-7 .* 28",
+        result.stdout,
+    )
     assert re.search(
         r"kernel native-.*Verified: all 90 tensors.*64 against compressed-tensors", result.stdout, re.DOTALL
     )
@@ -58,10 +61,9 @@ def test_the_granite_example(tmp_path, capsys):
     assert report["ranks"][0]["experts"]["model.layers.1.block_sparse_moe.experts"] == [2, 3]
 
 
-@pytest.mark.parametrize("flags", [["--tp", "3"], ["--bogus"]], ids=str)
 @pytest.mark.slow
-def test_under_torchrun_an_error_is_said_once_and_every_rank_exits_with_2(moe, flags):
-    result = run("launch/one_node.sh", 3, moe, *flags)
+def test_under_torchrun_an_error_is_said_once_and_every_rank_exits_with_2(moe):
+    result = run("launch/one_node.sh", 3, moe, "--tp", 3)
     assert result.stderr.count("shardload: error:") == 1
     assert not re.search(r'File ".*shardload/\w+(/\w+)?\.py"', result.stderr)
     assert set(re.findall(r"exitcode *: (-?\d+)", result.stderr)) == {"2"}
@@ -75,7 +77,7 @@ def test_under_torchrun_an_error_is_said_once_and_every_rank_exits_with_2(moe, f
         (["load", "--device=abacus"], "The device 'abacus' cannot be used"),
         (["load", "--generate=Hi"], "has no tokenizer"),
         (["plan", "--tp=3"], "tp can be 1, 2, 4"),
-        (["plan", "--tp=x"], "invalid int value"),
+        (["plan", "--tp=x"], "argument --tp: must be a whole number"),
         (["plan", "--memroy=80GB"], "--memroy (did you mean --memory?). See `shardload plan --help`"),
         (["plan", "--bogus"], "--bogus. See `shardload plan --help`"),
         (["plan", "--ep=2", "--expert-map=[[0,1],"], "not valid JSON"),
@@ -152,7 +154,7 @@ def test_inspect(own_moe, capsys):
         tensors["[red]\x1b[2J"] = tensors["model.norm.weight"].clone()
     status, printed, _ = call(capsys, "inspect", own_moe)
     assert status == 0
-    assert re.search(r"experts\.\*\.down_proj\.weight +\(128, 96\) +stored +\S+int3-g32-asym +8", printed)
+    assert re.search(r"experts\.\*\.down_proj\.weight +\(128, 96\) +weight_shape +\S+int3-g32-asym +8", printed)
     assert r"[red]\x1b[2J" in printed
     assert json.loads(call(capsys, "inspect", own_moe, "--json")[1])["weights"][DOWN]["shape"] == [128, 96]
 
@@ -160,7 +162,7 @@ def test_inspect(own_moe, capsys):
 def test_plan(moe, capsys, tmp_path):
     (tmp_path / "map.json").write_text("[[3, 0, 1], [2]]")
     flags = ["--ep=2", "--pp=2", "--expert-map", tmp_path / "map.json"]
-    rows = re.findall(r"(\d) +(\d) +([\d,-]+) .*iB +(█+)", call(capsys, "plan", moe, *flags)[1])
+    rows = re.findall(r"\d +\d +(\d) +(\d) +([\d,-]+) .*iB +(█+)", call(capsys, "plan", moe, *flags)[1])
     assert [row[1:3] for row in rows] == [("0", "3,0-1"), ("0", "2"), ("1", "3,0-1"), ("1", "2")]
     assert len(rows[0][3]) > len(rows[1][3])
     assert json.loads(call(capsys, "plan", moe, *flags, "--json")[1])["ranks"][3]["layers"] == [1]
