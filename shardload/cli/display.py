@@ -6,6 +6,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rich import box
@@ -31,7 +32,8 @@ def say(text: str) -> None:
 
 
 def complain(level: str, text: object) -> None:
-    print(f"shardload: {level}: {printable(text)}", file=sys.stderr, flush=True)
+    with suppress(OSError):  # a warning that nobody reads must not end the work
+        print(f"shardload: {level}: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def show_json(document: Any) -> None:

@@ -81,9 +81,9 @@ def _run_as_launched(args: Namespace, group: "Group") -> int:
 
 
 def _run(args: Namespace, group: "Group") -> int:
+    args.group = group
     failure = None
     try:
-        args.group = group
         if getattr(args, "verbose", False):
             logging.basicConfig(format="%(message)s")
             logging.getLogger("shardload").setLevel(logging.DEBUG)

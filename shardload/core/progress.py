@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 from shardload.errors import LayoutError
@@ -143,7 +143,8 @@ class _ProgressDisplay:
 
     def _print(self, ending: str) -> None:
         amount = self._amount.render(self._bar.tasks[0]).plain.strip()
-        print(f"{self._label}: {amount}{ending}\n", end="", file=sys.stderr, flush=True)  # one write is never torn
+        with suppress(OSError):  # the work goes on if the log's reader has gone
+            print(f"{self._label}: {amount}{ending}\n", end="", file=sys.stderr, flush=True)  # one write is never torn
 
 
 def _clock(seconds: float) -> timedelta:

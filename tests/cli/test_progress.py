@@ -1,5 +1,6 @@
 """Long work shows its progress: as a bar on a terminal, and as plain lines elsewhere."""
 
+import io
 import json
 import os
 import pty
@@ -68,6 +69,16 @@ def test_publishing_counts_until_a_whole_version_is_written(moe, tmp_path, capsy
 def stored_bytes(store):
     checkpoint = open_checkpoint(store)
     return sum(tensor.nbytes for _, tensor in checkpoint.stream())
+
+
+@pytest.mark.filterwarnings("always")
+def test_an_export_is_written_though_nobody_reads_its_progress_or_warnings(moe, tmp_path, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as stream, redirect_stderr(stream):
+        status, printed, _ = call(capsys, "export", moe, tmp_path, "--format=nvfp4")
+    assert (status, printed[:5]) == (0, "Wrote")
+    assert open_checkpoint(tmp_path).weights.keys() == open_checkpoint(moe).weights.keys()
 
 
 @contextmanager
