@@ -102,6 +102,10 @@ def shape_of(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
+def contiguous_strides(shape: Shape) -> tuple[int, ...]:
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
 def volume(box: Box) -> int:
     return math.prod(map(len, box))
 

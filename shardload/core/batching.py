@@ -99,8 +99,10 @@ def own_batches(
     window_bytes = cutting.window_bytes if cutting else np.zeros_like(jobs_in_chunk)
     sizes = chunks.sizes
 
+    is_own = jobs_in_chunk > 0
+    is_local = program.is_local
+
     # Some chunks are read straight into their destinations, and need no job.
-    is_own, is_local = jobs_in_chunk > 0, program.is_local
     is_in_place = _can_read_in_place(jobs, program.operations, sizes[chunk_of, 0], jobs_in_chunk[chunk_of])
     is_in_place &= sizes[chunk_of, 0] >= (_LEAST_LOCAL_IN_PLACE_BYTES if is_local else _LEAST_IN_PLACE_BYTES)
     costs = sizes.sum(1) + window_bytes
@@ -126,9 +128,8 @@ def own_batches(
     program.bytes_read += int(reads.lengths.sum())
     job_tables = by_batch(jobs[~is_in_place], batch_of[chunk_of[~is_in_place]], batch_count)
     uncut_bytes = (buffers.used_bytes - staged_bytes).tolist()
-    return list(
-        map(Batch, reads.tables(file_starts, batch_count), job_tables, staged_bytes.tolist(), cuts, uncut_bytes)
-    )
+    read_tables = reads.tables(file_starts, batch_count)
+    return list(map(Batch, read_tables, job_tables, staged_bytes.tolist(), cuts, uncut_bytes))
 
 
 class _Cutting:

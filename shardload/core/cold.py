@@ -61,8 +61,9 @@ class DirectReads:
     """What one run needs to read its private bytes directly. It must be closed."""
 
     def __init__(self, reads: dict[int, SplitReads], crew: Crew, presence: Presence | None) -> None:
-        self._reads, self._presence = reads, presence
+        self._reads = reads
         """By the `id` of a batch."""
+        self._presence = presence
         self.bounce_buffers = crew.bounce_buffers()
         """Each thread takes one."""
 
@@ -75,8 +76,10 @@ class DirectReads:
             reads = _split_reads(program, sharing)
             return cls(reads, crew, None) if reads else None
         reads = {id(batch): SplitReads(batch.reads, batch.reads[:0]) for batch in program.batches}
+        if not sharing.is_alone:
+            return cls(reads, crew, None)
         # Several servers of one rank each may start on a host together, and each takes itself to be alone.
-        return cls(reads, crew, Presence(os.path.dirname(program.files[0].path) or ".") if sharing.is_alone else None)
+        return cls(reads, crew, Presence(os.path.dirname(program.files[0].path) or "."))
 
     def split(self, batch: Batch) -> SplitReads:
         if self._presence and self._presence.has_met_others():

@@ -1,6 +1,5 @@
 """Agreeing on an exchange, in which ranks send the stored bytes that they read to the ranks that need them."""
 
-import hashlib
 import math
 import socket
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from shardload.core.portions import Copies, SharedFile
 from shardload.core.rounds import Round, RoundPlanner
 from shardload.errors import CheckpointError, LayoutError
 from shardload.ranks.communicator import Communicator
+from shardload.ranks.gather_once import gather_once
 from shardload.ranks.links import Links
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -90,34 +90,34 @@ class Exchange:
 
         Every rank must call this. `gpu` has its destinations, and `limit` is the most bytes of one buffer.
         """
-        comm, is_used = self._comm, windows[..., HEIGHT] > 0
+        comm = self._comm
         topology = comm.topology([gpu] if gpu is not None and comm.has_nccl else [])
+        is_used = windows[..., HEIGHT] > 0
         own_field_count = int(is_used.sum(1).max(initial=1))
         limits, field_counts = zip(*comm.gather((limit, own_field_count), tuple[int, int]), strict=True)
-        windows[..., ADDRESS] += self._own_starts[files]
-        windows = np.where(is_used[..., None], windows, 0)[:, : max(field_counts)]
+        field_count = max(field_counts)
 
+        windows[..., ADDRESS] += self._own_starts[files]
+        windows = np.where(is_used[..., None], windows, 0)[:, :field_count]
         planner = RoundPlanner(self._copies, topology, self.read_once)
         rounds, arrivals = planner.plan(self._gather_needs(windows), min(limits))
-        not_sent = [-1, *[0] * max(field_counts)]
-        found = np.array([arrivals.get(key, not_sent) for key in window_keys(windows)], np.int64).reshape(
-            -1, len(not_sent)
-        )
-        messages_before = np.cumsum([0, *(round_.received is not None for round_ in rounds)])
+
+        not_sent = [-1] + [0] * field_count
+        own_arrivals = [arrivals.get(key, not_sent) for key in window_keys(windows)]
+        table = np.array(own_arrivals, np.int64).reshape(-1, 1 + field_count)
+        round_of = table[:, 0]
         staged_at = np.zeros(files.shape, np.int64)
-        staged_at[:, : max(field_counts)] = found[:, 1:]
-        messages = np.where(found[:, 0] < 0, -1, messages_before[found[:, 0]])
+        staged_at[:, :field_count] = table[:, 1:]
+        messages_before = np.cumsum([0, *(round_.received is not None for round_ in rounds)])
+        messages = np.where(round_of < 0, -1, messages_before[round_of])
         return ExchangePlan(Links(comm, topology), rounds, messages, staged_at)
 
     def _gather_needs(self, windows: np.ndarray) -> Needs:
-        """Of the ranks that need the same windows, only the first sends its list."""
-        comm, field_count, packed = self._comm, windows.shape[1], pack_windows(windows)
-        digest = hashlib.sha256(packed).digest()
-        ranks_by_digest: dict[bytes, list[int]] = {}
-        for rank, rank_digest in enumerate(comm.gather(digest, bytes)):
-            ranks_by_digest.setdefault(rank_digest, []).append(rank)
-        lists = comm.gather(packed if ranks_by_digest[digest][0] == comm.rank else b"", bytes)
-        needs = ((tuple(ranks), unpack_windows(lists[ranks[0]], field_count)) for ranks in ranks_by_digest.values())
+        field_count = windows.shape[1]
+        ranks_by_list: dict[bytes, list[int]] = {}
+        for rank, packed in enumerate(gather_once(self._comm, pack_windows(windows), bytes)):
+            ranks_by_list.setdefault(packed, []).append(rank)
+        needs = ((tuple(ranks), unpack_windows(packed, field_count)) for packed, ranks in ranks_by_list.items())
         return who_needs_what(needs, field_count)
 
 

@@ -155,9 +155,8 @@ class RoundPlanner:
                 streams.append(_MessageStream(receivers, audiences, kinds, windows, bounds))
             else:  # each message of a scattered tensor has other readers
                 for part, (first, last) in enumerate(pairwise(bounds)):
-                    streams.append(
-                        _MessageStream(receivers, audiences, kinds, windows[first:last], [0, last - first], part)
-                    )
+                    own = windows[first:last]
+                    streams.append(_MessageStream(receivers, audiences, kinds, own, [0, len(own)], part))
         # Large audiences go first, so that the smaller ones within them can then run side by side.
         return sorted(streams, key=lambda stream: (stream.part, -len(stream.receivers)))
 

@@ -14,6 +14,7 @@ from shardload.core.rectangles import copy_rectangles
 from shardload.core.schedule import THREAD_BUFFERS
 from shardload.kernels.dispatch import Launches
 from shardload.kernels.jobs import STAGING_SLACK
+from shardload.storage.buffers import as_bytes
 from shardload.storage.memory import devices_under
 
 
@@ -22,7 +23,7 @@ class Staging:
 
     def __init__(self, program: Program) -> None:
         targets = {operation.device for operation in program.operations}
-        self._resident = [_as_bytes(tensor) for tensor in program.resident_sources]
+        self._resident = [as_bytes(tensor) for tensor in program.resident_sources]
         """The bytes of each source tensor, if all are on the destinations' device already."""
         self._gpu = None if self._resident else program.gpu
         self._source_devices = set() if self._resident else devices_under(program.files)
@@ -128,7 +129,3 @@ class _ResidentStage(Stage):
             return tails[0]
         pieces = [tail[:length] for tail, length in zip(tails, lengths, strict=True)]
         return torch.cat([*pieces, tails[0].new_empty(STAGING_SLACK)])
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

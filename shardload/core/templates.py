@@ -1,6 +1,5 @@
 """The jobs for one kind of piece, which serve every weight of that kind."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain, product
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 
 from shardload.arrays import positions_within
-from shardload.boxes import Box, Shape, in_chunks, shape_of
+from shardload.boxes import Box, Shape, contiguous_strides, in_chunks, shape_of
 from shardload.core.lazy import Piece
 from shardload.core.quantized import QuantizedTensor
 from shardload.core.sources import Sources
@@ -49,7 +48,7 @@ def memory_of(tensor: Any) -> object:
 
 def strides_of(tensor: Any) -> Sequence[int]:
     if isinstance(tensor, TensorInfo):
-        return [math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape))]
+        return contiguous_strides(tensor.shape)
     return tuple(tensor.stride())
 
 

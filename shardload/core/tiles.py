@@ -9,26 +9,15 @@ from shardload.boxes import Box, Shape
 Member = TypeVar("Member")
 
 
-def row_ranges(shape: Shape, max_elements: int, multiple: int = 1) -> list[range]:
-    """Cut the first axis into ranges of whole rows, each with at most `max_elements` elements.
-
-    Rows stay together in groups of `multiple`. A range has at least one group, even if that is over the budget.
-    """
-    rows = range(shape[0])
-    row_elements = max(1, math.prod(shape[1:]))
-    height = max(1, max_elements // row_elements // multiple) * multiple
-    return [rows[top : top + height] for top in rows[::height]]
-
-
 def row_tiles(shape: Shape, max_elements: int) -> list[Box]:
-    """Return the boxes of `row_ranges`. A scalar has one tile, `()`.
+    """Return boxes of whole rows. Each has at most `max_elements` elements, or else one row. A scalar's tile is `()`.
 
     `boxes.as_slices` and `boxes.as_region` turn a tile into what indexing and `LazyTensor.region` take.
     """
     if not shape:
         return [()]
     other_axes = tuple(map(range, shape[1:]))
-    return [(rows, *other_axes) for rows in row_ranges(shape, max_elements)]
+    return [(rows, *other_axes) for rows in _row_ranges(shape, max_elements)]
 
 
 def bounded_tiles(shape: Shape, max_elements: int) -> Iterator[Box]:
@@ -36,9 +25,16 @@ def bounded_tiles(shape: Shape, max_elements: int) -> Iterator[Box]:
     if math.prod(shape) <= max_elements or not shape:
         yield tuple(map(range, shape))
         return
-    for rows in row_ranges(shape, max_elements):
+    for rows in _row_ranges(shape, max_elements):
         for other_axes in bounded_tiles(shape[1:], max_elements):
             yield (rows, *other_axes)
+
+
+def _row_ranges(shape: Shape, max_elements: int) -> list[range]:
+    rows = range(shape[0])
+    row_elements = max(1, math.prod(shape[1:]))
+    height = max(1, max_elements // row_elements)
+    return [rows[top : top + height] for top in rows[::height]]
 
 
 def batches(

@@ -183,9 +183,7 @@ class CopyQueue:
             return
         views = run.views()
         boxes = list(map(locate, run.sources, views))
-        first = boxes[0]
-        weights = [box[2] for box in boxes if first and box and box[:2] == first[:2]]
-        if first and len(weights) == len(boxes):
+        if (first := boxes[0]) and (weights := _weights_if_alike(first, boxes)):
             self._queue(places, run.sources[0], dtype, first, weights)
             return
         for place, source, view, located in zip(places, run.sources, views, boxes, strict=True):
@@ -296,6 +294,20 @@ def plain_torch() -> Iterator[None]:
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _weights_if_alike(first: Located, boxes: list[Located | None]) -> list[Any] | None:
+    """Return the weight of each box, if all are copied as the first is."""
+    first_kind, first_cut, _ = first
+    weights = []
+    for box in boxes:
+        if box is None:
+            return None
+        kind, cut, weight = box
+        if (kind, cut) != (first_kind, first_cut):
+            return None
+        weights.append(weight)
+    return weights
 
 
 def _is_freed(dst: torch.Tensor) -> bool:

@@ -53,7 +53,8 @@ class SlotCopies:
             runs: list[SlotRun] = []
             longest = max(1, most_bytes // pattern.slot_bytes)
             for slot in sorted(by_slot):
-                if not (runs and slot - runs[-1].first_slot == len(runs[-1].sources) < longest):
+                follows = runs and slot == runs[-1].first_slot + len(runs[-1].sources)
+                if not follows or len(runs[-1].sources) == longest:
                     runs.append(SlotRun(pattern, slot, [], []))
                 source, offset = by_slot[slot]
                 runs[-1].sources.append(source)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardload.boxes import Box, Shape, moved
+from shardload.boxes import Box, Shape, contiguous_strides, moved
 
 
 class StridedView(NamedTuple):
@@ -64,7 +64,7 @@ class StoredBox(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def whole_view(dtype: torch.dtype, shape: Shape) -> StridedView:
-    return StridedView(dtype, 0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return StridedView(dtype, 0, shape, contiguous_strides(shape))
 
 
 @lru_cache(maxsize=4096)

@@ -23,10 +23,8 @@ def sizes_of_layer(config: Mapping[str, Any], layer: int, doubles_sliding_kv: bo
 
 def _by_type(config: Mapping[str, Any], layer: int, doubles_sliding_kv: bool) -> dict[str, Any]:
     kind, linear = str(_entry(config.get("layer_types"), layer)), _section(config, "linear_attn_config")
-    is_listed_as_sliding = _entry(config.get("hybrid_layer_pattern"), layer) == 1 or _has(
-        config, "local_layer_ids", layer
-    )
-    if "sliding" in kind or is_listed_as_sliding:
+    is_sliding_by_pattern = _entry(config.get("hybrid_layer_pattern"), layer) == 1
+    if "sliding" in kind or is_sliding_by_pattern or _has(config, "local_layer_ids", layer):
         sizes = {key: config.get(own) for key, own in _SLIDING.items()}
         if doubles_sliding_kv and isinstance(heads := config.get("num_key_value_heads"), int):
             sizes["num_key_value_heads"] = 2 * heads

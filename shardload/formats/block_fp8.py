@@ -12,6 +12,7 @@ from shardload.errors import CheckpointError
 from shardload.formats.compressed_tensors import nvfp4_packed
 from shardload.formats.encoding import (
     EXPONENT_DTYPES,
+    FP8_CODES,
     FP8_DTYPES,
     ROWS,
     WHOLE,
@@ -46,7 +47,6 @@ _RARE_FORMATS = {
     for prefix in ("", "fp8_", "float8_")
     for number in ("e4m3fnuz", "e5m2", "e5m2fnuz")
 }
-FP8_CODES = Field(Role.CODES, "weight", FP8_DTYPES)
 
 
 class _BlockFp8Config(msgspec.Struct, frozen=True):

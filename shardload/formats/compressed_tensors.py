@@ -12,7 +12,7 @@ from shardload.errors import CheckpointError
 from shardload.formats.encoding import (
     COLUMNS,
     EXPONENT_DTYPES,
-    FP8_DTYPES,
+    FP8_CODES,
     ROWS,
     SCALE_DTYPES,
     WHOLE,
@@ -168,7 +168,7 @@ def _codes(scheme: Scheme, packed: bool) -> Field:
         case "int", _, False:
             return Field(Role.CODES, "weight", (torch.int8,))
         case "float", 8, _:
-            return Field(Role.CODES, "weight", FP8_DTYPES)
+            return FP8_CODES
         case "float", 4 | 6, _:
             return replace(stream, code="e2m1" if bits == 4 else "e2m3")
     raise unsupported(f"compressed-tensors weights of type {scheme.type!r} with {bits} bits")

@@ -144,6 +144,9 @@ class Field(msgspec.Struct, frozen=True, cache_hash=True):
         return self.first_word(first) if self.packed_axis == ROWS else first, self.extent(ROWS, stop)
 
 
+FP8_CODES = Field(Role.CODES, "weight", FP8_DTYPES)
+
+
 class Flat(msgspec.Struct, frozen=True):
     """A matrix that is stored as one long row, so that its blocks may run on from one of its rows to the next."""
 

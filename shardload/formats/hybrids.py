@@ -3,8 +3,7 @@
 import msgspec
 
 from shardload.boxes import ceil_div
-from shardload.formats.block_fp8 import FP8_CODES
-from shardload.formats.encoding import Encoding, Grids, Parts, grid_label, scale_field
+from shardload.formats.encoding import FP8_CODES, Encoding, Grids, Parts, grid_label, scale_field
 from shardload.formats.method import ConfigSection, Positive, read_settings
 
 HYBRID = "hybrid/"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shardload.errors import CheckpointError
 from shardload.formats.encoding import (
     COLUMNS,
-    FP8_DTYPES,
+    FP8_CODES,
     ROWS,
     SCALE_DTYPES,
     WHOLE,
@@ -30,7 +30,7 @@ from shardload.formats.patterns import names_an_expert
 from shardload.formats.stacks import stackable
 
 DEFAULT_GROUP_SIZE = 128
-_FP8 = Field(Role.CODES, "weight", FP8_DTYPES)
+
 _FP4 = Field(Role.CODES, "weight", (torch.uint8,), code="e2m1", packed_bits=4, packed_axis=COLUMNS)
 _SCALE = Field(Role.SCALE, "weight_scale", SCALE_DTYPES)
 _PRE_QUANT_SCALE = Field(Role.CHANNEL_SCALE, "pre_quant_scale", SCALE_DTYPES, "c", (WHOLE, 1))
@@ -63,34 +63,37 @@ class _Stored(msgspec.Struct):
 
 def _channel_scale(stored: _Stored) -> tuple[str, Field]:
     """Return the scale's label and field. Its stored shape says if it is per tensor, expert or channel."""
-    if not stored.bmm:
-        axes = scale_field(stored.parts, "weight_scale").axes
-    else:
-        # A 1-D scale is per expert. A 2-D one is (experts, out), unless only (experts, in) fits.
-        shape = stored.parts["weight_scale"].shape if "weight_scale" in stored.parts else ()
-        _, inputs, outputs = stored.parts["weight"].shape
-        forms = {(): "", (1, 1): "e11", (inputs,): "er", (inputs, 1): "er1", (1, outputs): "e1c"}
-        forms |= {(): "e" if shape else "", (outputs,): "ec"}
-        axes = forms.get(shape[1:], "ec")
+    axes = _bmm_scale_axes(stored.parts) if stored.bmm else scale_field(stored.parts, "weight_scale").axes
     cell = (1 if "r" in axes else WHOLE, 1 if "c" in axes else WHOLE)
     grid = "expert" if axes in ("e", "e11") else grid_label(cell)
     return grid, replace(_SCALE, axes=axes, cell=cell)
 
 
+def _bmm_scale_axes(parts: Parts) -> str:
+    """A 1-D scale is per expert. A 2-D one is (experts, out), unless only (experts, in) fits."""
+    shape = parts["weight_scale"].shape if "weight_scale" in parts else ()
+    if not shape:
+        return ""
+    _, inputs, outputs = parts["weight"].shape
+    # Where two of these shapes are equal, the later one counts.
+    forms = {(): "e", (1, 1): "e11", (inputs,): "er", (inputs, 1): "er1", (1, outputs): "e1c", (outputs,): "ec"}
+    return forms.get(shape[1:], "ec")
+
+
 def _fp8(stored: _Stored) -> Encoding:
     grid, scale = _channel_scale(stored)
-    return Encoding(f"fp8-{grid}", (_FP8, scale))
+    return Encoding(f"fp8-{grid}", (FP8_CODES, scale))
 
 
 def _int8(stored: _Stored) -> Encoding:
     grid, scale = _channel_scale(stored)
-    return Encoding(f"int8-{grid}", (replace(_FP8, dtypes=(torch.int8,)), scale))
+    return Encoding(f"int8-{grid}", (replace(FP8_CODES, dtypes=(torch.int8,)), scale))
 
 
 def _fp8_block(stored: _Stored) -> Encoding:
     axes = axes_of(stored.parts, "weight_scale", "r1c1", "rc")
     cell = (stored.group_size or DEFAULT_GROUP_SIZE,) * 2
-    return Encoding(f"fp8-{grid_label(cell)}", (_FP8, replace(_SCALE, axes=axes, cell=cell)))
+    return Encoding(f"fp8-{grid_label(cell)}", (FP8_CODES, replace(_SCALE, axes=axes, cell=cell)))
 
 
 def _nvfp4(stored: _Stored) -> Encoding:
@@ -116,7 +119,7 @@ def _mxfp4(stored: _Stored) -> Encoding:
 def _mxfp8(stored: _Stored) -> Encoding:
     # Layers that were taken over from an `mxfp8` release keep its name for their scales.
     part = "weight_scale_inv" if "weight_scale_inv" in stored.parts else MX_SCALES.part
-    return Encoding("mxfp8-g32", (_FP8, replace(MX_SCALES, part=part)), fixed_grid=True)
+    return Encoding("mxfp8-g32", (FP8_CODES, replace(MX_SCALES, part=part)), fixed_grid=True)
 
 
 def _int4(stored: _Stored) -> Encoding:

@@ -42,8 +42,10 @@ class Patterns:
 
     def first_match(self, name: str) -> int | None:
         """Return the index of the first pattern that matches, or None."""
-        if not self._compiled or self.tells_digits:
-            return self._match(name) if self._compiled else None
+        if not self._compiled:
+            return None
+        if self.tells_digits:
+            return self._match(name)
         if (key := name.translate(_ZEROS)) not in self._known:
             self._known[key] = self._match(name)
         return self._known[key]

@@ -10,9 +10,9 @@ import torch
 from msgspec.structs import replace
 
 from shardload.errors import CheckpointError
-from shardload.formats.block_fp8 import FP8_CODES
 from shardload.formats.encoding import (
     COLUMNS,
+    FP8_CODES,
     ROWS,
     SCALE_DTYPES,
     WHOLE,
@@ -88,13 +88,10 @@ def _integers(scheme: _QuarkScheme, reorder: bool, parts: Parts) -> Encoding:
     axes, cell = ("rc", (size if 0 < size < WHOLE else WHOLE, 1)) if grouped else ("r", (1, WHOLE))
     codes = Field(Role.CODES, "weight", (torch.int32,), code=scheme.dtype[:-1], packed_bits=4, interleaved=reorder)
     zero = replace(codes, role=Role.ZERO, part="weight_zero_point", axes=axes, cell=cell)
-    fields = (
-        replace(codes, packed_axis=COLUMNS),
-        Field(Role.SCALE, "weight_scale", SCALE_DTYPES, axes, cell),
-        replace(zero, packed_axis=COLUMNS if grouped else ROWS),
-    )
-    has_zeros = zero.part in parts or scheme.dtype == "uint4" or not scheme.symmetric
-    return Encoding(f"quark/{scheme.dtype}-{grid_label(cell)}", fields[: 2 + has_zeros], transposed=grouped)
+    fields = [replace(codes, packed_axis=COLUMNS), Field(Role.SCALE, "weight_scale", SCALE_DTYPES, axes, cell)]
+    if zero.part in parts or scheme.dtype == "uint4" or not scheme.symmetric:
+        fields.append(replace(zero, packed_axis=COLUMNS if grouped else ROWS))
+    return Encoding(f"quark/{scheme.dtype}-{grid_label(cell)}", tuple(fields), transposed=grouped)
 
 
 # The keys are a scheme's dtype, qscheme and scale_format.

@@ -71,5 +71,5 @@ def _thresholds(values: torch.Tensor, dither: Dither) -> torch.Tensor:
 def _mixed(keys: torch.Tensor) -> torch.Tensor:
     """Hash the low 32 bits of each key."""
     keys = keys & _WORD
-    keys = (keys ^ keys >> 16) * 0x7FEB352D & _WORD
-    return (keys ^ keys >> 15) * (0x846CA68B - (1 << 32)) & _WORD
+    keys = ((keys ^ (keys >> 16)) * 0x7FEB352D) & _WORD
+    return ((keys ^ (keys >> 15)) * (0x846CA68B - (1 << 32))) & _WORD

@@ -82,10 +82,8 @@ class JobTable:
     def flags(self) -> list[torch.Tensor]:
         if not self._finds_faults:
             return []
-        statuses, verdicts = (
-            self._table[:, triton_decode.STATUS.value],
-            self._table[:, triton_decode.INDEX_VERDICT.value],
-        )
+        statuses = self._table[:, triton_decode.STATUS.value]
+        verdicts = self._table[:, triton_decode.INDEX_VERDICT.value]
         return [((statuses != 0) | (verdicts < 0)).any()]
 
     @torch.inference_mode()

@@ -119,16 +119,16 @@ def gaps_at(steps: torch.Tensor, numbers: Numbers) -> torch.Tensor:
     """Return the distance between the two numbers around each of `steps`."""
     if not numbers.mantissa_bits:
         return steps.new_ones(())
-    return (_exponents(steps, numbers) + 127 - numbers.mantissa_bits << 23).view(torch.float32)
+    return ((_exponents(steps, numbers) + 127 - numbers.mantissa_bits) << 23).view(torch.float32)
 
 
 def codes_of(steps: torch.Tensor, numbers: Numbers) -> torch.Tensor:
     """Return a byte for the code of each number."""
     if not numbers.mantissa_bits:
-        return (steps.int() + numbers.offset & (1 << numbers.bits) - 1).to(torch.uint8)
-    above = _exponents(steps, numbers) - numbers.least_exponent << numbers.mantissa_bits
+        return ((steps.int() + numbers.offset) & ((1 << numbers.bits) - 1)).to(torch.uint8)
+    above = (_exponents(steps, numbers) - numbers.least_exponent) << numbers.mantissa_bits
     sizes = (steps.abs() / gaps_at(steps, numbers)).int() + above
-    return (sizes | steps.signbit().int() << numbers.bits - 1).to(torch.uint8)
+    return (sizes | (steps.signbit().int() << (numbers.bits - 1))).to(torch.uint8)
 
 
 def grid_shape(values: torch.Tensor, cell: Cell) -> tuple[int, int]:
@@ -151,4 +151,4 @@ def in_cells(values: torch.Tensor, cell: Cell) -> torch.Tensor:
 
 
 def _exponents(steps: torch.Tensor, numbers: Numbers) -> torch.Tensor:
-    return ((steps.view(torch.int32) >> 23 & 0xFF) - 127).clamp(min=numbers.least_exponent)
+    return (((steps.view(torch.int32) >> 23) & 0xFF) - 127).clamp(min=numbers.least_exponent)

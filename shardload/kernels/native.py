@@ -21,12 +21,12 @@ _FIELD, _OPERATION = struct.Struct("12q"), struct.Struct(f"{96 * (len(Role) + 1)
 try:
     from shardload.kernels import _native
 
-    _MISSING = None
-    if not hasattr(_native, "BEST_INSTRUCTIONS") or (JOB.itemsize, _OPERATION.size) != (
-        _native.JOB_BYTES,
-        _native.OPERATION_BYTES,
-    ):
-        _MISSING = "it was built from other sources"
+    _IS_CURRENT = (
+        hasattr(_native, "BEST_INSTRUCTIONS")
+        and JOB.itemsize == _native.JOB_BYTES
+        and _OPERATION.size == _native.OPERATION_BYTES
+    )
+    _MISSING = None if _IS_CURRENT else "it was built from other sources"
 except ImportError as error:
     _MISSING = str(error)
 

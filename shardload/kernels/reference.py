@@ -175,7 +175,8 @@ class _StagedRows:
         if self._shuffle is not None and field.role in (Role.SCALE, Role.ZERO):
             axis, groups = self._shuffle
             cells[axis] = groups[at[axis]]
-            first, stop = (0, field.extent(ROWS, len(groups))) if axis == ROWS else (first, stop)
+            if axis == ROWS:
+                first, stop = 0, field.extent(ROWS, len(groups))
         width = field.extent(COLUMNS, self._operation.matrix[COLUMNS])
         stored = self._elements(field, range(first, stop), range(width)).view(INTEGER_OF_SIZE[field.dtype.itemsize])
         if field.packed_axis is None:
@@ -214,9 +215,8 @@ def stored_numbers(field: Field, stored: torch.Tensor, matrix: tuple[int, int]) 
     if (axis := field.packed_axis) is None:
         return _numbers(field, words)
     indices = torch.arange(ceil_div(matrix[axis], field.cell[axis]), device=stored.device)
-    return _numbers(
-        field, _unpack(field, words, indices, 0) if axis == COLUMNS else _unpack(field, words.T, indices, 0).T
-    )
+    codes = _unpack(field, words, indices, 0) if axis == COLUMNS else _unpack(field, words.T, indices, 0).T
+    return _numbers(field, codes)
 
 
 def _or_ordinary(groups: torch.Tensor, size: int) -> torch.Tensor:
@@ -226,9 +226,12 @@ def _or_ordinary(groups: torch.Tensor, size: int) -> torch.Tensor:
 
 def _recentred(codes: torch.Tensor, old: Field, new: Field) -> torch.Tensor:
     """Move the middle of one field's range of codes to the middle of another's. Zero points move with them."""
-    old_middle, new_middle = 1 << old.bits - 1, 1 << new.bits - 1
-    unsigned = codes ^ old_middle * (old.kind == "int")
-    return (unsigned - old_middle + new_middle ^ new_middle * (new.kind == "int")) & 2 * new_middle - 1
+    old_middle = 1 << (old.bits - 1)
+    new_middle = 1 << (new.bits - 1)
+    unsigned = codes ^ old_middle if old.kind == "int" else codes
+    moved = unsigned - old_middle + new_middle
+    signed = moved ^ new_middle if new.kind == "int" else moved
+    return signed & (2 * new_middle - 1)
 
 
 def _unpack(field: Field, words: torch.Tensor, indices: torch.Tensor, first_word: int) -> torch.Tensor:

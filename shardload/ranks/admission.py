@@ -67,7 +67,7 @@ class Doorkeeper:
         now = time.monotonic()
         if self._own.error != self._own_error:
             self._own_error, self._changed_at = self._own.error, now
-        for number in range(self._mailbox.count()):
+        for number in range(self._mailbox.claim_count()):
             subject = f"claim {number + 1}"
             candidate, known = self._mailbox.read(subject, Candidate), self._claims.get(subject)
             if candidate is None:

@@ -219,7 +219,7 @@ class Channel:
     def _handle(self, message: wire.ControlMessage, writer: asyncio.StreamWriter) -> None:
         match message:
             case Go():
-                if self._at_rest != (self._step in (wire.RESTING, wire.WAKING)):
+                if self._at_rest != (self._step in wire.REST_STEPS):
                     self._at_rest = not self._at_rest
                     wire.keep_alive(writer, self._at_rest)
                 if self._pending is not None and not self._at_rest:

@@ -145,16 +145,10 @@ class Coordinator:
         arrivals = [self._arrivals.pop(rank) for rank in range(self._size)]
         for rank, arrival in enumerate(arrivals):
             if arrival.step != arrivals[0].step:
-                return self._fail(
-                    Failed(
-                        f"Ranks 0 and {rank} are not making the same call: rank 0 is at {arrivals[0].step}, and rank "
-                        f"{rank} at {arrival.step}. Every rank must make the same calls in the same order.",
-                        rank,
-                    )
-                )
+                return self._fail(wire.out_of_step(rank, arrival.step, arrivals[0].step))
         if self._failure or self._inquiry:
             return
-        if self._at_rest != (arrivals[0].step in (wire.RESTING, wire.WAKING)):
+        if self._at_rest != (arrivals[0].step in wire.REST_STEPS):
             self._at_rest = not self._at_rest
             for writer in self._connected.values():
                 wire.keep_alive(writer, self._at_rest)

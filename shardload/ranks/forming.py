@@ -127,7 +127,7 @@ class _Applicant:
 
     def _await_answer(self, mailbox: Mailbox) -> Admission | None:
         """Return None if rank 0 withdraws its invitation with no answer to this claim."""
-        subject = f"claim {mailbox.count(1)}"
+        subject = f"claim {mailbox.announce_claim()}"
         try:
             while True:
                 self._own.postings += 1

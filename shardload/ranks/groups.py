@@ -39,11 +39,14 @@ def subgroup(
 ) -> dist.ProcessGroup:
     """Return a group of some of the parent's ranks. Only they must call this."""
     kinds = set(backends_of(parent).values())
-    backend = GLOO_AND_NCCL if kinds == {"gloo", "nccl"} else "nccl" if "nccl" in kinds else "gloo"
+    backend = "nccl" if "nccl" in kinds else "gloo"
+    if kinds == {"gloo", "nccl"}:
+        backend = GLOO_AND_NCCL
     group = private_group(parent.get_group_store(), name, ranks.index(parent.rank()), len(ranks), backend, seconds)
     group.set_timeout(dist.constants.default_pg_timeout)  # the call's time-out was only for connecting
     group._set_group_desc(description)
-    register(group, backend, map(dist.get_process_group_ranks(parent).__getitem__, ranks))
+    global_ranks = dist.get_process_group_ranks(parent)
+    register(group, backend, [global_ranks[rank] for rank in ranks])
     return group
 
 
@@ -62,8 +65,9 @@ def private_group(
     for device, kind in BACKENDS[backend].items():
         if kind not in made:
             made[kind] = makers[kind](PrefixStore(kind, store), rank, size, limit)
-        group._set_default_backend(getattr(group.BackendType, kind.upper()))
-        group._register_backend(torch.device(device), getattr(group.BackendType, kind.upper()), made[kind])
+        backend_type = getattr(group.BackendType, kind.upper())
+        group._set_default_backend(backend_type)
+        group._register_backend(torch.device(device), backend_type, made[kind])
     group._set_group_name(name)
     return group  # type: ignore[no-any-return]
 

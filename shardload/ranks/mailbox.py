@@ -69,9 +69,12 @@ class Mailbox:
     def has_signed(self, invitation: bytes) -> bool:
         return hmac.compare_digest(invitation, self._invitation.encode())
 
-    def count(self, more: int = 0) -> int:
-        """Return how many claims have been announced, after adding `more`."""
-        return self._store.add(f"{self._nonce}/claims", more)
+    def claim_count(self) -> int:
+        return self._store.add(f"{self._nonce}/claims", 0)
+
+    def announce_claim(self) -> int:
+        """Return the number of a new claim. The first has 1."""
+        return self._store.add(f"{self._nonce}/claims", 1)
 
     def post(self, subject: str, message: msgspec.Struct) -> None:
         body = msgspec.json.encode(message)

@@ -135,9 +135,8 @@ class PrivateGroups:
         seats = tuple(topology.seats)
         if seats not in self._nccl:
             keys = sorted(set(topology.nccl_routes().values()))
-            own = self._nccl[seats] = {
-                key: PrivateGroup(self._channel, topology.members(key), topology.device) for key in keys
-            }
+            own = {key: PrivateGroup(self._channel, topology.members(key), topology.device) for key in keys}
+            self._nccl[seats] = own
             if any(seat.nccl for seat in seats):
                 self._connect({str(tuple(key)): group for key, group in own.items()}, topology.device)
         return self._nccl[seats]
@@ -152,10 +151,12 @@ class PrivateGroups:
     def _connect(self, groups: dict[str, PrivateGroup], device: torch.device) -> None:
         proposal = bytes([self._channel.is_local]) + uuid.uuid4().bytes
         first = self._channel.meet("the naming of its connections", b"" if self._rank else proposal)[0]
+        on_loopback = bool(first[0])
+        prefix = f"shardload {first[1:].hex()}"
 
         def connect() -> None:
             for name, group in groups.items():
-                group.connect(self._store, f"shardload {first[1:].hex()} {name}", self._rank, bool(first[0]))
+                group.connect(self._store, f"{prefix} {name}", self._rank, on_loopback)
 
         with _explained(self._channel):
             self._channel.issue("connecting", devices.on_this_stream(device, connect))

@@ -46,10 +46,10 @@ class Topology:
         self._gpu_of = [gpu_numbers.setdefault(seat.gpu, len(gpu_numbers)) for seat in seats]
         self._top_level = len(gpu_numbers).bit_length()
         self._turn_of = []
-        taken = Counter[Seat]()
+        taken = Counter[tuple[str, str]]()
         for seat in seats:
-            self._turn_of.append(taken[seat._replace(host="")])
-            taken[seat._replace(host="")] += 1
+            self._turn_of.append(taken[seat.gpu, seat.nccl])
+            taken[seat.gpu, seat.nccl] += 1
 
     def uses_nccl(self, rank: int, peer: int) -> bool:
         own, other = self.seats[rank], self.seats[peer]
@@ -75,7 +75,7 @@ class Topology:
     def members(self, key: NcclGroupKey) -> list[int]:
         members = []
         for rank, (seat, gpu, turn) in enumerate(zip(self.seats, self._gpu_of, self._turn_of, strict=True)):
-            half = gpu >> (key.level - 1) & 1
+            half = (gpu >> (key.level - 1)) & 1
             if seat.nccl == key.version and gpu >> key.level == key.block and turn == key.turns[half]:
                 members.append(rank)
         return members

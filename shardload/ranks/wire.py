@@ -15,6 +15,7 @@ SECRET_BYTES = 16
 ANSWER_SECONDS = 2.0
 """How long the coordinator waits for a `Pong`."""
 RESTING, WAKING = "the start of a rest", "the end of a rest"
+REST_STEPS = (RESTING, WAKING)
 """From a meeting at one of these steps until the next, the network may be down."""
 # The kernel answers these probes, so a busy or stopped process stays alive and a vanished host is lost after 10 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 8, "TCP_USER_TIMEOUT": 10_000}
@@ -79,7 +80,8 @@ def send(message: ControlMessage, *writers: asyncio.StreamWriter) -> None:
 async def receive(reader: asyncio.StreamReader) -> ControlMessage | None:
     """Return the next message, or None once the connection has ended."""
     try:
-        message: ControlMessage = _DECODER.decode(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
+        length = int.from_bytes(await reader.readexactly(4))
+        message: ControlMessage = _DECODER.decode(await reader.readexactly(length))
     except (EOFError, OSError):
         return None
     return message
@@ -105,6 +107,14 @@ def lost(rank: int, reader: asyncio.StreamReader) -> Failed:
     else:
         cause = "its host stopped answering. That host, or the network between the two, is down."
     return Failed(f"Rank {rank} was lost: {cause}", rank)
+
+
+def out_of_step(rank: int, step: str, first_step: str) -> Failed:
+    return Failed(
+        f"Ranks 0 and {rank} are not making the same call: rank 0 is at {first_step}, and rank {rank} at {step}. "
+        "Every rank must make the same calls in the same order.",
+        rank,
+    )
 
 
 def late(ranks: Sequence[int], seconds: float) -> Failed:

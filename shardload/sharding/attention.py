@@ -45,6 +45,9 @@ class Attention(Block):
         super().__init__(name, weights)
         self.model = model
 
+    def _settings(self) -> tuple[object, ...]:
+        return (self.model,)
+
     @property
     def is_understood(self) -> bool:
         if not self._unknown_weights:

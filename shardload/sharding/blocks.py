@@ -25,10 +25,11 @@ class Block:
     @cached_property
     def signature(self) -> tuple[object, ...]:
         """Equal for blocks that differ only in their layer."""
-        settings = (
-            getattr(self, name, None) for name in ("style", "model", "count", "declared_stacking", "expert_map")
-        )
-        return type(self), *settings, *(weight.signature for weight in self.weights)
+        return type(self), *self._settings(), *(weight.signature for weight in self.weights)
+
+    def _settings(self) -> tuple[object, ...]:
+        """Return all that its cuts depend on, besides its weights."""
+        return ()
 
     @property
     def is_understood(self) -> bool:

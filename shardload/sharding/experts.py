@@ -55,9 +55,9 @@ class Experts(Block):
         self.declared_stacking = stacking
         self.expert_map = expert_map
 
-    @cached_property
-    def signature(self) -> tuple[object, ...]:
-        return *super().signature, *(tuple(self._table.experts_like(weight)) for weight in self.weights)
+    def _settings(self) -> tuple[object, ...]:
+        like_samples = [tuple(self._table.experts_like(weight)) for weight in self.weights]
+        return self.model, self.count, self.declared_stacking, self.expert_map, *like_samples
 
     def check(self, layout: Layout) -> None:
         if self.expert_map is not None:
@@ -268,7 +268,7 @@ class Experts(Block):
         hidden = {self.model.hidden} if self.model.known and self.model.hidden else set()
         widths: set[float] = set()
         for weight in stacks:
-            outputs, inputs = weight.shape[1:] if stacking == OUT_IN else weight.shape[:0:-1]
+            outputs, inputs = weight.shape[1:] if stacking == OUT_IN else reversed(weight.shape[1:])
             if weight.role.module == "down":
                 hidden.add(outputs)
                 widths.add(inputs)

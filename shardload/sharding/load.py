@@ -30,7 +30,8 @@ from shardload.sharding.layout import Layout, Position
 from shardload.sharding.layout_checks import check_layout, sharding_spec
 from shardload.sharding.plan import LoadOptions, Plan
 from shardload.sharding.planner import plan_position
-from shardload.sharding.shard import Origin, Provenance, Report, Shard, Unpickled, provenance_of
+from shardload.sharding.provenance import Provenance, provenance_of
+from shardload.sharding.shard import Origin, Report, Shard, Unpickled
 from shardload.sharding.snapshot_reader import Snapshot
 from shardload.storage.directories import Access
 

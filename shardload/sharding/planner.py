@@ -197,9 +197,8 @@ class _Planner:
         """Describe the tensors that hold a region of a weight."""
         if self.plan._options.packed and weight.encoding.quantized:
             return packed_like(weight, region, cell_on(self.plan._grids, weight.encoding), shape)
-        return QuantizedTensor(
-            weight.name, shape, unquantized(dtype), {"weight": TensorInfo(weight.name, dtype, shape)}
-        )
+        parts = {"weight": TensorInfo(weight.name, dtype, shape)}
+        return QuantizedTensor(weight.name, shape, unquantized(dtype), parts)
 
 
 def _in_experts(tensor: TensorInfo, module: str, experts: Sequence[int]) -> list[TensorInfo]:

@@ -1,20 +1,51 @@
-"""Checking that the shards of a snapshot, or those that are verified, came from one model.
+"""Recording which files a shard came from, and checking that several shards came from one model.
 
 Copies of a file with equal stamps are the same, at no cost. Copies with different stamps are compared by SHA-256.
 """
 
 import hashlib
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 import msgspec
 
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.ranks.communicator import Communicator
-from shardload.sharding.shard import FileCopy, Provenance
 from shardload.storage.directories import sha256_of
 from shardload.storage.files import File
+from shardload.storage.memory import ScatteredFile
 
 _ADVICE = "Shards must be of one model. Load them from one source that stays unchanged, and is equal on every node."
+
+
+class FileCopy(msgspec.Struct, array_like=True, frozen=True, order=True):
+    """One copy of a file, or of a rank's region of a DTensor."""
+
+    name: str
+    region: str
+    size: int
+    stamp: str
+
+
+Provenance = dict[FileCopy, File | None]
+"""Every copy that a shard's bytes may have come from, with its file if the rank that loaded the shard can read it."""
+
+
+def provenance_of(comm: Communicator, files: Mapping[str, File]) -> Provenance:
+    """Record the files of a load that has just read them. All of its ranks must call this."""
+    own: Provenance = {}
+    unseen = set[str]()
+    for name, file in files.items():
+        name = name if len(files) > 1 else "the source"  # A copy of a single file may have another name.
+        if file.visible:
+            own[FileCopy(name, "", file.size, file.stamp())] = file
+            continue
+        unseen.add(name)
+        if isinstance(file, ScatteredFile) and file.local.size:
+            own[FileCopy(name, str(file.region), file.local.size, file.local.stamp())] = file.local
+    wanted = set[str]().union(*comm.gather(unseen, set[str]))
+    offers = comm.gather([copy for copy in own if copy.name in wanted], list[FileCopy]) if wanted else []
+    return {copy: None for offer in offers for copy in offer if copy.name in unseen} | own
 
 
 class OneModel:

@@ -22,6 +22,9 @@ class Declared(Block):
         super().__init__(name, weights)
         self.style = style
 
+    def _settings(self) -> tuple[object, ...]:
+        return (self.style,)
+
     def region(self, weight: Weight, layout: Layout, position: Position) -> Region:
         region = whole(weight.shape)
         axis = {COLWISE: 0, ROWWISE: 1}.get(self.style)

@@ -5,7 +5,6 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-import msgspec
 import torch
 
 from shardload.boxes import Region
@@ -15,12 +14,11 @@ from shardload.core.loader import run_copies
 from shardload.core.memory import allocate
 from shardload.core.torn import check_whole
 from shardload.errors import LayoutError, listing
-from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
 from shardload.sharding.packed import from_packed
 from shardload.sharding.plan import Plan
+from shardload.sharding.provenance import Provenance
 from shardload.storage.files import File
-from shardload.storage.memory import ScatteredFile
 
 Referent = TypeVar("Referent")
 
@@ -69,36 +67,6 @@ class Unpickled(Generic[Referent]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Unpickled, (None,)
-
-
-class FileCopy(msgspec.Struct, array_like=True, frozen=True, order=True):
-    """One copy of a file, or of a rank's region of a DTensor."""
-
-    name: str
-    region: str
-    size: int
-    stamp: str
-
-
-Provenance = dict[FileCopy, File | None]
-"""Every copy that a shard's bytes may have come from, with its file if the rank that loaded the shard can read it."""
-
-
-def provenance_of(comm: Communicator, files: Mapping[str, File]) -> Provenance:
-    """Record the files of a load that has just read them. All of its ranks must call this."""
-    own: Provenance = {}
-    unseen = set[str]()
-    for name, file in files.items():
-        name = name if len(files) > 1 else "the source"  # A copy of a single file may have another name.
-        if file.visible:
-            own[FileCopy(name, "", file.size, file.stamp())] = file
-            continue
-        unseen.add(name)
-        if isinstance(file, ScatteredFile) and file.local.size:
-            own[FileCopy(name, str(file.region), file.local.size, file.local.stamp())] = file.local
-    wanted = set[str]().union(*comm.gather(unseen, set[str]))
-    offers = comm.gather([copy for copy in own if copy.name in wanted], list[FileCopy]) if wanted else []
-    return {copy: None for offer in offers for copy in offer if copy.name in unseen} | own
 
 
 class Origin(NamedTuple):

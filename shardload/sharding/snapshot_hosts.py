@@ -36,9 +36,10 @@ class _SnapshotPart(NamedTuple):
 def publish_on_all_hosts(comm: Communicator, atomic_write: AtomicWrite, publishers: list[int]) -> None:
     """Publish each folder's part of a snapshot. Every rank must call this, once it has written its files."""
     publishes = comm.rank in publishers
+    has_several_folders = len(set(publishers)) > 1
     destination = atomic_write.destination
     comm.gather(None, None)
-    if any(publishers):
+    if has_several_folders:
         if publishes:
             atomic_write.check()
         checksums = comm.gather(_part_in(destination).checksum, str)
@@ -47,7 +48,7 @@ def publish_on_all_hosts(comm: Communicator, atomic_write: AtomicWrite, publishe
         comm.gather(None, None)
     if publishes:
         atomic_write.publish()
-    if any(publishers):
+    if has_several_folders:
         comm.gather(None, None)
     if publishes:
         _remove_old_part(destination)

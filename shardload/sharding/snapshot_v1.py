@@ -11,7 +11,7 @@ from shardload.boxes import Region, Shape, bounds_of, located, region_from, regi
 from shardload.core.compile import Copy
 from shardload.core.lazy import LazyTensor, Piece, lazy, pad
 from shardload.core.quantized import QuantizedTensor, slice_shapes, unchanged
-from shardload.formats.encoding import COLUMNS, unquantized
+from shardload.formats.encoding import COLUMNS, ROWS, Encoding, unquantized
 from shardload.formats.method import QuantizationMethod
 from shardload.formats.parts import encoding_of
 from shardload.formats.slicing import sliced, why_not_sliceable
@@ -215,14 +215,8 @@ def _packed(
         _require(encoding.is_plain or saved.shape == region_shape(region), f"{name} is padded")
         _require(not encoding.flat or encoding.flat.shape == saved.shape, f"the quant_state of {name} is another's")
         shapes = slice_shapes(encoding, saved.shape, source.shape)
-        sizes = encoding.oriented(saved.shape)
-        count, rows, columns = encoding.matrices(*sizes[-2:])
-        for field in encoding.fields:
-            # A part may leave out an axis only if it has one value along it.
-            experts = sizes[0] if "e" in field.axes and len(sizes) > 2 else 1
-            matrices = count * experts
-            needed = matrices * field.extent(0, rows) * field.extent(COLUMNS, columns)
-            _require(math.prod(shapes[field.part]) >= needed, f"{name} splits a block")
+        _require(_have_all_values(shapes, encoding, saved.shape), f"{name} splits a block")
+
     tensors = {}
     for part, info in parts.items():
         tensor = stored[info.name]
@@ -232,9 +226,20 @@ def _packed(
     for field in encoding.fields:
         held = tensors[field.part]
         _require((held.shape, held.dtype) == (shapes[field.part], field.dtype), f"{held.name} does not fit {name}")
-    return PackedWeight(
-        source, region, QuantizedTensor(name, saved.shape, encoding, tensors), list(tensors.values()), saved.slot
-    )
+    like = QuantizedTensor(name, saved.shape, encoding, tensors)
+    return PackedWeight(source, region, like, list(tensors.values()), saved.slot)
+
+
+def _have_all_values(shapes: dict[str, Shape], encoding: Encoding, shape: Shape) -> bool:
+    """Return whether parts of these shapes serve a whole weight. A part may leave out only an axis of length 1."""
+    sizes = encoding.oriented(shape)
+    count, rows, columns = encoding.matrices(*sizes[-2:])
+    for field in encoding.fields:
+        experts = sizes[0] if "e" in field.axes and len(sizes) > 2 else 1
+        needed = count * experts * field.extent(ROWS, rows) * field.extent(COLUMNS, columns)
+        if math.prod(shapes[field.part]) < needed:
+            return False
+    return True
 
 
 def _piece(move: _Move, saved: _Decoding, shape: Shape, weight: PackedWeight) -> Piece:

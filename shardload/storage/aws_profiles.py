@@ -22,7 +22,8 @@ def profile_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     paths = [os.environ.get(variable, default) for variable, default in _FILES.items()]
     has_files = any(os.path.isfile(os.path.expanduser(path)) for path in paths)
     if given & _KEYS or (not name and (given & _ROLES or not has_files)):
-        return {}, " AWS_PROFILE is not read, since storage_options or AWS_* variables come first." if name else ""
+        note = " AWS_PROFILE is not read, since storage_options or AWS_* variables come first." if name else ""
+        return {}, note
     if find_spec("boto3") is None:
         note = "AWS_PROFILE and ~/.aws are not read without boto3. Run `pip install boto3`, or pass keys."
         if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" and not given & _ROLES:

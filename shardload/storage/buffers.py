@@ -1,10 +1,16 @@
-"""Between buffers and the plain addresses that tables of reads and the C code use."""
+"""Between tensors, buffers, and the plain addresses that tables of reads and the C code use."""
 
 import ctypes
 from collections.abc import Sequence
 from mmap import mmap
 
 import numpy as np
+import torch
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a flat view of a contiguous tensor's bytes. `view` alone trips over the strides of axes of length one."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def address_of(buffer: memoryview | mmap) -> int:

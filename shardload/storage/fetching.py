@@ -12,7 +12,6 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from itertools import groupby
 from queue import Empty, SimpleQueue
-from types import TracebackType
 from typing import Any, Self
 
 from shardload.errors import CheckpointError, Result
@@ -35,6 +34,11 @@ class Retry(Exception):
     def __init__(self, reason: str, after_seconds: float = 0) -> None:
         super().__init__(reason)
         self.after_seconds = after_seconds
+
+
+def check_length(received: int, wanted: int) -> None:
+    if received != wanted:
+        raise Retry(f"a reply had {received} bytes, not {wanted}")
 
 
 class Connections(AsyncExitStack):
@@ -70,7 +74,8 @@ class Connections(AsyncExitStack):
                 self._successes += 1
                 return result
             pause = wait_seconds + FIRST_PAUSE_SECONDS * 2**failures * random.uniform(0.5, 1.5)
-            if not (retry and wait_seconds) or successes == self._successes:
+            is_only_throttled = retry and wait_seconds and successes != self._successes
+            if not is_only_throttled:
                 failures += 1
             if failures == attempts:
                 tries = f" in {attempts} attempts" if attempts > 1 else ""
@@ -108,8 +113,10 @@ class Fetcher:
     """
 
     def __init__(self, check: Callable[[], None] = lambda: None) -> None:
+        self._check = check
+        self._process = os.getpid()
         # The lock is reentrant, since the garbage collector may close an abandoned read on any thread.
-        self._check, self._lock, self._process = check, threading.RLock(), os.getpid()
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._closed = False
         self._finished: dict[Future[Any], SimpleQueue[None]] = {}
@@ -117,9 +124,7 @@ class Fetcher:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def read(self, reads: Sequence[Read]) -> None:
@@ -133,13 +138,11 @@ class Fetcher:
         local = [read for read in reads if not isinstance(read[0], RemoteFile)]
 
         async def read_all(connections: Connections) -> None:
-            remote = (
-                _fetch(connections, file, offset + start, buffer[start : start + REQUEST_BYTES])
-                for file, offset, buffer in reads
-                if isinstance(file, RemoteFile)
-                for start in range(0, len(buffer), REQUEST_BYTES)
-            )
-            work: list[Awaitable[None]] = list(remote)
+            work: list[Awaitable[None]] = []
+            for file, offset, buffer in reads:
+                if isinstance(file, RemoteFile):
+                    for start in range(0, len(buffer), REQUEST_BYTES):
+                        work.append(_fetch(connections, file, offset + start, buffer[start : start + REQUEST_BYTES]))
             if local:
                 work.append(asyncio.to_thread(_read_locally, local))
             await asyncio.gather(*work)
@@ -178,11 +181,7 @@ class Fetcher:
         with self._lock:
             self._check_usable()
             if self._thread is None:
-                self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-                self._loop, self._connections, self._over = self._runner.get_loop(), Connections(), asyncio.Event()
-                self._thread = threading.Thread(target=self._serve, name="shardload-fetcher", daemon=True)
-                _running.add(self)
-                self._thread.start()
+                self._start_thread()
             asyncio.run_coroutine_threadsafe(run(), self._loop)
         return future
 
@@ -208,6 +207,15 @@ class Fetcher:
         thread = self._thread
         if thread and thread.is_alive() and thread is not threading.current_thread() and not sys.is_finalizing():
             thread.join(seconds)
+
+    def _start_thread(self) -> None:
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = self._runner.get_loop()
+        self._connections = Connections()
+        self._over = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name="shardload-fetcher", daemon=True)
+        _running.add(self)
+        self._thread.start()
 
     def _check_usable(self) -> None:
         if self._process != os.getpid():

@@ -16,9 +16,12 @@ from shardload.storage.header import MAX_TENSORS
 from shardload.storage.jsonfile import parse_json_object
 from shardload.storage.table import TensorTable
 
-CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
-PARAMS, CONSOLIDATED = "params.json", "consolidated"
-"""Mistral's own config, and how the names of its own weight files begin."""
+CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+PARAMS = "params.json"
+"""Mistral's own config."""
+CONSOLIDATED = "consolidated"
+"""How the names of Mistral's own weight files begin."""
 # The loaders of GPTQ and AWQ believe these files, whatever config.json says.
 GPTQ_AWQ_CONFIGS = ("quantize_config.json", "quantization_config.json", "quant_config.json")
 ALL_CONFIGS = (CONFIG, PARAMS, MODELOPT_CONFIG)
@@ -90,7 +93,7 @@ def is_usual_file(name: str) -> bool:
     return _USUAL.fullmatch(name) is not None
 
 
-def _model_files(entries: list[str]) -> list[str]:
+def _possible_model_files(entries: list[str]) -> list[str]:
     """Return the safetensors files that are no adapter's, no snapshot's and no optimizer's."""
     names = [name for name in one_copy(entries) if name.endswith(".safetensors") and name != ADAPTER_FILE]
     return [name for name in names if not (SHARD_FILE.fullmatch(name) or _TRAINING_FILE.fullmatch(name))]
@@ -98,7 +101,7 @@ def _model_files(entries: list[str]) -> list[str]:
 
 def model_files(entries: list[str]) -> list[str]:
     """Return the files of the model that a folder holds beside a snapshot or an adapter. There may be none."""
-    names = _model_files(entries)
+    names = _possible_model_files(entries)
     is_described = CONFIG in entries or PARAMS in entries
     return names if is_described else list(filter(is_usual_file, names))
 
@@ -119,7 +122,7 @@ def one_copy(entries: list[str]) -> list[str]:
 def left_out(entries: list[str], names: list[str]) -> list[str]:
     """Return the files that may hold weights of the model, and are not among `names`."""
     read = set(names)
-    return [name for name in _model_files(entries) if name not in read]
+    return [name for name in _possible_model_files(entries) if name not in read]
 
 
 def index_among(source: str, entries: list[str]) -> str | None:
@@ -172,11 +175,17 @@ def indexed_files(names: list[str], entries: list[str]) -> list[str]:
 
 
 def unindexed_files(path: str, entries: list[str]) -> list[str]:
-    names = _model_files(entries) or [name for name in entries if name.endswith(".safetensors")]
+    names = _possible_model_files(entries) or [name for name in entries if name.endswith(".safetensors")]
     if not names:
         foreign = [name for name in entries if name.endswith(FOREIGN_SUFFIXES)]
         advice = f", only {listing(foreign)}. shardload unpickles nothing and reads no GGUF: convert them"
         raise CheckpointError(f"{path} has no safetensors files{advice if foreign else ''}.")
+    _check_numbering(path, names)
+    return names
+
+
+def _check_numbering(path: str, names: list[str]) -> None:
+    """Refuse files such as model-00001-of-00003.safetensors if one of their series is missing."""
     series: dict[tuple[str, str], set[int]] = {}
     for match in filter(None, map(_NUMBERED.fullmatch, names)):
         series.setdefault((match[1], match[3]), set()).add(int(match[2]))
@@ -185,7 +194,6 @@ def unindexed_files(path: str, entries: list[str]) -> list[str]:
         if absent := sorted(set(range(first, first + int(total))) - numbers):
             files = listing(f"{stem}{number:0{len(total)}}-of-{total}.safetensors" for number in absent)
             raise CheckpointError(f"{path} is missing {files}. Download or copy the checkpoint again.")
-    return names
 
 
 def _unique(headers: Sequence[TensorTable]) -> TensorTable:

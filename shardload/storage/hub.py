@@ -14,7 +14,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from shardload.errors import CheckpointError, without_secrets
 from shardload.storage.directories import ListedFile, SignedAddress
-from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
+from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry, check_length
 
 COMMIT_PATTERN = "[0-9a-f]{40}"
 _SILENCE_SECONDS = 30
@@ -217,8 +217,7 @@ class HubFile(RemoteFile):
                 if filled > len(buffer):
                     break
                 buffer[filled - len(chunk) : filled] = chunk
-        if filled != len(buffer):
-            raise Retry(f"a reply had {filled} bytes, not {len(buffer)}")
+        check_length(filled, len(buffer))
 
     def _failure(self, reply: Any, address: SignedAddress) -> Retry | CheckpointError:
         client, status = self._client, reply.status_code

@@ -18,6 +18,7 @@ from shardload.storage.directories import (
     RemoteDirectory,
 )
 from shardload.storage.files import File
+from shardload.storage.folder import INDEX_SUFFIX
 from shardload.storage.hub import HubClient, HubFile, NoSuchRevision
 from shardload.storage.hub_cache import CachedCommit
 
@@ -40,7 +41,7 @@ def pin_revision(repository: str, access: Access, check: Callable[[], None]) -> 
     client, revision = HubClient(repository, access.token), access.revision or constants.DEFAULT_REVISION
     cached = CachedCommit.named(repository, revision, access.cache_dir)
     full = cached is not None and cached.is_full()
-    offline = "HF_HUB_OFFLINE" if constants.is_offline_mode() else access.local_files_only and "`local_files_only`"
+    offline = _offline_setting(access)
     try:
         if offline:
             raise CheckpointError(
@@ -61,6 +62,13 @@ def pin_revision(repository: str, access: Access, check: Callable[[], None]) -> 
         if not offline:
             warn(f"Using the cached commit {cached.commit[:12]}. {error}", stacklevel=2)
         return Pin(cached.commit, {}, "unreachable")
+
+
+def _offline_setting(access: Access) -> str | None:
+    """Return the name of the setting that forbids asking the Hub, if one does."""
+    if constants.is_offline_mode():
+        return "HF_HUB_OFFLINE"
+    return "`local_files_only`" if access.local_files_only else None
 
 
 def open_pinned(repository: str, pin: Pin, access: Access, check: Callable[[], None]) -> Directory:
@@ -105,7 +113,7 @@ class HubDirectory(RemoteDirectory):
     def download(self, check: Callable[[], None]) -> None:
         """Cache the side files and the weights that a load reads, but no weights in other formats."""
         cached = self._cached
-        indexes = [name for name in self.entries() if name.endswith(".safetensors.index.json")]
+        indexes = [name for name in self.entries() if name.endswith(INDEX_SUFFIX)]
         cached.download(self._client, self._uncached([*indexes, *self.uncached_side_files()]), check)
         cached.download(self._client, self._uncached(cached.weight_files(self.listing)), check)
 
@@ -139,7 +147,6 @@ class HubDirectory(RemoteDirectory):
         return super().side_files()
 
     def _gather_side_files(self, check: Callable[[], None]) -> Path:
-        self._cached.download(
-            self._client, [file for file in self.side_files(check) if isinstance(file, HubFile)], check
-        )
+        uncached = [file for file in self.side_files(check) if isinstance(file, HubFile)]
+        self._cached.download(self._client, uncached, check)
         return self._cached.root

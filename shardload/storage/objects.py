@@ -19,7 +19,7 @@ from shardload.storage.directories import (
     ListedFile,
     RemoteDirectory,
 )
-from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
+from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry, check_length
 from shardload.storage.files import File
 from shardload.storage.folder import ADAPTER_CONFIG, ADAPTER_FILE, ALL_CONFIGS, CONSOLIDATED, INDEX, SINGLE_FILE
 from shardload.storage.object_clients import WEB, open_store
@@ -104,7 +104,10 @@ class ObjectDirectory(RemoteDirectory):
         with self.asking(self.location):
             top = await self.client.list_with_delimiter_async()
             folders = [folder for folder in SIDE_FOLDERS if folder in top["common_prefixes"]]
-            levels = [top, *[await self.client.list_with_delimiter_async(folder) for folder in folders]]
+            levels = [top]
+            for folder in folders:
+                levels.append(await self.client.list_with_delimiter_async(folder))
+
         # A console's "Create folder" makes an empty object, which is listed under the folder's own name.
         markers = {"", *(folder for level in levels for folder in level["common_prefixes"])}
         return {
@@ -121,7 +124,8 @@ class ObjectDirectory(RemoteDirectory):
         found = {name: reply[0] for name, reply in replies.items() if not isinstance(reply, BaseException)}
         for reply in replies.values():
             # Some servers answer 403 for what they lack, so a refusal counts only if nothing is to be had.
-            if isinstance(reply, BaseException) and not (isinstance(reply, _Refused) and (found or self.listing)):
+            is_only_absent = isinstance(reply, _Refused) and (found or self.listing)
+            if isinstance(reply, BaseException) and not is_only_absent:
                 raise reply
         return found
 
@@ -166,8 +170,7 @@ class _ObjectFile(RemoteFile):
         entry, data = await self._directory.get(self.name, offset, offset + len(buffer))
         if (entry.size, entry.version) != (self.size, self.version):
             raise self.changed(entry.size)
-        if len(data) != len(buffer):
-            raise Retry(f"a reply had {len(data)} bytes, not {len(buffer)}")
+        check_length(len(data), len(buffer))
         buffer[:] = data
 
 
@@ -182,7 +185,9 @@ def _check_credentials(url: str) -> None:
     """Refuse a password that the client would take for a host or a path, and then send there or quote."""
     scheme, _, address = url.partition("://")
     credentials = address.rpartition("@")[0]
-    if ":" not in credentials.partition("/")[0] or (re.match(r"(\[[\w:]+]|[\w.-]+):\d+/", address) and scheme in WEB):
+    has_colon = ":" in credentials.partition("/")[0]
+    is_a_port = scheme in WEB and re.match(r"(\[[\w:]+]|[\w.-]+):\d+/", address)
+    if not has_colon or is_a_port:
         return
     if scheme not in WEB or re.search(r"[/?#\s]", credentials):
         raise CheckpointError(

@@ -51,7 +51,7 @@ class AtomicWrite:
         with writing(destination), ExitStack() as cleanup:
             if destination.exists() and not destination.is_dir():
                 raise LayoutError(f"{destination} is a file, and the destination must be a folder.")
-            if is_folder(beside):
+            if is_folder(beside):  # a killed writer left it, and occupying it clears it away
                 with _occupied(beside, destination):
                     pass
             # Only a work folder inside a mount point is on its file system.

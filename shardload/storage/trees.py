@@ -37,10 +37,17 @@ def make_parent(path: Path) -> None:
 
 def sync(*paths: Path) -> None:
     for path in dict.fromkeys(paths):
-        # Some file systems cannot sync a folder, and a destination's parent may be unreadable.
-        with suppress(*([] if path.is_file() else [OSError])):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        if path.is_file():
+            _fsync(path)
+        else:
+            # Some file systems cannot sync a folder, and a destination's parent may be unreadable.
+            with suppress(OSError):
+                _fsync(path)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -11,15 +11,15 @@ import msgspec
 import torch
 
 from shardload.errors import CheckpointError
-from shardload.storage.header import DTYPE_CODES, TensorInfo, dtype_name
+from shardload.storage.buffers import as_bytes
+from shardload.storage.header import DTYPE_CODES, LENGTH_BYTES, TensorInfo, dtype_name
 
 FLUSH_BYTES = 32 << 20
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """Return a tensor's row-major bytes, without a copy if it is contiguous and on the CPU."""
-    flat = tensor.detach().contiguous().cpu()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+    return as_bytes(tensor.detach().contiguous().cpu()).numpy().data
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def lay_out(tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = 
         entries[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (starts[name], end)}
     header = msgspec.json.encode(entries)
     header += b" " * (-len(header) % 8)
-    return len(header).to_bytes(8, "little") + header, starts
+    return len(header).to_bytes(LENGTH_BYTES, "little") + header, starts
 
 
 class TensorWriter:

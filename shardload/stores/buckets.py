@@ -8,10 +8,10 @@ from typing import Any
 
 from shardload.errors import CheckpointError, Result
 from shardload.storage.directories import Access
-from shardload.storage.fetching import Connections, Fetcher, RemoteFile, Retry
+from shardload.storage.fetching import Connections, Fetcher, RemoteFile, check_length
 from shardload.storage.files import File
 from shardload.storage.objects import ObjectDirectory, exceptions
-from shardload.stores.manifest import MOST_MANIFEST_BYTES, damaged
+from shardload.stores.manifest import MOST_MANIFEST_BYTES, wrong_size
 from shardload.stores.places import StorePlace
 
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 16 << 20, 10_000, 8
@@ -110,7 +110,6 @@ class _BucketFile(RemoteFile):
     async def fetch(self, connections: Connections, offset: int, buffer: memoryview) -> None:
         size, data = await self._place.get(self.name, offset, offset + len(buffer))
         if size != self.size:
-            raise damaged(self.path, f"it has {size:,} bytes, and was written with {self.size:,}")
-        if len(data) != len(buffer):
-            raise Retry(f"a reply had {len(data)} bytes, not {len(buffer)}")
+            raise wrong_size(self.path, size, self.size)
+        check_length(len(data), len(buffer))
         buffer[:] = data

@@ -38,6 +38,7 @@ _LEAST_CHANGES_FOR_BLOCKS = 64  # with fewer, no plane is worth a code of its ow
 _per_thread = threading.local()
 
 Entry = tuple[int, int, int, int, int, int, int]
+"""The fields of one `ENTRY`."""
 
 
 class Damaged(Exception):
@@ -64,23 +65,20 @@ def take_changes(old: np.ndarray, new: np.ndarray, word_bytes: int) -> tuple[Ent
     assert places is not None
     if not len(places):
         return unchanged_entry(old), b""
-    old_words, new_words = old.view(f"i{word_bytes}"), new.view(f"i{word_bytes}")[places]
+
+    old_words = old.view(f"i{word_bytes}")
+    new_words = new.view(f"i{word_bytes}")[places]
     differences = new_words - old_words[places]
     old_words[places] = new_words
-    zigzags = (differences << 1) ^ (differences >> 8 * word_bytes - 1)
+
+    zigzags = (differences << 1) ^ (differences >> (8 * word_bytes - 1))
     gaps = places.astype(np.uint32)
     gaps[1:] -= gaps[:-1] + 1
-    gap_planes, difference_planes = _planes_of(gaps), _planes_of(zigzags.view(f"u{word_bytes}"))
+    gap_planes = _planes_of(gaps)
+    difference_planes = _planes_of(zigzags.view(f"u{word_bytes}"))
     frame = _compressed([*gap_planes, *difference_planes])
-    return (
-        checksum_of(old.data),
-        0,
-        len(frame),
-        len(places),
-        word_bytes,
-        len(gap_planes),
-        len(difference_planes),
-    ), frame
+    entry = checksum_of(old.data), 0, len(frame), len(places), word_bytes, len(gap_planes), len(difference_planes)
+    return entry, frame
 
 
 def expanded_bytes(entries: np.ndarray) -> np.ndarray:
@@ -107,13 +105,20 @@ def add_changes(entries: np.ndarray, frames: np.ndarray, addresses: np.ndarray, 
     columns = [entries[name] for name in ("word_bytes", "count", "gap_bytes", "difference_bytes")]
     blocks = np.column_stack([addresses, tile_bytes, *columns, starts_of(sizes)])
     blocks = blocks[addresses.argsort()]  # sums have any order, so a tile gets all of its changes while it is cached
-    if not (_native.add(blocks, stream) if HAS_C else all(_add_block(stream, *block) for block in blocks.tolist())):
+    all_fit = _native.add(blocks, stream) if HAS_C else all(_add_block(stream, *block) for block in blocks.tolist())
+    if not all_fit:
         raise Damaged
 
 
 def _planes_of(numbers: np.ndarray) -> list[bytes]:
+    """Return the numbers' lowest bytes, then their next ones, and so on as far as any is not zero."""
     needed = max(1, (int(numbers.max()).bit_length() + 7) // 8)
     return [numbers.view(np.uint8)[plane :: numbers.itemsize].tobytes() for plane in range(needed)]
+
+
+def _numbers_in(planes: np.ndarray) -> np.ndarray:
+    numbers: np.ndarray = 256 ** np.arange(len(planes)) @ planes
+    return numbers
 
 
 def _compressed(planes: list[bytes]) -> bytes:
@@ -131,9 +136,8 @@ def _compressed(planes: list[bytes]) -> bytes:
 def _expanded(frames: np.ndarray, nbytes: int) -> np.ndarray:
     """No more than `nbytes` are expanded, whatever the frames claim."""
     stream, filled = np.empty(nbytes, np.uint8), 0
-    reader = zstandard.ZstdDecompressor(max_window_size=_WINDOW_BYTES).stream_reader(
-        frames.data, read_across_frames=True
-    )
+    decompressor = zstandard.ZstdDecompressor(max_window_size=_WINDOW_BYTES)
+    reader = decompressor.stream_reader(frames.data, read_across_frames=True)
     try:
         while filled < nbytes and (count := reader.readinto(stream[filled:].data)):
             filled += count
@@ -154,8 +158,10 @@ def _add_block(
     difference_bytes: int,
     offset: int,
 ) -> bool:
+    """Do for one entry what C does. Return False if its changes run past the tile."""
     planes = stream[offset : offset + count * (gap_bytes + difference_bytes)].reshape(-1, count).astype(np.int64)
-    gaps, zigzags = (256 ** np.arange(len(own)) @ own for own in (planes[:gap_bytes], planes[gap_bytes:]))
+    gaps = _numbers_in(planes[:gap_bytes])
+    zigzags = _numbers_in(planes[gap_bytes:])
     places = (gaps + 1).cumsum() - 1
     words = np.frombuffer(memory_at(address, tile_bytes), f"u{word_bytes}", tile_bytes // word_bytes)
     if places[-1] >= len(words):

@@ -29,6 +29,16 @@ class TileIndex(NamedTuple):
         return TileIndex(self.entries[versions, tiles], self.files[versions, tiles])
 
 
+class _TileRuns(NamedTuple):
+    """Where one version's entries are. Each array has an element for each run of tiles, in the order of the tiles."""
+
+    firsts: np.ndarray
+    stops: np.ndarray
+    files: np.ndarray
+    first_rows: np.ndarray
+    """The line of the run's first entry, in its file's index."""
+
+
 class Deltas:
     """The delta files of some versions. Any thread may read them."""
 
@@ -38,7 +48,8 @@ class Deltas:
         self._sizes = np.array([delta.size for manifest in manifests for delta in manifest.deltas], np.uint64)
         self._files: dict[int, File] = {}
         self._read_ahead = ReadAhead() if reads_ahead else None
-        self._runs, first_file = [], 0
+        self._runs: list[_TileRuns] = []
+        first_file = 0
         for manifest in manifests:
             self._runs.append(_runs_of(manifest, first_file))
             first_file += len(manifest.deltas)
@@ -49,15 +60,18 @@ class Deltas:
     def index(self, tiles: np.ndarray, fetcher: Fetcher) -> TileIndex:
         """Read the entries of some tiles."""
         files, rows = np.empty((2, len(self._runs), len(tiles)), np.int64)
-        for number, (manifest, (firsts, stops, run_files, first_rows)) in enumerate(
-            zip(self._manifests, self._runs, strict=True)
-        ):
-            runs = interval_of(tiles, firsts)
-            if (tiles >= stops[runs]).any():
-                raise damaged(self._place.path_of(manifest_name(manifest.version)), "it leaves out some tiles")
-            files[number], rows[number] = run_files[runs], first_rows[runs] + tiles - firsts[runs]
-        starts, sizes = rows.ravel() * ENTRY.itemsize, np.full(rows.size, ENTRY.itemsize)
-        if len(outside := np.flatnonzero(starts + sizes > self._sizes[files.ravel()])):
+        for number, runs in enumerate(self._runs):
+            run_of = interval_of(tiles, runs.firsts)
+            if (tiles >= runs.stops[run_of]).any():
+                name = manifest_name(self._manifests[number].version)
+                raise damaged(self._place.path_of(name), "it leaves out some tiles")
+            files[number] = runs.files[run_of]
+            rows[number] = runs.first_rows[run_of] + tiles - runs.firsts[run_of]
+
+        starts = rows.ravel() * ENTRY.itemsize
+        sizes = np.full(rows.size, ENTRY.itemsize)
+        outside = np.flatnonzero(starts + sizes > self._sizes[files.ravel()])
+        if len(outside):
             raise damaged(self.path_of(files.flat[outside[0]]), "it is shorter than its index")
         entries, reads = self._reads(files.ravel(), starts, sizes)
         fetcher.read(reads)
@@ -72,7 +86,9 @@ class Deltas:
         addresses = addresses_of(tiles)[columns]
         tile_bytes = np.array(list(map(len, tiles)))[columns]
         check_entries(entries, tile_bytes)
-        if (np.minimum(entries["start"], self._sizes[files]) + entries["size"] > self._sizes[files]).any():
+        file_bytes = self._sizes[files]
+        frame_stops = np.minimum(entries["start"], file_bytes) + entries["size"]  # a huge start would overflow
+        if (frame_stops > file_bytes).any():
             raise Damaged
         turns = expanded_bytes(entries).cumsum() // _EXPANDED_BYTES
         for turn in np.split(np.arange(len(entries)), np.flatnonzero(np.diff(turns)) + 1):
@@ -106,12 +122,11 @@ def wrong_tiles(index: TileIndex, tiles: Sequence[memoryview]) -> np.ndarray:
     return np.flatnonzero(checksums != index.entries["checksum"][-1])
 
 
-def _runs_of(manifest: VersionManifest, first_file: int) -> np.ndarray:
-    """Return four rows: each run's first tile, its stop, its file, and the line of its first entry there."""
+def _runs_of(manifest: VersionManifest, first_file: int) -> _TileRuns:
     runs = [(-1, 0, 0, 0)]  # tiles before the first run end up here
     for file, delta in enumerate(manifest.deltas, first_file):
         row = 0
         for first, stop in delta.runs:
             runs.append((first, stop, file, row))
             row = min(row + max(0, stop - first), delta.size)
-    return np.array(sorted(runs), np.int64).T
+    return _TileRuns(*np.array(sorted(runs), np.int64).T)

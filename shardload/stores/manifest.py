@@ -113,15 +113,27 @@ def unsealed(path: str, version: int, text: bytes) -> VersionManifest:
         raise damaged(path, str(error)) from None
     if manifest.version != version:
         raise damaged(path, f"it is that of version {manifest.version}")
-    names = [file.name for file in manifest.files] + [delta.name for delta in manifest.deltas]
-    is_whole = manifest.whole == version
-    is_sound = all(map(is_inside, names)) and manifest.whole <= version and is_whole == bool(manifest.files)
-    if not is_sound or any(file.head_bytes > file.size for file in manifest.files):
+    if not _is_sound(manifest):
         raise damaged(path, "it contradicts itself, or names a file outside its folder")
     return manifest
+
+
+def _is_sound(manifest: VersionManifest) -> bool:
+    names = [file.name for file in manifest.files] + [delta.name for delta in manifest.deltas]
+    is_whole = manifest.whole == manifest.version
+    return (
+        all(map(is_inside, names))
+        and manifest.whole <= manifest.version
+        and is_whole == bool(manifest.files)
+        and all(file.head_bytes <= file.size for file in manifest.files)
+    )
 
 
 def damaged(path: str, reason: str) -> UnsoundStore:
     return UnsoundStore(
         f"{path} is damaged: {reason}. Restore it, or use a version before it, or from the next whole one on."
     )
+
+
+def wrong_size(path: str, size: int, written: int) -> UnsoundStore:
+    return damaged(path, f"it has {size:,} bytes, and was written with {written:,}")

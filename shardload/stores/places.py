@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardload.errors import CheckpointError
+from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File, LocalFile
 from shardload.storage.trees import sync
 from shardload.storage.writer import FLUSH_BYTES, start_writeback, writing
-from shardload.stores.manifest import MOST_MANIFEST_BYTES, UnsoundStore, damaged
+from shardload.stores.manifest import MOST_MANIFEST_BYTES, UnsoundStore, wrong_size
 
 
 class StorePlace(ABC):
@@ -64,16 +65,11 @@ class FolderPlace(StorePlace):
     def file(self, name: str, size: int) -> File:
         file = self._existing(name)
         if file.size != size:
-            raise damaged(file.path, f"it has {file.size:,} bytes, and was written with {size:,}")
+            raise wrong_size(file.path, file.size, size)
         return file
 
     def read(self, names: Sequence[str]) -> list[bytes]:
-        contents = []
-        for file in map(self._existing, names):
-            buffer = bytearray(min(file.size, MOST_MANIFEST_BYTES))
-            file.read_into([(0, memoryview(buffer))])
-            contents.append(bytes(buffer))
-        return contents
+        return read_ranges((file, 0, min(file.size, MOST_MANIFEST_BYTES)) for file in map(self._existing, names))
 
     def entries(self, folder: str = "", after: str = "") -> list[str]:
         try:

@@ -34,7 +34,8 @@ class ReadAhead(threading.local):
         for file, start, buffer in reads:
             window, stop = windows.get(file) or self._windows.get(file, _NO_WINDOW), start + len(buffer)
             if start < window.start or stop > window.stop:
-                ahead = min(_GROWTH * len(window.data), _MOST_BYTES) if window.start <= start <= window.stop else 0
+                goes_on = window.start <= start <= window.stop
+                ahead = min(_GROWTH * len(window.data), _MOST_BYTES) if goes_on else 0
                 end = max(stop, min(start + ahead, file.size))
                 window = _Window(start, end, np.empty(end - start, np.uint8).data)
                 fills.append((file, start, window.data))

@@ -48,8 +48,11 @@ def newest_in(place: StorePlace, since: int = 0) -> int:
 
 
 def manifests_of(place: StorePlace, versions: Sequence[int]) -> list[VersionManifest]:
-    names = list(map(manifest_name, versions))
-    return list(map(unsealed, map(place.path_of, names), versions, place.read(names)))
+    texts = place.read([manifest_name(version) for version in versions])
+    return [
+        unsealed(place.path_of(manifest_name(version)), version, text)
+        for version, text in zip(versions, texts, strict=True)
+    ]
 
 
 def manifest_of(place: StorePlace, version: int) -> VersionManifest:
@@ -67,8 +70,11 @@ def manifest_of(place: StorePlace, version: int) -> VersionManifest:
 
 def chain_to(place: StorePlace, last: VersionManifest) -> list[VersionManifest]:
     """Return the manifests from the last whole version up to `last`."""
-    if absent := _first_absent(versions_in(place, last.whole), last.whole, last.version):
-        raise place.missing(manifest_name(absent))
+    present = set(versions_in(place, last.whole))
+    for version in range(last.whole, last.version):
+        if version not in present:
+            raise place.missing(manifest_name(version))
+
     chain = [*manifests_of(place, range(last.whole, last.version)), last]
     for before, after in pairwise(chain):
         if not follows(after, before) or after.whole != before.whole:
@@ -81,8 +87,3 @@ def chain_to(place: StorePlace, last: VersionManifest) -> list[VersionManifest]:
 
 def follows(after: VersionManifest, before: VersionManifest) -> bool:
     return after.base == before.id and after.tile_bytes == before.tile_bytes
-
-
-def _first_absent(versions: list[int], start: int, stop: int) -> int | None:
-    present = set(versions)
-    return next((version for version in range(start, stop) if version not in present), None)

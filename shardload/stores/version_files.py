@@ -48,10 +48,11 @@ class VersionDirectory(Directory):
         return VersionFile(self, *self._listed[name])
 
     def index_page(self, tiles: range, fetcher: Fetcher) -> TileIndex:
-        """The last pages are kept, since a load comes back for the neighbours of the tiles that it has read."""
+        """Return a page's entries. The latest pages are kept, since a load comes back for neighbouring tiles."""
         if (index := self._pages.get(tiles)) is None:
             index = self.deltas.index(np.arange(tiles.start, tiles.stop), fetcher)
-            self._pages = dict([*self._pages.items()][-_KEPT_PAGES:]) | {tiles: index}
+            latest = list(self._pages.items())[-_KEPT_PAGES:]
+            self._pages = dict(latest) | {tiles: index}  # it is replaced, since other threads read it
         return index
 
     def _side_candidates(self) -> Iterable[str]:
@@ -99,9 +100,9 @@ class VersionFile(File):
         return tiles
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
-        """Whole tiles are read in place. One of which only a part is asked for is read beside, to be checked."""
+        """Only a whole tile can be checked. So one that is wanted in part is read elsewhere, and the part is copied."""
         tiles: dict[int, memoryview] = {}
-        parts = []
+        parts: list[tuple[memoryview, memoryview]] = []
         for offset, buffer in requests:
             if offset < self._listed.head_bytes:
                 in_head = self.head[offset : offset + len(buffer)]
@@ -134,14 +135,16 @@ class VersionFile(File):
 
     def check_history(self, numbers: np.ndarray) -> None:
         """Raise unless some tiles have their checksums in every version of the chain, and not only in the last."""
-        tiles = [np.empty(size, np.uint8).data for size in self.tiles.edges[numbers + 1] - self.tiles.edges[numbers]]
+        sizes = self.tiles.edges[numbers + 1] - self.tiles.edges[numbers]
+        tiles = [np.empty(size, np.uint8).data for size in sizes]
         with Fetcher() as fetcher:
             index = self._index(numbers, fetcher)
             fetcher.read(self._base_reads(numbers, tiles))
-            if not all(self._steps_to(version, index, tiles, fetcher) for version in range(len(index.files))):
-                raise self._blame(numbers, tiles, index, fetcher)
+            for version in range(len(index.files)):
+                if not self._adds_soundly(version, index, tiles, fetcher):
+                    raise self._blame(numbers, tiles, index, fetcher)
 
-    def _steps_to(self, version: int, index: TileIndex, tiles: list[memoryview], fetcher: Fetcher) -> bool:
+    def _adds_soundly(self, version: int, index: TileIndex, tiles: list[memoryview], fetcher: Fetcher) -> bool:
         """Add the changes of one row of the index. Return whether the tiles then have its checksums."""
         own = index.part(versions=slice(version, version + 1))
         try:
@@ -162,22 +165,24 @@ class VersionFile(File):
         return list(zip(range(first - 1, last), edges, edges[1:], strict=False))
 
     def _base_reads(self, numbers: np.ndarray, tiles: list[memoryview]) -> list[Read]:
-        """Tiles that touch both in the file and in memory are one read."""
+        """Return the reads of the whole version's tiles. Those that touch both in the file and in memory are one."""
         starts, sizes, addresses = self.tiles.edges[numbers], np.array(list(map(len, tiles))), addresses_of(tiles)
         begins_read = np.append(True, (np.diff(starts) != sizes[:-1]) | (np.diff(addresses) != sizes[:-1]))
         firsts = np.flatnonzero(begins_read)
-        spans = zip(
-            starts[firsts].tolist(), addresses[firsts].tolist(), np.add.reduceat(sizes, firsts).tolist(), strict=True
-        )
+        lengths = np.add.reduceat(sizes, firsts)
+        spans = zip(starts[firsts].tolist(), addresses[firsts].tolist(), lengths.tolist(), strict=True)
         return [(self._base, start, memory_at(address, size)) for start, address, size in spans]
 
     def _index(self, numbers: np.ndarray, fetcher: Fetcher) -> TileIndex:
-        in_store, parts = range(self.first_tile, self.first_tile + len(self.tiles)), []
-        for page in np.unique(numbers // _PAGE_TILES).tolist():
+        """Return the entries of the tiles that have these numbers in the file."""
+        in_store = range(self.first_tile, self.first_tile + len(self.tiles))
+        page_of = numbers // _PAGE_TILES
+        parts = []
+        for page in np.unique(page_of).tolist():
             first = page * _PAGE_TILES
             index = self._directory.index_page(in_store[first : first + _PAGE_TILES], fetcher)
-            parts.append(index.part(tiles=numbers[numbers // _PAGE_TILES == page] - first))
-        return TileIndex(*map(np.hstack, zip(*parts, strict=True)))
+            parts.append(index.part(tiles=numbers[page_of == page] - first))
+        return TileIndex(np.hstack([part.entries for part in parts]), np.hstack([part.files for part in parts]))
 
     def _blame(
         self, numbers: np.ndarray, tiles: list[memoryview], index: TileIndex, fetcher: Fetcher
@@ -185,7 +190,8 @@ class VersionFile(File):
         """Read the tiles again, one version at a time, to find the first file that is wrong."""
         fetcher.read(self._base_reads(numbers, tiles))
         for version, column in np.ndindex(index.files.shape):
-            if not self._steps_to(version, index.part(tiles=slice(column, column + 1)), [tiles[column]], fetcher):
+            of_one_tile = index.part(tiles=slice(column, column + 1))
+            if not self._adds_soundly(version, of_one_tile, [tiles[column]], fetcher):
                 path = self._directory.deltas.path_of(index.files.item(version, column))
                 if version:
                     return damaged(path, f"its changes to {self.name} do not fit their tile or its checksum")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardload.boxes import as_slices
-from shardload.core.tiles import batches, bounded_tiles, row_ranges, row_tiles
+from shardload.core.tiles import batches, bounded_tiles, row_tiles
 
 
 @pytest.mark.parametrize("budget", [1, 5, 12, 1000])
@@ -19,11 +19,6 @@ def test_tiles_cover_a_tensor_once_within_their_budget(tiler, shape, budget):
         covered[as_slices(tile)] += 1
         assert math.prod(map(len, tile)) <= most
     assert (covered == 1).all()
-
-
-def test_rows_stay_together_in_groups():
-    assert row_ranges((10, 4), 28, multiple=4) == [range(4), range(4, 8), range(8, 10)]
-    assert row_ranges((10, 4), 1, multiple=8) == [range(8), range(8, 10)]
 
 
 def test_a_batch_ends_at_the_limit_or_at_another_key():
