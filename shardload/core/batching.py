@@ -23,7 +23,8 @@ from shardload.storage.reading import BLOCK_BYTES
 GPU_BATCH_BYTES = 14 << 20
 """Few transfers and launches matter more than the CPU's cache. Four of these leave some of the default budget over."""
 # For less, a read of its own costs more than a copy. Local reads that follow each other share a system call.
-_LEAST_IN_PLACE_BYTES, _LEAST_LOCAL_IN_PLACE_BYTES = 256 << 10, 16 << 10
+_LEAST_IN_PLACE_BYTES = 256 << 10
+_LEAST_LOCAL_IN_PLACE_BYTES = 16 << 10
 _IN_PLACE_DISCOUNT = 4  # bytes that are read into place need no room in the CPU's cache, so a batch takes more of them
 _LEAST_PADDED_BYTES = 64 * BLOCK_BYTES
 
@@ -62,7 +63,8 @@ class _Buffers:
         Ranges that touch become one read. No gap is bridged, because it would hold another rank's bytes.
         """
         is_read = is_staged[:, None] & (self.chunks.heights > 0)
-        starts, range_batches = self.chunks.starts[is_read], self.batch_of[is_read.nonzero()[0]]
+        starts = self.chunks.starts[is_read]
+        range_batches = self.batch_of[is_read.nonzero()[0]]
         read_of, leaders, stops = merge_intervals(starts, starts + self.chunks.sizes[is_read], range_batches)
         batches, addresses = range_batches[leaders], starts[leaders]
         lengths = stops - addresses
@@ -139,7 +141,8 @@ class _Cutting:
         self._jobs, self._operations, self._chunks = jobs, operations, chunks
         windows, self._window_of = find_windows(jobs, operations, chunk_of, chunks)
         is_narrow = (windows.kept != chunks.pitches[windows.chunks]).any(1)
-        self._windows, self._is_cut = windows, np.isin(windows.chunks, windows.chunks[is_narrow])
+        self._windows = windows
+        self._is_cut = np.isin(windows.chunks, windows.chunks[is_narrow])
         self._sizes = windows.sizes(chunks) * self._is_cut[:, None]
         self.window_bytes = np.zeros(len(chunks.starts), np.int64)
         """For each chunk, or 0 if it is needed whole."""
@@ -209,5 +212,6 @@ def _is_plain_copy(operation: Operation) -> bool:
 def _reads_in_place(jobs: np.ndarray, chunk_of: np.ndarray, chunks: Chunks, batch_of: np.ndarray) -> Reads:
     """Return the reads that stand in for these jobs."""
     targets = jobs["offset"] + (jobs["place"] * jobs["strides"]).sum(1)
-    starts, sizes = chunks.starts[chunk_of, 0], chunks.heights[chunk_of, 0] * chunks.pitches[chunk_of, 0]
+    starts = chunks.starts[chunk_of, 0]
+    sizes = chunks.heights[chunk_of, 0] * chunks.pitches[chunk_of, 0]
     return Reads(batch_of[chunk_of], starts, sizes, jobs["destination"], targets)

@@ -32,7 +32,10 @@ class ChunksMessage:
         round_bytes: int,
         turn: int,
     ) -> None:
-        self._copies, self._topology, self._audiences, self._turn = copies, topology, audiences, turn
+        self._copies = copies
+        self._topology = topology
+        self._audiences = audiences
+        self._turn = turn
         # A piece is one field's rows. Chunks may have one in common, such as a scale for the whole matrix.
         fields = windows.swapaxes(1, 2).reshape(-1, len(audiences), NEED_COLUMNS)
         order = fields[:, 0, ADDRESS].argsort(kind="stable")
@@ -84,7 +87,8 @@ class ChunksMessage:
     def _share_bytes(self, round_bytes: int) -> int:
         """Return how much one rank reads. The more they send on, the more ranks share the work."""
         heights = self._pieces[:, 0, HEIGHT]
-        read_bytes, window_bytes = int(heights @ self._pieces[:, 0, PITCH]), heights @ self._pieces[..., KEPT]
+        read_bytes = int(heights @ self._pieces[:, 0, PITCH])
+        window_bytes = heights @ self._pieces[..., KEPT]
         sent_bytes = int(window_bytes @ list(map(len, self._audiences)))
         balanced = min(_LEAST_PORTION_BYTES, round_bytes * read_bytes // sent_bytes)
         least = _LEAST_PARCEL_BYTES * read_bytes // int(window_bytes.max())
@@ -98,7 +102,8 @@ class ChunksMessage:
 
         Those that lie end to end are a parcel already. For the others, return the copies to after the `used` bytes.
         """
-        starts, sizes = places["source"], places["height"] * places["width"]
+        starts = places["source"]
+        sizes = places["height"] * places["width"]
         is_first = np.append(True, (audiences[1:] != audiences[:-1]) | (readers[1:] != readers[:-1]))
         firsts = np.flatnonzero(is_first)
         follows = np.append(True, starts[1:] == starts[:-1] + sizes[:-1])

@@ -37,7 +37,8 @@ class Needs(NamedTuple):
         rows = self.windows[..., :SKIPPED].reshape(len(self.windows), -1).T
         order = np.lexsort((self.windows[:, 0, SKIPPED], self.audience_of, *rows[::-1]))
         edges = _edges(rows[:, order])
-        firsts, counts = edges[:-1], np.diff(edges)
+        firsts = edges[:-1]
+        counts = np.diff(edges)
         for count in np.unique(counts).tolist():
             chunks = order[firsts[counts == count, None] + np.arange(count)]
             kinds = field_kinds[chunks[:, 0]]

@@ -97,7 +97,8 @@ def _held_rectangles(
     file: ScatteredFile, region: Region, offset: int, height: int, pitch: int
 ) -> Iterator[tuple[int, int, int, int, int, int]]:
     """Yield the top, height, left and width of what a region has of some rows, with its own offset and pitch."""
-    shape, size = file.shape, file.size // math.prod(file.shape)
+    shape = file.shape
+    size = file.size // math.prod(file.shape)
     row_axes = [axis for axis in range(len(shape) + 1) if math.prod(shape[axis:]) * size == pitch]
     if not row_axes or offset % pitch:  # the rows are none of the tensor's own, so each goes by itself
         for row in range(height):
@@ -106,7 +107,8 @@ def _held_rectangles(
                 width = (stop - start) * size
                 yield row, 1, (start - first) * size, width, file.bytes_before(region, start * size), width
         return
-    axis, first = row_axes[0], offset // pitch
+    axis = row_axes[0]
+    first = offset // pitch
     own_pitch = math.prod(region_shape(region[axis:])) * size
     row_runs = _flat_runs(shape[:axis], region[:axis], first, first + height)
     for (top, bottom), (left, right) in product(row_runs, _flat_runs(shape[axis:], region[axis:], 0, pitch // size)):

@@ -18,7 +18,10 @@ class LocalReader:
 
     def __init__(self, files: Sequence[File], addresses: np.ndarray, readers: int, bounce: torch.Tensor | None) -> None:
         """`addresses` are the destinations'. Direct reads need a `bounce` buffer, which is aligned to a block."""
-        self._files, self._addresses, self._readers, self._bounce = files, addresses, readers, bounce
+        self._files = files
+        self._addresses = addresses
+        self._readers = readers
+        self._bounce = bounce
         self._closing = ExitStack()
         self._open: dict[int, OpenFile] = {}
 

@@ -87,7 +87,10 @@ class _PackedField:
     """One field of the destination. Everything here has three axes, in stored order: stack, rows and columns."""
 
     def __init__(self, template: Template, dst: QuantizedTensor, piece: Piece, number: int, field: Field) -> None:
-        self._template, self._number, self._field, self._encoding = template, number, field, dst.encoding
+        self._template = template
+        self._number = number
+        self._field = field
+        self._encoding = dst.encoding
         self._tensor = dst.parts[field.part]
         self._source = piece.sources[0] if piece.sources else None
         self._shape = _three_axes(dst.encoding, dst.shape, 1)
@@ -128,7 +131,8 @@ class _PackedField:
 
     def _add_values(self, place: list[range], box: list[range]) -> None:
         assert self._source is not None
-        new, old = self._field, self._source.encoding.field(self._field.role)
+        new = self._field
+        old = self._source.encoding.field(self._field.role)
         assert old is not None
         # On a finer grid, each of the source's values serves several of the destination's.
         repeat = (old.cell[ROWS] // new.cell[ROWS], old.cell[COLUMNS] // new.cell[COLUMNS])

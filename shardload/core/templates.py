@@ -33,7 +33,9 @@ class BoxAddress:
     def __init__(self, number: int, tensor: Any, place: Box, strides: Sequence[int], across_sources: int = 0) -> None:
         """`strides` are in elements, for the axes of `place`. `across_sources` is the stride from source to source."""
         size = tensor.dtype.itemsize
-        self.number, self.dtype, self.device = number, tensor.dtype, getattr(tensor, "device", _META)
+        self.number = number
+        self.dtype = tensor.dtype
+        self.device = getattr(tensor, "device", _META)
         self.offset = size * sum(indices.start * stride for indices, stride in zip(place, strides, strict=True))
         self.strides = [size * indices.step * stride for indices, stride in zip(place, strides, strict=True)]
         self.across_sources = size * across_sources

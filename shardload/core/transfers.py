@@ -72,7 +72,8 @@ class Transfers:
         message_numbers = count()
         later = deque(FilledStep([], [], []) for _ in range(RELAY_STEPS))
         for round_ in self._rounds:
-            step, relaying = later.popleft(), FilledStep([], [], [])
+            step = later.popleft()
+            relaying = FilledStep([], [], [])
             later.append(relaying)
             own_parcels = self._add_sends(round_, step.sends)
             if receipt := round_.received:

@@ -106,7 +106,8 @@ class Replay(CopyQueue):
 
     def __init__(self, loader: Loader, names: Collection[str], uses: list[Use]) -> None:
         super().__init__(loader)
-        self._names, self._uses = names, iter(uses)
+        self._names = names
+        self._uses = iter(uses)
 
     def add(self, dst: torch.Tensor, source: TensorSource, view: StridedView) -> bool:
         if source.name not in self._names:

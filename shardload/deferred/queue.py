@@ -23,7 +23,9 @@ from shardload.storage.files import LocalFile
 from shardload.storage.header import StoredTensor
 
 # The first batch is small, so that reading starts early. Later ones are larger, since each costs a compilation.
-_FIRST_BATCH_BYTES, _GROWTH, _LARGEST_BATCH_BYTES = 16 << 20, 4, 1 << 30
+_FIRST_BATCH_BYTES = 16 << 20
+_GROWTH = 4
+_LARGEST_BATCH_BYTES = 1 << 30
 _MOST_CAST_BYTES = 32 << 20
 _SMALL_READ_BYTES = 1 << 20  # up to here, one plain read takes less time than compiling a program
 
@@ -57,7 +59,8 @@ class CopyQueue:
         """With no `loader`, and after `finish`, values can be read but no copy can be queued."""
         self._loader = loader
         self._lock = threading.RLock()
-        self._next, self._running = _QueuedCopies(), _QueuedCopies()
+        self._next = _QueuedCopies()
+        self._running = _QueuedCopies()
         self._repeats = SlotCopies()
         """They are later than all copies in the batches that write the same memory."""
         self._batch_bytes = _FIRST_BATCH_BYTES
@@ -176,7 +179,8 @@ class CopyQueue:
                 self._queue_run(run)
 
     def _queue_run(self, run: SlotRun) -> None:
-        places, dtype = run.pattern.places[run.first_slot :][: len(run.sources)], run.pattern.view.dtype
+        places = run.pattern.places[run.first_slot :][: len(run.sources)]
+        dtype = run.pattern.view.dtype
         stacked_view = run.stacked_view()
         if stacked_view and (located := locate(run.sources[0], stacked_view)):
             self._queue(places, run.sources[0], dtype, located)

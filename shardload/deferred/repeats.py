@@ -23,7 +23,8 @@ class SlotRun(NamedTuple):
 
     def stacked_view(self) -> StridedView | None:
         """Return all the views as one, if they follow each other in one source, as those of a stack's experts do."""
-        count, first = len(self.offsets), self.offsets[0]
+        count = len(self.offsets)
+        first = self.offsets[0]
         step = self.offsets[1] - first if count > 1 else 0
         if step <= 0 or self.offsets != list(range(first, first + count * step, step)):
             return None

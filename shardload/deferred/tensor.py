@@ -13,7 +13,8 @@ from shardload.deferred.queue import CopyQueue, plain_torch
 from shardload.deferred.sources import TensorSource
 from shardload.deferred.views import StridedView, through, whole_view
 
-_CPU, _META = torch.device("cpu"), torch.device("meta")
+_CPU = torch.device("cpu")
+_META = torch.device("meta")
 
 
 def _functions(properties: str, methods: str) -> frozenset[Any]:
@@ -48,7 +49,10 @@ class _SharedValues:
     def __init__(
         self, queue: CopyQueue, source: TensorSource, base: StridedView | None = None, device: torch.device = _CPU
     ) -> None:
-        self.queue, self.source, self.base, self.device = queue, source, base, device
+        self.queue = queue
+        self.source = source
+        self.base = base
+        self.device = device
         self.values: Tensor | None = None
         """All of its values, once something may have written to them."""
 

@@ -105,7 +105,8 @@ def stored_box(view: StridedView, dtype: torch.dtype, shape: Shape) -> StoredBox
     # The view has reshaped the tensor, so the rows that it reaches stand for a tensor of their own.
     rows, row = _natural_shape(view.shape, view.strides)
     within = view.offset % row
-    start, nbytes = (view.offset - within) * size, rows[0] * row * size
+    start = (view.offset - within) * size
+    nbytes = rows[0] * row * size
     cut = cut_of(view._replace(offset=within), rows)
     fits = start + nbytes <= math.prod(shape) * dtype.itemsize
     return StoredBox(start, nbytes, rows, cut) if cut and fits else None

@@ -22,7 +22,8 @@ def sizes_of_layer(config: Mapping[str, Any], layer: int, doubles_sliding_kv: bo
 
 
 def _by_type(config: Mapping[str, Any], layer: int, doubles_sliding_kv: bool) -> dict[str, Any]:
-    kind, linear = str(_entry(config.get("layer_types"), layer)), _section(config, "linear_attn_config")
+    kind = str(_entry(config.get("layer_types"), layer))
+    linear = _section(config, "linear_attn_config")
     is_sliding_by_pattern = _entry(config.get("hybrid_layer_pattern"), layer) == 1
     if "sliding" in kind or is_sliding_by_pattern or _has(config, "local_layer_ids", layer):
         sizes = {key: config.get(own) for key, own in _SLIDING.items()}

@@ -124,7 +124,8 @@ def roles_of(names: Iterable[str], family: Family) -> list[WeightRole]:
     blocks: dict[str, str] = {}
     for name in names:
         if not (prefix and name.startswith(prefix) and name != prefix):
-            match, blocks = _NUMBERED.fullmatch(name), {}
+            match = _NUMBERED.fullmatch(name)
+            blocks = {}
             prefix, layers, layer = (match[1], match[2], int(match[3])) if match else ("", "", 0)
         if prefix and (role := _in_layer(family, layers, name[len(prefix) :])):
             block = blocks.get(role.block) or blocks.setdefault(role.block, prefix + role.block)
@@ -184,7 +185,8 @@ def _within_layer(family: Family, rest: str) -> WeightRole:
     fallback = WeightRole(Kind.UNKNOWN)
     name, leaf = _longest(usual, family.stacks)
     if name:
-        stack, parent = family.stacks[name], rest.split(".")[: name.count(".")]
+        stack = family.stacks[name]
+        parent = rest.split(".")[: name.count(".")]
         block = ".".join(parent[: parent.index("experts") + 1] if "experts" in parent else [*parent[:1], "experts"])
         return WeightRole(Kind.EXPERTS, block, stack.module, leaf or stack.leaf, cut=stack)
     block, inner = _longest(usual, family.cuts_by_block)

@@ -63,9 +63,12 @@ def _packing_format(config: ConfigSection) -> object:
 
 class AutoRound(QuantizationMethod):
     names = ("auto-round", "intel/auto-round")
-    code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros",), ("scales",)
+    code_parts = ("qweight",)
+    other_parts = ("qzeros",)
+    ambiguous_parts = ("scales",)
     known_settings = keys_of(_AutoRoundScheme, "extra_config|regex_config", BLOCK_SETTING, STATED_LAYOUT)
-    can_regrid, names_dense_modules = True, False
+    can_regrid = True
+    names_dense_modules = False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)

@@ -72,7 +72,8 @@ class BitsAndBytes(QuantizationMethod):
 def _four_bits(name: str, part: str, parts: Parts) -> Encoding:
     state = read_state(stored := parts[part])
     assert isinstance(stored, ReadTensor)
-    size, nested = state.blocksize, state.nested_blocksize or 0
+    size = state.blocksize
+    nested = state.nested_blocksize or 0
     if len(state.shape) != 2 or size % 16:
         raise unsupported(f"bitsandbytes' blocks of {size} in a weight of shape {state.shape} ({name})")
     scale = Field(Role.SCALE, "weight.absmax", (torch.uint8,) if nested else _FLOAT32, "f", (1, size))

@@ -79,7 +79,8 @@ class _BlockFp8Config(msgspec.Struct, frozen=True):
 
 class BlockFP8(QuantizationMethod):
     names: ClassVar[tuple[str, ...]] = ("fp8",)
-    other_parts, stacked_parts = ("weight_scale_inv", "weight_scale"), ("scale_inv",)
+    other_parts = ("weight_scale_inv", "weight_scale")
+    stacked_parts = ("scale_inv",)
     ambiguous_parts = ("scale", "qscale_weight")
     # AutoRound and GPTQModel write their integer formats' settings here too, and Model Optimizer those of its experts.
     known_settings = keys_of(
@@ -99,7 +100,8 @@ class BlockFP8(QuantizationMethod):
     def from_config(cls, name: str, configs: Configs) -> Self | None:
         if name not in cls.names:
             return None
-        method, model = cls(configs.settings), configs.model
+        method = cls(configs.settings)
+        model = configs.model
         if model.get("attention_projection_layout") == "fused_qkv" or str(model.get("model_type")).startswith("mimo_v"):
             method._qkv_chunks = read_settings(model.get("num_key_value_heads") or 1, Positive, "num_key_value_heads")
         return method
@@ -140,7 +142,8 @@ class BlockFP8(QuantizationMethod):
 
 
 class MXFP8(BlockFP8):
-    names, can_regrid = ("mxfp8",), False
+    names = ("mxfp8",)
+    can_regrid = False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config | {"weight_block_size": config.get("weight_block_size") or [1, 32]})

@@ -31,12 +31,14 @@ from shardload.formats.stacks import stackable
 
 _FAKE_QUANT_PARTS = ("weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
 _STACKS = tuple(f".experts.{projection}_proj" for projection in ("gate_up", "gate", "up", "down"))
-_LAST_ALIGNED, _FIRST_DENSE = (0, 17, 1), (0, 18, 0)
+_LAST_ALIGNED = (0, 17, 1)
+_FIRST_DENSE = (0, 18, 0)
 
 
 class CompressedTensors(QuantizationMethod):
     names = ("compressed-tensors", "sparseml")
-    code_parts, other_parts = ("weight", "weight_packed"), (*_FAKE_QUANT_PARTS, "weight_shape")
+    code_parts = ("weight", "weight_packed")
+    other_parts = (*_FAKE_QUANT_PARTS, "weight_shape")
     can_regrid = True
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -110,7 +112,8 @@ def _writes_aligned_words(version: str) -> bool | None:
     match = re.fullmatch(r"v?(\d+)\.(\d+)\.(\d+)(.*)", version)
     if match is None:
         return None
-    release, development = tuple(map(int, match.groups()[:3])), bool(match[4])
+    release = tuple(map(int, match.groups()[:3]))
+    development = bool(match[4])
     # A development build may be named after the release before it or the one after it.
     if _LAST_ALIGNED <= release <= _FIRST_DENSE and (development or _LAST_ALIGNED < release < _FIRST_DENSE):
         return None
@@ -128,7 +131,9 @@ def _encoding(
     zero_dtype: torch.dtype | None,
     has_group_index: bool,
 ) -> Encoding:
-    bits, cell, integer = scheme.num_bits, scheme.cell, scheme.type == "int"
+    bits = scheme.num_bits
+    cell = scheme.cell
+    integer = scheme.type == "int"
     codes = _codes(scheme, packed)
     scale = Field(Role.SCALE, "weight_scale", SCALE_DTYPES, scale_axes, cell)
     number = f"int{bits}" if integer else f"fp{bits}"

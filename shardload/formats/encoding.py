@@ -265,7 +265,8 @@ def stored_shape(encoding: Encoding, field: Field, shape: Shape) -> Shape:
     """Return a field's shape, for a weight whose `shape` is given in stored order."""
     *stack, rows, columns = shape
     count, rows, columns = encoding.matrices(rows, columns)
-    height, width = count * field.extent(ROWS, rows), field.extent(COLUMNS, columns)
+    height = count * field.extent(ROWS, rows)
+    width = field.extent(COLUMNS, columns)
     sizes = {"e": stack, "r": [height], "c": [width], "1": [1], "b": [width // 16, 16], "f": [height * width]}
     return tuple(size for letter in field.axes for size in sizes[letter])
 

@@ -71,9 +71,12 @@ class _AWQConfig(_Grouping, frozen=True):
 
 class GPTQ(QuantizationMethod):
     names = ("gptq",)
-    code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros", "g_idx"), ("scales",)
+    code_parts = ("qweight",)
+    other_parts = ("qzeros", "g_idx")
+    ambiguous_parts = ("scales",)
     known_settings = keys_of(_GPTQConfig, "dynamic|data_type", BLOCK_SETTING, STATED_LAYOUT)
-    can_regrid, names_dense_modules = True, False
+    can_regrid = True
+    names_dense_modules = False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
@@ -131,11 +134,15 @@ class GPTQ(QuantizationMethod):
 
 class AWQ(QuantizationMethod):
     names = ("awq",)
-    code_parts, other_parts, ambiguous_parts = ("qweight",), ("qzeros",), ("scales",)
+    code_parts = ("qweight",)
+    other_parts = ("qzeros",)
+    ambiguous_parts = ("scales",)
     known_settings = keys_of(
         _AWQConfig, "sym|data_type|checkpoint_format|pack_dtype|w_bit|q_group_size", BLOCK_SETTING, STATED_LAYOUT
     )
-    can_regrid, names_dense_modules, tells_experts_apart = True, False, False
+    can_regrid = True
+    names_dense_modules = False
+    tells_experts_apart = False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)

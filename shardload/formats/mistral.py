@@ -17,7 +17,8 @@ class _MistralConfig(msgspec.Struct):
 
 
 class MistralFP8(BlockFP8):
-    names, names_dense_modules = (), False
+    names = ()
+    names_dense_modules = False
     known_settings = keys_of(_MistralConfig, r"q[a-z]+_(act|kv)|use_ue8m0_for_qscales|quantize_\w+")
 
     @classmethod

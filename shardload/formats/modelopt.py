@@ -142,7 +142,8 @@ _RIGHT_FOR_BMM = (_fp8, _nvfp4, _mxfp4, _mxfp8)
 
 
 class ModelOptimizer(QuantizationMethod):
-    other_parts, stacked_parts = ("weight_scale", "weight_scale_2", "pre_quant_scale"), ("pre_quant_scale",)
+    other_parts = ("weight_scale", "weight_scale_2", "pre_quant_scale")
+    stacked_parts = ("pre_quant_scale",)
     known_settings = keys_of(_ModelOptConfig, "pre_quant_scale")
     can_regrid = True
 

@@ -17,7 +17,8 @@ ORIGINAL_NAMES = (".mlp1_weight", ".mlp2_weight")
 
 
 class MXFP4(QuantizationMethod):
-    names, known_settings = ("mxfp4",), ""
+    names = ("mxfp4",)
+    known_settings = ""
     stacked_parts = ("blocks", "scales")
     tells_experts_apart = False
 

@@ -11,7 +11,8 @@ from shardload.formats.method import ConfigSection, SettingsStruct, read_setting
 
 MAX_PATTERN_CHARACTERS = 1_000_000
 MAX_REPEATS = 100_000
-MATCH_SECONDS, TOTAL_SECONDS = 1.0, 10.0
+MATCH_SECONDS = 1.0
+TOTAL_SECONDS = 10.0
 _EXPERT = re.compile(r"experts\.\d")
 _ZEROS = str.maketrans("123456789", "0" * 9)
 
@@ -20,7 +21,9 @@ class Patterns:
     """A list of patterns. Each matches from the start of a name, as it does in the quantizers."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._sources, self._seconds, self._first_used = list(patterns), 0.0, time.thread_time()
+        self._sources = list(patterns)
+        self._seconds = 0.0
+        self._first_used = time.thread_time()
         self._compiled: list[Any] = []
         # A pattern that names no digit and has no back-reference treats all layers and experts alike.
         self.tells_digits = any(re.search(r"\d|\\[NpPgk]|\(\?P=", source) for source in self._sources)

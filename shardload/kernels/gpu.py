@@ -113,8 +113,10 @@ class _Variant(NamedTuple):
 
 class _KernelLaunch:
     def __init__(self, variant: _Variant, table: torch.Tensor, most_tiles: int) -> None:
-        self._kernel, self._constants = _KERNELS[variant.op], variant.constants
-        self._table, self._grid = table, (most_tiles, len(table))
+        self._kernel = _KERNELS[variant.op]
+        self._constants = variant.constants
+        self._table = table
+        self._grid = (most_tiles, len(table))
 
     def __call__(self, staged: torch.Tensor) -> None:
         with devices.on_device_of(staged):
@@ -143,7 +145,8 @@ def _variants(operations: Sequence[Operation], jobs: np.ndarray) -> tuple[list[_
 @lru_cache(maxsize=1024)
 def constants(operation: Operation, height: int) -> dict[str, Any]:
     """Return what the operation's kernel is compiled for."""
-    source, tile = operation.source, {"HEIGHT": height, "WIDTH": _TILE_ELEMENTS // height}
+    source = operation.source
+    tile = {"HEIGHT": height, "WIDTH": _TILE_ELEMENTS // height}
     fields = {role.name: _settings(source.field(role) if source else None) for role in Role if role < Role.CODEBOOK}
     if source and operation.op is Op.DECODE:
         formula = {"DIVIDES": source.divides, "GLOBAL_DIVIDES": source.global_divides, "FACTOR": source.factor}

@@ -86,4 +86,5 @@ class JobFailed(Exception):
 
     def __init__(self, status: int, job: np.void) -> None:
         super().__init__(status)
-        self.status, self.job = Status(status), job
+        self.status = Status(status)
+        self.job = job

@@ -16,7 +16,8 @@ FLOAT_KINDS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32
 # These mirror csrc/kernel.h.
 C_KERNELS = (PORTABLE, AVX2, AVX512)
 _KINDS = ("uint", "int", "e2m1", "e2m3", "e4m3", "e8m0", "book", "bf16", "f16", "f32", None)
-_FIELD, _OPERATION = struct.Struct("12q"), struct.Struct(f"{96 * (len(Role) + 1)}s11qd")
+_FIELD = struct.Struct("12q")
+_OPERATION = struct.Struct(f"{96 * (len(Role) + 1)}s11qd")
 
 try:
     from shardload.kernels import _native
@@ -77,7 +78,8 @@ def run(kernel: str, operations: bytes, jobs: np.ndarray, addresses: np.ndarray,
 def describe(operation: Operation) -> bytes:
     """Return the operation as the C kernel's struct."""
     source, dtype = operation.source, operation.dtype
-    fields, columns = [bytes(_FIELD.size)] * (len(Role) + 1), operation.matrix[COLUMNS]
+    fields = [bytes(_FIELD.size)] * (len(Role) + 1)
+    columns = operation.matrix[COLUMNS]
     for field_index, field in enumerate(source.fields if source else ()):
         fields[field.role] = _describe_field(field, columns, field_index)
     if operation.into:

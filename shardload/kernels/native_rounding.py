@@ -15,7 +15,9 @@ with suppress(ImportError):  # `native` says so, and then nothing here is called
     from shardload.kernels import _native
 
 # These mirror csrc/quantizer.h and csrc/kernel.h.
-_GRID, _TRIALS, _FITTING = struct.Struct("10q2d11q"), struct.Struct("11q"), struct.Struct("12qd6q")
+_GRID = struct.Struct("10q2d11q")
+_TRIALS = struct.Struct("11q")
+_FITTING = struct.Struct("12qd6q")
 SCALE_KINDS: dict[str | None, int] = {"e8m0": 5, "bf16": 7, "f16": 8, "f32": 9}
 _NO_NUMBERS = Numbers(0, 0, 0)
 _NO_OUTPUT = (0,) * 8
@@ -127,7 +129,8 @@ def winners(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trials) 
 
 
 def _run_trials(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trials, costs: int, best: int) -> None:
-    shape, count = grid_shape(values, cell), len(trials.grids.scales)
+    shape = grid_shape(values, cell)
+    count = len(trials.grids.scales)
     by_cell = _address(trials.units, shape), _address(trials.settled, shape, torch.bool)
     settings = count, trials.plain, trials.has_reference, trials.is_bounded, int(MOST_ERROR), trials.bias_weight
     described = _TRIALS.pack(*by_cell, costs, best, shape[0] * shape[1], *settings)

@@ -12,7 +12,8 @@ from shardload.kernels.jobs import JobFailed, Op, Operation, Regroup, Status
 from shardload.kernels.repack import code_bits
 
 # These bound the temporaries, which are many times the packed size. Off the CPU, launches cost more.
-_ELEMENTS_AT_ONCE, _ELEMENTS_AT_ONCE_OFF_CPU = 1 << 18, 1 << 21
+_ELEMENTS_AT_ONCE = 1 << 18
+_ELEMENTS_AT_ONCE_OFF_CPU = 1 << 21
 _MANTISSA_BITS = {"e2m1": 1, "e2m3": 3}
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _Suspicion = tuple[torch.Tensor, Status, np.void]
@@ -92,7 +93,10 @@ class _StagedRows:
     """The staged rows of one job's matrix."""
 
     def __init__(self, staged: torch.Tensor, operation: Operation, job: np.void, suspicions: list[_Suspicion]) -> None:
-        self._staged, self._operation, self._job, self._suspicions = staged, operation, job, suspicions
+        self._staged = staged
+        self._operation = operation
+        self._job = job
+        self._suspicions = suspicions
         axes = zip(job["first"].tolist(), job["step"].tolist(), job["count"].tolist(), strict=True)
         self.rows, self.columns = (range(first, first + step * count, step) for first, step, count in axes)
         roles = (field.role for field in operation.source.fields) if operation.source else ()
@@ -187,7 +191,8 @@ class _StagedRows:
 
     def _elements(self, field: Field, rows: range, columns: range) -> torch.Tensor:
         """Return stored elements of a field, which may lie at any alignment."""
-        size, row_bytes = field.dtype.itemsize, field.row_bytes(self._operation.matrix[COLUMNS])
+        size = field.dtype.itemsize
+        row_bytes = field.row_bytes(self._operation.matrix[COLUMNS])
         start = self._bases[field.role] + rows[0] * row_bytes + columns[0] * size
         raw = self._staged[start:][: (rows[-1] - rows[0]) * row_bytes + (columns[-1] - columns[0] + 1) * size]
         flat = (raw.clone() if raw.storage_offset() % size else raw).view(field.dtype)
@@ -236,7 +241,9 @@ def _recentred(codes: torch.Tensor, old: Field, new: Field) -> torch.Tensor:
 
 def _unpack(field: Field, words: torch.Tensor, indices: torch.Tensor, first_word: int) -> torch.Tensor:
     """Return the values `indices` of each row of `words`, whose first column is word `first_word` of the stream."""
-    bits, word_bits, mask = field.bits, field.word_bits, (1 << field.bits) - 1
+    bits = field.bits
+    word_bits = field.word_bits
+    mask = (1 << field.bits) - 1
     word_mask = (1 << word_bits) - 1
     straddles = word_bits % bits != 0 and not field.word_aligned
     words = words.long() & word_mask

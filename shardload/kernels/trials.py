@@ -42,11 +42,13 @@ def costs(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trials) ->
 
 def best_of(sums: torch.Tensor, trials: Trials) -> torch.Tensor:
     """Pick each cell's trial by its costs. A searched one never wins with more squared error than a plain one."""
-    count, plain = len(trials.grids.scales), trials.plain
+    count = len(trials.grids.scales)
+    plain = trials.plain
     errors = sums[..., :count]
     least_error, best = errors[..., :plain].min(-1, keepdim=True)
     if plain < count:
-        biases, size = sums[..., count + 1 : -1], sums[..., -1:]
+        biases = sums[..., count + 1 : -1]
+        size = sums[..., -1:]
         scores = errors + biases.double().square() / size.clamp(min=1) * trials.bias_weight
         trial_numbers = torch.arange(count, device=sums.device)
         competes = (trial_numbers == best) | ((trial_numbers >= plain) & (errors <= least_error))
@@ -61,7 +63,8 @@ def _add_costs(values: torch.Tensor, cell: Cell, numbers: Numbers, trials: Trial
         sums[..., position] += in_cells(terms.long(), cell).sum((1, 3))
 
     scales, zeros = trials.grids
-    count, searches = len(scales), trials.plain < len(scales)
+    count = len(scales)
+    searches = trials.plain < len(scales)
     units = spread(trials.units, cell, values)
     coarse = (values * units / 16).clamp(-MOST_ERROR / 2, MOST_ERROR / 2)
     if searches:

@@ -69,7 +69,8 @@ class Doorkeeper:
             self._own_error, self._changed_at = self._own.error, now
         for number in range(self._mailbox.claim_count()):
             subject = f"claim {number + 1}"
-            candidate, known = self._mailbox.read(subject, Candidate), self._claims.get(subject)
+            candidate = self._mailbox.read(subject, Candidate)
+            known = self._claims.get(subject)
             if candidate is None:
                 if known is not None:
                     self._gave_up.add(self._claims.pop(subject).candidate.rank)
@@ -117,7 +118,8 @@ class Doorkeeper:
 
 def _mismatch_among(everyone: list[Candidate]) -> Admission | None:
     """Return why these processes, of which the first is rank 0, cannot be of one group."""
-    first, claimed = everyone[0], set()
+    first = everyone[0]
+    claimed = set()
     for candidate in everyone:
         rank = candidate.rank
         if rank in claimed:

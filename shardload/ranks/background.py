@@ -40,7 +40,8 @@ class Background(Generic[Result]):
 
     async def ended(self, seconds: float = math.inf) -> None:
         """Do as `wait` does, without blocking the event loop."""
-        deadline, pause = time.monotonic() + seconds, 1e-3
+        deadline = time.monotonic() + seconds
+        pause = 1e-3
         while self.running and time.monotonic() < deadline:
             await asyncio.sleep(pause)
             pause = min(pause * 1.3, 0.05)

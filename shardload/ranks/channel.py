@@ -25,14 +25,18 @@ from shardload.ranks.wire import GRACE_SECONDS, Arrive, Failed, Go, Ping, Pong, 
 _ISSUE_SECONDS = 10.0  # after a failure, for a collective that first has to connect its ranks
 _FINISH_SECONDS = 0.5  # after a failure, for a collective that is under way
 _CLOSE_SECONDS = 5 * GRACE_SECONDS  # more than the channel's own waits add up to
-_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _SIGNAL_SECONDS = 5e-5, 5e-3, 0.1
+_FIRST_POLL_SECONDS = 5e-5
+_LONGEST_POLL_SECONDS = 5e-3
+_SIGNAL_SECONDS = 0.1
 
 
 class Channel:
     """Call `open`, then the same meetings on every rank, and in any case `close`."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
-        self._rank, self._size, self.timeout = group.rank(), group.size(), timeout
+        self._rank = group.rank()
+        self._size = group.size()
+        self.timeout = timeout
         self._store = group.get_group_store()
         self._search = FirstRankSearch(self._store, self._rank)
         self._coordinator: Coordinator | None = None
@@ -85,7 +89,8 @@ class Channel:
 
     def wait_until(self, done: Callable[[], bool], sleep: Callable[[float], object] = time.sleep) -> None:
         """Poll a collective, so that Ctrl-C, a failure or the time-out still ends the wait."""
-        deadline, pause = time.monotonic() + self.timeout, _FIRST_POLL_SECONDS
+        deadline = time.monotonic() + self.timeout
+        pause = _FIRST_POLL_SECONDS
         self._is_waiting = True
         try:
             while not done():

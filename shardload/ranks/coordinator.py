@@ -93,7 +93,8 @@ class Coordinator:
         try:
             wire.keep_alive(writer)
             writer.write(self.address.greeting)
-            password, rank = await reader.readexactly(SECRET_BYTES), int.from_bytes(await reader.readexactly(4))
+            password = await reader.readexactly(SECRET_BYTES)
+            rank = int.from_bytes(await reader.readexactly(4))
         except (EOFError, OSError):
             return
         if not hmac.compare_digest(password, self.address.password) or rank not in self._expected:

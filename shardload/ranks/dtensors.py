@@ -104,7 +104,8 @@ def region_of_tensor(tensor: torch.Tensor, region: Region | Sequence[Runs | None
 def _chunk(runs: Runs, parts: int, index: int) -> Runs:
     """Return one share as `torch.chunk` cuts them: full ones first, then a short one, then empty ones."""
     size = ceil_div(sum(map(len, runs)), parts)
-    start, taken = index * size, []
+    start = index * size
+    taken = []
     for run in runs:
         taken.append(run[max(start, 0) : max(start + size, 0)])
         start -= len(run)

@@ -24,8 +24,11 @@ from shardload.ranks.wire import GRACE_SECONDS
 
 Connect = Callable[[Store, Admission], dist.ProcessGroup]
 """It is called again, with another store and name, if a rank is restarted meanwhile."""
-_POLL_SECONDS, _POLL_SECONDS_PER_RANK, _LONGEST_POLL_SECONDS = 0.01, 2e-4, 0.5
-_KNOCK_SECONDS, _WITHDRAW_SECONDS = 0.1, 0.5
+_POLL_SECONDS = 0.01
+_POLL_SECONDS_PER_RANK = 2e-4
+_LONGEST_POLL_SECONDS = 0.5
+_KNOCK_SECONDS = 0.1
+_WITHDRAW_SECONDS = 0.5
 
 
 def form_group(
@@ -58,7 +61,8 @@ class _Applicant:
     ) -> None:
         self._address, self._key, self._own = address, key, own
         self._connect, self._on_loopback = connect, on_loopback
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._seconds = seconds
+        self._deadline = time.monotonic() + seconds
         self._poll_seconds = min(_POLL_SECONDS + own.world_size * _POLL_SECONDS_PER_RANK, _LONGEST_POLL_SECONDS)
         self._cancelled = threading.Event()
         self._attempt = ""
@@ -89,7 +93,8 @@ class _Applicant:
 
     def _admit(self, store: Store) -> Admission:
         mailbox = Mailbox(store, self._key, self._own.nonce)
-        doorkeeper, admission = Doorkeeper(mailbox, self._own, self._on_loopback), Admission()
+        doorkeeper = Doorkeeper(mailbox, self._own, self._on_loopback)
+        admission = Admission()
         mailbox.open()
         try:
             while not (admission.fault or admission.is_formed) and self._pause(self._poll_seconds):
@@ -162,7 +167,8 @@ class _Applicant:
 
     def _open_and_connect(self, admission: Admission) -> dist.ProcessGroup:
         """The group gets a connection of its own to the store, since gloo blocks that while it waits for a rank."""
-        store, ready = self._address.open(self._seconds), f"{admission.name}/ready"
+        store = self._address.open(self._seconds)
+        ready = f"{admission.name}/ready"
         store.add(ready, 1)
         # Wait here, where the thread can still end. One that wakes within torch while Python exits aborts the process.
         while store.add(ready, 0) < self._own.world_size:

@@ -86,7 +86,8 @@ def _gloo(store: Any, rank: int, size: int, limit: timedelta, on_loopback: bool)
         address, interfaces = LOOPBACK, []
     else:
         _check_interfaces()
-        address, interfaces = choose_address(store, rank, size, limit), named_interfaces()
+        address = choose_address(store, rank, size, limit)
+        interfaces = named_interfaces()
     make_room_for_sockets(size * max(1, len(interfaces)), size)
     if interfaces:
         options._devices = [gloo.create_device(interface=name) for name in interfaces]

@@ -28,7 +28,8 @@ def join_launched_job(seconds: float | None) -> "dist.ProcessGroup | None":
     """
     if default_group() is not None or "MASTER_ADDR" not in os.environ or (rank := default_rank()) is None:
         return default_group()
-    size, port = _number_in("WORLD_SIZE", rank + 1, math.inf), _number_in("MASTER_PORT", 1, 65535)
+    size = _number_in("WORLD_SIZE", rank + 1, math.inf)
+    port = _number_in("MASTER_PORT", 1, 65535)
     hosts_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     address = StoreAddress(os.environ["MASTER_ADDR"], port, ALL_INTERFACES if hosts_store else None)
     usual = dist.constants.default_pg_timeout
@@ -57,7 +58,8 @@ def _name_interface(address: str) -> None:
 
 def _start_default_group(trial: dist.ProcessGroup, backend: str, seconds: float) -> None:
     """The store's prefix is new, so the keys of a job that torchrun has restarted do no harm."""
-    store, limit = PrefixStore("default", trial.get_group_store()), timedelta(seconds=seconds)
+    store = PrefixStore("default", trial.get_group_store())
+    limit = timedelta(seconds=seconds)
     start = partial(dist.init_process_group, backend, store=store, rank=trial.rank(), world_size=trial.size())
     starting = Background("default group", partial(start, timeout=limit))
     try:

@@ -27,7 +27,9 @@ class Links:
     """
 
     def __init__(self, comm: Communicator, topology: Topology) -> None:
-        self.rank, self.device, self.check = topology.rank, topology.device, comm.check
+        self.rank = topology.rank
+        self.device = topology.device
+        self.check = comm.check
         self.spans_hosts = len(set(topology.hosts)) > 1
         self._comm, self._topology = comm, topology
         self._groups: list[PrivateGroup] = []
@@ -38,7 +40,8 @@ class Links:
     def connect(self) -> None:
         """Every rank must call this."""
         if (private_groups := self._comm.private_groups) is not None:
-            gloo, nccl = private_groups.gloo(), private_groups.nccl(self._topology)
+            gloo = private_groups.gloo()
+            nccl = private_groups.nccl(self._topology)
             self._groups = [*nccl.values(), gloo]
             self._nccl_routes = {peer: nccl[key] for peer, key in self._topology.nccl_routes().items()}
 

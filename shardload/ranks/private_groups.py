@@ -45,7 +45,8 @@ class PrivateGroup:
 
     def connect(self, store: Any, name: str, rank: int, on_loopback: bool) -> None:
         """Every member must call this. It blocks until all have."""
-        place, backend = self._places[rank], "gloo" if self.device == CPU else "nccl"
+        place = self._places[rank]
+        backend = "gloo" if self.device == CPU else "nccl"
         seconds = 2 * self._channel.timeout + GRACE_SECONDS  # the channel gives up first, and can say why
         with _no_nccl_watchdog() if backend == "nccl" else nullcontext():
             self._group = private_group(store, name, place, len(self._places), backend, seconds, on_loopback)
@@ -117,7 +118,9 @@ class PrivateGroups:
     """Each is made when it is first needed, and lasts until the call ends."""
 
     def __init__(self, group: dist.ProcessGroup, channel: Channel) -> None:
-        self._store, self._rank, self._size = group.get_group_store(), group.rank(), group.size()
+        self._store = group.get_group_store()
+        self._rank = group.rank()
+        self._size = group.size()
         self._channel = channel
         self._gloo: PrivateGroup | None = None
         self._nccl: dict[object, dict[NcclGroupKey, PrivateGroup]] = {}

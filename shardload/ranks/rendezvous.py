@@ -31,7 +31,9 @@ from shardload.ranks.wire import GRACE_SECONDS, SECRET_BYTES, keep_alive
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _KEY = "shardload/rank 0"
 _OUT_OF_REACH = "out of reach"
-_CONNECT_SECONDS, _WATCH_SECONDS, _LONGEST_POLL_SECONDS = 5.0, 0.01, 0.05
+_CONNECT_SECONDS = 5.0
+_WATCH_SECONDS = 0.01
+_LONGEST_POLL_SECONDS = 0.05
 
 
 class Listener(msgspec.Struct):
@@ -54,7 +56,8 @@ def listen_widely(backlog: int, local: Listener) -> tuple[socket.socket, Listene
     """Listen on gloo's interface, if one is chosen. Otherwise listen on all, as a TCP store does, and name no host."""
     host = named_address() or ""
     listener = listener_at(host, 0, backlog)
-    hosts, port = [host] if host else [], listener.getsockname()[1]
+    hosts = [host] if host else []
+    port = listener.getsockname()[1]
     return listener, msgspec.structs.replace(local, hosts=hosts, port=port, is_local=False)
 
 
@@ -62,7 +65,8 @@ class Advertisement:
     """Keeps rank 0's `address` in the store until it is withdrawn."""
 
     def __init__(self, store: Store, address: Listener) -> None:
-        self.address, self._is_out_of_reach = address, False
+        self.address = address
+        self._is_out_of_reach = False
         self._withdrawn = threading.Event()
         self._thread = Background("store", lambda: self._keep(store))
         self._thread.start()

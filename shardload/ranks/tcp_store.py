@@ -16,7 +16,8 @@ from shardload.ranks.wire import GRACE_SECONDS
 
 ALL_INTERFACES = ""
 _ABSENT = "absent"
-_CONNECT_SECONDS, _KNOCK_SECONDS = 30.0, 1.0
+_CONNECT_SECONDS = 30.0
+_KNOCK_SECONDS = 1.0
 _hosted: set[tuple[str, int]] = set()
 """Where this process has listened. An earlier group's store may still be there, and then serves the next too."""
 _ON_THAT_HOST = "Rank 0 must run on that host. If the address only forwards to it, give rank 0 the host 0.0.0.0."
@@ -100,7 +101,8 @@ class HostedStore:
 
 def group_in(address: StoreAddress, rank: int, size: int, seconds: float) -> dist.ProcessGroup:
     """Return a group for shardload's own calls, which need only its store. With no backend, it waits for nobody."""
-    store, deadline = None, time.monotonic() + _CONNECT_SECONDS
+    store = None
+    deadline = time.monotonic() + _CONNECT_SECONDS
     while store is None:
         try:
             store = address.open(_KNOCK_SECONDS)  # torch keeps trying for that long if the store closes just now

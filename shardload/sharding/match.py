@@ -101,7 +101,8 @@ class Matcher:
 
     def counterparts_in(self, other: "Matcher") -> set[str]:
         """Return the weights that have a counterpart in the checkpoint that the translation is for."""
-        placed, blocks = set(self._translation.taken), set(self._translation.blocks.values())
+        placed = set(self._translation.taken)
+        blocks = set(self._translation.blocks.values())
         for name, weight in self._checkpoint.weights.items():
             is_expert = is_restackable(weight.role) and (weight.role.block in blocks or other.experts(weight.role))
             if is_expert or other._spelt_like(name):

@@ -35,7 +35,8 @@ class ShardFiles:
             self.exchanged = discovery.require([name for other in wanted for name in (other.file, other.record)])
         except CheckpointError as error:
             raise with_note(error, _ELSEWHERE) from None
-        self.tensors, self.record = self.exchanged[entry.file], self.exchanged[entry.record]
+        self.tensors = self.exchanged[entry.file]
+        self.record = self.exchanged[entry.record]
 
     def read_header_and_record(self) -> list[bytes]:
         if not self.exchanged:

@@ -152,7 +152,8 @@ class LocalDirectory(Directory):
         is_file = os.path.lexists(path) and not os.path.isdir(path)
         self.root = path.parent if is_file else path
         self.chosen = path.name if is_file and path.name not in FOLDER_FILES else None
-        self.location, self.is_models_own = str(self.root), not is_file
+        self.location = str(self.root)
+        self.is_models_own = not is_file
 
     def entries(self) -> list[str]:
         return [name for name in _listed(self.root) if self.has(name)]
@@ -184,7 +185,9 @@ class RemoteDirectory(Directory):
     """A folder on a server. One rank asks for its `listing`, and gives that to the others."""
 
     def __init__(self, location: str, chosen: str | None = None) -> None:
-        self.location, self.chosen, self.is_models_own = location, chosen, chosen is None
+        self.location = location
+        self.chosen = chosen
+        self.is_models_own = chosen is None
         self.listing: dict[str, ListedFile] = {}
         self.addresses: dict[str, SignedAddress] = {}
         """The signed addresses that this rank knows, which serve the other ranks too."""

@@ -64,12 +64,15 @@ class Connections(AsyncExitStack):
         self, path: str, request: Callable[[], Awaitable[Result]], retry: bool = True, verb: str = "fetched"
     ) -> Result:
         """Repeat a request that raises `Retry`. A rate limit costs no attempt while other requests get through."""
-        attempts, failures, successes = ATTEMPTS if retry else 1, 0, self._successes
+        attempts = ATTEMPTS if retry else 1
+        failures = 0
+        successes = self._successes
         while True:
             try:
                 result = await request()
             except Retry as failure:
-                reason, wait_seconds = str(failure), failure.after_seconds
+                reason = str(failure)
+                wait_seconds = failure.after_seconds
             else:
                 self._successes += 1
                 return result

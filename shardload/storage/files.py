@@ -80,7 +80,8 @@ class LocalFile(File):
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path} is not a regular file.")
         super().__init__(name or path.name, str(path), status.st_size, _version_of(status))
-        self._status, self.modified_ns = status, status.st_mtime_ns
+        self._status = status
+        self.modified_ns = status.st_mtime_ns
 
     @property
     def distant(self) -> bool:

@@ -156,7 +156,8 @@ def _end_of(file: File, names: list[str], starts: np.ndarray, stops: np.ndarray,
     misplaced = np.flatnonzero(starts[order] != ends[:-1])
     if len(misplaced):
         row = order[misplaced[0]]
-        start, end = int(starts[row]), int(ends[misplaced[0]])
+        start = int(starts[row])
+        end = int(ends[misplaced[0]])
         fault = "overlaps the tensor before it" if start < end else "follows a hole"
         raise _damaged(file, f"{names[row]} {fault}: it starts at byte {base + start}, not {base + end}")
     return int(ends[-1])

@@ -112,7 +112,8 @@ class HubClient:
 
     def failure(self, reply: Any, path: str) -> Retry | CheckpointError:
         """Return what to raise for an unwanted reply, with the Hub's own reason."""
-        status, code = reply.status_code, reply.headers.get("X-Error-Code")
+        status = reply.status_code
+        code = reply.headers.get("X-Error-Code")
         stated = (reply.headers.get(header) for header in ("X-Error-Code", "X-Error-Message", "Content-Range"))
         reason = self.redacted(" ".join([f"the server answered {status}", *filter(None, stated)])).rstrip(".")
         if status == 429:
@@ -194,17 +195,20 @@ class HubClient:
 class HubFile(RemoteFile):
     def __init__(self, client: HubClient, commit: str, name: str, path: str, entry: ListedFile) -> None:
         super().__init__(name, path, entry.size, entry.version, entry.sha256)
-        self._client, self._url = client, hub.hf_hub_url(client.repository, name, revision=commit)
+        self._client = client
+        self._url = hub.hf_hub_url(client.repository, name, revision=commit)
 
     async def fetch(self, connections: Connections, offset: int, buffer: memoryview) -> None:
-        client, span = self._client, f"{offset}-{offset + len(buffer) - 1}"
+        client = self._client
+        span = f"{offset}-{offset + len(buffer) - 1}"
         whole = len(buffer) == self.size  # then one request is all that the file needs
         if whole:
             address = SignedAddress(self._url, takes_token=True)
         else:
             address = await client.address_of(connections, self._url, self.path)
         async with client.request(connections, "GET", address, "" if whole else span) as reply:
-            status, stated = reply.status_code, reply.headers.get("Content-Range", "")
+            status = reply.status_code
+            stated = reply.headers.get("Content-Range", "")
             size = stated.rpartition("/")[2]
             if status == 206 and size.isdecimal() and int(size) != self.size:
                 raise self.changed(int(size))

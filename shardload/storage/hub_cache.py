@@ -65,7 +65,8 @@ class CachedCommit(LocalDirectory):
     """The files of a commit that the cache has, which may be none."""
 
     def __init__(self, repository: str, commit: str, cache: CacheFolder = None) -> None:
-        self.commit, self._model = commit, _folder_of(repository, cache)
+        self.commit = commit
+        self._model = _folder_of(repository, cache)
         super().__init__(self._model / "snapshots" / commit)
         self._locks = self._model.parent / ".locks" / self._model.name
         # Ours has another name, since huggingface_hub refuses offline a commit that lacks any file that its own
@@ -184,7 +185,8 @@ class CachedCommit(LocalDirectory):
         return read_json_text(LocalFile(self.root / name))
 
     def _download_claimed(self, client: HubClient, file: File, check: Callable[[], None]) -> None:
-        link, blob = self.root / file.name, self._model / "blobs" / file.version
+        link = self.root / file.name
+        blob = self._model / "blobs" / file.version
         if self.holds(file.name, ListedFile(file.size, file.version, file.sha256)):
             return  # another process has downloaded it meanwhile
         is_damaged = link.exists() or (blob.exists() and not _has_size(blob, file.size))

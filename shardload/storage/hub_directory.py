@@ -38,7 +38,8 @@ def pin_revision(repository: str, access: Access, check: Callable[[], None]) -> 
         validate_repo_id(repository)
     except ValueError as error:
         raise CheckpointError(f"{repository} does not exist as a folder here, and is no Hub id: {error}") from None
-    client, revision = HubClient(repository, access.token), access.revision or constants.DEFAULT_REVISION
+    client = HubClient(repository, access.token)
+    revision = access.revision or constants.DEFAULT_REVISION
     cached = CachedCommit.named(repository, revision, access.cache_dir)
     full = cached is not None and cached.is_full()
     offline = _offline_setting(access)
@@ -104,8 +105,11 @@ def open_subfolder(repository: str, access: Access) -> Directory:
 class HubDirectory(RemoteDirectory):
     def __init__(self, client: HubClient, cached: CachedCommit, pin: Pin) -> None:
         super().__init__(f"{client.repository}@{pin.commit[:12]}")
-        self._client, self._cached, self._listed = client, cached, pin.state == "listed"
-        self.listing, self.addresses = pin.listing, client.addresses
+        self._client = client
+        self._cached = cached
+        self._listed = pin.state == "listed"
+        self.listing = pin.listing
+        self.addresses = client.addresses
 
     def look_up(self, names: Iterable[str] | None, check: Callable[[], None]) -> dict[str, ListedFile]:
         return {}  # the pin's listing has every file that a load needs

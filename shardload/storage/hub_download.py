@@ -30,7 +30,11 @@ class HubDownload:
     """The download of one file of a commit into a cache. With `force`, it replaces the copy that is there."""
 
     def __init__(self, client: HubClient, commit: str, file: File, cache: Path, force: bool) -> None:
-        self._client, self._commit, self._file, self._cache, self._force = client, commit, file, cache, force
+        self._client = client
+        self._commit = commit
+        self._file = file
+        self._cache = cache
+        self._force = force
         self._given_up = threading.Event()
         self._outcome: SimpleQueue[BaseException | None] = SimpleQueue()
 

@@ -13,7 +13,8 @@ from shardload.storage.trees import files_under, move, obstacle, sync
 
 def move_in(folder: Path, destination: Path, old: Collection[str]) -> None:
     """Move `old` out and the files of `folder` in. No mixture loads, since the config leaves first and arrives last."""
-    work_folder, new = folder.parent, files_under(folder)
+    work_folder = folder.parent
+    new = files_under(folder)
     draft = work_folder / "journal.draft"
     draft.write_text(json.dumps([folder.name, new]))
     sync(draft)

@@ -58,7 +58,8 @@ class _Refused(CheckpointError):
 
 class ObjectDirectory(RemoteDirectory):
     def __init__(self, url: str, access: Access) -> None:
-        options, self._note = dict(access.storage_options or {}), ""
+        options = dict(access.storage_options or {})
+        self._note = ""
         self._secrets = list(_secrets_in(options))
         _check_credentials(url)
         try:

@@ -36,12 +36,14 @@ class AtomicWrite:
     def __init__(
         self, destination: str | os.PathLike[str], overwrite: bool = False, sources: Iterable[str] = ()
     ) -> None:
-        self.destination, self._overwrite = _as_destination(destination), as_flag("overwrite", overwrite)
+        self.destination = _as_destination(destination)
+        self._overwrite = as_flag("overwrite", overwrite)
         self.given_path = os.path.abspath(os.path.expanduser(os.fsdecode(destination)))
         """The destination, with its links as they are."""
         self._inside = self.destination / _WORK_FOLDER
         self._beside = self.destination.parent / f".{self.destination.name}{_WORK_FOLDER}"
-        self._switch, self._cleanup = Switch(self.destination), ExitStack()
+        self._switch = Switch(self.destination)
+        self._cleanup = ExitStack()
         _check_outside_stores(self.destination)
         for source in sources:
             _check_apart(self.destination, source)

@@ -20,7 +20,8 @@ from shardload.storage.trees import files_under, is_folder, make_parent, obstacl
 
 class Switch:
     def __init__(self, destination: Path) -> None:
-        self._destination, self._root = destination, destination / SWITCH
+        self._destination = destination
+        self._root = destination / SWITCH
         self._old, self._new, self._current = (self._root / name for name in ("old", "new", "current"))
 
     def prepare(self, folder: Path, old: Collection[str]) -> bool:
@@ -47,7 +48,8 @@ class Switch:
 
     def flip(self) -> None:
         """Make the destination show the new files."""
-        names, draft = self._names(), self._root / "draft"
+        names = self._names()
+        draft = self._root / "draft"
         sync(*((self._old / name).parent for name in names), self._root, self._destination)
         for name in names:
             path = self._destination / name

@@ -60,7 +60,9 @@ class TensorWriter:
     """Writes a new file of these tensors. Any thread may write any piece, once and in any order."""
 
     def __init__(self, path: Path, tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = None) -> None:
-        self._path, self._lock, self._written = path, threading.Lock(), 0
+        self._path = path
+        self._lock = threading.Lock()
+        self._written = 0
         self._tensors = {tensor.name: tensor for tensor in tensors}
         self._unwritten = {name: tensor.nbytes for name, tensor in self._tensors.items()}
         self._header, self._starts = lay_out(self._tensors.values(), metadata)
@@ -71,7 +73,8 @@ class TensorWriter:
 
     def write(self, name: str, piece: torch.Tensor, start: int = 0) -> None:
         """Write consecutive elements of the tensor `name`, from element `start` in row-major order."""
-        tensor, data = self._tensors[name], bytes_of(piece)
+        tensor = self._tensors[name]
+        data = bytes_of(piece)
         offset = start * tensor.dtype.itemsize
         if piece.dtype != tensor.dtype or not 0 <= offset <= tensor.nbytes - len(data):
             raise ValueError(f"{piece.numel()} {piece.dtype} elements from {start} are no piece of {tensor}.")

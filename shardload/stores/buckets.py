@@ -14,7 +14,9 @@ from shardload.storage.objects import ObjectDirectory, exceptions
 from shardload.stores.manifest import MOST_MANIFEST_BYTES, wrong_size
 from shardload.stores.places import StorePlace
 
-_PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 16 << 20, 10_000, 8
+_PART_BYTES = 16 << 20
+_MOST_PARTS = 10_000
+_PARTS_AT_ONCE = 8
 
 
 class BucketPlace(StorePlace):
@@ -22,7 +24,8 @@ class BucketPlace(StorePlace):
         self._directory = ObjectDirectory(url, Access(storage_options=storage_options))
         if self._directory.is_web:
             raise CheckpointError(f"{self._directory.location} is a web address. A store needs a folder or a bucket.")
-        self.location, self._client = self._directory.location, self._directory.client
+        self.location = self._directory.location
+        self._client = self._directory.client
 
     def file(self, name: str, size: int) -> File:
         return _BucketFile(self, name, size)

@@ -32,8 +32,10 @@ ENTRY = np.dtype(
     ]
 )
 """A tile's line in the index of a delta file."""
-_WORD_BYTES, _MOST_GAP_BYTES = (1, 2, 4), 3
-_WINDOW_BYTES, _FRAME_OVERHEAD_BYTES = 1 << 21, 1024
+_WORD_BYTES = (1, 2, 4)
+_MOST_GAP_BYTES = 3
+_WINDOW_BYTES = 1 << 21
+_FRAME_OVERHEAD_BYTES = 1024
 _LEAST_CHANGES_FOR_BLOCKS = 64  # with fewer, no plane is worth a code of its own
 _per_thread = threading.local()
 
@@ -135,7 +137,8 @@ def _compressed(planes: list[bytes]) -> bytes:
 
 def _expanded(frames: np.ndarray, nbytes: int) -> np.ndarray:
     """No more than `nbytes` are expanded, whatever the frames claim."""
-    stream, filled = np.empty(nbytes, np.uint8), 0
+    stream = np.empty(nbytes, np.uint8)
+    filled = 0
     decompressor = zstandard.ZstdDecompressor(max_window_size=_WINDOW_BYTES)
     reader = decompressor.stream_reader(frames.data, read_across_frames=True)
     try:

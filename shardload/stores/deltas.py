@@ -107,7 +107,8 @@ class Deltas:
         data = np.empty(ends[-1], np.uint8)
         begins_read = np.append(True, (files[1:] != files[:-1]) | (starts[1:] != starts[:-1] + sizes[:-1]))
         firsts = np.flatnonzero(begins_read[: len(files)])
-        edges, memory = [*ends[firsts].tolist(), len(data)], data.data
+        edges = [*ends[firsts].tolist(), len(data)]
+        memory = data.data
         reads: list[Read] = []
         for number, (file, start) in enumerate(zip(files[firsts].tolist(), starts[firsts].tolist(), strict=True)):
             if file not in self._files:

@@ -12,7 +12,8 @@ from shardload.storage.directories import is_inside
 
 FORMAT_VERSION = 1
 VERSIONS, DATA = "versions", "data"
-LEAST_TILE_BYTES, MOST_TILE_BYTES = 1 << 12, 1 << 18
+LEAST_TILE_BYTES = 1 << 12
+MOST_TILE_BYTES = 1 << 18
 MOST_MANIFEST_BYTES = 1 << 28
 MANIFEST_NAME = re.compile(r"(\d{8,18})\.json")
 FOLDER_NAME = re.compile(r"(\d{8,18})-[0-9a-f]{16}")

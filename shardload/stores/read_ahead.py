@@ -9,7 +9,8 @@ import numpy as np
 from shardload.storage.fetching import Fetcher, Read
 from shardload.storage.files import File
 
-_GROWTH, _MOST_BYTES = 4, 128 << 10
+_GROWTH = 4
+_MOST_BYTES = 128 << 10
 
 
 class _Window(NamedTuple):
@@ -32,7 +33,8 @@ class ReadAhead(threading.local):
         fills: list[Read] = []
         parts = []
         for file, start, buffer in reads:
-            window, stop = windows.get(file) or self._windows.get(file, _NO_WINDOW), start + len(buffer)
+            window = windows.get(file) or self._windows.get(file, _NO_WINDOW)
+            stop = start + len(buffer)
             if start < window.start or stop > window.stop:
                 goes_on = window.start <= start <= window.stop
                 ahead = min(_GROWTH * len(window.data), _MOST_BYTES) if goes_on else 0

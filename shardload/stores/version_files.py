@@ -18,15 +18,19 @@ from shardload.stores.manifest import VersionManifest, WholeFile, damaged, manif
 from shardload.stores.places import StorePlace
 from shardload.stores.tiles import FileTiles
 
-_PAGE_TILES, _KEPT_PAGES = 1024, 64
+_PAGE_TILES = 1024
+_KEPT_PAGES = 64
 
 
 class VersionDirectory(Directory):
     """One version of a store. `chain` has the manifests from the last whole version up to it."""
 
     def __init__(self, place: StorePlace, chain: Sequence[VersionManifest]) -> None:
-        self.place, self.chain, self.location = place, chain, place.location
-        self.version, self.deltas = chain[-1].version, Deltas(place, chain, reads_ahead=True)
+        self.place = place
+        self.chain = chain
+        self.location = place.location
+        self.version = chain[-1].version
+        self.deltas = Deltas(place, chain, reads_ahead=True)
         self._pages: dict[range, TileIndex] = {}
         files = chain[0].files
         first_tiles = accumulate((file.tiles for file in files), initial=0)
@@ -66,7 +70,8 @@ class VersionFile(File):
         whole, last = directory.chain[0], directory.chain[-1]
         self._base = directory.place.file(f"{whole.folder}/{listed.name}", listed.size)
         super().__init__(listed.name, self._base.path, listed.size, f"{last.folder}/{listed.name}")
-        self.is_remote, self.first_tile = self._base.is_remote, first_tile
+        self.is_remote = self._base.is_remote
+        self.first_tile = first_tile
         self._directory, self._listed = directory, listed
         self.fingerprint = self.version.encode()  # samples would miss the few words in which two versions differ
 
@@ -166,7 +171,9 @@ class VersionFile(File):
 
     def _base_reads(self, numbers: np.ndarray, tiles: list[memoryview]) -> list[Read]:
         """Return the reads of the whole version's tiles. Those that touch both in the file and in memory are one."""
-        starts, sizes, addresses = self.tiles.edges[numbers], np.array(list(map(len, tiles))), addresses_of(tiles)
+        starts = self.tiles.edges[numbers]
+        sizes = np.array(list(map(len, tiles)))
+        addresses = addresses_of(tiles)
         begins_read = np.append(True, (np.diff(starts) != sizes[:-1]) | (np.diff(addresses) != sizes[:-1]))
         firsts = np.flatnonzero(begins_read)
         lengths = np.add.reduceat(sizes, firsts)
