@@ -60,6 +60,8 @@ def check_value_count(path: str, data: bytes, limit: int = MAX_JSON_VALUES) -> N
 
 
 def parse_json(path: str, data: bytes, error: type[ShardloadError] = CheckpointError) -> Any:
+    if not data or data.isspace():
+        raise error(f"{path} is empty, and so not valid JSON. Write it, or download it again.")
     if what := stand_in(data[:64]):
         raise error(f"{path} is {what}.")
     check_value_count(path, data)
@@ -79,7 +81,10 @@ def parse_json(path: str, data: bytes, error: type[ShardloadError] = CheckpointE
         if b"\\" in data or not data.isascii():
             json.dumps(content, ensure_ascii=False).encode()  # half a surrogate pair could not be sent or shown
     except ValueError as problem:
-        raise error(f"{path} is not valid JSON: {problem}. Fix it, or download it again.") from None
+        raise error(
+            f"{path} is not valid JSON: {problem}. Fix it, or download it again. JSON has no comments, and no comma "
+            "after a last item."
+        ) from None
     except RecursionError:
         raise beyond_limit(path, "too many levels of JSON nesting", MAX_JSON_DEPTH) from None
     if _is_too_deep(content):

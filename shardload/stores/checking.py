@@ -1,5 +1,7 @@
 """Finding the files of a version that are missing or damaged. A load checks only the bytes that it returns."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from shardload.errors import Problems
@@ -14,8 +16,10 @@ _TILES_AT_ONCE = 256
 _FRAME_FIELDS = ("size", "word_bytes", "gap_bytes", "difference_bytes")
 
 
-def check_version(directory: VersionDirectory, deep: bool, problems: Problems) -> None:
-    """Check each file's size, or with `deep` its bytes too."""
+def check_version(
+    directory: VersionDirectory, deep: bool, problems: Problems, advance: Callable[[int], None] = lambda nbytes: None
+) -> None:
+    """Check each file's size, or with `deep` its bytes too. `advance` is told of the whole version's checked bytes."""
     for manifest in directory.chain:
         for listed in manifest.files:
             problems.attempt(_with_its_size, directory.place, manifest.folder, listed)
@@ -25,7 +29,7 @@ def check_version(directory: VersionDirectory, deep: bool, problems: Problems) -
                 problems.attempt(_check_index, file, delta)
     if deep:
         for listed in directory.chain[0].files:
-            problems.attempt(_check_bytes, directory, listed, problems)
+            problems.attempt(_check_bytes, directory, listed, problems, advance)
 
 
 def _with_its_size(place: StorePlace, folder: str, listed: WholeFile | DeltaFile) -> File:
@@ -46,8 +50,13 @@ def _check_index(file: File, listed: DeltaFile) -> None:
         raise damaged(file.path, "its index does not describe its frames")
 
 
-def _check_bytes(directory: VersionDirectory, listed: WholeFile, problems: Problems) -> None:
+def _check_bytes(
+    directory: VersionDirectory, listed: WholeFile, problems: Problems, advance: Callable[[int], None]
+) -> None:
     file = directory.file(listed.name)
-    tiles = len(file.tiles) if len(file.head) < file.size else 0
-    for first in range(0, tiles, _TILES_AT_ONCE):
-        problems.attempt(file.check_history, np.arange(first, min(first + _TILES_AT_ONCE, tiles)))
+    tile_count = len(file.tiles) if len(file.head) < file.size else 0
+    advance(len(file.head))
+    for first in range(0, tile_count, _TILES_AT_ONCE):
+        stop = min(first + _TILES_AT_ONCE, tile_count)
+        problems.attempt(file.check_history, np.arange(first, stop))
+        advance(int(file.tiles.edges[stop] - file.tiles.edges[first]))

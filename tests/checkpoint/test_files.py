@@ -127,7 +127,7 @@ def test_what_is_no_checkpoint_is_said_so(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{", "not valid JSON"), ("[]", "JSON object"), ('{"a":1,"a":2}', "twice")]
+    ("text", "message"), [("", "is empty"), ("{", "not valid JSON"), ("[]", "JSON object"), ('{"a":1,"a":2}', "twice")]
 )
 def test_a_bad_config_is_refused(own_moe, text, message):
     (own_moe / "config.json").write_text(text)
