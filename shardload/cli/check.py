@@ -76,8 +76,8 @@ class _Diagnosis:
     def check_store(self, directory: VersionDirectory) -> None:
         self._note(f"This is version {directory.version} of a store.")
         total = sum(file.size for file in directory.chain[0].files)
-        with self._meter.counting(total, "Checking checksums"):
-            check_version(directory, self._deep, self.problems)
+        with self._meter.counting(total, "Checking checksums") as advance:
+            check_version(directory, self._deep, self.problems, advance)
 
     def check_checkpoint(self) -> None:
         checkpoint = self.problems.attempt(open_discovered, self._discovery, self.problems)
