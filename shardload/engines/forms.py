@@ -15,13 +15,15 @@ from shardload.families.names import Kind, is_activation_scale, published_name
 from shardload.formats.encoding import Role, stored_shapes
 from shardload.sharding.match import UNSTACKED, arranged
 
-STORED, REPACKED, WIDENED, DECODED = FORMS = ("stored", "repacked", "widened", "decoded")
+STORED, REPACKED, WIDENED, DECODED = "stored", "repacked", "widened", "decoded"
+ShownTensor = TensorSource | Known
+"""One of the tensors that an engine's loader is given."""
 _PART_NAMES = {Role.CODES: "weight_packed", Role.SCALE: "weight_scale", Role.ZERO: "weight_zero_point"}
 
 
 class Presentation(NamedTuple):
     form: str
-    tensors: list[TensorSource | Known]
+    tensors: list[ShownTensor]
     """In the order of their names, in which engines' loaders do the least work."""
     settings: dict[str, Any] | None
     """The quantization_config, unless the form is the stored one or has no quantized weight."""
@@ -72,7 +74,7 @@ def present(checkpoint: Checkpoint, form: str, dtype: torch.dtype, cuts: EngineC
     return Presentation(form, _by_name(tensors), settings, tuple(sorted(formats)), decoded)
 
 
-def _stored_tensors(checkpoint: Checkpoint, shapes: "_Shapes") -> list[TensorSource | Known]:
+def _stored_tensors(checkpoint: Checkpoint, shapes: "_Shapes") -> list[ShownTensor]:
     """Unquantized stacks of experts get the form and the names of the family's own releases, which engines read."""
     weights, model = checkpoint.weights, checkpoint.model_config
     stacks = [weight for weight in weights.values() if weight.role.kind is Kind.EXPERTS and weight.role.expert is None]
@@ -80,7 +82,8 @@ def _stored_tensors(checkpoint: Checkpoint, shapes: "_Shapes") -> list[TensorSou
     blocks -= {weight.role.block for weight in stacks if weight.encoding.quantized}
     if not blocks or not model.is_listed or (model.family.published_stacking and not model.family.renames):
         return [tensor for weight in weights.values() for tensor in _as_stored(weight, shapes)]
-    tensors, stacking = list[TensorSource | Known](), model.family.published_stacking or UNSTACKED
+    tensors: list[ShownTensor] = []
+    stacking = model.family.published_stacking or UNSTACKED
     for name, values in arranged(checkpoint, lambda block: stacking if block in blocks else None, None).items():
         if name in weights and weights[name].encoding.quantized:
             tensors += _as_stored(weights[name], shapes)
@@ -91,6 +94,8 @@ def _stored_tensors(checkpoint: Checkpoint, shapes: "_Shapes") -> list[TensorSou
 
 
 class _Shapes(dict[tuple[int, ...], torch.Tensor]):
+    """The values of `weight_shape`s. Weights of one shape share a tensor."""
+
     def __missing__(self, shape: tuple[int, ...]) -> torch.Tensor:
         return self.setdefault(shape, torch.tensor(shape, device="cpu"))
 
@@ -98,15 +103,15 @@ class _Shapes(dict[tuple[int, ...], torch.Tensor]):
         return Known(f"{prefix}weight_shape", torch.int64, (len(weight.shape),), self[weight.shape])
 
 
-def _as_stored(weight: Weight, shapes: _Shapes) -> list[TensorSource | Known]:
+def _as_stored(weight: Weight, shapes: _Shapes) -> list[ShownTensor]:
     """A packed weight gets its true shape, even if its `weight_shape` is empty or absent."""
     if not weight.encoding.padded or not weight.codes.name.endswith("weight_packed"):
         return list(weight.parts.values())
-    tensors: list[TensorSource | Known] = [tensor for part, tensor in weight.parts.items() if part != "weight_shape"]
+    tensors: list[ShownTensor] = [tensor for part, tensor in weight.parts.items() if part != "weight_shape"]
     return [*tensors, shapes.known(weight.codes.name.removesuffix(weight.encoding.codes.part), weight)]
 
 
-def _repacked(prefix: str, weight: Weight, scheme: EngineScheme, shapes: _Shapes) -> Iterator[TensorSource | Known]:
+def _repacked(prefix: str, weight: Weight, scheme: EngineScheme, shapes: _Shapes) -> Iterator[ShownTensor]:
     encoding = scheme.encoding_for(weight.encoding)
     stored = stored_shapes(encoding, weight.shape)
     for field in encoding.fields:
@@ -128,13 +133,13 @@ def _unquantized(name: str, values: LazyTensor, dtype: torch.dtype) -> TensorSou
     return replace(weight.codes, name=name)  # type: ignore[no-any-return]
 
 
-def _by_name(tensors: list[TensorSource | Known]) -> list[TensorSource | Known]:
+def _by_name(tensors: list[ShownTensor]) -> list[ShownTensor]:
     """A scale that several weights share is listed once."""
     named = {tensor.name: tensor for tensor in tensors}
     return [named[name] for name in sorted(named)]
 
 
-def with_prefix(tensors: list[TensorSource | Known], prefix: str) -> list[TensorSource | Known]:
+def with_prefix(tensors: list[ShownTensor], prefix: str) -> list[ShownTensor]:
     return [replace(tensor, name=prefix + tensor.name) for tensor in tensors] if prefix else tensors
 
 

@@ -1,7 +1,7 @@
 """What the engines' plugins share: their options, opening and checking, and one load with its log line."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,8 +16,9 @@ from shardload.core.loader import Loader
 from shardload.core.sharing import JobShape
 from shardload.deferred.block import LazyTensors, lazy_block
 from shardload.deferred.queue import CopyQueue
-from shardload.deferred.sources import Known, TensorSource
-from shardload.deferred.tensor import UnreadTensor
+from shardload.deferred.sources import Known
+from shardload.deferred.tensor import UnreadTensor, unread
+from shardload.engines.forms import ShownTensor
 from shardload.engines.locating import version_asked
 from shardload.engines.masking import concealed, revealed
 from shardload.engines.misreadings import check_group_indexes
@@ -27,6 +28,10 @@ from shardload.storage.directories import Access
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
 """What an engine's `load_weights` takes: each tensor with its name."""
+
+
+LOADED_VERSION = "shardload_version"
+"""The attribute in which a model keeps the version of a store that it was loaded from."""
 
 
 class Options(msgspec.Struct, forbid_unknown_fields=True):
@@ -51,8 +56,9 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
 
     def access(self, model_path: str, revision: str | None, loaded: int | None) -> Access:
         """Return how to open the weights for an engine's path and revision, or again at a version that it `loaded`."""
-        asked = (loaded, self.revision, version_asked(model_path, revision, bool(self.source)))
-        return Access(next((str(one) for one in asked if one is not None), None), storage_options=self.storage_options)
+        choices = (loaded, self.revision, version_asked(model_path, revision, bool(self.source)))
+        chosen = next((str(choice) for choice in choices if choice is not None), None)
+        return Access(chosen, storage_options=self.storage_options)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | str | None) -> "Options":
@@ -91,7 +97,7 @@ def open_checked(comm: Communicator, source: str, access: Access, options: Optio
 def loading(
     comm: Communicator,
     checkpoints: Sequence[Checkpoint],
-    tensors: Sequence[TensorSource | Known],
+    tensors: Sequence[ShownTensor],
     model: torch.nn.Module,
     options: Options,
     job: JobShape,
@@ -114,6 +120,18 @@ def loading(
         f"shardload: rank {comm.rank} read {read:,} bytes ({read / max(1, stored):.1%} of the checkpoint) in "
         f"{time.perf_counter() - started:.2f} seconds. {lazy_tensors.bytes_read_whole:,} bytes had to be read whole."
     )
+
+
+def read_when_used(tensors: Iterable[ShownTensor]) -> Pairs:
+    """Yield the pairs for an engine that wants them outside a load. Each tensor is read when its values are used."""
+    queue = CopyQueue(None)
+    for tensor in tensors:
+        yield tensor.name, tensor.values if isinstance(tensor, Known) else unread(queue, tensor)
+
+
+def stamps_of(checkpoint: Checkpoint) -> list[str]:
+    """Return texts that change when a checkpoint's files do."""
+    return [file.stamp() for file in checkpoint.files.values()]
 
 
 def read_kept_tensors(model: torch.nn.Module) -> None:

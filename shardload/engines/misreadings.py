@@ -1,7 +1,7 @@
 """Stored forms that an engine's own loader would take without an error, and compute wrongly with."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -14,16 +14,16 @@ from shardload.core.expectations import SymmetricZeros
 from shardload.core.lazy import lazy
 from shardload.core.loader import Loader
 from shardload.core.quantized import unchanged
-from shardload.engines.schemes import EngineCuts
+from shardload.engines.schemes import EngineCuts, one_of_each_kind
 from shardload.errors import CheckpointError
 from shardload.families.config import is_mistral_native
 from shardload.formats.encoding import COLUMNS, RARE_FP8_DTYPES, Role
 from shardload.formats.hybrids import HYBRID
 from shardload.formats.method import STATED_LAYOUT
 from shardload.formats.registry import method_of, quantization_config
-from shardload.storage.header import dtype_name
+from shardload.storage.header import StoredTensor, dtype_name
 
-_INDEXES_AT_ONCE = 1024
+_PARTS_AT_ONCE = 1024
 
 
 def misreading(checkpoint: Checkpoint, cuts: EngineCuts, reorders_correctly: Callable[[Weight], bool]) -> str | None:
@@ -36,9 +36,7 @@ def misreading(checkpoint: Checkpoint, cuts: EngineCuts, reorders_correctly: Cal
         return "its config.json mislabels its zero points or omits a setting, and engines would follow that file"
     if reason := _misdescription(checkpoint):
         return reason
-    for weight in {
-        weight.signature: weight for weight in checkpoint.weights.values() if weight.encoding.quantized
-    }.values():
+    for weight in one_of_each_kind(weight for weight in checkpoint.weights.values() if weight.encoding.quantized):
         codes, (_, columns) = weight.encoding.codes, cuts.of(weight)
         if weight.format.startswith(HYBRID):
             return f"{weight.name} is FP8 under a config of integers, and engines would drop its scales"
@@ -75,32 +73,29 @@ def check_group_indexes(checkpoint: Checkpoint, loader: Loader) -> None:
 
     Every rank must call this, and each reads its share of them.
     """
-    _check_zero_points(checkpoint, loader)
-    weights = []
+    parts = (part for weight in checkpoint.weights.values() for part in weight.parts.values())
+    for _ in _read_own_share([part for part in parts if isinstance(part, SymmetricZeros)], loader):
+        pass  # reading them is what checks them
+    weights, indexes = [], []
     for weight in checkpoint.weights.values():
         field = weight.encoding.field(Role.GROUP_INDEX)
         if field and not weight.encoding.shuffled:
-            weights.append((weight, weight.parts[field.part]))
-    for start in range(0, len(weights), _INDEXES_AT_ONCE):
-        some = weights[start : start + _INDEXES_AT_ONCE]
-        own = [some[number] for number in share(len(some), loader.comm.size, loader.comm.rank)]
-        indexes = [torch.empty(part.shape, dtype=part.dtype, device="cpu") for _, part in own]
-        loader.compile(Copy(index, lazy(unchanged(part))) for index, (_, part) in zip(indexes, own, strict=True)).run()
-        for index, (weight, _) in zip(indexes, own, strict=True):
-            ordinary = torch.arange(len(index), device="cpu") // weight.encoding.cell[COLUMNS]
-            if not (torch.equal(index, ordinary.int()) or index.min() == -1):
-                raise CheckpointError(
-                    f"The g_idx of {weight.name} shuffles its groups, but the config does not say so, and engines "
-                    "would ignore it. Set desc_act or actorder in the config."
-                )
+            weights.append(weight)
+            indexes.append(weight.parts[field.part])
+    for number, index in _read_own_share(indexes, loader):
+        ordinary = torch.arange(len(index), device="cpu") // weights[number].encoding.cell[COLUMNS]
+        if not (torch.equal(index, ordinary.int()) or index.min() == -1):
+            raise CheckpointError(
+                f"The g_idx of {weights[number].name} shuffles its groups, but the config does not say so, and engines "
+                "would ignore it. Set desc_act or actorder in the config."
+            )
 
 
-def _check_zero_points(checkpoint: Checkpoint, loader: Loader) -> None:
-    """Reading them is what checks them."""
-    parts = (part for weight in checkpoint.weights.values() for part in weight.parts.values())
-    zeros = [part for part in parts if isinstance(part, SymmetricZeros)]
-    for start in range(0, len(zeros), _INDEXES_AT_ONCE):
-        some = zeros[start : start + _INDEXES_AT_ONCE]
-        own = [some[number] for number in share(len(some), loader.comm.size, loader.comm.rank)]
-        copies = [Copy(torch.empty(part.shape, dtype=part.dtype, device="cpu"), lazy(unchanged(part))) for part in own]
-        loader.compile(copies).run()
+def _read_own_share(parts: Sequence[StoredTensor], loader: Loader) -> Iterator[tuple[int, torch.Tensor]]:
+    """Yield the position and the values of each part that falls to this rank."""
+    for start in range(0, len(parts), _PARTS_AT_ONCE):
+        count = min(_PARTS_AT_ONCE, len(parts) - start)
+        own = [start + offset for offset in share(count, loader.comm.size, loader.comm.rank)]
+        read = {number: torch.empty(parts[number].shape, dtype=parts[number].dtype, device="cpu") for number in own}
+        loader.compile([Copy(tensor, lazy(unchanged(parts[number]))) for number, tensor in read.items()]).run()
+        yield from read.items()

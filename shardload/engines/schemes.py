@@ -32,12 +32,13 @@ class EngineCuts(NamedTuple):
         role = weight.role
         parts = self.expert_tp if role.kind is Kind.EXPERTS else self.tp
         # Attention is cut between heads, which may be repeated.
-        along_rows = not role.is_output and role.kind is not Kind.ATTENTION
-        cut = (along_rows, role.is_output or not role.module)
-        rows, columns = (
-            size // parts if is_cut and size % parts == 0 else size
-            for size, is_cut in zip(weight.shape[-2:], cut, strict=True)
-        )
+        cuts_rows = not role.is_output and role.kind is not Kind.ATTENTION
+        cuts_columns = role.is_output or not role.module
+        rows, columns = weight.shape[-2:]
+        if cuts_rows and rows % parts == 0:
+            rows //= parts
+        if cuts_columns and columns % parts == 0:
+            columns //= parts
         return rows, columns
 
 
@@ -67,15 +68,14 @@ class EngineScheme(NamedTuple):
         return Encoding(self.label, (codes, scale, *([] if self.symmetric else [zero])), stored.transposed)
 
     def config_group(self, targets: list[str]) -> dict[str, Any]:
-        (rows, columns), number = self.cell, {"num_bits": self.bits, "type": self.type, "symmetric": self.symmetric}
-        grid: dict[str, Any] = {"strategy": "group", "group_size": columns}
-        inputs = {"strategy": "token"} if columns == WHOLE else grid
-        if columns == WHOLE or rows > 1:
-            grid = (
-                {"strategy": "channel"}
-                if columns == WHOLE
-                else {"strategy": "block", "block_structure": [rows, columns]}
-            )
+        rows, columns = self.cell
+        number = {"num_bits": self.bits, "type": self.type, "symmetric": self.symmetric}
+        groups: dict[str, Any] = {"strategy": "group", "group_size": columns}
+        grid, inputs = groups, groups
+        if columns == WHOLE:
+            grid, inputs = {"strategy": "channel"}, {"strategy": "token"}
+        elif rows > 1:
+            grid = {"strategy": "block", "block_structure": [rows, columns]}
         return {
             "targets": targets,
             "format": "pack-quantized" if self.type == "int" else "float-quantized",
@@ -99,12 +99,16 @@ def exact_schemes(checkpoint: Checkpoint, cuts: EngineCuts, widen: bool) -> dict
             fused.setdefault(_fusion_key(weight), []).append(weight)
     schemes: dict[str, EngineScheme] = {}
     for weights in fused.values():
-        kinds = {weight.signature: weight for weight in weights}.values()
+        kinds = one_of_each_kind(weights)
         scheme = _joined([_own_scheme(weight, cuts, widen, fp8) for weight in kinds])
         is_reordered = reordered and any(re.search(reordered, weight.name) for weight in weights)
         if scheme and not is_reordered and all(_fits(scheme, *cuts.of(weight)) for weight in kinds):
             schemes |= dict.fromkeys((weight.name for weight in weights), scheme)
     return schemes
+
+
+def one_of_each_kind(weights: Iterable[Weight]) -> list[Weight]:
+    return list({weight.signature: weight for weight in weights}.values())
 
 
 def _fusion_key(weight: Weight) -> tuple[str, bool, bool]:
@@ -125,19 +129,24 @@ def _own_scheme(weight: Weight, cuts: EngineCuts, widen: bool, fp8: bool) -> Eng
         return None
     if encoding.codes.kind == "e4m3" and fp8 and not roles:
         # Engines run FP8 weights only with FP8 activations, so the checkpoint must have been made for those.
-        if width == WHOLE or height in (1, WHOLE):
-            return EngineScheme("float", 8, (1, WHOLE)) if width == WHOLE else None
+        if width == WHOLE:
+            return EngineScheme("float", 8, (1, WHOLE))
+        if height in (1, WHOLE):
+            return None
         side = math.gcd(height, width, rows, columns)
         return EngineScheme("float", 8, (side, side))
     if encoding.codes.kind not in ("int", "uint") or roles - {Role.ZERO}:
         return None
     bits = encoding.codes.bits
+    group_size = WHOLE if width == WHOLE else math.gcd(width, columns)
     if widen:
-        return EngineScheme("int", 4 if bits <= 4 else 8, (1, math.gcd(width, columns, _LARGEST_GROUP)), not roles)
-    return EngineScheme("int", bits, (1, WHOLE if width == WHOLE else math.gcd(width, columns)), not roles)
+        bits = 4 if bits <= 4 else 8
+        group_size = math.gcd(width, columns, _LARGEST_GROUP)
+    return EngineScheme("int", bits, (1, group_size), symmetric=not roles)
 
 
 def _joined(found: list[EngineScheme | None]) -> EngineScheme | None:
+    """Return one scheme that holds the values of all of these, if there is any."""
     schemes = [scheme for scheme in found if scheme]
     if len(schemes) < len(found) or len({(scheme.type, scheme.cell[ROWS] == 1) for scheme in schemes}) > 1:
         return None
@@ -175,9 +184,9 @@ def compressed_tensors_config(
     targets: dict[EngineScheme, list[str]] = {}
     for name, scheme in schemes.items():
         targets.setdefault(scheme, []).append(name)
-    groups = [
-        scheme.config_group(modules(names) if len(targets) > 1 else ["Linear"]) for scheme, names in targets.items()
-    ]
+    groups = []
+    for scheme, names in targets.items():
+        groups.append(scheme.config_group(modules(names) if len(targets) > 1 else ["Linear"]))
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",

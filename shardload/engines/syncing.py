@@ -17,9 +17,10 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.deferred.block import lazy_block
 from shardload.deferred.delivered import Recording, Replay, Use
 from shardload.deferred.queue import CopyQueue
-from shardload.deferred.sources import Decoded, Known, Repacked, TensorSource, copy_of, elements_of, locate
+from shardload.deferred.sources import Decoded, Repacked, TensorSource, copy_of, elements_of, locate
 from shardload.deferred.views import StridedView, cut_of
-from shardload.engines.loading import Pairs, read_kept_tensors
+from shardload.engines.forms import ShownTensor
+from shardload.engines.loading import Pairs, read_kept_tensors, stamps_of
 from shardload.engines.storages import address_of
 from shardload.errors import LayoutError
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_packed
@@ -53,7 +54,7 @@ class EngineModel(LoadedDestination):
     def __init__(
         self,
         model: Any,
-        shown: Callable[[], tuple[Checkpoint, Sequence[TensorSource | Known]]],
+        shown: Callable[[], tuple[Checkpoint, Sequence[ShownTensor]]],
         reload: Reload,
         load: Callable[[Pairs], object] | None = None,
     ) -> None:
@@ -65,7 +66,7 @@ class EngineModel(LoadedDestination):
         self._parts: dict[object, tuple[Weight, Field]] = {}
         for weight in self._checkpoint.weights.values():
             for field in weight.encoding.fields:
-                self._parts[_address(weight.parts[field.part])] = weight, field
+                self._parts[_location_of(weight.parts[field.part])] = weight, field
         self._deliverable = {tensor.name for tensor in self._tensors if self._weights_of(tensor)}
         self._copies: dict[str, list[Copy]] = {}
         self._delivered: set[str] = set()
@@ -86,8 +87,7 @@ class EngineModel(LoadedDestination):
         return self._synced - self._delivered
 
     def file_stamps(self) -> list[str]:
-        """Return texts that change when the checkpoint's files do."""
-        return [file.stamp() for file in self._checkpoint.files.values()]
+        return stamps_of(self._checkpoint)
 
     def held_weights(self) -> Iterator[HeldWeight]:
         for name, weight in self._checkpoint.weights.items():
@@ -106,7 +106,7 @@ class EngineModel(LoadedDestination):
 
     def feeders(self) -> list[Feeder]:
         """A form other than the stored one leaves some static scales out."""
-        stored = (_address(tensor) for tensor in self._tensors if isinstance(tensor, StoredTensor))
+        stored = (_location_of(tensor) for tensor in self._tensors if isinstance(tensor, StoredTensor))
         shown = {self._parts[address][0].name for address in stored if address in self._parts}
         return feeders_in_checkpoint(self._checkpoint, self._source_names, None, shown)
 
@@ -135,17 +135,21 @@ class EngineModel(LoadedDestination):
 
     def _keeping(self, recorded: list[Use], kept: set[str]) -> list[Use]:
         """Return the uses for a replay, in which the `kept` tensors get the values that they have now."""
+
+        def kept_in_place(use: Use) -> torch.Tensor | None:
+            """Return the engine's own memory, if that alone has a kept tensor's values."""
+            return use.dst if use.name in kept and use.values is None else None
+
         if kept:
             self._reload.check_can_keep(kept)
-        in_place = {
-            address_of(use.dst) for use in recorded if use.name in kept and use.values is None and use.dst is not None
-        }
+        in_place = {address_of(dst) for dst in map(kept_in_place, recorded) if dst is not None}
         written = _storages_for(self._delivered, recorded) if kept else set()
         frozen = self._reload.freeze_repacked(in_place, written)
         uses = []
         for use in recorded:
-            if use.name in kept and use.values is None and use.dst is not None and address_of(use.dst) not in frozen:
-                uses.append(use._replace(values=use.dst.to("cpu", copy=True)))  # a reload or a sleep may clear it
+            dst = kept_in_place(use)
+            if dst is not None and address_of(dst) not in frozen:
+                uses.append(use._replace(values=dst.to("cpu", copy=True)))  # a reload or a sleep may clear it
             elif use.name in kept or use.name in self._delivered:
                 uses.append(use)
         return uses
@@ -158,18 +162,18 @@ class EngineModel(LoadedDestination):
             self._load_weights(pairs)
         read_kept_tensors(self._module)
 
-    def _weights_of(self, source: TensorSource | Known) -> Sequence[Any]:
+    def _weights_of(self, source: ShownTensor) -> Sequence[Any]:
         """Return the weights whose values a tensor depends on."""
         if isinstance(source, Decoded):
             return source.values.sources if isinstance(source.values, LazyTensor) else [source.values]
         if isinstance(source, Repacked):
             return [source.weight] if source.weight.encoding.field(source.field.role) else []
-        if isinstance(source, StoredTensor) and source.nbytes and _address(source) in self._parts:
-            weight, field = self._parts[_address(source)]
+        if isinstance(source, StoredTensor) and source.nbytes and _location_of(source) in self._parts:
+            weight, field = self._parts[_location_of(source)]
             return [] if field.role in CALIBRATED_ROLES else [weight]
         return []
 
-    def _is_delivered(self, source: TensorSource | Known, requests: Requester) -> bool:
+    def _is_delivered(self, source: ShownTensor, requests: Requester) -> bool:
         """Return whether this sync brings the values of one of the engine's tensors."""
         selected: set[bool] = set()
         for weight in self._weights_of(source):
@@ -185,14 +189,15 @@ class EngineModel(LoadedDestination):
     def _deliver(self, source: TensorSource, view: StridedView, dst: torch.Tensor) -> bool:
         copies = self._copies.setdefault(source.name, [])
         if isinstance(source, StoredTensor):
-            copy = _from_part(*self._parts[_address(source)], view, dst)
+            copy = _from_part(*self._parts[_location_of(source)], view, dst)
             if copy is not None:
                 copies.append(copy)
             return copy is not None
         found = locate(source, view)
         if found is None or dst.dtype != view.dtype:
             return False
-        copies += copy_of(source, found[1], [found[2]], [dst])
+        _, box, weight = found
+        copies += copy_of(source, box, [weight], [dst])
         return True
 
 
@@ -251,6 +256,6 @@ def _is_whole_words(field: Field, axis: int, words: range, size: int) -> bool:
     return words.start % period == 0 and (words.stop % period == 0 or words.stop == field.extent(axis, size))
 
 
-def _address(stored: StoredTensor) -> object:
+def _location_of(stored: StoredTensor) -> object:
     """Return a key for a stored tensor that does not depend on its name."""
     return stored.file, stored.offset, stored.nbytes

@@ -9,6 +9,7 @@ import torch
 from shardload.allow import refuse
 from shardload.deferred.queue import has_plain_memory, plain_torch
 from shardload.deferred.writes import addresses_of
+from shardload.engines.storages import storage_bytes
 from shardload.errors import LayoutError, listing
 
 # Other parameters have defaults, as the scales of activations do, or are computed after the load.
@@ -31,7 +32,8 @@ class FillCheck:
 
     def unfilled(self, written: Iterable[tuple[int, int]]) -> dict[str, list[int]]:
         """Return each such parameter's name, and its unfilled slots if it holds experts of which others are filled."""
-        spans, found = _Spans(written), dict[str, list[int]]()
+        spans = _Spans(written)
+        found: dict[str, list[int]] = {}
         for name, parameter in self._model.named_parameters():
             address, first_bytes = self._before.get(name, (None, None))
             if first_bytes is None or parameter.data_ptr() != address:
@@ -73,6 +75,5 @@ def _empty_slots(stack: torch.Tensor, spans: _Spans) -> list[int]:
 
 
 def _first_bytes(parameter: torch.Tensor) -> torch.Tensor:
-    storage = torch.empty(0, dtype=torch.uint8, device=parameter.device).set_(parameter.untyped_storage())
     start = int(parameter.storage_offset()) * parameter.element_size()
-    return storage[start : start + min(_FIRST_BYTES, parameter.nbytes)].clone()
+    return storage_bytes(parameter)[start : start + min(_FIRST_BYTES, parameter.nbytes)].clone()

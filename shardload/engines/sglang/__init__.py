@@ -50,7 +50,10 @@ def _with_loader(*args: Any, **options: Any) -> tuple[tuple[Any, ...], dict[str,
     """Rewrite the arguments of `LoadConfig`. It refuses a new format's name, but takes a loader's class."""
     if "load_format" in options:
         options["load_format"] = _loader_for(options["load_format"])
-    return (*args[:1], *map(_loader_for, args[1:2]), *args[2:]), options
+    if len(args) > 1:
+        config, load_format, *others = args
+        args = config, _loader_for(load_format), *others
+    return args, options
 
 
 def _loader_for(load_format: object) -> object:

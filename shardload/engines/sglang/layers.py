@@ -67,7 +67,9 @@ class BlankLayer:
         for contents in self._contents.values():
             for key, value in contents.items():
                 if isinstance(value, Parameter) and _has_values(value):
-                    contents[key] = known.get(id(value)) or known.setdefault(id(value), BlankParameter(value))
+                    if id(value) not in known:
+                        known[id(value)] = BlankParameter(value)
+                    contents[key] = known[id(value)]
                     self.parameters.append(contents[key])
 
     def revive(self) -> None:
@@ -106,7 +108,8 @@ class ServingLayer:
         """Copy what the revived layer has been given into the serving tensors, and return those."""
         results = self._blank.results()
         lost = [path for path in self._results if path.startswith("_parameters.") and path not in results]
-        if unlike := lost + [path for path, result in results.items() if not _fits(result, self._results.get(path))]:
+        misfits = [path for path, result in results.items() if not _fits(result, self._results.get(path))]
+        if unlike := lost + misfits:
             raise LayoutError(
                 f"Loading {self._blank.name} again changes {listing(unlike, 3)}, which SGLang's CUDA graphs may hold. "
                 "It cannot be updated with this kernel."
@@ -116,7 +119,8 @@ class ServingLayer:
         own_addresses = {address_of(own) for own, _ in tensors}
         moves = [(own, new) for own, new in tensors if not _is_at(new, own)]
         # A result may lie in memory that one of the copies overwrites.
-        for own, new in [(own, new.clone() if address_of(new) in own_addresses else new) for own, new in moves]:
+        moves = [(own, new.clone() if address_of(new) in own_addresses else new) for own, new in moves]
+        for own, new in moves:
             own.copy_(new)
         return [own for own, _ in tensors]
 
@@ -185,9 +189,14 @@ def _leaves(path: str, value: Any, depth: int) -> Iterator[tuple[str, torch.Tens
     elif isinstance(value, torch.Tensor) and _has_values(value):
         yield path, value.data
     elif depth and not isinstance(value, _OPAQUE):
-        members = dict(enumerate(value)) if isinstance(value, list | tuple) else value
-        for key, member in (members if isinstance(members, dict) else getattr(value, "__dict__", {})).items():
+        for key, member in _members_of(value).items():
             yield from _leaves(f"{path}.{key}", member, depth - 1)
+
+
+def _members_of(value: Any) -> dict[Any, Any]:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

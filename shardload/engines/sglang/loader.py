@@ -16,11 +16,17 @@ from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 from shardload.allow import allowing
 from shardload.checkpoint.checkpoint import Checkpoint, version_of
 from shardload.core.sharing import JobShape
-from shardload.deferred.queue import CopyQueue
-from shardload.deferred.sources import Known, TensorSource
-from shardload.deferred.tensor import unread
-from shardload.engines.forms import STORED, present
-from shardload.engines.loading import Options, Pairs, group_of, loading, open_checked
+from shardload.engines.forms import STORED, ShownTensor, present
+from shardload.engines.loading import (
+    LOADED_VERSION,
+    Options,
+    Pairs,
+    group_of,
+    loading,
+    open_checked,
+    read_when_used,
+    stamps_of,
+)
 from shardload.engines.locating import check_stored_version, location_among
 from shardload.engines.schemes import EngineCuts
 from shardload.engines.sglang.adapting import on_this_thread, usual_config
@@ -34,7 +40,7 @@ from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator, together
 
 logger = logging.getLogger("sglang.shardload")
-_START, _LAYERS, _VERSION = "shardload_start", "shardload_layers", "shardload_version"
+_START, _LAYERS = "shardload_start", "shardload_layers"
 
 
 class _Start(NamedTuple):
@@ -49,7 +55,7 @@ class _Opened(NamedTuple):
     source: Any
     checkpoints: list[Checkpoint]
     """It is empty if SGLang reads this source."""
-    tensors: list[TensorSource | Known]
+    tensors: list[ShownTensor]
 
 
 @dataclass(eq=False)
@@ -59,7 +65,7 @@ class CompleteLoad:
     layers: list[BlankLayer]
     stamps: list[str]
     """They change when the checkpoint's files do."""
-    reopen: Callable[[], tuple[Checkpoint, list[TensorSource | Known]]]
+    reopen: Callable[[], tuple[Checkpoint, list[ShownTensor]]]
     """It gives the checkpoint, and the tensors that the model took from it."""
     is_overwritten: bool = False
     """One of SGLang's own updates has begun since."""
@@ -128,14 +134,20 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
                 with allowing(options.allow):
                     _check_filled(fills.unfilled(lazy._written), model, asked.sources[0])
             self.postprocess_weights(model, target_device)
-        if is_complete and opened[0].checkpoints:
-            setattr(model, _VERSION, version_of(checkpoints[0]))
-        if is_complete and len(opened) == 1 and checkpoints and hasattr(model, _LAYERS):
-            stamps = [file.stamp() for file in checkpoints[0].files.values()]
-            reopen = partial(self._reopen, asked.sources[0], model)
-            setattr(model, ORIGIN, CompleteLoad(getattr(model, _LAYERS), stamps, reopen))
+        if is_complete:
+            self._note_origin(model, opened)
 
-    def _reopen(self, source: Any, model: Any) -> tuple[Checkpoint, list[TensorSource | Known]]:
+    def _note_origin(self, model: Any, opened: list[_Opened]) -> None:
+        """Only a model that one checkpoint has filled can be updated."""
+        source, checkpoints, _ = opened[0]
+        if not checkpoints:
+            return
+        setattr(model, LOADED_VERSION, version_of(checkpoints[0]))
+        if len(opened) == 1 and hasattr(model, _LAYERS):
+            reopen = partial(self._reopen, source, model)
+            setattr(model, ORIGIN, CompleteLoad(getattr(model, _LAYERS), stamps_of(checkpoints[0]), reopen))
+
+    def _reopen(self, source: Any, model: Any) -> tuple[Checkpoint, list[ShownTensor]]:
         """A draft layer's file is left out, since only the target model is updated."""
         _, checkpoints, tensors = self._open(Communicator(), source, model, with_draft_file=False)
         if not checkpoints:
@@ -156,12 +168,8 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
     def _outside_a_load(self, sources: list[Any]) -> Pairs:
         """With no block, as when SGLang backs experts up, each tensor is read when it is used."""
         opened = [self._open(Communicator(), source, None) for source in sources]
-        queue = CopyQueue(None)
         tensors = (tensor for source in opened for tensor in source.tensors)
-        pairs = (
-            (tensor.name, tensor.values if isinstance(tensor, Known) else unread(queue, tensor)) for tensor in tensors
-        )
-        yield from self._named(opened, pairs)
+        yield from self._named(opened, read_when_used(tensors))
 
     def _named(self, opened: list[_Opened], pairs: Pairs) -> Pairs:
         """Yield each source's tensors under the names that SGLang's own loader gives them."""
@@ -194,13 +202,12 @@ class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
         if (location := location_among(comm, self._location(source, options))) is None:
             return _Opened(source, [], [])
         config, parallel = source.model_config, get_parallel()
-        version = None if is_loading or source.prefix else getattr(model, _VERSION, None)
+        version = None if is_loading or source.prefix else getattr(model, LOADED_VERSION, None)
         access = options.access(source.model_or_path, source.revision, version)
         is_whole = config is not None and not config.is_draft_model and not config.is_multimodal
         checkpoints = [open_checked(comm, location, access, options, is_whole)]
-        check_stored_version(
-            checkpoints[0], source.model_or_path, access.revision, parallel.pp_size * parallel.dp_size > 1
-        )
+        loads_apart = parallel.pp_size * parallel.dp_size > 1
+        check_stored_version(checkpoints[0], source.model_or_path, access.revision, loads_apart)
         if with_draft_file and (file := location_among(comm, unindexed_draft_file(checkpoints[0], location, source))):
             checkpoints.append(open_checked(comm, file, access._replace(revision=None), options, is_whole=False))
         tensors = []

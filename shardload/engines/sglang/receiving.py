@@ -8,7 +8,8 @@ import torch
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.engines.loading import Pairs
+from shardload.engines.forms import ShownTensor
+from shardload.engines.loading import Pairs, stamps_of
 from shardload.engines.sglang.adapting import on_this_thread
 from shardload.engines.sglang.loader import CompleteLoad, SglangLoader, logger
 from shardload.engines.sglang.reloading import LayerReload
@@ -57,9 +58,9 @@ class ModelReceiver:
         finally:
             self.reload.abandon()
 
-    def _shown(self) -> tuple[Checkpoint, list[Any]]:
+    def _shown(self) -> tuple[Checkpoint, list[ShownTensor]]:
         checkpoint, tensors = self.origin.reopen()
-        if [file.stamp() for file in checkpoint.files.values()] != self.origin.stamps:
+        if stamps_of(checkpoint) != self.origin.stamps:
             raise LayoutError(
                 f"{checkpoint.source} has changed since SGLang loaded it, and updates are made like those files. "
                 "Start the server again."

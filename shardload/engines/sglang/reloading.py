@@ -9,7 +9,7 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 
 from shardload import devices
 from shardload.engines.sglang.layers import BlankLayer, ServingLayer, place_parameters
-from shardload.engines.storages import address_of, bytes_of, sample_of
+from shardload.engines.storages import address_of, sample_of, storage_bytes
 from shardload.errors import LayoutError, listing
 
 _READ_WHILE_LOADING = ".kv_b_proj"  # latent attention derives its own matrices from the stored form
@@ -49,7 +49,7 @@ class LayerReload:
         for layer, serving in list(self._serving.items()):
             if layer in self._frozen:
                 for tensor, contents in zip(self._repacked[layer], self._frozen[layer], strict=True):
-                    bytes_of(tensor).copy_(contents)
+                    storage_bytes(tensor).copy_(contents)
             else:
                 self._repack(layer, serving)
             self._serving.pop(layer).restore()
@@ -76,7 +76,7 @@ class LayerReload:
                 "them, and needs them again for this update. Select all of such a layer."
             )
         self._frozen = {
-            layer: [bytes_of(tensor).to("cpu", copy=True) for tensor in self._repacked[layer]] for layer in layers
+            layer: [storage_bytes(tensor).to("cpu", copy=True) for tensor in self._repacked[layer]] for layer in layers
         }
         return set().union(*map(_storages_of, layers))
 

@@ -1,6 +1,5 @@
 """The scheduler's half of an update. It is one step between two batches, so nothing can leave the server paused."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -16,11 +15,11 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 from shardload.engines.sglang.hooks import FETCH, NAME, ORIGIN, RELEASE, SCHEDULER_UPDATE, hook
+from shardload.engines.sglang.loader import logger
 from shardload.engines.sglang.receiving import ModelReceiver
 from shardload.engines.sglang.refusals import check_updatable
 from shardload.errors import LayoutError, ShardloadError
 
-logger = logging.getLogger("sglang.shardload")
 _UPDATER = "shardload_updater"
 _TORN = "The last weight update failed halfway, so this server answers nothing until an update completes."
 

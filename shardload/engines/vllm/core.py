@@ -60,7 +60,7 @@ def _update(core: Any, call: Callable[..., list[Any]], info: Any) -> list[Any]:
     """An update with a `version` starts and finishes itself."""
     if names_store(info):
         info = with_version(info)
-        call(FETCH, info, True)
+        call(FETCH, info, True)  # and wait for it
     is_own = names_store(info) or is_invitation(info)
     version = info.get("version") if is_own else None
     if version is not None:

@@ -16,14 +16,16 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from shardload.deferred.block import LazyTensors
 from shardload.deferred.patterns import ELSEWHERE, Pattern, Trace
-from shardload.deferred.sources import Known, TensorSource
+from shardload.deferred.sources import Known
+from shardload.engines.forms import ShownTensor
 from shardload.engines.loading import Pairs
 from shardload.engines.repeating import Repeater
+from shardload.engines.storages import address_of
 
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..+)")
 _SHAPE = "weight_shape"
 
-_Expert = dict[str, TensorSource | Known]
+_Expert = dict[str, ShownTensor]
 """An expert's tensors, by what follows its number in their names."""
 _Storages = dict[int, tuple[Any, torch.Tensor]]
 """The layer and the parameter that have the storage at each address."""
@@ -41,7 +43,7 @@ def experts_repeated(tensors: LazyTensors, layers: list[Any]) -> Iterator[Pairs]
             for parameter in layer.parameters(recurse=False):
                 load = getattr(parameter, "weight_loader", None)
                 if load == layer.weight_loader and load.__func__ is RoutedExperts.weight_loader:
-                    owners[parameter.untyped_storage().data_ptr()] = layer, parameter.data
+                    owners[address_of(parameter)] = layer, parameter.data
                     usual_loaders.append((parameter, load))
                     parameter.weight_loader = repeater.stand_in(load, slots[layer])
     try:
@@ -91,7 +93,8 @@ def _load_layer(
     for expert in traced:
         for suffix, source in experts[expert].items():
             pair = tensors._pair(source)
-            with tensors._tracing(pair[1]) as traces.setdefault(suffix, {})[slots[expert]]:
+            with tensors._tracing(pair[1]) as trace:
+                traces.setdefault(suffix, {})[slots[expert]] = trace
                 yield pair
     layer, patterns = _patterns(traces, owners)
     if slots_by_layer.get(layer) != slots:
@@ -128,7 +131,7 @@ def _patterns(traces: dict[str, dict[int, Trace]], owners: _Storages) -> tuple[A
         if not destinations or not by_slot.get(ELSEWHERE, Trace()).did_nothing:
             continue
         with torch._C.DisableTorchFunction():  # or looking at a destination would wait for its copy
-            layer, parameter = owners.get(destinations[0].untyped_storage().data_ptr(), (None, None))
+            layer, parameter = owners.get(address_of(destinations[0]), (None, None))
         if parameter is not None and len(held) > 1 and (pattern := Pattern.of(held, parameter)):
             layers.add(layer)
             patterns[suffix] = pattern
@@ -137,12 +140,13 @@ def _patterns(traces: dict[str, dict[int, Trace]], owners: _Storages) -> tuple[A
 
 def _form_of(expert: _Expert) -> object:
     """Return a key that is equal for experts that vLLM cannot tell apart. Equal shapes share one tensor."""
-    return [
-        (suffix, id(getattr(source, "values", source)))
-        if suffix.endswith(_SHAPE)
-        else (suffix, source.dtype, source.shape)
-        for suffix, source in expert.items()
-    ]
+    form: list[object] = []
+    for suffix, source in expert.items():
+        if suffix.endswith(_SHAPE):
+            form.append((suffix, id(getattr(source, "values", source))))
+        else:
+            form.append((suffix, source.dtype, source.shape))
+    return form
 
 
 def _repeat_shapes(layer: Any, traced_slot: int, slots: list[int]) -> None:

@@ -53,9 +53,11 @@ def expecting(presentation: Presentation, vllm_config: Any, model_config: Any) -
             vllm_config.cache_config.cache_dtype = cache_dtype = "auto"
         set_quantization(model_config.hf_config, copy.deepcopy(settings))
         model_config.model_arch_config.quantization_config = settings
-        model_config.quantization = settings and settings["quant_method"]
-        method = settings and get_quantization_config(settings["quant_method"])
-        vllm_config.quant_config = method and method.from_config(copy.deepcopy(settings))
+        if settings is None:
+            model_config.quantization = vllm_config.quant_config = None
+        else:
+            model_config.quantization = method = settings["quant_method"]
+            vllm_config.quant_config = get_quantization_config(method).from_config(copy.deepcopy(settings))
     elif is_draft:  # the target may have been given another form
         vllm_config.quant_config = VllmConfig.get_quantization_config(model_config, vllm_config.load_config)
     try:

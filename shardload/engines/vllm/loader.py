@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed import get_tp_group
@@ -16,11 +16,16 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from shardload.allow import allowing
 from shardload.checkpoint.checkpoint import Checkpoint, version_of
-from shardload.deferred.queue import CopyQueue
-from shardload.deferred.sources import Known
-from shardload.deferred.tensor import unread
-from shardload.engines.forms import STORED, Presentation, described, present, presentations, with_prefix
-from shardload.engines.loading import Options, Pairs, group_of, loading, open_checked
+from shardload.engines.forms import STORED, Presentation, ShownTensor, described, present, presentations, with_prefix
+from shardload.engines.loading import (
+    LOADED_VERSION,
+    Options,
+    Pairs,
+    group_of,
+    loading,
+    open_checked,
+    read_when_used,
+)
 from shardload.engines.locating import check_stored_version, location_among
 from shardload.engines.misreadings import misreading
 from shardload.engines.schemes import EngineCuts
@@ -37,9 +42,17 @@ from shardload.ranks.communicator import Communicator, together
 from shardload.storage.directories import Access
 
 logger = init_logger("vllm.shardload")
-_CUTS, _VERSION = "shardload_cuts", "shardload_version"
+_CUTS = "shardload_cuts"
 _CODES = ("weight", "weight_packed", "qweight")
 _STACKS = tuple(f"{stack}_{codes}" for stack in ("w13", "w2") for codes in _CODES)
+
+
+class _Shown(NamedTuple):
+    """What vLLM is shown while it builds a model."""
+
+    checkpoint: Checkpoint
+    presentation: Presentation
+    opening_seconds: float
 
 
 class VllmLoader(BaseModelLoader):  # type: ignore[misc]
@@ -49,8 +62,7 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
         check_adapted()
         super().__init__(load_config)
         self._options = Options.parse(load_config.model_loader_extra_config)
-        self._shown: tuple[Checkpoint, Presentation, float] | None = None
-        """While a model is built: its checkpoint, the form on trial, and the seconds that opening took."""
+        self._shown: _Shown | None = None
         self._comm: Communicator | None = None
         self._pairs: Pairs | None = None
         self._loads_apart = False
@@ -79,28 +91,25 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
         if refusals and not may_choose:
             raise LayoutError(f"vLLM cannot serve {checkpoint.source}: {refusals[STORED]}. Add --config-format {NAME}.")
         seconds = time.perf_counter() - started
-        try:
-            if not may_choose:
-                self._shown = checkpoint, stored, seconds
+        if not may_choose:
+            with self._showing(_Shown(checkpoint, stored, seconds)):
                 return super().load_model(vllm_config, model_config, prefix)  # type: ignore[no-any-return]
-            if not refusals:
-                forms = chain([stored], forms)
-            for form in forms:
-                self._shown = checkpoint, form, seconds
+        if not refusals:
+            forms = chain([stored], forms)
+        for form in forms:
+            with self._showing(_Shown(checkpoint, form, seconds)):
                 outcome = self._attempt(form, vllm_config, model_config, prefix)
-                if not isinstance(outcome, str):
-                    vars(config).update({FORM: form.form, _CUTS: list(cuts)})
-                    logger.info("shardload: %s", described(form, stored, refusals))
-                    return outcome
-                refusals[form.form] = outcome
-                gc.collect()
-        finally:
-            self._shown = None
+            if not isinstance(outcome, str):
+                vars(config).update({FORM: form.form, _CUTS: list(cuts)})
+                logger.info("shardload: %s", described(form, stored, refusals))
+                return outcome
+            refusals[form.form] = outcome
+            gc.collect()
         reasons = " ".join(f"As {form}: {reason}" for form, reason in refusals.items())
         raise LayoutError(f"vLLM runs {checkpoint.source} in no form on this device. {reasons}")
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        fills = FillCheck(model, is_quantized=bool(self._shown and self._shown[1].formats))
+        fills = FillCheck(model, is_quantized=bool(self._shown and self._shown.presentation.formats))
         with self._together():
             with self._loading(model, model_config, repeats=self._options.repeat_experts) as (pairs, written):
                 loaded = model.load_weights(pairs)
@@ -115,7 +124,8 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
     def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **options: Any) -> None:
         check_experts_unmoved(vllm_config.parallel_config, model)
         self._loads_apart = _loads_apart(vllm_config.parallel_config)
-        with self._loading(model, model_config, repeats=False) as (self._pairs, _):  # vLLM counts what is reloaded
+        with self._loading(model, model_config, repeats=False) as (pairs, _):  # vLLM counts what is reloaded
+            self._pairs = pairs
             try:
                 super().reload_model(vllm_config, model_config, model, **options)
             finally:
@@ -126,14 +136,7 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
         if self._pairs is not None:
             return self._pairs
         _, tensors, others = self.gather(Communicator(), model, model_config)
-        queue = CopyQueue(None)
-        return chain(
-            (
-                (tensor.name, tensor.values if isinstance(tensor, Known) else unread(queue, tensor))
-                for tensor in tensors
-            ),
-            others,
-        )
+        return chain(read_when_used(tensors), others)
 
     def _attempt(self, form: Presentation, vllm_config: Any, model_config: Any, prefix: str) -> torch.nn.Module | str:
         """Build and load the model in one form. Return why not, if vLLM refuses that on any rank."""
@@ -146,6 +149,15 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
                     raise
             logger.debug("shardload: vLLM does not run the checkpoint as %s.", form.form, exc_info=True)
             return reason_of(error)
+
+    @contextmanager
+    def _showing(self, shown: _Shown) -> Iterator[None]:
+        """vLLM calls `load_weights` from within the block."""
+        self._shown = shown
+        try:
+            yield
+        finally:
+            self._shown = None
 
     @contextmanager
     def _together(self) -> Iterator[Communicator]:
@@ -161,7 +173,7 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
     @contextmanager
     def _loading(self, model: Any, model_config: Any, repeats: bool) -> Iterator[tuple[Pairs, list[Any]]]:
         """Yield the pairs to load, and the list that gets the addresses which are written."""
-        started = time.perf_counter() - (self._shown[2] if self._shown else 0)
+        started = time.perf_counter() - (self._shown.opening_seconds if self._shown else 0)
         with self._together() as comm:
             checkpoints, tensors, others = self.gather(comm, model, model_config, is_loading=True)
             layers = expert_layers(model)
@@ -171,32 +183,31 @@ class VllmLoader(BaseModelLoader):  # type: ignore[misc]
                 experts_repeated(lazy_tensors, layers) if repeats else nullcontext(lazy_tensors) as pairs,
             ):
                 yield chain(pairs, others), lazy_tensors._written
-        setattr(model, _VERSION, version_of(checkpoints[0]) if checkpoints else None)
+        setattr(model, LOADED_VERSION, version_of(checkpoints[0]) if checkpoints else None)
 
     def gather(
         self, comm: Communicator, model: Any, model_config: Any, is_loading: bool = False
-    ) -> tuple[list[Checkpoint], list[Any], Pairs]:
+    ) -> tuple[list[Checkpoint], list[ShownTensor], Pairs]:
         """Return the model's checkpoints and their tensors, and vLLM's own iterator over any other weights.
 
         Between loads, a store is opened at the version that was loaded, which may no longer be its newest.
         """
-        version = None if is_loading else getattr(model, _VERSION, None)
+        version = None if is_loading else getattr(model, LOADED_VERSION, None)
         checkpoints, tensors, others = [], [], []
         patterns = getattr(model, "allow_patterns_overrides", None)
-        checkpoint = self._shown[0] if self._shown else self._open(comm, model_config, version)
+        checkpoint = self._shown.checkpoint if self._shown else self._open(comm, model_config, version)
         if checkpoint is None or patterns:
             others.append(dataclasses.replace(_primary(model_config), allow_patterns_overrides=patterns))
         else:
-            shown = self._shown[1] if self._shown else _as_chosen(checkpoint, model_config)
+            shown = self._shown.presentation if self._shown else _as_chosen(checkpoint, model_config)
             checkpoints, tensors = [checkpoint], list(shown.tensors)
         for source in getattr(model, "secondary_weights", ()):
             if (folder := folder_of(source, self.load_config)) is None:
                 others.append(source)
                 continue
             checkpoints.append(open_checked(comm, folder, Access(), self._options, is_whole=False))
-            tensors += with_prefix(
-                present(checkpoints[-1], STORED, model_config.dtype, EngineCuts()).tensors, source.prefix
-            )
+            stored = present(checkpoints[-1], STORED, model_config.dtype, EngineCuts())
+            tensors += with_prefix(stored.tensors, source.prefix)
         for source in others:
             logger.warning("shardload: %s is no safetensors checkpoint, so vLLM reads it.", source.model_or_path)
         read = (pair for source in others for pair in usual_loader(self.load_config)._get_weights_iterator(source))
@@ -225,8 +236,10 @@ def _loads_apart(parallel: Any) -> bool:
 
 
 def _as_chosen(checkpoint: Checkpoint, model_config: Any) -> Presentation:
-    form, cuts = (getattr(model_config.hf_config, key, None) for key in (FORM, _CUTS))
-    presentation = present(checkpoint, form or STORED, model_config.dtype, EngineCuts(*cuts or ()))
+    """Return the form that the model was built for."""
+    form = getattr(model_config.hf_config, FORM, None) or STORED
+    cuts = getattr(model_config.hf_config, _CUTS, None) or ()
+    presentation = present(checkpoint, form, model_config.dtype, EngineCuts(*cuts))
     return for_kv_cache(presentation, checkpoint, model_config)
 
 

@@ -12,7 +12,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import direct_reload_active
 
-from shardload.engines.storages import address_of, bytes_of, sample_of
+from shardload.engines.storages import address_of, sample_of, storage_bytes
 from shardload.engines.vllm.condition import Condition
 from shardload.engines.vllm.hooks import MODEL_ATTRIBUTES, check_attributes
 from shardload.errors import LayoutError, listing
@@ -54,7 +54,7 @@ class DirectReload:
             tensor.data = data
             vars(tensor).clear()
             vars(tensor).update(attributes)
-            bytes_of(data).copy_(contents)
+            storage_bytes(data).copy_(contents)
         frozen = {address_of(saved.data) for saved in self._saved}
         self._samples |= {address: sample for address, sample in self._sampled() if address not in frozen}
         check_attributes(self._model, MODEL_ATTRIBUTES)
@@ -87,7 +87,7 @@ class DirectReload:
             )
         self._frozen = list(layers.values())
         self._saved = [
-            _SavedTensor(tensor, tensor.data, dict(vars(tensor)), bytes_of(tensor).to("cpu", copy=True))
+            _SavedTensor(tensor, tensor.data, dict(vars(tensor)), storage_bytes(tensor).to("cpu", copy=True))
             for layer in self._frozen
             for tensor in _tensors_of(layer)
         ]

@@ -17,6 +17,7 @@ from shardload import devices
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.tensors import from_tensors
+from shardload.engines.forms import ShownTensor
 from shardload.engines.syncing import EngineModel
 from shardload.engines.vllm.condition import Condition
 from shardload.engines.vllm.hooks import NAME
@@ -172,7 +173,8 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
             raise LayoutError("Call init_weight_transfer_engine first, while the trainer builds its WeightSync.")
         self._condition.check_awake("to update them")
         origin = self._current_origin()
-        if undone := self._outdated if origin == self._origin else self._destination.left_out:
+        undone = self._outdated if origin == self._origin else self._destination.left_out
+        if undone:
             raise LayoutError(
                 f"vLLM has reloaded from {origin[0]} since the trainer connected, and this update would undo that for "
                 f"{listing(sorted(undone), 3)}, which the trainer leaves out. Connect again."
@@ -235,7 +237,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         self._origin = self._current_origin()
         return self._destination
 
-    def _shown(self) -> tuple[Checkpoint, list[Any]]:
+    def _shown(self) -> tuple[Checkpoint, list[ShownTensor]]:
         config, model_config = self.vllm_config.load_config, self.vllm_config.model_config
         options = config.model_loader_extra_config if config.load_format == NAME else {}
         loader = VllmLoader(dataclasses.replace(config, load_format=NAME, model_loader_extra_config=options))
