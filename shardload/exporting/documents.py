@@ -9,9 +9,9 @@ from shardload.checkpoint.checkpoint import Checkpoint, adapter_directory_of
 from shardload.errors import CheckpointError, warn
 from shardload.exporting.lineage import Lineage, config_in, home_of
 from shardload.exporting.plan import ExportPlan
-from shardload.exporting.side_files import files_to_copy, is_tokenizers, trainers_tokenizer, usual_files
+from shardload.exporting.side_files import files_to_copy, is_tokenizer_file, trainers_tokenizer, usual_files
 from shardload.exporting.stale_tokenizer import TOKENIZER_CONFIG, TrainedTokens, stopping_config
-from shardload.quantize.output import Output
+from shardload.quantize.output import Output, written_tensors
 from shardload.storage.directories import copy_file
 from shardload.storage.files import File
 from shardload.storage.folder import CONFIG
@@ -45,7 +45,7 @@ def write_all_but_weights(
         _write_json(atomic_write, _GENERATION_CONFIG, lineage.generation_config)
     for name, document in plan.documents.items():
         _write_json(atomic_write, name, document)
-    tokenizer_files = list(filter(is_tokenizers, side_files.values()))
+    tokenizer_files = list(filter(is_tokenizer_file, side_files.values()))
     size = checkpoint.model_config.size("vocab_size")
     if size and (tokenizer_files or loss):
         tokens = TrainedTokens(size, size_before or size, lineage.loaded_from)
@@ -53,7 +53,7 @@ def write_all_but_weights(
             _check_tokenizer(atomic_write, tokenizer_files, tokens)
         else:
             cause = f"The export has no tokenizer, since the model's own files cannot be had. {loss}"
-            _stop_tokenizers(atomic_write, tokens, cause, 5)
+            _stop_tokenizers(atomic_write, tokens, cause, stacklevel=5)
     _write_index(atomic_write, plan, weight_files)
 
 
@@ -73,8 +73,8 @@ def _side_files(checkpoint: Checkpoint, plan: ExportPlan, lineage: Lineage, chec
             own_size = stored.size("vocab_size")
         except CheckpointError as error:
             loss = error
-    if any(map(is_tokenizers, own)):  # The files of two tokenizers must not mix.
-        files, size_before = [file for file in files if not is_tokenizers(file)], own_size
+    if any(map(is_tokenizer_file, own)):  # The files of two tokenizers must not mix.
+        files, size_before = [file for file in files if not is_tokenizer_file(file)], own_size
     files += own
     if adapter is not None:
         files += usual_files(adapter, config, check)
@@ -88,13 +88,14 @@ def _check_tokenizer(atomic_write: AtomicWrite, files: list[File], tokens: Train
     )
     if not tokens.may_have_outgrown(atomic_write.folder):
         if tokens.is_resized:
-            warn(f"{change} The tokenizer still fits, so it is copied. If you have changed it: {_SAVE_TOKENIZER}", 5)
+            note = f"{change} The tokenizer still fits, so it is copied. If you have changed it: {_SAVE_TOKENIZER}"
+            warn(note, stacklevel=5)
         return
     with writing(atomic_write.folder):
         for file in files:
             (atomic_write.folder / file.name).unlink()
     cause = change if tokens.is_resized else "Tokens have been added to the model's tokenizer since it was saved."
-    _stop_tokenizers(atomic_write, tokens, f"{cause} So it is not copied.", 6)
+    _stop_tokenizers(atomic_write, tokens, f"{cause} So it is not copied.", stacklevel=6)
 
 
 def _stop_tokenizers(atomic_write: AtomicWrite, tokens: TrainedTokens, cause: str, stacklevel: int) -> None:
@@ -108,11 +109,12 @@ def _write_index(atomic_write: AtomicWrite, plan: ExportPlan, files: Mapping[str
     # Without an index, a safetensors file of the user's would be taken for part of the export.
     staying = {path.name for path in atomic_write.destination.glob("*.safetensors*")} - atomic_write.check(files)
     if len(files) > 1 or staying:
-        stored = [
-            (tensor, name) for name, outputs in files.items() for output in outputs for tensor in output.tensors()
-        ]
-        weight_map = {tensor.name: name for tensor, name in stored}
-        index = {"metadata": {"total_size": sum(tensor.nbytes for tensor, _ in stored)}, "weight_map": weight_map}
+        weight_map, total_size = {}, 0
+        for name, outputs in files.items():
+            for tensor in written_tensors(outputs):
+                weight_map[tensor.name] = name
+                total_size += tensor.nbytes
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         _write_json(atomic_write, f"{plan.stem}.safetensors.index.json", index)
 
 

@@ -13,7 +13,7 @@ from shardload.boxes import Box, volume
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, Role
 from shardload.quantize.axes import Matrices, groups_run_down, with_row_groups
 from shardload.quantize.calibration import CALIBRATED_ROLES
-from shardload.quantize.output import Output
+from shardload.quantize.output import Output, written_tensors
 from shardload.quantize.output_weight import OutputWeight
 from shardload.storage.header import TensorInfo
 
@@ -74,7 +74,7 @@ class ExportFiles:
     def _writer(self, name: str) -> PieceWriter:
         with self._lock:
             if name not in self._open:
-                closing, tensors = ExitStack(), [tensor for output in self._files[name] for tensor in output.tensors()]
+                closing, tensors = ExitStack(), written_tensors(self._files[name])
                 self._open[name] = closing.enter_context(self._open_file(name, tensors)), closing
             return self._open[name][0]
 

@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.families.config import is_mistral_native
+from shardload.formats.registry import with_quantization
 from shardload.quantize.output import Output
 from shardload.storage.directories import Directory
 from shardload.storage.folder import CONFIG, CONSOLIDATED, NAMED_WEIGHTS, PARAMS
+from shardload.storage.header import dtype_name
 
 INCOMPLETE = (
     "Nothing is exported. Give the whole model: pass `group` if it is divided into stages. If its experts are packed, "
@@ -29,18 +33,21 @@ class ExportPlan(NamedTuple):
         return CONSOLIDATED if PARAMS in self.documents else "model"
 
 
-def config_name(checkpoint: Checkpoint) -> str:
-    """Weights under Mistral's own names keep its own kind of config, since only that describes them."""
-    return PARAMS if is_mistral_native(checkpoint.config) else CONFIG
+def config_document(checkpoint: Checkpoint, dtype: torch.dtype, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the export's config, with this dtype and quantization_config, under the name of its file."""
+    # Weights under Mistral's own names keep its own kind of config, since only that describes them.
+    name = PARAMS if is_mistral_native(checkpoint.config) else CONFIG
+    return {name: with_quantization(_with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
 
 
-def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     """Return the config with `dtype` at the top, and in each sub-config that states one."""
     changed = {
-        key: with_dtype(setting, dtype) if _is_sub_config(setting) else setting for key, setting in config.items()
+        key: _with_dtype(setting, dtype) if _is_sub_config(setting) else setting for key, setting in config.items()
     }
     changed.pop(NAMED_WEIGHTS, None)  # it names the source's file
-    return changed | dict.fromkeys([key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"], dtype)
+    stated_keys = [key for key in ("dtype", "torch_dtype") if key in config]
+    return changed | dict.fromkeys(stated_keys or ["dtype"], dtype)
 
 
 def _is_sub_config(value: object) -> bool:

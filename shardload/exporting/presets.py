@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from shardload.checkpoint.checkpoint import Checkpoint, delivered_dtype, resolve_dtype
+from shardload.core.lazy import LazyTensor
 from shardload.errors import LayoutError
 from shardload.exporting.lossless import carried_where_possible
 from shardload.exporting.options import AUTO, ExportOptions
-from shardload.exporting.plan import ExportPlan, config_name, with_dtype
+from shardload.exporting.plan import ExportPlan, config_document
 from shardload.exporting.published import published
 from shardload.exporting.readers import Readers
 from shardload.exporting.selection import USUAL_GROUP_SIZES, check_groups, fitting_group_size, weights_to_quantize
@@ -22,7 +23,7 @@ from shardload.formats.parts import encoding_of
 from shardload.formats.registry import method_of, with_quantization
 from shardload.quantize.output import Output
 from shardload.storage.folder import MODELOPT_CONFIG
-from shardload.storage.header import TensorInfo, dtype_name
+from shardload.storage.header import TensorInfo
 
 _FP8 = torch.float8_e4m3fn
 _PER_CHANNEL = {"num_bits": 8, "type": "float", "strategy": "channel", "dynamic": False}
@@ -39,6 +40,10 @@ class Preset:
     """Each stored part's dtype, or None for the model's, and its number of axes."""
     keeps_bmm: bool = False
     """Experts that are published as (experts, in, out) stay stacked."""
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self.parts)
 
     @property
     def scales_in_models_dtype(self) -> bool:
@@ -87,8 +92,10 @@ def _small_floats(form: str, bits: int, group_size: int, scale: torch.dtype) -> 
     weights = {"num_bits": bits, "type": "float", "symmetric": True, "dynamic": False, "group_size": group_size}
     grouping = {"strategy": "tensor_group" if scale == _FP8 else "group", "scale_dtype": str(scale)}
     parts = {"weight_packed": (torch.uint8, 2)} if bits < 8 else {"weight": (_FP8, 2)}
-    scales = {"weight_scale": (scale, 2)} | ({"weight_global_scale": (torch.float32, 1)} if scale == _FP8 else {})
-    return Preset(partial(_compressed_tensors, form, weights | grouping, None), parts | scales)
+    parts["weight_scale"] = scale, 2
+    if scale == _FP8:
+        parts["weight_global_scale"] = torch.float32, 1
+    return Preset(partial(_compressed_tensors, form, weights | grouping, None), parts)
 
 
 _PRESETS = {
@@ -122,35 +129,31 @@ def check_options(name: str | None, shown: str, options: ExportOptions) -> None:
 
 
 def plan_preset(checkpoint: Checkpoint, preset_name: str, options: ExportOptions) -> ExportPlan:
-    include, ignore, rules = options.include, options.ignore, options.rules
+    model, family = checkpoint.model_config, checkpoint.model_config.family
     group_size = USUAL_GROUP_SIZES[0] if options.group_size == AUTO else options.group_size
     preset = _preset(preset_name, group_size, options.symmetric)
-    dtype = resolve_dtype(checkpoint, None if preset.parts else torch.bfloat16)
-    model, family = checkpoint.model_config, checkpoint.model_config.family
-    sources = published(checkpoint, bool(preset.parts), preset.keeps_bmm, rules)
-    dropped = [name for name in sources if is_activation_scale(name)]
-    notes = [f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none."]
-    notes = notes if dropped else []
-    chosen = weights_to_quantize(model, sources, include, ignore, preset.keeps_bmm) if preset.parts else set()
+    dtype = resolve_dtype(checkpoint, None if preset.quantizes else torch.bfloat16)
+    sources = published(checkpoint, preset.quantizes, preset.keeps_bmm, options.rules)
+    notes = []
+    if dropped := set(filter(is_activation_scale, sources)):
+        notes.append(f"{len(dropped)} scales for activations or the KV cache are left out: the new format has none.")
+
+    chosen: set[str] = set()
+    if preset.quantizes:
+        chosen = weights_to_quantize(model, sources, options.include, options.ignore, preset.keeps_bmm)
     if options.group_size == AUTO and preset_name not in _PRESETS:
         fitting = fitting_group_size({sources[name].shape[-1] for name in chosen})
         preset = _preset(preset_name, fitting, options.symmetric)
         if fitting != group_size:
             notes.append(f"The export has groups of {fitting}, since {group_size} does not divide all of its widths.")
-    if family.transformers_experts == SKIPPED and preset.parts:
-        busy = {canonical(role_of(name, family).block) for name in chosen}
-        sources = published(checkpoint, True, preset.keeps_bmm, rules, lambda module: canonical(module) not in busy)
-    axis_counts = {len(sources[name].shape) for name in chosen}
-    encodings = {axes: _encoding(preset, dtype, axes) for axes in axis_counts}
-    outputs, reader = [], method_of(with_quantization(checkpoint.config, preset.settings([])), {})
-    for name in sorted(sources.keys() - set(dropped)):
-        source = sources[name]
-        encoding = reader.in_chunks(name, encodings[len(source.shape)], source.shape[-2]) if name in chosen else None
-        outputs.append(
-            Output(name, source, encoding or unquantized(delivered_dtype(checkpoint, source.sources[0], dtype)))
+    if family.transformers_experts == SKIPPED and preset.quantizes:
+        # transformers takes these experts only stacked, so those that are not quantized stay so.
+        quantized_blocks = {canonical(role_of(name, family).block) for name in chosen}
+        sources = published(
+            checkpoint, True, preset.keeps_bmm, options.rules, lambda block: canonical(block) not in quantized_blocks
         )
-        check_groups(outputs[-1])
-    outputs = carried_where_possible(outputs, checkpoint, preset.scales_in_models_dtype)
+
+    outputs = _outputs(checkpoint, preset, sources, chosen, dropped, dtype)
     kept = _kept_modules(outputs, family)
     if method := preset.settings([]).get("quant_method"):
         readers = Readers(checkpoint, outputs, options, method)
@@ -160,18 +163,39 @@ def plan_preset(checkpoint: Checkpoint, preset_name: str, options: ExportOptions
     if method == "compressed-tensors":  # its target "Linear" does not cover an embedding
         embeddings = (name for name in sorted(chosen) if role_of(name, family).kind is Kind.EMBEDDING)
         settings["config_groups"]["group_0"]["targets"] += (name.removesuffix(".weight") for name in embeddings)
-    documents = {config_name(checkpoint): with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
+    documents = config_document(checkpoint, dtype, settings)
     if "quant_algo" in settings:
-        section = {
-            "quant_algo": settings["quant_algo"],
-            "kv_cache_quant_algo": None,
-            "exclude_modules": settings["ignore"],
-        }
-        documents[MODELOPT_CONFIG] = {
-            "producer": settings["producer"] | {"written_by": "shardload"},
-            "quantization": section,
-        }
+        documents[MODELOPT_CONFIG] = _modelopt_document(settings)
     return ExportPlan(outputs, documents, checkpoint.directory, notes)
+
+
+def _outputs(
+    checkpoint: Checkpoint,
+    preset: Preset,
+    sources: Mapping[str, LazyTensor],
+    chosen: set[str],
+    dropped: set[str],
+    dtype: torch.dtype,
+) -> list[Output]:
+    """Return an output for each source that is not `dropped`. The `chosen` ones get the preset's encoding."""
+    axis_counts = {len(sources[name].shape) for name in chosen}
+    encodings = {axes: _encoding(preset, dtype, axes) for axes in axis_counts}
+    method = method_of(with_quantization(checkpoint.config, preset.settings([])), {})
+    outputs = []
+    for name in sorted(sources.keys() - dropped):
+        source = sources[name]
+        if name in chosen:
+            encoding = method.in_chunks(name, encodings[len(source.shape)], source.shape[-2])
+        else:
+            encoding = unquantized(delivered_dtype(checkpoint, source.sources[0], dtype))
+        outputs.append(Output(name, source, encoding))
+        check_groups(outputs[-1])
+    return carried_where_possible(outputs, checkpoint, preset.scales_in_models_dtype)
+
+
+def _modelopt_document(settings: dict[str, Any]) -> dict[str, Any]:
+    section = {"quant_algo": settings["quant_algo"], "kv_cache_quant_algo": None, "exclude_modules": settings["ignore"]}
+    return {"producer": settings["producer"] | {"written_by": "shardload"}, "quantization": section}
 
 
 def _encoding(preset: Preset, dtype: torch.dtype, axes: int) -> Encoding:

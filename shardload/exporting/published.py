@@ -29,7 +29,7 @@ def published(
         # Nothing says how an unlisted family is published, so its unquantized weights keep their form.
         if not is_quantized and not model.is_listed:
             return None
-        return (stacking if stacks or stays_dense(module) else None) or UNSTACKED
+        return stacking if stacking and (stacks or stays_dense(module)) else UNSTACKED
 
     saved, translation = as_saved(checkpoint, rules)
     found = arranged(saved, stacking_for, rules)

@@ -72,14 +72,13 @@ class Readers:
                 "of their scales. Serve it with vLLM's --load-format shardload --config-format shardload, or export "
                 "from the copy with a config.json."
             )
-        if family.reordered and (
-            names := [output.name for output in self._quantized if re.search(family.reordered, output.name)]
-        ):
+        quantized = [output.name for output in self._quantized]
+        if names := [name for name in quantized if family.reordered and re.search(family.reordered, name)]:
             yield (
                 f"vLLM and SGLang reorder the rows of {listing(names, 2)} as they load, but not all of their scales "
                 "and zero points. They may then give wrong outputs without an error. Leave these out of `include`."
             )
-        if split := split_groups({output.name for output in self._quantized}, self._matrices, family):
+        if split := split_groups(set(quantized), self._matrices, family):
             yield (
                 f"vLLM and SGLang fuse {listing(split[0], 6)} into one matrix, but only some of those are quantized, "
                 "so they may refuse this export or misread it. Name all of them in `include`, or all in `ignore`."
@@ -108,15 +107,16 @@ class Readers:
         if (modules := self._modules) is None:
             return None
         experts = {output.name for output in self._experts}
-        parts = {}
-        for output in self._quantized:
-            if output.name not in experts:
-                parts[output.name] = [part.name for part in output.tensors()]
         # compressed-tensors also takes an untied embedding, if its codes are not packed.
-        embeds = self._method == "compressed-tensors" and not self._model.ties_head
-        if names := [
-            name for name, own in parts.items() if not modules.takes_quantized(name, own, embeds and name in own)
-        ]:
+        takes_embedding = self._method == "compressed-tensors" and not self._model.ties_head
+        names = []
+        for output in self._quantized:
+            if output.name in experts:
+                continue
+            parts = [part.name for part in output.tensors()]
+            if not modules.takes_quantized(output.name, parts, or_embedding=takes_embedding and output.name in parts):
+                names.append(output.name)
+        if names:
             return f"it takes scales only for a Linear module that it loads as stored, and not for {listing(names, 3)}."
         return None
 
@@ -173,7 +173,7 @@ def _initialises_through(model: Any, packed: Sequence[Any]) -> bool:
 
 def _merging_fault(encoding: Encoding) -> str | None:
     """transformers decodes compressed-tensors' experts as it stacks them, and knows only some forms."""
-    faults: Mapping[str, Any] = {
+    faults: Mapping[str, object] = {
         "are left unquantized": not encoding.quantized,
         "have zero points": encoding.field(Role.ZERO),
         "have a global scale": encoding.field(Role.GLOBAL_SCALE),

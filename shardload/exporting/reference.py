@@ -12,15 +12,14 @@ from shardload.core.lazy import lazy
 from shardload.core.quantized import unchanged
 from shardload.errors import CheckpointError, LayoutError, listing
 from shardload.exporting.additions import plan_additions, with_dense_modules
-from shardload.exporting.plan import INCOMPLETE, ExportPlan, config_name, with_dtype
+from shardload.exporting.plan import INCOMPLETE, ExportPlan, config_document
 from shardload.families.names import Kind, canonical, is_activation_scale
 from shardload.formats.encoding import Role, densely_packed, unquantized
-from shardload.formats.registry import method_of, packed_settings, rounds_scales_up, with_quantization
+from shardload.formats.registry import method_of, packed_settings, rounds_scales_up
 from shardload.models.counterparts import match
 from shardload.quantize.output import Output
 from shardload.sharding.match import Translation
 from shardload.storage.folder import MODELOPT_CONFIG
-from shardload.storage.header import dtype_name
 
 # What a weight may have from calibration, and how to tell.
 _CALIBRATED: dict[str, Callable[[Weight], object]] = {
@@ -65,6 +64,16 @@ def plan_like(
     additions = plan_additions(checkpoint, like, left_over, rules)
     settings, modelopt_config = with_dense_modules(settings, like, additions)
     outputs += additions
+    documents = config_document(checkpoint, dtype, settings)
+    if modelopt_config:
+        documents[MODELOPT_CONFIG] = modelopt_config
+    outputs.sort(key=lambda output: output.name)
+    notes = _notes(like, calibrated, absent, additions)
+    return ExportPlan(outputs, documents, checkpoint.directory or like.directory, notes)
+
+
+def _notes(like: Checkpoint, calibrated: set[str], absent: list[str], additions: list[Output]) -> list[str]:
+    """Say what the export takes from the reference's calibration, and which weights only one of the two has."""
     notes = []
     if calibrated:
         notes.append(
@@ -78,11 +87,7 @@ def plan_like(
         how = "in the formats of its other layers or experts" if is_quantized else "unquantized"
         names = listing((output.name for output in additions), 3)
         notes.append(f"{like.source} has no {names}, so the export has them {how}.")
-    documents = {config_name(checkpoint): with_quantization(with_dtype(checkpoint.config, dtype_name(dtype)), settings)}
-    if modelopt_config:
-        documents[MODELOPT_CONFIG] = modelopt_config
-    outputs.sort(key=lambda output: output.name)
-    return ExportPlan(outputs, documents, checkpoint.directory or like.directory, notes)
+    return notes
 
 
 def _check_writable(weight: Weight, shape: Shape, where: str) -> None:

@@ -65,12 +65,12 @@ def trainers_tokenizer(checkpoint: Checkpoint, check: Callable[[], None]) -> lis
     if os.path.exists(os.path.join(parent, _TRAINER_STATE)):
         directories.append(LocalDirectory(parent))
     for directory in directories:
-        if files := list(filter(is_tokenizers, directory.side_files(check))):
+        if files := list(filter(is_tokenizer_file, directory.side_files(check))):
             return files
     return []
 
 
-def is_tokenizers(file: File) -> bool:
+def is_tokenizer_file(file: File) -> bool:
     """Return whether a file belongs to a tokenizer or its chat templates."""
     return _TOKENIZERS.fullmatch(file.name) is not None
 

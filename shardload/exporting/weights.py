@@ -59,11 +59,12 @@ def weights_of(
         spec = specs.spec_of(output, calibration, may_pass=index not in differing)
         geometry = geometries.geometry(spec, [source_ids[id(source)] for source in of_output])
         fused = fused_name(output.name, family) if output.encoding.field(Role.GLOBAL_SCALE) else ""
-        requested.weights.append(weight := RequestedWeight(output.name, geometry, of_output, calibration, fused))
+        weight = RequestedWeight(output.name, geometry, of_output, calibration, fused)
+        requested.weights.append(weight)
         if output.reference is not None and weight.is_rounded:
             readers = visibility.reference_readers(output.reference)
             own = StoredGrids(output.reference) if comm.rank in readers else None
-            requested.references[weight] = Reference(readers, True, own)
+            requested.references[weight] = Reference(readers, is_whole=True, own=own)
     return requested
 
 
@@ -146,8 +147,13 @@ def _calibrations(
     of_references = dict(zip(own_references, read_calibrations(list(own_references.values())), strict=True))
     of_sources = dict(zip(own_sources, read_calibrations(list(own_sources.values())), strict=True))
     own = [(index, calibration, of_sources.get(index) != calibration) for index, calibration in of_references.items()]
-    read = [entry for of_rank in comm.gather(own, list[tuple[int, Calibration, bool]]) for entry in of_rank]
-    return {index: calibration for index, calibration, _ in read}, {index for index, _, differs in read if differs}
+    calibrations, differing = {}, set()
+    for of_rank in comm.gather(own, list[tuple[int, Calibration, bool]]):
+        for index, calibration, differs in of_rank:
+            calibrations[index] = calibration
+            if differs:
+                differing.add(index)
+    return calibrations, differing
 
 
 def _bring_together(

@@ -1,6 +1,7 @@
 """One weight as an export or a sync will write it: its name, its values and its encoding."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -58,3 +59,7 @@ class Output(NamedTuple):
         if self.states_shape:
             tensors.append(TensorInfo(self.stored_name("weight_shape"), torch.int64, (len(shape),)))
         return tensors
+
+
+def written_tensors(outputs: Iterable[Output]) -> list[TensorInfo]:
+    return [tensor for output in outputs for tensor in output.tensors()]

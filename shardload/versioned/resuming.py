@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from shardload.errors import LayoutError, listing
 from shardload.exporting.plan import ExportPlan
+from shardload.quantize.output import written_tensors
 from shardload.storage.header import LENGTH_BYTES, StoredTensor
 from shardload.storage.header_parser import parse_header
 from shardload.stores.version_files import VersionDirectory
@@ -17,7 +18,7 @@ def stored_tensors(directory: VersionDirectory, plan: ExportPlan) -> dict[str, S
         if name.endswith(".safetensors"):
             file = directory.file(name)
             stored.update(parse_header(file, file.head[LENGTH_BYTES:]))
-    planned = {tensor.name: (tensor.dtype, tensor.shape) for output in plan.outputs for tensor in output.tensors()}
+    planned = {tensor.name: (tensor.dtype, tensor.shape) for tensor in written_tensors(plan.outputs)}
     held = {name: (tensor.dtype, tensor.shape) for name, tensor in stored.items()}
     if differing := sorted({name for name, _ in planned.items() ^ held.items()}):
         raise LayoutError(
