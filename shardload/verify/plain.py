@@ -198,17 +198,18 @@ def _grouped(codes: torch.Tensor, zeros: torch.Tensor, parts: ReadParts, setting
 def _quark(name: str, parts: ReadParts, settings: Settings) -> torch.Tensor:
     layers = (settings.get("layer_quant_config") or {}).items()
     default = (settings.get("layer_type_quant_config") or {}).get("Linear") or settings["global_quant_config"]
-    scheme = next((override for glob, override in layers if fnmatchcase(name.removesuffix(".weight"), glob)), default)[
-        "weight"
-    ]
+    overrides = (override for glob, override in layers if fnmatchcase(name.removesuffix(".weight"), glob))
+    scheme = next(overrides, default)["weight"]
     if "int" not in scheme["dtype"]:
         return _fp8(name, parts, {"model": {}, "mxfp4_block_size": scheme.get("group_size")} | scheme)
-    reordered, sign = (settings.get("export") or {}).get("pack_method") != "order", 8 * (scheme["dtype"] == "int4")
-    scales = parts["weight_scale"]
-    codes, zeros = (
-        (_nibbles(parts[part], reordered) ^ sign) - sign if part in parts else torch.zeros(scales.shape)
-        for part in ("weight", "weight_zero_point")
-    )
+    reordered = (settings.get("export") or {}).get("pack_method") != "order"
+    sign = 8 if scheme["dtype"] == "int4" else 0
+
+    def integers(words: torch.Tensor) -> torch.Tensor:
+        return (_nibbles(words, reordered) ^ sign) - sign
+
+    codes, scales = integers(parts["weight"]), parts["weight_scale"]
+    zeros = integers(parts["weight_zero_point"]) if "weight_zero_point" in parts else torch.zeros(scales.shape)
     if scheme["qscheme"] == "per_channel":
         return torch.mul((codes - zeros[: len(codes), None]).float(), scales.float()[:, None])
     return _grouped(codes, zeros, {"scales": scales}, scheme)
