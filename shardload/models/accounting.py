@@ -34,8 +34,8 @@ def account(
     """
     known = claims.placed.union(claims.duplicates, left_out)
     own = (bytes(name in known for name in checkpoint.weights), claims.missing, claims.advice)
-    gathered = comm.gather(own, tuple[bytes, list[str], str])
-    anywhere = map(any, zip(*(flags for flags, *_ in gathered), strict=True))
+    known_by_rank, missing_by_rank, advices = zip(*comm.gather(own, tuple[bytes, list[str], str]), strict=True)
+    anywhere = map(any, zip(*known_by_rank, strict=True))
     loaded, elsewhere, unexpected, skipped = [], [], [], {}
     for (name, weight), placed in zip(checkpoint.weights.items(), anywhere, strict=True):
         if name in left_out:
@@ -53,8 +53,8 @@ def account(
         else:
             unexpected.append(name)
     if strict:
-        missing = {rank: names for rank, (_, names, _) in enumerate(gathered) if names}
-        _refuse_gaps(checkpoint, missing, unexpected, comm, max(advice for *_, advice in gathered))
+        missing = {rank: names for rank, names in enumerate(missing_by_rank) if names}
+        _refuse_gaps(checkpoint, missing, unexpected, comm, max(advices))
     names = {"loaded": loaded, "elsewhere": elsewhere, "unexpected": unexpected, "missing": claims.missing}
     return {"skipped": skipped, **{key: tuple(listed) for key, listed in names.items()}}
 

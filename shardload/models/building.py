@@ -67,9 +67,10 @@ def build_on_meta(
             "the copy that has a config.json, pass such a `config`, or use load_shard."
         )
     folder = folder_of(checkpoint, check)
-    stated, trusts = checkpoint.config, options.trust_remote_code
+    stated = checkpoint.config
     remote = [name for name in _AUTO_CLASSES if name in (stated.get("auto_map") or {})]
-    if not (remote and trusts) and str(stated.get("model_type")) not in CONFIG_MAPPING:
+    runs_remote_code = bool(remote) and options.trust_remote_code
+    if not runs_remote_code and str(stated.get("model_type")) not in CONFIG_MAPPING:
         advice = "If you trust the code that comes with it, pass trust_remote_code=True" if remote else "Use load_into"
         raise CheckpointError(
             f"transformers {transformers.__version__} has no model of type {stated.get('model_type')!r}, which "
@@ -77,20 +78,14 @@ def build_on_meta(
         )
     try:
         config, arguments = _config(folder, options)
-        model_class: Any = options.model_class or (getattr(transformers, remote[0]) if remote and trusts else None)
+        model_class: Any = options.model_class or (getattr(transformers, remote[0]) if runs_remote_code else None)
         # Remote code seldom knows how to recompute its buffers, so those are built for real.
-        with init_empty_weights(include_buffers=not (remote and trusts)):
-            if remote and trusts and hasattr(model_class, "_model_mapping"):
+        with init_empty_weights(include_buffers=not runs_remote_code):
+            if runs_remote_code and hasattr(model_class, "_model_mapping"):
                 model = model_class.from_config(config, dtype=dtype, trust_remote_code=True, **arguments)
             else:
                 model = _construct(model_class or _model_class(config), config, dtype, arguments)
-        if options.generation_config is not None:
-            model.generation_config = copy.deepcopy(options.generation_config)
-        elif model.can_generate() and (folder / "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        if model.can_generate():
-            for key in vars(model.generation_config).keys() & options.overrides.keys():
-                setattr(model.generation_config, key, options.overrides[key])
+        _set_generation_config(model, folder, options)
     except LayoutError:
         raise
     except Exception as error:
@@ -100,10 +95,7 @@ def build_on_meta(
             f"transformers {transformers.__version__} says: {error}"
         ) from error
     _keep_in_float32(model, dtype)
-    stacks = (parameter for name, parameter in model.named_parameters() if ".experts." in name and parameter.ndim == 3)
-    # The default, torch's grouped matmul, takes only rows of a multiple of 16 bytes.
-    unaligned = any(size * stack.element_size() % 16 for stack in stacks for size in stack.shape[1:])
-    if unaligned and not options.overrides.get("experts_implementation"):
+    if _has_unaligned_experts(model) and not options.overrides.get("experts_implementation"):
         model.set_experts_implementation("eager")
     return model.eval()
 
@@ -155,6 +147,24 @@ def _construct(model_class: Any, config: Any, dtype: torch.dtype, arguments: dic
         )
     config.dtype = dtype  # an older transformers would build the inner model in the stored dtype
     return model_class._from_config(config, dtype=dtype, **arguments)
+
+
+def _set_generation_config(model: Any, folder: Path, options: ModelOptions) -> None:
+    import transformers
+
+    if options.generation_config is not None:
+        model.generation_config = copy.deepcopy(options.generation_config)
+    elif model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if model.can_generate():
+        for key in vars(model.generation_config).keys() & options.overrides.keys():
+            setattr(model.generation_config, key, options.overrides[key])
+
+
+def _has_unaligned_experts(model: Any) -> bool:
+    """transformers' default for experts, torch's grouped matmul, takes only rows of a multiple of 16 bytes."""
+    stacks = (parameter for name, parameter in model.named_parameters() if ".experts." in name and parameter.ndim == 3)
+    return any(size * stack.element_size() % 16 for stack in stacks for size in stack.shape[1:])
 
 
 def _upgrade_advice(config: dict[str, Any]) -> str:

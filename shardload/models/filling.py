@@ -100,9 +100,8 @@ class Filling:
         if self._untied and is_transformers_model(self._module):
             model: Any = self._module
             model.config.tie_word_embeddings = False  # or saving it would drop the head
-            model.all_tied_weights_keys = {
-                k: v for k, v in model.all_tied_weights_keys.items() if k not in self._untied
-            }
+            ties = model.all_tied_weights_keys.items()
+            model.all_tied_weights_keys = {name: leader for name, leader in ties if name not in self._untied}
         views = ((group[0], value) for group, value in self._work if isinstance(value, LazyTensor))
         copies: list[Copy] = []
         for entry, value in views:
@@ -127,7 +126,7 @@ class Filling:
         for entry in self._entries.values():
             # Building on meta, and sharding, both break ties. Those are restored as they get their memory.
             leader = self._entries.get(ties.get(entry.name, ""), entry)
-            rejoin = entry.local.is_meta and leader.local.is_meta and _alike(entry, leader)
+            rejoin = entry.local.is_meta and leader.local.is_meta and _form_of(entry) == _form_of(leader)
             groups.setdefault((leader if rejoin else entry).identity, []).append(entry)
         return list(groups.values())
 
@@ -207,15 +206,6 @@ def _stored_copies(group: list[StateEntry], values: Mapping[str, Value]) -> Iter
         yield from zip(first.sources, second.sources, strict=False)
 
 
-def _alike(first: StateEntry, second: StateEntry) -> bool:
-    facts = [
-        (
-            type(member.tensor),
-            member.shape,
-            member.region,
-            member.local.dtype,
-            getattr(member.tensor, "placements", None),
-        )
-        for member in (first, second)
-    ]
-    return facts[0] == facts[1]
+def _form_of(entry: StateEntry) -> object:
+    """Return a key that is equal for entries that could be one tensor."""
+    return type(entry.tensor), entry.shape, entry.region, entry.local.dtype, getattr(entry.tensor, "placements", None)

@@ -44,12 +44,8 @@ class NewHeads:
     def new_values(self, entries: Mapping[str, StateEntry], values: Mapping[str, Value]) -> dict[str, Value]:
         """Return values for the entries that the stored model never had, which are the same on every rank."""
         tied = {entries[name].identity for name in values}
-        absent = (
-            name
-            for name, entry in entries.items()
-            if entry.persistent and name not in values and entry.identity not in tied
-        )
-        self.new = {name for name in absent if self._is_new(name)}
+        absent = [name for name, entry in entries.items() if entry.persistent and name not in values]
+        self.new = {name for name in absent if entries[name].identity not in tied and self._is_new(name)}
         for name, value in values.items():
             if self._resizes and value.shape != entries[name].shape:
                 self.resized.add((name, value.shape, entries[name].shape))
@@ -101,15 +97,13 @@ class NewHeads:
 
     @cached_property
     def _relatives(self) -> list[Any]:
+        """The `Conversions` of each of the family's classes."""
         from shardload.models.conversions import Conversions
 
         own, models = type(self._own), [self._own]
         for member in vars(sys.modules[own.__module__]).values():
-            if (
-                isinstance(member, type)
-                and member is not own
-                and getattr(member, "config_class", None) is own.config_class
-            ):
+            is_other_class = isinstance(member, type) and member is not own
+            if is_other_class and getattr(member, "config_class", None) is own.config_class:
                 with suppress(CheckpointError):  # some heads need settings that this config lacks
                     models.append(self._stored(member))
         return [Conversions(model, model.state_dict()) for model in models]

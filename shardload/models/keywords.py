@@ -38,6 +38,7 @@ _NO_EFFECT = (
     *("mirror", "_fast_init", "_from_auto", "_from_pipeline", "_commit_hash"),
 )
 """A load is already lean, unpickles no code, and maps no file."""
+_AUTOMATIC_MAPS = {"auto", "balanced", "balanced_low_0", "sequential"}
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,13 @@ def parse_keywords(given: Mapping[str, Any], dtype: Any, device: Device, model_c
         raise LayoutError(f"`model_class` must be one of transformers' model or Auto classes, not {model_class!r}.")
     older_dtype, device_map = rest.pop("torch_dtype", None), rest.pop("device_map", None)
     access = Access(**{key: rest.pop(key) for key in _ACCESS if key in rest}, spare_config=rest.get("config"))
-    access = access._replace(revision=None) if access.revision == "main" else access  # scripts pass it with paths too
+    if access.revision == "main":  # scripts pass it with paths too
+        access = access._replace(revision=None)
     flags = {key: as_flag(key, rest.pop(key, None)) for key in ("ignore_mismatched_sizes", "output_loading_info")}
-    model = ModelOptions(model_class, rest.pop("config", None), rest, rest.pop("generation_config", None), bool(trusts))
-    return Keywords(
-        model, _dtype(older_dtype if dtype is None else dtype), _device(device, device_map), access, **flags
-    )
+    config, generation_config = rest.pop("config", None), rest.pop("generation_config", None)
+    model = ModelOptions(model_class, config, rest, generation_config, bool(trusts))
+    dtype = older_dtype if dtype is None else dtype
+    return Keywords(model, _dtype(dtype), _device(device, device_map), access, **flags)
 
 
 def _dtype(given: Any) -> Any:
@@ -90,12 +92,12 @@ def _dtype(given: Any) -> Any:
 
 
 def _device(device: Device, device_map: Any) -> Device:
-    places = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
     if device_map is None:
         return device
-    if places <= {"auto", "balanced", "balanced_low_0", "sequential"} and devices.count() <= 1:
+    places = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
+    if places <= _AUTOMATIC_MAPS and devices.count() <= 1:
         return device
-    if len(places) != 1 or places & {"auto", "balanced", "balanced_low_0", "sequential", "disk", "meta"}:
+    if len(places) != 1 or places & {*_AUTOMATIC_MAPS, "disk", "meta"}:
         raise LayoutError(f"from_pretrained cannot honour `device_map={device_map!r}`. {_ONE_DEVICE}.")
     if device is not None and {str(device)} != set(map(str, places)):
         raise LayoutError(f"`device` is {device!r}, but `device_map` is {device_map!r}. Pass only one of them.")

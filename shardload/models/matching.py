@@ -138,7 +138,9 @@ def best_matching(
 def _stacking_of(module: Any) -> str | None:
     """Return how an experts module holds its stacks, if it declares that as transformers' modules do."""
     transposed = getattr(module, "is_transposed", None)
-    if transposed is None or not getattr(module, "is_concatenated", True):
+    if transposed is None:
+        return None
+    if not getattr(module, "is_concatenated", True):
         return IN_OUT_INTERLEAVED if transposed else None
     return IN_OUT if transposed else OUT_IN
 

@@ -28,14 +28,11 @@ from shardload.formats.encoding import unquantized
 from shardload.models.building import build_on_meta
 from shardload.models.entries import entries_of
 from shardload.models.matching import Matching
-from shardload.models.saved_adapter import BY_HAND, SavedAdapter, open_adapted
+from shardload.models.saved_adapter import BY_HAND, PLAIN_INITIALISATIONS, SavedAdapter, open_adapted
 from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access
 from shardload.storage.header import StoredTensor
 from shardload.storage.memory import ComputedFile
-
-_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
-"""The others, such as PiSSA, take the adapter out of the base model's weights, and so change those."""
 
 
 def open_merged(comm: Communicator, source: Source, access: Access | None = None) -> Checkpoint:
@@ -46,7 +43,7 @@ def open_merged(comm: Communicator, source: Source, access: Access | None = None
 
 def _merged(base: Checkpoint, adapter: SavedAdapter, comm: Communicator) -> Checkpoint:
     location, initialisation = adapter.directory.location, adapter.settings.get("init_lora_weights", True)
-    if initialisation not in _PLAIN_INITIALISATIONS or adapter.settings.get("layer_replication"):
+    if initialisation not in PLAIN_INITIALISATIONS or adapter.settings.get("layer_replication"):
         raise CheckpointError(f"The adapter in {location} changes its model's own weights or layers. {BY_HAND}")
     model = build_on_meta(base, resolve_dtype(base, None), check=comm.check)
     entries = entries_of(model)

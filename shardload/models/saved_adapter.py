@@ -25,6 +25,8 @@ BY_HAND = (
     "Load the model as it was trained, with its `model_class` and its vocabulary, and call "
     "PeftModel.from_pretrained(model, folder). To export that, pass its merge_and_unload() to from_tensors."
 )
+PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+"""The values of `init_lora_weights` that leave the base weight alone. PiSSA and the like take the adapter out of it."""
 _NAME = "default"
 _PREFIX = "base_model.model."
 

@@ -124,7 +124,8 @@ def _model_of(checkpoint: Checkpoint) -> Any:
 def _through(model: Any, source: Checkpoint, like: Checkpoint, rules: Mapping[str, str] | None) -> Translation:
     entries = entries_of(model)
     ours, theirs = (Matching(checkpoint, entries, model, rules) for checkpoint in (source, like))
-    translation, rearranged, unfilled = Translation(), [], set[str]()
+    translation, rearranged = Translation(), []
+    unfilled: set[str] = set()
     for name, made in theirs.values.items():
         values = ours.values.get(name)
         if not isinstance(made, LazyTensor) or not isinstance(values, LazyTensor):

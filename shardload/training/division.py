@@ -11,7 +11,7 @@ from shardload.sharding.layout import Layout
 from shardload.training import parallel_plans as plans
 from shardload.training.expert_cuts import ExpertCuts
 from shardload.training.forwards import bind_forwards
-from shardload.training.meshes import mesh_of
+from shardload.training.meshes import dense_mesh, expert_mesh, mesh_of
 from shardload.training.packed_experts import PackedExperts, Scratch
 from shardload.training.pipeline import make_pipeline
 from shardload.training.region_dtensor import adopt
@@ -43,8 +43,8 @@ class Division:
         layout = self.layout
         if layout.world_size == 1:
             return self._replace_experts(model, comm, None)
-        dense = mesh_of(comm, device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
-        sparse = mesh_of(comm, device, ep=layout.ep * layout.etp)
+        dense = dense_mesh(comm, device, layout)
+        sparse = expert_mesh(comm, device, layout)
         plans.attach_meshes(model, dense, sparse, layout, bool(self.ep_plan))
         for heads in sorted(set(self.repeated_heads.values())):
             plans.attach_head_mesh(model, comm, device, heads, layout.tp)

@@ -48,14 +48,17 @@ class ExpertCuts:
 
     def irregular(self, name: str, position: Position) -> Irregular | None:
         """Return None if the placements give every rank its region."""
-        etp, shape, across = self.layout.etp, self._shapes[name], self.placements(name)[-1:]
-        by_placement = (placed_region(shape, across, [etp], [index])[1:] for index in range(etp))
-        if self.has_even_slots and (
-            etp == 1
-            or all(region == self.region(name, Position(etp=index))[1:] for index, region in enumerate(by_placement))
-        ):
+        if self.has_even_slots and self._is_cut_as_placed(name):
             return None
         slots = self.placed[position.ep]
         before = {expert for earlier in self.placed[: position.ep] for expert in earlier}
         owned = tuple(slots.index(expert) for expert in sorted(set(slots) - before))
         return Irregular(self.region(name, position), owned, sum(map(len, self.placed)) > self.count)
+
+    def _is_cut_as_placed(self, name: str) -> bool:
+        """Return whether the placement for `etp` gives each rank its part of an expert."""
+        etp, across = self.layout.etp, self.placements(name)[-1:]
+        if etp == 1:
+            return True
+        placed = [placed_region(self._shapes[name], across, [etp], [index])[1:] for index in range(etp)]
+        return placed == [self.region(name, Position(etp=index))[1:] for index in range(etp)]

@@ -27,27 +27,36 @@ def bytes_by_rank(checkpoint: Checkpoint, layout: Layout, dtype: torch.dtype, pa
     checkpoint.directory = None  # or its side files would be downloaded
     model = build_on_meta(checkpoint, dtype)
     parallelism = Parallelism(model, checkpoint, layout, 0, packed)
+    positions = [layout.position(rank) for rank in range(layout.world_size)]
+    dense = _dense_bytes(model, parallelism, layout)
+    totals = [dense[position.pp, position.tp] for position in positions]
+    kinds: dict[Hashable, int] = {}
+    sizes: dict[Hashable, int] = {}  # like layers, and ranks with like slots, are worked out once
+    for name, experts in parallelism.replaced.items():
+        cuts, stages = ExpertCuts(parallelism.modules[name], experts, layout), _stages_of(name, model, layout)
+        kind = kinds.setdefault(experts.signature, len(kinds))
+        for rank, position in enumerate(positions):
+            slots = cuts.placed[position.ep]
+            key = (kind, len(slots), len(set(slots)), position.etp)
+            if key not in sizes:
+                sizes[key] = _experts_bytes(name, cuts, parallelism, layout, position)
+            if position.pp in stages:
+                totals[rank] += sizes[key]
+    return totals
+
+
+def _dense_bytes(model: Any, parallelism: Parallelism, layout: Layout) -> Counter[tuple[int, int]]:
+    """Return the bytes outside shardload's own experts modules, by stage and tensor-parallel rank."""
     dense = Counter[tuple[int, int]]()
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
     for stage in range(layout.pp):
-        tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
+        # A tied tensor counts once, under its first name in the stage.
         own = {tensor: name for name, tensor in reversed(tensors) if stage in _stages_of(name, model, layout)}
         for tensor, name in own.items():
             if name.rpartition(".")[0] not in parallelism.replaced:
                 for tp in range(layout.tp):
-                    dense[stage, tp] += _part(name, tensor, parallelism, layout, tp)
-    totals = [dense[position.pp, position.tp] for position in map(layout.position, range(layout.world_size))]
-    known: dict[Hashable, int] = {}
-    for name, experts in parallelism.replaced.items():
-        cuts, stages = ExpertCuts(parallelism.modules[name], experts, layout), _stages_of(name, model, layout)
-        kind = known.setdefault(experts.signature, len(known))
-        for rank, position in enumerate(map(layout.position, range(layout.world_size))):
-            slots = cuts.placed[position.ep]
-            key = (kind, len(slots), len(set(slots)), position.etp)
-            if key not in known:
-                known[key] = _experts_bytes(name, cuts, parallelism, layout, position)
-            if position.pp in stages:
-                totals[rank] += known[key]
-    return totals
+                    dense[stage, tp] += _bytes_of_part(name, tensor, parallelism, layout, tp)
+    return dense
 
 
 def _stages_of(name: str, model: Any, layout: Layout) -> list[int]:
@@ -58,7 +67,7 @@ def _stages_of(name: str, model: Any, layout: Layout) -> list[int]:
     return [0] if "embed_tokens" in name else [layout.pp - 1]
 
 
-def _part(name: str, tensor: torch.Tensor, parallelism: Parallelism, layout: Layout, tp: int) -> int:
+def _bytes_of_part(name: str, tensor: torch.Tensor, parallelism: Parallelism, layout: Layout, tp: int) -> int:
     module, style = name.rpartition(".")[0], parallelism.tp_plan.get(name, "")
     if parallelism.natively_parallel and module in parallelism.modules:
         return tensor.nbytes // layout.ep
@@ -78,12 +87,9 @@ def _experts_bytes(name: str, cuts: ExpertCuts, parallelism: Parallelism, layout
     nbytes = 0
     if experts.name in parallelism.packed:
         stacks = {key: stack for key, stack in stacks.items() if key.endswith("bias")}
-        shares = experts.shares(layout, position)
-        nbytes = sum(
-            packed_bytes(weight, region)
-            for weight, region in shares
-            if is_projection(weight) and weight.role.leaf == "weight"
-        )
-    return nbytes + sum(
-        math.prod(region_shape(cuts.region(key, position))) * stack.itemsize for key, stack in stacks.items()
-    )
+        for weight, region in experts.shares(layout, position):
+            if is_projection(weight) and weight.role.leaf == "weight":
+                nbytes += packed_bytes(weight, region)
+    for key, stack in stacks.items():
+        nbytes += math.prod(region_shape(cuts.region(key, position))) * stack.itemsize
+    return nbytes

@@ -17,7 +17,7 @@ from shardload.models.private_names import require_names
 from shardload.ranks.communicator import Communicator
 from shardload.sharding.layout import Layout
 from shardload.training.batch_check import BatchCheck
-from shardload.training.meshes import mesh_of
+from shardload.training.meshes import dense_mesh, expert_mesh, mesh_of
 from shardload.training.replicas import Replicas
 
 
@@ -30,11 +30,11 @@ class Lockstep:
         self.batches = mesh_of(comm, device, tp=layout.tp)
         """Ranks along its "tp" axis get the same batch, and those along "replica" may each get their own."""
         self._one_copy = mesh_of(comm, device, copy=layout.world_size).get_group("copy")
-        axes = mesh_of(comm, device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
+        axes = dense_mesh(comm, device, layout)
         self._same_batch = [axes.get_group(axis) for axis in ("tp", "pp") if axes[axis].size() > 1]
         # gloo ends the process if a layer's ranks send different sizes, and each layer blocks there in any case.
         self._checks_first = device.type == "cpu"
-        expert_copies = mesh_of(comm, device, ep=layout.ep * layout.etp).get_group("replica")
+        expert_copies = expert_mesh(comm, device, layout).get_group("replica")
         self.replicas = Replicas(model, comm.group, self.batches, expert_copies) if layout.pp == 1 else None
         self.model, model._lockstep = model, self
         if self.replicas is not None:

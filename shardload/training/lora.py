@@ -33,11 +33,8 @@ def take_over(wrapper: Any, experts: Any) -> None:
     if not isinstance(experts, ShardedExperts) and not isinstance(stack, RegionDTensor):
         return
     shape = getattr(stack, "ds_shape", stack.shape)
-    if (
-        len(shape) != 3
-        or shape[0] == 1
-        or (not isinstance(experts, ShardedExperts) and _mesh_of(experts, stack) is None)
-    ):
+    is_stack = len(shape) == 3 and shape[0] != 1
+    if not is_stack or not (isinstance(experts, ShardedExperts) or _mesh_of(experts, stack) is not None):
         raise LayoutError(
             f"target_parameters names {wrapper.parameter_name}, which is sharded and no stack of experts. Leave it "
             "out, or name its module in target_modules."
@@ -75,10 +72,8 @@ def _add(wrapper: Any, name: str, *args: Any, **options: Any) -> None:
     if (mesh := _mesh_of(wrapper.get_base_layer(), wrapper.get_param())) is None:
         return
     # A's rows go expert by expert. B's columns go through all experts once for each of the adapter's ranks.
-    for linear, placement in (
-        (wrapper.lora_A[name], Shard(0)),
-        (wrapper.lora_B[name], _StridedShard(1, split_factor=wrapper.r[name]) if wrapper.r[name] > 1 else Shard(1)),
-    ):
+    along_columns = _StridedShard(1, split_factor=wrapper.r[name]) if wrapper.r[name] > 1 else Shard(1)
+    for linear, placement in ((wrapper.lora_A[name], Shard(0)), (wrapper.lora_B[name], along_columns)):
         whole = linear.weight
         linear.weight = nn.Parameter(RegionDTensor.cut_from(whole.detach(), mesh, [placement]), whole.requires_grad)
 

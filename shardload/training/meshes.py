@@ -17,6 +17,7 @@ from shardload import devices
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.groups import subgroup
 from shardload.ranks.process import default_group
+from shardload.sharding.layout import Layout
 
 
 def mesh_of(comm: Communicator, device: torch.device, **sizes: int) -> DeviceMesh:
@@ -29,6 +30,16 @@ def mesh_of(comm: Communicator, device: torch.device, **sizes: int) -> DeviceMes
     ]
     members = torch.tensor(dist.get_process_group_ranks(comm.group), dtype=torch.int, device="cpu")
     return DeviceMesh.from_group(groups, device.type, members[ranks], mesh_dim_names=("replica", *sizes))
+
+
+def dense_mesh(comm: Communicator, device: torch.device, layout: Layout) -> DeviceMesh:
+    """Return the mesh of all weights but the routed experts, with the axes that transformers expects."""
+    return mesh_of(comm, device, pp=layout.pp, fsdp=layout.world_size // layout.pp // layout.tp, tp=layout.tp)
+
+
+def expert_mesh(comm: Communicator, device: torch.device, layout: Layout) -> DeviceMesh:
+    """Return the mesh whose axis "ep" has the ranks that hold one copy of the experts."""
+    return mesh_of(comm, device, ep=layout.ep * layout.etp)
 
 
 @cache

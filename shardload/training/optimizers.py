@@ -69,11 +69,11 @@ def _room_for(stored: Any, parameter: torch.Tensor) -> torch.Tensor | None:
 
 
 def _named(optimizer: Any, models: Sequence[nn.Module]) -> dict[str, torch.Tensor]:
-    names = {
-        parameter: f"{at}/{unwrapped_name(name)}"
-        for at, model in enumerate(models)
-        for name, parameter in model.named_parameters()
-    }
+    """Return an optimizer's parameters by name. One that is in no model goes by its position."""
+    names: dict[torch.Tensor, str] = {}
+    for number, model in enumerate(models):
+        for name, parameter in model.named_parameters():
+            names[parameter] = f"{number}/{unwrapped_name(name)}"
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     return {names.get(parameter, str(number)): parameter for number, parameter in enumerate(parameters)}
 

@@ -106,7 +106,10 @@ class PackedExperts(ShardedExperts, PackedModule):
             scratch.elements = max(scratch.elements, math.prod(region_shape(self.regions[name])[1:]))
 
     def allocate_packed(self, key: str, whole: LazyTensor, device: torch.device) -> list[Copy]:
-        experts, kept, end = whole.region(((range(whole.shape[0]),), *self.regions[key][1:])).unbind(), {}, 0
+        experts = whole.region(((range(whole.shape[0]),), *self.regions[key][1:])).unbind()
+        kept: dict[tuple[str, Region], tuple[QuantizedTensor, LazyTensor]] = {}
+        """Each slice of a weight as it lies in the buffer, and its source."""
+        end = 0
         self._matrices[key], self.merged[key], self.whole_bytes[key] = [], [], self.bytes_for(whole)
         for expert in self.slots:
             matrix = experts[expert]
@@ -117,7 +120,8 @@ class PackedExperts(ShardedExperts, PackedModule):
                 if (weight.name, wider) not in kept:
                     local, end = _placed(weight, region_shape(wider), end)
                     kept[weight.name, wider] = local, lazy(weight, wider)
-                pieces.append(Piece((kept[weight.name, wider][0],), located(piece.box, wider), piece.place, piece.axes))
+                local, _ = kept[weight.name, wider]
+                pieces.append(Piece((local,), located(piece.box, wider), piece.place, piece.axes))
             self._matrices[key].append(LazyTensor(matrix.shape, pieces))
         buffer = self._parameters.get(key)
         if buffer is None or len(buffer) != end + STAGING_SLACK:
@@ -130,7 +134,7 @@ class PackedExperts(ShardedExperts, PackedModule):
 
     def bytes_for(self, whole: LazyTensor) -> int:
         pieces = (piece for piece in whole.pieces if piece.sources)
-        return sum(len(piece.sources) * packed_bytes(piece.sources[0], tuple(zip(piece.box))) for piece in pieces)
+        return sum(len(piece.sources) * packed_bytes(piece.sources[0], as_region(piece.box)) for piece in pieces)
 
     def copy_stack(self, key: str, other: "PackedExperts") -> None:
         """Take a copy of one of another module's stacks, which must be cut as this one's is."""
@@ -231,9 +235,8 @@ class PackedExperts(ShardedExperts, PackedModule):
         if key in runners and runners[key][0] == packed.data_ptr():
             runners[key][1].run(check_values=False)
         else:
-            runner = Runner(
-                compile_copies([Copy(matrix, _read_from(src, TensorFile(name, packed)))], WHOLE, batch_bytes=WHOLE)
-            )
+            decoding = Copy(matrix, _read_from(src, TensorFile(name, packed)))
+            runner = Runner(compile_copies([decoding], WHOLE, batch_bytes=WHOLE))
             runner.run(check_values=(name, slot, like.dtype) not in self._checked)
             self._checked.add((name, slot, like.dtype))
             runners[key] = packed.data_ptr(), runner

@@ -15,6 +15,7 @@ from torch import nn
 
 from shardload.errors import LayoutError
 from shardload.models.private_names import require_names
+from shardload.models.saved_adapter import PLAIN_INITIALISATIONS
 from shardload.models.swapping import swapped
 from shardload.ranks.dtensors import is_dtensor, local_region, local_tensor, region_of_tensor
 from shardload.training.autograd import FanOut
@@ -22,8 +23,6 @@ from shardload.training.forwards import share_forward
 from shardload.training.region_dtensor import RegionDTensor
 from shardload.training.replicas import is_shared, share_again
 
-_IGNORE_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal")
-"""The values of `init_lora_weights` that neither read nor change the base weight."""
 _SUMMED_FACTORS = {"mla_kv_a_proj": ("lora_B",), "replicated_with_grad_allreduce": ("lora_A", "lora_B")}
 """transformers' styles that leave a layer whole and sum its gradients, and the factors that must do the same."""
 _KNOWN_PARTS = ("base_layer", "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
@@ -65,7 +64,7 @@ def _add_copy(wrapper: Any, *args: Any, **options: Any) -> None:
 def _add(wrapper: Any, name: str, *args: Any, config: Any, **options: Any) -> None:
     base = wrapper.get_base_layer()
     is_sharded = isinstance(base.weight, RegionDTensor)
-    rewrites = config.init_lora_weights not in _IGNORE_THE_WEIGHT
+    rewrites = config.init_lora_weights not in PLAIN_INITIALISATIONS
     if is_sharded and config.use_dora and not isinstance(base, nn.Linear):
         raise LayoutError("use_dora cannot adapt an embedding that tp has cut. Leave it out of target_modules.")
     if config.use_dora and _style_of(base) in _SUMMED_FACTORS:
@@ -159,10 +158,8 @@ def _dora(
     """Return what DoRA adds to a layer's output. Every rank has all of the magnitudes, and a part of the weight."""
     weight, bias = base_layer.weight, base_layer.bias
     rows, columns = local_region("The weight", weight)
-    left, right = (
-        region_of_tensor(_whole(lora_B.weight), [rows]),
-        region_of_tensor(_whole(lora_A.weight), [None, columns]),
-    )
+    left = region_of_tensor(_whole(lora_B.weight), [rows])
+    right = region_of_tensor(_whole(lora_A.weight), [None, columns])
     adapted = local_tensor(weight).float() + scaling * (left.float() @ right.float())
     own_rows = region_of_tensor(torch.arange(len(weight), device=adapted.device), [rows])
     squares = adapted.new_zeros(len(weight)).index_copy_(0, own_rows, adapted.square().sum(1))

@@ -60,14 +60,13 @@ class Parallelism:
     @property
     def experts(self) -> dict[str, tuple[int, ...]]:
         """The expert ids that this rank holds, for each experts module that it has."""
-        held = {name: module for name, module in self._model.named_modules() if name in self.modules}
-        parts = self._layout.ep
-        return {
-            name: module.slots
-            if name in self.replaced
-            else tuple(share(len(module.down_proj), parts, self._position.ep))
-            for name, module in held.items()
-        }
+        held = {}
+        for name, module in self._model.named_modules():
+            if name in self.replaced:
+                held[name] = module.slots
+            elif name in self.modules:
+                held[name] = tuple(share(len(module.down_proj), self._layout.ep, self._position.ep))
+        return held
 
     def division(self) -> Division:
         cuts = {name: ExpertCuts(self.modules[name], experts, self._layout) for name, experts in self.replaced.items()}

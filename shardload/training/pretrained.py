@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -175,18 +176,19 @@ def load_model(
     return FilledModel(model, report, parallelism.experts, heads)
 
 
-def _notes(checkpoint: Checkpoint, report: Report, heads: NewHeads, packs_nothing: bool) -> list[str]:
-    fresh = sorted(heads.new | {name for name, *_ in heads.resized})
-    notes = {
-        "has no quantized routed experts, so nothing stays packed.": packs_nothing,
-        f"has no values for {listing(fresh)}, which are newly initialised and need training.": fresh,
-        f"also has {listing(sorted(heads.left_out))}, which this model has no place for.": heads.left_out,
-        "also quantizes activations or the KV cache, and this model will not: it computes on decoded weights, so its "
-        "outputs differ slightly from those of an engine that does.": (
-            quantizes_activations(checkpoint.config) or any(map(is_activation_scale, report.skipped))
-        ),
-    }
-    return [note for note, applies in notes.items() if applies]
+def _notes(checkpoint: Checkpoint, report: Report, heads: NewHeads, packs_nothing: bool) -> Iterator[str]:
+    """Yield what to warn of, as sentences that lack their subject, the source."""
+    if packs_nothing:
+        yield "has no quantized routed experts, so nothing stays packed."
+    if fresh := sorted(heads.new | {name for name, *_ in heads.resized}):
+        yield f"has no values for {listing(fresh)}, which are newly initialised and need training."
+    if heads.left_out:
+        yield f"also has {listing(sorted(heads.left_out))}, which this model has no place for."
+    if quantizes_activations(checkpoint.config) or any(map(is_activation_scale, report.skipped)):
+        yield (
+            "also quantizes activations or the KV cache, and this model will not: it computes on decoded weights, so "
+            "its outputs differ slightly from those of an engine that does."
+        )
 
 
 def _check_group(comm: Communicator, layout: Layout) -> None:

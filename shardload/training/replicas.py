@@ -145,11 +145,10 @@ def _average(parameters: list[Any], group: dist.ProcessGroup) -> None:
             parameter.grad = torch.zeros_like(parameter)
         gradients.append(local_tensor(parameter.grad))
     for bucket in batches(gradients, lambda gradient: gradient.nbytes, _BUCKET_BYTES, lambda gradient: gradient.dtype):
-        flat = (
-            torch.cat([gradient.flatten() for gradient in bucket])
-            if len(bucket) > 1
-            else bucket[0].contiguous().view(-1)
-        )
+        if len(bucket) == 1:  # a large gradient is not copied
+            flat = bucket[0].contiguous().view(-1)
+        else:
+            flat = torch.cat([gradient.flatten() for gradient in bucket])
         dist.all_reduce(flat.div_(group.size()), group=group)
         for gradient, mean in zip(bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True):
             gradient.copy_(mean.view_as(gradient))
