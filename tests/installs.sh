@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install the last commit as a user would, from a wheel and from a git URL, each in a new environment outside the
-# checkout. There, run the main job on two ranks, and then have vLLM load a model through the plugin.
+# checkout. There, verify a load on two ranks, and run the README's first recipe as it is written, which downloads a
+# small model and serves it on port 8000 of loopback.
 #   tests/installs.sh [wheel] [git]
 # VLLM_VENV names an environment that tests/engines/vllm/setup.sh has made already.
 set -euo pipefail
@@ -10,12 +11,13 @@ checkout=$PWD commit=$(git rev-parse HEAD) vllm_needs=$(realpath "${VLLM_VENV:-.
 read -ra vllm < <(grep -o 'vllm==.*' tests/engines/vllm/setup.sh)
 
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+server=''
+trap '[[ -z $server ]] || kill -- "-$server"; rm -rf "$work"' EXIT
 mkdir "$work/source"
 git archive "$commit" | tar -x -C "$work/source"
 cd "$work"
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE
-export OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1
+export OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo no_proxy=127.0.0.1${no_proxy:+,$no_proxy}
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1 VLLM_CACHE_ROOT=$work/cache TORCHDYNAMO_DISABLE=1
 
 pip_install() {
@@ -28,6 +30,32 @@ expect() {
   cat log >&2
   echo "$way: '${*:2}' failed or did not print '$1'." >&2
   exit 1
+}
+
+# readme HEADING NUMBER: print that block of bash, counted from the heading.
+readme() {
+  awk -v heading="$1" -v wanted="$2" '
+    $0 == heading { found = 1 }
+    /^```$/ { inside = 0 }
+    inside && count == wanted
+    found && /^```bash/ { inside = 1; count++ }' source/README.md
+}
+
+first_recipe() {
+  local -x PATH=$work/$way/bin:$PATH
+  expect '^Wrote build/smol-int4' bash -ec "$(readme '## Five jobs' 1)"
+  : >server.log
+  setsid bash -ec "$(readme '### Serve' 1)" >server.log 2>&1 &
+  server=$!
+  until grep -q 'Application startup complete' server.log; do
+    kill -0 "$server" || { cat server.log >&2 && exit 1; }
+    sleep 1
+  done
+  grep 'shardload: rank 0 read' server.log
+  expect Paris bash -ec "$(readme '### Serve' 2)"
+  kill -- "-$server"
+  wait "$server" || true
+  server=''
 }
 
 for way in ${*:-wheel git}; do
@@ -48,9 +76,7 @@ for way in ${*:-wheel git}; do
 
   pip_install --no-deps "${vllm[@]}"
   pip_install --requirement "$vllm_needs" source/tests/engines/vllm/cpu_shim
-  expect 'shardload: rank 0 read' env VLLM_ENABLE_V1_MULTIPROCESSING=0 "$way/bin/python" -c "
-from vllm import LLM
-LLM('$way-tiny', load_format='shardload', config_format='shardload', enforce_eager=True, max_model_len=64)"
-  rm -rf "$way"
+  first_recipe
+  rm -rf "$way" build
   echo "$way: the install works."
 done

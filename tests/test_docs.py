@@ -1,42 +1,53 @@
-"""Every code block of the README and the manual runs here, or its first line says what it needs."""
+"""Every code block of the manual runs here, or its first line says what it needs.
+
+The README's recipes on a real model run in tests/engines/vllm/test_manual.py.
+"""
 
 import logging
 import re
-import shlex
 import shutil
 
 import pytest
 
 from shardload.cli.main import main
 from tests.support.making import ROOT
+from tests.support.manual import FENCED, PAGES, blocks_of, commands_in
 from tests.support.running import TORCHRUN, output_of
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 BLOCKS = {
     f"{page.name}-{number}": block
     for page in PAGES
     for number, block in enumerate(FENCED.findall(page.read_text()), start=1)
 }
 NEEDS = re.compile(r"# Needs \w.{5,}\n")
+ON_THE_REAL_MODEL = [
+    code
+    for heading in ("Five jobs", "Fine-tune and release", "Publish versions")
+    for code in blocks_of("README.md", heading)
+]
 TINY = "build/tiny-w3a16"
 PLACEHOLDERS = {"CKPT": TINY, "SOURCE": TINY, "RELEASE": TINY}
 
 
 def runnable(language):
-    return [name for name, (own, code) in BLOCKS.items() if own == language and not NEEDS.match(code)]
+    return [
+        name
+        for name, (own, code) in BLOCKS.items()
+        if own == language and not NEEDS.match(code) and code not in ON_THE_REAL_MODEL
+    ]
 
 
 def commands_of(name, program):
-    lines = (shlex.split(line, comments=True) for line in BLOCKS[name][1].replace("\\\n", "").splitlines())
+    lines = commands_in(BLOCKS[name][1])
     places = PLACEHOLDERS | {"DEST": f"build/{program}-dest"}
-    return [[places.get(word, word) for word in line[1:]] for line in lines if line[:1] == [program]]
+    return [[places.get(word, word) for word in line[1:]] for line in lines if line[0] == program]
 
 
 @pytest.fixture
 def after_the_demo(demo_moe, tmp_path, monkeypatch):
-    """Each block starts as a reader's would, with nothing but the demo's model."""
+    """Each block starts as a reader's would, in a clone with the demo's model."""
     shutil.copytree(demo_moe, tmp_path / TINY)
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
     monkeypatch.chdir(tmp_path)
     yield
     logging.getLogger("shardload").setLevel(logging.NOTSET)
@@ -85,4 +96,4 @@ def test_every_link_has_its_target_and_the_readme_lists_every_page():
             if not target.exists() or (anchor and anchor not in anchors_of(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert not broken
-    assert not [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in PAGES[0].read_text()]
+    assert not [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in PAGES[0].read_text()]

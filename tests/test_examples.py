@@ -1,13 +1,18 @@
 """Each example, run as its docstring says."""
 
 import json
+import os
 import re
 import shutil
 import socket
 
 import pytest
 
-from tests.support.making import ROOT, write_moe
+from shardload import open_checkpoint
+from shardload.cli.main import main
+from tests.support.clusters import with_gpus
+from tests.support.making import write_moe
+from tests.support.manual import blocks_of, commands_in
 from tests.support.running import TORCHRUN, output_of
 from tests.support.servers import free_ports
 
@@ -53,8 +58,8 @@ def test_finetune_accelerate(demo_moe):
     assert_falls(printed)
 
 
-def test_the_fine_tuning_page_on_two_ranks(demo_moe, tmp_path):
-    code, trl_code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/finetuning.md").read_text(), re.DOTALL)
+def test_the_fine_tuning_page_on_two_ranks(demo_moe, tmp_path, monkeypatch):
+    code, trl_code, _ = blocks_of("docs/finetuning.md")
     (tmp_path / "page.py").write_text(code)
     shutil.copytree(demo_moe, tmp_path / "build/tiny-w3a16")
     output_of(*TWO_RANKS, "page.py", cwd=tmp_path)
@@ -64,6 +69,32 @@ def test_the_fine_tuning_page_on_two_ranks(demo_moe, tmp_path):
     (tmp_path / "page.py").write_text(trl_code)
     output_of(*TWO_RANKS, "page.py", cwd=tmp_path)
     assert (tmp_path / "build/tiny-dpo/model.safetensors").exists()
+
+    monkeypatch.chdir(tmp_path)
+    ((_, *merge),) = commands_in(*blocks_of("docs/export.md", "Merging an adapter"))
+    assert main(merge) == 0
+    assert_changed("build/merged", demo_moe)
+
+
+def assert_changed(tuned, release):
+    name = "model.layers.0.self_attn.q_proj.weight"
+    before, after = (open_checkpoint(folder).read(name).float() for folder in (release, tuned))
+    assert 0 < (after - before).norm() < before.norm() / 5
+
+
+def run_in_folder(rank, code, folder):
+    os.chdir(folder)
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    names = {}
+    exec(code, names)
+    return names["model"].lm_head.weight.to_local().shape
+
+
+def test_the_fine_tuning_pages_trainer_under_fsdp2(demo_moe, tmp_path):
+    shutil.copytree(demo_moe, tmp_path / "build/tiny-w3a16")
+    (code,) = blocks_of("docs/finetuning.md", "A model that no rank can hold")
+    assert with_gpus(2, backend="nccl").run(run_in_folder, code, tmp_path) == [(256, 256)] * 2
+    assert_changed(tmp_path / "build/tiny-tuned", demo_moe)
 
 
 @pytest.mark.slow

@@ -1,16 +1,11 @@
 """TRL's trainers from `shardload.trl`, against vLLM's real server."""
 
-import os
-import re
-import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 
-from tests.engines.vllm.rig import LIMIT_SECONDS  # isort: skip (it sets vLLM's environment)
+from tests.engines.vllm.rig import forked  # isort: skip (it sets vLLM's environment)
 import pytest
 from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests
 
@@ -24,8 +19,6 @@ from tests.support.families import retrained
 from tests.support.making import ROOT
 from tests.support.models import tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.running import ENVIRONMENT
-from tests.support.servers import free_ports
 from tests.support.trl_trainers import tokenizer
 from tests.support.tuning import by_transformers
 
@@ -134,32 +127,17 @@ def test_an_fp8_server_generates_from_the_trainers_weights_although_it_restarts(
     assert_each_generation_is_the_trainers(tmp_path, runs)
 
 
-def test_the_manuals_two_commands_and_its_changed_line(tmp_path):
-    section = (ROOT / "docs/rl.md").read_text().partition("## With TRL")[2]
-    line, commands = re.findall(r"```\w+\n# Needs .*?\n(.*?)```", section, re.DOTALL)[:2]
-    script = (ROOT / "examples/grpo.py").read_text().rpartition('"""\n\nimport')[2]
-    assert [own for own in script.splitlines() if "shardload" in own] == [line.partition("  #")[0]]
-
+def test_the_example_updates_the_server(tmp_path, monkeypatch):
     write_models(tmp_path, "fp8_block", tie_word_embeddings=True)
     model = retrained(by_transformers(tmp_path / "start"), 1)  # so that its first update shows
     model.save_pretrained(tmp_path / "start")
     export_checkpoint(model, tmp_path / "expected", tmp_path / "served")
-    (port,), log = free_ports(1), tmp_path / "log"
-    places = {"Qwen/Qwen3-0.6B-FP8": "served", "Qwen/Qwen3-0.6B": "start", "8000": port, "examples": ROOT / "examples"}
-    for name, place in places.items():
-        assert name in commands
-        commands = commands.replace(name, str(place))
-    environment = os.environ | ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "PYTHONPATH": str(ROOT)}
-    with log.open("w") as output:
-        options = {"cwd": tmp_path, "env": environment, "stdout": output, "stderr": output, "start_new_session": True}
-        shell = subprocess.Popen(["bash", "-c", f"{commands.strip()} --steps 1"], **options)
-    try:
-        assert shell.wait(LIMIT_SECONDS) == 0, log.read_text()
-        served = trl_runs.checksums_at(f"http://127.0.0.1:{port}")
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(shell.pid, signal.SIGKILL)  # the group is the shell's own, with the server
+    monkeypatch.chdir(tmp_path)
+    with Server(tmp_path / "served", tmp_path / "log", *BACKEND, "--logprobs-mode", "processed_logprobs") as server:
+        monkeypatch.setattr("sys.argv", ["grpo.py", "start", "--server", server.url, "--steps", "1"])
+        forked(exec, (ROOT / "examples/grpo.py").read_text(), {"__name__": "__main__"})
+        served = trl_runs.checksums_at(server.url)
     exports = [tmp_path / "served", tmp_path / "expected"]
-    ((before, after),), _ = on_vllm_ranks(checksums_by_vllms_loader, exports[0], exports, max_model_len=None)
+    ((before, after),), _ = on_vllm_ranks(checksums_by_vllms_loader, exports[0], exports)
     assert served == after != before
     assert (tmp_path / "build/grpo/checkpoint-1/model.safetensors").exists()
