@@ -1,4 +1,4 @@
-"""Give every tensor- or expert-parallel rank exactly its slice of a quantized safetensors checkpoint."""
+"""Move model weights between checkpoints, trainers and inference servers, across formats and parallel layouts."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

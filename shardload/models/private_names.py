@@ -1,4 +1,4 @@
-"""Checking that another library still has the private names that shardload uses. docs/libraries.md lists them."""
+"""Checking that another library still has the private names that shardload uses. docs/architecture.md lists them."""
 
 from collections.abc import Iterable
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""The parts of vLLM that the plugin relies on, beyond its public registries. docs/libraries.md explains them."""
+"""The parts of vLLM that the plugin relies on, beyond its public registries. docs/architecture.md has them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
