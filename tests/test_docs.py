@@ -97,3 +97,8 @@ def test_every_link_has_its_target_and_the_readme_lists_every_page():
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert not broken
     assert not [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in PAGES[0].read_text()]
+
+
+def test_the_manual_is_short():
+    pages = [page for page in PAGES if page.name not in ("architecture.md", "families.md")]
+    assert sum(len(page.read_text().split()) for page in pages) <= 22_000
