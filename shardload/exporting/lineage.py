@@ -17,9 +17,8 @@ from shardload.models.building import LOADED_FROM, is_transformers_model
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import unwrapped
 from shardload.storage.directories import Access, Directory
-from shardload.storage.fetching import read_ranges
 from shardload.storage.folder import CONFIG
-from shardload.storage.jsonfile import json_range, parse_json_object
+from shardload.storage.jsonfile import read_json_object
 
 
 class Lineage(NamedTuple):
@@ -57,8 +56,7 @@ def home_of(lineage: Lineage, model: ModelConfig, check: Callable[[], None]) -> 
 
 
 def config_in(directory: Directory, check: Callable[[], None]) -> ModelConfig:
-    file = directory.file(CONFIG)
-    return ModelConfig(parse_json_object(file.path, *read_ranges([json_range(file)], check)))
+    return ModelConfig(read_json_object(directory.file(CONFIG), check))
 
 
 def is_same_kind(first: ModelConfig, second: ModelConfig) -> bool:

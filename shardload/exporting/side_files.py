@@ -8,10 +8,9 @@ from typing import Any
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.errors import CheckpointError, listing
 from shardload.storage.directories import SIDE_FOLDERS, SNAPSHOT_MANIFEST, Directory, LocalDirectory
-from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File
 from shardload.storage.folder import ADAPTER_CONFIG, CONFIG, GPTQ_AWQ_CONFIGS, MODELOPT_CONFIG, SHARD_FILE
-from shardload.storage.jsonfile import json_range, parse_json_object
+from shardload.storage.jsonfile import read_json_object, read_json_text
 
 # These describe the source's own files, and would mislead beside the export's.
 _NOT_COPIED = (CONFIG, MODELOPT_CONFIG, *GPTQ_AWQ_CONFIGS, ADAPTER_CONFIG, "recipe.yaml", SNAPSHOT_MANIFEST)
@@ -46,7 +45,7 @@ def usual_files(directory: Directory, config: Mapping[str, Any], check: Callable
     documents = [config]
     for file in usual:
         if file.name.endswith("_config.json"):
-            documents.append(parse_json_object(file.path, *read_ranges([json_range(file)], check)))
+            documents.append(read_json_object(file, check))
     return usual + _code(files, [module for document in documents for module in _named_modules(document)], check)
 
 
@@ -106,7 +105,7 @@ def _code(files: Mapping[str, File], modules: list[str], check: Callable[[], Non
         name = f"{modules.pop()}.py"
         if name in files and name not in found:
             found[name] = file = files[name]
-            (text,) = read_ranges([json_range(file)], check)
+            text = read_json_text(file, check)
             for module, members in _RELATIVE_IMPORT.findall(text.decode(errors="replace")):
                 if module:
                     modules.append(module)
