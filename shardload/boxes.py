@@ -110,6 +110,55 @@ def volume(box: Box) -> int:
     return math.prod(map(len, box))
 
 
+def overlap(place: Box, box: Box) -> tuple[Box, Box] | None:
+    """Return what two boxes have in common, as positions in the first and in the second. The second has no steps."""
+    in_place, in_box = [], []
+    for indices, limits in zip(place, box, strict=True):
+        skipped, common = within(indices, limits.start, limits.stop)
+        if not common:
+            return None
+        in_place.append(range(skipped, skipped + len(common)))
+        in_box.append(moved(common, -limits.start))
+    return tuple(in_place), tuple(in_box)
+
+
+def boxes_of_flat_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """Yield the boxes that make up [start, stop) of a flattened tensor, in order."""
+    if not shape and start < stop:
+        yield ()
+        return
+    inner = math.prod(shape[1:])
+    while start < stop:
+        index, skipped = divmod(start, inner)
+        if skipped or stop - start < inner:
+            end = min(inner, stop - index * inner)
+            for box in boxes_of_flat_range(shape[1:], skipped, end):
+                yield range(index, index + 1), *box
+            start += end - skipped
+        else:
+            yield range(index, stop // inner), *map(range, shape[1:])
+            start = stop // inner * inner
+
+
+def is_covered_once(shape: Shape, boxes: Iterable[Box]) -> bool:
+    """Return whether each element of a tensor is in exactly one of the boxes, none of which is empty."""
+    reaching: list[Box] = []
+    covered = 0
+    for box in sorted(boxes, key=lambda box: [indices.start for indices in box]):
+        reaching = [earlier for earlier in reaching if not box or earlier[0].stop > box[0].start]
+        is_inside = all(indices[0] >= 0 and indices[-1] < size for indices, size in zip(box, shape, strict=True))
+        if not is_inside or any(all(map(_share_an_index, earlier, box)) for earlier in reaching):
+            return False
+        reaching.append(box)
+        covered += volume(box)
+    return covered == math.prod(shape)
+
+
+def _share_an_index(first: range, second: range) -> bool:
+    _, between = within(first, second.start, second.stop)
+    return any(index in second for index in between[: second.step])
+
+
 def as_slices(box: Box) -> tuple[slice, ...]:
     return tuple([slice(indices.start, indices.stop, indices.step) for indices in box])
 

@@ -35,7 +35,8 @@ def load_into(
     """Fill a module, a state dict or `Target`s in place. All that metadata can show is checked before any write.
 
     Args:
-        destination: Its tensors may be DTensors, of which this rank fills its part, or on the meta device.
+        destination: Its tensors may be DTensors, of which this rank fills its part, or on the meta device. Or it
+            is a Megatron model, a list of its chunks, or its `sharded_state_dict()`.
         source: Anything that `open_checkpoint` takes or returns.
         group: If given, all of its ranks must call this. They fail together, and may hold different names.
         strict: Refuse unless every name is filled and every stored weight is accounted for.

@@ -1,14 +1,28 @@
-"""Weights of a live model that are no tensor as they stand: packed experts, and weights with LoRA adapters."""
+"""Weights of a live model that are no one tensor: packed experts, adapted weights, and those in several slices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from shardload.boxes import Box, Region, Shape, as_slices, region_shape
+from shardload.boxes import (
+    Box,
+    Region,
+    Shape,
+    as_slices,
+    is_covered_once,
+    located,
+    overlap,
+    region_shape,
+    runs_of,
+    shape_of,
+)
 from shardload.checkpoint.adapters import Factors, factors_of
+from shardload.errors import LayoutError
 from shardload.ranks.dtensors import local_region, local_tensor
+from shardload.ranks.local_slices import LocalSlice
 from shardload.storage.memory import ComputedFile
 
 
@@ -44,6 +58,29 @@ class ComputedWeight:
 
         return cls(tuple(tensor.shape), tensor.dtype, region, base)
 
+    @classmethod
+    def of_slices(cls, slices: Sequence[LocalSlice], tensors: Mapping[str, torch.Tensor]) -> "ComputedWeight":
+        """Return the weight that some slices of `tensors` make up. A sum is float32, to be rounded only once."""
+        name, shape, _, holder, view, added = slices[0]
+        if view is None:
+            return cls.of(name, tensors[holder])
+        holders = [tensors[local_slice.holder] for local_slice in slices]
+        dtype = torch.promote_types(holders[0].dtype, torch.float32) if added else holders[0].dtype
+        region, places = _joined(tuple([local_slice.region for local_slice in slices]))
+        if places is None or len({local_slice.shape for local_slice in slices}) > 1:
+            raise LayoutError(f"This rank's parts of {name} overlap, or do not fit together. Pass each chunk once.")
+
+        def base(box: Box) -> torch.Tensor:
+            bounds = tuple([range(indices.start, indices[-1] + 1) for indices in box])
+            values = torch.empty(shape_of(bounds), dtype=dtype, device=holders[0].device)
+            for local_slice, tensor, place in zip(slices, holders, places, strict=True):
+                if common := overlap(place, bounds):
+                    values[as_slices(common[1])] = local_slice.values(tensor)[as_slices(common[0])]
+            values = values[tuple([slice(None, None, indices.step) for indices in box])]
+            return values + added if added else values
+
+        return cls(shape, dtype, region, base)
+
     def gather_adapters(self) -> None:
         """Take the adapters' current values. The ranks that share an adapter must all call this."""
         self.factors = [factors.cut(self.region) for layer in self.layers for factors in factors_of(layer)]
@@ -57,6 +94,17 @@ class ComputedWeight:
 
     def file(self, name: str) -> ComputedFile:
         return ComputedFile(name, region_shape(self.region), self.dtype, self.values)
+
+
+@lru_cache(maxsize=256)
+def _joined(regions: tuple[Region, ...]) -> tuple[Region, list[Box] | None]:
+    """Return the region that some boxes span, and each one's place in it unless they fail to fill it exactly."""
+    boxes = [tuple([runs[0] for runs in region]) for region in regions]
+    spanned = tuple([runs_of(sorted(set().union(*ranges))) for ranges in zip(*boxes, strict=True)])
+    if any(indices.step > 1 and len(spanned[axis]) > 1 for box in boxes for axis, indices in enumerate(box)):
+        return spanned, None
+    places = [located(box, spanned) for box in boxes]
+    return spanned, places if is_covered_once(region_shape(spanned), places) else None
 
 
 class MergedFile(ComputedFile):

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from shardload.boxes import Box
+from shardload.boxes import Box, is_covered_once
 from shardload.checkpoint.discovery import FileDiscovery
 from shardload.errors import CheckpointError, listing
-from shardload.storage.dcp_files import DataFiles
-from shardload.storage.dcp_metadata import METADATA, Chunk, ChunkedTensor, DcpMetadata, is_covered_once, model_keys
+from shardload.storage.dcp_chunks import DataFiles
+from shardload.storage.dcp_metadata import METADATA, Chunk, ChunkedTensor, DcpMetadata, model_keys
 from shardload.storage.directories import Directory
 from shardload.storage.files import LocalFile
 
@@ -107,7 +107,7 @@ class SavedModel:
                 else:
                     by_box[chunk.box] = chunk
                     tensor.chunks.append(chunk)
-        if is_covered_once(tensor):
+        if is_covered_once(tensor.shape, [chunk.box for chunk in tensor.chunks]):
             return tensor
         cause = "torch saves a strided shard so: gather it, or redistribute it to plain shards, and save it again."
         if not first.path.endswith(f"/{METADATA}"):

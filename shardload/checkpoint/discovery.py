@@ -1,6 +1,7 @@
 """Finding which ranks see which files of a source. One rank reads each copy's metadata, and sends it to all."""
 
 import hashlib
+import posixpath
 from collections.abc import Callable, Sequence
 
 from shardload.checkpoint.locate import locate
@@ -21,7 +22,7 @@ class FileDiscovery:
     """The ranks' views of one source. Every rank must create it and call each method, since they run collectives."""
 
     def __init__(self, comm: Communicator, source: object, access: Access | None = None) -> None:
-        self.comm, self.access = comm, access or Access()
+        self.comm, self.access, self._source = comm, access or Access(), source
         self.directory = source if isinstance(source, Directory) else locate(comm, source, self.access)
         own_entries = [] if self.directory.chosen else self.directory.entries()
         listed = comm.gather((self.directory.chosen, own_entries), tuple[str | None, list[str]])
@@ -33,6 +34,10 @@ class FileDiscovery:
         """For each file that was found, the ranks that see it."""
         self._copies: dict[str, list[list[int]]] = {}
         """For each copy of each file, the ranks that share it."""
+
+    def subfolder(self, name: str) -> "FileDiscovery":
+        path = posixpath.join(self.access.subfolder or "", name)
+        return FileDiscovery(self.comm, self._source, self.access._replace(subfolder=path))
 
     def find(self, names: Sequence[str]) -> dict[str, File]:
         """Return those of the files that any rank sees."""

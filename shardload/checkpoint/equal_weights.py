@@ -66,9 +66,9 @@ def are_equal_among(comm: Communicator, checkpoint: Checkpoint, first: Weight, s
 
 def _digest(comm: Communicator, checkpoint: LiveCheckpoint, weight: Weight) -> int:
     """Return a sum over a weight's values, which does not depend on how the ranks have divided or copied it."""
-    held, tensors = checkpoint.computed.get(weight.name), checkpoint.current()
-    if held is None and weight.name in tensors:
-        held = ComputedWeight.of(weight.name, tensors[weight.name])
+    held = checkpoint.computed.get(weight.name)
+    if held is None and weight.name in checkpoint.slices:
+        held = ComputedWeight.of_slices(checkpoint.slices[weight.name], checkpoint.current())
     own = None if held is None else (held.region, _keyed_sum(held))
     sums = dict(filter(None, gather_once(comm, own, tuple[Region, int] | None)))
     return sums.get(whole(weight.shape), sum(sums.values())) % 2**64

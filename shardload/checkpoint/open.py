@@ -20,6 +20,7 @@ from shardload.checkpoint.extra_files import Headers, without_extra_files
 from shardload.checkpoint.find_weights import find_weights
 from shardload.checkpoint.folder import find_folder
 from shardload.checkpoint.given_config import given_config
+from shardload.checkpoint.megatron_folder import latest_iteration
 from shardload.checkpoint.salvage import Salvage
 from shardload.checkpoint.side_settings import with_side_settings
 from shardload.checkpoint.tensors import LiveCheckpoint
@@ -53,13 +54,13 @@ def open_checkpoint(
 
     Args:
         source: A folder, an index, a safetensors file, a Hub id, or an s3:// or https:// address. The folder may be
-            one that torch.distributed.checkpoint saved, or a version store.
+            one that torch.distributed.checkpoint or Megatron saved, or a version store.
         group: If given, all of its ranks must call this. They share out the reading, and fail together.
         revision: For a Hub id, a branch, tag or commit. For a store, a version. It is pinned once, for all ranks.
         token: For a Hub id. By default that of `hf auth login`, or HF_TOKEN.
         storage_options: For an address, the arguments of obstore's `from_url`, such as an endpoint and keys.
         cache: For a Hub id, first download the weights into huggingface_hub's cache, once a node.
-        config: A dict, or the path of a config.json or its folder, to use in place of the source's own.
+        config: A dict, a config.json or its folder, or a Hub id, to use in place of the source's own.
         timeout: How long, in seconds, a slow rank is waited for.
         allow: The names of refusals to lift. Each such refusal gives its own.
     """
@@ -106,6 +107,7 @@ def open_discovered(found: Checkpoint | FileDiscovery, problems: Problems | None
 def open_model(discovery: FileDiscovery, problems: Problems | None = None) -> Checkpoint:
     """Open the model in a source, whatever lies beside it."""
     with collector_paused():
+        discovery = latest_iteration(discovery)
         if is_dcp_folder(discovery):
             return open_dcp(discovery, problems)
         given = given_config(discovery, has_own=CONFIG in discovery.entries or bool(discovery.chosen))

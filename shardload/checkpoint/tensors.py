@@ -1,36 +1,51 @@
 """`from_tensors`: reading a state dict, which may be spread over ranks, as a checkpoint."""
 
 import json
+import os
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import torch
-from torch import nn
 
 from shardload.allow import Allow, allowing
 from shardload.boxes import Region, Shape, region_shape
-from shardload.checkpoint.adapters import base_name, check_plain_lora, without_adapters
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.find_weights import find_weights
-from shardload.checkpoint.state_dicts import by_name_and_rank, config_as_dict, tensors_in
+from shardload.checkpoint.given_config import read_config
+from shardload.checkpoint.live_state import (
+    SlicesByName,
+    State,
+    computed_weights,
+    is_plain,
+    places_of,
+    slices_of,
+    tensors_of,
+)
+from shardload.checkpoint.sizes import check_sizes
+from shardload.checkpoint.state_dicts import by_name_and_rank, config_as_dict
 from shardload.checkpoint.weight import Weight
 from shardload.checkpoint.weight_table import WeightTable
 from shardload.core.torn import check_whole
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.config import ModelConfig
 from shardload.families.names import Kind, role_of
-from shardload.formats.registry import method_of
+from shardload.formats.registry import method_of, with_quantization
+from shardload.megatron.keys import first_megatron_name
+from shardload.megatron.live import MegatronModel
+from shardload.megatron.sharded import is_megatron
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
-from shardload.ranks.dtensors import is_partial, local_region, local_tensor, unwrapped, unwrapped_name
+from shardload.ranks.dtensors import is_partial, local_tensor
+from shardload.ranks.local_slices import LocalSlice, SlicedState
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor, dtype_name
 from shardload.storage.memory import ScatteredFile, TensorFile
 from shardload.storage.writer import bytes_of
 
 _SAMPLED_ELEMENTS = 4096
+_PASS_MEGATRON = "Pass from_tensors(megatron_model, huggingface_config, group=group)"
 
 
 class _HeldTensor(msgspec.Struct, array_like=True):
@@ -40,9 +55,6 @@ class _HeldTensor(msgspec.Struct, array_like=True):
     shape: Shape
     sample: int | None
     """A checksum of some of its values, if the rank has all of them."""
-
-
-State = Mapping[str, Any] | nn.Module
 
 
 class LiveCheckpoint(Checkpoint):
@@ -59,11 +71,12 @@ class LiveCheckpoint(Checkpoint):
         *,
         state: State,
         ranks: int,
+        slices: SlicesByName,
         computed: dict[str, ComputedWeight],
         places: object,
     ) -> None:
         super().__init__("the state dict", None, config, {}, files, weights)
-        self.state, self.ranks, self.computed = state, ranks, computed
+        self.state, self.ranks, self.slices, self.computed = state, ranks, slices, computed
         self.places = places
         """Where the state's tensors were when it was made."""
 
@@ -74,16 +87,16 @@ class LiveCheckpoint(Checkpoint):
     def renewed(self, comm: Communicator) -> "LiveCheckpoint":
         """Return a checkpoint of the state as it is now, even if its tensors have moved. All ranks must call this."""
         comm = comm if self.ranks > 1 else Communicator()
-        has_moved = _places_of(self.state, self.current()) != self.places
+        has_moved = places_of(self.state, self.current()) != self.places
         if any(comm.gather(has_moved, bool)):
             with allowing(self._allowed):
-                return tensors_among(comm, self.state, self.config)
+                return tensors_among(comm, self.state, self.config, self.model_name)
         self.gather_adapters()
         return self
 
     def stamps(self) -> dict[str, str]:
         """Return a text for each of this rank's tensors, which changes when its values do."""
-        return {name: TensorFile(name, local_tensor(tensor), tensor).stamp() for name, tensor in self.current().items()}
+        return {name: TensorFile(name, tensor, local_tensor).stamp() for name, tensor in self.current().items()}
 
     def gather_adapters(self) -> None:
         """Take the adapters' current values. All ranks must call this."""
@@ -92,40 +105,50 @@ class LiveCheckpoint(Checkpoint):
 
 
 def from_tensors(
-    state_dict: State, config: Any, *, group: Group = None, timeout: Timeout = None, allow: Allow = ()
+    state_dict: Any, config: Any, *, group: Group = None, timeout: Timeout = None, allow: Allow = ()
 ) -> Checkpoint:
     """Make tensors in memory a source for `export_checkpoint`, a `WeightSync` or any load. Nothing is copied.
 
     Args:
         state_dict: Whole tensors or DTensors, under global names. They are read when the checkpoint is. Or a module,
-            whose packed experts are then decoded, and whose LoRA adapters are merged, as they are read.
-        config: config.json as a dict, or a transformers config. With None, a rank takes that of the others.
+            whose packed experts are then decoded, and whose LoRA adapters are merged, as they are read. Or a Megatron
+            model, a list of its chunks, or its `sharded_state_dict()`.
+        config: config.json as a dict, a transformers config, or a model's folder or Hub id. With None, a rank takes
+            that of the others.
         group: If given, all of its ranks must call this, and their names may differ. Pass it to the reads too.
         timeout: How long, in seconds, a slow rank is waited for.
         allow: The names of refusals to lift. Each such refusal gives its own.
     """
     with together(group, timeout) as comm, allowing(allow):
-        return tensors_among(comm, state_dict, config)
+        model_name = str(getattr(config, "name_or_path", None) or "")
+        if isinstance(config, str | os.PathLike):
+            model_name, config = os.fsdecode(config), read_config(config).config
+        if not any(comm.gather(is_megatron(state_dict), bool)):
+            return tensors_among(comm, state_dict, config, model_name)
+        # The config is often that of the quantized release that training began with.
+        config = with_quantization(_shared_config(comm, config), {})
+        if is_megatron(state_dict):
+            state_dict = MegatronModel(state_dict, ModelConfig(config)).as_source()
+        checkpoint = tensors_among(comm, state_dict, config, model_name)
+        check_sizes(checkpoint.weights.values(), checkpoint.model_config)
+        return checkpoint
 
 
-def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoint:
+def tensors_among(comm: Communicator, state: State, config: Any, model_name: str = "") -> LiveCheckpoint:
     """Do the work of `from_tensors` on ranks that are already connected."""
-    model_name = str(getattr(config, "name_or_path", None) or "")
+    if is_megatron(state):
+        raise CheckpointError(f"A Megatron model has no Hugging Face config. {_PASS_MEGATRON} as the source.")
+    model_name = model_name or str(getattr(config, "name_or_path", None) or "")
     config = _shared_config(comm, config)
     tensors = tensors_of(state)
     check_whole(tensors)
-    files = {name: _file_of(name, tensor) for name, tensor in tensors.items()}
-    own = {name: _describe(tensor, files[name].visible) for name, tensor in tensors.items()}
-    computed = _computed_weights(state, tensors)
-    for name, weight in computed.items():
-        files[name] = _placed(name, weight.shape, weight.dtype, weight.region, weight.file(name))
-        if not files[name].visible:
-            sample = None
-        elif name in tensors and not _is_irregular(tensors[name]):
-            sample = own[name].sample
-        else:
-            sample = 0  # no tensor has these values, so the ranks cannot compare them
-        own[name] = _HeldTensor(dtype_name(weight.dtype), weight.shape, sample)
+    if not isinstance(state, SlicedState):
+        _check_plain_state(tensors)
+    slices = slices_of(state, tensors)
+    computed = computed_weights(state, slices, tensors)
+    files, own = {}, {}
+    for name in {**slices, **computed}:
+        files[name], own[name] = _held(name, slices.get(name), computed.get(name), tensors)
 
     reports = comm.gather((own, _tied_heads(tensors, config)), tuple[dict[str, _HeldTensor], list[str]])
     seen = by_name_and_rank([held for held, _ in reports])
@@ -142,8 +165,10 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
 
     weights = find_weights(stored, config, method_of(config, {}), owners, comm)
     files = {name: tensor.file for name, tensor in stored.items()}
-    places = _places_of(state, tensors)
-    checkpoint = LiveCheckpoint(config, files, weights, state=state, ranks=comm.size, computed=computed, places=places)
+    places = places_of(state, tensors)
+    checkpoint = LiveCheckpoint(
+        config, files, weights, state=state, ranks=comm.size, slices=slices, computed=computed, places=places
+    )
     checkpoint.model_name = model_name
     checkpoint.gather_adapters()
     return checkpoint
@@ -151,7 +176,7 @@ def tensors_among(comm: Communicator, state: State, config: Any) -> LiveCheckpoi
 
 def unread_state(state: State, config: dict[str, Any]) -> LiveCheckpoint:
     """Return a checkpoint with no weights yet, which holds none of the state's memory."""
-    return LiveCheckpoint(config, {}, {}, state=state, ranks=0, computed={}, places=None)
+    return LiveCheckpoint(config, {}, {}, state=state, ranks=0, slices={}, computed={}, places=None)
 
 
 def _shared_config(comm: Communicator, given: Any) -> dict[str, Any]:
@@ -168,53 +193,36 @@ def _shared_config(comm: Communicator, given: Any) -> dict[str, Any]:
     return config
 
 
-def tensors_of(state: State) -> dict[str, torch.Tensor]:
-    """Return the tensors, under the names that they have without peft and without training wrappers."""
-    if isinstance(state, nn.Module):
-        base = without_adapters(unwrapped(state))
-        state_dict = {}
-        for name, tensor in base.model.state_dict(keep_vars=True).items():
-            plain_name = base.name_of(name)
-            if plain_name is not None:
-                state_dict[plain_name] = tensor
-        state = state_dict
-    return {unwrapped_name(name): tensor for name, tensor in tensors_in(state).items()}
+def _check_plain_state(tensors: Mapping[str, torch.Tensor]) -> None:
+    if name := first_megatron_name(tensors):
+        raise CheckpointError(f"{name} is Megatron's, whose layers and experts have local numbers. {_PASS_MEGATRON}.")
+    for name, tensor in tensors.items():
+        local = local_tensor(tensor)
+        if local.is_meta or is_partial(tensor) or type(local) is not torch.Tensor or local.layout != torch.strided:
+            raise LayoutError(
+                f"{name} holds no plain values: it is meta, Partial, sparse or a subclass. Materialise it."
+            )
 
 
-def _is_irregular(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor is a stack whose slots repeat experts or are out of order."""
-    return bool(getattr(tensor, "irregular", None))
-
-
-def _places_of(state: State, tensors: Mapping[str, torch.Tensor]) -> object:
-    """Return what changes when a tensor is replaced or moved, or an adapter comes or goes."""
-    layers = without_adapters(unwrapped(state)).layers if isinstance(state, nn.Module) else {}
-    return {name: (local_tensor(tensor).data_ptr(), tensor.shape) for name, tensor in tensors.items()}, layers
-
-
-def _computed_weights(state: State, tensors: Mapping[str, torch.Tensor]) -> dict[str, ComputedWeight]:
-    found = {name: ComputedWeight.of(name, tensor) for name, tensor in tensors.items() if _is_irregular(tensor)}
-    if not isinstance(state, nn.Module):
-        return found
-    base = without_adapters(unwrapped(state))
-    for path, module in base.model.named_modules():
-        if hasattr(type(module), "decoded_stacks"):
-            for key, stack in module.decoded_stacks().items():
-                found[base_name(unwrapped_name(f"{path}.{key}"))] = stack
-    for name, layers in base.layers.items():
-        for layer in layers:
-            check_plain_lora(name, layer)
-        found[name] = found.get(name) or ComputedWeight.of(name, tensors[name])
-        found[name].layers = layers
-    return found
-
-
-def _file_of(name: str, tensor: torch.Tensor) -> File:
-    local, region = local_tensor(tensor), local_region(name, tensor)
-    if local.is_meta or is_partial(tensor) or type(local) is not torch.Tensor or local.layout != torch.strided:
-        raise LayoutError(f"{name} holds no plain values: it is meta, Partial, sparse or a subclass. Materialise it.")
-    file = TensorFile(name, local, tensor)
-    return _placed(name, tuple(tensor.shape), tensor.dtype, region, file)
+def _held(
+    name: str, slices: list[LocalSlice] | None, computed: ComputedWeight | None, tensors: Mapping[str, torch.Tensor]
+) -> tuple[File, _HeldTensor]:
+    """Return the file of one weight on this rank, and what the other ranks are told of it."""
+    plain = None
+    if slices and is_plain(slices, tensors):
+        plain = TensorFile(name, tensors[slices[0].holder], slices[0].values)
+    if computed is not None:
+        shape, dtype = computed.shape, computed.dtype
+        file = _placed(name, shape, dtype, computed.region, computed.file(name))
+    else:
+        assert slices
+        assert plain is not None
+        shape, dtype = slices[0].shape, plain.tensor.dtype
+        file = _placed(name, shape, dtype, slices[0].region, plain)
+    sample = None
+    if file.visible:
+        sample = _sample_of(plain.tensor) if plain else 0  # without a tensor, the ranks cannot compare the values
+    return file, _HeldTensor(dtype_name(dtype), shape, sample)
 
 
 def _placed(name: str, shape: Shape, dtype: torch.dtype, region: Region, local: File) -> File:
@@ -222,14 +230,10 @@ def _placed(name: str, shape: Shape, dtype: torch.dtype, region: Region, local: 
     return local if is_whole else ScatteredFile(name, shape, dtype, region, local)
 
 
-def _describe(tensor: torch.Tensor, whole: bool) -> _HeldTensor:
-    sample = None
-    if whole:
-        local = local_tensor(tensor)
-        step = 1 + local.numel() // _SAMPLED_ELEMENTS
-        picks = torch.arange(0, local.numel(), step, device=local.device)
-        sample = zlib.crc32(bytes_of(local[torch.unravel_index(picks, local.shape)] if step > 1 else local))
-    return _HeldTensor(dtype_name(tensor.dtype), tuple(tensor.shape), sample)
+def _sample_of(values: torch.Tensor) -> int:
+    step = 1 + values.numel() // _SAMPLED_ELEMENTS
+    picks = torch.arange(0, values.numel(), step, device=values.device)
+    return zlib.crc32(bytes_of(values[torch.unravel_index(picks, values.shape)] if step > 1 else values))
 
 
 def _tied_heads(tensors: Mapping[str, torch.Tensor], config: dict[str, Any]) -> list[str]:
@@ -261,7 +265,8 @@ def _stored(name: str, copies: dict[int, _HeldTensor], own: File | None) -> Stor
         ):
             raise CheckpointError(
                 f"{name} differs between rank {first} ({expected.dtype} {expected.shape}) and rank {rank} "
-                f"({other.dtype} {other.shape}). A plain tensor counts as a whole weight: pass slices as DTensors."
+                f"({other.dtype} {other.shape}). A plain tensor counts as a whole weight: pass slices as DTensors. "
+                "Data-parallel copies must be equal."
             )
     dtype = getattr(torch, expected.dtype)
     if own is None:

@@ -16,9 +16,11 @@ from shardload.core.destinations import resolve_device
 from shardload.core.loader import Loader
 from shardload.core.torn import whole_or_torn
 from shardload.errors import LayoutError, with_note
+from shardload.megatron.sharded import is_megatron
 from shardload.models.accounting import account
 from shardload.models.filling import Filling
 from shardload.models.heads import NewHeads
+from shardload.models.megatron import MegatronFilling
 from shardload.models.targets import Target, Targets
 from shardload.ranks.communicator import Group, together
 from shardload.sharding.shard import Report
@@ -26,7 +28,7 @@ from shardload.sharding.shard import Report
 _PARTLY_WRITTEN = "The destination is now partly written: load a sound checkpoint into it before using it."
 
 
-Destination = nn.Module | Mapping[str, Any] | Iterable[Target]
+Destination = nn.Module | Mapping[str, Any] | Iterable[Target] | Iterable[nn.Module]
 
 
 def fill(destination: Destination, source: Source, group: Group) -> Report:
@@ -48,14 +50,16 @@ def fill_among(
     """Do the work of `load_into` on ranks that are already connected. `started` is when the call began."""
     comm = loader.comm
     comm.agree({"the checkpoint": [checkpoint.config, len(checkpoint.weights)], "`strict`": strict}, LayoutError)
-    work: Filling | Targets
+    work: Filling | MegatronFilling | Targets
     compare = partial(compare_among, loader, checkpoint.weights)
     with phase("matching names"):
-        if isinstance(destination, nn.Module | Mapping):
+        if is_megatron(destination):
+            work = MegatronFilling(destination, checkpoint, compare, is_alone=comm.size == 1)
+        elif isinstance(destination, nn.Module | Mapping):
             work = Filling(destination, checkpoint, rules, heads, compare)
         else:
             compare(())
-            work = Targets(destination, checkpoint)
+            work = Targets(destination, checkpoint)  # type: ignore[arg-type]
         accounts = account(checkpoint, work.claims, comm, strict)
     with phase("allocating"):
         copies = work.prepare(device)

@@ -16,7 +16,6 @@ from shardload.core.run import Runner
 from shardload.core.tiles import bounded_tiles
 from shardload.quantize.actions import Action, ProgramAction
 from shardload.quantize.readings import CHECKED_ELEMENTS, Readings, cast_into
-from shardload.ranks.dtensors import local_region, local_tensor
 from shardload.storage.fetching import Fetcher
 from shardload.storage.writer import bytes_of
 
@@ -38,21 +37,22 @@ class SourceReader:
         self._live = checkpoint if isinstance(checkpoint, LiveCheckpoint) else None
         merged = {file.name: file.weight for file in checkpoint.files.values() if isinstance(file, MergedFile)}
         self._computed = self._live.computed if self._live else merged
-        current = self._live.current() if self._live else {}
-        self.tensors = {name: local_tensor(tensor) for name, tensor in current.items() if name in checkpoint.files}
-        """This rank's part of each tensor that it has in memory."""
+        current, slices = (self._live.current(), self._live.slices) if self._live else ({}, {})
+        self.tensors: dict[str, list[torch.Tensor]] = {}
+        """The values of this rank's slices of each tensor that it has in memory."""
+        for name, own in slices.items():
+            if name in checkpoint.files:
+                self.tensors[name] = [local_slice.values(current[local_slice.holder]) for local_slice in own]
         self._regions: dict[str, Region] = {}
         """What this rank holds of each plain or computed weight."""
         for weight in checkpoint.weights.values():
             if weight.name in self.tensors and not weight.encoding.quantized:
-                self._regions[weight.name] = local_region(weight.name, current[weight.name])
+                self._regions[weight.name] = slices[weight.name][0].region
         for name, computed in self._computed.items():
             self._regions[name] = computed.region
         self.brought: dict[str, Weight | None] = {}
         """The weights whose parts were brought together on one rank. On the others they are None."""
-        self.device = next(
-            (tensor.device for tensor in self.tensors.values() if not tensor.is_cpu), torch.device("cpu")
-        )
+        self.device = next((own[0].device for own in self.tensors.values() if not own[0].is_cpu), torch.device("cpu"))
         """Where the values are quantized."""
         self.bytes_read = 0
         """The bytes that one run reads from files."""
@@ -132,7 +132,7 @@ class SourceReader:
 
     def _checked_tensors(self, weight: Weight) -> Iterator[torch.Tensor]:
         if weight.name in self._regions and weight.name in self.tensors:
-            yield self.tensors[weight.name]
+            yield from self.tensors[weight.name]
         if weight.name in self._computed:
             for factors in self._computed[weight.name].factors:
                 yield from (factors.left, factors.right)
@@ -145,7 +145,7 @@ class SourceReader:
 
     def _plain_view(self, weight: Weight, box: Box) -> torch.Tensor:
         local_box = located(box, self._regions[weight.name])
-        return self.tensors[weight.name][as_slices(local_box)]
+        return self.tensors[weight.name][0][as_slices(local_box)]
 
 
 def _start_in_file(dst: torch.Tensor, weight: Weight, box: Box) -> int | None:

@@ -5,6 +5,7 @@ the form that is wanted. A head that is tied is the embedding. `Matcher` answers
 two checkpoints. All results are lazy, so nothing is read.
 """
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -33,6 +34,7 @@ from shardload.sharding.stacking import arrange_stacks, check_stackable, fused_n
 
 UNSTACKED = "unstacked"
 """In place of a stacking: each expert is a module of its own."""
+_REPEATED_END = re.compile(r"(?P<layer>.*\.\d+\.)(embed_tokens|(?P<head>shared_head\.head))\.weight")
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Matcher:
             return lazy(weights[name])
         experts = self.experts(role) if is_restackable(role) else None
         if experts is None or not experts.mlps:
-            weight = self._spelt_like(name) or tied_embedding(self._checkpoint, role)
+            weight = self._spelt_like(name) or tied_embedding(self._checkpoint, role) or self._shared_end(name)
             return None if weight is None else lazy(weight)
         if role.expert is None:
             if stacking == self.stacking(role) and (weight := self._spelt_like(name)):
@@ -125,6 +127,14 @@ class Matcher:
         if key not in self._stacks:
             self._stacks[key] = arrange_stacks(separate_stacks(experts), [leaf], stacking).get(leaf)
         return self._stacks[key]
+
+    def _shared_end(self, name: str) -> Weight | None:
+        """Releases repeat the embedding and the head in each prediction layer. A trainer has them only once."""
+        repeated = _REPEATED_END.fullmatch(name)
+        if repeated is None or self._spelt_like(f"{repeated['layer']}eh_proj.weight") is None:
+            return None
+        head = first_weight(self._checkpoint, Kind.HEAD) if repeated["head"] else None
+        return head or first_weight(self._checkpoint, Kind.EMBEDDING)
 
     def _spelt_like(self, name: str) -> Weight | None:
         weights = self._checkpoint.weights

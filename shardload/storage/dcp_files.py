@@ -1,212 +1,111 @@
-"""Reading a tensor of a torch.distributed.checkpoint folder as one file of its row-major bytes."""
+"""Reading a weight that is spread over the chunks of a DCP folder as one file of its row-major bytes."""
 
 import hashlib
-import io
-import json
 import math
-import struct
-import zipfile
-from collections.abc import Iterable, Mapping
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from shardload.boxes import Shape, as_region, ceil_div, shape_of, volume
-from shardload.errors import CheckpointError
-from shardload.storage.dcp_metadata import Chunk, ChunkedTensor, ChunkForm
-from shardload.storage.directories import sha256_of
-from shardload.storage.fetching import Fetcher
+from shardload.boxes import Box, Shape, as_slices, boxes_of_flat_range, ceil_div, overlap, shape_of, volume
+from shardload.storage.dcp_chunks import DataFiles
+from shardload.storage.dcp_metadata import Chunk
+from shardload.storage.fetching import Fetcher, Read
 from shardload.storage.files import File
-from shardload.storage.header import StoredTensor, read_headers
-from shardload.storage.header_parser import parse_header
-from shardload.storage.memory import ScatteredFile, TensorFile
+from shardload.storage.writer import bytes_of
 
-_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the member's name and extra field
+
+class ChunkSlice(NamedTuple):
+    """The elements of a chunk from `start` on, and the box of a weight that they fill."""
+
+    chunk: Chunk
+    start: int
+    place: Box
+    is_transposed: bool = False
+    """They have the last two axes of their place in the other order."""
 
 
 class ChunkedFile(File):
+    """If a number is `added` to the saved values, they are float32, so that the sum is rounded only once."""
+
     visible = True
 
-    def __init__(self, name: str, tensor: ChunkedTensor, data: "DataFiles") -> None:
-        file_names = sorted({chunk.file for chunk in tensor.chunks})
-        self._files = [data.files[file_name] for file_name in file_names]
-        size = math.prod(tensor.shape) * tensor.dtype.itemsize
-        version = _digest(file.version for file in self._files)
-        super().__init__(name, self._files[0].path if self._files else name, size, version)
-        self._itemsize = tensor.dtype.itemsize
-        self._row_bytes = math.prod(tensor.shape[1:]) * self._itemsize
-        self._chunks = []
-        for chunk in tensor.chunks:
-            saved = data.values(chunk, tensor.dtype)
-            self._chunks.append(ScatteredFile(name, tensor.shape, tensor.dtype, as_region(chunk.box), saved))
+    def __init__(
+        self, name: str, shape: Shape, dtype: torch.dtype, slices: Sequence[ChunkSlice], data: DataFiles, added: int = 0
+    ) -> None:
+        self.shape, self.dtype = shape, torch.promote_types(dtype, torch.float32) if added else dtype
+        self._saved_dtype, self._slices, self._data, self._added = dtype, slices, data, added
+        for chunk_slice in slices:
+            data.check_fits(chunk_slice.chunk, dtype)
+        files = self._files()
+        size = math.prod(shape) * self.dtype.itemsize
+        super().__init__(name, files[0].path if files else name, size, _digest(file.version for file in files))
 
     @property
     def distant(self) -> bool:
-        return any(file.distant for file in self._files)
+        return any(file.distant for file in self._files())
 
     def stamp(self) -> str:
-        return _digest(file.stamp() for file in self._files)
+        return _digest(file.stamp() for file in self._files())
 
     def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
+        itemsize = self.dtype.itemsize
         for offset, buffer in requests:
-            skipped = offset % self._itemsize
-            if skipped or len(buffer) % self._itemsize:
-                wider = memoryview(bytearray(ceil_div(skipped + len(buffer), self._itemsize) * self._itemsize))
-                self._read(offset - skipped, wider)
-                buffer[:] = wider[skipped : skipped + len(buffer)]
+            first, skipped = divmod(offset, itemsize)
+            if self._added or skipped or len(buffer) % itemsize:
+                values = torch.empty(ceil_div(skipped + len(buffer), itemsize), dtype=self._saved_dtype, device="cpu")
+                self._read(first, bytes_of(values))
+                values = values.to(self.dtype) + self._added if self._added else values
+                buffer[:] = bytes_of(values)[skipped : skipped + len(buffer)]
             else:
-                self._read(offset, buffer)
+                self._read(first, buffer)
 
-    def _read(self, offset: int, buffer: memoryview) -> None:
-        for chunk in self._chunks:
-            rows = chunk.region[0][0] if chunk.shape else range(1)
-            start = max(offset, rows.start * self._row_bytes)
-            part = buffer[start - offset : max(0, rows.stop * self._row_bytes - offset)]
-            if len(part) and chunk.local.size == len(rows) * self._row_bytes:
-                chunk.local.read_into([(start - rows.start * self._row_bytes, part)])
-            elif len(part):
-                first, stop = self._bytes_before(chunk, start), self._bytes_before(chunk, start + len(part))
-                data = memoryview(bytearray(stop - first))
-                chunk.local.read_into([(first, data)])
-                chunk.scatter(chunk.region, data, start, part)
+    def _files(self) -> list[File]:
+        return [self._data.files[name] for name in sorted({chunk_slice.chunk.file for chunk_slice in self._slices})]
 
-    def _bytes_before(self, chunk: ScatteredFile, offset: int) -> int:
-        return chunk.local.size if offset == self.size else chunk.bytes_before(chunk.region, offset)
+    def _read(self, first: int, buffer: memoryview) -> None:
+        """Fill a buffer with the saved values, from the element `first` on."""
+        elements = np.frombuffer(buffer, f"V{self._saved_dtype.itemsize}")
+        if self._saved_dtype.itemsize <= 8:
+            elements = elements.view(f"u{self._saved_dtype.itemsize}")  # NumPy copies numbers faster than bytes
+        for box in boxes_of_flat_range(self.shape, first, first + len(elements)):
+            values, elements = elements[: volume(box)].reshape(shape_of(box)), elements[volume(box) :]
+            if self._slices[0].is_transposed:
+                for position, matrix in enumerate(box[0]):
+                    assemble = partial(self._matrix, matrix, values.dtype)
+                    values[position] = self._data.recent((self.name, matrix), assemble)[as_slices(box[1:])]
+            else:
+                self._read_box(box, values)
 
+    def _matrix(self, index: int, dtype: np.dtype) -> np.ndarray:
+        """Each row of a transposed matrix needs all that is saved of it, and the next reads will want the others."""
+        values = np.empty(self.shape[1:], dtype)
+        self._read_box((range(index, index + 1), *map(range, values.shape)), values[None])
+        return values
 
-class DataFiles:
-    """The .distcp files of a folder."""
-
-    def __init__(self, files: Mapping[str, File]) -> None:
-        self.files = files
-        self._headers: dict[tuple[str, int], tuple[Mapping[str, StoredTensor], dict[str, Shape]]] = {}
-
-    def values(self, chunk: Chunk, dtype: torch.dtype) -> File:
-        """Return a chunk as a file of its row-major bytes."""
-        file = self.files[chunk.file]
-        if not 0 <= chunk.offset <= file.size - chunk.length or chunk.length < volume(chunk.box) * dtype.itemsize:
-            raise CheckpointError(
-                f"{file.path} has {file.size} bytes, too few for its .metadata. Copy the folder again."
-            )
-        if chunk.form is ChunkForm.TORCH_SAVE:
-            return _Saved(file, chunk, dtype)
-        start = self._start_in_safetensors(chunk, dtype) if chunk.form is ChunkForm.SAFETENSORS else 0
-        return _ByteRange(file, chunk.offset + start, chunk.length)
-
-    def are_equal(self, first: Chunk, second: Chunk, dtype: torch.dtype) -> bool:
-        """Return whether two chunks have the same values. Equal checksums in their archives save reading them."""
-        one, other = self.values(first, dtype), self.values(second, dtype)
-        if isinstance(one, _Saved) and isinstance(other, _Saved) and one.crc() == other.crc() != 0:
-            return True
-        return sha256_of(one) == sha256_of(other)
-
-    def _start_in_safetensors(self, chunk: Chunk, dtype: torch.dtype) -> int:
-        file, place = self.files[chunk.file], (chunk.file, chunk.offset)
-        if place not in self._headers:
-            self._headers[place] = _read_header(_ByteRange(file, chunk.offset, file.size - chunk.offset))
-        tensors, corners = self._headers[place]
-        stored, corner = tensors.get(chunk.key), tuple(run.start for run in chunk.box)
-        is_alike = stored is not None and (stored.dtype, stored.shape) == (dtype, shape_of(chunk.box))
-        if stored is None or not is_alike or corners.get(chunk.key) != corner:
-            raise CheckpointError(
-                f"{file.path} lacks the part of {chunk.key} at {corner}. The files may be from different saves. Or a "
-                "rank held several parts, and `serialization_format=SAFETENSORS` kept only one: save without it."
-            )
-        return stored.offset
-
-
-def _read_header(file: File) -> tuple[Mapping[str, StoredTensor], dict[str, Shape]]:
-    """Return the tensors of a safetensors file that torch wrote, and where each starts in its whole tensor."""
-    (header,) = read_headers([file])
-    tensors = parse_header(file, header)
-    try:
-        described = json.loads(json.loads(header)["__metadata__"]["DCP_SHARDING_INFO"])
-        return tensors, {key: tuple(entry["saved_offsets"]) for key, entry in described.items()}
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise CheckpointError(f"{file.path} does not say which parts of tensors it holds. Save it again.") from None
-
-
-class _ByteRange(File):
-    def __init__(self, file: File, start: int, size: int) -> None:
-        super().__init__(file.name, file.path, size)
-        self._file, self._start = file, start
-
-    def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
+    def _read_box(self, box: Box, values: np.ndarray) -> None:
+        """Fill `values` with a box, which must be one run of elements in each slice."""
+        reads: list[Read] = []
+        staged = []
+        for chunk, start, place, is_transposed in self._slices:
+            if (common := overlap(place, box)) is None:
+                continue
+            in_slice, in_box = common
+            target = values[as_slices(in_box)] if box else values
+            target = target.swapaxes(-1, -2) if is_transposed else target
+            landing = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
+            skipped = np.ravel_multi_index([indices.start for indices in in_slice], shape_of(place)) if box else 0
+            file, offset = self._data.values(chunk, self._saved_dtype)
+            offset += (start + int(skipped)) * landing.itemsize
+            reads.append((file, offset, landing.reshape(-1).view(np.uint8).data))
+            if landing is not target:
+                staged.append((target, landing))
         with Fetcher() as fetcher:
-            fetcher.read([(self._file, self._start + offset, buffer) for offset, buffer in requests])
-
-
-class _Saved(File):
-    """The values of one chunk. `torch.save` makes a zip archive, in which they lie uncompressed."""
-
-    def __init__(self, file: File, chunk: Chunk, dtype: torch.dtype) -> None:
-        self._file, self._chunk, self._shape, self._dtype = file, chunk, shape_of(chunk.box), dtype
-        super().__init__(file.name, file.path, math.prod(self._shape) * dtype.itemsize)
-
-    def crc(self) -> int:
-        """Return the checksum that the archive has for the values, or 0 if it has none."""
-        try:
-            return self._member().CRC
-        except (zipfile.BadZipFile, ValueError):
-            return 0
-
-    def read_into(self, requests: Iterable[tuple[int, memoryview]]) -> None:
-        if self._start is None:
-            return TensorFile(self.name, self._load("cpu")).read_into(requests)
-        return _ByteRange(self._file, self._start, self.size).read_into(requests)
-
-    @cached_property
-    def _start(self) -> int | None:
-        """Where its values start in the file, or None if they are not row-major."""
-        tensor, stream = self._load("meta"), _ChunkStream(self._file, self._chunk)
-        member = self._member()
-        if (
-            not tensor.is_contiguous()
-            or tensor.storage_offset()
-            or member.compress_size < self.size
-            or member.compress_type
-        ):
-            return None
-        stream.seek(member.header_offset)
-        lengths: tuple[int, ...] = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
-        return self._chunk.offset + member.header_offset + _ZIP_HEADER.size + sum(lengths)
-
-    def _member(self) -> zipfile.ZipInfo:
-        with zipfile.ZipFile(_ChunkStream(self._file, self._chunk)) as archive:
-            (member,) = (member for member in archive.infolist() if "/data/" in member.filename)
-        return member
-
-    def _load(self, device: str) -> torch.Tensor:
-        problem = f"{self.path} has no {self._shape} tensor at byte {self._chunk.offset}, as its .metadata says"
-        try:
-            tensor = torch.load(_ChunkStream(self._file, self._chunk), device, weights_only=True)  # type: ignore[arg-type]
-        except CheckpointError:
-            raise
-        except Exception as error:
-            raise CheckpointError(f"{problem} ({type(error).__name__}). Copy the folder again.") from None
-        if type(tensor) is not torch.Tensor or (tensor.shape, tensor.dtype) != (self._shape, self._dtype):
-            raise CheckpointError(f"{problem}. The files may be from different saves.")
-        return tensor
-
-
-class _ChunkStream(io.RawIOBase):
-    def __init__(self, file: File, chunk: Chunk) -> None:
-        self._file, self._chunk, self._at = file, chunk, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(0, offset + (0, self._at, self._chunk.length)[whence])
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        part = memoryview(buffer).cast("B")[: max(0, self._chunk.length - self._at)]
-        with Fetcher() as fetcher:
-            fetcher.read([(self._file, self._chunk.offset + self._at, part)])
-        self._at += len(part)
-        return len(part)
+            fetcher.read(reads)
+        for target, landing in staged:
+            target[...] = landing
 
 
 def _digest(texts: Iterable[str]) -> str:

@@ -21,7 +21,9 @@ _RECORDS = {
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "BytesStorageMetadata"),
         *("ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING"),
     ),
-    f"{_DCP}.filesystem": ("_StorageInfo",),
+    f"{_DCP}.filesystem": ("_StorageInfo", "_StoragePrefix"),
+    f"{_DCP}.planner": ("SavePlan", "WriteItem", "WriteItemType", "TensorWriteData", "BytesIOWriteData"),
+    "megatron.core.dist_checkpointing.strategies.torch": ("MCoreMetadata", "MCoreSavePlan"),
     "torch.serialization": ("_get_layout",),
     **dict.fromkeys(("pathlib", "pathlib._local"), ("PosixPath", "WindowsPath", "PurePosixPath")),
 }
@@ -115,6 +117,9 @@ class DcpMetadata:
                 )
             return ChunkedTensor(dtype, shape_of(tuple(map(range, stored["size"]))), chunks)
 
+    def has_object(self, key: str) -> bool:
+        return (key, None) in self._places
+
     def _chunk(self, key: str, offsets: Shape | None, box: Box, form: ChunkForm) -> Chunk:
         place = self._places[key, offsets]
         if extensions := place.get("transform_descriptors"):
@@ -155,25 +160,3 @@ def model_keys(path: str, routes: dict[str, tuple[Any, ...]]) -> dict[str, str]:
     names = dicts[named[0]]
     wrapper = "module." if all(name.startswith("module.") for name in names) else ""  # DDP's
     return {name.removeprefix(wrapper): key for name, key in names.items()}
-
-
-def _corner(box: Box) -> list[int]:
-    return [run.start for run in box]
-
-
-def is_covered_once(tensor: ChunkedTensor) -> bool:
-    """Return whether each element is in exactly one chunk."""
-    whole = tuple(map(range, tensor.shape))
-    boxes = sorted((chunk.box for chunk in tensor.chunks), key=_corner)
-    reaching: list[Box] = []
-    for box in boxes:
-        reaching = [earlier for earlier in reaching if not box or earlier[0].stop > box[0].start]
-        is_inside_whole = all(run[0] in axis and run[-1] in axis for run, axis in zip(box, whole, strict=True))
-        if not is_inside_whole or any(_overlap(earlier, box) for earlier in reaching):
-            return False
-        reaching.append(box)
-    return sum(volume(box) for box in boxes) == volume(whole)
-
-
-def _overlap(first: Box, second: Box) -> bool:
-    return all(run.start < other.stop and other.start < run.stop for run, other in zip(first, second, strict=True))

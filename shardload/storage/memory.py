@@ -8,7 +8,6 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterable
 
-import numpy as np
 import torch
 
 from shardload import devices
@@ -25,18 +24,21 @@ class TensorFile(File):
 
     visible = True
 
-    def __init__(self, name: str, tensor: torch.Tensor, owner: torch.Tensor | None = None) -> None:
-        """`owner` is the DTensor or the parameter whose values `tensor` has, if any."""
+    def __init__(
+        self, name: str, owner: torch.Tensor, values_in: Callable[[torch.Tensor], torch.Tensor] = lambda owner: owner
+    ) -> None:
+        """`owner` may be a DTensor or a parameter, in which `values_in` finds the plain tensor that is read."""
+        tensor = values_in(owner)
         super().__init__(name, f"the tensor {name}", tensor.nbytes)
-        self._owner, self._form = owner, (tensor.shape, tensor.dtype)
-        self._held = owner if isinstance(owner, torch.nn.Parameter) else tensor
+        self._owner, self._values_in, self._form = owner, values_in, (tensor.shape, tensor.dtype)
+        self._held = None if isinstance(owner, torch.nn.Parameter) else tensor
 
     @property
     def tensor(self) -> torch.Tensor:
         """A parameter is read wherever it is now, so that the memory which it has left is free."""
-        if self._held is not self._owner:
+        if self._held is not None:
             return self._held
-        local: torch.Tensor = getattr(self._held, "_local_tensor", self._held).detach()
+        local = self._values_in(self._owner)
         if (local.shape, local.dtype) != self._form:
             raise CheckpointError(f"{self.name} has changed its shape or dtype. Call from_tensors again.")
         return local
@@ -53,7 +55,7 @@ class TensorFile(File):
         step = 1 + int((tensor.numel() / _SAMPLED_ELEMENTS) ** (1 / tensor.ndim))
         sample = zlib.crc32(bytes_of(tensor[(slice(None, None, step | 1),) * tensor.ndim]))
         place = (socket.gethostname(), os.getpid(), tensor.device, tensor.data_ptr(), tensor.stride())
-        counters = [own for own in (self.tensor, self._owner) if own is not None and not own.is_inference()]
+        counters = [own for own in (self.tensor, self._owner) if not own.is_inference()]
         state = (*place, [counted._version for counted in counters], sample)
         return hashlib.blake2b(str(state).encode(), digest_size=12).hexdigest()
 
@@ -115,22 +117,6 @@ class ScatteredFile(File):
             if not any(index in run for run in runs):
                 break
         return count * self._size
-
-    def scatter(self, region: Region, data: memoryview, offset: int, buffer: memoryview) -> None:
-        """Put the region's bytes in their places in `buffer`, which stands for the whole from `offset` on."""
-        width, first = self.shape[-1], offset // self._size
-        count = len(buffer) // self._size
-        held = [np.zeros(size, dtype=bool) for size in self.shape]
-        for flags, runs in zip(held, region, strict=True):
-            for run in runs:
-                flags[run.start : run.stop] = True
-        rows = np.arange(first // width, ceil_div(first + count, width))
-        indices = np.unravel_index(rows, self.shape[:-1]) if len(self.shape) > 1 else ()
-        rows_held = np.ones(len(rows), dtype=bool)
-        for axis, along_axis in enumerate(indices):
-            rows_held &= held[axis][along_axis]
-        mask = np.outer(rows_held, held[-1]).ravel()[first % width :][:count]
-        np.frombuffer(buffer, dtype=f"u{self._size}")[mask] = np.frombuffer(data, dtype=f"u{self._size}")
 
 
 def devices_under(files: Iterable[File]) -> set[torch.device]:

@@ -93,7 +93,7 @@ def build(
     tied_copies = TiedCopies(comm, source, claims.duplicates, selected)
     requests = Requests(source, layout, selected)
     destination.add_requests(requests)
-    source_tensors = list(reader.tensors.values())
+    source_tensors = [tensor for slices in reader.tensors.values() for tensor in slices]
     used_devices = {tensor.device for tensor in (*source_tensors, *requests.written_tensors())}
     topology = find_routes(comm, used_devices)
     weights, references = requests.gather(comm, topology.hosts)

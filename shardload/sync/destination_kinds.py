@@ -20,6 +20,7 @@ from shardload.core.quantized import QuantizedTensor
 from shardload.errors import CheckpointError, LayoutError
 from shardload.families.family import OUT_IN
 from shardload.families.names import role_of
+from shardload.megatron.sharded import is_megatron
 from shardload.models.accounting import Claims
 from shardload.models.building import is_transformers_model
 from shardload.models.entries import PackedModule, entries_of
@@ -44,6 +45,8 @@ def destination_for(destination: Any, device: torch.device | None = None) -> Syn
         return SyncDestination()
     if isinstance(destination, SyncDestination):
         return destination
+    if is_megatron(destination):
+        raise LayoutError("A Megatron model can be a sync's source, but not its destination. Fill it with load_into.")
     if isinstance(destination, Shard):
         return _ShardDestination(destination)
     if isinstance(destination, nn.Module):

@@ -11,11 +11,14 @@ from torch import nn
 
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import ComputedWeight
+from shardload.checkpoint.live_state import tensors_of
 from shardload.checkpoint.open import Source, open_among
-from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among, tensors_of
+from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among
 from shardload.errors import CheckpointError, LayoutError
+from shardload.megatron.sharded import is_megatron
 from shardload.ranks.communicator import Communicator
 from shardload.ranks.dtensors import local_tensor, unwrapped, with_local_tensor
+from shardload.ranks.local_slices import SlicedState
 from shardload.sharding.shard import Shard
 from shardload.storage.files import File
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -27,6 +30,8 @@ AnySource = Source | nn.Module | Mapping[str, Any] | None
 
 def open_source(comm: Communicator, source: AnySource) -> Checkpoint:
     """Return the same checkpoint on every rank, even if only the trainer's ranks have made it."""
+    if is_megatron(source):
+        raise LayoutError("A Megatron model needs a Hugging Face config. Pass from_tensors(it, config) as the source.")
     if isinstance(source, Mapping) and source:
         raise LayoutError("A state dict needs its config. Pass from_tensors(state_dict, config) as the source.")
     if isinstance(source, Shard):
@@ -49,28 +54,29 @@ def borrowed(source: Checkpoint) -> tuple[Checkpoint, Loan]:
     aliases = {}
     for name, tensor in source.current().items():
         aliases[name] = with_local_tensor(tensor, loan.alias_of(local_tensor(tensor)))
-    computed, files = {}, dict(source.files)
+    computed, files, slices = {}, dict(source.files), source.slices
     for name, weight in source.computed.items():
-        base = ComputedWeight.of(name, aliases[name]).base if name in aliases else weight.base
+        base = ComputedWeight.of_slices(slices[name], aliases).base if name in slices else weight.base
         computed[name] = dataclasses.replace(weight, base=base)
     for name, file in source.files.items():
         if name in computed:
             files[name] = _in_place_of(file, computed[name].file(name))
-        elif name in aliases:
-            files[name] = _in_place_of(file, TensorFile(name, local_tensor(aliases[name])))
+        elif name in slices:
+            (local_slice,) = slices[name]
+            files[name] = _in_place_of(file, TensorFile(name, local_slice.values(aliases[local_slice.holder])))
     weights = {}
     for name, stored in source.weights.items():
         parts = {key: replace(part, file=files.get(part.file.name, part.file)) for key, part in stored.parts.items()}
         weights[name] = replace(stored, parts=parts)
     held = LiveCheckpoint(
-        source.config, files, weights, state=aliases, ranks=source.ranks, computed=computed, places=None
+        source.config, files, weights, state=aliases, ranks=source.ranks, slices=slices, computed=computed, places=None
     )
     return held, loan
 
 
 def follow(source: LiveCheckpoint) -> Callable[[], Mapping[str, Any]]:
     """Return a function that gives the source's tensors as they are then, even if their model has moved."""
-    if isinstance(source.state, nn.Module):
+    if isinstance(source.state, nn.Module) or (isinstance(source.state, SlicedState) and source.state.follows_model):
         return partial(tensors_of, source.state)
     return StateOwners("source", source.state, tensors_of, may_go=True).current
 

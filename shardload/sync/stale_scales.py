@@ -150,7 +150,7 @@ class StaleScales:
         if view is not None and view.dtype.itemsize > 1:
             return mean_squares(view, axis, offset)
         held = self._reader.tensors.get(weight.name)
-        device = self._reader.device if held is None else held.device
+        device = self._reader.device if held is None else held[0].device
         squares = _filled(shape_of(box), channels, 0, device)
         for local in bounded_tiles(shape_of(box), TILE_ELEMENTS):
             tile = torch.empty(shape_of(local), dtype=torch.float32, device=device)

@@ -12,6 +12,7 @@ from shardload.checkpoint.open import Source
 from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among, unread_state
 from shardload.errors import LayoutError
 from shardload.ranks.communicator import Communicator
+from shardload.ranks.local_slices import SlicedState
 from shardload.sync.open_source import AnySource, follow, open_source
 
 
@@ -26,7 +27,7 @@ class TrainerWeights:
         config: dict[str, Any] | None = None,
         *,
         stored: Source | None = None,
-        module: nn.Module | None = None,
+        module: nn.Module | SlicedState | None = None,
         read: Callable[[], Mapping[str, Any]] = dict,
         model_name: str = "",
     ) -> None:
@@ -42,7 +43,11 @@ class TrainerWeights:
             return cls(stored=source)  # type: ignore[arg-type]
         if isinstance(checkpoint.state, nn.Module):
             return cls(checkpoint.config, module=checkpoint.state)
-        return cls(checkpoint.config, read=follow(checkpoint), model_name=getattr(source, "model_name", ""))
+        model_name = getattr(source, "model_name", "")
+        if isinstance(checkpoint.state, SlicedState):
+            state = SlicedState(follow(checkpoint), checkpoint.state.slices, follows_model=True)
+            return cls(checkpoint.config, module=state, model_name=model_name)
+        return cls(checkpoint.config, read=follow(checkpoint), model_name=model_name)
 
     @property
     def path(self) -> str | None:
@@ -71,6 +76,5 @@ class TrainerWeights:
         """Return what an export takes. Every rank must call this."""
         if self._stored is not None:
             return self._stored
-        checkpoint = tensors_among(comm, self._tensors if self._module is None else self._module, self._config)
-        checkpoint.model_name = self._model_name
-        return checkpoint
+        state = self._tensors if self._module is None else self._module
+        return tensors_among(comm, state, self._config, self._model_name)

@@ -1,0 +1,145 @@
+"""A live Megatron model as slices of Hugging Face's weights. Each is a view of a parameter, so nothing is copied."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardload.boxes import as_region
+from shardload.errors import LayoutError
+from shardload.families.config import FLOAT_DTYPES, ModelConfig
+from shardload.megatron.key_map import KeyMap
+from shardload.megatron.settings import warn_of_other_arithmetic
+from shardload.megatron.sharded import built, check_gathered, chunks_of, settings_of, sharded_entries
+from shardload.ranks.dtensors import local_of, local_tensor, unwrapped_name
+from shardload.ranks.local_slices import LocalSlice, SlicedState, SliceView
+
+_WHERE = "The Megatron model"
+
+
+class MegatronModel:
+    """This rank's part of a model, of its chunks or of its sharded state dict. Every rank must create one."""
+
+    def __init__(self, state: object, model: ModelConfig) -> None:
+        entries = sharded_entries(state)
+        self._model, self._settings = model, settings_of(state, entries)
+        self._chunks = chunks_of(state)
+        self._modules = [chunk for chunk in self._chunks if isinstance(chunk, nn.Module)]
+        self._is_model = bool(_tensors_of(self._modules))
+        self._entries_tensors = {} if self._is_model else _tensors_in(entries)
+        self.tensors = _tensors_of(self._modules) or self._entries_tensors
+        """The parameters and buffers that hold the slices, by name."""
+        pieces = [piece for entry in entries for piece in built(entry)]
+        for piece in pieces:
+            _check_plain(piece)
+        key_map = KeyMap(_WHERE, model, {piece.key: tuple(piece.global_shape) for piece in pieces}, self._settings)
+        self.stacking = key_map.family.stacking
+        self.has_last_norm = any("decoder.final_" in piece.key for piece in pieces)
+        self.is_one_stage = self.has_last_norm and key_map.are_all_layers(
+            (piece.key, piece.global_offset) for piece in pieces
+        )
+        """It is not divided into a pipeline's stages."""
+        holder_of = _holder_finder(self.tensors)
+        self._is_main: dict[LocalSlice, bool] = {}
+        """A tied weight may be listed twice."""
+        for piece in pieces:
+            for local_slice in _slices_of(piece, key_map, holder_of(piece), self.tensors):
+                self._is_main[local_slice] = self._is_main.get(local_slice) or _is_main_copy(piece)
+
+    @property
+    def slices(self) -> list[LocalSlice]:
+        """All copies, and the padding of the vocabulary, which has no name."""
+        return list(self._is_main)
+
+    def as_source(self) -> SlicedState:
+        """Return the values that Megatron would save. Data-parallel ranks all have them, and so share the work."""
+        warn_of_other_arithmetic(_WHERE, self._settings, self._model)
+        slices = [local_slice for local_slice, is_main in self._is_main.items() if is_main and local_slice.name]
+        current: Callable[[], Mapping[str, torch.Tensor]] = self._entries_tensors.copy
+        if self._is_model:
+            current = partial(_gathered_tensors_of, self._modules)
+        return SlicedState(current, slices, self._is_model)
+
+
+def _tensors_of(chunks: list[nn.Module]) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    for number, chunk in enumerate(chunks):
+        for name, tensor in (*chunk.named_parameters(), *chunk.named_buffers()):
+            tensors[f"chunk {number}'s {unwrapped_name(name)}"] = tensor
+    return tensors
+
+
+def _gathered_tensors_of(chunks: list[nn.Module]) -> dict[str, torch.Tensor]:
+    check_gathered(chunks)
+    return _tensors_of(chunks)
+
+
+def _tensors_in(entries: list[Any]) -> dict[str, torch.Tensor]:
+    """A factory's `data` is the whole parameter."""
+    tensors: dict[str, torch.Tensor] = {}
+    for entry in entries:
+        for holder in [entry] if torch.is_tensor(getattr(entry, "data", None)) else built(entry):
+            tensors[f"{holder.key} (entry {len(tensors)})"] = holder.data
+    return tensors
+
+
+def _check_plain(piece: Any) -> None:
+    data = piece.data
+    if getattr(piece, "flattened_range", None) is not None:
+        raise LayoutError(f"{piece.key} has a flattened_range, as an optimizer's state has. Pass the model itself.")
+    is_plain = torch.is_tensor(data) and type(data.detach()) is torch.Tensor
+    if not is_plain or data.dtype not in FLOAT_DTYPES.values():
+        kind = f"{type(data).__name__} of {getattr(data, 'dtype', 'nothing')}"
+        raise LayoutError(
+            f"{piece.key} is a {kind}, and not plain floats. Build the model without fp8_param or fp4_param, or "
+            "convert a saved checkpoint, in which Megatron decodes such weights."
+        )
+    if data.is_meta or not data.untyped_storage().nbytes():
+        raise LayoutError(f"{piece.key} has no memory: it is on the meta device, or offloaded. Bring it back first.")
+
+
+def _is_main_copy(piece: Any) -> bool:
+    """The last of a replica's ids is its data-parallel rank."""
+    return isinstance(piece.replica_id, int) or not any(piece.replica_id[:-1])
+
+
+def _holder_finder(tensors: Mapping[str, torch.Tensor]) -> Callable[[Any], str]:
+    """Return a function that names the tensor of which a piece is a view. One buffer may hold all parameters."""
+    extents = []
+    for name, tensor in tensors.items():
+        local = local_of(tensor)
+        if local is not None and type(local.detach()) is torch.Tensor and local.numel():
+            extents.append((str(local.device), local.data_ptr(), _last_address(local), name))
+    extents.sort()
+
+    def holder_of(piece: Any) -> str:
+        start = str(piece.data.device), piece.data.data_ptr()
+        for position in reversed(range(bisect_right(extents, start, key=lambda extent: extent[:2]))):
+            device, _, last, name = extents[position]
+            if device == start[0] and _last_address(piece.data) <= last and tensors[name].dtype == piece.data.dtype:
+                return name
+        raise LayoutError(
+            f"Megatron gives {piece.key} as a copy, and not as a view of a parameter, so shardload could neither "
+            "follow it nor fill it. Build the model without what gathers or decodes it, or convert a saved checkpoint."
+        )
+
+    return holder_of
+
+
+def _last_address(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + last * tensor.itemsize
+
+
+def _slices_of(piece: Any, key_map: KeyMap, holder: str, tensors: Mapping[str, torch.Tensor]) -> Iterator[LocalSlice]:
+    data = piece.data.detach()[(None,) * (len(piece.global_shape) - piece.data.ndim)]
+    box = tuple(range(start, start + size) for start, size in zip(piece.global_offset, data.shape, strict=True))
+    local = local_tensor(tensors[holder])
+    for rows in key_map.places(piece.key, box):
+        values = data[rows.matrix][rows.rows.start : rows.rows.stop]
+        values = values.T if rows.is_transposed else values
+        view = SliceView.of(values[(None,) * (len(rows.place) - values.ndim)], local)
+        yield LocalSlice(rows.name, rows.shape, as_region(rows.place), holder, view, rows.added)

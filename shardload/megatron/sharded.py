@@ -1,0 +1,90 @@
+"""Recognising a live Megatron model, and listing its sharded tensors. Their attributes are all that is relied on."""
+
+import gc
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardload.errors import LayoutError
+from shardload.megatron.keys import is_weights_key
+from shardload.megatron.settings import settings_in
+
+
+def is_megatron(state: Any) -> bool:
+    """Return whether this is a Megatron model, a list of its chunks, or what `sharded_state_dict()` gave for those."""
+    if type(state) in (list, tuple, nn.ModuleList):
+        return len(state) > 0 and is_megatron(state[0])
+    if isinstance(state, Mapping):
+        return any(
+            not torch.is_tensor(entry) and (_is_sharded(entry) or is_megatron(entry)) for entry in state.values()
+        )
+    return hasattr(_unwrapped(state), "sharded_state_dict") or _is_sharded(state)
+
+
+def chunks_of(state: object) -> list[Any]:
+    """Return the chunks, as they were passed. A sharded state dict has none."""
+    members = list(state) if isinstance(state, list | tuple | nn.ModuleList) else [state]
+    return [member for member in members if hasattr(_unwrapped(member), "sharded_state_dict")]
+
+
+def sharded_entries(state: object) -> list[Any]:
+    """Return the `ShardedTensor`s and factories of the model's weights. A few modules gather, so all ranks must."""
+    return [entry for entry in _leaves(state) if is_weights_key(entry.key)]
+
+
+def built(entry: Any) -> list[Any]:
+    """Return the `ShardedTensor`s of one entry."""
+    return list(_leaves(entry.build())) if hasattr(entry, "build") else [entry]
+
+
+def settings_of(state: object, entries: list[Any]) -> dict[str, Any]:
+    """Return the model's settings. A sharded state dict has none, so the modules that hold its tensors are asked."""
+    if chunks := chunks_of(state):
+        chunk = _unwrapped(chunks[0])
+        rotary = settings_in({"rotary_base": getattr(chunk, "rotary_base", None)})
+        return rotary | settings_in(getattr(chunk, "config", None))
+    held = {entry.data.untyped_storage() for entry in entries if type(entry.data) in (torch.Tensor, nn.Parameter)}
+    for candidate in gc.get_objects():
+        # `isinstance` would wake any lazy proxy.
+        if issubclass(type(candidate), nn.Module) and hasattr(vars(candidate).get("config"), "num_layers"):
+            parameters = (parameter for parameter in candidate.parameters() if type(parameter) is nn.Parameter)
+            if any(parameter.untyped_storage() in held for parameter in parameters):
+                return settings_in(candidate.config)
+    return {}
+
+
+def check_gathered(chunks: list[Any]) -> None:
+    """Refuse a model whose parameters the distributed optimizer gathers only in the next forward pass."""
+    for chunk in chunks:
+        if getattr(chunk, "remove_forward_pre_hook_handles", None):
+            raise LayoutError(
+                "The Megatron model has overlap_param_gather, so after a step each rank has only its own share of the "
+                "new values. Call disable_forward_pre_hook() on each chunk first, as before saving a checkpoint, and "
+                "enable_forward_pre_hook() afterwards."
+            )
+
+
+def _unwrapped(model: object) -> Any:
+    while (inner := getattr(model, "module", None)) is not None and inner is not model:
+        model = inner
+    return model
+
+
+def _is_sharded(entry: object) -> bool:
+    """Return True for a `ShardedTensor` or a factory of them. A `ShardedObject` has no `local_shape`."""
+    is_tensors = hasattr(entry, "build") or hasattr(entry, "prepend_axis_num") or hasattr(entry, "local_shape")
+    return is_tensors and hasattr(entry, "key") and hasattr(entry, "replica_id")
+
+
+def _leaves(state: object) -> Iterator[Any]:
+    """Chunks number their layers alike, so their dicts are never merged."""
+    if isinstance(state, Mapping | list | tuple | nn.ModuleList):
+        for member in state.values() if isinstance(state, Mapping) else state:
+            yield from _leaves(member)
+    elif _is_sharded(state):
+        yield state
+    elif hasattr(model := _unwrapped(state), "sharded_state_dict"):
+        group = getattr(getattr(model, "pg_collection", None), "dp_cp", None)
+        yield from _leaves(model.sharded_state_dict(**({"metadata": {"dp_cp_group": group}} if group else {})))
