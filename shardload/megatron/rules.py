@@ -13,7 +13,7 @@ ALTERNATING = "alternating"
 """In place of a number of groups: each section gives one row in turn."""
 
 
-class Section(NamedTuple):
+class RowSection(NamedTuple):
     """Some rows with one meaning. Megatron may store them under a key of their own, which ends in `label`."""
 
     label: str
@@ -24,7 +24,7 @@ class Section(NamedTuple):
 class RowOrder(NamedTuple):
     """A tensor's rows are some groups, and each group has its share of every section in turn."""
 
-    sections: tuple[Section, ...]
+    sections: tuple[RowSection, ...]
     groups: str = ""
     """The config key that counts them, if there is more than one."""
 
@@ -40,8 +40,8 @@ class Flag(NamedTuple):
         return bool([*model.stated(self.key), self.default][0]) == self.wanted
 
 
-PADDING = Section("padding")
-AS_IT_IS = RowOrder((Section("all"),))
+PADDING = RowSection("padding")
+AS_IT_IS = RowOrder((RowSection("all"),))
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ def size_of(model: ModelConfig, key: str) -> int:
     return size
 
 
-def _sizes(whole: RowOrder, own: RowOrder, height: int, model: ModelConfig) -> dict[Section, int]:
+def _sizes(whole: RowOrder, own: RowOrder, height: int, model: ModelConfig) -> dict[RowSection, int]:
     sizes = {section: math.prod(size_of(model, key) for key in section.size) for section in whole.sections}
     stated = sum(sizes[section] for section in own.sections if section.size)
     sharing = sum(not section.size for section in own.sections)
@@ -102,7 +102,9 @@ def _sizes(whole: RowOrder, own: RowOrder, height: int, model: ModelConfig) -> d
     return {section: sizes[section] if section.size else share for section in whole.sections}
 
 
-def _spans(order: RowOrder, sizes: Mapping[Section, int], model: ModelConfig) -> Iterator[tuple[Section, range, range]]:
+def _spans(
+    order: RowOrder, sizes: Mapping[RowSection, int], model: ModelConfig
+) -> Iterator[tuple[RowSection, range, range]]:
     """Yield each section's indices, some at a time, with the rows in which they lie."""
     if order.groups == ALTERNATING:
         count = len(order.sections)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from shardload.families.family import IN_OUT_INTERLEAVED, OUT_IN
-from shardload.megatron.rules import ALTERNATING, AS_IT_IS, PADDING, Flag, KeyRule, RowOrder, Section
+from shardload.megatron.rules import ALTERNATING, AS_IT_IS, PADDING, Flag, KeyRule, RowOrder, RowSection
 
 KeyRules = Mapping[str, KeyRule]
 EXPERTS = "mlp.experts.experts."
@@ -40,13 +40,13 @@ def _named(names: Mapping[str, str], only_if: Flag | None = None) -> KeyRules:
     return {key: KeyRule({name: AS_IT_IS}, only_if=only_if) for key, name in names.items()}
 
 
-def _fused(sections: Mapping[str, Section], groups: str = "") -> KeyRule:
+def _fused(sections: Mapping[str, RowSection], groups: str = "") -> KeyRule:
     """Return the rule of a key whose sections are weights of their own."""
     weights = {name: RowOrder((section,)) for name, section in sections.items()}
     return KeyRule(weights, RowOrder(tuple(sections.values()), groups))
 
 
-def _joined(name: str, *sections: Section) -> KeyRule:
+def _joined(name: str, *sections: RowSection) -> KeyRule:
     """Return the rule of a weight whose sections have keys of their own."""
     return KeyRule({name: RowOrder(sections)}, RowOrder(sections))
 
@@ -64,7 +64,7 @@ def _biases(block: KeyRules, *modules: str, only_if: Flag | None = None) -> KeyR
 
 
 def _ends(embedding: str, norm: str) -> KeyRules:
-    tokens = Section("tokens", ("vocab_size",))
+    tokens = RowSection("tokens", ("vocab_size",))
     padded = RowOrder((tokens, PADDING))
     return {
         "embedding.word_embeddings.weight": KeyRule({embedding: RowOrder((tokens,))}, padded),
@@ -76,8 +76,8 @@ def _ends(embedding: str, norm: str) -> KeyRules:
 # Attention.
 
 _QKV, _PROJ = "self_attention.linear_qkv", "self_attention.linear_proj"
-_Q, _Q_GATE = (Section(label, ("num_attention_heads", "head_dim")) for label in ("q", "gate"))
-_K, _V = (Section(label, ("num_key_value_heads", "head_dim")) for label in ("k", "v"))
+_Q, _Q_GATE = (RowSection(label, ("num_attention_heads", "head_dim")) for label in ("q", "gate"))
+_K, _V = (RowSection(label, ("num_key_value_heads", "head_dim")) for label in ("k", "v"))
 _BIAS, _Q_RANK = Flag("attention_bias"), Flag("q_lora_rank")
 
 
@@ -139,9 +139,9 @@ _LATENT_ATTENTION = {
 
 # Mixers.
 
-_QUERY, _KEY = (Section(label, ("linear_num_key_heads", "linear_key_head_dim")) for label in ("query", "key"))
-_VALUE, _Z = (Section(label, ("linear_num_value_heads", "linear_value_head_dim")) for label in ("value", "z"))
-_BETA, _ALPHA = (Section(label, ("linear_num_value_heads",)) for label in ("beta", "alpha"))
+_QUERY, _KEY = (RowSection(label, ("linear_num_key_heads", "linear_key_head_dim")) for label in ("query", "key"))
+_VALUE, _Z = (RowSection(label, ("linear_num_value_heads", "linear_value_head_dim")) for label in ("value", "z"))
+_BETA, _ALPHA = (RowSection(label, ("linear_num_value_heads",)) for label in ("beta", "alpha"))
 
 
 def _delta_net(inputs: Mapping[str, RowOrder]) -> KeyRules:
@@ -173,10 +173,12 @@ _QWEN3_5_MIXER = _delta_net(
         "linear_attn.in_proj_a.weight": RowOrder((_ALPHA,)),
     }
 )
-_MAMBA_Z, _X = (Section(label, ("mamba_num_heads", "mamba_head_dim")) for label in "zx")
-_B, _C = (Section(label, ("n_groups", "ssm_state_size")) for label in "BC")
+_MAMBA_Z, _X = (RowSection(label, ("mamba_num_heads", "mamba_head_dim")) for label in "zx")
+_B, _C = (RowSection(label, ("n_groups", "ssm_state_size")) for label in "BC")
 _MAMBA = {
-    "mixer.in_proj.weight": _joined("mixer.in_proj.weight", _MAMBA_Z, _X, _B, _C, Section("dt", ("mamba_num_heads",))),
+    "mixer.in_proj.weight": _joined(
+        "mixer.in_proj.weight", _MAMBA_Z, _X, _B, _C, RowSection("dt", ("mamba_num_heads",))
+    ),
     **{name: _joined(name, _X, _B, _C) for name in ("mixer.conv1d.weight", "mixer.conv1d.bias")},
     **_named(
         {f"mixer.{name}": f"mixer.{name}" for name in ("A_log", "D", "dt_bias", "norm.weight", "out_proj.weight")}
@@ -186,7 +188,7 @@ _MAMBA = {
 
 # MLPs and experts.
 
-_GATE, _UP = Section("w"), Section("v")
+_GATE, _UP = RowSection("w"), RowSection("v")
 _MLP_NORMS = ("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight")
 _MLP_NORM = _named(dict.fromkeys(_MLP_NORMS, "post_attention_layernorm.weight"))
 _SHARED, _HAS_SHARED = "mlp.shared_experts.", Flag("n_shared_experts")

@@ -164,17 +164,14 @@ class _Archive:
     def load(self, device: str) -> torch.Tensor:
         problem = f"{self._file.path} has no {self._shape} tensor at byte {self._chunk.offset}, as its .metadata says"
         try:
-            tensor = torch.load(_ChunkStream(self._file, self._chunk), device, weights_only=True)  # type: ignore[arg-type]
+            tensor: torch.Tensor = torch.load(_ChunkStream(self._file, self._chunk), device, weights_only=True)  # type: ignore[arg-type]
         except CheckpointError:
             raise
         except Exception as error:
             raise CheckpointError(f"{problem} ({type(error).__name__}). Copy the folder again.") from None
+        is_plain = type(tensor) is torch.Tensor and tensor.dtype == self._dtype
         # Megatron may leave out the axes for layers and experts.
-        if (
-            type(tensor) is not torch.Tensor
-            or tensor.dtype != self._dtype
-            or (1,) * (len(self._shape) - tensor.ndim) + tensor.shape != self._shape
-        ):
+        if not is_plain or (1,) * (len(self._shape) - tensor.ndim) + tensor.shape != self._shape:
             raise CheckpointError(f"{problem}. The files may be from different saves.")
         return tensor
 
