@@ -92,7 +92,7 @@ def moe(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def demo_moe(tmp_path_factory):
-    """The README's model, with its tokenizer."""
+    """The demo's model, with its tokenizer."""
     from make_tiny_moe import write_tiny_moe
 
     folder = tmp_path_factory.mktemp("demo") / "build" / "tiny-w3a16"
