@@ -6,8 +6,8 @@ from tests.engines.megatron import rig
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "both_releases: tests/engines.sh runs it on the older megatron-core too")
-    for warning in (".*deprecated", ".*without `pg_collection`"):  # Megatron's, about its own modules
-        config.addinivalue_line("filterwarnings", f"ignore:{warning}")
+    for module in ("megatron.*", "tests.engines.megatron.cpu_shim"):  # Megatron warns of much, also through the shim
+        config.addinivalue_line("filterwarnings", f"ignore:::{module}")
 
 
 def pytest_report_header():

@@ -3,11 +3,20 @@
 import pytest
 import torch
 from megatron.core.transformer.module import Float16Module
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from shardload import CheckpointError, export_checkpoint, from_tensors, load_into, open_checkpoint
 from tests.engines.megatron.rig import IS_OLDER, build, forward, save, tensors_of
-from tests.engines.megatron.twins import FAMILIES, STEP, Twin, assert_same_logits
-from tests.support.checking import assert_same_weights, decoded, read_all, stacked_by_hand, stored_tensors
+from tests.engines.megatron.twins import (
+    FAMILIES,
+    STEP,
+    Twin,
+    as_megatron_gives,
+    assert_same_logits,
+    logits_of,
+    with_stacked_experts,
+)
+from tests.support.checking import assert_same_weights, decoded, read_all, stored_tensors
 from tests.support.making import write
 from tests.support.models import error_of
 
@@ -24,9 +33,10 @@ def assert_all_three_jobs(twin, spec, root, metadata=None):
     report = load_into(chunks[0], twin.folder)
     assert set(report.loaded) == twin.weights.keys()
     assert_same_logits(forward(chunks), twin.logits())
-    assert_same_weights(read_all(from_tensors(chunks[0], twin.config)), twin.weights)
+    expected = as_megatron_gives(twin.weights, twin.architecture)
+    assert_same_weights(read_all(from_tensors(chunks[0], twin.config)), expected)
     folder = save(chunks, root / "megatron", metadata)
-    assert_same_weights(read_all(open_checkpoint(folder, config=twin.folder)), twin.weights)
+    assert_same_weights(read_all(open_checkpoint(folder, config=twin.folder)), expected)
 
 
 @pytest.mark.both_releases
@@ -77,11 +87,11 @@ def test_latent_attention_without_a_rank_for_queries(tmp_path):
         from_tensors(build(twin.architecture), twin.config)
 
 
-@pytest.mark.parametrize(("family", "spec"), [("gpt_oss", "plain"), ("glm4_moe", "fused"), ("qwen3_next", "fused")])
-def test_the_logits_show_any_weight_in_another_order(family, spec, tmp_path):
+@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss", "deepseek_v3", "glm4_moe", "qwen3_next", "nemotron_h"])
+def test_the_logits_show_any_weight_in_another_order(family, tmp_path):
     """The control: it shows that the tests above can fail."""
-    twin = Twin(tmp_path, family, mtp=spec == "fused")
-    chunks = build(twin.architecture, spec, twin.mtp)
+    twin = Twin(tmp_path, family, mtp=family in WITH_MTP)
+    chunks = build(twin.architecture, "hybrid" if family == "nemotron_h" else "fused", twin.mtp)
     load_into(chunks, twin.folder)
     right = forward(chunks)
     for tensor in tensors_of(chunks):
@@ -99,7 +109,7 @@ def test_a_wrapped_bfloat16_model_and_its_sharded_state_dict(tmp_path):
     # Megatron keeps the router's bias in float32.
     expected = {name: weight if "correction" in name else weight.bfloat16() for name, weight in twin.weights.items()}
     for model in (wrapped, [wrapped], wrapped.sharded_state_dict()):
-        assert_same_weights(read_all(from_tensors(model, twin.config)), expected)
+        assert_same_weights(read_all(from_tensors(model, twin.config | {"dtype": "bfloat16"})), expected)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
@@ -132,11 +142,26 @@ def test_a_release_whose_prediction_layer_repeats_the_embedding_and_the_head(tmp
 def test_a_release_that_stacks_its_experts(tmp_path):
     """Qwen3.5's do, but for those of the prediction layer."""
     twin = Twin(tmp_path / "twin", "qwen3_5_moe_text", mtp=True)
-    weights = {name: weight for name, weight in twin.weights.items() if "mtp" in name or ".experts." not in name}
-    for layer in range(2):
-        weights |= stacked_by_hand(twin.weights, f"model.layers.{layer}.mlp.experts")
+    weights = with_stacked_experts(twin.weights, under="model.")
     release, chunks = write(tmp_path / "stacked", weights, **twin.config), build(twin.architecture, mtp=True)
     load_into(chunks, release)
     assert_same_logits(forward(chunks), twin.logits())
     export_checkpoint(from_tensors(chunks, twin.config), tmp_path / "export", release)
     assert_same_weights(decoded(tmp_path / "export"), weights)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_the_language_model_of_a_multimodal_release(family, tmp_path):
+    twin = Twin(tmp_path / "twin", f"{family}_text")
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model(family, text_config=twin.architecture, vision_config=tower)
+    model = AutoModelForImageTextToText.from_pretrained(twin.folder, config=config)
+    model.save_pretrained(release := tmp_path / "release")
+    chunks = build(twin.architecture)
+    report = load_into(chunks, release)
+    assert_same_logits(forward(chunks), logits_of(model))
+    weights = stored_tensors(release)
+    assert report.skipped.keys() == {name for name in weights if ".visual." in name}
+    expected = as_megatron_gives({name: weights[name] for name in report.loaded}, config)
+    assert_same_weights(read_all(from_tensors(chunks, config)), expected)
+    assert_same_weights(read_all(open_checkpoint(save(chunks, tmp_path / "megatron"), config=release)), expected)

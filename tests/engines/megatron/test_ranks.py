@@ -1,6 +1,7 @@
 """Megatron on four gloo ranks: filled from a quantized release, changed, and read back in every way."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from transformers import AutoConfig
 
@@ -15,7 +16,7 @@ from shardload import (
     open_checkpoint,
 )
 from tests.engines.megatron.rig import build, forward, lay_out, save, tensors_of
-from tests.engines.megatron.twins import STEP, Twin, assert_same_logits, logits_of
+from tests.engines.megatron.twins import STEP, Twin, as_megatron_gives, assert_same_logits, logits_of
 from tests.support.checking import assert_same_weights, decoded, read_all, stored_tensors
 from tests.support.making import REFERENCES
 from tests.support.models import dense_model
@@ -78,7 +79,7 @@ def assert_trains_as_its_twin(architecture, spec, mtp, layout, release, logits, 
 
     trained = {name: weight + STEP for name, weight in decoded(release).items()}
     stored = open_checkpoint(root / "megatron", config=release)
-    assert_same_weights(read_all(stored), trained)
+    assert_same_weights(read_all(stored, dtype=torch.float32), as_megatron_gives(trained, architecture))
     export_checkpoint(stored, root / "stored", release)
     export_checkpoint(from_tensors(trained, open_checkpoint(release).config), root / "expected", release)
     expected = stored_tensors(root / "expected")

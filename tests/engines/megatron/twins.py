@@ -6,7 +6,7 @@ import re
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.checking import stored_tensors
+from tests.support.checking import stacked_by_hand, stored_tensors
 from tests.support.making import write
 from tests.support.models import error_of
 
@@ -134,6 +134,20 @@ def assert_same_logits(actual, expected):
     assert not actual[..., count:].any()
 
 
+def with_stacked_experts(weights, under=""):
+    """Stack the experts whose names begin so."""
+    modules = {name.partition(".experts.")[0] + ".experts" for name in weights if ".experts.0." in name}
+    for module in (module for module in modules if module.startswith(under)):
+        others = {name: weight for name, weight in weights.items() if not name.startswith(module)}
+        weights = others | stacked_by_hand(weights, module)
+    return weights
+
+
+def as_megatron_gives(weights, config):
+    """Qwen3.5's releases stack their experts, though `save_pretrained` does not. A Megatron source follows those."""
+    return with_stacked_experts(weights) if config.model_type.startswith("qwen3_5") else weights
+
+
 @torch.no_grad()
 def logits_of(model):
     return model.eval()(TOKENS, use_cache=False).logits
@@ -168,5 +182,7 @@ def _randomize(module):
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.ndim > 1 and "bias" not in name:
             tensor.copy_((noise * 0.1).bfloat16())
+        elif "correction_bias" in name or "router" in name:  # with a larger one, some expert would get no token
+            tensor.copy_((noise * 0.05).bfloat16())
         else:
             tensor.copy_((noise * 0.3 + tensor.eq(1).all()).bfloat16())
