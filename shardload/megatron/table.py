@@ -211,9 +211,7 @@ def _ungated(key: str, name: str) -> KeyRules:
 def _stacked(groups: str = "") -> KeyRules:
     gate_up = {"mlp.experts.gate_up_proj": RowOrder((_GATE, _UP), groups)}
     return {
-        f"{EXPERTS}linear_fc1.weight": KeyRule(
-            {"mlp.experts.gate_up_proj": RowOrder(gate_up, groups)}, RowOrder(gate_up)
-        ),
+        f"{EXPERTS}linear_fc1.weight": KeyRule(gate_up, RowOrder((_GATE, _UP))),
         **_named({f"{EXPERTS}linear_fc2.weight": "mlp.experts.down_proj"}),
     }
 
