@@ -234,7 +234,7 @@ MUTATIONS = [
         "Matcher(checkpoint, options.rules)",
         "stale_scales -k otherwise",
     ),
-    ("DTensor pieces misplaced", "storage/memory.py", "[first % width :]", "", "from_tensors -k placements"),
+    ("a chunk's rows misplaced", "storage/dcp_files.py", "(start + int(skipped))", "start", "megatron -k any_bytes"),
     (
         "a private group's keys left",
         "ranks/private_groups.py",

@@ -28,6 +28,7 @@ from shardload.exporting.reference import plan_like
 from shardload.exporting.ties import with_true_ties
 from shardload.exporting.write import ExportWriter, Losses
 from shardload.families.cuts import Column
+from shardload.megatron.sharded import is_megatron
 from shardload.models.merging import open_merged
 from shardload.models.translation import translate
 from shardload.quantize.output import Output
@@ -125,7 +126,7 @@ def _open_source(comm: Communicator, source: Source | nn.Module) -> Checkpoint:
     comm.agree({"whether the source is a model": isinstance(source, nn.Module)}, LayoutError)
     if isinstance(source, nn.Module) and hasattr(unwrapped(source), "config"):
         return tensors_among(comm, source, unwrapped(source).config)
-    if isinstance(source, nn.Module | Mapping):
+    if isinstance(source, nn.Module | Mapping) or is_megatron(source):
         raise CheckpointError(f"A {type(source).__name__} has no config. Pass from_tensors(it, config) as the source.")
     return open_merged(comm, source)
 

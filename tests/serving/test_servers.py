@@ -3,16 +3,14 @@
 import gc
 import json
 import socket
-import threading
 import weakref
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from shardload import Layout, LayoutError, RankError, Servers, from_tensors, load_shard, open_checkpoint
 from shardload.serving.receiver import UpdateReceiver
 from tests.support.ranks import caught, on_ranks
+from tests.support.served_state import answering
 from tests.support.servers import free_ports
 from tests.support.syncing import exported, trainer
 
@@ -22,30 +20,6 @@ KEY = "planted-api-key"
 @pytest.fixture
 def source():
     return from_tensors(*trainer())
-
-
-@contextmanager
-def answering(reply):
-    """Yield the URL of a server whose answer is `reply(request, body)`, a status and a text."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, text = reply(self, json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null"))
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        do_POST = do_GET
-
-        def log_message(self, *args):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """Whole updates, into a state dict behind a small HTTP server."""
 
 import copy
-import threading
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -11,39 +9,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardload import RankError, Servers, from_tensors
 from shardload.serving import dispatch
-from shardload.serving.receiver import UpdateReceiver
-from tests.serving.test_servers import answering
 from tests.support.checking import assert_same_weights
 from tests.support.ranks import caught, fault_at, on_ranks
+from tests.support.served_state import ServedState, answering, serving
 from tests.support.syncing import SIZES, tiny_model, train
-
-
-class ServedState(dict):
-    def __init__(self, model):
-        super().__init__({name: torch.zeros_like(tensor) for name, tensor in model.state_dict().items()})
-        self.config, self.loads = model.config.to_dict(), threading.Semaphore(0)
-
-    def load_delivered(self):
-        self.loads.release()
-
-
-@contextmanager
-def serving(state, on_invitation=lambda: None):
-    def reply(request, body):
-        if body:
-            on_invitation()
-            if error := caught(receiver.take, body["update_info"]["invitation"], state, 0, 1):
-                return 500, str(error)
-        return 200, "{}"
-
-    receiver = UpdateReceiver()
-    with answering(reply) as url:
-        yield url
 
 
 def test_adapters_that_come_after_the_first_update_are_sent():
     peft, model = pytest.importorskip("peft"), tiny_model("llama", **SIZES)
-    state = ServedState(model)
+    state = ServedState.of(model)
     with serving(state) as url, Servers(model, url, timeout=60) as servers:
         servers.update()
         adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
@@ -56,7 +30,7 @@ def test_adapters_that_come_after_the_first_update_are_sent():
 
 def test_a_slow_server_does_not_stay_paused_for_one_that_has_failed_before():
     model = tiny_model("llama", **SIZES)
-    quick, slow, found_updated = ServedState(model), ServedState(model), []
+    quick, slow, found_updated = ServedState.of(model), ServedState.of(model), []
 
     def fail(request, body):
         if body:
@@ -84,7 +58,7 @@ def interrupt():
 
 def update_under_ddp(rank):
     model = tiny_model("llama", **SIZES)
-    state = ServedState(model)
+    state = ServedState.of(model)
     with serving(state) as url:
         urls = [url]
         torch.distributed.broadcast_object_list(urls)
