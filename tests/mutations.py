@@ -234,7 +234,7 @@ MUTATIONS = [
         "Matcher(checkpoint, options.rules)",
         "stale_scales -k otherwise",
     ),
-    ("a chunk's rows misplaced", "storage/dcp_files.py", "(start + int(skipped))", "start", "megatron -k any_bytes"),
+    ("a chunk's rows misplaced", "storage/dcp_files.py", "(start + int(skipped))", "start", "folders -k any_bytes"),
     (
         "a private group's keys left",
         "ranks/private_groups.py",

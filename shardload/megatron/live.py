@@ -37,8 +37,10 @@ class MegatronModel:
             _check_plain(piece)
         key_map = KeyMap(_WHERE, model, {piece.key: tuple(piece.global_shape) for piece in pieces}, self._settings)
         self.stacking = key_map.family.stacking
-        self.has_last_norm = any("decoder.final_" in piece.key for piece in pieces)
-        self.is_one_stage = self.has_last_norm and key_map.are_all_layers(
+        is_last_stage = any("decoder.final_" in piece.key for piece in pieces)
+        self.ties_head = is_last_stage and not any("output_layer." in piece.key for piece in pieces)
+        """Only the last stage can tell."""
+        self.is_one_stage = is_last_stage and key_map.are_all_layers(
             (piece.key, piece.global_offset) for piece in pieces
         )
         """It is not divided into a pipeline's stages."""

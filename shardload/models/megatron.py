@@ -54,9 +54,9 @@ class MegatronFilling:
             if (values := values_by_name[name]) is not None:
                 self._add(into, values.region(local_slice.region), local_slice.added)
         check_apart(writes)
-        self._claim_tied_head(compare)
         if is_alone:
             self._claim_other_ranks_weights(values_by_name)
+        self._claim_tied_head(compare)
 
     def prepare(self, device: torch.device) -> list[Copy]:
         return self._copies
@@ -108,9 +108,11 @@ class MegatronFilling:
         blocks = {canonical(role.block) for role in roles_of(names, model.family) if role.expert is not None}
         for name, weight in self._checkpoint.weights.items():
             role = weight.role
-            if role.expert is not None and is_restackable(role) and canonical(role.block) in blocks:
-                claims.placed.add(name)
-            is_spare = model.reason_to_skip(name, role) or claims.ignores(name) or name in claims.duplicates
-            is_own_head = role.kind is Kind.HEAD and self._model.has_last_norm
-            if not (self._model.is_one_stage or is_spare or is_own_head):
+            if role.kind in (Kind.EMBEDDING, Kind.HEAD):  # this rank may have only the padding
+                is_held = role.kind is Kind.EMBEDDING or not self._model.ties_head
+            elif role.expert is not None and is_restackable(role) and canonical(role.block) in blocks:
+                is_held = True
+            else:
+                is_held = not (self._model.is_one_stage or model.reason_to_skip(name, role) or claims.ignores(name))
+            if is_held:
                 claims.placed.add(name)

@@ -38,7 +38,7 @@ def test_a_sample_is_its_twin_under_any_layout(name):
     for source in (sample / "megatron", iteration_of(sample)):
         checkpoint = open_checkpoint(source, config=sample / "hf")
         assert_same_weights(read_all(checkpoint), expected_of(sample))
-    for layout, ranks in ((Layout(tp=2, ep=2), 2), (Layout(tp=2, pp=2), 4), (Layout(ep=4), 4)):
+    for layout, ranks in ((Layout(tp=2, ep=2), 2), (Layout(tp=2, pp=2), 4), (Layout(ep=2, pp=2), 4)):
         for rank in range(ranks):
             shards = (
                 load_shard(source, layout, rank=rank, stack_experts=True) for source in (checkpoint, sample / "hf")
@@ -85,7 +85,7 @@ def test_a_parent_in_a_bucket_with_its_config_on_the_hub(tmp_path, monkeypatch):
         for path in filter(os.path.isfile, (SAMPLE / "megatron").rglob("*")):
             store.put(str(path.relative_to(SAMPLE)), path.read_bytes())
         point_hub_at(hub.url, tmp_path / "cache", monkeypatch.setattr)
-        checkpoint = open_checkpoint("s3://models/megatron", storage_options=options, config="org/moe")
+        checkpoint = open_checkpoint("s3://models/megatron", storage_options=options, config="org/model")
         assert_same_weights(load_shard(checkpoint, Layout()).tensors, expected_of(SAMPLE))
 
 

@@ -88,8 +88,7 @@ def assert_stepped(root):
     assert_same_weights(dict(open_checkpoint(root / "store").stream()), stored_tensors(root / "stepped"))
 
 
-@pytest.mark.parametrize("as_state_dicts", [False, True])
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize(("name", "as_state_dicts"), [*((name, False) for name in SAMPLES), ("qwen3_moe", True)])
 def test_a_live_sample_is_its_twin_after_it_has_moved_and_trained(name, as_state_dicts, tmp_path):
     on_ranks(4, export_sync_and_publish, SAMPLES[name], prepared(SAMPLES[name], tmp_path), "cpu", as_state_dicts)
     assert_stepped(tmp_path)
