@@ -97,7 +97,8 @@ if __name__ == "__main__":
     folder = tempfile.TemporaryDirectory()  # building reads the scales, so the files must stay
     checkpoint = open_checkpoint(write_sparse(Path(folder.name)))
     with trainers_source(checkpoint, 0) as nothing:
-        nothing.state, recorded, rows = {}, [], []
+        nothing.state, nothing.slices = {}, {}
+    recorded, rows = [], []
     for rank in range(RANKS):
         with patch("shardload.sync.announcements._Merger", side_effect=Enough):
             timed_build(checkpoint, nothing, rank, comm := Recording())
