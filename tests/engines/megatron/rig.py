@@ -10,7 +10,7 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_mtp_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_decoder_layer_specs, get_gpt_mtp_block_spec
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch.nn.functional import silu
@@ -37,17 +37,18 @@ def lay_out(tp=1, ep=1, etp=None, pp=1, vpp=None):
     )
 
 
-def build(config, spec="fused", mtp=False, **changes):
+def build(config, spec="fused", mtp=False, pattern=None, **changes):
     """Return this rank's chunks of the model that a transformers config describes. Every weight is NaN.
 
     `spec` is "plain" for Megatron's own modules, "fused" for Transformer Engine's spec, or "hybrid" for a HybridModel.
+    A HybridModel's `pattern` may be given, to cut its stages by hand. `changes` are for Megatron's config.
     """
     settings = _common(config) | _layout() | _attention(config) | _experts(config) | _particular(config)
     settings |= {"transformer_impl": "local" if spec == "plain" else "transformer_engine"}
     settings |= {"moe_grouped_gemm": spec != "plain", "mtp_num_layers": 1 if mtp else None}
-    pattern = _hybrid_pattern(config, settings, mtp) if spec == "hybrid" else None
-    if pattern:
-        settings |= {"num_layers": len(pattern.partition("/")[0]), "moe_layer_freq": 1}
+    if spec == "hybrid":
+        pattern = pattern or _hybrid_pattern(config, settings, mtp)
+        settings |= {"num_layers": len(pattern.partition("/")[0].replace("|", "")), "moe_layer_freq": 1}
         settings |= {"experimental_attention_variant": None, "linear_attention_freq": None}
     kind = MLATransformerConfig if settings.get("multi_latent_attention") else TransformerConfig
     megatron_config = kind(**settings | changes)
@@ -87,7 +88,9 @@ def _chunk(config, megatron_config, pattern, stage):
     else:
         block = get_gpt_decoder_block_spec(megatron_config, is_fused, normalization="RMSNorm", vp_stage=stage)
     if megatron_config.mtp_num_layers:
-        options["mtp_block_spec"] = get_gpt_mtp_block_spec(megatron_config, block, is_fused, vp_stage=stage)
+        # A stage may have no other layer, from which to take the prediction layer's spec.
+        like = block if block.layer_specs else get_gpt_decoder_layer_specs(megatron_config, is_fused)[-1]
+        options["mtp_block_spec"] = get_gpt_mtp_block_spec(megatron_config, like, is_fused, vp_stage=stage)
     return GPTModel(megatron_config, block, **options).eval()
 
 

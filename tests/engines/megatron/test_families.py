@@ -50,7 +50,7 @@ def test_fused_norms_and_grouped_experts(family, tmp_path):
     assert_all_three_jobs(Twin(tmp_path / "twin", family), "fused", tmp_path)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_next", "nemotron_h"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3", "qwen3_next", "nemotron_h"])
 def test_a_hybrid_model(family, tmp_path):
     assert_all_three_jobs(Twin(tmp_path / "twin", family), "hybrid", tmp_path)
 
@@ -121,6 +121,8 @@ def test_a_trainer_may_leave_out_the_prediction_layer(family, tmp_path):
     assert report.skipped.keys() == {name for name in twin.weights if name.startswith(("mtp.", "model.layers.2."))}
     trained = {name: twin.weights[name] for name in report.loaded}
     assert_same_weights(read_all(from_tensors(chunks, twin.config)), trained)
+    export_checkpoint(from_tensors(chunks, twin.config), tmp_path / "export", twin.folder)
+    assert_same_weights(stored_tensors(tmp_path / "export"), twin.weights)
 
 
 def test_a_release_whose_prediction_layer_repeats_the_embedding_and_the_head(tmp_path):

@@ -180,9 +180,9 @@ def _randomize(module):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in module.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim > 1 and "bias" not in name:
+        if "bias" in name:  # with larger ones, some expert would get no token
+            tensor.copy_((noise * 0.03).bfloat16())
+        elif tensor.ndim > 1:
             tensor.copy_((noise * 0.1).bfloat16())
-        elif "correction_bias" in name or "router" in name:  # with a larger one, some expert would get no token
-            tensor.copy_((noise * 0.05).bfloat16())
         else:
             tensor.copy_((noise * 0.3 + tensor.eq(1).all()).bfloat16())
