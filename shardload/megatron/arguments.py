@@ -60,7 +60,8 @@ def pickled_settings(path: str, archive: bytes) -> dict[str, Any]:
 def with_run_config(settings: dict[str, Any], path: str, text: bytes) -> dict[str, Any]:
     """Add the settings of a run_config.yaml. Those who write one put interleaved rows in order as they save."""
     try:
-        merged = settings | settings_in(yaml.safe_load(text).get("model"))
+        model = yaml.safe_load(text).get("model") or {}
+        merged = settings | settings_in(model) | settings_in(model.get("transformer"))  # newer writers nest most
     except (yaml.YAMLError, AttributeError, RecursionError) as error:
         raise _unreadable(path, error) from None
     return {name: setting for name, setting in merged.items() if name not in INTERLEAVING}

@@ -51,7 +51,9 @@ class KeyMap:
         self._keys = {name: parse_key(name) for name in shapes}
         layers = MegatronLayers(model, list(self._keys.values()))
         self.family, self._layer_count = layers.family, layers.count
-        check_settings(where, settings, model, layers.count)
+        # A stage without layers cannot tell whether the others are a `HybridModel`'s, which has twice as many.
+        has_layers = any(key.stack == "decoder" for key in self._keys.values())
+        check_settings(where, settings, model, layers.count if has_layers else None)
         is_centred = centres_norms(settings)
         self._is_centred = self.family.centres_norms if is_centred is None else is_centred
         self._keys_of, self._row_runs = cache(layers.keys_of), cache(row_runs)

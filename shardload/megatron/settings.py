@@ -42,7 +42,7 @@ def centres_norms(settings: MegatronSettings) -> bool | None:
     return any(stated) if stated else None
 
 
-def check_settings(where: str, settings: MegatronSettings, model: ModelConfig, layers: int) -> None:
+def check_settings(where: str, settings: MegatronSettings, model: ModelConfig, layers: int | None) -> None:
     """Refuse settings that are not handled, or that are another model's. `layers` is in Megatron's numbering."""
     refused = dict(_REFUSED)
     if not model.family.gated_queries:
