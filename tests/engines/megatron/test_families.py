@@ -70,6 +70,11 @@ def test_a_tied_head(tmp_path):
     assert_all_three_jobs(Twin(tmp_path / "twin", "llama", tie_word_embeddings=True), "plain", tmp_path)
 
 
+def test_a_tied_head_with_multi_token_prediction(tmp_path):
+    twin = Twin(tmp_path / "twin", "qwen3_5_text", mtp=True, tie_word_embeddings=True)
+    assert_all_three_jobs(twin, "fused", tmp_path)
+
+
 @pytest.mark.parametrize("spec", [pytest.param("plain", marks=pytest.mark.both_releases), "fused"])
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
 def test_singleton_local_shards(family, spec, tmp_path):

@@ -31,7 +31,9 @@ TIED = {"tie_word_embeddings": True}
 def case(family, spec, layout, marks=(), stages=None, **options):
     """`stages` has arguments for `build`, and `options` are for the twin."""
     name = "-".join([family, spec, *(f"{axis}{size}" for axis, size in layout.items())])
-    return pytest.param(family, {"spec": spec, "mtp": "mtp" in options} | (stages or {}), layout, options, id=name, marks=marks)
+    return pytest.param(
+        family, {"spec": spec, "mtp": "mtp" in options} | (stages or {}), layout, options, id=name, marks=marks
+    )
 
 
 CASES = [
@@ -42,7 +44,6 @@ CASES = [
     # The stages end between a layer's attention and its MLP, and the last has only the prediction layer and the head.
     case("glm4_moe", "hybrid", {"pp": 4}, stages={"pattern": "*|-*|E|/*E"}, mtp=True),
     case("deepseek_v3", "fused", {"pp": 4}, stages={"pipeline_model_parallel_layout": "E|t|t|mL"}, mtp=True),
-    case("qwen3_5_text", "fused", {"pp": 2}, mtp=True, **TIED),
     case("deepseek_v3", "plain", {"tp": 2, "ep": 2, "etp": 2}),
     case("deepseek_v3", "fused", {"tp": 2, "ep": 2, "etp": 1, "pp": 2}, mtp=True),
     case("glm4_moe", "fused", {"tp": 4, "ep": 1, "etp": 4}),  # the cuts fall inside groups of 32

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 import pytest
 import torch
+import yaml
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
 from shardload import CheckpointError, LayoutError, from_tensors, load_into, open_checkpoint
@@ -46,6 +47,55 @@ def test_zero_centred_norms(family, spec, argument, tmp_path):
     for model in (chunks, chunks[0].sharded_state_dict()):
         assert_same_weights(read_all(from_tensors(model, twin.config)), twin.weights)
     folder = save(chunks, tmp_path / "megatron", args=Namespace(**{argument: True}))
+    assert_same_weights(read_all(open_checkpoint(folder, config=twin.folder)), twin.weights)
+
+
+def test_the_arguments_that_megatron_lms_own_parser_makes(tmp_path, monkeypatch):
+    from megatron.training.arguments import parse_args
+
+    flags = "--num-layers 2 --num-attention-heads 8 --group-query-attention --num-query-groups 2 --apply-layernorm-1p"
+    monkeypatch.setattr("sys.argv", ["pretrain_gpt.py", *flags.split()])
+    twin = Twin(tmp_path / "twin", "llama")
+    chunks = build(twin.architecture, **CENTRED)
+    load_into(chunks, twin.folder)
+    folder = save(chunks, tmp_path / "megatron", args=parse_args())
+    assert_same_weights(read_all(open_checkpoint(folder, config=twin.folder)), twin.weights)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_settings_that_only_a_run_config_has(is_nested, tmp_path):
+    """Megatron-Bridge saves no arguments. Its model's config is a `TransformerConfig`, or else has one."""
+    from megatron.training.config.yaml_utils import safe_yaml_representers
+    from megatron.training.models.gpt import GPTModelConfig
+
+    twin = Twin(tmp_path / "twin", "llama")
+    chunks = build(twin.architecture, **CENTRED)
+    load_into(chunks, twin.folder)
+    folder, model = save(chunks, tmp_path / "megatron"), GPTModelConfig(transformer=chunks[0].config).as_dict()
+    with safe_yaml_representers():
+        (folder / "run_config.yaml").write_text(yaml.safe_dump({"model": model if is_nested else model["transformer"]}))
+    assert_same_weights(read_all(open_checkpoint(folder, config=twin.folder)), twin.weights)
+
+
+def test_interleaved_experts_that_megatron_lm_put_in_order_as_it_saved(tmp_path):
+    from megatron.training.ckpt.glu_checkpointing import (
+        prepare_glu_checkpoint_for_load,
+        prepare_glu_checkpoint_for_save,
+    )
+
+    twin, interleaved = Twin(tmp_path / "twin", "qwen3_moe"), {"moe_mlp_glu_interleave_size": 32}
+    ordered, (chunk,) = build(twin.architecture), build(twin.architecture)
+    vars(chunk.config).update(interleaved)  # Megatron would not build this in float32
+    load_into(ordered, twin.folder)
+    arguments = Namespace(swiglu=True, **interleaved)
+    state = {name: tensor for name, tensor in ordered[0].state_dict().items() if torch.is_tensor(tensor)}
+    chunk.load_state_dict(prepare_glu_checkpoint_for_load({"model": state}, arguments)["model"], strict=False)
+    assert_same_logits(forward([chunk]), twin.logits())
+
+    (folder := tmp_path / "megatron").mkdir()
+    saved = prepare_glu_checkpoint_for_save({"model": chunk.sharded_state_dict(), "args": arguments}, arguments)
+    rig.dist_checkpointing.save(saved, str(folder))
+    (folder / "run_config.yaml").write_text(yaml.safe_dump({"model": {"transformer": interleaved}}))
     assert_same_weights(read_all(open_checkpoint(folder, config=twin.folder)), twin.weights)
 
 
