@@ -54,6 +54,8 @@ def build(config, spec="fused", mtp=False, pattern=None, **changes):
         pattern = pattern or _hybrid_pattern(config, settings, mtp)
         settings |= {"num_layers": len(pattern.partition("/")[0].replace("|", "")), "moe_layer_freq": 1}
         settings |= {"experimental_attention_variant": None, "linear_attention_freq": None}
+        if "window_size" in settings:  # it now counts the MLPs too
+            settings["window_attn_skip_freq"] = [flag for flag in settings["window_attn_skip_freq"] for _ in range(2)]
     kind = MLATransformerConfig if settings.get("multi_latent_attention") else TransformerConfig
     megatron_config = kind(**settings | changes)
     if config.model_type == "gpt_oss":
@@ -185,7 +187,7 @@ def _particular(config):
             "glu_linear_offset": 1.0,
             "softmax_type": "learnable",
             "window_size": (config.sliding_window - 1, 0),
-            "window_attn_skip_freq": 2,
+            "window_attn_skip_freq": [int(kind == "sliding_attention") for kind in config.layer_types],
         }
     if config.model_type == "nemotron_h":
         return {

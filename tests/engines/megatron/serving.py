@@ -1,18 +1,24 @@
 """A Megatron trainer's rank for the test in vLLM's environment, whose own process must not import Megatron."""
 
-import torch.distributed as dist
+import re
 
-from shardload import Servers, from_tensors, load_into
+import torch
+
+import shardload
 from tests.engines.megatron.twins import STEP
+from tests.support.making import ROOT
 
 
 def train_and_update(rank, architecture, release, url):
+    """Run the manual's own code, with a step in the middle."""
     from tests.engines.megatron.rig import build, lay_out, tensors_of
 
     lay_out(tp=2, ep=2, etp=1)
-    chunks, world = build(architecture, "plain"), dist.group.WORLD
-    load_into(chunks, release, group=world)
-    with Servers(from_tensors(chunks, architecture, group=world), url, group=world, timeout=60) as servers:
-        for tensor in tensors_of(chunks):
-            tensor += STEP
-        return servers.update().failed
+    model = build(architecture, "plain")
+    names = {"shardload": shardload, "torch": torch, "model": model, "RELEASE": str(release), "urls": [url]}
+    fill, send = re.findall(r"```python\n(# Needs .*?)```", (ROOT / "docs/megatron.md").read_text(), re.DOTALL)
+    exec(fill, names)
+    exec(send, names)
+    for tensor in tensors_of(model):
+        tensor += STEP
+    return names["servers"].update().failed

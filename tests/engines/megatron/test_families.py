@@ -50,7 +50,7 @@ def test_fused_norms_and_grouped_experts(family, tmp_path):
     assert_all_three_jobs(Twin(tmp_path / "twin", family), "fused", tmp_path)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3", "qwen3_next", "nemotron_h"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_hybrid_model(family, tmp_path):
     assert_all_three_jobs(Twin(tmp_path / "twin", family), "hybrid", tmp_path)
 
