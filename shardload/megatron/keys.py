@@ -49,9 +49,9 @@ class MegatronKey(NamedTuple):
 def parse_key(key: str) -> MegatronKey:
     match = _KEY.fullmatch(key)
     assert match is not None  # all that is not understood is `rest`
-    layer, half, expert = (match[name] and int(match[name]) for name in ("layer", "half", "expert"))
+    layer, half, expert = (int(match[name]) if match[name] else None for name in ("layer", "half", "expert"))
     tail = (match["experts"] or "") + match["rest"]
-    return MegatronKey(match["stack"] or "", layer, bool(match["inner"]), half, tail, expert, match["label"] or "")  # type: ignore[arg-type]
+    return MegatronKey(match["stack"] or "", layer, bool(match["inner"]), half, tail, expert, match["label"] or "")
 
 
 def is_weights_key(key: str) -> bool:

@@ -1,6 +1,7 @@
 """Which keys each of Megatron's layers has by a Hugging Face config, and how their names begin there."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from shardload.errors import CheckpointError, listing
@@ -30,7 +31,7 @@ class LayerId(NamedTuple):
 class LayerKeys(NamedTuple):
     prefix: str
     rules: KeyRules
-    numbers: dict[str, int] = {}  # noqa: RUF012
+    numbers: Mapping[str, int] = MappingProxyType({})
     """What the rules' names leave open, apart from the expert."""
 
 
@@ -52,7 +53,8 @@ class MegatronLayers:
         """Hugging Face's layer L is Megatron's 2L and 2L + 1."""
         self._block_types: Sequence[str] = ()
         if self.family.has_one_block:
-            self._block_types = [*model.stated("layers_block_type"), *model.stated("hybrid_override_pattern"), ()][0]
+            stated = model.stated("layers_block_type") or model.stated("hybrid_override_pattern")
+            self._block_types = next((types for types in stated if isinstance(types, list | str)), ())
         self._own_count = len(self._block_types) or size_of(model, "num_hidden_layers")
         self.count = self._own_count * (2 if self._halves else 1)
 
@@ -87,10 +89,10 @@ class MegatronLayers:
     def _blocks(self, layer: int) -> list[KeyRules]:
         family, model = self.family, self._model
         if family.has_one_block:
-            block = _BLOCK_TYPES.get(str(self._block_types[layer : layer + 1][0])) if self._block_types else None
+            block = _BLOCK_TYPES.get(str(self._block_types[layer])) if self._block_types else None
             return [getattr(family, block)] if block else []
-        layer_types = [*model.stated("layer_types"), ()][0]
-        if isinstance(layer_types, list) and layer < len(layer_types):
+        layer_types = next((types for types in model.stated("layer_types") if isinstance(types, list)), [])
+        if layer < len(layer_types):
             is_linear = layer_types[layer] == "linear_attention"
         else:
             is_linear = bool((layer + 1) % (model.size("full_attention_interval") or 4))

@@ -1,7 +1,7 @@
 """A live Megatron model as slices of Hugging Face's weights. Each is a view of a parameter, so nothing is copied."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardload.boxes import as_region
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, listing
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.megatron.key_map import KeyMap
 from shardload.megatron.settings import warn_of_other_arithmetic
@@ -26,11 +26,10 @@ class MegatronModel:
     def __init__(self, state: object, model: ModelConfig) -> None:
         entries = sharded_entries(state)
         self._model, self._settings = model, settings_of(state, entries)
-        self._chunks = chunks_of(state)
-        self._modules = [chunk for chunk in self._chunks if isinstance(chunk, nn.Module)]
-        self._is_model = bool(_tensors_of(self._modules))
-        self._entries_tensors = {} if self._is_model else _tensors_in(entries)
-        self.tensors = _tensors_of(self._modules) or self._entries_tensors
+        modules = [chunk for chunk in chunks_of(state) if isinstance(chunk, nn.Module)]
+        in_modules = _tensors_of(modules)
+        self._modules = modules if in_modules else []
+        self.tensors = in_modules or _tensors_in(entries)
         """The parameters and buffers that hold the slices, by name."""
         pieces = [piece for entry in entries for piece in built(entry)]
         for piece in pieces:
@@ -40,9 +39,8 @@ class MegatronModel:
         is_last_stage = any("decoder.final_" in piece.key for piece in pieces)
         self.ties_head = is_last_stage and not any("output_layer." in piece.key for piece in pieces)
         """Only the last stage can tell."""
-        self.is_one_stage = is_last_stage and key_map.are_all_layers(
-            (piece.key, piece.global_offset) for piece in pieces
-        )
+        corners = [(piece.key, piece.global_offset) for piece in pieces]
+        self.is_one_stage = is_last_stage and key_map.are_all_layers(corners)
         """It is not divided into a pipeline's stages."""
         holder_of = _holder_finder(self.tensors)
         self._is_main: dict[LocalSlice, bool] = {}
@@ -60,10 +58,10 @@ class MegatronModel:
         """Return the values that Megatron would save. Data-parallel ranks all have them, and so share the work."""
         warn_of_other_arithmetic(_WHERE, self._settings, self._model)
         slices = [local_slice for local_slice, is_main in self._is_main.items() if is_main and local_slice.name]
-        current: Callable[[], Mapping[str, torch.Tensor]] = self._entries_tensors.copy
-        if self._is_model:
-            current = partial(_gathered_tensors_of, self._modules)
-        return SlicedState(current, slices, self._is_model)
+        holders = dict.fromkeys(local_slice.holder for local_slice in slices)
+        if self._modules:
+            return SlicedState(partial(_holders_in, self._modules, holders), slices, follows_model=True)
+        return SlicedState({name: self.tensors[name] for name in holders}.copy, slices, follows_model=False)
 
 
 def _tensors_of(chunks: list[nn.Module]) -> dict[str, torch.Tensor]:
@@ -74,9 +72,13 @@ def _tensors_of(chunks: list[nn.Module]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _gathered_tensors_of(chunks: list[nn.Module]) -> dict[str, torch.Tensor]:
+def _holders_in(chunks: list[nn.Module], holders: Collection[str]) -> dict[str, torch.Tensor]:
+    """A model's other buffers, such as its caches, may change as it runs."""
     check_gathered(chunks)
-    return _tensors_of(chunks)
+    tensors = _tensors_of(chunks)
+    if gone := [name for name in holders if name not in tensors]:
+        raise LayoutError(f"{_WHERE} no longer has {listing(gone, 3)}. Call from_tensors again.")
+    return {name: tensors[name] for name in holders}
 
 
 def _tensors_in(entries: list[Any]) -> dict[str, torch.Tensor]:

@@ -37,7 +37,7 @@ class Flag(NamedTuple):
     wanted: bool = True
 
     def holds(self, model: ModelConfig) -> bool:
-        return bool([*model.stated(self.key), self.default][0]) == self.wanted
+        return bool(next(iter(model.stated(self.key)), self.default)) == self.wanted
 
 
 PADDING = RowSection("padding")

@@ -73,9 +73,8 @@ def _unwrapped(model: object) -> Any:
 
 
 def _is_sharded(entry: object) -> bool:
-    """Return True for a `ShardedTensor` or a factory of them. A `ShardedObject` has no `local_shape`."""
-    is_tensors = hasattr(entry, "build") or hasattr(entry, "prepend_axis_num") or hasattr(entry, "local_shape")
-    return is_tensors and hasattr(entry, "key") and hasattr(entry, "replica_id")
+    """Return True for a `ShardedTensor` or a factory of them, and False for a `ShardedObject`."""
+    return hasattr(entry, "key") and any(hasattr(entry, name) for name in ("build", "prepend_axis_num", "local_shape"))
 
 
 def _leaves(state: object) -> Iterator[Any]:

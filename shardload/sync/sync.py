@@ -40,7 +40,7 @@ class WeightSync:
     Between runs, a model on either side may be offloaded and brought back.
 
     Args:
-        destination: What `load_into` takes, or a `Shard`, or None on a rank that only sends.
+        destination: What `load_into` takes but a Megatron model, or a `Shard`, or None on a rank that only sends.
         source: `from_tensors(...)`, a transformers or peft model, or a checkpoint. A rank with none passes {}.
         group: The trainer's and the servers' ranks. `join_group` makes one of separate jobs.
         select: As for `stream`, on the source's names. The weights that it leaves out are neither sent nor touched.

@@ -68,12 +68,14 @@ def move(chunks, device):
 
 def export_sync_and_publish(rank, sample, root, device, as_state_dicts):
     group, chunks = dist.group.WORLD, [chunk.to(device) for chunk in chunks_of(sample, rank)]
+    chunks[0].register_buffer("cache", torch.zeros(1, device=device))  # it grows, as rotary tables do
     source = from_tensors(state_dicts_of(chunks) if as_state_dicts else chunks, root / "release", group=group)
     assert_same_weights(load_shard(source, Layout(), rank=0, group=group).tensors, expected_of(sample))
     shard = load_shard(root / "release", LAYOUT, rank=rank % 2, device=device, **PACKED)
     sync = WeightSync(shard, source, group=group)
     publisher = WeightPublisher(source, root / "store", root / "release", group=group)
     publisher.publish()
+    chunks[0].cache = torch.zeros(2, device=device)
     assert move(chunks, device)
     train(chunks)
     sync.run()
