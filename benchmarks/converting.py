@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from measuring import MIB, Run, best_runs, measure, table
+from measuring import MIB, Run, best_runs, measure, table, write_and_sync
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
@@ -42,6 +42,7 @@ TRILLION = BILLION | {
 }
 WRITTEN_OF_TRILLION = 2 << 30
 _QKV, _FC1, _FC2 = "self_attention.linear_qkv.weight", *(f"mlp.experts.experts.linear_fc{n}.weight" for n in (1, 2))
+_ADAM = ("exp_avg", "exp_avg_sq", "fp32_param")
 _AS_THEY_ARE = {
     "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
     "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
@@ -81,27 +82,33 @@ def global_tensors(config: dict) -> Iterator[tuple[str, tuple[int, ...], tuple[i
 
 
 def write_folder(folder: Path, config: dict, shares_bytes: bool = False) -> Path:
-    """With `shares_bytes`, all of a key's chunks are one archive, so that any size fits on the disk."""
+    """With `shares_bytes`, all of a key's chunks are one archive, so that any size fits on the disk.
+
+    Such a folder also lists the three tensors that Adam keeps for each weight.
+    """
     folder.mkdir()
     records, places = {}, {}
     for key, shape, chunk in global_tensors(config):
+        names = [key, *(f"optimizer.state.{state}.{key}" for state in _ADAM if shares_bytes)]
         corners = list(product(*[range(0, size, step) for size, step in zip(shape, chunk, strict=True)]))
         for number, corner in enumerate(corners):
             if not (shares_bytes and number):
                 torch.save(torch.empty(chunk, dtype=torch.bfloat16).normal_(0, 0.02), archive := io.BytesIO())
                 with (folder / f"__{number % FILES}_0.distcp").open("ab") as file:
                     place = Path(file.name).name, file.tell(), file.write(archive.getbuffer())
-            places[MetadataIndex(key, corner, number)] = _StorageInfo(*place)
-        chunks = [ChunkStorageMetadata(torch.Size(corner), torch.Size(chunk)) for corner in corners]
-        records[key] = dcp.TensorStorageMetadata(TensorProperties(torch.bfloat16), torch.Size(shape), chunks)
+            for name in names:
+                places[MetadataIndex(name, corner, number)] = _StorageInfo(*place)
+        for name in names:
+            chunks = [ChunkStorageMetadata(torch.Size(corner), torch.Size(chunk)) for corner in corners]
+            records[name] = dcp.TensorStorageMetadata(TensorProperties(torch.bfloat16), torch.Size(shape), chunks)
     (folder / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(records, storage_data=places)))
     (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
     os.sync()
     return folder
 
 
-def with_torch(source: Path, out: Path) -> None:
-    """It leaves the file as durable as an export is."""
+def with_torch(source: Path, out: Path, syncs: bool = True) -> None:
+    """If it `syncs`, the file is on the disk when it returns, as an export is."""
     config = BILLION
     saved = {key: torch.empty(shape, dtype=torch.bfloat16) for key, shape, _ in global_tensors(config)}
     dcp.load(saved, checkpoint_id=source, no_dist=True)
@@ -119,8 +126,9 @@ def with_torch(source: Path, out: Path) -> None:
         weights |= {f"model.layers.{layer}.{name}": tensor for name, tensor in own.items()}
     out.mkdir()
     save_file(weights, out / "model.safetensors")
-    with (out / "model.safetensors").open("rb") as file:
-        os.fsync(file.fileno())
+    if syncs:
+        with (out / "model.safetensors").open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def convert(source: Path, out: Path, config: dict, form: str = "bf16", **options: object) -> None:
@@ -157,6 +165,8 @@ def main(root: Path) -> None:
         "shardload, to bf16": lambda: convert(source, out, BILLION),
         "shardload, to FP8": lambda: convert(source, out, BILLION, "fp8_dynamic"),
         "torch's DCP reader, to bf16": lambda: with_torch(source, out),
+        "The same, left in the page cache": lambda: with_torch(source, out, syncs=False),
+        "Only writing as many bytes to the disk": lambda: write_and_sync(out / "bytes", 2 * count),
     }
     runs = best_runs(contenders, 5, lambda: shutil.rmtree(out))
     rows = [(name, f"{run.seconds:.2f} s", f"{run.peak_bytes / MIB:,.0f} MiB") for name, run in runs.items()]

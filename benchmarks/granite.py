@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from making import granite
-from measuring import MIB, best_runs, measure, table
+from measuring import MIB, best_runs, measure, table, write_and_sync
 from msgspec.structs import replace
 from quantizing import save_quantized, weight_only_scheme
 from safetensors import safe_open
@@ -44,17 +44,6 @@ def per_expert_weights():
             for expert, fused in enumerate(file.get_tensor(name)):
                 for projection, weight in zip(STACKS[stack], fused.chunk(len(STACKS[stack])), strict=True):
                     yield f"{prefix}.block_sparse_moe.experts.{expert}.{projection}.weight", weight
-
-
-def write_and_sync(path: Path, nbytes: int) -> None:
-    """Start the disk on each piece at once, and sync at the end."""
-    piece = os.urandom(8 * MIB)
-    path.parent.mkdir(exist_ok=True)
-    with path.open("wb", buffering=0) as file:
-        for _ in range(round(nbytes / len(piece))):
-            file.write(piece)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        os.fsync(file.fileno())
 
 
 def export_row(rank: int, bits: int, folder: Path) -> tuple[str, ...]:

@@ -76,6 +76,17 @@ def warm(folder: Path) -> None:
                 pass
 
 
+def write_and_sync(path: Path, nbytes: int) -> None:
+    """Start the disk on each piece at once, and sync at the end."""
+    piece = os.urandom(8 * MIB)
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb", buffering=0) as file:
+        for _ in range(round(nbytes / len(piece))):
+            file.write(piece)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.fsync(file.fileno())
+
+
 def table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     titles = list(columns)
     lines = (f"| {' | '.join(map(str, row))} |" for row in rows)

@@ -17,6 +17,7 @@ environment() {
   chmod +x "$venv/bin/torchrun"
   install_packages
   echo "$wanted" >"$venv/shardload.stamp"
+  echo "Ready. Its programs are in $venv/bin" >&2
 }
 
 pip_install() {

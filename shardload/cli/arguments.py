@@ -106,7 +106,11 @@ def parser() -> argparse.ArgumentParser:
 def _add_common(command: argparse.ArgumentParser, metavar: str) -> None:
     add = command.add_argument
     add("checkpoint", metavar=metavar, help="a folder, a store, a safetensors file, a Hub id or a URL")
-    add("--config", metavar="PATH", help="a config.json or its folder, as a DCP or Megatron folder needs")
+    add(
+        "--config",
+        metavar="PATH",
+        help="a config.json, its folder or a Hub id, for a source that has none, such as Megatron's",
+    )
     add("--json", action="store_true", help="print one JSON document, and no tables or progress")
     add(
         "--allow",

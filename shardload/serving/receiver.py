@@ -1,7 +1,7 @@
 """A worker's half of an update. Its engine holds generation for as long as `take` lasts."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any, Protocol
 
@@ -29,7 +29,9 @@ class ServedModel(Protocol):
 class UpdateReceiver:
     """A worker keeps one, so that the next update from the same trainer reuses the sync."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: Callable[[str], None] = logger.info) -> None:
+        """`log` writes a line into the engine's log."""
+        self._log = log
         self._sync: WeightSync | None = None
         self._name = ""
         self._destination: ServedModel | None = None
@@ -39,7 +41,7 @@ class UpdateReceiver:
         """A destination serves a sync or a store, and not both."""
         if self._from_store is None or destination is not self._destination:
             self.disconnect()
-            self._destination, self._from_store = destination, StoreReceiver(destination)
+            self._destination, self._from_store = destination, StoreReceiver(destination, self._log)
         return self._from_store
 
     def take(self, invitation: Mapping[str, Any], destination: ServedModel, worker: int, workers: int) -> None:
@@ -86,7 +88,8 @@ class UpdateReceiver:
                 )
                 self._name = order.sync
             assert self._sync is not None
-            self._sync.run()
+            report = self._sync.run()
+            self._log(f"shardload: received {report.bytes_received:,} bytes in {report.seconds:.2f} seconds.")
         except Exception as error:
             logger.debug("An update has failed.", exc_info=True)
             self.disconnect()

@@ -1,6 +1,6 @@
 """A worker's half of an update from a store. It fetches on a thread, so only the writes fall in its engine's pause."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -44,8 +44,8 @@ def with_version(fields: Mapping[str, Any]) -> dict[str, Any]:
 class StoreReceiver:
     """It serves one destination, with requests that have been through `with_version`."""
 
-    def __init__(self, destination: Any) -> None:
-        self._destination = destination
+    def __init__(self, destination: Any, log: Callable[[str], None]) -> None:
+        self._destination, self._log = destination, log
         self._request: StoreRequest | None = None
         self._follower: WeightFollower | None = None
         self._fetching: Background[Report] | None = None
@@ -73,6 +73,7 @@ class StoreReceiver:
         self._fetching = None
         self._follower.update(fields["version"])
         self._destination.load_delivered()
+        self._log(f"shardload: now at version {self._follower.version} of its store.")
 
     def wait(self) -> None:
         while self._fetching and self._fetching.running:

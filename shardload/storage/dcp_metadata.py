@@ -57,7 +57,7 @@ class ChunkedTensor(NamedTuple):
 
 
 class _StandIn:
-    """Stands in for each of DCP's classes, and only keeps what it is given."""
+    """Stands in for one of DCP's classes, and only keeps what it is given."""
 
     def __init__(self, *args: object) -> None:
         pass
@@ -66,10 +66,36 @@ class _StandIn:
         self.state = state
 
 
+class _SlimRecord:
+    """Stands in for a class of which there is one for each chunk. It keeps only its slots, to save memory."""
+
+    __slots__: tuple[str, ...] = ()
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name in self.__slots__:
+            setattr(self, name, state.get(name))
+        state.clear()  # the unpickler holds on to it
+
+
+_SLIM_RECORDS = {
+    name: type(name, (_SlimRecord,), {"__slots__": kept})
+    for name, kept in {
+        "ChunkStorageMetadata": ("offsets", "sizes"),
+        "MetadataIndex": ("fqn", "offset"),
+        "_StorageInfo": ("relative_path", "offset", "length", "transform_descriptors"),
+        "WriteItem": (),
+        "TensorWriteData": (),
+    }.items()
+}
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _RECORDS.get(module, ()):
-            return _StandIn
+            return _SLIM_RECORDS.get(name, _StandIn)
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return tuple if name == "Size" else vars(torch)[name]
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is none of DCP's own classes")
@@ -84,9 +110,7 @@ class DcpMetadata:
             metadata = _Unpickler(io.BytesIO(data)).load().state
             records = metadata["state_dict_metadata"]
             self._tensors = {key: record.state for key, record in records.items() if hasattr(record, "state")}
-            self._places = {}
-            for index, place in metadata["storage_data"].items():
-                self._places[index.state["fqn"], index.state.get("offset")] = place.state
+            self._places = {(index.fqn, index.offset): place for index, place in metadata["storage_data"].items()}
             routes = metadata.get("planner_data") or {}
             self.routes: dict[str, tuple[Any, ...]] = {key: tuple(routes.get(key, (key,))) for key in self._tensors}
             """The keys that lead to each tensor in the nested dicts that were saved."""
@@ -97,7 +121,7 @@ class DcpMetadata:
         """Return the chunks that this file lists of a tensor. A pickled object passes for a vector of its bytes."""
         with self._parsing():
             if key not in self._tensors:
-                whole = (range(self._places[key, None]["length"]),)
+                whole = (range(self._places[key, None].length),)
                 return ChunkedTensor(torch.uint8, shape_of(whole), [self._chunk(key, None, whole, ChunkForm.BYTES)])
             stored = self._tensors[key]
             dtype = stored["properties"].state[0]
@@ -105,13 +129,13 @@ class DcpMetadata:
                 raise TypeError(f"{key} has no dtype")
             chunks = []
             for record in stored["chunks"]:
-                offsets, sizes = record.state["offsets"], record.state["sizes"]
+                offsets, sizes = record.offsets, record.sizes
                 if not all(sizes):
                     continue
                 box = tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True))
                 if len(box) != len(stored["size"]):
                     raise ValueError(f"a part of {key} has other axes")
-                is_bare = self._places[key, offsets]["length"] == volume(box) * dtype.itemsize
+                is_bare = self._places[key, offsets].length == volume(box) * dtype.itemsize
                 chunks.append(
                     self._chunk(key, offsets, box, ChunkForm.SAFETENSORS if is_bare else ChunkForm.TORCH_SAVE)
                 )
@@ -122,15 +146,15 @@ class DcpMetadata:
 
     def _chunk(self, key: str, offsets: Shape | None, box: Box, form: ChunkForm) -> Chunk:
         place = self._places[key, offsets]
-        if extensions := place.get("transform_descriptors"):
+        if extensions := place.transform_descriptors:
             raise CheckpointError(
                 f"{self.path} says that {key} was written through {listing(extensions)}, which shardload cannot undo. "
                 "Save it again without FileSystemWriter's `_extensions`."
             )
-        if not is_inside(place["relative_path"]):
+        if not is_inside(place.relative_path):
             raise CheckpointError(f"{self.path} says that {key} is outside its folder. Save it again.")
-        extent = range(place["offset"], place["offset"] + place["length"])
-        return Chunk(key, box, form, place["relative_path"], extent.start, len(extent))
+        extent = range(place.offset, place.offset + place.length)
+        return Chunk(key, box, form, place.relative_path, extent.start, len(extent))
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:

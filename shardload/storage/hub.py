@@ -122,8 +122,9 @@ class HubClient:
             return Retry(reason, _seconds_to_wait({"Retry-After": reply.headers.get("Retry-After")}))
         if code == "RepoNotFound":
             return CheckpointError(f"{path} does not exist, as a folder here or on the Hub: {reason}. {_LOG_IN}")
-        denied = f"It is no folder here either. {_LOG_IN}"
-        advice = {200: "It ignores byte ranges, so use `hf download`.", 401: denied, 403: denied}.get(status, "")
+        if status in (401, 403):
+            return CheckpointError(f"{path} is no folder here, and cannot be fetched from the Hub: {reason}. {_LOG_IN}")
+        advice = "It ignores byte ranges, so use `hf download`." if status == 200 else ""
         kind = NoSuchRevision if code == "RevisionNotFound" else CheckpointError
         return kind(f"{path} cannot be fetched from the Hub: {reason}. {advice}".strip())
 

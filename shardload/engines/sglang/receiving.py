@@ -25,7 +25,7 @@ class ModelReceiver:
         self.origin, self._runner = origin, runner
         self.reload = LayerReload(runner.model, origin.layers, torch.device(runner.device), runner.model_config.dtype)
         self._destination: EngineModel | None = None
-        self._receiver = UpdateReceiver()
+        self._receiver = UpdateReceiver(logger.info)
         if self.reload.added_bytes:
             logger.info("shardload: updates need %s bytes beside the model.", f"{self.reload.added_bytes:,}")
 

@@ -106,7 +106,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         self._outdated: set[str] = set()
         """The sync keeps values for these tensors that a reload has since replaced."""
         self._group: Any = None
-        self._receiver = UpdateReceiver()
+        self._receiver = UpdateReceiver(logger.info)
         if vllm_config.load_config.load_format == "dummy":
             _reset_attention_scales(model)
         try:

@@ -87,6 +87,8 @@ def test_the_readmes_recipes_in_their_order(tmp_path, monkeypatch):
         run_curl(follow, server)
         followed = server.checksums()
         printed = run_python(*blocks_of("docs/rl.md", "In a loop of your own"), server)
+    assert "shardload: received" in server.log.read_text()
+    assert "shardload: now at version 2" in server.log.read_text()
     assert start != trained != followed != start
     assert re.search(r"version 2: sent [\d,]+ bytes, failed: {}", printed)
 
