@@ -120,22 +120,33 @@ def from_tensors(
         allow: The names of refusals to lift. Each such refusal gives its own.
     """
     with together(group, timeout) as comm, allowing(allow):
-        model_name = str(getattr(config, "name_or_path", None) or "")
-        if isinstance(config, str | os.PathLike):
-            model_name, config = os.fsdecode(config), read_config(config).config
-        if not any(comm.gather(is_megatron(state_dict), bool)):
-            return tensors_among(comm, state_dict, config, model_name)
-        # The config is often that of the quantized release that training began with.
-        config = with_quantization(_shared_config(comm, config), {})
-        if is_megatron(state_dict):
-            state_dict = MegatronModel(state_dict, ModelConfig(config)).as_source()
-        checkpoint = tensors_among(comm, state_dict, config, model_name)
-        check_sizes(checkpoint.weights.values(), checkpoint.model_config)
-        return checkpoint
+        is_any_in_from_tensors(comm, is_this_rank=True)
+        return source_among(comm, state_dict, config)
+
+
+def is_any_in_from_tensors(comm: Communicator, is_this_rank: bool) -> bool:
+    """`from_tensors` and `WeightSync` both begin with this, so that the ranks of a sync can join in the former."""
+    return any(comm.gather(is_this_rank, bool, "the start of from_tensors or WeightSync"))
+
+
+def source_among(comm: Communicator, state: Any, config: Any) -> LiveCheckpoint:
+    """Do the work of `from_tensors` on ranks that are already connected."""
+    model_name = str(getattr(config, "name_or_path", None) or "")
+    if isinstance(config, str | os.PathLike):
+        model_name, config = os.fsdecode(config), read_config(config).config
+    if not any(comm.gather(is_megatron(state), bool)):
+        return tensors_among(comm, state, config, model_name)
+    # The config is often that of the quantized release that training began with.
+    config = with_quantization(_shared_config(comm, config), {})
+    if is_megatron(state):
+        state = MegatronModel(state, ModelConfig(config)).as_source()
+    checkpoint = tensors_among(comm, state, config, model_name)
+    check_sizes(checkpoint.weights.values(), checkpoint.model_config)
+    return checkpoint
 
 
 def tensors_among(comm: Communicator, state: State, config: Any, model_name: str = "") -> LiveCheckpoint:
-    """Do the work of `from_tensors` on ranks that are already connected."""
+    """Return a checkpoint of the states that the ranks hold between them."""
     if is_megatron(state):
         raise CheckpointError(f"A Megatron model has no Hugging Face config. {_PASS_MEGATRON} as the source.")
     model_name = model_name or str(getattr(config, "name_or_path", None) or "")

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,10 @@ from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.live_state import tensors_of
 from shardload.checkpoint.open import Source, open_among
-from shardload.checkpoint.tensors import LiveCheckpoint, tensors_among
+from shardload.checkpoint.tensors import LiveCheckpoint, is_any_in_from_tensors, source_among, tensors_among
 from shardload.errors import CheckpointError, LayoutError
 from shardload.megatron.sharded import is_megatron
-from shardload.ranks.communicator import Communicator
+from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.dtensors import local_tensor, unwrapped, with_local_tensor
 from shardload.ranks.local_slices import SlicedState
 from shardload.sharding.shard import Shard
@@ -44,6 +45,16 @@ def open_source(comm: Communicator, source: AnySource) -> Checkpoint:
     shapes = [(name, weight.shape, weight.format) for name, weight in checkpoint.weights.items()]
     comm.agree({"the source's config": checkpoint.config, "the source's weights": shapes}, CheckpointError)
     return checkpoint
+
+
+def connect_for_sync(stack: ExitStack, group: Group, timeout: Timeout, source: AnySource) -> Communicator:
+    """Connect a sync's ranks. If some first call `from_tensors` with the group, the others join in that."""
+    comm = stack.enter_context(together(group, timeout))
+    while is_any_in_from_tensors(comm, is_this_rank=False):
+        source_among(comm, *_state_and_config(source))
+        stack.close()
+        comm = stack.enter_context(together(group, timeout))
+    return comm
 
 
 def borrowed(source: Checkpoint) -> tuple[Checkpoint, Loan]:
@@ -99,10 +110,12 @@ def _open(comm: Communicator, source: AnySource) -> Checkpoint:
     if all(stored_by_rank) or all(spans_group_by_rank):
         return open_among(comm, source)  # type: ignore[arg-type]
     # Some ranks do not know the tensors yet, so all describe what they hold once more.
-    state: Any = {}
+    return tensors_among(comm, *_state_and_config(source))
+
+
+def _state_and_config(source: AnySource) -> tuple[Any, Any]:
     if isinstance(source, LiveCheckpoint):
-        state = source.state
-    elif source is not None:
-        state = source
-    described = unwrapped(source) if isinstance(source, nn.Module) else source
-    return tensors_among(comm, state, getattr(described, "config", None))
+        return source.state, source.config
+    if isinstance(source, nn.Module):
+        return source, getattr(unwrapped(source), "config", None)
+    return source or {}, None

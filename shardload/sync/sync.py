@@ -23,10 +23,10 @@ from shardload.core.progress import Meter, Progress
 from shardload.core.torn import check_whole, is_any_torn, whole_or_torn
 from shardload.errors import CheckpointError, LayoutError, RankError, ShardloadError, as_count, as_flag, with_note
 from shardload.quantize.actions import run_in_parallel
-from shardload.ranks.communicator import Group, Timeout, together
+from shardload.ranks.communicator import Group, Timeout
 from shardload.sharding.shard import Report
 from shardload.sync.build import MOST_THREADS, build
-from shardload.sync.open_source import AnySource, open_source
+from shardload.sync.open_source import AnySource, connect_for_sync, open_source
 from shardload.sync.source_watch import AdapterWatch, SourceWatch
 
 _UNTOUCHED = "This run wrote nothing."
@@ -66,7 +66,7 @@ class WeightSync:
     ) -> None:
         with logged("WeightSync") as call, ExitStack() as stack:
             # The ranks stay connected between runs, so that one which dies meanwhile is noticed at once.
-            self._comm = comm = stack.enter_context(together(group, timeout))
+            self._comm = comm = connect_for_sync(stack, group, timeout, source)
             call.rank = comm.rank
             if staging_bytes is not None:
                 staging_bytes = as_count("`staging_bytes`", staging_bytes)

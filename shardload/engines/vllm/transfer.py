@@ -16,7 +16,6 @@ from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from shardload import devices
 from shardload.allow import Allow, allowing
 from shardload.checkpoint.checkpoint import Checkpoint
-from shardload.checkpoint.tensors import from_tensors
 from shardload.engines.forms import ShownTensor
 from shardload.engines.syncing import EngineModel
 from shardload.engines.vllm.condition import Condition
@@ -139,9 +138,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
             self._group = join_group(
                 info.address, rank, info.world_size, key=info.key, backend=info.backend, timeout=info.timeout
             )
-            options = {"group": self._group, "timeout": info.timeout}
-            source = from_tensors({}, None, **options)
-            self._sync = WeightSync(destination, source, strict=info.strict, **options)
+            self._sync = WeightSync(destination, {}, group=self._group, strict=info.strict, timeout=info.timeout)
 
     def start_weight_update(self) -> None:
         """The reload waits for the sync's checks, so that a refused update leaves the model as it is."""

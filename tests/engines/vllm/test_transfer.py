@@ -38,7 +38,7 @@ STEPS = 2
 
 def training(address, size, state, config, options):
     group = join_group(address, 0, size, timeout=60)
-    sync = WeightSync(None, from_tensors(state, config, group=group), group=group, timeout=60, **options)
+    sync = WeightSync(None, from_tensors(state, config), group=group, timeout=60, **options)
     for step in range(STEPS):
         train(state, step)
         sync.run()
