@@ -20,7 +20,6 @@ from shardload.megatron.arguments import (
 )
 from shardload.megatron.key_map import KeyMap, RowsPlace
 from shardload.megatron.keys import first_megatron_name, is_weights_key
-from shardload.megatron.settings import warn_of_other_arithmetic
 from shardload.storage.dcp_chunks import DataFiles
 from shardload.storage.dcp_files import ChunkedFile, ChunkSlice
 from shardload.storage.dcp_metadata import Chunk, ChunkedTensor, DcpMetadata
@@ -43,7 +42,10 @@ def latest_iteration(discovery: FileDiscovery) -> FileDiscovery:
             raise CheckpointError(f"{path} should have a number or 'release', not {latest[:40]!r}. Fix it.")
         discovery = discovery.subfolder(latest if latest == "release" else f"iter_{int(latest):07}")
         if not discovery.entries:
-            raise CheckpointError(f"{path} names {discovery.directory.location}, which is missing. Give another.")
+            raise CheckpointError(
+                f"{path} names {discovery.directory.location}, which is missing. Give the folder that has the .distcp "
+                "files. Some trainers have other names for it, such as global_step_10/actor/dist_ckpt."
+            )
     if any(name.startswith("mp_rank_") for name in discovery.entries):
         raise CheckpointError(
             f"{discovery.directory.location} is in Megatron's older format `torch`, which is pickled. {_SAVE_AGAIN}"
@@ -84,7 +86,7 @@ class MegatronFolder:
         """Return a file for each of Hugging Face's weights."""
         settings = self._settings(data)
         key_map = KeyMap(self._location, model, {key: tensor.shape for key, tensor in self._tensors.items()}, settings)
-        warn_of_other_arithmetic(self._location, settings, model)
+        key_map.warn_of_differences()
         slices: dict[str, list[ChunkSlice]] = {}
         forms: dict[str, tuple[Shape, torch.dtype, int]] = {}
         keys: dict[str, dict[str, None]] = {}

@@ -70,6 +70,7 @@ STEP_KEYS = _keys(num_key_value_heads="num_attention_groups")
 MAMBA2_KEYS = _keys(
     mamba_n_heads="mamba_num_heads num_heads", mamba_n_groups="n_groups", mamba_d_state="ssm_state_size state_size"
 )
+NEMOTRON_H_KEYS = MAMBA2_KEYS | {"head_dim": ("head_dim", "attention_head_dim")}
 
 
 def _falcon_kv_heads(config: Mapping[str, Any]) -> Any:

@@ -353,7 +353,7 @@ FAMILIES = {
     "mpt": _GPT_J,
     "muse_spark": replace(_PLAIN, float32=(_GATE, "residual_gate"), fused=_GATE_BESIDE_QKV),
     "nemotron3_5_transcribe": replace(_PLAIN, float32=("audio_tower|multi_modal_projector",)),
-    "nemotron_h": replace(_MAMBA2, float32=(_GATE,)),
+    "nemotron_h": replace(_MAMBA2, keys=spellings.NEMOTRON_H_KEYS, float32=(_GATE,)),
     "olmo2": _LLAMA_LIKE,
     "olmo3": _LLAMA_LIKE,
     "olmo_hybrid": replace(_GATED_DELTA, fused=_fused(r"linear_attn\.[qkvg]_proj")),

@@ -14,6 +14,7 @@ from shardload.boxes import Box, Shape, moved
 from shardload.errors import CheckpointError, listing
 from shardload.families.config import ModelConfig
 from shardload.families.family import OUTPUTS_FIRST
+from shardload.megatron.differences import warn_of_differences
 from shardload.megatron.keys import MegatronKey, parse_key
 from shardload.megatron.layers import LayerId, LayerKeys, MegatronLayers
 from shardload.megatron.rules import PADDING, KeyRule, RowRun, row_runs
@@ -47,7 +48,7 @@ class KeyMap:
     """
 
     def __init__(self, where: str, model: ModelConfig, shapes: Mapping[str, Shape], settings: MegatronSettings) -> None:
-        self._where, self._model, self._shapes = where, model, shapes
+        self._where, self._model, self._shapes, self._settings = where, model, shapes, settings
         self._keys = {name: parse_key(name) for name in shapes}
         layers = MegatronLayers(model, list(self._keys.values()))
         self.family, self._layer_count = layers.family, layers.count
@@ -66,6 +67,11 @@ class KeyMap:
                     found[layer] |= _sections_of(rule, key.label)
         for layer, sections in found.items():
             self._check_whole(layer, sections)
+
+    def warn_of_differences(self) -> None:
+        """A source calls this, since its config goes on to whoever runs the weights."""
+        heights = [self._shapes[name][0] for name, key in self._keys.items() if key.tail.startswith("embedding.")]
+        warn_of_differences(self._where, self._settings, self._model, max(heights, default=0))
 
     def places(self, name: str, box: Box) -> Iterator[RowsPlace]:
         """Yield the place of every row in a box of a key's global tensor."""
@@ -133,6 +139,11 @@ class KeyMap:
             raise CheckpointError(f"it has {shape[axis - 1]} experts, but the config has {experts}")
         if key.expert is not None and key.expert >= experts:
             raise CheckpointError(f"the config has only {experts} experts")
+        if PADDING in rule.order.sections and shape[0] == 1:
+            raise CheckpointError(
+                "that is a critic's value head. To fill the rest, leave it out of the sharded state dict, and pass "
+                "strict=False"
+            )
         runs = self._row_runs(rule, key.label, shape[axis], self._model)
         padding = sum(len(run.own) for run in runs if not run.name)
         if padding >= _MOST_PADDING:

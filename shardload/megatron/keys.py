@@ -15,7 +15,7 @@ _KEY = re.compile(
     r"(?P<rest>.*?)(?:(?:(?<=\.weight)|(?<=\.bias))[._](?P<label>\w+))?",
     re.DOTALL,
 )
-_NO_WEIGHT = re.compile(r"^(chained_\d+\.)?optimizer\.|(^|\.)_extra_state\d*$")
+_NO_WEIGHT = re.compile(r"^(chained_\d+\.)*optimizer\.|(^|\.)_extra_state\d*$")
 _ONLY_MEGATRONS = re.compile(r"(^|\.)decoder\.layers\..*\.linear_(proj|fc2)\.weight")
 
 

@@ -12,8 +12,9 @@ from shardload.boxes import as_region
 from shardload.errors import LayoutError, listing
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.megatron.key_map import KeyMap
-from shardload.megatron.settings import warn_of_other_arithmetic
-from shardload.megatron.sharded import built, check_gathered, chunks_of, settings_of, sharded_entries
+from shardload.megatron.owners import TensorOwners
+from shardload.megatron.settings import settings_in
+from shardload.megatron.sharded import built, chunks_of, settings_of, sharded_entries
 from shardload.ranks.dtensors import local_of, local_tensor, unwrapped_name
 from shardload.ranks.local_slices import LocalSlice, SlicedState, SliceView
 
@@ -25,8 +26,8 @@ class MegatronModel:
 
     def __init__(self, state: object, model: ModelConfig) -> None:
         entries = sharded_entries(state)
-        self._model, self._settings = model, settings_of(state, entries)
-        modules = [chunk for chunk in chunks_of(state) if isinstance(chunk, nn.Module)]
+        chunks = chunks_of(state)
+        modules = [chunk for chunk in chunks if isinstance(chunk, nn.Module)]
         in_modules = _tensors_of(modules)
         self._modules = modules if in_modules else []
         self.tensors = in_modules or _tensors_in(entries)
@@ -34,7 +35,15 @@ class MegatronModel:
         pieces = [piece for entry in entries for piece in built(entry)]
         for piece in pieces:
             _check_plain(piece)
-        key_map = KeyMap(_WHERE, model, {piece.key: tuple(piece.global_shape) for piece in pieces}, self._settings)
+        self._owners = TensorOwners(self.tensors.values(), chunks)
+        if not chunks and self._owners.config is None and self._owners.are_hidden:
+            raise LayoutError(
+                "A sharded state dict lacks its model's settings, which say what the values mean, and gc.freeze() has "
+                "hidden the model. Pass the model itself."
+            )
+        settings = settings_of(chunks[0]) if chunks else settings_in(self._owners.config)
+        shapes = {piece.key: tuple(piece.global_shape) for piece in pieces}
+        self._key_map = key_map = KeyMap(_WHERE, model, shapes, settings)
         self.stacking = key_map.family.stacking
         is_last_stage = any("decoder.final_" in piece.key for piece in pieces)
         self.ties_head = is_last_stage and not any("output_layer." in piece.key for piece in pieces)
@@ -56,12 +65,12 @@ class MegatronModel:
 
     def as_source(self) -> SlicedState:
         """Return the values that Megatron would save. Data-parallel ranks all have them, and so share the work."""
-        warn_of_other_arithmetic(_WHERE, self._settings, self._model)
+        self._key_map.warn_of_differences()
         slices = [local_slice for local_slice, is_main in self._is_main.items() if is_main and local_slice.name]
         holders = dict.fromkeys(local_slice.holder for local_slice in slices)
-        if self._modules:
-            return SlicedState(partial(_holders_in, self._modules, holders), slices, follows_model=True)
-        return SlicedState({name: self.tensors[name] for name in holders}.copy, slices, follows_model=False)
+        kept = {} if self._modules else {name: self.tensors[name] for name in holders}
+        current = partial(_current_holders, self._owners, self._modules, kept, holders)
+        return SlicedState(current, slices, follows_model=bool(self._modules))
 
 
 def _tensors_of(chunks: list[nn.Module]) -> dict[str, torch.Tensor]:
@@ -72,10 +81,12 @@ def _tensors_of(chunks: list[nn.Module]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _holders_in(chunks: list[nn.Module], holders: Collection[str]) -> dict[str, torch.Tensor]:
-    """A model's other buffers, such as its caches, may change as it runs."""
-    check_gathered(chunks)
-    tensors = _tensors_of(chunks)
+def _current_holders(
+    owners: TensorOwners, chunks: list[nn.Module], kept: Mapping[str, torch.Tensor], holders: Collection[str]
+) -> dict[str, torch.Tensor]:
+    """A model's other buffers, such as its caches, may change as it runs, and are left out."""
+    owners.check_gathered()
+    tensors = kept or _tensors_of(chunks)
     if gone := [name for name in holders if name not in tensors]:
         raise LayoutError(f"{_WHERE} no longer has {listing(gone, 3)}. Call from_tensors again.")
     return {name: tensors[name] for name in holders}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardload.errors import CheckpointError, warn
+from shardload.errors import CheckpointError
 from shardload.families.config import ModelConfig
 
 MegatronSettings = Mapping[str, Any]
@@ -19,6 +19,8 @@ _REFUSED = {
     "apply_residual_connection_post_layernorm": "takes the residual after the norm",
     "moe_apply_probs_on_input": "weights the experts' inputs",
     "moe_shortcut_connection": "gives the experts the input of an earlier layer",
+    "no_rope_freq": "leaves some layers without rotary positions",
+    "attn_logit_softcapping": "caps the attention's logits",
 }
 # Models that differ in these may have equal shapes.
 _HEAD_SIZES = {
@@ -26,14 +28,25 @@ _HEAD_SIZES = {
     "num_query_groups": "num_key_value_heads",
     "kv_channels": "head_dim",
 }
-_OTHERS = ("num_layers", "moe_router_topk", "rotary_base", "attention_output_gate", "group_query_attention")
+_OTHERS = (
+    *("num_layers", "attention_output_gate", "group_query_attention", "softmax_type", "rotary_base", "rotary_percent"),
+    *("moe_router_topk", "moe_router_topk_scaling_factor", "moe_router_score_function", "moe_router_pre_softmax"),
+    *("make_vocab_size_divisible_by", "tensor_model_parallel_size"),
+)
 NAMES = (*_CENTRING, *_REFUSED, *_HEAD_SIZES, *_OTHERS)
+_TEXTS = ("softmax_type", "moe_router_score_function")
 
 
 def settings_in(holder: object) -> dict[str, Any]:
     """Return the plain values that a dict or an object has for `NAMES`."""
-    found = {name: holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None) for name in NAMES}
-    return {name: setting for name, setting in found.items() if isinstance(setting, int | float)}
+    settings = {}
+    for name in NAMES:
+        setting = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+        if isinstance(setting, list | tuple):  # it has a value for each layer
+            setting = any(setting)
+        if isinstance(setting, str if name in _TEXTS else int | float):
+            settings[name] = setting
+    return settings
 
 
 def centres_norms(settings: MegatronSettings) -> bool | None:
@@ -47,6 +60,8 @@ def check_settings(where: str, settings: MegatronSettings, model: ModelConfig, l
     refused = dict(_REFUSED)
     if not model.family.gated_queries:
         refused["attention_output_gate"] = "gates the attention's output"
+    if settings.get("softmax_type") == "off-by-one":
+        refused["softmax_type"] = "adds one to the softmax's denominator"
     for name, effect in refused.items():
         if settings.get(name):
             raise CheckpointError(
@@ -69,15 +84,3 @@ def check_settings(where: str, settings: MegatronSettings, model: ModelConfig, l
             raise CheckpointError(
                 f"{where} has {name}={settings[name]}, but the config makes it {size}. Pass the config of this model."
             )
-
-
-def warn_of_other_arithmetic(where: str, settings: MegatronSettings, model: ModelConfig) -> None:
-    """The config is what an export or a server will run by, and a run may have changed these."""
-    ropes = [rope for rope in model.stated("rope_parameters") if isinstance(rope, Mapping)]
-    stated = {
-        "rotary_base": [*model.stated("rope_theta"), *(rope.get("rope_theta") for rope in ropes)],
-        "moe_router_topk": model.stated("num_experts_per_tok"),
-    }
-    for name, numbers in stated.items():
-        if name in settings and any(numbers) and settings[name] not in numbers:
-            warn(f"{where} has {name}={settings[name]}, but the config has {numbers[0]}. Fix that if it is stale.")

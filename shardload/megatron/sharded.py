@@ -1,13 +1,11 @@
 """Recognising a live Megatron model, and listing its sharded tensors. Their attributes are all that is relied on."""
 
-import gc
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardload.errors import LayoutError
 from shardload.megatron.keys import is_weights_key
 from shardload.megatron.settings import settings_in
 
@@ -39,31 +37,11 @@ def built(entry: Any) -> list[Any]:
     return list(_leaves(entry.build())) if hasattr(entry, "build") else [entry]
 
 
-def settings_of(state: object, entries: list[Any]) -> dict[str, Any]:
-    """Return the model's settings. A sharded state dict has none, so the modules that hold its tensors are asked."""
-    if chunks := chunks_of(state):
-        chunk = _unwrapped(chunks[0])
-        rotary = settings_in({"rotary_base": getattr(chunk, "rotary_base", None)})
-        return rotary | settings_in(getattr(chunk, "config", None))
-    held = {entry.data.untyped_storage() for entry in entries if type(entry.data) in (torch.Tensor, nn.Parameter)}
-    for candidate in gc.get_objects():
-        # `isinstance` would wake any lazy proxy.
-        if issubclass(type(candidate), nn.Module) and hasattr(vars(candidate).get("config"), "num_layers"):
-            parameters = (parameter for parameter in candidate.parameters() if type(parameter) is nn.Parameter)
-            if any(parameter.untyped_storage() in held for parameter in parameters):
-                return settings_in(candidate.config)
-    return {}
-
-
-def check_gathered(chunks: list[Any]) -> None:
-    """Refuse a model whose parameters the distributed optimizer gathers only in the next forward pass."""
-    for chunk in chunks:
-        if getattr(chunk, "remove_forward_pre_hook_handles", None):
-            raise LayoutError(
-                "The Megatron model has overlap_param_gather, so after a step each rank has only its own share of the "
-                "new values. Call disable_forward_pre_hook() on each chunk first, as before saving a checkpoint, and "
-                "enable_forward_pre_hook() afterwards."
-            )
+def settings_of(chunk: object) -> dict[str, Any]:
+    """The rotary settings are the model's own, and not its config's."""
+    model = _unwrapped(chunk)
+    rotary = settings_in({name: getattr(model, name, None) for name in ("rotary_base", "rotary_percent")})
+    return rotary | settings_in(getattr(model, "config", None))
 
 
 def _unwrapped(model: object) -> Any:

@@ -194,6 +194,8 @@ def save_arguments(folder, **arguments):
         {"moe_mlp_glu_interleave_size": 32},
         {"moe_shared_expert_glu_interleave_size": 32},
         {"use_mup": True},
+        {"no_rope_freq": [0, 1, 0, 1]},
+        {"softmax_type": "off-by-one"},
         {"num_query_groups": 7},
     ],
 )
@@ -217,9 +219,27 @@ def test_a_run_config_has_settings_too_and_its_writers_undo_the_interleaving(fol
     save_arguments(folder, moe_mlp_glu_interleave_size=32)
     (folder / "run_config.yaml").write_text("model:\n  _target_: a.B\n  moe_mlp_glu_interleave_size: 32\n")
     assert_same_weights(read_all(opened(folder)), expected_of(SAMPLE))
-    (folder / "run_config.yaml").write_text("model:\n  rotary_base: 5\n")
-    with pytest.warns(UserWarning, match="rotary_base=5, but the config has"):
-        opened(folder)
     (folder / "run_config.yaml").write_text("model:\n  rotary_interleaved: true\n")
     with pytest.raises(CheckpointError, match="rotary_interleaved"):
         opened(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rotary_base": 5}, "rotary_base=5, but the config makes it 10000"),
+        ({"moe_router_score_function": "sigmoid"}, "makes it softmax"),
+        ({"moe_router_pre_softmax": True}, "makes it False"),
+        ({"make_vocab_size_divisible_by": 64, "tensor_model_parallel_size": 2}, "256 rows .* has added tokens"),
+    ],
+)
+def test_a_config_that_is_not_the_runs_gets_a_warning(folder, settings, message):
+    save_arguments(folder, **settings)
+    with pytest.warns(UserWarning, match=message):
+        opened(folder)
+
+
+@pytest.mark.filterwarnings("error")
+def test_chained_optimizers_are_no_weights(folder):
+    renamed(folder, "optimizer.", "chained_0.chained_1.optimizer.")
+    assert opened(folder).weights.keys() == expected_of(SAMPLE).keys()

@@ -32,7 +32,7 @@ from tests.megatron.samples import (
 )
 from tests.support.checking import assert_same_weights, decoded, on_cpu, read_all, stored_tensors
 from tests.support.clusters import GLOO_AND_NCCL, Cluster, several_hosts
-from tests.support.ranks import on_ranks
+from tests.support.ranks import caught, on_ranks
 from tests.support.served_state import ServedState, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:torch.distributed is disabled")
@@ -209,8 +209,20 @@ def test_what_is_no_plain_view_or_not_gathered_is_refused():
             load_into(state, SAMPLE / "hf")
     chunks = chunks_of(SAMPLE, 0)
     chunks[0].remove_forward_pre_hook_handles = {"a module": "its hook"}
-    with pytest.raises(LayoutError, match="disable_forward_pre_hook"):
-        from_tensors(chunks, config_of(SAMPLE))
+    for state in (chunks, [chunk.module.module for chunk in chunks], state_dicts_of(chunks)):
+        with pytest.raises(LayoutError, match="disable_forward_pre_hook"):
+            from_tensors(state, config_of(SAMPLE))
+
+
+def fill_once_frozen(rank):
+    chunks = chunks_of(SAMPLE, rank)
+    gc.freeze()
+    assert load_into(chunks, SAMPLE / "hf").loaded
+    return str(caught(load_into, state_dicts_of(chunks), SAMPLE / "hf"))
+
+
+def test_a_state_dict_whose_settings_cannot_be_found_is_refused():
+    assert "Pass the model itself" in on_ranks(1, fill_once_frozen)[0]
 
 
 def test_a_model_in_the_wrong_place_is_told_the_right_one(tmp_path):
