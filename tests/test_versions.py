@@ -96,7 +96,7 @@ def test_whatever_is_imported_at_the_top_of_a_module_is_required():
         engine = {path.parent.name} if path.parents[1].name == "engines" else set()  # only it imports its plugin
         imported |= {module.partition(".")[0] for module in names} - engine - {path.stem}  # as trl.py does TRL
     libraries = imported - sys.stdlib_module_names - {"shardload", "triton"}
-    assert set(map(canonicalize_name, libraries)) <= REQUIRED.keys()
+    assert {canonicalize_name("pyyaml" if name == "yaml" else name) for name in libraries} <= REQUIRED.keys()
 
 
 WITHOUT_THEM = """
