@@ -59,7 +59,7 @@ class EngineModel(LoadedDestination):
         load: Callable[[Pairs], object] | None = None,
     ) -> None:
         """`shown` gives the checkpoint and the tensors that the engine takes for it. `load` replaces `load_weights`."""
-        self._load_weights = load or model.load_weights
+        self._load_weights = load or (lambda pairs: model.load_weights(pairs))  # an engine may wrap it later
         self._module, self._reload = model, reload
         self._checkpoint, self._tensors = shown()
         super().__init__(self._checkpoint.config, self._checkpoint.modelopt_config, self._checkpoint, None)

@@ -33,7 +33,7 @@ def states_and_calls(config):
     usual_loaders = [getattr(parameter, "weight_loader", None) for parameter in model.parameters()]
     with loader._together() as comm:
         gathered = loader.gather(comm, model, config.model_config)
-    loader.gather = lambda *_: gathered
+    loader.gather = lambda *_, **__: gathered
     with counted_calls() as calls:
         loader.load_weights(model, config.model_config)
     assert [getattr(parameter, "weight_loader", None) for parameter in model.parameters()] == usual_loaders
