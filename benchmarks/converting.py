@@ -25,6 +25,7 @@ from measuring import MIB, Run, best_runs, measure, table, write_and_sync
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 import shardload
 
@@ -107,6 +108,19 @@ def write_folder(folder: Path, config: dict, shares_bytes: bool = False) -> Path
     return folder
 
 
+def add_save_plans(folder: Path) -> None:
+    """megatron-core 0.16 also pickles what each rank planned to write."""
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    metadata.all_local_plans = []
+    for key, record in metadata.state_dict_metadata.items():
+        items = []
+        for chunk in record.chunks:
+            written = TensorWriteData(chunk, TensorProperties(torch.bfloat16), torch.Size(record.size))
+            items.append(WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=written))
+        metadata.all_local_plans.append(SavePlan(items))
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
 def with_torch(source: Path, out: Path, syncs: bool = True) -> None:
     """If it `syncs`, the file is on the disk when it returns, as an export is."""
     config = BILLION
@@ -150,6 +164,12 @@ def start_of_conversion(source: Path, out: Path) -> Run:
     return measure(work)
 
 
+def in_a_fresh_process(source: Path, out: Path) -> tuple[str, str]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        run = fresh.submit(start_of_conversion, source, out).result()
+    return f"{run.seconds:.0f} s", f"{run.peak_bytes / MIB:,.0f} MiB"
+
+
 def main(root: Path) -> None:
     source, out = write_folder(root / "billion", BILLION), root / "out"
     convert(source, root / "ours", BILLION)
@@ -172,11 +192,9 @@ def main(root: Path) -> None:
     rows = [(name, f"{run.seconds:.2f} s", f"{run.peak_bytes / MIB:,.0f} MiB") for name, run in runs.items()]
     shutil.rmtree(source)
     source = write_folder(root / "trillion", TRILLION, shares_bytes=True)
-    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-        run = fresh.submit(start_of_conversion, source, root / "large").result()
-    rows.append(
-        ("shardload, the first 2 GiB of a trillion", f"{run.seconds:.0f} s", f"{run.peak_bytes / MIB:,.0f} MiB")
-    )
+    rows.append(("The first 2 GiB of a trillion", *in_a_fresh_process(source, root / "large")))
+    add_save_plans(source)
+    rows.append(("The same, as 0.16 saves it", *in_a_fresh_process(source, root / "large")))
     print(table((f"Converting {count / 1e9:.2f} billion weights", "Time", "Extra memory"), rows))
 
 

@@ -17,7 +17,8 @@ from shardload.families.names import Kind
 from shardload.models.merging import open_merged
 from shardload.models.translation import translate
 from shardload.ranks.communicator import Communicator
-from shardload.sharding.match import ComparedPair, Translation, pair_up
+from shardload.sharding.match import Translation
+from shardload.sharding.pairing import ComparedPair, pair_up
 from shardload.storage.directories import Access
 
 _MOST_SHOWN = 10

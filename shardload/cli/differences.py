@@ -22,7 +22,7 @@ from shardload.core.tiles import batches, bounded_tiles
 from shardload.families.config import FLOAT_DTYPES
 from shardload.kernels import native
 from shardload.ranks.process import thread_share
-from shardload.sharding.match import ComparedPair, ComparedWeight
+from shardload.sharding.pairing import ComparedPair, ComparedWeight
 
 _BATCH_BYTES = 32 << 20  # of each checkpoint, for each thread; smaller batches cost more in compiling
 _CHUNK_VALUES = 1 << 17  # this bounds the temporaries of plain torch
