@@ -21,6 +21,8 @@ import torch
 from tests.engines.sglang import stubs
 from tests.support.servers import free_ports
 
+import_module("tests.support.forks")
+
 OURS = ("--load-format", "shardload")
 ON_A_CPU = ("--device", "cpu", "--skip-tokenizer-init", "--attention-backend", "torch_native")
 LAYOUTS = {"tp1": (), "tp2": ("--tp-size", "2"), "tp2-ep": ("--tp-size", "2", "--ep-size", "2")}

@@ -57,6 +57,7 @@ LIMIT_SECONDS = 300
 _PRELOADED = """v1.engine.llm_engine v1.executor.multiproc_executor v1.worker.cpu.standalone_model_runner
     entrypoints.anthropic.protocol entrypoints.openai.chat_completion.protocol tool_parsers.utils"""
 
+import_module("tests.support.forks")
 import_module("vllm_cpu_shim.worker")
 for _module in _PRELOADED.split():
     import_module(f"vllm.{_module}")
