@@ -9,8 +9,9 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
+from vllm.distributed.weight_transfer import clients
 from vllm.distributed.weight_transfer.base import ModuleSource, ParamMeta, Shard, WeightSource
-from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient, LLMWeightSyncClient
+from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
 from shardload import CheckpointError, LayoutError, RankError
@@ -107,10 +108,12 @@ def test_two_ranks_send_whole_tensors_or_local_shards(training):
 
 def into_an_llm(training):
     with engine(training.release("fp8_block"), **TRANSFER) as llm:
-        trainer_engine(LLMWeightSyncClient(llm), OnePass(training.states[1]), config=training.config).send_weights()
+        client = clients.LLMWeightSyncClient(llm)
+        trainer_engine(client, OnePass(training.states[1]), config=training.config).send_weights()
         return llm.collective_rpc("compute_weight_checksums")
 
 
+@pytest.mark.skipif(not hasattr(clients, "LLMWeightSyncClient"), reason="needs vLLM 0.36")
 def test_an_llm_in_the_trainers_own_process(training):
     assert forked(into_an_llm, training)[0] == training.checksums("fp8_block", 1)
 
