@@ -14,6 +14,7 @@ REFUSALS = {
     "incomplete_model": "load the weights that are there",
     "keyless_group": "let anyone who reaches the address join",
     "larger_experts": "let the model grow",
+    "other_config": "go by the config as it is",
     "stale_scales": "keep the old scales",
     "stale_snapshot": "load the snapshot",
     "unconditional_writes": "publish there with only one publisher at a time",

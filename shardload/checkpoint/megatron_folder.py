@@ -86,7 +86,7 @@ class MegatronFolder:
         """Return a file for each of Hugging Face's weights."""
         settings = self._settings(data)
         key_map = KeyMap(self._location, model, {key: tensor.shape for key, tensor in self._tensors.items()}, settings)
-        key_map.warn_of_differences()
+        key_map.check_config()
         slices: dict[str, list[ChunkSlice]] = {}
         forms: dict[str, tuple[Shape, torch.dtype, int]] = {}
         keys: dict[str, dict[str, None]] = {}

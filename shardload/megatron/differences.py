@@ -1,26 +1,29 @@
-"""Warning of a config that is not the run's in ways that leave the weights right. An export or a server runs by it."""
+"""Refusing a config that fits the weights, but is not the run's. An export or a server would compute by it."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from shardload.allow import refuse
 from shardload.boxes import ceil_div
-from shardload.errors import warn
+from shardload.errors import CheckpointError
 from shardload.families.config import ModelConfig
 from shardload.megatron.layers import family_of
 from shardload.megatron.settings import MegatronSettings
 
 
-def warn_of_differences(where: str, settings: MegatronSettings, model: ModelConfig, vocabulary_rows: int) -> None:
+def check_config(where: str, settings: MegatronSettings, model: ModelConfig, vocabulary_rows: int) -> None:
     for name, expected in _settings_by(model).items():
         if name in settings and expected is not None and settings[name] != expected:
-            warn(f"{where} has {name}={settings[name]}, but the config makes it {expected}. Fix the config if stale.")
+            problem = f"{where} has {name}={settings[name]}, but the config makes it {expected}. Fix the config."
+            refuse("other_config", CheckpointError(problem))
     multiple = settings.get("make_vocab_size_divisible_by", 0) * settings.get("tensor_model_parallel_size", 0)
     tokens = model.size("vocab_size") or 0
     if multiple and vocabulary_rows > ceil_div(tokens, multiple) * multiple:
-        warn(
+        problem = (
             f"{where} has {vocabulary_rows:,} rows for its vocabulary, more than its padding makes of the config's "
-            f"{tokens:,}. The rest are left out. If the run has added tokens, raise the config's vocab_size."
+            f"{tokens:,}. The rest would be left out. If the run has added tokens, raise the config's vocab_size."
         )
+        refuse("other_config", CheckpointError(problem))
 
 
 def _settings_by(model: ModelConfig) -> dict[str, Any]:

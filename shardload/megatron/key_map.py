@@ -14,7 +14,7 @@ from shardload.boxes import Box, Shape, moved
 from shardload.errors import CheckpointError, listing
 from shardload.families.config import ModelConfig
 from shardload.families.family import OUTPUTS_FIRST
-from shardload.megatron.differences import warn_of_differences
+from shardload.megatron.differences import check_config
 from shardload.megatron.keys import MegatronKey, parse_key
 from shardload.megatron.layers import LayerId, LayerKeys, MegatronLayers
 from shardload.megatron.rules import PADDING, KeyRule, RowRun, row_runs
@@ -68,10 +68,10 @@ class KeyMap:
         for layer, sections in found.items():
             self._check_whole(layer, sections)
 
-    def warn_of_differences(self) -> None:
+    def check_config(self) -> None:
         """A source calls this, since its config goes on to whoever runs the weights."""
         heights = [self._shapes[name][0] for name, key in self._keys.items() if key.tail.startswith("embedding.")]
-        warn_of_differences(self._where, self._settings, self._model, max(heights, default=0))
+        check_config(self._where, self._settings, self._model, max(heights, default=0))
 
     def places(self, name: str, box: Box) -> Iterator[RowsPlace]:
         """Yield the place of every row in a box of a key's global tensor."""

@@ -65,7 +65,7 @@ class MegatronModel:
 
     def as_source(self) -> SlicedState:
         """Return the values that Megatron would save. Data-parallel ranks all have them, and so share the work."""
-        self._key_map.warn_of_differences()
+        self._key_map.check_config()
         slices = [local_slice for local_slice, is_main in self._is_main.items() if is_main and local_slice.name]
         holders = dict.fromkeys(local_slice.holder for local_slice in slices)
         kept = {} if self._modules else {name: self.tensors[name] for name in holders}

@@ -233,10 +233,13 @@ def test_a_run_config_has_settings_too_and_its_writers_undo_the_interleaving(fol
         ({"make_vocab_size_divisible_by": 64, "tensor_model_parallel_size": 2}, "256 rows .* has added tokens"),
     ],
 )
-def test_a_config_that_is_not_the_runs_gets_a_warning(folder, settings, message):
+def test_a_config_that_is_not_the_runs_is_refused_unless_allowed(folder, settings, message, tmp_path):
     save_arguments(folder, **settings)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(CheckpointError, match=f"{message}.*other_config"):
         opened(folder)
+    flags = ["--config", str(SAMPLE / "hf"), "--format", "bf16", "--allow", "other_config"]
+    assert main(["export", str(folder), str(tmp_path / "out"), *flags]) == 0
+    assert_same_weights(stored_tensors(tmp_path / "out"), expected_of(SAMPLE))
 
 
 @pytest.mark.filterwarnings("error")
