@@ -19,8 +19,7 @@ from shardload.ranks.dtensors import unwrapped_name
 from shardload.storage.dcp_chunks import DataFiles
 from shardload.storage.dcp_files import ChunkedFile, ChunkSlice
 from shardload.storage.dcp_metadata import DATA_SUFFIX, MAX_METADATA_BYTES, ChunkedTensor, DcpMetadata
-from shardload.storage.fetching import read_ranges
-from shardload.storage.files import File
+from shardload.storage.fetching import read_whole
 from shardload.storage.folder import CONFIG
 from shardload.storage.header import StoredTensor
 from shardload.storage.jsonfile import beyond_limit, parse_json_object
@@ -66,7 +65,7 @@ def _saved_model(discovery: FileDiscovery) -> SavedModel | MegatronFolder:
     documents = discovery.require(metadata_names(discovery))
     if (size := sum(document.size for document in documents.values())) > MAX_METADATA_BYTES:
         raise beyond_limit(next(iter(documents.values())).path, f"{size:,} bytes", MAX_METADATA_BYTES)
-    texts = discovery.broadcast(documents, _read_whole, str)
+    texts = discovery.broadcast(documents, read_whole, str)
     listings = [DcpMetadata(document.path, texts.pop(name)) for name, document in documents.items()]
     if is_megatron_folder(discovery, listings[0]):
         return MegatronFolder(discovery, listings[0])
@@ -78,7 +77,7 @@ def _config_of(discovery: FileDiscovery, is_megatrons: bool) -> GivenConfig:
     if given := given_config(discovery, has_own=bool(documents)):
         return given
     if documents:
-        text = discovery.broadcast(documents, _read_whole, str)[CONFIG]
+        text = discovery.broadcast(documents, read_whole, str)[CONFIG]
         return GivenConfig(parse_json_object(documents[CONFIG].path, text), discovery.directory)
     kind, wanted = ("Megatron's checkpoint", "Hugging Face config") if is_megatrons else ("a DCP folder", "config")
     raise CheckpointError(
@@ -96,7 +95,3 @@ def _files_of(location: str, tensors: Mapping[str, ChunkedTensor], data: DataFil
         slices = [ChunkSlice(chunk, 0, chunk.box) for chunk in tensor.chunks]
         files[name] = ChunkedFile(name, tensor.shape, tensor.dtype, slices, data)
     return files
-
-
-def _read_whole(files: list[File]) -> list[bytes]:
-    return read_ranges((file, 0, file.size) for file in files)

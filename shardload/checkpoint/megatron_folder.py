@@ -23,7 +23,7 @@ from shardload.megatron.keys import first_megatron_name, is_weights_key
 from shardload.storage.dcp_chunks import DataFiles
 from shardload.storage.dcp_files import ChunkedFile, ChunkSlice
 from shardload.storage.dcp_metadata import Chunk, ChunkedTensor, DcpMetadata
-from shardload.storage.fetching import read_ranges
+from shardload.storage.fetching import read_whole
 from shardload.storage.files import File
 from shardload.storage.jsonfile import beyond_limit, parse_json_object
 
@@ -115,7 +115,7 @@ class MegatronFolder:
         settings = pickled_settings(*documents[COMMON_FILE]) if COMMON_FILE in documents else {}
         for chunk in self._common:
             stored = data.bytes_of(chunk)
-            settings |= pickled_settings(f"{COMMON_KEY} in {stored.path}", *_read_whole([stored]))
+            settings |= pickled_settings(f"{COMMON_KEY} in {stored.path}", *_read_bounded([stored]))
         return with_run_config(settings, *documents[RUN_CONFIG]) if RUN_CONFIG in documents else settings
 
     def _check_dtype(self, key: str, tensor: ChunkedTensor) -> None:
@@ -142,12 +142,12 @@ def _chunk_slice(chunk: Chunk, rows: RowsPlace) -> ChunkSlice:
 def _read(discovery: FileDiscovery, names: list[str]) -> dict[str, tuple[str, bytes]]:
     """Return the path and the bytes of each of the files that exists."""
     files = discovery.find(names)
-    contents = discovery.broadcast(files, _read_whole, str)
+    contents = discovery.broadcast(files, _read_bounded, str)
     return {name: (file.path, contents[name]) for name, file in files.items()}
 
 
-def _read_whole(files: list[File]) -> list[bytes]:
+def _read_bounded(files: list[File]) -> list[bytes]:
     for file in files:
         if file.size > MAX_ARGUMENTS_BYTES:
             raise beyond_limit(file.path, f"{file.size:,} bytes", MAX_ARGUMENTS_BYTES)
-    return read_ranges((file, 0, file.size) for file in files)
+    return read_whole(files)

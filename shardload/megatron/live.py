@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardload.boxes import as_region
+from shardload.core.destinations import span_of
 from shardload.errors import LayoutError, listing
 from shardload.families.config import FLOAT_DTYPES, ModelConfig
 from shardload.megatron.key_map import KeyMap
@@ -127,14 +128,15 @@ def _holder_finder(tensors: Mapping[str, torch.Tensor]) -> Callable[[Any], str]:
     for name, tensor in tensors.items():
         local = local_of(tensor)
         if local is not None and type(local.detach()) is torch.Tensor and local.numel():
-            extents.append((str(local.device), local.data_ptr(), _last_address(local), name))
+            extents.append((str(local.device), local.data_ptr(), local.data_ptr() + span_of(local), name))
     extents.sort()
 
     def holder_of(piece: Any) -> str:
         start = str(piece.data.device), piece.data.data_ptr()
+        stop = piece.data.data_ptr() + span_of(piece.data)
         for position in reversed(range(bisect_right(extents, start, key=lambda extent: extent[:2]))):
-            device, _, last, name = extents[position]
-            if device == start[0] and _last_address(piece.data) <= last and tensors[name].dtype == piece.data.dtype:
+            device, _, holders_stop, name = extents[position]
+            if device == start[0] and stop <= holders_stop and tensors[name].dtype == piece.data.dtype:
                 return name
         raise LayoutError(
             f"Megatron gives {piece.key} as a copy, and not as a view of a parameter, so shardload could neither "
@@ -142,11 +144,6 @@ def _holder_finder(tensors: Mapping[str, torch.Tensor]) -> Callable[[Any], str]:
         )
 
     return holder_of
-
-
-def _last_address(tensor: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + last * tensor.itemsize
 
 
 def _slices_of(piece: Any, key_map: KeyMap, holder: str, tensors: Mapping[str, torch.Tensor]) -> Iterator[LocalSlice]:

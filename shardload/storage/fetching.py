@@ -253,6 +253,10 @@ def _close_abandoned() -> None:
         fetcher.close(_EXIT_SECONDS)
 
 
+def read_whole(files: Iterable[File]) -> list[bytes]:
+    return read_ranges((file, 0, file.size) for file in files)
+
+
 def read_ranges(ranges: Iterable[tuple[File, int, int]], check: Callable[[], None] = lambda: None) -> list[bytes]:
     """Return the bytes of each (file, offset, count)."""
     reads = [(file, offset, memoryview(bytearray(count))) for file, offset, count in ranges]
