@@ -7,7 +7,6 @@ is never moved: its checkpoint is replaced in place, by `switching.py` or, witho
 import fcntl
 import os
 import secrets
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,7 +17,7 @@ from shardload.storage.directories import STORE_MARKER
 from shardload.storage.moving import move_in, undo_moves
 from shardload.storage.ownership import superseded
 from shardload.storage.switching import Switch
-from shardload.storage.trees import files_under, is_folder, sync
+from shardload.storage.trees import files_under, is_folder, remove_tree, sync
 from shardload.storage.writer import writing
 
 _WORK_FOLDER = ".shardload-partial"
@@ -164,7 +163,7 @@ def _clear(work_folder: Path, destination: Path) -> None:
     undo_moves(work_folder, destination)
     for entry in work_folder.iterdir():
         if is_folder(entry):
-            shutil.rmtree(entry)
+            remove_tree(entry)
         elif entry.name != "lock":
             entry.unlink()
 

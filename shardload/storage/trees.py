@@ -1,8 +1,11 @@
-"""Walking and syncing a local folder without following its symbolic links."""
+"""Walking, removing and syncing a local folder without following its symbolic links."""
 
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
+
+_REMOVAL_PASSES = 20
 
 
 def is_folder(path: Path) -> bool:
@@ -33,6 +36,15 @@ def move(name: str, source: Path, target: Path) -> None:
 def make_parent(path: Path) -> None:
     if not path.parent.is_dir():
         path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def remove_tree(root: Path) -> None:
+    """Remove a folder, even if a rank that has not yet heard of a failure still creates files in it."""
+    for _ in range(_REMOVAL_PASSES):
+        shutil.rmtree(root, ignore_errors=True)
+        if not os.path.lexists(root):
+            return
+    shutil.rmtree(root)  # this says why it stays
 
 
 def sync(*paths: Path) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,7 +10,7 @@ from pathlib import Path
 from shardload.errors import CheckpointError
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File, LocalFile
-from shardload.storage.trees import sync
+from shardload.storage.trees import remove_tree, sync
 from shardload.storage.writer import FLUSH_BYTES, start_writeback, writing
 from shardload.stores.manifest import MOST_MANIFEST_BYTES, UnsoundStore, wrong_size
 
@@ -112,8 +111,8 @@ class FolderPlace(StorePlace):
                 path.unlink(missing_ok=True)
 
     def delete_folder(self, folder: str) -> None:
-        with writing(path := self._root / folder), suppress(FileNotFoundError):
-            shutil.rmtree(path)
+        with writing(path := self._root / folder):
+            remove_tree(path)
 
     def _existing(self, name: str) -> LocalFile:
         if not os.path.lexists(self._root / name):

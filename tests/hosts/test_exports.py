@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import time
+from hashlib import sha256
 from unittest import mock
 
 import pytest
@@ -23,7 +24,8 @@ SMALL_FILES = {"max_file_bytes": 10_000}
 
 
 def contents_of(folder):
-    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    paths = folder.rglob("*")
+    return {str(path.relative_to(folder)): path.is_file() and sha256(path.read_bytes()).hexdigest() for path in paths}
 
 
 def use_own_copy(rank, hosts):

@@ -313,6 +313,23 @@ def test_what_the_first_release_left_half_moved_is_put_back(workplace, models, t
     assert os.listdir(tmp_path) == ["out"]
 
 
+def test_a_file_that_a_slower_rank_creates_during_the_clean_up_goes_too(tmp_path):
+    def fail(out):
+        with AtomicWrite(out) as atomic_write:
+            (atomic_write.folder / "first.safetensors").touch()
+
+    def straggle(out):
+        for folder in out.glob(".shardload-partial/*/"):
+            (folder / "late.safetensors").touch()
+
+    for step in count():
+        (out := tmp_path / str(step)).mkdir()
+        if not interrupted(step, partial(fail, out), partial(straggle, out)):
+            break
+        assert tree(out) == {}
+    assert step > 4
+
+
 def test_files_that_are_added_at_any_step_stay(models, tmp_path):
     added = {
         "adapter_model.safetensors": b"late",
