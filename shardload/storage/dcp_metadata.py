@@ -29,6 +29,8 @@ _RECORDS = {
 }
 _MODEL_KEYS = ("model", "module", "model_state_dict", "model_state", "state_dict")
 _COUNTERS = ("step", "global_step")
+_PLANS_KEY = pickle.SHORT_BINUNICODE + b"\x0fall_local_plans"
+_FRAME_BYTES = 1 << 17  # no frame of a pickle is longer
 
 
 class ChunkForm(Enum):
@@ -101,13 +103,22 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is none of DCP's own classes")
 
 
+def _without_plans(data: bytes) -> bytes:
+    """End a pickle before the ranks' plans, which megatron-core 0.16 adds last. They would double its memory."""
+    start = data.find(_PLANS_KEY)
+    if start < 0:
+        return data
+    ending = pickle.SETITEMS + pickle.BUILD + pickle.STOP
+    return data[:start] + ending.ljust(_FRAME_BYTES)
+
+
 class DcpMetadata:
     """What one metadata file lists: all that was saved, or with `use_collectives=False` what one rank saved."""
 
     def __init__(self, path: str, data: bytes) -> None:
         self.path = path
         with self._parsing():
-            metadata = _Unpickler(io.BytesIO(data)).load().state
+            metadata = _Unpickler(io.BytesIO(_without_plans(data))).load().state
             records = metadata["state_dict_metadata"]
             self._tensors = {key: record.state for key, record in records.items() if hasattr(record, "state")}
             self._places = {(index.fqn, index.offset): place for index, place in metadata["storage_data"].items()}

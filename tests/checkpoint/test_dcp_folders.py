@@ -89,6 +89,15 @@ def test_a_config_takes_the_place_of_a_folders_own(own_moe, moe, tmp_path):
             open_checkpoint(own_moe, config=config)
 
 
+@pytest.mark.parametrize("count", [1, 100_000], ids=["one frame", "many frames"])
+def test_the_plans_that_megatron_adds_are_not_read(count, trained, moe, tmp_path):
+    expected = read_all(open_checkpoint(trained, config=moe))
+    metadata = pickle.loads((trained / ".metadata").read_bytes())
+    metadata.all_local_plans = [MakesAFolder(str(tmp_path / "ran")), *range(count)]
+    (trained / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert_same_weights(read_all(open_checkpoint(trained, config=moe)), expected)
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path
