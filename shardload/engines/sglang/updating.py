@@ -14,14 +14,13 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from shardload.engines.sglang.hooks import FETCH, NAME, ORIGIN, RELEASE, SCHEDULER_UPDATE, hook
+from shardload.engines.sglang.hooks import FETCH, NAME, ORIGIN, RELEASE, SCHEDULER_UPDATE, TORN, hook
 from shardload.engines.sglang.loader import logger
 from shardload.engines.sglang.receiving import ModelReceiver
 from shardload.engines.sglang.refusals import check_updatable
 from shardload.errors import LayoutError, ShardloadError
 
 _UPDATER = "shardload_updater"
-_TORN = "The last weight update failed halfway, so this server answers nothing until an update completes."
 
 
 @cache
@@ -108,7 +107,7 @@ class _Updater:
                 origin.is_torn = self.receiver.reload.has_written = False
                 scheduler.record_weight_version_change(request.weight_version)
             elif origin and origin.is_torn:
-                errors.append(_TORN)
+                errors.append(TORN)
                 for waiting in list(scheduler.waiting_queue):
                     self._turns_away(waiting)
         return PluginWeightUpdateReqOutput(success=not errors, message=" ".join(errors) or "Success")
@@ -178,7 +177,7 @@ class _Updater:
         """Every request passes here on its way into the queue."""
         if not (self._origin and self._origin.is_torn):
             return bool(self._abort_on_queued_limit(request))
-        self._scheduler._abort_unavailable(request, message=_TORN)
+        self._scheduler._abort_unavailable(request, message=TORN)
         return True
 
 

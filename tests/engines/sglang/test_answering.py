@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from shardload import CheckpointError, RankError
 from tests.engines.sglang.rig import LAYOUTS, OURS
-from tests.engines.sglang.serving import Server, ServerError
+from tests.engines.sglang.serving import Server, ServerError, wait_until
 from tests.engines.sglang.training import Trainer
 from tests.support.making import copy_of
 from tests.support.syncing import exported, trainer
@@ -84,6 +84,14 @@ def test_a_running_request_goes_on_as_if_the_new_weights_had_begun_it(split, rel
     training.check_served(served, *(SPLITS[split] if split != "replicas" else ()))
 
 
+def is_healthy(server):
+    try:
+        server.ask("/health")
+    except ServerError:
+        return False
+    return True
+
+
 def test_no_request_is_answered_by_a_torn_model(release, tmp_path):
     training = Trainer(release, tmp_path)
     with Server(release, *OURS, *LAYOUTS["tp2"]) as server:
@@ -104,6 +112,7 @@ def test_no_request_is_answered_by_a_torn_model(release, tmp_path):
             answer_of(server)
         assert running.end()["finish_reason"]["status_code"] == 503
         assert server.parameters() != held
+        wait_until(lambda: not is_healthy(server))
 
         norm[3] = torch.nan
         with pytest.raises(CheckpointError, match="NaN"):
@@ -113,12 +122,15 @@ def test_no_request_is_answered_by_a_torn_model(release, tmp_path):
 
         norm[3] = kept
         training.update(server)
+        assert is_healthy(server)
         check_computed_by(training.export(), [], answer_of(server))
 
         training.die_halfway(server)
         with pytest.raises(ServerError, match=TORN):
             answer_of(server)
+        wait_until(lambda: not is_healthy(server))
         server.ask("/update_weights_from_disk", {"model_path": str(release)})
+        assert is_healthy(server)
         answer_of(server)
         assert answer_of(server) == before
         training.update(server)
