@@ -22,7 +22,7 @@ from shardload.deferred.views import StridedView, cut_of
 from shardload.engines.forms import ShownTensor
 from shardload.engines.loading import Pairs, read_kept_tensors, stamps_of
 from shardload.engines.storages import address_of
-from shardload.errors import LayoutError
+from shardload.errors import LayoutError, listing
 from shardload.formats.encoding import COLUMNS, ROWS, WHOLE, Field, densely_packed
 from shardload.quantize.calibration import CALIBRATED_ROLES
 from shardload.ranks.communicator import Communicator
@@ -46,7 +46,7 @@ class Reload(Protocol):
 class EngineModel(LoadedDestination):
     """It serves one sync after another. Making it loads the model from its checkpoint once more, to record its loader.
 
-    A weight that a sync leaves out is loaded from the checkpoint, or kept if an earlier sync has written it.
+    A weight that a sync leaves out is loaded from the checkpoint, or kept if it has been replaced since.
     """
 
     is_repacked = True
@@ -72,6 +72,8 @@ class EngineModel(LoadedDestination):
         self._delivered: set[str] = set()
         self._synced: set[str] = set()
         """The tensors that no longer have the checkpoint's values."""
+        self._unkeepable: set[str] = set()
+        """Those of them whose values are neither in place in the engine, nor in their buffers."""
         self._recorded = self._record()
         self.can_replay = True
         """It is False once the loader has failed, since the loader may no longer do what was recorded."""
@@ -83,8 +85,13 @@ class EngineModel(LoadedDestination):
 
     @property
     def kept(self) -> set[str]:
-        """Those of them that an earlier sync wrote."""
+        """Those of them that no longer have the checkpoint's values."""
         return self._synced - self._delivered
+
+    def note_reload(self, is_from_checkpoint: bool) -> None:
+        """The engine has replaced its weights itself, so the buffers have what it no longer holds."""
+        self._synced = set() if is_from_checkpoint else set(self._deliverable)
+        self._unkeepable = {use.name for use in self._recorded if use.values is not None} & self._synced
 
     def file_stamps(self) -> list[str]:
         return stamps_of(self._checkpoint)
@@ -113,6 +120,7 @@ class EngineModel(LoadedDestination):
     def open_for_writing(self) -> None:
         self._reload.start()
         self._synced |= self._delivered
+        self._unkeepable -= self._delivered
 
     def load_delivered(self) -> None:
         """Let the engine's loader do the rest, after a run."""
@@ -140,6 +148,11 @@ class EngineModel(LoadedDestination):
             """Return the engine's own memory, if that alone has a kept tensor's values."""
             return use.dst if use.name in kept and use.values is None else None
 
+        if lost := kept & self._unkeepable:
+            raise LayoutError(
+                f"The engine has since been given other weights, and it computes on {listing(sorted(lost), 3)} as it "
+                "loads, so that cannot be kept. Send it too."
+            )
         if kept:
             self._reload.check_can_keep(kept)
         in_place = {address_of(dst) for dst in map(kept_in_place, recorded) if dst is not None}

@@ -145,7 +145,7 @@ def _attempt(worker: Any, method: str, *args: Any, **options: Any) -> tuple[Any,
             worker._incomplete_weight_updates.discard(False)  # or the server would report that it is not ready
         return None, error, transfer.is_whole
     if method == "reload_weights":
-        transfer.note_reload()
+        transfer.note_reload(*args, **options)
     return result, None, transfer.is_whole
 
 

@@ -103,7 +103,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         """The checkpoint for which the destination was made. A reload from disk may replace it."""
         self._sync: WeightSync | None = None
         self._outdated: set[str] = set()
-        """The sync keeps values for these tensors that a reload has since replaced."""
+        """The sync would undo a reload of these tensors."""
         self._group: Any = None
         self._receiver = UpdateReceiver(logger.info)
         if vllm_config.load_config.load_format == "dummy":
@@ -119,12 +119,15 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
     def is_whole(self) -> bool:
         return self._reload.damage is None
 
-    def note_reload(self) -> None:
-        """vLLM has loaded all of the weights itself."""
+    def note_reload(self, weights_iterator: object = None, *args: object, **options: object) -> None:
+        """vLLM has loaded all of the weights itself. The arguments are those of its `reload_weights`."""
         self._condition.damage = None
         self._receiver.disconnect()  # its sync would put back the earlier values of what it leaves out
         if self._destination is not None:
-            self._stamps, self._outdated = self._destination.file_stamps(), self._destination.kept
+            self._stamps = self._destination.file_stamps()
+            self._outdated |= self._destination.kept
+            self._destination.note_reload(is_from_checkpoint=weights_iterator is None)
+            self._outdated |= self._destination.kept
 
     def init_transfer_engine(self, info: InitInfo) -> None:
         as_flag("reset_prefix_cache", info.reset_prefix_cache)
@@ -173,7 +176,7 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         undone = self._outdated if origin == self._origin else self._destination.left_out
         if undone:
             raise LayoutError(
-                f"vLLM has reloaded from {origin[0]} since the trainer connected, and this update would undo that for "
+                "vLLM has reloaded its weights since the trainer connected, and this update would undo that for "
                 f"{listing(sorted(undone), 3)}, which the trainer leaves out. Connect again."
             )
         report = self._sync.run()

@@ -7,12 +7,13 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.engines.vllm.rig import OURS, EngineError, engine, forked, generate, state_of
 from tests.engines.vllm.updating import SIZES, TRANSFER, assert_as_started_anew, connect, stepped, update
 from tests.support.syncing import exported, trainer
 
-EXPERTS = "*.experts.*"
+EXPERTS, HEAD = "*.experts.*", "lm_head.weight"
 
 
 class ProtectingBackend:
@@ -130,7 +131,7 @@ def through_reloads(folder, other, second, config, is_in_place):
             shutil.copytree(other, folder, dirs_exist_ok=True)
         llm.collective_rpc("reload_weights", kwargs={} if is_in_place else {"weights_path": str(other)})
         reloaded = llm.collective_rpc(state_of)
-        with pytest.raises(Exception, match=r"has reloaded from .* would undo that for lm_head\.weight"):
+        with pytest.raises(Exception, match=r"has reloaded .* would undo that for lm_head\.weight"):
             update(llm)
         llm.sleep(1)
         with pytest.raises(Exception, match="asleep, and needs its weights to record"):
@@ -151,6 +152,51 @@ def test_connecting_keeps_weights_that_came_in_another_way(is_in_place, tmp_path
     outcome, _ = forked(through_reloads, old, other, second, config, is_in_place)
     mixed = first | {name: tensor for name, tensor in second.items() if ".experts." in name}
     assert_as_started_anew(outcome, exported(mixed, config, tmp_path / "mixed", "bf16"))
+
+
+def compute_on_the_head(worker):
+    """Have the loader compute on the head, so that a sync delivers it to a buffer."""
+    model = worker.get_model()
+    original = model.load_weights
+
+    def load_weights(pairs):
+        return original((name, tensor * 1 if name == HEAD else tensor) for name, tensor in pairs)
+
+    load_weights._tracks_loads = True
+    model.load_weights = load_weights
+
+
+def through_both_kinds_of_reload(folder, other, first, second, config):
+    with engine(folder, **TRANSFER) as llm:
+        llm.collective_rpc(compute_on_the_head)
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": f"{folder}/."})  # it is then recorded again
+        connect(llm, [first], config)
+        update(llm)
+        llm.collective_rpc("reload_weights")
+        connect(llm, [second], config, EXPERTS)
+        update(llm)
+        after_files = outcome_of(llm)
+
+        pairs = list(load_file(other / "model.safetensors").items())
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": pairs})
+        with pytest.raises(Exception, match="this update would undo that"):
+            update(llm)
+        with pytest.raises(Exception, match=f"computes on {HEAD} as it loads, so that cannot be kept"):
+            connect(llm, [second], config, EXPERTS)
+        connect(llm, [second], config, [EXPERTS, HEAD])
+        update(llm)
+        return after_files, outcome_of(llm)
+
+
+def test_an_update_keeps_what_a_reload_from_files_or_from_tensors_has_brought(tmp_path):
+    state, config = trainer(**SIZES)
+    first, second, old = stepped(state, 0), stepped(state, 1), exported(state, config, tmp_path / "old", "bf16")
+    other = exported(first, config, tmp_path / "other", "bf16")
+    (after_files, after_tensors), _ = forked(through_both_kinds_of_reload, old, other, first, second, config)
+    experts = {name: tensor for name, tensor in second.items() if ".experts." in name}
+    assert_as_started_anew(after_files, exported(state | experts, config, tmp_path / "files", "bf16"))
+    mixed = first | experts | {HEAD: second[HEAD]}
+    assert_as_started_anew(after_tensors, exported(mixed, config, tmp_path / "tensors", "bf16"))
 
 
 def through_failures(folder, first, config):
