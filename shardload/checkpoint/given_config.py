@@ -13,7 +13,7 @@ from shardload.ranks.communicator import Communicator
 from shardload.storage.directories import Access, Directory, LocalDirectory
 from shardload.storage.files import LocalFile
 from shardload.storage.folder import CONFIG, PARAMS, holds_model
-from shardload.storage.jsonfile import read_json_object
+from shardload.storage.jsonfile import parse_json_object, read_json_object, read_json_text
 
 
 class GivenConfig(NamedTuple):
@@ -29,22 +29,34 @@ def given_config(discovery: FileDiscovery, has_own: bool) -> GivenConfig | None:
         given = discovery.access.spare_config
     if given is None:
         return None
-    directory = None
-    if isinstance(given, str | os.PathLike):
-        given, directory = read_config(given, discovery.access)
+    given, directory = config_among(discovery.comm, given, discovery.access)
     config = json.loads(json.dumps(config_as_dict(given), default=str))
     discovery.comm.agree({"`config`": config}, CheckpointError)
     return GivenConfig(config, directory)
 
 
-def read_config(location: str | os.PathLike[str], access: Access | None = None) -> GivenConfig:
-    """Read a config's file, or the config.json of a folder or of a model on the Hub."""
+def config_among(comm: Communicator, given: Any, access: Access) -> tuple[Any, Directory | None]:
+    """Read a config that is given by a path or a Hub id. Any other is returned as it is. Every rank must call this."""
+    hub_id = given if _is_hub_id(given) else None
+    is_everyones = len(set(comm.gather(hub_id, str | None))) == 1
+    if hub_id:
+        return _read_from_hub(comm if is_everyones else Communicator(), hub_id, Access(token=access.token))
+    if isinstance(given, str | os.PathLike):
+        return _read_from_disk(given)
+    return given, None
+
+
+def _is_hub_id(given: object) -> bool:
+    if not (isinstance(given, str) and "/" in given and HUB_ID.fullmatch(given)):
+        return False
+    return not os.path.exists(given) and Path(given).suffix != ".json"
+
+
+def _read_from_disk(location: str | os.PathLike[str]) -> GivenConfig:
+    """Read a config's file, or the config.json of a folder."""
     if "://" in os.fspath(location):
         raise CheckpointError(f"The config must be a local file, not {masked_source(str(location))}. Download it.")
     path = Path(location).expanduser()
-    is_hub_id = isinstance(location, str) and "/" in location and HUB_ID.fullmatch(location)
-    if is_hub_id and not os.path.exists(path) and path.suffix != ".json":
-        return _read_from_hub(str(location), Access(token=access and access.token))
     is_folder = os.path.isdir(path)
     if is_folder:
         path /= CONFIG
@@ -57,9 +69,11 @@ def read_config(location: str | os.PathLike[str], access: Access | None = None) 
     return GivenConfig(read_json_object(LocalFile(path)), directory)
 
 
-def _read_from_hub(hub_id: str, access: Access) -> GivenConfig:
+def _read_from_hub(comm: Communicator, hub_id: str, access: Access) -> GivenConfig:
+    """One rank asks, since the Hub would turn away a large job's requests."""
     try:
-        directory = locate(Communicator(), hub_id, access)
-        return GivenConfig(read_json_object(directory.file(CONFIG)), directory)
+        directory = locate(comm, hub_id, access)
+        text = comm.from_first(lambda: read_json_text(directory.file(CONFIG), comm.check), bytes)
+        return GivenConfig(parse_json_object(directory.path_of(CONFIG), text), directory)
     except CheckpointError as error:
         raise CheckpointError(f"The config {hub_id} does not exist, here or on the Hub: {error}") from None

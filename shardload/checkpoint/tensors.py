@@ -14,7 +14,7 @@ from shardload.boxes import Region, Shape, region_shape
 from shardload.checkpoint.checkpoint import Checkpoint
 from shardload.checkpoint.computed import ComputedWeight
 from shardload.checkpoint.find_weights import find_weights
-from shardload.checkpoint.given_config import read_config
+from shardload.checkpoint.given_config import config_among
 from shardload.checkpoint.live_state import (
     SlicesByName,
     State,
@@ -39,6 +39,7 @@ from shardload.megatron.sharded import is_megatron
 from shardload.ranks.communicator import Communicator, Group, Timeout, together
 from shardload.ranks.dtensors import is_partial, local_tensor
 from shardload.ranks.local_slices import LocalSlice, SlicedState
+from shardload.storage.directories import Access
 from shardload.storage.files import File
 from shardload.storage.header import StoredTensor, dtype_name
 from shardload.storage.memory import ScatteredFile, TensorFile
@@ -133,7 +134,8 @@ def source_among(comm: Communicator, state: Any, config: Any) -> LiveCheckpoint:
     """Do the work of `from_tensors` on ranks that are already connected."""
     model_name = str(getattr(config, "name_or_path", None) or "")
     if isinstance(config, str | os.PathLike):
-        model_name, config = os.fsdecode(config), read_config(config).config
+        model_name = os.fsdecode(config)
+    config, _ = config_among(comm, config, Access())
     if not any(comm.gather(is_megatron(state), bool)):
         return tensors_among(comm, state, config, model_name)
     # The config is often that of the quantized release that training began with.

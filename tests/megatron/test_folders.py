@@ -11,10 +11,19 @@ import shutil
 import pytest
 import torch
 
-from shardload import CheckpointError, Layout, export_checkpoint, from_pretrained, load_shard, open_checkpoint
+from shardload import (
+    CheckpointError,
+    Layout,
+    export_checkpoint,
+    from_pretrained,
+    from_tensors,
+    load_shard,
+    open_checkpoint,
+)
 from shardload.cli.main import main
 from tests.megatron.samples import SAMPLE, SAMPLES, config_of, edited_metadata, expected_of, iteration_of
 from tests.support.checking import assert_same_weights, read_all, stored_tensors
+from tests.support.ranks import on_ranks
 from tests.support.servers import WEED, point_hub_at, s3_server, web_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:The export has groups", "ignore:transformers will not")
@@ -87,6 +96,24 @@ def test_a_parent_in_a_bucket_with_its_config_on_the_hub(tmp_path, monkeypatch):
         point_hub_at(hub.url, tmp_path / "cache", monkeypatch.setattr)
         checkpoint = open_checkpoint("s3://models/megatron", storage_options=options, config="org/model")
         assert_same_weights(load_shard(checkpoint, Layout()).tensors, expected_of(SAMPLE))
+
+
+def open_with_the_hubs_config(rank, url, cache):
+    point_hub_at(url, cache / str(rank))
+    world = torch.distributed.group.WORLD
+    stored = open_checkpoint(SAMPLE / "megatron", config="org/model", group=world)
+    live = from_tensors(expected_of(SAMPLE), "org/model", group=world)
+    return stored.config["hidden_size"], live.config["hidden_size"]
+
+
+def test_the_hub_is_asked_for_a_config_no_more_often_by_three_ranks_than_by_one(tmp_path):
+    requests = []
+    for size in (1, 3):
+        with web_server(SAMPLE / "hf") as hub:
+            widths = on_ranks(size, open_with_the_hubs_config, hub.url, tmp_path / str(size))
+            requests.append(len(hub.requests))
+        assert set(widths) == {(config_of(SAMPLE)["hidden_size"],) * 2}
+    assert requests[0] == requests[1] > 0
 
 
 @pytest.mark.parametrize("text", [b"release", b"\xef\xbb\xbf7\r\n"])
