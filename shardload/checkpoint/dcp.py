@@ -18,7 +18,7 @@ from shardload.formats.registry import method_of, with_quantization
 from shardload.ranks.dtensors import unwrapped_name
 from shardload.storage.dcp_chunks import DataFiles
 from shardload.storage.dcp_files import ChunkedFile, ChunkSlice
-from shardload.storage.dcp_metadata import DATA_SUFFIX, MAX_METADATA_BYTES, ChunkedTensor, DcpMetadata
+from shardload.storage.dcp_metadata import DATA_SUFFIX, MAX_METADATA_BYTES, ChunkedTensor, DcpMetadata, read_metadata
 from shardload.storage.fetching import read_whole
 from shardload.storage.folder import CONFIG
 from shardload.storage.header import StoredTensor
@@ -65,7 +65,7 @@ def _saved_model(discovery: FileDiscovery) -> SavedModel | MegatronFolder:
     documents = discovery.require(metadata_names(discovery))
     if (size := sum(document.size for document in documents.values())) > MAX_METADATA_BYTES:
         raise beyond_limit(next(iter(documents.values())).path, f"{size:,} bytes", MAX_METADATA_BYTES)
-    texts = discovery.broadcast(documents, read_whole, str)
+    texts = discovery.broadcast(documents, read_metadata, str)
     listings = [DcpMetadata(document.path, texts.pop(name)) for name, document in documents.items()]
     if is_megatron_folder(discovery, listings[0]):
         return MegatronFolder(discovery, listings[0])

@@ -12,6 +12,8 @@ import torch
 from shardload.boxes import Box, Shape, shape_of, volume
 from shardload.errors import CheckpointError, listing
 from shardload.storage.directories import is_inside
+from shardload.storage.fetching import read_whole
+from shardload.storage.files import File
 
 METADATA, DATA_SUFFIX = ".metadata", ".distcp"
 MAX_METADATA_BYTES = 1 << 30
@@ -103,6 +105,10 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is none of DCP's own classes")
 
 
+def read_metadata(files: list[File]) -> list[bytes]:
+    return [_without_plans(data) for data in read_whole(files)]
+
+
 def _without_plans(data: bytes) -> bytes:
     """End a pickle before the ranks' plans, which megatron-core 0.16 adds last. They would double its memory."""
     start = data.find(_PLANS_KEY)
@@ -118,7 +124,7 @@ class DcpMetadata:
     def __init__(self, path: str, data: bytes) -> None:
         self.path = path
         with self._parsing():
-            metadata = _Unpickler(io.BytesIO(_without_plans(data))).load().state
+            metadata = _Unpickler(io.BytesIO(data)).load().state
             records = metadata["state_dict_metadata"]
             self._tensors = {key: record.state for key, record in records.items() if hasattr(record, "state")}
             self._places = {(index.fqn, index.offset): place for index, place in metadata["storage_data"].items()}
