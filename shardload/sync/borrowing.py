@@ -56,6 +56,8 @@ class Loan:
         self._places: dict[str, object] = {}
         """Where each tensor that is used was at the last look. Most runs need only compare these."""
         self._is_bound = False
+        self.moves = 0
+        """How often `take` has found any tensor in another place than before."""
         found = []
         for name, tensor in current().items():
             if (local := local_of(tensor)) is not None and local.numel() and not local.is_meta:
@@ -102,6 +104,7 @@ class Loan:
             self._held += (storage,)
             self.tensors += (tensor,) if tensor is local else (tensor, local)
         if not self._is_bound:
+            self.moves += 1
             self._follow(self._addresses(current))
             self._is_bound = True
 

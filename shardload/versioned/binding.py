@@ -15,7 +15,6 @@ from shardload.core.torn import write_count
 from shardload.errors import CheckpointError
 from shardload.models.accounting import account
 from shardload.ranks.communicator import Communicator
-from shardload.ranks.dtensors import is_dtensor
 from shardload.ranks.process import thread_share
 from shardload.stores.changes import Damaged
 from shardload.stores.manifest import VersionManifest
@@ -53,7 +52,7 @@ class Binding:
         self._devices = {tensor.device for copy in copies for tensor in copy.tensors}
         self._comparison = None if destination.is_repacked else Comparison(copies)
         self.programs = self._comparison.programs if self._comparison else [compile_copies(copies)]
-        self._writes = PendingWrites([], None)
+        self._writes = PendingWrites()
         self._compared: object = None
         """The version and the destination's state that `_writes` are for."""
 
@@ -86,22 +85,21 @@ class Binding:
     def find_writes(self, comm: Communicator, trusts_counters: bool) -> None:
         """With `trusts_counters`, the last comparison stands unless torch has seen a tensor written or moved since."""
         if self._comparison is None:
-            self._writes = PendingWrites([], self.programs[0])
+            self._writes = PendingWrites(rewrites=self.programs[0])
             return
         assert self.mirror.manifest is not None
-        tensors = self.loan.tensors
-        addresses = [tensor.data_ptr() for tensor in tensors if not is_dtensor(tensor)]
-        state = self.mirror.manifest.id, addresses, list(map(write_count, tensors))
+        state = self.mirror.manifest.id, self.loan.moves, list(map(write_count, self.loan.tensors))
         if not trusts_counters or state != self._compared:
-            self._compared = None
+            self._writes, self._compared = PendingWrites(), None
             with torch.inference_mode():
                 self._writes = self._comparison.writes(self.threads, comm.check)
             self._wait_for_devices()  # the writes may come on another stream
             self._compared = state
 
     def write(self) -> None:
-        writes, self._writes, self._compared = self._writes, PendingWrites([], None), None
-        if writes.patches or writes.rewrites:
+        """The writes stay until the next comparison, since freeing them would lengthen a server's pause."""
+        writes, self._compared = self._writes, None
+        if not writes.is_empty:
             self._destination.open_for_writing()
             torch.autograd.graph.increment_version(self.loan.tensors)
             with torch.inference_mode():

@@ -43,17 +43,18 @@ class _Patch(NamedTuple):
         self.words[self.places] = self.values
 
 
-class PendingWrites(NamedTuple):
-    patches: list[_Patch]
-    rewrites: Program | None
+class PendingWrites:
+    def __init__(self, patches: Sequence[_Patch] = (), rewrites: Program | None = None) -> None:
+        self.is_empty = not (patches or rewrites)
+        self._rewrites = rewrites
+        self._own = [patch.apply for patch in patches if not patch.suits_any_thread]
+        self._shared = [patch.apply for patch in patches if patch.suits_any_thread]
 
     def apply(self, threads: int) -> None:
-        if self.rewrites:
-            Runner(self.rewrites, threads).run()
-        own = [patch.apply for patch in self.patches if not patch.suits_any_thread]
-        shared = [patch.apply for patch in self.patches if patch.suits_any_thread]
+        if self._rewrites:
+            Runner(self._rewrites, threads).run()
         with ThreadPoolExecutor(threads, "shardload-follower") as pool:
-            run_in_parallel(pool, [own, *[()] * (threads - 1)], shared)
+            run_in_parallel(pool, [self._own, *[()] * (threads - 1)], self._shared)
 
 
 class _Trial(NamedTuple):
