@@ -1,9 +1,11 @@
 """Writing a safetensors file piece by piece, so that no tensor need ever be whole in memory."""
 
+import fcntl
+import mmap
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +17,7 @@ from shardload.storage.buffers import as_bytes
 from shardload.storage.header import DTYPE_CODES, LENGTH_BYTES, TensorInfo, dtype_name
 
 FLUSH_BYTES = 32 << 20
+_DIRECT_BYTES = 256 << 20
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -38,6 +41,29 @@ def start_writeback(descriptor: int) -> None:
     """Start the disk on what is written, so that the final sync has little left to wait for."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def write_file(path: Path, data: memoryview) -> None:
+    """Write bytes that are all in memory. The caller syncs the file."""
+    with path.open("wb") as file:
+        is_large = len(data) > FLUSH_BYTES
+        written = _write_directly(file.fileno(), data) if is_large else 0
+        for start in range(written, len(data), FLUSH_BYTES):
+            file.write(data[start : start + FLUSH_BYTES])
+            if is_large:
+                start_writeback(file.fileno())
+
+
+def _write_directly(descriptor: int, data: memoryview) -> int:
+    """Write whole pages past the page cache, for as long as the file system takes them. Return how many bytes."""
+    pages = data[: len(data) - len(data) % mmap.PAGESIZE]
+    written = 0
+    with suppress(OSError):  # any lasting fault shows in the writes that follow
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+        while written < len(pages):
+            written += os.write(descriptor, pages[written : written + _DIRECT_BYTES])
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    return written
 
 
 def lay_out(tensors: Iterable[TensorInfo], metadata: Mapping[str, str] | None = None) -> tuple[bytes, dict[str, int]]:

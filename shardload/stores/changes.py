@@ -68,19 +68,11 @@ def take_changes(old: np.ndarray, new: np.ndarray, word_bytes: int) -> tuple[Ent
     if not len(places):
         return unchanged_entry(old), b""
 
-    old_words = old.view(f"i{word_bytes}")
-    new_words = new.view(f"i{word_bytes}")[places]
-    differences = new_words - old_words[places]
-    old_words[places] = new_words
-
-    zigzags = (differences << 1) ^ (differences >> (8 * word_bytes - 1))
-    gaps = places.astype(np.uint32)
-    gaps[1:] -= gaps[:-1] + 1
-    gap_planes = _planes_of(gaps)
-    difference_planes = _planes_of(zigzags.view(f"u{word_bytes}"))
-    frame = _compressed([*gap_planes, *difference_planes])
-    entry = checksum_of(old.data), 0, len(frame), len(places), word_bytes, len(gap_planes), len(difference_planes)
-    return entry, frame
+    planes = np.empty((_MOST_GAP_BYTES + word_bytes, len(places)), np.uint8)
+    take_words = _native.take if HAS_C else _take_words
+    gap_bytes, difference_bytes = map(_bytes_for, take_words(old, new, word_bytes, places, planes))
+    frame = _compressed([*planes[:gap_bytes], *planes[_MOST_GAP_BYTES:][:difference_bytes]])
+    return (checksum_of(old.data), 0, len(frame), len(places), word_bytes, gap_bytes, difference_bytes), frame
 
 
 def expanded_bytes(entries: np.ndarray) -> np.ndarray:
@@ -112,10 +104,24 @@ def add_changes(entries: np.ndarray, frames: np.ndarray, addresses: np.ndarray, 
         raise Damaged
 
 
-def _planes_of(numbers: np.ndarray) -> list[bytes]:
-    """Return the numbers' lowest bytes, then their next ones, and so on as far as any is not zero."""
-    needed = max(1, (int(numbers.max()).bit_length() + 7) // 8)
-    return [numbers.view(np.uint8)[plane :: numbers.itemsize].tobytes() for plane in range(needed)]
+def _take_words(
+    old: np.ndarray, new: np.ndarray, word_bytes: int, places: np.ndarray, planes: np.ndarray
+) -> tuple[int, int]:
+    """Do what C does: copy the words, and fill all planes. Return the largest gap and the largest difference."""
+    old_words = old.view(f"i{word_bytes}")
+    new_words = new.view(f"i{word_bytes}")[places]
+    differences = new_words - old_words[places]
+    old_words[places] = new_words
+
+    zigzags = ((differences << 1) ^ (differences >> (8 * word_bytes - 1))).view(f"u{word_bytes}")
+    gaps = np.diff(places, prepend=-1) - 1
+    planes[:_MOST_GAP_BYTES] = [gaps >> 8 * plane & 0xFF for plane in range(_MOST_GAP_BYTES)]
+    planes[_MOST_GAP_BYTES:] = [zigzags >> 8 * plane & 0xFF for plane in range(word_bytes)]
+    return int(gaps.max()), int(zigzags.max())
+
+
+def _bytes_for(number: int) -> int:
+    return max(1, (number.bit_length() + 7) // 8)
 
 
 def _numbers_in(planes: np.ndarray) -> np.ndarray:
@@ -123,16 +129,16 @@ def _numbers_in(planes: np.ndarray) -> np.ndarray:
     return numbers
 
 
-def _compressed(planes: list[bytes]) -> bytes:
+def _compressed(planes: list[np.ndarray]) -> bytes:
     if not hasattr(_per_thread, "compressor"):
         # Short matches would only displace the planes' codes.
         settings = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, write_content_size=0)
         _per_thread.compressor = zstandard.ZstdCompressor(compression_params=settings)
     if len(planes[0]) < _LEAST_CHANGES_FOR_BLOCKS:
-        planes = [b"".join(planes)]
+        planes = [np.concatenate(planes)]
     frame = _per_thread.compressor.compressobj(sum(map(len, planes)))
-    blocks = [frame.compress(plane) + frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for plane in planes[:-1]]
-    return b"".join([*blocks, frame.compress(planes[-1]), frame.flush()])
+    blocks = [frame.compress(plane.data) + frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for plane in planes[:-1]]
+    return b"".join([*blocks, frame.compress(planes[-1].data), frame.flush()])
 
 
 def _expanded(frames: np.ndarray, nbytes: int) -> np.ndarray:

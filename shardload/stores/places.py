@@ -11,7 +11,7 @@ from shardload.errors import CheckpointError
 from shardload.storage.fetching import read_ranges
 from shardload.storage.files import File, LocalFile
 from shardload.storage.trees import remove_tree, sync
-from shardload.storage.writer import FLUSH_BYTES, start_writeback, writing
+from shardload.storage.writer import write_file, writing
 from shardload.stores.manifest import MOST_MANIFEST_BYTES, UnsoundStore, wrong_size
 
 
@@ -81,11 +81,7 @@ class FolderPlace(StorePlace):
     def write(self, name: str, data: memoryview) -> None:
         with writing(path := self._root / name):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                for start in range(0, len(data), FLUSH_BYTES):
-                    file.write(data[start : start + FLUSH_BYTES])
-                    if len(data) > FLUSH_BYTES:
-                        start_writeback(file.fileno())
+            write_file(path, data)
             sync(path, *(folder for folder in path.parents if folder.is_relative_to(self._root)))
 
     def create(self, name: str, data: bytes) -> bool:

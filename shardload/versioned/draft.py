@@ -3,6 +3,7 @@
 import secrets
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -42,8 +43,14 @@ class Draft:
         For a whole version, `wrote` is told the name of each of the share's files once it is written.
         """
         try:
-            own_files = self._write_checkpoint(export, share, wrote) if is_whole else []
-            written = self._comm.gather((own_files, self._write_delta(share)), tuple[list[WholeFile], list[DeltaFile]])
+            if is_whole:
+                tiles_by_rank = self._comm.gather(sum(file.tiles for file in share.files), int)
+                share.number_as_whole(sum(tiles_by_rank[: self._comm.rank]))
+            with ThreadPoolExecutor(1, "shardload-publisher") as pool:
+                delta = pool.submit(share.delta)  # it may have every tile's checksum to take
+                own_files = self._write_checkpoint(export, share, wrote) if is_whole else []
+            own_deltas = self._write_delta(*delta.result())
+            written = self._comm.gather((own_files, own_deltas), tuple[list[WholeFile], list[DeltaFile]])
         except BaseException:
             self._discard()
             raise
@@ -65,8 +72,6 @@ class Draft:
     def _write_checkpoint(
         self, export: PreparedExport, share: PackedShare, wrote: Callable[[str], None]
     ) -> list[WholeFile]:
-        tiles_by_rank = self._comm.gather(sum(file.tiles for file in share.files), int)
-        share.number_as_whole(sum(tiles_by_rank[: self._comm.rank]))
         for name, image in share.images.items():
             self._write_file(name, image.data)
             wrote(name)
@@ -80,9 +85,8 @@ class Draft:
                 self._place.write(name, memoryview(data))  # engines and tokenizers look for these at the top
         return files
 
-    def _write_delta(self, share: PackedShare) -> list[DeltaFile]:
+    def _write_delta(self, data: bytes, runs: list[tuple[int, int]]) -> list[DeltaFile]:
         """A rank that has no tensors writes none."""
-        data, runs = share.delta()
         if not runs:
             return []
         delta = DeltaFile(f"{self._comm.rank:05}.delta", len(data), runs)

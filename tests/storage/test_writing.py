@@ -1,7 +1,9 @@
 """The safetensors writer."""
 
 import errno
+import mmap
 import os
+import random
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from safetensors.torch import load_file
 
 from shardload.errors import CheckpointError
 from shardload.storage.header import TensorInfo
-from shardload.storage.writer import TensorWriter, save_tensors
+from shardload.storage.writer import TensorWriter, save_tensors, write_file
 from tests.support.checking import assert_same_weights
 
 
@@ -29,6 +31,17 @@ def test_pieces_go_in_any_order_and_none_may_be_left_out(tmp_path):
     assert torch.equal(load_file(tmp_path / "whole")["x"], values)
     with pytest.raises(ValueError, match="x was not written"), TensorWriter(tmp_path / "half", described) as writer:
         writer.write("x", values[1], 3)
+
+
+@pytest.mark.parametrize("start", [0, 1], ids=["whole pages", "memory that direct writes refuse"])
+@pytest.mark.parametrize("size", [0, 100, 5 * mmap.PAGESIZE, 5 * mmap.PAGESIZE + 77])
+def test_a_file_has_all_of_its_bytes_however_they_are_written(start, size, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardload.storage.writer.FLUSH_BYTES", 1000)
+    monkeypatch.setattr("shardload.storage.writer._DIRECT_BYTES", 2 * mmap.PAGESIZE)
+    data = memoryview(mmap.mmap(-1, 6 * mmap.PAGESIZE))[start : start + size]
+    data[:] = random.Random(size).randbytes(size)
+    write_file(tmp_path / "file", data)
+    assert (tmp_path / "file").read_bytes() == data
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="nothing is synced early here")

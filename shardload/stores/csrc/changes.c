@@ -1,4 +1,4 @@
-/* Finding the words in which two buffers differ, and adding encoded changes to tiles. changes.py has the same in NumPy. */
+/* Finding the words in which two buffers differ, encoding them, and adding them to tiles. changes.py has the same in NumPy. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
@@ -129,7 +129,55 @@ static PyObject *find(PyObject *module, PyObject *arguments) {
     return PyLong_FromLongLong(count);
 }
 
-static PyMethodDef methods[] = {{"add", add, METH_VARARGS, NULL}, {"find", find, METH_VARARGS, NULL}, {NULL}};
+enum { MOST_GAP_BYTES = 3 };
+
+typedef struct {
+    uint32_t gap, difference;
+} Largest;
+
+INLINE void to_planes(uint32_t number, uint8_t *first, int64_t count, int planes) {
+    for (int plane = 0; plane < planes; plane++) first[plane * count] = (uint8_t)(number >> 8 * plane);
+}
+
+INLINE Largest take_as(uint8_t *old, const uint8_t *new, int word_bytes, const int64_t *places, int64_t count,
+                       uint8_t *planes) {
+    const int spare_bits = 32 - 8 * word_bytes;
+    Largest largest = {0, 0};
+    for (int64_t change = 0, last = -1; change < count; last = places[change++]) {
+        const int64_t start = places[change] * word_bytes;
+        uint32_t old_word = 0, new_word = 0;
+        memcpy(&old_word, old + start, word_bytes);
+        memcpy(&new_word, new + start, word_bytes);
+        memcpy(old + start, &new_word, word_bytes);
+        const int32_t difference = (int32_t)((new_word - old_word) << spare_bits) >> spare_bits;
+        const uint32_t zigzag = (uint32_t)difference << 1 ^ (uint32_t)(difference >> 31);
+        const uint32_t gap = (uint32_t)(places[change] - last - 1);
+        to_planes(gap, planes + change, count, MOST_GAP_BYTES);
+        to_planes(zigzag, planes + MOST_GAP_BYTES * count + change, count, word_bytes);
+        if (gap > largest.gap) largest.gap = gap;
+        if (zigzag > largest.difference) largest.difference = zigzag;
+    }
+    return largest;
+}
+
+/* take(old, new, word_bytes, places, planes) returns the largest gap and difference. `find` has given the places. */
+static PyObject *take(PyObject *module, PyObject *arguments) {
+    Py_buffer old, new, places, planes;
+    int word_bytes;
+    if (!PyArg_ParseTuple(arguments, "w*y*iy*w*", &old, &new, &word_bytes, &places, &planes)) return NULL;
+    const int64_t count = places.len / sizeof(int64_t);
+    const Largest largest = word_bytes == 1   ? take_as(old.buf, new.buf, 1, places.buf, count, planes.buf)
+                            : word_bytes == 2 ? take_as(old.buf, new.buf, 2, places.buf, count, planes.buf)
+                                              : take_as(old.buf, new.buf, 4, places.buf, count, planes.buf);
+    PyBuffer_Release(&old);
+    PyBuffer_Release(&new);
+    PyBuffer_Release(&places);
+    PyBuffer_Release(&planes);
+    return Py_BuildValue("II", largest.gap, largest.difference);
+}
+
+static PyMethodDef methods[] = {
+    {"add", add, METH_VARARGS, NULL}, {"find", find, METH_VARARGS, NULL}, {"take", take, METH_VARARGS, NULL}, {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }
