@@ -33,7 +33,7 @@ from shardload import (
 from shardload.stores import changes
 
 FORMATS = {"bf16": "bf16", "Block FP8": "fp8_block", "int4": "w4a16"}
-LAYOUT, MOVED_SHARE, STEPS = Layout(tp=2, ep=2), 0.01, 2
+LAYOUT, MOVED_SHARE, STEPS = Layout(tp=2, ep=2), 0.01, 5
 FRESH_COPIES = {"export": 1, "whole": 2, "first fetch": 1}
 """The calls that fill new memory or page cache, and with how many copies of the checkpoint."""
 
@@ -109,23 +109,27 @@ def step_figures(preset: str, folder: Path, trainer: Trainer) -> dict[str, str]:
         timed("export", partial(export_checkpoint, trainer.source, exported, like))
 
     trainer.step()
-    export()
-    publisher = WeightPublisher(trainer.source, store, like)
-    timed("whole", publisher.publish)
+    for _ in range(STEPS):
+        export()
+        shutil.rmtree(store, ignore_errors=True)
+        os.sync()
+        publisher = WeightPublisher(trainer.source, store, like)
+        timed("whole", publisher.publish)
     follower = WeightFollower(shard := shard_of(like), store)
     timed("first fetch", follower.fetch)
     for _ in range(STEPS):
         trainer.step()
         timed("delta", publisher.publish)
-    for _ in range(3):
+    for _ in range(2):
         follower.update(1)
         for version in range(2, 2 + STEPS):
             timed("fetch", partial(follower.fetch, version))
             timed("update", partial(follower.update, version))
-    export()
+    shutil.rmtree(exported)
+    export_checkpoint(trainer.source, exported, like)
     warm_all(exported)
     check_equal(shard, shard_of(exported))
-    load = best_runs({"load": partial(shard_of, exported)}, rounds=3 * STEPS)["load"].seconds
+    load = best_runs({"load": partial(shard_of, exported)}, rounds=2 * STEPS)["load"].seconds
 
     seconds = {name: min(own).seconds for name, own in runs.items()}
     peaks = {name: max(run.peak_bytes for run in own) / MIB for name, own in runs.items()}
