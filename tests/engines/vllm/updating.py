@@ -1,5 +1,6 @@
 """Trainers in other processes, and the calls with which vLLM takes their updates."""
 
+import gc
 import multiprocessing
 from contextlib import suppress
 
@@ -40,6 +41,7 @@ def sending(address, size, states, config, select):
 def connect(llm, states, config, select=None, **info):
     """Start a new trainer, which sends each of the states in turn."""
     address, size = free_address(), 1 + llm.llm_engine.vllm_config.parallel_config.world_size
+    gc.collect()  # a fork that collected an earlier sync's group would wait for threads that it does not have
     multiprocessing.get_context("fork").Process(target=sending, args=(address, size, states, config, select)).start()
     info |= {"address": address, "rank_offset": 1, "world_size": size, "key": KEY}
     llm.init_weight_transfer_engine({"init_info": info})
