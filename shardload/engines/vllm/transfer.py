@@ -104,6 +104,8 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
         self._sync: WeightSync | None = None
         self._outdated: set[str] = set()
         """The sync would undo a reload of these tensors."""
+        self._was_given_tensors = False
+        """Its last reload was from tensors, and not from its files."""
         self._group: Any = None
         self._receiver = UpdateReceiver(logger.info)
         if vllm_config.load_config.load_format == "dummy":
@@ -121,12 +123,12 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
 
     def note_reload(self, weights_iterator: object = None, *args: object, **options: object) -> None:
         """vLLM has loaded all of the weights itself. The arguments are those of its `reload_weights`."""
-        self._condition.damage = None
+        self._condition.damage, self._was_given_tensors = None, weights_iterator is not None
         self._receiver.disconnect()  # its sync would put back the earlier values of what it leaves out
         if self._destination is not None:
             self._stamps = self._destination.file_stamps()
             self._outdated |= self._destination.kept
-            self._destination.note_reload(is_from_checkpoint=weights_iterator is None)
+            self._destination.note_reload(is_from_checkpoint=not self._was_given_tensors)
             self._outdated |= self._destination.kept
 
     def init_transfer_engine(self, info: InitInfo) -> None:
@@ -228,7 +230,13 @@ class ShardloadTransfer(WeightTransferEngine):  # type: ignore[misc]
 
     def _record(self) -> EngineModel:
         self._check_settings()
-        self._condition.check_awake(f"to record how it loads {self.vllm_config.model_config.model}")
+        path = self.vllm_config.model_config.model
+        self._condition.check_awake(f"to record how it loads {path}")
+        if self._was_given_tensors and self.is_whole:
+            raise LayoutError(
+                f"Connecting must load {path} once more, which would replace the tensors that reload_weights has "
+                "since been given. Call reload_weights with no arguments first."
+            )
         self._destination, damage = None, self._reload.damage
         with self.guard(), set_current_vllm_config(self.vllm_config):
             self._destination = EngineModel(self.model, self._shown, self._reload)

@@ -170,6 +170,14 @@ def through_both_kinds_of_reload(folder, other, first, second, config):
     with engine(folder, **TRANSFER) as llm:
         llm.collective_rpc(compute_on_the_head)
         llm.collective_rpc("reload_weights", kwargs={"weights_path": f"{folder}/."})  # it is then recorded again
+        pairs = list(load_file(other / "model.safetensors").items())
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": pairs})
+        given = llm.collective_rpc(state_of)
+        with pytest.raises(Exception, match="would replace the tensors that reload_weights"):
+            connect(llm, [first], config)
+        assert llm.collective_rpc(state_of) == given
+
+        llm.collective_rpc("reload_weights")
         connect(llm, [first], config)
         update(llm)
         llm.collective_rpc("reload_weights")
@@ -177,7 +185,6 @@ def through_both_kinds_of_reload(folder, other, first, second, config):
         update(llm)
         after_files = outcome_of(llm)
 
-        pairs = list(load_file(other / "model.safetensors").items())
         llm.collective_rpc("reload_weights", kwargs={"weights_iterator": pairs})
         with pytest.raises(Exception, match="this update would undo that"):
             update(llm)
