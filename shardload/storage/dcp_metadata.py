@@ -90,8 +90,6 @@ _SLIM_RECORDS = {
         "ChunkStorageMetadata": ("offsets", "sizes"),
         "MetadataIndex": ("fqn", "offset"),
         "_StorageInfo": ("relative_path", "offset", "length", "transform_descriptors"),
-        "WriteItem": (),
-        "TensorWriteData": (),
     }.items()
 }
 

@@ -43,13 +43,8 @@ class Draft:
         For a whole version, `wrote` is told the name of each of the share's files once it is written.
         """
         try:
-            if is_whole:
-                tiles_by_rank = self._comm.gather(sum(file.tiles for file in share.files), int)
-                share.number_as_whole(sum(tiles_by_rank[: self._comm.rank]))
-            with ThreadPoolExecutor(1, "shardload-publisher") as pool:
-                delta = pool.submit(share.delta)  # it may have every tile's checksum to take
-                own_files = self._write_checkpoint(export, share, wrote) if is_whole else []
-            own_deltas = self._write_delta(*delta.result())
+            own_files, delta = self._write_whole(export, share, wrote) if is_whole else ([], share.delta())
+            own_deltas = self._write_delta(*delta)
             written = self._comm.gather((own_files, own_deltas), tuple[list[WholeFile], list[DeltaFile]])
         except BaseException:
             self._discard()
@@ -68,6 +63,16 @@ class Draft:
     def commit(self, manifest: VersionManifest) -> bool:
         """Make the version appear. Return False if another publisher has taken its number."""
         return self._comm.from_first(lambda: self._create(manifest), bool)
+
+    def _write_whole(
+        self, export: PreparedExport, share: PackedShare, wrote: Callable[[str], None]
+    ) -> tuple[list[WholeFile], tuple[bytes, list[tuple[int, int]]]]:
+        """Return the files and the share's delta. Its checksums are taken while the files are written."""
+        tiles_by_rank = self._comm.gather(sum(file.tiles for file in share.files), int)
+        share.number_as_whole(sum(tiles_by_rank[: self._comm.rank]))
+        with ThreadPoolExecutor(1, "shardload-publisher") as pool:
+            delta = pool.submit(share.delta)
+            return self._write_checkpoint(export, share, wrote), delta.result()
 
     def _write_checkpoint(
         self, export: PreparedExport, share: PackedShare, wrote: Callable[[str], None]
