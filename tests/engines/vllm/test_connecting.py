@@ -131,7 +131,7 @@ def through_reloads(folder, other, second, config, is_in_place):
             shutil.copytree(other, folder, dirs_exist_ok=True)
         llm.collective_rpc("reload_weights", kwargs={} if is_in_place else {"weights_path": str(other)})
         reloaded = llm.collective_rpc(state_of)
-        with pytest.raises(Exception, match=r"has reloaded .* would undo that for lm_head\.weight"):
+        with pytest.raises(Exception, match=r"has reloaded its weights since .* would undo that for lm_head\.weight"):
             update(llm)
         llm.sleep(1)
         with pytest.raises(Exception, match="asleep, and needs its weights to record"):
